@@ -1,0 +1,425 @@
+"""Write the tiny random checkpoints under models/, each with what `transformers` computes from it.
+
+models/README.md describes the checkpoints and the tensors in expected.safetensors.
+"""
+
+import json
+import shutil
+import zlib
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors.torch import save_file
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors, trainers
+from torch import Tensor
+from transformers import (
+    AutoConfig,
+    AutoModelForCausalLM,
+    GenerationConfig,
+    PreTrainedModel,
+    PreTrainedTokenizerFast,
+)
+
+MODELS = Path(__file__).resolve().parent.parent / "models"
+
+SEQUENCE_LENGTH = 40
+PROMPT_LENGTH = 12
+GREEDY_LENGTH = 24
+TEMPERATURE = 0.7
+KL_WEIGHT = 0.3
+CHAT = [
+    {"role": "system", "content": "Be brief."},
+    {"role": "user", "content": "Héllo, wörld 12!"},
+]
+
+# Below these, rounding in f32 could pick another token or mix two singular directions.
+MIN_GREEDY_MARGIN = 1e-3
+MIN_SINGULAR_GAP = 5e-3
+
+TOKENIZER_SIZE = 301
+SPECIAL_TOKENS = ["<s>", "<|user|>", "<|assistant|>", "<|system|>", "<|end|>", "</s>"]
+BEGIN_OF_TEXT = SPECIAL_TOKENS.index("<s>")
+END_OF_TURN = SPECIAL_TOKENS.index("<|end|>")
+END_OF_TEXT = SPECIAL_TOKENS.index("</s>")
+
+MERGE_CORPUS = """\
+Hello there, world. Be brief when the answer is short, and be kind when the answer is no.
+The smith heats the steel, then the steel rests in the oil, and then it is tempered.
+In the café there are 12 tables and 120 chairs; the other café has 12 of each.
+Hello again: yes, the world is still turning, and the question is still in the air.
+"""
+
+PLAIN_TEMPLATE = (
+    "{{ bos_token }}"
+    "{% for message in messages %}"
+    "{{ '<|' + message['role'] + '|>\\n' + message['content'] + '<|end|>\\n' }}"
+    "{% endfor %}"
+    "{% if add_generation_prompt %}{{ '<|assistant|>\\n' }}{% endif %}"
+)
+
+# The loops rely on trim_blocks and lstrip_blocks, which `transformers` turns on.
+ELABORATE_TEMPLATE = """\
+{% set state = namespace(system='Be helpful.') %}
+{% for message in messages %}
+    {% if message.role == 'system' %}
+        {% set state.system = message.content.strip() %}
+        {% break %}
+    {% endif %}
+{% endfor %}
+{{ bos_token }}<|system|>{{ state.system.rstrip('.').upper() }}{{ eos_token }}
+{% for message in messages %}
+    {% if message.role.startswith('sys') %}
+        {% continue %}
+    {% elif message.role not in ['user', 'assistant'] %}
+        {{ raise_exception('Unknown role: ' ~ message.role) }}
+    {% endif %}
+<|{{ message.role }}|>
+{{ message.content.split('</think>')[-1].lstrip('\\n') }}{{ eos_token }}
+{% endfor %}
+{% if add_generation_prompt %}
+<|assistant|>
+{% endif %}
+"""
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    """One model's architecture and the way its folder is laid out."""
+
+    name: str
+    config: dict[str, Any]
+    dtype: torch.dtype
+    end_tokens: int | list[int] = END_OF_TURN
+    max_shard_size: str = "1MB"
+    transformers_4_spelling: bool = False
+    template: str = PLAIN_TEMPLATE
+    template_in_own_file: bool = False
+
+
+COMMON_CONFIG = {
+    "vocab_size": TOKENIZER_SIZE,
+    "num_hidden_layers": 2,
+    "max_position_embeddings": 1024,
+    "bos_token_id": BEGIN_OF_TEXT,
+    "eos_token_id": END_OF_TURN,
+}
+
+CHECKPOINTS = [
+    Checkpoint(
+        name="llama",
+        config={
+            "model_type": "llama",
+            "hidden_size": 40,
+            "intermediate_size": 72,
+            "num_attention_heads": 4,
+            "num_key_value_heads": 2,
+            "rms_norm_eps": 1e-3,
+            "tie_word_embeddings": True,
+            "eos_token_id": END_OF_TEXT,
+            # Wavelengths are 6, 22, 75, 262 and 906; the bands meet at 16 and 64.
+            "rope_parameters": {
+                "rope_type": "llama3",
+                "rope_theta": 500.0,
+                "factor": 8.0,
+                "low_freq_factor": 1.0,
+                "high_freq_factor": 4.0,
+                "original_max_position_embeddings": 64,
+            },
+        },
+        dtype=torch.float32,
+        end_tokens=[END_OF_TEXT, END_OF_TURN],
+    ),
+    Checkpoint(
+        name="llama-bias",
+        config={
+            "model_type": "llama",
+            "hidden_size": 36,
+            "intermediate_size": 52,
+            "num_attention_heads": 3,
+            "num_key_value_heads": 3,
+            "rms_norm_eps": 1e-5,
+            "attention_bias": True,
+            "mlp_bias": True,
+            "rope_parameters": {"rope_type": "linear", "rope_theta": 2000.0, "factor": 2.5},
+        },
+        dtype=torch.float16,
+        transformers_4_spelling=True,
+    ),
+    Checkpoint(
+        name="mistral",
+        config={
+            "model_type": "mistral",
+            "hidden_size": 44,
+            "intermediate_size": 70,
+            "num_attention_heads": 4,
+            "num_key_value_heads": 1,
+            "head_dim": 8,
+            "rms_norm_eps": 1e-5,
+            "sliding_window": 9,
+            "rope_parameters": {"rope_type": "default", "rope_theta": 300.0},
+        },
+        dtype=torch.bfloat16,
+        max_shard_size="45KB",
+        template_in_own_file=True,
+    ),
+    Checkpoint(
+        name="qwen2",
+        config={
+            "model_type": "qwen2",
+            "vocab_size": 320,
+            "num_hidden_layers": 3,
+            "hidden_size": 42,
+            "intermediate_size": 60,
+            "num_attention_heads": 3,
+            "num_key_value_heads": 1,
+            "max_position_embeddings": 4096,
+            "tie_word_embeddings": True,
+            "use_sliding_window": True,
+            "sliding_window": 7,
+            "max_window_layers": 1,
+            "rope_parameters": {
+                "rope_type": "yarn",
+                "rope_theta": 1000.0,
+                "factor": 4.0,
+                "original_max_position_embeddings": 1024,
+            },
+        },
+        dtype=torch.float32,
+        transformers_4_spelling=True,
+    ),
+    Checkpoint(
+        name="qwen3",
+        config={
+            "model_type": "qwen3",
+            "hidden_size": 48,
+            "intermediate_size": 80,
+            "num_attention_heads": 4,
+            "num_key_value_heads": 2,
+            "head_dim": 16,
+            "use_sliding_window": True,
+            "sliding_window": 11,
+            # No value of max_window_layers gives this order.
+            "layer_types": ["sliding_attention", "full_attention"],
+            "rope_parameters": {
+                "rope_type": "yarn",
+                "rope_theta": 5000.0,
+                "factor": 4.0,
+                "original_max_position_embeddings": 256,
+                "beta_fast": 12.0,
+                "beta_slow": 2.0,
+                "truncate": False,
+            },
+        },
+        dtype=torch.bfloat16,
+        template=ELABORATE_TEMPLATE,
+        template_in_own_file=True,
+    ),
+]
+
+
+def write_json(path: Path, value: dict[str, Any]) -> None:
+    path.write_text(json.dumps(value, indent=2, sort_keys=True) + "\n", encoding="utf-8")
+
+
+def train_tokenizer() -> Tokenizer:
+    """A byte-level BPE tokenizer that starts every text with <s>."""
+    tokenizer = Tokenizer(models.BPE())
+    tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    tokenizer.decoder = decoders.ByteLevel()
+    tokenizer.post_processor = processors.TemplateProcessing(
+        single="<s> $A", special_tokens=[("<s>", BEGIN_OF_TEXT)]
+    )
+    trainer = trainers.BpeTrainer(
+        vocab_size=TOKENIZER_SIZE,
+        special_tokens=SPECIAL_TOKENS,
+        initial_alphabet=pre_tokenizers.ByteLevel.alphabet(),
+        show_progress=False,
+    )
+    tokenizer.train_from_iterator([MERGE_CORPUS], trainer)
+    assert tokenizer.get_vocab_size() == TOKENIZER_SIZE
+    return tokenizer
+
+
+def write_tokenizer(checkpoint: Checkpoint, tokenizer: Tokenizer, folder: Path) -> None:
+    def special(content: str) -> str | dict[str, str]:
+        if checkpoint.transformers_4_spelling:
+            return {"__type": "AddedToken", "content": content}
+        return content
+
+    config = {
+        "tokenizer_class": "PreTrainedTokenizerFast",
+        "bos_token": special("<s>"),
+        "eos_token": special("<|end|>"),
+    }
+    if checkpoint.template_in_own_file:
+        (folder / "chat_template.jinja").write_text(checkpoint.template, encoding="utf-8")
+    else:
+        config["chat_template"] = checkpoint.template
+    write_json(folder / "tokenizer_config.json", config)
+    tokenizer.save(str(folder / "tokenizer.json"), pretty=False)
+
+
+def random_matrix(rows: int, columns: int, gain: float) -> Tensor:
+    """A matrix with evenly spaced singular values that scales a typical input's RMS by `gain`.
+
+    A Gaussian matrix would have close pairs of singular values, and an SVF adapter on such a
+    pair depends on which basis the solver happens to return.
+    """
+    rank = min(rows, columns)
+    left = torch.linalg.qr(torch.randn(rows, rank, dtype=torch.float64)).Q
+    right = torch.linalg.qr(torch.randn(columns, rank, dtype=torch.float64)).Q
+    spectrum = torch.linspace(1.0, 0.15, rank, dtype=torch.float64)
+    spectrum *= gain * rows**0.5 / spectrum.norm()
+    return (left * spectrum) @ right.T
+
+
+def random_parameter(name: str, shape: torch.Size) -> Tensor:
+    """Values large enough that leaving out any part of the architecture changes the logits."""
+    module, kind = name.split(".")[-2:]
+    if kind == "bias":
+        return 0.3 * torch.randn(shape)
+    if module in ("q_norm", "k_norm"):
+        return 1.4 + 0.3 * torch.randn(shape)
+    if module == "norm":
+        # With only positive gains before a tied head, greedy decoding repeats one token.
+        return torch.randn(shape).sign() + 0.3 * torch.randn(shape)
+    if module.endswith("layernorm"):
+        return 1.0 + 0.3 * torch.randn(shape)
+    if module in ("embed_tokens", "lm_head"):
+        return 0.25 * torch.randn(shape)
+    rows, columns = shape
+    gain = {"q_proj": 1.4, "k_proj": 1.4, "o_proj": 0.3}.get(module, 1.0)
+    return random_matrix(rows, columns, gain)
+
+
+def respell_for_transformers_4(path: Path) -> None:
+    """Rewrite a config.json with the key names that most published checkpoints still use."""
+    config = json.loads(path.read_text(encoding="utf-8"))
+    rope = config.pop("rope_parameters")
+    rope["type"] = rope.pop("rope_type")
+    config["rope_theta"] = rope.pop("rope_theta")
+    config["rope_scaling"] = rope
+    config["torch_dtype"] = config.pop("dtype")
+    for key in ("head_dim", "layer_types", "transformers_version"):
+        config.pop(key, None)
+    write_json(path, config)
+
+
+def write_model(checkpoint: Checkpoint, folder: Path) -> None:
+    model = AutoModelForCausalLM.from_config(
+        AutoConfig.for_model(**COMMON_CONFIG | checkpoint.config)
+    )
+    with torch.no_grad():
+        for name, parameter in model.named_parameters():
+            parameter.copy_(random_parameter(name, parameter.shape))
+    model.generation_config = GenerationConfig(
+        bos_token_id=BEGIN_OF_TEXT, eos_token_id=checkpoint.end_tokens
+    )
+    model.to(checkpoint.dtype).save_pretrained(folder, max_shard_size=checkpoint.max_shard_size)
+    if checkpoint.transformers_4_spelling:
+        respell_for_transformers_4(folder / "config.json")
+
+
+def greedy_continuation(model: PreTrainedModel, prompt: Tensor) -> Tensor:
+    """Decode without a cache, and without stopping at end tokens."""
+    tokens = prompt
+    for _ in range(GREEDY_LENGTH):
+        top = model(tokens[None]).logits[0, -1].topk(2)
+        assert top.values[0] - top.values[1] > MIN_GREEDY_MARGIN, "greedy decoding nearly ties"
+        tokens = torch.cat([tokens, top.indices[:1]])
+    return tokens[len(prompt) :]
+
+
+def chat_ids(folder: Path) -> Tensor:
+    # AutoTokenizer would swap in Qwen's own pre-tokenizer for any model of type qwen2.
+    tokenizer = PreTrainedTokenizerFast.from_pretrained(folder)
+    encoding = tokenizer.apply_chat_template(CHAT, add_generation_prompt=True)
+    return torch.tensor(encoding["input_ids"])
+
+
+def svf_weight(weight: Tensor, z: Tensor) -> Tensor:
+    """U diag(c s sigmoid(z)) Vᵀ, where c keeps the sum of the singular values."""
+    u, s, vt = torch.linalg.svd(weight, full_matrices=False)
+    assert -s.diff().max() > MIN_SINGULAR_GAP * s[0], "two singular values nearly coincide"
+    masked = s * z.sigmoid()
+    return (u * masked * (s.sum() / masked.sum())) @ vt
+
+
+def next_token_logprobs(logprobs: Tensor, tokens: Tensor) -> Tensor:
+    """Pick log p(tokens[t + 1]) out of row t."""
+    return logprobs.gather(1, tokens[1:, None]).squeeze(1)
+
+
+def total_kl(log_p: Tensor, log_q: Tensor) -> Tensor:
+    """KL(p ‖ q), summed over positions."""
+    return (log_p.exp() * (log_p - log_q)).sum()
+
+
+def svf_expectations(
+    model: PreTrainedModel, tokens: Tensor, base_logits: Tensor
+) -> dict[str, Tensor]:
+    """A random SVF adapter, its log-probabilities, and a policy-gradient loss with gradients."""
+    matrices = {
+        name: module.weight for name, module in model.named_modules() if name.endswith("_proj")
+    }
+    # Drawn in f32, so that the stored values are exactly the ones used.
+    z = {
+        name: (0.5 * torch.randn(min(matrix.shape))).double().requires_grad_()
+        for name, matrix in matrices.items()
+    }
+    weights = torch.randn(len(tokens) - 1).double()
+
+    adapted = {f"{name}.weight": svf_weight(matrices[name], z[name]) for name in matrices}
+    logits = torch.func.functional_call(model, adapted, tokens[None]).logits[0, :-1]
+    expected = {f"z.{name}": value for name, value in z.items()}
+    expected["weights"] = weights
+    expected["adapted_logprobs"] = next_token_logprobs(logits.log_softmax(-1), tokens)
+
+    policy = (logits / TEMPERATURE).log_softmax(-1)
+    base = (base_logits[:-1] / TEMPERATURE).log_softmax(-1)
+    divergences = {"policy_base": total_kl(policy, base), "base_policy": total_kl(base, policy)}
+    for direction, divergence in divergences.items():
+        loss = -weights @ next_token_logprobs(policy, tokens) + KL_WEIGHT * divergence
+        expected[f"loss.{direction}"] = loss[None]
+        for name, gradient in torch.autograd.grad(loss, z, retain_graph=True).items():
+            expected[f"grad.{direction}.{name}"] = gradient
+    return expected
+
+
+def write_expectations(folder: Path) -> None:
+    """Work from the files alone, so that the results reflect their rounding and their spelling."""
+    model = AutoModelForCausalLM.from_pretrained(
+        folder, dtype=torch.float64, attn_implementation="eager"
+    ).requires_grad_(False)
+    tokens = torch.randint(TOKENIZER_SIZE, (SEQUENCE_LENGTH,))
+    logits = model(tokens[None]).logits[0]
+    expected = {
+        "tokens": tokens,
+        "logits": logits,
+        "greedy": greedy_continuation(model, tokens[:PROMPT_LENGTH]),
+        "chat": chat_ids(folder),
+        **svf_expectations(model, tokens, logits),
+    }
+    stored = {
+        name: value.detach().to(torch.float32 if value.is_floating_point() else torch.int32)
+        for name, value in expected.items()
+    }
+    save_file(stored, folder / "expected.safetensors")
+
+
+def main() -> None:
+    tokenizer = train_tokenizer()
+    for checkpoint in CHECKPOINTS:
+        folder = MODELS / checkpoint.name
+        shutil.rmtree(folder, ignore_errors=True)
+        torch.manual_seed(zlib.crc32(checkpoint.name.encode()))
+        write_model(checkpoint, folder)
+        write_tokenizer(checkpoint, tokenizer, folder)
+        write_expectations(folder)
+        print(f"wrote {folder}")
+
+
+if __name__ == "__main__":
+    main()
