@@ -1,0 +1,150 @@
+//! Singular values and the small square factor of each matrix, cached in memory and on disk.
+
+use std::collections::HashMap;
+use std::path::PathBuf;
+use std::sync::atomic::{AtomicU64, Ordering};
+use std::sync::{Arc, Mutex, MutexGuard, Once, PoisonError};
+
+use faer::Mat;
+use rayon::prelude::*;
+
+use super::{Site, Svf};
+use crate::backend::{Kernels, Matrix, Storage};
+use crate::checkpoint::{Digest, Weights, vectors};
+use crate::error::Result;
+use crate::files::{path_from_env, user_cache};
+use crate::monitor::{Monitor, Stage, check_stop};
+
+const VERSION: u64 = 1;
+/// Matrices are decomposed side by side as long as their working memory stays under this.
+const WORKING_BYTES: f64 = 2e9;
+
+pub struct Factor<B: Kernels> {
+    pub site: Site,
+    /// In descending order.
+    pub singular: Vec<f32>,
+    /// The singular vectors on the matrix's short side, as rows.
+    pub basis: B::Weight,
+}
+
+/// The decompositions of one model, made when they are first needed and shared by all its experts.
+pub struct Factors<B: Kernels> {
+    weights: Weights,
+    digests: HashMap<String, Digest>,
+    storage: Storage,
+    device: B::Device,
+    folder: PathBuf,
+    known: Mutex<HashMap<String, Arc<Factor<B>>>>,
+}
+
+/// How many matrices are decomposed at once, and the memory that takes.
+pub fn decomposition_bytes(sites: &[Site]) -> (usize, f64) {
+    let each =
+        sites.iter().map(|site| 14.0 * site.outputs as f64 * site.inputs as f64 + 48.0 * (site.rank() as f64).powi(2));
+    let largest = each.fold(1.0, f64::max);
+    let workers = ((WORKING_BYTES / largest) as usize).clamp(1, rayon::current_num_threads());
+    (workers, workers as f64 * largest)
+}
+
+impl<B: Kernels> Factors<B> {
+    pub fn new(weights: Weights, digests: HashMap<String, Digest>, storage: Storage, device: B::Device) -> Self {
+        let folder =
+            path_from_env("TEMPER_CACHE").unwrap_or_else(|| user_cache().join("temper")).join(format!("svd-{VERSION}"));
+        Self { weights, digests, storage, device, folder, known: Mutex::default() }
+    }
+
+    #[cfg(test)]
+    pub fn cache_in(&mut self, folder: &std::path::Path) {
+        self.folder = folder.to_owned();
+    }
+
+    fn known(&self) -> MutexGuard<'_, HashMap<String, Arc<Factor<B>>>> {
+        self.known.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    /// Those of `sites` whose factors are not in memory yet.
+    pub fn missing(&self, sites: &[Site]) -> Vec<Site> {
+        sites.iter().filter(|site| !self.known().contains_key(&site.name)).cloned().collect()
+    }
+
+    pub fn svf(&self, sites: &[Site], monitor: &dyn Monitor) -> Result<Svf<B>> {
+        let new = self.missing(sites);
+        if !new.is_empty() {
+            let (done, unwritable) = (AtomicU64::new(0), Once::new());
+            monitor.progress(Stage::Decompose, 0, new.len() as u64);
+            new.par_chunks(new.len().div_ceil(decomposition_bytes(sites).0)).try_for_each(|share| {
+                share.iter().try_for_each(|site| {
+                    check_stop(monitor)?;
+                    let factor = self.factor(site, &|text| unwritable.call_once(|| monitor.warning(text)))?;
+                    let mut known = self.known();
+                    known.insert(site.name.clone(), Arc::new(factor));
+                    monitor.progress(Stage::Decompose, done.fetch_add(1, Ordering::Relaxed) + 1, new.len() as u64);
+                    Ok(())
+                })
+            })?;
+        }
+        let factors = sites.iter().map(|site| Arc::clone(&self.known()[&site.name])).collect();
+        Ok(Svf { factors, device: self.device.clone() })
+    }
+
+    fn factor(&self, site: &Site, warn: &dyn Fn(&str)) -> Result<Factor<B>> {
+        let (name, rank) = (site.weight_name(), site.rank());
+        let path = self.folder.join(format!("{}.safetensors", self.digests[&name].0.to_hex()));
+        let cached = vectors::read::<()>(&path, VERSION, "delete it")
+            .and_then(|mut stored| Ok((stored.take("singular", rank)?, stored.take("basis", rank * rank)?)));
+        let (singular, basis) = match cached {
+            Ok(cached) => cached,
+            // A missing entry and a damaged one are both made anew.
+            Err(_) => {
+                let matrix = self.weights.read(&name, &[site.outputs, site.inputs])?;
+                if Digest::of(&matrix) != self.digests[&name] {
+                    return Err(self.weights.fault(
+                        &name,
+                        "it changed after the model was loaded",
+                        "load the model again",
+                    ));
+                }
+                let (singular, basis) = decompose(&matrix, site.is_tall()).ok_or_else(|| {
+                    self.weights.fault(&name, "its decomposition failed", "leave its layer out of `adapter.layers`")
+                })?;
+                if let Err(error) = vectors::write(&path, VERSION, &(), &[("singular", &singular), ("basis", &basis)]) {
+                    warn(&format!("decompositions will not be cached (TEMPER_CACHE names another folder). {error}"));
+                }
+                (singular, basis)
+            }
+        };
+        let basis = B::weight(&Matrix::from_f32(basis, rank).cast(self.storage), &self.device);
+        Ok(Factor { site: site.clone(), singular, basis })
+    }
+}
+
+/// The eigenpairs of the small Gram matrix, in f64 and on one thread, so that the bits do not depend on the pool.
+fn decompose(matrix: &Matrix, tall: bool) -> Option<(Vec<f32>, Vec<f32>)> {
+    use faer::linalg::evd::{ComputeEigenvectors, self_adjoint_evd, self_adjoint_evd_scratch};
+    use faer::linalg::matmul::triangular::{BlockStructure, matmul};
+
+    let values: Vec<f64> = matrix.to_f32().into_iter().map(f64::from).collect();
+    let matrix = faer::MatRef::from_row_major_slice(&values, matrix.rows, matrix.columns);
+    let long = if tall { matrix } else { matrix.transpose() };
+    let rank = long.ncols();
+    let (mut gram, mut vectors, mut squares) =
+        (Mat::zeros(rank, rank), Mat::zeros(rank, rank), faer::diag::Diag::zeros(rank));
+    let (lower, full) = (BlockStructure::TriangularLower, BlockStructure::Rectangular);
+    matmul(&mut gram, lower, faer::Accum::Replace, long.transpose(), full, long, full, 1.0, faer::Par::Seq);
+    let scratch = self_adjoint_evd_scratch::<f64>(rank, ComputeEigenvectors::Yes, faer::Par::Seq, Default::default());
+    let mut scratch = faer::dyn_stack::MemBuffer::new(scratch);
+    let scratch = faer::dyn_stack::MemStack::new(&mut scratch);
+    self_adjoint_evd(
+        gram.as_ref(),
+        squares.as_mut(),
+        Some(vectors.as_mut()),
+        faer::Par::Seq,
+        scratch,
+        Default::default(),
+    )
+    .ok()?;
+
+    let singular = (0..rank).rev().map(|i| f64::max(squares[i], 0.0).sqrt() as f32).collect();
+    let basis = (0..rank).rev().flat_map(|i| vectors.col(i).iter().map(|&value| value as f32)).collect();
+    Some((singular, basis))
+}

@@ -1,0 +1,222 @@
+//! A loaded model, for generating and scoring.
+
+use serde::Serialize;
+
+use super::in_pool;
+use crate::adapter::{Adapter, Overlay, Usage};
+use crate::backend::{Selected, open_device};
+use crate::config::Precision;
+use crate::data::Message;
+use crate::error::{Error, Result};
+use crate::generate::{Choices, Reply, Request, Rules, SCORED_TOGETHER, Sampling, generate, log_probs};
+use crate::memory::Estimate;
+use crate::monitor::Monitor;
+use crate::pretrained::{ModelFiles, Pretrained};
+use crate::random::stream;
+use crate::task::check_length;
+
+/// A frozen pretrained model. It exists once in memory, and any number of adapters can be used with it.
+pub struct Model(Pretrained<Selected>);
+
+/// What a model is asked to continue.
+#[derive(Debug, Clone, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Prompt {
+    /// A conversation, written out by the model's chat template.
+    Chat(Vec<Message>),
+    /// Text as it is.
+    Raw(String),
+}
+
+impl Prompt {
+    /// A conversation of one turn by the user.
+    pub fn user(text: impl Into<String>) -> Self {
+        Self::Chat(vec![Message::new("user", text)])
+    }
+}
+
+/// How replies are made. The default is greedy, for up to 256 tokens.
+#[derive(Debug, Clone, PartialEq)]
+#[non_exhaustive]
+pub struct GenerateOptions {
+    /// A reply also ends where the model's context does.
+    pub max_new_tokens: usize,
+    /// End tokens are forbidden until a reply has this many.
+    pub min_new_tokens: usize,
+    /// 0 is greedy.
+    pub temperature: f32,
+    /// Draws only from this many of the likeliest tokens.
+    pub top_k: Option<usize>,
+    /// Draws only from the likeliest tokens that together reach this probability.
+    pub top_p: Option<f32>,
+    /// A prompt's draws depend on this and on its place in the list, and on nothing else.
+    pub seed: u64,
+    /// A reply ends before the first of these.
+    pub stop: Vec<String>,
+    /// The start of every reply, which the model goes on from.
+    pub prefill: String,
+    /// If there are any, every reply is exactly one of these, whatever the limits on new tokens.
+    pub choices: Vec<String>,
+}
+
+impl Default for GenerateOptions {
+    fn default() -> Self {
+        Self {
+            max_new_tokens: 256,
+            min_new_tokens: 0,
+            temperature: 0.0,
+            top_k: None,
+            top_p: None,
+            seed: 0,
+            stop: Vec::new(),
+            prefill: String::new(),
+            choices: Vec::new(),
+        }
+    }
+}
+
+impl GenerateOptions {
+    pub(crate) fn check(&self) -> Result<()> {
+        let ranges = [
+            ("max-new-tokens", self.max_new_tokens > 0, "at least 1"),
+            ("min-new-tokens", self.min_new_tokens <= self.max_new_tokens, "at most max-new-tokens"),
+            ("temperature", self.temperature.is_finite() && self.temperature >= 0.0, "0 or more"),
+            ("top-k", self.top_k != Some(0), "at least 1"),
+            ("top-p", self.top_p.is_none_or(|p| p > 0.0 && p <= 1.0), "above 0 and at most 1"),
+            ("stop", self.stop.iter().all(|stop| !stop.is_empty()), "some text"),
+        ];
+        match ranges.into_iter().find(|(_, holds, _)| !holds) {
+            Some((name, _, range)) => {
+                Err(Error::input(format!("option {name}"), "the value is out of range", format!("make it {range}")))
+            }
+            None => Ok(()),
+        }
+    }
+}
+
+/// A text's tokens and how likely the model finds them.
+#[derive(Debug, Clone, PartialEq, Serialize)]
+#[non_exhaustive]
+pub struct Scored {
+    /// As the tokenizer gives them by default.
+    pub token_ids: Vec<u32>,
+    /// The natural logarithm of the probability of each token after the first.
+    pub logprobs: Vec<f32>,
+}
+
+impl Model {
+    /// Loads a folder, or a Hugging Face name with an optional `@revision`, which is downloaded if it is not cached.
+    pub fn load(source: &str, precision: Precision, monitor: &dyn Monitor) -> Result<Self> {
+        let device = open_device()?;
+        in_pool(|| {
+            let files = ModelFiles::open(source, None, monitor)?;
+            let (weights, storage) = files.weights(precision, monitor)?;
+            Estimate::new::<Selected>(&files.architecture, storage).loading().check(source)?;
+            files.load(weights, storage, device, monitor).map(Self)
+        })
+    }
+
+    /// One reply for each prompt, in order. On the CPU a reply does not depend on the other prompts.
+    pub fn generate(
+        &self,
+        prompts: &[Prompt],
+        adapter: Option<&Adapter>,
+        options: &GenerateOptions,
+        monitor: &dyn Monitor,
+    ) -> Result<Vec<Reply>> {
+        self.generate_at(prompts, &|index| format!("prompt {}", index + 1), adapter, options, monitor)
+    }
+
+    /// Scores each text, in order.
+    pub fn score(&self, texts: &[&str], adapter: Option<&Adapter>, monitor: &dyn Monitor) -> Result<Vec<Scored>> {
+        self.score_at(texts, &|index| format!("text {}", index + 1), adapter, monitor)
+    }
+
+    /// `place` says where a prompt came from, for messages.
+    pub(crate) fn generate_at(
+        &self,
+        prompts: &[Prompt],
+        place: &dyn Fn(usize) -> String,
+        adapter: Option<&Adapter>,
+        options: &GenerateOptions,
+        monitor: &dyn Monitor,
+    ) -> Result<Vec<Reply>> {
+        options.check()?;
+        let Pretrained { decoder, tokenizer, .. } = &self.0;
+        let context = decoder.architecture.context;
+        let usage = Usage { prefill: options.prefill.clone(), labels: options.choices.clone(), ..Usage::default() };
+        let raw = prompts.iter().all(|prompt| matches!(prompt, Prompt::Raw(_)));
+        if !raw {
+            tokenizer.template.warn_if_plain(monitor);
+        }
+        let rules = Rules {
+            sampling: Sampling { temperature: options.temperature, top_k: options.top_k, top_p: options.top_p },
+            min_new_tokens: options.min_new_tokens,
+            stop: options.stop.clone(),
+            choices: usage.choices(raw, tokenizer, &decoder.architecture.end_tokens, "option choices")?,
+        };
+        let longest_choice = rules.choices.as_ref().map(Choices::longest);
+
+        let mut encoded = Vec::new();
+        for (index, prompt) in prompts.iter().enumerate() {
+            let place = place(index);
+            let tokens = match prompt {
+                Prompt::Chat(messages) => tokenizer.encode_chat(messages, usage.reply_start(), &place)?,
+                Prompt::Raw(text) => tokenizer.encode(&format!("{text}{}", usage.reply_start()), &place)?,
+            };
+            let room = longest_choice.unwrap_or(options.min_new_tokens.max(1));
+            check_length(&tokens, room, context, &place, "shorten it, or use a model with a longer context")?;
+            encoded.push(tokens);
+        }
+        let requests = encoded.iter().enumerate().map(|(index, prompt)| Request {
+            prompt,
+            max_new_tokens: longest_choice.unwrap_or(options.max_new_tokens).min(context - prompt.len()),
+            stream: stream(options.seed, "generation", &[index as u64]),
+        });
+        let requests: Vec<Request> = requests.collect();
+        let longest = requests.iter().map(|request| request.prompt.len() + request.max_new_tokens).max().unwrap_or(0);
+        let overlay = self.overlay(adapter, |estimate| estimate.generating(prompts.len() as f64, longest), monitor)?;
+        in_pool(|| generate(decoder, tokenizer, &overlay, &rules, requests, monitor))
+    }
+
+    pub(crate) fn score_at(
+        &self,
+        texts: &[&str],
+        place: &dyn Fn(usize) -> String,
+        adapter: Option<&Adapter>,
+        monitor: &dyn Monitor,
+    ) -> Result<Vec<Scored>> {
+        let Pretrained { decoder, tokenizer, .. } = &self.0;
+        let context = decoder.architecture.context;
+        let mut sequences = Vec::new();
+        for (index, text) in texts.iter().enumerate() {
+            let tokens = tokenizer.encode(text, &place(index))?;
+            if tokens.len() > context {
+                let problem = format!(
+                    "the text is too long: it has {} tokens, but the model's context is {context}",
+                    tokens.len()
+                );
+                return Err(Error::input(place(index), problem, "split it into shorter texts"));
+            }
+            sequences.push(tokens);
+        }
+        let rows = sequences.iter().map(Vec::len).fold(SCORED_TOGETHER, usize::max);
+        let overlay = self.overlay(adapter, |estimate| estimate.scoring(rows), monitor)?;
+        let scores = in_pool(|| log_probs(decoder, &overlay, &sequences, monitor))?;
+        Ok(sequences.into_iter().zip(scores).map(|(token_ids, logprobs)| Scored { token_ids, logprobs }).collect())
+    }
+
+    /// The adapter's overlay, once it is known that it and the `work` fit beside the weights.
+    fn overlay(
+        &self,
+        adapter: Option<&Adapter>,
+        work: impl FnOnce(Estimate) -> Estimate,
+        monitor: &dyn Monitor,
+    ) -> Result<Overlay<Selected>> {
+        let Pretrained { decoder, identity, factors, .. } = &self.0;
+        let sites = adapter.map(|adapter| adapter.sites(decoder.architecture.sites())).unwrap_or_default();
+        work(Estimate::new::<Selected>(&decoder.architecture, decoder.storage).adapting(&factors.missing(&sites)))
+            .check(&identity.source)?;
+        in_pool(|| self.0.overlay(adapter, monitor))
+    }
+}

@@ -1,0 +1,207 @@
+//! The tuned CPU path: Burn's Flex tensors, with Temper's own kernels reading and writing their memory.
+#![allow(unsafe_code, reason = "SIMD intrinsics and one call to the C allocator")]
+
+mod attention;
+mod isa;
+mod packed;
+mod pages;
+mod product;
+mod rowwise;
+mod simd;
+#[cfg(test)]
+mod tests;
+
+use std::sync::Arc;
+
+use burn_flex::{Flex, FlexDevice, FlexTensor};
+
+pub use isa::Isa;
+use isa::with_simd;
+use packed::Packed;
+use product::Product;
+use rowwise::{fill_rows, sigmoid};
+
+use super::{Heads, Kernels, Layout, Matrix, Rows, Storage, from_host, to_host};
+
+#[cfg(target_endian = "big")]
+compile_error!("Temper's kernels and file formats assume a little-endian processor");
+
+/// Tells glibc to reuse freed activations. By default it hands them back to the kernel and faults them in again.
+pub fn keep_freed_memory() {
+    #[cfg(all(target_os = "linux", target_env = "gnu"))]
+    // SAFETY: `mallopt` takes the allocator's lock and only changes its thresholds.
+    unsafe {
+        libc::mallopt(libc::M_MMAP_THRESHOLD, 32 << 20);
+        libc::mallopt(libc::M_TRIM_THRESHOLD, i32::MAX);
+        libc::mallopt(libc::M_TOP_PAD, 64 << 20);
+    }
+}
+
+/// A tensor's values in row-major order, copied only if they were not.
+struct Dense {
+    tensor: FlexTensor,
+    rows: usize,
+    width: usize,
+}
+
+impl Dense {
+    fn new(x: Rows<Flex>) -> Self {
+        let [rows, width] = x.dims();
+        Self { tensor: x.into_primitive().tensor().to_contiguous(), rows, width }
+    }
+
+    #[inline(always)]
+    fn values(&self) -> &[f32] {
+        self.tensor.as_slice().expect("activations are f32 and were made contiguous")
+    }
+
+    #[inline(always)]
+    fn row(&self, row: usize) -> &[f32] {
+        &self.values()[row * self.width..][..self.width]
+    }
+
+    /// A tensor of the same shape, filled by [`fill_rows`].
+    fn alike(&self, fill: impl Fn(usize, &mut [f32]) + Sync) -> Rows<Flex> {
+        tensor(fill_rows(self.rows, self.width, fill), self.width)
+    }
+}
+
+fn tensor(values: Vec<f32>, width: usize) -> Rows<Flex> {
+    from_host(values, width, &FlexDevice)
+}
+
+fn multiply(x: Rows<Flex>, product: Product, start: Option<Rows<Flex>>) -> Rows<Flex> {
+    let x = Dense::new(x);
+    assert_eq!(x.width, product.depth(), "the activations do not fit the matrix");
+    let mut out = start.map_or_else(|| vec![0.0; x.rows * product.width()], to_host);
+    with_simd!(Isa::chosen(), |simd| product.add_to(simd, x.values(), &mut out));
+    tensor(out, product.width())
+}
+
+/// Shorthand for a closure that is compiled into its caller, and so for the caller's instruction set.
+macro_rules! inlined {
+    ($receiver:ident.alike($closure:expr)) => {
+        $receiver.alike(
+            #[inline(always)]
+            $closure,
+        )
+    };
+}
+
+impl Kernels for Flex {
+    type Weight = Arc<Packed>;
+    type Cache = attention::Cache;
+    type Plan = attention::Plan;
+
+    fn bytes_per_weight(storage: Storage) -> usize {
+        match storage {
+            Storage::F32 => 4,
+            Storage::Bf16 => 2,
+        }
+    }
+
+    fn weight(matrix: &Matrix, _: &FlexDevice) -> Arc<Packed> {
+        Arc::new(Packed::new(matrix))
+    }
+
+    fn weight_rows(weight: &Arc<Packed>, rows: &[u32]) -> Rows<Self> {
+        tensor(fill_rows(rows.len(), weight.inputs, |row, out| weight.copy_row(rows[row] as usize, out)), weight.inputs)
+    }
+
+    fn project(x: Rows<Self>, weight: &Arc<Packed>) -> Rows<Self> {
+        multiply(x, Product { weight, transposed: false, scale: None }, None)
+    }
+
+    fn project_transposed(x: Rows<Self>, weight: &Arc<Packed>) -> Rows<Self> {
+        multiply(x, Product { weight, transposed: true, scale: None }, None)
+    }
+
+    fn add_along(x: Rows<Self>, coordinates: Rows<Self>, delta: Rows<Self>, basis: &Arc<Packed>) -> Rows<Self> {
+        let delta = Dense::new(delta);
+        multiply(coordinates, Product { weight: basis, transposed: true, scale: Some(delta.values()) }, Some(x))
+    }
+
+    fn column_dots(a: Rows<Self>, b: Rows<Self>) -> Rows<Self> {
+        let (a, b) = (Dense::new(a), Dense::new(b));
+        let mut sums = vec![0.0; a.width];
+        for row in 0..a.rows {
+            sums.iter_mut().zip(a.row(row)).zip(b.row(row)).for_each(|((sum, a), b)| *sum += a * b);
+        }
+        tensor(sums, a.width)
+    }
+
+    fn rms_norm(x: Rows<Self>, gain: Rows<Self>, epsilon: f32) -> Rows<Self> {
+        let [x, gain] = [x, gain].map(Dense::new);
+        inlined!(x.alike(|row, out| rowwise::rms_norm(x.row(row), gain.values(), epsilon, out)))
+    }
+
+    fn rms_norm_grad(x: Rows<Self>, gain: Rows<Self>, epsilon: f32, grad: Rows<Self>) -> Rows<Self> {
+        let [x, gain, grad] = [x, gain, grad].map(Dense::new);
+        inlined!(x.alike(|row, out| rowwise::rms_norm_grad(x.row(row), gain.values(), epsilon, grad.row(row), out)))
+    }
+
+    fn gated(gate: Rows<Self>, up: Rows<Self>) -> Rows<Self> {
+        let [gate, up] = [gate, up].map(Dense::new);
+        inlined!(gate.alike(|row, out| {
+            for ((out, &gate), up) in out.iter_mut().zip(gate.row(row)).zip(up.row(row)) {
+                *out = gate * sigmoid(gate) * up;
+            }
+        }))
+    }
+
+    fn gated_grad(gate: Rows<Self>, up: Rows<Self>, grad: Rows<Self>) -> [Rows<Self>; 2] {
+        let of_up = Self::gated(gate.clone(), grad.clone());
+        let [gate, up, grad] = [gate, up, grad].map(Dense::new);
+        let of_gate = inlined!(gate.alike(|row, out| {
+            for (((out, &gate), up), grad) in out.iter_mut().zip(gate.row(row)).zip(up.row(row)).zip(grad.row(row)) {
+                let open = sigmoid(gate);
+                *out = grad * up * open * (1.0 + gate * (1.0 - open));
+            }
+        }));
+        [of_gate, of_up]
+    }
+
+    fn rotate(x: Rows<Self>, cos: Rows<Self>, sin: Rows<Self>) -> Rows<Self> {
+        let [x, cos, sin] = [x, cos, sin].map(Dense::new);
+        inlined!(x.alike(|row, out| rowwise::rotate(x.row(row), cos.row(row), sin.row(row), out)))
+    }
+
+    fn log_probs(logits: Rows<Self>) -> Rows<Self> {
+        let logits = Dense::new(logits);
+        inlined!(logits.alike(|row, out| rowwise::log_softmax(logits.row(row), out)))
+    }
+
+    fn exp(x: Rows<Self>) -> Rows<Self> {
+        let x = Dense::new(x);
+        inlined!(x.alike(|row, out| {
+            for (out, &x) in out.iter_mut().zip(x.row(row)) {
+                *out = rowwise::exp(x);
+            }
+        }))
+    }
+
+    fn plan(layout: &Layout, heads: Heads, _: &FlexDevice) -> Self::Plan {
+        attention::Plan { layout: layout.clone(), heads }
+    }
+
+    fn attend(qkv: [Rows<Self>; 3], plan: &Self::Plan, window: Option<usize>, cache: &mut Self::Cache) -> Rows<Self> {
+        let qkv = qkv.map(Dense::new);
+        let values = qkv.each_ref().map(Dense::values);
+        tensor(with_simd!(Isa::chosen(), |simd| plan.attend(simd, values, window, cache)), qkv[0].width)
+    }
+
+    fn attend_grad(
+        qkv: [Rows<Self>; 3],
+        plan: &Self::Plan,
+        window: Option<usize>,
+        grad: Rows<Self>,
+    ) -> [Rows<Self>; 3] {
+        let (qkv, grad) = (qkv.map(Dense::new), Dense::new(grad));
+        let values = qkv.each_ref().map(Dense::values);
+        let grads = with_simd!(Isa::chosen(), |simd| plan.attend_grad(simd, values, window, grad.values()));
+        grads.map(|values| {
+            let width = values.len() / grad.rows;
+            tensor(values, width)
+        })
+    }
+}

@@ -1,0 +1,101 @@
+//! The kernels of every instruction set that this processor has, against plain arithmetic.
+
+use burn_ndarray::NdArray;
+use half::bf16;
+
+use super::*;
+use crate::backend::tests::{assert_close, forest, noise};
+
+/// Values that bf16 holds exactly, so that every mode computes the same sum.
+fn coarse_noise(len: usize, name: &str) -> Vec<f32> {
+    noise(len, name).into_iter().map(|value| bf16::from_f32(value).to_f32()).collect()
+}
+
+fn product(isa: Isa, weight: &Packed, transposed: bool, x: &[f32]) -> Vec<f32> {
+    let product = Product { weight, transposed, scale: None };
+    let mut out = vec![0.0; x.len() / product.depth() * product.width()];
+    with_simd!(isa, |simd| product.add_to(simd, x, &mut out));
+    out
+}
+
+fn on_threads<T: Send>(threads: usize, work: impl FnOnce() -> T + Send) -> T {
+    rayon::ThreadPoolBuilder::new().num_threads(threads).build().unwrap().install(work)
+}
+
+fn cases() -> impl Iterator<Item = (Isa, Storage, bool)> {
+    let with_storage = Isa::available().into_iter().flat_map(|isa| [(isa, Storage::F32), (isa, Storage::Bf16)]);
+    with_storage.flat_map(|(isa, storage)| [(isa, storage, false), (isa, storage, true)])
+}
+
+#[test]
+fn products_match_plain_sums() {
+    // Ragged edges, every remainder of rows, more than one sweep, and more than one block of rows.
+    let shapes = (1..=13).map(|rows| (rows, 33, 47)).chain([(3, 1, 1), (2, 64, 32), (140, 1571, 35), (5, 70, 1571)]);
+    for (rows, depth, width) in shapes {
+        let (x, w) = (coarse_noise(rows * depth, "x"), coarse_noise(depth * width, "w"));
+        for (isa, storage, transposed) in cases() {
+            let at = |k: usize, n: usize| f64::from(if transposed { w[k * width + n] } else { w[n * depth + k] });
+            let sum = |cell: usize| {
+                (0..depth).map(|k| f64::from(x[cell / width * depth + k]) * at(k, cell % width)).sum::<f64>()
+            };
+            let expected: Vec<f32> = (0..rows * width).map(|cell| sum(cell) as f32).collect();
+            let weight =
+                Packed::new(&Matrix::from_f32(w.clone(), if transposed { width } else { depth }).cast(storage));
+            let what = format!("{isa:?} {storage:?} {transposed} {rows}x{depth}x{width}");
+            assert_close(&product(isa, &weight, transposed, &x), &expected, 3e-6, &what);
+        }
+    }
+}
+
+#[test]
+fn a_row_has_the_same_bits_alone_and_on_any_threads() {
+    const SIZE: usize = 200;
+    let x = noise(31 * SIZE, "x");
+    for (isa, storage, transposed) in cases() {
+        let weight = Packed::new(&Matrix::from_f32(noise(SIZE * SIZE, "w"), SIZE).cast(storage));
+        let alone: Vec<f32> = x.chunks(SIZE).flat_map(|row| product(isa, &weight, transposed, row)).collect();
+        for threads in [1, 3] {
+            assert_eq!(on_threads(threads, || product(isa, &weight, transposed, &x)), alone, "{isa:?} {storage:?}");
+        }
+    }
+}
+
+#[test]
+fn attention_matches_the_portable_body_on_any_threads() {
+    let (layout, device) = (forest(), Default::default());
+    for (queries, keys, width, window) in [(6, 2, 64, None), (2, 2, 10, Some(5)), (5, 1, 24, Some(40))] {
+        let heads = Heads { queries, keys, width };
+        let inputs = [("q", queries), ("k", keys), ("v", keys), ("grad", queries)];
+        let inputs = inputs.map(|(name, count)| (noise(layout.slots.len() * count * width, name), count * width));
+        let [q, k, v, grad] = inputs.clone().map(|(values, width)| from_host::<NdArray>(values, width, &device));
+        let plan = NdArray::plan(&layout, heads, &device);
+        let mut expected = vec![NdArray::attend([q.clone(), k.clone(), v.clone()], &plan, window, &mut None)];
+        expected.extend(NdArray::attend_grad([q, k, v], &plan, window, grad));
+
+        let ([q, k, v, grad], plan) =
+            (inputs.each_ref().map(|(values, _)| &values[..]), attention::Plan { layout: layout.clone(), heads });
+        for isa in Isa::available() {
+            let compute = || {
+                let mut found =
+                    vec![with_simd!(isa, |simd| plan.attend(simd, [q, k, v], window, &mut Default::default()))];
+                found.extend(with_simd!(isa, |simd| plan.attend_grad(simd, [q, k, v], window, grad)));
+                found
+            };
+            let found = on_threads(1, compute);
+            assert_eq!(on_threads(3, compute), found);
+            for (found, expected) in found.iter().zip(&expected) {
+                assert_close(found, &to_host(expected.clone()), 1e-5, &format!("{isa:?} {heads:?}"));
+            }
+        }
+    }
+}
+
+#[test]
+fn exp_is_accurate_and_passes_nan_on() {
+    for step in -80_000..88_000 {
+        let x = step as f32 / 1000.0;
+        assert!((f64::from(rowwise::exp(x)) / f64::from(x).exp() - 1.0).abs() < 2.0 * f64::from(f32::EPSILON), "{x}");
+    }
+    assert_eq!([-81.0, -1e30, f32::NEG_INFINITY, 0.0].map(rowwise::exp), [0.0, 0.0, 0.0, 1.0]);
+    assert!(rowwise::exp(f32::NAN).is_nan());
+}

@@ -1,0 +1,99 @@
+//! Everything that depends on where the arithmetic runs.
+//!
+//! [`Kernels`] is the small extension of Burn's `Backend` behind which speed lives. It has two bodies: `portable`, in
+//! Burn tensors, and `cpu`, in SIMD. [`ops`] pairs each kernel with its one backward rule, and models call only those.
+
+mod cpu;
+pub mod head;
+mod layout;
+mod matrix;
+pub mod ops;
+#[cfg(any(test, feature = "ndarray", feature = "wgpu", feature = "cuda"))]
+mod portable;
+mod select;
+mod tape;
+#[cfg(test)]
+pub mod tests;
+
+use burn_tensor::backend::Backend;
+use burn_tensor::{Int, Tensor, TensorData};
+
+pub use cpu::keep_freed_memory;
+pub use layout::{Heads, Layout, PAGE, Run, Span};
+pub use matrix::{Matrix, Storage, Values};
+pub use select::{Selected, describe, open_device};
+pub use tape::{Recorded, Tape};
+
+/// Activations: one row of f32 for each token.
+pub type Rows<B> = Tensor<B, 2>;
+
+/// The operations that take a decoder's time, forward and backward. None of them records gradients.
+pub trait Kernels: Backend {
+    /// A frozen `[out, in]` matrix. Clones share their values.
+    type Weight: Clone + Send + Sync + 'static;
+    /// One layer's keys and values, in pages.
+    type Cache: Default + Send;
+    /// A [`Layout`] in the form that attention reads.
+    type Plan: Send + Sync + 'static;
+
+    /// The bytes that one value of a weight occupies.
+    fn bytes_per_weight(storage: Storage) -> usize;
+
+    fn weight(matrix: &Matrix, device: &Self::Device) -> Self::Weight;
+
+    fn weight_rows(weight: &Self::Weight, rows: &[u32]) -> Rows<Self>;
+
+    /// `x Wᵀ`.
+    fn project(x: Rows<Self>, weight: &Self::Weight) -> Rows<Self>;
+
+    /// `x W`, the gradient of [`Self::project`].
+    fn project_transposed(x: Rows<Self>, weight: &Self::Weight) -> Rows<Self>;
+
+    /// `x + (delta ⊙ coordinates) basis`, where `delta` is a single row.
+    fn add_along(x: Rows<Self>, coordinates: Rows<Self>, delta: Rows<Self>, basis: &Self::Weight) -> Rows<Self>;
+
+    /// The single row `Σ a ⊙ b`.
+    fn column_dots(a: Rows<Self>, b: Rows<Self>) -> Rows<Self>;
+
+    fn rms_norm(x: Rows<Self>, gain: Rows<Self>, epsilon: f32) -> Rows<Self>;
+
+    fn rms_norm_grad(x: Rows<Self>, gain: Rows<Self>, epsilon: f32, grad: Rows<Self>) -> Rows<Self>;
+
+    /// `silu(gate) ⊙ up`.
+    fn gated(gate: Rows<Self>, up: Rows<Self>) -> Rows<Self>;
+
+    fn gated_grad(gate: Rows<Self>, up: Rows<Self>, grad: Rows<Self>) -> [Rows<Self>; 2];
+
+    /// Turns the first half of every head against its second half. `cos` and `sin` are half a head wide.
+    fn rotate(x: Rows<Self>, cos: Rows<Self>, sin: Rows<Self>) -> Rows<Self>;
+
+    /// The log-softmax of each row.
+    fn log_probs(logits: Rows<Self>) -> Rows<Self>;
+
+    fn exp(x: Rows<Self>) -> Rows<Self>;
+
+    fn plan(layout: &Layout, heads: Heads, device: &Self::Device) -> Self::Plan;
+
+    /// Writes keys and values to the cache, then lets each query attend to the last `window` positions of its run.
+    fn attend(qkv: [Rows<Self>; 3], plan: &Self::Plan, window: Option<usize>, cache: &mut Self::Cache) -> Rows<Self>;
+
+    /// The gradient of [`Self::attend`] from an empty cache. The scores are computed again, not kept.
+    fn attend_grad(qkv: [Rows<Self>; 3], plan: &Self::Plan, window: Option<usize>, grad: Rows<Self>)
+    -> [Rows<Self>; 3];
+}
+
+/// Row-major `values` as a tensor that is `width` wide.
+pub fn from_host<B: Backend>(values: Vec<f32>, width: usize, device: &B::Device) -> Rows<B> {
+    let shape = [values.len() / width, width];
+    Tensor::from_data(TensorData::new(values, shape), device)
+}
+
+pub fn to_host<B: Backend>(x: Rows<B>) -> Vec<f32> {
+    x.into_data().convert::<f32>().into_vec().expect("the data was just converted to f32")
+}
+
+pub fn indices<B: Backend>(values: &[u32], device: &B::Device) -> Tensor<B, 1, Int> {
+    let values: Vec<i32> = values.iter().map(|&value| value as i32).collect();
+    let shape = [values.len()];
+    Tensor::from_data(TensorData::new(values, shape), device)
+}

@@ -1,0 +1,107 @@
+//! The kernels in plain Burn tensors, for any backend. Weights are held as f32, whatever they were rounded to.
+
+mod attention;
+
+use burn_tensor::Tensor;
+use burn_tensor::activation::{log_softmax, sigmoid};
+use burn_tensor::backend::Backend;
+
+use super::{Heads, Kernels, Layout, Matrix, Rows, Storage, from_host, indices};
+
+/// A backend that has no kernels of its own.
+pub trait Portable: Backend {}
+
+#[cfg(any(test, feature = "ndarray"))]
+impl Portable for burn_ndarray::NdArray {}
+#[cfg(feature = "wgpu")]
+impl Portable for burn_wgpu::Wgpu {}
+#[cfg(feature = "cuda")]
+impl Portable for burn_cuda::Cuda {}
+
+impl<B: Portable> Kernels for B {
+    type Weight = Rows<B>;
+    type Cache = Option<attention::Cache<B>>;
+    type Plan = attention::Plan<B>;
+
+    fn bytes_per_weight(_: Storage) -> usize {
+        size_of::<f32>()
+    }
+
+    fn weight(matrix: &Matrix, device: &B::Device) -> Rows<B> {
+        from_host(matrix.to_f32(), matrix.columns, device)
+    }
+
+    fn weight_rows(weight: &Rows<B>, rows: &[u32]) -> Rows<B> {
+        weight.clone().select(0, indices(rows, &weight.device()))
+    }
+
+    fn project(x: Rows<B>, weight: &Rows<B>) -> Rows<B> {
+        x.matmul(weight.clone().transpose())
+    }
+
+    fn project_transposed(x: Rows<B>, weight: &Rows<B>) -> Rows<B> {
+        x.matmul(weight.clone())
+    }
+
+    fn add_along(x: Rows<B>, coordinates: Rows<B>, delta: Rows<B>, basis: &Rows<B>) -> Rows<B> {
+        x + (coordinates * delta).matmul(basis.clone())
+    }
+
+    fn column_dots(a: Rows<B>, b: Rows<B>) -> Rows<B> {
+        (a * b).sum_dim(0)
+    }
+
+    fn rms_norm(x: Rows<B>, gain: Rows<B>, epsilon: f32) -> Rows<B> {
+        x.clone() / root_mean_square(x, epsilon) * gain
+    }
+
+    fn rms_norm_grad(x: Rows<B>, gain: Rows<B>, epsilon: f32, grad: Rows<B>) -> Rows<B> {
+        let size = root_mean_square(x.clone(), epsilon);
+        let (unit, grad) = (x / size.clone(), grad * gain);
+        (grad.clone() - unit.clone() * (unit * grad).mean_dim(1)) / size
+    }
+
+    fn gated(gate: Rows<B>, up: Rows<B>) -> Rows<B> {
+        sigmoid(gate.clone()) * gate * up
+    }
+
+    fn gated_grad(gate: Rows<B>, up: Rows<B>, grad: Rows<B>) -> [Rows<B>; 2] {
+        let open = sigmoid(gate.clone());
+        let silu = gate * open.clone();
+        let slope = open.clone() + silu.clone() * (open.neg() + 1.0);
+        [grad.clone() * up * slope, grad * silu]
+    }
+
+    fn rotate(x: Rows<B>, cos: Rows<B>, sin: Rows<B>) -> Rows<B> {
+        let ([tokens, width], [_, half]) = (x.dims(), cos.dims());
+        let [cos, sin] = [cos, sin].map(|table| table.reshape([tokens, 1, half]));
+        let x = x.reshape([tokens, width / (2 * half), 2 * half]);
+        let (first, second) = (x.clone().narrow(2, 0, half), x.narrow(2, half, half));
+        let turned = vec![first.clone() * cos.clone() - second.clone() * sin.clone(), second * cos + first * sin];
+        Tensor::cat(turned, 2).reshape([tokens, width])
+    }
+
+    fn log_probs(logits: Rows<B>) -> Rows<B> {
+        log_softmax(logits, 1)
+    }
+
+    fn exp(x: Rows<B>) -> Rows<B> {
+        x.exp()
+    }
+
+    fn plan(layout: &Layout, heads: Heads, device: &B::Device) -> Self::Plan {
+        attention::Plan::new(layout, heads, device)
+    }
+
+    fn attend(qkv: [Rows<B>; 3], plan: &Self::Plan, window: Option<usize>, cache: &mut Self::Cache) -> Rows<B> {
+        plan.attend(qkv, window, cache)
+    }
+
+    fn attend_grad(qkv: [Rows<B>; 3], plan: &Self::Plan, window: Option<usize>, grad: Rows<B>) -> [Rows<B>; 3] {
+        plan.attend_grad(qkv, window, grad)
+    }
+}
+
+fn root_mean_square<B: Backend>(x: Rows<B>, epsilon: f32) -> Rows<B> {
+    ((x.clone() * x).mean_dim(1) + epsilon).sqrt()
+}

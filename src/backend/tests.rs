@@ -1,0 +1,122 @@
+//! Every backward rule against finite differences, on both bodies of the kernels.
+
+use std::sync::Arc;
+
+use burn_flex::Flex;
+use burn_ndarray::NdArray;
+use rand::RngExt;
+
+use super::head::{CHUNK, KlDirection, Outcomes, score};
+use super::*;
+use crate::model::Batch;
+use crate::random::stream;
+
+/// Uniform from -1 to 1.
+pub fn noise(len: usize, name: &str) -> Vec<f32> {
+    let mut stream = stream(0, name, &[]);
+    (0..len).map(|_| stream.random_range(-1.0..1.0)).collect()
+}
+
+/// The largest difference must be within `tolerance` of the largest expected size, or of 1 if that is smaller.
+#[track_caller]
+pub fn assert_close(found: &[f32], expected: &[f32], tolerance: f32, what: &str) {
+    assert_eq!(found.len(), expected.len(), "{what}");
+    let allowed = tolerance * expected.iter().fold(1.0, |largest: f32, value| largest.max(value.abs()));
+    for (index, (found, expected)) in found.iter().zip(expected).enumerate() {
+        assert!((found - expected).abs() <= allowed, "{what}[{index}]: {found} is not within {allowed} of {expected}");
+    }
+}
+
+/// Sequences that share prefixes which end inside pages, with one that is longer than a piece of portable attention.
+pub fn forest() -> Layout {
+    let long: Vec<u32> = (0..150).collect();
+    let sequences = [&long[..], &[&long[..21], &[7; 19]].concat(), &[&long[..21], &[7, 7, 8]].concat(), &[9], &[9, 1]];
+    Batch::forest(sequences, usize::MAX).0.layout().clone()
+}
+
+fn tensor<B: Backend>([rows, width]: [usize; 2], name: &str) -> Rows<B> {
+    from_host(noise(rows * width, name), width, &Default::default())
+}
+
+fn weight<B: Kernels>(rows: usize, columns: usize) -> B::Weight {
+    B::weight(&Matrix::from_f32(noise(rows * columns, "weight"), columns), &Default::default())
+}
+
+/// Compares each input's gradient, along a random direction, with a central difference.
+fn check<B: Kernels, const N: usize>(
+    what: &str,
+    shapes: [[usize; 2]; N],
+    op: impl Fn([Rows<Recorded<B>>; N]) -> Rows<Recorded<B>>,
+) {
+    const STEP: f32 = 4e-3;
+    let dot = |a: Rows<B>, b: Rows<B>| {
+        to_host(a).iter().zip(to_host(b)).map(|(&a, b)| f64::from(a) * f64::from(b)).sum::<f64>()
+    };
+    let inputs: [Rows<B>; N] = std::array::from_fn(|index| tensor(shapes[index], &format!("input {index}")));
+    let leaves = inputs.clone().map(|x| Tensor::from_inner(x).require_grad());
+    let output = op(leaves.clone());
+    let probe = tensor::<B>(output.dims(), "probe");
+    let gradients = (output * Tensor::from_inner(probe.clone())).sum().backward();
+    for index in 0..N {
+        let direction = tensor::<B>(shapes[index], "direction");
+        let loss_at = |step: f32| {
+            let mut moved = inputs.clone();
+            moved[index] = inputs[index].clone() + direction.clone() * step;
+            dot(op(moved.map(Tensor::from_inner)).inner(), probe.clone())
+        };
+        let numeric = (loss_at(STEP) - loss_at(-STEP)) / f64::from(2.0 * STEP);
+        let analytic = dot(leaves[index].grad(&gradients).unwrap(), direction);
+        assert!(numeric.abs() > 1e-2, "{what}, input {index}: the probe sees no slope");
+        assert!(
+            (analytic - numeric).abs() < 2e-3 * numeric.abs().max(1.0),
+            "{what}, input {index}: {analytic} against {numeric}"
+        );
+    }
+}
+
+fn check_every_rule<B: Kernels>() {
+    check::<B, 1>("linear", [[5, 37]], |[x]| ops::linear::<B, _>(x, &weight::<B>(19, 37)));
+    check::<B, 2>("stretch", [[5, 21], [1, 21]], |[x, delta]| ops::stretch::<B, _>(x, &weight::<B>(21, 21), delta));
+    check::<B, 2>("gated", [[5, 37]; 2], |[gate, up]| ops::gated::<B, _>(gate * 3.0, up));
+    check::<B, 1>("rotate", [[5, 36]], |[x]| ops::rotate::<B, _>(x, &[tensor([5, 6], "cos"), tensor([5, 6], "sin")]));
+    for width in [12, 36] {
+        check::<B, 1>("norm", [[5, 36]], |[x]| ops::rms_norm::<B, _>(x, &tensor([1, width], "gain"), 1e-2));
+    }
+
+    let (layout, heads) = (forest(), Heads { queries: 4, keys: 2, width: 6 });
+    let (plan, rows) = (Arc::new(B::plan(&layout, heads, &Default::default())), layout.slots.len());
+    for window in [None, Some(9)] {
+        check::<B, 3>("attend", [[rows, 24], [rows, 12], [rows, 12]], |qkv| ops::attend::<B, _>(qkv, &plan, window));
+    }
+
+    let rows = CHUNK + 3;
+    for direction in [None, Some(KlDirection::PolicyBase), Some(KlDirection::BasePolicy)] {
+        for constrained in [false, true] {
+            check::<B, 1>("head", [[rows, 7]], |[hidden]| {
+                let taken: Vec<u32> = (0..rows as u32).map(|row| row % 11).collect();
+                let allowed = constrained.then(|| taken.iter().map(|&taken| vec![taken, 11, 13]).collect());
+                let base = direction.map(|direction| (tensor([rows, 7], "base"), direction));
+                score::<B, _>(hidden, Outcomes { weight: weight::<B>(14, 7), temperature: 0.8, taken, allowed, base })
+            });
+        }
+    }
+}
+
+#[test]
+fn tuned_rules_match_finite_differences() {
+    check_every_rule::<Flex>();
+}
+
+#[test]
+fn portable_rules_match_finite_differences() {
+    check_every_rule::<NdArray>();
+}
+
+#[test]
+fn a_constrained_outcome_is_normalised_over_what_was_allowed() {
+    let device = Default::default();
+    let weight = Flex::weight(&Matrix::from_f32([1.0f32, 2.0, 50.0, 3.0].map(f32::ln).to_vec(), 1), &device);
+    let outcomes = Outcomes { weight, temperature: 0.5, taken: vec![3], allowed: Some(vec![vec![0, 3]]), base: None };
+    let scores = to_host(score::<Flex, Flex>(from_host(vec![1.0], 1, &device), outcomes));
+    assert_close(&scores, &[0.9f32.ln(), 0.0], 1e-6, "scores");
+}

@@ -1,0 +1,189 @@
+//! The commands and their flags.
+
+use std::path::PathBuf;
+use std::sync::LazyLock;
+
+use clap::builder::{PossibleValuesParser, TypedValueParser};
+use clap::{Args, Parser, Subcommand, value_parser};
+
+use crate::backend;
+use crate::config::{Config, Precision};
+use crate::error::Result;
+use crate::task::Split;
+
+static VERSION: LazyLock<String> =
+    LazyLock::new(|| format!("{} on {}", env!("CARGO_PKG_VERSION"), backend::describe()));
+
+/// Specialises pretrained language models on the machine you already have.
+#[derive(Parser)]
+#[command(name = "temper", version = VERSION.as_str())]
+pub struct Arguments {
+    #[command(subcommand)]
+    pub command: Command,
+    /// Threads to compute with; results do not depend on it [default: all cores]
+    #[arg(long, global = true, value_name = "N", value_parser = value_parser!(u16).range(1..=1024), display_order = 100)]
+    pub threads: Option<u16>,
+}
+
+#[derive(Subcommand)]
+pub enum Command {
+    /// Train an adapter, and compare it with the base model on the test rows
+    #[command(after_help = "Example:\n  temper train configs/quickstart.toml --set train.steps=20 --out runs/short")]
+    Train(Train),
+    /// Score a model, an adapter or a file of predictions on a task
+    #[command(after_help = "Example:\n  temper eval configs/quickstart.toml --adapter runs/quickstart")]
+    Eval(Eval),
+    /// Answer a prompt, or a file of prompts
+    #[command(
+        after_help = "Example:\n  temper generate --model HuggingFaceTB/SmolLM2-135M-Instruct 'Why is the sky blue?'"
+    )]
+    Generate(Box<Generate>),
+    /// Give the log-probability of each token of some texts
+    #[command(
+        after_help = "Example:\n  temper score --model HuggingFaceTB/SmolLM2-135M-Instruct --input texts.jsonl --json"
+    )]
+    Score(Score),
+    /// Describe a model, an adapter, a run or a config
+    #[command(after_help = "Example:\n  temper inspect configs/quickstart.toml")]
+    Inspect(Inspect),
+}
+
+#[derive(Args)]
+pub struct ConfigArguments {
+    /// A TOML file
+    pub config: PathBuf,
+    /// Override a key of the config, such as train.steps=10
+    #[arg(long, value_name = "KEY=VALUE")]
+    set: Vec<String>,
+}
+
+impl ConfigArguments {
+    pub fn load(&self) -> Result<Config> {
+        Config::load(&self.config, &self.set.iter().map(String::as_str).collect::<Vec<_>>())
+    }
+}
+
+#[derive(Args)]
+pub struct Train {
+    #[command(flatten)]
+    pub config: ConfigArguments,
+    /// The run's folder [default: runs/<the config's name>]
+    #[arg(long, value_name = "DIR")]
+    pub out: Option<PathBuf>,
+    /// Go on from the folder's checkpoint
+    #[arg(long)]
+    pub resume: bool,
+}
+
+#[derive(Args)]
+pub struct Eval {
+    #[command(flatten)]
+    pub config: ConfigArguments,
+    /// An adapter folder or a run folder
+    #[arg(long, value_name = "DIR")]
+    pub adapter: Option<PathBuf>,
+    /// The rows to score [default: test, or validation if there is none]
+    #[arg(long, value_parser = one_of(&[("train", Split::Train), ("validation", Split::Validation), ("test", Split::Test)]))]
+    pub split: Option<Split>,
+    /// Grade the `text` of this file's rows, in the split's order, and load no model
+    #[arg(long, value_name = "FILE", conflicts_with = "adapter")]
+    pub predictions: Option<PathBuf>,
+    /// Save every reply with its verdict to this new file, as JSON lines
+    #[arg(long, value_name = "FILE")]
+    pub outputs: Option<PathBuf>,
+    /// Print JSON
+    #[arg(long)]
+    pub json: bool,
+}
+
+#[derive(Args)]
+pub struct ModelArguments {
+    /// A Hugging Face name or a folder
+    #[arg(long)]
+    pub model: String,
+    /// An adapter folder or a run folder
+    #[arg(long, value_name = "DIR")]
+    pub adapter: Option<PathBuf>,
+    /// The weights' number format; auto keeps the checkpoint's values
+    #[arg(long, value_name = "P", default_value = "auto")]
+    #[arg(value_parser = one_of(&[("auto", Precision::Auto), ("f32", Precision::F32), ("bf16", Precision::Bf16)]))]
+    pub precision: Precision,
+}
+
+#[derive(Args)]
+pub struct Generate {
+    #[command(flatten)]
+    pub model: ModelArguments,
+    /// The user's turn
+    #[arg(required_unless_present = "input", conflicts_with = "input")]
+    pub prompt: Option<String>,
+    /// Rows with `prompt` or `messages`
+    #[arg(long, value_name = "FILE")]
+    pub input: Option<PathBuf>,
+    /// Continue the text as it is, without the chat template
+    #[arg(long, conflicts_with_all = ["system", "as_trained"])]
+    pub raw: bool,
+    /// Use the system turn, prompt, prefill, labels and limits that the adapter was trained with
+    #[arg(long, requires = "adapter")]
+    pub as_trained: bool,
+    /// A system turn for conversations that have none
+    #[arg(long, value_name = "TEXT")]
+    pub system: Option<String>,
+    /// The start of the reply
+    #[arg(long, value_name = "TEXT", allow_hyphen_values = true)]
+    pub prefill: Option<String>,
+    /// Allow only these replies; repeat it for each
+    #[arg(long, value_name = "LABEL", allow_hyphen_values = true, conflicts_with_all = ["stop", "min_new_tokens", "max_new_tokens"])]
+    pub choice: Vec<String>,
+    /// End a reply before this text; may be repeated
+    #[arg(long, value_name = "TEXT", allow_hyphen_values = true)]
+    pub stop: Vec<String>,
+    /// The most tokens in a reply [default: 256]
+    #[arg(long, value_name = "N")]
+    pub max_new_tokens: Option<usize>,
+    /// Forbid end tokens until a reply has this many
+    #[arg(long, value_name = "N", default_value_t = 0)]
+    pub min_new_tokens: usize,
+    /// 0 is greedy
+    #[arg(long, value_name = "T", default_value_t = 0.0, allow_negative_numbers = true)]
+    pub temperature: f32,
+    /// Sample only from the K likeliest tokens
+    #[arg(long, value_name = "K")]
+    pub top_k: Option<usize>,
+    /// Sample only from the likeliest tokens that reach this probability
+    #[arg(long, value_name = "P")]
+    pub top_p: Option<f32>,
+    /// The seed of the sampling
+    #[arg(long, value_name = "N", default_value_t = 0)]
+    pub seed: u64,
+    /// Print one JSON line for each reply
+    #[arg(long)]
+    pub json: bool,
+}
+
+#[derive(Args)]
+pub struct Score {
+    #[command(flatten)]
+    pub model: ModelArguments,
+    /// Rows with `text`
+    #[arg(long, value_name = "FILE")]
+    pub input: PathBuf,
+    /// Print one JSON line for each row
+    #[arg(long)]
+    pub json: bool,
+}
+
+#[derive(Args)]
+pub struct Inspect {
+    /// A config file, a run or adapter folder, a model folder or a Hugging Face name
+    pub path: PathBuf,
+    /// Print JSON
+    #[arg(long)]
+    pub json: bool,
+}
+
+/// A parser of named values that keeps `clap` out of the library's public types.
+fn one_of<T: Copy + Send + Sync + 'static>(values: &'static [(&'static str, T)]) -> impl TypedValueParser<Value = T> {
+    PossibleValuesParser::new(values.iter().map(|(name, _)| name))
+        .try_map(|given| values.iter().find(|(name, _)| *name == given).map(|(_, value)| *value).ok_or("unknown value"))
+}

@@ -1,0 +1,168 @@
+//! `inspect`. Each description is one JSON object, which is also what the plain output is made from.
+
+use std::collections::BTreeSet;
+use std::path::Path;
+
+use serde_json::{Map, Value, json};
+
+use super::arguments::Inspect;
+use super::runs::comparison;
+use super::terminal::Terminal;
+use crate::adapter::Adapter;
+use crate::config::{Config, Precision};
+use crate::error::{Error, Result};
+use crate::generate::Sampling;
+use crate::pretrained::ModelFiles;
+use crate::task::{Exam, Split, Task};
+use crate::train::Summary;
+use crate::train::folder::CHECKPOINT;
+use crate::train::state::Header;
+
+const EXAMPLES: usize = 3;
+
+/// Facts, and text that the plain output shows in place of the facts named beside it.
+type Description = (Value, Option<(&'static str, String)>);
+
+pub fn inspect(arguments: &Inspect, terminal: &Terminal) -> Result<String> {
+    let path = &arguments.path;
+    let (facts, prose) = if path.extension().is_some_and(|extension| extension.eq_ignore_ascii_case("toml")) {
+        config(path, terminal)?
+    } else if path.is_file() {
+        return Err(Error::input(
+            path.display(),
+            "this file is not a .toml config",
+            "for a model, an adapter or a run, give its folder",
+        ));
+    } else if path.join(CHECKPOINT).exists() {
+        run(path)?
+    } else if ["adapter.json", "adapter.safetensors", "adapter"].iter().any(|name| path.join(name).exists())
+        && !path.join("config.json").exists()
+    {
+        (adapter(path)?, None)
+    } else {
+        (model(path, terminal)?, None)
+    };
+    if arguments.json {
+        return Ok(format!("{facts}\n"));
+    }
+    let (replaced, prose) = prose.unwrap_or_default();
+    let facts = facts.as_object().into_iter().flatten().filter(|(name, value)| *name != replaced && !value.is_null());
+    Ok(facts.map(|(name, value)| format!("{:<18}{}\n", name.replace('_', " "), plain(value))).collect::<String>()
+        + &prose)
+}
+
+fn plain(value: &Value) -> String {
+    let is_set = |value: &Value| !value.is_null() && *value != "" && *value != json!([]);
+    match value {
+        Value::String(text) => printable(text).replace('\n', "\\n"),
+        Value::Array(items) => items.iter().map(plain).collect::<Vec<_>>().join(", "),
+        Value::Object(fields) => {
+            let fields = fields.iter().filter(|(_, value)| is_set(value));
+            fields
+                .map(|(name, value)| format!("{name}: {}", plain(value)))
+                .collect::<Vec<_>>()
+                .join(&format!("\n{:18}", ""))
+        }
+        Value::Number(number) if number.is_f64() => format!("{:.3}", number.as_f64().unwrap_or_default()),
+        other => other.to_string(),
+    }
+}
+
+/// The text with control characters spelt out, so that a data file cannot drive the terminal.
+fn printable(text: &str) -> String {
+    text.chars()
+        .map(|c| if c.is_control() && c != '\n' { c.escape_default().to_string() } else { c.to_string() })
+        .collect()
+}
+
+fn config(path: &Path, terminal: &Terminal) -> Result<Description> {
+    let config = Config::load(path, &[])?;
+    let task = Task::load(&config, terminal)?;
+    let files = ModelFiles::open(&config.settings.model.source, config.template_date(), terminal)?;
+    let present = Split::ALL.into_iter().filter(|&split| !task.examples(split).is_empty());
+    let exams =
+        present.map(|split| Exam::new(&task, split, &files, Sampling::default())).collect::<Result<Vec<_>>>()?;
+
+    let (mut examples, mut prose) =
+        (Vec::new(), "\nThe model writes, and is trained on, what stands between ⟦ and ⟧.\n".to_owned());
+    for (example, prompt) in exams[0].examples.iter().zip(&exams[0].prompts).take(EXAMPLES) {
+        let text = |tokens| files.tokenizer.decode_with_special(tokens);
+        let label = exams[0].rules.choices.as_ref().and_then(|choices| choices.reply(&example.target));
+        let trained = label.map_or_else(|| format!("its own reply, graded against: {}", example.target), text);
+        prose += &printable(&format!("\n--- {}\n{}⟦{trained}⟧\n", example.place, text(prompt)));
+        examples.push(
+            json!({ "prompt": text(prompt), "prompt_ids": prompt, "target": example.target, "trained_ids": label }),
+        );
+    }
+    let facts = json!({
+        "type": "config",
+        "model": config.settings.model.source,
+        "task": task.settings.kind,
+        "adapter": config.settings.adapter.kind,
+        "method": config.settings.method.kind,
+        "rows": Map::from_iter(Split::ALL.map(|split| (split.to_string(), task.examples(split).len().into()))),
+        "labels": task.settings.labels,
+        "longest_prompt": exams.iter().flat_map(|exam| &exam.prompts).map(Vec::len).max(),
+        "examples": examples,
+    });
+    Ok((facts, Some(("examples", prose))))
+}
+
+fn run(path: &Path) -> Result<Description> {
+    let (header, summary) = (Header::read(&path.join(CHECKPOINT))?, Summary::read(path)?);
+    let settings = &header.identity.settings;
+    let prose =
+        summary.as_ref().map_or("Unless it is still running, go on with `temper train --resume`.\n".into(), comparison);
+    let facts = json!({
+        "type": "run",
+        "finished": summary.is_some(),
+        "model": settings.model.source,
+        "backend": header.identity.backend,
+        "step": header.step,
+        "steps": settings.train.steps,
+        "best_step": header.best_step(),
+        "validation": Map::from_iter(header.scores.iter().map(|&(step, score)| (step.to_string(), score.into()))),
+        "summary": summary,
+    });
+    Ok((facts, Some(("summary", format!("\n{prose}")))))
+}
+
+fn adapter(path: &Path) -> Result<Value> {
+    let Adapter { manifest, logits, .. } = &Adapter::load(path)?;
+    let parts: BTreeSet<_> = logits.keys().filter_map(|name| name.rsplit('.').next()).collect();
+    Ok(json!({
+        "type": "adapter",
+        "kind": manifest.kind,
+        "base_model": manifest.base_model,
+        "matrices": logits.len(),
+        "parts": parts,
+        "parameters": logits.values().map(Vec::len).sum::<usize>(),
+        "usage": manifest.usage,
+    }))
+}
+
+fn model(path: &Path, terminal: &Terminal) -> Result<Value> {
+    let files = ModelFiles::open(&path.to_string_lossy(), None, terminal)?;
+    // A folder's weights are checked too. Those on the hub are not worth a download.
+    let storage =
+        path.is_dir().then(|| files.weights(Precision::Auto, terminal)).transpose()?.map(|(_, storage)| storage.name());
+    let architecture = &files.architecture;
+    Ok(json!({
+        "type": "model",
+        "family": architecture.family,
+        "parameters": architecture.parameters() as u64,
+        "precision": storage,
+        "layers": architecture.layers(),
+        "hidden_size": architecture.hidden,
+        "mlp_size": architecture.intermediate,
+        "heads": architecture.heads.queries,
+        "key_value_heads": architecture.heads.keys,
+        "head_size": architecture.heads.width,
+        "vocabulary": architecture.vocabulary,
+        "tied_head": architecture.tied_head,
+        "context": architecture.context,
+        "sliding_window": architecture.windows.iter().flatten().next(),
+        "end_tokens": architecture.end_tokens,
+        "chat_template": files.tokenizer.template.is_own(),
+    }))
+}

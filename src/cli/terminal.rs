@@ -1,0 +1,109 @@
+//! Progress and warnings on standard error: bars in a terminal, and a few plain lines anywhere else.
+
+use std::collections::HashMap;
+use std::io::Write;
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::{Mutex, MutexGuard, PoisonError};
+
+use indicatif::{MultiProgress, ProgressBar, ProgressStyle};
+
+use crate::monitor::{Monitor, Stage};
+
+static STOP: AtomicBool = AtomicBool::new(false);
+
+/// By title.
+type Bars = HashMap<&'static str, ProgressBar>;
+
+pub struct Terminal {
+    screen: MultiProgress,
+    bars: Mutex<Bars>,
+}
+
+impl Terminal {
+    pub fn new() -> Self {
+        Self { screen: MultiProgress::new(), bars: Mutex::default() }
+    }
+
+    /// From now on Ctrl-C asks the work to stop, and a second one ends the process.
+    pub fn catch_interrupts(&self) {
+        let handler = || {
+            if STOP.swap(true, Ordering::Relaxed) {
+                std::process::exit(1);
+            }
+        };
+        if let Err(cause) = ctrlc::set_handler(handler) {
+            self.warning(&format!(
+                "Ctrl-C will not save the run, which then resumes from its last checkpoint: {cause}"
+            ));
+        }
+    }
+
+    pub fn say(&self, text: &str) {
+        // With standard error closed there is nobody left to tell.
+        let _ = self.screen.suspend(|| writeln!(std::io::stderr(), "{text}"));
+    }
+
+    pub fn clear(&self) {
+        self.bars().drain().for_each(|(_, bar)| bar.finish_and_clear());
+    }
+
+    fn bars(&self) -> MutexGuard<'_, Bars> {
+        self.bars.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    fn log(&self, stage: Stage, done: u64, total: u64) {
+        match stage {
+            Stage::Download(file) if done == 0 => self.say(&format!("Downloading {file}")),
+            Stage::Train(status) if !status.is_empty() && done.is_multiple_of(total.div_ceil(20)) => {
+                self.say(&format!("Step {done}/{total}: {status}"));
+            }
+            _ => {}
+        }
+    }
+}
+
+impl Monitor for Terminal {
+    fn progress(&self, stage: Stage, done: u64, total: u64) {
+        if self.screen.is_hidden() {
+            return self.log(stage, done, total);
+        }
+        const COUNT: &str = "{pos}/{len}";
+        let (title, count, message) = match stage {
+            Stage::Download(file) => ("Downloading", "{decimal_bytes}/{decimal_total_bytes}", file),
+            Stage::Load => ("Loading", COUNT, "layers"),
+            Stage::Decompose => ("Decomposing", COUNT, "matrices"),
+            Stage::Train(status) => ("Training", COUNT, status),
+            Stage::Generate => ("Answering", COUNT, "prompts"),
+            Stage::Score => ("Scoring", COUNT, "texts"),
+        };
+        let mut bars = self.bars();
+        if done >= total {
+            if let Some(bar) = bars.remove(title) {
+                bar.finish_and_clear();
+                self.screen.remove(&bar);
+            }
+            return;
+        }
+        let bar = bars.entry(title).or_insert_with(|| {
+            let template = format!("{title:<11} {{bar:24.cyan/blue}} {count} {{msg}}  {{eta}} left");
+            let style = ProgressStyle::with_template(&template).expect("a valid template").progress_chars("━╸─");
+            let bar = self.screen.add(ProgressBar::new(total).with_style(style).with_position(done));
+            bar.reset_eta();
+            bar
+        });
+        bar.set_position(done);
+        bar.set_message(message.to_owned());
+    }
+
+    fn note(&self, text: &str) {
+        self.say(text);
+    }
+
+    fn warning(&self, text: &str) {
+        self.say(&format!("warning: {text}"));
+    }
+
+    fn should_stop(&self) -> bool {
+        STOP.load(Ordering::Relaxed)
+    }
+}

@@ -1,0 +1,9 @@
+//! Users' files, and the way from text to tokens.
+
+mod chat;
+mod table;
+mod tokenizer;
+
+pub use chat::{ChatTemplate, Message};
+pub use table::{Place, Row, Table};
+pub use tokenizer::Tokenizer;

@@ -1,0 +1,90 @@
+//! Generation. The scheduler deals in token ids; this file adds the text.
+
+mod choices;
+mod sampling;
+mod scheduler;
+mod score;
+
+pub use choices::Choices;
+pub use sampling::Sampling;
+pub use scheduler::{Limits, Request, complete};
+pub use score::{SCORED_TOGETHER, log_probs};
+use serde::Serialize;
+
+use crate::adapter::Overlay;
+use crate::backend::Kernels;
+use crate::data::Tokenizer;
+use crate::error::Result;
+use crate::model::Decoder;
+use crate::monitor::Monitor;
+
+/// What a model answered to one prompt.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize)]
+#[non_exhaustive]
+pub struct Reply {
+    /// The new text, without a prefilled start, the end token or a stop string.
+    pub text: String,
+    /// Every new token, the end token included.
+    pub token_ids: Vec<u32>,
+    /// Why there are no more.
+    pub finish_reason: FinishReason,
+}
+
+/// Why a reply ended.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize)]
+#[serde(rename_all = "snake_case")]
+#[non_exhaustive]
+pub enum FinishReason {
+    /// An end token, a stop string, or a complete choice.
+    Stop,
+    /// The limit on new tokens, or the end of the model's context.
+    Length,
+}
+
+/// What holds for every request of one call.
+#[derive(Default)]
+pub struct Rules {
+    pub sampling: Sampling,
+    pub min_new_tokens: usize,
+    pub stop: Vec<String>,
+    pub choices: Option<Choices>,
+}
+
+impl Rules {
+    fn first_stop(&self, text: &str) -> Option<usize> {
+        self.stop.iter().filter_map(|stop| text.find(stop)).min()
+    }
+}
+
+/// One reply for each request, in order.
+pub fn generate<B: Kernels>(
+    decoder: &Decoder<B>,
+    tokenizer: &Tokenizer,
+    overlay: &Overlay<B>,
+    rules: &Rules,
+    requests: Vec<Request>,
+    monitor: &dyn Monitor,
+) -> Result<Vec<Reply>> {
+    // A token has at least one byte, so a new stop string lies within this many of the last ones.
+    let window = rules.stop.iter().map(|stop| stop.len() + 2).max();
+    let stops = |tokens: &[u32]| {
+        window.is_some_and(|window| {
+            rules.first_stop(&tokenizer.decode(&tokens[tokens.len().saturating_sub(window)..])).is_some()
+        })
+    };
+    let limits = Limits::for_model(&decoder.architecture);
+    let completions = complete(decoder, overlay, rules, &stops, limits, requests, monitor)?;
+    let replies = completions.into_iter().map(|(token_ids, finish_reason)| {
+        let text = match &rules.choices {
+            Some(choices) => choices.label(&token_ids).to_owned(),
+            None => {
+                let ended = token_ids.last().is_some_and(|last| decoder.architecture.end_tokens.contains(last));
+                let mut text = tokenizer.decode(&token_ids[..token_ids.len() - usize::from(ended)]);
+                text.truncate(rules.first_stop(&text).unwrap_or(text.len()));
+                text
+            }
+        };
+        Reply { text, token_ids, finish_reason }
+    });
+    Ok(replies.collect())
+}

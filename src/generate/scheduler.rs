@@ -1,0 +1,212 @@
+//! Continuous batching: sequences join as room comes free, prompts are read in chunks beside those that are already
+//! decoding, and a prefix that another sequence has computed is borrowed.
+
+use rayon::prelude::*;
+
+use super::{FinishReason, Rules};
+use crate::adapter::Overlay;
+use crate::backend::{Kernels, PAGE, to_host};
+use crate::error::{Error, Result};
+use crate::model::{Architecture, Batch, Context, Decoder, Pages, common_prefix};
+use crate::monitor::{Monitor, Stage, check_stop};
+use crate::random::Stream;
+
+pub struct Request<'a> {
+    /// Not empty.
+    pub prompt: &'a [u32],
+    /// At least 1. A choice is always completed.
+    pub max_new_tokens: usize,
+    pub stream: Stream,
+}
+
+/// How much is in flight at once. These change speed and memory, but never a result.
+#[derive(Debug, Clone, Copy)]
+pub struct Limits {
+    /// Rows of one forward pass.
+    pub rows: usize,
+    pub sequences: usize,
+    /// Slots that the sequences in flight may come to need, unless one alone needs more.
+    pub slots: usize,
+}
+
+impl Limits {
+    pub fn for_model(architecture: &Architecture) -> Self {
+        const CACHE_BYTES: f64 = 1.5e9;
+        Self { rows: 1024, sequences: 256, slots: (CACHE_BYTES / architecture.cache_bytes_per_token()) as usize }
+    }
+
+    /// The slots that a sequence of `tokens` may need. Its first and last pages can be part empty.
+    pub fn slots_for(tokens: usize) -> usize {
+        tokens.saturating_add(2 * PAGE)
+    }
+}
+
+struct Sequence {
+    request: usize,
+    /// The prompt, then the reply so far.
+    tokens: Vec<u32>,
+    prompt_len: usize,
+    longest: usize,
+    stream: Stream,
+    context: Context,
+    /// The row of the current batch whose logits give the next token.
+    row: Option<u32>,
+}
+
+/// The sequences in flight and their pages.
+#[derive(Default)]
+struct Flight {
+    sequences: Vec<Sequence>,
+    pages: Pages,
+    /// The sequence that ended last. It is kept so that a common prefix outlives the batch that computed it.
+    retired: Option<Sequence>,
+}
+
+pub type Completion = (Vec<u32>, FinishReason);
+
+/// `stops` says whether a reply has just reached a stop string.
+pub fn complete<B: Kernels>(
+    decoder: &Decoder<B>,
+    overlay: &Overlay<B>,
+    rules: &Rules,
+    stops: &(dyn Fn(&[u32]) -> bool + Sync),
+    limits: Limits,
+    requests: Vec<Request>,
+    monitor: &dyn Monitor,
+) -> Result<Vec<Completion>> {
+    let head = decoder.head(rules.choices.as_ref().map(|choices| choices.tokens()));
+    let end_tokens = &decoder.architecture.end_tokens;
+    let (mut flight, mut cache) = (Flight::default(), decoder.empty_cache());
+    let (total, mut done) = (requests.len(), 0);
+    let mut completions = vec![(Vec::new(), FinishReason::Length); total];
+    let mut waiting =
+        requests.into_iter().enumerate().map(|(index, request)| Sequence::new(index, request, rules)).peekable();
+
+    monitor.progress(Stage::Generate, 0, total as u64);
+    while done < total {
+        check_stop(monitor)?;
+        let mut batch = Batch::default();
+        flight.sequences.iter_mut().for_each(|sequence| sequence.feed(&mut batch, &mut flight.pages, limits));
+        while let Some(sequence) =
+            waiting.next_if(|next| batch.len() < limits.rows && flight.has_room_for(next, limits))
+        {
+            flight.admit(sequence, &mut batch, limits);
+        }
+
+        // Samples of one prompt ask for the same row.
+        let mut rows: Vec<u32> = flight.sequences.iter().filter_map(|sequence| sequence.row).collect();
+        rows.sort_unstable();
+        rows.dedup();
+        if rows.is_empty() {
+            // Only the middle of a long prompt is in the batch, but a tensor cannot be empty.
+            rows.push(0);
+        }
+        let logits = to_host(B::project(decoder.forward_cached(&batch, &rows, overlay, &mut cache), &head));
+        let width = logits.len() / rows.len();
+
+        let outcomes = flight.sequences.par_iter_mut().map(|sequence| match sequence.row {
+            None => Ok(None),
+            Some(row) => {
+                let logits = &logits[rows.partition_point(|&other| other < row) * width..][..width];
+                sequence.advance(logits, rules, end_tokens, stops)
+            }
+        });
+        let outcomes: Vec<Option<FinishReason>> = outcomes.collect::<Result<_>>()?;
+        for (sequence, outcome) in std::mem::take(&mut flight.sequences).into_iter().zip(outcomes) {
+            let Some(reason) = outcome else {
+                flight.sequences.push(sequence);
+                continue;
+            };
+            completions[sequence.request] = (sequence.reply().to_vec(), reason);
+            done += 1;
+            if let Some(previous) = flight.retired.replace(sequence) {
+                flight.pages.release(previous.context);
+            }
+        }
+        monitor.progress(Stage::Generate, done as u64, total as u64);
+    }
+    Ok(completions)
+}
+
+impl Flight {
+    fn has_room_for(&self, new: &Sequence, limits: Limits) -> bool {
+        let slots = self.sequences.iter().chain([new]).map(|sequence| Limits::slots_for(sequence.longest));
+        self.sequences.is_empty() || (self.sequences.len() < limits.sequences && slots.sum::<usize>() <= limits.slots)
+    }
+
+    fn admit(&mut self, mut new: Sequence, batch: &mut Batch, limits: Limits) {
+        let donors = self.retired.iter().chain(&self.sequences);
+        let donors =
+            donors.map(|donor| (common_prefix(&new.tokens, &donor.tokens[..donor.context.len()]), &donor.context));
+        if let Some((mut shared, donor)) = donors.max_by_key(|(shared, _)| *shared) {
+            // The cache holds keys and not logits, so the last token is computed again unless this batch has it.
+            if shared == new.tokens.len() && batch.row(donor, shared - 1).is_none() {
+                shared -= 1;
+            }
+            new.context = self.pages.share(donor, shared);
+        }
+        new.feed(batch, &mut self.pages, limits);
+        self.sequences.push(new);
+    }
+}
+
+impl Sequence {
+    fn new(index: usize, request: Request, rules: &Rules) -> Self {
+        let Request { prompt, max_new_tokens, stream } = request;
+        let mut tokens = prompt.to_vec();
+        tokens.extend(rules.choices.iter().flat_map(|choices| choices.certain(&[])));
+        let (prompt_len, longest) = (prompt.len(), prompt.len() + max_new_tokens);
+        Self { request: index, tokens, prompt_len, longest, stream, context: Context::default(), row: None }
+    }
+
+    fn reply(&self) -> &[u32] {
+        &self.tokens[self.prompt_len..]
+    }
+
+    /// Puts into the batch as many of the tokens that are not yet computed as it has room for.
+    fn feed(&mut self, batch: &mut Batch, pages: &mut Pages, limits: Limits) {
+        let pending = &self.tokens[self.context.len()..];
+        batch.push(pages, &mut self.context, &pending[..pending.len().min(limits.rows - batch.len())]);
+        self.row = batch.row(&self.context, self.tokens.len() - 1);
+    }
+
+    /// Chooses the next token, and says whether the reply is then complete.
+    fn advance(
+        &mut self,
+        logits: &[f32],
+        rules: &Rules,
+        end_tokens: &[u32],
+        stops: &dyn Fn(&[u32]) -> bool,
+    ) -> Result<Option<FinishReason>> {
+        let branches = rules.choices.as_ref().map(|choices| (choices, choices.branches(self.reply())));
+        let may_end = self.reply().len() >= rules.min_new_tokens;
+        let mut pick = |logits: &[f32]| {
+            rules.sampling.pick(logits, &mut self.stream).ok_or_else(|| {
+                let remedy = "check the model's weights and config; while training, lower `train.learning_rate`";
+                Error::failure(format!("prompt {}", self.request + 1), "the model's logits are not finite", remedy)
+            })
+        };
+
+        if let Some((choices, branches)) = branches {
+            let logits: Vec<f32> = branches.iter().map(|&column| logits[column as usize]).collect();
+            let column = branches[pick(&logits)?];
+            self.tokens.push(choices.tokens()[column as usize]);
+            self.tokens.extend(choices.certain(self.reply()));
+            return Ok(choices.branches(self.reply()).is_empty().then_some(FinishReason::Stop));
+        }
+
+        let token = if may_end {
+            pick(logits)?
+        } else {
+            let mut logits = logits.to_vec();
+            end_tokens.iter().for_each(|&token| logits[token as usize] = f32::NEG_INFINITY);
+            pick(&logits)?
+        } as u32;
+        self.tokens.push(token);
+        Ok(if end_tokens.contains(&token) || stops(self.reply()) {
+            Some(FinishReason::Stop)
+        } else {
+            (self.tokens.len() >= self.longest).then_some(FinishReason::Length)
+        })
+    }
+}

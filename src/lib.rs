@@ -1,0 +1,49 @@
+//! Temper specialises a pretrained language model on the machine you already have.
+//!
+//! ```no_run
+//! use temper::{Adapter, Config, GenerateOptions, Model, Precision, Prompt, Start};
+//!
+//! let config = Config::load("configs/quickstart.toml", &["train.steps=20"])?;
+//! let summary = temper::train(&config, "runs/support", Start::New, &())?;
+//! println!("{:.3} to {:.3}", summary.base.score, summary.tuned.score);
+//!
+//! let model = Model::load("HuggingFaceTB/SmolLM2-135M-Instruct", Precision::Auto, &())?;
+//! let expert = Adapter::load("runs/support")?;
+//! let replies = model.generate(&[Prompt::user("Hello")], Some(&expert), &GenerateOptions::default(), &())?;
+//! println!("{}", replies[0].text);
+//! # Ok::<(), temper::Error>(())
+//! ```
+//!
+//! Work runs on the current `rayon` pool, and on the backend that the crate's features select. The last argument of
+//! each call is a [`Monitor`], which hears of progress and can stop the work; `&()` is the silent one.
+
+mod adapter;
+mod api;
+mod backend;
+mod checkpoint;
+#[doc(hidden)]
+pub mod cli;
+mod config;
+mod data;
+mod error;
+mod files;
+mod generate;
+mod memory;
+mod model;
+mod monitor;
+mod pretrained;
+mod random;
+mod task;
+#[cfg(test)]
+mod tests;
+mod train;
+
+pub use adapter::Adapter;
+pub use api::{Evaluation, GenerateOptions, Model, Prompt, Scored, evaluate, train};
+pub use config::{Config, Precision};
+pub use data::Message;
+pub use error::{Error, ErrorKind, Result};
+pub use generate::{FinishReason, Reply};
+pub use monitor::{Monitor, Stage};
+pub use task::{Difference, Split};
+pub use train::{Score, Start, Summary};

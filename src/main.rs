@@ -1,0 +1,5 @@
+//! The `temper` command.
+
+fn main() -> std::process::ExitCode {
+    temper::cli::main()
+}

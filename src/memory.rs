@@ -1,0 +1,134 @@
+//! An estimate of the memory that work will take, and a refusal if it cannot fit. Sizes are bytes in f64, which no
+//! config can overflow.
+
+use sysinfo::System;
+
+use crate::adapter::{Site, decomposition_bytes};
+use crate::backend::head::CHUNK;
+use crate::backend::{Kernels, Storage};
+use crate::error::{Error, Result};
+use crate::generate::Limits;
+use crate::model::Architecture;
+
+const LIMIT_VARIABLE: &str = "TEMPER_MEMORY_GB";
+const F32: f64 = 4.0;
+/// The program, a tokenizer and the allocator's slack.
+const OVERHEAD: f64 = 0.15e9;
+
+/// Memory that is held throughout, and the phases that each add to it in turn.
+pub struct Estimate<'a> {
+    architecture: &'a Architecture,
+    weight_bytes: f64,
+    held: Vec<(&'static str, f64)>,
+    phases: Vec<(&'static str, f64)>,
+}
+
+impl<'a> Estimate<'a> {
+    pub fn new<B: Kernels>(architecture: &'a Architecture, storage: Storage) -> Self {
+        Self { architecture, weight_bytes: B::bytes_per_weight(storage) as f64, held: Vec::new(), phases: Vec::new() }
+    }
+
+    pub fn loading(mut self) -> Self {
+        self.held.push(("weights", self.architecture.parameters() * self.weight_bytes + OVERHEAD));
+        self.phases.push(("loading", self.architecture.vocabulary as f64 * self.architecture.hidden as f64 * F32));
+        self
+    }
+
+    pub fn adapting(mut self, sites: &[Site]) -> Self {
+        if !sites.is_empty() {
+            let values: f64 = sites.iter().map(|site| (site.rank() as f64).powi(2)).sum();
+            self.held.push(("singular vectors", values * self.weight_bytes));
+            self.phases.push(("decomposing", decomposition_bytes(sites).1));
+        }
+        self
+    }
+
+    /// For `count` sequences of up to `longest` tokens.
+    pub fn generating(mut self, count: f64, longest: usize) -> Self {
+        let (architecture, limits) = (self.architecture, Limits::for_model(self.architecture));
+        let (in_flight, each) = (count.min(limits.sequences as f64), Limits::slots_for(longest) as f64);
+        let slots = (in_flight * each).min(limits.slots as f64).max(each) + each;
+        let rows = (count * longest as f64).min(limits.rows as f64);
+        let logits = in_flight * architecture.vocabulary as f64 * F32;
+        let requests = count * (1e3 + longest as f64 * 12.0);
+        self.phases.push((
+            "generating",
+            slots * architecture.cache_bytes_per_token() + self.one_layer(rows) + logits + requests,
+        ));
+        self
+    }
+
+    pub fn scoring(mut self, rows: usize) -> Self {
+        self.phases.push(("scoring", self.one_layer(rows as f64) + self.head()));
+        self
+    }
+
+    /// For a backward pass over `rows` tokens.
+    pub fn training(mut self, rows: f64, sites: &[Site]) -> Self {
+        let Architecture { hidden, intermediate, heads, qk_norm, .. } = *self.architecture;
+        let attention = (heads.queries + 2 * heads.keys) * heads.width * (1 + usize::from(qk_norm));
+        let layers = self.architecture.layers() - sites.iter().map(|site| site.layer).min().unwrap_or(0);
+        let coordinates: f64 = sites.iter().map(|site| site.rank() as f64).sum();
+        let kept = (2 * hidden + attention + 2 * intermediate) as f64 * layers as f64 + coordinates;
+        self.phases.push(("training", rows * kept * F32 + 2.0 * self.one_layer(rows) + self.head()));
+        self
+    }
+
+    fn one_layer(&self, rows: f64) -> f64 {
+        let Architecture { hidden, intermediate, heads, .. } = *self.architecture;
+        rows * (4 * hidden + 6 * heads.queries * heads.width + 4 * intermediate) as f64 * F32
+    }
+
+    fn head(&self) -> f64 {
+        6.0 * CHUNK as f64 * self.architecture.vocabulary as f64 * F32
+    }
+
+    /// A line that states the estimate, or a refusal placed at `place`.
+    pub fn check(&self, place: &str) -> Result<String> {
+        let peak = self.phases.iter().max_by(|a, b| a.1.total_cmp(&b.1));
+        let parts: Vec<_> = self.held.iter().chain(peak).collect();
+        let total: f64 = parts.iter().map(|(_, bytes)| bytes).sum();
+        let parts: Vec<String> = parts.iter().map(|(name, bytes)| format!("{name} {:.2}", bytes / 1e9)).collect();
+        let statement = format!("about {:.1} GB of memory ({})", total / 1e9, parts.join(", "));
+        match available()? {
+            Some(available) if total > available => Err(Error::input(
+                place,
+                format!("the work needs {statement}, but only {:.1} GB is available", available / 1e9),
+                format!(
+                    "use a smaller model, precision bf16, fewer or shorter sequences, or a lower `train.micro_batch_tokens`; \
+                     {LIMIT_VARIABLE} overrides the amount available"
+                ),
+            )),
+            _ => Ok(statement),
+        }
+    }
+}
+
+/// `None` where the system does not tell.
+fn available() -> Result<Option<f64>> {
+    if let Some(value) = std::env::var(LIMIT_VARIABLE).ok().filter(|value| !value.is_empty()) {
+        let gigabytes = value.trim().parse::<f64>().ok().filter(|gigabytes| *gigabytes > 0.0);
+        let problem = || {
+            Error::input(
+                LIMIT_VARIABLE,
+                format!("{value:?} is not an amount"),
+                "give gigabytes as a number, such as 7.5",
+            )
+        };
+        return Ok(Some(gigabytes.ok_or_else(problem)? * 1e9));
+    }
+    let mut system = System::new();
+    system.refresh_memory();
+    // A container's "free" memory leaves out its page cache, which it would give up.
+    let container = system.cgroup_limits().map(|limits| limits.total_memory.saturating_sub(limits.rss));
+    let limits = [Some(system.available_memory()), container, process_limit()];
+    Ok(limits.into_iter().flatten().filter(|&bytes| bytes > 0).min().map(|bytes| bytes as f64))
+}
+
+/// What `ulimit -v` or `ulimit -d` allows, as clusters often set them. Only Linux has this file.
+fn process_limit() -> Option<u64> {
+    let limits = std::fs::read_to_string("/proc/self/limits").ok()?;
+    let lines =
+        limits.lines().filter_map(|line| line.strip_prefix("Max address space").or(line.strip_prefix("Max data size")));
+    lines.filter_map(|line| line.split_whitespace().next()?.parse().ok()).min()
+}

@@ -1,0 +1,161 @@
+//! Bookkeeping for a batch of token runs and the cache pages that hold their keys. No tensor is touched here.
+
+use std::collections::HashMap;
+
+use crate::backend::{Layout, PAGE, Run, Span};
+
+/// Hands out the cache's pages and counts who holds each.
+#[derive(Default)]
+pub struct Pages {
+    holders: Vec<usize>,
+    free: Vec<usize>,
+}
+
+/// The slots of one sequence's positions so far. Give it back with [`Pages::release`].
+#[derive(Default)]
+pub struct Context {
+    spans: Vec<Span>,
+    /// Only a page's first holder may add to it; the others go on in a page of their own.
+    owns_last_page: bool,
+}
+
+impl Context {
+    pub fn len(&self) -> usize {
+        self.spans.last().map_or(0, Span::end)
+    }
+
+    fn slot(&self, position: usize) -> Option<usize> {
+        let span = self.spans.get(self.spans.partition_point(|span| span.end() <= position))?;
+        Some(span.page * PAGE + position - span.start)
+    }
+}
+
+impl Pages {
+    /// A context that begins with the first `len` positions of `donor`, without copying them.
+    pub fn share(&mut self, donor: &Context, len: usize) -> Context {
+        let spans = donor.spans.iter().take_while(|span| span.start < len);
+        let spans: Vec<Span> = spans.map(|&span| Span { len: span.len.min(len - span.start), ..span }).collect();
+        spans.iter().for_each(|span| self.holders[span.page] += 1);
+        Context { spans, owns_last_page: false }
+    }
+
+    pub fn release(&mut self, context: Context) {
+        for span in context.spans {
+            self.holders[span.page] -= 1;
+            if self.holders[span.page] == 0 {
+                self.free.push(span.page);
+            }
+        }
+    }
+
+    /// Adds a position to `context` and returns its slot.
+    fn extend(&mut self, context: &mut Context) -> usize {
+        if let Some(span) = context.spans.last_mut().filter(|span| context.owns_last_page && span.len < PAGE) {
+            span.len += 1;
+            return span.page * PAGE + span.len - 1;
+        }
+        let page = self.free.pop().unwrap_or_else(|| {
+            self.holders.push(0);
+            self.holders.len() - 1
+        });
+        self.holders[page] = 1;
+        context.spans.push(Span { page, start: context.len(), len: 1 });
+        context.owns_last_page = true;
+        page * PAGE
+    }
+}
+
+/// The input of one forward pass.
+#[derive(Default)]
+pub struct Batch {
+    pub(super) tokens: Vec<u32>,
+    pub(super) layout: Layout,
+    row_of_slot: HashMap<usize, u32>,
+}
+
+impl Batch {
+    pub fn len(&self) -> usize {
+        self.tokens.len()
+    }
+
+    /// Adds a run that continues `context`.
+    pub fn push(&mut self, pages: &mut Pages, context: &mut Context, tokens: &[u32]) {
+        let first_row = self.len();
+        for &token in tokens {
+            self.layout.positions.push(context.len());
+            let slot = pages.extend(context);
+            self.layout.slots.push(slot);
+            self.row_of_slot.insert(slot, self.len() as u32);
+            self.tokens.push(token);
+        }
+        if !tokens.is_empty() {
+            self.layout.runs.push(Run { rows: first_row..self.len(), context: context.spans.clone() });
+        }
+    }
+
+    /// The row that computes a position of `context`, unless an earlier batch did.
+    pub fn row(&self, context: &Context, position: usize) -> Option<u32> {
+        self.row_of_slot.get(&context.slot(position)?).copied()
+    }
+
+    /// A batch that needs no cache, of as many of the sequences as fit in `budget` rows but at least one, with every
+    /// common prefix computed once. Also returns the row of each token of each sequence that was taken.
+    pub fn forest<'a>(sequences: impl IntoIterator<Item = &'a [u32]>, budget: usize) -> (Self, Vec<Vec<u32>>) {
+        let (mut batch, mut pages, mut rows) = (Self::default(), Pages::default(), Vec::new());
+        let mut taken: Vec<(&[u32], Context)> = Vec::new();
+        for tokens in sequences {
+            let donors = taken.iter().map(|(other, context)| (common_prefix(tokens, other), context));
+            let donor = donors.max_by_key(|(shared, _)| *shared);
+            if donor.is_some_and(|(shared, _)| shared < tokens.len() && batch.len() + tokens.len() - shared > budget) {
+                break;
+            }
+            let mut context = donor.map(|(shared, donor)| pages.share(donor, shared)).unwrap_or_default();
+            let new = &tokens[context.len()..];
+            batch.push(&mut pages, &mut context, new);
+            rows.push((0..tokens.len()).filter_map(|position| batch.row(&context, position)).collect());
+            taken.push((tokens, context));
+        }
+        (batch, rows)
+    }
+
+    #[cfg(test)]
+    pub fn layout(&self) -> &Layout {
+        &self.layout
+    }
+}
+
+pub fn common_prefix(a: &[u32], b: &[u32]) -> usize {
+    a.iter().zip(b).take_while(|(a, b)| a == b).count()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_forest_computes_no_token_twice() {
+        let sequences: [&[u32]; 4] = [&[1, 2, 3, 4], &[1, 2, 5], &[1, 2, 5], &[6, 2]];
+        let (batch, rows) = Batch::forest(sequences, 100);
+        assert_eq!(batch.tokens, [1, 2, 3, 4, 5, 6, 2]);
+        assert_eq!(batch.layout.positions, [0, 1, 2, 3, 2, 0, 1]);
+        assert_eq!(rows, [vec![0, 1, 2, 3], vec![0, 1, 4], vec![0, 1, 4], vec![5, 6]]);
+    }
+
+    #[test]
+    fn a_forest_keeps_to_its_budget_but_takes_one_sequence() {
+        let sequences: [&[u32]; 3] = [&[1, 2, 3], &[1, 2, 4], &[5, 6]];
+        assert_eq!(Batch::forest(sequences, 4).1.len(), 2);
+        assert_eq!(Batch::forest(sequences, 1).1.len(), 1);
+    }
+
+    #[test]
+    fn a_page_is_reused_only_after_its_last_holder_lets_go() {
+        let (mut pages, mut first) = (Pages::default(), Context::default());
+        Batch::default().push(&mut pages, &mut first, &[7; PAGE + 1]);
+        let second = pages.share(&first, 3);
+        pages.release(first);
+        assert_eq!(pages.free, [1]);
+        pages.release(second);
+        assert_eq!(pages.free, [1, 0]);
+    }
+}

@@ -1,0 +1,13 @@
+//! The decoder, the batches that it reads, and the families of checkpoints that map onto it.
+
+mod architecture;
+mod batch;
+mod decoder;
+mod families;
+mod load;
+mod rope;
+
+pub use architecture::Architecture;
+pub use batch::{Batch, Context, Pages, common_prefix};
+pub use decoder::Decoder;
+pub use load::audit;

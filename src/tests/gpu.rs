@@ -1,0 +1,22 @@
+//! The GPU backend of this build against ndarray. Without a device these fail; Mesa's software Vulkan will do for wgpu.
+#![cfg(any(feature = "wgpu", feature = "cuda"))]
+
+use burn_ndarray::NdArray;
+
+use super::twins::{CRAMPED, ROOMY, warm};
+use super::*;
+use crate::backend::Selected;
+
+#[test]
+fn cached_generation_and_an_svf_step_agree_with_ndarray() {
+    let (gpu, reference) =
+        (Fixture::<Selected>::new("qwen3", Precision::F32), Fixture::<NdArray>::new("qwen3", Precision::F32));
+    let replies = reference.complete(&reference.prompts(), &warm(), ROOMY);
+    for limits in [ROOMY, CRAMPED] {
+        assert_eq!(gpu.complete(&gpu.prompts(), &warm(), limits), replies);
+    }
+
+    let (found, expected) = (gpu.reinforce(&replies, 1024), reference.reinforce(&replies, 1024));
+    assert!((found.loss - expected.loss).abs() < 1e-4, "{} against {}", found.loss, expected.loss);
+    assert_close_in_scale(&found.gradient, &expected.gradient, 1e-4, "gradient");
+}

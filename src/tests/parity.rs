@@ -1,0 +1,114 @@
+//! Every family against `transformers` and PyTorch, on the tuned path and on ndarray.
+
+use burn_flex::Flex;
+use burn_ndarray::NdArray;
+
+use super::*;
+use crate::adapter::Overlay;
+use crate::backend::head::KlDirection;
+use crate::backend::tests::assert_close;
+use crate::backend::to_host;
+use crate::data::Message;
+use crate::generate::log_probs;
+use crate::model::Batch;
+
+fn logits<B: Kernels>(fixture: &Fixture<B>) -> Vec<f32> {
+    let decoder = &fixture.model.decoder;
+    let (batch, rows) = Batch::forest([&fixture.ids("tokens")[..]], usize::MAX);
+    to_host(B::project(decoder.forward::<B>(&batch, &rows[0], &Overlay::default()), &decoder.head(None)))
+}
+
+fn check_forward<B: Kernels>(name: &str) {
+    let fixture = Fixture::<B>::new(name, Precision::F32);
+    let (decoder, tokens) = (&fixture.model.decoder, fixture.ids("tokens"));
+    assert_close(&logits(&fixture), &fixture.expected["logits"], 1e-5, name);
+
+    let adapted =
+        log_probs(decoder, &fixture.svf.overlay(&fixture.logits), std::slice::from_ref(&tokens), &()).unwrap();
+    assert_close(&adapted[0], &fixture.expected["adapted_logprobs"], 1e-5, name);
+
+    let request = Request { prompt: &tokens[..12], max_new_tokens: 24, stream: stream(0, "test", &[]) };
+    let limits = Limits::for_model(&decoder.architecture);
+    let greedy =
+        complete(decoder, &Overlay::default(), &Rules::default(), &|_| false, limits, vec![request], &()).unwrap();
+    assert_eq!(greedy[0].0, fixture.ids("greedy"), "{name}");
+}
+
+fn check_gradients<B: Kernels>(name: &str) {
+    let fixture = Fixture::<B>::new(name, Precision::F32);
+    let (tokens, weights) = (fixture.ids("tokens"), &fixture.expected["weights"]);
+    // The reference weighs each token on its own, so each is a reply to all that comes before it.
+    let episodes: Vec<_> =
+        (1..tokens.len()).map(|t| Episode::new(&tokens[..t], &tokens[t..=t], weights[t - 1].into(), None)).collect();
+    for (kl_direction, direction) in
+        [(KlDirection::PolicyBase, "policy_base"), (KlDirection::BasePolicy, "base_policy")]
+    {
+        let method = MethodSettings { temperature: Some(0.7), kl: 0.3, kl_direction, ..MethodSettings::default() };
+        let objective = Objective { method: &method, replies: 1, choices: None };
+        let totals = objective
+            .differentiate(&fixture.model.decoder, &fixture.svf, &fixture.logits, &episodes, 1024, &())
+            .unwrap();
+        assert!(
+            (totals.loss - f64::from(fixture.expected[&format!("loss.{direction}")][0])).abs() < 5e-4,
+            "{name} {direction}"
+        );
+        let mut gradient = totals.gradient.into_iter();
+        for site in &fixture.sites {
+            let (found, key) =
+                (Vec::from_iter(gradient.by_ref().take(site.rank())), format!("grad.{direction}.{}", site.name));
+            assert_close_in_scale(&found, &fixture.expected[&key], 1e-4, &format!("{name} {key}"));
+        }
+    }
+}
+
+#[test]
+fn the_tuned_path_matches_logits_and_greedy_tokens() {
+    MODELS.into_iter().for_each(check_forward::<Flex>);
+}
+
+#[test]
+fn ndarray_matches_logits_and_greedy_tokens() {
+    MODELS.into_iter().for_each(check_forward::<NdArray>);
+}
+
+#[test]
+fn the_tuned_path_matches_the_gradient_of_every_matrix() {
+    MODELS.into_iter().for_each(check_gradients::<Flex>);
+}
+
+#[test]
+fn ndarray_matches_the_gradient_of_every_matrix() {
+    MODELS.into_iter().for_each(check_gradients::<NdArray>);
+}
+
+#[test]
+fn bf16_stays_near_f32() {
+    // `transformers` in bf16 is off by about 0.02 on these models.
+    for name in MODELS {
+        let (narrow, wide) = (Fixture::<Flex>::new(name, Precision::Bf16), Fixture::<Flex>::new(name, Precision::F32));
+        let errors: Vec<f32> =
+            logits(&narrow).iter().zip(&narrow.expected["logits"]).map(|(a, b)| (a - b).abs()).collect();
+        assert!(errors.iter().sum::<f32>() / (errors.len() as f32) < 0.02, "{name}");
+        assert_eq!(narrow.model.identity.fingerprint, wide.model.identity.fingerprint);
+
+        let replies =
+            wide.complete(&wide.prompts(), &Rules::default(), Limits::for_model(&wide.model.decoder.architecture));
+        assert_close_in_scale(
+            &narrow.reinforce(&replies, 1024).gradient,
+            &wide.reinforce(&replies, 1024).gradient,
+            0.05,
+            name,
+        );
+    }
+}
+
+#[test]
+fn chat_templates_match_with_exactly_one_start_token() {
+    for name in MODELS {
+        let fixture = Fixture::<Flex>::new(name, Precision::Auto);
+        let messages = [Message::new("system", "Be brief."), Message::new("user", "Héllo, wörld 12!")];
+        let tokens = fixture.model.tokenizer.encode_chat(&messages, "", &name).unwrap();
+        assert_eq!(tokens, fixture.ids("chat"), "{name}");
+        assert_eq!(tokens.iter().filter(|&&token| token == 0).count(), 1, "{name}");
+    }
+}

@@ -1,0 +1,169 @@
+//! A run's folder.
+
+use std::fs::{self, File, TryLockError};
+use std::io::{Seek, SeekFrom, Write};
+use std::path::{Path, PathBuf};
+
+use serde::{Deserialize, Serialize};
+use serde_json::Value;
+
+use crate::config::Settings;
+use crate::error::{Error, Result};
+use crate::files::{check_version, read_json, write_atomically, write_json};
+use crate::task::{Difference, Split};
+
+pub const CHECKPOINT: &str = "checkpoint.safetensors";
+pub const CONFIG: &str = "config.toml";
+pub const ADAPTER: &str = "adapter";
+const METRICS: &str = "metrics.jsonl";
+const LOCK: &str = ".lock";
+const SUMMARY: &str = "summary.json";
+const SUMMARY_VERSION: u64 = 1;
+
+/// Whether a run is new.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Start {
+    /// In a folder that is absent or empty.
+    New,
+    /// From the checkpoint in the folder.
+    Resume,
+}
+
+/// How a run ended: the untouched model against the best adapter.
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct Summary {
+    /// What the scores measure.
+    pub metric: String,
+    /// The test split, or validation if there is none. Validation also picked the adapter, so it flatters.
+    pub split: Split,
+    /// Without the adapter.
+    pub base: Score,
+    /// With it.
+    pub tuned: Score,
+    /// Tuned minus base.
+    pub difference: Difference,
+    /// The step that scored best on validation. 0 is the untouched model.
+    pub best_step: usize,
+    /// The steps taken.
+    pub steps: usize,
+    /// The time taken, added up over resumptions.
+    pub seconds: f64,
+}
+
+/// A mean over rows.
+#[derive(Debug, Clone, Copy, PartialEq, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct Score {
+    /// From 0 to 1.
+    pub score: f64,
+    /// The number of rows.
+    pub n: usize,
+}
+
+impl Summary {
+    /// `None` if the run has not finished.
+    pub(crate) fn read(folder: &Path) -> Result<Option<Self>> {
+        const REMEDY: &str = "delete it, and `temper train --resume` will write it again";
+        let path = folder.join(SUMMARY);
+        if !path.exists() {
+            return Ok(None);
+        }
+        let summary: Value = read_json(&path, REMEDY)?;
+        check_version(&path, summary["format_version"].as_u64(), SUMMARY_VERSION)?;
+        serde_json::from_value(summary).map_err(|cause| Error::input(path.display(), cause, REMEDY))
+    }
+}
+
+/// A folder that this process alone writes to.
+pub struct RunFolder {
+    path: PathBuf,
+    metrics: File,
+    _lock: File,
+}
+
+impl RunFolder {
+    /// Refuses a start that would overwrite anything, or that has nothing to resume. Changes nothing.
+    pub fn check(path: &Path, start: Start) -> Result<()> {
+        let refuse = |problem, remedy| Err(Error::input(path.display(), problem, remedy));
+        match (start, path.join(CHECKPOINT).exists()) {
+            (Start::Resume, true) => Ok(()),
+            (Start::Resume, false) => {
+                refuse("there is no run here to resume", "check --out, or leave out --resume to start a new run")
+            }
+            (Start::New, true) => {
+                refuse("a run already exists here", "go on with it with --resume, or choose another folder with --out")
+            }
+            (Start::New, false) if !path.exists() || is_unused(path) => Ok(()),
+            (Start::New, false) => {
+                refuse("something other than an empty folder exists here", "choose another folder with --out")
+            }
+        }
+    }
+
+    pub fn open(path: &Path, start: Start) -> Result<Self> {
+        let open = |name: &str| {
+            let file = fs::create_dir_all(path)
+                .and_then(|()| File::options().create(true).write(true).truncate(false).open(path.join(name)));
+            file.map_err(|cause| Error::writing(&path.join(name), &cause))
+        };
+        let lock = open(LOCK)?;
+        // Where the file system has no locks, the run goes ahead unguarded.
+        if let Err(TryLockError::WouldBlock) = lock.try_lock() {
+            return Err(Error::input(
+                path.display(),
+                "another process is running here",
+                "wait for it, or choose another folder with --out",
+            ));
+        }
+        Self::check(path, start)?;
+        Ok(Self { path: path.to_owned(), metrics: open(METRICS)?, _lock: lock })
+    }
+
+    pub fn file(&self, name: &str) -> PathBuf {
+        self.path.join(name)
+    }
+
+    /// Puts the folder as it was when the checkpoint was saved: later metrics and any summary are dropped.
+    pub fn rewind(&self, metrics_bytes: u64, settings: &Settings) -> Result<()> {
+        let length = self.sync_metrics()?.min(metrics_bytes);
+        let cut = self.metrics.set_len(length).and_then(|()| (&self.metrics).seek(SeekFrom::End(0)));
+        cut.map_err(|cause| Error::writing(&self.file(METRICS), &cause))?;
+        if self.file(SUMMARY).exists() {
+            fs::remove_file(self.file(SUMMARY)).map_err(|cause| Error::writing(&self.file(SUMMARY), &cause))?;
+        }
+        let config = toml::to_string(settings)
+            .map_err(|cause| Error::writing(&self.file(CONFIG), &std::io::Error::other(cause)))?;
+        write_atomically(&self.file(CONFIG), config.as_bytes())
+    }
+
+    pub fn log(&self, line: &Value) -> Result<()> {
+        (&self.metrics)
+            .write_all(format!("{line}\n").as_bytes())
+            .map_err(|cause| Error::writing(&self.file(METRICS), &cause))
+    }
+
+    /// Makes the metrics durable and returns their length.
+    pub fn sync_metrics(&self) -> Result<u64> {
+        let synced = self.metrics.sync_data().and_then(|()| self.metrics.metadata());
+        Ok(synced.map_err(|cause| Error::writing(&self.file(METRICS), &cause))?.len())
+    }
+
+    pub fn write_summary(&self, summary: &Summary) -> Result<()> {
+        let mut summary = serde_json::json!(summary);
+        summary["format_version"] = SUMMARY_VERSION.into();
+        write_json(&self.file(SUMMARY), &summary)
+    }
+}
+
+/// Empty, but for what a run leaves if it is killed before its first checkpoint.
+fn is_unused(path: &Path) -> bool {
+    let is_leftover = |entry: fs::DirEntry| {
+        let name = entry.file_name().to_string_lossy().into_owned();
+        name == LOCK
+            || name.starts_with(".tmp")
+            || (name == METRICS && entry.metadata().is_ok_and(|metadata| metadata.len() == 0))
+    };
+    fs::read_dir(path).is_ok_and(|mut entries| entries.all(|entry| entry.is_ok_and(is_leftover)))
+}

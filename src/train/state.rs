@@ -1,0 +1,134 @@
+//! All that a run needs to go on exactly where it was. Random draws are keyed by the step, so they need no state.
+
+use std::path::Path;
+
+use rand_distr::{Distribution, StandardNormal};
+use serde::{Deserialize, Serialize};
+use serde_json::Value;
+
+use super::adam::Adam;
+use crate::checkpoint::vectors;
+use crate::config::{Config, Settings};
+use crate::error::Result;
+use crate::random::stream;
+
+const VERSION: u64 = 1;
+const START_ANEW: &str = "start a new run in another folder with --out";
+
+/// Keys that may change when a run is resumed. What the paths point to is compared by content.
+const FREE_KEYS: [&str; 6] =
+    ["train.steps", "train.checkpoint_every", "model.source", "task.train", "task.validation", "task.test"];
+
+pub struct State {
+    pub header: Header,
+    pub parameters: Vec<f32>,
+    /// Those of `best_step`. At step 0 they are zeros, which give exactly the base model.
+    pub best: Vec<f32>,
+    pub adam: Adam,
+}
+
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub struct Header {
+    pub identity: Identity,
+    /// Steps taken.
+    pub step: usize,
+    /// Validation scores so far, as step and score.
+    pub scores: Vec<(usize, f64)>,
+    /// How much of `metrics.jsonl` belongs to these steps.
+    pub metrics_bytes: u64,
+    pub seconds: f64,
+}
+
+/// What a run is a run of.
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub struct Identity {
+    pub settings: Settings,
+    pub model: String,
+    pub data: String,
+    pub backend: String,
+}
+
+impl Header {
+    /// The first step with the highest validation score.
+    pub fn best(&self) -> Option<(usize, f64)> {
+        self.scores.iter().copied().reduce(|best, other| if other.1 > best.1 { other } else { best })
+    }
+
+    pub fn best_step(&self) -> usize {
+        self.best().map_or(0, |(step, _)| step)
+    }
+
+    pub fn read(path: &Path) -> Result<Self> {
+        Ok(vectors::read(path, VERSION, START_ANEW)?.header)
+    }
+}
+
+impl State {
+    pub fn new(identity: Identity, len: usize) -> Self {
+        let adapter = &identity.settings.adapter;
+        let noise = StandardNormal.sample_iter(stream(identity.settings.seed, "initial logits", &[]));
+        Self {
+            parameters: noise
+                .take(len)
+                .map(|noise: f64| (adapter.init_mean + adapter.init_std * noise) as f32)
+                .collect(),
+            best: vec![0.0; len],
+            adam: Adam::new(len),
+            header: Header { identity, step: 0, scores: Vec::new(), metrics_bytes: 0, seconds: 0.0 },
+        }
+    }
+
+    pub fn save(&self, path: &Path) -> Result<()> {
+        let Self { header, parameters, best, adam } = self;
+        vectors::write(
+            path,
+            VERSION,
+            header,
+            &[("parameters", parameters), ("best", best), ("mean", &adam.mean), ("square", &adam.square)],
+        )
+    }
+
+    /// The saved state, if it is that of the same work as `identity`.
+    pub fn resume(path: &Path, identity: Identity, len: usize, config: &Config) -> Result<Self> {
+        let mut stored = vectors::read::<Header>(path, VERSION, START_ANEW)?;
+        let saved = &stored.header.identity;
+        if let Some((key, old, new)) = first_change(&saved.settings, &identity.settings) {
+            let remedy = format!("resume with the run's own config.toml, or {START_ANEW}");
+            return Err(config.fault(&key, format!("it is {new}, but the run was started with {old}"), remedy));
+        }
+        for (key, what, same) in [
+            ("model.source", "model's weights", saved.model == identity.model),
+            ("task", "rows", saved.data == identity.data),
+        ] {
+            if !same {
+                let problem = format!("the {what} are not those that {} was made with", path.display());
+                return Err(config.fault(key, problem, format!("restore them, or {START_ANEW}")));
+            }
+        }
+        if identity.settings.train.steps < stored.header.step {
+            let problem = format!("the run has already taken {} steps", stored.header.step);
+            return Err(config.fault("train.steps", problem, "ask for at least as many"));
+        }
+        Ok(Self {
+            parameters: stored.take("parameters", len)?,
+            best: stored.take("best", len)?,
+            adam: Adam { mean: stored.take("mean", len)?, square: stored.take("square", len)? },
+            header: Header { identity, ..stored.header },
+        })
+    }
+}
+
+/// The first key that differs and may not, with its old and new value.
+fn first_change(old: &Settings, new: &Settings) -> Option<(String, Value, Value)> {
+    fn within(key: String, old: &Value, new: &Value) -> Option<(String, Value, Value)> {
+        match old {
+            Value::Object(fields) => {
+                fields.iter().find_map(|(name, old)| within(format!("{key}.{name}"), old, &new[name]))
+            }
+            _ => {
+                (old != new && !FREE_KEYS.contains(&&key[1..])).then(|| (key[1..].to_owned(), old.clone(), new.clone()))
+            }
+        }
+    }
+    within(String::new(), &serde_json::json!(old), &serde_json::json!(new))
+}
