@@ -357,50 +357,75 @@ def total_kl(log_p: Tensor, log_q: Tensor) -> Tensor:
     return (log_p.exp() * (log_p - log_q)).sum()
 
 
-def svf_expectations(
-    model: PreTrainedModel, tokens: Tensor, base_logits: Tensor
-) -> dict[str, Tensor]:
-    """A random SVF adapter, its log-probabilities, and a policy-gradient loss with gradients."""
-    matrices = {
-        name: module.weight for name, module in model.named_modules() if name.endswith("_proj")
-    }
-    # Drawn in f32, so that the stored values are exactly the ones used.
-    z = {
-        name: (0.5 * torch.randn(min(matrix.shape))).double().requires_grad_()
-        for name, matrix in matrices.items()
-    }
-    weights = torch.randn(len(tokens) - 1).double()
+def projections(model: PreTrainedModel) -> dict[str, Tensor]:
+    return {name: module.weight for name, module in model.named_modules() if name.endswith("_proj")}
 
-    adapted = {f"{name}.weight": svf_weight(matrices[name], z[name]) for name in matrices}
-    logits = torch.func.functional_call(model, adapted, tokens[None]).logits[0, :-1]
-    expected = {f"z.{name}": value for name, value in z.items()}
-    expected["weights"] = weights
-    expected["adapted_logprobs"] = next_token_logprobs(logits.log_softmax(-1), tokens)
+
+def svf_results(
+    model: PreTrainedModel,
+    matrices: dict[str, Tensor],
+    z: dict[str, Tensor],
+    tokens: Tensor,
+    weights: Tensor,
+) -> dict[str, Tensor]:
+    """Logits, and under the adapter `z` a policy-gradient loss, in the precision of `model`."""
+    base_logits = model(tokens[None]).logits[0].double()
+    adapted = {
+        f"{name}.weight": svf_weight(matrices[name], z[name]).to(model.dtype) for name in matrices
+    }
+    logits = torch.func.functional_call(model, adapted, tokens[None]).logits[0, :-1].double()
+    results = {
+        "logits": base_logits,
+        "adapted_logprobs": next_token_logprobs(logits.log_softmax(-1), tokens),
+    }
 
     policy = (logits / TEMPERATURE).log_softmax(-1)
     base = (base_logits[:-1] / TEMPERATURE).log_softmax(-1)
     divergences = {"policy_base": total_kl(policy, base), "base_policy": total_kl(base, policy)}
     for direction, divergence in divergences.items():
         loss = -weights @ next_token_logprobs(policy, tokens) + KL_WEIGHT * divergence
-        expected[f"loss.{direction}"] = loss[None]
+        results[f"loss.{direction}"] = loss[None]
         for name, gradient in torch.autograd.grad(loss, z, retain_graph=True).items():
-            expected[f"grad.{direction}.{name}"] = gradient
-    return expected
+            results[f"grad.{direction}.{name}"] = gradient
+    return results
+
+
+def rounding_errors(rounded: dict[str, Tensor], exact: dict[str, Tensor]) -> dict[str, Tensor]:
+    """The logits' mean error, and the length of the gradient's error as a share of its own."""
+    names = [name for name in exact if name.startswith("grad.policy_base.")]
+    found, wanted = (torch.cat([results[name] for name in names]) for results in (rounded, exact))
+    return {
+        "bf16_error.logits": (rounded["logits"] - exact["logits"]).abs().mean()[None],
+        "bf16_error.grad": ((found - wanted).norm() / wanted.norm())[None],
+    }
+
+
+def load_model(folder: Path, dtype: torch.dtype) -> PreTrainedModel:
+    model = AutoModelForCausalLM.from_pretrained(folder, dtype=dtype, attn_implementation="eager")
+    return model.requires_grad_(False)
 
 
 def write_expectations(folder: Path) -> None:
     """Work from the files alone, so that the results reflect their rounding and their spelling."""
-    model = AutoModelForCausalLM.from_pretrained(
-        folder, dtype=torch.float64, attn_implementation="eager"
-    ).requires_grad_(False)
+    model = load_model(folder, torch.float64)
+    matrices = projections(model)
     tokens = torch.randint(TOKENIZER_SIZE, (SEQUENCE_LENGTH,))
-    logits = model(tokens[None]).logits[0]
+    # Drawn in f32, so that the stored values are exactly the ones used.
+    z = {
+        name: (0.5 * torch.randn(min(matrix.shape))).double().requires_grad_()
+        for name, matrix in matrices.items()
+    }
+    weights = torch.randn(len(tokens) - 1).double()
+    exact = svf_results(model, matrices, z, tokens, weights)
+    rounded = svf_results(load_model(folder, torch.bfloat16), matrices, z, tokens, weights)
     expected = {
         "tokens": tokens,
-        "logits": logits,
+        "weights": weights,
         "greedy": greedy_continuation(model, tokens[:PROMPT_LENGTH]),
         "chat": chat_ids(folder),
-        **svf_expectations(model, tokens, logits),
+        **{f"z.{name}": value for name, value in z.items()},
+        **exact,
+        **rounding_errors(rounded, exact),
     }
     stored = {
         name: value.detach().to(torch.float32 if value.is_floating_point() else torch.int32)

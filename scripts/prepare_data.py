@@ -28,6 +28,12 @@ TOPICS = {
 # Each output file, the CLINC150 split that it draws on, and its number of rows for each label.
 TOPIC_SPLITS = [("train", "train", 1500), ("validation", "val", 30), ("test", "test", 100)]
 
+# A review is kept if it is this short, and its mean rating (from -4 to 4) is this far from 0.
+REVIEW_WORDS = 20
+REVIEW_RATING = 1.0
+# Rows for each label. The rest are for training.
+REVIEW_SPLITS = {"test": 150, "validation": 50}
+
 
 def write_rows(path: Path, rows: list[Row]) -> None:
     lines = (json.dumps(row, ensure_ascii=False) + "\n" for row in rows)
@@ -68,21 +74,57 @@ def prepare_topics(clinc: Path, out: Path) -> None:
         write_rows(out / f"{name}.jsonl", topic_rows(splits[source], domains, per_label, rng))
 
 
+def prepare_reviews(ratings: Path, out: Path) -> None:
+    """Split the short, clearly rated sentences, with as many positive ones as negative ones."""
+    texts: dict[str, set[str]] = {"negative": set(), "positive": set()}
+    for line in ratings.read_text(encoding="utf-8").splitlines():
+        _, rating, text = line.split("\t", 2)
+        if abs(float(rating)) >= REVIEW_RATING and len(text.split()) <= REVIEW_WORDS:
+            texts["positive" if float(rating) > 0 else "negative"].add(text.strip())
+
+    rng = random.Random(0)
+    shuffled = [rng.sample(sorted(group), len(group)) for group in texts.values()]
+    pairs = list(zip(*shuffled, strict=False))
+    out.mkdir(parents=True, exist_ok=True)
+    for name, count in [*REVIEW_SPLITS.items(), ("train", len(pairs))]:
+        rows = [
+            {"text": text, "label": label}
+            for pair in pairs[:count]
+            for label, text in zip(texts, pair, strict=True)
+        ]
+        del pairs[:count]
+        rng.shuffle(rows)
+        write_rows(out / f"{name}.jsonl", rows)
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     commands = parser.add_subparsers(dest="command", required=True)
-    topics = commands.add_parser(
-        "topics", help="ten-way topic labels from CLINC150 (Larson et al. 2019, CC BY 3.0)"
-    )
-    topics.add_argument(
-        "clinc", type=Path, metavar="CLINC_DIR", help="folder with data_full.json and domains.json"
-    )
-    topics.add_argument("out", type=Path, metavar="OUT", help="folder for the three splits")
+    for name, prepare, summary, source in [
+        (
+            "topics",
+            prepare_topics,
+            "ten-way topic labels from CLINC150 (Larson et al. 2019, CC BY 3.0)",
+            "folder with data_full.json and domains.json",
+        ),
+        (
+            "reviews",
+            prepare_reviews,
+            "positive and negative sentences from VADER's ratings (Hutto and Gilbert 2014, MIT)",
+            "the file amazonReviewSnippets_GroundTruth.txt",
+        ),
+    ]:
+        command = commands.add_parser(name, help=summary)
+        command.add_argument("source", type=Path, metavar="SOURCE", help=source)
+        command.add_argument("out", type=Path, metavar="OUT", help="folder for the three splits")
+        command.set_defaults(prepare=prepare)
     arguments = parser.parse_args()
     try:
-        prepare_topics(arguments.clinc, arguments.out)
+        arguments.prepare(arguments.source, arguments.out)
     except OSError as error:
         parser.error(str(error))
+    except (KeyError, ValueError) as error:
+        parser.error(f"{arguments.source} does not have the published layout: {error!r}")
 
 
 if __name__ == "__main__":
