@@ -1,4 +1,4 @@
-//! Token log-probabilities and the KL divergence from hidden states, without ever holding all the logits.
+//! Token log-probabilities, the KL divergence and the entropy from hidden states, without ever holding all the logits.
 
 use std::ops::Range;
 
@@ -33,9 +33,13 @@ pub struct Outcomes<B: Kernels> {
     pub allowed: Option<Vec<Vec<u32>>>,
     /// The base model's hidden states, when the divergence is wanted.
     pub base: Option<(Rows<B>, KlDirection)>,
+    pub with_entropy: bool,
 }
 
-/// Two columns: the log-probability of each row's outcome, and its divergence (0 when there is no base).
+/// The width of what [`score`] returns.
+pub const SCORES: usize = 3;
+
+/// For each row: the log-probability of its outcome, its divergence and its entropy. What is not wanted is 0.
 pub fn score<B: Kernels, T: Tape<B>>(hidden: Rows<T>, outcomes: Outcomes<B>) -> Rows<T> {
     T::record([hidden], |[hidden]| {
         let scores = outcomes.by_chunks(|rows| outcomes.forward(&hidden, rows));
@@ -69,6 +73,11 @@ impl<B: Kernels> Outcomes<B> {
         let policy = self.log_probs(hidden, &rows);
         let taken = indices(&self.taken[rows.clone()], &hidden.device()).unsqueeze_dim(1);
         let log_prob = policy.clone().gather(1, taken);
+        let entropy = if self.with_entropy {
+            (B::exp(policy.clone()) * policy.clone()).sum_dim(1).neg()
+        } else {
+            log_prob.zeros_like()
+        };
         let divergence = match &self.base {
             None => log_prob.zeros_like(),
             Some((base, direction)) => {
@@ -80,23 +89,29 @@ impl<B: Kernels> Outcomes<B> {
                 (B::exp(p.clone()) * (p - q)).sum_dim(1)
             }
         };
-        Tensor::cat(vec![log_prob, divergence], 1)
+        Tensor::cat(vec![log_prob, divergence, entropy], 1)
     }
 
     fn backward(&self, hidden: &Rows<B>, grad: &Rows<B>, rows: Range<usize>) -> Rows<B> {
-        let [of_log_prob, of_divergence] = [0..1, 1..2].map(|column| grad.clone().slice([rows.clone(), column]));
+        let [of_log_prob, of_divergence, of_entropy] =
+            [0..1, 1..2, 2..3].map(|column| grad.clone().slice([rows.clone(), column]));
         let policy = self.log_probs(hidden, &rows);
         let probs = B::exp(policy.clone());
         let taken = indices(&self.taken[rows.clone()], &hidden.device()).unsqueeze_dim(1);
         let mut of_logits =
             (probs.clone() * of_log_prob.clone().neg()).scatter(1, taken, of_log_prob, IndexingUpdateOp::Add);
+        // The gradient of `Σ p ⊙ values` through `p` alone.
+        let slope_of_mean = |values: Rows<B>| {
+            let terms = probs.clone() * values;
+            terms.clone() - probs.clone() * terms.sum_dim(1)
+        };
+        if self.with_entropy {
+            of_logits = of_logits - slope_of_mean(policy.clone()) * of_entropy;
+        }
         if let Some((base, direction)) = &self.base {
             let base = self.log_probs(base, &rows);
             let slope = match direction {
-                KlDirection::PolicyBase => {
-                    let terms = probs.clone() * (policy - base);
-                    terms.clone() - probs * terms.sum_dim(1)
-                }
+                KlDirection::PolicyBase => slope_of_mean(policy - base),
                 KlDirection::BasePolicy => probs - B::exp(base),
             };
             of_logits = of_logits + slope * of_divergence;

@@ -96,7 +96,10 @@ fn check_every_rule<B: Kernels>() {
                 let taken: Vec<u32> = (0..rows as u32).map(|row| row % 11).collect();
                 let allowed = constrained.then(|| taken.iter().map(|&taken| vec![taken, 11, 13]).collect());
                 let base = direction.map(|direction| (tensor([rows, 7], "base"), direction));
-                score::<B, _>(hidden, Outcomes { weight: weight::<B>(14, 7), temperature: 0.8, taken, allowed, base })
+                score::<B, _>(
+                    hidden,
+                    Outcomes { weight: weight::<B>(14, 7), temperature: 0.8, taken, allowed, base, with_entropy: true },
+                )
             });
         }
     }
@@ -116,7 +119,14 @@ fn portable_rules_match_finite_differences() {
 fn a_constrained_outcome_is_normalised_over_what_was_allowed() {
     let device = Default::default();
     let weight = Flex::weight(&Matrix::from_f32([1.0f32, 2.0, 50.0, 3.0].map(f32::ln).to_vec(), 1), &device);
-    let outcomes = Outcomes { weight, temperature: 0.5, taken: vec![3], allowed: Some(vec![vec![0, 3]]), base: None };
+    let outcomes = Outcomes {
+        weight,
+        temperature: 0.5,
+        taken: vec![3],
+        allowed: Some(vec![vec![0, 3]]),
+        base: None,
+        with_entropy: true,
+    };
     let scores = to_host(score::<Flex, Flex>(from_host(vec![1.0], 1, &device), outcomes));
-    assert_close(&scores, &[0.9f32.ln(), 0.0], 1e-6, "scores");
+    assert_close(&scores, &[0.9f32.ln(), 0.0, -0.9 * 0.9f32.ln() - 0.1 * 0.1f32.ln()], 1e-6, "scores");
 }

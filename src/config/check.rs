@@ -42,6 +42,7 @@ impl Config {
             ),
             ("method.reward_clip", method.reward_clip.is_none_or(positive), "above 0"),
             ("method.kl", at_least_zero(method.kl), "0 or more"),
+            ("method.entropy", method.entropy.is_none_or(at_least_zero), "0 or more"),
             ("train.batch_size", train.batch_size > 0, "at least 1"),
             ("train.learning_rate", (0.0..=1e6).contains(&train.learning_rate), "between 0 and a million"),
             ("train.max_grad_norm", at_least_zero(train.max_grad_norm), "above 0, or 0 for no clipping"),

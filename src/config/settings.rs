@@ -116,6 +116,7 @@ pub struct MethodSettings {
     pub reward_clip: Option<f64>,
     pub kl: f64,
     pub kl_direction: KlDirection,
+    pub entropy: Option<f64>,
 }
 
 impl Default for MethodSettings {
@@ -129,6 +130,7 @@ impl Default for MethodSettings {
             reward_clip: None,
             kl: 0.0,
             kl_direction: KlDirection::PolicyBase,
+            entropy: None,
         }
     }
 }
@@ -141,6 +143,12 @@ impl MethodSettings {
 
     pub fn baseline(&self) -> Baseline {
         self.baseline.unwrap_or(if self.samples == 1 { Baseline::None } else { Baseline::LeaveOneOut })
+    }
+
+    /// Without a bonus, sampled choices soon settle on a few labels and stop trying the others. Free replies get
+    /// none, since it would pay them for rambling.
+    pub fn entropy(&self, task: TaskKind) -> f64 {
+        self.entropy.unwrap_or(if self.samples > 1 && task == TaskKind::Choice { 0.3 } else { 0.0 })
     }
 }
 

@@ -5,8 +5,10 @@
 
 use std::collections::BTreeSet;
 
+use super::Sampling;
 use crate::data::{Message, Tokenizer};
 use crate::error::{Error, Result, excerpt};
+use crate::random::Stream;
 
 pub struct Choices {
     labels: Vec<String>,
@@ -132,6 +134,19 @@ impl Choices {
     pub fn branches(&self, reply: &[u32]) -> Vec<u32> {
         let edges = &self.node(reply).edges;
         edges.iter().filter(|_| edges.len() > 1).map(|&(token, _)| self.column(token)).collect()
+    }
+
+    /// Whether one decision tells all labels apart.
+    pub fn branches_once(&self) -> bool {
+        self.nodes.iter().filter(|node| node.edges.len() > 1).count() == 1
+    }
+
+    /// A branch after `reply` and the tokens that it makes certain, or `None` if the logits are not numbers.
+    pub fn draw(&self, reply: &[u32], logits: &[f32], sampling: Sampling, stream: &mut Stream) -> Option<Vec<u32>> {
+        let branches = self.branches(reply);
+        let logits: Vec<f32> = branches.iter().map(|&column| logits[column as usize]).collect();
+        let token = self.tokens[branches[sampling.pick(&logits, stream)?] as usize];
+        Some([vec![token], self.certain(&[reply, &[token]].concat())].concat())
     }
 
     pub fn column(&self, token: u32) -> u32 {

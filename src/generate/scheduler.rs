@@ -1,6 +1,8 @@
 //! Continuous batching: sequences join as room comes free, prompts are read in chunks beside those that are already
 //! decoding, and a prefix that another sequence has computed is borrowed.
 
+use std::borrow::Cow;
+
 use rayon::prelude::*;
 
 use super::{FinishReason, Rules};
@@ -178,30 +180,22 @@ impl Sequence {
         end_tokens: &[u32],
         stops: &dyn Fn(&[u32]) -> bool,
     ) -> Result<Option<FinishReason>> {
-        let branches = rules.choices.as_ref().map(|choices| (choices, choices.branches(self.reply())));
-        let may_end = self.reply().len() >= rules.min_new_tokens;
-        let mut pick = |logits: &[f32]| {
-            rules.sampling.pick(logits, &mut self.stream).ok_or_else(|| {
-                let remedy = "check the model's weights and config; while training, lower `train.learning_rate`";
-                Error::failure(format!("prompt {}", self.request + 1), "the model's logits are not finite", remedy)
-            })
+        let not_finite = || {
+            let remedy = "check the model's weights and config; while training, lower `train.learning_rate`";
+            Error::failure(format!("prompt {}", self.request + 1), "the model's logits are not finite", remedy)
         };
-
-        if let Some((choices, branches)) = branches {
-            let logits: Vec<f32> = branches.iter().map(|&column| logits[column as usize]).collect();
-            let column = branches[pick(&logits)?];
-            self.tokens.push(choices.tokens()[column as usize]);
-            self.tokens.extend(choices.certain(self.reply()));
+        let reply = &self.tokens[self.prompt_len..];
+        if let Some(choices) = &rules.choices {
+            let drawn = choices.draw(reply, logits, rules.sampling, &mut self.stream).ok_or_else(not_finite)?;
+            self.tokens.extend(drawn);
             return Ok(choices.branches(self.reply()).is_empty().then_some(FinishReason::Stop));
         }
 
-        let token = if may_end {
-            pick(logits)?
-        } else {
-            let mut logits = logits.to_vec();
-            end_tokens.iter().for_each(|&token| logits[token as usize] = f32::NEG_INFINITY);
-            pick(&logits)?
-        } as u32;
+        let mut logits = Cow::from(logits);
+        if reply.len() < rules.min_new_tokens {
+            end_tokens.iter().for_each(|&token| logits.to_mut()[token as usize] = f32::NEG_INFINITY);
+        }
+        let token = rules.sampling.pick(&logits, &mut self.stream).ok_or_else(not_finite)? as u32;
         self.tokens.push(token);
         Ok(if end_tokens.contains(&token) || stops(self.reply()) {
             Some(FinishReason::Stop)

@@ -28,10 +28,17 @@ pub fn log_probs<B: Kernels>(
         let mut scores = Vec::new();
         if !taken.is_empty() {
             let hidden = decoder.forward(&batch, &rows.concat(), overlay);
-            let outcomes = Outcomes { weight: decoder.head(None), temperature: 1.0, taken, allowed: None, base: None };
+            let outcomes = Outcomes {
+                weight: decoder.head(None),
+                temperature: 1.0,
+                taken,
+                allowed: None,
+                base: None,
+                with_entropy: false,
+            };
             scores = to_host(head::score::<B, B>(hidden, outcomes));
         }
-        let mut log_probs = scores.into_iter().step_by(2);
+        let mut log_probs = scores.into_iter().step_by(head::SCORES);
         scored.extend(rows.iter().map(|rows| log_probs.by_ref().take(rows.len()).collect()));
     }
     monitor.progress(Stage::Score, scored.len() as u64, sequences.len() as u64);

@@ -113,29 +113,27 @@ impl<'a> Exam<'a> {
         self.prompts.iter().map(Vec::len).max().unwrap_or(0).saturating_add(self.max_new_tokens).min(self.max_length)
     }
 
-    /// A graded reply for each row named, drawn from the stream beside it.
-    pub fn answer<B: Kernels>(
+    /// A reply for each row named, drawn from the stream beside it.
+    pub fn reply<B: Kernels>(
         &self,
         model: &Pretrained<B>,
         overlay: &Overlay<B>,
         draws: impl Iterator<Item = (usize, Stream)>,
         monitor: &dyn Monitor,
-    ) -> Result<Vec<(Reply, Graded<'a>)>> {
-        let (rows, requests): (Vec<_>, Vec<_>) = draws
-            .map(|(row, stream)| {
-                let prompt = &self.prompts[row];
-                (
-                    row,
-                    Request { prompt, max_new_tokens: self.max_new_tokens.min(self.max_length - prompt.len()), stream },
-                )
-            })
-            .unzip();
-        let replies = generate(&model.decoder, &model.tokenizer, overlay, &self.rules, requests, monitor)?;
+    ) -> Result<Vec<Reply>> {
+        let requests = draws.map(|(row, stream)| {
+            let prompt = &self.prompts[row];
+            Request { prompt, max_new_tokens: self.max_new_tokens.min(self.max_length - prompt.len()), stream }
+        });
+        generate(&model.decoder, &model.tokenizer, overlay, &self.rules, requests.collect(), monitor)
+    }
+
+    pub fn grade(&self, rows: impl Iterator<Item = usize>, replies: Vec<Reply>) -> Vec<(Reply, Graded<'a>)> {
         let graded = replies.into_iter().zip(rows).map(|(reply, row)| {
             let graded = self.task.grade(&self.examples[row], reply.text.clone());
             (reply, graded)
         });
-        Ok(graded.collect())
+        graded.collect()
     }
 
     /// Every row, once.
@@ -147,6 +145,7 @@ impl<'a> Exam<'a> {
     ) -> Result<Vec<Graded<'a>>> {
         let draws = (0..self.examples.len())
             .map(|row| (row, stream(self.task.config.settings.seed, "evaluation", &[row as u64])));
-        Ok(self.answer(model, overlay, draws, monitor)?.into_iter().map(|(_, graded)| graded).collect())
+        let replies = self.reply(model, overlay, draws, monitor)?;
+        Ok(self.grade(0.., replies).into_iter().map(|(_, graded)| graded).collect())
     }
 }

@@ -13,10 +13,10 @@ use tempfile::TempDir;
 use crate::adapter::{Site, Svf};
 use crate::backend::Kernels;
 use crate::config::{MethodSettings, Precision};
-use crate::generate::{Limits, Request, Rules, complete};
+use crate::generate::{Choices, Limits, Request, Rules, complete};
 use crate::pretrained::{ModelFiles, Pretrained};
 use crate::random::stream;
-use crate::train::reinforce::{Episode, Objective, Totals};
+use crate::train::objective::{Episode, Objective, Totals};
 
 const MODELS: [&str; 5] = ["llama", "llama-bias", "mistral", "qwen2", "qwen3"];
 
@@ -92,10 +92,16 @@ impl<B: Kernels> Fixture<B> {
             .zip(replies)
             .map(|((key, prompt), reply)| Episode::new(prompt, reply, *key as f64 / 20.0 - 1.0, None));
         let method = MethodSettings { kl: 0.1, ..MethodSettings::default() };
-        let objective = Objective { method: &method, replies: replies.len(), choices: None };
-        objective
-            .differentiate(&self.model.decoder, &self.svf, &self.logits, &episodes.collect::<Vec<_>>(), budget, &())
-            .unwrap()
+        self.objective(&method, replies.len(), None).differentiate(&episodes.collect::<Vec<_>>(), budget, &()).unwrap()
+    }
+
+    fn objective<'a>(
+        &'a self,
+        method: &'a MethodSettings,
+        replies: usize,
+        choices: Option<&'a Choices>,
+    ) -> Objective<'a, B> {
+        Objective { decoder: &self.model.decoder, svf: &self.svf, parameters: &self.logits, method, replies, choices }
     }
 }
 

@@ -34,20 +34,22 @@ fn check_forward<B: Kernels>(name: &str) {
     assert_eq!(greedy[0].0, fixture.ids("greedy"), "{name}");
 }
 
-fn check_gradients<B: Kernels>(name: &str) {
-    let fixture = Fixture::<B>::new(name, Precision::F32);
+/// The loss that `models/README.md` states.
+fn reference_loss<B: Kernels>(fixture: &Fixture<B>, kl_direction: KlDirection) -> Totals {
     let (tokens, weights) = (fixture.ids("tokens"), &fixture.expected["weights"]);
     // The reference weighs each token on its own, so each is a reply to all that comes before it.
     let episodes: Vec<_> =
         (1..tokens.len()).map(|t| Episode::new(&tokens[..t], &tokens[t..=t], weights[t - 1].into(), None)).collect();
+    let method = MethodSettings { temperature: Some(0.7), kl: 0.3, kl_direction, ..MethodSettings::default() };
+    fixture.objective(&method, 1, None).differentiate(&episodes, 1024, &()).unwrap()
+}
+
+fn check_gradients<B: Kernels>(name: &str) {
+    let fixture = Fixture::<B>::new(name, Precision::F32);
     for (kl_direction, direction) in
         [(KlDirection::PolicyBase, "policy_base"), (KlDirection::BasePolicy, "base_policy")]
     {
-        let method = MethodSettings { temperature: Some(0.7), kl: 0.3, kl_direction, ..MethodSettings::default() };
-        let objective = Objective { method: &method, replies: 1, choices: None };
-        let totals = objective
-            .differentiate(&fixture.model.decoder, &fixture.svf, &fixture.logits, &episodes, 1024, &())
-            .unwrap();
+        let totals = reference_loss(&fixture, kl_direction);
         assert!(
             (totals.loss - f64::from(fixture.expected[&format!("loss.{direction}")][0])).abs() < 5e-4,
             "{name} {direction}"
@@ -82,24 +84,28 @@ fn ndarray_matches_the_gradient_of_every_matrix() {
 }
 
 #[test]
-fn bf16_stays_near_f32() {
-    // `transformers` in bf16 is off by about 0.02 on these models.
+fn bf16_is_at_least_as_close_as_that_of_transformers() {
+    let length = |values: &[f32]| values.iter().map(|value| value * value).sum::<f32>().sqrt();
+    let errors = |found: &[f32], exact: &[f32]| Vec::from_iter(found.iter().zip(exact).map(|(a, b)| (a - b).abs()));
     for name in MODELS {
-        let (narrow, wide) = (Fixture::<Flex>::new(name, Precision::Bf16), Fixture::<Flex>::new(name, Precision::F32));
-        let errors: Vec<f32> =
-            logits(&narrow).iter().zip(&narrow.expected["logits"]).map(|(a, b)| (a - b).abs()).collect();
-        assert!(errors.iter().sum::<f32>() / (errors.len() as f32) < 0.02, "{name}");
-        assert_eq!(narrow.model.identity.fingerprint, wide.model.identity.fingerprint);
-
-        let replies =
-            wide.complete(&wide.prompts(), &Rules::default(), Limits::for_model(&wide.model.decoder.architecture));
-        assert_close_in_scale(
-            &narrow.reinforce(&replies, 1024).gradient,
-            &wide.reinforce(&replies, 1024).gradient,
-            0.05,
-            name,
-        );
+        let fixture = Fixture::<Flex>::new(name, Precision::Bf16);
+        let of_logits = errors(&logits(&fixture), &fixture.expected["logits"]);
+        let exact = fixture.by_site("grad.policy_base");
+        let of_gradient = errors(&reference_loss(&fixture, KlDirection::PolicyBase).gradient, &exact);
+        for (what, error) in [
+            ("logits", of_logits.iter().sum::<f32>() / of_logits.len() as f32),
+            ("grad", length(&of_gradient) / length(&exact)),
+        ] {
+            let allowed = fixture.expected[&format!("bf16_error.{what}")][0];
+            assert!(error <= allowed, "{name} {what}: {error} against {allowed}");
+        }
     }
+}
+
+#[test]
+fn the_fingerprint_does_not_depend_on_the_precision() {
+    let fingerprint = |precision| Fixture::<Flex>::new("llama", precision).model.identity.fingerprint;
+    assert_eq!(fingerprint(Precision::Bf16), fingerprint(Precision::F32));
 }
 
 #[test]

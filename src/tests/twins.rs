@@ -6,7 +6,7 @@ use burn_ndarray::NdArray;
 use super::*;
 use crate::adapter::Overlay;
 use crate::backend::to_host;
-use crate::generate::{Choices, Sampling, log_probs};
+use crate::generate::{Sampling, log_probs};
 use crate::model::Batch;
 
 pub const ROOMY: Limits = Limits { rows: 1024, sequences: 256, slots: 1 << 20 };
@@ -101,11 +101,9 @@ fn choices_are_trained_under_the_distribution_that_draws_them() {
     for label in &labels {
         let reply = choices.unwrap().reply(label).unwrap();
         assert_eq!(model.tokenizer.decode_with_special(reply), format!("{label}<|end|>"));
-        let objective = Objective { method: &method, replies: 1, choices };
         let episodes = [Episode::new(&prompt, reply, 1.0, choices)];
         let probability =
-            (-objective.differentiate(&model.decoder, &fixture.svf, &fixture.logits, &episodes, 99, &()).unwrap().loss)
-                .exp();
+            (-fixture.objective(&method, 1, choices).differentiate(&episodes, 99, &()).unwrap().loss).exp();
         let frequency = replies.iter().filter(|drawn| *drawn == reply).count() as f64 / DRAWS as f64;
         assert!(
             (frequency - probability).abs() < 4.0 * (probability * (1.0 - probability) / DRAWS as f64).sqrt(),

@@ -2,7 +2,8 @@
 
 mod adam;
 pub mod folder;
-pub mod reinforce;
+pub mod objective;
+mod reinforce;
 mod run;
 pub mod state;
 
@@ -118,5 +119,6 @@ fn filled_in(task: &Task, files: &ModelFiles, sites: &[Site]) -> Settings {
     settings.adapter.layers = Some(layers);
     settings.method.temperature = Some(settings.method.temperature());
     settings.method.baseline = Some(settings.method.baseline());
+    settings.method.entropy = Some(settings.method.entropy(settings.task.kind));
     settings
 }

@@ -1,8 +1,9 @@
 //! REINFORCE on graded replies.
 //!
-//! With N replies `y` in a step, the loss is `(1/N) Σ [ -A(y) Σₜ log π(yₜ) + λ Σₜ KLₜ ]`. A right reply earns +1 and a
-//! wrong one -1. The advantage `A` is that reward, optionally standardised over the step and clipped, less the mean
-//! of the prompt's other samples. With one greedy sample and no baseline this is the recipe of Transformer².
+//! With N replies `y` in a step, the loss is `(1/N) Σ [ -A(y) Σₜ log π(yₜ) + λ Σₜ KLₜ - β Σₜ Hₜ ]`, where `H` is the
+//! entropy. A right reply earns +1 and a wrong one -1. The advantage `A` is that reward, optionally standardised over
+//! the step and clipped, less the mean of the prompt's other samples. With one greedy sample, no baseline and no
+//! entropy this is the recipe of Transformer².
 //!
 //! It departs from that paper's code in these ways: the generated ids are trained, not a new tokenisation of their
 //! text; the end token is among them; `π` is the distribution that drew them, with its temperature and constraint;
@@ -10,16 +11,16 @@
 
 use serde::Serialize;
 
-use crate::adapter::{Overlay, Svf};
-use crate::backend::head::{self, Outcomes};
-use crate::backend::{Kernels, Recorded, from_host, to_host};
+use super::objective::{Episode, Objective, Pass};
+use crate::adapter::Svf;
+use crate::backend::Kernels;
 use crate::config::{Baseline, MethodSettings, Settings};
 use crate::error::{Result, excerpt};
-use crate::generate::{Choices, FinishReason, Reply};
-use crate::model::{Batch, Decoder};
-use crate::monitor::{Monitor, Nested, check_stop};
+use crate::generate::{FinishReason, Reply};
+use crate::model::Batch;
+use crate::monitor::{Monitor, Nested};
 use crate::pretrained::Pretrained;
-use crate::random::stream;
+use crate::random::{Stream, stream};
 use crate::task::{Exam, Graded};
 
 /// A step's line in `metrics.jsonl`.
@@ -30,6 +31,9 @@ pub struct Statistics {
     /// The mean over the replies of their summed divergence, when it is penalised.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub kl: Option<f64>,
+    /// The same for their entropy, when it is rewarded.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub entropy: Option<f64>,
     /// Mean tokens in a reply.
     pub length: f64,
     /// The share of prompts whose samples all earned the same, when there are several samples.
@@ -48,32 +52,37 @@ pub struct Step {
 /// Step number `step`, on these rows of `exam`.
 pub fn step<B: Kernels>(
     model: &Pretrained<B>,
-    (svf, logits): (&Svf<B>, &[f32]),
+    (svf, parameters): (&Svf<B>, &[f32]),
     (exam, rows): (&Exam, &[usize]),
     settings: &Settings,
     step: usize,
     monitor: &dyn Monitor,
 ) -> Result<Step> {
-    let method = &settings.method;
-    let draws: Vec<(usize, usize)> =
-        rows.iter().flat_map(|&row| (0..method.samples).map(move |sample| (row, sample))).collect();
-    let streams = draws
-        .iter()
-        .map(|&(row, sample)| (row, stream(settings.seed, "rollout", &[step, row, sample].map(|n| n as u64))));
-    let answers = exam.answer(model, &svf.overlay(logits), streams, &Nested(monitor))?;
+    let (method, budget, choices) = (&settings.method, settings.train.micro_batch_tokens, exam.rules.choices.as_ref());
+    let draw = |row, sample| (row, stream(settings.seed, "rollout", &[step, row, sample].map(|n| n as u64)));
+    let draws: Vec<(usize, Stream)> =
+        rows.iter().flat_map(|&row| (0..method.samples).map(move |sample| draw(row, sample))).collect();
+    let objective = Objective { decoder: &model.decoder, svf, parameters, method, replies: draws.len(), choices };
+    let (pass, replies) = match draw_while_recording(&objective, exam, &draws, budget) {
+        Some((pass, replies)) => (Some(pass), replies),
+        None => (None, exam.reply(model, &svf.overlay(parameters), draws.iter().cloned(), &Nested(monitor))?),
+    };
+    let answers = exam.grade(draws.iter().map(|(row, _)| *row), replies);
     let rewards: Vec<f64> = answers.iter().map(|(_, graded)| 2.0 * graded.score - 1.0).collect();
 
+    let entropy_weight = method.entropy.unwrap_or(0.0);
     let episodes = draws.iter().zip(&answers).zip(advantages(&rewards, method));
     let episodes: Vec<Episode> = episodes
-        // Without a divergence to penalise, a reply of no advantage adds exactly nothing.
-        .filter(|&(_, advantage)| advantage != 0.0 || method.kl > 0.0)
-        .map(|((&(row, _), (reply, _)), advantage)| {
-            Episode::new(&exam.prompts[row], &reply.token_ids, advantage, exam.rules.choices.as_ref())
+        // Without a divergence or an entropy in the loss, a reply of no advantage is not worth a forward pass.
+        .filter(|&(_, advantage)| advantage != 0.0 || method.kl > 0.0 || entropy_weight > 0.0 || pass.is_some())
+        .map(|(((row, _), (reply, _)), advantage)| {
+            Episode::new(&exam.prompts[*row], &reply.token_ids, advantage, choices)
         })
         .collect();
-    let objective = Objective { method, replies: answers.len(), choices: exam.rules.choices.as_ref() };
-    let totals =
-        objective.differentiate(&model.decoder, svf, logits, &episodes, settings.train.micro_batch_tokens, monitor)?;
+    let totals = match pass {
+        Some(pass) => objective.backward(pass, &episodes),
+        None => objective.differentiate(&episodes, budget, monitor)?,
+    };
 
     let mean = |sum: f64| sum / answers.len() as f64;
     let is_uniform = |rewards: &[f64]| rewards.iter().all(|&reward| reward == rewards[0]);
@@ -83,6 +92,7 @@ pub fn step<B: Kernels>(
         reward: mean(rewards.iter().sum()),
         accuracy: mean(answers.iter().map(|(_, graded)| graded.score).sum()),
         kl: (method.kl > 0.0).then_some(mean(totals.divergence)),
+        entropy: (entropy_weight > 0.0).then_some(mean(totals.entropy)),
         length: mean(answers.iter().map(|(reply, _)| reply.token_ids.len() as f64).sum()),
         uniform_groups,
         loss: totals.loss,
@@ -93,6 +103,29 @@ pub fn step<B: Kernels>(
         diagnosis: is_flat.then(|| diagnose(&answers, statistics.accuracy)),
         statistics,
     })
+}
+
+/// The replies that generation would give, from the pass that also trains them. That takes labels which one decision
+/// tells apart, and prompts that fit in `budget` tokens.
+fn draw_while_recording<B: Kernels>(
+    objective: &Objective<B>,
+    exam: &Exam,
+    draws: &[(usize, Stream)],
+    budget: usize,
+) -> Option<(Pass<B>, Vec<Reply>)> {
+    let choices = objective.choices.filter(|choices| choices.branches_once())?;
+    let start = choices.certain(&[]);
+    let sequences: Vec<Vec<u32>> = draws.iter().map(|(row, _)| [&exam.prompts[*row], &start[..]].concat()).collect();
+    let (batch, rows) = Batch::forest(sequences.iter().map(Vec::as_slice), budget);
+    let rows: Vec<u32> = rows.iter().filter_map(|rows| rows.last().copied()).collect();
+    let pass = (rows.len() == draws.len()).then(|| objective.forward(&batch, &rows))?;
+    let logits = pass.logits();
+    let replies = logits.chunks(choices.tokens().len()).zip(draws).map(|(logits, (_, stream))| {
+        let rest = choices.draw(&start, logits, exam.rules.sampling, &mut stream.clone())?;
+        let token_ids = [&start[..], &rest].concat();
+        Some(Reply { text: choices.label(&token_ids).to_owned(), token_ids, finish_reason: FinishReason::Stop })
+    });
+    Some((pass, replies.collect::<Option<_>>()?))
 }
 
 fn advantages(rewards: &[f64], method: &MethodSettings) -> Vec<f64> {
@@ -131,101 +164,6 @@ fn diagnose(answers: &[(Reply, Graded)], accuracy: f64) -> String {
         excerpt(example.target),
         if cut_off { "; all replies were also cut off by `task.max_new_tokens`" } else { "" }
     )
-}
-
-/// A prompt and its reply, as the tokens to read and the decisions that were taken on the way.
-pub struct Episode {
-    /// Up to the last decision.
-    tokens: Vec<u32>,
-    decisions: Vec<Decision>,
-}
-
-struct Decision {
-    /// The position whose hidden state decides.
-    position: usize,
-    taken: u32,
-    allowed: Vec<u32>,
-    advantage: f64,
-}
-
-impl Episode {
-    pub fn new(prompt: &[u32], reply: &[u32], advantage: f64, choices: Option<&Choices>) -> Self {
-        let decisions = reply.iter().enumerate().filter_map(|(index, &token)| {
-            let (taken, allowed) = match choices {
-                None => (token, Vec::new()),
-                Some(choices) => {
-                    (choices.column(token), Some(choices.branches(&reply[..index])).filter(|all| !all.is_empty())?)
-                }
-            };
-            Some(Decision { position: prompt.len() + index - 1, taken, allowed, advantage })
-        });
-        let decisions: Vec<Decision> = decisions.collect();
-        let read = decisions.last().map_or(0, |last| last.position + 1);
-        Self { tokens: prompt.iter().chain(reply).take(read).copied().collect(), decisions }
-    }
-}
-
-pub struct Objective<'a> {
-    pub method: &'a MethodSettings,
-    /// The N of the loss: all replies of the step, however they are divided into passes.
-    pub replies: usize,
-    pub choices: Option<&'a Choices>,
-}
-
-pub struct Totals {
-    pub loss: f64,
-    pub divergence: f64,
-    pub gradient: Vec<f32>,
-}
-
-impl Objective<'_> {
-    /// The loss and its gradient, in passes of about `budget` tokens.
-    pub fn differentiate<B: Kernels>(
-        &self,
-        decoder: &Decoder<B>,
-        svf: &Svf<B>,
-        logits: &[f32],
-        mut episodes: &[Episode],
-        budget: usize,
-        monitor: &dyn Monitor,
-    ) -> Result<Totals> {
-        let method = self.method;
-        let weight = decoder.head(self.choices.map(Choices::tokens));
-        let temperature = if method.temperature() == 0.0 { 1.0 } else { method.temperature() as f32 };
-        let mut totals = Totals { loss: 0.0, divergence: 0.0, gradient: vec![0.0; logits.len()] };
-        while !episodes.is_empty() {
-            check_stop(monitor)?;
-            let (batch, rows) = Batch::forest(episodes.iter().map(|episode| &episode.tokens[..]), budget);
-            let pass;
-            (pass, episodes) = episodes.split_at(rows.len());
-            let decisions = || pass.iter().flat_map(|episode| &episode.decisions);
-            let rows = pass
-                .iter()
-                .zip(&rows)
-                .flat_map(|(episode, rows)| episode.decisions.iter().map(|decision| rows[decision.position]));
-            let rows: Vec<u32> = rows.collect();
-
-            let outcomes = Outcomes {
-                weight: weight.clone(),
-                temperature,
-                taken: decisions().map(|decision| decision.taken).collect(),
-                allowed: self.choices.map(|_| decisions().map(|decision| decision.allowed.clone()).collect()),
-                base: (method.kl > 0.0)
-                    .then(|| (decoder.forward::<B>(&batch, &rows, &Overlay::default()), method.kl_direction)),
-            };
-            let overlay = svf.trainable(logits);
-            let scores = head::score::<B, Recorded<B>>(decoder.forward(&batch, &rows, &overlay), outcomes);
-            let factors = decisions().flat_map(|decision| [-decision.advantage, method.kl]);
-            let factors = factors.map(|factor| (factor / self.replies as f64) as f32).collect();
-            let loss = (scores.clone() * from_host(factors, 2, &decoder.device)).sum();
-
-            let gradient = svf.gradient(logits, &overlay, &loss.backward());
-            totals.gradient.iter_mut().zip(gradient).for_each(|(total, part)| *total += part);
-            totals.loss += f64::from(to_host(loss.inner().unsqueeze())[0]);
-            totals.divergence += to_host(scores.inner()).into_iter().skip(1).step_by(2).map(f64::from).sum::<f64>();
-        }
-        Ok(totals)
-    }
 }
 
 #[cfg(test)]

@@ -1,0 +1,125 @@
+//! `generate`, `score` and `inspect`.
+
+use super::*;
+
+const HELLO: &str = "generate --model model --json --max-new-tokens 12 Hello";
+
+#[test]
+fn rows_are_answered_in_order_and_as_they_would_be_alone() {
+    let desk = Desk::new();
+    let prompts = ["Hello", "What is steel?", "Hello"];
+    let as_messages = json!({ "messages": [{ "role": "user", "content": "What is steel?" }] });
+    desk.write_rows("in.jsonl", prompts.map(|prompt| json!({ "prompt": prompt })).into_iter().chain([as_messages]));
+    let rows = desk.ok("generate --model model --input in.jsonl --max-new-tokens 12 --json").rows();
+    let alone = |prompt| desk.ok(&format!("generate --model model --max-new-tokens 12 --json '{prompt}'")).json();
+    assert_eq!(rows, ["Hello", "What is steel?", "Hello", "What is steel?"].map(alone));
+    assert_ne!(rows[0], rows[1]);
+    assert_eq!(Vec::from_iter(rows[0].as_object().unwrap().keys()), ["text", "token_ids", "finish_reason"]);
+    assert_eq!((numbers(&rows[0]["token_ids"]).len(), &rows[0]["finish_reason"]), (12, &json!("length")));
+}
+
+#[test]
+fn a_raw_prompt_and_a_prefill_are_the_text_that_they_stand_for() {
+    let desk = Desk::new();
+    let raw = "generate --model model --json --max-new-tokens 12 --raw '<|user|>\nHello<|end|>\n<|assistant|>\nYes,'";
+    assert_eq!(desk.ok(raw).json(), desk.ok(&format!("{HELLO} --prefill Yes,")).json());
+    assert_ne!(desk.ok(raw).json(), desk.ok(HELLO).json());
+}
+
+#[test]
+fn any_end_token_ends_a_reply_once_it_is_long_enough() {
+    let desk = Desk::new();
+    let free = numbers(&desk.ok(HELLO).json()["token_ids"]);
+    let end = (2..).find(|&index| !free[..index].contains(&free[index])).unwrap();
+    desk.edit_json("model/generation_config.json", |config| config["eos_token_id"] = json!([5, free[end] as u32]));
+
+    let ended = desk.ok(HELLO).json();
+    assert_eq!((numbers(&ended["token_ids"]), &ended["finish_reason"]), (free[..=end].to_vec(), &json!("stop")));
+    let forced = numbers(&desk.ok(&format!("{HELLO} --min-new-tokens 12")).json()["token_ids"]);
+    assert!(forced.len() == 12 && forced[..end] == free[..end] && !forced.contains(&free[end]));
+}
+
+#[test]
+fn a_stop_string_cuts_the_reply() {
+    let desk = Desk::new();
+    let long = "generate --model model --json --max-new-tokens 40 Hello";
+    let free = desk.ok(long).json();
+    let text = free["text"].as_str().unwrap();
+    let stop = text.chars().skip(3).find(char::is_ascii_alphanumeric).unwrap();
+    let cut = desk.ok(&format!("{long} --stop never-written --stop {stop}")).json();
+    assert_eq!((&cut["text"], &cut["finish_reason"]), (&json!(text.split(stop).next()), &json!("stop")));
+    assert!(numbers(&cut["token_ids"]).len() < 40);
+}
+
+#[test]
+fn sampling_follows_its_seed_and_narrows_to_greedy() {
+    let desk = Desk::new();
+    let with = |flags: &str| desk.ok(&format!("{HELLO} {flags}")).json();
+    assert_eq!(with("--temperature 1 --seed 3"), with("--temperature 1 --seed 3 --threads 1"));
+    assert_ne!(with("--temperature 1 --seed 3"), with("--temperature 1 --seed 4"));
+    assert_eq!(with("--temperature 1 --top-k 1"), with(""));
+    assert_eq!(with("--temperature 1 --top-p 0.0001"), with(""));
+}
+
+#[test]
+fn choices_allow_nothing_else() {
+    let desk = Desk::new();
+    desk.write_rows("in.jsonl", (0..40).map(|row| json!({ "prompt": format!("row {row}") })));
+    let outcome = desk.ok("generate --model model --input in.jsonl --temperature 5 --choice card --choice 'card lost'");
+    assert_eq!(outcome.out.lines().collect::<std::collections::BTreeSet<_>>(), ["card", "card lost"].into());
+}
+
+#[test]
+fn scores_have_a_log_probability_for_each_token_after_the_first() {
+    let desk = Desk::new();
+    desk.write_rows("in.jsonl", ["Hello there, world.", ""].map(|text| json!({ "text": text })));
+    let rows = desk.ok("score --model model --input in.jsonl --json").rows();
+    let (ids, logprobs) = (numbers(&rows[0]["token_ids"]), numbers(&rows[0]["logprobs"]));
+    assert!(ids[0] == 0.0 && logprobs.len() + 1 == ids.len() && logprobs.iter().all(|&value| value < 0.0));
+    assert_eq!(rows[1], json!({ "token_ids": [0], "logprobs": [] }));
+}
+
+#[test]
+fn inspect_describes_models_and_configs() {
+    let desk = Desk::new();
+    let model = desk.ok("inspect model --json").json();
+    assert_eq!(
+        [&model["family"], &model["layers"], &model["end_tokens"]],
+        [&json!("llama"), &json!(2), &json!([5, 4])]
+    );
+    assert_eq!(
+        desk.ok("inspect task.toml --json").json()["rows"],
+        json!({ "train": 40, "validation": 20, "test": 30 })
+    );
+    assert!(desk.ok("inspect task.toml").out.contains("<s><|user|>\nrow 0<|end|>\n<|assistant|>\n⟦yes<|end|>⟧"));
+}
+
+#[test]
+fn a_model_without_a_template_is_prompted_plainly() {
+    let desk = Desk::new();
+    desk.edit_json("model/tokenizer_config.json", |config| {
+        drop(config.as_object_mut().unwrap().remove("chat_template"))
+    });
+    desk.ok(HELLO).warns("chat template");
+}
+
+/// Each instruction set that this processor has, forced in turn, through a whole run.
+#[cfg(not(any(feature = "ndarray", feature = "wgpu", feature = "cuda")))]
+#[test]
+fn every_instruction_set_trains_and_scores_alike() {
+    let desk = Desk::new();
+    let forced = |name: &str, words: &str| Outcome::of(desk.command(words).env("TEMPER_ISA", name));
+    let scores = |name: &str| {
+        forced(name, &format!("train task.toml --set train.steps=4 --out {name}")).ok();
+        let scored = forced(name, &format!("score --model model --adapter {name} --input test.jsonl --json")).ok();
+        scored.rows().iter().flat_map(|row| numbers(&row["logprobs"])).collect::<Vec<_>>()
+    };
+    let expected = scores("portable");
+    for name in ["avx512bf16", "avx512", "avx2", "neon"] {
+        if forced(name, "--version").out.contains(&format!("({name})")) {
+            assert!(scores(name).iter().zip(&expected).all(|(a, b)| (a - b).abs() < 1e-3), "{name}");
+        } else {
+            forced(name, HELLO).refused(&["TEMPER_ISA", "portable"]);
+        }
+    }
+}

@@ -1,0 +1,179 @@
+//! The `temper` command as a user meets it, offline, on the tiny checkpoints in `models/`.
+
+mod errors;
+mod generate;
+mod hub;
+mod real;
+mod runs;
+mod tasks;
+
+use std::fs;
+use std::path::{Path, PathBuf};
+use std::process::Command;
+
+use serde_json::{Value, json};
+use tempfile::TempDir;
+
+/// A task that the tiny models can learn in a few steps: the right label is the same for all but a few rows.
+const CONFIG: &str = r#"
+[model]
+source = "model"
+
+[task]
+train = "train.jsonl"
+validation = "validation.jsonl"
+test = "test.jsonl"
+
+[train]
+steps = 12
+batch_size = 4
+learning_rate = 0.1
+eval_every = 4
+checkpoint_every = 2
+"#;
+
+fn project(path: &str) -> PathBuf {
+    Path::new(env!("CARGO_MANIFEST_DIR")).join(path)
+}
+
+/// A working directory of its own, with a copy of a tiny model in `model`, and `task.toml` with its rows.
+struct Desk(TempDir);
+
+impl Desk {
+    fn empty() -> Self {
+        Self(TempDir::new().unwrap())
+    }
+
+    fn new() -> Self {
+        let desk = Self::empty();
+        desk.copy_model("llama", "model");
+        desk.write("task.toml", CONFIG);
+        for (split, rows) in [("train", 0..40), ("validation", 100..120), ("test", 200..230)] {
+            let label = |row: usize| ["yes", "maybe"].get(row % 20).unwrap_or(&"no");
+            desk.write_rows(
+                &format!("{split}.jsonl"),
+                rows.map(|row| json!({ "text": format!("row {row}"), "label": label(row) })),
+            );
+        }
+        desk
+    }
+
+    fn path(&self, name: &str) -> PathBuf {
+        self.0.path().join(name)
+    }
+
+    fn copy_model(&self, name: &str, to: &str) {
+        for entry in fs::read_dir(project("models").join(name)).unwrap().map(Result::unwrap) {
+            self.write(&format!("{to}/{}", entry.file_name().display()), fs::read(entry.path()).unwrap());
+        }
+    }
+
+    fn write(&self, name: &str, content: impl AsRef<[u8]>) {
+        fs::create_dir_all(self.path(name).parent().unwrap()).unwrap();
+        fs::write(self.path(name), content).unwrap();
+    }
+
+    fn write_rows(&self, name: &str, rows: impl IntoIterator<Item = Value>) {
+        self.write(name, rows.into_iter().map(|row| format!("{row}\n")).collect::<String>());
+    }
+
+    fn read(&self, name: &str) -> Vec<u8> {
+        fs::read(self.path(name)).unwrap_or_else(|cause| panic!("{name}: {cause}"))
+    }
+
+    fn text(&self, name: &str) -> String {
+        String::from_utf8(self.read(name)).unwrap()
+    }
+
+    fn json(&self, name: &str) -> Value {
+        serde_json::from_slice(&self.read(name)).unwrap()
+    }
+
+    fn edit_json(&self, name: &str, edit: impl FnOnce(&mut Value)) {
+        let mut value = self.json(name);
+        edit(&mut value);
+        self.write(name, value.to_string());
+    }
+
+    /// The command with these words, split as a shell would, that may use the user's Hugging Face cache.
+    fn online(&self, words: &str) -> Command {
+        let mut command = Command::new(env!("CARGO_BIN_EXE_temper"));
+        command.args(shlex::split(words).unwrap()).current_dir(self.path("")).env("TEMPER_CACHE", self.path("cache"));
+        command
+    }
+
+    fn command(&self, words: &str) -> Command {
+        let mut command = self.online(words);
+        command.env("HF_HUB_OFFLINE", "1").env("HF_HOME", self.path("hf")).env_remove("HF_HUB_CACHE");
+        command
+    }
+
+    fn run(&self, words: &str) -> Outcome {
+        Outcome::of(&mut self.command(words))
+    }
+
+    #[track_caller]
+    fn ok(&self, words: &str) -> Outcome {
+        self.run(words).ok()
+    }
+}
+
+#[derive(Debug)]
+struct Outcome {
+    status: Option<i32>,
+    out: String,
+    err: String,
+}
+
+impl Outcome {
+    fn of(command: &mut Command) -> Self {
+        let output = command.output().unwrap();
+        let [out, err] = [output.stdout, output.stderr].map(|bytes| String::from_utf8(bytes).unwrap());
+        Self { status: output.status.code(), out, err }
+    }
+
+    #[track_caller]
+    fn ok(self) -> Self {
+        assert_eq!(self.status, Some(0), "{}", self.err);
+        self
+    }
+
+    /// Exactly one error with a remedy and this status, which has all of `parts` in it, and no result.
+    #[track_caller]
+    fn fails(&self, status: i32, parts: &[&str]) {
+        let (_, error) = self.err.split_once("error: ").unwrap_or_else(|| panic!("no error in {self:#?}"));
+        let is_one_message = error.matches("\n  help: ").count() == 1 && !self.err.contains("panicked");
+        assert!(self.status == Some(status) && self.out.is_empty() && is_one_message, "{self:#?}");
+        parts.iter().for_each(|part| assert!(error.contains(part), "{part:?} is not in: {error}"));
+    }
+
+    #[track_caller]
+    fn refused(&self, parts: &[&str]) {
+        self.fails(2, parts);
+    }
+
+    #[track_caller]
+    fn warns(&self, part: &str) {
+        assert!(self.err.lines().any(|line| line.starts_with("warning: ") && line.contains(part)), "{}", self.err);
+    }
+
+    fn rows(&self) -> Vec<Value> {
+        json_lines(&self.out)
+    }
+
+    fn json(&self) -> Value {
+        serde_json::from_str(&self.out).unwrap()
+    }
+}
+
+fn json_lines(text: &str) -> Vec<Value> {
+    text.lines().map(|line| serde_json::from_str(line).unwrap()).collect()
+}
+
+fn number(value: &Value) -> f64 {
+    value.as_f64().unwrap_or_else(|| panic!("{value} is not a number"))
+}
+
+fn numbers(value: &Value) -> Vec<f64> {
+    value.as_array().unwrap().iter().map(number).collect()
+}

@@ -1,0 +1,75 @@
+//! SmolLM2-135M-Instruct, which is downloaded if need be. The long runs also need the files of `docs/results.md`.
+
+use super::*;
+
+const MODEL: &str = "HuggingFaceTB/SmolLM2-135M-Instruct";
+
+/// Puts one part of what `transformers` computed through a command, and pairs its rows with the command's.
+fn beside_reference(part: &str, command: &str) -> (Value, Vec<(Value, Value)>) {
+    let reference: Value = serde_json::from_slice(&fs::read(project("tests/reference/smollm2.json")).unwrap()).unwrap();
+    let (desk, expected) = (Desk::empty(), reference[part].as_array().unwrap().clone());
+    desk.write_rows("in.jsonl", expected.clone());
+    let found =
+        Outcome::of(&mut desk.online(&format!("{command} --model {MODEL} --input in.jsonl --json"))).ok().rows();
+    assert_eq!(found.len(), expected.len());
+    found.iter().zip(&expected).for_each(|(found, expected)| assert_eq!(found["token_ids"], expected["token_ids"]));
+    (reference, found.into_iter().zip(expected).collect())
+}
+
+/// The error of each token's log-probability, and the mean error of `transformers` in bf16.
+fn errors(precision: &str) -> (Vec<f64>, f64) {
+    let (reference, rows) = beside_reference("scores", &format!("score --precision {precision}"));
+    let pairs = rows
+        .iter()
+        .flat_map(|(found, expected)| numbers(&found["logprobs"]).into_iter().zip(numbers(&expected["logprobs"])));
+    (pairs.map(|(found, expected)| (found - expected).abs()).collect(), number(&reference["bf16_mean_error"]))
+}
+
+#[test]
+#[ignore = "needs the real model"]
+fn quick_f32_log_probabilities_match_transformers() {
+    let (errors, _) = errors("f32");
+    println!("largest error of {} tokens: {:e}", errors.len(), errors.iter().copied().fold(0.0, f64::max));
+    assert!(errors.len() > 100 && errors.iter().all(|&error| error <= 1e-3));
+}
+
+#[test]
+#[ignore = "needs the real model"]
+fn quick_bf16_is_as_close_as_that_of_transformers() {
+    let (errors, allowed) = errors("bf16");
+    let mean = errors.iter().sum::<f64>() / errors.len() as f64;
+    println!("mean error {mean:.4}, against {allowed:.4}");
+    assert!(mean <= allowed);
+}
+
+#[test]
+#[ignore = "needs the real model"]
+fn quick_greedy_replies_match_transformers() {
+    let (_, rows) = beside_reference("generations", "generate --precision f32 --max-new-tokens 48");
+    rows.iter().for_each(|(found, expected)| assert_eq!(found["text"], expected["text"]));
+}
+
+/// Trains a shipped config, and returns its summary.
+fn train(name: &str) -> Value {
+    let desk = Desk::empty();
+    println!("{}", Outcome::of(desk.online("train --out run").arg(project(&format!("configs/{name}.toml")))).ok().out);
+    desk.json("run/summary.json")
+}
+
+#[test]
+#[ignore = "needs the real model"]
+fn quick_the_quickstart_proves_a_gain() {
+    assert!(number(&train("quickstart")["difference"]["low"]) > 0.1);
+}
+
+#[test]
+#[ignore = "needs the real model and data/topics"]
+fn long_topics_are_learned() {
+    assert!(number(&train("topics")["tuned"]["score"]) >= 0.72);
+}
+
+#[test]
+#[ignore = "needs the real model and data/reviews"]
+fn long_free_replies_are_learned() {
+    assert!(number(&train("reviews")["difference"]["mean"]) >= 0.1);
+}
