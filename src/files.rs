@@ -1,7 +1,7 @@
 //! Reading and writing whole files, with errors that name them.
 
 use std::fs;
-use std::io::Write;
+use std::io::{Read, Write};
 use std::path::{Path, PathBuf};
 
 use serde::Serialize;
@@ -9,9 +9,23 @@ use serde::de::DeserializeOwned;
 
 use crate::error::{Error, Result};
 
-/// The file's UTF-8 text, without a byte order mark.
+pub(crate) fn is_gzip(path: &Path) -> bool {
+    path.extension().is_some_and(|extension| extension.eq_ignore_ascii_case("gz"))
+}
+
+/// The file's UTF-8 text, unpacked if need be and without a byte order mark.
 pub(crate) fn read_text(path: &Path) -> Result<String> {
-    let bytes = fs::read(path).map_err(|cause| Error::reading(path, &cause))?;
+    let mut bytes = fs::read(path).map_err(|cause| Error::reading(path, &cause))?;
+    if is_gzip(path) {
+        let packed = std::mem::take(&mut bytes);
+        flate2::read::MultiGzDecoder::new(&packed[..]).read_to_end(&mut bytes).map_err(|cause| {
+            Error::input(
+                path.display(),
+                format!("it cannot be unpacked: {cause}"),
+                "fetch it again, or drop the .gz from its name",
+            )
+        })?;
+    }
     let mut text = String::from_utf8(bytes).map_err(|cause| {
         let valid = &cause.as_bytes()[..cause.utf8_error().valid_up_to()];
         let line = valid.split(|&byte| byte == b'\n').count();

@@ -33,6 +33,8 @@ mod model;
 mod monitor;
 mod pretrained;
 mod random;
+mod reward;
+mod search;
 mod task;
 #[cfg(test)]
 mod tests;
@@ -45,5 +47,6 @@ pub use data::Message;
 pub use error::{Error, ErrorKind, Result};
 pub use generate::{FinishReason, Reply};
 pub use monitor::{Monitor, Stage};
-pub use task::{Difference, Split};
-pub use train::{Score, Start, Summary};
+pub use reward::{Attempt, Reward, RewardError};
+pub use task::{Difference, Score, Split};
+pub use train::{Start, Summary};

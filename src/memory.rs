@@ -43,6 +43,12 @@ impl<'a> Estimate<'a> {
         self
     }
 
+    /// For this many trained numbers.
+    pub fn holding(mut self, numbers: f64) -> Self {
+        self.held.push(("adapters", numbers * F32));
+        self
+    }
+
     /// For `count` sequences of up to `longest` tokens.
     pub fn generating(mut self, count: f64, longest: usize) -> Self {
         let (architecture, limits) = (self.architecture, Limits::for_model(self.architecture));

@@ -38,6 +38,8 @@ pub enum Stage<'a> {
     Generate,
     /// Texts.
     Score,
+    /// Replies.
+    Grade,
 }
 
 pub(crate) fn check_stop(monitor: &dyn Monitor) -> Result<()> {

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use jiff::civil::Date;
 
-use crate::adapter::{Adapter, BaseModel, Factors, Overlay};
+use crate::adapter::{Adapter, BaseModel, Blend, Factors, Form, Overlay, Site, Space};
 use crate::backend::{Kernels, Storage};
 use crate::checkpoint::{Source, Weights};
 use crate::config::Precision;
@@ -72,6 +72,7 @@ impl ModelFiles {
         let identity = BaseModel {
             source: self.source.name().to_owned(),
             fingerprint: fingerprint.finalize().to_hex()[..16].to_owned(),
+            layers: decoder.architecture.layers(),
         };
         Ok(Pretrained {
             identity,
@@ -86,8 +87,31 @@ impl<B: Kernels> Pretrained<B> {
     /// The overlay for an adapter of this model, or for the model as it is.
     pub fn overlay(&self, adapter: Option<&Adapter>, monitor: &dyn Monitor) -> Result<Overlay<B>> {
         let Some(adapter) = adapter else { return Ok(Overlay::default()) };
-        let sites = adapter.sites(self.decoder.architecture.sites());
-        let logits = adapter.flatten_for(&self.identity, &sites)?;
-        Ok(self.factors.svf(&sites, monitor)?.overlay(&logits))
+        let sites: Vec<Site> = self.decoder.architecture.sites().filter(|site| adapter.adapts(site)).collect();
+        let parameters = adapter.flatten_for(&self.identity, &sites)?;
+        let form = match adapter.manifest.lora {
+            Some(lora) => Form::Lora(lora),
+            None => Form::Svf(self.factors.svf(&sites, monitor)?),
+        };
+        Ok(self.space(sites, form).overlay(&parameters))
+    }
+
+    pub fn space(&self, sites: Vec<Site>, form: Form<B>) -> Space<B> {
+        Space { sites, form, device: self.decoder.device.clone() }
+    }
+
+    /// The mixes of named experts, on every matrix that any of them adapts.
+    pub fn mixes(&self, experts: &[(String, Adapter)], blend: Blend, monitor: &dyn Monitor) -> Result<Space<B>> {
+        let sites = Adapter::stretched(
+            &Vec::from_iter(experts.iter().map(|(_, expert)| expert)),
+            self.decoder.architecture.sites(),
+        );
+        let logits = experts.iter().map(|(name, expert)| match expert.manifest.lora {
+            Some(_) => Err(expert.fault("a LoRA cannot be mixed", "mix only experts of kind svf")),
+            None => Ok((name.clone(), expert.flatten_for(&self.identity, &sites)?)),
+        });
+        let (logits, svf) = (logits.collect::<Result<Vec<_>>>()?, self.factors.svf(&sites, monitor)?);
+        let mix = svf.mix(&logits, blend);
+        Ok(self.space(sites, Form::Mix(svf, mix)))
     }
 }

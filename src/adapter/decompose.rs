@@ -84,7 +84,7 @@ impl<B: Kernels> Factors<B> {
             })?;
         }
         let factors = sites.iter().map(|site| Arc::clone(&self.known()[&site.name])).collect();
-        Ok(Svf { factors, device: self.device.clone() })
+        Ok(Svf { factors })
     }
 
     fn factor(&self, site: &Site, warn: &dyn Fn(&str)) -> Result<Factor<B>> {

@@ -1,19 +1,22 @@
 //! An adapter as data, and its folder.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::path::{Path, PathBuf};
 
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
-use super::{AdapterKind, Site};
+use super::{AdapterKind, Lora, Site};
 use crate::checkpoint::vectors;
 use crate::error::{Error, Result};
 use crate::files::{check_version, read_json, write_json};
+use crate::monitor::Monitor;
 
 const VERSION: u64 = 1;
 const MANIFEST: &str = "adapter.json";
 const TENSORS: &str = "adapter.safetensors";
+/// In a folder of experts, the one that picks among the others.
+pub const CLASSIFIER: &str = "classifier";
 const COPY_AGAIN: &str = "copy the adapter again, or have its run write it anew with `temper train --resume`";
 
 /// A trained expert. It is small, holds no part of its model, and works on any backend.
@@ -22,16 +25,22 @@ pub struct Adapter {
     /// Where it was loaded from, for messages.
     origin: PathBuf,
     pub(crate) manifest: Manifest,
-    /// By matrix name.
-    pub(crate) logits: BTreeMap<String, Vec<f32>>,
+    pub(crate) tensors: BTreeMap<String, Vec<f32>>,
 }
 
 #[derive(Debug, Clone, Serialize, Deserialize)]
 pub struct Manifest {
     format_version: u64,
     pub kind: AdapterKind,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub lora: Option<Lora>,
     pub base_model: BaseModel,
+    /// What it is good at, for dispatch.
+    pub description: Option<String>,
     pub usage: Usage,
+    /// The mix, transfer or import that made it.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub made_from: Option<Value>,
 }
 
 #[derive(Debug, Clone, Serialize, Deserialize)]
@@ -39,10 +48,11 @@ pub struct BaseModel {
     pub source: String,
     /// A hash of all the weights.
     pub fingerprint: String,
+    pub layers: usize,
 }
 
 /// How a task turns an input into a prompt, and what replies it allows.
-#[derive(Debug, Clone, Default, Serialize, Deserialize)]
+#[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default)]
 pub struct Usage {
     pub system: Option<String>,
@@ -62,13 +72,23 @@ impl Usage {
     }
 }
 
+/// The names and lengths of a site's tensors, in the order of the flat parameters.
+fn parts(lora: Option<Lora>, site: &Site) -> Vec<(String, usize)> {
+    match lora {
+        None => vec![(site.name.clone(), site.rank())],
+        Some(lora) => ["A", "B"]
+            .map(|factor| format!("{}.lora_{factor}", site.name))
+            .into_iter()
+            .zip(lora.lengths(site))
+            .collect(),
+    }
+}
+
 impl Adapter {
     /// Reads an adapter folder, or the adapter of a run folder.
     pub fn load(folder: impl AsRef<Path>) -> Result<Self> {
         let given = folder.as_ref();
-        let origin =
-            [given.to_owned(), given.join("adapter")].into_iter().find(|folder| folder.join(MANIFEST).exists());
-        let origin = origin.ok_or_else(|| {
+        let origin = Self::find(given).ok_or_else(|| {
             let problem =
                 if given.exists() { format!("there is no {MANIFEST} here") } else { "there is no such folder".into() };
             Error::input(
@@ -80,55 +100,135 @@ impl Adapter {
         let path = origin.join(MANIFEST);
         let manifest: Value = read_json(&path, COPY_AGAIN)?;
         check_version(&path, manifest["format_version"].as_u64(), VERSION)?;
-        let manifest =
+        let manifest: Manifest =
             serde_json::from_value(manifest).map_err(|cause| Error::input(path.display(), cause, COPY_AGAIN))?;
-        let logits = vectors::read::<()>(&origin.join(TENSORS), VERSION, COPY_AGAIN)?.vectors;
-        if logits.is_empty() {
+        if !matches!(
+            (manifest.kind, manifest.lora),
+            (AdapterKind::Svf, None) | (AdapterKind::Lora, Some(Lora { rank: 1.., .. }))
+        ) {
+            return Err(Error::input(path.display(), "`kind` and `lora` do not fit together", COPY_AGAIN));
+        }
+        let tensors = vectors::read::<()>(&origin.join(TENSORS), VERSION, COPY_AGAIN)?.vectors;
+        if tensors.is_empty() {
             return Err(Error::input(origin.join(TENSORS).display(), "it holds no tensors", COPY_AGAIN));
         }
-        Ok(Self { origin, manifest, logits })
+        Ok(Self { origin, manifest, tensors })
     }
 
-    /// From one flat vector in the order of `sites`.
-    pub(crate) fn new(base_model: BaseModel, usage: Usage, sites: &[Site], flat: &[f32]) -> Self {
-        let mut flat = flat.iter().copied();
-        Self {
-            origin: PathBuf::new(),
-            manifest: Manifest { format_version: VERSION, kind: AdapterKind::Svf, base_model, usage },
-            logits: sites.iter().map(|site| (site.name.clone(), flat.by_ref().take(site.rank()).collect())).collect(),
+    /// Each under its folder's name, or under its whole path where that is taken.
+    pub(crate) fn load_named<'a>(folders: impl Iterator<Item = &'a Path>) -> Result<Vec<(String, Self)>> {
+        let (mut named, mut seen) = (Vec::<(String, Self)>::new(), BTreeSet::new());
+        for folder in folders {
+            let short = folder.iter().rfind(|part| *part != "adapter").unwrap_or_default().to_string_lossy();
+            if !seen.insert(Self::find(folder).and_then(|path| path.canonicalize().ok()).unwrap_or(folder.to_owned())) {
+                return Err(Error::input(folder.display(), "the expert is given more than once", "give it once"));
+            }
+            let is_free = named.iter().all(|(other, _)| *other != short);
+            let name = if is_free { short.into_owned() } else { folder.display().to_string() };
+            named.push((name, Self::load(folder)?));
         }
+        Ok(named)
+    }
+
+    /// The adapter folder that `folder` is or holds.
+    pub(crate) fn find(folder: &Path) -> Option<PathBuf> {
+        [folder.to_owned(), folder.join("adapter")].into_iter().find(|folder| folder.join(MANIFEST).exists())
+    }
+
+    /// The adapters and runs in a folder of experts, sorted, without its classifier.
+    pub(crate) fn list(folder: &Path, monitor: &dyn Monitor) -> Result<Vec<PathBuf>> {
+        const REMEDY: &str = "give a folder that holds a run or adapter folder for each expert";
+        if Self::find(folder).is_some() {
+            return Err(Error::input(folder.display(), "this is a single expert", REMEDY));
+        }
+        let entries = folder.read_dir().and_then(Iterator::collect::<std::io::Result<Vec<_>>>);
+        let entries =
+            entries.map_err(|cause| Error::input(folder.display(), format!("cannot be read: {cause}"), REMEDY))?;
+        let is_listed = |name: &str| !name.starts_with('.') && name != CLASSIFIER;
+        let listed =
+            entries.iter().filter(|entry| is_listed(&entry.file_name().to_string_lossy())).map(|entry| entry.path());
+        let (mut experts, others): (Vec<_>, Vec<_>) =
+            listed.filter(|path| !path.is_file()).partition(|path| Self::find(path).is_some());
+        others
+            .iter()
+            .for_each(|path| monitor.warning(&format!("{} holds no adapter, and is left out", path.display())));
+        if experts.is_empty() {
+            return Err(Error::input(folder.display(), "there is no expert here", REMEDY));
+        }
+        experts.sort();
+        Ok(experts)
+    }
+
+    /// From one flat vector in the order of `sites`: that of a LoRA, or else logits.
+    pub(crate) fn new(base_model: &BaseModel, lora: Option<Lora>, sites: &[Site], flat: &[f32]) -> Self {
+        let manifest = Manifest {
+            format_version: VERSION,
+            kind: if lora.is_some() { AdapterKind::Lora } else { AdapterKind::Svf },
+            lora,
+            base_model: base_model.clone(),
+            description: None,
+            usage: Usage::default(),
+            made_from: None,
+        };
+        let (mut flat, parts) = (flat.iter().copied(), sites.iter().flat_map(|site| parts(lora, site)));
+        let tensors = parts.map(|(name, length)| (name, flat.by_ref().take(length).collect())).collect();
+        Self { origin: PathBuf::new(), manifest, tensors }
     }
 
     pub(crate) fn save(&self, folder: &Path) -> Result<()> {
-        let logits: Vec<_> = self.logits.iter().map(|(name, logits)| (&name[..], &logits[..])).collect();
-        vectors::write(&folder.join(TENSORS), VERSION, &(), &logits)?;
+        let tensors: Vec<_> = self.tensors.iter().map(|(name, values)| (&name[..], &values[..])).collect();
+        vectors::write(&folder.join(TENSORS), VERSION, &(), &tensors)?;
         write_json(&folder.join(MANIFEST), &self.manifest)
     }
 
-    /// Those of a model's `sites` that are adapted.
-    pub(crate) fn sites(&self, sites: impl IntoIterator<Item = Site>) -> Vec<Site> {
-        sites.into_iter().filter(|site| self.logits.contains_key(&site.name)).collect()
+    /// An error placed at the manifest.
+    pub(crate) fn fault(&self, problem: impl std::fmt::Display, remedy: &str) -> Error {
+        Error::input(self.origin.join(MANIFEST).display(), problem, remedy)
     }
 
-    /// One flat vector in the order of `sites`, once it is sure that the adapter was made for `model`.
-    pub(crate) fn flatten_for(&self, model: &BaseModel, sites: &[Site]) -> Result<Vec<f32>> {
+    pub(crate) fn adapts(&self, site: &Site) -> bool {
+        parts(self.manifest.lora, site).iter().all(|(name, _)| self.tensors.contains_key(name))
+    }
+
+    /// Those of a model's `sites` that `adapters` need decomposed.
+    pub(crate) fn stretched(adapters: &[&Self], sites: impl Iterator<Item = Site>) -> Vec<Site> {
+        sites
+            .filter(|site| adapters.iter().any(|adapter| adapter.manifest.lora.is_none() && adapter.adapts(site)))
+            .collect()
+    }
+
+    /// The first tensor that is not that of one of `sites`, by name or by length.
+    pub(crate) fn misfit(&self, sites: &[Site]) -> Option<&str> {
+        let adapted = sites.iter().filter(|site| self.adapts(site));
+        let lengths: BTreeMap<_, _> = adapted.flat_map(|site| parts(self.manifest.lora, site)).collect();
+        self.tensors.iter().find(|(name, values)| lengths.get(*name) != Some(&values.len())).map(|(name, _)| &name[..])
+    }
+
+    pub(crate) fn check_model(&self, model: &BaseModel) -> Result<()> {
         let own = &self.manifest.base_model;
         if own.fingerprint != model.fingerprint {
-            return Err(Error::input(
-                self.origin.join(MANIFEST).display(),
+            return Err(self.fault(
                 format!(
                     "the adapter was made for another model: {} (fingerprint {}), not {} (fingerprint {})",
                     own.source, own.fingerprint, model.source, model.fingerprint
                 ),
-                "use it with the weights that it was trained on, or train an adapter for this model",
+                "use it with the weights that it was trained on, or carry it to a model of the same shape with `temper transfer`",
             ));
         }
-        for (name, logits) in &self.logits {
-            if !sites.iter().any(|site| site.name == *name && site.rank() == logits.len()) {
-                let place = format!("{}, tensor `{name}`", self.origin.join(TENSORS).display());
-                return Err(Error::input(place, "the model has no matrix of this name and size", COPY_AGAIN));
-            }
+        Ok(())
+    }
+
+    /// One flat vector in the order of `sites`, with zeros for those that it leaves alone, once it is sure that the
+    /// adapter was made for `model`.
+    pub(crate) fn flatten_for(&self, model: &BaseModel, sites: &[Site]) -> Result<Vec<f32>> {
+        self.check_model(model)?;
+        if let Some(name) = self.misfit(sites) {
+            let place = format!("{}, tensor `{name}`", self.origin.join(TENSORS).display());
+            return Err(Error::input(place, "the model has no matrix of this name and size", COPY_AGAIN));
         }
-        Ok(sites.iter().flat_map(|site| &self.logits[&site.name]).copied().collect())
+        let parts = sites.iter().flat_map(|site| parts(self.manifest.lora, site));
+        Ok(parts
+            .flat_map(|(name, length)| self.tensors.get(&name).cloned().unwrap_or_else(|| vec![0.0; length]))
+            .collect())
     }
 }

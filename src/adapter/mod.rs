@@ -2,16 +2,21 @@
 
 mod decompose;
 mod file;
+pub mod import;
+mod lora;
+mod mix;
+mod overlay;
+mod space;
 mod svf;
 
-use std::collections::HashMap;
-
 pub use decompose::{Factors, decomposition_bytes};
-pub use file::{Adapter, BaseModel, Usage};
+pub use file::{Adapter, BaseModel, CLASSIFIER, Usage};
+pub use lora::Lora;
+pub use mix::{Blend, Mix};
+pub use overlay::Overlay;
 use serde::{Deserialize, Serialize};
+pub use space::{Form, Space};
 pub use svf::Svf;
-
-use crate::backend::{Kernels, Rows, Tape, ops};
 
 /// A matrix of the model that can be adapted.
 #[derive(Debug, Clone)]
@@ -45,6 +50,8 @@ impl Site {
 pub enum AdapterKind {
     #[default]
     Svf,
+    Lora,
+    Mix,
 }
 
 /// Which matrices of a block are adapted.
@@ -61,28 +68,5 @@ pub enum Targets {
 impl Targets {
     pub fn include(self, site: &Site) -> bool {
         self == Self::Both || site.in_mlp == (self == Self::Mlp)
-    }
-}
-
-/// An adapter as one forward pass sees it. The default changes nothing.
-pub struct Overlay<B: Kernels, T: Tape<B> = B> {
-    stretches: HashMap<String, (B::Weight, Rows<T>)>,
-}
-
-impl<B: Kernels, T: Tape<B>> Default for Overlay<B, T> {
-    fn default() -> Self {
-        Self { stretches: HashMap::new() }
-    }
-}
-
-impl<B: Kernels, T: Tape<B>> Overlay<B, T> {
-    /// `x W'ᵀ`, where `W'` is the frozen `weight` of `site` as adapted.
-    pub fn linear(&self, site: &Site, weight: &B::Weight, x: Rows<T>) -> Rows<T> {
-        let frozen = |x| ops::linear::<B, T>(x, weight);
-        match self.stretches.get(&site.name) {
-            None => frozen(x),
-            Some((basis, delta)) if site.is_tall() => frozen(ops::stretch::<B, T>(x, basis, delta.clone())),
-            Some((basis, delta)) => ops::stretch::<B, T>(frozen(x), basis, delta.clone()),
-        }
     }
 }

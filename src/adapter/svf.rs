@@ -10,46 +10,47 @@
 
 use std::sync::Arc;
 
-use burn_autodiff::grads::Gradients;
-use burn_tensor::Tensor;
+use rayon::prelude::*;
 
-use super::Overlay;
 use super::decompose::Factor;
-use crate::backend::{Kernels, Recorded, Rows, Tape, from_host, to_host};
+use super::overlay::Change;
+use super::{Blend, Mix, Overlay};
+use crate::backend::{Kernels, Rows, Tape, from_host};
 
 /// The decomposed matrices that an expert adapts. Its logits are one flat vector, in this order.
 pub struct Svf<B: Kernels> {
     pub(super) factors: Vec<Arc<Factor<B>>>,
-    pub(super) device: B::Device,
 }
 
 impl<B: Kernels> Svf<B> {
-    pub fn overlay(&self, logits: &[f32]) -> Overlay<B> {
-        self.overlay_with(logits, |delta| delta)
+    /// Of experts with these names and logits.
+    pub fn mix(&self, experts: &[(String, Vec<f32>)], blend: Blend) -> Mix {
+        Mix::new(self.factors.iter().map(|factor| &factor.singular[..]), experts, blend)
     }
 
-    /// An overlay whose use is recorded, for [`Self::gradient`].
-    pub fn trainable(&self, logits: &[f32]) -> Overlay<B, Recorded<B>> {
-        self.overlay_with(logits, |delta| Tensor::from_inner(delta).require_grad())
-    }
-
-    /// The gradient of the logits from a backward pass through `overlay`.
-    pub fn gradient(&self, logits: &[f32], overlay: &Overlay<B, Recorded<B>>, gradients: &Gradients) -> Vec<f32> {
-        let of_deltas = self.factors.iter().map(|factor| {
-            let (_, delta) = &overlay.stretches[&factor.site.name];
-            delta.grad(gradients).unwrap_or_else(|| delta.clone().inner().zeros_like())
-        });
-        let of_deltas = to_host(Tensor::cat(of_deltas.collect(), 1));
-        let parts = self.split(logits).zip(self.split(&of_deltas));
+    /// The gradient of the logits, from that of `ρ - 1`.
+    pub(super) fn gradient(&self, logits: &[f32], of_deltas: &[f32]) -> Vec<f32> {
+        let parts = self.split(logits).zip(self.split(of_deltas));
         parts.flat_map(|((factor, z), (_, of_delta))| Mask::new(&factor.singular, z).gradient(of_delta)).collect()
     }
 
-    fn overlay_with<T: Tape<B>>(&self, logits: &[f32], lift: impl Fn(Rows<B>) -> Rows<T>) -> Overlay<B, T> {
-        let stretches = self.split(logits).map(|(factor, z)| {
-            let delta = from_host(Mask::new(&factor.singular, z).delta(), z.len(), &self.device);
-            (factor.site.name.clone(), (factor.basis.clone(), lift(delta)))
+    pub(super) fn overlay<T: Tape<B>>(
+        &self,
+        members: &[&[f32]],
+        device: &B::Device,
+        lift: impl Fn(Rows<B>) -> Rows<T>,
+    ) -> Overlay<B, T> {
+        let delta = |(factor, z): (&Factor<B>, &[f32])| {
+            Mask::new(&factor.singular, z).delta().map(|delta| delta as f32).collect()
+        };
+        let deltas: Vec<Vec<Vec<f32>>> =
+            members.par_iter().map(|logits| self.split(logits).map(delta).collect()).collect();
+        let changes = self.factors.iter().enumerate().map(|(index, factor)| {
+            let rows = deltas.iter().flat_map(|member| &member[index]).copied().collect();
+            let deltas = lift(from_host(rows, factor.site.rank(), device));
+            (factor.site.name.clone(), Change::Stretch { basis: factor.basis.clone(), deltas })
         });
-        Overlay { stretches: stretches.collect() }
+        Overlay { changes: changes.collect() }
     }
 
     fn split<'a>(&'a self, mut flat: &'a [f32]) -> impl Iterator<Item = (&'a Factor<B>, &'a [f32])> {
@@ -62,15 +63,15 @@ impl<B: Kernels> Svf<B> {
 }
 
 /// One matrix's `m`, with what normalises it.
-struct Mask<'a> {
+pub(super) struct Mask<'a> {
     singular: &'a [f32],
     mask: Vec<f64>,
     total: f64,
-    mean: f64,
+    pub mean: f64,
 }
 
 impl<'a> Mask<'a> {
-    fn new(singular: &'a [f32], logits: &[f32]) -> Self {
+    pub fn new(singular: &'a [f32], logits: &[f32]) -> Self {
         // The bound keeps a mask from vanishing altogether, which would make ρ 0/0.
         let mask: Vec<f64> = logits.iter().map(|&z| 1.0 / (1.0 + (-f64::from(z.max(-60.0))).exp())).collect();
         let total: f64 = singular.iter().map(|&s| f64::from(s)).sum();
@@ -81,8 +82,8 @@ impl<'a> Mask<'a> {
     }
 
     /// `ρ - 1`.
-    fn delta(&self) -> Vec<f32> {
-        self.mask.iter().map(|m| (m / self.mean - 1.0) as f32).collect()
+    pub fn delta(&self) -> impl Iterator<Item = f64> {
+        self.mask.iter().map(|m| m / self.mean - 1.0)
     }
 
     fn gradient(&self, of_delta: &[f32]) -> Vec<f32> {
@@ -104,21 +105,21 @@ mod tests {
 
     #[test]
     fn zero_logits_change_nothing_at_all() {
-        assert_eq!(Mask::new(&SINGULAR, &[0.0; 4]).delta(), [0.0; 4]);
+        assert!(Mask::new(&SINGULAR, &[0.0; 4]).delta().eq([0.0; 4]));
     }
 
     #[test]
     fn the_sum_of_the_singular_values_is_kept() {
-        let delta = Mask::new(&SINGULAR, &[1.0, -2.0, 0.3, 4.0]).delta();
+        let delta: Vec<f64> = Mask::new(&SINGULAR, &[1.0, -2.0, 0.3, 4.0]).delta().collect();
         assert!(delta[0] > 0.1 && delta[1] < -0.1);
-        assert!(SINGULAR.iter().zip(delta).map(|(s, delta)| s * delta).sum::<f32>().abs() < 1e-6);
+        assert!(SINGULAR.iter().zip(delta).map(|(&s, delta)| f64::from(s) * delta).sum::<f64>().abs() < 1e-6);
     }
 
     #[test]
     fn extreme_logits_and_zero_matrices_stay_finite() {
         for (singular, logits) in [(SINGULAR, [-1e30; 4]), (SINGULAR, [1e30, -1e30, 0.0, 0.0]), ([0.0; 4], [0.5; 4])] {
             let mask = Mask::new(&singular, &logits);
-            assert!(mask.delta().iter().chain(&mask.gradient(&[1.0; 4])).all(|value| value.is_finite()));
+            assert!(mask.delta().all(f64::is_finite) && mask.gradient(&[1.0; 4]).into_iter().all(f32::is_finite));
         }
     }
 }

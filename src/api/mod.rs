@@ -15,8 +15,10 @@ use crate::error::{Error, Result};
 use crate::generate::Sampling;
 use crate::memory::Estimate;
 use crate::monitor::Monitor;
-use crate::pretrained::ModelFiles;
-use crate::task::{Exam, Graded, Split, Task, mean_score};
+use crate::pretrained::{ModelFiles, Pretrained};
+use crate::task::dispatch::Experts;
+use crate::task::outputs::warn_of_failures;
+use crate::task::{Draw, Exam, Graded, Score, Split, Task};
 use crate::train::{Start, Summary};
 
 /// Runs `work` on a thread of the pool. Each kernel would otherwise have to be handed over and waited for.
@@ -36,21 +38,43 @@ pub fn train(config: &Config, out: impl AsRef<Path>, start: Start, monitor: &dyn
 pub struct Evaluation {
     /// What the score measures.
     pub metric: String,
-    /// From 0 to 1.
+    /// An accuracy from 0 to 1, or a mean reward.
     pub score: f64,
-    /// The number of rows.
+    /// The number of rows, less any on which the grader failed.
     pub n: usize,
 }
 
 impl Evaluation {
-    pub(crate) fn of(graded: &[Graded]) -> Self {
-        Self { metric: Task::METRIC.to_owned(), score: mean_score(graded), n: graded.len() }
+    pub(crate) fn of(task: &Task, graded: &[Graded]) -> Self {
+        let Score { score, n } = Score::of(graded);
+        Self { metric: task.metric().to_owned(), score, n }
     }
 }
 
 /// Grades greedy replies to one split of the task in `config`.
 pub fn evaluate(config: &Config, adapter: Option<&Adapter>, split: Split, monitor: &dyn Monitor) -> Result<Evaluation> {
-    Ok(Evaluation::of(&grade_model(&Task::load(config, monitor)?, adapter, split, monitor)?))
+    let task = Task::load(config, monitor)?;
+    Ok(Evaluation::of(&task, &grade_model(&task, adapter, split, monitor)?))
+}
+
+/// The split as an exam, and the task's model, once it is known that `adapters` fit beside it.
+fn prepare<'a>(
+    task: &'a Task,
+    adapters: &[&Adapter],
+    split: Split,
+    monitor: &dyn Monitor,
+) -> Result<(Exam<'a>, Pretrained<Selected>)> {
+    let (config, device) = (task.config, open_device()?);
+    task.require(split)?;
+    task.ready()?;
+    let files = ModelFiles::open(&config.settings.model.source, config.template_date(), monitor)?;
+    let exam = Exam::new(task, split, &files, Sampling::default())?;
+    files.tokenizer.template.warn_if_plain(monitor);
+    let (weights, storage) = files.weights(config.settings.model.precision, monitor)?;
+    let sites = Adapter::stretched(adapters, files.architecture.sites());
+    let estimate = Estimate::new::<Selected>(&files.architecture, storage).loading().adapting(&sites);
+    estimate.generating(exam.examples.len() as f64, exam.longest()).check(&config.place("model.source"))?;
+    Ok((exam, files.load::<Selected>(weights, storage, device, monitor)?))
 }
 
 pub(crate) fn grade_model<'a>(
@@ -59,23 +83,52 @@ pub(crate) fn grade_model<'a>(
     split: Split,
     monitor: &dyn Monitor,
 ) -> Result<Vec<Graded<'a>>> {
-    let (config, device) = (task.config, open_device()?);
-    task.require(split)?;
     in_pool(|| {
-        let files = ModelFiles::open(&config.settings.model.source, config.template_date(), monitor)?;
-        let exam = Exam::new(task, split, &files, Sampling::default())?;
-        files.tokenizer.template.warn_if_plain(monitor);
-        let (weights, storage) = files.weights(config.settings.model.precision, monitor)?;
-        let sites = adapter.map(|adapter| adapter.sites(files.architecture.sites())).unwrap_or_default();
-        let estimate = Estimate::new::<Selected>(&files.architecture, storage).loading().adapting(&sites);
-        estimate.generating(exam.examples.len() as f64, exam.longest()).check(&config.place("model.source"))?;
-        let model = files.load::<Selected>(weights, storage, device, monitor)?;
+        let (exam, model) = prepare(task, adapter.as_slice(), split, monitor)?;
         exam.evaluate(&model, &model.overlay(adapter, monitor)?, monitor)
     })
 }
 
+/// Each row is answered by the expert chosen for it, with the task's own prompt.
+pub(crate) fn grade_dispatched<'a>(
+    task: &'a Task,
+    experts: &Experts,
+    split: Split,
+    monitor: &dyn Monitor,
+) -> Result<Vec<Graded<'a>>> {
+    in_pool(|| {
+        let (exam, model) = prepare(task, &experts.adapters(), split, monitor)?;
+        let inputs: Vec<&str> = exam.examples.iter().map(|example| &example.input[..]).collect();
+        let mut answers = vec![("", String::new()); inputs.len()];
+        for group in experts.sort(&model, &inputs, monitor)? {
+            let draws: Vec<Draw> = group.indices.iter().copied().map(Draw::greedy).collect();
+            let replies = exam.reply(&model, &model.overlay(group.adapter, monitor)?, &draws, monitor)?;
+            group.indices.iter().zip(replies).for_each(|(&row, reply)| answers[row] = (group.name, reply.text));
+        }
+        let mut graded = grade_texts(task, split, answers.iter().map(|(_, text)| &text[..]), monitor)?;
+        graded.iter_mut().zip(&answers).for_each(|(row, (name, _))| row.expert = Some((*name).to_owned()));
+        Ok(graded)
+    })
+}
+
+fn grade_texts<'a, 'b>(
+    task: &'a Task,
+    split: Split,
+    texts: impl Iterator<Item = &'b str>,
+    monitor: &dyn Monitor,
+) -> Result<Vec<Graded<'a>>> {
+    let graded = task.grade(&task.examples(split).iter().zip(texts).collect::<Vec<_>>(), monitor)?;
+    warn_of_failures(&graded, monitor);
+    Ok(graded)
+}
+
 /// Grades the `text` of each row of a file, in the split's order.
-pub(crate) fn grade_predictions<'a>(task: &'a Task, split: Split, path: &Path) -> Result<Vec<Graded<'a>>> {
+pub(crate) fn grade_predictions<'a>(
+    task: &'a Task,
+    split: Split,
+    path: &Path,
+    monitor: &dyn Monitor,
+) -> Result<Vec<Graded<'a>>> {
     let (examples, rows) = (task.require(split)?, Table::read(path)?.rows);
     if rows.len() != examples.len() {
         let problem = format!("it has {} rows, but the {split} split has {}", rows.len(), examples.len());
@@ -85,5 +138,7 @@ pub(crate) fn grade_predictions<'a>(task: &'a Task, split: Split, path: &Path) -
             "give one prediction for each row, in order, or choose another --split",
         ));
     }
-    examples.iter().zip(rows).map(|(example, row)| Ok(task.grade(example, row.text("text")?))).collect()
+    let texts = rows.iter().map(|row| row.text("text")).collect::<Result<Vec<_>>>()?;
+    task.ready()?;
+    grade_texts(task, split, texts.iter().map(String::as_str), monitor)
 }

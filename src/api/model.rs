@@ -3,7 +3,7 @@
 use serde::Serialize;
 
 use super::in_pool;
-use crate::adapter::{Adapter, Overlay, Usage};
+use crate::adapter::{Adapter, BaseModel, Blend, Overlay, Site, Usage};
 use crate::backend::{Selected, open_device};
 use crate::config::Precision;
 use crate::data::Message;
@@ -14,6 +14,7 @@ use crate::monitor::Monitor;
 use crate::pretrained::{ModelFiles, Pretrained};
 use crate::random::stream;
 use crate::task::check_length;
+use crate::task::dispatch::{Experts, Group};
 
 /// A frozen pretrained model. It exists once in memory, and any number of adapters can be used with it.
 pub struct Model(Pretrained<Selected>);
@@ -124,7 +125,13 @@ impl Model {
         options: &GenerateOptions,
         monitor: &dyn Monitor,
     ) -> Result<Vec<Reply>> {
-        self.generate_at(prompts, &|index| format!("prompt {}", index + 1), adapter, options, monitor)
+        self.generate_at(
+            &Vec::from_iter(prompts.iter().enumerate()),
+            &|index| format!("prompt {}", index + 1),
+            adapter,
+            options,
+            monitor,
+        )
     }
 
     /// Scores each text, in order.
@@ -132,10 +139,40 @@ impl Model {
         self.score_at(texts, &|index| format!("text {}", index + 1), adapter, monitor)
     }
 
-    /// `place` says where a prompt came from, for messages.
+    pub(crate) fn identity(&self) -> &BaseModel {
+        &self.0.identity
+    }
+
+    pub(crate) fn sites(&self) -> Vec<Site> {
+        self.0.decoder.architecture.sites().collect()
+    }
+
+    pub(crate) fn mix(
+        &self,
+        experts: &[(String, Adapter)],
+        blend: Blend,
+        weights: &[f32],
+        monitor: &dyn Monitor,
+    ) -> Result<Adapter> {
+        self.check_memory(&Vec::from_iter(experts.iter().map(|(_, expert)| expert)), |estimate| estimate)?;
+        Ok(self.0.mixes(experts, blend, monitor)?.adapter(self.identity(), weights))
+    }
+
+    /// The first pass of dispatch.
+    pub(crate) fn sort<'a>(
+        &self,
+        experts: &'a Experts,
+        inputs: &[&str],
+        monitor: &dyn Monitor,
+    ) -> Result<Vec<Group<'a>>> {
+        self.check_memory(&experts.adapters(), |estimate| estimate)?;
+        in_pool(|| experts.sort(&self.0, inputs, monitor))
+    }
+
+    /// Each prompt comes with its number, which keys its draws and which `place` describes for messages.
     pub(crate) fn generate_at(
         &self,
-        prompts: &[Prompt],
+        prompts: &[(usize, &Prompt)],
         place: &dyn Fn(usize) -> String,
         adapter: Option<&Adapter>,
         options: &GenerateOptions,
@@ -145,7 +182,7 @@ impl Model {
         let Pretrained { decoder, tokenizer, .. } = &self.0;
         let context = decoder.architecture.context;
         let usage = Usage { prefill: options.prefill.clone(), labels: options.choices.clone(), ..Usage::default() };
-        let raw = prompts.iter().all(|prompt| matches!(prompt, Prompt::Raw(_)));
+        let raw = prompts.iter().all(|(_, prompt)| matches!(prompt, Prompt::Raw(_)));
         if !raw {
             tokenizer.template.warn_if_plain(monitor);
         }
@@ -154,11 +191,12 @@ impl Model {
             min_new_tokens: options.min_new_tokens,
             stop: options.stop.clone(),
             choices: usage.choices(raw, tokenizer, &decoder.architecture.end_tokens, "option choices")?,
+            with_log_probs: false,
         };
         let longest_choice = rules.choices.as_ref().map(Choices::longest);
 
         let mut encoded = Vec::new();
-        for (index, prompt) in prompts.iter().enumerate() {
+        for &(index, prompt) in prompts {
             let place = place(index);
             let tokens = match prompt {
                 Prompt::Chat(messages) => tokenizer.encode_chat(messages, usage.reply_start(), &place)?,
@@ -168,10 +206,11 @@ impl Model {
             check_length(&tokens, room, context, &place, "shorten it, or use a model with a longer context")?;
             encoded.push(tokens);
         }
-        let requests = encoded.iter().enumerate().map(|(index, prompt)| Request {
+        let requests = prompts.iter().zip(&encoded).map(|(&(index, _), prompt)| Request {
             prompt,
             max_new_tokens: longest_choice.unwrap_or(options.max_new_tokens).min(context - prompt.len()),
             stream: stream(options.seed, "generation", &[index as u64]),
+            member: 0,
         });
         let requests: Vec<Request> = requests.collect();
         let longest = requests.iter().map(|request| request.prompt.len() + request.max_new_tokens).max().unwrap_or(0);
@@ -213,10 +252,15 @@ impl Model {
         work: impl FnOnce(Estimate) -> Estimate,
         monitor: &dyn Monitor,
     ) -> Result<Overlay<Selected>> {
-        let Pretrained { decoder, identity, factors, .. } = &self.0;
-        let sites = adapter.map(|adapter| adapter.sites(decoder.architecture.sites())).unwrap_or_default();
-        work(Estimate::new::<Selected>(&decoder.architecture, decoder.storage).adapting(&factors.missing(&sites)))
-            .check(&identity.source)?;
+        self.check_memory(adapter.as_slice(), work)?;
         in_pool(|| self.0.overlay(adapter, monitor))
+    }
+
+    fn check_memory(&self, adapters: &[&Adapter], work: impl FnOnce(Estimate) -> Estimate) -> Result<()> {
+        let Pretrained { decoder, identity, factors, .. } = &self.0;
+        let sites = factors.missing(&Adapter::stretched(adapters, decoder.architecture.sites()));
+        work(Estimate::new::<Selected>(&decoder.architecture, decoder.storage).adapting(&sites))
+            .check(&identity.source)
+            .map(drop)
     }
 }

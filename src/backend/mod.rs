@@ -49,7 +49,7 @@ pub trait Kernels: Backend {
     /// `x W`, the gradient of [`Self::project`].
     fn project_transposed(x: Rows<Self>, weight: &Self::Weight) -> Rows<Self>;
 
-    /// `x + (delta ⊙ coordinates) basis`, where `delta` is a single row.
+    /// `x + (delta ⊙ coordinates) basis`, where `delta` is a single row or has one for each of `x`.
     fn add_along(x: Rows<Self>, coordinates: Rows<Self>, delta: Rows<Self>, basis: &Self::Weight) -> Rows<Self>;
 
     /// The single row `Σ a ⊙ b`.

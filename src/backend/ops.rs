@@ -12,7 +12,7 @@ pub fn linear<B: Kernels, T: Tape<B>>(x: Rows<T>, weight: &B::Weight) -> Rows<T>
 
 /// Stretches each row of `x` by `1 + delta[i]` along row `i` of an orthonormal `basis`.
 ///
-/// The map is symmetric, so it is its own gradient.
+/// The map is symmetric, so it is its own gradient. Only a `delta` of a single row can be trained.
 pub fn stretch<B: Kernels, T: Tape<B>>(x: Rows<T>, basis: &B::Weight, delta: Rows<T>) -> Rows<T> {
     let basis = basis.clone();
     T::record([x, delta], |[x, delta]| {

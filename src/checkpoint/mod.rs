@@ -1,6 +1,7 @@
 //! Files of named tensors, and where a model's files come from.
 
 mod hub;
+pub mod pytorch;
 pub mod vectors;
 mod weights;
 

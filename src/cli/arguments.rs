@@ -1,15 +1,17 @@
 //! The commands and their flags.
 
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::sync::LazyLock;
 
 use clap::builder::{PossibleValuesParser, TypedValueParser};
-use clap::{Args, Parser, Subcommand, value_parser};
+use clap::{ArgGroup, Args, Parser, Subcommand, value_parser};
 
 use crate::backend;
 use crate::config::{Config, Precision};
 use crate::error::Result;
+use crate::monitor::Monitor;
 use crate::task::Split;
+use crate::task::dispatch::{Dispatch, Experts};
 
 static VERSION: LazyLock<String> =
     LazyLock::new(|| format!("{} on {}", env!("CARGO_PKG_VERSION"), backend::describe()));
@@ -46,6 +48,20 @@ pub enum Command {
     /// Describe a model, an adapter, a run or a config
     #[command(after_help = "Example:\n  temper inspect configs/quickstart.toml")]
     Inspect(Inspect),
+    /// Combine experts with fixed weights into one
+    #[command(after_help = "Example:\n  temper mix --model MODEL runs/topics=0.7 runs/reviews=0.3 --out blend")]
+    Mix(Mix),
+    /// Train the expert that picks among the others in a folder
+    #[command(
+        after_help = "Example:\n  temper classifier experts\n  temper generate --model MODEL --experts experts 'Great sound!'"
+    )]
+    Classifier(Classifier),
+    /// Carry an expert over to another model of the same shape
+    #[command(after_help = "Example:\n  temper transfer runs/topics --model OTHER_MODEL --out carried")]
+    Transfer(Transfer),
+    /// Convert an expert from the Transformer² reference code
+    #[command(after_help = "Example:\n  temper import policy_params.pt --model MODEL --out imported")]
+    Import(Import),
 }
 
 #[derive(Args)]
@@ -76,21 +92,43 @@ pub struct Train {
 }
 
 #[derive(Args)]
+pub struct DispatchArguments {
+    /// A folder of experts, of which the model picks one or none for each input
+    #[arg(long, value_name = "DIR", conflicts_with = "adapter")]
+    experts: Option<PathBuf>,
+    /// How it picks [default: classifier if the folder has one, else prompt]
+    #[arg(long, value_name = "HOW", requires = "experts")]
+    #[arg(value_parser = one_of(&[("prompt", Dispatch::Prompt), ("classifier", Dispatch::Classifier)]))]
+    dispatch: Option<Dispatch>,
+}
+
+impl DispatchArguments {
+    pub fn load(&self, monitor: &dyn Monitor) -> Result<Option<Experts>> {
+        self.experts.as_ref().map(|folder| Experts::load(folder, self.dispatch, monitor)).transpose()
+    }
+}
+
+#[derive(Args)]
 pub struct Eval {
     #[command(flatten)]
     pub config: ConfigArguments,
     /// An adapter folder or a run folder
     #[arg(long, value_name = "DIR")]
     pub adapter: Option<PathBuf>,
+    #[command(flatten)]
+    pub dispatch: DispatchArguments,
     /// The rows to score [default: test, or validation if there is none]
     #[arg(long, value_parser = one_of(&[("train", Split::Train), ("validation", Split::Validation), ("test", Split::Test)]))]
     pub split: Option<Split>,
     /// Grade the `text` of this file's rows, in the split's order, and load no model
-    #[arg(long, value_name = "FILE", conflicts_with = "adapter")]
+    #[arg(long, value_name = "FILE", conflicts_with_all = ["adapter", "experts"])]
     pub predictions: Option<PathBuf>,
-    /// Save every reply with its verdict to this new file, as JSON lines
+    /// Save every reply with its verdict to this new file, as JSON lines [default: a new file in runs/]
     #[arg(long, value_name = "FILE")]
     pub outputs: Option<PathBuf>,
+    /// Compare with the saved outputs of another evaluation on the same rows
+    #[arg(long, value_name = "FILE")]
+    pub against: Option<PathBuf>,
     /// Print JSON
     #[arg(long)]
     pub json: bool,
@@ -111,9 +149,12 @@ pub struct ModelArguments {
 }
 
 #[derive(Args)]
+#[command(group = ArgGroup::new("tuned").args(["adapter", "experts"]))]
 pub struct Generate {
     #[command(flatten)]
     pub model: ModelArguments,
+    #[command(flatten)]
+    pub dispatch: DispatchArguments,
     /// The user's turn
     #[arg(required_unless_present = "input", conflicts_with = "input")]
     pub prompt: Option<String>,
@@ -124,7 +165,7 @@ pub struct Generate {
     #[arg(long, conflicts_with_all = ["system", "as_trained"])]
     pub raw: bool,
     /// Use the system turn, prompt, prefill, labels and limits that the adapter was trained with
-    #[arg(long, requires = "adapter")]
+    #[arg(long, requires = "tuned")]
     pub as_trained: bool,
     /// A system turn for conversations that have none
     #[arg(long, value_name = "TEXT")]
@@ -180,6 +221,72 @@ pub struct Inspect {
     /// Print JSON
     #[arg(long)]
     pub json: bool,
+}
+
+#[derive(Args)]
+pub struct NewAdapter {
+    /// A Hugging Face name or a folder: the model that the new adapter is for
+    #[arg(long)]
+    pub model: String,
+    /// A new folder for it
+    #[arg(long, value_name = "DIR")]
+    pub out: PathBuf,
+    /// What it is good at, for dispatch
+    #[arg(long, value_name = "TEXT")]
+    pub description: Option<String>,
+}
+
+#[derive(Args)]
+pub struct Mix {
+    /// Adapter or run folders, each with a weight; without any, all weigh the same and add up to 1
+    #[arg(required = true, value_name = "EXPERT[=WEIGHT]", value_parser = weighted)]
+    pub experts: Vec<(PathBuf, Option<f32>)>,
+    /// Divide the weights by the sum of their sizes
+    #[arg(long)]
+    pub normalize: bool,
+    #[command(flatten)]
+    pub new: NewAdapter,
+}
+
+fn weighted(text: &str) -> std::result::Result<(PathBuf, Option<f32>), &'static str> {
+    match text.rsplit_once('=').filter(|_| !Path::new(text).exists()) {
+        None => Ok((text.into(), None)),
+        Some((folder, weight)) => match weight.parse::<f32>() {
+            Ok(weight) if weight.abs() <= 1e6 => Ok((folder.into(), Some(weight))),
+            _ => Err("write the weight as a number within a million of 0, as in runs/a=0.7"),
+        },
+    }
+}
+
+#[derive(Args)]
+pub struct Classifier {
+    /// A folder with the run folder of each expert; the new run goes to its `classifier`
+    pub experts: PathBuf,
+    /// Rows with inputs that no expert is for [default: some everyday requests]
+    #[arg(long, value_name = "FILE")]
+    pub other: Option<PathBuf>,
+    /// Override a key of the classifier's config, such as train.steps=100
+    #[arg(long, value_name = "KEY=VALUE")]
+    pub set: Vec<String>,
+    /// Go on from the classifier's checkpoint
+    #[arg(long)]
+    pub resume: bool,
+}
+
+#[derive(Args)]
+pub struct Transfer {
+    /// An adapter folder or a run folder
+    pub adapter: PathBuf,
+    #[command(flatten)]
+    pub new: NewAdapter,
+}
+
+#[derive(Args)]
+pub struct Import {
+    /// A policy_params.pt or learnable_params.pt; no code in it is run
+    pub file: PathBuf,
+    #[command(flatten)]
+    pub new: NewAdapter,
 }
 
 /// A parser of named values that keeps `clap` out of the library's public types.

@@ -1,5 +1,7 @@
 //! `generate` and `score`.
 
+use std::collections::BTreeMap;
+
 use serde::Serialize;
 
 use super::arguments::{Generate, Score};
@@ -8,60 +10,83 @@ use crate::adapter::{Adapter, Usage};
 use crate::api::{GenerateOptions, Model, Prompt, Scored};
 use crate::data::{Message, Row, Table};
 use crate::error::{Error, Result};
+use crate::generate::Reply;
 use crate::monitor::Monitor;
+use crate::task::dispatch::Group;
+
+/// What the user gave for one reply.
+enum Input {
+    Text(String),
+    Conversation(Vec<Message>),
+}
+
+#[derive(Serialize)]
+struct Answer<'a> {
+    #[serde(flatten)]
+    reply: Reply,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    expert: Option<&'a str>,
+}
 
 pub fn generate(arguments: &Generate, terminal: &Terminal) -> Result<String> {
     let adapter = arguments.model.adapter.as_ref().map(Adapter::load).transpose()?;
-    let trained = adapter.as_ref().map(|adapter| &adapter.manifest.usage);
-    let usage = usage(arguments, trained.filter(|_| arguments.as_trained).cloned().unwrap_or_default());
-    let defaults = GenerateOptions::default();
-    let options = GenerateOptions {
-        max_new_tokens: usage.max_new_tokens.unwrap_or(defaults.max_new_tokens.max(arguments.min_new_tokens)),
+    let experts = arguments.dispatch.load(terminal)?;
+    let usage_with = |adapter: Option<&Adapter>| {
+        usage(
+            arguments,
+            adapter.filter(|_| arguments.as_trained).map(|adapter| adapter.manifest.usage.clone()).unwrap_or_default(),
+        )
+    };
+    options(arguments, usage_with(adapter.as_ref())).check()?;
+    if arguments.temperature == 0.0 && (arguments.top_k.is_some() || arguments.top_p.is_some()) {
+        terminal.warning("--top-k and --top-p change nothing while --temperature is 0");
+    }
+    let rows = arguments.input.as_deref().map(Table::read).transpose()?.map(|table| table.rows).unwrap_or_default();
+    let inputs = arguments.prompt.iter().map(|text| Ok(Input::Text(text.clone())));
+    let inputs = inputs.chain(rows.iter().map(|row| Input::read(row, arguments.raw))).collect::<Result<Vec<_>>>()?;
+
+    let model = Model::load(&arguments.model.model, arguments.model.precision, terminal)?;
+    let groups = match &experts {
+        Some(experts) => model.sort(experts, &Vec::from_iter(inputs.iter().map(Input::request)), terminal)?,
+        None => vec![Group { name: "", adapter: adapter.as_ref(), indices: (0..inputs.len()).collect() }],
+    };
+    let place = |index: usize| rows.get(index).map_or("PROMPT".into(), |row| row.place.to_string());
+    let mut answers = BTreeMap::new();
+    for Group { name, adapter, indices } in groups {
+        let usage = usage_with(adapter);
+        if arguments.prompt.is_some()
+            && usage.system.is_none()
+            && adapter.is_some_and(|adapter| adapter.manifest.usage.system.is_some())
+        {
+            terminal.note("note: this expert was trained with a system turn; --as-trained prompts it in the same way");
+        }
+        let prompts: Vec<Prompt> = indices.iter().map(|&index| inputs[index].prompt(&usage, arguments.raw)).collect();
+        let numbered: Vec<_> = indices.iter().copied().zip(&prompts).collect();
+        let replies = model.generate_at(&numbered, &place, adapter, &options(arguments, usage), terminal)?;
+        let expert = experts.is_some().then_some(name);
+        answers.extend(indices.into_iter().zip(replies.into_iter().map(|reply| Answer { reply, expert })));
+    }
+    let answers: Vec<Answer> = answers.into_values().collect();
+    let line = |Answer { reply, expert }: &Answer| {
+        format!("{}{}\n", expert.map(|name| format!("[{name}] ")).unwrap_or_default(), reply.text)
+    };
+    Ok(if arguments.json { json_lines(&answers) } else { answers.iter().map(line).collect() })
+}
+
+fn options(arguments: &Generate, usage: Usage) -> GenerateOptions {
+    GenerateOptions {
+        max_new_tokens: usage
+            .max_new_tokens
+            .unwrap_or(GenerateOptions::default().max_new_tokens.max(arguments.min_new_tokens)),
         min_new_tokens: arguments.min_new_tokens,
         temperature: arguments.temperature,
         top_k: arguments.top_k,
         top_p: arguments.top_p,
         seed: arguments.seed,
-        stop: usage.stop.clone(),
-        prefill: usage.prefill.clone(),
-        choices: usage.labels.clone(),
-    };
-    options.check()?;
-    if options.temperature == 0.0 && (options.top_k.is_some() || options.top_p.is_some()) {
-        terminal.warning("--top-k and --top-p change nothing while --temperature is 0");
+        stop: usage.stop,
+        prefill: usage.prefill,
+        choices: usage.labels,
     }
-
-    let from_text =
-        |text: &str| if arguments.raw { Prompt::Raw(text.to_owned()) } else { Prompt::Chat(usage.messages(text)) };
-    let rows = arguments.input.as_deref().map(Table::read).transpose()?.map(|table| table.rows).unwrap_or_default();
-    let mut prompts = Vec::from_iter(arguments.prompt.as_deref().map(from_text));
-    for row in &rows {
-        prompts.push(match conversation(row, arguments.raw)? {
-            None => from_text(&row.text("prompt")?),
-            Some(mut messages) => {
-                if let Some(system) = usage.system.as_ref().filter(|_| messages[0].role != "system") {
-                    messages.insert(0, Message::new("system", system));
-                }
-                Prompt::Chat(messages)
-            }
-        });
-    }
-    if arguments.prompt.is_some()
-        && !arguments.as_trained
-        && usage.system.is_none()
-        && trained.is_some_and(|usage| usage.system.is_some())
-    {
-        terminal.note("note: this expert was trained with a system turn; --as-trained prompts it in the same way");
-    }
-
-    let model = Model::load(&arguments.model.model, arguments.model.precision, terminal)?;
-    let place = |index: usize| rows.get(index).map_or("PROMPT".into(), |row| row.place.to_string());
-    let replies = model.generate_at(&prompts, &place, adapter.as_ref(), &options, terminal)?;
-    Ok(if arguments.json {
-        json_lines(&replies)
-    } else {
-        replies.iter().map(|reply| format!("{}\n", reply.text)).collect()
-    })
 }
 
 /// `usage` with whatever the flags set.
@@ -77,23 +102,49 @@ fn usage(arguments: &Generate, usage: Usage) -> Usage {
     }
 }
 
-/// A row's `messages`, or `None` if it has a `prompt` instead.
-fn conversation(row: &Row, raw: bool) -> Result<Option<Vec<Message>>> {
-    const SHAPE: &str = "write them as [{\"role\": \"user\", \"content\": \"...\"}]";
-    let refuse = |problem: &str, remedy| Err(Error::input(&row.place, problem, remedy));
-    let [prompt, messages] = ["prompt", "messages"].map(|column| row.get(column).filter(|value| !value.is_null()));
-    match (prompt, messages) {
-        (Some(_), None) => Ok(None),
-        (None, None) => refuse("the row has neither `prompt` nor `messages`", "give it one of them"),
-        (Some(_), Some(_)) => refuse("the row has both `prompt` and `messages`", "keep one of them"),
-        (None, Some(_)) if raw => {
-            refuse("`messages` need the chat template", "leave out --raw, or give the row a `prompt`")
+impl Input {
+    /// What dispatch goes by: the text, or the user's latest turn.
+    fn request(&self) -> &str {
+        match self {
+            Self::Text(text) => text,
+            Self::Conversation(messages) => {
+                messages.iter().rfind(|message| message.role == "user").map_or("", |message| &message.content)
+            }
         }
-        (None, Some(messages)) => match serde_json::from_value::<Vec<Message>>(messages.clone()) {
-            Ok(messages) if messages.is_empty() => refuse("`messages` is empty", SHAPE),
-            Ok(messages) => Ok(Some(messages)),
-            Err(cause) => refuse(&format!("`messages` cannot be read: {cause}"), SHAPE),
-        },
+    }
+
+    fn prompt(&self, usage: &Usage, raw: bool) -> Prompt {
+        match self {
+            Self::Text(text) if raw => Prompt::Raw(text.clone()),
+            Self::Text(text) => Prompt::Chat(usage.messages(text)),
+            Self::Conversation(messages) => {
+                let system = usage
+                    .system
+                    .iter()
+                    .filter(|_| messages[0].role != "system")
+                    .map(|text| Message::new("system", text));
+                Prompt::Chat(system.chain(messages.iter().cloned()).collect())
+            }
+        }
+    }
+
+    fn read(row: &Row, raw: bool) -> Result<Self> {
+        const SHAPE: &str = "write them as [{\"role\": \"user\", \"content\": \"...\"}]";
+        let refuse = |problem: &str, remedy| Err(Error::input(&row.place, problem, remedy));
+        let [prompt, messages] = ["prompt", "messages"].map(|column| row.get(column).filter(|value| !value.is_null()));
+        match (prompt, messages) {
+            (Some(_), None) => row.text("prompt").map(Self::Text),
+            (None, None) => refuse("the row has neither `prompt` nor `messages`", "give it one of them"),
+            (Some(_), Some(_)) => refuse("the row has both `prompt` and `messages`", "keep one of them"),
+            (None, Some(_)) if raw => {
+                refuse("`messages` need the chat template", "leave out --raw, or give the row a `prompt`")
+            }
+            (None, Some(messages)) => match serde_json::from_value::<Vec<Message>>(messages.clone()) {
+                Ok(messages) if messages.is_empty() => refuse("`messages` is empty", SHAPE),
+                Ok(messages) => Ok(Self::Conversation(messages)),
+                Err(cause) => refuse(&format!("`messages` cannot be read: {cause}"), SHAPE),
+            },
+        }
     }
 }
 

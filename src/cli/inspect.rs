@@ -77,6 +77,7 @@ fn printable(text: &str) -> String {
 
 fn config(path: &Path, terminal: &Terminal) -> Result<Description> {
     let config = Config::load(path, &[])?;
+    config.warn_of_unused_keys(terminal);
     let task = Task::load(&config, terminal)?;
     let files = ModelFiles::open(&config.settings.model.source, config.template_date(), terminal)?;
     let present = Split::ALL.into_iter().filter(|&split| !task.examples(split).is_empty());
@@ -89,7 +90,7 @@ fn config(path: &Path, terminal: &Terminal) -> Result<Description> {
         let text = |tokens| files.tokenizer.decode_with_special(tokens);
         let label = exams[0].rules.choices.as_ref().and_then(|choices| choices.reply(&example.target));
         let trained = label.map_or_else(|| format!("its own reply, graded against: {}", example.target), text);
-        prose += &printable(&format!("\n--- {}\n{}⟦{trained}⟧\n", example.place, text(prompt)));
+        prose += &printable(&format!("\n--- {}\n{}⟦{trained}⟧\n", example.row.place, text(prompt)));
         examples.push(
             json!({ "prompt": text(prompt), "prompt_ids": prompt, "target": example.target, "trained_ids": label }),
         );
@@ -128,15 +129,19 @@ fn run(path: &Path) -> Result<Description> {
 }
 
 fn adapter(path: &Path) -> Result<Value> {
-    let Adapter { manifest, logits, .. } = &Adapter::load(path)?;
-    let parts: BTreeSet<_> = logits.keys().filter_map(|name| name.rsplit('.').next()).collect();
+    let Adapter { manifest, tensors, .. } = &Adapter::load(path)?;
+    let matrices: BTreeSet<_> = tensors.keys().filter_map(|name| name.split(".lora_").next()).collect();
+    let parts: BTreeSet<_> = matrices.iter().filter_map(|name| name.rsplit('.').next()).collect();
     Ok(json!({
         "type": "adapter",
         "kind": manifest.kind,
+        "description": manifest.description,
+        "lora": manifest.lora,
+        "made_from": manifest.made_from,
         "base_model": manifest.base_model,
-        "matrices": logits.len(),
+        "matrices": matrices.len(),
         "parts": parts,
-        "parameters": logits.values().map(Vec::len).sum::<usize>(),
+        "parameters": tensors.values().map(Vec::len).sum::<usize>(),
         "usage": manifest.usage,
     }))
 }

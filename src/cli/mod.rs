@@ -1,6 +1,8 @@
 //! The command line: the only place that prints or exits. It is not part of the library's interface.
 
 mod arguments;
+mod eval;
+mod experts;
 mod generate;
 mod inspect;
 mod runs;
@@ -40,10 +42,14 @@ fn run(arguments: Arguments, terminal: &Terminal) -> Result<String> {
     pool.build_global().map_err(|cause| Error::failure("--threads", cause, "ask for fewer threads"))?;
     match arguments.command {
         Command::Train(arguments) => runs::train(&arguments, terminal),
-        Command::Eval(arguments) => runs::eval(&arguments, terminal),
+        Command::Eval(arguments) => eval::eval(&arguments, terminal),
         Command::Generate(arguments) => generate::generate(&arguments, terminal),
         Command::Score(arguments) => generate::score(&arguments, terminal),
         Command::Inspect(arguments) => inspect::inspect(&arguments, terminal),
+        Command::Mix(arguments) => experts::mix(&arguments, terminal),
+        Command::Classifier(arguments) => runs::classifier(&arguments, terminal),
+        Command::Transfer(arguments) => experts::transfer(&arguments, terminal),
+        Command::Import(arguments) => experts::import(&arguments, terminal),
     }
 }
 

@@ -1,22 +1,26 @@
-//! `train` and `eval`.
+//! `train` and `classifier`.
 
 use std::path::{Path, PathBuf};
 
-use super::arguments::{Eval, Train};
+use super::arguments::{Classifier, Train};
 use super::terminal::Terminal;
-use crate::adapter::Adapter;
-use crate::api::{self, Evaluation};
+use crate::adapter::CLASSIFIER;
+use crate::api;
 use crate::config::{Config, Precision};
 use crate::error::{Error, Result};
-use crate::task::{Split, Task, save_outputs};
+use crate::task::{Difference, Split, Task};
 use crate::train::folder::{ADAPTER, CHECKPOINT, CONFIG};
-use crate::train::{Start, Summary};
+use crate::train::{Start, Summary, classifier};
+
+fn run(config: &Config, out: &Path, resume: bool, terminal: &Terminal) -> Result<Summary> {
+    terminal.catch_interrupts();
+    api::train(config, out, if resume { Start::Resume } else { Start::New }, terminal)
+}
 
 pub fn train(arguments: &Train, terminal: &Terminal) -> Result<String> {
     let config = arguments.config.load()?;
     let out = arguments.out.clone().unwrap_or_else(|| default_folder(&arguments.config.config, arguments.resume));
-    terminal.catch_interrupts();
-    let summary = api::train(&config, &out, if arguments.resume { Start::Resume } else { Start::New }, terminal)?;
+    let summary = run(&config, &out, arguments.resume, terminal)?;
 
     let adapter = out.join(ADAPTER);
     let mut output = format!("\n{}\n", comparison(&summary));
@@ -24,9 +28,31 @@ pub fn train(arguments: &Train, terminal: &Terminal) -> Result<String> {
         let bytes: u64 =
             adapter.read_dir().into_iter().flatten().filter_map(|entry| Some(entry.ok()?.metadata().ok()?.len())).sum();
         output += &format!("The expert is in {} ({} KB). Try it:\n\n", adapter.display(), bytes.div_ceil(1000));
-        output += &format!("  {}\n", try_command(&config, &out)?);
+        output += &format!("  {}\n", try_command(&config, "--adapter", &out)?);
     }
     Ok(output)
+}
+
+pub fn classifier(arguments: &Classifier, terminal: &Terminal) -> Result<String> {
+    let out = arguments.experts.join(CLASSIFIER);
+    let path = match (arguments.resume, out.exists()) {
+        (false, false) => classifier::prepare(&arguments.experts, arguments.other.as_deref(), terminal)?,
+        (true, true) => out.join(CONFIG),
+        (false, true) => {
+            return Err(Error::input(
+                out.display(),
+                "a classifier already exists here",
+                "go on with it with --resume, or remove it",
+            ));
+        }
+        (true, false) => {
+            return Err(Error::input(out.display(), "there is no run here to resume", "leave out --resume"));
+        }
+    };
+    let config = Config::load(path, &Vec::from_iter(arguments.set.iter().map(String::as_str)))?;
+    let summary = run(&config, &out, arguments.resume, terminal)?;
+    let command = try_command(&config, "--experts", &arguments.experts)?;
+    Ok(format!("\n{}\nDispatch now uses {}. Try it:\n\n  {command}\n", comparison(&summary), out.display()))
 }
 
 /// `runs/<name>`, unless a run is being resumed from its own config.
@@ -37,6 +63,10 @@ fn default_folder(config: &Path, resume: bool) -> PathBuf {
         }
         _ => Path::new("runs").join(config.file_stem().unwrap_or_default()),
     }
+}
+
+pub fn change(Difference { mean, low, high }: &Difference) -> String {
+    format!("change {mean:+.3}  (95% interval {low:+.3} to {high:+.3})")
 }
 
 pub fn comparison(summary: &Summary) -> String {
@@ -50,10 +80,7 @@ pub fn comparison(summary: &Summary) -> String {
         ));
     } else {
         lines.push(format!("  tuned   {:.3}  (step {best_step}, the best on validation)", tuned.score));
-        lines.push(format!(
-            "  change {:+.3}  (95% interval {:+.3} to {:+.3})",
-            difference.mean, difference.low, difference.high
-        ));
+        lines.push(format!("  {}", change(difference)));
         if difference.high < 0.0 {
             lines.push("The tuned model is worse on these rows.".into());
         } else if difference.low <= 0.0 {
@@ -67,13 +94,13 @@ pub fn comparison(summary: &Summary) -> String {
 }
 
 /// A command that puts one of the task's inputs to the expert, quoted so that a shell takes every word as text.
-fn try_command(config: &Config, out: &Path) -> Result<String> {
-    let task = Task::load(config, &())?;
-    let mut inputs = task.examples(Split::Validation).iter().map(|example| &example.input[..]);
+fn try_command(config: &Config, flag: &str, out: &Path) -> Result<String> {
+    let [_, validation, _] = Task::rows(config)?;
+    let mut inputs = validation.iter().map(|example| &example.input[..]);
     let input = inputs.find(|input| input.len() < 200 && !input.contains(char::is_control)).unwrap_or("Your input");
     let program = std::env::args_os().next().map_or("temper".into(), |program| program.to_string_lossy().into_owned());
     let (model, out) = (&config.settings.model, out.to_string_lossy());
-    let mut words = vec![&program[..], "generate", "--model", &model.source, "--adapter", &out, "--as-trained"];
+    let mut words = vec![&program[..], "generate", "--model", &model.source, flag, &out, "--as-trained"];
     match model.precision {
         Precision::Auto => {}
         Precision::F32 => words.extend(["--precision", "f32"]),
@@ -82,31 +109,4 @@ fn try_command(config: &Config, out: &Path) -> Result<String> {
     words.extend(input.starts_with('-').then_some("--"));
     words.push(input);
     Ok(shlex::Quoter::new().allow_nul(true).join(words).unwrap_or_default())
-}
-
-pub fn eval(arguments: &Eval, terminal: &Terminal) -> Result<String> {
-    let config = arguments.config.load()?;
-    if let Some(path) = arguments.outputs.as_ref().filter(|path| path.exists()) {
-        return Err(Error::input(path.display(), "it already exists", "give --outputs a new file"));
-    }
-    let task = Task::load(&config, terminal)?;
-    let split = arguments.split.unwrap_or(task.final_split());
-    let graded = match &arguments.predictions {
-        Some(path) => api::grade_predictions(&task, split, path)?,
-        None => api::grade_model(
-            &task,
-            arguments.adapter.as_ref().map(Adapter::load).transpose()?.as_ref(),
-            split,
-            terminal,
-        )?,
-    };
-    if let Some(path) = &arguments.outputs {
-        save_outputs(path, &graded)?;
-    }
-    let evaluation @ Evaluation { metric, score, n } = &Evaluation::of(&graded);
-    Ok(if arguments.json {
-        format!("{}\n", serde_json::json!(evaluation))
-    } else {
-        format!("{metric} {score:.3} on {n} {split} rows\n")
-    })
 }

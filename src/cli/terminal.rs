@@ -75,6 +75,7 @@ impl Monitor for Terminal {
             Stage::Train(status) => ("Training", COUNT, status),
             Stage::Generate => ("Answering", COUNT, "prompts"),
             Stage::Score => ("Scoring", COUNT, "texts"),
+            Stage::Grade => ("Grading", COUNT, "replies"),
         };
         let mut bars = self.bars();
         if done >= total {

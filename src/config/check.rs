@@ -2,8 +2,8 @@
 
 use jiff::civil::Date;
 
-use super::{Baseline, Config, Settings, TaskKind, VERSION};
-use crate::adapter::Usage;
+use super::{Baseline, Config, Fitness, MethodKind, Settings, TaskKind, VERSION};
+use crate::adapter::{AdapterKind, Usage};
 use crate::error::Result;
 
 impl Config {
@@ -12,6 +12,8 @@ impl Config {
         let positive = |value: f64| value.is_finite() && value as f32 > 0.0;
         let at_least_zero = |value: f64| value == 0.0 || positive(value);
         let temperature = method.temperature();
+        let (moderate, [low, high]) = (|value: f64| value.abs() <= 1e6, method.bounds);
+        let ids = task.ids.iter().flat_map(|ids| [ids.train, ids.validation, ids.test]);
         let ranges = [
             ("format_version", format_version.is_none_or(|version| version == VERSION), "1"),
             ("model.source", !model.source.is_empty(), "a folder or a Hugging Face name"),
@@ -34,6 +36,36 @@ impl Config {
             ),
             ("adapter.init_mean", adapter.init_mean.abs() <= 20.0, "between -20 and 20"),
             ("adapter.init_std", (0.0..=20.0).contains(&adapter.init_std), "between 0 and 20"),
+            ("task.shots", task.shots != Some(0), "at least 1"),
+            ("task.ids", ids.flatten().all(|[first, last]| first <= last), "[first, last] for each split"),
+            (
+                "task.timeout",
+                task.timeout.is_none_or(|seconds| seconds > 0.0 && moderate(seconds)),
+                "seconds, above 0 and at most a million",
+            ),
+            ("task.memory_mb", task.memory_mb != Some(0), "at least 1"),
+            ("adapter.rank", (1..=4096).contains(&adapter.rank), "between 1 and 4096"),
+            ("adapter.alpha", positive(adapter.alpha) && moderate(adapter.alpha), "above 0 and at most a million"),
+            (
+                "adapter.weights",
+                adapter.weights.iter().flatten().all(|&weight| moderate(weight)),
+                "numbers within a million of 0",
+            ),
+            ("method.population", (2..=1 << 16).contains(&method.population), "between 2 and 65536"),
+            (
+                "method.population",
+                method.kind != MethodKind::Es || method.population.is_multiple_of(2),
+                "even, since ES draws pairs",
+            ),
+            (
+                "method.bounds",
+                (low as f32) < high as f32 && moderate(low) && moderate(high),
+                "[low, high], within a million of 0",
+            ),
+            ("method.moving_average", (0.0..1.0).contains(&method.moving_average), "at least 0 and below 1"),
+            ("method.elite_ratio", method.elite_ratio > 0.0 && method.elite_ratio <= 1.0, "above 0 and at most 1"),
+            ("method.min_deviation", (0.0..=1e6).contains(&method.min_deviation), "between 0 and a million"),
+            ("method.sigma", (1e-9..=1e6).contains(&method.sigma), "between 1e-9 and a million"),
             ("method.samples", method.samples > 0, "at least 1"),
             (
                 "method.temperature",
@@ -53,13 +85,24 @@ impl Config {
             return Err(self.fault(key, "the value is out of range", format!("make it {range}")));
         }
 
-        let is_choice = task.kind == TaskKind::Choice;
+        let (is_choice, is_code, is_command) =
+            (task.kind == TaskKind::Choice, task.kind == TaskKind::Code, task.kind == TaskKind::Command);
         let misplaced = [
             ("task.labels", task.labels.is_some() && !is_choice, "choice"),
-            ("task.pattern", task.pattern.is_some() && is_choice, "exact and number"),
+            (
+                "task.pattern",
+                task.pattern.is_some() && (is_choice || is_code || is_command),
+                "exact, number, math and multiple_choice",
+            ),
             ("task.ignore_case", task.ignore_case.is_some() && task.kind != TaskKind::Exact, "exact"),
-            ("task.stop", task.stop.is_some() && is_choice, "exact and number"),
-            ("task.max_new_tokens", task.max_new_tokens.is_some() && is_choice, "exact and number"),
+            ("task.stop", task.stop.is_some() && is_choice, "free-text"),
+            ("task.max_new_tokens", task.max_new_tokens.is_some() && is_choice, "free-text"),
+            ("task.command", task.command.is_some() && !is_command, "command"),
+            ("task.directory", task.directory.is_some() && !is_command, "command"),
+            ("task.timeout", task.timeout.is_some() && !is_code && !is_command, "code and command"),
+            ("task.python", task.python.is_some() && !is_code, "code"),
+            ("task.memory_mb", task.memory_mb.is_some() && !is_code, "code"),
+            ("task.sandbox", task.sandbox.is_some() && !is_code, "code"),
         ];
         if let Some((key, _, kinds)) = misplaced.into_iter().find(|(_, is_misplaced, _)| *is_misplaced) {
             return Err(self.fault(
@@ -69,6 +112,25 @@ impl Config {
             ));
         }
 
+        if adapter.kind == AdapterKind::Mix && adapter.experts.is_empty() {
+            return Err(self.fault(
+                "adapter.experts",
+                "a mix needs experts",
+                "list their folders, or a folder that holds them",
+            ));
+        }
+        if method.kind == MethodKind::Cem && method.elites() < 2 {
+            let problem =
+                format!("it leaves {} of {} candidates, and a deviation needs two", method.elites(), method.population);
+            return Err(self.fault("method.elite_ratio", problem, "raise it or `method.population`"));
+        }
+        if method.tie_break && method.fitness == Fitness::Likelihood {
+            return Err(self.fault(
+                "method.tie_break",
+                "a likelihood has no ties to break",
+                "remove it, or change `method.fitness`",
+            ));
+        }
         if method.samples > 1 && temperature == 0.0 {
             let remedy = "raise the temperature, or set `method.samples = 1` for the paper's greedy recipe";
             return Err(self.fault("method.temperature", "greedy samples of one prompt would all be the same", remedy));

@@ -1,11 +1,13 @@
 //! A config file and its overrides, read into settings that have been checked.
 
 mod check;
+mod scope;
 mod settings;
 
 use std::collections::BTreeMap;
 use std::fmt::Display;
 use std::path::{Path, PathBuf};
+use std::sync::Arc;
 
 pub use settings::*;
 use toml::de::{DeTable, DeValue};
@@ -13,6 +15,8 @@ use toml::{Table, Value};
 
 use crate::error::{Error, Result, suggest};
 use crate::files::{check_version, read_text};
+use crate::monitor::Monitor;
+use crate::reward::Reward;
 
 /// What to train or evaluate: a TOML file, as described in `docs/configuration.md`.
 #[derive(Debug, Clone)]
@@ -21,6 +25,9 @@ pub struct Config {
     path: PathBuf,
     /// By dotted key.
     origins: BTreeMap<String, Origin>,
+    /// Keys that were set but are of no use, each with the key that makes it so.
+    unused: Vec<(&'static str, &'static str)>,
+    pub(crate) reward: Option<Arc<dyn Reward>>,
 }
 
 #[derive(Debug, Clone, Copy, PartialEq)]
@@ -45,7 +52,13 @@ impl Config {
                 "write TOML: `key = value`, with text in quotes ('...' if it has backslashes)",
             )
         };
-        let mut config = Self { settings: Settings::default(), path: path.to_owned(), origins: BTreeMap::new() };
+        let mut config = Self {
+            settings: Settings::default(),
+            path: path.to_owned(),
+            origins: BTreeMap::new(),
+            unused: Vec::new(),
+            reward: None,
+        };
         config.note_lines("", DeTable::parse(&text).map_err(syntax)?.get_ref(), &line_of);
         let mut table: Table = text.parse().map_err(syntax)?;
         if let Some(version) = table.get("format_version").and_then(Value::as_integer) {
@@ -66,8 +79,14 @@ impl Config {
             written.insert(key.to_owned(), value);
         }
         config.settings = loop {
-            let cause = match serde_path_to_error::deserialize(table.clone()) {
-                Ok(settings) => break settings,
+            let cause = match serde_path_to_error::deserialize::<_, Settings>(table.clone()) {
+                Ok(settings) => match settings.prune(&mut table) {
+                    unused if unused.is_empty() => break settings,
+                    unused => {
+                        config.unused = unused;
+                        continue;
+                    }
+                },
                 Err(cause) => cause,
             };
             // A shell eats quotes, so an override such as `task.target=1` may mean text.
@@ -77,9 +96,23 @@ impl Config {
                 None => return Err(config.mistyped(&key, problem)),
             }
         };
+        config.settings.fit_defaults(&table);
         config.resolve_paths();
         config.check()?;
         Ok(config)
+    }
+
+    /// Has `reward` grade the replies, in place of the task's own grader. The task's kind still decides how rows are
+    /// read and replies are made; `command` asks for nothing but an input.
+    pub fn with_reward(self, reward: impl Reward + 'static) -> Self {
+        Self { reward: Some(Arc::new(reward)), ..self }
+    }
+
+    /// These are no error, so that `--set method.kind=cem` works on a config that was written for another method.
+    pub(crate) fn warn_of_unused_keys(&self, monitor: &dyn Monitor) {
+        for (key, chooser) in &self.unused {
+            monitor.warning(&format!("{}: the key has no effect with this `{chooser}`", self.place(key)));
+        }
     }
 
     /// Where a key was set, or would be.
@@ -166,7 +199,20 @@ impl Config {
             };
             path.canonicalize().or_else(|_| std::path::absolute(&path)).unwrap_or(path)
         };
-        let Settings { model, task, .. } = &mut self.settings;
+        let Settings { model, task, adapter, .. } = &mut self.settings;
+        adapter.experts.iter_mut().for_each(|path| *path = resolve("adapter.experts", path));
+        if task.command.is_some() || task.directory.is_some() {
+            let (key, path) =
+                task.directory.as_deref().map_or(("task.command", Path::new(".")), |path| ("task.directory", path));
+            task.directory = Some(resolve(key, path));
+        }
+        // A link is not followed, or a virtual environment's Python would become the system's.
+        if let Some(python) = &mut task.python
+            && let (Some(folder), Some(name)) =
+                (python.parent().filter(|folder| *folder != Path::new("")), python.file_name())
+        {
+            *python = resolve("task.python", folder).join(name);
+        }
         for (key, path) in
             [("task.train", &mut task.train), ("task.validation", &mut task.validation), ("task.test", &mut task.test)]
         {

@@ -1,4 +1,4 @@
-//! The keys of a config and their defaults. `docs/configuration.md` explains each.
+//! The keys of a config and their defaults. `docs/configuration.md` explains each, and `scope.rs` fits some to others.
 
 use std::path::PathBuf;
 
@@ -67,6 +67,23 @@ pub struct TaskSettings {
     pub ignore_case: Option<bool>,
     pub stop: Option<Vec<String>>,
     pub max_new_tokens: Option<usize>,
+    pub shots: Option<usize>,
+    pub command: Option<Vec<String>>,
+    pub directory: Option<PathBuf>,
+    pub timeout: Option<f64>,
+    pub python: Option<PathBuf>,
+    pub memory_mb: Option<u64>,
+    pub sandbox: Option<bool>,
+    pub ids: Option<Ids>,
+}
+
+/// For each split, the first and last `task_id` that it takes from its file.
+#[derive(Debug, Clone, Copy, Default, Serialize, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct Ids {
+    pub train: Option<[u64; 2]>,
+    pub validation: Option<[u64; 2]>,
+    pub test: Option<[u64; 2]>,
 }
 
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize)]
@@ -76,6 +93,10 @@ pub enum TaskKind {
     Choice,
     Exact,
     Number,
+    Math,
+    MultipleChoice,
+    Code,
+    Command,
 }
 
 /// Labels may be written as numbers or booleans, as they may be in the rows.
@@ -93,15 +114,35 @@ fn labels<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Option<Vec<Strin
 #[serde(default, deny_unknown_fields)]
 pub struct AdapterSettings {
     pub kind: AdapterKind,
+    pub description: Option<String>,
     pub targets: Targets,
     pub layers: Option<Vec<usize>>,
     pub init_mean: f64,
     pub init_std: f64,
+    pub rank: usize,
+    pub alpha: f64,
+    pub experts: Vec<PathBuf>,
+    pub weights: Option<Vec<f64>>,
+    pub per_matrix: bool,
+    pub normalize: bool,
 }
 
 impl Default for AdapterSettings {
     fn default() -> Self {
-        Self { kind: AdapterKind::Svf, targets: Targets::Mlp, layers: None, init_mean: 0.1, init_std: 0.01 }
+        Self {
+            kind: AdapterKind::Svf,
+            description: None,
+            targets: Targets::Mlp,
+            layers: None,
+            init_mean: 0.1,
+            init_std: 0.01,
+            rank: 8,
+            alpha: 16.0,
+            experts: Vec::new(),
+            weights: None,
+            per_matrix: false,
+            normalize: true,
+        }
     }
 }
 
@@ -117,6 +158,15 @@ pub struct MethodSettings {
     pub kl: f64,
     pub kl_direction: KlDirection,
     pub entropy: Option<f64>,
+    pub population: usize,
+    pub fitness: Fitness,
+    pub tie_break: bool,
+    pub bounds: [f64; 2],
+    pub moving_average: f64,
+    pub reevaluate_best: bool,
+    pub elite_ratio: f64,
+    pub min_deviation: f64,
+    pub sigma: f64,
 }
 
 impl Default for MethodSettings {
@@ -131,6 +181,15 @@ impl Default for MethodSettings {
             kl: 0.0,
             kl_direction: KlDirection::PolicyBase,
             entropy: None,
+            population: 32,
+            fitness: Fitness::Score,
+            tie_break: false,
+            bounds: [0.0, 1.0],
+            moving_average: 0.0,
+            reevaluate_best: true,
+            elite_ratio: 0.2,
+            min_deviation: 0.01,
+            sigma: 0.1,
         }
     }
 }
@@ -145,6 +204,11 @@ impl MethodSettings {
         self.baseline.unwrap_or(if self.samples == 1 { Baseline::None } else { Baseline::LeaveOneOut })
     }
 
+    /// The small sum keeps 0.29 of 100 from being rounded down to 28.
+    pub fn elites(&self) -> usize {
+        (self.elite_ratio * self.population as f64 + 1e-9) as usize
+    }
+
     /// Without a bonus, sampled choices soon settle on a few labels and stop trying the others. Free replies get
     /// none, since it would pay them for rambling.
     pub fn entropy(&self, task: TaskKind) -> f64 {
@@ -156,6 +220,16 @@ impl MethodSettings {
 #[serde(rename_all = "snake_case")]
 pub enum MethodKind {
     Reinforce,
+    RandomShooting,
+    Cem,
+    Es,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Fitness {
+    Score,
+    Likelihood,
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]

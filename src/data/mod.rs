@@ -5,5 +5,5 @@ mod table;
 mod tokenizer;
 
 pub use chat::{ChatTemplate, Message};
-pub use table::{Place, Row, Table};
+pub use table::{Row, Table};
 pub use tokenizer::Tokenizer;

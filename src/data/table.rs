@@ -1,4 +1,4 @@
-//! Rows from JSONL, JSON, CSV and TSV files. Each row remembers its place, for messages.
+//! Rows from JSONL, JSON, CSV and TSV files, gzipped or not. Each row remembers its place, for messages.
 
 use std::fmt;
 use std::path::Path;
@@ -8,13 +8,14 @@ use serde_json::value::RawValue;
 use serde_json::{Map, Value};
 
 use crate::error::{Error, Result, suggest};
-use crate::files::read_text;
+use crate::files::{is_gzip, read_text};
 
 /// A file's rows: at least one.
 pub struct Table {
     pub rows: Vec<Row>,
 }
 
+#[derive(Debug, Clone)]
 pub struct Row {
     pub place: Place,
     fields: Map<String, Value>,
@@ -38,10 +39,11 @@ impl fmt::Display for Place {
 impl Table {
     pub fn read(path: &Path) -> Result<Self> {
         let (text, file) = (read_text(path)?, Arc::<Path>::from(path));
-        let extension = path.extension().unwrap_or_default().to_string_lossy().to_lowercase();
+        let unpacked = if is_gzip(path) { path.with_extension("") } else { path.to_owned() };
+        let extension = unpacked.extension().unwrap_or_default().to_string_lossy().to_lowercase();
         let rows = match (&extension[..], text.trim_start().chars().next()) {
             (_, None) => Vec::new(),
-            ("csv" | "tsv", _) => delimited(&text, &file)?,
+            ("csv" | "tsv", _) => delimited(&text, &file, if extension == "tsv" { b'\t' } else { b',' })?,
             (_, Some('[')) if extension != "jsonl" => json_array(&text, &file)?,
             ("jsonl" | "ndjson" | "json", _) | (_, Some('{')) => json_lines(&text, &file)?,
             _ => {
@@ -72,6 +74,10 @@ impl Table {
 }
 
 impl Row {
+    pub fn fields(&self) -> &Map<String, Value> {
+        &self.fields
+    }
+
     /// A column by its name, or else by a name that differs only in letter case and surrounding spaces.
     pub fn get(&self, column: &str) -> Option<&Value> {
         let loosely =
@@ -137,15 +143,13 @@ fn json_array(text: &str, file: &Arc<Path>) -> Result<Vec<Row>> {
     rows.collect()
 }
 
-fn delimited(text: &str, file: &Arc<Path>) -> Result<Vec<Row>> {
+fn delimited(text: &str, file: &Arc<Path>, by_name: u8) -> Result<Vec<Row>> {
     // The reader lets an unclosed quote swallow the rest of the file. It then swallows this last record too.
     const END: &str = "\u{1}end of file";
     let first_line = text.trim_start().lines().next().unwrap_or_default();
     let unquoted: String = first_line.split('"').step_by(2).collect();
     let delimiter = [b'\t', b';', b','].into_iter().max_by_key(|&mark| unquoted.matches(char::from(mark)).count());
     // A header of one column shows no delimiter, so the file's name decides.
-    let by_name =
-        if file.extension().is_some_and(|extension| extension.eq_ignore_ascii_case("tsv")) { b'\t' } else { b',' };
     let delimiter = delimiter.filter(|&mark| unquoted.contains(char::from(mark))).unwrap_or(by_name);
 
     let text = format!("{text}\n{END}");

@@ -29,8 +29,6 @@ struct Node {
 }
 
 impl Choices {
-    /// Tokenises the labels as they would follow `prefill` in a reply, or a raw prompt if that is `None`.
-    /// A space before a label belongs to its first token, so the prompt must leave out any that ends `prefill`.
     pub fn new(
         labels: &[String],
         prefill: Option<&str>,
@@ -38,6 +36,18 @@ impl Choices {
         end_tokens: &[u32],
         place: &str,
     ) -> Result<Self> {
+        Self::from_sequences(labels.to_vec(), Self::tokenise(labels, prefill, tokenizer, end_tokens, place)?, place)
+    }
+
+    /// Each label as a whole reply that follows `prefill`, or a raw prompt if that is `None`.
+    /// A space before a label belongs to its first token, so the prompt must leave out any that ends `prefill`.
+    pub fn tokenise(
+        labels: &[String],
+        prefill: Option<&str>,
+        tokenizer: &Tokenizer,
+        end_tokens: &[u32],
+        place: &str,
+    ) -> Result<Vec<Vec<u32>>> {
         let (before, spaced, ending) = match prefill {
             None => ("a".to_owned(), true, Vec::new()),
             Some(prefill) => {
@@ -76,7 +86,7 @@ impl Choices {
             tokens.push(end);
             sequences.push(tokens);
         }
-        Self::from_sequences(labels.to_vec(), sequences, place)
+        Ok(sequences)
     }
 
     pub(super) fn from_sequences(labels: Vec<String>, sequences: Vec<Vec<u32>>, place: &str) -> Result<Self> {

@@ -7,6 +7,8 @@ mod score;
 
 pub use choices::Choices;
 pub use sampling::Sampling;
+#[cfg(test)]
+pub use scheduler::Completion;
 pub use scheduler::{Limits, Request, complete};
 pub use score::{SCORED_TOGETHER, log_probs};
 use serde::Serialize;
@@ -19,7 +21,7 @@ use crate::model::Decoder;
 use crate::monitor::Monitor;
 
 /// What a model answered to one prompt.
-#[derive(Debug, Clone, PartialEq, Eq, Serialize)]
+#[derive(Debug, Clone, PartialEq, Serialize)]
 #[non_exhaustive]
 pub struct Reply {
     /// The new text, without a prefilled start, the end token or a stop string.
@@ -28,6 +30,9 @@ pub struct Reply {
     pub token_ids: Vec<u32>,
     /// Why there are no more.
     pub finish_reason: FinishReason,
+    /// Of all its tokens, or 0 unless the rules ask for it.
+    #[serde(skip)]
+    pub(crate) log_prob: f64,
 }
 
 /// Why a reply ended.
@@ -48,6 +53,8 @@ pub struct Rules {
     pub min_new_tokens: usize,
     pub stop: Vec<String>,
     pub choices: Option<Choices>,
+    /// Whether greedy replies should know their log-probability.
+    pub with_log_probs: bool,
 }
 
 impl Rules {
@@ -74,7 +81,7 @@ pub fn generate<B: Kernels>(
     };
     let limits = Limits::for_model(&decoder.architecture);
     let completions = complete(decoder, overlay, rules, &stops, limits, requests, monitor)?;
-    let replies = completions.into_iter().map(|(token_ids, finish_reason)| {
+    let replies = completions.into_iter().map(|(token_ids, finish_reason, log_prob)| {
         let text = match &rules.choices {
             Some(choices) => choices.label(&token_ids).to_owned(),
             None => {
@@ -84,7 +91,7 @@ pub fn generate<B: Kernels>(
                 text
             }
         };
-        Reply { text, token_ids, finish_reason }
+        Reply { text, token_ids, finish_reason, log_prob }
     });
     Ok(replies.collect())
 }

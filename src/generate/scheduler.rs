@@ -19,6 +19,8 @@ pub struct Request<'a> {
     /// At least 1. A choice is always completed.
     pub max_new_tokens: usize,
     pub stream: Stream,
+    /// The member of the overlay that answers. Requests of one member share the most when they follow each other.
+    pub member: u32,
 }
 
 /// How much is in flight at once. These change speed and memory, but never a result.
@@ -53,6 +55,8 @@ struct Sequence {
     context: Context,
     /// The row of the current batch whose logits give the next token.
     row: Option<u32>,
+    /// Of the reply so far, if the rules ask for it.
+    log_prob: f64,
 }
 
 /// The sequences in flight and their pages.
@@ -64,7 +68,8 @@ struct Flight {
     retired: Option<Sequence>,
 }
 
-pub type Completion = (Vec<u32>, FinishReason);
+/// A reply's tokens, why they end, and their log-probability if the rules ask for it.
+pub type Completion = (Vec<u32>, FinishReason, f64);
 
 /// `stops` says whether a reply has just reached a stop string.
 pub fn complete<B: Kernels>(
@@ -80,7 +85,7 @@ pub fn complete<B: Kernels>(
     let end_tokens = &decoder.architecture.end_tokens;
     let (mut flight, mut cache) = (Flight::default(), decoder.empty_cache());
     let (total, mut done) = (requests.len(), 0);
-    let mut completions = vec![(Vec::new(), FinishReason::Length); total];
+    let mut completions = vec![(Vec::new(), FinishReason::Length, 0.0); total];
     let mut waiting =
         requests.into_iter().enumerate().map(|(index, request)| Sequence::new(index, request, rules)).peekable();
 
@@ -119,7 +124,7 @@ pub fn complete<B: Kernels>(
                 flight.sequences.push(sequence);
                 continue;
             };
-            completions[sequence.request] = (sequence.reply().to_vec(), reason);
+            completions[sequence.request] = (sequence.reply().to_vec(), reason, sequence.log_prob);
             done += 1;
             if let Some(previous) = flight.retired.replace(sequence) {
                 flight.pages.release(previous.context);
@@ -137,7 +142,8 @@ impl Flight {
     }
 
     fn admit(&mut self, mut new: Sequence, batch: &mut Batch, limits: Limits) {
-        let donors = self.retired.iter().chain(&self.sequences);
+        let donors =
+            self.retired.iter().chain(&self.sequences).filter(|donor| donor.context.member() == new.context.member());
         let donors =
             donors.map(|donor| (common_prefix(&new.tokens, &donor.tokens[..donor.context.len()]), &donor.context));
         if let Some((mut shared, donor)) = donors.max_by_key(|(shared, _)| *shared) {
@@ -154,11 +160,20 @@ impl Flight {
 
 impl Sequence {
     fn new(index: usize, request: Request, rules: &Rules) -> Self {
-        let Request { prompt, max_new_tokens, stream } = request;
+        let Request { prompt, max_new_tokens, stream, member } = request;
         let mut tokens = prompt.to_vec();
         tokens.extend(rules.choices.iter().flat_map(|choices| choices.certain(&[])));
         let (prompt_len, longest) = (prompt.len(), prompt.len() + max_new_tokens);
-        Self { request: index, tokens, prompt_len, longest, stream, context: Context::default(), row: None }
+        Self {
+            request: index,
+            tokens,
+            prompt_len,
+            longest,
+            stream,
+            context: Context::of(member),
+            row: None,
+            log_prob: 0.0,
+        }
     }
 
     fn reply(&self) -> &[u32] {
@@ -187,6 +202,10 @@ impl Sequence {
         let reply = &self.tokens[self.prompt_len..];
         if let Some(choices) = &rules.choices {
             let drawn = choices.draw(reply, logits, rules.sampling, &mut self.stream).ok_or_else(not_finite)?;
+            if rules.with_log_probs {
+                let branches = choices.branches(reply).into_iter().map(|column| logits[column as usize]);
+                self.log_prob += log_prob(logits[choices.column(drawn[0]) as usize], branches);
+            }
             self.tokens.extend(drawn);
             return Ok(choices.branches(self.reply()).is_empty().then_some(FinishReason::Stop));
         }
@@ -196,6 +215,9 @@ impl Sequence {
             end_tokens.iter().for_each(|&token| logits.to_mut()[token as usize] = f32::NEG_INFINITY);
         }
         let token = rules.sampling.pick(&logits, &mut self.stream).ok_or_else(not_finite)? as u32;
+        if rules.with_log_probs {
+            self.log_prob += log_prob(logits[token as usize], logits.iter().copied());
+        }
         self.tokens.push(token);
         Ok(if end_tokens.contains(&token) || stops(self.reply()) {
             Some(FinishReason::Stop)
@@ -203,4 +225,9 @@ impl Sequence {
             (self.tokens.len() >= self.longest).then_some(FinishReason::Length)
         })
     }
+}
+
+/// Of the outcome with logit `taken`, at temperature 1.
+fn log_prob(taken: f32, logits: impl Iterator<Item = f32>) -> f64 {
+    -logits.map(|logit| f64::from((logit - taken).exp())).sum::<f64>().ln()
 }

@@ -17,9 +17,19 @@ pub struct Context {
     spans: Vec<Span>,
     /// Only a page's first holder may add to it; the others go on in a page of their own.
     owns_last_page: bool,
+    /// The member of the overlay that computes it. Keys are of no use to any other.
+    member: u32,
 }
 
 impl Context {
+    pub fn of(member: u32) -> Self {
+        Self { member, ..Self::default() }
+    }
+
+    pub fn member(&self) -> u32 {
+        self.member
+    }
+
     pub fn len(&self) -> usize {
         self.spans.last().map_or(0, Span::end)
     }
@@ -36,7 +46,7 @@ impl Pages {
         let spans = donor.spans.iter().take_while(|span| span.start < len);
         let spans: Vec<Span> = spans.map(|&span| Span { len: span.len.min(len - span.start), ..span }).collect();
         spans.iter().for_each(|span| self.holders[span.page] += 1);
-        Context { spans, owns_last_page: false }
+        Context { spans, owns_last_page: false, member: donor.member }
     }
 
     pub fn release(&mut self, context: Context) {
@@ -69,6 +79,8 @@ impl Pages {
 #[derive(Default)]
 pub struct Batch {
     pub(super) tokens: Vec<u32>,
+    /// For each row, its member of the overlay.
+    pub(super) members: Vec<u32>,
     pub(super) layout: Layout,
     row_of_slot: HashMap<usize, u32>,
 }
@@ -87,6 +99,7 @@ impl Batch {
             self.layout.slots.push(slot);
             self.row_of_slot.insert(slot, self.len() as u32);
             self.tokens.push(token);
+            self.members.push(context.member);
         }
         if !tokens.is_empty() {
             self.layout.runs.push(Run { rows: first_row..self.len(), context: context.spans.clone() });
@@ -101,15 +114,23 @@ impl Batch {
     /// A batch that needs no cache, of as many of the sequences as fit in `budget` rows but at least one, with every
     /// common prefix computed once. Also returns the row of each token of each sequence that was taken.
     pub fn forest<'a>(sequences: impl IntoIterator<Item = &'a [u32]>, budget: usize) -> (Self, Vec<Vec<u32>>) {
+        Self::forests(sequences.into_iter().map(|tokens| (0, tokens)), budget)
+    }
+
+    /// The same for sequences that each name their member of the overlay.
+    pub fn forests<'a>(sequences: impl IntoIterator<Item = (u32, &'a [u32])>, budget: usize) -> (Self, Vec<Vec<u32>>) {
         let (mut batch, mut pages, mut rows) = (Self::default(), Pages::default(), Vec::new());
         let mut taken: Vec<(&[u32], Context)> = Vec::new();
-        for tokens in sequences {
-            let donors = taken.iter().map(|(other, context)| (common_prefix(tokens, other), context));
-            let donor = donors.max_by_key(|(shared, _)| *shared);
-            if donor.is_some_and(|(shared, _)| shared < tokens.len() && batch.len() + tokens.len() - shared > budget) {
+        for (member, tokens) in sequences {
+            let donors = taken.iter().filter(|(_, context)| context.member == member);
+            let donor = donors
+                .map(|(other, context)| (common_prefix(tokens, other), context))
+                .max_by_key(|(shared, _)| *shared);
+            let unshared = tokens.len() - donor.map_or(0, |(shared, _)| shared);
+            if !taken.is_empty() && unshared > 0 && batch.len() + unshared > budget {
                 break;
             }
-            let mut context = donor.map(|(shared, donor)| pages.share(donor, shared)).unwrap_or_default();
+            let mut context = donor.map_or(Context::of(member), |(shared, donor)| pages.share(donor, shared));
             let new = &tokens[context.len()..];
             batch.push(&mut pages, &mut context, new);
             rows.push((0..tokens.len()).filter_map(|position| batch.row(&context, position)).collect());

@@ -73,9 +73,13 @@ impl<B: Kernels> Decoder<B> {
         let rotate = |x| ops::rotate::<B, T>(x, &angles);
 
         let mut x = T::constant(B::weight_rows(&self.embed_tokens, &batch.tokens));
+        let last_members: Vec<u32> = rows.iter().map(|&row| batch.members[row as usize]).collect();
         for (layer, block) in self.layers.iter().enumerate() {
-            let [q, k, v, o, gate, up, down] =
-                block.projections.each_ref().map(|projection| |x| projection.apply(x, overlay));
+            let is_last = layer + 1 == self.layers.len();
+            let projections =
+                |members| block.projections.each_ref().map(|projection| move |x| projection.apply(x, overlay, members));
+            let [q, k, v, ..] = projections(&batch.members[..]);
+            let [.., o, gate, up, down] = projections(if is_last { &last_members } else { &batch.members });
 
             let input = norm(x.clone(), &block.input_layernorm);
             let (mut queries, mut keys, values) = (q(input.clone()), k(input.clone()), v(input));
@@ -85,7 +89,7 @@ impl<B: Kernels> Decoder<B> {
             let mut attended = attend(layer, [rotate(queries), rotate(keys), values], &plan);
 
             // After the last attention no row needs another.
-            if layer + 1 == self.layers.len() {
+            if is_last {
                 let rows = indices(rows, &x.device());
                 (x, attended) = (x.select(0, rows.clone()), attended.select(0, rows));
             }
@@ -99,8 +103,8 @@ impl<B: Kernels> Decoder<B> {
 }
 
 impl<B: Kernels> Projection<B> {
-    fn apply<T: Tape<B>>(&self, x: Rows<T>, overlay: &Overlay<B, T>) -> Rows<T> {
-        let y = overlay.linear(&self.site, &self.weight, x);
+    fn apply<T: Tape<B>>(&self, x: Rows<T>, overlay: &Overlay<B, T>, members: &[u32]) -> Rows<T> {
+        let y = overlay.linear(&self.site, &self.weight, x, members);
         match &self.bias {
             Some(bias) => y + T::constant(bias.clone()),
             None => y,

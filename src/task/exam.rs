@@ -1,50 +1,44 @@
 //! One split as prompts that a model can be put to.
 
 use std::fmt::Display;
-use std::path::Path;
 
 use rayon::prelude::*;
-use serde::Serialize;
 
-use super::{Example, Split, Task};
+use super::{Example, Graded, Split, Task, outputs};
 use crate::adapter::{Overlay, Usage};
 use crate::backend::Kernels;
 use crate::data::{Message, Tokenizer};
 use crate::error::{Error, Result};
-use crate::files::write_atomically;
 use crate::generate::{Choices, Reply, Request, Rules, Sampling, generate};
 use crate::monitor::Monitor;
 use crate::pretrained::{ModelFiles, Pretrained};
 use crate::random::{Stream, stream};
 
 pub struct Exam<'a> {
-    task: &'a Task<'a>,
+    pub task: &'a Task<'a>,
     pub examples: &'a [Example],
     pub prompts: Vec<Vec<u32>>,
+    /// Each target as a reply, after [`Self::add_references`].
+    pub references: Vec<Vec<u32>>,
     pub rules: Rules,
     max_new_tokens: usize,
     /// Of a prompt and its reply together.
     max_length: usize,
 }
 
-/// A reply with its verdict, as saved in a run's outputs.
-#[derive(Debug, Clone, Serialize)]
-pub struct Graded<'a> {
-    pub input: &'a str,
-    pub target: &'a str,
-    pub text: String,
-    pub answer: Option<String>,
-    pub score: f64,
+/// One reply that is wanted.
+#[derive(Clone)]
+pub struct Draw {
+    pub row: usize,
+    /// Of the overlay.
+    pub member: u32,
+    pub stream: Stream,
 }
 
-pub fn mean_score(graded: &[Graded]) -> f64 {
-    graded.iter().map(|row| row.score).sum::<f64>() / graded.len() as f64
-}
-
-/// Writes JSON lines that `temper eval --predictions` reads.
-pub fn save_outputs(path: &Path, graded: &[Graded]) -> Result<()> {
-    let lines: String = graded.iter().map(|row| format!("{}\n", serde_json::json!(row))).collect();
-    write_atomically(path, lines.as_bytes())
+impl Draw {
+    pub fn greedy(row: usize) -> Self {
+        Self { row, member: 0, stream: stream(0, "greedy", &[]) }
+    }
 }
 
 impl Usage {
@@ -99,13 +93,22 @@ impl<'a> Exam<'a> {
             }
         };
         let prompts = examples.par_iter().map(|example| {
-            let prompt = tokenizer.encode_chat(&usage.messages(&example.input), usage.reply_start(), &example.place)?;
-            check_length(&prompt, room, max_length, &example.place, remedy).map(|()| prompt)
+            let prompt =
+                tokenizer.encode_chat(&usage.messages(&example.input), usage.reply_start(), &example.row.place)?;
+            check_length(&prompt, room, max_length, &example.row.place, remedy).map(|()| prompt)
         });
         // Collected twice so that the error is that of the first bad row, whichever thread met one first.
         let prompts = prompts.collect::<Vec<_>>().into_iter().collect::<Result<_>>()?;
-        let rules = Rules { sampling, min_new_tokens: 0, stop: usage.stop, choices };
-        Ok(Self { task, examples, prompts, rules, max_new_tokens: usage.max_new_tokens.unwrap_or(room), max_length })
+        let rules = Rules { sampling, min_new_tokens: 0, stop: usage.stop, choices, with_log_probs: false };
+        Ok(Self {
+            task,
+            examples,
+            prompts,
+            references: Vec::new(),
+            rules,
+            max_new_tokens: usage.max_new_tokens.unwrap_or(room),
+            max_length,
+        })
     }
 
     /// The most tokens that a prompt and its reply can come to.
@@ -113,27 +116,52 @@ impl<'a> Exam<'a> {
         self.prompts.iter().map(Vec::len).max().unwrap_or(0).saturating_add(self.max_new_tokens).min(self.max_length)
     }
 
-    /// A reply for each row named, drawn from the stream beside it.
+    /// Tokenises the targets as replies. Where more may follow an answer, they have no end token.
+    pub fn add_references(&mut self, files: &ModelFiles) -> Result<()> {
+        let (settings, end_tokens) = (&self.task.settings, &files.architecture.end_tokens);
+        let prefill = settings.prefill.as_deref().unwrap_or_default();
+        let is_whole = self.rules.choices.is_some() || (prefill.is_empty() && settings.pattern.is_none());
+        for (example, prompt) in self.examples.iter().zip(&self.prompts) {
+            let place = example.row.place.to_string();
+            if example.target.is_empty() {
+                return Err(Error::input(
+                    place,
+                    "the row has no reference answer",
+                    "give it a target, or set `method.fitness` to \"score\"",
+                ));
+            }
+            let target = std::slice::from_ref(&example.target);
+            let mut tokens = Choices::tokenise(target, Some(prefill), &files.tokenizer, end_tokens, &place)?.concat();
+            tokens.truncate(tokens.len() - usize::from(!is_whole));
+            check_length(
+                prompt,
+                tokens.len(),
+                self.max_length,
+                &place,
+                "shorten the row, or raise `train.max_length`",
+            )?;
+            self.references.push(tokens);
+        }
+        Ok(())
+    }
+
     pub fn reply<B: Kernels>(
         &self,
         model: &Pretrained<B>,
         overlay: &Overlay<B>,
-        draws: impl Iterator<Item = (usize, Stream)>,
+        draws: &[Draw],
         monitor: &dyn Monitor,
     ) -> Result<Vec<Reply>> {
-        let requests = draws.map(|(row, stream)| {
+        let requests = draws.iter().cloned().map(|Draw { row, member, stream }| {
             let prompt = &self.prompts[row];
-            Request { prompt, max_new_tokens: self.max_new_tokens.min(self.max_length - prompt.len()), stream }
+            Request { prompt, max_new_tokens: self.max_new_tokens.min(self.max_length - prompt.len()), stream, member }
         });
         generate(&model.decoder, &model.tokenizer, overlay, &self.rules, requests.collect(), monitor)
     }
 
-    pub fn grade(&self, rows: impl Iterator<Item = usize>, replies: Vec<Reply>) -> Vec<(Reply, Graded<'a>)> {
-        let graded = replies.into_iter().zip(rows).map(|(reply, row)| {
-            let graded = self.task.grade(&self.examples[row], reply.text.clone());
-            (reply, graded)
-        });
-        graded.collect()
+    pub fn grade(&self, draws: &[Draw], replies: &[Reply], monitor: &dyn Monitor) -> Result<Vec<Graded<'a>>> {
+        let pairs = draws.iter().zip(replies).map(|(draw, reply)| (&self.examples[draw.row], &reply.text[..]));
+        self.task.grade(&pairs.collect::<Vec<_>>(), monitor)
     }
 
     /// Every row, once.
@@ -143,9 +171,9 @@ impl<'a> Exam<'a> {
         overlay: &Overlay<B>,
         monitor: &dyn Monitor,
     ) -> Result<Vec<Graded<'a>>> {
-        let draws = (0..self.examples.len())
-            .map(|row| (row, stream(self.task.config.settings.seed, "evaluation", &[row as u64])));
-        let replies = self.reply(model, overlay, draws, monitor)?;
-        Ok(self.grade(0.., replies).into_iter().map(|(_, graded)| graded).collect())
+        let draws: Vec<Draw> = (0..self.examples.len()).map(Draw::greedy).collect();
+        let graded = self.grade(&draws, &self.reply(model, overlay, &draws, monitor)?, monitor)?;
+        outputs::warn_of_failures(&graded, monitor);
+        Ok(graded)
     }
 }

@@ -4,45 +4,25 @@ use std::collections::{HashMap, HashSet};
 
 use rand::RngExt;
 
-use crate::config::{Config, TaskKind, TaskSettings};
-use crate::data::{Place, Table};
+use super::layout::{self, Example};
+use crate::config::{Config, Ids, TaskKind, TaskSettings};
+use crate::data::{Row, Table};
 use crate::error::{Error, Result, excerpt, suggest};
 use crate::monitor::Monitor;
 use crate::random::stream;
 
-/// The columns that are tried, in order, when the config names none.
-const INPUTS: [&str; 5] = ["text", "input", "question", "prompt", "sentence"];
-const TARGETS: [&str; 5] = ["label", "target", "answer", "output", "completion"];
-
 /// One in ten training rows becomes validation data when there is none, up to this many.
 const MOST_HELD_OUT: usize = 500;
-
-#[derive(Debug, Clone)]
-pub struct Example {
-    pub input: String,
-    pub target: String,
-    pub place: Place,
-}
 
 /// Train, validation and test. The columns and labels that were found are written to `settings`.
 pub fn load(config: &Config, settings: &mut TaskSettings, monitor: &dyn Monitor) -> Result<[Vec<Example>; 3]> {
     let mut splits: [Vec<Example>; 3] = Default::default();
-    for (examples, path) in splits.iter_mut().zip([&settings.train, &settings.validation, &settings.test]) {
-        let Some(path) = path else { continue };
-        let table = Table::read(path)?;
-        let column = |name: &mut Option<String>, usual: &[&str], key| {
-            let found =
-                table.column(&name.as_deref().map_or_else(|| usual.to_vec(), |name| vec![name]), key)?.to_owned();
-            Ok(name.insert(found).clone())
-        };
-        let input = column(&mut settings.input, &INPUTS, "`task.input`")?;
-        let target = column(&mut settings.target, &TARGETS, "`task.target`")?;
-        for row in &table.rows {
-            examples.push(Example {
-                input: row.filled(&input)?,
-                target: row.filled(&target)?.trim().into(),
-                place: row.place.clone(),
-            });
+    let Ids { train, validation, test } = settings.ids.unwrap_or_default();
+    let sources = [(&settings.train, train), (&settings.validation, validation), (&settings.test, test)]
+        .map(|(path, ids)| (path.clone(), ids));
+    for (examples, (path, ids)) in splits.iter_mut().zip(sources) {
+        if let Some(path) = path {
+            *examples = layout::read(within(Table::read(&path)?, ids, config)?, settings)?;
         }
     }
     if splits.iter().all(Vec::is_empty) {
@@ -53,8 +33,26 @@ pub fn load(config: &Config, settings: &mut TaskSettings, monitor: &dyn Monitor)
     }
 
     let [train, validation, test] = &mut splits;
+    if let Some(shots) = settings.shots {
+        let from_test = train.is_empty();
+        let source = if from_test { &mut *test } else { &mut *train };
+        let available = source.len();
+        let (chosen, rest) = draw(std::mem::take(source), shots, config.settings.seed);
+        if shots > available || (from_test && rest.is_empty()) {
+            let remedy = "ask for fewer; shots come from the training rows, or else from the test rows, of which some must remain";
+            return Err(config.fault("task.shots", format!("there are only {available} rows to draw from"), remedy));
+        }
+        if from_test {
+            *test = rest;
+        }
+        *train = chosen.into_iter().take(shots).collect();
+        if validation.is_empty() {
+            validation.clone_from(train);
+        }
+    }
     if validation.is_empty() && !train.is_empty() {
-        (*validation, *train) = hold_out(std::mem::take(train), config.settings.seed);
+        let count = (train.len() / 10).clamp(1, MOST_HELD_OUT);
+        (*validation, *train) = draw(std::mem::take(train), count, config.settings.seed);
         if train.is_empty() {
             let remedy = "add rows with other inputs, or set `task.validation`";
             return Err(config.fault("task.train", "there are too few rows to split validation rows off", remedy));
@@ -67,7 +65,7 @@ pub fn load(config: &Config, settings: &mut TaskSettings, monitor: &dyn Monitor)
             "{} of the {} test rows also stand in the training rows; the first is {}",
             seen.len(),
             test.len(),
-            first.place
+            first.row.place
         ));
     }
     Ok(splits)
@@ -109,7 +107,7 @@ fn settle_labels(config: &Config, splits: &mut [Vec<Example>; 3], monitor: &dyn 
         let label = by_lowercase.get(&example.target.to_lowercase()).ok_or_else(|| {
             let remedy = format!("list it in `task.labels`, or correct the row: {}", suggest(&example.target, &labels));
             Error::input(
-                &example.place,
+                &example.row.place,
                 format!("{} is not one of the task's labels", excerpt(&example.target)),
                 remedy,
             )
@@ -128,10 +126,37 @@ fn commonest_spellings(examples: &[Example]) -> Vec<String> {
     spellings.into_iter().map(|(_, _, label)| label.to_owned()).collect()
 }
 
-/// Validation rows and the rest. Rows with the same input stay on the same side.
-fn hold_out(examples: Vec<Example>, seed: u64) -> (Vec<Example>, Vec<Example>) {
+/// At least `count` rows if there are so many, and the rest. Rows with the same input stay on the same side.
+fn draw(examples: Vec<Example>, count: usize, seed: u64) -> (Vec<Example>, Vec<Example>) {
     let rank = |example: &Example| stream(seed, example.input.trim(), &[]).random::<u64>();
     let mut ranks: Vec<u64> = examples.iter().map(rank).collect();
-    let (_, &mut last, _) = ranks.select_nth_unstable((examples.len() / 10).clamp(1, MOST_HELD_OUT) - 1);
+    ranks.sort_unstable();
+    let last = ranks.get(count - 1).copied().unwrap_or(u64::MAX);
     examples.into_iter().partition(|example| rank(example) <= last)
+}
+
+/// The rows whose `task_id` ends in a number within `ids`.
+fn within(table: Table, ids: Option<[u64; 2]>, config: &Config) -> Result<Table> {
+    let Some([first, last]) = ids else { return Ok(table) };
+    let id = |row: &Row| {
+        let id = row.text("task_id")?;
+        let number = id.rsplit(|c: char| !c.is_ascii_digit()).next().and_then(|digits| digits.parse::<u64>().ok());
+        number.ok_or_else(|| {
+            Error::input(&row.place, "`task_id` does not end in a number", "correct it, or remove `task.ids`")
+        })
+    };
+    let mut rows = Vec::new();
+    for row in table.rows {
+        if (first..=last).contains(&id(&row)?) {
+            rows.push(row);
+        }
+    }
+    if rows.is_empty() {
+        return Err(config.fault(
+            "task.ids",
+            format!("no row has a `task_id` from {first} to {last}"),
+            "correct the range",
+        ));
+    }
+    Ok(Table { rows })
 }

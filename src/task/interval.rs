@@ -18,15 +18,33 @@ pub struct Difference {
 }
 
 impl Difference {
-    /// Agresti and Min's interval for matched pairs: the normal one, after adding half a row to each of the four
-    /// cells. Unlike the plain one, it stays honest with few rows or few disagreements. Scores lie from 0 to 1.
+    /// For right and wrong, Agresti and Min's interval for matched pairs: the normal one, after adding half a row to
+    /// each of the four cells. Unlike the plain one, it stays honest with few rows or few disagreements.
+    /// For other rewards, Student's.
     pub(crate) fn paired(differences: impl IntoIterator<Item = f64>) -> Self {
-        let (rows, sum, squares) =
-            differences.into_iter().fold((0.0, 0.0, 0.0), |(n, sum, squares), d| (n + 1.0, sum + d, squares + d * d));
-        let (mean, centre) = (sum / rows, sum / (rows + 2.0));
-        let margin = Z * (((squares + 1.0) / (rows + 2.0) - centre * centre) / (rows + 2.0)).sqrt();
-        Self { mean, low: (centre - margin).max(-1.0), high: (centre + margin).min(1.0) }
+        let differences: Vec<f64> = differences.into_iter().collect();
+        let (rows, sum) = (differences.len() as f64, differences.iter().sum::<f64>());
+        let (mean, squares) =
+            (sum / rows.max(1.0), |centre: f64| differences.iter().map(|d| (d - centre).powi(2)).sum::<f64>());
+        if differences.iter().all(|d| [-1.0, 0.0, 1.0].contains(d)) {
+            let centre = sum / (rows + 2.0);
+            let margin = Z * (((squares(0.0) + 1.0) / (rows + 2.0) - centre * centre) / (rows + 2.0)).sqrt();
+            return Self { mean, low: (centre - margin).max(-1.0), high: (centre + margin).min(1.0) };
+        }
+        // One row has no spread to go by, and proves nothing.
+        let margin = if rows > 1.0 {
+            student(rows - 1.0) * (squares(mean) / (rows - 1.0) / rows).sqrt()
+        } else {
+            2.0 * mean.abs()
+        };
+        Self { mean, low: mean - margin, high: mean + margin }
     }
+}
+
+/// The 97.5th percentile of Student's distribution: from a table at first, and then from its series around `Z`.
+fn student(freedom: f64) -> f64 {
+    let series = Z + 2.372_27 / freedom + 2.822_50 / freedom.powi(2) + 2.555_85 / freedom.powi(3);
+    [12.706, 4.303, 3.182, 2.776].get(freedom as usize - 1).copied().unwrap_or(series)
 }
 
 #[cfg(test)]
@@ -42,6 +60,13 @@ mod tests {
             Difference::paired(repeat_n(1.0, 30).chain(repeat_n(-1.0, 10)).chain(repeat_n(0.0, 60)));
         assert_eq!(mean, 0.2);
         assert!((low - 0.079_072).abs() < 1e-5 && (high - 0.313_085).abs() < 1e-5, "{low} {high}");
+    }
+
+    #[test]
+    fn rewards_get_students_interval() {
+        // The mean is 3.5, its standard error √(3.5 / 6), and t at 5 degrees of freedom is 2.571.
+        let Difference { mean, low, high } = Difference::paired([1.0, 2.0, 3.0, 4.0, 5.0, 6.0]);
+        assert!(mean == 3.5 && (low - 1.537).abs() < 3e-3 && (high - 5.463).abs() < 3e-3, "{low} {high}");
     }
 
     #[test]

@@ -1,23 +1,28 @@
 //! A task: its examples, how they become prompts, and how replies are graded.
 
+pub mod dispatch;
 mod exam;
 mod examples;
-mod grader;
+mod graders;
 mod interval;
-mod number;
+mod layout;
+pub mod outputs;
+mod sandbox;
 
 use std::fmt;
 
-pub use exam::{Exam, Graded, check_length, mean_score, save_outputs};
-pub use examples::Example;
-use grader::Grader;
+pub use exam::{Draw, Exam, check_length};
+use graders::Grader;
 pub use interval::Difference;
+pub use layout::{Example, INPUTS};
+pub use outputs::{Graded, Score};
+use rayon::prelude::*;
 use serde::{Deserialize, Serialize};
 
 use crate::adapter::Usage;
 use crate::config::{Config, TaskKind, TaskSettings};
-use crate::error::Result;
-use crate::monitor::Monitor;
+use crate::error::{Error, Result};
+use crate::monitor::{Monitor, Stage, check_stop};
 
 /// A part of a task's data.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
@@ -51,20 +56,41 @@ pub struct Task<'a> {
 }
 
 impl<'a> Task<'a> {
-    pub const METRIC: &'static str = "accuracy";
-
     pub fn load(config: &'a Config, monitor: &dyn Monitor) -> Result<Self> {
         let mut settings = config.settings.task.clone();
         settings.prompt.get_or_insert_with(|| Usage::INPUT.to_owned());
         settings.prefill.get_or_insert_default();
         if settings.kind != TaskKind::Choice {
             settings.stop.get_or_insert_default();
-            settings.max_new_tokens.get_or_insert(if settings.kind == TaskKind::Number { 256 } else { 32 });
+            settings.max_new_tokens.get_or_insert(match settings.kind {
+                TaskKind::Exact | TaskKind::MultipleChoice => 32,
+                TaskKind::Math | TaskKind::Code => 512,
+                _ => 256,
+            });
         }
         let grader = Grader::new(config, &mut settings)?;
         let splits = examples::load(config, &mut settings, monitor)?;
         splits.iter().flatten().try_for_each(|example| grader.check_target(example))?;
         Ok(Self { config, settings, splits, grader })
+    }
+
+    /// The splits alone, with no grader.
+    pub fn rows(config: &Config) -> Result<[Vec<Example>; 3]> {
+        examples::load(config, &mut config.settings.task.clone(), &())
+    }
+
+    /// Starts any program that grading needs.
+    pub fn ready(&self) -> Result<()> {
+        self.grader.ready()
+    }
+
+    pub fn metric(&self) -> &'static str {
+        if self.gives_rewards() { "reward" } else { "accuracy" }
+    }
+
+    /// Whether scores are a user's rewards, and not 1 for right and 0 for wrong.
+    pub fn gives_rewards(&self) -> bool {
+        self.grader.gives_rewards()
     }
 
     /// Empty for a split that the task lacks.
@@ -95,9 +121,30 @@ impl<'a> Task<'a> {
         Usage { system, prompt, prefill, labels, stop, max_new_tokens }
     }
 
-    pub fn grade(&self, example: &'a Example, text: String) -> Graded<'a> {
-        let (answer, correct) = self.grader.grade(&text, &example.target);
-        Graded { input: &example.input, target: &example.target, text, answer, score: f64::from(correct) }
+    /// A verdict on each reply. It is an error if the grader fails on all of them.
+    pub fn grade(&self, replies: &[(&'a Example, &str)], monitor: &dyn Monitor) -> Result<Vec<Graded<'a>>> {
+        let grade = |&(example, text): &(&'a Example, &str)| {
+            check_stop(monitor)?;
+            let verdict = self.grader.grade(example, text, monitor)?;
+            Ok(Graded { input: &example.input, target: &example.target, expert: None, text: text.to_owned(), verdict })
+        };
+        let mut graded = Vec::new();
+        for chunk in replies.chunks(if self.grader.is_serial() { 1 } else { 32 * rayon::current_num_threads() }) {
+            monitor.progress(Stage::Grade, graded.len() as u64, replies.len() as u64);
+            graded.extend(chunk.par_iter().with_max_len(1).map(grade).collect::<Result<Vec<_>>>()?);
+        }
+        monitor.progress(Stage::Grade, graded.len() as u64, replies.len() as u64);
+        match graded.first().filter(|_| graded.iter().all(|row| row.verdict.score.is_none())) {
+            Some(first) => Err(Error::failure(
+                &replies[0].0.row.place,
+                format!(
+                    "the grader failed on this reply and on all the others: {:?}",
+                    first.verdict.remark.as_deref().unwrap_or_default()
+                ),
+                "mend the grader; a run then goes on with --resume",
+            )),
+            None => Ok(graded),
+        }
     }
 
     /// A hash of the examples, which tells whether a run's data has changed.
@@ -105,8 +152,8 @@ impl<'a> Task<'a> {
         let mut hasher = blake3::Hasher::new();
         for examples in &self.splits {
             hasher.update(&(examples.len() as u64).to_le_bytes());
-            for text in examples.iter().flat_map(|example| [&example.input, &example.target]) {
-                hasher.update(&(text.len() as u64).to_le_bytes()).update(text.as_bytes());
+            for example in examples {
+                hasher.update(serde_json::json!(example.row.fields()).to_string().as_bytes());
             }
         }
         hasher.finalize().to_hex()[..16].to_owned()

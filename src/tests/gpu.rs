@@ -20,3 +20,8 @@ fn cached_generation_and_an_svf_step_agree_with_ndarray() {
     assert!((found.loss - expected.loss).abs() < 1e-4, "{} against {}", found.loss, expected.loss);
     assert_close_in_scale(&found.gradient, &expected.gradient, 1e-4, "gradient");
 }
+
+#[test]
+fn a_population_agrees_with_its_members_alone() {
+    super::spaces::assert_populations_agree::<Selected>();
+}

@@ -2,6 +2,7 @@
 
 mod gpu;
 mod parity;
+mod spaces;
 mod twins;
 
 use std::collections::HashMap;
@@ -10,7 +11,7 @@ use std::path::{Path, PathBuf};
 use safetensors::{Dtype, SafeTensors};
 use tempfile::TempDir;
 
-use crate::adapter::{Site, Svf};
+use crate::adapter::{Form, Site, Space};
 use crate::backend::Kernels;
 use crate::config::{MethodSettings, Precision};
 use crate::generate::{Choices, Limits, Request, Rules, complete};
@@ -24,7 +25,7 @@ const MODELS: [&str; 5] = ["llama", "llama-bias", "mistral", "qwen2", "qwen3"];
 struct Fixture<B: Kernels> {
     model: Pretrained<B>,
     sites: Vec<Site>,
-    svf: Svf<B>,
+    svf: Space<B>,
     logits: Vec<f32>,
     expected: HashMap<String, Vec<f32>>,
     _cache: TempDir,
@@ -52,7 +53,7 @@ impl<B: Kernels> Fixture<B> {
                 _ => (name, bytemuck::pod_collect_to_vec(view.data())),
             });
         let sites: Vec<Site> = model.decoder.architecture.sites().collect();
-        let svf = model.factors.svf(&sites, &()).unwrap();
+        let svf = model.space(sites.clone(), Form::Svf(model.factors.svf(&sites, &()).unwrap()));
         let fixture = Self { model, sites, svf, logits: Vec::new(), expected: tensors.collect(), _cache: cache };
         Self { logits: fixture.by_site("z"), ..fixture }
     }
@@ -71,10 +72,11 @@ impl<B: Kernels> Fixture<B> {
             prompt,
             max_new_tokens: 3 + *key as usize % 17,
             stream: stream(0, "test", &[*key]),
+            member: 0,
         });
         let overlay = self.svf.overlay(&self.logits);
         let completions = complete(&self.model.decoder, &overlay, rules, &|_| false, limits, requests.collect(), &());
-        completions.unwrap().into_iter().map(|(tokens, _)| tokens).collect()
+        completions.unwrap().into_iter().map(|(tokens, ..)| tokens).collect()
     }
 
     /// Prompts that share a long prefix, repeat each other, and are prefixes of each other.
@@ -101,7 +103,7 @@ impl<B: Kernels> Fixture<B> {
         replies: usize,
         choices: Option<&'a Choices>,
     ) -> Objective<'a, B> {
-        Objective { decoder: &self.model.decoder, svf: &self.svf, parameters: &self.logits, method, replies, choices }
+        Objective { decoder: &self.model.decoder, space: &self.svf, parameters: &self.logits, method, replies, choices }
     }
 }
 

@@ -27,7 +27,7 @@ fn check_forward<B: Kernels>(name: &str) {
         log_probs(decoder, &fixture.svf.overlay(&fixture.logits), std::slice::from_ref(&tokens), &()).unwrap();
     assert_close(&adapted[0], &fixture.expected["adapted_logprobs"], 1e-5, name);
 
-    let request = Request { prompt: &tokens[..12], max_new_tokens: 24, stream: stream(0, "test", &[]) };
+    let request = Request { prompt: &tokens[..12], max_new_tokens: 24, stream: stream(0, "test", &[]), member: 0 };
     let limits = Limits::for_model(&decoder.architecture);
     let greedy =
         complete(decoder, &Overlay::default(), &Rules::default(), &|_| false, limits, vec![request], &()).unwrap();

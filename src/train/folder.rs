@@ -10,7 +10,7 @@ use serde_json::Value;
 use crate::config::Settings;
 use crate::error::{Error, Result};
 use crate::files::{check_version, read_json, write_atomically, write_json};
-use crate::task::{Difference, Split};
+use crate::task::{Difference, Score, Split};
 
 pub const CHECKPOINT: &str = "checkpoint.safetensors";
 pub const CONFIG: &str = "config.toml";
@@ -50,16 +50,6 @@ pub struct Summary {
     pub steps: usize,
     /// The time taken, added up over resumptions.
     pub seconds: f64,
-}
-
-/// A mean over rows.
-#[derive(Debug, Clone, Copy, PartialEq, Serialize, Deserialize)]
-#[non_exhaustive]
-pub struct Score {
-    /// From 0 to 1.
-    pub score: f64,
-    /// The number of rows.
-    pub n: usize,
 }
 
 impl Summary {
@@ -133,8 +123,8 @@ impl RunFolder {
         if self.file(SUMMARY).exists() {
             fs::remove_file(self.file(SUMMARY)).map_err(|cause| Error::writing(&self.file(SUMMARY), &cause))?;
         }
-        let config = toml::to_string(settings)
-            .map_err(|cause| Error::writing(&self.file(CONFIG), &std::io::Error::other(cause)))?;
+        let config =
+            settings.to_toml().map_err(|cause| Error::writing(&self.file(CONFIG), &std::io::Error::other(cause)))?;
         write_atomically(&self.file(CONFIG), config.as_bytes())
     }
 

@@ -1,6 +1,6 @@
-//! The policy-gradient loss of replies, and its gradient.
+//! Replies as decisions: their likelihood, and the policy-gradient loss with its gradient.
 
-use crate::adapter::{Overlay, Svf};
+use crate::adapter::{Overlay, Space};
 use crate::backend::head::{self, Outcomes};
 use crate::backend::{Kernels, Recorded, Rows, from_host, to_host};
 use crate::config::MethodSettings;
@@ -41,9 +41,51 @@ impl Episode {
     }
 }
 
+/// The rows at which `episodes` decide, given the row of each of their tokens.
+fn deciding_rows<'a>(episodes: impl Iterator<Item = &'a Episode>, rows: &[Vec<u32>]) -> Vec<u32> {
+    episodes
+        .zip(rows)
+        .flat_map(|(episode, rows)| episode.decisions.iter().map(|decision| rows[decision.position]))
+        .collect()
+}
+
+/// What was decided, to be scored at temperature 1 and with nothing else.
+fn outcomes<'a, B: Kernels>(
+    weight: B::Weight,
+    episodes: impl Iterator<Item = &'a Episode>,
+    is_choice: bool,
+) -> Outcomes<B> {
+    let decisions = episodes.flat_map(|episode| &episode.decisions);
+    let (taken, allowed) = decisions.map(|decision| (decision.taken, decision.allowed.clone())).unzip();
+    Outcomes { weight, taken, allowed: is_choice.then_some(allowed), temperature: 1.0, base: None, with_entropy: false }
+}
+
+/// The log-probability of each episode's reply under its member of the overlay, in passes of about `budget` tokens.
+pub fn likelihoods<B: Kernels>(
+    decoder: &Decoder<B>,
+    overlay: &Overlay<B>,
+    episodes: &[(u32, &Episode)],
+    choices: Option<&Choices>,
+    budget: usize,
+    monitor: &dyn Monitor,
+) -> Result<Vec<f64>> {
+    let (head, mut sums) = (decoder.head(choices.map(Choices::tokens)), Vec::new());
+    while sums.len() < episodes.len() {
+        check_stop(monitor)?;
+        let rest = &episodes[sums.len()..];
+        let (batch, rows) = Batch::forests(rest.iter().map(|(member, episode)| (*member, &episode.tokens[..])), budget);
+        let taken = rest[..rows.len()].iter().map(|(_, episode)| *episode);
+        let hidden = decoder.forward(&batch, &deciding_rows(taken.clone(), &rows), overlay);
+        let scores = to_host(head::score::<B, B>(hidden, outcomes(head.clone(), taken.clone(), choices.is_some())));
+        let mut log_probs = scores.into_iter().step_by(head::SCORES).map(f64::from);
+        sums.extend(taken.map(|episode| log_probs.by_ref().take(episode.decisions.len()).sum::<f64>()));
+    }
+    Ok(sums)
+}
+
 pub struct Objective<'a, B: Kernels> {
     pub decoder: &'a Decoder<B>,
-    pub svf: &'a Svf<B>,
+    pub space: &'a Space<B>,
     pub parameters: &'a [f32],
     pub method: &'a MethodSettings,
     /// The N of the loss: all replies of the step, however they are divided into passes.
@@ -84,11 +126,7 @@ impl<B: Kernels> Objective<'_, B> {
             let (batch, rows) = Batch::forest(episodes.iter().map(|episode| &episode.tokens[..]), budget);
             let taken;
             (taken, episodes) = episodes.split_at(rows.len());
-            let rows = taken
-                .iter()
-                .zip(&rows)
-                .flat_map(|(episode, rows)| episode.decisions.iter().map(|decision| rows[decision.position]));
-            let part = self.backward(self.forward(&batch, &rows.collect::<Vec<_>>()), taken);
+            let part = self.backward(self.forward(&batch, &deciding_rows(taken.iter(), &rows)), taken);
             totals.loss += part.loss;
             totals.divergence += part.divergence;
             totals.entropy += part.entropy;
@@ -99,7 +137,7 @@ impl<B: Kernels> Objective<'_, B> {
 
     pub fn forward(&self, batch: &Batch, rows: &[u32]) -> Pass<B> {
         let base = (self.method.kl > 0.0).then(|| self.decoder.forward::<B>(batch, rows, &Overlay::default()));
-        let overlay = self.svf.trainable(self.parameters);
+        let overlay = self.space.trainable(self.parameters);
         let hidden = self.decoder.forward(batch, rows, &overlay);
         Pass { overlay, hidden, base, head: self.decoder.head(self.choices.map(Choices::tokens)) }
     }
@@ -107,21 +145,19 @@ impl<B: Kernels> Objective<'_, B> {
     /// The share of `episodes`, whose decisions are the rows of `pass`.
     pub fn backward(&self, pass: Pass<B>, episodes: &[Episode]) -> Totals {
         let (method, entropy_weight) = (self.method, self.method.entropy.unwrap_or(0.0));
-        let decisions = || episodes.iter().flat_map(|episode| &episode.decisions);
         let outcomes = Outcomes {
-            weight: pass.head,
             with_entropy: entropy_weight > 0.0,
             temperature: if method.temperature() == 0.0 { 1.0 } else { method.temperature() as f32 },
-            taken: decisions().map(|decision| decision.taken).collect(),
-            allowed: self.choices.map(|_| decisions().map(|decision| decision.allowed.clone()).collect()),
             base: pass.base.map(|base| (base, method.kl_direction)),
+            ..outcomes(pass.head, episodes.iter(), self.choices.is_some())
         };
         let scores = head::score::<B, Recorded<B>>(pass.hidden, outcomes);
-        let factors = decisions().flat_map(|decision| [-decision.advantage, method.kl, -entropy_weight]);
+        let decisions = episodes.iter().flat_map(|episode| &episode.decisions);
+        let factors = decisions.flat_map(|decision| [-decision.advantage, method.kl, -entropy_weight]);
         let factors = factors.map(|factor| (factor / self.replies as f64) as f32).collect();
         let loss = (scores.clone() * from_host(factors, head::SCORES, &self.decoder.device)).sum();
 
-        let gradient = self.svf.gradient(self.parameters, &pass.overlay, &loss.backward());
+        let gradient = self.space.gradient(self.parameters, &pass.overlay, &loss.backward());
         let scores = to_host(scores.inner());
         let sum = |column| scores.iter().skip(column).step_by(head::SCORES).map(|&score| f64::from(score)).sum();
         Totals { loss: to_host(loss.inner().unsqueeze())[0].into(), divergence: sum(1), entropy: sum(2), gradient }

@@ -5,17 +5,18 @@ use std::time::Instant;
 use rand::seq::SliceRandom;
 use serde_json::json;
 
-use super::folder::{ADAPTER, CHECKPOINT, RunFolder, Score, Summary};
+use super::folder::{ADAPTER, CHECKPOINT, RunFolder, Summary};
 use super::state::State;
-use super::{adam, reinforce};
-use crate::adapter::{Adapter, Overlay, Site, Svf};
+use super::{Lesson, Step, population, reinforce};
+use crate::adapter::{Overlay, Space};
 use crate::backend::Kernels;
 use crate::config::Settings;
 use crate::error::{Error, ErrorKind, Result};
 use crate::monitor::{Monitor, Stage, check_stop};
 use crate::pretrained::Pretrained;
 use crate::random::stream;
-use crate::task::{Difference, Exam, Graded, Split, Task, mean_score, save_outputs};
+use crate::task::outputs::{compare, save_outputs};
+use crate::task::{Difference, Exam, Graded, Score, Split, Task};
 
 /// Steps in a row without any variation in the rewards after which the user is told. The first step alone is enough.
 const PATIENCE: usize = 5;
@@ -23,7 +24,7 @@ const PATIENCE: usize = 5;
 pub struct Run<'a, B: Kernels> {
     pub task: &'a Task<'a>,
     pub model: Pretrained<B>,
-    pub sites: Vec<Site>,
+    pub space: Space<B>,
     pub rollouts: Exam<'a>,
     pub validation: Exam<'a>,
     pub test: Exam<'a>,
@@ -36,27 +37,23 @@ pub struct Run<'a, B: Kernels> {
 }
 
 impl<B: Kernels> Run<'_, B> {
-    /// Takes the run from its state to its summary. If asked to stop, it saves itself first.
+    /// Takes the run from its state to its summary. If it must stop, it saves itself first.
     pub fn finish(mut self) -> Result<Summary> {
         self.state.save(&self.folder.file(CHECKPOINT))?;
         self.folder.rewind(self.state.header.metrics_bytes, self.settings())?;
         self.save_adapter()?;
-        let result = self.model.factors.svf(&self.sites, self.monitor).and_then(|svf| {
-            self.take_steps(&svf)?;
-            self.checkpoint()?;
-            self.conclude(&svf)
-        });
-        match result {
-            Err(error) if error.kind() == ErrorKind::Interrupted => {
-                self.checkpoint()?;
-                let (path, step) = (self.folder.file(CHECKPOINT), self.state.header.step);
-                Err(Error::interrupted(format!(
-                    "stopped after step {step} and saved in {}; go on with --resume",
-                    path.display()
-                )))
+        let result = self.take_steps().and_then(|()| self.checkpoint()).and_then(|()| self.conclude());
+        result.or_else(|error| {
+            let saved = self.checkpoint();
+            if error.kind() != ErrorKind::Interrupted {
+                return Err(error);
             }
-            result => result,
-        }
+            let (path, step) = (self.folder.file(CHECKPOINT), self.state.header.step);
+            saved.and(Err(Error::interrupted(format!(
+                "stopped after step {step} and saved in {}; go on with --resume",
+                path.display()
+            ))))
+        })
     }
 
     fn settings(&self) -> &Settings {
@@ -64,7 +61,7 @@ impl<B: Kernels> Run<'_, B> {
     }
 
     /// The state changes only when a step or a validation is complete, so it can be saved wherever work is stopped.
-    fn take_steps(&mut self, svf: &Svf<B>) -> Result<()> {
+    fn take_steps(&mut self) -> Result<()> {
         let train = self.settings().train.clone();
         let (mut flat_steps, mut warned, mut status) = (0, false, String::new());
         loop {
@@ -73,7 +70,7 @@ impl<B: Kernels> Run<'_, B> {
             let is_scored = self.state.header.scores.last().is_some_and(|&(scored, _)| scored == step);
             self.monitor.progress(Stage::Train(&status), step as u64, train.steps as u64);
             if (is_due(train.eval_every) || step == train.steps) && !is_scored {
-                self.validate(svf)?;
+                self.validate()?;
             }
             if step == train.steps {
                 return Ok(());
@@ -83,8 +80,8 @@ impl<B: Kernels> Run<'_, B> {
             }
             check_stop(self.monitor)?;
 
-            let outcome = self.step(svf, step + 1)?;
-            status = format!("reward {:+.2}", outcome.statistics.reward);
+            let outcome = self.step(step + 1)?;
+            status = outcome.status;
             flat_steps = if outcome.diagnosis.is_some() { flat_steps + 1 } else { 0 };
             if let Some(diagnosis) = outcome.diagnosis.filter(|_| !warned && (step == 0 || flat_steps == PATIENCE)) {
                 self.monitor.warning(&format!("the rewards do not vary at step {}: {diagnosis}", step + 1));
@@ -93,36 +90,34 @@ impl<B: Kernels> Run<'_, B> {
         }
     }
 
-    fn step(&mut self, svf: &Svf<B>, step: usize) -> Result<reinforce::Step> {
-        let State { header, parameters, adam, .. } = &mut self.state;
+    fn step(&mut self, step: usize) -> Result<Step> {
+        let State { header, position, .. } = &mut self.state;
         let settings = &header.identity.settings;
-        let rows = batch(self.rollouts.examples.len(), settings.train.batch_size, settings.seed, step);
-        let outcome =
-            reinforce::step(&self.model, (svf, parameters), (&self.rollouts, &rows), settings, step, self.monitor)?;
-        let norm = adam::norm(&outcome.gradient);
-        if !(norm as f32).powi(2).is_finite() {
-            let remedy = "start a new run with a lower `train.learning_rate`; the best adapter so far is kept";
-            return Err(Error::failure(format!("step {step}"), "the gradient is not finite", remedy));
-        }
-        adam.update(parameters, &outcome.gradient, step, settings.train.learning_rate, settings.train.max_grad_norm);
+        let rows = &batch(self.rollouts.examples.len(), settings.train.batch_size, settings.seed, step);
+        let lesson = Lesson { model: &self.model, space: &self.space, exam: &self.rollouts, rows, settings, step };
+        let outcome = match population::search(settings) {
+            Some(search) => population::step(&lesson, search, position, self.monitor)?,
+            None => reinforce::step(&lesson, position, self.monitor)?,
+        };
         header.step = step;
 
-        let mut line = json!({ "step": step });
-        if let (Some(line), serde_json::Value::Object(statistics)) = (line.as_object_mut(), json!(outcome.statistics)) {
-            line.extend(statistics);
-            line.insert("grad_norm".into(), norm.into());
-        }
-        self.folder.log(&line)?;
+        let statistics =
+            outcome.statistics.as_object().into_iter().flatten().map(|(key, value)| (&key[..], value.clone()));
+        let line = [("step", json!(step))]
+            .into_iter()
+            .chain(statistics)
+            .chain([("weights", json!(self.space.weights(&position.parameters)))]);
+        self.folder.log(&line.filter(|(_, value)| !value.is_null()).collect())?;
         Ok(outcome)
     }
 
-    fn validate(&mut self, svf: &Svf<B>) -> Result<()> {
+    fn validate(&mut self) -> Result<()> {
         let step = self.state.header.step;
-        let overlay = if step == 0 { Overlay::default() } else { svf.overlay(&self.state.parameters) };
+        let overlay = if step == 0 { Overlay::default() } else { self.space.overlay(&self.state.position.parameters) };
         let graded = self.validation.evaluate(&self.model, &overlay, self.monitor)?;
         let Score { score, n } = self.record(&graded, Split::Validation, &format!("step-{step}"))?;
         self.folder.log(
-            &json!({ "step": step, "split": Split::Validation, "metric": Task::METRIC, "score": score, "n": n }),
+            &json!({ "step": step, "split": Split::Validation, "metric": self.task.metric(), "score": score, "n": n }),
         )?;
         self.state.header.scores.push((step, score));
 
@@ -134,27 +129,27 @@ impl<B: Kernels> Run<'_, B> {
         } else {
             ""
         };
-        self.monitor.note(&format!("Step {step:<3} validation {} {score:.3}{remark}", Task::METRIC));
+        self.monitor.note(&format!("Step {step:<3} validation {} {score:.3}{remark}", self.task.metric()));
         if is_best {
-            self.state.best.clone_from(&self.state.parameters);
+            self.state.best.clone_from(&self.state.position.parameters);
             self.save_adapter()?;
         }
         Ok(())
     }
 
-    fn conclude(&self, svf: &Svf<B>) -> Result<Summary> {
+    fn conclude(&self) -> Result<Summary> {
         let (header, split) = (&self.state.header, self.task.final_split());
         let base = self.test.evaluate(&self.model, &Overlay::default(), self.monitor)?;
         let (tuned, difference) = if header.best_step() == 0 {
             self.warn_of_no_gain();
             (base.clone(), Difference::default())
         } else {
-            let tuned = self.test.evaluate(&self.model, &svf.overlay(&self.state.best), self.monitor)?;
-            let difference = Difference::paired(tuned.iter().zip(&base).map(|(tuned, base)| tuned.score - base.score));
+            let tuned = self.test.evaluate(&self.model, &self.space.overlay(&self.state.best), self.monitor)?;
+            let difference = compare(&tuned, base.iter().map(|row| row.verdict.score));
             (tuned, difference)
         };
         let summary = Summary {
-            metric: Task::METRIC.to_owned(),
+            metric: self.task.metric().to_owned(),
             split,
             base: self.record(&base, split, "base")?,
             tuned: self.record(&tuned, split, "tuned")?,
@@ -180,13 +175,19 @@ impl<B: Kernels> Run<'_, B> {
                 "more `train.steps` or a higher `train.learning_rate`",
             )
         };
+        let is_search = population::search(self.settings()).is_some();
+        let remedy = if is_search {
+            "more rows in a step, a larger `method.population` or another `method.fitness`"
+        } else {
+            remedy
+        };
         self.monitor
             .warning(&format!("{what}, so the base model is kept: the saved adapter changes nothing. Try {remedy}."));
     }
 
     fn record(&self, graded: &[Graded], split: Split, name: &str) -> Result<Score> {
         save_outputs(&self.folder.file("outputs").join(format!("{split}-{name}.jsonl")), graded)?;
-        Ok(Score { score: mean_score(graded), n: graded.len() })
+        Ok(Score::of(graded))
     }
 
     fn seconds(&self) -> f64 {
@@ -200,8 +201,10 @@ impl<B: Kernels> Run<'_, B> {
     }
 
     fn save_adapter(&self) -> Result<()> {
-        Adapter::new(self.model.identity.clone(), self.task.usage(), &self.sites, &self.state.best)
-            .save(&self.folder.file(ADAPTER))
+        let mut adapter = self.space.adapter(&self.model.identity, &self.state.best);
+        adapter.manifest.description.clone_from(&self.settings().adapter.description);
+        adapter.manifest.usage = self.task.usage();
+        adapter.save(&self.folder.file(ADAPTER))
     }
 }
 

@@ -2,29 +2,40 @@
 
 use std::path::Path;
 
-use rand_distr::{Distribution, StandardNormal};
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
-use super::adam::Adam;
 use crate::checkpoint::vectors;
 use crate::config::{Config, Settings};
 use crate::error::Result;
-use crate::random::stream;
+use crate::search::Position;
 
 const VERSION: u64 = 1;
 const START_ANEW: &str = "start a new run in another folder with --out";
 
 /// Keys that may change when a run is resumed. What the paths point to is compared by content.
-const FREE_KEYS: [&str; 6] =
-    ["train.steps", "train.checkpoint_every", "model.source", "task.train", "task.validation", "task.test"];
+const FREE_KEYS: [&str; 14] = [
+    "train.steps",
+    "train.checkpoint_every",
+    "model.source",
+    "task.train",
+    "task.validation",
+    "task.test",
+    "task.command",
+    "task.directory",
+    "task.python",
+    "task.timeout",
+    "task.memory_mb",
+    "task.sandbox",
+    "adapter.experts",
+    "adapter.description",
+];
 
 pub struct State {
     pub header: Header,
-    pub parameters: Vec<f32>,
-    /// Those of `best_step`. At step 0 they are zeros, which give exactly the base model.
+    pub position: Position,
+    /// The parameters of `best_step`. At step 0 they are zeros, which give exactly the base model.
     pub best: Vec<f32>,
-    pub adam: Adam,
 }
 
 #[derive(Debug, Clone, Serialize, Deserialize)]
@@ -45,6 +56,7 @@ pub struct Identity {
     pub settings: Settings,
     pub model: String,
     pub data: String,
+    pub experts: String,
     pub backend: String,
 }
 
@@ -64,27 +76,18 @@ impl Header {
 }
 
 impl State {
-    pub fn new(identity: Identity, len: usize) -> Self {
-        let adapter = &identity.settings.adapter;
-        let noise = StandardNormal.sample_iter(stream(identity.settings.seed, "initial logits", &[]));
-        Self {
-            parameters: noise
-                .take(len)
-                .map(|noise: f64| (adapter.init_mean + adapter.init_std * noise) as f32)
-                .collect(),
-            best: vec![0.0; len],
-            adam: Adam::new(len),
-            header: Header { identity, step: 0, scores: Vec::new(), metrics_bytes: 0, seconds: 0.0 },
-        }
+    pub fn new(identity: Identity, position: Position) -> Self {
+        let header = Header { identity, step: 0, scores: Vec::new(), metrics_bytes: 0, seconds: 0.0 };
+        Self { header, best: vec![0.0; position.parameters.len()], position }
     }
 
     pub fn save(&self, path: &Path) -> Result<()> {
-        let Self { header, parameters, best, adam } = self;
+        let Self { header, position: Position { parameters, mean, spread }, best } = self;
         vectors::write(
             path,
             VERSION,
             header,
-            &[("parameters", parameters), ("best", best), ("mean", &adam.mean), ("square", &adam.square)],
+            &[("parameters", parameters), ("best", best), ("mean", mean), ("spread", spread)],
         )
     }
 
@@ -99,6 +102,7 @@ impl State {
         for (key, what, same) in [
             ("model.source", "model's weights", saved.model == identity.model),
             ("task", "rows", saved.data == identity.data),
+            ("adapter.experts", "experts", saved.experts == identity.experts),
         ] {
             if !same {
                 let problem = format!("the {what} are not those that {} was made with", path.display());
@@ -110,9 +114,12 @@ impl State {
             return Err(config.fault("train.steps", problem, "ask for at least as many"));
         }
         Ok(Self {
-            parameters: stored.take("parameters", len)?,
+            position: Position {
+                parameters: stored.take("parameters", len)?,
+                mean: stored.take("mean", len)?,
+                spread: stored.take("spread", len)?,
+            },
             best: stored.take("best", len)?,
-            adam: Adam { mean: stored.take("mean", len)?, square: stored.take("square", len)? },
             header: Header { identity, ..stored.header },
         })
     }

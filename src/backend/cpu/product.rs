@@ -31,7 +31,7 @@ const PAIRED: u8 = 2;
 pub struct Product<'a> {
     pub weight: &'a Packed,
     pub transposed: bool,
-    /// A factor for each column of `x`.
+    /// A factor for each column of `x`, or for each of its values.
     pub scale: Option<&'a [f32]>,
 }
 
@@ -66,14 +66,17 @@ impl Product<'_> {
         let strip_lines = tiles * S::ROWS * row_lines(MODE);
         let strips = x.len().div_ceil(S::ROWS * self.depth());
         let mut activations = vec![Line::ZERO; strips * strip_lines];
-        activations.par_chunks_mut(strip_lines).zip(x.par_chunks(S::ROWS * self.depth())).with_min_len(4).for_each(
-            |(strip, rows)| {
+        activations
+            .par_chunks_mut(strip_lines)
+            .zip(x.par_chunks(S::ROWS * self.depth()))
+            .enumerate()
+            .with_min_len(4)
+            .for_each(|(index, (strip, rows))| {
                 simd.enable(
                     #[inline(always)]
-                    || self.pack_strip::<S, MODE>(rows, strip),
+                    || self.pack_strip::<S, MODE>(rows, index * S::ROWS, strip),
                 )
-            },
-        );
+            });
 
         let swept_bytes = tiles.min(SWEEP_TILES) * S::ROWS * row_lines(MODE) * size_of::<Line>();
         let block_strips = strips.div_ceil(strips.div_ceil(BLOCK_BYTES / swept_bytes));
@@ -99,11 +102,13 @@ impl Product<'_> {
 
     /// Lays out up to `S::ROWS` rows tile by tile, so that the innermost loop reads them from one address.
     #[inline(always)]
-    fn pack_strip<S: Simd, const MODE: u8>(&self, rows: &[f32], strip: &mut [Line]) {
+    fn pack_strip<S: Simd, const MODE: u8>(&self, rows: &[f32], first_row: usize, strip: &mut [Line]) {
         for (row, values) in rows.chunks(self.depth()).enumerate() {
+            let scale =
+                self.scale.map(|scale| &scale[(first_row + row) * self.depth() % scale.len()..][..self.depth()]);
             for tile in 0..values.len().div_ceil(TILE) {
                 let mut values: [f32; TILE] = padded(&values[tile * TILE..]);
-                if let Some(scale) = self.scale {
+                if let Some(scale) = scale {
                     let scale: [f32; TILE] = padded(&scale[tile * TILE..]);
                     values.iter_mut().zip(scale).for_each(|(value, scale)| *value *= scale);
                 }

@@ -1,0 +1,103 @@
+//! `mix`, `transfer` and `import`: adapters that are made without training.
+
+use std::path::{Path, PathBuf};
+
+use serde_json::json;
+
+use super::arguments::{Import, Mix, NewAdapter, Transfer};
+use super::terminal::Terminal;
+use crate::adapter::{Adapter, Blend, import};
+use crate::api::Model;
+use crate::checkpoint::pytorch;
+use crate::config::Precision;
+use crate::error::{Error, Result};
+use crate::monitor::Monitor;
+
+pub fn mix(arguments: &Mix, terminal: &Terminal) -> Result<String> {
+    let (folders, weights): (Vec<PathBuf>, Vec<Option<f32>>) = arguments.experts.iter().cloned().unzip();
+    if weights.iter().any(Option::is_some) && weights.iter().any(Option::is_none) {
+        return Err(Error::input(
+            "EXPERT",
+            "only some of the experts have a weight",
+            "give one to each as in runs/a=0.7, or to none",
+        ));
+    }
+    let weights: Vec<f32> = weights.iter().map(|weight| weight.unwrap_or(1.0 / folders.len() as f32)).collect();
+    let experts = Adapter::load_named(folders.iter().map(Path::new))?;
+    make(&arguments.new, terminal, |model| {
+        let mut adapter =
+            model.mix(&experts, Blend { per_matrix: false, normalize: arguments.normalize }, &weights, terminal)?;
+        let mut usages = experts
+            .iter()
+            .zip(&weights)
+            .filter(|(_, weight)| **weight != 0.0)
+            .map(|((_, expert), _)| &expert.manifest.usage);
+        adapter.manifest.usage =
+            usages.next().filter(|first| usages.all(|other| other == *first)).cloned().unwrap_or_default();
+        Ok(adapter)
+    })
+}
+
+pub fn transfer(arguments: &Transfer, terminal: &Terminal) -> Result<String> {
+    let mut adapter = Adapter::load(&arguments.adapter)?;
+    make(&arguments.new, terminal, |model| {
+        let (own, other) = (&adapter.manifest.base_model, model.identity());
+        let misfit = match adapter.misfit(&model.sites()) {
+            _ if own.layers != other.layers => Some(format!("it has {} layers, and not {}", other.layers, own.layers)),
+            tensor => tensor.map(|name| format!("it has no matrix of the size of `{name}`")),
+        };
+        if let Some(misfit) = misfit {
+            let remedy =
+                "choose a model with as many layers and matrices of the same sizes, or train an expert for this one";
+            return Err(adapter.fault(format!("{} has another shape: {misfit}", other.source), remedy));
+        }
+        terminal.warning(
+            "a transferred expert may do harm as well as good; compare it with the base model by `temper eval`",
+        );
+        adapter.manifest.made_from = Some(json!({ "transfer": own }));
+        adapter.manifest.base_model = other.clone();
+        Ok(adapter)
+    })
+}
+
+pub fn import(arguments: &Import, terminal: &Terminal) -> Result<String> {
+    let tensors = pytorch::read(&arguments.file)?;
+    make(&arguments.new, terminal, |model| {
+        let import::Imported { sites, experts, weights } = import::match_up(&arguments.file, tensors, model.sites())?;
+        let experts = experts
+            .iter()
+            .enumerate()
+            .map(|(index, logits)| (index.to_string(), Adapter::new(model.identity(), None, &sites, logits)));
+        let mut experts: Vec<_> = experts.collect();
+        let mut adapter = match weights {
+            None => experts.swap_remove(0).1,
+            Some(weights) => {
+                terminal.warning("this is a combination of experts; Temper's mix of them differs from that of the reference code (docs/adaptation.md)");
+                model.mix(
+                    &experts,
+                    Blend { per_matrix: weights.len() > experts.len(), normalize: true },
+                    &weights,
+                    terminal,
+                )?
+            }
+        };
+        adapter.manifest.made_from =
+            Some(json!({ "import": arguments.file.file_name().unwrap_or_default().to_string_lossy() }));
+        Ok(adapter)
+    })
+}
+
+/// Saves what `build` makes of the model, in a folder that holds nothing yet.
+fn make(new: &NewAdapter, terminal: &Terminal, build: impl FnOnce(&Model) -> Result<Adapter>) -> Result<String> {
+    if new.out.exists() && !new.out.read_dir().is_ok_and(|mut entries| entries.next().is_none()) {
+        return Err(Error::input(
+            new.out.display(),
+            "something other than an empty folder exists here",
+            "choose another folder with --out",
+        ));
+    }
+    let mut adapter = build(&Model::load(&new.model, Precision::Auto, terminal)?)?;
+    adapter.manifest.description = new.description.clone().or(adapter.manifest.description);
+    adapter.save(&new.out)?;
+    Ok(format!("The adapter is in {}.\n", new.out.display()))
+}

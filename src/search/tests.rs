@@ -1,0 +1,122 @@
+//! The searches on toy functions, and their updates against values worked out by other means.
+
+use std::f64::consts::{E, TAU};
+
+use super::*;
+use crate::backend::tests::assert_close;
+
+const BOX: Selection = Selection { bounds: [-2.0, 2.0], moving_average: 0.0, reevaluate_best: true };
+const SMOOTH_CEM: Strategy =
+    Strategy::Cem { selection: Selection { moving_average: 0.5, ..BOX }, elites: 12, min_deviation: 0.01 };
+const STRATEGIES: [Strategy; 3] = [Strategy::RandomShooting(BOX), SMOOTH_CEM, Strategy::Es { sigma: 0.05, rate: 0.02 }];
+
+fn plain(score: f64) -> Fitness {
+    Fitness { score, tie_break: None }
+}
+
+/// Each has its least value, 0, where every coordinate is 1.
+fn sphere(x: &[f64]) -> f64 {
+    x.iter().map(|x| (x - 1.0).powi(2)).sum()
+}
+
+fn rosenbrock(x: &[f64]) -> f64 {
+    x.windows(2).map(|x| 100.0 * (x[1] - x[0] * x[0]).powi(2) + (1.0 - x[0]).powi(2)).sum()
+}
+
+fn ackley(x: &[f64]) -> f64 {
+    let waves = x.iter().map(|x| (TAU * x).cos()).sum::<f64>() / x.len() as f64;
+    20.0 + E - 20.0 * (-0.2 * (sphere(x) / x.len() as f64).sqrt()).exp() - waves.exp()
+}
+
+fn least(strategy: Strategy, function: fn(&[f64]) -> f64, dimensions: usize, seed: u64) -> f64 {
+    let value = |x: &[f32]| function(&Vec::from_iter(x.iter().map(|&x| f64::from(x))));
+    let search = Search { strategy, population: 64, seed };
+    let mut position = search.start(vec![-1.0; dimensions]);
+    for step in 1..=1000 {
+        let fitness: Vec<_> = (0..64).map(|index| plain(-value(&search.ask(&position, step, index)))).collect();
+        search.tell(&mut position, step, &fitness);
+    }
+    value(&position.parameters)
+}
+
+#[test]
+fn every_search_solves_the_toy_functions() {
+    for seed in 0..3 {
+        for strategy in STRATEGIES {
+            assert!(least(strategy, sphere, 2, seed) < 1e-3, "{strategy:?}");
+            let valley = least(strategy, rosenbrock, 2, seed);
+            assert!(valley < 0.05, "{strategy:?}: {valley}");
+        }
+        // Its nearest local minimum is 2.58. The noise of ES must be wide enough to see over the ripples.
+        for strategy in [STRATEGIES[0], SMOOTH_CEM, Strategy::Es { sigma: 0.7, rate: 0.02 }] {
+            assert!(least(strategy, ackley, 2, seed) < 0.2, "{strategy:?}");
+        }
+        for strategy in &STRATEGIES[1..] {
+            assert!(least(*strategy, sphere, 20, seed) < 0.02, "{strategy:?}");
+        }
+    }
+}
+
+#[test]
+fn a_cem_update_matches_one_worked_out_by_hand() {
+    // The elites' means are 0.5, 0.2 and 1, and their deviations over n - 1 are √0.13, √0.12 and 0.
+    let elites = vec![vec![0.9, 0.0, 1.0], vec![0.2, 0.6, 1.0], vec![0.4, 0.0, 1.0]];
+    let mut position = Position { parameters: vec![0.0; 3], mean: vec![0.1, 0.6, 0.2], spread: vec![0.5, 0.3, 0.1] };
+    refit(&mut position, elites, Selection { moving_average: 0.25, ..BOX }, 0.05);
+    assert_close(&position.mean, &[0.4, 0.3, 0.8], 1e-6, "mean");
+    assert_close(&position.spread, &[0.395_416_3, 0.334_807_6, 0.05], 1e-6, "deviation");
+    assert_eq!(position.parameters, [0.9, 0.0, 1.0]);
+}
+
+#[test]
+fn the_tie_break_picks_the_elites_too_and_none_loses_it() {
+    let fitness = [(0.5, None), (0.5, Some(-3.0)), (0.9, Some(-9.0)), (0.5, Some(-1.0)), (0.1, Some(0.0))]
+        .map(|(score, tie_break)| Fitness { score, tie_break });
+    assert_eq!(ranking(&fitness), [2, 3, 1, 0, 4]);
+
+    let search =
+        Search { strategy: Strategy::Cem { selection: BOX, elites: 2, min_deviation: 0.0 }, population: 5, seed: 0 };
+    let mut position = search.start(vec![0.0]);
+    assert_eq!(position.spread, [2.0]);
+    let [first, second] = [2, 3].map(|index| search.ask(&position, 1, index)[0]);
+    search.tell(&mut position, 1, &fitness);
+    assert_eq!((position.parameters[0], position.mean[0]), (first, (first + second) / 2.0));
+}
+
+#[test]
+fn equal_fitness_moves_no_search() {
+    for strategy in STRATEGIES {
+        let search = Search { strategy, population: 16, seed: 0 };
+        let mut position = search.start(vec![0.3, -0.7]);
+        search.tell(&mut position, 1, &[plain(0.5); 16]);
+        assert_eq!(position.parameters, [0.3, -0.7], "{strategy:?}");
+    }
+}
+
+#[test]
+fn shooting_keeps_to_its_bounds_and_its_moving_average() {
+    let selection = Selection { bounds: [2.0, 3.0], moving_average: 0.75, reevaluate_best: false };
+    let search = Search { strategy: Strategy::RandomShooting(selection), population: 2, seed: 0 };
+    let mut position = search.start(vec![0.0; 50]);
+    let winner = search.ask(&position, 1, 0);
+    assert!(winner.iter().all(|value| (2.0..=3.0).contains(value)));
+    search.tell(&mut position, 1, &[plain(1.0), plain(0.0)]);
+    assert_eq!(position.parameters, Vec::from_iter(winner.iter().map(|value| value / 4.0)));
+}
+
+#[test]
+fn es_mirrors_fresh_noise_and_heeds_only_ranks() {
+    let search = Search { strategy: STRATEGIES[2], population: 4, seed: 0 };
+    let start = search.start(vec![0.0; 6]);
+    let [plus, minus, other] = [0, 1, 2].map(|index| search.ask(&start, 1, index));
+    assert_eq!(plus, Vec::from_iter(minus.iter().map(|value| -value)));
+    assert!(plus != other && plus != search.ask(&start, 2, 0) && plus[..3] != plus[3..]);
+
+    assert_eq!(centred_ranks(&[7.0, 1.0, 1.0, 2.0, 1.5].map(plain)), [0.5, -0.375, -0.375, 0.25, 0.0]);
+    let [gentle, wild] = [[4.0, 1.0, 2.0, 3.0], [1e9, -5.0, 0.0, 0.1]].map(|scores| {
+        let mut position = start.clone();
+        search.tell(&mut position, 1, &scores.map(plain));
+        position
+    });
+    assert!(gentle == wild && gentle != start);
+}

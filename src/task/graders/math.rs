@@ -1,0 +1,245 @@
+//! Answers to competition problems, in LaTeX. The comparison is strict, and its work is bounded.
+
+use std::sync::LazyLock;
+
+use regex::Regex;
+
+use super::expression;
+use super::number::{self, regex};
+
+/// Longer answers are equal only if they are written alike.
+const LONGEST: usize = 400;
+
+static STATED: LazyLock<Regex> = LazyLock::new(|| regex(r"(?i)answer(?: is\b|\**:)[\s:*]*((?:[^.\n]|\.\S)+)"));
+static PROSE: LazyLock<Regex> = LazyLock::new(|| regex(r"\n|(?:^|\s)[A-Za-z]{2,}\s+[A-Za-z]{2,}"));
+static FORMULA: LazyLock<Regex> = LazyLock::new(|| regex(r"\$+((?:\\\$|[^$])+)\$"));
+static BARE_BOX: LazyLock<Regex> = LazyLock::new(|| regex(r"^\s*([^\s$]+)"));
+
+/// Applied in order. What they drop does not change an answer.
+static SPELLINGS: LazyLock<Vec<(Regex, &str)>> = LazyLock::new(|| {
+    let rules = [
+        (r"\\\\", ";"),
+        (r"([0-9])(?:,\\!\s*|\{,\})", "$1"),
+        (r"\\(?:left|right|displaystyle|q?quad)\b|\\[!,;: ()\[\]]|\\?[$%]|[~°]|\^\s*\{?\\circ\}?", " "),
+        (r"\\[dt]frac", r"\frac"),
+        (r"\\text\s*\{\s*(?:and|or)\s*\}|\s(?:and|or)\s", ","),
+        (r"([^\s(])\s*\\(?:text|mbox|mathrm)\s*\{\s*[A-Za-z][A-Za-z .]+\}(?:\^\{?[23]\}?)?\s*$", "$1"),
+        (r"\\(?:text|textbf|mbox|mathrm|mathbf)\s*\{([^{}]*)\}", "$1"),
+        (r"([0-9]) +([0-9]+)/([0-9]+)", r"$1\frac{$2}{$3}"),
+        (r"^\s*(-?[0-9]{1,3}),([0-9]{3})(?:,([0-9]{3}))?(?:,([0-9]{3}))?(\.[0-9]+)?\s*$", "$1$2$3$4$5"),
+        (r"_\{([0-9]+)\}", "_$1"),
+        (r"\\(?:begin|end)\{[pb]matrix\}", "|"),
+        ("−", "-"),
+        ("π", r"\pi"),
+        (r"\s|\.\s*$", ""),
+    ];
+    rules.map(|(pattern, with)| (regex(pattern), with)).into()
+});
+
+/// The last box, else what follows the last "answer is", else the text if it is only a formula, else its last
+/// formula or number.
+pub fn find(text: &str) -> Option<String> {
+    let last = |pattern: &Regex, text: &str| Some(pattern.captures_iter(text).last()?[1].to_owned());
+    let answer = boxed(text).map(str::to_owned).or_else(|| {
+        let stated = last(&STATED, text);
+        let text = stated.as_deref().unwrap_or(text).trim();
+        // A reply that goes on from a prefilled `\boxed{` ends at the brace that closes it.
+        let text = closed(text).unwrap_or(text);
+        if PROSE.is_match(text) {
+            last(&FORMULA, text).or(number::find(text).map(|n| n.to_string()))
+        } else {
+            Some(text.to_owned())
+        }
+    });
+    answer.filter(|answer| !plain(answer).is_empty())
+}
+
+/// The content of the last box.
+pub fn boxed(text: &str) -> Option<&str> {
+    let after = |command: &str| text.rfind(command).map(|start| start + command.len());
+    let rest = text[after(r"\boxed").max(after(r"\fbox"))?..].trim_start();
+    match rest.strip_prefix('{') {
+        Some(inner) => closed(inner),
+        None => Some(BARE_BOX.captures(rest)?.get(1)?.as_str()),
+    }
+}
+
+/// The text before the first brace that closes one which it did not open.
+fn closed(text: &str) -> Option<&str> {
+    let mut depth = 0;
+    let end = text.find(|c| {
+        depth += i32::from(c == '{') - i32::from(c == '}');
+        depth < 0
+    });
+    end.map(|end| &text[..end])
+}
+
+fn plain(answer: &str) -> String {
+    SPELLINGS.iter().fold(answer.to_owned(), |text, (pattern, with)| pattern.replace_all(&text, *with).into_owned())
+}
+
+pub fn equal(answer: &str, target: &str) -> bool {
+    let (answer, target) = (plain(answer), plain(target));
+    !target.is_empty()
+        && (answer == target || (answer.len().max(target.len()) <= LONGEST && same_sets(&answer, &target)))
+}
+
+/// Solutions, which may come in any order, in braces or not, and with `\pm`.
+fn same_sets(a: &str, b: &str) -> bool {
+    let members = |text: &str| -> Vec<String> {
+        let text = text.strip_prefix(r"\{").and_then(|text| text.strip_suffix(r"\}")).unwrap_or(text);
+        let signed = |member: &str| {
+            if member.contains(r"\pm") {
+                ["+", "-"].map(|sign| member.replace(r"\pm", sign)).into()
+            } else {
+                vec![member.to_owned()]
+            }
+        };
+        split(text, ",").into_iter().flat_map(signed).collect()
+    };
+    in_any_order(members(a), members(b))
+}
+
+fn in_any_order<S: AsRef<str>>(a: Vec<S>, mut b: Vec<S>) -> bool {
+    let mut pair_off =
+        |own: &S| b.iter().position(|other| same(own.as_ref(), other.as_ref())).map(|index| b.swap_remove(index));
+    a.iter().all(|own| pair_off(own).is_some()) && b.is_empty()
+}
+
+fn same(a: &str, b: &str) -> bool {
+    let in_order = |a: Vec<&str>, b: Vec<&str>| a.len() == b.len() && a.into_iter().zip(b).all(|(a, b)| same(a, b));
+    let both =
+        |mark| Some([a, b].map(|text| split(text, mark))).filter(|parts| parts.iter().any(|parts| parts.len() > 1));
+    if a == b || word(a).is_some_and(|own| Some(own) == word(b)) {
+        return true;
+    }
+    if let Some([a, b]) =
+        both("=").or(both(r"\in")).filter(|sides| sides.iter().flatten().all(|side| !side.starts_with("fty")))
+    {
+        // "x = 5" and "5" are the same answer.
+        return match (&a[..], &b[..]) {
+            ([name, value], [other]) | ([other], [name, value]) => name.len() <= 2 && same(value, other),
+            _ => in_order(a, b),
+        };
+    }
+    if let Some([a, b]) = both(r"\cup") {
+        return in_any_order(a, b);
+    }
+    if let Some([a, b]) = both(";").or(both("&")).or(both(",")) {
+        return in_order(a, b);
+    }
+    match [a, b].map(bracketed) {
+        [Some((ends, a)), Some((other_ends, b))] => ends == other_ends && same(a, b),
+        _ => expression::equal(a, b),
+    }
+}
+
+/// A word or an option's letter, in lower case. A lone letter is a variable, whose case matters.
+fn word(text: &str) -> Option<String> {
+    let bare = text.trim_start_matches('(').trim_end_matches(')');
+    let is_word = bare.chars().all(char::is_alphabetic) && (bare.len() > 2 || bare.chars().all(char::is_uppercase));
+    is_word.then(|| bare.to_lowercase())
+}
+
+/// The brackets and the content of a tuple, an interval or a matrix.
+fn bracketed(text: &str) -> Option<([char; 2], &str)> {
+    let inner = text.strip_prefix(['(', '[', '|'])?.strip_suffix([')', ']', '|'])?;
+    inner.contains([',', ';', '&']).then_some(([text.chars().next()?, text.chars().next_back()?], inner))
+}
+
+/// At each `mark` that no bracket encloses.
+fn split<'a>(text: &'a str, mark: &str) -> Vec<&'a str> {
+    let (mut parts, mut start, mut depth, mut in_matrix) = (Vec::new(), 0, 0, false);
+    for (index, c) in text.char_indices() {
+        depth += i32::from("([{".contains(c)) - i32::from(")]}".contains(c));
+        in_matrix ^= c == '|';
+        if depth == 0 && !in_matrix && index >= start && text[index..].starts_with(mark) {
+            parts.push(&text[start..index]);
+            start = index + mark.len();
+        }
+    }
+    parts.push(&text[start..]);
+    parts
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_answer_is_found_where_people_put_it() {
+        for (text, answer) in [
+            (r"First \boxed{1}, but then $\boxed{\frac{1}{2}}$.", Some(r"\frac{1}{2}")),
+            (r"So $\boxed 7$.", Some("7")),
+            ("The answer is: 2.5. I hope so.", Some("2.5")),
+            (r"The answer is $\sqrt{2}$ and no more", Some(r"\sqrt{2}")),
+            (r"x^2 + 1", Some("x^2 + 1")),
+            (r"\frac{3}{4}}$ as claimed", Some(r"\frac{3}{4}")),
+            ("There are 3 ways, so we get 12 in all", Some("12")),
+            ("I do not know", None),
+            (r"\boxed{}", None),
+        ] {
+            assert_eq!(find(text).as_deref(), answer, "{text}");
+        }
+    }
+
+    #[test]
+    fn spellings_of_one_answer_are_equal() {
+        for (a, b) in [
+            ("0.5", r"\dfrac12"),
+            ("3/4", r"\frac 34"),
+            ("1,234,567", r"1,\! 234,\! 567"),
+            (r"\$18.90", "18.9"),
+            ("45", r"45^{\circ}"),
+            ("12", r"12\mbox{ cm}^2"),
+            ("2 1/4", r"2\frac{1}{4}"),
+            ("2.25", r"2\frac14"),
+            (r"\frac{1}{\sqrt2}", r"\frac{\sqrt{2}}{2}"),
+            (r"\sqrt[3]{8}\cdot\pi", "2π"),
+            ("x = 4", "4"),
+            ("y=1+2x", "y = 2x + 1"),
+            ("(x+1)(x-1)", "x^2 - 1"),
+            ("3i+2", "2 + 3i"),
+            ("4, -1", r"\{-1,4\}"),
+            (r"2-\sqrt3 \text{ or } 2+\sqrt3", r"2 \pm \sqrt{3}"),
+            ("(0.5,-1)", r"\left( \frac{1}{2}, -1 \right)"),
+            (r"[4,\infty)\cup(-\infty,0.5)", r"(-\infty, \frac12) \cup [4, \infty)"),
+            ("[1,2]", r"x \in [1,2]"),
+            (r"\begin{bmatrix}0.5\\2\end{bmatrix}", r"\begin{pmatrix} 1/2 \\ 2 \end{pmatrix}"),
+            ("D", r"\text{(D)}"),
+            ("West", r"\text{west}"),
+            ("101_{2}", "101_2"),
+        ] {
+            assert!(equal(a, b) && equal(b, a), "{a} and {b}");
+        }
+    }
+
+    #[test]
+    fn near_misses_are_not() {
+        for (a, b) in [
+            ("5", "500"),
+            ("0.05", "5"),
+            ("-3", "3"),
+            ("0.333", r"\frac13"),
+            ("123456789012345678", "123456789012345679"),
+            ("0.0000001", "0.0000002"),
+            ("(1,2)", "(2,1)"),
+            ("(1,2]", "(1,2)"),
+            ("1,2", "1,2,2"),
+            ("12", "1,2"),
+            ("2", r"\pm 2"),
+            ("x=5", "y=5"),
+            ("2x", "2y"),
+            ("3r", "3R"),
+            (r"\text{east}", r"\text{seat}"),
+            ("1/0", "2/0"),
+            ("9^{9^{9^9}}", "8^{9^{9^9}}"),
+            ("", ""),
+        ] {
+            assert!(!equal(a, b) && !equal(b, a), "{a} and {b}");
+        }
+        for flood in ["(", "{", "-", "2^", r"\sqrt", "(1,", "é="] {
+            assert!(!equal(&flood.repeat(100_000), "1") && !equal(&flood.repeat(70), "1"));
+        }
+    }
+}

@@ -1,0 +1,151 @@
+//! How each kind of task reads an example from a row, the published layouts of the usual data sets among them.
+
+use serde_json::Value;
+
+use super::graders::letter;
+use crate::config::{TaskKind, TaskSettings};
+use crate::data::{Row, Table};
+use crate::error::{Error, Result, excerpt};
+
+/// The columns that are tried, in order, when the config names none.
+pub const INPUTS: &[&str] = &["text", "input", "question", "prompt", "sentence", "problem"];
+const TARGETS: &[&str] = &["label", "target", "answer", "output", "completion", "solution"];
+
+#[derive(Debug, Clone)]
+pub struct Example {
+    pub input: String,
+    /// Empty where the task needs none and the row has none.
+    pub target: String,
+    pub row: Row,
+}
+
+/// The columns that were found are written to `settings`.
+pub fn read(table: Table, settings: &mut TaskSettings) -> Result<Vec<Example>> {
+    let needs_target = !matches!(settings.kind, TaskKind::Code | TaskKind::Command);
+    let targets = match settings.kind {
+        TaskKind::MultipleChoice => &["answerKey", "answer", "label", "target"],
+        TaskKind::Code => &["canonical_solution", "code", "solution"][..],
+        _ => TARGETS,
+    };
+    let column = |name: &mut Option<String>, usual: &[&str], key| {
+        let found = table.column(&name.as_deref().map_or_else(|| usual.to_vec(), |name| vec![name]), key)?.to_owned();
+        Ok(name.insert(found).clone())
+    };
+    let input = column(&mut settings.input, INPUTS, "`task.input`")?;
+    let is_required = needs_target || settings.target.is_some();
+    let target: Option<String> = match column(&mut settings.target, targets, "`task.target`") {
+        Err(error) if is_required => return Err(error),
+        found => found.ok(),
+    };
+    let example = |row: Row| {
+        let (input, target) = match (settings.kind, &target) {
+            (TaskKind::MultipleChoice, Some(target)) => question(&row, &input, target)?,
+            (TaskKind::Code, _) => exercise(&row, &input, target.as_deref())?,
+            (_, Some(target)) if needs_target => (row.filled(&input)?, row.filled(target)?.trim().to_owned()),
+            (_, target) => (row.filled(&input)?, optional(&row, target.as_deref()).trim().to_owned()),
+        };
+        Ok(Example { input, target, row })
+    };
+    table.rows.into_iter().map(example).collect()
+}
+
+fn optional(row: &Row, column: Option<&str>) -> String {
+    column.and_then(|column| row.text(column).ok()).unwrap_or_default()
+}
+
+fn as_text(value: &Value) -> Option<String> {
+    match value {
+        Value::String(text) => Some(text.trim().to_owned()),
+        Value::Number(_) | Value::Bool(_) => Some(value.to_string()),
+        _ => None,
+    }
+}
+
+/// A row's options, each with its own label if it has one.
+pub fn options(row: &Row) -> Result<Vec<(Option<String>, String)>> {
+    let listed = row.get("choices").or(row.get("options")).or_else(|| row.get("question")?.get("choices"));
+    let options: Option<Vec<_>> = match listed {
+        Some(Value::Array(items)) => items
+            .iter()
+            .map(|item| Some((as_text(&item["label"]), as_text(item).or(as_text(&item["text"]))?)))
+            .collect(),
+        Some(columns) => columns["text"].as_array().and_then(|texts| {
+            texts
+                .iter()
+                .enumerate()
+                .map(|(index, text)| Some((as_text(&columns["label"][index]), as_text(text)?)))
+                .collect()
+        }),
+        None => None,
+    };
+    options.filter(|options| (2..=26).contains(&options.len())).ok_or_else(|| {
+        let remedy =
+            "write them as a list of texts, or as {\"text\": [...], \"label\": [...]}, in a JSON or JSONL file";
+        Error::input(&row.place, "the row has no `choices` with 2 to 26 options", remedy)
+    })
+}
+
+/// The question with its options lettered by position, whatever their own labels, and the right letter.
+fn question(row: &Row, input: &str, target: &str) -> Result<(String, String)> {
+    let stem = row.get(input).and_then(|question| as_text(&question["stem"])).map_or_else(|| row.filled(input), Ok)?;
+    let (options, key) = (options(row)?, row.filled(target)?);
+    let key = key.trim();
+    let has_labels = options.iter().all(|(label, _)| label.is_some());
+    let by_label = options.iter().position(|(label, _)| label.as_deref() == Some(key));
+    let by_number = row.get(target).and_then(Value::as_u64).map(|index| index as usize).filter(|_| !has_labels);
+    let by_letter = || (0..options.len()).find(|&index| letter::at(index).eq_ignore_ascii_case(key));
+    let by_text = || options.iter().position(|(_, text)| text == key);
+    let right = by_label.or(by_number).or_else(by_letter).or_else(by_text).filter(|&index| index < options.len());
+    let right = right.ok_or_else(|| {
+        let remedy = "give the option's label, its letter, its text, or its position as a number counted from 0";
+        Error::input(
+            &row.place,
+            format!("the answer {} is none of the {} options", excerpt(key), options.len()),
+            remedy,
+        )
+    })?;
+    let lines = options.iter().enumerate().map(|(index, (_, text))| format!("\n{}. {text}", letter::at(index)));
+    Ok((format!("{stem}\nOptions:{}", lines.collect::<String>()), letter::at(right)))
+}
+
+/// What surrounds a reply to make a program that fails unless the reply is right.
+pub struct Scaffold {
+    /// A function's head and docstring. A reply may be its body, or define it anew.
+    pub stub: String,
+    pub tests: String,
+}
+
+/// From HumanEval's `test` and `entry_point`, or MBPP's `test_list`.
+pub fn scaffold(row: &Row, input: &str) -> Result<Scaffold> {
+    if row.get("entry_point").is_some() && row.get("test_list").is_none() {
+        let tests = format!("{}\ncheck({})", row.filled("test")?, row.filled("entry_point")?);
+        return Ok(Scaffold { stub: format!("{}\n", input.trim_end()), tests });
+    }
+    let tests = lines(row, "test_list");
+    if tests.iter().all(|test| test.is_empty()) {
+        let remedy = "give it a list of assertions in `test_list`, or `test` and `entry_point` as HumanEval does";
+        return Err(Error::input(&row.place, "the row has no tests", remedy));
+    }
+    let tests = [lines(row, "test_imports"), lines(row, "test_setup_code"), tests].concat().join("\n");
+    Ok(Scaffold { stub: String::new(), tests })
+}
+
+/// A column that holds code, as one text or a list of them.
+fn lines(row: &Row, column: &str) -> Vec<String> {
+    match row.get(column) {
+        Some(Value::Array(items)) => items.iter().filter_map(as_text).collect(),
+        other => other.and_then(as_text).into_iter().collect(),
+    }
+}
+
+/// The task as the model sees it, and the whole reference solution if there is one.
+fn exercise(row: &Row, input: &str, target: Option<&str>) -> Result<(String, String)> {
+    let (input, solution) = (row.filled(input)?, optional(row, target));
+    let Scaffold { stub, .. } = scaffold(row, &input)?;
+    Ok(match lines(row, "test_list").first() {
+        // Only a test tells the function's name.
+        Some(test) => (format!("{input}\nYour code should pass this test:\n{test}"), solution),
+        None if solution.is_empty() => (input, solution),
+        None => (input, stub + &solution),
+    })
+}

@@ -1,0 +1,18 @@
+//! Systems on which Temper cannot confine a program.
+
+use std::io;
+use std::path::{Path, PathBuf};
+use std::process::Command;
+
+use super::Sandbox;
+
+pub fn check() -> io::Result<()> {
+    Err(io::Error::other("the sandbox needs Linux on x86-64 or 64-bit Arm"))
+}
+
+pub fn confine(_: &mut Command, sandbox: &Sandbox, _: &[PathBuf], _: &Path) -> io::Result<()> {
+    Err(io::Error::other(format!(
+        "a limit of {} bytes of memory cannot be enforced on this system",
+        sandbox.memory_bytes
+    )))
+}

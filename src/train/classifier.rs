@@ -1,0 +1,90 @@
+//! The task of a classifier expert, made from the rows that the other experts learned from.
+
+use std::path::{Path, PathBuf};
+
+use rand::seq::SliceRandom;
+use serde_json::json;
+
+use super::folder::CONFIG;
+use crate::adapter::CLASSIFIER;
+use crate::config::Config;
+use crate::data::Table;
+use crate::error::{Error, Result};
+use crate::files::write_atomically;
+use crate::monitor::Monitor;
+use crate::random::stream;
+use crate::task::dispatch::{Dispatch, Expert, Experts, OTHER, opening};
+use crate::task::{INPUTS, Task};
+
+/// Everyday requests, one on each line, for when the user gives none.
+const EVERYDAY: &str = include_str!("../../datasets/other/requests.txt");
+/// Rows of each kind in the training split, where a kind with fewer repeats them, and at most in validation.
+const ROWS: [usize; 2] = [400, 40];
+
+/// Writes the rows and the config to a hidden folder among the experts, and returns the config's path.
+/// No expert's test rows are among them.
+pub fn prepare(folder: &Path, other: Option<&Path>, monitor: &dyn Monitor) -> Result<PathBuf> {
+    let experts = Experts::load(folder, Some(Dispatch::Prompt), monitor)?;
+    let (mut kinds, mut model) = (Vec::new(), None);
+    for expert in &experts.all {
+        let config = config_of(expert)?;
+        let [train, validation, _] =
+            Task::rows(&config)?.map(|examples| Vec::from_iter(examples.into_iter().map(|example| example.input)));
+        kinds.push((&expert.name[..], [train, validation]));
+        model.get_or_insert(config.settings.model.clone());
+    }
+    let mut others = others(other)?;
+    others.shuffle(&mut stream(0, OTHER, &[]));
+    let held_out = others.split_off(others.len() - others.len() / 5);
+    kinds.push((OTHER, [others, held_out]));
+
+    let data = folder.join(format!(".{CLASSIFIER}"));
+    for (index, name) in ["train.jsonl", "validation.jsonl"].into_iter().enumerate() {
+        let lines = kinds.iter_mut().flat_map(|(label, splits)| {
+            let inputs = &mut splits[index];
+            inputs.shuffle(&mut stream(0, label, &[index as u64]));
+            let count = if index == 0 { ROWS[0] } else { ROWS[1].min(inputs.len()) };
+            inputs
+                .iter()
+                .cycle()
+                .take(count)
+                .map(|input| format!("{}\n", json!({ "text": opening(input), "label": *label })))
+        });
+        write_atomically(&data.join(name), lines.collect::<String>().as_bytes())?;
+    }
+
+    let (usage, path) = (experts.usage(), data.join(CONFIG));
+    let task = json!({
+        "kind": "choice",
+        "train": "train.jsonl",
+        "validation": "validation.jsonl",
+        "system": usage.system,
+        "prompt": usage.prompt,
+        "prefill": usage.prefill,
+        "labels": usage.labels,
+    });
+    let model = model.map(|model| json!({ "source": model.source, "precision": model.precision }));
+    let config = json!({ "model": model, "task": task, "train": { "steps": 60, "learning_rate": 0.02 } });
+    let text = toml::to_string(&config).map_err(|cause| Error::writing(&path, &std::io::Error::other(cause)))?;
+    write_atomically(&path, text.as_bytes()).map(|()| path)
+}
+
+fn config_of(expert: &Expert) -> Result<Config> {
+    let path = expert.folder.join(CONFIG);
+    if !path.exists() {
+        let remedy = "put its whole run folder here, or dispatch by prompt, which needs only descriptions";
+        return Err(Error::input(
+            expert.folder.display(),
+            format!("there is no {CONFIG} that names its training rows"),
+            remedy,
+        ));
+    }
+    Config::load(path, &[])
+}
+
+fn others(path: Option<&Path>) -> Result<Vec<String>> {
+    let Some(path) = path else { return Ok(EVERYDAY.lines().map(str::to_owned).collect()) };
+    let table = Table::read(path)?;
+    let column = table.column(INPUTS, "that name")?;
+    table.rows.iter().map(|row| row.filled(column)).collect()
+}

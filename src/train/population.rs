@@ -1,0 +1,136 @@
+//! A step of a search: every candidate answers the same rows, all in one batch.
+
+use rayon::prelude::*;
+use serde_json::{Value, json};
+
+use super::objective::{Episode, likelihoods};
+use super::{Lesson, Step};
+use crate::adapter::Overlay;
+use crate::backend::Kernels;
+use crate::config::{self, MethodKind, Settings};
+use crate::error::{Error, Result};
+use crate::monitor::{Monitor, Nested};
+use crate::search::{Fitness, Position, Search, Selection, Strategy, ranking};
+use crate::task::Draw;
+
+/// `None` for a method that follows gradients.
+pub fn search(settings: &Settings) -> Option<Search> {
+    let method = &settings.method;
+    let selection = Selection {
+        bounds: method.bounds.map(|bound| bound as f32),
+        moving_average: method.moving_average as f32,
+        reevaluate_best: method.reevaluate_best,
+    };
+    let strategy = match method.kind {
+        MethodKind::Reinforce => return None,
+        MethodKind::RandomShooting => Strategy::RandomShooting(selection),
+        MethodKind::Cem => {
+            Strategy::Cem { selection, elites: method.elites(), min_deviation: method.min_deviation as f32 }
+        }
+        MethodKind::Es => Strategy::Es { sigma: method.sigma as f32, rate: settings.train.learning_rate },
+    };
+    Some(Search { strategy, population: method.population, seed: settings.seed })
+}
+
+pub fn step<B: Kernels>(
+    lesson: &Lesson<B>,
+    search: Search,
+    position: &mut Position,
+    monitor: &dyn Monitor,
+) -> Result<Step> {
+    let candidates: Vec<Vec<f32>> =
+        (0..search.population).into_par_iter().map(|index| search.ask(position, lesson.step, index)).collect();
+    let overlay = lesson.space.population(&Vec::from_iter(candidates.iter().map(Vec::as_slice)));
+    drop(candidates);
+    let (fitness, ungraded) = match lesson.settings.method.fitness {
+        config::Fitness::Score => by_score(lesson, &overlay, search.population, monitor)?,
+        config::Fitness::Likelihood => (by_likelihood(lesson, &overlay, search.population, monitor)?, 0),
+    };
+    search.tell(position, lesson.step, &fitness);
+
+    let winner = ranking(&fitness)[0];
+    let best = fitness[winner].score;
+    let tied = fitness.iter().filter(|fitness| fitness.score == best);
+    let mut statistics = json!({
+        "fitness": summary(fitness.iter().map(|fitness| fitness.score)),
+        "winner": winner,
+        "log_likelihood": summary(tied.filter_map(|fitness| fitness.tie_break)),
+        "ungraded": (ungraded > 0).then_some(ungraded),
+    });
+    if let Strategy::Cem { .. } = search.strategy {
+        statistics["cem_mean"] = summary(position.mean.iter().map(|&value| value.into()));
+        statistics["cem_deviation"] = summary(position.spread.iter().map(|&value| value.into()));
+    }
+    let diagnosis = fitness.iter().all(|other| *other == fitness[0]).then(|| {
+        format!("every candidate scored {best:.3}. Try `method.fitness = \"likelihood\"`, more rows in a step, or wider `method.bounds` or `method.sigma`.")
+    });
+    Ok(Step { statistics, status: format!("best fitness {best:.3}"), diagnosis })
+}
+
+/// The mean score of greedy replies, and how many the grader failed on. A row that it failed on counts for no
+/// candidate, so that all are compared on the same rows.
+fn by_score<B: Kernels>(
+    lesson: &Lesson<B>,
+    overlay: &Overlay<B>,
+    members: usize,
+    monitor: &dyn Monitor,
+) -> Result<(Vec<Fitness>, usize)> {
+    let Lesson { model, exam, rows, .. } = *lesson;
+    let draws: Vec<Draw> = (0..members as u32)
+        .flat_map(|member| rows.iter().map(move |&row| Draw { member, ..Draw::greedy(row) }))
+        .collect();
+    let replies = exam.reply(model, overlay, &draws, &Nested(monitor))?;
+    let graded = exam.grade(&draws, &replies, &Nested(monitor))?;
+    let scores: Vec<Option<f64>> = graded.iter().map(|row| row.verdict.score).collect();
+    let counted: Vec<usize> =
+        (0..rows.len()).filter(|&row| scores.iter().skip(row).step_by(rows.len()).all(Option::is_some)).collect();
+
+    let fitness = scores.chunks(rows.len()).zip(replies.chunks(rows.len())).map(|(scores, replies)| {
+        let right = counted.iter().filter(|&&row| scores[row] > Some(0.0)).map(|&row| &replies[row]);
+        Fitness {
+            score: mean(counted.iter().filter_map(|&row| scores[row])).unwrap_or(0.0),
+            tie_break: mean(right.map(|reply| reply.log_prob / reply.token_ids.len() as f64))
+                .filter(|_| exam.rules.with_log_probs),
+        }
+    });
+    Ok((fitness.collect(), scores.iter().filter(|score| score.is_none()).count()))
+}
+
+/// The mean log-probability of the rows' reference answers.
+fn by_likelihood<B: Kernels>(
+    lesson: &Lesson<B>,
+    overlay: &Overlay<B>,
+    members: usize,
+    monitor: &dyn Monitor,
+) -> Result<Vec<Fitness>> {
+    let Lesson { model, exam, rows, settings, .. } = *lesson;
+    let choices = exam.rules.choices.as_ref();
+    let episodes: Vec<Episode> =
+        rows.iter().map(|&row| Episode::new(&exam.prompts[row], &exam.references[row], 1.0, choices)).collect();
+    let all: Vec<_> =
+        (0..members as u32).flat_map(|member| episodes.iter().map(move |episode| (member, episode))).collect();
+    let log_probs = likelihoods(&model.decoder, overlay, &all, choices, settings.train.micro_batch_tokens, monitor)?;
+    if !log_probs.iter().all(|log_prob| log_prob.is_finite()) {
+        let remedy = "start a new run with narrower `method.bounds` or a lower `method.sigma`";
+        return Err(Error::failure(format!("step {}", lesson.step), "a candidate's logits are not finite", remedy));
+    }
+    Ok(log_probs
+        .chunks(rows.len())
+        .map(|own| Fitness { score: own.iter().sum::<f64>() / rows.len() as f64, tie_break: None })
+        .collect())
+}
+
+fn mean(values: impl Iterator<Item = f64>) -> Option<f64> {
+    let (count, sum) = values.fold((0, 0.0), |(count, sum), value| (count + 1, sum + value));
+    (count > 0).then(|| sum / f64::from(count))
+}
+
+/// Null if there are no values.
+fn summary(values: impl Iterator<Item = f64> + Clone) -> Value {
+    json!(mean(values.clone()).map(|centre| json!({
+        "mean": centre,
+        "std": mean(values.clone().map(|value| (value - centre).powi(2))).map(f64::sqrt),
+        "min": values.clone().reduce(f64::min),
+        "max": values.reduce(f64::max),
+    })))
+}
