@@ -83,10 +83,7 @@ fn an_adapter_is_used_only_whole_and_with_its_own_model() {
     let with = |adapter: &str| desk.run(&format!("{HELLO} --adapter {adapter}"));
     with("rnu").refused(&["rnu", "no such folder"]);
 
-    let mut weights = desk.read("model/model.safetensors");
-    *weights.iter_mut().nth_back(3).unwrap() ^= 1;
-    desk.copy_model("llama", "altered");
-    desk.write("altered/model.safetensors", weights);
+    desk.copy_altered_model("altered");
     desk.copy_model("qwen2", "other");
     for model in ["altered", "other"] {
         desk.run(&format!("generate --model {model} --adapter run Hello"))

@@ -1,10 +1,15 @@
 //! The `temper` command as a user meets it, offline, on the tiny checkpoints in `models/`.
 
+mod code;
 mod errors;
+mod experts;
 mod generate;
 mod hub;
+mod published;
 mod real;
+mod rewards;
 mod runs;
+mod searches;
 mod tasks;
 
 use std::fs;
@@ -66,6 +71,14 @@ impl Desk {
         for entry in fs::read_dir(project("models").join(name)).unwrap().map(Result::unwrap) {
             self.write(&format!("{to}/{}", entry.file_name().display()), fs::read(entry.path()).unwrap());
         }
+    }
+
+    /// The model in `model`, but for one bit of one weight.
+    fn copy_altered_model(&self, to: &str) {
+        let mut weights = self.read("model/model.safetensors");
+        *weights.iter_mut().nth_back(3).unwrap() ^= 1;
+        self.copy_model("llama", to);
+        self.write(&format!("{to}/model.safetensors"), weights);
     }
 
     fn write(&self, name: &str, content: impl AsRef<[u8]>) {

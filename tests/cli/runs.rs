@@ -9,7 +9,7 @@ use super::*;
 const LONG: &str = "train task.toml --set train.steps=150 --set train.learning_rate=0.003 --set train.eval_every=25";
 
 /// Everything in a run's folder that may not depend on threads, caches or stops.
-fn results(desk: &Desk, run: &str) -> [String; 3] {
+pub fn results(desk: &Desk, run: &str) -> [String; 3] {
     let hash = |name: &str| blake3::hash(&desk.read(&format!("{run}/{name}"))).to_string();
     assert!(number(&desk.json(&format!("{run}/summary.json"))["best_step"]) > 0.0);
     [hash("adapter/adapter.safetensors"), hash("adapter/adapter.json"), desk.text(&format!("{run}/metrics.jsonl"))]
@@ -172,6 +172,5 @@ fn a_run_that_only_gets_worse_keeps_the_base() {
 
     let summary = desk.json("run/summary.json");
     assert!(summary["best_step"] == 0 && summary["base"] == summary["tuned"]);
-    let score = |flags: &str| desk.ok(&format!("score --model model --input test.jsonl --json {flags}")).out;
-    assert_eq!(score("--adapter run"), score(""));
+    assert_eq!(desk.scores("--adapter run"), desk.scores(""));
 }

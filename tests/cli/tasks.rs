@@ -54,6 +54,69 @@ fn number_reads_both_sides_as_people_write_them() {
 }
 
 #[test]
+fn math_takes_its_target_from_an_answer_or_a_solution() {
+    let solution = r"Halving 3 gives $\boxed{\frac{3}{2}}$ after 1 step.";
+    assert_verdicts(
+        "kind = 'math'",
+        &[(r"\boxed{1.5}", solution, true), ("150", solution, false), ("", "0", false), ("x = 2", "2", true)],
+    );
+}
+
+#[test]
+fn options_are_lettered_by_position_in_every_layout() {
+    let desk = Desk::new();
+    let rows = [
+        json!({ "question": "Q?", "choices": { "text": ["x", "y", "z"], "label": ["1", "2", "3"] }, "answerKey": "2" }),
+        json!({ "question": { "stem": "Q?", "choices": [{ "text": "x", "label": "A" }, { "text": "y", "label": "B" }, { "text": "z", "label": "C" }] }, "answerKey": "B" }),
+        json!({ "question": "Q?", "choices": ["x", "y", "z"], "answerKey": 1 }),
+    ];
+    desk.write_rows("test.jsonl", rows.clone());
+    desk.write("arc.toml", "model.source = 'model'\ntask = { kind = 'multiple_choice', test = 'test.jsonl' }");
+    for example in desk.ok("inspect arc.toml --json").json()["examples"].as_array().unwrap() {
+        assert!(
+            example["target"] == "B" && example["prompt"].as_str().unwrap().contains("Q?\nOptions:\nA. x\nB. y\nC. z<"),
+            "{example}"
+        );
+    }
+    desk.write("test.jsonl", rows[0].to_string().replace(":\"2\"", ":\"4\""));
+    desk.run("inspect arc.toml").refused(&["test.jsonl, line 1", "none of the 3 options"]);
+}
+
+#[test]
+fn one_gzipped_file_is_split_by_its_ids() {
+    use std::io::Write;
+    let desk = Desk::new();
+    let mut packer = flate2::write::GzEncoder::new(Vec::new(), flate2::Compression::fast());
+    (1..=9).for_each(|id| {
+        writeln!(packer, "{}", json!({ "task_id": format!("Set/{id}"), "text": id, "label": id % 2 })).unwrap()
+    });
+    let packed = packer.finish().unwrap();
+    desk.write("all.jsonl.gz", &packed);
+    let files = ["train", "validation", "test"].map(|split| format!("{split} = 'all.jsonl.gz'\n")).concat();
+    desk.write(
+        "ids.toml",
+        format!(
+            "model.source = 'model'\n[task]\n{files}ids = {{ train = [5, 9], validation = [4, 4], test = [2, 3] }}"
+        ),
+    );
+    assert_eq!(desk.ok("inspect ids.toml --json").json()["rows"], json!({ "train": 5, "validation": 1, "test": 2 }));
+    desk.write("all.jsonl.gz", &packed[..40]);
+    desk.run("inspect ids.toml").refused(&["all.jsonl.gz", "cannot be unpacked"]);
+}
+
+#[test]
+fn every_evaluation_keeps_its_outputs_and_can_be_compared_with() {
+    let desk = Desk::new();
+    desk.ok("train task.toml");
+    assert!(desk.ok("eval task.toml").err.contains("task-test-1.jsonl"));
+    let compared = desk.ok("eval task.toml --adapter runs/task --against runs/task-test-1.jsonl --json").json();
+    assert_eq!(compared["difference"], desk.json("runs/task/summary.json")["difference"]);
+    assert_eq!(desk.text("runs/task-test-2.jsonl"), desk.text("runs/task/outputs/test-tuned.jsonl"));
+    desk.run("eval task.toml --split train --against runs/task-test-1.jsonl")
+        .refused(&["task-test-1.jsonl", "30 rows"]);
+}
+
+#[test]
 fn validation_rows_are_split_off_when_there_are_none() {
     let desk = Desk::new();
     let rows: String = (0..50).map(|row| format!("\"row, {row}\",{}\r\n", row % 2)).collect();

@@ -1,0 +1,102 @@
+//! The graders on the published data sets, which `docs/results.md` says how to put in `data/`.
+
+use std::io::Read;
+
+use super::*;
+
+fn rows(file: &str) -> Vec<Value> {
+    let bytes = fs::read(project("data").join(file)).unwrap_or_else(|cause| panic!("data/{file}: {cause}"));
+    let mut text = String::new();
+    match file.rsplit('.').next() {
+        Some("json") => return serde_json::from_slice(&bytes).unwrap(),
+        Some("gz") => flate2::read::GzDecoder::new(&bytes[..]).read_to_string(&mut text).unwrap(),
+        _ => (&bytes[..]).read_to_string(&mut text).unwrap(),
+    };
+    json_lines(&text)
+}
+
+/// Has `reply` answer each row of a file, and expects `score` for every one.
+#[track_caller]
+fn assert_all(kind: &str, file: &str, score: f64, reply: impl Fn(&dyn Fn(&str) -> String) -> String) {
+    let (desk, rows) = (Desk::empty(), rows(file));
+    desk.write("task.toml", format!("[task]\nkind = '{kind}'\ntest = {}", json!(project("data").join(file))));
+    desk.write_rows(
+        "replies.jsonl",
+        rows.iter().map(|row| json!({ "text": reply(&|column| row[column].as_str().unwrap().to_owned()) })),
+    );
+    desk.ok("eval task.toml --predictions replies.jsonl --outputs graded.jsonl");
+    let graded = json_lines(&desk.text("graded.jsonl"));
+    let exceptions: Vec<_> = (1..)
+        .zip(&graded)
+        .filter(|(_, row)| row["score"] != score)
+        .map(|(line, row)| (line, &row["answer"], &row["remark"]))
+        .collect();
+    println!("{file}: {} of {} score {score}", graded.len() - exceptions.len(), rows.len());
+    assert!(graded.len() == rows.len() && exceptions.is_empty(), "{exceptions:#?}");
+}
+
+/// With its last digit changed, or else its last letter.
+fn altered(answer: &str) -> String {
+    let at = answer
+        .rfind(|c: char| c.is_ascii_digit() && !answer.contains("}^2"))
+        .or(answer.find(|c: char| c.is_ascii_digit()));
+    let at = at.or(answer.rfind(char::is_alphabetic)).unwrap();
+    let new = match answer.as_bytes()[at] {
+        b'9' => b'8',
+        other => other + 1,
+    };
+    format!("{}{}{}", &answer[..at], char::from(new), &answer[at + 1..])
+}
+
+#[test]
+#[ignore = "needs data/gsm8k"]
+fn long_gsm8k() {
+    assert_all("number", "gsm8k/test.jsonl", 1.0, |row| row("answer"));
+    assert_all("number", "gsm8k/test.jsonl", 1.0, |row| {
+        format!("So that makes ${}.", row("answer").rsplit("#### ").next().unwrap().replace(',', ""))
+    });
+    assert_all("number", "gsm8k/test.jsonl", 0.0, |row| altered(&row("answer")));
+}
+
+#[test]
+#[ignore = "needs data/math500"]
+fn long_math() {
+    assert_all("math", "math500/test.jsonl", 1.0, |row| row("solution"));
+    assert_all("math", "math500/test.jsonl", 0.0, |row| {
+        let (solution, answer) = (row("solution"), row("answer"));
+        let (working, boxed) = solution.rsplit_once(r"\boxed").unwrap();
+        format!(r"{working}\boxed{}", boxed.replacen(&answer, &altered(&answer), 1))
+    });
+}
+
+#[test]
+#[ignore = "needs data/arc"]
+fn long_arc() {
+    for file in ["arc/ARC-Easy-test.jsonl", "arc/ARC-Challenge-test.jsonl"] {
+        let letter = |key: String| key.parse::<u8>().map_or(key, |place| char::from(b'A' + place - 1).into());
+        assert_all("multiple_choice", file, 1.0, |row| format!("The answer is ({}).", letter(row("answerKey"))));
+        assert_all("multiple_choice", file, 0.0, |row| {
+            format!("The answer is ({}).", altered(&letter(row("answerKey"))))
+        });
+        assert_all("multiple_choice", file, 0.0, |_| "I cannot say. A guess would be unfair.".into());
+    }
+}
+
+#[test]
+#[ignore = "needs Python, data/humaneval and data/mbpp"]
+fn long_code() {
+    // Each function that the tests can call gives a wrong answer, though it does all of its work.
+    const SPOIL: &str = "
+def _spoil(function):
+    def spoiled(*arguments, **named):
+        result = function(*arguments, **named)
+        return None if result else 'wrong'
+    return spoiled
+globals().update({name: _spoil(value) for name, value in globals().items() if type(value) is type(_spoil) and value is not _spoil})
+_done = True";
+    for (file, column) in [("humaneval/HumanEval.jsonl.gz", "canonical_solution"), ("mbpp/sanitized-mbpp.json", "code")]
+    {
+        assert_all("code", file, 1.0, |row| row(column));
+        assert_all("code", file, 0.0, |row| row(column) + SPOIL);
+    }
+}

@@ -1,0 +1,109 @@
+//! A user's own reward, from a program or from Rust.
+
+use temper::{Attempt, Config, Reward, RewardError, Split, Start};
+
+use super::*;
+
+/// A task whose grader is this shell script, which has each request in `$line`.
+#[cfg(unix)]
+fn graded_by(script: &str) -> Desk {
+    let desk = Desk::new();
+    desk.write("task/grade.sh", format!("while read -r line; do\n{script}\ndone"));
+    let task = "kind = 'command'\ncommand = ['sh', 'grade.sh']\ntrain = '../train.jsonl'\ntest = '../test.jsonl'\nmax_new_tokens = 2";
+    desk.write(
+        "task/own.toml",
+        format!("model.source = '../model'\n[train]\nsteps = 30\nlearning_rate = 0.1\n[task]\n{task}"),
+    );
+    desk
+}
+
+#[cfg(unix)]
+#[test]
+fn a_programs_reward_is_learned() {
+    let desk =
+        graded_by(r#"case "$line" in *'"reply":"'[a-z]*) echo '{"reward": 2.5}';; *) echo '{"reward": -1}';; esac"#);
+    desk.ok("train task/own.toml --out run");
+    let summary = desk.json("run/summary.json");
+    assert!(
+        summary["metric"] == "reward"
+            && number(&summary["tuned"]["score"]) > 2.0
+            && number(&summary["difference"]["low"]) > 0.0,
+        "{summary}"
+    );
+    assert_eq!(desk.ok("eval run/config.toml --adapter run --json").json()["score"], summary["tuned"]["score"]);
+}
+
+#[cfg(unix)]
+#[test]
+fn a_graders_failure_is_not_a_wrong_answer() {
+    let desk =
+        graded_by(r#"case "$line" in *'1","target"'*) echo '{"error": "no judge"}';; *) echo '{"reward": 1}';; esac"#);
+    let outcome = desk.ok("eval task/own.toml --json --outputs out.jsonl");
+    assert_eq!(outcome.json(), json!({ "metric": "reward", "score": 1.0, "n": 27 }));
+    outcome.warns("failed on 3 of 30 replies");
+    let row = &json_lines(&desk.text("out.jsonl"))[1];
+    assert!(row["score"].is_null() && row["remark"] == "no judge");
+
+    let first_step = |method: &str| {
+        desk.ok(&format!("train task/own.toml --set method.kind={method} --set train.steps=1 --set train.batch_size=40 --out {method}"));
+        json_lines(&desk.text(&format!("{method}/metrics.jsonl"))).remove(1)
+    };
+    let (reinforce, cem) = (first_step("reinforce"), first_step("cem"));
+    assert!(
+        number(&reinforce["ungraded"]) > 0.0 && reinforce["reward"] == 1.0 && reinforce["grad_norm"] == 0.0,
+        "{reinforce}"
+    );
+    assert!(number(&cem["ungraded"]) > 0.0 && cem["fitness"]["min"] == 1.0, "{cem}");
+}
+
+#[cfg(unix)]
+#[test]
+fn a_grader_that_breaks_down_stops_a_run_that_can_go_on() {
+    for (script, problem) in [
+        ("exit 3", "ended without an answer"),
+        ("echo Loading", "answered \"Loading\""),
+        (":", "no answer in time"),
+        (r#"echo '{"error": "down"}'"#, "and on all the others"),
+    ] {
+        graded_by(script).run("eval task/own.toml --set task.timeout=1").fails(1, &["test.jsonl, line 1", problem]);
+    }
+    graded_by("")
+        .run("train task/own.toml --set 'task.command=[\"./absent\"]'")
+        .refused(&["task.command", "cannot be started"]);
+
+    let desk = graded_by(
+        r#"count=$((count + 1)); [ -e mended ] || [ $count -lt 500 ] || exit; echo "{\"reward\": ${#line}}""#,
+    );
+    desk.run("train task/own.toml --out run").fails(1, &["ended without an answer"]);
+    assert_eq!(desk.ok("inspect run --json").json()["step"], 3);
+    desk.write("task/mended", "");
+    desk.ok("train run/config.toml --resume");
+    desk.ok("train task/own.toml --out unbroken");
+    assert_eq!(desk.text("run/metrics.jsonl"), desk.text("unbroken/metrics.jsonl"));
+}
+
+struct Contrary;
+
+impl Reward for Contrary {
+    fn reward(&self, attempt: &Attempt) -> Result<f64, RewardError> {
+        match attempt.column("text").as_deref() {
+            Some("row 200") => Err("unreadable".into()),
+            Some("row 201") => Ok(f64::NAN),
+            _ => Ok(if attempt.reply == "maybe" { 3.0 } else { 0.5 }),
+        }
+    }
+}
+
+#[test]
+fn a_reward_in_rust_replaces_the_tasks_grader() {
+    let desk = Desk::new();
+    let config = Config::load(desk.path("task.toml"), &["adapter.kind=lora", "train.learning_rate=0.02"])
+        .unwrap()
+        .with_reward(Contrary);
+    let summary = temper::train(&config, desk.path("run"), Start::New, &()).unwrap();
+    assert!(
+        summary.metric == "reward" && summary.tuned.n == 28 && summary.tuned.score == 3.0 && summary.base.score < 1.0,
+        "{summary:?}"
+    );
+    assert_eq!(temper::evaluate(&config, None, Split::Test, &()).unwrap().score, summary.base.score);
+}

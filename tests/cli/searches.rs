@@ -1,0 +1,113 @@
+//! Every method on every kind of adapter.
+
+use super::runs::results;
+use super::*;
+
+const MIX: &str = "--set adapter.kind=mix --set 'adapter.experts=[\"experts\"]'";
+
+#[test]
+fn every_method_improves_every_adapter_and_resumes_exactly() {
+    let desk = Desk::with_experts();
+    desk.ok("train task.toml --out experts/rows");
+    let adapters = [
+        ("svf", "--set method.sigma=0.5 --set method.bounds=[-2,2]"),
+        ("lora", "--set adapter.kind=lora --set method.sigma=0.05 --set method.bounds=[-0.2,0.2]"),
+        ("mix", MIX),
+    ];
+    for (adapter, flags) in adapters {
+        for method in ["reinforce", "random_shooting", "cem", "es"] {
+            let (run, rate) = (format!("{adapter}-{method}"), if adapter == "lora" { 0.02 } else { 0.2 });
+            let words = format!(
+                "train task.toml {flags} --set method.kind={method} --set train.learning_rate={rate} --set train.batch_size=8"
+            );
+            desk.ok(&format!("{words} --out {run}"));
+            let summary = desk.json(&format!("{run}/summary.json"));
+            assert!(number(&summary["difference"]["low"]) > 0.0, "{run}: {summary}");
+            assert_eq!(
+                desk.ok(&format!("eval task.toml --adapter {run} --json")).json()["score"],
+                summary["tuned"]["score"]
+            );
+
+            desk.ok(&format!("{words} --set train.steps=4 --threads 1 --out {run}-halves"));
+            let resumed = desk.ok(&format!("train {run}-halves/config.toml --set train.steps=12 --resume"));
+            assert!(!resumed.err.contains("no effect"), "{}", resumed.err);
+            assert_eq!(results(&desk, &format!("{run}-halves")), results(&desk, &run), "{run}");
+        }
+    }
+}
+
+#[test]
+fn cem_finds_the_right_expert_by_score_and_by_likelihood() {
+    let desk = Desk::with_experts();
+    for (fitness, options) in
+        [("score", ""), ("likelihood", "--set adapter.per_matrix=true --set adapter.normalize=false")]
+    {
+        let task = "--set task.train=words/train.jsonl --set task.validation=words/validation.jsonl --set 'task.labels=[\"maybe\", \"no\", \"yes\"]'";
+        desk.ok(&format!("train task.toml {MIX} {task} {options} --set method.kind=cem --set method.fitness={fitness} --out {fitness}"));
+        let last = json_lines(&desk.text(&format!("{fitness}/metrics.jsonl")))
+            .into_iter()
+            .rfind(|line| line["winner"].is_number())
+            .unwrap();
+        assert!(number(&last["weights"]["words"]) > number(&last["weights"]["digits"]) + 0.3, "{last}");
+        for key in
+            ["fitness", "cem_mean", "cem_deviation"].into_iter().chain((fitness == "score").then_some("log_likelihood"))
+        {
+            let [min, mean, max, std] = ["min", "mean", "max", "std"].map(|part| number(&last[key][part]));
+            assert!(min <= mean + 1e-9 && mean <= max + 1e-9 && std >= 0.0, "{key} in {last}");
+        }
+    }
+}
+
+#[test]
+fn likelihood_teaches_free_replies_that_are_never_right_at_first() {
+    let desk = Desk::new();
+    let settings = "--set task.kind=exact --set task.max_new_tokens=4 --set method.kind=es --set train.batch_size=40";
+    desk.ok(&format!("train task.toml {settings} --set train.steps=1 --out flat")).warns("likelihood");
+    desk.ok(&format!("train task.toml {settings} --set method.fitness=likelihood --out run"));
+    let means = Vec::from_iter(
+        json_lines(&desk.text("run/metrics.jsonl")).iter().filter_map(|line| line["fitness"]["mean"].as_f64()),
+    );
+    assert!(means[11] > means[0] + 1.0, "{means:?}");
+}
+
+#[test]
+fn shots_pick_the_step_and_are_kept_out_of_the_test() {
+    let desk = Desk::new();
+    desk.write(
+        "few.toml",
+        "model.source = 'model'\ntask = { test = 'test.jsonl', shots = 10 }\nmethod.kind = 'cem'\ntrain.steps = 3",
+    );
+    desk.ok("train few.toml --out run");
+    let inputs = |name: &str| {
+        Vec::from_iter(
+            json_lines(&desk.text(&format!("run/outputs/{name}.jsonl"))).iter().map(|row| row["input"].clone()),
+        )
+    };
+    let (shots, test) = (inputs("validation-step-3"), inputs("test-tuned"));
+    assert!(shots.len() == 10 && test.len() == 20 && shots.iter().all(|shot| !test.contains(shot)));
+    assert_eq!(inputs("validation-step-0"), shots);
+    desk.run("train few.toml --set task.shots=30").refused(&["task.shots", "only 30 rows"]);
+}
+
+#[test]
+fn settings_that_cannot_work_are_refused() {
+    let desk = Desk::with_experts();
+    desk.ok("train task.toml --set adapter.kind=lora --set train.steps=1 --out lora");
+    for (settings, parts) in [
+        ("method.kind=cem --set method.population=9", &["method.elite_ratio", "1 of 9"][..]),
+        ("method.kind=es --set method.population=9", &["method.population", "even"]),
+        ("method.kind=cem --set method.bounds=[1,0]", &["method.bounds"]),
+        ("method.kind=cem --set method.moving_average=1", &["method.moving_average"]),
+        ("adapter.kind=mix", &["adapter.experts"]),
+        ("adapter.kind=mix --set 'adapter.experts=[\"expert\"]'", &["expert", "no such folder"]),
+        ("adapter.kind=mix --set 'adapter.experts=[\"experts\", \"lora\"]'", &["lora", "cannot be mixed"]),
+        ("adapter.kind=mix --set 'adapter.experts=[\"experts\", \"experts/words\"]'", &["words", "more than once"]),
+        (
+            "adapter.kind=mix --set 'adapter.experts=[\"experts\"]' --set adapter.weights=[1]",
+            &["adapter.weights", "digits, words"],
+        ),
+    ] {
+        desk.run(&format!("train task.toml --set {settings}")).refused(parts);
+    }
+    desk.ok("train task.toml --set method.sigma=1 --set train.steps=1").warns("method.sigma: the key has no effect");
+}
