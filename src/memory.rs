@@ -94,7 +94,11 @@ impl<'a> Estimate<'a> {
         let peak = self.phases.iter().max_by(|a, b| a.1.total_cmp(&b.1));
         let parts: Vec<_> = self.held.iter().chain(peak).collect();
         let total: f64 = parts.iter().map(|(_, bytes)| bytes).sum();
-        let parts: Vec<String> = parts.iter().map(|(name, bytes)| format!("{name} {:.2}", bytes / 1e9)).collect();
+        let parts: Vec<String> = parts
+            .iter()
+            .filter(|(_, bytes)| *bytes >= 0.005e9)
+            .map(|(name, bytes)| format!("{name} {:.2}", bytes / 1e9))
+            .collect();
         let statement = format!("about {:.1} GB of memory ({})", total / 1e9, parts.join(", "));
         match available()? {
             Some(available) if total > available => Err(Error::input(

@@ -10,7 +10,7 @@ use serde::Serialize;
 use crate::adapter::Adapter;
 use crate::backend::{Selected, open_device};
 use crate::config::Config;
-use crate::data::Table;
+use crate::data::{Row, Table};
 use crate::error::{Error, Result};
 use crate::generate::Sampling;
 use crate::memory::Estimate;
@@ -18,7 +18,7 @@ use crate::monitor::Monitor;
 use crate::pretrained::{ModelFiles, Pretrained};
 use crate::task::dispatch::Experts;
 use crate::task::outputs::warn_of_failures;
-use crate::task::{Draw, Exam, Graded, Score, Split, Task};
+use crate::task::{Draw, Exam, Example, Graded, Score, Split, Task};
 use crate::train::{Start, Summary};
 
 /// Runs `work` on a thread of the pool. Each kernel would otherwise have to be handed over and waited for.
@@ -136,6 +136,13 @@ pub(crate) fn grade_predictions<'a>(
             path.display(),
             problem,
             "give one prediction for each row, in order, or choose another --split",
+        ));
+    }
+    let is_astray = |(row, example): &(&Row, &Example)| row.text("input").is_ok_and(|input| input != example.input);
+    if let Some((row, example)) = rows.iter().zip(examples).find(is_astray) {
+        monitor.warning(&format!(
+            "{}: its `input` is not that of {}; predictions must be in the split's order",
+            row.place, example.row.place
         ));
     }
     let texts = rows.iter().map(|row| row.text("text")).collect::<Result<Vec<_>>>()?;

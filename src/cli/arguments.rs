@@ -263,7 +263,7 @@ pub struct Classifier {
     /// A folder with the run folder of each expert; the new run goes to its `classifier`
     pub experts: PathBuf,
     /// Rows with inputs that no expert is for [default: some everyday requests]
-    #[arg(long, value_name = "FILE")]
+    #[arg(long, value_name = "FILE", conflicts_with = "resume")]
     pub other: Option<PathBuf>,
     /// Override a key of the classifier's config, such as train.steps=100
     #[arg(long, value_name = "KEY=VALUE")]

@@ -38,7 +38,7 @@ pub fn eval(arguments: &Eval, terminal: &Terminal) -> Result<String> {
     let evaluation @ Evaluation { metric, score, n } = &Evaluation::of(&task, &graded);
     let (mut facts, mut text) = (json!(evaluation), format!("{metric} {score:.3} on {n} {split} rows\n"));
     if let Some(scores) = against {
-        let difference = outputs::compare(&graded, scores);
+        let difference = outputs::compare(&task, &graded, scores);
         (facts["difference"], text) = (json!(difference), format!("{text}{}\n", change(&difference)));
     }
     let mut counts = BTreeMap::<&str, usize>::new();

@@ -123,7 +123,11 @@ impl Input {
                     .iter()
                     .filter(|_| messages[0].role != "system")
                     .map(|text| Message::new("system", text));
-                Prompt::Chat(system.chain(messages.iter().cloned()).collect())
+                let mut messages: Vec<Message> = system.chain(messages.iter().cloned()).collect();
+                if let Some(request) = messages.iter_mut().rfind(|message| message.role == "user") {
+                    request.content = usage.user_turn(&request.content);
+                }
+                Prompt::Chat(messages)
             }
         }
     }

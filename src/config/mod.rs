@@ -148,15 +148,15 @@ impl Config {
     }
 
     fn assign(&self, table: &mut Table, key: &str, value: Value) -> Result<()> {
-        let Some((section, name)) = key.split_once('.') else {
-            table.insert(key.to_owned(), value);
-            return Ok(());
-        };
-        let inner = table.entry(section).or_insert_with(|| Table::new().into()).as_table_mut();
-        let inner = inner.ok_or_else(|| {
-            self.fault(key, format!("`{section}` is not a section"), "leave out the dot and what follows")
-        })?;
-        inner.insert(name.to_owned(), value);
+        let (mut sections, mut table) = (key.split('.'), table);
+        let name = sections.next_back().unwrap_or(key);
+        for section in sections {
+            let inner = table.entry(section).or_insert_with(|| Table::new().into()).as_table_mut();
+            table = inner.ok_or_else(|| {
+                self.fault(key, format!("`{section}` is not a section"), "leave out the dot and what follows")
+            })?;
+        }
+        table.insert(name.to_owned(), value);
         Ok(())
     }
 
@@ -216,7 +216,8 @@ impl Config {
         for (key, path) in
             [("task.train", &mut task.train), ("task.validation", &mut task.validation), ("task.test", &mut task.test)]
         {
-            *path = path.as_deref().map(|path| resolve(key, path));
+            // An empty path is how `--set` takes a file away.
+            *path = path.as_deref().filter(|path| !path.as_os_str().is_empty()).map(|path| resolve(key, path));
         }
         let model_folder = resolve("model.source", Path::new(&model.source));
         if !model.source.is_empty() && (model_folder.exists() || model.source.starts_with(['.', '~'])) {

@@ -93,11 +93,13 @@ fn question(row: &Row, input: &str, target: &str) -> Result<(String, String)> {
     let has_labels = options.iter().all(|(label, _)| label.is_some());
     let by_label = options.iter().position(|(label, _)| label.as_deref() == Some(key));
     let by_number = row.get(target).and_then(Value::as_u64).map(|index| index as usize).filter(|_| !has_labels);
-    let by_letter = || (0..options.len()).find(|&index| letter::at(index).eq_ignore_ascii_case(key));
-    let by_text = || options.iter().position(|(_, text)| text == key);
-    let right = by_label.or(by_number).or_else(by_letter).or_else(by_text).filter(|&index| index < options.len());
+    let by_letter = |key: &str| (0..options.len()).find(|&index| letter::at(index) == key);
+    let by_text = options.iter().position(|(_, text)| text == key);
+    let right = by_label.or(by_number).or(by_letter(key)).or(by_text).or(by_letter(&key.to_uppercase()));
+    let right = right.filter(|&index| index < options.len());
     let right = right.ok_or_else(|| {
-        let remedy = "give the option's label, its letter, its text, or its position as a number counted from 0";
+        let remedy =
+            "give the option's label, its letter, its text, or its position counted from 0, as a number without quotes";
         Error::input(
             &row.place,
             format!("the answer {} is none of the {} options", excerpt(key), options.len()),

@@ -5,7 +5,7 @@ use std::path::Path;
 use serde::{Deserialize, Serialize};
 
 use super::graders::Verdict;
-use super::{Difference, Example};
+use super::{Difference, Example, Task};
 use crate::data::Table;
 use crate::error::{Error, Result};
 use crate::files::write_atomically;
@@ -71,13 +71,20 @@ pub fn read_scores(path: &Path, examples: &[Example]) -> Result<Vec<Option<f64>>
         ));
     }
     let scores = rows.iter().zip(examples).map(|(row, example)| match row.get("score") {
-        Some(score) if row.text("input")? == example.input => Ok(score.as_f64()),
-        _ => Err(Error::input(&row.place, format!("it has no `score` for the input of {}", example.row.place), REMEDY)),
+        Some(score) if (score.is_number() || score.is_null()) && row.text("input")? == example.input => {
+            Ok(score.as_f64())
+        }
+        _ => Err(Error::input(
+            &row.place,
+            format!("it has no number as the `score` of the input of {}", example.row.place),
+            REMEDY,
+        )),
     });
     scores.collect()
 }
 
 /// `graded` less `others`, over the rows that both have a score for.
-pub fn compare(graded: &[Graded], others: impl IntoIterator<Item = Option<f64>>) -> Difference {
-    Difference::paired(graded.iter().zip(others).filter_map(|(row, other)| Some(row.verdict.score? - other?)))
+pub fn compare(task: &Task, graded: &[Graded], others: impl IntoIterator<Item = Option<f64>>) -> Difference {
+    let differences = graded.iter().zip(others).filter_map(|(row, other)| Some(row.verdict.score? - other?));
+    Difference::paired(differences, task.gives_rewards())
 }

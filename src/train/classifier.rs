@@ -27,6 +27,7 @@ pub fn prepare(folder: &Path, other: Option<&Path>, monitor: &dyn Monitor) -> Re
     let experts = Experts::load(folder, Some(Dispatch::Prompt), monitor)?;
     let (mut kinds, mut model) = (Vec::new(), None);
     for expert in &experts.all {
+        expert.adapter.check_model(&experts.all[0].adapter.manifest.base_model)?;
         let config = config_of(expert)?;
         let [train, validation, _] =
             Task::rows(&config)?.map(|examples| Vec::from_iter(examples.into_iter().map(|example| example.input)));

@@ -72,7 +72,7 @@ pub fn train<B: Kernels>(
         .template_date()
         .or(saved.as_ref().and_then(|saved| saved.settings.model.template_date.as_ref()?.parse().ok()));
     let files = ModelFiles::open(&config.settings.model.source, date, monitor)?;
-    let plan = Plan::new(config, &files.architecture, monitor)?;
+    let plan = Plan::new(config, &files.architecture, out, monitor)?;
     let settings = filled_in(&task, &files, &plan.sites);
     let search = population::search(&settings);
     let temperature = if search.is_some() { 0.0 } else { settings.method.temperature() as f32 };

@@ -22,7 +22,8 @@ pub struct Plan<'a> {
 }
 
 impl<'a> Plan<'a> {
-    pub fn new(config: &'a Config, architecture: &Architecture, monitor: &dyn Monitor) -> Result<Self> {
+    /// The run's own folder, `out`, may lie among the experts, and is not one of them.
+    pub fn new(config: &'a Config, architecture: &Architecture, out: &Path, monitor: &dyn Monitor) -> Result<Self> {
         let (settings, count) = (&config.settings.adapter, architecture.layers());
         if let Some(layer) = settings.layers.iter().flatten().find(|&&layer| layer >= count) {
             let remedy = format!("choose layers from 0 to {}", count - 1);
@@ -32,6 +33,16 @@ impl<'a> Plan<'a> {
         for folder in &settings.experts {
             let holds_experts = folder.is_dir() && Adapter::find(folder).is_none();
             folders.extend(if holds_experts { Adapter::list(folder, monitor)? } else { vec![folder.clone()] });
+        }
+        if let Ok(own) = out.canonicalize() {
+            folders.retain(|folder| folder.canonicalize().ok().as_ref() != Some(&own));
+        }
+        if settings.kind == AdapterKind::Mix && folders.is_empty() {
+            return Err(config.fault(
+                "adapter.experts",
+                "the run is its own only expert",
+                "list the folders of other experts",
+            ));
         }
         let experts = Adapter::load_named(folders.iter().map(Path::new))?;
         if let Some(weights) = settings.weights.as_ref().filter(|weights| weights.len() != experts.len()) {

@@ -46,6 +46,14 @@ pub fn step<B: Kernels>(
         config::Fitness::Score => by_score(lesson, &overlay, search.population, monitor)?,
         config::Fitness::Likelihood => (by_likelihood(lesson, &overlay, search.population, monitor)?, 0),
     };
+    if fitness.is_empty() {
+        let diagnosis = "the grader failed on every row for some candidate, so the step changes nothing. Mend the grader, or have it give a low reward.";
+        return Ok(Step {
+            statistics: json!({ "ungraded": ungraded }),
+            status: "no row graded".into(),
+            diagnosis: Some(diagnosis.into()),
+        });
+    }
     search.tell(position, lesson.step, &fitness);
 
     let winner = ranking(&fitness)[0];
@@ -68,7 +76,7 @@ pub fn step<B: Kernels>(
 }
 
 /// The mean score of greedy replies, and how many the grader failed on. A row that it failed on counts for no
-/// candidate, so that all are compared on the same rows.
+/// candidate, so that all are compared on the same rows. If none is left, there is no fitness.
 fn by_score<B: Kernels>(
     lesson: &Lesson<B>,
     overlay: &Overlay<B>,
@@ -85,13 +93,11 @@ fn by_score<B: Kernels>(
     let counted: Vec<usize> =
         (0..rows.len()).filter(|&row| scores.iter().skip(row).step_by(rows.len()).all(Option::is_some)).collect();
 
-    let fitness = scores.chunks(rows.len()).zip(replies.chunks(rows.len())).map(|(scores, replies)| {
+    let fitness = scores.chunks(rows.len()).zip(replies.chunks(rows.len())).filter_map(|(scores, replies)| {
         let right = counted.iter().filter(|&&row| scores[row] > Some(0.0)).map(|&row| &replies[row]);
-        Fitness {
-            score: mean(counted.iter().filter_map(|&row| scores[row])).unwrap_or(0.0),
-            tie_break: mean(right.map(|reply| reply.log_prob / reply.token_ids.len() as f64))
-                .filter(|_| exam.rules.with_log_probs),
-        }
+        let tie_break = mean(right.map(|reply| reply.log_prob / reply.token_ids.len() as f64));
+        let score = mean(counted.iter().filter_map(|&row| scores[row]))?;
+        Some(Fitness { score, tie_break: tie_break.filter(|_| exam.rules.with_log_probs) })
     });
     Ok((fitness.collect(), scores.iter().filter(|score| score.is_none()).count()))
 }

@@ -8,7 +8,7 @@ use serde_json::json;
 use super::folder::{ADAPTER, CHECKPOINT, RunFolder, Summary};
 use super::state::State;
 use super::{Lesson, Step, population, reinforce};
-use crate::adapter::{Overlay, Space};
+use crate::adapter::{Adapter, Overlay, Space};
 use crate::backend::Kernels;
 use crate::config::Settings;
 use crate::error::{Error, ErrorKind, Result};
@@ -145,7 +145,7 @@ impl<B: Kernels> Run<'_, B> {
             (base.clone(), Difference::default())
         } else {
             let tuned = self.test.evaluate(&self.model, &self.space.overlay(&self.state.best), self.monitor)?;
-            let difference = compare(&tuned, base.iter().map(|row| row.verdict.score));
+            let difference = compare(self.task, &tuned, base.iter().map(|row| row.verdict.score));
             (tuned, difference)
         };
         let summary = Summary {
@@ -202,7 +202,9 @@ impl<B: Kernels> Run<'_, B> {
 
     fn save_adapter(&self) -> Result<()> {
         let mut adapter = self.space.adapter(&self.model.identity, &self.state.best);
-        adapter.manifest.description.clone_from(&self.settings().adapter.description);
+        // The user may have edited the description since it was last saved.
+        let edited = Adapter::load(self.folder.file(ADAPTER)).ok().and_then(|saved| saved.manifest.description);
+        adapter.manifest.description = edited.or(self.settings().adapter.description.clone());
         adapter.manifest.usage = self.task.usage();
         adapter.save(&self.folder.file(ADAPTER))
     }

@@ -14,7 +14,7 @@ const VERSION: u64 = 1;
 const START_ANEW: &str = "start a new run in another folder with --out";
 
 /// Keys that may change when a run is resumed. What the paths point to is compared by content.
-const FREE_KEYS: [&str; 14] = [
+const FREE_KEYS: [&str; 13] = [
     "train.steps",
     "train.checkpoint_every",
     "model.source",
@@ -28,7 +28,6 @@ const FREE_KEYS: [&str; 14] = [
     "task.memory_mb",
     "task.sandbox",
     "adapter.experts",
-    "adapter.description",
 ];
 
 pub struct State {

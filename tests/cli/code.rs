@@ -55,6 +55,10 @@ fn a_program_passes_only_if_its_tests_run_to_their_end() {
             1.0,
         ),
         (&doubling(), "def double(x): return 2 * x\nif __name__ == '__main__':\n    input()", 1.0),
+        (&doubling(), "def double(x): return 2 * x\nn = int(input())\nprint(double(n))", 1.0),
+        (&doubling(), "def double(x): return 2 * x\nprint(double(", 1.0),
+        (&doubling(), "by = []\ndef double(x): return by[0] * x\nby.append(2)", 1.0),
+        (&stub, "from __future__ import annotations\ndef root(x): return math.sqrt(x)", 1.0),
         (&doubling(), "def double(x): return x * x", 0.0),
         (&doubling(), "def double(x) return", 0.0),
         (&doubling(), "import sys\ndef double(x): sys.exit(0)", 0.0),
@@ -71,6 +75,18 @@ fn a_program_passes_only_if_its_tests_run_to_their_end() {
             assert_eq!(graded["score"], score, "{graded}");
         }
     }
+}
+
+#[test]
+#[ignore = "needs Python"]
+fn tests_that_cannot_start_are_no_wrong_answer() {
+    let desk = Desk::empty();
+    let tests = ["assert double(1) == 2", "assert double(1) == (2", "import absent_module"];
+    desk.write("code.toml", "task = { kind = 'code', test = 'code.jsonl' }");
+    desk.write_rows("code.jsonl", tests.map(|test| json!({ "text": after(""), "test_list": [test] })));
+    let outcome = desk.ok("eval code.toml --predictions code.jsonl --json");
+    assert_eq!(outcome.json(), json!({ "metric": "accuracy", "score": 1.0, "n": 1 }));
+    outcome.warns("SyntaxError");
 }
 
 #[test]

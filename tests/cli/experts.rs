@@ -133,6 +133,28 @@ fn a_folder_of_experts_is_checked() {
 }
 
 #[test]
+fn a_mix_can_be_trained_among_its_experts_and_keeps_an_edited_description() {
+    let desk = Desk::with_experts();
+    desk.ok("train task.toml --set adapter.kind=mix --set 'adapter.experts=[\"experts\"]' --set train.steps=1 --out experts/mix");
+    desk.edit_json("experts/mix/adapter/adapter.json", |manifest| manifest["description"] = json!("Edited"));
+    desk.ok("train experts/mix/config.toml --set train.steps=2 --resume");
+    assert_eq!(desk.json("experts/mix/adapter/adapter.json")["description"], "Edited");
+
+    desk.copy_altered_model("sibling");
+    desk.ok("train task.toml --set model.source=sibling --set adapter.description=Strange --set train.steps=1 --out experts/strange");
+    desk.run("classifier experts").refused(&["strange", "another model"]);
+}
+
+#[test]
+fn a_conversation_gets_the_trained_prompt_too() {
+    let desk = Desk::new();
+    desk.ok("train task.toml --set task.kind=exact --set 'task.prompt=Say {input}!' --set train.steps=0 --out run");
+    desk.write_rows("in.jsonl", [json!({ "messages": [{ "role": "user", "content": "hi" }] })]);
+    let trained = desk.ok("generate --model model --adapter run --as-trained --input in.jsonl").out;
+    assert_eq!(trained, desk.ok("generate --model model --max-new-tokens 32 'Say hi!'").out);
+}
+
+#[test]
 fn an_expert_moves_to_another_model_only_when_asked_and_only_if_it_fits() {
     let desk = Desk::new();
     desk.copy_altered_model("sibling");

@@ -55,6 +55,9 @@ fn long_gsm8k() {
     assert_all("number", "gsm8k/test.jsonl", 1.0, |row| {
         format!("So that makes ${}.", row("answer").rsplit("#### ").next().unwrap().replace(',', ""))
     });
+    assert_all("number", "gsm8k/test.jsonl", 1.0, |row| {
+        format!("#### 1. Work\nAnswer: {}.", row("answer").replace("####", "The answer is"))
+    });
     assert_all("number", "gsm8k/test.jsonl", 0.0, |row| altered(&row("answer")));
 }
 
@@ -62,6 +65,10 @@ fn long_gsm8k() {
 #[ignore = "needs data/math500"]
 fn long_math() {
     assert_all("math", "math500/test.jsonl", 1.0, |row| row("solution"));
+    for frame in ["@", "The answer is:\n\\[\n@\n\\]", "The answer is $@$.", r"So the value that we want is \(@\)."] {
+        assert_all("math", "math500/test.jsonl", 1.0, |row| frame.replace('@', &row("answer")));
+        assert_all("math", "math500/test.jsonl", 0.0, |row| frame.replace('@', &altered(&row("answer"))));
+    }
     assert_all("math", "math500/test.jsonl", 0.0, |row| {
         let (solution, answer) = (row("solution"), row("answer"));
         let (working, boxed) = solution.rsplit_once(r"\boxed").unwrap();
@@ -77,6 +84,9 @@ fn long_arc() {
         assert_all("multiple_choice", file, 1.0, |row| format!("The answer is ({}).", letter(row("answerKey"))));
         assert_all("multiple_choice", file, 0.0, |row| {
             format!("The answer is ({}).", altered(&letter(row("answerKey"))))
+        });
+        assert_all("multiple_choice", file, 1.0, |row| {
+            format!("The answer is {} because it fits.", letter(row("answerKey")))
         });
         assert_all("multiple_choice", file, 0.0, |_| "I cannot say. A guess would be unfair.".into());
     }

@@ -58,6 +58,15 @@ fn a_graders_failure_is_not_a_wrong_answer() {
 
 #[cfg(unix)]
 #[test]
+fn a_search_stands_still_while_no_row_is_graded_for_all() {
+    let desk = graded_by(r#"count=$((count + 1)); [ $((count % 3)) = 0 ] && echo '{"reward": null}' || echo -5"#);
+    desk.ok("train task/own.toml --set method.kind=cem --set train.steps=1 --out run")
+        .warns("the step changes nothing");
+    assert!(json_lines(&desk.text("run/metrics.jsonl"))[1]["fitness"].is_null());
+}
+
+#[cfg(unix)]
+#[test]
 fn a_grader_that_breaks_down_stops_a_run_that_can_go_on() {
     for (script, problem) in [
         ("exit 3", "ended without an answer"),

@@ -63,6 +63,12 @@ fn math_takes_its_target_from_an_answer_or_a_solution() {
 }
 
 #[test]
+fn a_marker_in_the_prefill_counts() {
+    assert_verdicts("kind = 'number'\nprefill = 'The answer is'", &[(" 18, since 9 sell at $2.", "18", true)]);
+    assert_verdicts("kind = 'math'\nprefill = '\\boxed{'", &[(r"\frac{1}{2}}$ of 3", "0.5", true)]);
+}
+
+#[test]
 fn options_are_lettered_by_position_in_every_layout() {
     let desk = Desk::new();
     let rows = [
@@ -100,6 +106,7 @@ fn one_gzipped_file_is_split_by_its_ids() {
         ),
     );
     assert_eq!(desk.ok("inspect ids.toml --json").json()["rows"], json!({ "train": 5, "validation": 1, "test": 2 }));
+    assert_eq!(desk.ok("eval ids.toml --set task.ids.test=[1,3] --set task.validation= --json").json()["n"], 3);
     desk.write("all.jsonl.gz", &packed[..40]);
     desk.run("inspect ids.toml").refused(&["all.jsonl.gz", "cannot be unpacked"]);
 }
@@ -114,6 +121,9 @@ fn every_evaluation_keeps_its_outputs_and_can_be_compared_with() {
     assert_eq!(desk.text("runs/task-test-2.jsonl"), desk.text("runs/task/outputs/test-tuned.jsonl"));
     desk.run("eval task.toml --split train --against runs/task-test-1.jsonl")
         .refused(&["task-test-1.jsonl", "30 rows"]);
+    desk.write_rows("reversed.jsonl", json_lines(&desk.text("runs/task-test-1.jsonl")).into_iter().rev());
+    desk.ok("eval task.toml --predictions reversed.jsonl").warns("reversed.jsonl, line 1: its `input` is not");
+    desk.run("eval task.toml --against reversed.jsonl").refused(&["reversed.jsonl, line 1"]);
 }
 
 #[test]

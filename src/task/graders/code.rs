@@ -2,14 +2,16 @@
 
 use std::path::{Path, PathBuf};
 use std::process::Command;
-use std::sync::OnceLock;
+use std::sync::{LazyLock, OnceLock};
 use std::time::Duration;
 
+use regex::Regex;
 use serde_json::json;
 
 use super::Verdict;
+use super::number::regex;
 use crate::config::{Config, TaskSettings};
-use crate::error::{Error, Result, excerpt};
+use crate::error::{Error, Result};
 use crate::task::Example;
 use crate::task::layout::{Scaffold, scaffold};
 use crate::task::sandbox::{self, Sandbox};
@@ -77,7 +79,7 @@ impl Tester {
             );
             readable.push(executable.clone());
         }
-        match run(&executable, &sandbox, "right = True", "assert right") {
+        match run(&executable, &sandbox, ["", "right = True", "assert right"]) {
             Ok(None) => Ok((executable, sandbox)),
             Ok(Some(cause)) | Err(cause) => Err(unusable(&cause)),
         }
@@ -86,28 +88,32 @@ impl Tester {
     pub fn grade(&self, example: &Example, reply: &str) -> Result<Verdict> {
         let ((python, sandbox), Scaffold { stub, tests }) = (self.ready()?, scaffold(&example.row, &example.input)?);
         let code = extract(reply);
-        let (score, remark) = match run(python, sandbox, &(stub + code), &tests) {
+        let (score, remark) = match run(python, sandbox, [&stub, &code, &tests]) {
             Ok(fault) => (Some(f64::from(fault.is_none())), fault),
             Err(cause) => (None, Some(cause)),
         };
-        Ok(Verdict { answer: Some(code.to_owned()), score, remark })
+        Ok(Verdict { answer: Some(code), score, remark })
     }
 }
 
 /// What is wrong with the program, if anything. An error is the grader's own failure.
-fn run(python: &Path, sandbox: &Sandbox, program: &str, tests: &str) -> std::result::Result<Option<String>, String> {
-    let job = json!({ "program": program, "tests": tests });
-    let proof = blake3::hash(job.to_string().as_bytes()).to_string();
+fn run(
+    python: &Path,
+    sandbox: &Sandbox,
+    [stub, code, tests]: [&str; 3],
+) -> std::result::Result<Option<String>, String> {
+    let proof = blake3::hash([code, tests].concat().as_bytes()).to_string();
     let mut command = Command::new(python);
     // The harness clears this too. It makes the order of sets, and so the verdict, repeatable.
     command.args(["-s", "-B", "-X", "utf8", "-c", HARNESS]).env_clear().env("PYTHONHASHSEED", "0");
-    let input = json!({ "program": program, "tests": tests, "proof": proof }).to_string();
+    let input = json!({ "stub": stub, "code": code, "tests": tests, "proof": proof }).to_string();
     let ending =
         sandbox.run(command, input.as_bytes()).map_err(|cause| format!("the program could not be started: {cause}"))?;
     match (ending.report.strip_prefix("started\n"), ending.stopped) {
-        (None, stopped) => {
-            Err(format!("Python did not start: {}", stopped.map_or_else(|| excerpt(&ending.report), str::to_owned)))
-        }
+        (None, stopped) => Err(format!(
+            "the tests could not be started: {}",
+            stopped.map_or_else(|| ending.report.chars().take(300).collect(), str::to_owned)
+        )),
         (_, Some(limit)) => Ok(Some(limit.to_owned())),
         (Some(outcome), None) if outcome == proof => Ok(None),
         (Some(""), None) => Ok(Some("it ended before its tests did".into())),
@@ -116,16 +122,18 @@ fn run(python: &Path, sandbox: &Sandbox, program: &str, tests: &str) -> std::res
 }
 
 /// The first fenced block; or all up to a fence that closes a block which a prefill opened.
-fn extract(reply: &str) -> &str {
-    let Some((before, after)) = reply.split_once(FENCE) else { return reply };
+fn extract(reply: &str) -> String {
+    static CODE: LazyLock<Regex> =
+        LazyLock::new(|| regex(r"\A\n*[ \t]+\S|(?m)^(?:def \w+\(|class \w+[(:]|import \w|from \S+ import |\w+ = )"));
+    let Some((before, after)) = reply.split_once(FENCE) else { return reply.to_owned() };
     let (language, block) = after.split_once('\n').unwrap_or((after, ""));
-    let is_code =
-        |line: &str| ["def ", "class ", "import ", "from ", "    ", "\t"].iter().any(|start| line.starts_with(start));
-    if language.trim().is_empty() && before.lines().any(is_code) {
-        before
-    } else {
-        block.split(FENCE).next().unwrap_or(block)
+    if language.trim().is_empty() && CODE.is_match(before) && !before.trim_end().ends_with(':') {
+        return before.to_owned();
     }
+    // A block within a list is indented like its fence.
+    let indent = before.rsplit('\n').next().filter(|indent| indent.trim().is_empty()).unwrap_or_default();
+    let lines = block.split(FENCE).next().unwrap_or(block).split_inclusive('\n');
+    lines.map(|line| line.strip_prefix(indent).unwrap_or(line)).collect()
 }
 
 #[cfg(test)]
@@ -137,6 +145,8 @@ mod tests {
             ("def f(): pass\n```\nUse it so:\n```python\nf()\n```", "def f(): pass\n"),
             ("Here it is:\n```python\ndef f(): pass\n```\nDone.", "def f(): pass\n"),
             ("Here it is:\n```\ndef f(): pass", "def f(): pass"),
+            ("Steps:\n- take them\n    - add\nfrom the list\n```\ndef f(): pass\n```", "def f(): pass\n"),
+            ("1. Write:\n   ```python\n   def f():\n       pass\n   ```", "def f():\n    pass\n"),
         ] {
             assert_eq!(super::extract(reply), code);
         }

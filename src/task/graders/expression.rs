@@ -108,7 +108,12 @@ impl Parser<'_> {
         }
         if self.eat(r"\sqrt") || self.eat("sqrt") {
             let degree = if self.eat("[") { self.sum().filter(|_| self.eat("]"))? } else { 2.0 };
-            return Some(self.argument()?.powf(degree.recip()));
+            let value = self.argument()?;
+            return Some(if degree % 2.0 == 1.0 {
+                value.abs().powf(degree.recip()).copysign(value)
+            } else {
+                value.powf(degree.recip())
+            });
         }
         if self.eat(r"\pi") || self.eat("pi") {
             return Some(std::f64::consts::PI);

@@ -5,7 +5,43 @@ import json
 import os
 import random
 import sys
+from collections.abc import Sequence
 from typing import Any
+
+IMPORTS = (ast.Import, ast.ImportFrom)
+DEFINITIONS = (ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef)
+
+
+def parse(source: str) -> "list[ast.stmt]":
+    """The statements, less an example at the end that the limit on tokens cut off."""
+    try:
+        return ast.parse(source).body
+    except SyntaxError as error:
+        lines = source.split("\n")
+        starts = [at for at, line in enumerate(lines[: error.lineno]) if line[:1].strip()]
+        if len(starts) < 2 or any("def " in line for line in lines[starts[-1] :]):
+            raise
+        return ast.parse("\n".join(lines[: starts[-1]])).body
+
+
+def run(statements: "Sequence[ast.stmt]", names: "dict[str, Any]") -> None:
+    exec(compile(ast.Module(list(statements), []), "solution", "exec"), names)
+
+
+def run_reply(stub: str, code: str, names: "dict[str, Any]") -> None:
+    is_body = code.lstrip("\r\n")[:1].isspace()
+    run(parse("" if is_body else stub), names)
+    program = parse(stub + code if is_body else code)
+    ends = [at + 1 for at, statement in enumerate(program) if isinstance(statement, DEFINITIONS)]
+    end = max(ends, default=len(program))
+    run(program[:end], names)
+    try:
+        run(program[end:], names)
+    except (OSError, MemoryError):
+        raise
+    except Exception:
+        # Models like to end with examples of their own, and a wrong one is no fault of the answer.
+        return
 
 
 def main() -> None:
@@ -14,15 +50,14 @@ def main() -> None:
     os.dup2(1, 2)
     os.environ.clear()
     random.seed(0)
-    os.write(report, b"started\n")
+    names = vars(sys.modules.setdefault("solution", type(sys)("solution")))
     try:
-        program = ast.parse(job["program"])
-        # Models like to end with examples of their own, which are no part of the answer.
-        while program.body and isinstance(program.body[-1], (ast.Expr, ast.Assert)):
-            program.body.pop()
-        module: Any = sys.modules.setdefault("solution", type(sys)("solution"))
-        exec(compile(program, "solution", "exec"), vars(module))
-        exec(compile(job["tests"], "tests", "exec"), vars(module))
+        # What fails before the word is written is a fault of the tests, not of the program.
+        tests = ast.parse(job["tests"]).body
+        run([statement for statement in tests if isinstance(statement, IMPORTS)], {})
+        os.write(report, b"started\n")
+        run_reply(job["stub"], job["code"], names)
+        run(tests, names)
         # An exit status would prove nothing, since the program can exit before its tests.
         outcome = job["proof"]
     except BaseException as error:

@@ -6,31 +6,34 @@ use regex::Regex;
 
 use super::number::regex;
 
-/// A letter after a marker, or else one that opens the reply. The second group is what follows it.
-static PICKS: LazyLock<[Regex; 2]> = LazyLock::new(|| {
-    [
-        r"(?i:answer\**(?:\s+is|\s*:)[\s:*]*(?:option\s+)?|\\boxed\{(?:\\text\{)?)[(\[*]*([A-Z]|[a-z]\))((?:\W.?)?)",
-        r"^[\s(\[*]*([A-Z])([).:\]*]|\s*$|\s*\n)",
-    ]
-    .map(regex)
-});
+static MARKER: LazyLock<Regex> =
+    LazyLock::new(|| regex(r"(?i)\b(?:answer|option|choice)\**(?:\s+is\b|\s*:)|\\boxed\b"));
+/// A letter with whatever dresses it, and all that follows.
+static LETTER: LazyLock<Regex> =
+    LazyLock::new(|| regex(r#"(?s)^(?:[\s:*(\[{$"']|\\text(?:bf)?\b|(?i:option|choice)\s)*([A-Za-z])\b(.*)"#));
+static SET_OFF: LazyLock<Regex> = LazyLock::new(|| regex(r#"^(?:[)\]}:*$",]|\.(?:\s|$)|\s*$|\s*\n| +[-–(])"#));
+static REASON: LazyLock<Regex> = LazyLock::new(|| regex(r"^ (?:because|since|as|is|which|[A-Z0-9]\w*)\b"));
+static HEDGE: LazyLock<Regex> = LazyLock::new(|| regex(r"^\)? ?(?:or|and|/) ?\(?[A-Z]\b"));
 
 pub fn at(index: usize) -> String {
     char::from(b'A' + index as u8).into()
 }
 
+/// What stands after a marker, or else at the very start: a letter, or an option's text.
 pub fn find(reply: &str, options: &[String]) -> Option<String> {
-    let mut picks = PICKS.iter().flat_map(|pattern| pattern.captures_iter(reply));
-    let lettered = picks.find_map(|groups| {
-        let (letter, after) = (groups[1][..1].to_uppercase(), &groups[2]);
-        let starts_a_word = reply[groups.get(1)?.end()..].starts_with(char::is_alphanumeric);
+    let plain = |text: &str| text.trim_matches(|c: char| c.is_whitespace() || ":.*(\"".contains(c)).to_lowercase();
+    let by_letter = |text: &str, is_marked: bool| {
+        let (_, [letter, after]) = LETTER.captures(text)?.extract();
+        let index = (0..options.len()).find(|&index| at(index).eq_ignore_ascii_case(letter))?;
+        let is_capital = letter == at(index);
+        let is_quoted = after.starts_with(' ') && plain(after).starts_with(&plain(&options[index]));
         // "A" and "I" are words too.
-        let is_prose = "AI".contains(&groups[1])
-            && after.strip_prefix([' ', '\'']).is_some_and(|next| next.starts_with(char::is_lowercase));
-        (!starts_a_word && !is_prose && letter < at(options.len())).then_some(letter)
-    });
-    let plain = |text: &str| text.trim().trim_end_matches('.').to_lowercase();
-    lettered.or_else(|| options.iter().position(|option| plain(option) == plain(reply)).map(at))
+        let is_clear = is_marked && is_capital && (!"AI".contains(letter) || REASON.is_match(after));
+        (!HEDGE.is_match(after) && (SET_OFF.is_match(after) || is_clear || (is_capital && is_quoted))).then_some(index)
+    };
+    let by_text = |text: &str| options.iter().position(|option| plain(option) == plain(text));
+    let mut starts = MARKER.find_iter(reply).map(|marker| (&reply[marker.end()..], true)).chain([(reply, false)]);
+    starts.find_map(|(text, is_marked)| by_letter(text, is_marked).or_else(|| by_text(text))).map(at)
 }
 
 #[cfg(test)]
@@ -49,6 +52,16 @@ mod tests {
             ("the answer is (d)", Some("D")),
             (r"\boxed{\text{A}}", Some("A")),
             ("Steam.", Some("C")),
+            ("The correct answer is A because it purrs", Some("A")),
+            ("The correct option is \"B\".", Some("B")),
+            ("Option B", Some("B")),
+            ("B - ice", Some("B")),
+            ("C steam", Some("C")),
+            ("The answer is b.", Some("B")),
+            (r"The answer is $\boxed{\textbf{B}}$", Some("B")),
+            ("The answer is ice.", Some("B")),
+            ("The answer is B or C", None),
+            ("The answer is a kind of fish", None),
             ("A dog would know.", None),
             ("I think that it melts.", None),
             ("The answer is A kind of fish", None),

@@ -10,20 +10,34 @@ use super::number::{self, regex};
 /// Longer answers are equal only if they are written alike.
 const LONGEST: usize = 400;
 
-static STATED: LazyLock<Regex> = LazyLock::new(|| regex(r"(?i)answer(?: is\b|\**:)[\s:*]*((?:[^.\n]|\.\S)+)"));
-static PROSE: LazyLock<Regex> = LazyLock::new(|| regex(r"\n|(?:^|\s)[A-Za-z]{2,}\s+[A-Za-z]{2,}"));
-static FORMULA: LazyLock<Regex> = LazyLock::new(|| regex(r"\$+((?:\\\$|[^$])+)\$"));
+const FORMULA: &str = r"\$\$[^$]+\$\$|\$(?:\\\$|[^$\n.]|\.[0-9])+\$|(?s:\\\(.+?\\\)|\\\[.+?\\\])";
+
+static FORMULAS: LazyLock<Regex> = LazyLock::new(|| regex(FORMULA));
+/// The rest of the sentence, in which a formula may have lines of its own.
+static STATED: LazyLock<Regex> =
+    LazyLock::new(|| regex(&format!(r"(?i:answer(?: is\b|\**:))[\s:*]*((?:{FORMULA}|[^.\n]|\.\S)+)")));
+static PROSE: LazyLock<Regex> =
+    LazyLock::new(|| regex(r"\n|(?:^|\s)[A-Za-z]{2,}\s+[A-Za-z]{2,}|(?:^|\s)(?:is|are|so|So|Thus|get)\b"));
+static UNIT: LazyLock<Regex> = LazyLock::new(|| regex(r"^(.*[0-9$})\]*]) +([a-z]{2,})(?:\^[23])?\.?$"));
+/// What can stand before the `=` of an answer.
+static NAME: LazyLock<Regex> =
+    LazyLock::new(|| regex(r"^(?:[A-Za-z]|[A-Z]{2,3}|\\[A-Za-z]+)(?:_\{?\w+\}?|\([a-z]\))?$"));
+/// Words after a number that change its meaning.
+const NO_UNITS: &str = r"pi|hundred|thousand|million|billion|[ap]\.?m\.?";
 static BARE_BOX: LazyLock<Regex> = LazyLock::new(|| regex(r"^\s*([^\s$]+)"));
 
 /// Applied in order. What they drop does not change an answer.
 static SPELLINGS: LazyLock<Vec<(Regex, &str)>> = LazyLock::new(|| {
+    let meaningful = format!(r"\\(?:text|mbox|mathrm)\s*\{{\s*({NO_UNITS})\s*\}}");
     let rules = [
+        (&meaningful[..], "$1"),
+        (r"\*\*", ""),
         (r"\\\\", ";"),
         (r"([0-9])(?:,\\!\s*|\{,\})", "$1"),
         (r"\\(?:left|right|displaystyle|q?quad)\b|\\[!,;: ()\[\]]|\\?[$%]|[~°]|\^\s*\{?\\circ\}?", " "),
         (r"\\[dt]frac", r"\frac"),
         (r"\\text\s*\{\s*(?:and|or)\s*\}|\s(?:and|or)\s", ","),
-        (r"([^\s(])\s*\\(?:text|mbox|mathrm)\s*\{\s*[A-Za-z][A-Za-z .]+\}(?:\^\{?[23]\}?)?\s*$", "$1"),
+        (r"([^\s(=,])\s*\\(?:text|mbox|mathrm)\s*\{\s*[A-Za-z][A-Za-z ./]*\}(?:\^\{?[23]\}?)?\s*$", "$1"),
         (r"\\(?:text|textbf|mbox|mathrm|mathbf)\s*\{([^{}]*)\}", "$1"),
         (r"([0-9]) +([0-9]+)/([0-9]+)", r"$1\frac{$2}{$3}"),
         (r"^\s*(-?[0-9]{1,3}),([0-9]{3})(?:,([0-9]{3}))?(?:,([0-9]{3}))?(\.[0-9]+)?\s*$", "$1$2$3$4$5"),
@@ -31,7 +45,10 @@ static SPELLINGS: LazyLock<Vec<(Regex, &str)>> = LazyLock::new(|| {
         (r"\\(?:begin|end)\{[pb]matrix\}", "|"),
         ("−", "-"),
         ("π", r"\pi"),
+        (r"√([0-9]+)", r"\sqrt{$1}"),
+        ("√", r"\sqrt"),
         (r"\s|\.\s*$", ""),
+        (r"\+\\infty", r"\infty"),
     ];
     rules.map(|(pattern, with)| (regex(pattern), with)).into()
 });
@@ -39,19 +56,27 @@ static SPELLINGS: LazyLock<Vec<(Regex, &str)>> = LazyLock::new(|| {
 /// The last box, else what follows the last "answer is", else the text if it is only a formula, else its last
 /// formula or number.
 pub fn find(text: &str) -> Option<String> {
-    let last = |pattern: &Regex, text: &str| Some(pattern.captures_iter(text).last()?[1].to_owned());
-    let answer = boxed(text).map(str::to_owned).or_else(|| {
-        let stated = last(&STATED, text);
-        let text = stated.as_deref().unwrap_or(text).trim();
-        // A reply that goes on from a prefilled `\boxed{` ends at the brace that closes it.
-        let text = closed(text).unwrap_or(text);
-        if PROSE.is_match(text) {
-            last(&FORMULA, text).or(number::find(text).map(|n| n.to_string()))
-        } else {
-            Some(text.to_owned())
+    let as_number = |text: &str| number::find(text).map(|number| number.to_string());
+    let answer = boxed(text).map(str::to_owned).or_else(|| match STATED.captures_iter(text).last() {
+        Some(groups) => {
+            let first_formula = || FORMULAS.find(&groups[1]).map(|formula| formula.as_str().to_owned());
+            bare(&groups[1]).or_else(first_formula).or_else(|| as_number(&groups[0]))
         }
+        None => bare(text).or_else(|| match FORMULAS.find_iter(text).last() {
+            Some(formula) => as_number(&text[formula.end()..]).or(Some(formula.as_str().to_owned())),
+            None => as_number(text),
+        }),
     });
     answer.filter(|answer| !plain(answer).is_empty())
+}
+
+/// The text less any unit, unless it is prose.
+fn bare(text: &str) -> Option<String> {
+    let text = text.trim();
+    let counted =
+        UNIT.captures(text).filter(|groups| !NO_UNITS.split('|').chain(["am", "pm"]).any(|word| word == &groups[2]));
+    (!PROSE.is_match(&FORMULAS.replace_all(text, "0")))
+        .then(|| counted.map_or_else(|| text.to_owned(), |groups| groups[1].to_owned()))
 }
 
 /// The content of the last box.
@@ -59,7 +84,8 @@ pub fn boxed(text: &str) -> Option<&str> {
     let after = |command: &str| text.rfind(command).map(|start| start + command.len());
     let rest = text[after(r"\boxed").max(after(r"\fbox"))?..].trim_start();
     match rest.strip_prefix('{') {
-        Some(inner) => closed(inner),
+        // A stop string may have cut off the closing brace.
+        Some(inner) => closed(inner).or(Some(inner).filter(|inner| !PROSE.is_match(inner))),
         None => Some(BARE_BOX.captures(rest)?.get(1)?.as_str()),
     }
 }
@@ -75,7 +101,7 @@ fn closed(text: &str) -> Option<&str> {
 }
 
 fn plain(answer: &str) -> String {
-    SPELLINGS.iter().fold(answer.to_owned(), |text, (pattern, with)| pattern.replace_all(&text, *with).into_owned())
+    number::respell(answer, &SPELLINGS)
 }
 
 pub fn equal(answer: &str, target: &str) -> bool {
@@ -118,7 +144,7 @@ fn same(a: &str, b: &str) -> bool {
     {
         // "x = 5" and "5" are the same answer.
         return match (&a[..], &b[..]) {
-            ([name, value], [other]) | ([other], [name, value]) => name.len() <= 2 && same(value, other),
+            ([name, .., value], [other]) | ([other], [name, .., value]) => NAME.is_match(name) && same(value, other),
             _ => in_order(a, b),
         };
     }
@@ -137,7 +163,7 @@ fn same(a: &str, b: &str) -> bool {
 /// A word or an option's letter, in lower case. A lone letter is a variable, whose case matters.
 fn word(text: &str) -> Option<String> {
     let bare = text.trim_start_matches('(').trim_end_matches(')');
-    let is_word = bare.chars().all(char::is_alphabetic) && (bare.len() > 2 || bare.chars().all(char::is_uppercase));
+    let is_word = bare.chars().all(char::is_alphabetic) && (bare.len() > 1 || bare.chars().all(char::is_uppercase));
     is_word.then(|| bare.to_lowercase())
 }
 
@@ -172,9 +198,14 @@ mod tests {
             (r"First \boxed{1}, but then $\boxed{\frac{1}{2}}$.", Some(r"\frac{1}{2}")),
             (r"So $\boxed 7$.", Some("7")),
             ("The answer is: 2.5. I hope so.", Some("2.5")),
-            (r"The answer is $\sqrt{2}$ and no more", Some(r"\sqrt{2}")),
+            (r"The answer is $\sqrt{2}$ and no more", Some(r"$\sqrt{2}$")),
+            ("The answer is:\n\\[\n3.5\n\\]\nDone 2", Some("\\[\n3.5\n\\]")),
+            (r"So we get \(2\sqrt{3}\).", Some(r"\(2\sqrt{3}\)")),
+            ("Let $x$ be the number. Solving gives 12.", Some("12")),
+            ("The answer is 90 degrees.", Some("90")),
+            ("The answer is 5 million.", Some("5 million")),
+            (r"\boxed{7", Some("7")),
             (r"x^2 + 1", Some("x^2 + 1")),
-            (r"\frac{3}{4}}$ as claimed", Some(r"\frac{3}{4}")),
             ("There are 3 ways, so we get 12 in all", Some("12")),
             ("I do not know", None),
             (r"\boxed{}", None),
@@ -209,6 +240,15 @@ mod tests {
             ("D", r"\text{(D)}"),
             ("West", r"\text{west}"),
             ("101_{2}", "101_2"),
+            ("12**", r"\(12\)"),
+            (r"5\text{ km/h}", r"5\text{ m}"),
+            (r"\theta = 30", "30"),
+            ("f(x) = x+1", "1+x"),
+            ("x_1 = 3+4 = 7", "7"),
+            (r"(2,+\infty)", r"(2,\infty)"),
+            (r"\text{No}", "no"),
+            (r"\sqrt[3]{-8}", "-2"),
+            ("√12", r"2\sqrt3"),
         ] {
             assert!(equal(a, b) && equal(b, a), "{a} and {b}");
         }
@@ -229,6 +269,9 @@ mod tests {
             ("12", "1,2"),
             ("2", r"\pm 2"),
             ("x=5", "y=5"),
+            ("2x=5", "5"),
+            (r"5\text{ million}", "5"),
+            (r"5\text{ a.m.}", r"5\text{ p.m.}"),
             ("2x", "2y"),
             ("3r", "3R"),
             (r"\text{east}", r"\text{seat}"),

@@ -21,6 +21,8 @@ use crate::reward::{Attempt, Reward};
 pub struct Grader {
     /// Narrows a reply to its first match, or to that match's first group.
     pattern: Option<Regex>,
+    /// It may hold the marker that an answer follows.
+    prefill: String,
     judge: Judge,
 }
 
@@ -86,7 +88,7 @@ impl Grader {
                 format!("it is not a regular expression: {}", cause.rsplit("error: ").next().unwrap_or_default());
             config.fault("task.pattern", problem, "use the syntax of Rust's `regex` crate, in single quotes")
         })?;
-        Ok(Self { pattern, judge })
+        Ok(Self { pattern, prefill: settings.prefill.clone().unwrap_or_default(), judge })
     }
 
     /// Whether scores are a user's rewards, and not right or wrong.
@@ -127,20 +129,24 @@ impl Grader {
                 .captures(reply)
                 .and_then(|groups| Some(groups.iter().skip(1).flatten().next().or(groups.get(0))?.as_str())),
         };
+        let whole =
+            part.map(|part| if self.pattern.is_some() { part.to_owned() } else { format!("{}{part}", self.prefill) });
+        let whole = whole.as_deref();
         Ok(match &self.judge {
             Judge::Text { ignore_case } => Verdict::of_answer(part.map(|part| part.trim().to_owned()), |answer| {
                 answer == target || (*ignore_case && answer.to_lowercase() == target.to_lowercase())
             }),
             Judge::Number => {
-                let answer = part.and_then(number::find);
+                let answer = whole.and_then(number::find);
                 Verdict::of_answer(answer.map(|answer| answer.to_string()), |_| answer == number::find(target))
             }
             Judge::Math => {
-                Verdict::of_answer(part.and_then(math::find), |answer| math::equal(answer, math_target(example)))
+                Verdict::of_answer(whole.and_then(math::find), |answer| math::equal(answer, math_target(example)))
             }
             Judge::Letter => {
                 let options: Vec<String> = layout::options(row)?.into_iter().map(|(_, text)| text).collect();
-                Verdict::of_answer(part.and_then(|part| letter::find(part, &options)), |answer| answer == target)
+                let pick = [whole, part].into_iter().flatten().find_map(|text| letter::find(text, &options));
+                Verdict::of_answer(pick, |answer| answer == target)
             }
             Judge::Code(tester) => tester.grade(example, reply)?,
             Judge::Program(program) => program.grade(example, reply, monitor)?,

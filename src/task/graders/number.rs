@@ -1,7 +1,7 @@
 //! The number that a text gives as its answer.
 //!
-//! A marker wins: the first `####`, else the first `\boxed{`, else the first "answer is" or "answer:". It is the
-//! first because small models run on into questions of their own. Without a marker, the answer is the last number.
+//! A marker wins: the first `####`, else the first `\boxed{`, else the first "answer is", else the first "answer:". It
+//! is the first because small models run on into questions of their own. Without one, the answer is the last number.
 
 use std::sync::LazyLock;
 
@@ -11,36 +11,51 @@ pub fn regex(pattern: &str) -> Regex {
     Regex::new(pattern).expect("a valid pattern")
 }
 
-/// After each marker, the stretch that holds the answer. A heading such as "#### Step 1" is no marker.
-static MARKERS: LazyLock<[Regex; 3]> = LazyLock::new(|| {
-    [r"####\s*([-+$€£]*\.?[0-9].*)", r"\\boxed\s*\{([^}]*)", r"(?i)answer(?: is\b|\**:)[\s:*]*((?:[^.\n]|\.\S)*)"]
+/// After each marker, the stretch that holds the answer. Headings and openings also use `####` and "answer:", so
+/// those count only if their line goes on with a number and at most its unit.
+static MARKERS: LazyLock<[Regex; 4]> = LazyLock::new(|| {
+    let alone = r"[\s*]*([-+$€£]*\.?[0-9][0-9,./ ]*)(?:%|[a-z]+(?: [a-z]+)?)?[.*\r ]*(?m:$)";
+    let stated = r"(?i)answer is\b(?:[\s:*$]|\\[\[(])*((?:[^.,;\n]|[.,]\S)*?)(?:[.,;]\s|[.,;]?$|\n| because | since )";
+    [&format!("####{alone}"), r"\\boxed\s*\{((?:[^{}]|\{[^{}]*\})*)", stated, &format!(r"(?i:answer)\**:{alone}")]
         .map(regex)
 });
 
 static NUMBER: LazyLock<Regex> = LazyLock::new(|| {
-    regex(
+    let whole = r"(?: [0-9]{1,3} (?: ,[0-9]{3} )+ \b | [0-9]+ )";
+    regex(&format!(
         r"(?x) (?<minus> -[$€£]? )?
-        (?<value> (?: [0-9]{1,3} (?: ,[0-9]{3} )+ \b | [0-9]+ ) (?: \.[0-9]+ )? (?: [eE][-+]?[0-9]+ \b )? | \B\.[0-9]+ )
-        (?: (?: \x20 (?<numerator> [0-9]+ ) )? / (?<denominator> [0-9]+ ) )?",
-    )
+        (?<value> {whole} (?: \.[0-9]+ )? (?: [eE][-+]?[0-9]+ \b )? | \B\.[0-9]+ )
+        (?: (?: \x20 (?<numerator> [0-9]+ ) )? / (?<denominator> {whole} ) )?"
+    ))
 });
 
-static FRACTION: LazyLock<Regex> = LazyLock::new(|| regex(r"\\[dt]?frac\{(-?[0-9]+)\}\{([0-9]+)\}"));
+/// Applied in order, to leave only what [`NUMBER`] reads.
+static SPELLINGS: LazyLock<Vec<(Regex, &str)>> = LazyLock::new(|| {
+    let rules = [
+        (r"([0-9]) *(\\[dt]?frac|[½¼¾])", "$1 $2"),
+        (r"\\[dt]?frac\{(-?[0-9]+)\}\{([0-9]+)\}", "$1/$2"),
+        ("½", "1/2"),
+        ("¼", "1/4"),
+        ("¾", "3/4"),
+        ("[−–]", "-"),
+        (r"\{,\}|,\\!", ","),
+        (r"\\,|[\u{202f}\u{2009}]", ""),
+        // A plain space may also part two numbers, unless there are several such or a 0 follows.
+        (r"\b([0-9]{1,3}) (?:([0-9]{3}) ([0-9]{3})(?: ([0-9]{3}))?|(0[0-9]{2}))\b", "$1$2$3$4$5"),
+        (r"([A-Za-z]\}?)\^\{?[23]\}?", "$1"),
+        (r"\\\$", "$$"),
+        (r"\.{2,}", " ; "),
+    ];
+    rules.map(|(pattern, with)| (regex(pattern), with)).into()
+});
+
+/// `text` after each replacement in turn.
+pub fn respell(text: &str, rules: &[(Regex, &str)]) -> String {
+    rules.iter().fold(text.to_owned(), |text, (pattern, with)| pattern.replace_all(&text, *with).into_owned())
+}
 
 pub fn find(text: &str) -> Option<f64> {
-    let plain = [
-        ("−", "-"),
-        ("{,}", ","),
-        (",\\!", ","),
-        ("\\,", ""),
-        ("\u{202f}", ""),
-        ("\u{2009}", ""),
-        ("\\$", "$"),
-        ("..", " ; "),
-        ("; .", "; "),
-    ];
-    let text =
-        plain.iter().fold(FRACTION.replace_all(text, "$1/$2").into_owned(), |text, (from, to)| text.replace(from, to));
+    let text = respell(text, &SPELLINGS);
     let mut marked = MARKERS.iter().flat_map(|marker| marker.captures_iter(&text)).filter_map(|groups| groups.get(1));
     let after_marker = marked.find_map(|stretch| numbers(stretch.as_str().rsplit('=').next()?).next());
     after_marker.or_else(|| numbers(&text).last())
@@ -91,6 +106,13 @@ mod tests {
             ("2.5e3", 2500.0),
             ("1, 2,30", 30.0),
             ("25%", 25.0),
+            (r"\boxed{2\frac{1}{2}}", 2.5),
+            ("2½", 2.5),
+            ("–5", -5.0),
+            ("24 m^2", 24.0),
+            ("1 000 000", 1e6),
+            ("in 5 100-dollar bills", 100.0),
+            ("3/1,000", 0.003),
         ] {
             assert_eq!(find(text), Some(number), "{text}");
         }
@@ -106,6 +128,14 @@ mod tests {
             ("The answer is 42 apples in 6 bags. Next, 5 = 5.", 42.0),
             ("**Answer:** 3 + 4 = 7", 7.0),
             ("The answer is unclear. Perhaps 9", 9.0),
+            ("#### 1. Find the rest\nIt is 18", 18.0),
+            ("Answer: 18 eggs.\nQuestion: what is 9 + 1?", 18.0),
+            ("Answer: She has 16, and sells 9. She makes $18.", 18.0),
+            ("Answer:\n1. She has 16.\nSo she makes $18.", 18.0),
+            ("Answer: 16 - 3 = 13 are left.\nShe makes $18.", 18.0),
+            ("The answer is 1,800, because 16 - 7 = 9 are sold", 1800.0),
+            ("The answer is:\n\\[\n9 + 9 = 18\n\\]\nfor 2 days", 18.0),
+            (r"\boxed{\text{\$}18} for 9 eggs", 18.0),
         ] {
             assert_eq!(find(text), Some(number), "{text}");
         }
