@@ -73,3 +73,42 @@ fn long_topics_are_learned() {
 fn long_free_replies_are_learned() {
     assert!(number(&train("reviews")["difference"]["mean"]) >= 0.1);
 }
+
+#[test]
+#[ignore = "needs the real model, data/topics, data/reviews and data/arc"]
+fn long_experts_are_searched_and_dispatched() {
+    const ROUTED: usize = 300;
+    let desk = Desk::empty();
+    let run = |words: &str| Outcome::of(&mut desk.online(words)).ok();
+    let config =
+        |name: &str| shlex::try_quote(project(&format!("configs/{name}.toml")).to_str().unwrap()).unwrap().into_owned();
+    let tuned = |folder: &str| number(&desk.json(&format!("{folder}/summary.json"))["tuned"]["score"]);
+    let arc = fs::read_to_string(project("data/arc/ARC-Easy-test.jsonl")).unwrap();
+    desk.write_rows("arc.jsonl", json_lines(&arc).into_iter().take(ROUTED));
+    let experts = [("topics", ""), ("reviews", ""), ("arc", "--set task.test=arc.jsonl")];
+    for (name, flags) in experts {
+        run(&format!("train {} {flags} --out experts/{name}", config(name)));
+    }
+    assert!(number(&desk.json("experts/topics/summary.json")["difference"]["mean"]) >= 0.15);
+
+    run(&format!("train {} --set 'adapter.experts=[\"experts\"]' --out searched", config("few-shot")));
+    run(&format!("mix --model {MODEL} experts/arc experts/reviews experts/topics --out uniform"));
+    let uniform = number(&run(&format!("eval {} --adapter uniform --json", config("few-shot"))).json()["score"]);
+    println!("expert {}, searched mix {}, uniform mix {uniform}", tuned("experts/topics"), tuned("searched"));
+    assert!(tuned("searched") > uniform && tuned("searched") >= tuned("experts/topics") - 0.05);
+
+    run("classifier experts");
+    let tested = |name: &str| {
+        json_lines(&desk.text(&format!("experts/{name}/outputs/test-base.jsonl"))).into_iter().take(ROUTED)
+    };
+    desk.write_rows(
+        "mixed.jsonl",
+        experts.iter().flat_map(|(name, _)| tested(name)).map(|row| json!({ "prompt": row["input"] })),
+    );
+    let rows =
+        run(&format!("generate --model {MODEL} --experts experts --input mixed.jsonl --max-new-tokens 1 --json"))
+            .rows();
+    let right = rows.iter().enumerate().filter(|(index, row)| row["expert"] == experts[index / ROUTED].0).count();
+    println!("{right} of {} rows went to their own expert", rows.len());
+    assert!(rows.len() == 3 * ROUTED && right * 10 >= rows.len() * 9);
+}
