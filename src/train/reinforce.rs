@@ -14,7 +14,7 @@ use serde_json::json;
 use super::objective::{Episode, Objective, Pass};
 use super::{Lesson, Step};
 use crate::backend::Kernels;
-use crate::config::{Baseline, MethodSettings};
+use crate::config::{Baseline, MethodSettings, TaskKind};
 use crate::error::{Error, Result, excerpt};
 use crate::generate::{FinishReason, Reply};
 use crate::model::Batch;
@@ -80,7 +80,7 @@ pub fn step<B: Kernels>(lesson: &Lesson<B>, position: &mut Position, monitor: &d
         "grad_norm": norm,
     });
     let is_flat = uniform_groups.map_or(rewards.len() > 1 && is_uniform(&rewards), |share| share == 1.0);
-    let diagnosis = is_flat.then(|| diagnose(&replies, &graded[0], is_accuracy.then_some(score)));
+    let diagnosis = is_flat.then(|| diagnose(&replies, &graded[0], is_accuracy.then_some(score), settings.task.kind));
     Ok(Step { statistics, status: format!("reward {:+.2}", reward(score)), diagnosis })
 }
 
@@ -137,7 +137,7 @@ fn advantages(rewards: &[Option<f64>], method: &MethodSettings) -> Vec<f64> {
         .collect()
 }
 
-fn diagnose(replies: &[Reply], example: &Graded, accuracy: Option<f64>) -> String {
+fn diagnose(replies: &[Reply], example: &Graded, accuracy: Option<f64>, kind: TaskKind) -> String {
     if accuracy == Some(1.0) {
         return "every reply was right, so there is nothing to learn. Try harder rows.".into();
     }
@@ -147,9 +147,14 @@ fn diagnose(replies: &[Reply], example: &Graded, accuracy: Option<f64>) -> Strin
     let cut_off = replies.iter().all(|reply| reply.finish_reason == FinishReason::Length);
     format!(
         "every reply was wrong; one was {} where the target is {}. The base model must be right now and then. Try a clearer \
-         `task.system`, a `task.prefill`, a `task.pattern` that finds the answer, or a `choice` task{}.",
+         `task.system`, a `task.prefill`, {}{}.",
         excerpt(&example.text),
         excerpt(example.target),
+        if kind == TaskKind::Exact {
+            "a `task.pattern` that finds the answer, or a `choice` task"
+        } else {
+            "easier rows, or a larger model"
+        },
         if cut_off { "; all replies were also cut off by `task.max_new_tokens`" } else { "" }
     )
 }
