@@ -163,3 +163,17 @@ impl<B: Kernels> Objective<'_, B> {
         Totals { loss: to_host(loss.inner().unsqueeze())[0].into(), divergence: sum(1), entropy: sum(2), gradient }
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::Episode;
+
+    #[test]
+    fn every_generated_id_is_trained_and_the_end_token_too() {
+        const END: u32 = 4;
+        let episode = Episode::new(&[0, 11, 12], &[20, 21, END], 1.0, None);
+        assert_eq!(episode.tokens, [0, 11, 12, 20, 21]);
+        let decisions = episode.decisions.iter().map(|decision| (decision.position, decision.taken));
+        assert_eq!(Vec::from_iter(decisions), [(2, 20), (3, 21), (4, END)]);
+    }
+}

@@ -1,4 +1,4 @@
-//! `code` tasks. All but the first need Python and a Linux with Landlock. What they try to reach is their own.
+//! `code` tasks. Those that run a program need Python and a Linux with Landlock. What they try to reach is their own.
 
 use std::net::{TcpListener, UdpSocket};
 
@@ -37,6 +37,25 @@ fn a_missing_interpreter_is_found_before_any_work() {
     );
     desk.run("eval code.toml").refused(&["code.toml, line 5", "absent cannot run tests", "install Python"]);
     desk.run("eval code.toml --set task.test=test.jsonl").refused(&["test.jsonl, line 1", "no tests"]);
+}
+
+#[cfg(target_os = "linux")]
+#[test]
+fn without_landlock_no_code_is_run() {
+    use seccompiler::{BpfProgram, SeccompAction, SeccompFilter};
+    let desk = Desk::empty();
+    desk.write_rows("code.jsonl", [doubling()]);
+    desk.write("code.toml", "task = { kind = 'code', test = 'code.jsonl' }");
+    // To a thread with this filter, and to its children, the kernel looks like one that has no Landlock.
+    let (rules, absent) =
+        ([(libc::SYS_landlock_create_ruleset, Vec::new())], SeccompAction::Errno(libc::ENOSYS as u32));
+    let filter =
+        SeccompFilter::new(rules.into(), SeccompAction::Allow, absent, std::env::consts::ARCH.try_into().unwrap());
+    let outcome = std::thread::spawn(move || {
+        seccompiler::apply_filter(&BpfProgram::try_from(filter.unwrap()).unwrap()).unwrap();
+        desk.run("eval code.toml --predictions code.jsonl")
+    });
+    outcome.join().unwrap().refused(&["task.sandbox", "cannot be confined here", "false"]);
 }
 
 #[test]
@@ -101,6 +120,10 @@ fn each_limit_stops_a_program_and_grading_goes_on() {
         ("while True: print('x' * 1000, file=sys.stderr)", "printed too much"),
         ("for name in range(100): open(str(name), 'w').write('x' * (1 << 20))", "filled its scratch folder"),
         ("for name in range(2000): os.mkdir(str(name))", "filled its scratch folder"),
+        (
+            "threading.stack_size(1 << 16)\nfor _ in range(300): threading.Thread(target=time.sleep, args=[9]).start()\ntime.sleep(9)",
+            "too many threads",
+        ),
         ("os.fork()", "OSError"),
         ("subprocess.run([sys.executable, '-V'])", "OSError"),
         ("import resource\nresource.setrlimit(resource.RLIMIT_AS, (-1, -1))", "ValueError"),

@@ -95,6 +95,18 @@ fn one_pass_draws_and_trains_as_separate_passes_do() {
 }
 
 #[test]
+fn steps_too_small_for_bf16_still_move_the_logits() {
+    let desk = Desk::new();
+    let settings =
+        "--set model.precision=bf16 --set adapter.init_mean=1 --set adapter.init_std=0 --set train.learning_rate=1e-5";
+    desk.ok(&format!("train task.toml {settings} --set train.steps=1 --out run"));
+    let checkpoint = desk.read("run/checkpoint.safetensors");
+    let logits = safetensors::SafeTensors::deserialize(&checkpoint).unwrap().tensor("parameters").unwrap();
+    let logits: Vec<f32> = bytemuck::pod_collect_to_vec(logits.data());
+    assert!(logits.iter().all(|logit| (0.9e-5..1.1e-5).contains(&(logit - 1.0).abs())), "{logits:?}");
+}
+
+#[test]
 fn threads_and_the_decomposition_cache_change_no_byte() {
     let desk = Desk::new();
     desk.ok("train task.toml --threads 1 --out one");
