@@ -124,6 +124,7 @@ fn each_limit_stops_a_program_and_grading_goes_on() {
             "threading.stack_size(1 << 16)\nfor _ in range(300): threading.Thread(target=time.sleep, args=[9]).start()\ntime.sleep(9)",
             "too many threads",
         ),
+        ("os.mkdir('hidden', 0o300)", "OSError"),
         ("os.fork()", "OSError"),
         ("subprocess.run([sys.executable, '-V'])", "OSError"),
         ("import resource\nresource.setrlimit(resource.RLIMIT_AS, (-1, -1))", "ValueError"),

@@ -37,7 +37,7 @@ const OPEN_FILES: u64 = 64;
 const HARMLESS: &[c_long] = &[
     SYS_read, SYS_write, SYS_readv, SYS_writev, SYS_pread64, SYS_pwrite64, SYS_close, SYS_lseek, SYS_dup, SYS_dup3, SYS_pipe2,
     SYS_fstat, SYS_newfstatat, SYS_statx, SYS_getdents64, SYS_readlinkat, SYS_faccessat, SYS_faccessat2, SYS_getcwd, SYS_chdir,
-    SYS_mkdirat, SYS_unlinkat, SYS_renameat2, SYS_ftruncate, SYS_fsync, SYS_ppoll, SYS_pselect6,
+    SYS_unlinkat, SYS_renameat2, SYS_ftruncate, SYS_fsync, SYS_ppoll, SYS_pselect6,
     SYS_mmap, SYS_munmap, SYS_mremap, SYS_mprotect, SYS_madvise, SYS_brk, SYS_futex, SYS_set_tid_address, SYS_set_robust_list, SYS_rseq,
     SYS_rt_sigaction, SYS_rt_sigprocmask, SYS_rt_sigreturn, SYS_sigaltstack, SYS_restart_syscall, SYS_setitimer,
     SYS_clock_gettime, SYS_clock_getres, SYS_clock_nanosleep, SYS_nanosleep, SYS_gettimeofday, SYS_getrusage, SYS_times,
@@ -49,7 +49,7 @@ const HARMLESS: &[c_long] = &[
 #[rustfmt::skip]
 const OLDER: &[c_long] = cfg_select! {
     target_arch = "x86_64" => &[
-        SYS_stat, SYS_lstat, SYS_access, SYS_readlink, SYS_mkdir, SYS_rmdir, SYS_unlink, SYS_rename, SYS_renameat, SYS_dup2, SYS_pipe,
+        SYS_stat, SYS_lstat, SYS_access, SYS_readlink, SYS_rmdir, SYS_unlink, SYS_rename, SYS_renameat, SYS_dup2, SYS_pipe,
         SYS_poll, SYS_select, SYS_arch_prctl, SYS_time, SYS_alarm,
     ],
     _ => &[],
@@ -121,9 +121,12 @@ fn calls() -> Result<BpfProgram, BackendError> {
     };
     // Before Linux 6.2, Landlock lets a file be truncated by opening it without asking to write.
     let openings = [(O_TRUNC, 0), (O_ACCMODE, O_WRONLY), (O_ACCMODE, O_RDWR)];
+    // A folder that its owner cannot list could be neither measured nor removed.
+    let listable = [(0o700, 0o700)];
     let mut rules: BTreeMap<_, _> = HARMLESS.iter().chain(OLDER).map(|&call| (call, Vec::new())).collect();
     rules.extend([
         (SYS_openat, any_of(2, &openings)?),
+        (SYS_mkdirat, any_of(2, &listable)?),
         (SYS_clone, any_of(0, &[(CLONE_THREAD, CLONE_THREAD)])?),
         (SYS_prlimit64, any_of(0, &[(-1, 0)])?),
         (
@@ -133,7 +136,7 @@ fn calls() -> Result<BpfProgram, BackendError> {
         (SYS_ioctl, any_of(1, &[FIOCLEX, FIONCLEX, TCGETS].map(|action| (-1, action as c_int)))?),
     ]);
     #[cfg(target_arch = "x86_64")]
-    rules.insert(SYS_open, any_of(1, &openings)?);
+    rules.extend([(SYS_open, any_of(1, &openings)?), (SYS_mkdir, any_of(1, &listable)?)]);
     SeccompFilter::new(
         rules,
         SeccompAction::Errno(ENOSYS as u32),
