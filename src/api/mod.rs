@@ -17,7 +17,6 @@ use crate::memory::Estimate;
 use crate::monitor::Monitor;
 use crate::pretrained::{ModelFiles, Pretrained};
 use crate::task::dispatch::Experts;
-use crate::task::outputs::warn_of_failures;
 use crate::task::{Draw, Exam, Example, Graded, Score, Split, Task};
 use crate::train::{Start, Summary};
 
@@ -105,21 +104,10 @@ pub(crate) fn grade_dispatched<'a>(
             let replies = exam.reply(&model, &model.overlay(group.adapter, monitor)?, &draws, monitor)?;
             group.indices.iter().zip(replies).for_each(|(&row, reply)| answers[row] = (group.name, reply.text));
         }
-        let mut graded = grade_texts(task, split, answers.iter().map(|(_, text)| &text[..]), monitor)?;
+        let mut graded = task.evaluate(task.examples(split), answers.iter().map(|(_, text)| &text[..]), monitor)?;
         graded.iter_mut().zip(&answers).for_each(|(row, (name, _))| row.expert = Some((*name).to_owned()));
         Ok(graded)
     })
-}
-
-fn grade_texts<'a, 'b>(
-    task: &'a Task,
-    split: Split,
-    texts: impl Iterator<Item = &'b str>,
-    monitor: &dyn Monitor,
-) -> Result<Vec<Graded<'a>>> {
-    let graded = task.grade(&task.examples(split).iter().zip(texts).collect::<Vec<_>>(), monitor)?;
-    warn_of_failures(&graded, monitor);
-    Ok(graded)
 }
 
 /// Grades the `text` of each row of a file, in the split's order.
@@ -147,5 +135,5 @@ pub(crate) fn grade_predictions<'a>(
     }
     let texts = rows.iter().map(|row| row.text("text")).collect::<Result<Vec<_>>>()?;
     task.ready()?;
-    grade_texts(task, split, texts.iter().map(String::as_str), monitor)
+    task.evaluate(task.examples(split), texts.iter().map(String::as_str), monitor)
 }

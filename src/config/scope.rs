@@ -32,7 +32,7 @@ impl Settings {
         let methods = OF_METHODS.into_iter().filter(|(kinds, _)| !kinds.contains(&self.method.kind));
         let groups =
             adapters.map(|(_, keys)| (keys, "adapter.kind")).chain(methods.map(|(_, keys)| (keys, "method.kind")));
-        groups.flat_map(|(keys, chooser)| keys.iter().map(move |&key| (key, chooser))).collect::<Vec<_>>().into_iter()
+        groups.flat_map(|(keys, chooser)| keys.iter().map(move |&key| (key, chooser)))
     }
 
     /// Removes the unused keys from `table`, and returns those that it had.

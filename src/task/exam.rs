@@ -4,7 +4,7 @@ use std::fmt::Display;
 
 use rayon::prelude::*;
 
-use super::{Example, Graded, Split, Task, outputs};
+use super::{Example, Graded, Split, Task};
 use crate::adapter::{Overlay, Usage};
 use crate::backend::Kernels;
 use crate::data::{Message, Tokenizer};
@@ -172,8 +172,7 @@ impl<'a> Exam<'a> {
         monitor: &dyn Monitor,
     ) -> Result<Vec<Graded<'a>>> {
         let draws: Vec<Draw> = (0..self.examples.len()).map(Draw::greedy).collect();
-        let graded = self.grade(&draws, &self.reply(model, overlay, &draws, monitor)?, monitor)?;
-        outputs::warn_of_failures(&graded, monitor);
-        Ok(graded)
+        let replies = self.reply(model, overlay, &draws, monitor)?;
+        self.task.evaluate(self.examples, replies.iter().map(|reply| &reply.text[..]), monitor)
     }
 }

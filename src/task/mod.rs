@@ -147,6 +147,18 @@ impl<'a> Task<'a> {
         }
     }
 
+    /// Grades one reply to each of `examples`, and warns if the grader failed on some.
+    pub fn evaluate<'b>(
+        &self,
+        examples: &'a [Example],
+        texts: impl Iterator<Item = &'b str>,
+        monitor: &dyn Monitor,
+    ) -> Result<Vec<Graded<'a>>> {
+        let graded = self.grade(&examples.iter().zip(texts).collect::<Vec<_>>(), monitor)?;
+        outputs::warn_of_failures(&graded, monitor);
+        Ok(graded)
+    }
+
     /// A hash of the examples, which tells whether a run's data has changed.
     pub fn digest(&self) -> String {
         let mut hasher = blake3::Hasher::new();
