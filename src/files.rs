@@ -1,59 +1,71 @@
 //! Reading and writing whole files, with errors that name them.
 
 use std::fs;
-use std::io::{Read, Write};
+use std::io::Write;
 use std::path::{Path, PathBuf};
 
 use serde::Serialize;
 use serde::de::DeserializeOwned;
+use tempfile::NamedTempFile;
 
 use crate::error::{Error, Result};
 
-pub(crate) fn is_gzip(path: &Path) -> bool {
-    path.extension().is_some_and(|extension| extension.eq_ignore_ascii_case("gz"))
-}
-
-/// The file's UTF-8 text, unpacked if need be and without a byte order mark.
+/// The text of a file that a program wrote: UTF-8, with any byte order mark removed.
 pub(crate) fn read_text(path: &Path) -> Result<String> {
-    let mut bytes = fs::read(path).map_err(|cause| Error::reading(path, &cause))?;
-    if is_gzip(path) {
-        let packed = std::mem::take(&mut bytes);
-        flate2::read::MultiGzDecoder::new(&packed[..]).read_to_end(&mut bytes).map_err(|cause| {
-            Error::input(
-                path.display(),
-                format!("it cannot be unpacked: {cause}"),
-                "fetch it again, or drop the .gz from its name",
-            )
-        })?;
-    }
-    let mut text = String::from_utf8(bytes).map_err(|cause| {
-        let valid = &cause.as_bytes()[..cause.utf8_error().valid_up_to()];
-        let line = valid.split(|&byte| byte == b'\n').count();
-        Error::input(format!("{}, line {line}", path.display()), "the text is not UTF-8", "save the file as UTF-8")
-    })?;
-    if text.starts_with('\u{feff}') {
-        text.remove(0);
-    }
-    Ok(text)
+    let text = fs::read_to_string(path).map_err(|cause| Error::reading(path, &cause))?;
+    Ok(text.strip_prefix('\u{feff}').map(str::to_owned).unwrap_or(text))
 }
 
 pub(crate) fn read_json<T: DeserializeOwned>(path: &Path, remedy: &str) -> Result<T> {
     serde_json::from_str(&read_text(path)?).map_err(|cause| Error::input(path.display(), cause, remedy))
 }
 
-/// Replaces `path` in one step, so that a crash leaves the old content or the new, never a part.
-pub(crate) fn write_atomically(path: &Path, content: &[u8]) -> Result<()> {
-    let folder = path.parent().filter(|folder| !folder.as_os_str().is_empty()).unwrap_or(Path::new("."));
-    let write = || -> std::io::Result<()> {
-        fs::create_dir_all(folder)?;
+/// New content for a path. It takes the place of the old in one step, so that a crash leaves one or the other.
+pub(crate) struct Replacement {
+    path: PathBuf,
+    file: NamedTempFile,
+}
+
+impl Replacement {
+    pub fn new(path: &Path) -> Result<Self> {
+        let folder = folder_of(path);
         // Opened by hand because the crate's own files are private to their owner.
-        let mut file = tempfile::Builder::new().make_in(folder, |path| fs::File::create_new(path))?;
-        file.write_all(content)?;
-        file.as_file().sync_data()?;
-        file.persist(path)?;
-        Ok(())
-    };
-    write().map_err(|cause| Error::writing(path, &cause))
+        let file = fs::create_dir_all(folder)
+            .and_then(|()| tempfile::Builder::new().make_in(folder, |path| fs::File::create_new(path)));
+        Ok(Self { path: path.to_owned(), file: file.map_err(|cause| Error::writing(path, &cause))? })
+    }
+
+    pub fn path(&self) -> &Path {
+        &self.path
+    }
+
+    pub fn file(&self) -> &fs::File {
+        self.file.as_file()
+    }
+
+    pub fn commit(self) -> Result<()> {
+        let persisted = self.file().sync_data().and_then(|()| Ok(self.file.persist(&self.path)?));
+        persisted.map(drop).map_err(|cause| Error::writing(&self.path, &cause))
+    }
+}
+
+pub(crate) fn folder_of(path: &Path) -> &Path {
+    path.parent().filter(|folder| !folder.as_os_str().is_empty()).unwrap_or(Path::new("."))
+}
+
+pub(crate) fn write_atomically(path: &Path, content: &[u8]) -> Result<()> {
+    let replacement = Replacement::new(path)?;
+    replacement.file().write_all(content).map_err(|cause| Error::writing(path, &cause))?;
+    replacement.commit()
+}
+
+/// Refuses a folder for new files that would overwrite anything.
+pub(crate) fn check_unused(folder: &Path) -> Result<()> {
+    if folder.exists() && !folder.read_dir().is_ok_and(|mut entries| entries.next().is_none()) {
+        let problem = "something other than an empty folder exists here";
+        return Err(Error::input(folder.display(), problem, "choose another folder with --out"));
+    }
+    Ok(())
 }
 
 pub(crate) fn write_json(path: &Path, value: &impl Serialize) -> Result<()> {

@@ -26,6 +26,7 @@ pub mod cli;
 mod config;
 mod data;
 mod error;
+mod export;
 mod files;
 mod generate;
 mod memory;
@@ -38,6 +39,7 @@ mod search;
 mod task;
 #[cfg(test)]
 mod tests;
+mod text;
 mod train;
 
 pub use adapter::Adapter;

@@ -7,8 +7,9 @@ use crate::adapter::{Site, decomposition_bytes};
 use crate::backend::head::CHUNK;
 use crate::backend::{Kernels, Storage};
 use crate::error::{Error, Result};
-use crate::generate::Limits;
+use crate::generate::{Limits, SCORED_TOGETHER};
 use crate::model::Architecture;
+use crate::task::Assessor;
 
 const LIMIT_VARIABLE: &str = "TEMPER_MEMORY_GB";
 const F32: f64 = 4.0;
@@ -69,13 +70,27 @@ impl<'a> Estimate<'a> {
         self
     }
 
-    /// For a backward pass over `rows` tokens.
-    pub fn training(mut self, rows: f64, sites: &[Site]) -> Self {
+    pub fn assessing(self, assessor: &Assessor) -> Self {
+        let references = assessor.longest_reference().into_iter();
+        let estimate = references.fold(self, |estimate, longest| estimate.scoring(longest.max(SCORED_TOGETHER)));
+        assessor
+            .exam
+            .iter()
+            .fold(estimate, |estimate, exam| estimate.generating(exam.examples.len() as f64, exam.longest()))
+    }
+
+    /// For a backward pass over `rows` tokens. The gradient of a matrix or of its factors needs that matrix's inputs,
+    /// and that of an expert needs its coordinates.
+    pub fn training(mut self, rows: f64, sites: &[Site], keeps_inputs: bool, recompute: bool) -> Self {
         let Architecture { hidden, intermediate, heads, qk_norm, .. } = *self.architecture;
         let attention = (heads.queries + 2 * heads.keys) * heads.width * (1 + usize::from(qk_norm));
-        let layers = self.architecture.layers() - sites.iter().map(|site| site.layer).min().unwrap_or(0);
-        let coordinates: f64 = sites.iter().map(|site| site.rank() as f64).sum();
-        let kept = (2 * hidden + attention + 2 * intermediate) as f64 * layers as f64 + coordinates;
+        let layers = (self.architecture.layers() - sites.iter().map(|site| site.layer).min().unwrap_or(0)) as f64;
+        let for_adapter = match keeps_inputs {
+            true => (2 * hidden + heads.queries * heads.width + intermediate) as f64,
+            false => sites.iter().map(|site| site.rank() as f64).sum::<f64>() / layers,
+        };
+        let in_layer = (2 * hidden + attention + 2 * intermediate) as f64 + for_adapter;
+        let kept = if recompute { hidden as f64 * layers + in_layer } else { in_layer * layers };
         self.phases.push(("training", rows * kept * F32 + 2.0 * self.one_layer(rows) + self.head()));
         self
     }

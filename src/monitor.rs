@@ -40,6 +40,8 @@ pub enum Stage<'a> {
     Score,
     /// Replies.
     Grade,
+    /// Tensors that are written.
+    Export,
 }
 
 pub(crate) fn check_stop(monitor: &dyn Monitor) -> Result<()> {

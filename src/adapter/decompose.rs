@@ -27,13 +27,20 @@ pub struct Factor<B: Kernels> {
     pub basis: B::Weight,
 }
 
-/// The decompositions of one model, made when they are first needed and shared by all its experts.
-pub struct Factors<B: Kernels> {
+/// A model's tensors as its checkpoint has them, read again when they are needed.
+pub struct Originals {
     weights: Weights,
     digests: HashMap<String, Digest>,
+    /// Of cached decompositions.
+    folder: PathBuf,
+    unwritable: Once,
+}
+
+/// The decompositions of one model, made when they are first needed and shared by all its experts.
+pub struct Factors<B: Kernels> {
+    pub originals: Originals,
     storage: Storage,
     device: B::Device,
-    folder: PathBuf,
     known: Mutex<HashMap<String, Arc<Factor<B>>>>,
 }
 
@@ -47,15 +54,13 @@ pub fn decomposition_bytes(sites: &[Site]) -> (usize, f64) {
 }
 
 impl<B: Kernels> Factors<B> {
-    pub fn new(weights: Weights, digests: HashMap<String, Digest>, storage: Storage, device: B::Device) -> Self {
-        let folder =
-            path_from_env("TEMPER_CACHE").unwrap_or_else(|| user_cache().join("temper")).join(format!("svd-{VERSION}"));
-        Self { weights, digests, storage, device, folder, known: Mutex::default() }
+    pub fn new(originals: Originals, storage: Storage, device: B::Device) -> Self {
+        Self { originals, storage, device, known: Mutex::default() }
     }
 
     #[cfg(test)]
     pub fn cache_in(&mut self, folder: &std::path::Path) {
-        self.folder = folder.to_owned();
+        self.originals.folder = folder.to_owned();
     }
 
     fn known(&self) -> MutexGuard<'_, HashMap<String, Arc<Factor<B>>>> {
@@ -70,12 +75,14 @@ impl<B: Kernels> Factors<B> {
     pub fn svf(&self, sites: &[Site], monitor: &dyn Monitor) -> Result<Svf<B>> {
         let new = self.missing(sites);
         if !new.is_empty() {
-            let (done, unwritable) = (AtomicU64::new(0), Once::new());
+            let done = AtomicU64::new(0);
             monitor.progress(Stage::Decompose, 0, new.len() as u64);
             new.par_chunks(new.len().div_ceil(decomposition_bytes(sites).0)).try_for_each(|share| {
                 share.iter().try_for_each(|site| {
                     check_stop(monitor)?;
-                    let factor = self.factor(site, &|text| unwritable.call_once(|| monitor.warning(text)))?;
+                    let (singular, basis) = self.originals.decomposed(site, monitor)?;
+                    let basis = B::weight(&Matrix::from_f32(basis, site.rank()).cast(self.storage), &self.device);
+                    let factor = Factor { site: site.clone(), singular, basis };
                     let mut known = self.known();
                     known.insert(site.name.clone(), Arc::new(factor));
                     monitor.progress(Stage::Decompose, done.fetch_add(1, Ordering::Relaxed) + 1, new.len() as u64);
@@ -86,35 +93,42 @@ impl<B: Kernels> Factors<B> {
         let factors = sites.iter().map(|site| Arc::clone(&self.known()[&site.name])).collect();
         Ok(Svf { factors })
     }
+}
 
-    fn factor(&self, site: &Site, warn: &dyn Fn(&str)) -> Result<Factor<B>> {
+impl Originals {
+    pub fn new(weights: Weights, digests: HashMap<String, Digest>) -> Self {
+        let folder =
+            path_from_env("TEMPER_CACHE").unwrap_or_else(|| user_cache().join("temper")).join(format!("svd-{VERSION}"));
+        Self { weights, digests, folder, unwritable: Once::new() }
+    }
+
+    pub fn read(&self, name: &str) -> Result<Matrix> {
+        let matrix = self.weights.read(name, self.weights.shape(name))?;
+        if Digest::of(&matrix) != self.digests[name] {
+            return Err(self.weights.fault(name, "it changed after the model was loaded", "load the model again"));
+        }
+        Ok(matrix)
+    }
+
+    /// The singular values, and the singular vectors on the short side as rows.
+    pub(super) fn decomposed(&self, site: &Site, monitor: &dyn Monitor) -> Result<(Vec<f32>, Vec<f32>)> {
         let (name, rank) = (site.weight_name(), site.rank());
         let path = self.folder.join(format!("{}.safetensors", self.digests[&name].0.to_hex()));
         let cached = vectors::read::<()>(&path, VERSION, "delete it")
             .and_then(|mut stored| Ok((stored.take("singular", rank)?, stored.take("basis", rank * rank)?)));
-        let (singular, basis) = match cached {
-            Ok(cached) => cached,
-            // A missing entry and a damaged one are both made anew.
-            Err(_) => {
-                let matrix = self.weights.read(&name, &[site.outputs, site.inputs])?;
-                if Digest::of(&matrix) != self.digests[&name] {
-                    return Err(self.weights.fault(
-                        &name,
-                        "it changed after the model was loaded",
-                        "load the model again",
-                    ));
-                }
-                let (singular, basis) = decompose(&matrix, site.is_tall()).ok_or_else(|| {
-                    self.weights.fault(&name, "its decomposition failed", "leave its layer out of `adapter.layers`")
-                })?;
-                if let Err(error) = vectors::write(&path, VERSION, &(), &[("singular", &singular), ("basis", &basis)]) {
-                    warn(&format!("decompositions will not be cached (TEMPER_CACHE names another folder). {error}"));
-                }
-                (singular, basis)
+        // A missing entry and a damaged one are both made anew.
+        cached.or_else(|_| {
+            let (singular, basis) = decompose(&self.read(&name)?, site.is_tall()).ok_or_else(|| {
+                self.weights.fault(&name, "its decomposition failed", "leave its layer out of `adapter.layers`")
+            })?;
+            if let Err(error) = vectors::write(&path, VERSION, &(), &[("singular", &singular), ("basis", &basis)]) {
+                self.unwritable.call_once(|| {
+                    let problem = "decompositions will not be cached (TEMPER_CACHE names another folder)";
+                    monitor.warning(&format!("{problem}. {error}"));
+                });
             }
-        };
-        let basis = B::weight(&Matrix::from_f32(basis, rank).cast(self.storage), &self.device);
-        Ok(Factor { site: site.clone(), singular, basis })
+            Ok((singular, basis))
+        })
     }
 }
 

@@ -6,7 +6,7 @@ use std::path::{Path, PathBuf};
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
-use super::{AdapterKind, Lora, Site};
+use super::{AdapterKind, Lora, Site, Slot, peft};
 use crate::checkpoint::vectors;
 use crate::error::{Error, Result};
 use crate::files::{check_version, read_json, write_json};
@@ -19,11 +19,11 @@ const TENSORS: &str = "adapter.safetensors";
 pub const CLASSIFIER: &str = "classifier";
 const COPY_AGAIN: &str = "copy the adapter again, or have its run write it anew with `temper train --resume`";
 
-/// A trained expert. It is small, holds no part of its model, and works on any backend.
+/// What training made: an expert, a LoRA or a fully tuned model's tensors. It works on any backend.
 #[derive(Debug, Clone)]
 pub struct Adapter {
-    /// Where it was loaded from, for messages.
-    origin: PathBuf,
+    /// The files of its manifest and of its tensors, for messages.
+    origin: [PathBuf; 2],
     pub(crate) manifest: Manifest,
     pub(crate) tensors: BTreeMap<String, Vec<f32>>,
 }
@@ -38,6 +38,9 @@ pub struct Manifest {
     /// What it is good at, for dispatch.
     pub description: Option<String>,
     pub usage: Usage,
+    /// The chat template that it was trained with, if that is not the model's own.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub chat_template: Option<String>,
     /// The mix, transfer or import that made it.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub made_from: Option<Value>,
@@ -46,9 +49,9 @@ pub struct Manifest {
 #[derive(Debug, Clone, Serialize, Deserialize)]
 pub struct BaseModel {
     pub source: String,
-    /// A hash of all the weights.
-    pub fingerprint: String,
-    pub layers: usize,
+    /// A hash of all the weights. PEFT's folders have neither this nor the layers.
+    pub fingerprint: Option<String>,
+    pub layers: Option<usize>,
 }
 
 /// How a task turns an input into a prompt, and what replies it allows.
@@ -85,34 +88,43 @@ fn parts(lora: Option<Lora>, site: &Site) -> Vec<(String, usize)> {
 }
 
 impl Adapter {
-    /// Reads an adapter folder, or the adapter of a run folder.
+    /// Reads an adapter folder, the adapter of a run folder, or a LoRA that PEFT saved.
     pub fn load(folder: impl AsRef<Path>) -> Result<Self> {
         let given = folder.as_ref();
-        let origin = Self::find(given).ok_or_else(|| {
+        let folder = Self::find(given).ok_or_else(|| {
             let problem =
                 if given.exists() { format!("there is no {MANIFEST} here") } else { "there is no such folder".into() };
             Error::input(
                 given.display(),
                 problem,
-                "give a run folder that `temper train` wrote, or its `adapter` folder",
+                "give a run folder that `temper train` wrote, its `adapter` folder, or a LoRA folder of PEFT",
             )
         })?;
-        let path = origin.join(MANIFEST);
+        let (adapter, files) = match folder.join(MANIFEST).exists() {
+            true => (Self::read(&folder)?, [MANIFEST, TENSORS]),
+            false => (peft::read(&folder)?, [peft::CONFIG, peft::TENSORS]),
+        };
+        let origin = files.map(|name| folder.join(name));
+        if adapter.tensors.is_empty() {
+            return Err(Error::input(origin[1].display(), "it holds no tensors", COPY_AGAIN));
+        }
+        Ok(Self { origin, ..adapter })
+    }
+
+    fn read(folder: &Path) -> Result<Self> {
+        let path = folder.join(MANIFEST);
         let manifest: Value = read_json(&path, COPY_AGAIN)?;
         check_version(&path, manifest["format_version"].as_u64(), VERSION)?;
         let manifest: Manifest =
             serde_json::from_value(manifest).map_err(|cause| Error::input(path.display(), cause, COPY_AGAIN))?;
         if !matches!(
             (manifest.kind, manifest.lora),
-            (AdapterKind::Svf, None) | (AdapterKind::Lora, Some(Lora { rank: 1.., .. }))
+            (AdapterKind::Svf | AdapterKind::Full, None) | (AdapterKind::Lora, Some(Lora { rank: 1.., .. }))
         ) {
             return Err(Error::input(path.display(), "`kind` and `lora` do not fit together", COPY_AGAIN));
         }
-        let tensors = vectors::read::<()>(&origin.join(TENSORS), VERSION, COPY_AGAIN)?.vectors;
-        if tensors.is_empty() {
-            return Err(Error::input(origin.join(TENSORS).display(), "it holds no tensors", COPY_AGAIN));
-        }
-        Ok(Self { origin, manifest, tensors })
+        let tensors = vectors::read::<()>(&folder.join(TENSORS), VERSION, COPY_AGAIN)?.vectors;
+        Ok(Self { origin: Default::default(), manifest, tensors })
     }
 
     /// Each under its folder's name, or under its whole path where that is taken.
@@ -132,7 +144,8 @@ impl Adapter {
 
     /// The adapter folder that `folder` is or holds.
     pub(crate) fn find(folder: &Path) -> Option<PathBuf> {
-        [folder.to_owned(), folder.join("adapter")].into_iter().find(|folder| folder.join(MANIFEST).exists())
+        let is_adapter = |folder: &PathBuf| [MANIFEST, peft::CONFIG].iter().any(|name| folder.join(name).exists());
+        [folder.to_owned(), folder.join("adapter")].into_iter().find(is_adapter)
     }
 
     /// The adapters and runs in a folder of experts, sorted, without its classifier.
@@ -161,18 +174,33 @@ impl Adapter {
 
     /// From one flat vector in the order of `sites`: that of a LoRA, or else logits.
     pub(crate) fn new(base_model: &BaseModel, lora: Option<Lora>, sites: &[Site], flat: &[f32]) -> Self {
+        let (mut flat, parts) = (flat.iter().copied(), sites.iter().flat_map(|site| parts(lora, site)));
+        let tensors = parts.map(|(name, length)| (name, flat.by_ref().take(length).collect())).collect();
+        Self::of_tensors(base_model, if lora.is_some() { AdapterKind::Lora } else { AdapterKind::Svf }, lora, tensors)
+    }
+
+    pub(super) fn of_tensors(
+        base_model: &BaseModel,
+        kind: AdapterKind,
+        lora: Option<Lora>,
+        tensors: BTreeMap<String, Vec<f32>>,
+    ) -> Self {
         let manifest = Manifest {
             format_version: VERSION,
-            kind: if lora.is_some() { AdapterKind::Lora } else { AdapterKind::Svf },
+            kind,
             lora,
             base_model: base_model.clone(),
             description: None,
             usage: Usage::default(),
+            chat_template: None,
             made_from: None,
         };
-        let (mut flat, parts) = (flat.iter().copied(), sites.iter().flat_map(|site| parts(lora, site)));
-        let tensors = parts.map(|(name, length)| (name, flat.by_ref().take(length).collect())).collect();
-        Self { origin: PathBuf::new(), manifest, tensors }
+        Self { origin: Default::default(), manifest, tensors }
+    }
+
+    /// The description in a folder's manifest, without reading its tensors.
+    pub(crate) fn description_in(folder: &Path) -> Option<String> {
+        read_json::<Manifest>(&folder.join(MANIFEST), COPY_AGAIN).ok()?.description
     }
 
     pub(crate) fn save(&self, folder: &Path) -> Result<()> {
@@ -183,11 +211,16 @@ impl Adapter {
 
     /// An error placed at the manifest.
     pub(crate) fn fault(&self, problem: impl std::fmt::Display, remedy: &str) -> Error {
-        Error::input(self.origin.join(MANIFEST).display(), problem, remedy)
+        Error::input(self.origin[0].display(), problem, remedy)
     }
 
     pub(crate) fn adapts(&self, site: &Site) -> bool {
         parts(self.manifest.lora, site).iter().all(|(name, _)| self.tensors.contains_key(name))
+    }
+
+    /// Its tensors for a site that it adapts: the logits, or `A` and `B`.
+    pub(crate) fn values(&self, site: &Site) -> Vec<&[f32]> {
+        parts(self.manifest.lora, site).iter().map(|(name, _)| &self.tensors[name][..]).collect()
     }
 
     /// Those of a model's `sites` that `adapters` need decomposed.
@@ -206,11 +239,13 @@ impl Adapter {
 
     pub(crate) fn check_model(&self, model: &BaseModel) -> Result<()> {
         let own = &self.manifest.base_model;
-        if own.fingerprint != model.fingerprint {
+        if let (Some(made_for), Some(given)) = (&own.fingerprint, &model.fingerprint)
+            && made_for != given
+        {
             return Err(self.fault(
                 format!(
-                    "the adapter was made for another model: {} (fingerprint {}), not {} (fingerprint {})",
-                    own.source, own.fingerprint, model.source, model.fingerprint
+                    "the adapter was made for another model: {} (fingerprint {made_for}), not {} (fingerprint {given})",
+                    own.source, model.source
                 ),
                 "use it with the weights that it was trained on, or carry it to a model of the same shape with `temper transfer`",
             ));
@@ -218,14 +253,29 @@ impl Adapter {
         Ok(())
     }
 
+    /// Refuses an adapter that was made for another `model`, or has a tensor that fits none of its `sites` and `slots`.
+    pub(crate) fn check_fit(&self, model: &BaseModel, sites: &[Site], slots: &[Slot]) -> Result<()> {
+        self.check_model(model)?;
+        let misfit = if self.manifest.kind == AdapterKind::Full {
+            let fits = |name: &str, len: usize| slots.iter().any(|slot| slot.name == name && slot.len() == len);
+            self.tensors.iter().find(|(name, values)| !fits(name, values.len())).map(|(name, _)| &name[..])
+        } else {
+            self.misfit(sites)
+        };
+        let Some(name) = misfit else { return Ok(()) };
+        let own = &self.manifest.base_model;
+        let remedy = match own.fingerprint {
+            Some(_) => COPY_AGAIN.to_owned(),
+            None => format!("use it with the model that it was trained on, which it names as {:?}", own.source),
+        };
+        let place = format!("{}, tensor `{name}`", self.origin[1].display());
+        Err(Error::input(place, "the model has no matrix of this name and size", remedy))
+    }
+
     /// One flat vector in the order of `sites`, with zeros for those that it leaves alone, once it is sure that the
     /// adapter was made for `model`.
     pub(crate) fn flatten_for(&self, model: &BaseModel, sites: &[Site]) -> Result<Vec<f32>> {
-        self.check_model(model)?;
-        if let Some(name) = self.misfit(sites) {
-            let place = format!("{}, tensor `{name}`", self.origin.join(TENSORS).display());
-            return Err(Error::input(place, "the model has no matrix of this name and size", COPY_AGAIN));
-        }
+        self.check_fit(model, sites, &[])?;
         let parts = sites.iter().flat_map(|site| parts(self.manifest.lora, site));
         Ok(parts
             .flat_map(|(name, length)| self.tensors.get(&name).cloned().unwrap_or_else(|| vec![0.0; length]))

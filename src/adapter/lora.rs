@@ -1,12 +1,12 @@
 //! Low-rank adaptation (Hu et al., 2021): `W' = W + (alpha / rank) B A`.
 
-use burn_tensor::Tensor;
 use rand::RngExt;
 use serde::{Deserialize, Serialize};
 
 use super::overlay::Change;
 use super::{Overlay, Site};
-use crate::backend::{Kernels, Matrix, Recorded, from_host};
+use crate::backend::ops::LowRank;
+use crate::backend::{Kernels, from_host};
 use crate::random::stream;
 
 /// The parameters are one flat vector: for each site `A` as `[rank, inputs]`, and then `B` as `[outputs, rank]`.
@@ -34,7 +34,7 @@ impl Lora {
         parameters
     }
 
-    fn scale(self) -> f32 {
+    pub(super) fn scale(self) -> f32 {
         (self.alpha / self.rank as f64) as f32
     }
 
@@ -43,35 +43,29 @@ impl Lora {
         self.lengths(site).map(|length| flat.split_off(..length).expect("parameters for every site"))
     }
 
-    pub(super) fn population<B: Kernels>(self, sites: &[Site], members: &[&[f32]], device: &B::Device) -> Overlay<B> {
+    /// The overlay holds the factors transposed, and so do their gradients.
+    pub(super) fn cover<B: Kernels>(
+        self,
+        overlay: &mut Overlay<B>,
+        sites: &[Site],
+        members: &[&[f32]],
+        device: &B::Device,
+    ) {
         let (mut rest, width) = (members.to_vec(), members.len() * self.rank);
         let gate = |index: usize| if index % width / self.rank == index / width { self.scale() } else { 0.0 };
         let gates = from_host::<B>((0..members.len() * width).map(gate).collect(), width, device);
-        let changes = sites.iter().map(|site| {
+        for site in sites {
             let factors: Vec<_> = rest.iter_mut().map(|flat| self.take(site, flat)).collect();
-            let down = factors.iter().flat_map(|[down, _]| *down).copied().collect();
-            let up_row = |row: usize| factors.iter().flat_map(move |[_, up]| &up[row * self.rank..][..self.rank]);
-            let up = (0..site.outputs).flat_map(up_row).copied().collect();
-            let [down, up] = [(down, site.inputs), (up, width)]
-                .map(|(values, columns)| B::weight(&Matrix::from_f32(values, columns), device));
-            (site.name.clone(), Change::LowRank { down, up, gates: gates.clone() })
-        });
-        Overlay { changes: changes.collect() }
+            let down = transposed(&Vec::from_iter(factors.iter().map(|[down, _]| *down)).concat(), site.inputs);
+            let up = factors.iter().flat_map(|[_, up]| transposed(up, self.rank)).collect();
+            let down = overlay.part(from_host(down, width, device), [site.inputs, width]);
+            let up = overlay.part(from_host(up, site.outputs, device), [width, site.outputs]);
+            let term = LowRank { down, up, gates: gates.clone(), mask: None };
+            overlay.changes.insert(site.name.clone(), Change::LowRank(term));
+        }
     }
+}
 
-    pub(super) fn trainable<B: Kernels>(
-        self,
-        sites: &[Site],
-        mut flat: &[f32],
-        device: &B::Device,
-    ) -> Overlay<B, Recorded<B>> {
-        let leaf =
-            |values: &[f32], width| Tensor::from_inner(from_host::<B>(values.to_vec(), width, device)).require_grad();
-        let changes = sites.iter().map(|site| {
-            let [down, up] = self.take(site, &mut flat);
-            let (down, up) = (leaf(down, site.inputs), leaf(up, self.rank));
-            (site.name.clone(), Change::TrainedLowRank { down, up, scale: self.scale() })
-        });
-        Overlay { changes: changes.collect() }
-    }
+fn transposed(values: &[f32], columns: usize) -> Vec<f32> {
+    (0..columns).flat_map(|column| values[column..].iter().step_by(columns)).copied().collect()
 }

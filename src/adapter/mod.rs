@@ -1,22 +1,31 @@
 //! Small trained changes to a frozen model. This module knows matrices only by name and shape.
 
 mod decompose;
+mod dropout;
 mod file;
+mod full;
 pub mod import;
 mod lora;
+mod merge;
 mod mix;
 mod overlay;
+pub mod peft;
 mod space;
 mod svf;
+mod targets;
 
-pub use decompose::{Factors, decomposition_bytes};
+pub use decompose::{Factors, Originals, decomposition_bytes};
+pub use dropout::Dropout;
 pub use file::{Adapter, BaseModel, CLASSIFIER, Usage};
+pub use full::{Full, Slot};
 pub use lora::Lora;
+pub use merge::Update;
 pub use mix::{Blend, Mix};
-pub use overlay::Overlay;
+pub use overlay::{Callers, Overlay};
 use serde::{Deserialize, Serialize};
 pub use space::{Form, Space};
 pub use svf::Svf;
+pub use targets::Targets;
 
 /// A matrix of the model that can be adapted.
 #[derive(Debug, Clone)]
@@ -52,21 +61,5 @@ pub enum AdapterKind {
     Svf,
     Lora,
     Mix,
-}
-
-/// Which matrices of a block are adapted.
-#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize)]
-#[serde(rename_all = "snake_case")]
-pub enum Targets {
-    #[default]
-    Mlp,
-    Attention,
-    #[serde(alias = "all")]
-    Both,
-}
-
-impl Targets {
-    pub fn include(self, site: &Site) -> bool {
-        self == Self::Both || site.in_mlp == (self == Self::Mlp)
-    }
+    Full,
 }

@@ -1,62 +1,92 @@
 //! Adapters as a forward pass sees them.
 
 use std::collections::HashMap;
+use std::sync::Arc;
 
-use super::Site;
-use crate::backend::{Kernels, Rows, Tape, indices, ops};
+use super::{Dropout, Site};
+use crate::backend::ops::{self, LowRank};
+use crate::backend::{Gradient, Kernels, Part, Rows, Tape, indices};
 
 /// One adapter, or a population of them whose members each serve some rows of a batch. The default changes nothing.
-pub struct Overlay<B: Kernels, T: Tape<B> = B> {
-    /// By matrix name.
-    pub(super) changes: HashMap<String, Change<B, T>>,
+pub struct Overlay<B: Kernels> {
+    /// By the site's name.
+    pub(super) changes: HashMap<String, Change<B>>,
+    /// Replacements, by the tensor's name.
+    pub(super) matrices: HashMap<String, Part<B, B::Weight>>,
+    pub(super) vectors: HashMap<String, Part<B>>,
+    /// `None` unless it is being trained.
+    pub(super) training: Option<Training<B>>,
 }
 
-pub(super) enum Change<B: Kernels, T: Tape<B>> {
+pub(super) struct Training<B: Kernels> {
+    /// In the order of the parameters.
+    pub gradients: Vec<Gradient<B>>,
+    pub first_layer: usize,
+    pub dropout: Option<Dropout>,
+}
+
+pub(super) enum Change<B: Kernels> {
     /// `deltas` has a row of `ρ - 1` for each member.
-    Stretch { basis: B::Weight, deltas: Rows<T> },
+    Stretch { basis: B::Weight, deltas: Part<B> },
     /// The members' factors side by side. A member's row of `gates` is its scale at its own ranks, and else 0.
-    LowRank { down: B::Weight, up: B::Weight, gates: Rows<T> },
-    /// The factors of a single member, as tensors that can take a gradient.
-    TrainedLowRank { down: Rows<T>, up: Rows<T>, scale: f32 },
+    LowRank(LowRank<B>),
 }
 
-impl<B: Kernels, T: Tape<B>> Default for Overlay<B, T> {
+/// For each row of a batch, its member of the overlay and the key of its random draws.
+pub struct Callers {
+    pub members: Vec<u32>,
+    pub keys: Arc<[u64]>,
+}
+
+impl<B: Kernels> Default for Overlay<B> {
     fn default() -> Self {
-        Self { changes: HashMap::new() }
+        Self { changes: HashMap::new(), matrices: HashMap::new(), vectors: HashMap::new(), training: None }
     }
 }
 
-impl<B: Kernels, T: Tape<B>> Overlay<B, T> {
-    /// `x W'ᵀ`, where `W'` is the frozen `weight` of `site` as adapted by each row's member.
-    pub fn linear(&self, site: &Site, weight: &B::Weight, x: Rows<T>, members: &[u32]) -> Rows<T> {
-        let frozen = |x| ops::linear::<B, T>(x, weight);
-        let by_row = |table: &Rows<T>| match table.dims() {
+impl<B: Kernels> Overlay<B> {
+    /// Makes a part of `value`, with the next of the gradients if the overlay is being trained.
+    pub(super) fn part<V>(&mut self, value: V, shape: [usize; 2]) -> Part<B, V> {
+        let gradient = self.training.as_mut().map(|training| training.gradients.push_mut(Gradient::new(shape)).clone());
+        Part { value, gradient }
+    }
+
+    /// No backward pass need go below it.
+    pub fn first_trained_layer(&self) -> usize {
+        self.training.as_ref().map_or(0, |training| training.first_layer)
+    }
+
+    /// The matrix that stands for the model's `own` of this name.
+    pub fn matrix(&self, name: &str, own: &B::Weight) -> Part<B, B::Weight> {
+        self.matrices.get(name).cloned().unwrap_or_else(|| Part::frozen(own.clone()))
+    }
+
+    pub fn vector(&self, name: &str, own: &Rows<B>) -> Part<B> {
+        self.vectors.get(name).cloned().unwrap_or_else(|| Part::frozen(own.clone()))
+    }
+
+    /// `x W'ᵀ`, where `W'` is the `weight` of `site` as adapted by each row's member.
+    pub fn linear<T: Tape<B>>(&self, site: &Site, weight: &Part<B, B::Weight>, x: Rows<T>, rows: &Callers) -> Rows<T> {
+        let plain = |x| ops::linear::<B, T>(x, weight);
+        let by_row = |table: &Rows<B>| match table.dims() {
             [1, _] => table.clone(),
-            _ => table.clone().select(0, indices(members, &table.device())),
+            _ => table.clone().select(0, indices(&rows.members, &table.device())),
         };
         match self.changes.get(&site.name) {
-            None => frozen(x),
+            None => plain(x),
             Some(Change::Stretch { basis, deltas }) => {
-                let stretch = |x| ops::stretch::<B, T>(x, basis, by_row(deltas));
-                if site.is_tall() { frozen(stretch(x)) } else { stretch(frozen(x)) }
+                let stretch =
+                    |x| ops::stretch::<B, T>(x, basis, Part { value: by_row(&deltas.value), ..deltas.clone() });
+                if site.is_tall() { plain(stretch(x)) } else { stretch(plain(x)) }
             }
-            Some(Change::LowRank { down, up, gates }) => {
-                frozen(x.clone()) + ops::linear::<B, T>(ops::linear::<B, T>(x, down) * by_row(gates), up)
+            Some(Change::LowRank(term)) => {
+                let mut term = LowRank { gates: by_row(&term.gates), ..term.clone() };
+                if let Some(dropout) = self.training.as_ref().and_then(|training| training.dropout) {
+                    let (site, keys) = (site.clone(), Arc::clone(&rows.keys));
+                    term.mask = Some(Arc::new(move || dropout.mask(&site, &keys)));
+                }
+                ops::linear_with::<B, T>(x, &weight.value, term)
             }
-            Some(Change::TrainedLowRank { down, up, scale }) => {
-                frozen(x.clone()) + (x.matmul(down.clone().transpose()) * *scale).matmul(up.clone().transpose())
-            }
-        }
-    }
-}
-
-impl<B: Kernels, T: Tape<B>> Change<B, T> {
-    /// The tensors that training changes, in the order of the adapter's parameters.
-    pub fn leaves(&self) -> Vec<&Rows<T>> {
-        match self {
-            Self::Stretch { deltas, .. } => vec![deltas],
-            Self::LowRank { .. } => Vec::new(),
-            Self::TrainedLowRank { down, up, .. } => vec![down, up],
         }
     }
 }

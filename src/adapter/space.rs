@@ -1,14 +1,15 @@
 //! A kind of adapter on chosen matrices, as a space of flat vectors that any method can move in.
 
-use burn_autodiff::grads::Gradients;
-use burn_tensor::Tensor;
+use std::ops::Range;
+
 use rayon::prelude::*;
 use serde_json::{Value, json};
 
-use super::{Adapter, BaseModel, Lora, Mix, Overlay, Site, Svf};
-use crate::backend::{Kernels, Recorded, to_host};
+use super::overlay::Training;
+use super::{Adapter, AdapterKind, BaseModel, Dropout, Full, Lora, Mix, Originals, Overlay, Site, Svf};
+use crate::backend::{Kernels, to_host};
+use crate::error::Result;
 
-/// In every space, the vector of zeros is exactly the base model.
 pub struct Space<B: Kernels> {
     pub sites: Vec<Site>,
     pub form: Form<B>,
@@ -19,6 +20,7 @@ pub enum Form<B: Kernels> {
     Svf(Svf<B>),
     Mix(Svf<B>, Mix),
     Lora(Lora),
+    Full(Full),
 }
 
 impl<B: Kernels> Space<B> {
@@ -26,38 +28,69 @@ impl<B: Kernels> Space<B> {
         self.population(&[parameters])
     }
 
-    /// An overlay in which a sequence's member number picks its adapter.
+    /// An overlay in which a sequence's member number picks its adapter. Full tuning allows only one.
     pub fn population(&self, members: &[&[f32]]) -> Overlay<B> {
+        self.cover(Overlay::default(), members)
+    }
+
+    /// An overlay that backward passes leave their gradients in, for [`Self::gradient`].
+    pub fn trainable(&self, parameters: &[f32], dropout: Option<Dropout>) -> Overlay<B> {
+        let first_layer = match &self.form {
+            Form::Full(full) => full.slots.iter().map(|slot| slot.layer.unwrap_or(0)).min(),
+            _ => self.sites.iter().map(|site| site.layer).min(),
+        };
+        let training = Training { gradients: Vec::new(), first_layer: first_layer.unwrap_or(0), dropout };
+        self.cover(Overlay { training: Some(training), ..Overlay::default() }, &[parameters])
+    }
+
+    fn cover(&self, mut overlay: Overlay<B>, members: &[&[f32]]) -> Overlay<B> {
         match &self.form {
-            Form::Svf(svf) => svf.overlay(members, &self.device, |deltas| deltas),
+            Form::Svf(svf) => svf.cover(&mut overlay, members, &self.device),
             Form::Mix(svf, mix) => {
                 let logits: Vec<Vec<f32>> = members.par_iter().map(|weights| mix.logits(weights)).collect();
-                svf.overlay(&Vec::from_iter(logits.iter().map(Vec::as_slice)), &self.device, |deltas| deltas)
+                svf.cover(&mut overlay, &Vec::from_iter(logits.iter().map(Vec::as_slice)), &self.device);
             }
-            Form::Lora(lora) => lora.population(&self.sites, members, &self.device),
+            Form::Lora(lora) => lora.cover(&mut overlay, &self.sites, members, &self.device),
+            Form::Full(full) => {
+                let values: Vec<&[f32]> = full.ranges().map(|(_, range)| &members[0][range]).collect();
+                full.cover(&mut overlay, &values, &self.device);
+            }
+        }
+        overlay
+    }
+
+    /// The gradient of the parameters, from all backward passes through `overlay`.
+    pub fn gradient(&self, parameters: &[f32], overlay: Overlay<B>) -> Vec<f32> {
+        let mut of_parts = Vec::with_capacity(parameters.len());
+        for gradient in overlay.training.into_iter().flat_map(|training| training.gradients) {
+            let sum = gradient.take(&self.device);
+            of_parts.extend(to_host(if let Form::Lora(_) = self.form { sum.transpose() } else { sum }));
+        }
+        match &self.form {
+            Form::Svf(svf) => svf.gradient(parameters, &of_parts),
+            Form::Mix(svf, mix) => mix.gradient(parameters, &svf.gradient(&mix.logits(parameters), &of_parts)),
+            Form::Lora(_) | Form::Full(_) => of_parts,
         }
     }
 
-    /// An overlay whose use is recorded, for [`Self::gradient`].
-    pub fn trainable(&self, parameters: &[f32]) -> Overlay<B, Recorded<B>> {
-        let leaf = |deltas| Tensor::from_inner(deltas).require_grad();
-        match &self.form {
-            Form::Svf(svf) => svf.overlay(&[parameters], &self.device, leaf),
-            Form::Mix(svf, mix) => svf.overlay(&[&mix.logits(parameters)], &self.device, leaf),
-            Form::Lora(lora) => lora.trainable(&self.sites, parameters, &self.device),
+    /// The `len` parameters that give exactly the base model.
+    pub fn base(&self, len: usize, originals: &Originals) -> Result<Vec<f32>> {
+        let mut parameters = vec![0.0; len];
+        if let Form::Full(full) = &self.form {
+            for (slot, range) in full.ranges() {
+                parameters[range].copy_from_slice(&originals.read(&slot.name)?.to_f32());
+            }
         }
+        Ok(parameters)
     }
 
-    /// The gradient of the parameters from a backward pass through `overlay`.
-    pub fn gradient(&self, parameters: &[f32], overlay: &Overlay<B, Recorded<B>>, gradients: &Gradients) -> Vec<f32> {
-        let leaves = self.sites.iter().flat_map(|site| overlay.changes[&site.name].leaves());
-        let rows = leaves
-            .map(|leaf| leaf.grad(gradients).unwrap_or_else(|| leaf.clone().inner().zeros_like()).reshape([1, -1]));
-        let of_leaves = to_host(Tensor::cat(rows.collect(), 1));
+    /// The parameters that weight decay shrinks: all but gains and biases.
+    pub fn decayed(&self, len: usize) -> Vec<Range<usize>> {
         match &self.form {
-            Form::Svf(svf) => svf.gradient(parameters, &of_leaves),
-            Form::Mix(svf, mix) => mix.gradient(parameters, &svf.gradient(&mix.logits(parameters), &of_leaves)),
-            Form::Lora(_) => of_leaves,
+            Form::Full(full) => {
+                full.ranges().filter(|(slot, _)| slot.shape.len() > 1).map(|(_, range)| range).collect()
+            }
+            _ => std::iter::once(0..len).collect(),
         }
     }
 
@@ -73,6 +106,10 @@ impl<B: Kernels> Space<B> {
             Form::Svf(_) => Adapter::new(model, None, &self.sites, parameters),
             Form::Mix(_, mix) => Adapter::new(model, None, &self.sites, &mix.logits(parameters)),
             Form::Lora(lora) => Adapter::new(model, Some(*lora), &self.sites, parameters),
+            Form::Full(full) => {
+                let tensors = full.ranges().map(|(slot, range)| (slot.name.clone(), parameters[range].to_vec()));
+                Adapter::of_tensors(model, AdapterKind::Full, None, tensors.collect())
+            }
         };
         adapter.manifest.made_from = self.weights(parameters).map(|weights| json!({ "mix": weights }));
         adapter

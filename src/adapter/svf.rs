@@ -15,7 +15,7 @@ use rayon::prelude::*;
 use super::decompose::Factor;
 use super::overlay::Change;
 use super::{Blend, Mix, Overlay};
-use crate::backend::{Kernels, Rows, Tape, from_host};
+use crate::backend::{Kernels, from_host};
 
 /// The decomposed matrices that an expert adapts. Its logits are one flat vector, in this order.
 pub struct Svf<B: Kernels> {
@@ -34,23 +34,17 @@ impl<B: Kernels> Svf<B> {
         parts.flat_map(|((factor, z), (_, of_delta))| Mask::new(&factor.singular, z).gradient(of_delta)).collect()
     }
 
-    pub(super) fn overlay<T: Tape<B>>(
-        &self,
-        members: &[&[f32]],
-        device: &B::Device,
-        lift: impl Fn(Rows<B>) -> Rows<T>,
-    ) -> Overlay<B, T> {
+    pub(super) fn cover(&self, overlay: &mut Overlay<B>, members: &[&[f32]], device: &B::Device) {
         let delta = |(factor, z): (&Factor<B>, &[f32])| {
             Mask::new(&factor.singular, z).delta().map(|delta| delta as f32).collect()
         };
         let deltas: Vec<Vec<Vec<f32>>> =
             members.par_iter().map(|logits| self.split(logits).map(delta).collect()).collect();
-        let changes = self.factors.iter().enumerate().map(|(index, factor)| {
-            let rows = deltas.iter().flat_map(|member| &member[index]).copied().collect();
-            let deltas = lift(from_host(rows, factor.site.rank(), device));
-            (factor.site.name.clone(), Change::Stretch { basis: factor.basis.clone(), deltas })
-        });
-        Overlay { changes: changes.collect() }
+        for (index, factor) in self.factors.iter().enumerate() {
+            let (rows, rank) = (deltas.iter().flat_map(|member| &member[index]).copied().collect(), factor.site.rank());
+            let deltas = overlay.part(from_host(rows, rank, device), [members.len(), rank]);
+            overlay.changes.insert(factor.site.name.clone(), Change::Stretch { basis: factor.basis.clone(), deltas });
+        }
     }
 
     fn split<'a>(&'a self, mut flat: &'a [f32]) -> impl Iterator<Item = (&'a Factor<B>, &'a [f32])> {

@@ -2,22 +2,23 @@
 
 mod model;
 
+use std::collections::BTreeMap;
 use std::path::Path;
 
+pub(crate) use model::Asked;
 pub use model::{GenerateOptions, Model, Prompt, Scored};
 use serde::Serialize;
 
 use crate::adapter::Adapter;
 use crate::backend::{Selected, open_device};
-use crate::config::Config;
+use crate::config::{Config, TaskKind};
 use crate::data::{Row, Table};
 use crate::error::{Error, Result};
-use crate::generate::Sampling;
 use crate::memory::Estimate;
 use crate::monitor::Monitor;
 use crate::pretrained::{ModelFiles, Pretrained};
 use crate::task::dispatch::Experts;
-use crate::task::{Draw, Exam, Example, Graded, Score, Split, Task};
+use crate::task::{Assessment, Assessor, Draw, Example, Score, Split, Task};
 use crate::train::{Start, Summary};
 
 /// Runs `work` on a thread of the pool. Each kernel would otherwise have to be handed over and waited for.
@@ -35,89 +36,107 @@ pub fn train(config: &Config, out: impl AsRef<Path>, start: Start, monitor: &dyn
 #[derive(Debug, Clone, PartialEq, Serialize)]
 #[non_exhaustive]
 pub struct Evaluation {
-    /// What the score measures.
+    /// What the score measures. Higher is better, except for `loss`.
     pub metric: String,
-    /// An accuracy from 0 to 1, or a mean reward.
+    /// A share from 0 to 1, a mean reward, or a loss.
     pub score: f64,
     /// The number of rows, less any on which the grader failed.
     pub n: usize,
+    /// Every metric by name, if more than one was measured.
+    #[serde(skip_serializing_if = "BTreeMap::is_empty")]
+    pub metrics: BTreeMap<String, f64>,
 }
 
 impl Evaluation {
-    pub(crate) fn of(task: &Task, graded: &[Graded]) -> Self {
-        let Score { score, n } = Score::of(graded);
-        Self { metric: task.metric().to_owned(), score, n }
+    pub(crate) fn of(assessment: &Assessment) -> Self {
+        let Score { score, n } = assessment.score();
+        Self { metric: assessment.metric.name().to_owned(), score, n, metrics: assessment.metrics() }
     }
 }
 
-/// Grades greedy replies to one split of the task in `config`.
+/// Judges the model on one split of the task in `config`, as the end of a run does.
 pub fn evaluate(config: &Config, adapter: Option<&Adapter>, split: Split, monitor: &dyn Monitor) -> Result<Evaluation> {
-    let task = Task::load(config, monitor)?;
-    Ok(Evaluation::of(&task, &grade_model(&task, adapter, split, monitor)?))
+    Ok(Evaluation::of(&assess_model(&Task::load(config, monitor)?, adapter, split, monitor)?))
 }
 
-/// The split as an exam, and the task's model, once it is known that `adapters` fit beside it.
+/// The split and the task's model, once it is known that `adapters` fit beside it. Unless the config names a chat
+/// template, the first of them that has one decides.
 fn prepare<'a>(
     task: &'a Task,
     adapters: &[&Adapter],
     split: Split,
     monitor: &dyn Monitor,
-) -> Result<(Exam<'a>, Pretrained<Selected>)> {
+) -> Result<(Assessor<'a>, Pretrained<Selected>)> {
     let (config, device) = (task.config, open_device()?);
     task.require(split)?;
     task.ready()?;
-    let files = ModelFiles::open(&config.settings.model.source, config.template_date(), monitor)?;
-    let exam = Exam::new(task, split, &files, Sampling::default())?;
-    files.tokenizer.template.warn_if_plain(monitor);
+    let mut files = ModelFiles::of(config, None, monitor)?;
+    if config.settings.model.template.is_none() {
+        files.tokenizer = files
+            .tokenizer
+            .for_adapter(adapters.iter().copied().find(|adapter| adapter.manifest.chat_template.is_some()));
+    }
+    let assessor = Assessor::new(task, split, &files, monitor)?;
+    if task.settings.kind != TaskKind::Text {
+        files.tokenizer.warn_if_plain(monitor);
+    }
     let (weights, storage) = files.weights(config.settings.model.precision, monitor)?;
     let sites = Adapter::stretched(adapters, files.architecture.sites());
     let estimate = Estimate::new::<Selected>(&files.architecture, storage).loading().adapting(&sites);
-    estimate.generating(exam.examples.len() as f64, exam.longest()).check(&config.place("model.source"))?;
-    Ok((exam, files.load::<Selected>(weights, storage, device, monitor)?))
+    estimate.assessing(&assessor).check(&config.place("model.source"))?;
+    Ok((assessor, files.load::<Selected>(weights, storage, device, monitor)?))
 }
 
-pub(crate) fn grade_model<'a>(
-    task: &'a Task,
+pub(crate) fn assess_model(
+    task: &Task,
     adapter: Option<&Adapter>,
     split: Split,
     monitor: &dyn Monitor,
-) -> Result<Vec<Graded<'a>>> {
+) -> Result<Assessment> {
     in_pool(|| {
-        let (exam, model) = prepare(task, adapter.as_slice(), split, monitor)?;
-        exam.evaluate(&model, &model.overlay(adapter, monitor)?, monitor)
+        let (assessor, model) = prepare(task, adapter.as_slice(), split, monitor)?;
+        assessor.assess(&model, &model.overlay(adapter, monitor)?, usize::MAX, monitor)
     })
 }
 
+fn no_replies(task: &Task) -> Error {
+    task.config.fault(
+        "task.kind",
+        "this task is not judged by replies",
+        "evaluate a model, or an adapter with --adapter",
+    )
+}
+
 /// Each row is answered by the expert chosen for it, with the task's own prompt.
-pub(crate) fn grade_dispatched<'a>(
-    task: &'a Task,
+pub(crate) fn assess_dispatched(
+    task: &Task,
     experts: &Experts,
     split: Split,
     monitor: &dyn Monitor,
-) -> Result<Vec<Graded<'a>>> {
+) -> Result<Assessment> {
     in_pool(|| {
-        let (exam, model) = prepare(task, &experts.adapters(), split, monitor)?;
-        let inputs: Vec<&str> = exam.examples.iter().map(|example| &example.input[..]).collect();
+        let (assessor, model) = prepare(task, &experts.adapters(), split, monitor)?;
+        let (exam, examples) = (assessor.exam.ok_or_else(|| no_replies(task))?, task.examples(split));
+        let inputs: Vec<&str> = examples.iter().map(|example| &example.input[..]).collect();
         let mut answers = vec![("", String::new()); inputs.len()];
         for group in experts.sort(&model, &inputs, monitor)? {
-            let draws: Vec<Draw> = group.indices.iter().copied().map(Draw::greedy).collect();
+            let rows = group.indices.into_iter().filter(|&row| !exam.prompts[row].is_empty());
+            let draws: Vec<Draw> = rows.map(Draw::greedy).collect();
             let replies = exam.reply(&model, &model.overlay(group.adapter, monitor)?, &draws, monitor)?;
-            group.indices.iter().zip(replies).for_each(|(&row, reply)| answers[row] = (group.name, reply.text));
+            draws.iter().zip(replies).for_each(|(draw, reply)| answers[draw.row] = (group.name, reply.text));
         }
-        let mut graded = task.evaluate(task.examples(split), answers.iter().map(|(_, text)| &text[..]), monitor)?;
+        let mut graded = task.evaluate(examples.iter().zip(answers.iter().map(|(_, text)| &text[..])), monitor)?;
         graded.iter_mut().zip(&answers).for_each(|(row, (name, _))| row.expert = Some((*name).to_owned()));
-        Ok(graded)
+        Ok(Assessment::of_replies(task, examples, &graded))
     })
 }
 
 /// Grades the `text` of each row of a file, in the split's order.
-pub(crate) fn grade_predictions<'a>(
-    task: &'a Task,
-    split: Split,
-    path: &Path,
-    monitor: &dyn Monitor,
-) -> Result<Vec<Graded<'a>>> {
-    let (examples, rows) = (task.require(split)?, Table::read(path)?.rows);
+pub(crate) fn assess_predictions(task: &Task, split: Split, path: &Path, monitor: &dyn Monitor) -> Result<Assessment> {
+    if task.settings.kind == TaskKind::Text {
+        return Err(no_replies(task));
+    }
+    let (examples, rows) = (task.require(split)?, Table::read(path, &["text"], monitor)?.rows);
     if rows.len() != examples.len() {
         let problem = format!("it has {} rows, but the {split} split has {}", rows.len(), examples.len());
         return Err(Error::input(
@@ -135,5 +154,6 @@ pub(crate) fn grade_predictions<'a>(
     }
     let texts = rows.iter().map(|row| row.text("text")).collect::<Result<Vec<_>>>()?;
     task.ready()?;
-    task.evaluate(task.examples(split), texts.iter().map(String::as_str), monitor)
+    let graded = task.evaluate(examples.iter().zip(texts.iter().map(String::as_str)), monitor)?;
+    Ok(Assessment::of_replies(task, examples, &graded))
 }

@@ -6,7 +6,7 @@ use super::in_pool;
 use crate::adapter::{Adapter, BaseModel, Blend, Overlay, Site, Usage};
 use crate::backend::{Selected, open_device};
 use crate::config::Precision;
-use crate::data::Message;
+use crate::data::{Conversation, Message};
 use crate::error::{Error, Result};
 use crate::generate::{Choices, Reply, Request, Rules, SCORED_TOGETHER, Sampling, generate, log_probs};
 use crate::memory::Estimate;
@@ -26,6 +26,12 @@ pub enum Prompt {
     /// A conversation, written out by the model's chat template.
     Chat(Vec<Message>),
     /// Text as it is.
+    Raw(String),
+}
+
+/// A prompt that can also name tools.
+pub(crate) enum Asked {
+    Chat(Conversation),
     Raw(String),
 }
 
@@ -110,7 +116,7 @@ impl Model {
     pub fn load(source: &str, precision: Precision, monitor: &dyn Monitor) -> Result<Self> {
         let device = open_device()?;
         in_pool(|| {
-            let files = ModelFiles::open(source, None, monitor)?;
+            let mut files = ModelFiles::open(source, None, monitor)?;
             let (weights, storage) = files.weights(precision, monitor)?;
             Estimate::new::<Selected>(&files.architecture, storage).loading().check(source)?;
             files.load(weights, storage, device, monitor).map(Self)
@@ -118,6 +124,8 @@ impl Model {
     }
 
     /// One reply for each prompt, in order. On the CPU a reply does not depend on the other prompts.
+    ///
+    /// An adapter that was trained with another chat template than the model's is prompted with that.
     pub fn generate(
         &self,
         prompts: &[Prompt],
@@ -125,13 +133,12 @@ impl Model {
         options: &GenerateOptions,
         monitor: &dyn Monitor,
     ) -> Result<Vec<Reply>> {
-        self.generate_at(
-            &Vec::from_iter(prompts.iter().enumerate()),
-            &|index| format!("prompt {}", index + 1),
-            adapter,
-            options,
-            monitor,
-        )
+        let asked = prompts.iter().cloned().map(|prompt| match prompt {
+            Prompt::Chat(messages) => Asked::Chat(messages.into()),
+            Prompt::Raw(text) => Asked::Raw(text),
+        });
+        let place = |index| format!("prompt {}", index + 1);
+        self.generate_at(&Vec::from_iter(asked.enumerate()), &place, adapter, options, monitor)
     }
 
     /// Scores each text, in order.
@@ -172,19 +179,19 @@ impl Model {
     /// Each prompt comes with its number, which keys its draws and which `place` describes for messages.
     pub(crate) fn generate_at(
         &self,
-        prompts: &[(usize, &Prompt)],
+        prompts: &[(usize, Asked)],
         place: &dyn Fn(usize) -> String,
         adapter: Option<&Adapter>,
         options: &GenerateOptions,
         monitor: &dyn Monitor,
     ) -> Result<Vec<Reply>> {
         options.check()?;
-        let Pretrained { decoder, tokenizer, .. } = &self.0;
+        let (decoder, tokenizer) = (&self.0.decoder, &self.0.tokenizer.for_adapter(adapter));
         let context = decoder.architecture.context;
         let usage = Usage { prefill: options.prefill.clone(), labels: options.choices.clone(), ..Usage::default() };
-        let raw = prompts.iter().all(|(_, prompt)| matches!(prompt, Prompt::Raw(_)));
+        let raw = prompts.iter().all(|(_, prompt)| matches!(prompt, Asked::Raw(_)));
         if !raw {
-            tokenizer.template.warn_if_plain(monitor);
+            tokenizer.warn_if_plain(monitor);
         }
         let rules = Rules {
             sampling: Sampling { temperature: options.temperature, top_k: options.top_k, top_p: options.top_p },
@@ -196,11 +203,11 @@ impl Model {
         let longest_choice = rules.choices.as_ref().map(Choices::longest);
 
         let mut encoded = Vec::new();
-        for &(index, prompt) in prompts {
-            let place = place(index);
+        for (index, prompt) in prompts {
+            let place = place(*index);
             let tokens = match prompt {
-                Prompt::Chat(messages) => tokenizer.encode_chat(messages, usage.reply_start(), &place)?,
-                Prompt::Raw(text) => tokenizer.encode(&format!("{text}{}", usage.reply_start()), &place)?,
+                Asked::Chat(conversation) => tokenizer.encode_chat(conversation, usage.reply_start(), &place)?,
+                Asked::Raw(text) => tokenizer.encode(&format!("{text}{}", usage.reply_start()), &place)?,
             };
             let room = longest_choice.unwrap_or(options.min_new_tokens.max(1));
             check_length(&tokens, room, context, &place, "shorten it, or use a model with a longer context")?;

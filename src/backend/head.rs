@@ -2,12 +2,12 @@
 
 use std::ops::Range;
 
-use burn_tensor::{IndexingUpdateOp, Tensor};
+use burn_tensor::Tensor;
 use serde::{Deserialize, Serialize};
 
-use super::{Kernels, Rows, Tape, from_host, indices};
+use super::{Kernels, Part, Rows, from_host, to_host};
 
-/// Rows whose logits exist at one time. The backward pass computes them again.
+/// Rows whose logits exist at one time.
 pub const CHUNK: usize = 96;
 
 /// Added to a forbidden logit. It is finite so that two forbidden log-probabilities differ by 0 and not by NaN.
@@ -26,96 +26,140 @@ pub enum KlDirection {
 
 /// For each row of hidden states, a distribution over the rows of `weight` and the outcome that was taken.
 pub struct Outcomes<B: Kernels> {
-    pub weight: B::Weight,
+    pub weight: Part<B, B::Weight>,
     pub temperature: f32,
     pub taken: Vec<u32>,
     /// The outcomes that each row could have taken; all of them if `None`.
     pub allowed: Option<Vec<Vec<u32>>>,
-    /// The base model's hidden states, when the divergence is wanted.
-    pub base: Option<(Rows<B>, KlDirection)>,
+    /// When the divergence is wanted.
+    pub base: Option<Base<B>>,
     pub with_entropy: bool,
 }
 
-/// The width of what [`score`] returns.
-pub const SCORES: usize = 3;
+/// The same distributions under the untouched model.
+pub struct Base<B: Kernels> {
+    pub hidden: Rows<B>,
+    pub weight: B::Weight,
+    pub direction: KlDirection,
+}
 
-/// For each row: the log-probability of its outcome, its divergence and its entropy. What is not wanted is 0.
-pub fn score<B: Kernels, T: Tape<B>>(hidden: Rows<T>, outcomes: Outcomes<B>) -> Rows<T> {
-    T::record([hidden], |[hidden]| {
-        let scores = outcomes.by_chunks(|rows| outcomes.forward(&hidden, rows));
-        (scores, move |grad| [outcomes.by_chunks(|rows| outcomes.backward(&hidden, &grad, rows))])
-    })
+/// What is known of one row. What was not wanted is 0.
+#[derive(Debug, Clone, Copy)]
+pub struct Scores {
+    pub log_prob: f32,
+    /// Whether no other outcome was likelier.
+    pub is_likeliest: bool,
+    pub divergence: f32,
+    pub entropy: f32,
+}
+
+/// The loss `Σ (log_probs[row] · log-probability + divergence · KL + entropy · H)`.
+pub struct Loss<'a> {
+    pub log_probs: &'a [f32],
+    pub divergence: f32,
+    pub entropy: f32,
+}
+
+/// The scores of some rows, each with its gradient by the logits.
+struct Chunk<B: Kernels> {
+    log_prob: [Rows<B>; 2],
+    divergence: Option<[Rows<B>; 2]>,
+    entropy: Option<[Rows<B>; 2]>,
 }
 
 impl<B: Kernels> Outcomes<B> {
-    fn by_chunks(&self, compute: impl Fn(Range<usize>) -> Rows<B>) -> Rows<B> {
-        let rows = self.taken.len();
-        Tensor::cat((0..rows).step_by(CHUNK).map(|start| compute(start..rows.min(start + CHUNK))).collect(), 0)
+    /// Among all outcomes, at temperature 1, and with nothing but their log-probabilities.
+    pub fn new(weight: Part<B, B::Weight>, taken: Vec<u32>) -> Self {
+        Self { weight, temperature: 1.0, taken, allowed: None, base: None, with_entropy: false }
     }
 
-    fn log_probs(&self, hidden: &Rows<B>, rows: &Range<usize>) -> Rows<B> {
-        let mut logits = B::project(hidden.clone().slice([rows.clone()]), &self.weight);
+    pub fn score(&self, hidden: &Rows<B>) -> Vec<Scores> {
+        self.chunks().flat_map(|rows| self.chunk(hidden, &rows).scores()).collect()
+    }
+
+    /// Also the gradient of `loss` by `hidden`. Since the loss is known beforehand, no logit is computed twice.
+    pub fn differentiate(&self, hidden: &Rows<B>, loss: &Loss) -> (Vec<Scores>, Rows<B>) {
+        let (mut scores, mut of_hidden, device) = (Vec::new(), Vec::new(), hidden.device());
+        for rows in self.chunks() {
+            let chunk = self.chunk(hidden, &rows);
+            scores.extend(chunk.scores());
+            let Chunk { log_prob: [_, mut of_logits], divergence, entropy } = chunk;
+            // Where they can, the factors multiply something narrower than the logits.
+            let mut factors = from_host::<B>(loss.log_probs[rows.clone()].to_vec(), 1, &device);
+            if divergence.is_some() || entropy.is_some() {
+                let terms = [(divergence, loss.divergence), (entropy, loss.entropy)];
+                let terms = terms.into_iter().filter_map(|(term, weight)| term.map(|[_, slope]| slope * weight));
+                of_logits = terms.fold(of_logits * factors.clone(), |sum, term| sum + term);
+                factors = factors.ones_like();
+            }
+            let factors = factors / self.temperature;
+            if let Some(gradient) = &self.weight.gradient {
+                let scaled = hidden.clone().slice([rows]) * factors.clone();
+                gradient.add_with(|sum| B::add_outer(sum, of_logits.clone(), scaled));
+            }
+            of_hidden.push(B::project_transposed(of_logits, &self.weight.value) * factors);
+        }
+        (scores, Tensor::cat(of_hidden, 0))
+    }
+
+    fn chunks(&self) -> impl Iterator<Item = Range<usize>> {
+        let rows = self.taken.len();
+        (0..rows).step_by(CHUNK).map(move |start| start..rows.min(start + CHUNK))
+    }
+
+    fn logits(&self, hidden: &Rows<B>, weight: &B::Weight, rows: &Range<usize>) -> Rows<B> {
+        let mut logits = B::project(hidden.clone().slice([rows.clone()]), weight);
         if self.temperature != 1.0 {
             logits = logits / self.temperature;
         }
-        if let Some(allowed) = &self.allowed {
-            let width = logits.dims()[1];
-            let mut mask = vec![FORBIDDEN; rows.len() * width];
-            for (mask, allowed) in mask.chunks_mut(width).zip(&allowed[rows.clone()]) {
-                allowed.iter().for_each(|&outcome| mask[outcome as usize] = 0.0);
-            }
-            logits = logits + from_host(mask, width, &hidden.device());
+        let Some(allowed) = &self.allowed else { return logits };
+        let width = logits.dims()[1];
+        let mut mask = vec![FORBIDDEN; rows.len() * width];
+        for (mask, allowed) in mask.chunks_mut(width).zip(&allowed[rows.clone()]) {
+            allowed.iter().for_each(|&outcome| mask[outcome as usize] = 0.0);
         }
-        B::log_probs(logits)
+        logits + from_host(mask, width, &hidden.device())
     }
 
-    fn forward(&self, hidden: &Rows<B>, rows: Range<usize>) -> Rows<B> {
-        let policy = self.log_probs(hidden, &rows);
-        let taken = indices(&self.taken[rows.clone()], &hidden.device()).unsqueeze_dim(1);
-        let log_prob = policy.clone().gather(1, taken);
-        let entropy = if self.with_entropy {
-            (B::exp(policy.clone()) * policy.clone()).sum_dim(1).neg()
-        } else {
-            log_prob.zeros_like()
-        };
-        let divergence = match &self.base {
-            None => log_prob.zeros_like(),
-            Some((base, direction)) => {
-                let base = self.log_probs(base, &rows);
-                let (p, q) = match direction {
-                    KlDirection::PolicyBase => (policy, base),
-                    KlDirection::BasePolicy => (base, policy),
-                };
-                (B::exp(p.clone()) * (p - q)).sum_dim(1)
-            }
-        };
-        Tensor::cat(vec![log_prob, divergence, entropy], 1)
-    }
-
-    fn backward(&self, hidden: &Rows<B>, grad: &Rows<B>, rows: Range<usize>) -> Rows<B> {
-        let [of_log_prob, of_divergence, of_entropy] =
-            [0..1, 1..2, 2..3].map(|column| grad.clone().slice([rows.clone(), column]));
-        let policy = self.log_probs(hidden, &rows);
-        let probs = B::exp(policy.clone());
-        let taken = indices(&self.taken[rows.clone()], &hidden.device()).unsqueeze_dim(1);
-        let mut of_logits =
-            (probs.clone() * of_log_prob.clone().neg()).scatter(1, taken, of_log_prob, IndexingUpdateOp::Add);
-        // The gradient of `Σ p ⊙ values` through `p` alone.
-        let slope_of_mean = |values: Rows<B>| {
-            let terms = probs.clone() * values;
-            terms.clone() - probs.clone() * terms.sum_dim(1)
-        };
-        if self.with_entropy {
-            of_logits = of_logits - slope_of_mean(policy.clone()) * of_entropy;
-        }
-        if let Some((base, direction)) = &self.base {
-            let base = self.log_probs(base, &rows);
-            let slope = match direction {
-                KlDirection::PolicyBase => slope_of_mean(policy - base),
-                KlDirection::BasePolicy => probs - B::exp(base),
+    fn chunk(&self, hidden: &Rows<B>, rows: &Range<usize>) -> Chunk<B> {
+        let logits = self.logits(hidden, &self.weight.value, rows);
+        let (mut divergence, mut entropy) = (None, None);
+        if self.with_entropy || self.base.is_some() {
+            let policy = B::log_probs(logits.clone());
+            let probs = B::exp(policy.clone());
+            // `Σ p ⊙ values`, and its gradient through `p` alone.
+            let mean = |values: Rows<B>| {
+                let terms = probs.clone() * values;
+                let mean = terms.clone().sum_dim(1);
+                [mean.clone(), terms - probs.clone() * mean]
             };
-            of_logits = of_logits + slope * of_divergence;
+            entropy = self.with_entropy.then(|| mean(policy.clone().neg()));
+            divergence = self.base.as_ref().map(|Base { hidden, weight, direction }| {
+                let base = B::log_probs(self.logits(hidden, weight, rows));
+                match direction {
+                    KlDirection::PolicyBase => mean(policy - base),
+                    KlDirection::BasePolicy => {
+                        let base_probs = B::exp(base.clone());
+                        [(base_probs.clone() * (base - policy)).sum_dim(1), probs.clone() - base_probs]
+                    }
+                }
+            });
         }
-        B::project_transposed(of_logits, &self.weight) / self.temperature
+        Chunk { log_prob: B::log_prob_of(logits, &self.taken[rows.clone()]), divergence, entropy }
+    }
+}
+
+impl<B: Kernels> Chunk<B> {
+    fn scores(&self) -> Vec<Scores> {
+        let [divergence, entropy] = [&self.divergence, &self.entropy]
+            .map(|term| term.as_ref().map_or_else(Vec::new, |[values, _]| to_host(values.clone())));
+        let picked = to_host(self.log_prob[0].clone());
+        let scores = picked.chunks(2).enumerate().map(|(row, pair)| Scores {
+            log_prob: pair[0],
+            is_likeliest: pair[1] > 0.0,
+            divergence: divergence.get(row).copied().unwrap_or(0.0),
+            entropy: entropy.get(row).copied().unwrap_or(0.0),
+        });
+        scores.collect()
     }
 }

@@ -8,6 +8,7 @@ pub mod head;
 mod layout;
 mod matrix;
 pub mod ops;
+mod part;
 #[cfg(any(test, feature = "ndarray", feature = "wgpu", feature = "cuda"))]
 mod portable;
 mod select;
@@ -21,8 +22,9 @@ use burn_tensor::{Int, Tensor, TensorData};
 pub use cpu::keep_freed_memory;
 pub use layout::{Heads, Layout, PAGE, Run, Span};
 pub use matrix::{Matrix, Storage, Values};
+pub use part::{Gradient, Part};
 pub use select::{Selected, describe, open_device};
-pub use tape::{Recorded, Tape};
+pub use tape::{Recorded, Tape, carry_back};
 
 /// Activations: one row of f32 for each token.
 pub type Rows<B> = Tensor<B, 2>;
@@ -52,6 +54,12 @@ pub trait Kernels: Backend {
     /// `x + (delta ⊙ coordinates) basis`, where `delta` is a single row or has one for each of `x`.
     fn add_along(x: Rows<Self>, coordinates: Rows<Self>, delta: Rows<Self>, basis: &Self::Weight) -> Rows<Self>;
 
+    /// `start + a b` in f32, for a `b` that is too small or too short-lived to be worth making a weight of.
+    fn add_product(start: Option<Rows<Self>>, a: Rows<Self>, b: Rows<Self>) -> Rows<Self>;
+
+    /// `start + aᵀ b` in f32: a sum over the rows, as a matrix's gradient is.
+    fn add_outer(start: Option<Rows<Self>>, a: Rows<Self>, b: Rows<Self>) -> Rows<Self>;
+
     /// The single row `Σ a ⊙ b`.
     fn column_dots(a: Rows<Self>, b: Rows<Self>) -> Rows<Self>;
 
@@ -69,6 +77,10 @@ pub trait Kernels: Backend {
 
     /// The log-softmax of each row.
     fn log_probs(logits: Rows<Self>) -> Rows<Self>;
+
+    /// For each row, the log-probability of its `taken` column beside a 1 if no other is likelier; and the gradient
+    /// of that log-probability.
+    fn log_prob_of(logits: Rows<Self>, taken: &[u32]) -> [Rows<Self>; 2];
 
     fn exp(x: Rows<Self>) -> Rows<Self>;
 

@@ -2,39 +2,103 @@
 
 use std::sync::Arc;
 
-use super::{Kernels, Rows, Tape};
+use super::{Kernels, Part, Rows, Tape, from_host};
 
-/// `x Wᵀ` for a frozen `W`.
-pub fn linear<B: Kernels, T: Tape<B>>(x: Rows<T>, weight: &B::Weight) -> Rows<T> {
-    let weight = weight.clone();
-    T::record([x], |[x]| (B::project(x, &weight), move |grad| [B::project_transposed(grad, &weight)]))
+/// `x Wᵀ`.
+pub fn linear<B: Kernels, T: Tape<B>>(x: Rows<T>, weight: &Part<B, B::Weight>) -> Rows<T> {
+    let Part { value, gradient } = weight.clone();
+    T::record([x], |[x]| {
+        let kept = gradient.map(|gradient| (gradient, x.clone()));
+        (B::project(x, &value), move |grad: Rows<B>| {
+            if let Some((gradient, x)) = kept {
+                gradient.add_with(|sum| B::add_outer(sum, grad.clone(), x));
+            }
+            [B::project_transposed(grad, &value)]
+        })
+    })
+}
+
+/// Adds a single row to each of `x`.
+pub fn shift<B: Kernels, T: Tape<B>>(x: Rows<T>, bias: &Part<B>) -> Rows<T> {
+    let Part { value, gradient } = bias.clone();
+    T::record([x], |[x]| {
+        (x + value, move |grad: Rows<B>| {
+            gradient.iter().for_each(|gradient| gradient.add(grad.clone().sum_dim(0)));
+            [grad]
+        })
+    })
 }
 
 /// Stretches each row of `x` by `1 + delta[i]` along row `i` of an orthonormal `basis`.
 ///
 /// The map is symmetric, so it is its own gradient. Only a `delta` of a single row can be trained.
-pub fn stretch<B: Kernels, T: Tape<B>>(x: Rows<T>, basis: &B::Weight, delta: Rows<T>) -> Rows<T> {
+pub fn stretch<B: Kernels, T: Tape<B>>(x: Rows<T>, basis: &B::Weight, delta: Part<B>) -> Rows<T> {
     let basis = basis.clone();
-    T::record([x, delta], |[x, delta]| {
+    T::record([x], |[x]| {
         let coordinates = B::project(x.clone(), &basis);
-        let y = B::add_along(x, coordinates.clone(), delta.clone(), &basis);
+        let y = B::add_along(x, coordinates.clone(), delta.value.clone(), &basis);
         (y, move |grad: Rows<B>| {
             let along = B::project(grad.clone(), &basis);
-            [B::add_along(grad, along.clone(), delta, &basis), B::column_dots(along, coordinates)]
+            delta.gradient.iter().for_each(|sum| sum.add(B::column_dots(along.clone(), coordinates.clone())));
+            [B::add_along(grad, along, delta.value, &basis)]
         })
     })
 }
 
-/// Normalises each stretch of a row that is as wide as the frozen `gain`: the whole row, or each head.
-pub fn rms_norm<B: Kernels, T: Tape<B>>(x: Rows<T>, gain: &Rows<B>, epsilon: f32) -> Rows<T> {
-    let gain = gain.clone();
+/// The term `((mask ⊙ x) down ⊙ gates) up` that LoRA adds to a product.
+#[derive(Clone)]
+pub struct LowRank<B: Kernels> {
+    /// `[inputs, rank]`.
+    pub down: Part<B>,
+    /// `[rank, outputs]`.
+    pub up: Part<B>,
+    /// A single row, or one for each of `x`.
+    pub gates: Rows<B>,
+    /// Gives the values of the mask, row after row. They are made again in the backward pass, not kept.
+    pub mask: Option<Arc<dyn Fn() -> Vec<f32> + Send + Sync>>,
+}
+
+/// `x Wᵀ` for a frozen `W`, plus a low-rank term.
+pub fn linear_with<B: Kernels, T: Tape<B>>(x: Rows<T>, weight: &B::Weight, term: LowRank<B>) -> Rows<T> {
+    let (weight, LowRank { down, up, gates, mask }) = (weight.clone(), term);
+    let mask_for = move |x: &Rows<B>| mask.as_ref().map(|mask| from_host::<B>(mask(), x.dims()[1], &x.device()));
+    let masked = |x: Rows<B>, mask: Option<Rows<B>>| mask.into_iter().fold(x, |x, mask| mask * x);
+    T::record([x], |[x]| {
+        let narrow = B::add_product(None, masked(x.clone(), mask_for(&x)), down.value.clone()) * gates.clone();
+        let y = B::add_product(Some(B::project(x.clone(), &weight)), narrow.clone(), up.value.clone());
+        (y, move |grad: Rows<B>| {
+            let (mask, of_narrow) = (mask_for(&x), B::add_product(None, grad.clone(), up.value.transpose()) * gates);
+            if let Some(gradient) = up.gradient {
+                gradient.add_with(|sum| B::add_outer(sum, narrow, grad.clone()));
+            }
+            if let Some(gradient) = down.gradient {
+                gradient.add(B::add_outer(None, of_narrow.clone(), masked(x, mask.clone())).transpose());
+            }
+            let (through_weight, down) = (B::project_transposed(grad, &weight), down.value.transpose());
+            [match mask {
+                None => B::add_product(Some(through_weight), of_narrow, down),
+                Some(mask) => B::add_product(None, of_narrow, down) * mask + through_weight,
+            }]
+        })
+    })
+}
+
+/// Normalises each stretch of a row that is as wide as `gain`: the whole row, or each head.
+pub fn rms_norm<B: Kernels, T: Tape<B>>(x: Rows<T>, gain: &Part<B>, epsilon: f32) -> Rows<T> {
+    let Part { value: gain, gradient } = gain.clone();
     let shape = x.dims();
     let width = gain.dims()[1];
     let groups = [shape[0] * shape[1] / width, width];
     T::record([x], |[x]| {
         let x = x.reshape(groups);
         let y = B::rms_norm(x.clone(), gain.clone(), epsilon).reshape(shape);
-        (y, move |grad: Rows<B>| [B::rms_norm_grad(x, gain, epsilon, grad.reshape(groups)).reshape(shape)])
+        (y, move |grad: Rows<B>| {
+            let grad = grad.reshape(groups);
+            if let Some(gradient) = gradient {
+                gradient.add(B::column_dots(B::rms_norm(x.clone(), gain.ones_like(), epsilon), grad.clone()));
+            }
+            [B::rms_norm_grad(x, gain, epsilon, grad).reshape(shape)]
+        })
     })
 }
 

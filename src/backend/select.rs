@@ -3,7 +3,7 @@
 use burn_tensor::Device;
 
 use super::cpu::Isa;
-use crate::error::{Error, Result};
+use crate::error::{Error, Result, contained};
 
 cfg_select! {
     feature = "cuda" => {
@@ -33,12 +33,12 @@ pub fn describe() -> String {
 pub fn open_device() -> Result<Device<Selected>> {
     Isa::requested()?;
     // Burn's GPU backends report a missing driver by panicking at first use.
-    std::panic::catch_unwind(|| {
+    contained(|| {
         let device = Device::<Selected>::default();
         super::to_host(super::from_host::<Selected>(vec![1.0], 1, &device) + 1.0);
         device
     })
-    .map_err(|_| {
+    .ok_or_else(|| {
         Error::failure(
             format!("the {} backend", describe()),
             "no working device was found",

@@ -1,4 +1,6 @@
 //! The bridge from [`Kernels`] to Burn's autodiff, so that one model serves inference and training.
+//!
+//! Burn follows the activations. A trained [`Part`](super::Part) gets its gradient from the rule that uses it.
 
 use std::fmt;
 
@@ -22,9 +24,6 @@ impl<B: Backend, const N: usize, F: FnOnce(Rows<B>) -> [Rows<B>; N] + Send + 'st
 
 /// A backend that runs the kernels of `B`: either `B` itself or [`Recorded<B>`].
 pub trait Tape<B: Kernels>: Backend {
-    /// A value that gets no gradient.
-    fn constant(x: Rows<B>) -> Rows<Self>;
-
     /// Runs `operation`, which returns its output and its backward rule. Without recording the rule is dropped.
     fn record<const N: usize, R: Rule<B, N>>(
         inputs: [Rows<Self>; N],
@@ -33,10 +32,6 @@ pub trait Tape<B: Kernels>: Backend {
 }
 
 impl<B: Kernels> Tape<B> for B {
-    fn constant(x: Rows<B>) -> Rows<B> {
-        x
-    }
-
     fn record<const N: usize, R: Rule<B, N>>(
         inputs: [Rows<B>; N],
         operation: impl FnOnce([Rows<B>; N]) -> (Rows<B>, R),
@@ -46,10 +41,6 @@ impl<B: Kernels> Tape<B> for B {
 }
 
 impl<B: Kernels> Tape<B> for Recorded<B> {
-    fn constant(x: Rows<B>) -> Rows<Self> {
-        Tensor::from_inner(x)
-    }
-
     fn record<const N: usize, R: Rule<B, N>>(
         inputs: [Rows<Self>; N],
         operation: impl FnOnce([Rows<B>; N]) -> (Rows<B>, R),
@@ -59,6 +50,12 @@ impl<B: Kernels> Tape<B> for Recorded<B> {
         let step = Step::<B, N>(Box::new(rule)).prepare::<NoCheckpointing>(inputs.each_ref().map(|x| x.node.clone()));
         wrap(step.compute_bound().stateless(output.into_primitive().tensor()))
     }
+}
+
+/// The backward pass from `output`, whose gradient is `grad`.
+pub fn carry_back<B: Kernels>(output: Rows<Recorded<B>>, grad: Rows<B>) -> Gradients {
+    let end = Tensor::zeros([1, 1], &grad.device());
+    <Recorded<B> as Tape<B>>::record([output], |_| (end, move |_| [grad])).backward()
 }
 
 fn wrap<B: Backend>(primitive: B::FloatTensorPrimitive) -> Rows<B> {

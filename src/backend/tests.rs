@@ -6,7 +6,7 @@ use burn_flex::Flex;
 use burn_ndarray::NdArray;
 use rand::RngExt;
 
-use super::head::{CHUNK, KlDirection, Outcomes, score};
+use super::head::{Base, CHUNK, KlDirection, Loss, Outcomes};
 use super::*;
 use crate::model::Batch;
 use crate::random::stream;
@@ -74,13 +74,52 @@ fn check<B: Kernels, const N: usize>(
     }
 }
 
+/// An operation on a trained part, as one that takes the part's value as its second input.
+fn trained<B: Kernels>(
+    [x, value]: [Rows<Recorded<B>>; 2],
+    op: impl FnOnce(Rows<Recorded<B>>, Part<B>) -> Rows<Recorded<B>>,
+) -> Rows<Recorded<B>> {
+    let (gradient, device) = (Gradient::new(value.dims()), value.device());
+    let part = Part { value: value.clone().inner(), gradient: Some(gradient.clone()) };
+    // The rule of this step runs after that of `op`, and hands on what it left.
+    let x = <Recorded<B> as Tape<B>>::record([x, value], |[x, _]| (x, move |grad| [grad, gradient.take(&device)]));
+    op(x, part)
+}
+
+fn packed<B: Kernels>(Part { value, gradient }: Part<B>) -> Part<B, B::Weight> {
+    let columns = value.dims()[1];
+    Part { value: B::weight(&Matrix::from_f32(to_host(value), columns), &Default::default()), gradient }
+}
+
 fn check_every_rule<B: Kernels>() {
-    check::<B, 1>("linear", [[5, 37]], |[x]| ops::linear::<B, _>(x, &weight::<B>(19, 37)));
-    check::<B, 2>("stretch", [[5, 21], [1, 21]], |[x, delta]| ops::stretch::<B, _>(x, &weight::<B>(21, 21), delta));
+    check::<B, 2>("linear", [[5, 37], [19, 37]], |inputs| {
+        trained(inputs, |x, part| ops::linear::<B, _>(x, &packed(part)))
+    });
+    check::<B, 2>("shift", [[5, 21], [1, 21]], |inputs| trained(inputs, |x, bias| ops::shift::<B, _>(x, &bias)));
+    check::<B, 2>("stretch", [[5, 21], [1, 21]], |inputs| {
+        trained(inputs, |x, delta| ops::stretch::<B, _>(x, &weight::<B>(21, 21), delta))
+    });
+    for has_mask in [false, true] {
+        let low_rank = |x, down, up| {
+            let mask = has_mask.then(|| Arc::new(|| noise(5 * 37, "mask")) as _);
+            ops::linear_with::<B, _>(
+                x,
+                &weight::<B>(19, 37),
+                ops::LowRank { down, up, gates: tensor([1, 3], "gates"), mask },
+            )
+        };
+        let frozen = |shape| Part::frozen(tensor(shape, "factor"));
+        check::<B, 2>("down", [[5, 37], [37, 3]], |inputs| {
+            trained(inputs, |x, down| low_rank(x, down, frozen([3, 19])))
+        });
+        check::<B, 2>("up", [[5, 37], [3, 19]], |inputs| trained(inputs, |x, up| low_rank(x, frozen([37, 3]), up)));
+    }
     check::<B, 2>("gated", [[5, 37]; 2], |[gate, up]| ops::gated::<B, _>(gate * 3.0, up));
     check::<B, 1>("rotate", [[5, 36]], |[x]| ops::rotate::<B, _>(x, &[tensor([5, 6], "cos"), tensor([5, 6], "sin")]));
     for width in [12, 36] {
-        check::<B, 1>("norm", [[5, 36]], |[x]| ops::rms_norm::<B, _>(x, &tensor([1, width], "gain"), 1e-2));
+        check::<B, 2>("norm", [[5, 36], [1, width]], |inputs| {
+            trained(inputs, |x, gain| ops::rms_norm::<B, _>(x, &gain, 1e-2))
+        });
     }
 
     let (layout, heads) = (forest(), Heads { queries: 4, keys: 2, width: 6 });
@@ -92,17 +131,36 @@ fn check_every_rule<B: Kernels>() {
     let rows = CHUNK + 3;
     for direction in [None, Some(KlDirection::PolicyBase), Some(KlDirection::BasePolicy)] {
         for constrained in [false, true] {
-            check::<B, 1>("head", [[rows, 7]], |[hidden]| {
+            let head = |hidden, part| {
                 let taken: Vec<u32> = (0..rows as u32).map(|row| row % 11).collect();
                 let allowed = constrained.then(|| taken.iter().map(|&taken| vec![taken, 11, 13]).collect());
-                let base = direction.map(|direction| (tensor([rows, 7], "base"), direction));
-                score::<B, _>(
-                    hidden,
-                    Outcomes { weight: weight::<B>(14, 7), temperature: 0.8, taken, allowed, base, with_entropy: true },
-                )
-            });
+                let base = direction.map(|direction| Base {
+                    hidden: tensor([rows, 7], "base"),
+                    weight: weight::<B>(14, 7),
+                    direction,
+                });
+                let (weight, with_entropy) = (packed(part), constrained || base.is_some());
+                head_loss(hidden, Outcomes { weight, temperature: 0.8, taken, allowed, base, with_entropy })
+            };
+            check::<B, 2>("head", [[rows, 7], [14, 7]], |inputs| trained(inputs, head));
         }
     }
+}
+
+/// A loss on all that the head measures, as an operation with a single output.
+fn head_loss<B: Kernels>(hidden: Rows<Recorded<B>>, outcomes: Outcomes<B>) -> Rows<Recorded<B>> {
+    let factors = noise(outcomes.taken.len(), "factors");
+    <Recorded<B> as Tape<B>>::record([hidden], |[hidden]| {
+        let terms = outcomes.score(&hidden).into_iter().zip(&factors);
+        let loss: f64 = terms
+            .map(|(row, factor)| f64::from(factor * row.log_prob + 0.3 * row.divergence - 0.2 * row.entropy))
+            .sum();
+        (from_host(vec![loss as f32], 1, &hidden.device()), move |grad| {
+            let scale = to_host::<B>(grad)[0];
+            let log_probs = &Vec::from_iter(factors.iter().map(|factor| scale * factor));
+            [outcomes.differentiate(&hidden, &Loss { log_probs, divergence: 0.3 * scale, entropy: -0.2 * scale }).1]
+        })
+    })
 }
 
 #[test]
@@ -119,14 +177,16 @@ fn portable_rules_match_finite_differences() {
 fn a_constrained_outcome_is_normalised_over_what_was_allowed() {
     let device = Default::default();
     let weight = Flex::weight(&Matrix::from_f32([1.0f32, 2.0, 50.0, 3.0].map(f32::ln).to_vec(), 1), &device);
-    let outcomes = Outcomes {
-        weight,
+    let outcomes = Outcomes::<Flex> {
+        weight: Part::frozen(weight),
         temperature: 0.5,
         taken: vec![3],
         allowed: Some(vec![vec![0, 3]]),
         base: None,
         with_entropy: true,
     };
-    let scores = to_host(score::<Flex, Flex>(from_host(vec![1.0], 1, &device), outcomes));
-    assert_close(&scores, &[0.9f32.ln(), 0.0, -0.9 * 0.9f32.ln() - 0.1 * 0.1f32.ln()], 1e-6, "scores");
+    let scores = outcomes.score(&from_host(vec![1.0], 1, &device))[0];
+    assert!(scores.is_likeliest);
+    let found = [scores.log_prob, scores.divergence, scores.entropy];
+    assert_close(&found, &[0.9f32.ln(), 0.0, -0.9 * 0.9f32.ln() - 0.1 * 0.1f32.ln()], 1e-6, "scores");
 }

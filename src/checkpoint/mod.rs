@@ -4,10 +4,12 @@ mod hub;
 pub mod pytorch;
 pub mod vectors;
 mod weights;
+mod writer;
 
 use std::path::{Path, PathBuf};
 
-pub use weights::{Digest, Weights};
+pub use weights::{Digest, SINGLE, Weights};
+pub use writer::Writer;
 
 use crate::error::{Error, Result};
 use crate::monitor::Monitor;

@@ -1,19 +1,24 @@
 //! Temper's own safetensors files: named f32 vectors under a JSON header, with a format version and a checksum.
 
-use std::collections::{BTreeMap, HashMap};
+use std::collections::BTreeMap;
+use std::fmt::Display;
+use std::fs::File;
+use std::io::Read;
 use std::path::{Path, PathBuf};
 
-use bytemuck::{cast_slice, pod_collect_to_vec};
-use safetensors::tensor::TensorView;
-use safetensors::{Dtype, SafeTensors};
+use bytemuck::{cast_slice, cast_slice_mut};
+use safetensors::Dtype;
+use safetensors::tensor::Metadata;
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
+use super::Writer;
+use crate::backend::Storage;
 use crate::error::{Error, Result};
-use crate::files::{check_version, write_atomically};
+use crate::files::check_version;
 
-/// The only metadata key. The crate writes several keys in a random order, and equal content should be equal bytes.
+/// The only metadata key.
 const KEY: &str = "temper";
 
 #[derive(Serialize, Deserialize)]
@@ -51,46 +56,71 @@ fn checksum<'a>(vectors: impl IntoIterator<Item = (&'a str, &'a [f32])>) -> Stri
 }
 
 pub fn write(path: &Path, version: u64, header: &impl Serialize, vectors: &[(&str, &[f32])]) -> Result<()> {
-    let encode = || -> std::result::Result<_, Box<dyn std::error::Error + Send + Sync>> {
-        let (checksum, header) = (checksum(vectors.iter().copied()), serde_json::to_value(header)?);
-        let envelope = serde_json::to_string(&Envelope { format_version: Some(version), checksum, header })?;
-        let mut views = Vec::new();
-        for &(name, values) in vectors {
-            views.push((name, TensorView::new(Dtype::F32, vec![values.len()], cast_slice(values))?));
-        }
-        Ok(safetensors::serialize(views, Some(HashMap::from([(KEY.to_owned(), envelope)])))?)
-    };
-    write_atomically(path, &encode().map_err(|cause| Error::writing(path, &std::io::Error::other(cause)))?)
+    let envelope = serde_json::to_value(header).and_then(|header| {
+        let checksum = checksum(vectors.iter().copied());
+        serde_json::to_string(&Envelope { format_version: Some(version), checksum, header })
+    });
+    let envelope = envelope.map_err(|cause| Error::writing(path, &cause.into()))?;
+    let shapes = vectors.iter().map(|&(name, values)| (name, vec![values.len()]));
+    let mut writer = Writer::new(path, (KEY, &envelope), Storage::F32, shapes)?;
+    vectors.iter().try_for_each(|(_, values)| writer.write(cast_slice(values)))?;
+    writer.finish()
+}
+
+fn damaged(path: &Path, cause: &dyn Display, remedy: &str) -> Error {
+    Error::input(path.display(), format!("it is damaged or cut off: {cause}"), remedy)
+}
+
+/// The file at the start of its numbers, its tensors, and its envelope. Vectors that another tool wrote or edited come
+/// without one, and are welcome where no header is needed.
+fn open(path: &Path, version: u64, remedy: &str) -> Result<(File, Metadata, Option<Envelope>)> {
+    let damaged = |cause: &dyn Display| damaged(path, cause, remedy);
+    let mut file = File::open(path).map_err(|cause| Error::reading(path, &cause))?;
+    let (mut prefix, mut header) = ([0; 8], Vec::new());
+    let read =
+        file.read_exact(&mut prefix).and_then(|()| (&file).take(u64::from_le_bytes(prefix)).read_to_end(&mut header));
+    let length = read.and_then(|_| file.metadata()).map_err(|cause| damaged(&cause))?.len();
+    let metadata: Metadata = serde_json::from_slice(&header).map_err(|cause| damaged(&cause))?;
+    if length - 8 - header.len() as u64 != metadata.data_len() as u64 {
+        return Err(damaged(&"its length is not the one that its header gives"));
+    }
+    let envelope = metadata.metadata().as_ref().and_then(|metadata| metadata.get(KEY));
+    let envelope =
+        envelope.map(|text| serde_json::from_str::<Envelope>(text)).transpose().map_err(|cause| damaged(&cause))?;
+    envelope.iter().try_for_each(|envelope| check_version(path, envelope.format_version, version))?;
+    Ok((file, metadata, envelope))
+}
+
+fn header_of<H: DeserializeOwned>(envelope: Option<Envelope>, path: &Path, remedy: &str) -> Result<H> {
+    let header = envelope.map(|envelope| envelope.header).unwrap_or_default();
+    serde_json::from_value(header).map_err(|cause| damaged(path, &cause, remedy))
+}
+
+/// Reads none of the numbers, and so does not check them.
+pub fn read_header<H: DeserializeOwned>(path: &Path, version: u64, remedy: &str) -> Result<H> {
+    header_of(open(path, version, remedy)?.2, path, remedy)
 }
 
 pub fn read<H: DeserializeOwned>(path: &Path, version: u64, remedy: &'static str) -> Result<Stored<H>> {
-    let damaged = |cause: &dyn std::fmt::Display| {
-        Error::input(path.display(), format!("it is damaged or cut off: {cause}"), remedy)
-    };
-    let bytes = std::fs::read(path).map_err(|cause| Error::reading(path, &cause))?;
-    let file = SafeTensors::deserialize(&bytes).map_err(|cause| damaged(&cause))?;
-    let (_, metadata) = SafeTensors::read_metadata(&bytes).map_err(|cause| damaged(&cause))?;
-    let mut vectors: BTreeMap<String, Vec<f32>> = BTreeMap::new();
-    for (name, view) in file.iter() {
-        if view.dtype() != Dtype::F32 {
-            return Err(damaged(&format!("`{name}` is {}, not F32", view.dtype())));
+    let damaged = |cause: &dyn Display| damaged(path, cause, remedy);
+    let (mut file, metadata, envelope) = open(path, version, remedy)?;
+    let mut tensors = Vec::from_iter(metadata.tensors());
+    tensors.sort_by_key(|(_, info)| info.data_offsets);
+    let mut vectors = BTreeMap::new();
+    for (name, info) in tensors {
+        if info.dtype != Dtype::F32 {
+            return Err(damaged(&format!("`{name}` is {}, not F32", info.dtype)));
         }
-        let values: Vec<f32> = pod_collect_to_vec(view.data());
+        let mut values = vec![0f32; info.shape.iter().product()];
+        file.read_exact(cast_slice_mut(&mut values)).map_err(|cause| damaged(&cause))?;
         if !values.iter().all(|value| value.is_finite()) {
             return Err(damaged(&format!("`{name}` holds NaN or infinity")));
         }
-        vectors.insert(name.to_owned(), values);
+        vectors.insert(name, values);
     }
-    // Vectors that another tool wrote or edited come without an envelope, and are welcome where no header is needed.
-    let mut header = Value::Null;
-    if let Some(envelope) = metadata.metadata().as_ref().and_then(|metadata| metadata.get(KEY)) {
-        let envelope: Envelope = serde_json::from_str(envelope).map_err(|cause| damaged(&cause))?;
-        check_version(path, envelope.format_version, version)?;
-        if envelope.checksum != checksum(vectors.iter().map(|(name, values)| (&name[..], &values[..]))) {
-            return Err(damaged(&"its numbers do not match their checksum"));
-        }
-        header = envelope.header;
+    let found = || checksum(vectors.iter().map(|(name, values)| (&name[..], &values[..])));
+    if envelope.as_ref().is_some_and(|envelope| envelope.checksum != found()) {
+        return Err(damaged(&"its numbers do not match their checksum"));
     }
-    let header = serde_json::from_value(header).map_err(|cause| damaged(&cause))?;
-    Ok(Stored { path: path.to_owned(), remedy, header, vectors })
+    Ok(Stored { path: path.to_owned(), remedy, header: header_of(envelope, path, remedy)?, vectors })
 }

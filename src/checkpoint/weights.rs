@@ -18,7 +18,7 @@ use crate::error::{Error, Result};
 use crate::files::read_json;
 use crate::monitor::Monitor;
 
-const SINGLE: &str = "model.safetensors";
+pub const SINGLE: &str = "model.safetensors";
 const INDEX: &str = "model.safetensors.index.json";
 /// The format's own limit on a header.
 const HEADER_BYTES: u64 = 100_000_000;
@@ -67,11 +67,10 @@ impl Weights {
             weight_map: BTreeMap<String, String>,
         }
 
-        let mut tensors = BTreeMap::new();
         if let Some(path) = source.optional(SINGLE, monitor)? {
-            read_header(&path, &mut tensors)?;
-            return Ok(Self { path, tensors });
+            return Self::single(path);
         }
+        let mut tensors = BTreeMap::new();
         let remedy = "download or copy the model again; weights must be safetensors, single or with an index of shards";
         let path = source.find(INDEX, monitor)?.ok_or_else(|| source.missing(SINGLE, remedy))?;
         let index: Index = read_json(&path, FETCH_AGAIN)?;
@@ -86,6 +85,20 @@ impl Weights {
             )?;
         }
         Ok(Self { path, tensors })
+    }
+
+    pub fn single(path: PathBuf) -> Result<Self> {
+        let mut tensors = BTreeMap::new();
+        read_header(&path, &mut tensors).map(|()| Self { path, tensors })
+    }
+
+    pub fn rename(&mut self, old: &str, new: &str) {
+        let entry = self.tensors.remove(old);
+        self.tensors.extend(entry.map(|entry| (new.to_owned(), entry)));
+    }
+
+    pub fn shape(&self, name: &str) -> &[usize] {
+        self.tensors.get(name).map_or(&[], |entry| &entry.shape)
     }
 
     pub fn names(&self) -> impl Iterator<Item = &str> {

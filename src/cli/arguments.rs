@@ -4,7 +4,7 @@ use std::path::{Path, PathBuf};
 use std::sync::LazyLock;
 
 use clap::builder::{PossibleValuesParser, TypedValueParser};
-use clap::{ArgGroup, Args, Parser, Subcommand, value_parser};
+use clap::{ArgGroup, Args, Parser, Subcommand, ValueEnum, value_parser};
 
 use crate::backend;
 use crate::config::{Config, Precision};
@@ -48,6 +48,9 @@ pub enum Command {
     /// Describe a model, an adapter, a run or a config
     #[command(after_help = "Example:\n  temper inspect configs/quickstart.toml")]
     Inspect(Inspect),
+    /// Write a model with its adapter for other tools
+    #[command(after_help = "Example:\n  temper export --model MODEL --adapter runs/chat --format merged --out tuned")]
+    Export(Export),
     /// Combine experts with fixed weights into one
     #[command(after_help = "Example:\n  temper mix --model MODEL runs/topics=0.7 runs/reviews=0.3 --out blend")]
     Mix(Mix),
@@ -112,7 +115,7 @@ impl DispatchArguments {
 pub struct Eval {
     #[command(flatten)]
     pub config: ConfigArguments,
-    /// An adapter folder or a run folder
+    /// An adapter folder, a run folder, or a LoRA folder of PEFT
     #[arg(long, value_name = "DIR")]
     pub adapter: Option<PathBuf>,
     #[command(flatten)]
@@ -139,7 +142,7 @@ pub struct ModelArguments {
     /// A Hugging Face name or a folder
     #[arg(long)]
     pub model: String,
-    /// An adapter folder or a run folder
+    /// An adapter folder, a run folder, or a LoRA folder of PEFT
     #[arg(long, value_name = "DIR")]
     pub adapter: Option<PathBuf>,
     /// The weights' number format; auto keeps the checkpoint's values
@@ -218,9 +221,39 @@ pub struct Score {
 pub struct Inspect {
     /// A config file, a run or adapter folder, a model folder or a Hugging Face name
     pub path: PathBuf,
+    /// Override a key of a config
+    #[arg(long, value_name = "KEY=VALUE")]
+    pub set: Vec<String>,
+    /// How many of a config's examples to show
+    #[arg(long, value_name = "N", default_value_t = 3)]
+    pub examples: usize,
     /// Print JSON
     #[arg(long)]
     pub json: bool,
+}
+
+#[derive(Args)]
+#[command(mut_arg("precision", |arg| arg.help("The number format of a merged model; auto is f32 if there is an adapter")))]
+pub struct Export {
+    #[command(flatten)]
+    pub model: ModelArguments,
+    /// What to write
+    #[arg(long)]
+    pub format: Format,
+    /// A new folder for it
+    #[arg(long, value_name = "DIR")]
+    pub out: PathBuf,
+    /// Cut an SVF expert to a LoRA of this rank [default: as high as is exact]
+    #[arg(long, value_name = "N", value_parser = value_parser!(u16).range(1..))]
+    pub rank: Option<u16>,
+}
+
+#[derive(Clone, Copy, ValueEnum)]
+pub enum Format {
+    /// A complete Hugging Face folder
+    Merged,
+    /// A LoRA that PEFT loads
+    Peft,
 }
 
 #[derive(Args)]

@@ -1,6 +1,5 @@
 //! `eval`.
 
-use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 
 use serde_json::json;
@@ -12,7 +11,7 @@ use crate::adapter::Adapter;
 use crate::api::{self, Evaluation};
 use crate::error::{Error, Result};
 use crate::monitor::Monitor;
-use crate::task::{Graded, Split, Task, outputs};
+use crate::task::{Assessment, Split, Task};
 
 pub fn eval(arguments: &Eval, terminal: &Terminal) -> Result<String> {
     let config = arguments.config.load()?;
@@ -21,28 +20,28 @@ pub fn eval(arguments: &Eval, terminal: &Terminal) -> Result<String> {
     }
     let task = Task::load(&config, terminal)?;
     let split = arguments.split.unwrap_or(task.final_split());
-    let against =
-        arguments.against.as_ref().map(|path| outputs::read_scores(path, task.require(split)?)).transpose()?;
-    let graded = match (&arguments.predictions, arguments.dispatch.load(terminal)?) {
-        (Some(path), _) => api::grade_predictions(&task, split, path, terminal)?,
-        (None, Some(experts)) => api::grade_dispatched(&task, &experts, split, terminal)?,
-        (None, None) => api::grade_model(
-            &task,
-            arguments.adapter.as_ref().map(Adapter::load).transpose()?.as_ref(),
-            split,
-            terminal,
-        )?,
+    let against = arguments.against.as_ref().map(|path| Assessment::read(path, &task, task.require(split)?, terminal));
+    let against = against.transpose()?;
+    let assessment = match (&arguments.predictions, arguments.dispatch.load(terminal)?) {
+        (Some(path), _) => api::assess_predictions(&task, split, path, terminal)?,
+        (None, Some(experts)) => api::assess_dispatched(&task, &experts, split, terminal)?,
+        (None, None) => {
+            let adapter = arguments.adapter.as_ref().map(Adapter::load).transpose()?;
+            api::assess_model(&task, adapter.as_ref(), split, terminal)?
+        }
     };
-    save(arguments, split, &graded, terminal)?;
+    save(arguments, split, &assessment, terminal)?;
 
-    let evaluation @ Evaluation { metric, score, n } = &Evaluation::of(&task, &graded);
+    let evaluation @ Evaluation { metric, score, n, metrics } = &Evaluation::of(&assessment);
     let (mut facts, mut text) = (json!(evaluation), format!("{metric} {score:.3} on {n} {split} rows\n"));
-    if let Some(scores) = against {
-        let difference = outputs::compare(&task, &graded, scores);
+    if let Some(other) = against {
+        let difference = assessment.against(&other);
         (facts["difference"], text) = (json!(difference), format!("{text}{}\n", change(&difference)));
     }
-    let mut counts = BTreeMap::<&str, usize>::new();
-    graded.iter().filter_map(|row| row.expert.as_deref()).for_each(|name| *counts.entry(name).or_default() += 1);
+    text.extend(
+        metrics.iter().filter(|(name, _)| *name != metric).map(|(name, value)| format!("  {name:<15}{value:>8.3}\n")),
+    );
+    let counts = assessment.experts();
     if !counts.is_empty() {
         let shares: Vec<String> = counts.iter().map(|(name, count)| format!("{name} {count}")).collect();
         (facts["experts"], text) = (json!(counts), format!("{text}experts chosen: {}\n", shares.join(", ")));
@@ -51,12 +50,11 @@ pub fn eval(arguments: &Eval, terminal: &Terminal) -> Result<String> {
 }
 
 /// To the file asked for, or else to a new one in `runs/`. Failing at the latter does not cost the user the score.
-fn save(arguments: &Eval, split: Split, graded: &[Graded], terminal: &Terminal) -> Result<()> {
+fn save(arguments: &Eval, split: Split, assessment: &Assessment, terminal: &Terminal) -> Result<()> {
     if let Some(path) = &arguments.outputs {
-        return outputs::save_outputs(path, graded);
+        return assessment.save(path);
     }
-    let saved =
-        claim(&arguments.config.config, split).and_then(|path| outputs::save_outputs(&path, graded).map(|()| path));
+    let saved = claim(&arguments.config.config, split).and_then(|path| assessment.save(&path).map(|()| path));
     match saved {
         Ok(path) => terminal.note(&format!("The replies and their verdicts are in {}", path.display())),
         Err(error) => terminal.warning(&format!("the replies are not saved (--outputs names another file). {error}")),

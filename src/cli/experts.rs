@@ -6,11 +6,12 @@ use serde_json::json;
 
 use super::arguments::{Import, Mix, NewAdapter, Transfer};
 use super::terminal::Terminal;
-use crate::adapter::{Adapter, Blend, import};
+use crate::adapter::{Adapter, AdapterKind, Blend, import};
 use crate::api::Model;
 use crate::checkpoint::pytorch;
 use crate::config::Precision;
 use crate::error::{Error, Result};
+use crate::files::check_unused;
 use crate::monitor::Monitor;
 
 pub fn mix(arguments: &Mix, terminal: &Terminal) -> Result<String> {
@@ -34,17 +35,24 @@ pub fn mix(arguments: &Mix, terminal: &Terminal) -> Result<String> {
             .map(|((_, expert), _)| &expert.manifest.usage);
         adapter.manifest.usage =
             usages.next().filter(|first| usages.all(|other| other == *first)).cloned().unwrap_or_default();
+        let mut templates = experts.iter().map(|(_, expert)| &expert.manifest.chat_template);
+        adapter.manifest.chat_template =
+            templates.next().filter(|first| templates.all(|other| other == *first)).cloned().flatten();
         Ok(adapter)
     })
 }
 
 pub fn transfer(arguments: &Transfer, terminal: &Terminal) -> Result<String> {
     let mut adapter = Adapter::load(&arguments.adapter)?;
+    if adapter.manifest.kind == AdapterKind::Full {
+        let problem = "it replaces its model's tensors, and is no change that another could take";
+        return Err(adapter.fault(problem, "transfer an adapter of kind svf or lora"));
+    }
     make(&arguments.new, terminal, |model| {
         let (own, other) = (&adapter.manifest.base_model, model.identity());
-        let misfit = match adapter.misfit(&model.sites()) {
-            _ if own.layers != other.layers => Some(format!("it has {} layers, and not {}", other.layers, own.layers)),
-            tensor => tensor.map(|name| format!("it has no matrix of the size of `{name}`")),
+        let misfit = match (own.layers, other.layers) {
+            (Some(own), Some(other)) if own != other => Some(format!("it has {other} layers, and not {own}")),
+            _ => adapter.misfit(&model.sites()).map(|name| format!("it has no matrix of the size of `{name}`")),
         };
         if let Some(misfit) = misfit {
             let remedy =
@@ -89,13 +97,7 @@ pub fn import(arguments: &Import, terminal: &Terminal) -> Result<String> {
 
 /// Saves what `build` makes of the model, in a folder that holds nothing yet.
 fn make(new: &NewAdapter, terminal: &Terminal, build: impl FnOnce(&Model) -> Result<Adapter>) -> Result<String> {
-    if new.out.exists() && !new.out.read_dir().is_ok_and(|mut entries| entries.next().is_none()) {
-        return Err(Error::input(
-            new.out.display(),
-            "something other than an empty folder exists here",
-            "choose another folder with --out",
-        ));
-    }
+    check_unused(&new.out)?;
     let mut adapter = build(&Model::load(&new.model, Precision::Auto, terminal)?)?;
     adapter.manifest.description = new.description.clone().or(adapter.manifest.description);
     adapter.save(&new.out)?;

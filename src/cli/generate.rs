@@ -7,8 +7,8 @@ use serde::Serialize;
 use super::arguments::{Generate, Score};
 use super::terminal::Terminal;
 use crate::adapter::{Adapter, Usage};
-use crate::api::{GenerateOptions, Model, Prompt, Scored};
-use crate::data::{Message, Row, Table};
+use crate::api::{Asked, GenerateOptions, Model, Scored};
+use crate::data::{Conversation, Row, TURN_COLUMNS, Table, read_tools, read_turns};
 use crate::error::{Error, Result};
 use crate::generate::Reply;
 use crate::monitor::Monitor;
@@ -17,7 +17,7 @@ use crate::task::dispatch::Group;
 /// What the user gave for one reply.
 enum Input {
     Text(String),
-    Conversation(Vec<Message>),
+    Conversation(Conversation),
 }
 
 #[derive(Serialize)]
@@ -41,9 +41,19 @@ pub fn generate(arguments: &Generate, terminal: &Terminal) -> Result<String> {
     if arguments.temperature == 0.0 && (arguments.top_k.is_some() || arguments.top_p.is_some()) {
         terminal.warning("--top-k and --top-p change nothing while --temperature is 0");
     }
-    let rows = arguments.input.as_deref().map(Table::read).transpose()?.map(|table| table.rows).unwrap_or_default();
+    let rows =
+        arguments.input.as_deref().map(|path| Table::read(path, &["prompt", "messages"], terminal)).transpose()?;
+    let rows = rows.map(|table| table.rows).unwrap_or_default();
     let inputs = arguments.prompt.iter().map(|text| Ok(Input::Text(text.clone())));
     let inputs = inputs.chain(rows.iter().map(|row| Input::read(row, arguments.raw))).collect::<Result<Vec<_>>>()?;
+
+    let is_answered = |input: &Input| matches!(input, Input::Conversation(talk) if talk.messages.last().is_some_and(|last| last.role == "assistant"));
+    if let Some(index) = inputs.iter().position(is_answered) {
+        terminal.warning(&format!(
+            "{}: the conversation ends with a reply, so the model adds another after it",
+            rows[index].place
+        ));
+    }
 
     let model = Model::load(&arguments.model.model, arguments.model.precision, terminal)?;
     let groups = match &experts {
@@ -60,8 +70,8 @@ pub fn generate(arguments: &Generate, terminal: &Terminal) -> Result<String> {
         {
             terminal.note("note: this expert was trained with a system turn; --as-trained prompts it in the same way");
         }
-        let prompts: Vec<Prompt> = indices.iter().map(|&index| inputs[index].prompt(&usage, arguments.raw)).collect();
-        let numbered: Vec<_> = indices.iter().copied().zip(&prompts).collect();
+        let numbered =
+            Vec::from_iter(indices.iter().map(|&index| (index, inputs[index].prompt(&usage, arguments.raw))));
         let replies = model.generate_at(&numbered, &place, adapter, &options(arguments, usage), terminal)?;
         let expert = experts.is_some().then_some(name);
         answers.extend(indices.into_iter().zip(replies.into_iter().map(|reply| Answer { reply, expert })));
@@ -107,54 +117,47 @@ impl Input {
     fn request(&self) -> &str {
         match self {
             Self::Text(text) => text,
-            Self::Conversation(messages) => {
+            Self::Conversation(Conversation { messages, .. }) => {
                 messages.iter().rfind(|message| message.role == "user").map_or("", |message| &message.content)
             }
         }
     }
 
-    fn prompt(&self, usage: &Usage, raw: bool) -> Prompt {
+    fn prompt(&self, usage: &Usage, raw: bool) -> Asked {
         match self {
-            Self::Text(text) if raw => Prompt::Raw(text.clone()),
-            Self::Text(text) => Prompt::Chat(usage.messages(text)),
-            Self::Conversation(messages) => {
-                let system = usage
-                    .system
-                    .iter()
-                    .filter(|_| messages[0].role != "system")
-                    .map(|text| Message::new("system", text));
-                let mut messages: Vec<Message> = system.chain(messages.iter().cloned()).collect();
-                if let Some(request) = messages.iter_mut().rfind(|message| message.role == "user") {
+            Self::Text(text) if raw => Asked::Raw(text.clone()),
+            Self::Text(text) => Asked::Chat(usage.conversation(text)),
+            Self::Conversation(conversation) => {
+                let mut conversation = conversation.clone();
+                conversation.default_system(usage.system.as_deref());
+                if let Some(request) = conversation.messages.iter_mut().rfind(|message| message.role == "user") {
                     request.content = usage.user_turn(&request.content);
                 }
-                Prompt::Chat(messages)
+                Asked::Chat(conversation)
             }
         }
     }
 
     fn read(row: &Row, raw: bool) -> Result<Self> {
-        const SHAPE: &str = "write them as [{\"role\": \"user\", \"content\": \"...\"}]";
         let refuse = |problem: &str, remedy| Err(Error::input(&row.place, problem, remedy));
-        let [prompt, messages] = ["prompt", "messages"].map(|column| row.get(column).filter(|value| !value.is_null()));
-        match (prompt, messages) {
-            (Some(_), None) => row.text("prompt").map(Self::Text),
-            (None, None) => refuse("the row has neither `prompt` nor `messages`", "give it one of them"),
-            (Some(_), Some(_)) => refuse("the row has both `prompt` and `messages`", "keep one of them"),
-            (None, Some(_)) if raw => {
+        let has = |column: &&str| row.get(column).is_some_and(|value| !value.is_null());
+        match (has(&"prompt"), TURN_COLUMNS.into_iter().find(has)) {
+            (true, None) => row.text("prompt").map(Self::Text),
+            (false, None) => refuse("the row has neither `prompt` nor `messages`", "give it one of them"),
+            (true, Some(_)) => refuse("the row has both `prompt` and `messages`", "keep one of them"),
+            (false, Some(_)) if raw => {
                 refuse("`messages` need the chat template", "leave out --raw, or give the row a `prompt`")
             }
-            (None, Some(messages)) => match serde_json::from_value::<Vec<Message>>(messages.clone()) {
-                Ok(messages) if messages.is_empty() => refuse("`messages` is empty", SHAPE),
-                Ok(messages) => Ok(Self::Conversation(messages)),
-                Err(cause) => refuse(&format!("`messages` cannot be read: {cause}"), SHAPE),
-            },
+            (false, Some(column)) => {
+                Ok(Self::Conversation(Conversation { messages: read_turns(row, column)?, tools: read_tools(row)? }))
+            }
         }
     }
 }
 
 pub fn score(arguments: &Score, terminal: &Terminal) -> Result<String> {
     let adapter = arguments.model.adapter.as_ref().map(Adapter::load).transpose()?;
-    let rows = Table::read(&arguments.input)?.rows;
+    let rows = Table::read(&arguments.input, &["text"], terminal)?.rows;
     let texts = rows.iter().map(|row| row.text("text")).collect::<Result<Vec<_>>>()?;
     let texts: Vec<&str> = texts.iter().map(String::as_str).collect();
     let model = Model::load(&arguments.model.model, arguments.model.precision, terminal)?;

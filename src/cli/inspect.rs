@@ -8,17 +8,16 @@ use serde_json::{Map, Value, json};
 use super::arguments::Inspect;
 use super::runs::comparison;
 use super::terminal::Terminal;
-use crate::adapter::Adapter;
+use crate::adapter::{Adapter, peft};
 use crate::config::{Config, Precision};
+use crate::data::{Sample, Tokenizer};
 use crate::error::{Error, Result};
 use crate::generate::Sampling;
 use crate::pretrained::ModelFiles;
-use crate::task::{Exam, Split, Task};
-use crate::train::Summary;
+use crate::task::{Assessor, Exam, Example, Split, Task, references};
 use crate::train::folder::CHECKPOINT;
 use crate::train::state::Header;
-
-const EXAMPLES: usize = 3;
+use crate::train::{Summary, supervised};
 
 /// Facts, and text that the plain output shows in place of the facts named beside it.
 type Description = (Value, Option<(&'static str, String)>);
@@ -26,7 +25,9 @@ type Description = (Value, Option<(&'static str, String)>);
 pub fn inspect(arguments: &Inspect, terminal: &Terminal) -> Result<String> {
     let path = &arguments.path;
     let (facts, prose) = if path.extension().is_some_and(|extension| extension.eq_ignore_ascii_case("toml")) {
-        config(path, terminal)?
+        config(arguments, terminal)?
+    } else if !arguments.set.is_empty() {
+        return Err(Error::input("--set", "only a config has keys", "leave it out, or give a .toml file"));
     } else if path.is_file() {
         return Err(Error::input(
             path.display(),
@@ -35,7 +36,9 @@ pub fn inspect(arguments: &Inspect, terminal: &Terminal) -> Result<String> {
         ));
     } else if path.join(CHECKPOINT).exists() {
         run(path)?
-    } else if ["adapter.json", "adapter.safetensors", "adapter"].iter().any(|name| path.join(name).exists())
+    } else if ["adapter.json", "adapter.safetensors", "adapter", peft::CONFIG]
+        .iter()
+        .any(|name| path.join(name).exists())
         && !path.join("config.json").exists()
     {
         (adapter(path)?, None)
@@ -75,38 +78,75 @@ fn printable(text: &str) -> String {
         .collect()
 }
 
-fn config(path: &Path, terminal: &Terminal) -> Result<Description> {
-    let config = Config::load(path, &[])?;
-    config.warn_of_unused_keys(terminal);
+fn config(arguments: &Inspect, terminal: &Terminal) -> Result<Description> {
+    let config = Config::load(&arguments.path, &Vec::from_iter(arguments.set.iter().map(String::as_str)))?;
+    config.warn_of_oddities(terminal);
     let task = Task::load(&config, terminal)?;
-    let files = ModelFiles::open(&config.settings.model.source, config.template_date(), terminal)?;
-    let present = Split::ALL.into_iter().filter(|&split| !task.examples(split).is_empty());
-    let exams =
-        present.map(|split| Exam::new(&task, split, &files, Sampling::default())).collect::<Result<Vec<_>>>()?;
-
-    let (mut examples, mut prose) =
-        (Vec::new(), "\nThe model writes, and is trained on, what stands between ⟦ and ⟧.\n".to_owned());
-    for (example, prompt) in exams[0].examples.iter().zip(&exams[0].prompts).take(EXAMPLES) {
-        let text = |tokens| files.tokenizer.decode_with_special(tokens);
-        let label = exams[0].rules.choices.as_ref().and_then(|choices| choices.reply(&example.target));
-        let trained = label.map_or_else(|| format!("its own reply, graded against: {}", example.target), text);
-        prose += &printable(&format!("\n--- {}\n{}⟦{trained}⟧\n", example.row.place, text(prompt)));
-        examples.push(
-            json!({ "prompt": text(prompt), "prompt_ids": prompt, "target": example.target, "trained_ids": label }),
-        );
-    }
-    let facts = json!({
+    let files = ModelFiles::of(&config, None, terminal)?;
+    let present = Vec::from_iter(Split::ALL.into_iter().filter(|&split| !task.examples(split).is_empty()));
+    let mut facts = json!({
         "type": "config",
         "model": config.settings.model.source,
         "task": task.settings.kind,
         "adapter": config.settings.adapter.kind,
         "method": config.settings.method.kind,
+        "metric": task.metric(),
         "rows": Map::from_iter(Split::ALL.map(|split| (split.to_string(), task.examples(split).len().into()))),
         "labels": task.settings.labels,
-        "longest_prompt": exams.iter().flat_map(|exam| &exam.prompts).map(Vec::len).max(),
-        "examples": examples,
     });
+    let examples = task.examples(present[0]).iter().take(arguments.examples);
+    let shown: Vec<(String, Value)> = if task.is_supervised() {
+        let is_trained = present[0] == Split::Train;
+        let samples = match is_trained {
+            true => references::to_learn(&task, &files, terminal)?,
+            false => references::to_judge(&task, present[0], &files, terminal)?,
+        };
+        present[1..].iter().try_for_each(|&split| Assessor::new(&task, split, &files, terminal).map(drop))?;
+        let shown =
+            examples.zip(&samples).flat_map(|(example, samples)| samples.iter().map(move |sample| (example, sample)));
+        let shown = shown.map(|(example, sample)| marked(example, sample, &files.tokenizer)).collect();
+        facts["longest_sample"] = json!(samples.iter().flatten().map(Sample::len).max());
+        if is_trained {
+            facts["learns_from"] = supervised::describe(&supervised::packs(&task, &files, samples, terminal)?).into();
+        }
+        shown
+    } else {
+        let exams = present.iter().map(|&split| Exam::new(&task, split, &files, Sampling::default()));
+        let exams = exams.collect::<Result<Vec<_>>>()?;
+        facts["longest_prompt"] = json!(exams.iter().flat_map(|exam| &exam.prompts).map(Vec::len).max());
+        examples
+            .zip(&exams[0].prompts)
+            .map(|(example, prompt)| asked(example, prompt, &exams[0], &files.tokenizer))
+            .collect()
+    };
+    let (texts, examples): (String, Vec<Value>) = shown.into_iter().unzip();
+    facts["examples"] = examples.into();
+    let prose = format!("\nThe model writes, and is trained on, what stands between ⟦ and ⟧.\n{}", printable(&texts));
     Ok((facts, Some(("examples", prose))))
+}
+
+/// A prompt that the model answers by itself, as text and as facts.
+fn asked(example: &Example, prompt: &[u32], exam: &Exam, tokenizer: &Tokenizer) -> (String, Value) {
+    let text = |tokens| tokenizer.decode_with_special(tokens);
+    let label = exam.rules.choices.as_ref().and_then(|choices| choices.reply(&example.target));
+    let trained = label.map_or_else(|| format!("its own reply, graded against: {}", example.target), text);
+    let facts = json!({ "prompt": text(prompt), "prompt_ids": prompt, "target": example.target, "trained_ids": label });
+    (format!("\n--- {}\n{}⟦{trained}⟧\n", example.row.place, text(prompt)), facts)
+}
+
+/// A sample with its trained tokens marked, as text and as facts.
+fn marked(example: &Example, sample: &Sample, tokenizer: &Tokenizer) -> (String, Value) {
+    // A decoder may drop the space that opens its tokens, so each stretch is what it adds to the text before it.
+    let (mut text, mut before, mut end) = (String::new(), String::new(), 0);
+    for stretch in sample.trained.chunk_by(|a, b| a == b) {
+        end += stretch.len();
+        let so_far = tokenizer.decode_with_special(&sample.tokens[..end]);
+        let added: String = so_far.chars().skip(before.chars().count()).collect();
+        text += &if stretch[0] { format!("⟦{added}⟧") } else { added };
+        before = so_far;
+    }
+    let facts = json!({ "text": text, "token_ids": sample.tokens, "trained": sample.trained });
+    (format!("\n--- {}\n{text}\n", example.row.place), facts)
 }
 
 fn run(path: &Path) -> Result<Description> {
@@ -130,7 +170,8 @@ fn run(path: &Path) -> Result<Description> {
 
 fn adapter(path: &Path) -> Result<Value> {
     let Adapter { manifest, tensors, .. } = &Adapter::load(path)?;
-    let matrices: BTreeSet<_> = tensors.keys().filter_map(|name| name.split(".lora_").next()).collect();
+    let matrices: BTreeSet<_> =
+        tensors.keys().filter_map(|name| name.trim_end_matches(".weight").split(".lora_").next()).collect();
     let parts: BTreeSet<_> = matrices.iter().filter_map(|name| name.rsplit('.').next()).collect();
     Ok(json!({
         "type": "adapter",
@@ -141,13 +182,15 @@ fn adapter(path: &Path) -> Result<Value> {
         "base_model": manifest.base_model,
         "matrices": matrices.len(),
         "parts": parts,
+        "layers": BTreeSet::from_iter(matrices.iter().filter_map(|name| name.split('.').find_map(|part| part.parse::<usize>().ok()))),
         "parameters": tensors.values().map(Vec::len).sum::<usize>(),
+        "own_template": manifest.chat_template.is_some().then_some(true),
         "usage": manifest.usage,
     }))
 }
 
 fn model(path: &Path, terminal: &Terminal) -> Result<Value> {
-    let files = ModelFiles::open(&path.to_string_lossy(), None, terminal)?;
+    let mut files = ModelFiles::open(&path.to_string_lossy(), None, terminal)?;
     // A folder's weights are checked too. Those on the hub are not worth a download.
     let storage =
         path.is_dir().then(|| files.weights(Precision::Auto, terminal)).transpose()?.map(|(_, storage)| storage.name());
@@ -168,6 +211,6 @@ fn model(path: &Path, terminal: &Terminal) -> Result<Value> {
         "context": architecture.context,
         "sliding_window": architecture.windows.iter().flatten().next(),
         "end_tokens": architecture.end_tokens,
-        "chat_template": files.tokenizer.template.is_own(),
+        "chat_template": files.tokenizer.foreign_template().is_none(),
     }))
 }

@@ -3,6 +3,7 @@
 mod arguments;
 mod eval;
 mod experts;
+mod export;
 mod generate;
 mod inspect;
 mod runs;
@@ -46,6 +47,7 @@ fn run(arguments: Arguments, terminal: &Terminal) -> Result<String> {
         Command::Generate(arguments) => generate::generate(&arguments, terminal),
         Command::Score(arguments) => generate::score(&arguments, terminal),
         Command::Inspect(arguments) => inspect::inspect(&arguments, terminal),
+        Command::Export(arguments) => export::export(&arguments, terminal),
         Command::Mix(arguments) => experts::mix(&arguments, terminal),
         Command::Classifier(arguments) => runs::classifier(&arguments, terminal),
         Command::Transfer(arguments) => experts::transfer(&arguments, terminal),

@@ -6,7 +6,7 @@ use super::arguments::{Classifier, Train};
 use super::terminal::Terminal;
 use crate::adapter::CLASSIFIER;
 use crate::api;
-use crate::config::{Config, Precision};
+use crate::config::{Config, Metric, Precision, TaskKind};
 use crate::error::{Error, Result};
 use crate::task::{Difference, Split, Task};
 use crate::train::folder::{ADAPTER, CHECKPOINT, CONFIG};
@@ -27,7 +27,12 @@ pub fn train(arguments: &Train, terminal: &Terminal) -> Result<String> {
     if summary.best_step > 0 {
         let bytes: u64 =
             adapter.read_dir().into_iter().flatten().filter_map(|entry| Some(entry.ok()?.metadata().ok()?.len())).sum();
-        output += &format!("The expert is in {} ({} KB). Try it:\n\n", adapter.display(), bytes.div_ceil(1000));
+        let size = if bytes < 1_000_000 {
+            format!("{} KB", bytes.div_ceil(1000))
+        } else {
+            format!("{:.1} MB", bytes as f64 / 1e6)
+        };
+        output += &format!("The adapter is in {} ({size}). Try it:\n\n", adapter.display());
         output += &format!("  {}\n", try_command(&config, "--adapter", &out)?);
     }
     Ok(output)
@@ -70,7 +75,8 @@ pub fn change(Difference { mean, low, high }: &Difference) -> String {
 }
 
 pub fn comparison(summary: &Summary) -> String {
-    let Summary { metric, split, base, tuned, difference, best_step, steps, seconds } = summary;
+    let Summary { metric, split, base, tuned, difference, base_metrics, tuned_metrics, best_step, steps, seconds } =
+        summary;
     let mut lines = vec![format!("The {metric} on {} {split} rows, after {steps} steps and {seconds:.0} s:", base.n)];
     lines.push(format!("  base    {:.3}", base.score));
     if *best_step == 0 {
@@ -81,32 +87,52 @@ pub fn comparison(summary: &Summary) -> String {
     } else {
         lines.push(format!("  tuned   {:.3}  (step {best_step}, the best on validation)", tuned.score));
         lines.push(format!("  {}", change(difference)));
-        if difference.high < 0.0 {
-            lines.push("The tuned model is worse on these rows.".into());
-        } else if difference.low <= 0.0 {
+        let (low, high) = (difference.low, difference.high);
+        if low <= 0.0 && high >= 0.0 {
             lines.push("The interval includes 0, so these rows do not prove a gain.".into());
+        } else if (low > 0.0) == (metric == Metric::Loss.name()) {
+            lines.push("The tuned model is worse on these rows.".into());
         }
         if *split == Split::Validation {
             lines.push("These rows also picked the step, which flatters it. Set `task.test` for a fair figure.".into());
         }
+    }
+    if !base_metrics.is_empty() {
+        lines.push(format!("\n  {:<15}{:>9}{:>9}", "", "base", "tuned"));
+        let pairs = base_metrics.iter().filter_map(|(name, base)| Some((name, base, tuned_metrics.get(name)?)));
+        lines.extend(pairs.map(|(name, base, tuned)| format!("  {name:<15}{base:>9.3}{tuned:>9.3}")));
     }
     lines.join("\n") + "\n"
 }
 
 /// A command that puts one of the task's inputs to the expert, quoted so that a shell takes every word as text.
 fn try_command(config: &Config, flag: &str, out: &Path) -> Result<String> {
-    let [_, validation, _] = Task::rows(config)?;
-    let mut inputs = validation.iter().map(|example| &example.input[..]);
-    let input = inputs.find(|input| input.len() < 200 && !input.contains(char::is_control)).unwrap_or("Your input");
+    let task = Task::load(config, &())?;
+    let is_text = task.settings.kind == TaskKind::Text;
+    let opening = |text: &str| text.split_whitespace().take(6).collect::<Vec<_>>().join(" ");
+    let mut inputs = task
+        .examples(Split::Validation)
+        .iter()
+        .map(|example| if is_text { opening(&example.input) } else { example.opening() });
+    let input =
+        inputs.find(|input| input.len() < 200 && !input.contains(char::is_control)).unwrap_or("Your input".into());
     let program = std::env::args_os().next().map_or("temper".into(), |program| program.to_string_lossy().into_owned());
     let (model, out) = (&config.settings.model, out.to_string_lossy());
-    let mut words = vec![&program[..], "generate", "--model", &model.source, flag, &out, "--as-trained"];
+    let mut words = vec![
+        &program[..],
+        "generate",
+        "--model",
+        &model.source,
+        flag,
+        &out,
+        if is_text { "--raw" } else { "--as-trained" },
+    ];
     match model.precision {
         Precision::Auto => {}
         Precision::F32 => words.extend(["--precision", "f32"]),
         Precision::Bf16 => words.extend(["--precision", "bf16"]),
     }
     words.extend(input.starts_with('-').then_some("--"));
-    words.push(input);
+    words.push(&input);
     Ok(shlex::Quoter::new().allow_nul(true).join(words).unwrap_or_default())
 }

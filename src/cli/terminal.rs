@@ -32,9 +32,7 @@ impl Terminal {
             }
         };
         if let Err(cause) = ctrlc::set_handler(handler) {
-            self.warning(&format!(
-                "Ctrl-C will not save the run, which then resumes from its last checkpoint: {cause}"
-            ));
+            self.warning(&format!("Ctrl-C will end the work at once, without saving or tidying up: {cause}"));
         }
     }
 
@@ -75,6 +73,7 @@ impl Monitor for Terminal {
             Stage::Train(status) => ("Training", COUNT, status),
             Stage::Generate => ("Answering", COUNT, "prompts"),
             Stage::Score => ("Scoring", COUNT, "texts"),
+            Stage::Export => ("Writing", COUNT, "tensors"),
             Stage::Grade => ("Grading", COUNT, "replies"),
         };
         let mut bars = self.bars();

@@ -2,7 +2,7 @@
 
 use jiff::civil::Date;
 
-use super::{Baseline, Config, Fitness, MethodKind, Settings, TaskKind, VERSION};
+use super::{Baseline, Config, Fitness, MethodKind, Packing, Settings, TaskKind, VERSION};
 use crate::adapter::{AdapterKind, Usage};
 use crate::error::Result;
 
@@ -75,6 +75,20 @@ impl Config {
             ("method.reward_clip", method.reward_clip.is_none_or(positive), "above 0"),
             ("method.kl", at_least_zero(method.kl), "0 or more"),
             ("method.entropy", method.entropy.is_none_or(at_least_zero), "0 or more"),
+            ("adapter.dropout", (0.0..1.0).contains(&adapter.dropout), "at least 0 and below 1"),
+            ("method.random_concat_ratio", (0.0..=1.0).contains(&method.random_concat_ratio), "between 0 and 1"),
+            (
+                "train.epochs",
+                train.epochs.is_none_or(|epochs| epochs > 0.0 && moderate(epochs)),
+                "above 0 and at most a million",
+            ),
+            ("train.weight_decay", (0.0..=1e6).contains(&train.weight_decay), "between 0 and a million"),
+            (
+                "train.betas",
+                train.betas.iter().all(|beta| (0.0..1.0).contains(beta)),
+                "two numbers of at least 0 and below 1",
+            ),
+            ("train.patience", train.patience != Some(0), "at least 1"),
             ("train.batch_size", train.batch_size > 0, "at least 1"),
             ("train.learning_rate", (0.0..=1e6).contains(&train.learning_rate), "between 0 and a million"),
             ("train.max_grad_norm", at_least_zero(train.max_grad_norm), "above 0, or 0 for no clipping"),
@@ -87,11 +101,16 @@ impl Config {
 
         let (is_choice, is_code, is_command) =
             (task.kind == TaskKind::Choice, task.kind == TaskKind::Code, task.kind == TaskKind::Command);
+        let (has_inputs, is_text) = (task.kind.has_inputs(), task.kind == TaskKind::Text);
         let misplaced = [
+            ("task.prompt", task.prompt.is_some() && !has_inputs, "graded"),
+            ("task.prefill", task.prefill.is_some() && !has_inputs, "graded"),
+            ("task.system", task.system.is_some() && is_text, "graded and chat"),
+            ("task.target", task.target.is_some() && is_text, "graded and chat"),
             ("task.labels", task.labels.is_some() && !is_choice, "choice"),
             (
                 "task.pattern",
-                task.pattern.is_some() && (is_choice || is_code || is_command),
+                task.pattern.is_some() && (is_choice || is_code || is_command || !has_inputs),
                 "exact, number, math and multiple_choice",
             ),
             ("task.ignore_case", task.ignore_case.is_some() && task.kind != TaskKind::Exact, "exact"),
@@ -118,6 +137,14 @@ impl Config {
                 "a mix needs experts",
                 "list their folders, or a folder that holds them",
             ));
+        }
+        if adapter.kind == AdapterKind::Full && method.kind.is_search() {
+            let remedy = "search with svf, lora or mix, or set `method.kind` to \"supervised\" or \"reinforce\"";
+            return Err(self.fault("adapter.kind", "a search cannot hold a whole model for each candidate", remedy));
+        }
+        if method.random_concat_ratio > 0.0 && method.packing == Packing::None {
+            let remedy = "set `method.packing` to \"whole\", or remove this key";
+            return Err(self.fault("method.random_concat_ratio", "only packed samples can be joined", remedy));
         }
         if method.kind == MethodKind::Cem && method.elites() < 2 {
             let problem =

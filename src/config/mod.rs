@@ -14,9 +14,10 @@ use toml::de::{DeTable, DeValue};
 use toml::{Table, Value};
 
 use crate::error::{Error, Result, suggest};
-use crate::files::{check_version, read_text};
+use crate::files::check_version;
 use crate::monitor::Monitor;
 use crate::reward::Reward;
+use crate::text::{decode, stray_mark, unpacked};
 
 /// What to train or evaluate: a TOML file, as described in `docs/configuration.md`.
 #[derive(Debug, Clone)]
@@ -27,6 +28,8 @@ pub struct Config {
     origins: BTreeMap<String, Origin>,
     /// Keys that were set but are of no use, each with the key that makes it so.
     unused: Vec<(&'static str, &'static str)>,
+    /// A warning, if the file's encoding was a guess.
+    guess: Option<String>,
     pub(crate) reward: Option<Arc<dyn Reward>>,
 }
 
@@ -42,13 +45,13 @@ impl Config {
     /// Paths in the file are relative to it, and those in overrides to the working directory.
     pub fn load(path: impl AsRef<Path>, overrides: &[&str]) -> Result<Self> {
         let path = path.as_ref();
-        let text = read_text(path)?;
+        let (text, guess) = decode(path, unpacked(path)?)?;
         let line_of = |offset: usize| text.as_bytes()[..offset.min(text.len())].split(|&byte| byte == b'\n').count();
         let syntax = |cause: toml::de::Error| {
-            let place = format!("{}, line {}", path.display(), line_of(cause.span().map_or(0, |span| span.start)));
+            let line = line_of(cause.span().map_or(0, |span| span.start));
             Error::input(
-                place,
-                cause.message().trim(),
+                format!("{}, line {line}", path.display()),
+                text.lines().nth(line - 1).and_then(stray_mark).unwrap_or(cause.message().trim()),
                 "write TOML: `key = value`, with text in quotes ('...' if it has backslashes)",
             )
         };
@@ -57,6 +60,7 @@ impl Config {
             path: path.to_owned(),
             origins: BTreeMap::new(),
             unused: Vec::new(),
+            guess,
             reward: None,
         };
         config.note_lines("", DeTable::parse(&text).map_err(syntax)?.get_ref(), &line_of);
@@ -78,6 +82,8 @@ impl Config {
             config.assign(&mut table, key, value.trim().parse().unwrap_or_else(|_| Value::from(value)))?;
             written.insert(key.to_owned(), value);
         }
+        Settings::prepare(&mut table);
+        config.settle_length(&mut table)?;
         config.settings = loop {
             let cause = match serde_path_to_error::deserialize::<_, Settings>(table.clone()) {
                 Ok(settings) => match settings.prune(&mut table) {
@@ -108,8 +114,23 @@ impl Config {
         Self { reward: Some(Arc::new(reward)), ..self }
     }
 
-    /// These are no error, so that `--set method.kind=cem` works on a config that was written for another method.
-    pub(crate) fn warn_of_unused_keys(&self, monitor: &dyn Monitor) {
+    /// A run lasts for steps or for epochs. An override of one puts the file's other aside.
+    fn settle_length(&self, table: &mut Table) -> Result<()> {
+        let train = table.get_mut("train").and_then(Value::as_table_mut);
+        let Some(train) = train.filter(|train| train.contains_key("steps") && train.contains_key("epochs")) else {
+            return Ok(());
+        };
+        match ["train.steps", "train.epochs"].map(|key| self.origins.get(key) == Some(&Origin::Override)) {
+            [true, false] => train.remove("epochs"),
+            [false, true] => train.remove("steps"),
+            _ => return Err(self.fault("train.epochs", "`train.steps` is set too", "keep one of them")),
+        };
+        Ok(())
+    }
+
+    /// Unused keys are no error, so that `--set method.kind=cem` works on a config that was written for another method.
+    pub(crate) fn warn_of_oddities(&self, monitor: &dyn Monitor) {
+        self.guess.iter().for_each(|guess| monitor.warning(guess));
         for (key, chooser) in &self.unused {
             monitor.warning(&format!("{}: the key has no effect with this `{chooser}`", self.place(key)));
         }
@@ -213,11 +234,18 @@ impl Config {
         {
             *python = resolve("task.python", folder).join(name);
         }
-        for (key, path) in
-            [("task.train", &mut task.train), ("task.validation", &mut task.validation), ("task.test", &mut task.test)]
-        {
+        for (key, path) in [
+            ("adapter.start", &mut adapter.start),
+            ("task.train", &mut task.train),
+            ("task.validation", &mut task.validation),
+            ("task.test", &mut task.test),
+        ] {
             // An empty path is how `--set` takes a file away.
             *path = path.as_deref().filter(|path| !path.as_os_str().is_empty()).map(|path| resolve(key, path));
+        }
+        model.template = model.template.take().filter(|path| !path.as_os_str().is_empty());
+        if let Some(path) = model.template.as_mut().filter(|path| *path != Path::new(PLAIN)) {
+            *path = resolve("model.template", path);
         }
         let model_folder = resolve("model.source", Path::new(&model.source));
         if !model.source.is_empty() && (model_folder.exists() || model.source.starts_with(['.', '~'])) {

@@ -1,28 +1,31 @@
 //! Keys that belong to some kinds of adapter or method only, and defaults that depend on those kinds.
 
-use toml::Table;
+use toml::{Table, Value};
 
-use super::{Fitness, MethodKind, Settings};
+use super::{Fitness, MethodKind, Packing, Settings};
 use crate::adapter::{AdapterKind, Targets};
+use crate::text::composed;
 
 impl Settings {
     /// The keys that the chosen adapter and method have no use for, each with the key that made that choice.
     fn unused_keys(&self) -> impl Iterator<Item = (&'static str, &'static str)> {
-        use AdapterKind::{Lora, Mix, Svf};
-        use MethodKind::{Cem, Es, RandomShooting, Reinforce};
-        const OF_ADAPTERS: [(&[AdapterKind], &[&str]); 4] = [
-            (&[Svf, Lora], &["adapter.targets", "adapter.layers"]),
+        use AdapterKind::{Full, Lora, Mix, Svf};
+        use MethodKind::{Cem, Es, RandomShooting, Reinforce, Supervised};
+        const OF_ADAPTERS: [(&[AdapterKind], &[&str]); 5] = [
+            (&[Svf, Lora], &["adapter.targets"]),
+            (&[Svf, Lora, Full], &["adapter.layers", "adapter.start"]),
             (&[Svf], &["adapter.init_mean", "adapter.init_std"]),
-            (&[Lora], &["adapter.rank", "adapter.alpha"]),
+            (&[Lora], &["adapter.rank", "adapter.alpha", "adapter.dropout"]),
             (&[Mix], &["adapter.experts", "adapter.weights", "adapter.per_matrix", "adapter.normalize"]),
         ];
-        const OF_METHODS: [(&[MethodKind], &[&str]); 7] = [
+        const OF_METHODS: [(&[MethodKind], &[&str]); 11] = [
             (&[Reinforce], &["method.samples", "method.temperature", "method.baseline", "method.normalize_rewards"]),
-            (
-                &[Reinforce],
-                &["method.reward_clip", "method.kl", "method.kl_direction", "method.entropy", "train.max_grad_norm"],
-            ),
-            (&[Reinforce, Es], &["train.learning_rate"]),
+            (&[Reinforce], &["method.reward_clip", "method.kl", "method.kl_direction", "method.entropy"]),
+            (&[Supervised], &["method.mask_prompt", "method.too_long", "method.packing", "method.random_concat_ratio"]),
+            (&[Supervised], &["adapter.dropout", "train.generate_rows"]),
+            (&[Reinforce, Supervised], &["train.max_grad_norm", "train.weight_decay", "train.betas"]),
+            (&[Reinforce, Supervised], &["train.schedule", "train.warmup_steps", "train.recompute"]),
+            (&[Reinforce, Supervised, Es], &["train.learning_rate"]),
             (&[RandomShooting, Cem, Es], &["method.population", "method.fitness", "method.tie_break"]),
             (&[RandomShooting, Cem], &["method.bounds", "method.moving_average", "method.reevaluate_best"]),
             (&[Cem], &["method.elite_ratio", "method.min_deviation"]),
@@ -51,6 +54,20 @@ impl Settings {
         toml::to_string(&table)
     }
 
+    /// Settles what must be known before the keys can be read: the method for a task of conversations or texts, and
+    /// a `packing` that is written as a switch.
+    pub(super) fn prepare(table: &mut Table) {
+        let kind = table.get("task").and_then(|task| task.get("kind")?.as_str());
+        let is_supervised = matches!(kind, Some("chat" | "text"));
+        let Some(method) = table.entry("method").or_insert_with(|| Table::new().into()).as_table_mut() else { return };
+        if is_supervised {
+            method.entry("kind").or_insert("supervised".into());
+        }
+        if let Some(packing @ Value::Boolean(_)) = method.get_mut("packing") {
+            *packing = if packing.as_bool() == Some(true) { "whole" } else { "none" }.into();
+        }
+    }
+
     /// Sets what the `given` table leaves out, where the usual default does not suit the adapter or the method.
     pub(super) fn fit_defaults(&mut self, given: &Table) {
         fn fit<T>(given: &Table, [section, name]: [&str; 2], setting: &mut T, default: T) {
@@ -63,6 +80,7 @@ impl Settings {
             AdapterKind::Svf => (0.01, [0.0, 1.0], 0.1),
             AdapterKind::Lora => (0.0005, [-0.02, 0.02], 0.005),
             AdapterKind::Mix => (0.05, [0.0, 1.0], 0.1),
+            AdapterKind::Full => (if method.kind == MethodKind::Supervised { 5e-5 } else { 1e-5 }, [0.0, 1.0], 0.1),
         };
         fit(given, ["train", "learning_rate"], &mut train.learning_rate, rate);
         fit(given, ["method", "bounds"], &mut method.bounds, bounds);
@@ -79,7 +97,19 @@ impl Settings {
             fit(given, ["adapter", "targets"], &mut adapter.targets, Targets::Both);
             fit(given, ["adapter", "alpha"], &mut adapter.alpha, 2.0 * adapter.rank as f64);
         }
-        if let Some(shots) = task.shots.filter(|_| method.kind != MethodKind::Reinforce) {
+        if adapter.kind == AdapterKind::Full {
+            // A checkpoint is four times the model in f32.
+            fit(given, ["train", "checkpoint_every"], &mut train.checkpoint_every, 100);
+        }
+        if method.random_concat_ratio > 0.0 {
+            fit(given, ["method", "packing"], &mut method.packing, Packing::Whole);
+        }
+        for text in
+            [&mut task.system, &mut task.prompt, &mut task.prefill, &mut adapter.description].into_iter().flatten()
+        {
+            *text = composed(text);
+        }
+        if let Some(shots) = task.shots.filter(|_| method.kind.is_search()) {
             fit(given, ["train", "batch_size"], &mut train.batch_size, shots);
         }
     }

@@ -6,8 +6,11 @@ use serde::{Deserialize, Deserializer, Serialize};
 
 use crate::adapter::{AdapterKind, Targets};
 use crate::backend::head::KlDirection;
+use crate::text::composed;
 
 pub const VERSION: u64 = 1;
+/// The name of the chat format for base models.
+pub const PLAIN: &str = "plain";
 
 #[derive(Debug, Clone, Default, Serialize, Deserialize)]
 #[serde(default, deny_unknown_fields)]
@@ -26,12 +29,19 @@ pub struct Settings {
 pub struct ModelSettings {
     pub source: String,
     pub precision: Precision,
+    /// [`PLAIN`], or a file.
+    pub template: Option<PathBuf>,
     pub template_date: Option<String>,
 }
 
 impl Default for ModelSettings {
     fn default() -> Self {
-        Self { source: "HuggingFaceTB/SmolLM2-135M-Instruct".into(), precision: Precision::Auto, template_date: None }
+        Self {
+            source: "HuggingFaceTB/SmolLM2-135M-Instruct".into(),
+            precision: Precision::Auto,
+            template: None,
+            template_date: None,
+        }
     }
 }
 
@@ -97,12 +107,21 @@ pub enum TaskKind {
     MultipleChoice,
     Code,
     Command,
+    Chat,
+    Text,
+}
+
+impl TaskKind {
+    /// Whether a row is one input with its target, and not a conversation or a text.
+    pub fn has_inputs(self) -> bool {
+        !matches!(self, Self::Chat | Self::Text)
+    }
 }
 
 /// Labels may be written as numbers or booleans, as they may be in the rows.
 fn labels<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Option<Vec<String>>, D::Error> {
     let as_text = |label| match label {
-        toml::Value::String(text) => Ok(text.trim().to_owned()),
+        toml::Value::String(text) => Ok(composed(text.trim())),
         toml::Value::Float(number) => Ok(number.to_string()),
         toml::Value::Integer(_) | toml::Value::Boolean(_) => Ok(label.to_string()),
         _ => Err(serde::de::Error::custom("a label must be text or a number")),
@@ -115,12 +134,14 @@ fn labels<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Option<Vec<Strin
 pub struct AdapterSettings {
     pub kind: AdapterKind,
     pub description: Option<String>,
+    pub start: Option<PathBuf>,
     pub targets: Targets,
     pub layers: Option<Vec<usize>>,
     pub init_mean: f64,
     pub init_std: f64,
     pub rank: usize,
     pub alpha: f64,
+    pub dropout: f64,
     pub experts: Vec<PathBuf>,
     pub weights: Option<Vec<f64>>,
     pub per_matrix: bool,
@@ -132,12 +153,14 @@ impl Default for AdapterSettings {
         Self {
             kind: AdapterKind::Svf,
             description: None,
+            start: None,
             targets: Targets::Mlp,
             layers: None,
             init_mean: 0.1,
             init_std: 0.01,
             rank: 8,
             alpha: 16.0,
+            dropout: 0.0,
             experts: Vec::new(),
             weights: None,
             per_matrix: false,
@@ -167,6 +190,10 @@ pub struct MethodSettings {
     pub elite_ratio: f64,
     pub min_deviation: f64,
     pub sigma: f64,
+    pub mask_prompt: bool,
+    pub too_long: TooLong,
+    pub packing: Packing,
+    pub random_concat_ratio: f64,
 }
 
 impl Default for MethodSettings {
@@ -190,6 +217,10 @@ impl Default for MethodSettings {
             elite_ratio: 0.2,
             min_deviation: 0.01,
             sigma: 0.1,
+            mask_prompt: true,
+            too_long: TooLong::Cut,
+            packing: Packing::None,
+            random_concat_ratio: 0.0,
         }
     }
 }
@@ -220,9 +251,71 @@ impl MethodSettings {
 #[serde(rename_all = "snake_case")]
 pub enum MethodKind {
     Reinforce,
+    Supervised,
     RandomShooting,
     Cem,
     Es,
+}
+
+impl MethodKind {
+    /// Whether it compares candidates, and takes no gradient of the model.
+    pub fn is_search(self) -> bool {
+        matches!(self, Self::RandomShooting | Self::Cem | Self::Es)
+    }
+}
+
+/// What becomes of a training sample that has more than `train.max_length` tokens.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum TooLong {
+    Cut,
+    Drop,
+    Refuse,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Packing {
+    None,
+    Whole,
+    CutAndFill,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Schedule {
+    Constant,
+    Linear,
+    Cosine,
+}
+
+/// What picks the best step and is reported.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Metric {
+    Accuracy,
+    Reward,
+    #[serde(alias = "perplexity")]
+    Loss,
+    TokenAccuracy,
+    ExactMatch,
+    TokenF1,
+    RougeL,
+}
+
+impl Metric {
+    pub fn name(self) -> &'static str {
+        ["accuracy", "reward", "loss", "token_accuracy", "exact_match", "token_f1", "rouge_l"][self as usize]
+    }
+
+    /// Whether it is measured on the reference answers, with nothing generated.
+    pub fn is_teacher_forced(self) -> bool {
+        matches!(self, Self::Loss | Self::TokenAccuracy)
+    }
+
+    pub fn is_better(self, score: f64, other: f64) -> bool {
+        if self == Self::Loss { score < other } else { score > other }
+    }
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
@@ -243,12 +336,21 @@ pub enum Baseline {
 #[serde(default, deny_unknown_fields)]
 pub struct TrainSettings {
     pub steps: usize,
+    pub epochs: Option<f64>,
     pub batch_size: usize,
     pub learning_rate: f64,
+    pub schedule: Schedule,
+    pub warmup_steps: usize,
+    pub weight_decay: f64,
+    pub betas: [f64; 2],
     pub max_grad_norm: f64,
     pub max_length: usize,
     pub micro_batch_tokens: usize,
+    pub recompute: Option<bool>,
+    pub metric: Option<Metric>,
+    pub generate_rows: Option<usize>,
     pub eval_every: usize,
+    pub patience: Option<usize>,
     pub checkpoint_every: usize,
 }
 
@@ -256,12 +358,21 @@ impl Default for TrainSettings {
     fn default() -> Self {
         Self {
             steps: 100,
+            epochs: None,
             batch_size: 16,
             learning_rate: 0.01,
+            schedule: Schedule::Constant,
+            warmup_steps: 0,
+            weight_decay: 0.0,
+            betas: [0.9, 0.999],
             max_grad_norm: 1.0,
             max_length: 1024,
             micro_batch_tokens: 1024,
+            recompute: None,
+            metric: None,
+            generate_rows: None,
             eval_every: 20,
+            patience: None,
             checkpoint_every: 10,
         }
     }

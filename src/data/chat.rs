@@ -1,6 +1,7 @@
 //! A model's chat template, rendered as `transformers` renders it.
 
-use std::path::Path;
+use std::fmt::Display;
+use std::ops::Range;
 use std::sync::LazyLock;
 
 use jiff::civil::Date;
@@ -8,95 +9,124 @@ use minijinja::syntax::SyntaxConfig;
 use minijinja::value::Serde;
 use minijinja::{AutoEscape, Environment, ErrorKind};
 use regex::Regex;
-use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value, json};
 
+use super::conversation::TOOL_CALLS;
+use super::{Conversation, Message, tojson};
 use crate::error::{Error, Result};
-use crate::monitor::Monitor;
 
 /// Instructions that one rendering may take: room for thousands of turns, but not for an endless loop.
 const FUEL: u64 = 20_000_000;
 
-/// For models that have no template of their own.
-const PLAIN: &str = "{{ bos_token }}{% for message in messages %}\
-    {% if message.role == 'system' %}{{ message.content | trim + '\n\n' }}\
-    {% elif message.role == 'user' %}{{ 'User: ' + message.content | trim + '\n\nAssistant:' }}\
-    {% elif message.role == 'assistant' %}{{ ' ' + message.content | trim }}{{ eos_token }}\
-    {% else %}{{ raise_exception('the plain format has no role ' + message.role) }}{% endif %}{% endfor %}";
+/// For base models. It follows the start token, if the tokenizer has one.
+pub(super) const PLAIN: &str = "{% if tools %}{{ 'Tools: ' + tools | tojson + '\\n\\n' }}{% endif %}\
+    {% for message in messages %}\
+    {% if message.role == 'system' %}{{ message.content | trim + '\\n\\n' }}\
+    {% elif message.role == 'user' %}{{ 'User: ' + message.content | trim + '\\n\\n' }}\
+    {% elif message.role == 'tool' %}{{ 'Tool: ' + message.content | trim + '\\n\\n' }}\
+    {% elif message.role == 'assistant' %}{{ 'Assistant: ' + message.content | trim }}{{ eos_token }}\
+    {% else %}{{ raise_exception('the plain format has no role ' + message.role) }}{% endif %}{% endfor %}\
+    {% if add_generation_prompt %}Assistant:{% endif %}";
 
-/// One turn of a conversation.
-#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Message {
-    pub(crate) role: String,
-    pub(crate) content: String,
-}
+/// Granite's template asks for calls that begin with this, but leaves it to the data to write them.
+const CALL_MARKER: &str = "<|tool_call|>";
 
-impl Message {
-    /// A turn by `system`, `user`, `assistant`, or any other role that the model's template knows.
-    pub fn new(role: impl Into<String>, content: impl Into<String>) -> Self {
-        Self { role: role.into(), content: content.into() }
-    }
-}
-
+#[derive(Clone)]
 pub struct ChatTemplate {
     /// Where the template is, for messages.
     origin: String,
+    pub source: String,
     /// A template that does not compile is an error only when it is used.
     environment: std::result::Result<Environment<'static>, String>,
     /// Such as `bos_token`.
     variables: Map<String, Value>,
-    is_own: bool,
-    uses_date: bool,
+    date: Date,
 }
 
 impl ChatTemplate {
-    /// `source` is the model's own template if it has one. A template that asks for the date is told `date`.
-    pub fn new(origin: &Path, source: Option<&str>, variables: Map<String, Value>, date: Date) -> Self {
+    /// A template that asks for the date is told `date`.
+    pub fn new(origin: String, source: &str, variables: Map<String, Value>, date: Date) -> Self {
         // These tags only mark the replies for a mask, and Jinja itself does not know them.
         static GENERATION: LazyLock<Regex> =
             LazyLock::new(|| Regex::new(r"(\{%[-+]?\s*(?:end)?)generation(\s*[-+]?%\})").expect("a valid pattern"));
-        let text = GENERATION.replace_all(source.unwrap_or(PLAIN), "${1}with${2}").replace("\r\n", "\n");
-        Self {
-            origin: origin.display().to_string(),
-            uses_date: text.contains("strftime_now"),
-            environment: compile(text, date).map_err(|cause| cause.to_string()),
-            variables,
-            is_own: source.is_some(),
-        }
+        let source = source.replace("\r\n", "\n");
+        let environment = compile(GENERATION.replace_all(&source, "${1}with${2}").into_owned(), date);
+        Self { origin, source, environment: environment.map_err(|cause| cause.to_string()), variables, date }
     }
 
-    pub fn is_own(&self) -> bool {
-        self.is_own
-    }
-
-    pub fn warn_if_plain(&self, monitor: &dyn Monitor) {
-        if !self.is_own {
-            monitor.warning("the model has no chat template, so turns are written as `User:` and `Assistant:`");
-        }
+    /// Another template for the same tokenizer and day.
+    pub fn replaced(&self, origin: String, source: &str) -> Self {
+        Self::new(origin, source, self.variables.clone(), self.date)
     }
 
     pub fn uses_date(&self) -> bool {
-        self.uses_date
+        self.source.contains("strftime_now")
+    }
+
+    pub fn shows_tools(&self) -> bool {
+        self.source.contains("tools")
+    }
+
+    /// If not, calls are written into the reply's text, or they would be lost.
+    pub fn shows_calls(&self) -> bool {
+        self.source.contains(TOOL_CALLS)
     }
 
     /// The conversation as text, ending with the opening of the assistant's turn if `open_reply`.
-    pub fn render(&self, messages: &[Message], open_reply: bool, place: &dyn std::fmt::Display) -> Result<String> {
+    pub fn render(&self, conversation: &Conversation, open_reply: bool, place: &dyn Display) -> Result<String> {
         let environment = self.environment.as_ref().map_err(|cause| {
-            Error::input(
-                &self.origin,
-                format!("the chat template cannot be read: {cause}"),
-                "restore the model's original file",
-            )
+            let problem = format!("the chat template cannot be read: {cause}");
+            Error::input(&self.origin, problem, "correct it, or restore the model's original file")
         })?;
+        let turn = |message: &Message| match message.calls_tools() && !self.shows_calls() {
+            true => {
+                let marker = if self.source.contains(CALL_MARKER) { CALL_MARKER } else { "" };
+                json!(Message::new(&message.role, message.as_text(marker)))
+            }
+            false => json!(message),
+        };
+        let given = [
+            ("messages", conversation.messages.iter().map(turn).collect()),
+            ("add_generation_prompt", json!(open_reply)),
+            ("tools", json!(conversation.tools)),
+            ("documents", Value::Null),
+        ];
         let mut context = self.variables.clone();
-        let given =
-            [("messages", json!(messages)), ("add_generation_prompt", json!(open_reply)), ("tools", Value::Null)];
         context.extend(given.map(|(name, value)| (name.to_owned(), value)));
         environment.get_template("chat").and_then(|template| template.render(Serde(&context))).map_err(|cause| {
             let problem = format!("the chat template in {} refuses this conversation: {cause}", self.origin);
             Error::input(place, problem, "change the turns to suit it; some models take no system turn")
         })
     }
+
+    /// The bytes of the `whole` conversation that the model writes in turn `index`, before what closes the turn.
+    ///
+    /// They are what changes when the turn is replaced, so no text is searched for, and a template may write earlier
+    /// turns differently from the last. Anything between the prompt for the turn and its content counts too.
+    pub fn locate(
+        &self,
+        conversation: &Conversation,
+        index: usize,
+        whole: &str,
+        place: &dyn Display,
+    ) -> Result<Range<usize>> {
+        const STAND_IN: &str = "\u{10fffd}\u{10fffc}";
+        let mut probe = conversation.clone();
+        probe.messages[index] = Message::new("assistant", STAND_IN);
+        let probe = self.render(&probe, false, place)?;
+        let (before, after) = probe.split_once(STAND_IN).ok_or_else(|| {
+            let problem = format!("the chat template in {} leaves out turn {}", self.origin, index + 1);
+            Error::input(place, problem, "use a template that writes each reply's `content`, or mask the turn")
+        })?;
+        let start = shared_bytes(whole.chars(), before.chars());
+        let end = whole.len() - shared_bytes(whole[start..].chars().rev(), after.chars().rev());
+        let prompt = self.render(&conversation.before(index), true, place).ok();
+        Ok(prompt.filter(|prompt| whole.starts_with(prompt)).map_or(start, |prompt| prompt.len().min(start))..end)
+    }
+}
+
+fn shared_bytes(a: impl Iterator<Item = char>, b: impl Iterator<Item = char>) -> usize {
+    a.zip(b).take_while(|(a, b)| a == b).map(|(same, _)| same.len_utf8()).sum()
 }
 
 fn compile(source: String, date: Date) -> std::result::Result<Environment<'static>, minijinja::Error> {
@@ -106,6 +136,7 @@ fn compile(source: String, date: Date) -> std::result::Result<Environment<'stati
     environment.set_auto_escape_callback(|_| AutoEscape::None);
     environment.set_fuel(Some(FUEL));
     environment.set_unknown_method_callback(minijinja_contrib::pycompat::unknown_method_callback);
+    environment.add_filter("tojson", tojson::filter);
     environment.add_function("raise_exception", move |message: String| Err::<String, _>(invalid(message)));
     environment.add_function("strftime_now", move |format: String| {
         jiff::fmt::strtime::format(format, date.at(0, 0, 0, 0)).map_err(|cause| invalid(cause.to_string()))
@@ -118,33 +149,51 @@ fn compile(source: String, date: Date) -> std::result::Result<Environment<'stati
 mod tests {
     use super::*;
 
-    fn render(source: Option<&str>) -> Result<String> {
-        let variables = Map::from_iter([("bos_token".to_owned(), json!("<s>"))]);
-        let template = ChatTemplate::new(Path::new("template"), source, variables, jiff::civil::date(2025, 3, 4));
-        template.render(&[Message::new("system", "Be brief."), Message::new("user", " <b> & {{ x }} ")], true, &"row 1")
+    fn template(source: &str) -> ChatTemplate {
+        let variables = Map::from_iter([("eos_token".to_owned(), json!("</s>"))]);
+        ChatTemplate::new("template".into(), source, variables, jiff::civil::date(2025, 3, 4))
+    }
+
+    fn render(source: &str) -> Result<String> {
+        let messages = vec![Message::new("system", "Be brief."), Message::new("user", " <b> & {{ x }} ")];
+        template(source).render(&messages.into(), true, &"row 1")
     }
 
     #[test]
-    fn a_model_without_a_template_gets_the_plain_format() {
-        assert_eq!(render(None).unwrap(), "<s>Be brief.\n\nUser: <b> & {{ x }}\n\nAssistant:");
+    fn replies_are_found_where_a_template_rewrites_earlier_turns() {
+        // As Qwen3's, it gives only the last reply a block for thoughts. As Mistral's, it moves the system turn.
+        let source = "{% for m in messages[1:] %}<{{ m.role }}>{% if m.role == 'user' and loop.revindex < 3 %}\
+            {{ messages[0].content }}{% elif loop.last %}<think/>{% endif %}{{ m.content | trim }}</s>{% endfor %}\
+            {% if add_generation_prompt %}<assistant>{% endif %}";
+        let turns = [("system", "S"), ("user", "same"), ("assistant", " same "), ("user", "é"), ("assistant", "</s>é")];
+        let (template, talk) = (template(source), Vec::from(turns.map(|(role, text)| Message::new(role, text))).into());
+        let whole = template.render(&talk, false, &"").unwrap();
+        let [first, last] = [2, 4].map(|index| template.locate(&talk, index, &whole, &"").unwrap());
+        assert_eq!((&whole[..first.start], &whole[first]), ("<user>same</s><assistant>", "same"));
+        assert_eq!(&whole[last], "<think/></s>é");
+    }
+
+    #[test]
+    fn the_plain_format_names_the_speakers() {
+        assert_eq!(render(PLAIN).unwrap(), "Be brief.\n\nUser: <b> & {{ x }}\n\nAssistant:");
     }
 
     #[test]
     fn python_methods_dates_and_generation_tags_work() {
         let source = "{% generation %}\n  {% if tools is none %}\n{{ messages[-1].content.strip().split(' ')[0] }}{% endif %}\
             {%- endgeneration %} {{ strftime_now('%d %b %Y') }}";
-        assert_eq!(render(Some(source)).unwrap(), "<b> 04 Mar 2025");
+        assert_eq!(render(source).unwrap(), "<b> 04 Mar 2025");
     }
 
     #[test]
     fn a_refusal_names_the_row_and_gives_the_reason() {
-        let message = render(Some("{{ raise_exception('no system turn') }}")).unwrap_err().to_string();
+        let message = render("{{ raise_exception('no system turn') }}").unwrap_err().to_string();
         assert!(message.starts_with("row 1") && message.contains("no system turn"), "{message}");
     }
 
     #[test]
     fn a_runaway_template_is_stopped() {
         let source = "{% for a in range(99999) %}{% for b in range(99999) %}{% endfor %}{% endfor %}";
-        assert!(render(Some(source)).unwrap_err().to_string().contains("fuel"));
+        assert!(render(source).unwrap_err().to_string().contains("fuel"));
     }
 }

@@ -1,11 +1,14 @@
 //! A model's tokenizer together with its chat template.
 
 use std::fmt::Display;
+use std::sync::Arc;
 
 use jiff::civil::Date;
 use serde_json::{Map, Value};
+use tokenizers::Encoding;
 
-use super::{ChatTemplate, Message};
+use super::chat::PLAIN;
+use super::{ChatTemplate, Conversation, Sample};
 use crate::checkpoint::Source;
 use crate::error::{Error, Result};
 use crate::files::{read_json, read_text};
@@ -13,13 +16,26 @@ use crate::monitor::Monitor;
 
 const FETCH_AGAIN: &str = "download or copy the file again";
 
+#[derive(Clone)]
 pub struct Tokenizer {
-    inner: tokenizers::Tokenizer,
+    inner: Arc<tokenizers::Tokenizer>,
     pub template: ChatTemplate,
+    choice: Choice,
+    /// The token that goes before plain text, if any does.
+    pub start_token: Option<u32>,
     /// The end token that `tokenizer_config.json` names.
     pub end_token: Option<u32>,
     /// Rows of the model's embedding.
     vocabulary: usize,
+}
+
+/// How the template came to be the one in use.
+#[derive(Clone, Copy, PartialEq)]
+enum Choice {
+    Own,
+    /// The model has none.
+    Fallback,
+    Asked,
 }
 
 impl Tokenizer {
@@ -48,17 +64,33 @@ impl Tokenizer {
                 (config_path.unwrap_or(path), config.get("chat_template").and_then(default_template).map(str::to_owned))
             }
         };
-        if text.is_none() {
-            // The plain format opens with a start token only if this tokenizer puts one before plain text.
-            let added = inner.encode_fast("", true).ok().and_then(|empty| inner.id_to_token(*empty.get_ids().first()?));
-            variables.retain(|name, token| name != "bos_token" || token.as_str() == added.as_deref());
+        let added = inner.encode_fast("", true).ok().and_then(|empty| empty.get_ids().first().copied());
+        let start_token = added
+            .filter(|&token| inner.id_to_token(token).as_deref() == variables.get("bos_token").and_then(Value::as_str));
+        let template =
+            ChatTemplate::new(origin.display().to_string(), text.as_deref().unwrap_or_default(), variables, date);
+        let own = Self { template, choice: Choice::Own, inner: Arc::new(inner), start_token, end_token, vocabulary };
+        Ok(if text.is_some() { own } else { Self { choice: Choice::Fallback, ..own.with_plain_template() } })
+    }
+
+    pub fn with_template(&self, origin: impl Display, source: &str) -> Self {
+        Self { template: self.template.replaced(origin.to_string(), source), choice: Choice::Asked, ..self.clone() }
+    }
+
+    pub fn with_plain_template(&self) -> Self {
+        let start = if self.start_token.is_some() { "{{ bos_token }}" } else { "" };
+        self.with_template("the plain format", &format!("{start}{PLAIN}"))
+    }
+
+    /// The template, unless it is the model's own.
+    pub fn foreign_template(&self) -> Option<&str> {
+        (self.choice != Choice::Own).then_some(&self.template.source)
+    }
+
+    pub fn warn_if_plain(&self, monitor: &dyn Monitor) {
+        if self.choice == Choice::Fallback {
+            monitor.warning("the model has no chat template, so turns are written as `User:` and `Assistant:`");
         }
-        Ok(Self {
-            template: ChatTemplate::new(&origin, text.as_deref(), variables, date),
-            inner,
-            end_token,
-            vocabulary,
-        })
     }
 
     /// Plain text, with whatever special tokens the tokenizer adds by default.
@@ -72,17 +104,51 @@ impl Tokenizer {
     }
 
     /// A conversation, up to the point where the reply goes on from `prefill`.
-    pub fn encode_chat(&self, messages: &[Message], prefill: &str, place: &dyn Display) -> Result<Vec<u32>> {
-        self.encode_bare(&(self.template.render(messages, true, place)? + prefill), place)
+    pub fn encode_chat(&self, conversation: &Conversation, prefill: &str, place: &dyn Display) -> Result<Vec<u32>> {
+        self.encode_bare(&(self.template.render(conversation, true, place)? + prefill), place)
+    }
+
+    /// A whole conversation, in which each reply is trained with the end token that closes it. Without `mask_prompt` so
+    /// is everything but masked replies. Also tells whether every trained reply has an end token.
+    pub fn encode_sample(
+        &self,
+        conversation: &Conversation,
+        mask_prompt: bool,
+        end_tokens: &[u32],
+        place: &dyn Display,
+    ) -> Result<(Sample, bool)> {
+        let text = self.template.render(conversation, false, place)?;
+        let encoding = self.checked(self.inner.encode(&text[..], false), place)?;
+        let (tokens, offsets) = (encoding.get_ids(), encoding.get_offsets());
+        let (mut trained, mut all_end) = (vec![!mask_prompt; tokens.len()], true);
+        for (index, reply) in conversation.messages.iter().enumerate() {
+            if reply.role != "assistant" || (reply.is_masked && mask_prompt) {
+                continue;
+            }
+            let bytes = self.template.locate(conversation, index, &text, place)?;
+            let first = offsets.partition_point(|&(_, end)| end <= bytes.start);
+            let after = first + offsets[first..].partition_point(|&(start, _)| start < bytes.end);
+            let is_blank = |&token: &usize| {
+                text.get(offsets[token].0..offsets[token].1).is_some_and(|text| text.trim().is_empty())
+            };
+            let closing = [(after..tokens.len()).find(|token| !is_blank(token)), (after > first).then(|| after - 1)];
+            let closing = closing.into_iter().flatten().find(|&token| end_tokens.contains(&tokens[token]));
+            trained[first..closing.map_or(after, |token| token + 1)].fill(!reply.is_masked);
+            all_end &= closing.is_some() || reply.is_masked;
+        }
+        Ok((Sample::new(tokens.to_vec(), trained), all_end))
     }
 
     fn encode_with(&self, text: &str, add_special: bool, place: &dyn Display) -> Result<Vec<u32>> {
+        Ok(self.checked(self.inner.encode_fast(text, add_special), place)?.get_ids().to_vec())
+    }
+
+    fn checked(&self, encoding: tokenizers::Result<Encoding>, place: &dyn Display) -> Result<Encoding> {
         const REMEDY: &str = "change the text, or check that tokenizer.json belongs to this model";
-        let encoding = self.inner.encode_fast(text, add_special);
         let encoding =
             encoding.map_err(|cause| Error::input(place, format!("it cannot be tokenised: {cause}"), REMEDY))?;
         match encoding.get_ids().iter().find(|&&token| token as usize >= self.vocabulary) {
-            None => Ok(encoding.get_ids().to_vec()),
+            None => Ok(encoding),
             Some(token) => Err(Error::input(
                 place,
                 format!("it holds token {token}, but the model has only {}", self.vocabulary),

@@ -5,8 +5,8 @@
 
 use std::collections::BTreeSet;
 
-use super::Sampling;
-use crate::data::{Message, Tokenizer};
+use super::{ReplyForm, Sampling};
+use crate::data::Tokenizer;
 use crate::error::{Error, Result, excerpt};
 use crate::random::Stream;
 
@@ -36,57 +36,9 @@ impl Choices {
         end_tokens: &[u32],
         place: &str,
     ) -> Result<Self> {
-        Self::from_sequences(labels.to_vec(), Self::tokenise(labels, prefill, tokenizer, end_tokens, place)?, place)
-    }
-
-    /// Each label as a whole reply that follows `prefill`, or a raw prompt if that is `None`.
-    /// A space before a label belongs to its first token, so the prompt must leave out any that ends `prefill`.
-    pub fn tokenise(
-        labels: &[String],
-        prefill: Option<&str>,
-        tokenizer: &Tokenizer,
-        end_tokens: &[u32],
-        place: &str,
-    ) -> Result<Vec<Vec<u32>>> {
-        let (before, spaced, ending) = match prefill {
-            None => ("a".to_owned(), true, Vec::new()),
-            Some(prefill) => {
-                let mut turns = vec![Message::new("user", "a")];
-                let opening = tokenizer.template.render(&turns, true, &place)?;
-                turns.push(Message::new("assistant", "b"));
-                let whole = tokenizer.template.render(&turns, false, &place).unwrap_or_default();
-                let spaced = match prefill.chars().next_back() {
-                    None => whole.strip_prefix(&opening).is_some_and(|reply| reply.starts_with(' ')),
-                    Some(last) => last.is_alphanumeric() || " :,.;!?".contains(last),
-                };
-                (opening + prefill.trim_end_matches(' '), spaced, tokenizer.encode_bare(&whole, &place)?)
-            }
-        };
-        let end = ending.iter().rfind(|token| end_tokens.contains(token)).or(end_tokens.first());
-        let &end = end.ok_or_else(|| {
-            Error::input(place, "the model has no end token", "set `eos_token_id` in its config.json")
-        })?;
-
-        let context = tokenizer.encode_bare(&before, &place)?;
-        let mut sequences = Vec::new();
-        for label in labels {
-            let text = format!("{}{label}", if spaced { " " } else { "" });
-            let mut tokens = match tokenizer.encode_bare(&format!("{before}{text}"), &place)?.strip_prefix(&context[..])
-            {
-                Some(in_context) => in_context.to_vec(),
-                None => tokenizer.encode_bare(&text, &place)?,
-            };
-            if label.is_empty() || tokens.is_empty() || tokens.iter().any(|token| end_tokens.contains(token)) {
-                return Err(Error::input(
-                    place,
-                    format!("the label {} is empty or holds an end token", excerpt(label)),
-                    "rename it",
-                ));
-            }
-            tokens.push(end);
-            sequences.push(tokens);
-        }
-        Ok(sequences)
+        let form = ReplyForm::new(prefill, tokenizer, end_tokens, place)?;
+        let sequences = labels.iter().map(|label| form.reply(label, &place)).collect::<Result<_>>()?;
+        Self::from_sequences(labels.to_vec(), sequences, place)
     }
 
     pub(super) fn from_sequences(labels: Vec<String>, sequences: Vec<Vec<u32>>, place: &str) -> Result<Self> {

@@ -1,16 +1,18 @@
 //! Generation. The scheduler deals in token ids; this file adds the text.
 
 mod choices;
+mod reply_form;
 mod sampling;
 mod scheduler;
 mod score;
 
 pub use choices::Choices;
+pub use reply_form::ReplyForm;
 pub use sampling::Sampling;
 #[cfg(test)]
 pub use scheduler::Completion;
 pub use scheduler::{Limits, Request, complete};
-pub use score::{SCORED_TOGETHER, log_probs};
+pub use score::{SCORED_TOGETHER, log_probs, teacher_forced};
 use serde::Serialize;
 
 use crate::adapter::Overlay;

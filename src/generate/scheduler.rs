@@ -81,7 +81,7 @@ pub fn complete<B: Kernels>(
     requests: Vec<Request>,
     monitor: &dyn Monitor,
 ) -> Result<Vec<Completion>> {
-    let head = decoder.head(rules.choices.as_ref().map(|choices| choices.tokens()));
+    let head = decoder.head(rules.choices.as_ref().map(|choices| choices.tokens()), overlay).value;
     let end_tokens = &decoder.architecture.end_tokens;
     let (mut flight, mut cache) = (Flight::default(), decoder.empty_cache());
     let (total, mut done) = (requests.len(), 0);

@@ -1,8 +1,9 @@
 //! The probability of given tokens.
 
 use crate::adapter::Overlay;
-use crate::backend::head::{self, Outcomes};
-use crate::backend::{Kernels, to_host};
+use crate::backend::Kernels;
+use crate::backend::head::{Outcomes, Scores};
+use crate::data::Sample;
 use crate::error::Result;
 use crate::model::{Batch, Decoder};
 use crate::monitor::{Monitor, Stage, check_stop};
@@ -17,30 +18,36 @@ pub fn log_probs<B: Kernels>(
     sequences: &[Vec<u32>],
     monitor: &dyn Monitor,
 ) -> Result<Vec<Vec<f32>>> {
+    let samples = Vec::from_iter(sequences.iter().map(|tokens| Sample::trained_from(1, tokens.clone())));
+    let scored = teacher_forced(decoder, overlay, &Vec::from_iter(&samples), monitor)?;
+    Ok(scored.iter().map(|scores| scores.iter().map(|scores| scores.log_prob).collect()).collect())
+}
+
+/// For each sample, the scores of its trained tokens.
+pub fn teacher_forced<B: Kernels>(
+    decoder: &Decoder<B>,
+    overlay: &Overlay<B>,
+    samples: &[&Sample],
+    monitor: &dyn Monitor,
+) -> Result<Vec<Vec<Scores>>> {
     let mut scored = Vec::new();
-    while scored.len() < sequences.len() {
+    while scored.len() < samples.len() {
         check_stop(monitor)?;
-        monitor.progress(Stage::Score, scored.len() as u64, sequences.len() as u64);
-        let rest = &sequences[scored.len()..];
-        let inputs = rest.iter().take(SCORED_TOGETHER).map(|tokens| &tokens[..tokens.len().saturating_sub(1)]);
-        let (batch, rows) = Batch::forest(inputs, SCORED_TOGETHER);
-        let taken: Vec<u32> = rest[..rows.len()].iter().flat_map(|tokens| tokens.iter().skip(1)).copied().collect();
-        let mut scores = Vec::new();
+        monitor.progress(Stage::Score, scored.len() as u64, samples.len() as u64);
+        let rest = &samples[scored.len()..];
+        let (batch, rows) =
+            Batch::forest(rest.iter().take(SCORED_TOGETHER).map(|sample| sample.read()), SCORED_TOGETHER);
+        let together = &rest[..rows.len()];
+        let targets = together.iter().zip(&rows);
+        let targets = targets.flat_map(|(sample, rows)| sample.targets().map(|at| (rows[at - 1], sample.tokens[at])));
+        let (rows, taken): (Vec<u32>, Vec<u32>) = targets.unzip();
+        let mut scores = Vec::new().into_iter();
         if !taken.is_empty() {
-            let hidden = decoder.forward(&batch, &rows.concat(), overlay);
-            let outcomes = Outcomes {
-                weight: decoder.head(None),
-                temperature: 1.0,
-                taken,
-                allowed: None,
-                base: None,
-                with_entropy: false,
-            };
-            scores = to_host(head::score::<B, B>(hidden, outcomes));
+            let hidden = decoder.forward(&batch, &rows, overlay);
+            scores = Outcomes::new(decoder.head(None, overlay), taken).score(&hidden).into_iter();
         }
-        let mut log_probs = scores.into_iter().step_by(head::SCORES);
-        scored.extend(rows.iter().map(|rows| log_probs.by_ref().take(rows.len()).collect()));
+        scored.extend(together.iter().map(|sample| scores.by_ref().take(sample.targets().count()).collect()));
     }
-    monitor.progress(Stage::Score, scored.len() as u64, sequences.len() as u64);
+    monitor.progress(Stage::Score, scored.len() as u64, samples.len() as u64);
     Ok(scored)
 }

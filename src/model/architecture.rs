@@ -68,7 +68,7 @@ impl Architecture {
     }
 
     pub fn parameters(&self) -> f64 {
-        self.tensors().iter().map(|(_, shape)| shape.iter().map(|&size| size as f64).product::<f64>()).sum()
+        self.tensors().iter().map(|slot| slot.shape.iter().map(|&size| size as f64).product::<f64>()).sum()
     }
 
     /// Bytes of cached keys and values for one token.

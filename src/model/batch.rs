@@ -2,6 +2,7 @@
 
 use std::collections::HashMap;
 
+use crate::adapter::Callers;
 use crate::backend::{Layout, PAGE, Run, Span};
 
 /// Hands out the cache's pages and counts who holds each.
@@ -80,7 +81,7 @@ impl Pages {
 pub struct Batch {
     pub(super) tokens: Vec<u32>,
     /// For each row, its member of the overlay.
-    pub(super) members: Vec<u32>,
+    members: Vec<u32>,
     pub(super) layout: Layout,
     row_of_slot: HashMap<usize, u32>,
 }
@@ -104,6 +105,12 @@ impl Batch {
         if !tokens.is_empty() {
             self.layout.runs.push(Run { rows: first_row..self.len(), context: context.spans.clone() });
         }
+    }
+
+    /// What an overlay needs to know of these rows.
+    pub(super) fn callers(&self, rows: impl Iterator<Item = usize> + Clone) -> Callers {
+        let key = |row: usize| (self.layout.positions[row] as u64) << 32 | u64::from(self.tokens[row]);
+        Callers { members: rows.clone().map(|row| self.members[row]).collect(), keys: rows.map(key).collect() }
     }
 
     /// The row that computes a position of `context`, unless an earlier batch did.

@@ -4,8 +4,9 @@ use std::collections::{BTreeMap, HashMap};
 
 use rayon::prelude::*;
 
-use super::decoder::{Block, Projection};
+use super::decoder::{Block, Named, Projection};
 use super::{Architecture, Decoder};
+use crate::adapter::Slot;
 use crate::backend::{Kernels, Rows, Storage, from_host};
 use crate::checkpoint::{Digest, Weights};
 use crate::error::Result;
@@ -22,16 +23,17 @@ fn in_layer(layer: usize, part: &str) -> String {
 }
 
 impl Architecture {
-    /// The name and shape of every tensor.
-    pub(super) fn tensors(&self) -> Vec<(String, Vec<usize>)> {
+    /// Every tensor.
+    pub fn tensors(&self) -> Vec<Slot> {
+        let slot = |name: &str, shape| Slot { name: name.to_owned(), layer: None, shape };
         let table = vec![self.vocabulary, self.hidden];
-        let mut tensors = vec![(EMBEDDING.to_owned(), table.clone()), (FINAL_NORM.to_owned(), vec![self.hidden])];
-        tensors.extend((!self.tied_head).then(|| (HEAD.to_owned(), table)));
+        let mut tensors = vec![slot(EMBEDDING, table.clone()), slot(FINAL_NORM, vec![self.hidden])];
+        tensors.extend((!self.tied_head).then(|| slot(HEAD, table)));
         tensors.extend((0..self.layers()).flat_map(|layer| self.block_tensors(layer)));
         tensors
     }
 
-    fn block_tensors(&self, layer: usize) -> Vec<(String, Vec<usize>)> {
+    fn block_tensors(&self, layer: usize) -> Vec<Slot> {
         let mut tensors = Vec::from(BLOCK_NORMS.map(|part| (in_layer(layer, part), vec![self.hidden])));
         if self.qk_norm {
             tensors.extend(QK_NORMS.map(|part| (in_layer(layer, part), vec![self.heads.width])));
@@ -40,18 +42,23 @@ impl Architecture {
             tensors.push((site.weight_name(), vec![site.outputs, site.inputs]));
             tensors.extend(has_bias.then(|| (format!("{}.bias", site.name), vec![site.outputs])));
         }
-        tensors
+        tensors.into_iter().map(|(name, shape)| Slot { name, layer: Some(layer), shape }).collect()
     }
 }
 
-/// Checks, without reading any, that the tensors are those which the architecture implies: none missing, none left over.
-pub fn audit(architecture: &Architecture, weights: &Weights) -> Result<()> {
-    let mut expected: BTreeMap<_, _> = architecture.tensors().into_iter().collect();
-    // A tied table may be saved under either name, or under both.
+/// Checks that the tensors are those which the architecture implies: none missing, none left over.
+///
+/// A tied table may be saved under either name or under both, and is left under the embedding's alone. Two tables that
+/// differ are not tied, whatever the config says. Only to tell that is anything read.
+pub fn audit(architecture: &mut Architecture, weights: &mut Weights) -> Result<()> {
     if architecture.tied_head && weights.contains(HEAD) {
-        expected.insert(HEAD.to_owned(), expected[EMBEDDING].clone());
-        expected.retain(|name, _| name != EMBEDDING || weights.contains(EMBEDDING));
+        let digest = |name| Ok(Digest::of(&weights.read(name, &[architecture.vocabulary, architecture.hidden])?));
+        architecture.tied_head = !weights.contains(EMBEDDING) || digest(EMBEDDING)? == digest(HEAD)?;
+        if architecture.tied_head {
+            weights.rename(HEAD, EMBEDDING);
+        }
     }
+    let expected: BTreeMap<_, _> = architecture.tensors().into_iter().map(|slot| (slot.name, slot.shape)).collect();
     expected.iter().try_for_each(|(name, shape)| weights.check(name, shape))?;
     // Old checkpoints carry their rotary frequencies, which follow from the config.
     match weights.names().find(|name| !expected.contains_key(*name) && !name.ends_with("rotary_emb.inv_freq")) {
@@ -62,6 +69,17 @@ pub fn audit(architecture: &Architecture, weights: &Weights) -> Result<()> {
             "check that config.json and the weights come from the same model",
         )),
     }
+}
+
+/// A hash of all of a model's weights. A head that repeats the embedding adds nothing to it.
+pub fn identify(digests: &HashMap<String, Digest>) -> String {
+    let mut fingerprint = blake3::Hasher::new();
+    for (name, digest) in digests.iter().collect::<BTreeMap<_, _>>() {
+        if name != HEAD || digests.get(EMBEDDING) != Some(digest) {
+            fingerprint.update(name.as_bytes()).update(digest.0.as_bytes());
+        }
+    }
+    fingerprint.finalize().to_hex()[..16].to_owned()
 }
 
 impl<B: Kernels> Decoder<B> {
@@ -78,11 +96,13 @@ impl<B: Kernels> Decoder<B> {
         let count = architecture.layers() as u64;
         monitor.progress(Stage::Load, 0, count);
 
-        let table = vec![architecture.vocabulary, architecture.hidden];
-        let mut tables = [EMBEDDING, HEAD].into_iter().filter(|name| weights.contains(name));
-        tables.try_for_each(|name| loader.read(vec![(name.to_owned(), table.clone())]))?;
-        let (embed_tokens, lm_head) = loader.tables();
-        loader.read(vec![(FINAL_NORM.to_owned(), vec![architecture.hidden])])?;
+        let mut outside = architecture.tensors().into_iter().filter(|slot| slot.layer.is_none());
+        outside.try_for_each(|slot| loader.read(vec![slot]))?;
+        let embed_tokens = loader.matrix(EMBEDDING);
+        let lm_head = match architecture.tied_head {
+            true => Named(EMBEDDING.to_owned(), embed_tokens.1.clone()),
+            false => loader.matrix(HEAD),
+        };
         let norm = loader.vector(FINAL_NORM);
 
         let mut layers = Vec::new();
@@ -111,9 +131,9 @@ enum Loaded<B: Kernels> {
 }
 
 impl<B: Kernels> Loader<'_, B> {
-    fn read(&mut self, tensors: Vec<(String, Vec<usize>)>) -> Result<()> {
+    fn read(&mut self, tensors: Vec<Slot>) -> Result<()> {
         let (weights, storage, device) = (self.weights, self.storage, self.device);
-        let read = tensors.into_par_iter().map(|(name, shape)| {
+        let read = tensors.into_par_iter().map(|Slot { name, shape, .. }| {
             let matrix = weights.read(&name, &shape)?;
             let digest = Digest::of(&matrix);
             let loaded = match shape[..] {
@@ -130,32 +150,18 @@ impl<B: Kernels> Loader<'_, B> {
         Ok(())
     }
 
-    fn matrix(&mut self, name: &str) -> B::Weight {
+    fn matrix(&mut self, name: &str) -> Named<B::Weight> {
         match self.loaded.remove(name) {
-            Some(Loaded::Matrix(matrix)) => matrix,
+            Some(Loaded::Matrix(matrix)) => Named(name.to_owned(), matrix),
             _ => unreachable!("`{name}` was read as a matrix"),
         }
     }
 
-    fn vector(&mut self, name: &str) -> Rows<B> {
+    fn vector(&mut self, name: &str) -> Named<Rows<B>> {
         match self.loaded.remove(name) {
-            Some(Loaded::Vector(vector)) => vector,
+            Some(Loaded::Vector(vector)) => Named(name.to_owned(), vector),
             _ => unreachable!("`{name}` was read as a vector"),
         }
-    }
-
-    /// The embedding and the head: one table if the checkpoint has one, or the same one twice.
-    fn tables(&mut self) -> (B::Weight, B::Weight) {
-        let [embedding, head] = [EMBEDDING, HEAD].map(|name| self.digests.get(name).copied());
-        if embedding.is_some() && head.is_some() && embedding != head {
-            return (self.matrix(EMBEDDING), self.matrix(HEAD));
-        }
-        let table = self.matrix(if embedding.is_some() { EMBEDDING } else { HEAD });
-        self.loaded.remove(HEAD);
-        if let Some(digest) = self.digests.remove(HEAD) {
-            self.digests.insert(EMBEDDING.to_owned(), digest);
-        }
-        (table.clone(), table)
     }
 
     fn block(&mut self, architecture: &Architecture, layer: usize) -> Block<B> {

@@ -6,8 +6,10 @@ mod decoder;
 mod families;
 mod load;
 mod rope;
+mod trace;
 
 pub use architecture::Architecture;
 pub use batch::{Batch, Context, Pages, common_prefix};
 pub use decoder::Decoder;
-pub use load::audit;
+pub use load::{audit, identify};
+pub use trace::Trace;

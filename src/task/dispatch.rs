@@ -125,7 +125,7 @@ impl Experts {
         };
         let room = rules.choices.as_ref().map_or(1, Choices::longest);
         let prompts = inputs.iter().map(|input| {
-            let prompt = tokenizer.encode_chat(&usage.messages(opening(input)), usage.reply_start(), &PLACE)?;
+            let prompt = tokenizer.encode_chat(&usage.conversation(opening(input)), usage.reply_start(), &PLACE)?;
             check_length(&prompt, room, decoder.architecture.context, &PLACE, "shorten the descriptions")
                 .map(|()| prompt)
         });

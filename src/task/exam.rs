@@ -7,9 +7,10 @@ use rayon::prelude::*;
 use super::{Example, Graded, Split, Task};
 use crate::adapter::{Overlay, Usage};
 use crate::backend::Kernels;
-use crate::data::{Message, Tokenizer};
+use crate::config::TaskKind;
+use crate::data::{Conversation, Message, Tokenizer};
 use crate::error::{Error, Result};
-use crate::generate::{Choices, Reply, Request, Rules, Sampling, generate};
+use crate::generate::{Choices, Reply, ReplyForm, Request, Rules, Sampling, generate};
 use crate::monitor::Monitor;
 use crate::pretrained::{ModelFiles, Pretrained};
 use crate::random::{Stream, stream};
@@ -17,6 +18,7 @@ use crate::random::{Stream, stream};
 pub struct Exam<'a> {
     pub task: &'a Task<'a>,
     pub examples: &'a [Example],
+    /// Empty for a conversation that is only judged and that the model's context has no room for.
     pub prompts: Vec<Vec<u32>>,
     /// Each target as a reply, after [`Self::add_references`].
     pub references: Vec<Vec<u32>>,
@@ -42,9 +44,9 @@ impl Draw {
 }
 
 impl Usage {
-    pub fn messages(&self, input: &str) -> Vec<Message> {
+    pub fn conversation(&self, input: &str) -> Conversation {
         let system = self.system.iter().map(|system| Message::new("system", system));
-        system.chain([Message::new("user", self.user_turn(input))]).collect()
+        system.chain([Message::new("user", self.user_turn(input))]).collect::<Vec<_>>().into()
     }
 
     /// The prefill as it goes into the prompt. A space before a label is part of the label's first token.
@@ -86,16 +88,28 @@ impl<'a> Exam<'a> {
         let choices =
             usage.choices(false, tokenizer, &files.architecture.end_tokens, &task.config.place("task.labels"))?;
         let room = choices.as_ref().map_or(1, Choices::longest);
+        let is_lenient = task.settings.kind == TaskKind::Chat && task.is_supervised();
         let (max_length, remedy) = match (task.config.settings.train.max_length, files.architecture.context) {
-            (wanted, context) if wanted < context => (wanted, "shorten the row, or raise `train.max_length`"),
+            (wanted, context) if wanted < context && !is_lenient => {
+                (wanted, "shorten the row, or raise `train.max_length`")
+            }
             (_, context) => {
                 (context, "shorten the row; the limit is the model's context, which `train.max_length` cannot raise")
             }
         };
         let prompts = examples.par_iter().map(|example| {
-            let prompt =
-                tokenizer.encode_chat(&usage.messages(&example.input), usage.reply_start(), &example.row.place)?;
-            check_length(&prompt, room, max_length, &example.row.place, remedy).map(|()| prompt)
+            let asked = match &example.talk {
+                Some(talk) => talk.before(talk.last_reply().unwrap_or(0)),
+                None => usage.conversation(&example.input),
+            };
+            if asked.messages.is_empty() && is_lenient {
+                return Ok(Vec::new());
+            }
+            let prompt = tokenizer.encode_chat(&asked, usage.reply_start(), &example.row.place)?;
+            match check_length(&prompt, room, max_length, &example.row.place, remedy) {
+                Err(_) if is_lenient => Ok(Vec::new()),
+                checked => checked.map(|()| prompt),
+            }
         });
         // Collected twice so that the error is that of the first bad row, whichever thread met one first.
         let prompts = prompts.collect::<Vec<_>>().into_iter().collect::<Result<_>>()?;
@@ -111,6 +125,11 @@ impl<'a> Exam<'a> {
         })
     }
 
+    /// The rows that have a prompt.
+    pub fn answerable(&self) -> Vec<usize> {
+        (0..self.prompts.len()).filter(|&row| !self.prompts[row].is_empty()).collect()
+    }
+
     /// The most tokens that a prompt and its reply can come to.
     pub fn longest(&self) -> usize {
         self.prompts.iter().map(Vec::len).max().unwrap_or(0).saturating_add(self.max_new_tokens).min(self.max_length)
@@ -121,6 +140,8 @@ impl<'a> Exam<'a> {
         let (settings, end_tokens) = (&self.task.settings, &files.architecture.end_tokens);
         let prefill = settings.prefill.as_deref().unwrap_or_default();
         let is_whole = self.rules.choices.is_some() || (prefill.is_empty() && settings.pattern.is_none());
+        let form =
+            ReplyForm::new(Some(prefill), &files.tokenizer, end_tokens, &self.task.config.place("model.source"))?;
         for (example, prompt) in self.examples.iter().zip(&self.prompts) {
             let place = example.row.place.to_string();
             if example.target.is_empty() {
@@ -130,8 +151,7 @@ impl<'a> Exam<'a> {
                     "give it a target, or set `method.fitness` to \"score\"",
                 ));
             }
-            let target = std::slice::from_ref(&example.target);
-            let mut tokens = Choices::tokenise(target, Some(prefill), &files.tokenizer, end_tokens, &place)?.concat();
+            let mut tokens = form.reply(&example.target, &place)?;
             tokens.truncate(tokens.len() - usize::from(!is_whole));
             check_length(
                 prompt,
@@ -162,17 +182,5 @@ impl<'a> Exam<'a> {
     pub fn grade(&self, draws: &[Draw], replies: &[Reply], monitor: &dyn Monitor) -> Result<Vec<Graded<'a>>> {
         let pairs = draws.iter().zip(replies).map(|(draw, reply)| (&self.examples[draw.row], &reply.text[..]));
         self.task.grade(&pairs.collect::<Vec<_>>(), monitor)
-    }
-
-    /// Every row, once.
-    pub fn evaluate<B: Kernels>(
-        &self,
-        model: &Pretrained<B>,
-        overlay: &Overlay<B>,
-        monitor: &dyn Monitor,
-    ) -> Result<Vec<Graded<'a>>> {
-        let draws: Vec<Draw> = (0..self.examples.len()).map(Draw::greedy).collect();
-        let replies = self.reply(model, overlay, &draws, monitor)?;
-        self.task.evaluate(self.examples, replies.iter().map(|reply| &reply.text[..]), monitor)
     }
 }

@@ -1,13 +1,15 @@
 //! From a task's files to its three splits.
 
-use std::collections::{HashMap, HashSet};
+use std::collections::HashSet;
 
 use rand::RngExt;
+use rayon::prelude::*;
 
 use super::layout::{self, Example};
+use super::{labels, talk};
 use crate::config::{Config, Ids, TaskKind, TaskSettings};
 use crate::data::{Row, Table};
-use crate::error::{Error, Result, excerpt, suggest};
+use crate::error::{Error, Result};
 use crate::monitor::Monitor;
 use crate::random::stream;
 
@@ -20,16 +22,23 @@ pub fn load(config: &Config, settings: &mut TaskSettings, monitor: &dyn Monitor)
     let Ids { train, validation, test } = settings.ids.unwrap_or_default();
     let sources = [(&settings.train, train), (&settings.validation, validation), (&settings.test, test)]
         .map(|(path, ids)| (path.clone(), ids));
-    for (examples, (path, ids)) in splits.iter_mut().zip(sources) {
-        if let Some(path) = path {
-            *examples = layout::read(within(Table::read(&path)?, ids, config)?, settings)?;
-        }
+    for (index, (path, ids)) in sources.into_iter().enumerate() {
+        let Some(path) = path else { continue };
+        let table = within(Table::read(&path, &layout::columns(settings), monitor)?, ids, config)?;
+        splits[index] = match settings.kind.has_inputs() {
+            true => layout::read(table, settings)?,
+            false => talk::read(table, settings, splits.iter().all(Vec::is_empty), monitor)?,
+        };
     }
     if splits.iter().all(Vec::is_empty) {
-        return Err(config.fault("task.train", "the task has no data", "set this key to a JSONL, JSON or CSV file"));
+        return Err(config.fault(
+            "task.train",
+            "the task has no data",
+            "set this key to a JSONL, JSON, CSV or Parquet file",
+        ));
     }
     if settings.kind == TaskKind::Choice {
-        settings.labels = Some(settle_labels(config, &mut splits, monitor)?);
+        settings.labels = Some(labels::settle(config, &mut splits, monitor)?);
     }
 
     let [train, validation, test] = &mut splits;
@@ -58,8 +67,8 @@ pub fn load(config: &Config, settings: &mut TaskSettings, monitor: &dyn Monitor)
             return Err(config.fault("task.train", "there are too few rows to split validation rows off", remedy));
         }
     }
-    let trained: HashSet<&str> = train.iter().map(|example| example.input.trim()).collect();
-    let seen: Vec<&Example> = test.iter().filter(|example| trained.contains(example.input.trim())).collect();
+    let trained: HashSet<String> = train.iter().filter(|_| !test.is_empty()).map(Example::question).collect();
+    let seen: Vec<&Example> = test.iter().filter(|example| trained.contains(&example.question())).collect();
     if let Some(first) = seen.first() {
         monitor.warning(&format!(
             "{} of the {} test rows also stand in the training rows; the first is {}",
@@ -71,68 +80,20 @@ pub fn load(config: &Config, settings: &mut TaskSettings, monitor: &dyn Monitor)
     Ok(splits)
 }
 
-/// The labels, with every target rewritten to its label's spelling. Letter case alone does not make a new label.
-fn settle_labels(config: &Config, splits: &mut [Vec<Example>; 3], monitor: &dyn Monitor) -> Result<Vec<String>> {
-    let labels = config.settings.task.labels.clone().unwrap_or_else(|| {
-        let examples = splits.iter().find(|examples| !examples.is_empty()).map_or(&[][..], Vec::as_slice);
-        let labels = commonest_spellings(examples);
-        if labels.len() > 20 && 2 * labels.len() > examples.len() {
-            monitor.warning(&format!(
-                "{} rows have {} different labels; if the targets are free text, set `task.kind` to \"exact\" or \"number\"",
-                examples.len(),
-                labels.len()
-            ));
-        }
-        labels
-    });
-    if labels.len() < 2 {
-        let remedy = "list the labels with this key, or add rows with other labels";
-        return Err(config.fault(
-            "task.labels",
-            format!("a choice needs at least two labels, and there are {labels:?}"),
-            remedy,
-        ));
-    }
-    let mut by_lowercase = HashMap::new();
-    for label in &labels {
-        if by_lowercase.insert(label.to_lowercase(), label).is_some() {
-            return Err(config.fault(
-                "task.labels",
-                format!("{} is listed twice, letter case aside", excerpt(label)),
-                "list each label once",
-            ));
-        }
-    }
-    for example in splits.iter_mut().flatten() {
-        let label = by_lowercase.get(&example.target.to_lowercase()).ok_or_else(|| {
-            let remedy = format!("list it in `task.labels`, or correct the row: {}", suggest(&example.target, &labels));
-            Error::input(
-                &example.row.place,
-                format!("{} is not one of the task's labels", excerpt(&example.target)),
-                remedy,
-            )
-        })?;
-        example.target.clone_from(label);
-    }
-    Ok(labels)
-}
-
-fn commonest_spellings(examples: &[Example]) -> Vec<String> {
-    let mut counts: HashMap<&str, usize> = HashMap::new();
-    examples.iter().for_each(|example| *counts.entry(&example.target).or_default() += 1);
-    let mut spellings: Vec<_> = counts.into_iter().map(|(label, count)| (label.to_lowercase(), count, label)).collect();
-    spellings.sort_unstable_by(|a, b| a.0.cmp(&b.0).then((b.1, b.2).cmp(&(a.1, a.2))));
-    spellings.dedup_by(|a, b| a.0 == b.0);
-    spellings.into_iter().map(|(_, _, label)| label.to_owned()).collect()
-}
-
-/// At least `count` rows if there are so many, and the rest. Rows with the same input stay on the same side.
+/// At least `count` rows if there are so many, and the rest. Rows with the same input stay on the same side, and so do
+/// conversations with the same opening, unless that is as common as a greeting.
 fn draw(examples: Vec<Example>, count: usize, seed: u64) -> (Vec<Example>, Vec<Example>) {
-    let rank = |example: &Example| stream(seed, example.input.trim(), &[]).random::<u64>();
-    let mut ranks: Vec<u64> = examples.iter().map(rank).collect();
-    ranks.sort_unstable();
-    let last = ranks.get(count - 1).copied().unwrap_or(u64::MAX);
-    examples.into_iter().partition(|example| rank(example) <= last)
+    let drawn_by = |key: fn(&Example) -> String| {
+        let ranks: Vec<u64> = examples.par_iter().map(|example| stream(seed, &key(example), &[]).random()).collect();
+        let mut sorted = ranks.clone();
+        sorted.sort_unstable();
+        let last = sorted.get(count - 1).copied().unwrap_or(u64::MAX);
+        Vec::from_iter(ranks.into_iter().map(|rank| rank <= last))
+    };
+    let is_modest = |drawn: &Vec<bool>| drawn.iter().filter(|&&is_drawn| is_drawn).count() <= 3 * count;
+    let mut drawn =
+        Some(drawn_by(Example::opening)).filter(is_modest).unwrap_or_else(|| drawn_by(Example::question)).into_iter();
+    examples.into_iter().partition(|_| drawn.next() == Some(true))
 }
 
 /// The rows whose `task_id` ends in a number within `ids`.

@@ -3,9 +3,11 @@
 use serde_json::Value;
 
 use super::graders::letter;
+use super::talk;
 use crate::config::{TaskKind, TaskSettings};
-use crate::data::{Row, Table};
+use crate::data::{Conversation, Row, TURN_COLUMNS, Table};
 use crate::error::{Error, Result, excerpt};
+use crate::text::composed;
 
 /// The columns that are tried, in order, when the config names none.
 pub const INPUTS: &[&str] = &["text", "input", "question", "prompt", "sentence", "problem"];
@@ -13,14 +15,44 @@ const TARGETS: &[&str] = &["label", "target", "answer", "output", "completion", 
 
 #[derive(Debug, Clone)]
 pub struct Example {
+    /// Of a conversation, the turn that its last reply answers.
     pub input: String,
     /// Empty where the task needs none and the row has none.
     pub target: String,
+    pub talk: Option<Box<Conversation>>,
     pub row: Row,
+}
+
+impl Example {
+    /// All that the model is given before its reply. Examples that share it are the same question.
+    pub fn question(&self) -> String {
+        let Some(talk) = &self.talk else { return self.input.trim().to_owned() };
+        let turns = &talk.messages[..talk.last_reply().unwrap_or(0)];
+        Vec::from_iter(turns.iter().map(|turn| turn.content.trim())).join("\0")
+    }
+
+    /// The user's first turn. Branches of one conversation share it.
+    pub fn opening(&self) -> String {
+        let first = self.talk.iter().flat_map(|talk| &talk.messages).find(|turn| turn.role == "user");
+        first.map_or(&self.input, |turn| &turn.content).trim().to_owned()
+    }
+}
+
+/// The columns that may be read.
+pub fn columns(settings: &TaskSettings) -> Vec<&str> {
+    let usual = if settings.kind.has_inputs() { [INPUTS, TARGETS].concat() } else { talk::columns() };
+    [&settings.input, &settings.target].into_iter().flatten().map(String::as_str).chain(usual).collect()
 }
 
 /// The columns that were found are written to `settings`.
 pub fn read(table: Table, settings: &mut TaskSettings) -> Result<Vec<Example>> {
+    if settings.input.is_none()
+        && table.column(INPUTS, "").is_err()
+        && table.column(&[&TURN_COLUMNS[..], &["instruction"]].concat(), "").is_ok()
+    {
+        let remedy = "set `task.kind = \"chat\"`, or name the column of the input with `task.input`";
+        return Err(Error::input(&table.rows[0].place, "the rows look like conversations", remedy));
+    }
     let needs_target = !matches!(settings.kind, TaskKind::Code | TaskKind::Command);
     let targets = match settings.kind {
         TaskKind::MultipleChoice => &["answerKey", "answer", "label", "target"],
@@ -41,10 +73,13 @@ pub fn read(table: Table, settings: &mut TaskSettings) -> Result<Vec<Example>> {
         let (input, target) = match (settings.kind, &target) {
             (TaskKind::MultipleChoice, Some(target)) => question(&row, &input, target)?,
             (TaskKind::Code, _) => exercise(&row, &input, target.as_deref())?,
-            (_, Some(target)) if needs_target => (row.filled(&input)?, row.filled(target)?.trim().to_owned()),
-            (_, target) => (row.filled(&input)?, optional(&row, target.as_deref()).trim().to_owned()),
+            (_, Some(target)) if needs_target => (row.filled(&input)?, row.filled(target)?),
+            (_, target) => (row.filled(&input)?, optional(&row, target.as_deref())),
         };
-        Ok(Example { input, target, row })
+        // Stray spaces and the way an accent was typed mean nothing, except in code.
+        let [input, target] =
+            [input, target].map(|text| if settings.kind == TaskKind::Code { text } else { composed(text.trim()) });
+        Ok(Example { input, target, talk: None, row })
     };
     table.rows.into_iter().map(example).collect()
 }

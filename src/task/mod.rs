@@ -1,16 +1,23 @@
 //! A task: its examples, how they become prompts, and how replies are graded.
 
+mod assessment;
+mod assessor;
 pub mod dispatch;
 mod exam;
 mod examples;
 mod graders;
 mod interval;
+mod labels;
 mod layout;
-pub mod outputs;
+mod outputs;
+pub mod references;
 mod sandbox;
+mod talk;
 
 use std::fmt;
 
+pub use assessment::Assessment;
+pub use assessor::Assessor;
 pub use exam::{Draw, Exam, check_length};
 use graders::Grader;
 pub use interval::Difference;
@@ -20,7 +27,7 @@ use rayon::prelude::*;
 use serde::{Deserialize, Serialize};
 
 use crate::adapter::Usage;
-use crate::config::{Config, TaskKind, TaskSettings};
+use crate::config::{Config, MethodKind, Metric, TaskKind, TaskSettings};
 use crate::error::{Error, Result};
 use crate::monitor::{Monitor, Stage, check_stop};
 
@@ -58,9 +65,11 @@ pub struct Task<'a> {
 impl<'a> Task<'a> {
     pub fn load(config: &'a Config, monitor: &dyn Monitor) -> Result<Self> {
         let mut settings = config.settings.task.clone();
-        settings.prompt.get_or_insert_with(|| Usage::INPUT.to_owned());
-        settings.prefill.get_or_insert_default();
-        if settings.kind != TaskKind::Choice {
+        if settings.kind.has_inputs() {
+            settings.prompt.get_or_insert_with(|| Usage::INPUT.to_owned());
+            settings.prefill.get_or_insert_default();
+        }
+        if !matches!(settings.kind, TaskKind::Choice | TaskKind::Text) {
             settings.stop.get_or_insert_default();
             settings.max_new_tokens.get_or_insert(match settings.kind {
                 TaskKind::Exact | TaskKind::MultipleChoice => 32,
@@ -71,7 +80,30 @@ impl<'a> Task<'a> {
         let grader = Grader::new(config, &mut settings)?;
         let splits = examples::load(config, &mut settings, monitor)?;
         splits.iter().flatten().try_for_each(|example| grader.check_target(example))?;
-        Ok(Self { config, settings, splits, grader })
+        let task = Self { config, settings, splits, grader };
+        task.check_aims().map(|()| task)
+    }
+
+    /// Refuses a method or a metric that needs what the task does not have.
+    fn check_aims(&self) -> Result<()> {
+        let (metric, own, is_text) = (self.metric(), self.graded_by(), self.settings.kind == TaskKind::Text);
+        let (key, problem, remedy): (_, String, String) = if is_text && !self.is_supervised() {
+            ("method.kind", "plain text has no prompts to answer".into(), "set it to \"supervised\"".into())
+        } else if is_text && !metric.is_teacher_forced() {
+            ("train.metric", "plain text has no prompts to answer".into(), "use \"loss\" or \"token_accuracy\"".into())
+        } else if matches!(metric, Metric::Accuracy | Metric::Reward) && metric != own {
+            (
+                "train.metric",
+                format!("this task has no {}", metric.name()),
+                format!("its grader gives {:?}", own.name()),
+            )
+        } else if self.config.settings.train.generate_rows == Some(0) && !metric.is_teacher_forced() {
+            let remedy = "raise it, or set `train.metric` to \"loss\"".into();
+            ("train.generate_rows", format!("the metric {:?} needs replies", metric.name()), remedy)
+        } else {
+            return Ok(());
+        };
+        Err(self.config.fault(key, problem, remedy))
     }
 
     /// The splits alone, with no grader.
@@ -84,13 +116,20 @@ impl<'a> Task<'a> {
         self.grader.ready()
     }
 
-    pub fn metric(&self) -> &'static str {
-        if self.gives_rewards() { "reward" } else { "accuracy" }
+    pub fn is_supervised(&self) -> bool {
+        self.config.settings.method.kind == MethodKind::Supervised
     }
 
-    /// Whether scores are a user's rewards, and not 1 for right and 0 for wrong.
-    pub fn gives_rewards(&self) -> bool {
-        self.grader.gives_rewards()
+    /// What picks the best step and is reported.
+    pub fn metric(&self) -> Metric {
+        let has_no_grader = !self.settings.kind.has_inputs() && self.config.reward.is_none();
+        let usual = if has_no_grader && self.is_supervised() { Metric::Loss } else { self.graded_by() };
+        self.config.settings.train.metric.unwrap_or(usual)
+    }
+
+    /// What the grader's scores are.
+    pub fn graded_by(&self) -> Metric {
+        self.grader.metric()
     }
 
     /// Empty for a split that the task lacks.
@@ -147,14 +186,13 @@ impl<'a> Task<'a> {
         }
     }
 
-    /// Grades one reply to each of `examples`, and warns if the grader failed on some.
+    /// Grades the replies, and warns if the grader failed on some.
     pub fn evaluate<'b>(
         &self,
-        examples: &'a [Example],
-        texts: impl Iterator<Item = &'b str>,
+        replies: impl Iterator<Item = (&'a Example, &'b str)>,
         monitor: &dyn Monitor,
     ) -> Result<Vec<Graded<'a>>> {
-        let graded = self.grade(&examples.iter().zip(texts).collect::<Vec<_>>(), monitor)?;
+        let graded = self.grade(&replies.collect::<Vec<_>>(), monitor)?;
         outputs::warn_of_failures(&graded, monitor);
         Ok(graded)
     }

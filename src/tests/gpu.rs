@@ -17,11 +17,20 @@ fn cached_generation_and_an_svf_step_agree_with_ndarray() {
     }
 
     let (found, expected) = (gpu.reinforce(&replies, 1024), reference.reinforce(&replies, 1024));
-    assert!((found.loss - expected.loss).abs() < 1e-4, "{} against {}", found.loss, expected.loss);
-    assert_close_in_scale(&found.gradient, &expected.gradient, 1e-4, "gradient");
+    assert!((found.0.loss - expected.0.loss).abs() < 1e-4, "{} against {}", found.0.loss, expected.0.loss);
+    assert_close_in_scale(&found.1, &expected.1, 1e-4, "gradient");
 }
 
 #[test]
 fn a_population_agrees_with_its_members_alone() {
     super::spaces::assert_populations_agree::<Selected>();
+}
+
+#[test]
+fn the_gradient_of_every_kind_of_adapter_agrees_with_ndarray() {
+    for (found, expected) in
+        super::gradients::of_every_space::<Selected>().iter().zip(super::gradients::of_every_space::<NdArray>())
+    {
+        assert_close_in_scale(found, &expected, 1e-4, "gradient");
+    }
 }

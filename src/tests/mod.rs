@@ -1,6 +1,7 @@
 //! Tests of whole models that need more than the public interface, on the tiny checkpoints in `models/`.
 
 mod gpu;
+mod gradients;
 mod parity;
 mod spaces;
 mod twins;
@@ -37,7 +38,7 @@ fn folder(name: &str) -> PathBuf {
 
 impl<B: Kernels> Fixture<B> {
     fn new(name: &str, precision: Precision) -> Self {
-        let files = ModelFiles::open(folder(name).to_str().unwrap(), None, &()).unwrap();
+        let mut files = ModelFiles::open(folder(name).to_str().unwrap(), None, &()).unwrap();
         let (weights, storage) = files.weights(precision, &()).unwrap();
         let (mut model, cache) =
             (files.load::<B>(weights, storage, Default::default(), &()).unwrap(), TempDir::new().unwrap());
@@ -87,23 +88,28 @@ impl<B: Kernels> Fixture<B> {
     }
 
     /// The REINFORCE loss of sampled replies with a divergence penalty, in passes of `budget` tokens.
-    fn reinforce(&self, replies: &[Vec<u32>], budget: usize) -> Totals {
+    fn reinforce(&self, replies: &[Vec<u32>], budget: usize) -> (Totals, Vec<f32>) {
         let prompts = self.prompts();
         let episodes = prompts
             .iter()
             .zip(replies)
             .map(|((key, prompt), reply)| Episode::new(prompt, reply, *key as f64 / 20.0 - 1.0, None));
         let method = MethodSettings { kl: 0.1, ..MethodSettings::default() };
-        self.objective(&method, replies.len(), None).differentiate(&episodes.collect::<Vec<_>>(), budget, &()).unwrap()
+        self.differentiate(&method, replies.len(), None, &episodes.collect::<Vec<_>>(), budget)
     }
 
-    fn objective<'a>(
-        &'a self,
-        method: &'a MethodSettings,
-        replies: usize,
-        choices: Option<&'a Choices>,
-    ) -> Objective<'a, B> {
-        Objective { decoder: &self.model.decoder, space: &self.svf, parameters: &self.logits, method, replies, choices }
+    /// The loss under the expert, and its gradient.
+    fn differentiate(
+        &self,
+        method: &MethodSettings,
+        count: usize,
+        choices: Option<&Choices>,
+        episodes: &[Episode],
+        budget: usize,
+    ) -> (Totals, Vec<f32>) {
+        let (decoder, overlay) = (&self.model.decoder, self.svf.trainable(&self.logits, None));
+        let objective = Objective { decoder, overlay: &overlay, method, count, choices, recompute: false };
+        (objective.differentiate(episodes, budget, &()).unwrap(), self.svf.gradient(&self.logits, overlay))
     }
 }
 

@@ -15,7 +15,10 @@ use crate::model::Batch;
 fn logits<B: Kernels>(fixture: &Fixture<B>) -> Vec<f32> {
     let decoder = &fixture.model.decoder;
     let (batch, rows) = Batch::forest([&fixture.ids("tokens")[..]], usize::MAX);
-    to_host(B::project(decoder.forward::<B>(&batch, &rows[0], &Overlay::default()), &decoder.head(None)))
+    to_host(B::project(
+        decoder.forward(&batch, &rows[0], &Overlay::default()),
+        &decoder.head(None, &Overlay::default()).value,
+    ))
 }
 
 fn check_forward<B: Kernels>(name: &str) {
@@ -35,13 +38,13 @@ fn check_forward<B: Kernels>(name: &str) {
 }
 
 /// The loss that `models/README.md` states.
-fn reference_loss<B: Kernels>(fixture: &Fixture<B>, kl_direction: KlDirection) -> Totals {
+fn reference_loss<B: Kernels>(fixture: &Fixture<B>, kl_direction: KlDirection) -> (Totals, Vec<f32>) {
     let (tokens, weights) = (fixture.ids("tokens"), &fixture.expected["weights"]);
     // The reference weighs each token on its own, so each is a reply to all that comes before it.
     let episodes: Vec<_> =
         (1..tokens.len()).map(|t| Episode::new(&tokens[..t], &tokens[t..=t], weights[t - 1].into(), None)).collect();
     let method = MethodSettings { temperature: Some(0.7), kl: 0.3, kl_direction, ..MethodSettings::default() };
-    fixture.objective(&method, 1, None).differentiate(&episodes, 1024, &()).unwrap()
+    fixture.differentiate(&method, 1, None, &episodes, 1024)
 }
 
 fn check_gradients<B: Kernels>(name: &str) {
@@ -49,12 +52,12 @@ fn check_gradients<B: Kernels>(name: &str) {
     for (kl_direction, direction) in
         [(KlDirection::PolicyBase, "policy_base"), (KlDirection::BasePolicy, "base_policy")]
     {
-        let totals = reference_loss(&fixture, kl_direction);
+        let (totals, gradient) = reference_loss(&fixture, kl_direction);
         assert!(
             (totals.loss - f64::from(fixture.expected[&format!("loss.{direction}")][0])).abs() < 5e-4,
             "{name} {direction}"
         );
-        let mut gradient = totals.gradient.into_iter();
+        let mut gradient = gradient.into_iter();
         for site in &fixture.sites {
             let (found, key) =
                 (Vec::from_iter(gradient.by_ref().take(site.rank())), format!("grad.{direction}.{}", site.name));
@@ -91,7 +94,7 @@ fn bf16_is_at_least_as_close_as_that_of_transformers() {
         let fixture = Fixture::<Flex>::new(name, Precision::Bf16);
         let of_logits = errors(&logits(&fixture), &fixture.expected["logits"]);
         let exact = fixture.by_site("grad.policy_base");
-        let of_gradient = errors(&reference_loss(&fixture, KlDirection::PolicyBase).gradient, &exact);
+        let of_gradient = errors(&reference_loss(&fixture, KlDirection::PolicyBase).1, &exact);
         for (what, error) in [
             ("logits", of_logits.iter().sum::<f32>() / of_logits.len() as f32),
             ("grad", length(&of_gradient) / length(&exact)),
@@ -113,7 +116,7 @@ fn chat_templates_match_with_exactly_one_start_token() {
     for name in MODELS {
         let fixture = Fixture::<Flex>::new(name, Precision::Auto);
         let messages = [Message::new("system", "Be brief."), Message::new("user", "Héllo, wörld 12!")];
-        let tokens = fixture.model.tokenizer.encode_chat(&messages, "", &name).unwrap();
+        let tokens = fixture.model.tokenizer.encode_chat(&messages.to_vec().into(), "", &name).unwrap();
         assert_eq!(tokens, fixture.ids("chat"), "{name}");
         assert_eq!(tokens.iter().filter(|&&token| token == 0).count(), 1, "{name}");
     }

@@ -1,11 +1,11 @@
-//! Every kind of adapter: in a population and alone, and its gradient against finite differences.
+//! Every kind of adapter: in a population and alone, and saved.
 
 use burn_flex::Flex;
 use burn_ndarray::NdArray;
 
 use super::twins::{CRAMPED, ROOMY};
 use super::*;
-use crate::adapter::{Adapter, Blend, Lora, Overlay};
+use crate::adapter::{Adapter, Blend, Callers, Lora, Overlay};
 use crate::backend::tests::{assert_close, noise};
 use crate::generate::{Completion, log_probs};
 use crate::train::objective::likelihoods;
@@ -13,7 +13,7 @@ use crate::train::objective::likelihoods;
 const LORA: Lora = Lora { rank: 3, alpha: 0.6 };
 
 /// Each space, with the length of its vectors.
-fn spaces<B: Kernels>(fixture: &Fixture<B>) -> Vec<(Space<B>, usize)> {
+pub fn spaces<B: Kernels>(fixture: &Fixture<B>) -> Vec<(Space<B>, usize)> {
     let (model, sites) = (&fixture.model, &fixture.sites);
     // The last expert leaves the first layer alone.
     let experts = [("a", &sites[..]), ("b", &sites[..]), ("c", &sites[7..])].map(|(name, sites)| {
@@ -28,7 +28,7 @@ fn spaces<B: Kernels>(fixture: &Fixture<B>) -> Vec<(Space<B>, usize)> {
     ]
 }
 
-fn episodes<B: Kernels>(fixture: &Fixture<B>) -> Vec<Episode> {
+pub fn episodes<B: Kernels>(fixture: &Fixture<B>) -> Vec<Episode> {
     fixture.prompts().iter().take(4).map(|(_, prompt)| Episode::new(prompt, &[9, 8, 7], 1.0, None)).collect()
 }
 
@@ -112,7 +112,7 @@ fn a_saved_adapter_is_its_candidate_and_zeros_are_the_base_model() {
 
 #[test]
 fn a_lora_is_the_product_of_its_factors() {
-    use crate::backend::{Matrix, from_host, to_host};
+    use crate::backend::{Matrix, Part, from_host, to_host};
     let site = Site { name: "m".into(), layer: 0, in_mlp: true, outputs: 2, inputs: 3 };
     let space = Space::<Flex> {
         sites: vec![site.clone()],
@@ -121,39 +121,8 @@ fn a_lora_is_the_product_of_its_factors() {
     };
     let (a, b) = ([1.0, 0.0, 2.0, 0.0, 1.0, -1.0], [1.0, 2.0, 3.0, 4.0]);
     let weight = Flex::weight(&Matrix::from_f32(vec![1.0; 6], 3), &space.device);
-    let y = space.overlay(&[&a[..], &b].concat()).linear(
-        &site,
-        &weight,
-        from_host(vec![1.0, 2.0, 3.0], 3, &space.device),
-        &[0],
-    );
+    let (x, rows) = (from_host(vec![1.0, 2.0, 3.0], 3, &space.device), Callers { members: vec![0], keys: [0].into() });
+    let y = space.overlay(&[&a[..], &b].concat()).linear::<Flex>(&site, &Part::frozen(weight), x, &rows);
     // A x = (7, -1), and B A x = (5, 17).
     assert_eq!(to_host(y), [6.0 + 2.0 * 5.0, 6.0 + 2.0 * 17.0]);
-}
-
-#[test]
-fn every_space_has_the_gradient_of_finite_differences() {
-    const STEP: f32 = 2e-3;
-    let fixture = Fixture::<Flex>::new("llama", Precision::F32);
-    let (decoder, episodes, method) = (&fixture.model.decoder, episodes(&fixture), MethodSettings::default());
-    for (index, (space, length)) in spaces(&fixture).into_iter().enumerate() {
-        // Kept away from 0, where a normalised mix has a kink.
-        let parameters: Vec<f32> = noise(length, "x").iter().map(|value| 0.3 * value + 0.1 * value.signum()).collect();
-        let direction = noise(length, "direction");
-        let objective =
-            Objective { decoder, space: &space, parameters: &parameters, method: &method, replies: 1, choices: None };
-        let gradient = objective.differentiate(&episodes, 1024, &()).unwrap().gradient;
-        let loss = |step: f32| {
-            let moved: Vec<f32> =
-                parameters.iter().zip(&direction).map(|(value, along)| value + step * along).collect();
-            let all: Vec<_> = episodes.iter().map(|episode| (0, episode)).collect();
-            -likelihoods(decoder, &space.overlay(&moved), &all, None, 1024, &()).unwrap().iter().sum::<f64>()
-        };
-        let numeric = (loss(STEP) - loss(-STEP)) / f64::from(2.0 * STEP);
-        let analytic: f64 = gradient.iter().zip(&direction).map(|(g, along)| f64::from(g * along)).sum();
-        assert!(
-            numeric.abs() > 0.1 && (analytic / numeric - 1.0).abs() < 1e-2,
-            "space {index}: {analytic} against {numeric}"
-        );
-    }
 }

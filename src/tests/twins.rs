@@ -22,8 +22,10 @@ fn slowly<B: Kernels>(fixture: &Fixture<B>, (key, prompt): &(u64, Vec<u32>), rul
     let (mut tokens, mut stream) = (prompt.clone(), stream(0, "test", &[*key]));
     for _ in 0..3 + key % 17 {
         let (batch, _) = Batch::forest([&tokens[..]], usize::MAX);
-        let logits =
-            to_host(B::project(decoder.forward(&batch, &[tokens.len() as u32 - 1], &overlay), &decoder.head(None)));
+        let logits = to_host(B::project(
+            decoder.forward(&batch, &[tokens.len() as u32 - 1], &overlay),
+            &decoder.head(None, &overlay).value,
+        ));
         tokens.push(rules.sampling.pick(&logits, &mut stream).unwrap() as u32);
         if decoder.architecture.end_tokens.contains(&tokens[tokens.len() - 1]) {
             break;
@@ -72,10 +74,11 @@ fn accumulated_gradients_equal_whole_ones_on_both_paths() {
     let (tuned, portable) =
         (Fixture::<Flex>::new("qwen3", Precision::F32), Fixture::<NdArray>::new("qwen3", Precision::F32));
     let replies = tuned.complete(&tuned.prompts(), &warm(), ROOMY);
-    let whole = tuned.reinforce(&replies, usize::MAX);
-    for other in [tuned.reinforce(&replies, 1), tuned.reinforce(&replies, 70), portable.reinforce(&replies, usize::MAX)]
+    let (whole, expected) = tuned.reinforce(&replies, usize::MAX);
+    for (other, gradient) in
+        [tuned.reinforce(&replies, 1), tuned.reinforce(&replies, 70), portable.reinforce(&replies, usize::MAX)]
     {
-        assert_close_in_scale(&other.gradient, &whole.gradient, 2e-5, "gradient");
+        assert_close_in_scale(&gradient, &expected, 2e-5, "gradient");
         assert!((other.loss - whole.loss).abs() < 1e-4 && (other.divergence / whole.divergence - 1.0).abs() < 1e-4);
     }
 }
@@ -102,8 +105,7 @@ fn choices_are_trained_under_the_distribution_that_draws_them() {
         let reply = choices.unwrap().reply(label).unwrap();
         assert_eq!(model.tokenizer.decode_with_special(reply), format!("{label}<|end|>"));
         let episodes = [Episode::new(&prompt, reply, 1.0, choices)];
-        let probability =
-            (-fixture.objective(&method, 1, choices).differentiate(&episodes, 99, &()).unwrap().loss).exp();
+        let probability = (-fixture.differentiate(&method, 1, choices, &episodes, 99).0.loss).exp();
         let frequency = replies.iter().filter(|drawn| *drawn == reply).count() as f64 / DRAWS as f64;
         assert!(
             (frequency - probability).abs() < 4.0 * (probability * (1.0 - probability) / DRAWS as f64).sqrt(),

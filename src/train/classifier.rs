@@ -34,7 +34,7 @@ pub fn prepare(folder: &Path, other: Option<&Path>, monitor: &dyn Monitor) -> Re
         kinds.push((&expert.name[..], [train, validation]));
         model.get_or_insert(config.settings.model.clone());
     }
-    let mut others = others(other)?;
+    let mut others = others(other, monitor)?;
     others.shuffle(&mut stream(0, OTHER, &[]));
     let held_out = others.split_off(others.len() - others.len() / 5);
     kinds.push((OTHER, [others, held_out]));
@@ -83,9 +83,9 @@ fn config_of(expert: &Expert) -> Result<Config> {
     Config::load(path, &[])
 }
 
-fn others(path: Option<&Path>) -> Result<Vec<String>> {
+fn others(path: Option<&Path>, monitor: &dyn Monitor) -> Result<Vec<String>> {
     let Some(path) = path else { return Ok(EVERYDAY.lines().map(str::to_owned).collect()) };
-    let table = Table::read(path)?;
+    let table = Table::read(path, INPUTS, monitor)?;
     let column = table.column(INPUTS, "that name")?;
     table.rows.iter().map(|row| row.filled(column)).collect()
 }

@@ -1,5 +1,6 @@
 //! A run's folder.
 
+use std::collections::BTreeMap;
 use std::fs::{self, File, TryLockError};
 use std::io::{Seek, SeekFrom, Write};
 use std::path::{Path, PathBuf};
@@ -34,7 +35,7 @@ pub enum Start {
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 #[non_exhaustive]
 pub struct Summary {
-    /// What the scores measure.
+    /// What the scores measure. Higher is better, except for `loss`.
     pub metric: String,
     /// The test split, or validation if there is none. Validation also picked the adapter, so it flatters.
     pub split: Split,
@@ -44,6 +45,12 @@ pub struct Summary {
     pub tuned: Score,
     /// Tuned minus base.
     pub difference: Difference,
+    /// Every metric of the base model by name, if more than one was measured.
+    #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
+    pub base_metrics: BTreeMap<String, f64>,
+    /// The same with the adapter.
+    #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
+    pub tuned_metrics: BTreeMap<String, f64>,
     /// The step that scored best on validation. 0 is the untouched model.
     pub best_step: usize,
     /// The steps taken.

@@ -1,6 +1,8 @@
 //! Training: everything is checked first, and then one loop owns steps, validation, checkpoints and the final test.
 
 pub mod classifier;
+mod course;
+mod descent;
 pub mod folder;
 pub mod objective;
 mod plan;
@@ -8,10 +10,12 @@ mod population;
 mod reinforce;
 mod run;
 pub mod state;
+pub mod supervised;
 
 use std::path::Path;
 use std::time::Instant;
 
+use course::Course;
 use folder::{CHECKPOINT, RunFolder};
 pub use folder::{Start, Summary};
 use plan::Plan;
@@ -20,24 +24,25 @@ use state::{Header, Identity, State};
 
 use crate::adapter::{AdapterKind, Site, Space};
 use crate::backend::{self, Kernels, Storage};
-use crate::config::{Config, Fitness, MethodKind, Settings, VERSION};
+use crate::config::{Config, Schedule, Settings, TaskKind, VERSION};
 use crate::error::Result;
-use crate::generate::Sampling;
 use crate::memory::Estimate;
 use crate::monitor::Monitor;
 use crate::pretrained::{ModelFiles, Pretrained};
-use crate::search::Position;
-use crate::task::{Exam, Split, Task};
+use crate::task::{Assessor, Split, Task};
+
+/// Validation rows that are answered during a run in which their replies pick nothing.
+const GLANCED_ROWS: usize = 32;
 
 /// What a method is given for one step.
 struct Lesson<'a, B: Kernels> {
     model: &'a Pretrained<B>,
     space: &'a Space<B>,
-    exam: &'a Exam<'a>,
     rows: &'a [usize],
     settings: &'a Settings,
     /// Counted from 1.
     step: usize,
+    recompute: bool,
 }
 
 /// What it tells of that step.
@@ -62,64 +67,102 @@ pub fn train<B: Kernels>(
         .then(|| Header::read(&out.join(CHECKPOINT)))
         .transpose()?
         .map(|header| header.identity);
-    config.warn_of_unused_keys(monitor);
+    config.warn_of_oddities(monitor);
     let task = Task::load(config, monitor)?;
     task.require(Split::Train)?;
     task.ready()?;
 
     // A resumed run keeps the day on which it began, or its prompts would change at midnight.
-    let date = config
-        .template_date()
-        .or(saved.as_ref().and_then(|saved| saved.settings.model.template_date.as_ref()?.parse().ok()));
-    let files = ModelFiles::open(&config.settings.model.source, date, monitor)?;
-    let plan = Plan::new(config, &files.architecture, out, monitor)?;
-    let settings = filled_in(&task, &files, &plan.sites);
-    let search = population::search(&settings);
-    let temperature = if search.is_some() { 0.0 } else { settings.method.temperature() as f32 };
-    let mut rollouts = Exam::new(&task, Split::Train, &files, Sampling { temperature, ..Sampling::default() })?;
-    rollouts.rules.with_log_probs = settings.method.tie_break;
-    if settings.method.fitness == Fitness::Likelihood {
-        rollouts.add_references(&files)?;
+    let date = saved.as_ref().and_then(|saved| saved.settings.model.template_date.as_ref()?.parse().ok());
+    let mut files = ModelFiles::of(config, date, monitor)?;
+    let course = Course::new(&task, &files, monitor)?;
+    let validation = Assessor::new(&task, Split::Validation, &files, monitor)?;
+    let test =
+        (task.final_split() == Split::Test).then(|| Assessor::new(&task, Split::Test, &files, monitor)).transpose()?;
+    if task.settings.kind != TaskKind::Text {
+        files.tokenizer.warn_if_plain(monitor);
     }
-    let validation = Exam::new(&task, Split::Validation, &files, Sampling::default())?;
-    let test = Exam::new(&task, task.final_split(), &files, Sampling::default())?;
-    files.tokenizer.template.warn_if_plain(monitor);
+    let mut plan = Plan::new(config, &files.architecture, out, monitor)?;
 
-    let (weights, storage) = files.weights(settings.model.precision, monitor)?;
-    let memory = estimate::<B>(&files, storage, &plan, &settings, [&rollouts, &validation, &test])
-        .check(&config.place("model.source"))?;
+    let (weights, storage) = files.weights(config.settings.model.precision, monitor)?;
+    plan.take_tensors(&files.architecture);
+    let settings = filled_in(&task, &files, &plan.sites, &course);
+    let assessors = Vec::from_iter(test.iter().chain([&validation]));
+    let needs = |recompute| {
+        let estimate = estimate::<B>(&files, storage, &plan, &settings, &course, recompute);
+        let estimate = assessors.iter().fold(estimate, |estimate, assessor| estimate.assessing(assessor));
+        estimate.check(&config.place("model.source")).map(|memory| (memory, recompute))
+    };
+    let (memory, recompute) = settings.train.recompute.map_or_else(|| needs(false).or_else(|_| needs(true)), needs)?;
     monitor.note(&format!("Model    {} in {} on {}", files.source.name(), storage.name(), backend::describe()));
     monitor.note(&format!(
         "Data     {} rows",
         Split::ALL.map(|split| format!("{} {split}", task.examples(split).len())).join(", ")
     ));
+    if let Course::Supervised(packs) = &course {
+        monitor.note(&format!("Learns   from {}", supervised::describe(packs)));
+    }
     monitor.note(&format!("Adapter  {}", plan.describe()));
-    monitor.note(&format!("Needs    {memory}"));
+    monitor.note(&format!("Needs    {memory}{}", if recompute { ", recomputing each layer" } else { "" }));
 
     let model = files.load::<B>(weights, storage, device, monitor)?;
     let identity = Identity {
         settings,
-        model: model.identity.fingerprint.clone(),
+        model: model.identity.fingerprint.clone().unwrap_or_default(),
         data: task.digest(),
         experts: plan.digest(),
+        template: model
+            .tokenizer
+            .foreign_template()
+            .filter(|_| task.settings.kind != TaskKind::Text)
+            .map(str::to_owned),
         backend: backend::describe(),
     };
-    if let Some(saved) = saved.filter(|saved| saved.backend != identity.backend) {
-        monitor.warning(&format!(
-            "the run began on {}, so its bits will differ from those of an unbroken run",
-            saved.backend
-        ));
-    }
+    warn_of_odd_course(&identity, saved.as_ref(), monitor);
     let (space, initial) = plan.realise(&model, identity.settings.seed, monitor)?;
     let folder = RunFolder::open(out, start)?;
-    let state = match (start, search) {
-        (Start::New, Some(search)) => State::new(identity, search.start(initial)),
-        (Start::New, None) => State::new(identity, Position::new(initial)),
-        (Start::Resume, _) => State::resume(&folder.file(CHECKPOINT), identity, initial.len(), config)?,
+    let state = match start {
+        Start::New => {
+            let base = space.base(initial.len(), &model.factors.originals)?;
+            State::new(identity, course.start(initial), base)
+        }
+        Start::Resume => State::resume(&folder.file(CHECKPOINT), identity, { initial }.len(), config)?,
     };
     let earlier_seconds = state.header.seconds;
-    Run { task: &task, model, space, rollouts, validation, test, folder, state, started, earlier_seconds, monitor }
-        .finish()
+    Run {
+        task: &task,
+        model,
+        space,
+        course,
+        recompute,
+        validation,
+        test,
+        folder,
+        state,
+        started,
+        earlier_seconds,
+        monitor,
+    }
+    .finish()
+}
+
+/// Of settings that work, but not as the user may think.
+fn warn_of_odd_course(identity: &Identity, saved: Option<&Identity>, monitor: &dyn Monitor) {
+    let train = &identity.settings.train;
+    if train.warmup_steps >= train.steps.max(1) {
+        monitor.warning(
+            "`train.warmup_steps` is not below the run's steps, so the learning rate never reaches its height",
+        );
+    }
+    let Some(saved) = saved else { return };
+    if saved.backend != identity.backend {
+        let backend = &saved.backend;
+        monitor.warning(&format!("the run began on {backend}, so its bits will differ from those of an unbroken run"));
+    }
+    if saved.settings.train.steps != train.steps && train.schedule != Schedule::Constant {
+        monitor
+            .warning("the schedule is stretched to the new length, so the learning rate jumps where the run resumes");
+    }
 }
 
 fn estimate<'a, B: Kernels>(
@@ -127,35 +170,49 @@ fn estimate<'a, B: Kernels>(
     storage: Storage,
     plan: &Plan,
     settings: &Settings,
-    [rollouts, validation, test]: [&Exam; 3],
+    course: &Course,
+    recompute: bool,
 ) -> Estimate<'a> {
-    let Settings { method, train, .. } = settings;
-    let is_search = method.kind != MethodKind::Reinforce;
-    let each = if is_search { method.population } else { method.samples } as f64;
-    let replies = train.batch_size.min(rollouts.examples.len()) as f64 * each;
-    let pass = (replies * rollouts.longest() as f64).min(train.micro_batch_tokens.max(rollouts.longest()) as f64);
-    // The state and a gradient are about eight vectors. A candidate is one, and another in the overlay.
-    let copies = 8.0 + if is_search { 2.0 * each } else { 0.0 };
-    let estimate = Estimate::new::<B>(&files.architecture, storage)
-        .loading()
-        .adapting(plan.stretched())
-        .holding(copies * plan.size());
-    let estimate = if is_search { estimate.scoring(pass as usize) } else { estimate.training(pass, &plan.sites) };
-    let exams =
-        [(replies, rollouts), (validation.examples.len() as f64, validation), (test.examples.len() as f64, test)];
-    exams.iter().fold(estimate, |estimate, (count, exam)| estimate.generating(*count, exam.longest()))
+    let (Settings { method, train, adapter, .. }, [longest, row]) = (settings, course.longest());
+    let each = match course {
+        Course::Reinforce(_) => method.samples,
+        Course::Search(..) => method.population,
+        Course::Supervised(_) => 1,
+    } as f64;
+    let rows = course.order(train).size as f64 * each;
+    let pass = (rows * row as f64).min(train.micro_batch_tokens.max(longest) as f64);
+    // The state is four vectors, and the overlay, the gradient and a saved copy about two and a half more.
+    // A candidate is one, and another in the overlay.
+    let copies = 6.5 + if method.kind.is_search() { 2.0 * each } else { 0.0 };
+    let estimate = Estimate::new::<B>(&files.architecture, storage).loading().adapting(plan.stretched());
+    let estimate = estimate.holding(copies * plan.size());
+    let keeps_inputs = matches!(adapter.kind, AdapterKind::Lora | AdapterKind::Full);
+    match course {
+        Course::Search(..) => estimate.scoring(pass as usize).generating(rows, longest),
+        Course::Reinforce(_) => estimate.training(pass, &plan.sites, keeps_inputs, recompute).generating(rows, longest),
+        Course::Supervised(_) => estimate.training(pass, &plan.sites, keeps_inputs, recompute),
+    }
 }
 
 /// The settings with nothing left to a default that depends on the data, the model or the day.
-fn filled_in(task: &Task, files: &ModelFiles, sites: &[Site]) -> Settings {
+fn filled_in(task: &Task, files: &ModelFiles, sites: &[Site], course: &Course) -> Settings {
     let mut settings =
         Settings { format_version: Some(VERSION), task: task.settings.clone(), ..task.config.settings.clone() };
-    settings.model.template_date = files.tokenizer.template.uses_date().then(|| files.date.to_string());
-    let mut layers: Vec<usize> = sites.iter().map(|site| site.layer).collect();
-    layers.dedup();
-    settings.adapter.layers = (settings.adapter.kind != AdapterKind::Mix).then_some(layers);
-    settings.method.temperature = Some(settings.method.temperature());
-    settings.method.baseline = Some(settings.method.baseline());
-    settings.method.entropy = Some(settings.method.entropy(settings.task.kind));
+    let Settings { model, adapter, method, train, .. } = &mut settings;
+    model.template_date = files.tokenizer.template.uses_date().then(|| files.date.to_string());
+    // A full tuning of some layers leaves the embedding and the head alone, so there all layers are not no layers.
+    if matches!(adapter.kind, AdapterKind::Svf | AdapterKind::Lora) {
+        adapter.layers.insert(sites.iter().map(|site| site.layer).collect()).dedup();
+    }
+    method.temperature = Some(method.temperature());
+    method.baseline = Some(method.baseline());
+    method.entropy = Some(method.entropy(task.settings.kind));
+    if let Some(epochs) = train.epochs.take() {
+        train.steps = (epochs * course.order(train).steps_in_epoch() as f64 - 1e-9).ceil() as usize;
+    }
+    train.metric = Some(task.metric());
+    if task.is_supervised() && task.metric().is_teacher_forced() {
+        train.generate_rows.get_or_insert(GLANCED_ROWS);
+    }
     settings
 }

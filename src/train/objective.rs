@@ -1,12 +1,13 @@
-//! Replies as decisions: their likelihood, and the policy-gradient loss with its gradient.
+//! Replies as decisions: their likelihood, and the weighted log-likelihood loss of every gradient method.
 
-use crate::adapter::{Overlay, Space};
-use crate::backend::head::{self, Outcomes};
-use crate::backend::{Kernels, Recorded, Rows, from_host, to_host};
+use crate::adapter::Overlay;
+use crate::backend::head::{Base, Loss, Outcomes};
+use crate::backend::{Kernels, Part, Rows, to_host};
 use crate::config::MethodSettings;
+use crate::data::Sample;
 use crate::error::Result;
 use crate::generate::Choices;
-use crate::model::{Batch, Decoder};
+use crate::model::{Batch, Decoder, Trace};
 use crate::monitor::{Monitor, check_stop};
 
 /// A prompt and its reply, as the tokens to read and the decisions that were taken on the way.
@@ -39,6 +40,13 @@ impl Episode {
         let read = decisions.last().map_or(0, |last| last.position + 1);
         Self { tokens: prompt.iter().chain(reply).take(read).copied().collect(), decisions }
     }
+
+    /// Each trained token as a decision of advantage 1.
+    pub fn of_sample(sample: &Sample) -> Self {
+        let decision =
+            |at: usize| Decision { position: at - 1, taken: sample.tokens[at], allowed: Vec::new(), advantage: 1.0 };
+        Self { tokens: sample.read().to_vec(), decisions: sample.targets().map(decision).collect() }
+    }
 }
 
 /// The rows at which `episodes` decide, given the row of each of their tokens.
@@ -51,13 +59,13 @@ fn deciding_rows<'a>(episodes: impl Iterator<Item = &'a Episode>, rows: &[Vec<u3
 
 /// What was decided, to be scored at temperature 1 and with nothing else.
 fn outcomes<'a, B: Kernels>(
-    weight: B::Weight,
+    weight: Part<B, B::Weight>,
     episodes: impl Iterator<Item = &'a Episode>,
     is_choice: bool,
 ) -> Outcomes<B> {
     let decisions = episodes.flat_map(|episode| &episode.decisions);
     let (taken, allowed) = decisions.map(|decision| (decision.taken, decision.allowed.clone())).unzip();
-    Outcomes { weight, taken, allowed: is_choice.then_some(allowed), temperature: 1.0, base: None, with_entropy: false }
+    Outcomes { allowed: is_choice.then_some(allowed), ..Outcomes::new(weight, taken) }
 }
 
 /// The log-probability of each episode's reply under its member of the overlay, in passes of about `budget` tokens.
@@ -69,98 +77,102 @@ pub fn likelihoods<B: Kernels>(
     budget: usize,
     monitor: &dyn Monitor,
 ) -> Result<Vec<f64>> {
-    let (head, mut sums) = (decoder.head(choices.map(Choices::tokens)), Vec::new());
+    let (head, mut sums) = (decoder.head(choices.map(Choices::tokens), overlay), Vec::new());
     while sums.len() < episodes.len() {
         check_stop(monitor)?;
         let rest = &episodes[sums.len()..];
         let (batch, rows) = Batch::forests(rest.iter().map(|(member, episode)| (*member, &episode.tokens[..])), budget);
         let taken = rest[..rows.len()].iter().map(|(_, episode)| *episode);
         let hidden = decoder.forward(&batch, &deciding_rows(taken.clone(), &rows), overlay);
-        let scores = to_host(head::score::<B, B>(hidden, outcomes(head.clone(), taken.clone(), choices.is_some())));
-        let mut log_probs = scores.into_iter().step_by(head::SCORES).map(f64::from);
+        let scores = outcomes(head.clone(), taken.clone(), choices.is_some()).score(&hidden);
+        let mut log_probs = scores.iter().map(|scores| f64::from(scores.log_prob));
         sums.extend(taken.map(|episode| log_probs.by_ref().take(episode.decisions.len()).sum::<f64>()));
     }
     Ok(sums)
 }
 
+/// `(1/count) Σ (-advantage · log-probability + kl · KL - entropy · H)` over all decisions. Its gradient is left in
+/// the overlay.
 pub struct Objective<'a, B: Kernels> {
     pub decoder: &'a Decoder<B>,
-    pub space: &'a Space<B>,
-    pub parameters: &'a [f32],
+    pub overlay: &'a Overlay<B>,
     pub method: &'a MethodSettings,
-    /// The N of the loss: all replies of the step, however they are divided into passes.
-    pub replies: usize,
+    /// All replies or trained tokens of the step, however they are divided into passes.
+    pub count: usize,
     pub choices: Option<&'a Choices>,
+    pub recompute: bool,
 }
 
+/// The loss, and sums over the decisions.
+#[derive(Default)]
 pub struct Totals {
     pub loss: f64,
     pub divergence: f64,
     pub entropy: f64,
-    pub gradient: Vec<f32>,
+    pub likeliest: usize,
 }
 
-/// A recorded forward pass, with one row for each decision.
-pub struct Pass<B: Kernels> {
-    overlay: Overlay<B, Recorded<B>>,
-    hidden: Rows<Recorded<B>>,
+/// A traced forward pass, with one row for each decision.
+pub struct Pass<'a, B: Kernels> {
+    trace: Trace<'a, B>,
     /// The base model's rows, when the divergence is wanted.
     base: Option<Rows<B>>,
-    head: B::Weight,
+    head: Part<B, B::Weight>,
 }
 
-impl<B: Kernels> Pass<B> {
+impl<B: Kernels> Pass<'_, B> {
     /// Row after row.
     pub fn logits(&self) -> Vec<f32> {
-        to_host(B::project(self.hidden.clone().inner(), &self.head))
+        to_host(B::project(self.trace.hidden.clone(), &self.head.value))
     }
 }
 
-impl<B: Kernels> Objective<'_, B> {
-    /// The loss and its gradient, in passes of about `budget` tokens.
+impl<'a, B: Kernels> Objective<'a, B> {
+    /// In passes of about `budget` tokens.
     pub fn differentiate(&self, mut episodes: &[Episode], budget: usize, monitor: &dyn Monitor) -> Result<Totals> {
-        let mut totals =
-            Totals { loss: 0.0, divergence: 0.0, entropy: 0.0, gradient: vec![0.0; self.parameters.len()] };
+        let mut totals = Totals::default();
         while !episodes.is_empty() {
             check_stop(monitor)?;
             let (batch, rows) = Batch::forest(episodes.iter().map(|episode| &episode.tokens[..]), budget);
             let taken;
             (taken, episodes) = episodes.split_at(rows.len());
-            let part = self.backward(self.forward(&batch, &deciding_rows(taken.iter(), &rows)), taken);
-            totals.loss += part.loss;
-            totals.divergence += part.divergence;
-            totals.entropy += part.entropy;
-            totals.gradient.iter_mut().zip(part.gradient).for_each(|(total, part)| *total += part);
+            totals = self.backward(self.forward(&batch, &deciding_rows(taken.iter(), &rows)), taken, totals);
         }
         Ok(totals)
     }
 
-    pub fn forward(&self, batch: &Batch, rows: &[u32]) -> Pass<B> {
-        let base = (self.method.kl > 0.0).then(|| self.decoder.forward::<B>(batch, rows, &Overlay::default()));
-        let overlay = self.space.trainable(self.parameters);
-        let hidden = self.decoder.forward(batch, rows, &overlay);
-        Pass { overlay, hidden, base, head: self.decoder.head(self.choices.map(Choices::tokens)) }
+    pub fn forward(&self, batch: &Batch, rows: &[u32]) -> Pass<'a, B> {
+        let base = (self.method.kl > 0.0).then(|| self.decoder.forward(batch, rows, &Overlay::default()));
+        let trace = self.decoder.trace(batch, rows, self.overlay, self.recompute);
+        Pass { trace, base, head: self.decoder.head(self.choices.map(Choices::tokens), self.overlay) }
     }
 
-    /// The share of `episodes`, whose decisions are the rows of `pass`.
-    pub fn backward(&self, pass: Pass<B>, episodes: &[Episode]) -> Totals {
+    /// Adds the share of `episodes`, whose decisions are the rows of `pass`.
+    pub fn backward(&self, pass: Pass<B>, episodes: &[Episode], mut totals: Totals) -> Totals {
         let (method, entropy_weight) = (self.method, self.method.entropy.unwrap_or(0.0));
+        let base_head = || self.decoder.head(self.choices.map(Choices::tokens), &Overlay::default()).value;
         let outcomes = Outcomes {
             with_entropy: entropy_weight > 0.0,
             temperature: if method.temperature() == 0.0 { 1.0 } else { method.temperature() as f32 },
-            base: pass.base.map(|base| (base, method.kl_direction)),
+            base: pass.base.map(|hidden| Base { hidden, weight: base_head(), direction: method.kl_direction }),
             ..outcomes(pass.head, episodes.iter(), self.choices.is_some())
         };
-        let scores = head::score::<B, Recorded<B>>(pass.hidden, outcomes);
-        let decisions = episodes.iter().flat_map(|episode| &episode.decisions);
-        let factors = decisions.flat_map(|decision| [-decision.advantage, method.kl, -entropy_weight]);
-        let factors = factors.map(|factor| (factor / self.replies as f64) as f32).collect();
-        let loss = (scores.clone() * from_host(factors, head::SCORES, &self.decoder.device)).sum();
+        let share = |factor: f64| (factor / self.count as f64) as f32;
+        let advantages = episodes.iter().flat_map(|episode| &episode.decisions).map(|decision| decision.advantage);
+        let log_probs = Vec::from_iter(advantages.clone().map(|advantage| share(-advantage)));
+        let loss = Loss { log_probs: &log_probs, divergence: share(method.kl), entropy: share(-entropy_weight) };
+        let (scores, of_hidden) = outcomes.differentiate(&pass.trace.hidden, &loss);
+        pass.trace.backward(of_hidden);
 
-        let gradient = self.space.gradient(self.parameters, &pass.overlay, &loss.backward());
-        let scores = to_host(scores.inner());
-        let sum = |column| scores.iter().skip(column).step_by(head::SCORES).map(|&score| f64::from(score)).sum();
-        Totals { loss: to_host(loss.inner().unsqueeze())[0].into(), divergence: sum(1), entropy: sum(2), gradient }
+        for (scores, advantage) in scores.iter().zip(advantages) {
+            let [log_prob, divergence, entropy] = [scores.log_prob, scores.divergence, scores.entropy].map(f64::from);
+            totals.loss +=
+                (method.kl * divergence - advantage * log_prob - entropy_weight * entropy) / self.count as f64;
+            totals.divergence += divergence;
+            totals.entropy += entropy;
+            totals.likeliest += usize::from(scores.is_likeliest);
+        }
+        totals
     }
 }
 

@@ -3,11 +3,12 @@
 use std::path::Path;
 
 use rand_distr::{Distribution, StandardNormal};
+use serde_json::json;
 
-use crate::adapter::{Adapter, AdapterKind, Blend, Form, Lora, Site, Space};
+use crate::adapter::{Adapter, AdapterKind, Blend, Form, Full, Lora, Site, Slot, Space, Targets};
 use crate::backend::Kernels;
 use crate::config::{AdapterSettings, Config};
-use crate::error::Result;
+use crate::error::{Result, suggest};
 use crate::model::Architecture;
 use crate::monitor::Monitor;
 use crate::pretrained::Pretrained;
@@ -17,8 +18,12 @@ use crate::random::stream;
 pub struct Plan<'a> {
     settings: &'a AdapterSettings,
     pub sites: Vec<Site>,
+    /// What full tuning replaces.
+    slots: Vec<Slot>,
     /// The ingredients of a mix, by name.
     experts: Vec<(String, Adapter)>,
+    /// The adapter that training goes on from.
+    start: Option<Adapter>,
 }
 
 impl<'a> Plan<'a> {
@@ -50,28 +55,38 @@ impl<'a> Plan<'a> {
             let remedy = format!("give one for each of {}, in this order", names.join(", "));
             return Err(config.fault("adapter.weights", format!("there are {} weights", weights.len()), remedy));
         }
-        let is_chosen = |site: &Site| match settings.kind {
-            AdapterKind::Mix => experts.iter().any(|(_, expert)| expert.adapts(site)),
-            _ => {
-                settings.targets.include(site)
-                    && settings.layers.as_ref().is_none_or(|layers| layers.contains(&site.layer))
+        let all = Vec::from_iter(architecture.sites().filter(|site| is_in_layers(settings, Some(site.layer))));
+        let sites = match settings.kind {
+            AdapterKind::Svf | AdapterKind::Lora => targeted(config, all)?,
+            AdapterKind::Mix => {
+                all.into_iter().filter(|site| experts.iter().any(|(_, expert)| expert.adapts(site))).collect()
             }
+            AdapterKind::Full => all,
         };
-        Ok(Self { settings, sites: architecture.sites().filter(is_chosen).collect(), experts })
+        let start =
+            settings.start.as_ref().map(|folder| load_start(config, folder, architecture, &sites)).transpose()?;
+        Ok(Self { settings, sites, slots: Vec::new(), experts, start })
+    }
+
+    /// Settles what full tuning replaces. Only the checkpoint shows whether the head is a tensor of its own.
+    pub fn take_tensors(&mut self, architecture: &Architecture) {
+        let is_taken = |slot: &Slot| self.settings.kind == AdapterKind::Full && is_in_layers(self.settings, slot.layer);
+        self.slots = architecture.tensors().into_iter().filter(is_taken).collect();
     }
 
     /// The sites that need decomposing.
     pub fn stretched(&self) -> &[Site] {
-        if self.settings.kind == AdapterKind::Lora { &[] } else { &self.sites }
+        if matches!(self.settings.kind, AdapterKind::Svf | AdapterKind::Mix) { &self.sites } else { &[] }
     }
 
     /// The numbers that a forward pass holds for one adapter.
     pub fn size(&self) -> f64 {
         let of_site = |site: &Site| match self.settings.kind {
             AdapterKind::Lora => (site.inputs + site.outputs) as f64 * self.settings.rank as f64,
-            _ => site.rank() as f64,
+            AdapterKind::Svf | AdapterKind::Mix => site.rank() as f64,
+            AdapterKind::Full => 0.0,
         };
-        self.sites.iter().map(of_site).sum()
+        self.sites.iter().map(of_site).chain(self.slots.iter().map(|slot| slot.len() as f64)).sum()
     }
 
     pub fn describe(&self) -> String {
@@ -79,6 +94,7 @@ impl<'a> Plan<'a> {
         match self.settings.kind {
             AdapterKind::Svf => format!("{size} singular values of {matrices} matrices"),
             AdapterKind::Lora => format!("{size} numbers of rank {} on {matrices} matrices", self.settings.rank),
+            AdapterKind::Full => format!("all {size} numbers of {} tensors", self.slots.len()),
             AdapterKind::Mix => {
                 format!("a mix of {}", Vec::from_iter(self.experts.iter().map(|(name, _)| &name[..])).join(", "))
             }
@@ -101,13 +117,24 @@ impl<'a> Plan<'a> {
         monitor: &dyn Monitor,
     ) -> Result<(Space<B>, Vec<f32>)> {
         let &AdapterSettings { kind, init_mean, init_std, rank, alpha, per_matrix, normalize, .. } = self.settings;
-        let (form, initial) = match kind {
+        let (form, mut initial) = match kind {
             AdapterKind::Svf => {
                 let noise = StandardNormal.sample_iter(stream(seed, "initial logits", &[])).take(self.size() as usize);
                 let logits = noise.map(|noise: f64| (init_mean + init_std * noise) as f32).collect();
                 (Form::Svf(model.factors.svf(&self.sites, monitor)?), logits)
             }
             AdapterKind::Lora => (Form::Lora(Lora { rank, alpha }), Lora { rank, alpha }.initial(&self.sites, seed)),
+            AdapterKind::Full => {
+                let mut values = Vec::with_capacity(self.size() as usize);
+                self.start.iter().try_for_each(|start| start.check_fit(&model.identity, &[], &self.slots))?;
+                for slot in &self.slots {
+                    match self.start.as_ref().and_then(|start| start.tensors.get(&slot.name)) {
+                        Some(tuned) => values.extend(tuned),
+                        None => values.extend(model.factors.originals.read(&slot.name)?.to_f32()),
+                    }
+                }
+                (Form::Full(Full { slots: self.slots, storage: model.decoder.storage }), values)
+            }
             AdapterKind::Mix => {
                 let weights = self
                     .settings
@@ -119,6 +146,55 @@ impl<'a> Plan<'a> {
                 (space.form, set.repeat(if per_matrix { self.sites.len() } else { 1 }))
             }
         };
+        if let Some(start) = self.start.filter(|_| kind != AdapterKind::Full) {
+            initial = start.flatten_for(&model.identity, &self.sites)?;
+        }
         Ok((model.space(self.sites, form), initial))
     }
+}
+
+/// Those of `all` that `adapter.targets` names. A name that finds nothing is a mistake, though PEFT would pass over it.
+fn targeted(config: &Config, all: Vec<Site>) -> Result<Vec<Site>> {
+    let targets = &config.settings.adapter.targets;
+    let parts = Vec::from_iter(all.iter().filter(|site| site.layer == all[0].layer).map(Site::part));
+    let stray = match targets {
+        Targets::Names(names) => names.iter().find(|name| !all.iter().any(|site| site.is_called(name))),
+        _ => None,
+    };
+    if let Some(name) = stray {
+        return Err(config.fault(
+            "adapter.targets",
+            format!("the chosen layers have no matrix `{name}`"),
+            suggest(name, &parts),
+        ));
+    }
+    Some(targets.choose(all.iter().cloned())).filter(|sites| !sites.is_empty()).ok_or_else(|| {
+        let remedy = format!("list some of {}, or match whole names such as `{}`", parts.join(", "), all[0].name);
+        config.fault("adapter.targets", "it finds no matrix", remedy)
+    })
+}
+
+fn is_in_layers(settings: &AdapterSettings, layer: Option<usize>) -> bool {
+    settings.layers.as_ref().is_none_or(|layers| layer.is_some_and(|layer| layers.contains(&layer)))
+}
+
+/// The adapter in `folder`, if it is one that these settings could have made on `sites`.
+fn load_start(config: &Config, folder: &Path, architecture: &Architecture, sites: &[Site]) -> Result<Adapter> {
+    let (settings, start) = (&config.settings.adapter, Adapter::load(folder)?);
+    let adapted = Vec::from_iter(architecture.sites().filter(|site| start.adapts(site)));
+    let has_same_sites = adapted.iter().map(|site| &site.name).eq(sites.iter().map(|site| &site.name));
+    let (problem, remedy) = match start.manifest.lora {
+        _ if start.manifest.kind != settings.kind => {
+            ("it is of another kind", format!("set `adapter.kind = {}`", json!(start.manifest.kind)))
+        }
+        Some(Lora { rank, alpha }) if (rank, alpha) != (settings.rank, settings.alpha) => {
+            ("it has another rank or alpha", format!("set `adapter.rank = {rank}` and `adapter.alpha = {alpha}`"))
+        }
+        _ if settings.kind != AdapterKind::Full && !has_same_sites => (
+            "it is on other matrices",
+            "set `adapter.targets` and `adapter.layers` to those that `temper inspect` shows".into(),
+        ),
+        _ => return Ok(start),
+    };
+    Err(config.fault("adapter.start", problem, remedy))
 }

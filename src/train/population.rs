@@ -11,7 +11,7 @@ use crate::config::{self, MethodKind, Settings};
 use crate::error::{Error, Result};
 use crate::monitor::{Monitor, Nested};
 use crate::search::{Fitness, Position, Search, Selection, Strategy, ranking};
-use crate::task::Draw;
+use crate::task::{Draw, Exam};
 
 /// `None` for a method that follows gradients.
 pub fn search(settings: &Settings) -> Option<Search> {
@@ -22,7 +22,7 @@ pub fn search(settings: &Settings) -> Option<Search> {
         reevaluate_best: method.reevaluate_best,
     };
     let strategy = match method.kind {
-        MethodKind::Reinforce => return None,
+        MethodKind::Reinforce | MethodKind::Supervised => return None,
         MethodKind::RandomShooting => Strategy::RandomShooting(selection),
         MethodKind::Cem => {
             Strategy::Cem { selection, elites: method.elites(), min_deviation: method.min_deviation as f32 }
@@ -34,6 +34,7 @@ pub fn search(settings: &Settings) -> Option<Search> {
 
 pub fn step<B: Kernels>(
     lesson: &Lesson<B>,
+    exam: &Exam,
     search: Search,
     position: &mut Position,
     monitor: &dyn Monitor,
@@ -43,8 +44,8 @@ pub fn step<B: Kernels>(
     let overlay = lesson.space.population(&Vec::from_iter(candidates.iter().map(Vec::as_slice)));
     drop(candidates);
     let (fitness, ungraded) = match lesson.settings.method.fitness {
-        config::Fitness::Score => by_score(lesson, &overlay, search.population, monitor)?,
-        config::Fitness::Likelihood => (by_likelihood(lesson, &overlay, search.population, monitor)?, 0),
+        config::Fitness::Score => by_score(lesson, exam, &overlay, search.population, monitor)?,
+        config::Fitness::Likelihood => (by_likelihood(lesson, exam, &overlay, search.population, monitor)?, 0),
     };
     if fitness.is_empty() {
         let diagnosis = "the grader failed on every row for some candidate, so the step changes nothing. Mend the grader, or have it give a low reward.";
@@ -79,11 +80,12 @@ pub fn step<B: Kernels>(
 /// candidate, so that all are compared on the same rows. If none is left, there is no fitness.
 fn by_score<B: Kernels>(
     lesson: &Lesson<B>,
+    exam: &Exam,
     overlay: &Overlay<B>,
     members: usize,
     monitor: &dyn Monitor,
 ) -> Result<(Vec<Fitness>, usize)> {
-    let Lesson { model, exam, rows, .. } = *lesson;
+    let Lesson { model, rows, .. } = *lesson;
     let draws: Vec<Draw> = (0..members as u32)
         .flat_map(|member| rows.iter().map(move |&row| Draw { member, ..Draw::greedy(row) }))
         .collect();
@@ -105,11 +107,12 @@ fn by_score<B: Kernels>(
 /// The mean log-probability of the rows' reference answers.
 fn by_likelihood<B: Kernels>(
     lesson: &Lesson<B>,
+    exam: &Exam,
     overlay: &Overlay<B>,
     members: usize,
     monitor: &dyn Monitor,
 ) -> Result<Vec<Fitness>> {
-    let Lesson { model, exam, rows, settings, .. } = *lesson;
+    let Lesson { model, rows, settings, .. } = *lesson;
     let choices = exam.rules.choices.as_ref();
     let episodes: Vec<Episode> =
         rows.iter().map(|&row| Episode::new(&exam.prompts[row], &exam.references[row], 1.0, choices)).collect();

@@ -11,20 +11,26 @@
 
 use serde_json::json;
 
-use super::objective::{Episode, Objective, Pass};
+use super::descent::{descend, rate};
+use super::objective::{Episode, Objective, Pass, Totals};
 use super::{Lesson, Step};
 use crate::backend::Kernels;
-use crate::config::{Baseline, MethodSettings, TaskKind};
-use crate::error::{Error, Result, excerpt};
+use crate::config::{Baseline, MethodSettings, Metric, TaskKind};
+use crate::error::{Result, excerpt};
 use crate::generate::{FinishReason, Reply};
 use crate::model::Batch;
 use crate::monitor::{Monitor, Nested};
 use crate::random::stream;
-use crate::search::{Position, adam};
+use crate::search::Position;
 use crate::task::{Draw, Exam, Graded, Score};
 
-pub fn step<B: Kernels>(lesson: &Lesson<B>, position: &mut Position, monitor: &dyn Monitor) -> Result<Step> {
-    let Lesson { model, space, exam, rows, settings, step } = *lesson;
+pub fn step<B: Kernels>(
+    lesson: &Lesson<B>,
+    exam: &Exam,
+    position: &mut Position,
+    monitor: &dyn Monitor,
+) -> Result<Step> {
+    let Lesson { model, space, rows, settings, step, recompute } = *lesson;
     let (method, budget, choices) = (&settings.method, settings.train.micro_batch_tokens, exam.rules.choices.as_ref());
     let draw = |row, sample| Draw {
         row,
@@ -33,14 +39,15 @@ pub fn step<B: Kernels>(lesson: &Lesson<B>, position: &mut Position, monitor: &d
     };
     let draws: Vec<Draw> =
         rows.iter().flat_map(|&row| (0..method.samples).map(move |sample| draw(row, sample))).collect();
-    let parameters = &position.parameters;
-    let objective = Objective { decoder: &model.decoder, space, parameters, method, replies: draws.len(), choices };
+    let overlay = space.trainable(&position.parameters, None);
+    let objective =
+        Objective { decoder: &model.decoder, overlay: &overlay, method, count: draws.len(), choices, recompute };
     let (pass, replies) = match draw_while_recording(&objective, exam, &draws, budget) {
         Some((pass, replies)) => (Some(pass), replies),
-        None => (None, exam.reply(model, &space.overlay(parameters), &draws, &Nested(monitor))?),
+        None => (None, exam.reply(model, &overlay, &draws, &Nested(monitor))?),
     };
     let graded = exam.grade(&draws, &replies, &Nested(monitor))?;
-    let is_accuracy = !exam.task.gives_rewards();
+    let is_accuracy = exam.task.graded_by() == Metric::Accuracy;
     let reward = |score: f64| if is_accuracy { 2.0 * score - 1.0 } else { score };
     let rewards: Vec<Option<f64>> = graded.iter().map(|row| row.verdict.score.map(reward)).collect();
 
@@ -52,15 +59,10 @@ pub fn step<B: Kernels>(lesson: &Lesson<B>, position: &mut Position, monitor: &d
         .map(|((draw, reply), advantage)| Episode::new(&exam.prompts[draw.row], &reply.token_ids, advantage, choices))
         .collect();
     let totals = match pass {
-        Some(pass) => objective.backward(pass, &episodes),
+        Some(pass) => objective.backward(pass, &episodes, Totals::default()),
         None => objective.differentiate(&episodes, budget, monitor)?,
     };
-    let norm = adam::norm(&totals.gradient);
-    if !(norm as f32).powi(2).is_finite() {
-        let remedy = "start a new run with a lower `train.learning_rate`; the best adapter so far is kept";
-        return Err(Error::failure(format!("step {step}"), "the gradient is not finite", remedy));
-    }
-    adam::update(position, &totals.gradient, step, settings.train.learning_rate, settings.train.max_grad_norm);
+    let norm = descend(lesson, overlay, position)?;
 
     let (mean, Score { score, n }) = (|sum: f64| sum / replies.len() as f64, Score::of(&graded));
     let is_uniform = |rewards: &[Option<f64>]| {
@@ -77,6 +79,7 @@ pub fn step<B: Kernels>(lesson: &Lesson<B>, position: &mut Position, monitor: &d
         "length": mean(replies.iter().map(|reply| reply.token_ids.len() as f64).sum()),
         "uniform_groups": uniform_groups,
         "loss": totals.loss,
+        "learning_rate": rate(&settings.train, step),
         "grad_norm": norm,
     });
     let is_flat = uniform_groups.map_or(rewards.len() > 1 && is_uniform(&rewards), |share| share == 1.0);
@@ -86,12 +89,12 @@ pub fn step<B: Kernels>(lesson: &Lesson<B>, position: &mut Position, monitor: &d
 
 /// The replies that generation would give, from the pass that also trains them. That takes labels which one decision
 /// tells apart, and prompts that fit in `budget` tokens.
-fn draw_while_recording<B: Kernels>(
-    objective: &Objective<B>,
+fn draw_while_recording<'a, B: Kernels>(
+    objective: &Objective<'a, B>,
     exam: &Exam,
     draws: &[Draw],
     budget: usize,
-) -> Option<(Pass<B>, Vec<Reply>)> {
+) -> Option<(Pass<'a, B>, Vec<Reply>)> {
     let choices = objective.choices.filter(|choices| choices.branches_once())?;
     let start = choices.certain(&[]);
     let sequences: Vec<Vec<u32>> = draws.iter().map(|draw| [&exam.prompts[draw.row], &start[..]].concat()).collect();

@@ -2,21 +2,19 @@
 
 use std::time::Instant;
 
-use rand::seq::SliceRandom;
 use serde_json::json;
 
+use super::course::Course;
 use super::folder::{ADAPTER, CHECKPOINT, RunFolder, Summary};
 use super::state::State;
-use super::{Lesson, Step, population, reinforce};
+use super::{Lesson, Step};
 use crate::adapter::{Adapter, Overlay, Space};
 use crate::backend::Kernels;
 use crate::config::Settings;
 use crate::error::{Error, ErrorKind, Result};
 use crate::monitor::{Monitor, Stage, check_stop};
 use crate::pretrained::Pretrained;
-use crate::random::stream;
-use crate::task::outputs::{compare, save_outputs};
-use crate::task::{Difference, Exam, Graded, Score, Split, Task};
+use crate::task::{Assessment, Assessor, Difference, Score, Split, Task};
 
 /// Steps in a row without any variation in the rewards after which the user is told. The first step alone is enough.
 const PATIENCE: usize = 5;
@@ -25,9 +23,10 @@ pub struct Run<'a, B: Kernels> {
     pub task: &'a Task<'a>,
     pub model: Pretrained<B>,
     pub space: Space<B>,
-    pub rollouts: Exam<'a>,
-    pub validation: Exam<'a>,
-    pub test: Exam<'a>,
+    pub course: Course<'a>,
+    pub recompute: bool,
+    pub validation: Assessor<'a>,
+    pub test: Option<Assessor<'a>>,
     pub folder: RunFolder,
     pub state: State,
     pub started: Instant,
@@ -75,7 +74,15 @@ impl<B: Kernels> Run<'_, B> {
             if step == train.steps {
                 return Ok(());
             }
-            if is_due(train.checkpoint_every) {
+            if self.state.header.has_stalled() {
+                self.monitor.progress(Stage::Train(""), step as u64, step as u64);
+                self.monitor.note(&format!(
+                    "Stopping early: validation has not improved since step {}",
+                    self.state.header.best_step()
+                ));
+                return Ok(());
+            }
+            if is_due(train.checkpoint_every) && step > 0 {
                 self.checkpoint()?;
             }
             check_stop(self.monitor)?;
@@ -93,12 +100,9 @@ impl<B: Kernels> Run<'_, B> {
     fn step(&mut self, step: usize) -> Result<Step> {
         let State { header, position, .. } = &mut self.state;
         let settings = &header.identity.settings;
-        let rows = &batch(self.rollouts.examples.len(), settings.train.batch_size, settings.seed, step);
-        let lesson = Lesson { model: &self.model, space: &self.space, exam: &self.rollouts, rows, settings, step };
-        let outcome = match population::search(settings) {
-            Some(search) => population::step(&lesson, search, position, self.monitor)?,
-            None => reinforce::step(&lesson, position, self.monitor)?,
-        };
+        let rows = &self.course.order(&settings.train).batch(settings.seed, step);
+        let lesson = Lesson { model: &self.model, space: &self.space, rows, settings, step, recompute: self.recompute };
+        let outcome = self.course.step(&lesson, position, self.monitor)?;
         header.step = step;
 
         let statistics =
@@ -114,11 +118,13 @@ impl<B: Kernels> Run<'_, B> {
     fn validate(&mut self) -> Result<()> {
         let step = self.state.header.step;
         let overlay = if step == 0 { Overlay::default() } else { self.space.overlay(&self.state.position.parameters) };
-        let graded = self.validation.evaluate(&self.model, &overlay, self.monitor)?;
-        let Score { score, n } = self.record(&graded, Split::Validation, &format!("step-{step}"))?;
-        self.folder.log(
-            &json!({ "step": step, "split": Split::Validation, "metric": self.task.metric(), "score": score, "n": n }),
-        )?;
+        let most = self.settings().train.generate_rows.unwrap_or(usize::MAX);
+        let assessment = self.validation.assess(&self.model, &{ overlay }, most, self.monitor)?;
+        let Score { score, n } = self.record(&assessment, Split::Validation, &format!("step-{step}"))?;
+        let (metric, mut others) = (assessment.metric.name(), assessment.metrics());
+        let mut line = json!({ "step": step, "split": Split::Validation, "metric": metric, "score": score, "n": n });
+        others.iter().for_each(|(name, value)| line[name] = json!(value));
+        self.folder.log(&line)?;
         self.state.header.scores.push((step, score));
 
         let is_best = step > 0 && self.state.header.best_step() == step;
@@ -129,7 +135,11 @@ impl<B: Kernels> Run<'_, B> {
         } else {
             ""
         };
-        self.monitor.note(&format!("Step {step:<3} validation {} {score:.3}{remark}", self.task.metric()));
+        others.retain(|name, _| {
+            name != metric && ["accuracy", "reward", "loss", "rouge_l", "finished"].contains(&&name[..])
+        });
+        let others: String = others.iter().map(|(name, value)| format!(", {name} {value:.3}")).collect();
+        self.monitor.note(&format!("Step {step:<3} validation {metric} {score:.3}{others}{remark}"));
         if is_best {
             self.state.best.clone_from(&self.state.position.parameters);
             self.save_adapter()?;
@@ -139,21 +149,26 @@ impl<B: Kernels> Run<'_, B> {
 
     fn conclude(&self) -> Result<Summary> {
         let (header, split) = (&self.state.header, self.task.final_split());
-        let base = self.test.evaluate(&self.model, &Overlay::default(), self.monitor)?;
+        let assess = |overlay| {
+            self.test.as_ref().unwrap_or(&self.validation).assess(&self.model, &overlay, usize::MAX, self.monitor)
+        };
+        let base = assess(Overlay::default())?;
         let (tuned, difference) = if header.best_step() == 0 {
             self.warn_of_no_gain();
             (base.clone(), Difference::default())
         } else {
-            let tuned = self.test.evaluate(&self.model, &self.space.overlay(&self.state.best), self.monitor)?;
-            let difference = compare(self.task, &tuned, base.iter().map(|row| row.verdict.score));
+            let tuned = assess(self.space.overlay(&self.state.best))?;
+            let difference = tuned.against(&base);
             (tuned, difference)
         };
         let summary = Summary {
-            metric: self.task.metric().to_owned(),
+            metric: self.task.metric().name().to_owned(),
             split,
             base: self.record(&base, split, "base")?,
             tuned: self.record(&tuned, split, "tuned")?,
             difference,
+            base_metrics: base.metrics(),
+            tuned_metrics: tuned.metrics(),
             best_step: header.best_step(),
             steps: header.step,
             seconds: self.seconds(),
@@ -164,10 +179,14 @@ impl<B: Kernels> Run<'_, B> {
 
     fn warn_of_no_gain(&self) {
         let [(_, base), .., (_, last)] = self.state.header.scores[..] else { return };
-        let (what, remedy) = if last < base {
+        let (what, remedy) = if self.task.metric().is_better(base, last) {
             (
                 format!("training only made the model worse (validation went from {base:.3} to {last:.3})"),
-                "a lower `train.learning_rate` or some `method.kl`",
+                if self.task.is_supervised() {
+                    "a lower `train.learning_rate`"
+                } else {
+                    "a lower `train.learning_rate` or some `method.kl`"
+                },
             )
         } else {
             (
@@ -175,8 +194,7 @@ impl<B: Kernels> Run<'_, B> {
                 "more `train.steps` or a higher `train.learning_rate`",
             )
         };
-        let is_search = population::search(self.settings()).is_some();
-        let remedy = if is_search {
+        let remedy = if self.settings().method.kind.is_search() {
             "more rows in a step, a larger `method.population` or another `method.fitness`"
         } else {
             remedy
@@ -185,9 +203,9 @@ impl<B: Kernels> Run<'_, B> {
             .warning(&format!("{what}, so the base model is kept: the saved adapter changes nothing. Try {remedy}."));
     }
 
-    fn record(&self, graded: &[Graded], split: Split, name: &str) -> Result<Score> {
-        save_outputs(&self.folder.file("outputs").join(format!("{split}-{name}.jsonl")), graded)?;
-        Ok(Score::of(graded))
+    fn record(&self, assessment: &Assessment, split: Split, name: &str) -> Result<Score> {
+        assessment.save(&self.folder.file("outputs").join(format!("{split}-{name}.jsonl")))?;
+        Ok(assessment.score())
     }
 
     fn seconds(&self) -> f64 {
@@ -203,34 +221,10 @@ impl<B: Kernels> Run<'_, B> {
     fn save_adapter(&self) -> Result<()> {
         let mut adapter = self.space.adapter(&self.model.identity, &self.state.best);
         // The user may have edited the description since it was last saved.
-        let edited = Adapter::load(self.folder.file(ADAPTER)).ok().and_then(|saved| saved.manifest.description);
+        let edited = Adapter::description_in(&self.folder.file(ADAPTER));
         adapter.manifest.description = edited.or(self.settings().adapter.description.clone());
         adapter.manifest.usage = self.task.usage();
+        adapter.manifest.chat_template.clone_from(&self.state.header.identity.template);
         adapter.save(&self.folder.file(ADAPTER))
-    }
-}
-
-/// The rows of a step, counted from 1. Each epoch is a new shuffle, less the rows that do not fill a last batch.
-fn batch(rows: usize, size: usize, seed: u64, step: usize) -> Vec<usize> {
-    let size = size.min(rows);
-    let (epoch, index) = ((step - 1) / (rows / size), (step - 1) % (rows / size));
-    let mut order: Vec<usize> = (0..rows).collect();
-    order.shuffle(&mut stream(seed, "epoch", &[epoch as u64]));
-    order[index * size..][..size].to_vec()
-}
-
-#[cfg(test)]
-mod tests {
-    use super::batch;
-
-    #[test]
-    fn an_epoch_uses_each_row_once_and_the_next_has_another_order() {
-        let epoch =
-            |first: usize| -> Vec<usize> { (first..first + 4).flat_map(|step| batch(20, 5, 0, step)).collect() };
-        let mut rows = epoch(1);
-        assert_ne!(rows, epoch(5));
-        rows.sort_unstable();
-        assert_eq!(rows, Vec::from_iter(0..20));
-        assert_eq!(batch(3, 16, 0, 7).len(), 3);
     }
 }

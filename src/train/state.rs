@@ -6,7 +6,7 @@ use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
 use crate::checkpoint::vectors;
-use crate::config::{Config, Settings};
+use crate::config::{Config, Metric, Settings};
 use crate::error::Result;
 use crate::search::Position;
 
@@ -14,10 +14,13 @@ const VERSION: u64 = 1;
 const START_ANEW: &str = "start a new run in another folder with --out";
 
 /// Keys that may change when a run is resumed. What the paths point to is compared by content.
-const FREE_KEYS: [&str; 13] = [
+const FREE_KEYS: [&str; 17] = [
     "train.steps",
     "train.checkpoint_every",
+    "train.patience",
+    "train.recompute",
     "model.source",
+    "model.template",
     "task.train",
     "task.validation",
     "task.test",
@@ -28,12 +31,13 @@ const FREE_KEYS: [&str; 13] = [
     "task.memory_mb",
     "task.sandbox",
     "adapter.experts",
+    "adapter.start",
 ];
 
 pub struct State {
     pub header: Header,
     pub position: Position,
-    /// The parameters of `best_step`. At step 0 they are zeros, which give exactly the base model.
+    /// The parameters of `best_step`. At step 0 they give exactly the base model.
     pub best: Vec<f32>,
 }
 
@@ -56,13 +60,22 @@ pub struct Identity {
     pub model: String,
     pub data: String,
     pub experts: String,
+    /// The chat template, unless it is the model's own.
+    pub template: Option<String>,
     pub backend: String,
 }
 
 impl Header {
-    /// The first step with the highest validation score.
+    /// The first step with the best validation score.
     pub fn best(&self) -> Option<(usize, f64)> {
-        self.scores.iter().copied().reduce(|best, other| if other.1 > best.1 { other } else { best })
+        let metric = self.identity.settings.train.metric.unwrap_or(Metric::Accuracy);
+        self.scores.iter().copied().reduce(|best, other| if metric.is_better(other.1, best.1) { other } else { best })
+    }
+
+    /// Whether `train.patience` validations in a row have not beaten the best.
+    pub fn has_stalled(&self) -> bool {
+        let since = self.scores.iter().filter(|&&(step, _)| step > self.best_step()).count();
+        self.identity.settings.train.patience.is_some_and(|patience| since >= patience)
     }
 
     pub fn best_step(&self) -> usize {
@@ -70,14 +83,14 @@ impl Header {
     }
 
     pub fn read(path: &Path) -> Result<Self> {
-        Ok(vectors::read(path, VERSION, START_ANEW)?.header)
+        vectors::read_header(path, VERSION, START_ANEW)
     }
 }
 
 impl State {
-    pub fn new(identity: Identity, position: Position) -> Self {
+    pub fn new(identity: Identity, position: Position, base: Vec<f32>) -> Self {
         let header = Header { identity, step: 0, scores: Vec::new(), metrics_bytes: 0, seconds: 0.0 };
-        Self { header, best: vec![0.0; position.parameters.len()], position }
+        Self { header, best: base, position }
     }
 
     pub fn save(&self, path: &Path) -> Result<()> {
@@ -101,6 +114,7 @@ impl State {
         for (key, what, same) in [
             ("model.source", "model's weights", saved.model == identity.model),
             ("task", "rows", saved.data == identity.data),
+            ("model.template", "chat template's words", saved.template == identity.template),
             ("adapter.experts", "experts", saved.experts == identity.experts),
         ] {
             if !same {

@@ -1,8 +1,10 @@
 //! The `temper` command as a user meets it, offline, on the tiny checkpoints in `models/`.
 
+mod chats;
 mod code;
 mod errors;
 mod experts;
+mod exports;
 mod generate;
 mod hub;
 mod published;
@@ -10,6 +12,7 @@ mod real;
 mod rewards;
 mod runs;
 mod searches;
+mod supervised;
 mod tasks;
 
 use std::fs;
@@ -37,6 +40,26 @@ eval_every = 4
 checkpoint_every = 2
 "#;
 
+const CHAT_CONFIG: &str = r#"
+model.source = "model"
+task = { kind = "chat", train = "chat.jsonl", validation = "chat.jsonl", max_new_tokens = 24 }
+train = { steps = 6, eval_every = 3 }
+"#;
+
+/// What `scripts/make_tuning_reference.py` wrote.
+fn tuning_reference() -> Value {
+    serde_json::from_slice(&fs::read(project("tests/reference/tuning.json")).unwrap()).unwrap()
+}
+
+fn quoted(path: &str) -> String {
+    shlex::try_quote(project(path).to_str().unwrap()).unwrap().into_owned()
+}
+
+fn largest_gap(found: &[f64], expected: &[f64]) -> f64 {
+    assert!(found.len() == expected.len() && !found.is_empty());
+    found.iter().zip(expected).map(|(found, expected)| (found - expected).abs()).fold(0.0, f64::max)
+}
+
 fn project(path: &str) -> PathBuf {
     Path::new(env!("CARGO_MANIFEST_DIR")).join(path)
 }
@@ -61,6 +84,24 @@ impl Desk {
             );
         }
         desk
+    }
+
+    /// Also has `chat.toml`, which validates on the conversations that it learns from, and a text in `text.jsonl`.
+    fn with_chats() -> Self {
+        let (desk, reference) = (Self::new(), tuning_reference());
+        desk.write_rows(
+            "chat.jsonl",
+            reference["conversations"].as_array().unwrap().iter().map(|turns| json!({ "messages": turns })),
+        );
+        desk.write_rows("text.jsonl", [json!({ "text": reference["text"] })]);
+        desk.write("chat.toml", CHAT_CONFIG);
+        desk
+    }
+
+    /// Of the text in `text.jsonl`.
+    #[track_caller]
+    fn logprobs(&self, flags: &str) -> Vec<f64> {
+        numbers(&self.ok(&format!("score --input text.jsonl --precision f32 --json {flags}")).json()["logprobs"])
     }
 
     fn path(&self, name: &str) -> PathBuf {

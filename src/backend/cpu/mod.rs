@@ -10,16 +10,20 @@ mod rowwise;
 mod simd;
 #[cfg(test)]
 mod tests;
+mod unpacked;
 
 use std::sync::Arc;
 
 use burn_flex::{Flex, FlexDevice, FlexTensor};
+use rayon::prelude::*;
 
 pub use isa::Isa;
 use isa::with_simd;
 use packed::Packed;
 use product::Product;
 use rowwise::{fill_rows, sigmoid};
+use simd::Simd;
+use unpacked::Unpacked;
 
 use super::{Heads, Kernels, Layout, Matrix, Rows, Storage, from_host, to_host};
 
@@ -78,6 +82,16 @@ fn multiply(x: Rows<Flex>, product: Product, start: Option<Rows<Flex>>) -> Rows<
     tensor(out, product.width())
 }
 
+fn multiply_unpacked(start: Option<Rows<Flex>>, factors: [Rows<Flex>; 2], transposed: bool) -> Rows<Flex> {
+    let [a, b] = factors.map(Dense::new);
+    let (rows, depth) = if transposed { (a.width, a.rows) } else { (a.rows, a.width) };
+    assert_eq!(depth, b.rows, "the factors do not fit each other");
+    let mut out = start.map_or_else(|| vec![0.0; rows * b.width], to_host);
+    let product = Unpacked { a: a.values(), b: b.values(), transposed, depth };
+    with_simd!(Isa::chosen(), |simd| product.add_to(simd, &mut out));
+    tensor(out, b.width)
+}
+
 /// Shorthand for a closure that is compiled into its caller, and so for the caller's instruction set.
 macro_rules! inlined {
     ($receiver:ident.alike($closure:expr)) => {
@@ -119,6 +133,14 @@ impl Kernels for Flex {
     fn add_along(x: Rows<Self>, coordinates: Rows<Self>, delta: Rows<Self>, basis: &Arc<Packed>) -> Rows<Self> {
         let delta = Dense::new(delta);
         multiply(coordinates, Product { weight: basis, transposed: true, scale: Some(delta.values()) }, Some(x))
+    }
+
+    fn add_product(start: Option<Rows<Self>>, a: Rows<Self>, b: Rows<Self>) -> Rows<Self> {
+        multiply_unpacked(start, [a, b], false)
+    }
+
+    fn add_outer(start: Option<Rows<Self>>, a: Rows<Self>, b: Rows<Self>) -> Rows<Self> {
+        multiply_unpacked(start, [a, b], true)
     }
 
     fn column_dots(a: Rows<Self>, b: Rows<Self>) -> Rows<Self> {
@@ -169,6 +191,17 @@ impl Kernels for Flex {
     fn log_probs(logits: Rows<Self>) -> Rows<Self> {
         let logits = Dense::new(logits);
         inlined!(logits.alike(|row, out| rowwise::log_softmax(logits.row(row), out)))
+    }
+
+    fn log_prob_of(logits: Rows<Self>, taken: &[u32]) -> [Rows<Self>; 2] {
+        let (width, mut slopes) = (logits.dims()[1], to_host(logits));
+        let scores = slopes.par_chunks_mut(width).zip(taken).map(|(row, &taken)| {
+            with_simd!(Isa::chosen(), |simd| simd.enable(
+                #[inline(always)]
+                || rowwise::log_prob_of(row, taken as usize)
+            ))
+        });
+        [tensor(scores.collect::<Vec<_>>().into_flattened(), 2), tensor(slopes, width)]
     }
 
     fn exp(x: Rows<Self>) -> Rows<Self> {

@@ -97,6 +97,20 @@ pub fn log_softmax(logits: &[f32], out: &mut [f32]) {
     }
 }
 
+/// The log-probability of one logit and a 1 if none is larger. The logits become the gradient of the former.
+#[inline(always)]
+pub fn log_prob_of(logits: &mut [f32], taken: usize) -> [f32; 2] {
+    let own = logits[taken];
+    let (largest, sum) = exp_below_largest(logits, 1.0);
+    let share = -sum.recip();
+    for value in logits.iter_mut() {
+        // A probability that would be subnormal in a product counts for nothing, and would slow it.
+        *value = if *value < 1e-25 { 0.0 } else { *value * share };
+    }
+    logits[taken] += 1.0;
+    [(own - largest) - sum.ln(), f32::from(own >= largest)]
+}
+
 #[inline(always)]
 fn inverse_size(x: &[f32], epsilon: f32) -> f32 {
     (dot(x, x) / x.len() as f32 + epsilon).sqrt().recip()

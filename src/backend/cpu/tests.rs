@@ -48,6 +48,34 @@ fn products_match_plain_sums() {
 }
 
 #[test]
+fn unpacked_products_match_plain_sums_on_any_threads() {
+    let shapes = (1..=13).map(|rows| (rows, 9, 47)).chain([(1, 1, 1), (8, 200, 400), (101, 230, 8), (50, 8, 416)]);
+    for ((rows, depth, width), transposed) in shapes.flat_map(|shape| [(shape, false), (shape, true)]) {
+        let (a, b, start) = (noise(rows * depth, "a"), noise(depth * width, "b"), noise(rows * width, "start"));
+        let term = |row: usize, column: usize, k: usize| {
+            f64::from(if transposed { a[k * rows + row] } else { a[row * depth + k] })
+                * f64::from(b[k * width + column])
+        };
+        let sum =
+            |cell: usize| (0..depth).map(|k| term(cell / width, cell % width, k)).sum::<f64>() as f32 + start[cell];
+        for isa in Isa::available() {
+            let [alone, shared] = [1, 3].map(|threads| {
+                let (mut out, product) = (start.clone(), Unpacked { a: &a, b: &b, transposed, depth });
+                on_threads(threads, || with_simd!(isa, |simd| product.add_to(simd, &mut out)));
+                out
+            });
+            assert_eq!(alone, shared);
+            assert_close(
+                &alone,
+                &Vec::from_iter((0..rows * width).map(sum)),
+                3e-6,
+                &format!("{isa:?} {rows}x{depth}x{width}"),
+            );
+        }
+    }
+}
+
+#[test]
 fn a_row_has_the_same_bits_alone_and_on_any_threads() {
     const SIZE: usize = 200;
     let x = noise(31 * SIZE, "x");

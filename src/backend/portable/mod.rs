@@ -2,9 +2,9 @@
 
 mod attention;
 
-use burn_tensor::Tensor;
 use burn_tensor::activation::{log_softmax, sigmoid};
 use burn_tensor::backend::Backend;
+use burn_tensor::{IndexingUpdateOp, Tensor};
 
 use super::{Heads, Kernels, Layout, Matrix, Rows, Storage, from_host, indices};
 
@@ -47,6 +47,14 @@ impl<B: Portable> Kernels for B {
         x + (coordinates * delta).matmul(basis.clone())
     }
 
+    fn add_product(start: Option<Rows<B>>, a: Rows<B>, b: Rows<B>) -> Rows<B> {
+        start.into_iter().fold(a.matmul(b), |product, start| start + product)
+    }
+
+    fn add_outer(start: Option<Rows<B>>, a: Rows<B>, b: Rows<B>) -> Rows<B> {
+        Self::add_product(start, a.transpose(), b)
+    }
+
     fn column_dots(a: Rows<B>, b: Rows<B>) -> Rows<B> {
         (a * b).sum_dim(0)
     }
@@ -83,6 +91,14 @@ impl<B: Portable> Kernels for B {
 
     fn log_probs(logits: Rows<B>) -> Rows<B> {
         log_softmax(logits, 1)
+    }
+
+    fn log_prob_of(logits: Rows<B>, taken: &[u32]) -> [Rows<B>; 2] {
+        let (taken, all) = (indices(taken, &logits.device()).unsqueeze_dim(1), log_softmax(logits, 1));
+        let own = all.clone().gather(1, taken.clone());
+        let is_likeliest = own.clone().greater_equal(all.clone().max_dim(1)).float();
+        let slope = all.exp().neg().scatter(1, taken, own.ones_like(), IndexingUpdateOp::Add);
+        [Tensor::cat(vec![own, is_likeliest], 1), slope]
     }
 
     fn exp(x: Rows<B>) -> Rows<B> {

@@ -5,6 +5,7 @@ mod expression;
 pub mod letter;
 mod math;
 mod number;
+pub mod overlap;
 mod program;
 
 use std::sync::Arc;
@@ -13,10 +14,11 @@ use regex::{Regex, RegexBuilder};
 use serde::Serialize;
 
 use super::{Example, layout};
-use crate::config::{Config, TaskKind, TaskSettings};
+use crate::config::{Config, Metric, TaskKind, TaskSettings};
 use crate::error::{Error, Result, excerpt};
 use crate::monitor::Monitor;
 use crate::reward::{Attempt, Reward};
+use crate::text::composed;
 
 pub struct Grader {
     /// Narrows a reply to its first match, or to that match's first group.
@@ -31,6 +33,7 @@ enum Judge {
     Number,
     Math,
     Letter,
+    Overlap,
     Code(code::Tester),
     Program(program::Program),
     Custom(Arc<dyn Reward>),
@@ -77,6 +80,7 @@ impl Grader {
             (_, TaskKind::Number) => Judge::Number,
             (_, TaskKind::Math) => Judge::Math,
             (_, TaskKind::MultipleChoice) => Judge::Letter,
+            (_, TaskKind::Chat | TaskKind::Text) => Judge::Overlap,
             (_, TaskKind::Code) => Judge::Code(code::Tester::new(config, settings)),
             (_, TaskKind::Command) => Judge::Program(program::Program::new(config, settings)?),
         };
@@ -91,9 +95,13 @@ impl Grader {
         Ok(Self { pattern, prefill: settings.prefill.clone().unwrap_or_default(), judge })
     }
 
-    /// Whether scores are a user's rewards, and not right or wrong.
-    pub fn gives_rewards(&self) -> bool {
-        matches!(self.judge, Judge::Program(_) | Judge::Custom(_))
+    /// What the mean of its scores is.
+    pub fn metric(&self) -> Metric {
+        match self.judge {
+            Judge::Program(_) | Judge::Custom(_) => Metric::Reward,
+            Judge::Overlap => Metric::TokenF1,
+            _ => Metric::Accuracy,
+        }
     }
 
     /// Whether replies must be graded one after another.
@@ -122,7 +130,7 @@ impl Grader {
 
     /// An error means that the grader cannot go on at all.
     pub fn grade(&self, example: &Example, reply: &str, monitor: &dyn Monitor) -> Result<Verdict> {
-        let Example { input, target, row } = example;
+        let Example { input, target, row, .. } = example;
         let part = match &self.pattern {
             None => Some(reply),
             Some(pattern) => pattern
@@ -133,7 +141,7 @@ impl Grader {
             part.map(|part| if self.pattern.is_some() { part.to_owned() } else { format!("{}{part}", self.prefill) });
         let whole = whole.as_deref();
         Ok(match &self.judge {
-            Judge::Text { ignore_case } => Verdict::of_answer(part.map(|part| part.trim().to_owned()), |answer| {
+            Judge::Text { ignore_case } => Verdict::of_answer(part.map(|part| composed(part.trim())), |answer| {
                 answer == target || (*ignore_case && answer.to_lowercase() == target.to_lowercase())
             }),
             Judge::Number => {
@@ -148,6 +156,7 @@ impl Grader {
                 let pick = [whole, part].into_iter().flatten().find_map(|text| letter::find(text, &options));
                 Verdict::of_answer(pick, |answer| answer == target)
             }
+            Judge::Overlap => Verdict::of_reward(Ok(overlap::token_f1(reply, target))),
             Judge::Code(tester) => tester.grade(example, reply)?,
             Judge::Program(program) => program.grade(example, reply, monitor)?,
             Judge::Custom(reward) => Verdict::of_reward(

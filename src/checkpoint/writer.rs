@@ -1,0 +1,52 @@
+//! Writing a safetensors file one tensor at a time. The crate's own writer wants them all in memory first.
+
+use std::io::Write;
+use std::path::Path;
+
+use serde_json::{Map, json};
+
+use crate::backend::Storage;
+use crate::error::{Error, Result};
+use crate::files::Replacement;
+
+pub struct Writer {
+    file: Replacement,
+    /// Bytes that the header promises and that are still to come.
+    owed: usize,
+}
+
+impl Writer {
+    /// The `tensors`, by name and shape, are then to be written in this order.
+    pub fn new<'a>(
+        path: &Path,
+        metadata: (&str, &str),
+        storage: Storage,
+        tensors: impl IntoIterator<Item = (&'a str, Vec<usize>)>,
+    ) -> Result<Self> {
+        let (dtype, size) = match storage {
+            Storage::F32 => ("F32", 4),
+            Storage::Bf16 => ("BF16", 2),
+        };
+        let (mut header, mut end) = (Map::from_iter([("__metadata__".into(), json!({ metadata.0: metadata.1 }))]), 0);
+        for (name, shape) in tensors {
+            let start = end;
+            end += size * shape.iter().product::<usize>();
+            header.insert(name.to_owned(), json!({ "dtype": dtype, "shape": shape, "data_offsets": [start, end] }));
+        }
+        let mut header = json!(header).to_string().into_bytes();
+        header.resize(header.len().next_multiple_of(8), b' ');
+        let mut writer = Self { file: Replacement::new(path)?, owed: 8 + header.len() + end };
+        writer.write(&(header.len() as u64).to_le_bytes())?;
+        writer.write(&header).map(|()| writer)
+    }
+
+    pub fn write(&mut self, bytes: &[u8]) -> Result<()> {
+        self.owed -= bytes.len();
+        self.file.file().write_all(bytes).map_err(|cause| Error::writing(self.file.path(), &cause))
+    }
+
+    pub fn finish(self) -> Result<()> {
+        assert_eq!(self.owed, 0, "the tensors are not those that the header lists");
+        self.file.commit()
+    }
+}

@@ -1,0 +1,53 @@
+//! `export`.
+
+use super::arguments::{Export, Format};
+use super::terminal::Terminal;
+use crate::adapter::Adapter;
+use crate::config::Precision;
+use crate::error::{Error, Result};
+use crate::export::Exporter;
+use crate::files::check_unused;
+use crate::monitor::Monitor;
+
+pub fn export(arguments: &Export, terminal: &Terminal) -> Result<String> {
+    let Export { model, format, out, rank, .. } = arguments;
+    check_unused(out)?;
+    let adapter = model.adapter.as_ref().map(Adapter::load).transpose()?;
+    let exporter = || {
+        terminal.catch_interrupts();
+        Exporter::new(&model.model, adapter.as_ref(), terminal)
+    };
+    let (what, cause, error) = match (format, &adapter) {
+        (Format::Merged, _) if rank.is_some() => {
+            return Err(Error::input("--rank", "a merged model has no rank", "leave it out, or use --format peft"));
+        }
+        (Format::Merged, _) => {
+            let (storage, error) = exporter()?.merged(model.precision, out)?;
+            (format!("The model in {}", storage.name()), "Rounding", error)
+        }
+        (Format::Peft, None) => {
+            return Err(Error::input("--format peft", "there is no adapter to write", "give --adapter"));
+        }
+        (Format::Peft, _) if model.precision == Precision::Bf16 => {
+            return Err(Error::input("--precision", "a LoRA is written in f32", "leave it out"));
+        }
+        (Format::Peft, Some(adapter)) => {
+            let (rank, error) = exporter()?.peft(adapter, rank.map(usize::from), out)?;
+            (format!("The LoRA of rank {rank}"), "The cut in rank", error)
+        }
+    };
+    let usage = adapter.map(|adapter| adapter.manifest.usage).unwrap_or_default();
+    if usage.system.is_some()
+        || !usage.prefill.is_empty()
+        || !usage.labels.is_empty()
+        || !usage.user_turn("").is_empty()
+    {
+        terminal.note("note: prompt it as it was trained; `temper inspect` shows the adapter's usage");
+    }
+    let mut output = format!("{what} is in {}.\n", out.display());
+    if error > 0.0 {
+        output +=
+            &format!("{cause} leaves an error of {:.1}% of the adapter's change to the weights.\n", 100.0 * error);
+    }
+    Ok(output)
+}

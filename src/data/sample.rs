@@ -1,0 +1,48 @@
+//! Tokens to learn from.
+
+use std::ops::Range;
+
+/// Tokens that see each other, and which of them are trained.
+#[derive(Debug, Clone, Default, PartialEq)]
+pub struct Sample {
+    pub tokens: Vec<u32>,
+    /// Never the first, since nothing predicts it.
+    pub trained: Vec<bool>,
+}
+
+impl Sample {
+    pub fn new(tokens: Vec<u32>, mut trained: Vec<bool>) -> Self {
+        trained.iter_mut().take(1).for_each(|first| *first = false);
+        Self { tokens, trained }
+    }
+
+    /// Trained from position `first` on.
+    pub fn trained_from(first: usize, tokens: Vec<u32>) -> Self {
+        let trained = (0..tokens.len()).map(|position| position >= first).collect();
+        Self::new(tokens, trained)
+    }
+
+    pub fn len(&self) -> usize {
+        self.tokens.len()
+    }
+
+    /// The positions of the trained tokens.
+    pub fn targets(&self) -> impl DoubleEndedIterator<Item = usize> {
+        (0..self.len()).filter(|&position| self.trained[position])
+    }
+
+    /// The tokens that must be read to predict all trained ones.
+    pub fn read(&self) -> &[u32] {
+        &self.tokens[..self.targets().next_back().unwrap_or(0)]
+    }
+
+    pub fn part(&self, range: Range<usize>) -> Self {
+        Self::new(self.tokens[range.clone()].to_vec(), self.trained[range].to_vec())
+    }
+
+    /// In pieces of at most `limit` tokens. Each begins with the last token of the one before, so all are predicted once.
+    pub fn pieces(&self, limit: usize) -> Vec<Self> {
+        let starts = (0..self.len().saturating_sub(1)).step_by(limit - 1);
+        starts.map(|start| self.part(start..self.len().min(start + limit))).collect()
+    }
+}

@@ -1,0 +1,172 @@
+//! Rows from a user's file, in any of the usual formats. Each row remembers its place, for messages.
+
+mod delimited;
+mod json;
+mod parquet;
+#[cfg(test)]
+mod tests;
+
+use std::fmt;
+use std::path::Path;
+use std::sync::Arc;
+
+use serde_json::{Map, Value};
+
+use crate::error::{Error, Result, suggest};
+use crate::monitor::Monitor;
+use crate::text::{decode, folded, unpacked};
+
+/// A file's rows: at least one.
+pub struct Table {
+    pub rows: Vec<Row>,
+}
+
+#[derive(Debug, Clone)]
+pub struct Row {
+    pub place: Place,
+    fields: Map<String, Value>,
+}
+
+#[derive(Debug, Clone)]
+pub struct Place {
+    file: Arc<Path>,
+    /// `None` in a file that is not text.
+    line: Option<usize>,
+    /// Where rows have no line of their own.
+    index: Option<usize>,
+}
+
+impl fmt::Display for Place {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{}", self.file.display())?;
+        match (self.line, self.index) {
+            (Some(line), Some(index)) => write!(f, ", line {line} (row {})", index + 1),
+            (Some(line), None) => write!(f, ", line {line}"),
+            (None, index) => index.map_or(Ok(()), |index| write!(f, ", row {}", index + 1)),
+        }
+    }
+}
+
+/// A file's text, which gives the places of ascending byte offsets in one pass.
+struct Lines<'a> {
+    file: Arc<Path>,
+    text: &'a str,
+    offset: usize,
+    line: usize,
+}
+
+impl<'a> Lines<'a> {
+    fn new(path: &Path, text: &'a str) -> Self {
+        Self { file: path.into(), text, offset: 0, line: 1 }
+    }
+
+    fn place(&mut self, offset: usize) -> Place {
+        self.line += self.text.as_bytes()[self.offset..offset].iter().filter(|&&byte| byte == b'\n').count();
+        self.offset = offset;
+        Place { file: Arc::clone(&self.file), line: Some(self.line), index: None }
+    }
+
+    /// That of a slice of the text.
+    fn place_of(&mut self, part: &str) -> Place {
+        self.place(part.as_ptr().addr() - self.text.as_ptr().addr())
+    }
+}
+
+/// Each paragraph of plain text, as a row with `text`.
+fn paragraphs(path: &Path, text: &str) -> Vec<Row> {
+    let (mut lines, all) = (Lines::new(path, text), Vec::from_iter(text.lines()));
+    let paragraphs = all.split(|line| line.trim().is_empty()).filter(|paragraph| !paragraph.is_empty());
+    let row = |paragraph: &[&str]| Row {
+        place: lines.place_of(paragraph[0]),
+        fields: Map::from_iter([("text".to_owned(), paragraph.join("\n").into())]),
+    };
+    paragraphs.map(row).collect()
+}
+
+impl Table {
+    /// `wanted` are the columns that the caller may ask for. They tell a table's header from any title above it.
+    pub fn read(path: &Path, wanted: &[&str], monitor: &dyn Monitor) -> Result<Self> {
+        const FORMATS: &str = "save the rows as .jsonl, .json, .csv, .tsv or .parquet";
+        let name = path.file_name().unwrap_or_default().to_string_lossy().to_lowercase();
+        let (extension, bytes) = (name.trim_end_matches(".gz").rsplit('.').next().unwrap_or_default(), unpacked(path)?);
+        let rows = if bytes.starts_with(b"PAR1") || (extension == "parquet" && !bytes.is_empty()) {
+            parquet::read(path, bytes)?
+        } else if bytes.starts_with(b"PK\x03\x04") {
+            return Err(Error::input(path.display(), "this is a workbook or a ZIP archive", FORMATS));
+        } else {
+            let (text, guess) = decode(path, bytes)?;
+            guess.iter().for_each(|guess| monitor.warning(guess));
+            match (extension, text.trim_start().chars().next()) {
+                (_, None) => Vec::new(),
+                ("csv", _) => delimited::read(path, &text, b',', wanted, monitor)?,
+                ("tsv", _) => delimited::read(path, &text, b'\t', wanted, monitor)?,
+                ("jsonl" | "ndjson" | "json", _) => json::read(path, &text)?,
+                _ if json::begins(&text) => json::read(path, &text)?,
+                _ if delimited::begins(&text, wanted) => delimited::read(path, &text, b'\t', wanted, monitor)?,
+                ("txt" | "md", _) => paragraphs(path, &text),
+                _ => return Err(Error::input(path.display(), "the file's format is not recognised", FORMATS)),
+            }
+        };
+        if rows.is_empty() {
+            return Err(Error::input(path.display(), "the file has no rows", "add rows, or give another file"));
+        }
+        Ok(Self { rows })
+    }
+
+    /// The first of `candidates` that is a column. `key` is the setting by which the user can name another.
+    pub fn column<'a>(&self, candidates: &[&'a str], key: &str) -> Result<&'a str> {
+        let found = candidates.iter().find(|name| self.rows.iter().any(|row| row.get(name).is_some()));
+        found.copied().ok_or_else(|| {
+            let first = &self.rows[0];
+            let columns: Vec<&String> = first.fields.keys().collect();
+            let problem = format!("there is no column `{}`", candidates.join("` or `"));
+            Error::input(
+                &first.place,
+                problem,
+                format!("name the column with {key}: {}", suggest(candidates[0], &columns)),
+            )
+        })
+    }
+}
+
+impl Row {
+    pub fn fields(&self) -> &Map<String, Value> {
+        &self.fields
+    }
+
+    /// A column by its name, or else by a name that differs only in letter case and surrounding spaces.
+    pub fn get(&self, column: &str) -> Option<&Value> {
+        let loosely = || {
+            let column = folded(column);
+            self.fields.iter().find(|(name, _)| folded(name) == column)
+        };
+        self.fields.get(column).or_else(|| loosely().map(|(_, value)| value))
+    }
+
+    /// A column as text, which may be empty. Numbers and booleans count as text.
+    pub fn text(&self, column: &str) -> Result<String> {
+        let fault = |problem: &str, remedy| Err(Error::input(&self.place, format!("`{column}` {problem}"), remedy));
+        match self.get(column) {
+            Some(Value::String(text)) => Ok(text.clone()),
+            // Tools that have one number type write the label 1 as 1.0.
+            Some(Value::Number(number)) if number.is_f64() => Ok(number.as_f64().unwrap_or_default().to_string()),
+            Some(value @ (Value::Number(_) | Value::Bool(_))) => Ok(value.to_string()),
+            Some(Value::Array(_) | Value::Object(_)) => fault("holds a list or an object", "make it text or a number"),
+            Some(Value::Null) => fault("is null", "give it a value, or remove the row"),
+            None => fault("is missing from this row", "add it, or remove the row"),
+        }
+    }
+
+    /// A column as text that is not blank.
+    pub fn filled(&self, column: &str) -> Result<String> {
+        let text = self.text(column)?;
+        if text.trim().is_empty() {
+            return Err(Error::input(
+                &self.place,
+                format!("`{column}` is empty"),
+                "give it a value, or remove the row",
+            ));
+        }
+        Ok(text)
+    }
+}

@@ -1,0 +1,52 @@
+//! Parquet, with its lists and groups as JSON has them.
+
+use std::path::Path;
+use std::sync::Arc;
+
+use parquet::errors::ParquetError;
+use parquet::file::reader::SerializedFileReader;
+use parquet::record::reader::RowIter;
+use parquet::record::{Field, Row as Record};
+use serde_json::{Map, Value};
+
+use super::{Place, Row};
+use crate::error::{Error, Result, contained};
+
+pub fn read(path: &Path, content: Vec<u8>) -> Result<Vec<Row>> {
+    let file = Arc::<Path>::from(path);
+    let read = || -> std::result::Result<Vec<Row>, ParquetError> {
+        let records =
+            RowIter::from_file_into(Box::new(SerializedFileReader::new(bytes::Bytes::from(content))?)).enumerate();
+        let place = |index| Place { file: Arc::clone(&file), line: None, index: Some(index) };
+        records.map(|(index, record)| Ok(Row { place: place(index), fields: fields(&record?) })).collect()
+    };
+    let cause = match contained(read) {
+        Some(Ok(rows)) => return Ok(rows),
+        Some(Err(cause)) => cause.to_string(),
+        None => "it is damaged, or has a column of a rare type".into(),
+    };
+    let remedy = "fetch or copy it again, or save the columns that you need as JSONL";
+    Err(Error::input(path.display(), format!("it cannot be read as Parquet: {cause}"), remedy))
+}
+
+fn fields(record: &Record) -> Map<String, Value> {
+    record.get_column_iter().map(|(name, field)| (name.clone(), value(field))).collect()
+}
+
+fn value(field: &Field) -> Value {
+    let key = |field: &Field| value(field).as_str().map_or_else(|| field.to_string(), str::to_owned);
+    match field {
+        Field::Null => Value::Null,
+        Field::Bool(flag) => (*flag).into(),
+        Field::Str(text) => text.clone().into(),
+        Field::Bytes(bytes) => bytes.as_utf8().ok().into(),
+        // Through its text, or 0.1 would become 0.10000000149.
+        Field::Float(number) => number.to_string().parse::<f64>().ok().into(),
+        Field::Double(number) => (*number).into(),
+        Field::Group(record) => fields(record).into(),
+        Field::ListInternal(list) => list.elements().iter().map(value).collect(),
+        Field::MapInternal(map) => map.entries().iter().map(|(name, field)| (key(name), value(field))).collect(),
+        // Whole numbers, decimals, dates and times.
+        other => other.to_string().parse().map_or_else(|_| other.to_string().into(), Value::Number),
+    }
+}

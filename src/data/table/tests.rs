@@ -1,0 +1,90 @@
+use super::*;
+
+fn read(name: &str, content: impl AsRef<[u8]>) -> Result<Vec<(String, String)>> {
+    let folder = tempfile::tempdir().unwrap();
+    std::fs::write(folder.path().join(name), content).unwrap();
+    let table = Table::read(&folder.path().join(name), &["text", "label"], &())?;
+    table.rows.iter().map(|row| Ok((row.filled("text")?, row.filled("label")?))).collect()
+}
+
+fn expected() -> [(String, String); 2] {
+    [("a, \"b\"\nc".into(), "1".into()), ("é".into(), "2".into())]
+}
+
+fn fixture(name: &str) -> Vec<u8> {
+    std::fs::read(Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/reference").join(name)).unwrap()
+}
+
+#[test]
+fn every_text_format_gives_the_same_rows() {
+    const VALUE: &str = "\"a, \"\"b\"\"\nc\"";
+    const OBJECT: &str = r#""text": "a, \"b\"\nc", "label": 1"#;
+    for (name, content) in [
+        ("a.jsonl", format!("{{{OBJECT}}}\r\n\r\n\u{feff}{{\"label\": 2.0, \"text\": \"é\"}}")),
+        ("a.jsonl", format!("[{{{OBJECT}}}, {{\"text\": \"é\", \"label\": 2}}]")),
+        ("a.json", format!("\u{feff} [{{{OBJECT}}},\n{{\"Text \": \"é\", \"label\": \"2\"}}]")),
+        ("a.json", format!("{{\n{OBJECT}\n}}\n{{\n\"text\": \"é\",\n\"label\": 2\n}}")),
+        ("a.csv", "text,label\r\n\"a, \"\"b\"\"\r\nc\",1\r\n,\r\né,2\r\n".into()),
+        ("a.csv", format!("text,label\r{VALUE},1\ré,2\r")),
+        ("a.CSV", format!("\u{feff}Label ; Text\n1;{VALUE}\n\n2;é")),
+        ("a.csv", format!("label, text\n1, {VALUE} \n 2 , é")),
+        ("a.csv", format!("sep=|\ntext|label|\n{VALUE}|1|\né|2")),
+        ("a.csv", format!("Reviews, \"May\n;\nExported by;me\ntext;label\n{VALUE};1\ntext;label\né;2;;\n")),
+        ("a.csv", format!(",text,label\n0,{VALUE},1\n1,é,2\n")),
+        ("a.tsv", format!("text\tlabel\n{VALUE}\t1\né\t2\n")),
+        ("a.txt", format!("text\tlabel\n{VALUE}\t1\né\t2\n")),
+    ] {
+        assert_eq!(read(name, &content).unwrap(), expected(), "{content}");
+    }
+}
+
+#[test]
+fn parquet_gives_them_too_and_damage_is_an_error() {
+    let content = fixture("rows.parquet");
+    assert_eq!(read("a.parquet", &content).unwrap(), expected());
+    assert!(read("a.parquet", &content[..content.len() - 9]).unwrap_err().to_string().contains("as Parquet"));
+    let refused = (4..content.len()).step_by(7).filter(|&index| {
+        let mut damaged = content.clone();
+        damaged[index] ^= 0x55;
+        read("a.parquet", damaged).is_err()
+    });
+    assert!(refused.count() > 10);
+}
+
+#[test]
+fn quotes_in_an_unquoted_tsv_are_text() {
+    let rows = read("a.tsv", "text\tlabel\n\"Great\" film\t1\n\"so\t2\n").unwrap();
+    assert_eq!(rows, [("\"Great\" film".into(), "1".into()), ("\"so".into(), "2".into())]);
+}
+
+#[test]
+fn plain_text_is_read_by_paragraph() {
+    let rows = paragraphs(Path::new("a.txt"), "[1] One\r\ntwo\r\n \r\n\r\nThree\n");
+    let found = Vec::from_iter(rows.iter().map(|row| format!("{}: {}", row.place, row.text("text").unwrap())));
+    assert_eq!(found, ["a.txt, line 1: [1] One\ntwo", "a.txt, line 5: Three"]);
+}
+
+#[test]
+fn a_bad_row_is_named_by_its_line() {
+    for (name, content, expected) in [
+        ("a.jsonl", "{\"text\": \"a\", \"label\": 1}\n\n{\"text\": ", "line 3: the row is not valid JSON"),
+        ("a.jsonl", "{\"text\": \"a\", \"label\": 1}\n[1]", "line 2: the row is not a JSON object"),
+        ("a.jsonl", "```json\n{}\n```", "line 1: the row is not valid JSON: the line is a Markdown code fence"),
+        ("a.jsonl", "{“text”: 1}", "curly quotes"),
+        ("a.json", "[\n{\"text\": \"a\", \"label\": 1},\n{\"text\": \"b\"}]", "line 3 (row 2): `label` is missing"),
+        ("a.json", "[\n{\"text\": \"a\"},\n]", "line 3: it is not valid JSON"),
+        ("a.csv", "Title\ntext,label\r\na,1\r\n\r\nb,c,2\r\n", "line 5: the row has 3 fields"),
+        ("a.csv", "text,label,\nb,c,2\n", "line 2: the row has 3 fields"),
+        ("a.csv", "label,text\n1,a\n2,\"b\n3,c\n", "line 3: a quote is opened and never closed"),
+        ("a.csv", "label,text\n1,\"a\" b\n", "line 2: text follows the quote"),
+        ("a.csv", "text,label\na, \n", "line 2: `label` is empty"),
+        ("a.csv", "text,label\na,1\nb,2\nTotal,3", "line 4: this is a row of totals"),
+        ("a.csv", "text,label,text\na,1,b\n", "line 1: the header names `text` twice"),
+        ("a.csv", "text,label\n", "the file has no rows"),
+        ("a.xlsx", "PK\x03\x04", "a workbook"),
+        ("a.bin", "one two", "format is not recognised"),
+    ] {
+        let message = read(name, content).unwrap_err().to_string();
+        assert!(message.contains(name) && message.contains(expected), "{message}");
+    }
+}

@@ -1,0 +1,206 @@
+//! A model and its adapter in the forms that other tools load. The model is never in memory whole.
+
+use std::collections::HashMap;
+use std::fs;
+use std::path::Path;
+
+use bytemuck::cast_slice;
+use rayon::prelude::*;
+use serde_json::{Map, Value, json};
+
+use crate::adapter::{Adapter, AdapterKind, Lora, Originals, Site, Slot, Update, decomposition_bytes, peft};
+use crate::backend::{Matrix, Storage, Values};
+use crate::checkpoint::{Digest, SINGLE, Writer};
+use crate::config::Precision;
+use crate::error::{Error, Result};
+use crate::files::{check_unused, folder_of, read_json, write_atomically, write_json};
+use crate::monitor::{Monitor, Stage, check_stop};
+use crate::pretrained::ModelFiles;
+
+const TEMPLATE: &str = "chat_template.jinja";
+/// What a model's folder may hold beside its weights and its config.
+const COMPANIONS: [&str; 10] = [
+    "generation_config.json",
+    "tokenizer.json",
+    "tokenizer_config.json",
+    "special_tokens_map.json",
+    "added_tokens.json",
+    "tokenizer.model",
+    "vocab.json",
+    "merges.txt",
+    TEMPLATE,
+    "LICENSE",
+];
+/// `transformers` asks for this in a safetensors file.
+const PYTORCH: (&str, &str) = ("format", "pt");
+
+pub struct Exporter<'a> {
+    files: ModelFiles,
+    originals: Originals,
+    /// The checkpoint's own.
+    storage: Storage,
+    adapter: Option<&'a Adapter>,
+    /// The matrices that the adapter adds to.
+    sites: Vec<Site>,
+    monitor: &'a dyn Monitor,
+}
+
+/// The size of an error as a share of the size of the adapter's whole change, from the sums of their squares.
+fn share([error, change]: [f64; 2]) -> f64 {
+    if error > 0.0 { (error / change).sqrt() } else { 0.0 }
+}
+
+impl<'a> Exporter<'a> {
+    pub fn new(model: &str, adapter: Option<&'a Adapter>, monitor: &'a dyn Monitor) -> Result<Self> {
+        let mut files = ModelFiles::open(model, None, monitor)?;
+        let (weights, storage) = files.weights(Precision::Auto, monitor)?;
+        let (all, slots) = (Vec::from_iter(files.architecture.sites()), files.architecture.tensors());
+        let digest = |slot: &Slot| Ok((slot.name.clone(), Digest::of(&weights.read(&slot.name, &slot.shape)?)));
+        let digests = slots.iter().map(digest).collect::<Result<HashMap<_, _>>>()?;
+        adapter.iter().try_for_each(|adapter| adapter.check_fit(&files.identity(&digests), &all, &slots))?;
+        let sites = all.into_iter().filter(|site| adapter.is_some_and(|adapter| adapter.adapts(site))).collect();
+        Ok(Self { files, originals: Originals::new(weights, digests), storage, adapter, sites, monitor })
+    }
+
+    /// Writes a whole Hugging Face folder, and returns its precision and the share of error that rounding to it adds.
+    ///
+    /// Unless asked for bf16, an adapted model stays in f32: much of a small change is finer than bf16 can hold.
+    pub fn merged(&self, precision: Precision, out: &Path) -> Result<(Storage, f64)> {
+        let storage = match precision {
+            Precision::Auto if self.adapter.is_none() => self.storage,
+            Precision::Auto | Precision::F32 => Storage::F32,
+            Precision::Bf16 => Storage::Bf16,
+        };
+        self.staged(out, |folder| {
+            self.copy_companions(storage, folder)?;
+            let slots = self.files.architecture.tensors();
+            let shapes = slots.iter().map(|slot| (&slot.name[..], slot.shape.clone()));
+            let writer = Writer::new(&folder.join(SINGLE), PYTORCH, storage, shapes)?;
+            Ok((storage, self.write_all(writer, &slots, |slot| self.merge(slot, storage))?))
+        })
+    }
+
+    /// A tensor with the adapter in it, and the squares of its rounding and of its change.
+    fn merge(&self, slot: &Slot, storage: Storage) -> Result<(Matrix, [f64; 2])> {
+        let original = self.originals.read(&slot.name)?;
+        let site = self.sites.iter().find(|site| site.weight_name() == slot.name);
+        let values = match (self.adapter, site) {
+            (Some(adapter), Some(site)) => {
+                let mut values = original.to_f32();
+                Update::of(adapter, site, &self.originals, usize::MAX, self.monitor)?.add_to(&mut values);
+                values
+            }
+            (Some(adapter), None) if adapter.tensors.contains_key(&slot.name) => adapter.tensors[&slot.name].clone(),
+            _ => return Ok((original.cast(storage), [0.0; 2])),
+        };
+        let distance = |other: &Matrix| other.to_f32().iter().zip(&values).map(|(a, b)| f64::from(a - b).powi(2)).sum();
+        let merged = Matrix::from_f32(values.clone(), original.columns).cast(storage);
+        let squares = [distance(&merged), distance(&original)];
+        Ok((merged, squares))
+    }
+
+    fn copy_companions(&self, storage: Storage, folder: &Path) -> Result<()> {
+        const REMEDY: &str = "download or copy the file again";
+        let source = &self.files.source;
+        for name in COMPANIONS {
+            let Some(path) = source.optional(name, self.monitor)? else { continue };
+            write_atomically(&folder.join(name), &fs::read(&path).map_err(|cause| Error::reading(&path, &cause))?)?;
+        }
+        let mut config: Map<String, Value> = read_json(&source.required("config.json", REMEDY, self.monitor)?, REMEDY)?;
+        let dtype = json!(if storage == Storage::F32 { "float32" } else { "bfloat16" });
+        let stated = [
+            ("dtype", dtype.clone()),
+            ("torch_dtype", dtype),
+            ("tie_word_embeddings", self.files.architecture.tied_head.into()),
+        ];
+        config.extend(stated.map(|(key, value)| (key.to_owned(), value)));
+        write_json(&folder.join("config.json"), &config)?;
+
+        // Some tools look for the template only in the tokenizer's config.
+        let path = folder.join("tokenizer_config.json");
+        if let Some(template) = self.template().filter(|_| path.exists()) {
+            let mut config: Map<String, Value> = read_json(&path, REMEDY)?;
+            config.insert("chat_template".into(), template.into());
+            write_json(&path, &config)?;
+        }
+        Ok(())
+    }
+
+    /// Writes a LoRA for PEFT, and returns its rank and the share of error in cutting an expert to the `most` allowed.
+    pub fn peft(&self, adapter: &Adapter, most: Option<usize>, out: &Path) -> Result<(usize, f64)> {
+        let lora = match (adapter.manifest.kind, adapter.manifest.lora, most) {
+            (AdapterKind::Full, ..) => {
+                return Err(adapter.fault("a fully tuned model is no LoRA", "use --format merged"));
+            }
+            (_, Some(_), Some(_)) => return Err(adapter.fault("a LoRA keeps its own rank", "leave out --rank")),
+            (_, Some(lora), None) => lora,
+            (_, None, most) => {
+                let rank = self.sites.iter().map(Site::rank).max().unwrap_or(1).min(most.unwrap_or(usize::MAX));
+                Lora { rank, alpha: rank as f64 }
+            }
+        };
+        let factors = |site: &Site| {
+            if adapter.manifest.lora.is_some() {
+                return Ok((Matrix::from_f32(adapter.values(site).concat(), 1), [0.0; 2]));
+            }
+            let update = Update::of(adapter, site, &self.originals, lora.rank, self.monitor)?;
+            let [kept, lost] = update.squares;
+            Ok((Matrix::from_f32(update.factors(lora.rank).concat(), 1), [lost, kept + lost]))
+        };
+        self.staged(out, |folder| {
+            let all = Vec::from_iter(self.files.architecture.sites());
+            write_json(&folder.join(peft::CONFIG), &peft::config(self.files.source.name(), lora, &self.sites, &all))?;
+            let names = Vec::from_iter(self.sites.iter().flat_map(|site| peft::names(&site.name)));
+            let shapes =
+                self.sites.iter().flat_map(|site| [vec![lora.rank, site.inputs], vec![site.outputs, lora.rank]]);
+            let tensors = names.iter().map(String::as_str).zip(shapes);
+            let writer = Writer::new(&folder.join(peft::TENSORS), PYTORCH, Storage::F32, tensors)?;
+            Ok((lora.rank, self.write_all(writer, &self.sites, factors)?))
+        })
+    }
+
+    fn template(&self) -> Option<&str> {
+        self.adapter?.manifest.chat_template.as_deref()
+    }
+
+    /// Writes the numbers that `make` gives for each item, a few side by side, and returns the [`share`] of its squares.
+    fn write_all<I: Sync>(
+        &self,
+        mut writer: Writer,
+        items: &[I],
+        make: impl Fn(&I) -> Result<(Matrix, [f64; 2])> + Sync,
+    ) -> Result<f64> {
+        let (mut sums, mut done) = ([0.0; 2], 0);
+        for together in items.chunks(decomposition_bytes(&self.sites).0) {
+            check_stop(self.monitor)?;
+            self.monitor.progress(Stage::Export, done, items.len() as u64);
+            for (matrix, squares) in together.par_iter().map(&make).collect::<Result<Vec<_>>>()? {
+                writer.write(match &matrix.values {
+                    Values::F32(values) => cast_slice(values),
+                    Values::Bf16(values) => cast_slice(values),
+                })?;
+                (sums, done) = ([sums[0] + squares[0], sums[1] + squares[1]], done + 1);
+            }
+        }
+        self.monitor.progress(Stage::Export, done, done);
+        writer.finish().map(|()| share(sums))
+    }
+
+    /// No file appears in `out` before all are complete.
+    fn staged<T>(&self, out: &Path, fill: impl FnOnce(&Path) -> Result<T>) -> Result<T> {
+        let on_disk = |cause| Error::writing(out, &cause);
+        // A folder that exists may be a mount point or the working directory, so it is filled and not replaced.
+        let parent = if out.is_dir() { out } else { folder_of(out) };
+        check_unused(out)?;
+        let staging = fs::create_dir_all(parent).and_then(|()| tempfile::tempdir_in(parent)).map_err(on_disk)?;
+        let result = fill(staging.path())?;
+        if let Some(template) = self.template() {
+            write_atomically(&staging.path().join(TEMPLATE), template.as_bytes())?;
+        }
+        let entries = fs::create_dir_all(out).and_then(|()| staging.path().read_dir()).map_err(on_disk)?;
+        for entry in entries {
+            entry.and_then(|entry| fs::rename(entry.path(), out.join(entry.file_name()))).map_err(on_disk)?;
+        }
+        Ok(result)
+    }
+}

@@ -1,0 +1,167 @@
+//! A split's reference answers as samples, and the rule for those that are too long.
+
+use rayon::prelude::*;
+
+use super::{Example, Split, Task};
+use crate::adapter::Usage;
+use crate::config::{Packing, TaskKind, TooLong};
+use crate::data::Sample;
+use crate::error::{Error, Result};
+use crate::generate::{Choices, ReplyForm};
+use crate::monitor::Monitor;
+use crate::pretrained::ModelFiles;
+
+struct Encoder<'a> {
+    task: &'a Task<'a>,
+    files: &'a ModelFiles,
+    usage: Usage,
+    choices: Option<Choices>,
+    form: Option<ReplyForm<'a>>,
+}
+
+impl<'a> Encoder<'a> {
+    fn new(task: &'a Task<'a>, files: &'a ModelFiles) -> Result<Self> {
+        let (usage, tokenizer, end_tokens) = (task.usage(), &files.tokenizer, &files.architecture.end_tokens);
+        let form = || ReplyForm::new(Some(&usage.prefill), tokenizer, end_tokens, &task.config.place("model.source"));
+        let form = task.settings.kind.has_inputs().then(form).transpose()?;
+        let choices = usage.choices(false, tokenizer, end_tokens, &task.config.place("task.labels"))?;
+        Ok(Self { task, files, usage, choices, form })
+    }
+
+    /// The whole example, and whether each of its replies ends with an end token. Empty if it has no reference answer.
+    fn encode(&self, example: &Example) -> Result<(Sample, bool)> {
+        let (ModelFiles { tokenizer, architecture, .. }, place) = (self.files, &example.row.place);
+        let mask_prompt = self.task.config.settings.method.mask_prompt;
+        match (&example.talk, &self.form) {
+            (Some(talk), _) => tokenizer.encode_sample(talk, mask_prompt, &architecture.end_tokens, place),
+            (None, None) => {
+                let own = tokenizer.end_token.filter(|token| architecture.end_tokens.contains(token));
+                let (mut tokens, end) =
+                    (tokenizer.encode(&example.input, place)?, own.or(architecture.end_tokens.first().copied()));
+                tokens.extend(end.filter(|end| tokens.last() != Some(end)));
+                Ok((Sample::trained_from(1, tokens), true))
+            }
+            (None, Some(_)) if example.target.is_empty() => Ok((Sample::default(), true)),
+            (None, Some(form)) => {
+                let prompt =
+                    tokenizer.encode_chat(&self.usage.conversation(&example.input), self.usage.reply_start(), place)?;
+                let label = self.choices.as_ref().and_then(|choices| choices.reply(&example.target));
+                let reply = label.map_or_else(|| form.reply(&example.target, place), |label| Ok(label.to_vec()))?;
+                Ok((Sample::trained_from(if mask_prompt { prompt.len() } else { 1 }, [prompt, reply].concat()), true))
+            }
+        }
+    }
+}
+
+/// The most tokens in a sample or a packed row.
+pub fn limit(task: &Task, files: &ModelFiles) -> usize {
+    task.config.settings.train.max_length.min(files.architecture.context)
+}
+
+/// For each training example, its samples: one, none if it is left out, or the pieces of a long text.
+pub fn to_learn(task: &Task, files: &ModelFiles, monitor: &dyn Monitor) -> Result<Vec<Vec<Sample>>> {
+    let (examples, method) = (task.require(Split::Train)?, &task.config.settings.method);
+    if let Some(example) = examples.iter().find(|example| task.settings.kind.has_inputs() && example.target.is_empty())
+    {
+        return Err(Error::input(
+            &example.row.place,
+            "the row has no reference answer",
+            "give it a target, or use `reinforce`",
+        ));
+    }
+    warn_of_template(task, examples, files, monitor);
+    if task.settings.pattern.is_some()
+        && task.grade(&[(&examples[0], &examples[0].target)], &())?[0].verdict.score == Some(0.0)
+    {
+        monitor.warning(&format!(
+            "{}: the model is taught to say just the target, in which `task.pattern` does not find it; remove the pattern",
+            examples[0].row.place
+        ));
+    }
+    let limit = if method.packing == Packing::CutAndFill { usize::MAX } else { limit(task, files) };
+    let samples = fitted(task, Split::Train, files, limit, method.too_long, monitor)?;
+    if samples.iter().all(Vec::is_empty) {
+        return Err(task.config.fault("train.max_length", "no training row has a trained token within it", "raise it"));
+    }
+    Ok(samples)
+}
+
+/// The same for a split that judges. Its rows are cut whatever the rule, so that runs with other rules can be compared.
+pub fn to_judge(task: &Task, split: Split, files: &ModelFiles, monitor: &dyn Monitor) -> Result<Vec<Vec<Sample>>> {
+    fitted(task, split, files, limit(task, files), TooLong::Cut, monitor)
+}
+
+fn fitted(
+    task: &Task,
+    split: Split,
+    files: &ModelFiles,
+    limit: usize,
+    rule: TooLong,
+    monitor: &dyn Monitor,
+) -> Result<Vec<Vec<Sample>>> {
+    let (examples, encoder) = (task.require(split)?, Encoder::new(task, files)?);
+    let encoded: Vec<_> = examples.par_iter().map(|example| encoder.encode(example)).collect();
+    let (mut all, mut long, mut lost, mut unended) = (Vec::new(), Vec::new(), 0, None);
+    for (example, encoded) in examples.iter().zip(encoded) {
+        let ((sample, ends), place) = (encoded?, &example.row.place);
+        unended = unended.or((!ends && split == Split::Train).then_some(place));
+        // What follows the last trained token is never read.
+        let (needed, targets) = (sample.read().len() + 1, sample.targets().count());
+        let mut pieces = match rule {
+            _ if sample.len() <= limit => vec![sample],
+            TooLong::Cut if task.settings.kind == TaskKind::Text => sample.pieces(limit),
+            _ if needed <= limit || rule == TooLong::Cut => vec![sample.part(0..limit)],
+            TooLong::Refuse => {
+                let remedy = "shorten it, raise `train.max_length`, or set `method.too_long` to \"cut\" or \"drop\"";
+                return Err(Error::input(
+                    place,
+                    format!("the row has {needed} tokens, and the limit is {limit}"),
+                    remedy,
+                ));
+            }
+            _ => Vec::new(),
+        };
+        pieces.retain(|piece| !piece.read().is_empty());
+        lost += targets - pieces.iter().map(|piece| piece.targets().count()).sum::<usize>();
+        long.extend((needed > limit).then_some((place, pieces.is_empty())));
+        all.push(pieces);
+    }
+
+    if let Some(place) = unended {
+        monitor.warning(&format!(
+            "{place}: the chat template closes a reply with none of the model's end tokens, so the model cannot learn to stop; \
+             have it write `eos_token`"
+        ));
+    }
+    if let Some((first, _)) = long.first() {
+        let (count, dropped) = (long.len(), long.iter().filter(|(_, is_dropped)| *is_dropped).count());
+        let opening = format!("{count} of {} {split} rows have more than {limit} tokens", examples.len());
+        match lost {
+            0 => monitor.note(&format!("{opening}, and are read in pieces")),
+            _ => monitor.warning(&format!(
+                "{opening}: {} are cut short and {dropped} left out, which loses {lost} trained tokens. The first is {first}; \
+                 see `train.max_length`",
+                count - dropped
+            )),
+        }
+    }
+    Ok(all)
+}
+
+/// Says so if the template has no place for the rows' tools or calls.
+fn warn_of_template(task: &Task, examples: &[Example], files: &ModelFiles, monitor: &dyn Monitor) {
+    let (template, talks) = (&files.tokenizer.template, examples.iter().filter_map(|example| example.talk.as_ref()));
+    let with_tools = talks.clone().filter(|talk| talk.tools.is_some()).count();
+    let with_calls = talks.filter(|talk| talk.messages.iter().any(|turn| turn.calls_tools())).count();
+    if with_tools > 0 && !template.shows_tools() {
+        monitor.warning(&format!(
+            "{}: the chat template ignores the `tools` of {with_tools} rows; \"plain\" or a template file can show them",
+            task.config.place("model.template")
+        ));
+    }
+    if with_calls > 0 && !template.shows_calls() {
+        monitor.note(&format!(
+            "The chat template has no form for tool calls, so {with_calls} rows have theirs written as JSON"
+        ));
+    }
+}

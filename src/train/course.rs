@@ -1,0 +1,121 @@
+//! A method together with what it learns from, and the order in which steps take that.
+
+use rand::seq::SliceRandom;
+
+use super::{Lesson, Step, population, reinforce, supervised};
+use crate::backend::Kernels;
+use crate::config::{Fitness, TrainSettings};
+use crate::data::Sample;
+use crate::data::packing::Pack;
+use crate::error::Result;
+use crate::generate::Sampling;
+use crate::monitor::Monitor;
+use crate::pretrained::ModelFiles;
+use crate::random::stream;
+use crate::search::{Position, Search};
+use crate::task::{Exam, Split, Task, references};
+
+pub enum Course<'a> {
+    Reinforce(Exam<'a>),
+    Search(Exam<'a>, Search),
+    Supervised(Vec<Pack>),
+}
+
+impl<'a> Course<'a> {
+    pub fn new(task: &'a Task<'a>, files: &ModelFiles, monitor: &dyn Monitor) -> Result<Self> {
+        if task.is_supervised() {
+            return supervised::packs(task, files, references::to_learn(task, files, monitor)?, monitor)
+                .map(Self::Supervised);
+        }
+        let (method, search) = (&task.config.settings.method, population::search(&task.config.settings));
+        let temperature = if search.is_some() { 0.0 } else { method.temperature() as f32 };
+        let mut exam = Exam::new(task, Split::Train, files, Sampling { temperature, ..Sampling::default() })?;
+        exam.rules.with_log_probs = method.tie_break;
+        if method.fitness == Fitness::Likelihood {
+            exam.add_references(files)?;
+        }
+        Ok(match search {
+            Some(search) => Self::Search(exam, search),
+            None => Self::Reinforce(exam),
+        })
+    }
+
+    pub fn order(&self, train: &TrainSettings) -> Order {
+        let (rows, keeps_rest) = match self {
+            Self::Reinforce(exam) | Self::Search(exam, _) => (exam.examples.len(), false),
+            Self::Supervised(packs) => (packs.len(), true),
+        };
+        Order { rows, size: train.batch_size.min(rows), keeps_rest }
+    }
+
+    /// The most tokens that see each other, and the most in one row.
+    pub fn longest(&self) -> [usize; 2] {
+        match self {
+            Self::Reinforce(exam) | Self::Search(exam, _) => [exam.longest(); 2],
+            Self::Supervised(packs) => {
+                let sample = packs.iter().flatten().map(Sample::len).max();
+                [sample, packs.iter().map(|pack| pack.iter().map(Sample::len).sum()).max()]
+                    .map(Option::unwrap_or_default)
+            }
+        }
+    }
+
+    pub fn start(&self, parameters: Vec<f32>) -> Position {
+        match self {
+            Self::Search(_, search) => search.start(parameters),
+            _ => Position::new(parameters),
+        }
+    }
+
+    pub(super) fn step<B: Kernels>(
+        &self,
+        lesson: &Lesson<B>,
+        position: &mut Position,
+        monitor: &dyn Monitor,
+    ) -> Result<Step> {
+        match self {
+            Self::Reinforce(exam) => reinforce::step(lesson, exam, position, monitor),
+            Self::Search(exam, search) => population::step(lesson, exam, *search, position, monitor),
+            Self::Supervised(packs) => supervised::step(lesson, packs, position, monitor),
+        }
+    }
+}
+
+/// Each epoch is a new shuffle of the rows.
+pub struct Order {
+    rows: usize,
+    /// Of a batch.
+    pub size: usize,
+    /// Whether rows that do not fill a last batch make a smaller one. If not, they sit the epoch out.
+    keeps_rest: bool,
+}
+
+impl Order {
+    pub fn steps_in_epoch(&self) -> usize {
+        if self.keeps_rest { self.rows.div_ceil(self.size) } else { self.rows / self.size }
+    }
+
+    /// The rows of a step, counted from 1.
+    pub fn batch(&self, seed: u64, step: usize) -> Vec<usize> {
+        let (epoch, index) = ((step - 1) / self.steps_in_epoch(), (step - 1) % self.steps_in_epoch());
+        let mut order: Vec<usize> = (0..self.rows).collect();
+        order.shuffle(&mut stream(seed, "epoch", &[epoch as u64]));
+        order.into_iter().skip(index * self.size).take(self.size).collect()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::Order;
+
+    #[test]
+    fn an_epoch_uses_each_row_once_and_the_next_has_another_order() {
+        for order in [Order { rows: 20, size: 5, keeps_rest: false }, Order { rows: 17, size: 5, keeps_rest: true }] {
+            let epoch = |first: usize| Vec::from_iter((first..first + 4).flat_map(|step| order.batch(0, step)));
+            let mut rows = epoch(1);
+            assert_ne!(rows, epoch(5));
+            rows.sort_unstable();
+            assert_eq!(rows, Vec::from_iter(0..order.rows));
+        }
+    }
+}

@@ -1,0 +1,61 @@
+//! From a step's gradient to its update: the schedule of the learning rate, and AdamW.
+
+use std::f64::consts::PI;
+
+use super::Lesson;
+use crate::adapter::Overlay;
+use crate::backend::Kernels;
+use crate::config::{Schedule, TrainSettings};
+use crate::error::{Error, Result};
+use crate::search::Position;
+use crate::search::adam::{Adam, norm};
+
+/// The rate of `step`, counted from 1, as the schedules of `transformers` have it: it rises from 0 during the warm-up,
+/// and would reach 0 again one step after the last.
+pub fn rate(train: &TrainSettings, step: usize) -> f64 {
+    let [done, warmup, steps] = [step - 1, train.warmup_steps, train.steps].map(|count| count as f64);
+    let progress = (done - warmup) / (steps - warmup);
+    let share = match train.schedule {
+        _ if done < warmup => done / warmup,
+        Schedule::Constant => 1.0,
+        Schedule::Linear => 1.0 - progress,
+        Schedule::Cosine => (1.0 + (PI * progress).cos()) / 2.0,
+    };
+    share * train.learning_rate
+}
+
+/// Moves `position` against the gradient in `overlay`, and returns that gradient's norm.
+pub fn descend<B: Kernels>(lesson: &Lesson<B>, overlay: Overlay<B>, position: &mut Position) -> Result<f64> {
+    let Lesson { space, settings, step, .. } = *lesson;
+    let gradient = space.gradient(&position.parameters, overlay);
+    let norm = norm(&gradient);
+    if !(norm as f32).powi(2).is_finite() {
+        let remedy = "start a new run with a lower `train.learning_rate`; the best adapter so far is kept";
+        return Err(Error::failure(format!("step {step}"), "the gradient is not finite", remedy));
+    }
+    let TrainSettings { betas, max_grad_norm: max_norm, weight_decay, .. } = settings.train;
+    let (rate, decayed) = (rate(&settings.train, step), &space.decayed(gradient.len()));
+    Adam { rate, betas, max_norm, weight_decay, decayed }.update(position, &gradient, step);
+    Ok(norm)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_rate_warms_up_and_then_follows_its_schedule() {
+        for (schedule, expected) in [
+            (Schedule::Constant, [0.0, 2.0, 4.0, 4.0, 4.0]),
+            (Schedule::Linear, [0.0, 2.0, 4.0, 8.0 / 3.0, 4.0 / 3.0]),
+            (Schedule::Cosine, [0.0, 2.0, 4.0, 3.0, 1.0]),
+        ] {
+            let train =
+                TrainSettings { schedule, learning_rate: 4.0, warmup_steps: 2, steps: 5, ..TrainSettings::default() };
+            assert!(
+                (1..).zip(expected).all(|(step, expected)| (rate(&train, step) - expected).abs() < 1e-12),
+                "{schedule:?}"
+            );
+        }
+    }
+}

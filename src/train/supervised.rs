@@ -1,0 +1,83 @@
+//! Supervised tuning: the cross-entropy of the reference answers, as a mean over all trained tokens of a step.
+
+use serde_json::json;
+
+use super::descent::{descend, rate};
+use super::objective::{Episode, Objective};
+use super::{Lesson, Step};
+use crate::adapter::Dropout;
+use crate::backend::Kernels;
+use crate::config::{MethodSettings, Packing, Settings};
+use crate::data::Sample;
+use crate::data::packing::{Pack, Packer};
+use crate::error::Result;
+use crate::monitor::Monitor;
+use crate::pretrained::ModelFiles;
+use crate::search::Position;
+use crate::task::{Task, references};
+
+fn trained_tokens<'a>(samples: impl IntoIterator<Item = &'a Sample>) -> usize {
+    samples.into_iter().map(|sample| sample.targets().count()).sum()
+}
+
+/// The rows that `train.batch_size` counts, from each example's samples.
+pub fn packs(task: &Task, files: &ModelFiles, samples: Vec<Vec<Sample>>, monitor: &dyn Monitor) -> Result<Vec<Pack>> {
+    let (Settings { method, seed, .. }, samples) =
+        (&task.config.settings, Vec::from_iter(samples.into_iter().flatten()));
+    let packer = Packer {
+        capacity: references::limit(task, files),
+        concat_ratio: method.random_concat_ratio,
+        start_token: files.tokenizer.start_token,
+        seed: *seed,
+    };
+    let content = |samples: &mut dyn Iterator<Item = &Sample>| samples.map(Sample::len).sum::<usize>();
+    match method.packing {
+        Packing::None => Ok(samples.into_iter().map(|sample| vec![sample]).collect()),
+        Packing::Whole => Ok(packer.whole(samples)),
+        Packing::CutAndFill => {
+            let (before, packs) = (content(&mut samples.iter()), packer.cut_and_fill(samples));
+            if packs.is_empty() {
+                return Err(task.config.fault("method.packing", "it leaves no token to train", "use \"whole\""));
+            }
+            let lost = before - content(&mut packs.iter().flatten());
+            monitor.warning(&format!(
+                "`cut_and_fill` drops {lost} of {before} tokens and lets samples see each other; \"whole\" does neither"
+            ));
+            Ok(packs)
+        }
+    }
+}
+
+/// Such as "3 rows with 40 tokens, of which 12 are trained".
+pub fn describe(packs: &[Pack]) -> String {
+    let (tokens, trained) =
+        (packs.iter().flatten().map(Sample::len).sum::<usize>(), trained_tokens(packs.iter().flatten()));
+    format!("{} rows with {tokens} tokens, of which {trained} are trained", packs.len())
+}
+
+pub(super) fn step<B: Kernels>(
+    lesson: &Lesson<B>,
+    packs: &[Pack],
+    position: &mut Position,
+    monitor: &dyn Monitor,
+) -> Result<Step> {
+    let Lesson { model, space, rows, settings, step, recompute } = *lesson;
+    let samples = || rows.iter().flat_map(|&row| &packs[row]);
+    let (episodes, count) = (Vec::from_iter(samples().map(Episode::of_sample)), trained_tokens(samples()));
+
+    let dropout = Dropout { chance: settings.adapter.dropout, seed: settings.seed, step };
+    let overlay = space.trainable(&position.parameters, (dropout.chance > 0.0).then_some(dropout));
+    let method = &MethodSettings::default();
+    let objective = Objective { decoder: &model.decoder, overlay: &overlay, method, count, choices: None, recompute };
+    let totals = objective.differentiate(&episodes, settings.train.micro_batch_tokens, monitor)?;
+    let norm = descend(lesson, overlay, position)?;
+
+    let statistics = json!({
+        "loss": totals.loss,
+        "token_accuracy": totals.likeliest as f64 / count as f64,
+        "tokens": count,
+        "learning_rate": rate(&settings.train, step),
+        "grad_norm": norm,
+    });
+    Ok(Step { statistics, status: format!("loss {:.3}", totals.loss), diagnosis: None })
+}

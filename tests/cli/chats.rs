@@ -1,0 +1,152 @@
+//! Conversations in every layout, as the model sees them.
+
+use super::*;
+
+const PLAIN: &str = "--set model.template=plain";
+
+fn inspect(desk: &Desk, file: &str, keys: &str) -> Outcome {
+    desk.run(&format!("inspect chat.toml --json --set task.train={file} --set task.validation={file} {keys}"))
+}
+
+/// The first row, with its trained tokens marked.
+fn seen(row: Value, keys: &str) -> String {
+    let desk = Desk::with_chats();
+    desk.write_rows("rows.jsonl", [row]);
+    inspect(&desk, "rows.jsonl", keys).ok().json()["examples"][0]["text"].as_str().unwrap().to_owned()
+}
+
+fn turns(texts: &[&str]) -> Value {
+    let turn = |(index, text)| json!({ "role": if index % 2 == 0 { "user" } else { "assistant" }, "content": text });
+    texts.iter().enumerate().map(turn).collect()
+}
+
+#[test]
+fn every_layout_gives_the_same_sample() {
+    let mut messages = turns(&["Add\n\n1 2", "3"]);
+    messages.as_array_mut().unwrap().insert(0, json!({ "role": "System ", "content": "S" }));
+    for (row, keys) in [
+        (json!({ "messages": messages }), ""),
+        (json!({ "Messages ": messages.to_string() }), ""),
+        (json!({ "dialogue": messages }), "--set task.input=dialogue"),
+        (
+            json!({ "system": "S", "conversations": [{ "from": "Human", "value": "Add\n\n1 2" }, { "from": "gpt", "value": 3 }] }),
+            "",
+        ),
+        (json!({ "instruction": "Add", "input": "1 2", "output": "3", "text": "unused" }), "--set task.system=S"),
+        (json!({ "prompt": "Add\n\n1 2", "completion": 3, "system": "S" }), "--set task.system=other"),
+        (json!({ "prompt": [messages[0], messages[1]], "completion": [messages[2]] }), ""),
+        (json!({ "q": "Add\n\n1 2", "a": "3" }), "--set task.system=S --set task.input=q --set task.target=a"),
+    ] {
+        assert_eq!(
+            seen(row, keys),
+            "<s><|system|>\nS<|end|>\n<|user|>\nAdd\n\n1 2<|end|>\n<|assistant|>\n⟦3<|end|>⟧\n"
+        );
+    }
+}
+
+#[test]
+fn parquet_and_csv_hold_conversations_too() {
+    let desk = Desk::with_chats();
+    let cells =
+        json_lines(&desk.text("chat.jsonl")).into_iter().map(|row| row["messages"].to_string().replace('"', "\"\""));
+    desk.write("rows.csv", format!("messages\n{}", cells.map(|cell| format!("\"{cell}\"\n")).collect::<String>()));
+    let examples = |file: &str| inspect(&desk, file, "--examples 2").ok().json()["examples"].clone();
+    assert!(
+        examples("rows.csv") == examples("chat.jsonl")
+            && examples(&quoted("tests/reference/rows.parquet")) == examples("chat.jsonl")
+    );
+}
+
+#[test]
+fn only_unmasked_replies_are_trained_and_by_position() {
+    let mut messages = turns(&["yes", "no", "<|assistant|>\nyes<|end|>", "yes"]);
+    messages[1]["mask"] = json!(1);
+    let row = json!({ "messages": messages });
+    let start = "<s><|user|>\nyes<|end|>\n<|assistant|>\nno<|end|>\n<|user|>\n<|assistant|>\nyes<|end|><|end|>\n<|assistant|>\n";
+    assert_eq!(seen(row.clone(), ""), format!("{start}⟦yes<|end|>⟧\n"));
+    let all = seen(row, "--set method.mask_prompt=false");
+    assert!(
+        all.starts_with("<s>⟦<|user|>\nyes<|end|>\n<|assistant|>\n⟧no<|end|>⟦\n<|user|>") && all.ends_with("\n⟧"),
+        "{all}"
+    );
+    let alpaca = json!({ "instruction": " c ", "output": "d\n", "history": [["a", "b"]] });
+    assert_eq!(seen(alpaca, PLAIN), "<s>User: a\n\nAssistant:⟦ b<|end|>⟧User: c\n\nAssistant:⟦ d<|end|>⟧");
+}
+
+#[test]
+fn tool_calls_are_trained_whether_or_not_the_template_knows_them() {
+    let (desk, call) = (Desk::with_chats(), json!({ "name": "f", "arguments": { "x": "<é>" } }));
+    let turns = [("human", "q"), ("function_call", &call.to_string()), ("observation", "7"), ("gpt", "a")];
+    let row = json!({ "conversations": turns.map(|(from, value)| json!({ "from": from, "value": value })), "tools": "[{\"name\": \"f\"}]" });
+    let expected = "<s>Tools: [{\"name\": \"f\"}]\n\nUser: q\n\nAssistant:⟦ [{\"name\": \"f\", \"arguments\": {\"x\": \"<é>\"}}]<|end|>⟧\
+        Tool: 7\n\nAssistant:⟦ a<|end|>⟧";
+    assert_eq!(seen(row.clone(), PLAIN), expected);
+
+    desk.write_rows("rows.jsonl", [row]);
+    inspect(&desk, "rows.jsonl", "").warns("ignores the `tools` of 1 rows");
+    desk.write(
+        "own.jinja",
+        "{% for m in messages %}[{{ m.role }}]{{ m.content }}{% for call in m.tool_calls %}{{ call.function.name }}\
+         {{ call.function.arguments | tojson }}{% endfor %}{{ eos_token }}{% endfor %}{{ '[assistant]' if add_generation_prompt }}",
+    );
+    let shown = inspect(&desk, "rows.jsonl", "--set model.template=own.jinja").ok().json();
+    assert_eq!(
+        shown["examples"][0]["text"],
+        "[user]q<|end|>[assistant]⟦f{\"x\": \"<é>\"}<|end|>⟧[tool]7<|end|>[assistant]⟦a<|end|>⟧"
+    );
+    desk.write("endless.jinja", "{% for m in messages %}{{ m.content }}\n{% endfor %}");
+    inspect(&desk, "chat.jsonl", "--set model.template=endless.jinja").warns("cannot learn to stop");
+}
+
+#[test]
+fn long_rows_follow_their_rule_and_are_counted() {
+    let (desk, long) = (Desk::with_chats(), "steel ".repeat(40));
+    let rows = [["a", "b"], ["a", &long], [&long, "b"]].map(|texts| json!({ "messages": turns(&texts) }));
+    desk.write_rows("rows.jsonl", rows);
+    let with =
+        |rule: &str| inspect(&desk, "rows.jsonl", &format!("--set train.max_length=30 --set method.too_long={rule}"));
+    with("cut").warns("2 of 3 train rows have more than 30 tokens: 1 are cut short and 1 left out");
+    let cut = &with("cut").json()["examples"][1];
+    assert!(
+        cut["token_ids"].as_array().unwrap().len() == 30
+            && cut["text"].as_str().unwrap().matches("<|end|>").count() == 1
+    );
+    with("drop").warns("0 are cut short and 2 left out");
+    with("refuse").refused(&["rows.jsonl, line 2", "the limit is 30"]);
+}
+
+#[test]
+fn branches_of_a_conversation_stay_in_one_split_and_repeats_are_noticed() {
+    let desk = Desk::with_chats();
+    let row = |index: usize| json!({ "messages": turns(&[&format!("tree {}", index / 3), "a", &format!("branch {index}"), "b"]) });
+    desk.write_rows("rows.jsonl", (0..50).map(row));
+    desk.write_rows("test.jsonl", [row(7), row(70)]);
+    let shown =
+        desk.ok("inspect chat.toml --json --set task.train=rows.jsonl --set task.validation= --examples 99").json();
+    let texts =
+        Vec::from_iter(shown["examples"].as_array().unwrap().iter().map(|example| example["text"].as_str().unwrap()));
+    let branches = |tree: usize| texts.iter().filter(|text| text.contains(&format!("tree {tree}<"))).count();
+    assert!(texts.len() < 46 && (0..16).all(|tree| branches(tree) % 3 == 0));
+    inspect(&desk, "rows.jsonl", "--set task.test=test.jsonl")
+        .warns("1 of the 2 test rows also stand in the training rows");
+}
+
+#[test]
+fn a_bad_conversation_is_named_by_its_line_and_turn() {
+    let (desk, good) = (Desk::with_chats(), json!({ "messages": turns(&["a", "b"]) }));
+    let user = json!({ "role": "user", "content": "a" });
+    for (row, part) in [
+        (json!({ "messages": [user, { "role": "asistant", "content": "b" }] }), "did you mean `assistant`"),
+        (json!({ "messages": [user, { "role": "assistant" }] }), "turn 2 has no `content`"),
+        (json!({ "messages": turns(&["a", " "]) }), "turn 2 is an empty reply"),
+        (json!({ "messages": [{ "role": "user", "content": [{ "type": "image" }] }] }), "not text"),
+        (json!({ "messages": [user, { "from": "function_call", "value": "f(" }] }), "tool call"),
+        (json!({ "messages": "hello" }), "no JSON list"),
+        (json!({ "text": "hello" }), "holds no conversation"),
+    ] {
+        desk.write_rows("rows.jsonl", [good.clone(), row]);
+        inspect(&desk, "rows.jsonl", "").refused(&["rows.jsonl, line 2", part]);
+    }
+    desk.write_rows("rows.jsonl", [good, json!({ "messages": [user] })]);
+    inspect(&desk, "rows.jsonl", "").ok().warns("1 rows have no unmasked reply");
+}

@@ -1,0 +1,122 @@
+//! Adapters on their way to other tools, and back.
+
+use super::*;
+
+/// Trains an adapter into the folder of its kind's name, and returns its log-probabilities.
+fn trained(desk: &Desk, kind: &str, keys: &str) -> Vec<f64> {
+    let rate = if kind == "svf" { 0.2 } else { 0.003 };
+    desk.ok(&format!("train chat.toml --set adapter.kind={kind} --set train.learning_rate={rate} --set train.generate_rows=0 {keys} --out {kind}"));
+    let logprobs = desk.logprobs(&format!("--model model --adapter {kind}"));
+    assert!(largest_gap(&logprobs, &desk.logprobs("--model model")) > 0.05);
+    logprobs
+}
+
+/// The share in a line such as "leaves an error of 3.5% of".
+fn reported_error(outcome: &Outcome) -> f64 {
+    outcome.out.split_once("error of ").unwrap().1.split_once('%').unwrap().0.parse().unwrap()
+}
+
+#[test]
+fn every_export_is_the_model_that_was_trained() {
+    for model in ["llama", "llama-bias", "mistral"] {
+        let desk = Desk::with_chats();
+        fs::remove_dir_all(desk.path("model")).unwrap();
+        desk.copy_model(model, "model");
+        for (kind, keys) in
+            [("svf", "--set adapter.targets=both"), ("lora", "--set 'adapter.layers=[1]'"), ("full", "")]
+        {
+            let expected = trained(&desk, kind, keys);
+            desk.ok(&format!("export --model model --adapter {kind} --format merged --out {kind}-merged"));
+            assert!(largest_gap(&desk.logprobs(&format!("--model {kind}-merged")), &expected) < 1e-4, "{model} {kind}");
+            assert_eq!(desk.json(&format!("{kind}-merged/config.json"))["dtype"], "float32");
+            if kind != "full" {
+                assert!(
+                    !desk
+                        .ok(&format!("export --model model --adapter {kind} --format peft --out {kind}-peft"))
+                        .out
+                        .contains("error")
+                );
+                assert!(
+                    largest_gap(&desk.logprobs(&format!("--model model --adapter {kind}-peft")), &expected) < 1e-4,
+                    "{model} {kind}"
+                );
+            }
+        }
+        assert_eq!(desk.json("lora-peft/adapter_config.json")["target_modules"][0], "model.layers.1.mlp.down_proj");
+        desk.ok("export --model model --format merged --out copy");
+        assert_eq!(desk.logprobs("--model copy --adapter svf"), desk.logprobs("--model model --adapter svf"));
+    }
+}
+
+#[test]
+fn what_a_lower_rank_or_precision_loses_is_reported() {
+    let desk = Desk::with_chats();
+    let expected = trained(&desk, "svf", "");
+    let [coarse, fine] = [4, 30].map(|rank| {
+        let error = reported_error(
+            &desk.ok(&format!("export --model model --adapter svf --format peft --rank {rank} --out {rank}")),
+        );
+        assert_eq!(desk.json(&format!("{rank}/adapter_config.json"))["r"], rank);
+        (error, largest_gap(&desk.logprobs(&format!("--model model --adapter {rank}")), &expected))
+    });
+    assert!(0.0 < fine.0 && fine.0 < coarse.0 && coarse.0 < 100.0 && fine.1 < coarse.1, "{coarse:?} {fine:?}");
+    let rounded = desk.ok("export --model model --adapter svf --format merged --precision bf16 --out small");
+    assert!(reported_error(&rounded) > 0.0 && desk.ok("inspect small --json").json()["precision"] == "bf16");
+}
+
+#[test]
+fn a_lora_that_peft_saved_gives_its_log_probabilities() {
+    let (desk, folder) = (Desk::with_chats(), quoted("tests/reference/peft-varied"));
+    let found = desk.logprobs(&format!("--model model --adapter {folder}"));
+    assert!(largest_gap(&found, &numbers(&tuning_reference()["logprobs"])) < 1e-4);
+    assert_eq!(desk.ok(&format!("inspect {folder} --json")).json()["parts"], json!(["down_proj", "q_proj"]));
+    let other = quoted("models/llama-bias");
+    desk.run(&format!("score --model {other} --adapter {folder} --input text.jsonl"))
+        .refused(&["adapter_model.safetensors", "models/llama"]);
+}
+
+#[test]
+fn the_template_of_training_goes_with_the_adapter() {
+    let desk = Desk::with_chats();
+    trained(&desk, "lora", "--set model.template=plain");
+    desk.ok("export --model model --adapter lora --format merged --out merged");
+    desk.ok("export --model model --adapter lora --format peft --out peft");
+    let reply =
+        |flags: &str| desk.ok(&format!("generate --max-new-tokens 12 --json {flags}")).json()["token_ids"].clone();
+    let expected = reply("--model model --adapter lora --raw 'User: Hi\n\nAssistant:'");
+    for model in ["model --adapter lora", "model --adapter peft", "merged"] {
+        assert_eq!(reply(&format!("--model {model} Hi")), expected, "{model}");
+    }
+    assert_eq!(
+        desk.ok("eval chat.toml --adapter lora --json").json()["score"],
+        desk.json("lora/summary.json")["tuned"]["score"]
+    );
+}
+
+#[test]
+fn an_export_that_cannot_be_made_is_refused_and_leaves_nothing() {
+    let desk = Desk::with_chats();
+    trained(&desk, "full", "");
+    trained(&desk, "lora", "");
+    desk.copy_altered_model("other");
+    for (flags, part) in [
+        ("model --format peft", "no adapter"),
+        ("model --adapter full --format peft", "--format merged"),
+        ("model --adapter lora --format peft --rank 2", "own rank"),
+        ("model --adapter lora --format merged --rank 2", "no rank"),
+        ("other --adapter full --format merged", "another model"),
+    ] {
+        desk.run(&format!("export --out out --model {flags}")).refused(&[part]);
+        assert!(!desk.path("out").exists());
+    }
+    desk.run("export --model model --format merged --out model").refused(&["other than an empty folder"]);
+
+    desk.ok("export --model model --adapter lora --format peft --out peft");
+    for (key, value) in
+        [("use_dora", json!(true)), ("modules_to_save", json!(["lm_head"])), ("init_lora_weights", json!("pissa"))]
+    {
+        desk.edit_json("peft/adapter_config.json", |config| config[key] = value);
+        desk.run("score --model model --adapter peft --input text.jsonl").refused(&[key, "merge_and_unload"]);
+        desk.edit_json("peft/adapter_config.json", |config| config[key] = Value::Null);
+    }
+}

@@ -1,0 +1,222 @@
+//! Supervised runs, and LoRA and full tuning under every gradient method.
+
+use super::*;
+
+/// One value of each training step.
+fn logged(desk: &Desk, run: &str, key: &str) -> Vec<f64> {
+    let lines = json_lines(&desk.text(&format!("{run}/metrics.jsonl")));
+    lines.iter().filter(|line| line["split"].is_null()).map(|line| number(&line[key])).collect()
+}
+
+#[test]
+fn twenty_steps_follow_the_losses_of_pytorch() {
+    let (desk, reference) = (Desk::with_chats(), tuning_reference());
+    let keys =
+        reference["train"].as_object().unwrap().iter().map(|(key, value)| format!("--set 'train.{key}={value}' "));
+    let keys = keys.collect::<String>()
+        + "--set model.precision=f32 --set train.generate_rows=0 --set train.micro_batch_tokens=60";
+    for (name, expected) in reference["losses"].as_object().unwrap() {
+        let (kind, flags) = match &name[..] {
+            "lora" => (
+                "lora",
+                format!(
+                    "--set adapter.rank=2 --set adapter.alpha=3 --set adapter.start={}",
+                    quoted("tests/reference/peft-plain")
+                ),
+            ),
+            model => ("full", format!("--set model.source={}", quoted(&format!("models/{model}")))),
+        };
+        let rate = &reference["rates"][kind];
+        desk.ok(&format!(
+            "train chat.toml {keys} {flags} --set adapter.kind={kind} --set train.learning_rate={rate} --out {name}"
+        ));
+        let (found, expected) = (logged(&desk, name, "loss"), numbers(expected));
+        assert!(largest_gap(&found, &expected) < 1e-4 && expected[19] < expected[0] - 1.0, "{name}: {found:?}");
+    }
+}
+
+#[test]
+fn a_model_learns_its_replies_and_to_stop_and_is_judged_both_ways() {
+    let desk = Desk::with_chats();
+    let keys = "--set adapter.kind=full --set train.learning_rate=0.01 --set train.steps=60 --set train.eval_every=30";
+    let run = desk.ok(&format!("train chat.toml {keys} --set train.metric=rouge_l --out run"));
+    let summary = desk.json("run/summary.json");
+    assert!(summary["metric"] == "rouge_l" && summary["tuned"] == json!({ "score": 1.0, "n": 3 }), "{summary}");
+    for metric in ["exact_match", "token_f1", "token_accuracy", "finished"] {
+        assert!(summary["tuned_metrics"][metric] == 1.0 && number(&summary["base_metrics"][metric]) < 1.0, "{metric}");
+    }
+    assert!(number(&summary["tuned_metrics"]["perplexity"]) < 1.2 && run.out.contains("token_accuracy"));
+
+    let reply = desk.ok("generate --model model --adapter run 'Is the world turning?' --json").json();
+    assert!(reply["text"] == "Still." && reply["finish_reason"] == "stop");
+    let judged = desk.ok("eval chat.toml --adapter run --against run/outputs/validation-base.jsonl --json").json();
+    assert!(
+        judged["metric"] == "loss"
+            && judged["metrics"] == summary["tuned_metrics"]
+            && number(&judged["difference"]["high"]) < 0.0
+    );
+    let graded = desk.ok("eval chat.toml --predictions run/outputs/validation-tuned.jsonl --json").json();
+    assert!(graded["metric"] == "token_f1" && graded["score"] == 1.0);
+}
+
+#[test]
+fn every_adapter_learns_a_choice_by_every_gradient_method() {
+    for method in ["supervised", "reinforce"] {
+        for (kind, rate) in [("svf", 0.3), ("lora", 0.02), ("full", 0.005)] {
+            let desk = Desk::new();
+            desk.ok(&format!("train task.toml --set method.kind={method} --set adapter.kind={kind} --set train.learning_rate={rate} --out run"));
+            let summary = desk.json("run/summary.json");
+            assert!(number(&summary["difference"]["low"]) > 0.0, "{method} {kind}: {summary}");
+            assert_eq!(desk.ok("eval task.toml --adapter run --json").json()["score"], summary["tuned"]["score"]);
+        }
+    }
+}
+
+#[test]
+fn threads_resuming_and_recomputing_change_no_byte() {
+    for kind in ["lora --set adapter.dropout=0.2", "full"] {
+        let desk = Desk::with_chats();
+        let train =
+            format!("train chat.toml --set train.batch_size=2 --set train.warmup_steps=2 --set adapter.kind={kind}");
+        desk.ok(&format!("{train} --threads 1 --out whole"));
+        desk.ok(&format!("{train} --threads 3 --set train.steps=3 --out parts"));
+        let resumed = desk.ok("train parts/config.toml --resume --set train.steps=6 --set train.recompute=true");
+        assert!(resumed.err.contains("recomputing") && desk.json("whole/summary.json")["best_step"] == 6);
+        for file in ["metrics.jsonl", "adapter/adapter.safetensors"] {
+            assert_eq!(desk.read(&format!("whole/{file}")), desk.read(&format!("parts/{file}")), "{kind} {file}");
+        }
+    }
+}
+
+#[test]
+fn layers_are_recomputed_when_memory_is_short() {
+    let desk = Desk::with_chats();
+    desk.write_rows(
+        "long.jsonl",
+        (0..400).map(|row| json!({ "prompt": format!("{row} ").repeat(150), "completion": "a" })),
+    );
+    let train = "train chat.toml --set task.train=long.jsonl --set train.steps=0 --set adapter.kind=lora --set train.batch_size=400 \
+        --set train.micro_batch_tokens=1000000";
+    let with = |gigabytes: &str, out: &str| {
+        Outcome::of(desk.command(&format!("{train} {out}")).env("TEMPER_MEMORY_GB", gigabytes))
+    };
+    let needed = |outcome: Outcome| {
+        outcome.ok().err.split_once("about ").unwrap().1.split(' ').next().unwrap().parse::<f64>().unwrap()
+    };
+    let [most, least] = ["--out a", "--out b --set train.recompute=true"].map(|flags| needed(with("99", flags)));
+    let between = ((most + least) / 2.0).to_string();
+    assert!(most > least + 0.15 && with(&between, "--out c").ok().err.contains("recomputing"), "{most} {least}");
+    with(&between, "--out d --set train.recompute=false").refused(&["memory"]);
+}
+
+#[test]
+fn packed_samples_do_not_see_each_other_unless_they_are_joined() {
+    let desk = Desk::with_chats();
+    let run = |name: &str, keys: &str| {
+        desk.ok(&format!("train chat.toml --set train.generate_rows=0 {keys} --out {name}"));
+        (logged(&desk, name, "loss"), logged(&desk, name, "tokens"))
+    };
+    let (alone, packed) = (run("alone", ""), run("packed", "--set method.packing=true --set train.batch_size=1"));
+    let joined = run("joined", "--set method.random_concat_ratio=1 --set train.batch_size=1");
+    assert!(largest_gap(&packed.0, &alone.0) < 1e-5 && largest_gap(&joined.0, &alone.0) > 1e-3);
+    assert!(alone.1 == packed.1 && alone.1 == joined.1);
+    desk.ok("inspect chat.toml --set method.packing=cut_and_fill --set train.max_length=50")
+        .warns("`cut_and_fill` drops");
+}
+
+#[test]
+fn an_epoch_trains_every_token_once() {
+    let desk = Desk::with_chats();
+    desk.ok("train chat.toml --set train.epochs=2 --set train.batch_size=2 --out run");
+    let (tokens, shown) = (logged(&desk, "run", "tokens"), desk.ok("inspect chat.toml --json").json());
+    let trained =
+        shown["examples"].as_array().unwrap().iter().flat_map(|example| example["trained"].as_array().unwrap());
+    let trained = trained.filter(|is_trained| **is_trained == true).count() as f64;
+    assert!(tokens.len() == 4 && tokens.chunks(2).all(|epoch| epoch[0] + epoch[1] == trained));
+    desk.run("train chat.toml --set train.epochs=2 --set train.steps=1")
+        .refused(&["train.epochs", "`train.steps` is set too"]);
+}
+
+#[test]
+fn a_run_stops_early_and_keeps_its_best_step() {
+    let desk = Desk::with_chats();
+    desk.write_rows(
+        "other.jsonl",
+        [json!({ "prompt": "Is the oil hot?", "completion": "Yes, there it rests, quickly." })],
+    );
+    let keys = "--set adapter.kind=full --set train.learning_rate=0.01 --set task.validation=other.jsonl --set train.eval_every=1";
+    desk.ok(&format!("train chat.toml {keys} --set train.steps=200 --set train.patience=3 --out run"));
+    let summary = desk.json("run/summary.json");
+    assert!(
+        number(&summary["best_step"]) > 0.0 && number(&summary["steps"]) == number(&summary["best_step"]) + 3.0,
+        "{summary}"
+    );
+    let lines = json_lines(&desk.text("run/metrics.jsonl"));
+    assert_eq!(
+        lines.iter().filter_map(|line| line["score"].as_f64()).reduce(f64::min),
+        summary["tuned"]["score"].as_f64()
+    );
+}
+
+#[test]
+fn plain_text_is_learned_whole_and_judged_by_its_loss() {
+    let desk = Desk::with_chats();
+    desk.write(
+        "book.txt",
+        (0..20).map(|row| format!("Page {row}.\n{}\n\n", "The steel rests. ".repeat(row + 1))).collect::<String>(),
+    );
+    let config = "chat.toml --set task.train=book.txt --set task.validation=book.txt --set adapter.kind=lora";
+    let trained = |keys: &str| {
+        desk.ok(&format!("inspect {config} {keys} --json")).json()["learns_from"]
+            .as_str()
+            .unwrap()
+            .split_once("of which")
+            .unwrap()
+            .1
+            .to_owned()
+    };
+    assert_eq!(trained("--set train.max_length=16"), trained(""));
+    let run = desk.ok(&format!("train {config} --set train.max_length=16 --set train.learning_rate=0.01 --out run"));
+    let summary = desk.json("run/summary.json");
+    assert!(summary["metric"] == "loss" && number(&summary["difference"]["high"]) < 0.0 && run.out.contains("--raw"));
+    desk.ok("train run/config.toml --resume");
+    desk.run(&format!("train {config} --set method.kind=reinforce")).refused(&["method.kind", "no prompts"]);
+}
+
+#[test]
+fn targets_are_named_as_in_peft() {
+    let desk = Desk::with_chats();
+    let train = "train chat.toml --set adapter.kind=lora --set train.steps=0";
+    for (index, (targets, matrices)) in
+        [(r#"["q_proj", "1.mlp.up_proj"]"#, 3), ("all-linear", 14), (r".*0.*\.[kv]_proj", 2), ("o_proj", 2)]
+            .into_iter()
+            .enumerate()
+    {
+        desk.ok(&format!("{train} --set 'adapter.targets={targets}' --out {index}"));
+        assert_eq!(desk.ok(&format!("inspect {index}/adapter --json")).json()["matrices"], matrices, "{targets}");
+        desk.ok(&format!("train {index}/config.toml --resume"));
+    }
+    desk.run(&format!("{train} --set 'adapter.targets=[\"q_prj\"]'"))
+        .refused(&["adapter.targets", "did you mean `q_proj`"]);
+    desk.run(&format!("{train} --set 'adapter.targets=x.*'")).refused(&["adapter.targets", "finds no matrix"]);
+}
+
+#[test]
+fn settings_that_cannot_work_are_refused() {
+    let desk = Desk::with_chats();
+    desk.ok("train chat.toml --set adapter.kind=lora --out lora");
+    for (keys, parts) in [
+        ("adapter.kind=full --set method.kind=cem", ["adapter.kind", "whole model"]),
+        ("train.metric=accuracy", ["train.metric", "token_f1"]),
+        ("train.metric=rouge_l --set train.generate_rows=0", ["train.generate_rows", "needs replies"]),
+        ("method.packing=none --set method.random_concat_ratio=0.2", ["random_concat_ratio", "packed"]),
+        ("adapter.kind=lora --set adapter.dropout=1", ["adapter.dropout", "below 1"]),
+        ("adapter.start=lora", ["adapter.start", "another kind"]),
+        ("adapter.start=lora --set adapter.kind=lora --set adapter.rank=4", ["adapter.start", "`adapter.rank = 8`"]),
+        ("task.kind=choice --set 'task={train=\"chat.jsonl\"}'", ["line 1", "task.kind = \"chat\""]),
+        ("model.template=missing.jinja", ["model.template", "no file"]),
+        ("train.max_length=5", ["train.max_length", "no training row"]),
+    ] {
+        desk.run(&format!("train chat.toml --set {keys}")).refused(&parts);
+    }
+}
