@@ -5,6 +5,7 @@ docs/results.md says where the data comes from. The exit status is 1 if any comp
 
 import argparse
 import json
+import math
 import subprocess
 import sys
 import tempfile
@@ -15,7 +16,7 @@ from typing import Any
 
 import torch
 from peft import LoraConfig, PeftModel, get_peft_model
-from torch_tuning import IGNORED, TRAIN_KEYS, Messages, chat_ids, labelled, logprobs, tune
+from torch_tuning import IGNORED, TRAIN_KEYS, Messages, Sample, chat_ids, labelled, logprobs, tune
 from transformers import AutoModelForCausalLM, PreTrainedModel, PreTrainedTokenizerFast
 
 ROOT = Path(__file__).resolve().parent.parent
@@ -80,7 +81,7 @@ def load(name: str | Path = MODEL) -> PreTrainedModel:
 
 
 def as_messages(row: dict[str, Any], call_marker: str) -> Messages:
-    """Neither template reads `tool_calls`, so a call is written as its model's documentation has it."""
+    """Neither template reads `tool_calls`, so a call goes into the reply as a JSON list."""
     if "messages" in row:
         return row["messages"]
     if "instruction" in row:
@@ -101,7 +102,7 @@ def templates(bench: Bench) -> Iterator[Finding]:
         # This class follows tokenizer.json, as Temper does; docs/models.md has the difference.
         tokenizer = PreTrainedTokenizerFast.from_pretrained(name)
         # Only the tokenizer is needed, so a tiny model's config stands in for the real one.
-        folder = bench.folder / name
+        folder = bench.folder / name.replace("/", "-")
         tokenizer.save_pretrained(folder)
         config = json.loads((ROOT / "models/llama-bias/config.json").read_text(encoding="utf-8"))
         config |= {"vocab_size": len(tokenizer), "max_position_embeddings": 1 << 20}
@@ -109,7 +110,7 @@ def templates(bench: Bench) -> Iterator[Finding]:
         (folder / "config.json").write_text(json.dumps(config), encoding="utf-8")
         for file in [*files, "sharegpt_glaive/glaive_toolcall_en_demo.json"]:
             rows, path = read_rows(bench.data / file), str(bench.data / file)
-            keys = {"model.source": name, "task.train": path, "task.validation": path}
+            keys = {"model.source": str(folder), "task.train": path, "task.validation": path}
             flags = ["--json", f"--examples={len(rows)}", "--set=train.max_length=1000000"]
             shown = json.loads(bench.run("inspect", "chat.toml", *flags, keys=keys))["examples"]
             differing = sum(
@@ -124,18 +125,24 @@ def templates(bench: Bench) -> Iterator[Finding]:
             yield f"{name}: rows of the {len(rows)} in {file} with other ids", differing
 
 
+def pairs_by_count(samples: list[Sample]) -> dict[int, tuple[Sample, Sample]]:
+    pairs = combinations(samples, 2)
+    return {sum(label != IGNORED for label in a[1] + b[1]): (a, b) for a, b in pairs}
+
+
 def training(bench: Bench) -> Iterator[Finding]:
     tokenizer = PreTrainedTokenizerFast.from_pretrained(MODEL)
     rows = read_rows(bench.data / "chat/self_instruct_alpaca.json")
-    talks = [as_messages(row, "") for row in rows if len(json.dumps(row)) < 400][:6]
+    short = [as_messages(row, "") for row in rows if len(json.dumps(row)) < 400]
+    # A step logs its number of trained tokens. The rows are chosen so that this tells its two.
+    talks: list[Messages] = []
+    samples: list[Sample] = []
+    for messages in short:
+        more = [*samples, labelled(tokenizer, messages, [tokenizer.eos_token_id])]
+        if len(talks) < 6 and len(pairs_by_count(more)) == math.comb(len(more), 2):
+            talks, samples = [*talks, messages], more
     bench.write("rows.jsonl", [{"messages": messages} for messages in talks])
-    samples = [labelled(tokenizer, messages, [tokenizer.eos_token_id]) for messages in talks]
-    # A step logs its number of trained tokens, which tells the two rows that it took.
-    pairs = list(combinations(samples, 2))
-    by_count = {
-        sum(label != IGNORED for _, labels in pair for label in labels): pair for pair in pairs
-    }
-    assert len(by_count) == len(pairs)
+    by_count = pairs_by_count(samples)
 
     torch.manual_seed(0)
     lora = get_peft_model(load(), LoraConfig(r=8, lora_alpha=16, target_modules="all-linear"))
@@ -159,7 +166,7 @@ def training(bench: Bench) -> Iterator[Finding]:
             expected = tune(model, [by_count[step["tokens"]] for step in steps], rate)
             gap = largest_gap([step["loss"] for step in steps], expected)
             yield (
-                f"{kind}: losses of {len(steps)} steps, from {expected[0]:.2f} to {expected[-1]:.2f}",
+                f"{kind}: {len(steps)} losses, from {expected[0]:.2f} to {expected[-1]:.2f}",
                 gap,
             )
         yield from exports(bench, kind)

@@ -61,6 +61,13 @@ pub(crate) fn write_atomically(path: &Path, content: &[u8]) -> Result<()> {
 
 /// Refuses a folder for new files that would overwrite anything.
 pub(crate) fn check_unused(folder: &Path) -> Result<()> {
+    if folder.ancestors().any(|path| path.ends_with("..") && !path.exists()) {
+        return Err(Error::input(
+            folder.display(),
+            "it leads back out of a folder that does not exist",
+            "write it without `..`",
+        ));
+    }
     if folder.exists() && !folder.read_dir().is_ok_and(|mut entries| entries.next().is_none()) {
         let problem = "something other than an empty folder exists here";
         return Err(Error::input(folder.display(), problem, "choose another folder with --out"));

@@ -68,7 +68,9 @@ impl ModelFiles {
             Some(path) => {
                 let (source, guess) = decode(path, unpacked(path)?)?;
                 guess.iter().for_each(|guess| monitor.warning(guess));
-                files.tokenizer = files.tokenizer.with_template(path.display(), &source);
+                let in_config = serde_json::from_str::<serde_json::Value>(&source).ok();
+                let in_config = in_config.as_ref().and_then(|config| config["chat_template"].as_str());
+                files.tokenizer = files.tokenizer.with_template(path.display(), in_config.unwrap_or(&source));
             }
         }
         Ok(files)

@@ -94,6 +94,9 @@ pub(crate) fn assess_model(
     monitor: &dyn Monitor,
 ) -> Result<Assessment> {
     in_pool(|| {
+        if task.settings.system.is_none() && adapter.is_some_and(|adapter| adapter.manifest.usage.system.is_some()) {
+            monitor.warning("the adapter was trained with a `task.system`, and this task has none");
+        }
         let (assessor, model) = prepare(task, adapter.as_slice(), split, monitor)?;
         assessor.assess(&model, &model.overlay(adapter, monitor)?, usize::MAX, monitor)
     })

@@ -47,7 +47,7 @@ pub struct Base<B: Kernels> {
 #[derive(Debug, Clone, Copy)]
 pub struct Scores {
     pub log_prob: f32,
-    /// Whether no other outcome was likelier.
+    /// Whether greedy decoding would have taken it.
     pub is_likeliest: bool,
     pub divergence: f32,
     pub entropy: f32,

@@ -78,7 +78,7 @@ pub trait Kernels: Backend {
     /// The log-softmax of each row.
     fn log_probs(logits: Rows<Self>) -> Rows<Self>;
 
-    /// For each row, the log-probability of its `taken` column beside a 1 if no other is likelier; and the gradient
+    /// For each row, the log-probability of its `taken` column beside a 1 if that is the first of the likeliest; and the gradient
     /// of that log-probability.
     fn log_prob_of(logits: Rows<Self>, taken: &[u32]) -> [Rows<Self>; 2];
 

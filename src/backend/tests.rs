@@ -190,3 +190,12 @@ fn a_constrained_outcome_is_normalised_over_what_was_allowed() {
     let found = [scores.log_prob, scores.divergence, scores.entropy];
     assert_close(&found, &[0.9f32.ln(), 0.0, -0.9 * 0.9f32.ln() - 0.1 * 0.1f32.ln()], 1e-6, "scores");
 }
+
+#[test]
+fn of_equal_outcomes_only_the_first_is_the_likeliest() {
+    fn likeliest<B: Kernels>() -> Vec<f32> {
+        let [scores, _] = B::log_prob_of(from_host([0.0, 1.0, 1.0].repeat(3), 3, &Default::default()), &[0, 1, 2]);
+        to_host(scores).into_iter().skip(1).step_by(2).collect()
+    }
+    assert_eq!([likeliest::<Flex>(), likeliest::<NdArray>()], [[0.0, 1.0, 0.0]; 2]);
+}

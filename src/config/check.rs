@@ -116,6 +116,7 @@ impl Config {
             ("task.ignore_case", task.ignore_case.is_some() && task.kind != TaskKind::Exact, "exact"),
             ("task.stop", task.stop.is_some() && is_choice, "free-text"),
             ("task.max_new_tokens", task.max_new_tokens.is_some() && is_choice, "free-text"),
+            ("task.min_new_tokens", task.min_new_tokens.is_some() && is_choice, "free-text"),
             ("task.command", task.command.is_some() && !is_command, "command"),
             ("task.directory", task.directory.is_some() && !is_command, "command"),
             ("task.timeout", task.timeout.is_some() && !is_code && !is_command, "code and command"),

@@ -76,6 +76,7 @@ pub struct TaskSettings {
     pub pattern: Option<String>,
     pub ignore_case: Option<bool>,
     pub stop: Option<Vec<String>>,
+    pub min_new_tokens: Option<usize>,
     pub max_new_tokens: Option<usize>,
     pub shots: Option<usize>,
     pub command: Option<Vec<String>>,

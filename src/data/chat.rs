@@ -28,6 +28,9 @@ pub(super) const PLAIN: &str = "{% if tools %}{{ 'Tools: ' + tools | tojson + '\
     {% else %}{{ raise_exception('the plain format has no role ' + message.role) }}{% endif %}{% endfor %}\
     {% if add_generation_prompt %}Assistant:{% endif %}";
 
+/// Characters for private use, which no conversation has.
+const STAND_IN: &str = "\u{10fffd}\u{10fffc}";
+
 /// Granite's template asks for calls that begin with this, but leaves it to the data to write them.
 const CALL_MARKER: &str = "<|tool_call|>";
 
@@ -83,7 +86,13 @@ impl ChatTemplate {
                 let marker = if self.source.contains(CALL_MARKER) { CALL_MARKER } else { "" };
                 json!(Message::new(&message.role, message.as_text(marker)))
             }
-            false => json!(message),
+            false => {
+                let mut turn = json!(message);
+                if let Some(result) = message.result.clone().filter(|_| self.source.contains("content is mapping")) {
+                    turn["content"] = result;
+                }
+                turn
+            }
         };
         let given = [
             ("messages", conversation.messages.iter().map(turn).collect()),
@@ -110,18 +119,42 @@ impl ChatTemplate {
         whole: &str,
         place: &dyn Display,
     ) -> Result<Range<usize>> {
-        const STAND_IN: &str = "\u{10fffd}\u{10fffc}";
-        let mut probe = conversation.clone();
-        probe.messages[index] = Message::new("assistant", STAND_IN);
-        let probe = self.render(&probe, false, place)?;
-        let (before, after) = probe.split_once(STAND_IN).ok_or_else(|| {
-            let problem = format!("the chat template in {} leaves out turn {}", self.origin, index + 1);
-            Error::input(place, problem, "use a template that writes each reply's `content`, or mask the turn")
-        })?;
+        let (turn, mut probe) = (&conversation.messages[index], conversation.clone());
+        let prompt = self.render(&conversation.before(index), true, place).ok().filter(|_| turn.role == "assistant");
+        probe.messages[index] = Message::new(&turn.role, STAND_IN);
+        let probed = self.render(&probe, false, place);
+        if let (Err(_), Some(prompt), true) = (&probed, &prompt, turn.calls_tools()) {
+            return self.locate_call(conversation, index, prompt, whole, place);
+        }
+        let probed = probed?;
+        let (before, after) = probed.split_once(STAND_IN).ok_or_else(|| self.leaves_out(index, place))?;
         let start = shared_bytes(whole.chars(), before.chars());
         let end = whole.len() - shared_bytes(whole[start..].chars().rev(), after.chars().rev());
-        let prompt = self.render(&conversation.before(index), true, place).ok();
         Ok(prompt.filter(|prompt| whole.starts_with(prompt)).map_or(start, |prompt| prompt.len().min(start))..end)
+    }
+
+    /// For a template that takes a tool's result only after a call: what the turn adds to its `prompt`, at the place
+    /// where another name for the call changes the `whole`.
+    fn locate_call(
+        &self,
+        conversation: &Conversation,
+        index: usize,
+        prompt: &str,
+        whole: &str,
+        place: &dyn Display,
+    ) -> Result<Range<usize>> {
+        let mut probe = conversation.clone();
+        probe.messages[index].more[TOOL_CALLS][0]["function"]["name"] = STAND_IN.into();
+        let name = shared_bytes(whole.chars(), self.render(&probe, false, place)?.chars());
+        let answered = self.render(&conversation.before(index + 1), false, place)?;
+        let own = answered[shared_bytes(answered.chars(), prompt.chars())..].trim_end();
+        let mut places = whole.match_indices(own).map(|(start, _)| start..start + own.len());
+        places.find(|bytes| bytes.contains(&name)).ok_or_else(|| self.leaves_out(index, place))
+    }
+
+    fn leaves_out(&self, index: usize, place: &dyn Display) -> Error {
+        let problem = format!("the chat template in {} leaves out turn {}", self.origin, index + 1);
+        Error::input(place, problem, "use a template that writes every turn, or remove this one")
     }
 }
 
@@ -171,6 +204,17 @@ mod tests {
         let [first, last] = [2, 4].map(|index| template.locate(&talk, index, &whole, &"").unwrap());
         assert_eq!((&whole[..first.start], &whole[first]), ("<user>same</s><assistant>", "same"));
         assert_eq!(&whole[last], "<think/></s>é");
+    }
+
+    #[test]
+    fn a_call_is_found_where_the_template_insists_on_it() {
+        let source = "{% for m in messages %}{% if m.role == 'tool' and not loop.previtem.tool_calls %}{{ raise_exception('no') }}\
+            {% elif m.tool_calls %}[CALL]{{ m.tool_calls[0].function.name }}</s>{% else %}({{ m.content }}){% endif %}{% endfor %}";
+        let mut call = Message::new("assistant", "");
+        call.more.insert(TOOL_CALLS.into(), json!([{ "function": { "name": "f" } }]));
+        let talk = vec![Message::new("user", "[CALL]f</s>"), call, Message::new("tool", "7")].into();
+        let whole = template(source).render(&talk, false, &"").unwrap();
+        assert_eq!(template(source).locate(&talk, 1, &whole, &"").unwrap(), 13..24);
     }
 
     #[test]

@@ -15,6 +15,9 @@ pub struct Message {
     /// Whatever else a template may read, such as `tool_calls` or `name`.
     #[serde(flatten)]
     pub(super) more: Map<String, Value>,
+    /// A tool's result that was not text, for templates that write it as JSON themselves.
+    #[serde(skip)]
+    pub(super) result: Option<Value>,
     /// Read by the model, but not trained.
     #[serde(skip)]
     pub(crate) is_masked: bool,
@@ -23,7 +26,7 @@ pub struct Message {
 impl Message {
     /// A turn by `system`, `user`, `assistant`, or any other role that the model's template knows.
     pub fn new(role: impl Into<String>, content: impl Into<String>) -> Self {
-        Self { role: role.into(), content: content.into(), more: Map::new(), is_masked: false }
+        Self { role: role.into(), content: content.into(), more: Map::new(), result: None, is_masked: false }
     }
 
     pub(crate) fn masked(self) -> Self {
@@ -36,6 +39,16 @@ impl Message {
 
     pub(crate) fn calls_tools(&self) -> bool {
         self.more.contains_key(TOOL_CALLS)
+    }
+
+    /// Whether its words stand in `text`, which is in lower case. A template may quote them or change their case, so
+    /// the longest stretch without punctuation speaks for each part.
+    pub(super) fn shows_in(&self, text: &str) -> bool {
+        let thoughts = ["reasoning_content", "thinking"].map(|key| self.more.get(key).and_then(Value::as_str));
+        let parts = self.content.split("</think>").chain(thoughts.into_iter().flatten());
+        let stretches = parts
+            .filter_map(|part| part.split(|c: char| !c.is_alphanumeric() && c != ' ').max_by_key(|words| words.len()));
+        stretches.map(|words| words.trim().to_lowercase()).all(|words| words == "think" || text.contains(&words))
     }
 
     /// The content, and then any calls after `marker`, as a JSON list of their names and arguments.

@@ -13,5 +13,5 @@ pub use chat::ChatTemplate;
 pub use conversation::{Conversation, Message};
 pub use sample::Sample;
 pub use table::{Row, Table};
-pub use tokenizer::Tokenizer;
+pub use tokenizer::{Flaws, Tokenizer};
 pub use turns::{TURN_COLUMNS, read_tools, read_turns};

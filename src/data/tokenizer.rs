@@ -29,6 +29,15 @@ pub struct Tokenizer {
     vocabulary: usize,
 }
 
+/// What a template got wrong in a conversation.
+#[derive(Default)]
+pub struct Flaws {
+    /// A trained reply has no end token.
+    pub is_endless: bool,
+    /// The first turn of which some text was left out.
+    pub unshown: Option<usize>,
+}
+
 /// How the template came to be the one in use.
 #[derive(Clone, Copy, PartialEq)]
 enum Choice {
@@ -109,20 +118,21 @@ impl Tokenizer {
     }
 
     /// A whole conversation, in which each reply is trained with the end token that closes it. Without `mask_prompt` so
-    /// is everything but masked replies. Also tells whether every trained reply has an end token.
+    /// is everything but masked turns.
     pub fn encode_sample(
         &self,
         conversation: &Conversation,
         mask_prompt: bool,
         end_tokens: &[u32],
         place: &dyn Display,
-    ) -> Result<(Sample, bool)> {
+    ) -> Result<(Sample, Flaws)> {
         let text = self.template.render(conversation, false, place)?;
         let encoding = self.checked(self.inner.encode(&text[..], false), place)?;
         let (tokens, offsets) = (encoding.get_ids(), encoding.get_offsets());
         let (mut trained, mut all_end) = (vec![!mask_prompt; tokens.len()], true);
         for (index, reply) in conversation.messages.iter().enumerate() {
-            if reply.role != "assistant" || (reply.is_masked && mask_prompt) {
+            let differs_from_rest = if reply.is_masked { !mask_prompt } else { reply.role == "assistant" };
+            if !differs_from_rest {
                 continue;
             }
             let bytes = self.template.locate(conversation, index, &text, place)?;
@@ -136,7 +146,9 @@ impl Tokenizer {
             trained[first..closing.map_or(after, |token| token + 1)].fill(!reply.is_masked);
             all_end &= closing.is_some() || reply.is_masked;
         }
-        Ok((Sample::new(tokens.to_vec(), trained), all_end))
+        let lower = text.to_lowercase();
+        let unshown = conversation.messages.iter().position(|turn| !turn.shows_in(&lower));
+        Ok((Sample::new(tokens.to_vec(), trained), Flaws { is_endless: !all_end, unshown }))
     }
 
     fn encode_with(&self, text: &str, add_special: bool, place: &dyn Display) -> Result<Vec<u32>> {

@@ -35,7 +35,7 @@ pub fn read_turns(row: &Row, column: &str) -> Result<Vec<Message>> {
 }
 
 pub fn read_tools(row: &Row) -> Result<Option<Value>> {
-    match row.get("tools").map(unwrapped).unwrap_or_default().into_owned() {
+    match row.get("tools").or(row.get("functions")).map(unwrapped).unwrap_or_default().into_owned() {
         Value::Null => Ok(None),
         Value::String(text) if text.trim().is_empty() => Ok(None),
         Value::Array(tools) => Ok((!tools.is_empty()).then(|| tools.into())),
@@ -44,14 +44,13 @@ pub fn read_tools(row: &Row) -> Result<Option<Value>> {
 }
 
 fn read_turn(turn: &Value) -> Parsed<Message> {
-    // Parquet gives every turn all the keys that any has, with null for those that it lacked.
     let fields = turn.as_object().ok_or("is not an object")?.iter().filter(|(_, value)| !value.is_null());
     let mut more: Map<String, Value> = fields.map(|(name, value)| (folded(name), value.clone())).collect();
     let mut take = |names: &[&str]| names.iter().find_map(|name| more.shift_remove(*name));
 
     let role = folded(take(&["role", "from"]).as_ref().and_then(Value::as_str).ok_or("has no `role`")?);
     let (mut content, mut calls) = (take(&["content", "value", "text"]), take(&[TOOL_CALLS, "function_call"]));
-    let is_masked = flag(take(&["mask"]))? == Some(true) || flag(take(&["weight"]))? == Some(false);
+    let is_masked = flag(take(&["mask"]))? == Some(true) || flag(take(&["weight", "train"]))? == Some(false);
     let role = match &role[..] {
         "human" | "prompter" => "user",
         "gpt" | "chatgpt" | "bot" | "model" | "ai" => "assistant",
@@ -64,11 +63,12 @@ fn read_turn(turn: &Value) -> Parsed<Message> {
         role => role,
     };
     let calls = calls.map(|calls| read_calls(&calls)).transpose()?.unwrap_or_default();
+    let result = content.clone().filter(|result| role == "tool" && !result.is_string() && result[0]["text"].is_null());
     let content = match content {
         None if calls.is_empty() => return Err("has no `content`"),
         None => String::new(),
         Some(Value::String(text)) => text,
-        Some(result) if role == "tool" && result[0]["text"].is_null() => super::tojson::python_json(&result),
+        Some(value) if result.is_some() => super::tojson::python_json(&value),
         Some(Value::Array(parts)) => {
             let texts = parts.iter().map(|part| part.as_str().or(part["text"].as_str()));
             texts.collect::<Option<_>>().ok_or("has a part that is not text, such as an image")?
@@ -77,7 +77,7 @@ fn read_turn(turn: &Value) -> Parsed<Message> {
         Some(other) => other.to_string(),
     };
     more.extend((!calls.is_empty()).then(|| (TOOL_CALLS.to_owned(), calls.into())));
-    Ok(Message { role: role.to_owned(), content, more, is_masked })
+    Ok(Message { role: role.to_owned(), content, more, result, is_masked })
 }
 
 fn flag(value: Option<Value>) -> Parsed<Option<bool>> {

@@ -113,7 +113,8 @@ impl<'a> Exam<'a> {
         });
         // Collected twice so that the error is that of the first bad row, whichever thread met one first.
         let prompts = prompts.collect::<Vec<_>>().into_iter().collect::<Result<_>>()?;
-        let rules = Rules { sampling, min_new_tokens: 0, stop: usage.stop, choices, with_log_probs: false };
+        let min_new_tokens = task.settings.min_new_tokens.unwrap_or(0);
+        let rules = Rules { sampling, min_new_tokens, stop: usage.stop, choices, with_log_probs: false };
         Ok(Self {
             task,
             examples,

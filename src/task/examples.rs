@@ -1,12 +1,13 @@
 //! From a task's files to its three splits.
 
+use std::cell::LazyCell;
 use std::collections::HashSet;
 
 use rand::RngExt;
 use rayon::prelude::*;
 
 use super::layout::{self, Example};
-use super::{labels, talk};
+use super::{Split, labels, talk};
 use crate::config::{Config, Ids, TaskKind, TaskSettings};
 use crate::data::{Row, Table};
 use crate::error::{Error, Result};
@@ -67,17 +68,22 @@ pub fn load(config: &Config, settings: &mut TaskSettings, monitor: &dyn Monitor)
             return Err(config.fault("task.train", "there are too few rows to split validation rows off", remedy));
         }
     }
-    let trained: HashSet<String> = train.iter().filter(|_| !test.is_empty()).map(Example::question).collect();
-    let seen: Vec<&Example> = test.iter().filter(|example| trained.contains(&example.question())).collect();
-    if let Some(first) = seen.first() {
-        monitor.warning(&format!(
-            "{} of the {} test rows also stand in the training rows; the first is {}",
-            seen.len(),
-            test.len(),
-            first.row.place
-        ));
-    }
+    let validation = if settings.validation.is_some() { &validation[..] } else { &[] };
+    warn_of_repeats(train, [(Split::Validation, validation), (Split::Test, test)], monitor);
     Ok(splits)
+}
+
+fn warn_of_repeats(train: &[Example], others: [(Split, &[Example]); 2], monitor: &dyn Monitor) {
+    let trained = LazyCell::new(|| HashSet::<String>::from_iter(train.iter().map(Example::question)));
+    for (split, examples) in others {
+        let mut seen = examples.iter().filter(|example| trained.contains(&example.question()));
+        if let Some(first) = seen.next() {
+            let (count, rows, place) = (1 + seen.count(), examples.len(), &first.row.place);
+            monitor.warning(&format!(
+                "{count} of the {rows} {split} rows also stand in the training rows; the first is {place}"
+            ));
+        }
+    }
 }
 
 /// At least `count` rows if there are so many, and the rest. Rows with the same input stay on the same side, and so do

@@ -5,7 +5,7 @@ use rayon::prelude::*;
 use super::{Example, Split, Task};
 use crate::adapter::Usage;
 use crate::config::{Packing, TaskKind, TooLong};
-use crate::data::Sample;
+use crate::data::{Flaws, Sample};
 use crate::error::{Error, Result};
 use crate::generate::{Choices, ReplyForm};
 use crate::monitor::Monitor;
@@ -28,8 +28,8 @@ impl<'a> Encoder<'a> {
         Ok(Self { task, files, usage, choices, form })
     }
 
-    /// The whole example, and whether each of its replies ends with an end token. Empty if it has no reference answer.
-    fn encode(&self, example: &Example) -> Result<(Sample, bool)> {
+    /// The whole example. It is empty if it has no reference answer.
+    fn encode(&self, example: &Example) -> Result<(Sample, Flaws)> {
         let (ModelFiles { tokenizer, architecture, .. }, place) = (self.files, &example.row.place);
         let mask_prompt = self.task.config.settings.method.mask_prompt;
         match (&example.talk, &self.form) {
@@ -39,15 +39,18 @@ impl<'a> Encoder<'a> {
                 let (mut tokens, end) =
                     (tokenizer.encode(&example.input, place)?, own.or(architecture.end_tokens.first().copied()));
                 tokens.extend(end.filter(|end| tokens.last() != Some(end)));
-                Ok((Sample::trained_from(1, tokens), true))
+                Ok((Sample::trained_from(1, tokens), Flaws::default()))
             }
-            (None, Some(_)) if example.target.is_empty() => Ok((Sample::default(), true)),
+            (None, Some(_)) if example.target.is_empty() => Ok((Sample::default(), Flaws::default())),
             (None, Some(form)) => {
                 let prompt =
                     tokenizer.encode_chat(&self.usage.conversation(&example.input), self.usage.reply_start(), place)?;
                 let label = self.choices.as_ref().and_then(|choices| choices.reply(&example.target));
                 let reply = label.map_or_else(|| form.reply(&example.target, place), |label| Ok(label.to_vec()))?;
-                Ok((Sample::trained_from(if mask_prompt { prompt.len() } else { 1 }, [prompt, reply].concat()), true))
+                Ok((
+                    Sample::trained_from(if mask_prompt { prompt.len() } else { 1 }, [prompt, reply].concat()),
+                    Flaws::default(),
+                ))
             }
         }
     }
@@ -101,10 +104,12 @@ fn fitted(
 ) -> Result<Vec<Vec<Sample>>> {
     let (examples, encoder) = (task.require(split)?, Encoder::new(task, files)?);
     let encoded: Vec<_> = examples.par_iter().map(|example| encoder.encode(example)).collect();
-    let (mut all, mut long, mut lost, mut unended) = (Vec::new(), Vec::new(), 0, None);
+    let (mut all, mut long, mut lost, mut flawed) = (Vec::new(), Vec::new(), 0, Vec::new());
     for (example, encoded) in examples.iter().zip(encoded) {
-        let ((sample, ends), place) = (encoded?, &example.row.place);
-        unended = unended.or((!ends && split == Split::Train).then_some(place));
+        let ((sample, flaws), place) = (encoded?, &example.row.place);
+        flawed.extend(
+            (split == Split::Train && (flaws.is_endless || flaws.unshown.is_some())).then_some((example, flaws)),
+        );
         // What follows the last trained token is never read.
         let (needed, targets) = (sample.read().len() + 1, sample.targets().count());
         let mut pieces = match rule {
@@ -127,12 +132,7 @@ fn fitted(
         all.push(pieces);
     }
 
-    if let Some(place) = unended {
-        monitor.warning(&format!(
-            "{place}: the chat template closes a reply with none of the model's end tokens, so the model cannot learn to stop; \
-             have it write `eos_token`"
-        ));
-    }
+    warn_of_flaws(&flawed, monitor);
     if let Some((first, _)) = long.first() {
         let (count, dropped) = (long.len(), long.iter().filter(|(_, is_dropped)| *is_dropped).count());
         let opening = format!("{count} of {} {split} rows have more than {limit} tokens", examples.len());
@@ -146,6 +146,25 @@ fn fitted(
         }
     }
     Ok(all)
+}
+
+fn warn_of_flaws(flawed: &[(&Example, Flaws)], monitor: &dyn Monitor) {
+    if let Some((example, _)) = flawed.iter().find(|(_, flaws)| flaws.is_endless) {
+        monitor.warning(&format!(
+            "{}: the chat template closes a reply with none of the model's end tokens, so the model cannot learn to stop; \
+             have it write `eos_token`",
+            example.row.place
+        ));
+    }
+    let mut shortened = flawed.iter().filter_map(|(example, flaws)| Some((example, flaws.unshown?)));
+    if let Some((example, turn)) = shortened.next() {
+        monitor.warning(&format!(
+            "the chat template leaves text out of {} rows, the first time from turn {} of {}; `model.template` names another",
+            1 + shortened.count(),
+            turn + 1,
+            example.row.place
+        ));
+    }
 }
 
 /// Says so if the template has no place for the rows' tools or calls.

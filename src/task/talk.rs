@@ -1,4 +1,4 @@
-//! The examples of `chat` and `text` tasks. Each row's layout is recognised by its columns.
+//! The examples of `chat` and `text` tasks. The layout is recognised by the columns.
 
 use serde_json::Value;
 
@@ -7,9 +7,13 @@ use crate::config::{TaskKind, TaskSettings};
 use crate::data::{Conversation, Message, Row, TURN_COLUMNS, Table, read_tools, read_turns};
 use crate::error::{Error, Result, excerpt, suggest};
 use crate::monitor::Monitor;
+use crate::text::{composed, folded};
 
-const PROMPTS: &[&str] = &["instruction", "prompt", "question", "input", "query", "problem", "text"];
-const REPLIES: &[&str] = &["completion", "response", "output", "answer", "reply", "target", "solution", "label"];
+const PROMPTS: &[&str] = &["instruction", "prompt", "question", "query", "problem", "input", "user", "text"];
+/// What else belongs in the user's turn, after the prompt.
+const MATERIAL: &[&str] = &["question", "input", "context"];
+const REPLIES: &[&str] =
+    &["completion", "response", "output", "answer", "reply", "assistant", "target", "solution", "summary", "label"];
 const TEXTS: &[&str] = &["text", "content", "document"];
 /// Those after the first four are of particular templates.
 const ROLES: &[&str] = &["system", "user", "assistant", "tool", "tool_response", "ipython", "tools", "documents"];
@@ -25,19 +29,26 @@ pub fn read(table: Table, settings: &mut TaskSettings, is_first: bool, monitor: 
     let is_prose = has(TEXTS) && !has(&TURN_COLUMNS) && !has(REPLIES) && !has(&PROMPTS[..PROMPTS.len() - 1]);
     if is_first && is_prose && settings.input.is_none() && settings.target.is_none() && settings.system.is_none() {
         settings.kind = TaskKind::Text;
+        monitor.note("The rows have no replies, so they are learned as plain text; `task.input` and `task.target` name other columns");
     }
+    warn_of_loose_accents(&table, monitor);
     if settings.kind == TaskKind::Text {
         let column = table.column(&named_or(&settings.input, TEXTS), "`task.input`")?;
+        // Texts that were split at their lines have many blank ones, which hold nothing to lose.
+        let is_blank = |row: &Row| row.text(column).is_ok_and(|text| text.trim().is_empty());
+        let all_blank = table.rows.iter().all(is_blank);
         let example = |row: Row| Ok(Example { input: row.filled(column)?, target: String::new(), talk: None, row });
-        return table.rows.into_iter().map(example).collect();
+        return table.rows.into_iter().filter(|row| all_blank || !is_blank(row)).map(example).collect();
     }
     for (name, key) in [(&settings.input, "`task.input`"), (&settings.target, "`task.target`")] {
         name.as_deref().map(|name| table.column(&[name], key)).transpose()?;
     }
 
+    let [prompt, reply] = [(&settings.input, PROMPTS), (&settings.target, REPLIES)]
+        .map(|(name, usual)| table.column(&named_or(name, usual), "").ok());
     let (mut examples, mut unanswered) = (Vec::new(), Vec::new());
     for row in table.rows {
-        let talk = conversation(&row, settings)?;
+        let talk = conversation(&row, prompt, reply, settings)?;
         let Some(reply) = talk.last_reply() else {
             unanswered.push(row.place);
             continue;
@@ -52,12 +63,30 @@ pub fn read(table: Table, settings: &mut TaskSettings, is_first: bool, monitor: 
         }
         Some(first) => {
             monitor.warning(&format!(
-                "{} rows have no unmasked reply, and are left out; the first is {first}",
+                "{} rows have no reply to learn from, and are left out; the first is {first}",
                 unanswered.len()
             ));
             Ok(examples)
         }
         None => Ok(examples),
+    }
+}
+
+/// Texts and turns reach the model as they are written, as they do through other tools.
+fn warn_of_loose_accents(table: &Table, monitor: &dyn Monitor) {
+    fn has_any(value: &Value) -> bool {
+        match value {
+            Value::String(text) => !text.is_ascii() && composed(text).chars().count() < text.chars().count(),
+            Value::Array(items) => items.iter().any(has_any),
+            other => other.as_object().is_some_and(|fields| fields.values().any(has_any)),
+        }
+    }
+    if let Some(row) = table.rows.iter().find(|row| row.fields().values().any(has_any)) {
+        monitor.warning(&format!(
+            "{}: accents are stored apart from their letters, which gives other tokens than typing does; \
+             convert the file to Unicode NFC unless that is meant",
+            row.place
+        ));
     }
 }
 
@@ -71,15 +100,21 @@ fn filled<'a>(row: &Row, names: &[&'a str]) -> Option<&'a str> {
     names.iter().copied().find(|name| row.get(name).is_some_and(is_filled))
 }
 
-fn conversation(row: &Row, settings: &TaskSettings) -> Result<Conversation> {
-    let present = |names: &[&str]| {
-        names.iter().find(|name| row.get(name).is_some_and(|value| !value.is_null())).map(|name| name.to_string())
-    };
-    let (prompt, reply) = (present(&named_or(&settings.input, PROMPTS)), present(&named_or(&settings.target, REPLIES)));
-    let turns = filled(row, &named_or(&settings.input, &TURN_COLUMNS)).filter(|_| settings.target.is_none());
-    let messages = match (turns, prompt, reply) {
-        (Some(turns), _, reply) if settings.input.is_none() || reply.is_none() => read_turns(row, turns)?,
-        (_, Some(prompt), Some(reply)) => exchange(row, &prompt, &reply)?,
+/// `prompt` and `reply` are the file's columns for them, if it has any.
+fn conversation(row: &Row, prompt: Option<&str>, reply: Option<&str>, settings: &TaskSettings) -> Result<Conversation> {
+    let is_turns =
+        |column: &&str| settings.input.is_none() || reply.is_none() || row.get(column).is_some_and(Value::is_array);
+    let turns = filled(row, &named_or(&settings.input, &TURN_COLUMNS)).filter(is_turns);
+    let messages = match (turns.map(|column| read_turns(row, column)).transpose()?, prompt, reply) {
+        (Some(turns), _, Some(reply))
+            if settings.target.is_some() || turns.iter().all(|turn| turn.role != "assistant") =>
+        {
+            turns.into_iter().map(Message::masked).chain(completion(row, reply)?).collect()
+        }
+        (Some(turns), ..) => turns,
+        (_, Some(prompt), Some(reply)) if row.get(prompt).is_some() => {
+            [history(row)?, request(row, prompt, reply)?, completion(row, reply)?].concat()
+        }
         _ => {
             let columns = Vec::from_iter(row.fields().keys().map(|name| excerpt(name))).join(", ");
             let remedy = "give it `messages`, `conversations`, `instruction` and `output`, or `prompt` and `completion`; \
@@ -107,23 +142,32 @@ fn conversation(row: &Row, settings: &TaskSettings) -> Result<Conversation> {
     Ok(talk)
 }
 
-/// Alpaca's layout, or a prompt and its completion, each of which may be text or turns.
-fn exchange(row: &Row, prompt: &str, reply: &str) -> Result<Vec<Message>> {
-    let is_list = |column: &str| row.get(column).is_some_and(Value::is_array);
-    let mut messages = history(row)?;
-    if is_list(prompt) {
-        messages.extend(read_turns(row, prompt)?.into_iter().map(Message::masked));
-    } else {
-        let material = filled(row, &["input", "context"]).filter(|_| prompt == "instruction");
-        let parts = [Some(prompt), material].into_iter().flatten().map(|column| row.filled(column));
-        messages.push(Message::new("user", parts.collect::<Result<Vec<_>>>()?.join("\n\n")));
+/// A prompt, as turns or as text with its material.
+fn request(row: &Row, prompt: &str, reply: &str) -> Result<Vec<Message>> {
+    if row.get(prompt).is_some_and(Value::is_array) {
+        return Ok(read_turns(row, prompt)?.into_iter().map(Message::masked).collect());
     }
-    messages.extend(if is_list(reply) {
-        read_turns(row, reply)?
-    } else {
-        vec![Message::new("assistant", row.filled(reply)?)]
-    });
-    Ok(messages)
+    let mut parts = Vec::<String>::new();
+    for column in [prompt].into_iter().chain(MATERIAL.iter().copied()).filter(|column| folded(column) != folded(reply))
+    {
+        let part = filled(row, &[column]).map(|column| row.text(column)).transpose()?;
+        // A `prompt` is often the other columns, already put together.
+        let is_new = |part: &String| {
+            parts.iter().all(|other| other != part && (folded(prompt) != "prompt" || !other.contains(part)))
+        };
+        parts.extend(part.filter(is_new));
+    }
+    Ok(vec![Message::new("user", if parts.is_empty() { row.filled(prompt)? } else { parts.join("\n\n") })])
+}
+
+/// None if it is blank, or if a `label` of false marks it as a bad one, as in data for preference tuning.
+fn completion(row: &Row, reply: &str) -> Result<Vec<Message>> {
+    let is_rejected = folded(reply) != "label" && row.get("label") == Some(&Value::Bool(false));
+    match filled(row, &[reply]).and_then(|column| row.get(column)).filter(|_| !is_rejected) {
+        None => Ok(Vec::new()),
+        Some(Value::Array(_)) => read_turns(row, reply),
+        Some(_) => Ok(vec![Message::new("assistant", row.text(reply)?)]),
+    }
 }
 
 fn history(row: &Row) -> Result<Vec<Message>> {

@@ -22,7 +22,7 @@ use plan::Plan;
 use run::Run;
 use state::{Header, Identity, State};
 
-use crate::adapter::{AdapterKind, Site, Space};
+use crate::adapter::{Adapter, AdapterKind, Site, Space};
 use crate::backend::{self, Kernels, Storage};
 use crate::config::{Config, Schedule, Settings, TaskKind, VERSION};
 use crate::error::Result;
@@ -75,6 +75,13 @@ pub fn train<B: Kernels>(
     // A resumed run keeps the day on which it began, or its prompts would change at midnight.
     let date = saved.as_ref().and_then(|saved| saved.settings.model.template_date.as_ref()?.parse().ok());
     let mut files = ModelFiles::of(config, date, monitor)?;
+    let earlier = config.settings.adapter.start.as_ref().filter(|_| saved.is_none()).map(Adapter::load).transpose()?;
+    if config.settings.model.template.is_none() && config.settings.adapter.start.is_some() {
+        files.tokenizer = match saved.as_ref().and_then(|saved| saved.template.as_deref()) {
+            Some(template) => files.tokenizer.with_template("the run's checkpoint", template),
+            None => files.tokenizer.for_adapter(earlier.as_ref()),
+        };
+    }
     let course = Course::new(&task, &files, monitor)?;
     let validation = Assessor::new(&task, Split::Validation, &files, monitor)?;
     let test =
@@ -83,6 +90,7 @@ pub fn train<B: Kernels>(
         files.tokenizer.warn_if_plain(monitor);
     }
     let mut plan = Plan::new(config, &files.architecture, out, monitor)?;
+    earlier.into_iter().try_for_each(|earlier| plan.start_from(earlier, config, &files.architecture))?;
 
     let (weights, storage) = files.weights(config.settings.model.precision, monitor)?;
     plan.take_tensors(&files.architecture);

@@ -63,9 +63,32 @@ impl<'a> Plan<'a> {
             }
             AdapterKind::Full => all,
         };
-        let start =
-            settings.start.as_ref().map(|folder| load_start(config, folder, architecture, &sites)).transpose()?;
-        Ok(Self { settings, sites, slots: Vec::new(), experts, start })
+        Ok(Self { settings, sites, slots: Vec::new(), experts, start: None })
+    }
+
+    /// Has training go on from `start`.
+    pub fn start_from(&mut self, start: Adapter, config: &Config, architecture: &Architecture) -> Result<()> {
+        let (settings, is_full) = (self.settings, self.settings.kind == AdapterKind::Full);
+        let adapted = architecture.sites().filter(|site| start.adapts(site)).map(|site| site.name);
+        let has_same_sites = adapted.eq(self.sites.iter().map(|site| site.name.clone()));
+        let is_frozen = |slot: &Slot| !is_in_layers(settings, slot.layer) && start.tensors.contains_key(&slot.name);
+        let (problem, remedy) = match start.manifest.lora {
+            _ if start.manifest.kind != settings.kind => {
+                ("it is of another kind", format!("set `adapter.kind = {}`", json!(start.manifest.kind)))
+            }
+            Some(Lora { rank, alpha }) if (rank, alpha) != (settings.rank, settings.alpha) => {
+                ("it has another rank or alpha", format!("set `adapter.rank = {rank}` and `adapter.alpha = {alpha}`"))
+            }
+            _ if (is_full && architecture.tensors().iter().any(is_frozen)) || (!is_full && !has_same_sites) => (
+                "it is on other matrices",
+                "set `adapter.targets` and `adapter.layers` to those that `temper inspect` shows".into(),
+            ),
+            _ => {
+                self.start = Some(start);
+                return Ok(());
+            }
+        };
+        Err(config.fault("adapter.start", problem, remedy))
     }
 
     /// Settles what full tuning replaces. Only the checkpoint shows whether the head is a tensor of its own.
@@ -176,25 +199,4 @@ fn targeted(config: &Config, all: Vec<Site>) -> Result<Vec<Site>> {
 
 fn is_in_layers(settings: &AdapterSettings, layer: Option<usize>) -> bool {
     settings.layers.as_ref().is_none_or(|layers| layer.is_some_and(|layer| layers.contains(&layer)))
-}
-
-/// The adapter in `folder`, if it is one that these settings could have made on `sites`.
-fn load_start(config: &Config, folder: &Path, architecture: &Architecture, sites: &[Site]) -> Result<Adapter> {
-    let (settings, start) = (&config.settings.adapter, Adapter::load(folder)?);
-    let adapted = Vec::from_iter(architecture.sites().filter(|site| start.adapts(site)));
-    let has_same_sites = adapted.iter().map(|site| &site.name).eq(sites.iter().map(|site| &site.name));
-    let (problem, remedy) = match start.manifest.lora {
-        _ if start.manifest.kind != settings.kind => {
-            ("it is of another kind", format!("set `adapter.kind = {}`", json!(start.manifest.kind)))
-        }
-        Some(Lora { rank, alpha }) if (rank, alpha) != (settings.rank, settings.alpha) => {
-            ("it has another rank or alpha", format!("set `adapter.rank = {rank}` and `adapter.alpha = {alpha}`"))
-        }
-        _ if settings.kind != AdapterKind::Full && !has_same_sites => (
-            "it is on other matrices",
-            "set `adapter.targets` and `adapter.layers` to those that `temper inspect` shows".into(),
-        ),
-        _ => return Ok(start),
-    };
-    Err(config.fault("adapter.start", problem, remedy))
 }

@@ -117,6 +117,21 @@ impl<B: Kernels> Run<'_, B> {
 
     fn validate(&mut self) -> Result<()> {
         let step = self.state.header.step;
+        if step == 0 && self.settings().adapter.start.is_some() {
+            let most = if self.task.metric().is_teacher_forced() {
+                0
+            } else {
+                self.settings().train.generate_rows.unwrap_or(usize::MAX)
+            };
+            let start = self.validation.assess(
+                &self.model,
+                &self.space.overlay(&self.state.position.parameters),
+                most,
+                self.monitor,
+            )?;
+            self.monitor.note(&format!("Start    validation {} {:.3}", start.metric.name(), start.score().score));
+            self.state.header.start_score = Some(start.score().score);
+        }
         let overlay = if step == 0 { Overlay::default() } else { self.space.overlay(&self.state.position.parameters) };
         let most = self.settings().train.generate_rows.unwrap_or(usize::MAX);
         let assessment = self.validation.assess(&self.model, &{ overlay }, most, self.monitor)?;
@@ -161,6 +176,11 @@ impl<B: Kernels> Run<'_, B> {
             let difference = tuned.against(&base);
             (tuned, difference)
         };
+        if let Some((start, (_, best))) = header.start_score.zip(header.best())
+            && !self.task.metric().is_better(best, start)
+        {
+            self.monitor.warning(&format!("`adapter.start` scored {start:.3} on validation, and this run no better than {best:.3}; keep that adapter"));
+        }
         let summary = Summary {
             metric: self.task.metric().name().to_owned(),
             split,

@@ -48,6 +48,8 @@ pub struct Header {
     pub step: usize,
     /// Validation scores so far, as step and score.
     pub scores: Vec<(usize, f64)>,
+    /// That of `adapter.start`.
+    pub start_score: Option<f64>,
     /// How much of `metrics.jsonl` belongs to these steps.
     pub metrics_bytes: u64,
     pub seconds: f64,
@@ -89,7 +91,8 @@ impl Header {
 
 impl State {
     pub fn new(identity: Identity, position: Position, base: Vec<f32>) -> Self {
-        let header = Header { identity, step: 0, scores: Vec::new(), metrics_bytes: 0, seconds: 0.0 };
+        let header =
+            Header { identity, step: 0, scores: Vec::new(), start_score: None, metrics_bytes: 0, seconds: 0.0 };
         Self { header, best: base, position }
     }
 

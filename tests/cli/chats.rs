@@ -35,6 +35,14 @@ fn every_layout_gives_the_same_sample() {
         (json!({ "instruction": "Add", "input": "1 2", "output": "3", "text": "unused" }), "--set task.system=S"),
         (json!({ "prompt": "Add\n\n1 2", "completion": 3, "system": "S" }), "--set task.system=other"),
         (json!({ "prompt": [messages[0], messages[1]], "completion": [messages[2]] }), ""),
+        (json!({ "question": "Add", "context": "1 2", "answer": 3, "label": "x" }), "--set task.system=S"),
+        (
+            json!({ "Instruction": "Add", "Input": "1 2", "Output": 3 }),
+            "--set task.system=S --set task.input=Instruction",
+        ),
+        (json!({ "instruction": "", "input": "Add\n\n1 2", "output": "3" }), "--set task.system=S"),
+        (json!({ "messages": [messages[0], messages[1]], "completion": "3" }), ""),
+        (json!({ "dialogue": messages, "label": "good" }), "--set task.input=dialogue"),
         (json!({ "q": "Add\n\n1 2", "a": "3" }), "--set task.system=S --set task.input=q --set task.target=a"),
     ] {
         assert_eq!(
@@ -94,6 +102,9 @@ fn tool_calls_are_trained_whether_or_not_the_template_knows_them() {
         shown["examples"][0]["text"],
         "[user]q<|end|>[assistant]⟦f{\"x\": \"<é>\"}<|end|>⟧[tool]7<|end|>[assistant]⟦a<|end|>⟧"
     );
+    desk.write("deaf.jinja", "{% for m in messages if m.role != 'tool' %}{{ m.content }}{{ eos_token }}{% endfor %}");
+    inspect(&desk, "rows.jsonl", "--set model.template=deaf.jinja")
+        .warns("leaves text out of 1 rows, the first time from turn 3");
     desk.write("endless.jinja", "{% for m in messages %}{{ m.content }}\n{% endfor %}");
     inspect(&desk, "chat.jsonl", "--set model.template=endless.jinja").warns("cannot learn to stop");
 }
@@ -148,5 +159,5 @@ fn a_bad_conversation_is_named_by_its_line_and_turn() {
         inspect(&desk, "rows.jsonl", "").refused(&["rows.jsonl, line 2", part]);
     }
     desk.write_rows("rows.jsonl", [good, json!({ "messages": [user] })]);
-    inspect(&desk, "rows.jsonl", "").ok().warns("1 rows have no unmasked reply");
+    inspect(&desk, "rows.jsonl", "").ok().warns("1 rows have no reply to learn from");
 }

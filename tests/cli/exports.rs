@@ -109,6 +109,7 @@ fn an_export_that_cannot_be_made_is_refused_and_leaves_nothing() {
         desk.run(&format!("export --out out --model {flags}")).refused(&[part]);
         assert!(!desk.path("out").exists());
     }
+    desk.run("export --model model --format merged --out none/../other").refused(&["does not exist"]);
     desk.run("export --model model --format merged --out model").refused(&["other than an empty folder"]);
 
     desk.ok("export --model model --adapter lora --format peft --out peft");

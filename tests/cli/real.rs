@@ -69,6 +69,22 @@ fn long_topics_are_learned() {
 }
 
 #[test]
+#[ignore = "needs the real model and data/topics"]
+fn long_topics_are_learned_from_their_labels() {
+    assert!(number(&train("topics-supervised")["tuned"]["score"]) >= 0.82);
+}
+
+#[test]
+#[ignore = "needs the real model and data/messages_gsm8k"]
+fn long_a_lora_learns_to_close_its_replies() {
+    let desk = Desk::empty();
+    Outcome::of(desk.online("train --out run").arg(project("configs/chat.toml"))).ok();
+    let replies = json_lines(&desk.text("run/outputs/validation-tuned.jsonl"));
+    let is_closed = |row: &&Value| row["finish_reason"] == "stop" && row["text"].as_str().unwrap().ends_with("!!!");
+    assert!(replies.iter().filter(is_closed).count() * 5 >= replies.len() * 4 && replies.len() == 50);
+}
+
+#[test]
 #[ignore = "needs the real model and data/reviews"]
 fn long_free_replies_are_learned() {
     assert!(number(&train("reviews")["difference"]["mean"]) >= 0.1);

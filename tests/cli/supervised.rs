@@ -202,6 +202,18 @@ fn targets_are_named_as_in_peft() {
 }
 
 #[test]
+fn a_run_that_goes_on_from_an_adapter_keeps_its_template_and_owns_up_to_harming_it() {
+    let (desk, train) = (Desk::with_chats(), "train chat.toml --set adapter.kind=lora");
+    desk.ok(&format!("{train} --set model.template=plain --set train.learning_rate=0.02 --out first"));
+    desk.ok(&format!("{train} --set adapter.start=first --set train.learning_rate=3 --out second"))
+        .warns("keep that adapter");
+    let template = |run: &str| desk.json(&format!("{run}/adapter/adapter.json"))["chat_template"].clone();
+    assert!(template("first").is_string() && template("second") == template("first"));
+    fs::remove_dir_all(desk.path("first")).unwrap();
+    desk.ok("train second/config.toml --resume");
+}
+
+#[test]
 fn settings_that_cannot_work_are_refused() {
     let desk = Desk::with_chats();
     desk.ok("train chat.toml --set adapter.kind=lora --out lora");

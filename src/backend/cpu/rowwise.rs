@@ -97,18 +97,18 @@ pub fn log_softmax(logits: &[f32], out: &mut [f32]) {
     }
 }
 
-/// The log-probability of one logit and a 1 if none is larger. The logits become the gradient of the former.
+/// The log-probability of one logit and a 1 if it is the first of the largest. The logits become the gradient of the former.
 #[inline(always)]
 pub fn log_prob_of(logits: &mut [f32], taken: usize) -> [f32; 2] {
     let own = logits[taken];
     let (largest, sum) = exp_below_largest(logits, 1.0);
-    let share = -sum.recip();
+    let (share, is_likeliest) = (-sum.recip(), own >= largest && !logits[..taken].contains(&1.0));
     for value in logits.iter_mut() {
         // A probability that would be subnormal in a product counts for nothing, and would slow it.
         *value = if *value < 1e-25 { 0.0 } else { *value * share };
     }
     logits[taken] += 1.0;
-    [(own - largest) - sum.ln(), f32::from(own >= largest)]
+    [(own - largest) - sum.ln(), f32::from(is_likeliest)]
 }
 
 #[inline(always)]

@@ -96,7 +96,7 @@ impl<B: Portable> Kernels for B {
     fn log_prob_of(logits: Rows<B>, taken: &[u32]) -> [Rows<B>; 2] {
         let (taken, all) = (indices(taken, &logits.device()).unsqueeze_dim(1), log_softmax(logits, 1));
         let own = all.clone().gather(1, taken.clone());
-        let is_likeliest = own.clone().greater_equal(all.clone().max_dim(1)).float();
+        let is_likeliest = all.clone().argmax(1).equal(taken.clone()).float();
         let slope = all.exp().neg().scatter(1, taken, own.ones_like(), IndexingUpdateOp::Add);
         [Tensor::cat(vec![own, is_likeliest], 1), slope]
     }

@@ -21,11 +21,13 @@ struct Start {
     delimiter: u8,
 }
 
-/// Whether text of no known format has a header of several columns, one of them `wanted`.
+/// Whether text of no known format has a header of several columns, one of them `wanted`, and not a sentence with commas.
 pub fn begins(text: &str, wanted: &[&str]) -> bool {
-    let names = |delimiter| names(text.lines().next().unwrap_or_default(), delimiter);
-    let is_wanted = |name: &String| wanted.iter().any(|wanted| folded(wanted) == *name);
-    DELIMITERS.into_iter().map(names).any(|names| names.len() > 1 && names.iter().any(is_wanted))
+    DELIMITERS.into_iter().any(|delimiter| {
+        let names = names(text.lines().next().unwrap_or_default(), delimiter);
+        let is_terse = delimiter == b'\t' || names.iter().all(|name| !name.contains([' ', '.']));
+        is_terse && names.len() > 1 && wanted.iter().any(|wanted| names.contains(&folded(wanted)))
+    })
 }
 
 fn names(line: &str, delimiter: u8) -> Vec<String> {
@@ -33,7 +35,8 @@ fn names(line: &str, delimiter: u8) -> Vec<String> {
     names.filter(|name| !name.is_empty()).collect()
 }
 
-/// The first line with the most `wanted` names, or else the first that has anything on it.
+/// The first line with the most `wanted` names, or else the first that has anything on it. A single name may be a
+/// value in a row, so it displaces only a line with another number of fields.
 fn find_header(text: &str, by_name: u8, wanted: &[&str]) -> Start {
     let wanted: HashSet<String> = wanted.iter().map(|name| folded(name)).collect();
     let offset = |line: &str| line.as_ptr().addr() - text.as_ptr().addr();
@@ -50,10 +53,11 @@ fn find_header(text: &str, by_name: u8, wanted: &[&str]) -> Start {
             (known, unquoted.matches(char::from(delimiter)).count(), delimiter == by_name)
         };
         let delimiter = delimiters.iter().copied().max_by_key(|&delimiter| rank(delimiter)).unwrap_or(by_name);
-        (rank(delimiter).0, Start { offset: offset(line), delimiter })
+        (rank(delimiter).0, names(line, delimiter).len(), Start { offset: offset(line), delimiter })
     });
-    let best = candidates.reduce(|best, other| if other.0 > best.0 { other } else { best });
-    best.map_or(Start { offset: text.len(), delimiter: by_name }, |(_, start)| start)
+    let best = candidates
+        .reduce(|best, other| if other.0 > best.0 && (other.0 > 1 || other.1 != best.1) { other } else { best });
+    best.map_or(Start { offset: text.len(), delimiter: by_name }, |(.., start)| start)
 }
 
 /// The text without the spaces around its fields, which the reader would keep and which would hide a quote from it.
@@ -61,7 +65,11 @@ fn find_header(text: &str, by_name: u8, wanted: &[&str]) -> Start {
 fn tidy(text: &str, delimiter: char) -> std::result::Result<String, (usize, &'static str)> {
     let (mut tidied, mut rest, ends) = (String::with_capacity(text.len()), text, [delimiter, '\r', '\n']);
     while !rest.is_empty() {
-        rest = rest.trim_start_matches(' ');
+        // More than one space before an unquoted value may be the indentation of code.
+        rest = match rest.trim_start_matches(' ') {
+            bare if bare.starts_with('"') || rest.len() - bare.len() == 1 => bare,
+            _ => rest,
+        };
         let (offset, mut quoted) = (text.len() - rest.len(), 0);
         while rest[quoted..].starts_with('"') {
             quoted += 2 + rest[quoted + 1..].find('"').ok_or((offset, "a quote is opened and never closed"))?;
@@ -78,10 +86,18 @@ fn tidy(text: &str, delimiter: char) -> std::result::Result<String, (usize, &'st
     Ok(tidied)
 }
 
+/// Whether every line is a whole row of tab-separated fields, though a quote in one is not closed on that line.
+fn has_stray_quotes(table: &str) -> bool {
+    let lines = || table.lines().filter(|line| !line.trim().is_empty());
+    let tabs = HashSet::<usize>::from_iter(lines().map(|line| line.matches('\t').count()));
+    tabs.len() == 1 && !tabs.contains(&0) && lines().any(|line| tidy(line, '\t').is_err())
+}
+
 pub fn read(path: &Path, text: &str, by_name: u8, wanted: &[&str], monitor: &dyn Monitor) -> Result<Vec<Row>> {
     let Start { offset, delimiter } = find_header(text, by_name, wanted);
     let (above, table) = text.split_at(offset);
     let (table, quoting) = match tidy(table, delimiter.into()) {
+        _ if delimiter == b'\t' && has_stray_quotes(table) => (table.to_owned(), false),
         Ok(tidied) => (tidied, true),
         // Many programs write tabs between fields and no quoting at all, so a quote is then just text.
         Err(_) if delimiter == b'\t' => (table.to_owned(), false),
@@ -109,7 +125,7 @@ pub fn read(path: &Path, text: &str, by_name: u8, wanted: &[&str], monitor: &dyn
         match &header {
             _ if record.iter().all(|field| field.trim().is_empty()) => {}
             None => header = Some(check_header(record, &place)?),
-            Some(header) if record == *header => {
+            Some(header) if record.iter().map(|name| name.trim_matches(['\u{feff}', '"'])).eq(header) => {
                 monitor.warning(&format!("{place}: the header is repeated, and left out"))
             }
             Some(header) => rows.push(row(header, &record, place, delimiter)?),

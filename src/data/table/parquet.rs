@@ -43,7 +43,8 @@ fn value(field: &Field) -> Value {
         // Through its text, or 0.1 would become 0.10000000149.
         Field::Float(number) => number.to_string().parse::<f64>().ok().into(),
         Field::Double(number) => (*number).into(),
-        Field::Group(record) => fields(record).into(),
+        // Every group of a column has all the keys that any has, with null for those that it lacked.
+        Field::Group(record) => fields(record).into_iter().filter(|(_, value)| !value.is_null()).collect(),
         Field::ListInternal(list) => list.elements().iter().map(value).collect(),
         Field::MapInternal(map) => map.entries().iter().map(|(name, field)| (key(name), value(field))).collect(),
         // Whole numbers, decimals, dates and times.

@@ -29,7 +29,7 @@ fn every_text_format_gives_the_same_rows() {
         ("a.CSV", format!("\u{feff}Label ; Text\n1;{VALUE}\n\n2;é")),
         ("a.csv", format!("label, text\n1, {VALUE} \n 2 , é")),
         ("a.csv", format!("sep=|\ntext|label|\n{VALUE}|1|\né|2")),
-        ("a.csv", format!("Reviews, \"May\n;\nExported by;me\ntext;label\n{VALUE};1\ntext;label\né;2;;\n")),
+        ("a.csv", format!("Reviews, \"May\n;\nExported by;me\ntext;label\n{VALUE};1\n\u{feff}text;label\né;2;;\n")),
         ("a.csv", format!(",text,label\n0,{VALUE},1\n1,é,2\n")),
         ("a.tsv", format!("text\tlabel\n{VALUE}\t1\né\t2\n")),
         ("a.txt", format!("text\tlabel\n{VALUE}\t1\né\t2\n")),
@@ -55,6 +55,16 @@ fn parquet_gives_them_too_and_damage_is_an_error() {
 fn quotes_in_an_unquoted_tsv_are_text() {
     let rows = read("a.tsv", "text\tlabel\n\"Great\" film\t1\n\"so\t2\n").unwrap();
     assert_eq!(rows, [("\"Great\" film".into(), "1".into()), ("\"so".into(), "2".into())]);
+}
+
+#[test]
+fn what_only_looks_like_structure_is_text() {
+    assert_eq!(read("a.tsv", "text\tlabel\n\"so\t1\nsize 5\"\t2\n").unwrap().len(), 2);
+    assert_eq!(read("a.csv", "label,text\n1,    return x\n").unwrap()[0].0, "    return x");
+    assert!(!delimited::begins("It holds images, text, and video.", &["text"]));
+    assert!(
+        read("a.csv", "said,intent\nwho,label\na,b\n").unwrap_err().to_string().contains("line 2: `text` is missing")
+    );
 }
 
 #[test]
