@@ -70,6 +70,9 @@ impl<'a> Exporter<'a> {
             Precision::Auto if self.adapter.is_none() => self.storage,
             Precision::Auto | Precision::F32 => Storage::F32,
             Precision::Bf16 => Storage::Bf16,
+            Precision::Int8 => {
+                return Err(Error::input("--precision", "a Hugging Face folder holds floats", "use f32 or bf16"));
+            }
         };
         self.staged(out, |folder| {
             self.copy_companions(storage, folder)?;

@@ -120,7 +120,7 @@ impl<'a> Estimate<'a> {
                 place,
                 format!("the work needs {statement}, but only {:.1} GB is available", available / 1e9),
                 format!(
-                    "use a smaller model, precision bf16, fewer or shorter sequences, or a lower `train.micro_batch_tokens`; \
+                    "use a smaller model, precision bf16 or int8, fewer or shorter sequences, or a lower `train.micro_batch_tokens`; \
                      {LIMIT_VARIABLE} overrides the amount available"
                 ),
             )),

@@ -84,6 +84,7 @@ impl ModelFiles {
             Precision::Auto => weights.storage(),
             Precision::F32 => Storage::F32,
             Precision::Bf16 => Storage::Bf16,
+            Precision::Int8 => Storage::Int8,
         };
         Ok((weights, storage))
     }

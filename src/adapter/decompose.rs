@@ -81,7 +81,7 @@ impl<B: Kernels> Factors<B> {
                 share.iter().try_for_each(|site| {
                     check_stop(monitor)?;
                     let (singular, basis) = self.originals.decomposed(site, monitor)?;
-                    let basis = B::weight(&Matrix::from_f32(basis, site.rank()).cast(self.storage), &self.device);
+                    let basis = B::weight(Matrix::from_f32(basis, site.rank()), self.storage, &self.device);
                     let factor = Factor { site: site.clone(), singular, basis };
                     let mut known = self.known();
                     known.insert(site.name.clone(), Arc::new(factor));

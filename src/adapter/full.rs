@@ -41,7 +41,7 @@ impl Full {
     /// `values` has an entry for each slot.
     pub fn cover<B: Kernels>(&self, overlay: &mut Overlay<B>, values: &[&[f32]], device: &B::Device) {
         let pack = |(slot, values): (&Slot, &&[f32])| match slot.shape[..] {
-            [_, columns] => Some(B::weight(&Matrix::from_f32(values.to_vec(), columns).cast(self.storage), device)),
+            [_, columns] => Some(B::weight(Matrix::from_f32(values.to_vec(), columns), self.storage, device)),
             _ => None,
         };
         let matrices: Vec<_> = self.slots.par_iter().zip(values).map(pack).collect();

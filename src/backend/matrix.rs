@@ -1,12 +1,15 @@
 //! A weight matrix on the host, on its way from a file to a backend.
 
 use half::bf16;
+use rayon::prelude::*;
 
 /// The number format in which frozen weights are held.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum Storage {
     F32,
     Bf16,
+    /// Bytes, with a scale for each row.
+    Int8,
 }
 
 impl Storage {
@@ -14,6 +17,7 @@ impl Storage {
         match self {
             Self::F32 => "f32",
             Self::Bf16 => "bf16",
+            Self::Int8 => "int8",
         }
     }
 }
@@ -37,28 +41,65 @@ impl Matrix {
         Self { rows: values.len() / columns, columns, values: Values::F32(values) }
     }
 
-    pub fn storage(&self) -> Storage {
-        match self.values {
-            Values::F32(_) => Storage::F32,
-            Values::Bf16(_) => Storage::Bf16,
-        }
-    }
-
     pub fn to_f32(&self) -> Vec<f32> {
         match &self.values {
             Values::F32(values) => values.clone(),
-            Values::Bf16(values) => {
-                values.iter().map(|value| f32::from_bits(u32::from(value.to_bits()) << 16)).collect()
-            }
+            Values::Bf16(values) => values.iter().map(|&value| widen(value)).collect(),
         }
     }
 
+    /// With its values as floats in `storage`, to which they are rounded.
     pub fn cast(self, storage: Storage) -> Self {
         let values = match (&self.values, storage) {
             (Values::F32(values), Storage::Bf16) => Values::Bf16(values.iter().copied().map(bf16::from_f32).collect()),
             (Values::Bf16(_), Storage::F32) => Values::F32(self.to_f32()),
+            (_, Storage::Int8) => {
+                let (bytes, scales) = self.quantised();
+                let rows = bytes.chunks(self.columns).zip(scales);
+                Values::F32(
+                    rows.flat_map(|(row, scale)| row.iter().map(move |&byte| f32::from(byte) * scale)).collect(),
+                )
+            }
             _ => return self,
         };
         Self { values, ..self }
     }
+
+    /// Its values as bytes, and each row's scale.
+    pub fn quantised(&self) -> (Vec<i8>, Vec<f32>) {
+        let mut bytes = vec![0; self.rows * self.columns];
+        let scales = bytes.par_chunks_mut(self.columns).enumerate().map_init(Vec::new, |widened, (row, bytes)| {
+            let row = row * self.columns..(row + 1) * self.columns;
+            match &self.values {
+                Values::F32(values) => quantise(&values[row], bytes),
+                Values::Bf16(values) => {
+                    widened.clear();
+                    widened.extend(values[row].iter().map(|&value| widen(value)));
+                    quantise(widened, bytes)
+                }
+            }
+        });
+        let scales = scales.collect();
+        (bytes, scales)
+    }
+}
+
+/// Unlike `half`'s conversion it has no branch, so it vectorises.
+fn widen(value: bf16) -> f32 {
+    f32::from_bits(u32::from(value.to_bits()) << 16)
+}
+
+/// Rounds `values` to whole multiples, from -127 to 127, of the scale that it returns. A NaN makes the scale NaN.
+#[inline(always)]
+pub fn quantise(values: &[f32], bytes: &mut [i8]) -> f32 {
+    // Adding this rounds to a whole number and leaves that number in the low bits.
+    const ROUNDER: f32 = 12_582_912.0;
+    // Compared as integers, which vectorises. The floor keeps the inverse finite, and the products normal.
+    let largest =
+        values.iter().fold(1e-20f32.to_bits() as i32, |largest, value| largest.max(value.abs().to_bits() as i32));
+    let (scale, inverse) = (f32::from_bits(largest as u32) / 127.0, 127.0 / f32::from_bits(largest as u32));
+    for (byte, value) in bytes.iter_mut().zip(values) {
+        *byte = (value * inverse + ROUNDER).to_bits() as i8;
+    }
+    scale
 }

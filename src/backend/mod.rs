@@ -41,7 +41,8 @@ pub trait Kernels: Backend {
     /// The bytes that one value of a weight occupies.
     fn bytes_per_weight(storage: Storage) -> usize;
 
-    fn weight(matrix: &Matrix, device: &Self::Device) -> Self::Weight;
+    /// With its values rounded to `storage`.
+    fn weight(matrix: Matrix, storage: Storage, device: &Self::Device) -> Self::Weight;
 
     fn weight_rows(weight: &Self::Weight, rows: &[u32]) -> Rows<Self>;
 

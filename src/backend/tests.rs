@@ -39,7 +39,7 @@ fn tensor<B: Backend>([rows, width]: [usize; 2], name: &str) -> Rows<B> {
 }
 
 fn weight<B: Kernels>(rows: usize, columns: usize) -> B::Weight {
-    B::weight(&Matrix::from_f32(noise(rows * columns, "weight"), columns), &Default::default())
+    B::weight(Matrix::from_f32(noise(rows * columns, "weight"), columns), Storage::F32, &Default::default())
 }
 
 /// Compares each input's gradient, along a random direction, with a central difference.
@@ -88,7 +88,7 @@ fn trained<B: Kernels>(
 
 fn packed<B: Kernels>(Part { value, gradient }: Part<B>) -> Part<B, B::Weight> {
     let columns = value.dims()[1];
-    Part { value: B::weight(&Matrix::from_f32(to_host(value), columns), &Default::default()), gradient }
+    Part { value: B::weight(Matrix::from_f32(to_host(value), columns), Storage::F32, &Default::default()), gradient }
 }
 
 fn check_every_rule<B: Kernels>() {
@@ -176,7 +176,8 @@ fn portable_rules_match_finite_differences() {
 #[test]
 fn a_constrained_outcome_is_normalised_over_what_was_allowed() {
     let device = Default::default();
-    let weight = Flex::weight(&Matrix::from_f32([1.0f32, 2.0, 50.0, 3.0].map(f32::ln).to_vec(), 1), &device);
+    let weight =
+        Flex::weight(Matrix::from_f32([1.0f32, 2.0, 50.0, 3.0].map(f32::ln).to_vec(), 1), Storage::F32, &device);
     let outcomes = Outcomes::<Flex> {
         weight: Part::frozen(weight),
         temperature: 0.5,

@@ -16,17 +16,15 @@ pub struct Writer {
 }
 
 impl Writer {
-    /// The `tensors`, by name and shape, are then to be written in this order.
+    /// The `tensors`, by name and shape, are then to be written in this order, as [`Matrix::cast`](crate::backend::Matrix::cast)
+    /// to `storage` gives them.
     pub fn new<'a>(
         path: &Path,
         metadata: (&str, &str),
         storage: Storage,
         tensors: impl IntoIterator<Item = (&'a str, Vec<usize>)>,
     ) -> Result<Self> {
-        let (dtype, size) = match storage {
-            Storage::F32 => ("F32", 4),
-            Storage::Bf16 => ("BF16", 2),
-        };
+        let (dtype, size) = if storage == Storage::Bf16 { ("BF16", 2) } else { ("F32", 4) };
         let (mut header, mut end) = (Map::from_iter([("__metadata__".into(), json!({ metadata.0: metadata.1 }))]), 0);
         for (name, shape) in tensors {
             let start = end;

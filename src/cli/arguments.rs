@@ -147,7 +147,7 @@ pub struct ModelArguments {
     pub adapter: Option<PathBuf>,
     /// The weights' number format; auto keeps the checkpoint's values
     #[arg(long, value_name = "P", default_value = "auto")]
-    #[arg(value_parser = one_of(&[("auto", Precision::Auto), ("f32", Precision::F32), ("bf16", Precision::Bf16)]))]
+    #[arg(value_parser = one_of(&[("auto", Precision::Auto), ("f32", Precision::F32), ("bf16", Precision::Bf16), ("int8", Precision::Int8)]))]
     pub precision: Precision,
 }
 

@@ -28,7 +28,7 @@ pub fn export(arguments: &Export, terminal: &Terminal) -> Result<String> {
         (Format::Peft, None) => {
             return Err(Error::input("--format peft", "there is no adapter to write", "give --adapter"));
         }
-        (Format::Peft, _) if model.precision == Precision::Bf16 => {
+        (Format::Peft, _) if !matches!(model.precision, Precision::Auto | Precision::F32) => {
             return Err(Error::input("--precision", "a LoRA is written in f32", "leave it out"));
         }
         (Format::Peft, Some(adapter)) => {
@@ -43,6 +43,9 @@ pub fn export(arguments: &Export, terminal: &Terminal) -> Result<String> {
         || !usage.user_turn("").is_empty()
     {
         terminal.note("note: prompt it as it was trained; `temper inspect` shows the adapter's usage");
+    }
+    if !usage.labels.is_empty() {
+        terminal.note("note: other tools do not hold it to its labels; `method.labels_only = false` teaches it to keep to them by itself");
     }
     let mut output = format!("{what} is in {}.\n", out.display());
     if error > 0.0 {

@@ -130,6 +130,7 @@ fn try_command(config: &Config, flag: &str, out: &Path) -> Result<String> {
     match model.precision {
         Precision::Auto => {}
         Precision::F32 => words.extend(["--precision", "f32"]),
+        Precision::Int8 => words.extend(["--precision", "int8"]),
         Precision::Bf16 => words.extend(["--precision", "bf16"]),
     }
     words.extend(input.starts_with('-').then_some("--"));

@@ -2,7 +2,7 @@
 
 use jiff::civil::Date;
 
-use super::{Baseline, Config, Fitness, MethodKind, Packing, Settings, TaskKind, VERSION};
+use super::{Baseline, Config, Fitness, MethodKind, Packing, Precision, Settings, TaskKind, VERSION};
 use crate::adapter::{AdapterKind, Usage};
 use crate::error::Result;
 
@@ -142,6 +142,18 @@ impl Config {
         if adapter.kind == AdapterKind::Full && method.kind.is_search() {
             let remedy = "search with svf, lora or mix, or set `method.kind` to \"supervised\" or \"reinforce\"";
             return Err(self.fault("adapter.kind", "a search cannot hold a whole model for each candidate", remedy));
+        }
+        if adapter.kind == AdapterKind::Full && model.precision == Precision::Int8 {
+            let remedy = "use bf16 or f32, or train an adapter of another kind";
+            return Err(self.fault(
+                "model.precision",
+                "int8 is for frozen weights, and full tuning freezes none",
+                remedy,
+            ));
+        }
+        if method.labels_only && !(is_choice && method.keeps_replies_apart()) {
+            let problem = "it needs a choice task whose prompts are masked and whose samples are not joined";
+            return Err(self.fault("method.labels_only", problem, "remove it"));
         }
         if method.random_concat_ratio > 0.0 && method.packing == Packing::None {
             let remedy = "set `method.packing` to \"whole\", or remove this key";

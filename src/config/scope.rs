@@ -2,7 +2,7 @@
 
 use toml::{Table, Value};
 
-use super::{Fitness, MethodKind, Packing, Settings};
+use super::{Fitness, MethodKind, Packing, Settings, TaskKind};
 use crate::adapter::{AdapterKind, Targets};
 use crate::text::composed;
 
@@ -22,7 +22,7 @@ impl Settings {
             (&[Reinforce], &["method.samples", "method.temperature", "method.baseline", "method.normalize_rewards"]),
             (&[Reinforce], &["method.reward_clip", "method.kl", "method.kl_direction", "method.entropy"]),
             (&[Supervised], &["method.mask_prompt", "method.too_long", "method.packing", "method.random_concat_ratio"]),
-            (&[Supervised], &["adapter.dropout", "train.generate_rows"]),
+            (&[Supervised], &["method.labels_only", "adapter.dropout", "train.generate_rows"]),
             (&[Reinforce, Supervised], &["train.max_grad_norm", "train.weight_decay", "train.betas"]),
             (&[Reinforce, Supervised], &["train.schedule", "train.warmup_steps", "train.recompute"]),
             (&[Reinforce, Supervised, Es], &["train.learning_rate"]),
@@ -77,7 +77,7 @@ impl Settings {
         }
         let Self { task, adapter, method, train, .. } = self;
         let (rate, bounds, sigma) = match adapter.kind {
-            AdapterKind::Svf => (0.01, [0.0, 1.0], 0.1),
+            AdapterKind::Svf => (if method.kind == MethodKind::Supervised { 0.03 } else { 0.01 }, [0.0, 1.0], 0.1),
             AdapterKind::Lora => (0.0005, [-0.02, 0.02], 0.005),
             AdapterKind::Mix => (0.05, [0.0, 1.0], 0.1),
             AdapterKind::Full => (if method.kind == MethodKind::Supervised { 5e-5 } else { 1e-5 }, [0.0, 1.0], 0.1),
@@ -100,6 +100,10 @@ impl Settings {
         if adapter.kind == AdapterKind::Full {
             // A checkpoint is four times the model in f32.
             fit(given, ["train", "checkpoint_every"], &mut train.checkpoint_every, 100);
+        }
+        if method.kind == MethodKind::Supervised {
+            let is_possible = task.kind == TaskKind::Choice && method.keeps_replies_apart();
+            fit(given, ["method", "labels_only"], &mut method.labels_only, is_possible);
         }
         if method.random_concat_ratio > 0.0 {
             fit(given, ["method", "packing"], &mut method.packing, Packing::Whole);

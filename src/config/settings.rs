@@ -57,6 +57,8 @@ pub enum Precision {
     F32,
     /// 16-bit brain floats: half the memory, and faster.
     Bf16,
+    /// 8-bit integers: half the memory again, for a small loss of accuracy.
+    Int8,
 }
 
 #[derive(Debug, Clone, Default, Serialize, Deserialize)]
@@ -192,6 +194,7 @@ pub struct MethodSettings {
     pub min_deviation: f64,
     pub sigma: f64,
     pub mask_prompt: bool,
+    pub labels_only: bool,
     pub too_long: TooLong,
     pub packing: Packing,
     pub random_concat_ratio: f64,
@@ -219,6 +222,7 @@ impl Default for MethodSettings {
             min_deviation: 0.01,
             sigma: 0.1,
             mask_prompt: true,
+            labels_only: false,
             too_long: TooLong::Cut,
             packing: Packing::None,
             random_concat_ratio: 0.0,
@@ -234,6 +238,11 @@ impl MethodSettings {
 
     pub fn baseline(&self) -> Baseline {
         self.baseline.unwrap_or(if self.samples == 1 { Baseline::None } else { Baseline::LeaveOneOut })
+    }
+
+    /// Whether every sample is one prompt and its reply, with only the reply trained.
+    pub fn keeps_replies_apart(&self) -> bool {
+        self.mask_prompt && self.random_concat_ratio == 0.0 && self.packing != Packing::CutAndFill
     }
 
     /// The small sum keeps 0.29 of 100 from being rounded down to 28.

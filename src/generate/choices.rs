@@ -98,6 +98,16 @@ impl Choices {
         edges.iter().filter(|_| edges.len() > 1).map(|&(token, _)| self.column(token)).collect()
     }
 
+    /// Each position from `start` on at which a reply chooses, with the column that it took and those it could have.
+    pub fn decisions<'a>(
+        &'a self,
+        tokens: &'a [u32],
+        start: usize,
+    ) -> impl Iterator<Item = (usize, u32, Vec<u32>)> + 'a {
+        let all = (start..tokens.len()).map(move |at| (at, self.column(tokens[at]), self.branches(&tokens[start..at])));
+        all.filter(|(.., allowed)| !allowed.is_empty())
+    }
+
     /// Whether one decision tells all labels apart.
     pub fn branches_once(&self) -> bool {
         self.nodes.iter().filter(|node| node.edges.len() > 1).count() == 1

@@ -12,7 +12,7 @@ pub use sampling::Sampling;
 #[cfg(test)]
 pub use scheduler::Completion;
 pub use scheduler::{Limits, Request, complete};
-pub use score::{SCORED_TOGETHER, log_probs, teacher_forced};
+pub use score::{SCORED_TOGETHER, decisions, log_probs, teacher_forced};
 use serde::Serialize;
 
 use crate::adapter::Overlay;

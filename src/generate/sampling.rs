@@ -19,7 +19,9 @@ impl Sampling {
     pub fn pick(&self, logits: &[f32], stream: &mut Stream) -> Option<usize> {
         let largest = largest(logits)?;
         if self.temperature == 0.0 {
-            return logits.iter().position(|&logit| logit == largest);
+            // `contains` is vectorised, and `position` is not.
+            let start = 64 * logits.chunks(64).position(|stretch| stretch.contains(&largest))?;
+            return Some(start + logits[start..].iter().position(|&logit| logit == largest)?);
         }
         let weights = logits.iter().map(|logit| ((logit - largest) / self.temperature).exp());
         let mut candidates: Vec<(usize, f32)> = weights.enumerate().filter(|&(_, weight)| weight > 0.0).collect();

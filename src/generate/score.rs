@@ -1,5 +1,6 @@
 //! The probability of given tokens.
 
+use super::Choices;
 use crate::adapter::Overlay;
 use crate::backend::Kernels;
 use crate::backend::head::{Outcomes, Scores};
@@ -19,15 +20,25 @@ pub fn log_probs<B: Kernels>(
     monitor: &dyn Monitor,
 ) -> Result<Vec<Vec<f32>>> {
     let samples = Vec::from_iter(sequences.iter().map(|tokens| Sample::trained_from(1, tokens.clone())));
-    let scored = teacher_forced(decoder, overlay, &Vec::from_iter(&samples), monitor)?;
+    let scored = teacher_forced(decoder, overlay, &Vec::from_iter(&samples), None, monitor)?;
     Ok(scored.iter().map(|scores| scores.iter().map(|scores| scores.log_prob).collect()).collect())
 }
 
-/// For each sample, the scores of its trained tokens.
+/// What a sample's trained tokens decide: each one's position, its outcome, and the outcomes that were allowed.
+/// Without `choices` every token is a decision, and any outcome is allowed.
+pub fn decisions(sample: &Sample, choices: Option<&Choices>) -> Vec<(usize, u32, Vec<u32>)> {
+    match choices {
+        None => sample.targets().map(|at| (at, sample.tokens[at], Vec::new())).collect(),
+        Some(choices) => choices.decisions(&sample.tokens, sample.targets().next().unwrap_or(sample.len())).collect(),
+    }
+}
+
+/// For each sample, the scores of its [`decisions`].
 pub fn teacher_forced<B: Kernels>(
     decoder: &Decoder<B>,
     overlay: &Overlay<B>,
     samples: &[&Sample],
+    choices: Option<&Choices>,
     monitor: &dyn Monitor,
 ) -> Result<Vec<Vec<Scores>>> {
     let mut scored = Vec::new();
@@ -37,16 +48,18 @@ pub fn teacher_forced<B: Kernels>(
         let rest = &samples[scored.len()..];
         let (batch, rows) =
             Batch::forest(rest.iter().take(SCORED_TOGETHER).map(|sample| sample.read()), SCORED_TOGETHER);
-        let together = &rest[..rows.len()];
-        let targets = together.iter().zip(&rows);
-        let targets = targets.flat_map(|(sample, rows)| sample.targets().map(|at| (rows[at - 1], sample.tokens[at])));
-        let (rows, taken): (Vec<u32>, Vec<u32>) = targets.unzip();
+        let decided = Vec::from_iter(rest[..rows.len()].iter().map(|sample| decisions(sample, choices)));
+        let all = decided.iter().zip(&rows).flat_map(|(decided, rows)| {
+            decided.iter().map(|(at, taken, allowed)| (rows[at - 1], *taken, allowed.clone()))
+        });
+        let (rows, taken, allowed): (Vec<u32>, Vec<u32>, Vec<_>) = all.collect();
         let mut scores = Vec::new().into_iter();
         if !taken.is_empty() {
-            let hidden = decoder.forward(&batch, &rows, overlay);
-            scores = Outcomes::new(decoder.head(None, overlay), taken).score(&hidden).into_iter();
+            let outcomes = Outcomes::new(decoder.head(choices.map(Choices::tokens), overlay), taken);
+            let outcomes = Outcomes { allowed: choices.map(|_| allowed), ..outcomes };
+            scores = outcomes.score(&decoder.forward(&batch, &rows, overlay)).into_iter();
         }
-        scored.extend(together.iter().map(|sample| scores.by_ref().take(sample.targets().count()).collect()));
+        scored.extend(decided.iter().map(|decided| scores.by_ref().take(decided.len()).collect()));
     }
     monitor.progress(Stage::Score, scored.len() as u64, samples.len() as u64);
     Ok(scored)

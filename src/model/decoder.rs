@@ -74,7 +74,7 @@ impl<B: Kernels> Decoder<B> {
         let Some(tokens) = tokens else { return whole };
         let rows = Matrix::from_f32(to_host(B::weight_rows(&whole.value, tokens)), self.architecture.hidden);
         Part {
-            value: B::weight(&rows.cast(self.storage), &self.device),
+            value: B::weight(rows, self.storage, &self.device),
             gradient: whole.gradient.map(|gradient| gradient.of_rows(tokens)),
         }
     }

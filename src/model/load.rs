@@ -138,7 +138,7 @@ impl<B: Kernels> Loader<'_, B> {
             let digest = Digest::of(&matrix);
             let loaded = match shape[..] {
                 [len] => Loaded::Vector(from_host(matrix.to_f32(), len, device)),
-                _ => Loaded::Matrix(B::weight(&matrix.cast(storage), device)),
+                _ => Loaded::Matrix(B::weight(matrix, storage, device)),
             };
             Ok((name, loaded, digest))
         });

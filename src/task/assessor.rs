@@ -6,7 +6,7 @@ use crate::backend::Kernels;
 use crate::config::TaskKind;
 use crate::data::Sample;
 use crate::error::{Error, Result};
-use crate::generate::{Sampling, teacher_forced};
+use crate::generate::{Choices, Sampling, teacher_forced};
 use crate::monitor::Monitor;
 use crate::pretrained::{ModelFiles, Pretrained};
 
@@ -17,6 +17,7 @@ pub struct Assessor<'a> {
     pub exam: Option<Exam<'a>>,
     /// Those of each example, or none at all.
     references: Vec<Vec<Sample>>,
+    choices: Option<Choices>,
 }
 
 impl<'a> Assessor<'a> {
@@ -49,7 +50,7 @@ impl<'a> Assessor<'a> {
                 "add such rows, or raise `train.max_length`",
             ));
         }
-        Ok(Self { task, examples, exam, references })
+        Ok(Self { task, examples, exam, references, choices: task.trained_choices(files)? })
     }
 
     /// The tokens of the longest reference.
@@ -77,7 +78,7 @@ impl<'a> Assessor<'a> {
             }
         }
         let samples = Vec::from_iter(self.references.iter().flatten());
-        let mut scores = teacher_forced(&model.decoder, overlay, &samples, monitor)?.into_iter();
+        let mut scores = teacher_forced(&model.decoder, overlay, &samples, self.choices.as_ref(), monitor)?.into_iter();
         for (row, samples) in self.references.iter().enumerate() {
             let scores = Vec::from_iter(scores.by_ref().take(samples.len()).flatten());
             if !scores.iter().all(|scores| scores.log_prob.is_finite()) {

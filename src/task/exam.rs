@@ -85,8 +85,7 @@ impl<'a> Exam<'a> {
     /// Tokenises the whole split, so that a row that cannot be used is found before any work is done.
     pub fn new(task: &'a Task<'a>, split: Split, files: &ModelFiles, sampling: Sampling) -> Result<Self> {
         let (examples, usage, tokenizer) = (task.require(split)?, task.usage(), &files.tokenizer);
-        let choices =
-            usage.choices(false, tokenizer, &files.architecture.end_tokens, &task.config.place("task.labels"))?;
+        let choices = task.choices(files)?;
         let room = choices.as_ref().map_or(1, Choices::longest);
         let is_lenient = task.settings.kind == TaskKind::Chat && task.is_supervised();
         let (max_length, remedy) = match (task.config.settings.train.max_length, files.architecture.context) {

@@ -29,7 +29,9 @@ use serde::{Deserialize, Serialize};
 use crate::adapter::Usage;
 use crate::config::{Config, MethodKind, Metric, TaskKind, TaskSettings};
 use crate::error::{Error, Result};
+use crate::generate::Choices;
 use crate::monitor::{Monitor, Stage, check_stop};
+use crate::pretrained::ModelFiles;
 
 /// A part of a task's data.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
@@ -130,6 +132,16 @@ impl<'a> Task<'a> {
     /// What the grader's scores are.
     pub fn graded_by(&self) -> Metric {
         self.grader.metric()
+    }
+
+    /// The labels of a `choice` task, as this model writes them.
+    pub fn choices(&self, files: &ModelFiles) -> Result<Option<Choices>> {
+        self.usage().choices(false, &files.tokenizer, &files.architecture.end_tokens, &self.config.place("task.labels"))
+    }
+
+    /// The same, if the loss of a reference answer covers only them.
+    pub fn trained_choices(&self, files: &ModelFiles) -> Result<Option<Choices>> {
+        Ok(self.choices(files)?.filter(|_| self.config.settings.method.labels_only))
     }
 
     /// Empty for a split that the task lacks.

@@ -24,7 +24,7 @@ impl<'a> Encoder<'a> {
         let (usage, tokenizer, end_tokens) = (task.usage(), &files.tokenizer, &files.architecture.end_tokens);
         let form = || ReplyForm::new(Some(&usage.prefill), tokenizer, end_tokens, &task.config.place("model.source"));
         let form = task.settings.kind.has_inputs().then(form).transpose()?;
-        let choices = usage.choices(false, tokenizer, end_tokens, &task.config.place("task.labels"))?;
+        let choices = task.choices(files)?;
         Ok(Self { task, files, usage, choices, form })
     }
 
@@ -103,6 +103,8 @@ fn fitted(
     monitor: &dyn Monitor,
 ) -> Result<Vec<Vec<Sample>>> {
     let (examples, encoder) = (task.require(split)?, Encoder::new(task, files)?);
+    // A part of a label may hold no choice.
+    let rule = if rule == TooLong::Cut && task.config.settings.method.labels_only { TooLong::Drop } else { rule };
     let encoded: Vec<_> = examples.par_iter().map(|example| encoder.encode(example)).collect();
     let (mut all, mut long, mut lost, mut flawed) = (Vec::new(), Vec::new(), 0, Vec::new());
     for (example, encoded) in examples.iter().zip(encoded) {

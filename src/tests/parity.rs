@@ -106,6 +106,21 @@ fn bf16_is_at_least_as_close_as_that_of_transformers() {
 }
 
 #[test]
+fn int8_keeps_the_logits_and_the_direction_of_the_gradient() {
+    let dot = |a: &[f32], b: &[f32]| a.iter().zip(b).map(|(a, b)| a * b).sum::<f32>();
+    let cosine = |a: &[f32], b: &[f32]| dot(a, b) / (dot(a, a) * dot(b, b)).sqrt();
+    for name in MODELS {
+        let fixture = Fixture::<Flex>::new(name, Precision::Int8);
+        let gradient = reference_loss(&fixture, KlDirection::PolicyBase).1;
+        let portable = logits(&Fixture::<NdArray>::new(name, Precision::Int8));
+        for found in [logits(&fixture), portable] {
+            assert!(cosine(&found, &fixture.expected["logits"]) > 0.99, "{name}");
+        }
+        assert!(cosine(&gradient, &fixture.by_site("grad.policy_base")) > 0.95, "{name}");
+    }
+}
+
+#[test]
 fn the_fingerprint_does_not_depend_on_the_precision() {
     let fingerprint = |precision| Fixture::<Flex>::new("llama", precision).model.identity.fingerprint;
     assert_eq!(fingerprint(Precision::Bf16), fingerprint(Precision::F32));

@@ -79,7 +79,9 @@ pub fn assert_populations_agree<B: Kernels>() {
 
 #[test]
 fn a_candidate_scores_the_same_in_a_population_as_alone() {
-    for (precision, limits) in [(Precision::F32, ROOMY), (Precision::Bf16, ROOMY), (Precision::Bf16, CRAMPED)] {
+    for (precision, limits) in
+        [(Precision::F32, ROOMY), (Precision::Bf16, ROOMY), (Precision::Bf16, CRAMPED), (Precision::Int8, CRAMPED)]
+    {
         for [together, alone] in together_and_alone::<Flex>(precision, limits) {
             assert_eq!(together, alone);
         }
@@ -112,7 +114,7 @@ fn a_saved_adapter_is_its_candidate_and_zeros_are_the_base_model() {
 
 #[test]
 fn a_lora_is_the_product_of_its_factors() {
-    use crate::backend::{Matrix, Part, from_host, to_host};
+    use crate::backend::{Matrix, Part, Storage, from_host, to_host};
     let site = Site { name: "m".into(), layer: 0, in_mlp: true, outputs: 2, inputs: 3 };
     let space = Space::<Flex> {
         sites: vec![site.clone()],
@@ -120,7 +122,7 @@ fn a_lora_is_the_product_of_its_factors() {
         device: Default::default(),
     };
     let (a, b) = ([1.0, 0.0, 2.0, 0.0, 1.0, -1.0], [1.0, 2.0, 3.0, 4.0]);
-    let weight = Flex::weight(&Matrix::from_f32(vec![1.0; 6], 3), &space.device);
+    let weight = Flex::weight(Matrix::from_f32(vec![1.0; 6], 3), Storage::F32, &space.device);
     let (x, rows) = (from_host(vec![1.0, 2.0, 3.0], 3, &space.device), Callers { members: vec![0], keys: [0].into() });
     let y = space.overlay(&[&a[..], &b].concat()).linear::<Flex>(&site, &Part::frozen(weight), x, &rows);
     // A x = (7, -1), and B A x = (5, 17).

@@ -47,6 +47,7 @@ fn cached_batched_generation_equals_the_slow_kind() {
     for name in MODELS {
         check_generation::<Flex>(name, Precision::F32);
         check_generation::<Flex>(name, Precision::Bf16);
+        check_generation::<Flex>(name, Precision::Int8);
     }
     check_generation::<NdArray>("qwen2", Precision::F32);
 }

@@ -8,7 +8,7 @@ use crate::config::{Fitness, TrainSettings};
 use crate::data::Sample;
 use crate::data::packing::Pack;
 use crate::error::Result;
-use crate::generate::Sampling;
+use crate::generate::{Choices, Sampling};
 use crate::monitor::Monitor;
 use crate::pretrained::ModelFiles;
 use crate::random::stream;
@@ -18,14 +18,14 @@ use crate::task::{Exam, Split, Task, references};
 pub enum Course<'a> {
     Reinforce(Exam<'a>),
     Search(Exam<'a>, Search),
-    Supervised(Vec<Pack>),
+    Supervised(Vec<Pack>, Option<Choices>),
 }
 
 impl<'a> Course<'a> {
     pub fn new(task: &'a Task<'a>, files: &ModelFiles, monitor: &dyn Monitor) -> Result<Self> {
         if task.is_supervised() {
-            return supervised::packs(task, files, references::to_learn(task, files, monitor)?, monitor)
-                .map(Self::Supervised);
+            let packs = supervised::packs(task, files, references::to_learn(task, files, monitor)?, monitor)?;
+            return Ok(Self::Supervised(packs, task.trained_choices(files)?));
         }
         let (method, search) = (&task.config.settings.method, population::search(&task.config.settings));
         let temperature = if search.is_some() { 0.0 } else { method.temperature() as f32 };
@@ -43,7 +43,7 @@ impl<'a> Course<'a> {
     pub fn order(&self, train: &TrainSettings) -> Order {
         let (rows, keeps_rest) = match self {
             Self::Reinforce(exam) | Self::Search(exam, _) => (exam.examples.len(), false),
-            Self::Supervised(packs) => (packs.len(), true),
+            Self::Supervised(packs, _) => (packs.len(), true),
         };
         Order { rows, size: train.batch_size.min(rows), keeps_rest }
     }
@@ -52,7 +52,7 @@ impl<'a> Course<'a> {
     pub fn longest(&self) -> [usize; 2] {
         match self {
             Self::Reinforce(exam) | Self::Search(exam, _) => [exam.longest(); 2],
-            Self::Supervised(packs) => {
+            Self::Supervised(packs, _) => {
                 let sample = packs.iter().flatten().map(Sample::len).max();
                 [sample, packs.iter().map(|pack| pack.iter().map(Sample::len).sum()).max()]
                     .map(Option::unwrap_or_default)
@@ -76,7 +76,7 @@ impl<'a> Course<'a> {
         match self {
             Self::Reinforce(exam) => reinforce::step(lesson, exam, position, monitor),
             Self::Search(exam, search) => population::step(lesson, exam, *search, position, monitor),
-            Self::Supervised(packs) => supervised::step(lesson, packs, position, monitor),
+            Self::Supervised(packs, choices) => supervised::step(lesson, packs, choices.as_ref(), position, monitor),
         }
     }
 }

@@ -107,7 +107,7 @@ pub fn train<B: Kernels>(
         "Data     {} rows",
         Split::ALL.map(|split| format!("{} {split}", task.examples(split).len())).join(", ")
     ));
-    if let Course::Supervised(packs) = &course {
+    if let Course::Supervised(packs, _) = &course {
         monitor.note(&format!("Learns   from {}", supervised::describe(packs)));
     }
     monitor.note(&format!("Adapter  {}", plan.describe()));
@@ -185,7 +185,7 @@ fn estimate<'a, B: Kernels>(
     let each = match course {
         Course::Reinforce(_) => method.samples,
         Course::Search(..) => method.population,
-        Course::Supervised(_) => 1,
+        Course::Supervised(..) => 1,
     } as f64;
     let rows = course.order(train).size as f64 * each;
     let pass = (rows * row as f64).min(train.micro_batch_tokens.max(longest) as f64);
@@ -198,7 +198,7 @@ fn estimate<'a, B: Kernels>(
     match course {
         Course::Search(..) => estimate.scoring(pass as usize).generating(rows, longest),
         Course::Reinforce(_) => estimate.training(pass, &plan.sites, keeps_inputs, recompute).generating(rows, longest),
-        Course::Supervised(_) => estimate.training(pass, &plan.sites, keeps_inputs, recompute),
+        Course::Supervised(..) => estimate.training(pass, &plan.sites, keeps_inputs, recompute),
     }
 }
 

@@ -6,7 +6,7 @@ use crate::backend::{Kernels, Part, Rows, to_host};
 use crate::config::MethodSettings;
 use crate::data::Sample;
 use crate::error::Result;
-use crate::generate::Choices;
+use crate::generate::{Choices, decisions};
 use crate::model::{Batch, Decoder, Trace};
 use crate::monitor::{Monitor, check_stop};
 
@@ -27,25 +27,17 @@ struct Decision {
 
 impl Episode {
     pub fn new(prompt: &[u32], reply: &[u32], advantage: f64, choices: Option<&Choices>) -> Self {
-        let decisions = reply.iter().enumerate().filter_map(|(index, &token)| {
-            let (taken, allowed) = match choices {
-                None => (token, Vec::new()),
-                Some(choices) => {
-                    (choices.column(token), Some(choices.branches(&reply[..index])).filter(|all| !all.is_empty())?)
-                }
-            };
-            Some(Decision { position: prompt.len() + index - 1, taken, allowed, advantage })
-        });
-        let decisions: Vec<Decision> = decisions.collect();
-        let read = decisions.last().map_or(0, |last| last.position + 1);
-        Self { tokens: prompt.iter().chain(reply).take(read).copied().collect(), decisions }
+        Self::of_sample(&Sample::trained_from(prompt.len(), [prompt, reply].concat()), advantage, choices)
     }
 
-    /// Each trained token as a decision of advantage 1.
-    pub fn of_sample(sample: &Sample) -> Self {
-        let decision =
-            |at: usize| Decision { position: at - 1, taken: sample.tokens[at], allowed: Vec::new(), advantage: 1.0 };
-        Self { tokens: sample.read().to_vec(), decisions: sample.targets().map(decision).collect() }
+    pub fn of_sample(sample: &Sample, advantage: f64, choices: Option<&Choices>) -> Self {
+        let decision = |(at, taken, allowed): (usize, _, _)| Decision { position: at - 1, taken, allowed, advantage };
+        let decisions = Vec::from_iter(decisions(sample, choices).into_iter().map(decision));
+        Self { tokens: sample.tokens[..decisions.last().map_or(0, |last| last.position + 1)].to_vec(), decisions }
+    }
+
+    pub fn decisions(&self) -> usize {
+        self.decisions.len()
     }
 }
 

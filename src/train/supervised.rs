@@ -11,14 +11,11 @@ use crate::config::{MethodSettings, Packing, Settings};
 use crate::data::Sample;
 use crate::data::packing::{Pack, Packer};
 use crate::error::Result;
+use crate::generate::Choices;
 use crate::monitor::Monitor;
 use crate::pretrained::ModelFiles;
 use crate::search::Position;
 use crate::task::{Task, references};
-
-fn trained_tokens<'a>(samples: impl IntoIterator<Item = &'a Sample>) -> usize {
-    samples.into_iter().map(|sample| sample.targets().count()).sum()
-}
 
 /// The rows that `train.batch_size` counts, from each example's samples.
 pub fn packs(task: &Task, files: &ModelFiles, samples: Vec<Vec<Sample>>, monitor: &dyn Monitor) -> Result<Vec<Pack>> {
@@ -50,25 +47,27 @@ pub fn packs(task: &Task, files: &ModelFiles, samples: Vec<Vec<Sample>>, monitor
 
 /// Such as "3 rows with 40 tokens, of which 12 are trained".
 pub fn describe(packs: &[Pack]) -> String {
-    let (tokens, trained) =
-        (packs.iter().flatten().map(Sample::len).sum::<usize>(), trained_tokens(packs.iter().flatten()));
+    let tokens: usize = packs.iter().flatten().map(Sample::len).sum();
+    let trained: usize = packs.iter().flatten().map(|sample| sample.targets().count()).sum();
     format!("{} rows with {tokens} tokens, of which {trained} are trained", packs.len())
 }
 
 pub(super) fn step<B: Kernels>(
     lesson: &Lesson<B>,
     packs: &[Pack],
+    choices: Option<&Choices>,
     position: &mut Position,
     monitor: &dyn Monitor,
 ) -> Result<Step> {
     let Lesson { model, space, rows, settings, step, recompute } = *lesson;
-    let samples = || rows.iter().flat_map(|&row| &packs[row]);
-    let (episodes, count) = (Vec::from_iter(samples().map(Episode::of_sample)), trained_tokens(samples()));
+    let samples = rows.iter().flat_map(|&row| &packs[row]);
+    let episodes = Vec::from_iter(samples.map(|sample| Episode::of_sample(sample, 1.0, choices)));
+    let count = episodes.iter().map(Episode::decisions).sum();
 
     let dropout = Dropout { chance: settings.adapter.dropout, seed: settings.seed, step };
     let overlay = space.trainable(&position.parameters, (dropout.chance > 0.0).then_some(dropout));
     let method = &MethodSettings::default();
-    let objective = Objective { decoder: &model.decoder, overlay: &overlay, method, count, choices: None, recompute };
+    let objective = Objective { decoder: &model.decoder, overlay: &overlay, method, count, choices, recompute };
     let totals = objective.differentiate(&episodes, settings.train.micro_batch_tokens, monitor)?;
     let norm = descend(lesson, overlay, position)?;
 

@@ -44,6 +44,19 @@ fn quick_bf16_is_as_close_as_that_of_transformers() {
 
 #[test]
 #[ignore = "needs the real model"]
+fn quick_int8_raises_the_perplexity_by_under_two_percent() {
+    let (_, rows) = beside_reference("scores", "score --precision int8");
+    let losses = rows
+        .iter()
+        .flat_map(|(found, expected)| numbers(&expected["logprobs"]).into_iter().zip(numbers(&found["logprobs"])));
+    let losses = Vec::from_iter(losses.map(|(exact, found)| exact - found));
+    let ratio = (losses.iter().sum::<f64>() / losses.len() as f64).exp();
+    println!("perplexity times {ratio:.4}");
+    assert!(ratio < 1.02);
+}
+
+#[test]
+#[ignore = "needs the real model"]
 fn quick_greedy_replies_match_transformers() {
     let (_, rows) = beside_reference("generations", "generate --precision f32 --max-new-tokens 48");
     rows.iter().for_each(|(found, expected)| assert_eq!(found["text"], expected["text"]));

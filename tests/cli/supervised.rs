@@ -73,6 +73,39 @@ fn every_adapter_learns_a_choice_by_every_gradient_method() {
 }
 
 #[test]
+fn a_choice_is_learned_among_its_labels_or_so_that_it_is_said_unaided() {
+    let (desk, train) = (
+        Desk::new(),
+        "train task.toml --set method.kind=supervised --set adapter.kind=full --set train.learning_rate=0.01",
+    );
+    desk.ok(&format!("{train} --set train.batch_size=40 --set task.validation=train.jsonl --out among"));
+    let before = number(&json_lines(&desk.text("among/metrics.jsonl"))[0]["loss"]);
+    assert!(logged(&desk, "among", "tokens")[0] == 40.0 && (logged(&desk, "among", "loss")[0] - before).abs() < 1e-5);
+    desk.ok(&format!(
+        "{train} --set method.labels_only=false --set train.metric=loss --set train.steps=30 --out unaided"
+    ));
+    assert_eq!(desk.ok("generate --model model --adapter unaided 'row 7'").out, "no\n");
+    desk.run(&format!("{train} --set method.labels_only=true --set method.mask_prompt=false"))
+        .refused(&["method.labels_only"]);
+}
+
+#[test]
+fn adapters_are_trained_over_int8_and_serve_any_precision() {
+    let desk = Desk::with_chats();
+    for (kind, rate) in [("svf", 0.3), ("lora", 0.02)] {
+        desk.ok(&format!("train chat.toml --set model.precision=int8 --set adapter.kind={kind} --set train.learning_rate={rate} --out {kind}"));
+        let summary = desk.json(&format!("{kind}/summary.json"));
+        let in_f32 = number(&desk.ok(&format!("eval chat.toml --adapter {kind} --json")).json()["score"]);
+        assert!(
+            number(&summary["difference"]["mean"]) < -0.5 && (in_f32 - number(&summary["tuned"]["score"])).abs() < 0.1,
+            "{summary}"
+        );
+    }
+    desk.run("train chat.toml --set model.precision=int8 --set adapter.kind=full")
+        .refused(&["model.precision", "frozen"]);
+}
+
+#[test]
 fn threads_resuming_and_recomputing_change_no_byte() {
     for kind in ["lora --set adapter.dropout=0.2", "full"] {
         let desk = Desk::with_chats();

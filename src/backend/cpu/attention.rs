@@ -5,6 +5,7 @@ use std::ops::Range;
 
 use rayon::prelude::*;
 
+use super::fresh::zeros;
 use super::pages::{ByComponent, BySlot};
 use super::rowwise::{dot, exp_below_largest};
 use super::simd::Simd;
@@ -12,6 +13,8 @@ use crate::backend::{Heads, Layout, PAGE, Run, Span};
 
 /// Queries that share one pass over the keys.
 const TOGETHER: usize = 4;
+/// As many as the second-level cache holds with ease.
+const PREFETCHED_PAGES: usize = 32;
 
 #[derive(Default)]
 pub struct Cache {
@@ -58,7 +61,7 @@ impl Plan {
         rayon::join(|| cache.keys.write(k, layout, *heads), || cache.values.write(v, layout, *heads));
         let pass = Pass { plan: self, q, keys: &cache.keys, window };
 
-        let mut out = vec![0.0; q.len()];
+        let mut out = zeros(q.len());
         let mut parts = out.chunks_mut(heads.width);
         let mut tasks = Vec::new();
         for (run, rows) in self.pieces() {
@@ -95,14 +98,14 @@ impl Plan {
         let backward = Backward { pass, keys: &keys_by_slot, values: &values, grad };
 
         // Runs add to their ancestors' gradients, so the work is divided by head, which fixes the order of each sum.
-        let mut of_q = vec![0.0; q.len()];
+        let mut of_q = zeros(q.len());
         let mut by_head: Vec<Vec<&mut [f32]>> = (0..heads.queries).map(|_| Vec::new()).collect();
         of_q.chunks_mut(heads.width).enumerate().for_each(|(query, part)| by_head[query % heads.queries].push(part));
         let sums: Vec<[BySlot; 2]> =
             by_head.into_par_iter().enumerate().map(|(head, mut of_q)| backward.head(simd, head, &mut of_q)).collect();
 
         let gather = |which: usize| {
-            let mut out = vec![0.0; k.len()];
+            let mut out = zeros(k.len());
             out.par_chunks_mut(heads.keys * heads.width).zip(&layout.slots).with_min_len(32).for_each(
                 |(row, &slot)| {
                     for (out, group) in row.chunks_mut(heads.width).zip(sums.chunks(heads.group())) {
@@ -188,6 +191,13 @@ impl Pass<'_> {
         weights: &mut Scores,
         out: &mut [&mut [f32]],
     ) {
+        // In decoding each value is read once and from far away. The mixing takes a page in strides, which is slow from there.
+        if run.rows.len() == 1 {
+            values.prefetch(
+                self.key_head(queries[0]),
+                &run.context[run.context.len().saturating_sub(PREFETCHED_PAGES)..],
+            );
+        }
         let spans = self.weigh::<S, R>(simd, run, queries, weights);
         values.mix::<S, R>(simd, self.key_head(queries[0]), spans, weights, out);
     }

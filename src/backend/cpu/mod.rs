@@ -1,13 +1,15 @@
 //! The tuned CPU path: Burn's Flex tensors, with Temper's own kernels reading and writing their memory.
-#![allow(unsafe_code, reason = "SIMD intrinsics and one call to the C allocator")]
+#![allow(unsafe_code, reason = "SIMD intrinsics, buffers that are not zeroed, and advice to the allocator")]
 
 mod attention;
+mod fresh;
 mod isa;
 mod packed;
 mod pages;
 mod product;
 mod rowwise;
 mod simd;
+mod sweep;
 #[cfg(test)]
 mod tests;
 mod unpacked;
@@ -74,19 +76,17 @@ fn tensor(values: Vec<f32>, width: usize) -> Rows<Flex> {
     from_host(values, width, &FlexDevice)
 }
 
-fn multiply(x: Rows<Flex>, product: Product, start: Option<Rows<Flex>>) -> Rows<Flex> {
+fn multiply(x: Rows<Flex>, product: Product) -> Rows<Flex> {
     let x = Dense::new(x);
     assert_eq!(x.width, product.depth(), "the activations do not fit the matrix");
-    let mut out = start.map_or_else(|| vec![0.0; x.rows * product.width()], to_host);
-    with_simd!(Isa::chosen(), |simd| product.add_to(simd, x.values(), &mut out));
-    tensor(out, product.width())
+    tensor(with_simd!(Isa::chosen(), |simd| product.of(simd, x.values())), product.width())
 }
 
 fn multiply_unpacked(start: Option<Rows<Flex>>, factors: [Rows<Flex>; 2], transposed: bool) -> Rows<Flex> {
     let [a, b] = factors.map(Dense::new);
     let (rows, depth) = if transposed { (a.width, a.rows) } else { (a.rows, a.width) };
     assert_eq!(depth, b.rows, "the factors do not fit each other");
-    let mut out = start.map_or_else(|| vec![0.0; rows * b.width], to_host);
+    let mut out = start.map_or_else(|| fresh::zeros(rows * b.width), to_host);
     let product = Unpacked { a: a.values(), b: b.values(), transposed, depth };
     with_simd!(Isa::chosen(), |simd| product.add_to(simd, &mut out));
     tensor(out, b.width)
@@ -111,11 +111,12 @@ impl Kernels for Flex {
         match storage {
             Storage::F32 => 4,
             Storage::Bf16 => 2,
+            Storage::Int8 => 1,
         }
     }
 
-    fn weight(matrix: &Matrix, _: &FlexDevice) -> Arc<Packed> {
-        Arc::new(Packed::new(matrix))
+    fn weight(matrix: Matrix, storage: Storage, _: &FlexDevice) -> Arc<Packed> {
+        Arc::new(Packed::new(matrix, storage))
     }
 
     fn weight_rows(weight: &Arc<Packed>, rows: &[u32]) -> Rows<Self> {
@@ -123,16 +124,19 @@ impl Kernels for Flex {
     }
 
     fn project(x: Rows<Self>, weight: &Arc<Packed>) -> Rows<Self> {
-        multiply(x, Product { weight, transposed: false, scale: None }, None)
+        multiply(x, Product { weight, transposed: false, scale: None, start: None })
     }
 
     fn project_transposed(x: Rows<Self>, weight: &Arc<Packed>) -> Rows<Self> {
-        multiply(x, Product { weight, transposed: true, scale: None }, None)
+        multiply(x, Product { weight, transposed: true, scale: None, start: None })
     }
 
     fn add_along(x: Rows<Self>, coordinates: Rows<Self>, delta: Rows<Self>, basis: &Arc<Packed>) -> Rows<Self> {
-        let delta = Dense::new(delta);
-        multiply(coordinates, Product { weight: basis, transposed: true, scale: Some(delta.values()) }, Some(x))
+        let [x, delta] = [x, delta].map(Dense::new);
+        multiply(
+            coordinates,
+            Product { weight: basis, transposed: true, scale: Some(delta.values()), start: Some(x.values()) },
+        )
     }
 
     fn add_product(start: Option<Rows<Self>>, a: Rows<Self>, b: Rows<Self>) -> Rows<Self> {

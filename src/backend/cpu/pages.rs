@@ -3,10 +3,12 @@
 //! Scores and weights are indexed by absolute position, and every sum runs in position order. How a sequence was cut
 //! into runs and pages therefore leaves no trace in the bits.
 
+use std::array::from_fn;
+
 use bytemuck::{cast_slice, cast_slice_mut};
 
-use super::product::{copy_clipped, padded};
-use super::simd::{LANES, Line, Simd};
+use super::fresh::{copy_clipped, padded};
+use super::simd::{LANES, Line, Simd, prefetch};
 use crate::backend::{Heads, Layout, PAGE, Span};
 
 /// `[page][head][component]`, each line holding one component for a page's positions. Suits dot products.
@@ -49,6 +51,12 @@ impl ByComponent {
         }
     }
 
+    /// Asks for one head's lines of a page. Pages lie apart, so the processor cannot foresee the next.
+    #[inline(always)]
+    fn prefetch(&self, page: usize, head: usize, line: usize) {
+        prefetch(self.lines.as_ptr().wrapping_add((page * self.heads + head) * self.width + line));
+    }
+
     /// `out[r][position] = x[r] · stored`, for the positions of `spans`. Up to a page beyond them is overwritten.
     #[inline(always)]
     pub fn dots<S: Simd, const R: usize>(
@@ -79,13 +87,18 @@ impl ByComponent {
         for x in &mut x {
             *x = &x[..width];
         }
-        for spans in spans.chunks(C) {
+        for (index, here) in spans.chunks(C).enumerate() {
+            let next: [usize; C] = from_fn(|c| spans[(spans.len() - 1).min((index + 1) * C + c)].page);
+            let spans = here;
             let mut pages = [&self.lines[..width]; C];
             for (c, page) in pages.iter_mut().enumerate() {
                 *page = &self.lines[(spans[c.min(spans.len() - 1)].page * self.heads + head) * width..][..width];
             }
             let mut sums = [[simd.splat(0.0); C]; R];
             for component in 0..width {
+                for page in next {
+                    self.prefetch(page, head, component);
+                }
                 for (sums, x) in sums.iter_mut().zip(x) {
                     let x = simd.splat(x[component]);
                     for (sum, page) in sums.iter_mut().zip(pages) {
@@ -114,6 +127,17 @@ impl BySlot {
         for (block, offset, vector) in placed(rows, layout, heads) {
             let lines = &mut self.lines[(block * PAGE + offset) * self.vector_lines..];
             cast_slice_mut(lines)[..heads.width].copy_from_slice(vector);
+        }
+    }
+
+    /// Asks for one head's vectors at `spans`, which will be mixed once their weights are known.
+    #[inline(always)]
+    pub fn prefetch(&self, head: usize, spans: &[Span]) {
+        for span in spans {
+            let page = self.lines.as_ptr().wrapping_add(self.page_start(span.page, head));
+            for line in 0..span.len * self.vector_lines {
+                prefetch(page.wrapping_add(line));
+            }
         }
     }
 

@@ -1,7 +1,6 @@
 //! Work on one row at a time, written so that the compiler vectorises it for whichever instruction set is enabled.
 
-use rayon::prelude::*;
-
+use super::fresh::in_shares;
 use super::isa::{Isa, with_simd};
 use super::simd::{LANES, Simd};
 
@@ -11,8 +10,7 @@ const SHARE: usize = 8192;
 /// A matrix whose every row is written by `fill(row, out)`, which must be inlined.
 pub fn fill_rows(rows: usize, width: usize, fill: impl Fn(usize, &mut [f32]) + Sync) -> Vec<f32> {
     let share = SHARE.div_ceil(width);
-    let mut out = vec![0.0; rows * width];
-    out.par_chunks_mut(share * width).enumerate().for_each(|(index, out)| {
+    in_shares(rows * width, share * width, |index, out| {
         with_simd!(Isa::chosen(), |simd| simd.enable(
             #[inline(always)]
             || {
@@ -21,8 +19,7 @@ pub fn fill_rows(rows: usize, width: usize, fill: impl Fn(usize, &mut [f32]) + S
                 }
             }
         ));
-    });
-    out
+    })
 }
 
 /// `eˣ` to within two units in the last place, and 0 below -80 so that no subnormal slows later products.

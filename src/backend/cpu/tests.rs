@@ -12,10 +12,7 @@ fn coarse_noise(len: usize, name: &str) -> Vec<f32> {
 }
 
 fn product(isa: Isa, weight: &Packed, transposed: bool, x: &[f32]) -> Vec<f32> {
-    let product = Product { weight, transposed, scale: None };
-    let mut out = vec![0.0; x.len() / product.depth() * product.width()];
-    with_simd!(isa, |simd| product.add_to(simd, x, &mut out));
-    out
+    with_simd!(isa, |simd| Product { weight, transposed, scale: None, start: None }.of(simd, x))
 }
 
 fn on_threads<T: Send>(threads: usize, work: impl FnOnce() -> T + Send) -> T {
@@ -23,7 +20,9 @@ fn on_threads<T: Send>(threads: usize, work: impl FnOnce() -> T + Send) -> T {
 }
 
 fn cases() -> impl Iterator<Item = (Isa, Storage, bool)> {
-    let with_storage = Isa::available().into_iter().flat_map(|isa| [(isa, Storage::F32), (isa, Storage::Bf16)]);
+    let with_storage = Isa::available()
+        .into_iter()
+        .flat_map(|isa| [Storage::F32, Storage::Bf16, Storage::Int8].map(|storage| (isa, storage)));
     with_storage.flat_map(|(isa, storage)| [(isa, storage, false), (isa, storage, true)])
 }
 
@@ -33,18 +32,59 @@ fn products_match_plain_sums() {
     let shapes = (1..=13).map(|rows| (rows, 33, 47)).chain([(3, 1, 1), (2, 64, 32), (140, 1571, 35), (5, 70, 1571)]);
     for (rows, depth, width) in shapes {
         let (x, w) = (coarse_noise(rows * depth, "x"), coarse_noise(depth * width, "w"));
-        for (isa, storage, transposed) in cases() {
+        for (isa, storage, transposed) in cases().filter(|(_, storage, _)| *storage != Storage::Int8) {
             let at = |k: usize, n: usize| f64::from(if transposed { w[k * width + n] } else { w[n * depth + k] });
             let sum = |cell: usize| {
                 (0..depth).map(|k| f64::from(x[cell / width * depth + k]) * at(k, cell % width)).sum::<f64>()
             };
             let expected: Vec<f32> = (0..rows * width).map(|cell| sum(cell) as f32).collect();
-            let weight =
-                Packed::new(&Matrix::from_f32(w.clone(), if transposed { width } else { depth }).cast(storage));
+            let weight = Packed::new(Matrix::from_f32(w.clone(), if transposed { width } else { depth }), storage);
             let what = format!("{isa:?} {storage:?} {transposed} {rows}x{depth}x{width}");
             assert_close(&product(isa, &weight, transposed, &x), &expected, 3e-6, &what);
         }
     }
+}
+
+#[test]
+fn integer_products_are_those_of_the_rounded_values() {
+    use crate::backend::matrix::quantise;
+    for (rows, depth, width) in (1..=13).map(|rows| (rows, 33, 47)).chain([(3, 1, 1), (14, 1571, 35), (5, 70, 1571)]) {
+        for (isa, _, transposed) in cases().filter(|(_, storage, _)| *storage == Storage::Int8) {
+            let matrix = Matrix::from_f32(noise(depth * width, "w"), if transposed { width } else { depth });
+            let ((w, scales), x, start) = (matrix.quantised(), noise(rows * depth, "x"), noise(rows * width, "start"));
+            let expected = (0..rows * width).map(|cell| {
+                let (row, n) = (cell / width, cell % width);
+                let x =
+                    Vec::from_iter((0..depth).map(|k| x[row * depth + k] * if transposed { scales[k] } else { 1.0 }));
+                let tiles = (0..).step_by(32).zip(x.chunks(32)).map(|(first, tile)| {
+                    let mut bytes = vec![0; tile.len()];
+                    let scale = quantise(tile, &mut bytes);
+                    let term = |(k, byte): (usize, i8)| {
+                        f64::from(byte) * f64::from(w[if transposed { k * width + n } else { n * depth + k }])
+                    };
+                    f64::from(scale) * (first..).zip(bytes).map(term).sum::<f64>()
+                });
+                tiles.sum::<f64>() as f32 * if transposed { 1.0 } else { scales[n] } + start[cell]
+            });
+            let weight = &Packed::new(matrix.clone(), Storage::Int8);
+            let found =
+                with_simd!(isa, |simd| Product { weight, transposed, scale: None, start: Some(&start) }.of(simd, &x));
+            assert_close(
+                &found,
+                &Vec::from_iter(expected),
+                3e-6,
+                &format!("{isa:?} {transposed} {rows}x{depth}x{width}"),
+            );
+        }
+    }
+}
+
+#[test]
+fn rounding_to_bytes_is_to_the_nearest_and_survives_extremes() {
+    let (bytes, scales) =
+        Matrix::from_f32(vec![254.0, -254.0, 3.1, -2.9, 0.0, 0.0, 0.0, 0.0, 1e-44, 3e38, -1e38, 0.0], 4).quantised();
+    assert_eq!(bytes, [127, -127, 2, -1, 0, 0, 0, 0, 0, 127, -42, 0]);
+    assert!(scales[0] == 2.0 && scales.iter().all(|scale| scale.is_normal()));
 }
 
 #[test]
@@ -80,7 +120,7 @@ fn a_row_has_the_same_bits_alone_and_on_any_threads() {
     const SIZE: usize = 200;
     let x = noise(31 * SIZE, "x");
     for (isa, storage, transposed) in cases() {
-        let weight = Packed::new(&Matrix::from_f32(noise(SIZE * SIZE, "w"), SIZE).cast(storage));
+        let weight = Packed::new(Matrix::from_f32(noise(SIZE * SIZE, "w"), SIZE), storage);
         let alone: Vec<f32> = x.chunks(SIZE).flat_map(|row| product(isa, &weight, transposed, row)).collect();
         for threads in [1, 3] {
             assert_eq!(on_threads(threads, || product(isa, &weight, transposed, &x)), alone, "{isa:?} {storage:?}");

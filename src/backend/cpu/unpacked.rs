@@ -8,7 +8,7 @@ use std::ops::Range;
 
 use rayon::prelude::*;
 
-use super::product::{copy_clipped, padded};
+use super::fresh::{copy_clipped, padded};
 use super::simd::{LANES, Simd};
 
 /// The outputs of one task.

@@ -27,7 +27,8 @@ impl<B: Portable> Kernels for B {
         size_of::<f32>()
     }
 
-    fn weight(matrix: &Matrix, device: &B::Device) -> Rows<B> {
+    fn weight(matrix: Matrix, storage: Storage, device: &B::Device) -> Rows<B> {
+        let matrix = matrix.cast(storage);
         from_host(matrix.to_f32(), matrix.columns, device)
     }
 
