@@ -1,126 +1,161 @@
-"""Time Temper and PyTorch in turn on the same inputs, and print a Markdown table.
+"""Time Temper and its peers in turn on the same inputs, and print Markdown tables.
 
 Run it on an otherwise idle machine. Times vary between runs and processors, so trust the ratios.
 """
 
 import argparse
 import json
+import os
 import platform
-import random
-import shlex
 import statistics
-import subprocess
 import sys
 import tempfile
-import tomllib
+from collections import defaultdict
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from functools import partial
 from importlib.metadata import version
 from pathlib import Path
 
 import torch
-from pytorch_peer import MODEL, PROMPT_TOKENS, WORKLOADS, load_tokenizer, prompt_count, read_rows
+from huggingface_hub import snapshot_download
+from inputs import MODEL, NEW_TOKENS, PROMPT_TOKENS, ROOT, WORKLOADS, built, run, write_input
 
-ROOT = Path(__file__).resolve().parent.parent
-
-# Both take WORKLOAD INPUT, and end their output with the line {"seconds": [...]}.
-TEMPER = ["cargo", "bench", "--quiet", "--bench", "workloads", "--"]
-PEER = [sys.executable, str(ROOT / "benches" / "pytorch_peer.py")]
-
-SVF_CONFIG = """\
-seed = 0
-
-[model]
-source = {model}
-precision = "auto"
-
-[task]
-kind = "choice"
-train = {train}
-validation = {validation}
-test = {test}
-input = "text"
-target = "label"
-system = "Name the topic: banking, cards, food, home, car, travel, utility, work, chat, settings."
-
-[adapter]
-kind = "svf"
-
-[method]
-kind = "reinforce"
-samples = 8
-
-[train]
-steps = 90
-batch_size = 16
-learning_rate = 0.02
-max_length = 1024
-eval_every = 30
-checkpoint_every = 30
-"""
-SPLITS = ("train", "validation", "test")
+PYTORCH = [sys.executable, "-B", str(ROOT / "benches" / "pytorch_peer.py")]
+HELD_TO_AVX2 = {
+    "TEMPER_ISA": "avx2",
+    "ATEN_CPU_CAPABILITY": "avx2",
+    "ONEDNN_MAX_CPU_ISA": "AVX2",
+    "MKL_ENABLE_INSTRUCTIONS": "AVX2",
+}
 
 
-def svf_config(topics: Path) -> str:
-    strings = {"model": MODEL} | {split: str(topics / f"{split}.jsonl") for split in SPLITS}
-    # TOML accepts JSON's string escapes.
-    quoted = {key: json.dumps(text, ensure_ascii=False) for key, text in strings.items()}
-    return SVF_CONFIG.format_map(quoted)
+@dataclass
+class Timing:
+    seconds: list[float] = field(default_factory=list)
+    gigabytes: float = 0.0
+
+    def __str__(self) -> str:
+        if len(self.seconds) < 2:
+            return "".join(f"{each:.3g}" for each in self.seconds)
+        return f"{self.median():.3g} ({min(self.seconds):.3g} to {max(self.seconds):.3g})"
+
+    def median(self) -> float:
+        return statistics.median(self.seconds)
 
 
-def generation_prompts(topics: Path, count: int) -> list[str]:
-    """Training texts joined and cut to the prompt length, no two with the same first token."""
-    tokenizer = load_tokenizer(MODEL)
-    texts = [row["text"] for row in read_rows(topics / "train.jsonl")]
-    rng = random.Random(0)
-    prompts: dict[int, str] = {}
-    for opening in texts:
-        joined = ". ".join([opening, *rng.choices(texts, k=PROMPT_TOKENS)])
-        ids = tokenizer.encode(joined)[:PROMPT_TOKENS]
-        prompt = tokenizer.decode(ids)
-        # A cut inside a word or a character can change how the text is tokenised.
-        if tokenizer.encode(prompt) == ids:
-            prompts.setdefault(ids[0], prompt)
-        if len(prompts) == count:
-            return list(prompts.values())
-    raise SystemExit(f"{topics} has fewer than {count} training texts that start differently")
+def timed(*command: object) -> Timing:
+    outcome = run(*command)
+    return Timing(json.loads(outcome.output.splitlines()[-1])["seconds"], outcome.gigabytes)
 
 
-def write_input(workload: str, topics: Path, folder: Path) -> Path:
-    if workload == "svf-step":
-        path, content = folder / f"{workload}.toml", svf_config(topics)
-    else:
-        prompts = generation_prompts(topics, prompt_count(workload))
-        path = folder / f"{workload}.jsonl"
-        content = "".join(json.dumps({"prompt": prompt}) + "\n" for prompt in prompts)
-    path.write_text(content, encoding="utf-8")
-    return path
+def llama_cpp(source: Path, model: Path, prompts: int, repeats: int) -> Timing:
+    """Its own benchmark of the same lengths, on random tokens. The first batch warms up."""
+    if not model.exists():
+        folder = snapshot_download(
+            MODEL, allow_patterns=["*.json", "merges.txt", "model.safetensors"]
+        )
+        run(
+            sys.executable,
+            source / "convert_hf_to_gguf.py",
+            folder,
+            "--outtype",
+            model.stem,
+            "--outfile",
+            model,
+        )
+    batches = ",".join([str(prompts)] * (repeats + 1))
+    flags = [
+        "-npp",
+        PROMPT_TOKENS,
+        "-ntg",
+        NEW_TOKENS,
+        "-npl",
+        batches,
+        "-c",
+        4096,
+        "-t",
+        torch.get_num_threads(),
+    ]
+    outcome = run(
+        source / "build/bin/llama-batched-bench", "-m", model, *flags, "--output-format", "jsonl"
+    )
+    lines = [json.loads(line) for line in outcome.output.splitlines() if line.startswith("{")]
+    return Timing([line["t"] for line in lines[1:]], outcome.gigabytes)
 
 
-def output_of(command: list[str]) -> str:
-    result = subprocess.run(command, cwd=ROOT, stdout=subprocess.PIPE, text=True, check=False)
-    if result.returncode != 0:
-        raise SystemExit(f"`{shlex.join(command)}` exited with status {result.returncode}")
-    return result.stdout.strip()
+def contenders(
+    workload: str, arguments: argparse.Namespace, temper: Path, folder: Path
+) -> dict[str, Callable[[], Timing]]:
+    file, repeats = write_input(workload, arguments.topics.resolve(), folder), arguments.repeats
+    found: dict[str, Callable[[], Timing]] = {
+        "Temper bf16": partial(timed, temper, file, "bf16", repeats),
+        "PyTorch bf16": partial(timed, *PYTORCH, file, "bf16", repeats),
+        "PyTorch f32": partial(timed, *PYTORCH, file, "f32", repeats),
+    }
+    if workload == "lora-step":
+        found["Temper bf16, recomputing"] = partial(
+            timed, temper, file, "bf16", 1, "train.recompute=true"
+        )
+    if workload.startswith("generate-"):
+        found["Temper int8"] = partial(timed, temper, file, "int8", repeats)
+        prompts = int(workload.removeprefix("generate-"))
+        for precision in ("bf16", "q8_0") if arguments.llama_cpp else ():
+            model = folder / f"{precision}.gguf"
+            found[f"llama.cpp {precision}"] = partial(
+                llama_cpp, arguments.llama_cpp.resolve(), model, prompts, repeats
+            )
+    return found
 
 
-def measure(program: list[str], workload: str, input_path: Path) -> list[float]:
-    last_line = output_of([*program, workload, str(input_path)]).splitlines()[-1]
-    return json.loads(last_line)["seconds"]
+def measure(
+    workload: str, sides: dict[str, Callable[[], Timing]], rounds: int
+) -> dict[str, Timing]:
+    """Alternate the sides, so that a slow spell of the machine falls on all."""
+    totals: dict[str, Timing] = defaultdict(Timing)
+    for _ in range(rounds):
+        for name, side in sides.items():
+            timing = side()
+            print(f"{workload}, {name}: {timing} s, {timing.gigabytes:.2f} GB", file=sys.stderr)
+            totals[name].seconds += timing.seconds
+            totals[name].gigabytes = max(totals[name].gigabytes, timing.gigabytes)
+    return totals
 
 
-def summary(seconds: list[float]) -> str:
-    return f"{statistics.median(seconds):.2f} ({min(seconds):.2f} to {max(seconds):.2f})"
+def lead(timings: dict[str, Timing], precisions: tuple[str, ...]) -> str:
+    """Temper in bf16 against the fastest peer in one of these precisions."""
+    peers = [
+        timing
+        for name, timing in timings.items()
+        if "Temper" not in name and name.endswith(precisions)
+    ]
+    return f"{min(peer.median() for peer in peers) / timings['Temper bf16'].median():.2f}"
 
 
-def table_row(workload: str, input_path: Path, rounds: int) -> str:
-    """Alternate the two sides, so that a slow spell of the machine falls on both."""
-    temper: list[float] = []
-    peer: list[float] = []
-    for number in range(1, rounds + 1):
-        print(f"{workload}: round {number} of {rounds}", file=sys.stderr)
-        temper += measure(TEMPER, workload, input_path)
-        peer += measure(PEER, workload, input_path)
-    ratio = statistics.median(peer) / statistics.median(temper)
-    return f"| `{workload}` | {summary(temper)} | {summary(peer)} | {ratio:.2f} |"
+def print_tables(results: dict[str, dict[str, Timing]]) -> None:
+    names = sorted(
+        {name for timings in results.values() for name in timings},
+        key=lambda name: ("Temper" not in name, name),
+    )
+    rows = [["Seconds", *(f"`{workload}`" for workload in results)], ["---"] * (1 + len(results))]
+    rows += [
+        [name, *(str(timings.get(name, "")) for timings in results.values())] for name in names
+    ]
+    for label, precisions in [("bf16", ("bf16",)), ("bf16 or f32", ("bf16", "f32"))]:
+        rows.append(
+            [
+                f"Lead over the fastest peer in {label}",
+                *(lead(timings, precisions) for timings in results.values()),
+            ]
+        )
+    print("\n".join(f"| {' | '.join(row)} |" for row in rows))
+    peaks = results.get("lora-step", {}).items()
+    print(
+        "".join(
+            f"\nPeak memory of `lora-step`, {name}: {timing.gigabytes:.2f} GB"
+            for name, timing in peaks
+        )
+    )
 
 
 def processor() -> str:
@@ -132,13 +167,10 @@ def processor() -> str:
 
 def setting() -> str:
     """The processor and the versions that the figures belong to."""
-    manifest = tomllib.loads((ROOT / "Cargo.toml").read_text(encoding="utf-8"))
-    rustc = output_of(["rustc", "--version"]).split()[1]
-    return (
-        f"{processor()}. Temper {manifest['package']['version']} with Rust {rustc}; "
-        f"PyTorch {version('torch')} (threads: {torch.get_num_threads()}) "
-        f"with transformers {version('transformers')}."
-    )
+    temper = run(built("--bin", "temper"), "--version").output
+    peers = ", ".join(f"{name} {version(name)}" for name in ("torch", "transformers", "peft"))
+    rustc = run("rustc", "--version").output
+    return f"{processor()}, {torch.get_num_threads()} threads; {temper}; {rustc}; {peers}"
 
 
 def parse_arguments() -> argparse.Namespace:
@@ -153,36 +185,41 @@ def parse_arguments() -> argparse.Namespace:
     parser.add_argument(
         "--topics",
         type=Path,
-        required=True,
+        default=ROOT / "data/topics",
         metavar="DIR",
         help="the folder that `scripts/prepare_data.py topics` wrote",
     )
-    parser.add_argument("--rounds", type=int, default=3, help="runs of each side (default: 3)")
+    parser.add_argument(
+        "--llama-cpp",
+        type=Path,
+        metavar="DIR",
+        help="its source, built for this machine in DIR/build",
+    )
+    parser.add_argument("--avx2", action="store_true", help="hold Temper and PyTorch to AVX2")
+    parser.add_argument("--rounds", type=int, default=2, help="runs of each side (default: 2)")
+    parser.add_argument("--repeats", type=int, default=3, help="timings in a run (default: 3)")
     arguments = parser.parse_args()
 
     for workload in arguments.workloads:
         if workload not in WORKLOADS:
             parser.error(f"unknown workload {workload}; choose from {', '.join(WORKLOADS)}")
-    for split in SPLITS:
-        if not (arguments.topics / f"{split}.jsonl").is_file():
-            parser.error(f"{arguments.topics} has no {split}.jsonl")
-    if arguments.rounds < 1:
-        parser.error("--rounds must be at least 1")
+    if not (arguments.topics / "train.jsonl").is_file():
+        parser.error(f"{arguments.topics} has no train.jsonl")
+    if min(arguments.rounds, arguments.repeats) < 1:
+        parser.error("--rounds and --repeats must be at least 1")
     return arguments
 
 
 def main() -> None:
     arguments = parse_arguments()
-    rows = []
+    os.environ.update(HELD_TO_AVX2 if arguments.avx2 else {})
+    temper, results = built("--bench", "workloads"), {}
     with tempfile.TemporaryDirectory() as folder:
         for workload in arguments.workloads:
-            input_path = write_input(workload, arguments.topics.resolve(), Path(folder))
-            rows.append(table_row(workload, input_path, arguments.rounds))
-
-    print("| Workload | Temper | PyTorch bf16 | PyTorch / Temper |")
-    print("|---|---|---|---|")
-    print("\n".join(rows))
-    print(f"\nSeconds, as median (range). {setting()}")
+            sides = contenders(workload, arguments, temper, Path(folder))
+            results[workload] = measure(workload, sides, arguments.rounds)
+    print_tables(results)
+    print(f"\nMedian (range). {setting()}.")
 
 
 if __name__ == "__main__":

@@ -1,7 +1,6 @@
-"""Time one workload with PyTorch and `transformers` in bf16, as the peer for Temper's benchmarks.
+"""Time one workload with PyTorch, `transformers` and PEFT, as the peer for Temper's benchmarks.
 
-Loads the model, warms up once, times three repeats and prints {"seconds": [...]}.
-INPUT is a Temper config for svf-step, and JSONL rows of {"prompt": text} for generate-N.
+It takes the arguments of workloads.rs, and like it prints {"seconds": [...]}.
 """
 
 import argparse
@@ -10,37 +9,23 @@ import random
 import time
 import tomllib
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 
 import torch
+from inputs import MODEL, NEW_TOKENS, PROMPT_TOKENS, Config, load_tokenizer, read_rows
+from peft import LoraConfig, get_peft_model
+from safetensors.torch import load_file
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
-from transformers import AutoModelForCausalLM, PreTrainedModel, PreTrainedTokenizerFast
+from transformers import AutoModelForCausalLM, PreTrainedModel
 
-MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-WORKLOADS = ("svf-step", "generate-32", "generate-1")
-REPEATS = 3
-PROMPT_TOKENS = 64
-NEW_TOKENS = 64
-MAX_GRADIENT_NORM = 1e-3
+PRECISIONS = {"bf16": torch.bfloat16, "f32": torch.float32}
+MAX_GRADIENT_NORM = 1.0
+# Work that takes longer gains nothing from a warm-up, and is timed only once.
+LONG_SECONDS = 20
 
 Work = Callable[[], object]
-
-
-def read_rows(path: Path) -> list[dict[str, str]]:
-    with path.open(encoding="utf-8") as lines:
-        return [json.loads(line) for line in lines]
-
-
-def load_tokenizer(source: str) -> PreTrainedTokenizerFast:
-    """Follow tokenizer.json as Temper does; AutoTokenizer may replace its pre-tokenizer."""
-    return PreTrainedTokenizerFast.from_pretrained(source)
-
-
-def load_model(source: str) -> PreTrainedModel:
-    return AutoModelForCausalLM.from_pretrained(
-        source, dtype=torch.bfloat16, attn_implementation="sdpa"
-    ).requires_grad_(False)
 
 
 class SvfMatrix:
@@ -70,19 +55,20 @@ def reinforce_loss(logits: Tensor, answers: Tensor, samples: int) -> Tensor:
     return -((rewards - baselines) * logprobs.gather(1, drawn)).mean()
 
 
-def svf_step(config_path: Path) -> Work:
+def mlp_matrices(model: PreTrainedModel) -> dict[str, SvfMatrix]:
+    weights = model.model.named_parameters()
+    return {name: SvfMatrix(weight) for name, weight in weights if ".mlp." in name}
+
+
+def svf_step(model: PreTrainedModel, config: Config, repeats: int) -> Work:
     """One REINFORCE step on a choice task, with SVF on every MLP matrix.
 
     This is PyTorch's best case: a label's first token stands for the label, so all the samples
     for a prompt come from the logits at one position of one forward pass.
     """
-    config = tomllib.loads(config_path.read_text(encoding="utf-8"))
-    source, task, train = config["model"]["source"], config["task"], config["train"]
-    torch.manual_seed(config["seed"])
-    tokenizer, model = load_tokenizer(source), load_model(source)
-
-    rows = read_rows(config_path.parent / task["train"])
-    labels = sorted({row[task["target"]] for row in rows})
+    task, train, tokenizer = config["task"], config["train"], load_tokenizer()
+    rows = read_rows(Path(task["train"]))
+    labels = sorted({row["label"] for row in rows})
     first_tokens = [tokenizer.encode(label, add_special_tokens=False)[0] for label in labels]
     if len(set(first_tokens)) < len(labels):
         raise SystemExit("svf-step needs labels that start with different tokens")
@@ -91,22 +77,19 @@ def svf_step(config_path: Path) -> Work:
     def encode(row: dict[str, str]) -> Tensor:
         chat = [
             {"role": "system", "content": task["system"]},
-            {"role": "user", "content": row[task["input"]]},
+            {"role": "user", "content": row["text"]},
         ]
         encoding = tokenizer.apply_chat_template(chat, add_generation_prompt=True)
         return torch.tensor(encoding["input_ids"])
 
     # Drawn and tokenised ahead, to keep that out of the timings.
-    rng = random.Random(config["seed"])
+    rng = random.Random(0)
     batches = [
-        [(encode(row), labels.index(row[task["target"]])) for row in batch]
-        for batch in (rng.sample(rows, train["batch_size"]) for _ in range(1 + REPEATS))
+        [(encode(row), labels.index(row["label"])) for row in batch]
+        for batch in (rng.sample(rows, train["batch_size"]) for _ in range(1 + repeats))
     ]
 
-    decoder = model.model
-    matrices = {
-        name: SvfMatrix(weight) for name, weight in decoder.named_parameters() if ".mlp." in name
-    }
+    decoder, matrices = model.model, mlp_matrices(model)
     parameters = [matrix.z for matrix in matrices.values()]
     optimizer = torch.optim.Adam(parameters, lr=train["learning_rate"], fused=True)
 
@@ -128,29 +111,63 @@ def svf_step(config_path: Path) -> Work:
     return step
 
 
-def generate(prompts_path: Path, count: int) -> Work:
+def lora_step(model: PreTrainedModel, config: Config) -> Work:
+    tokenizer, train, rank = load_tokenizer(), config["train"], config["adapter"]["rank"]
+    rows = read_rows(Path(config["task"]["train"]))
+    tokens = torch.tensor(
+        [[*tokenizer.encode(row["text"]), tokenizer.eos_token_id] for row in rows]
+    )
+    model = get_peft_model(
+        model, LoraConfig(r=rank, lora_alpha=2 * rank, target_modules="all-linear")
+    )
+    parameters = [parameter for parameter in model.parameters() if parameter.requires_grad]
+    optimizer = torch.optim.AdamW(
+        parameters, lr=train["learning_rate"], weight_decay=train["weight_decay"], fused=True
+    )
+
+    def step() -> None:
+        model(input_ids=tokens, labels=tokens, use_cache=False).loss.backward()
+        torch.nn.utils.clip_grad_norm_(parameters, MAX_GRADIENT_NORM)
+        optimizer.step()
+        optimizer.zero_grad()
+
+    return step
+
+
+def read_prompts(path: Path, column: str) -> Tensor:
+    tokenizer = load_tokenizer()
+    prompts = torch.tensor([tokenizer.encode(row[column]) for row in read_rows(path)])
+    assert prompts.shape[1] == PROMPT_TOKENS
+    return prompts
+
+
+@torch.inference_mode()
+def decode(model: PreTrainedModel, tokens: Tensor, count: int) -> None:
     """Greedy decoding of one batch, in a bare loop that skips `generate`'s bookkeeping."""
-    tokenizer = load_tokenizer(MODEL)
-    prompts = [tokenizer.encode(row["prompt"]) for row in read_rows(prompts_path)]
-    if [len(prompt) for prompt in prompts] != [PROMPT_TOKENS] * count:
-        raise SystemExit(f"generate-{count} needs {count} rows of exactly {PROMPT_TOKENS} tokens")
-    model = load_model(MODEL)
-
-    @torch.inference_mode()
-    def decode() -> Tensor:
-        tokens, cache, new_tokens = torch.tensor(prompts), None, []
-        for _ in range(NEW_TOKENS):
-            output = model(tokens, past_key_values=cache, use_cache=True, logits_to_keep=1)
-            tokens, cache = output.logits.argmax(-1), output.past_key_values
-            new_tokens.append(tokens)
-        return torch.cat(new_tokens, dim=1)
-
-    return decode
+    cache = None
+    for _ in range(count):
+        output = model(tokens, past_key_values=cache, use_cache=True, logits_to_keep=1)
+        tokens, cache = output.logits.argmax(-1), output.past_key_values
 
 
-def prompt_count(workload: str) -> int:
-    """The N of generate-N."""
-    return int(workload.removeprefix("generate-"))
+def cem_candidate(model: PreTrainedModel, config: Config) -> Work:
+    """One candidate of a generation: its dense weights are rebuilt, and it answers all prompts."""
+    prompts, matrices = read_prompts(Path(config["task"]["train"]), "text"), mlp_matrices(model)
+    experts = [
+        load_file(Path(folder) / "adapter.safetensors") for folder in config["adapter"]["experts"]
+    ]
+
+    @torch.no_grad()
+    def answer() -> None:
+        shares = torch.rand(len(experts))
+        for name, matrix in matrices.items():
+            matrix.z = shares @ torch.stack(
+                [expert[f"model.{name.removesuffix('.weight')}"] for expert in experts]
+            )
+            model.model.get_parameter(name).copy_(matrix.dense())
+        decode(model, prompts, config["task"]["max_new_tokens"])
+
+    return answer
 
 
 def seconds(work: Work) -> float:
@@ -161,16 +178,33 @@ def seconds(work: Work) -> float:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("workload", choices=WORKLOADS)
-    parser.add_argument("input", type=Path, metavar="INPUT")
+    parser.add_argument("file", type=Path, help="a Temper config, or rows of prompts")
+    parser.add_argument("precision", choices=PRECISIONS)
+    parser.add_argument("repeats", type=int)
     arguments = parser.parse_args()
 
-    if arguments.workload == "svf-step":
-        work = svf_step(arguments.input)
+    torch.manual_seed(0)
+    model = AutoModelForCausalLM.from_pretrained(
+        MODEL, dtype=PRECISIONS[arguments.precision], attn_implementation="sdpa"
+    )
+    model.requires_grad_(False)
+    work: Work
+    times = 1
+    if arguments.file.suffix != ".toml":
+        work = partial(decode, model, read_prompts(arguments.file, "prompt"), NEW_TOKENS)
+    elif (
+        "experts"
+        in (config := tomllib.loads(arguments.file.read_text(encoding="utf-8")))["adapter"]
+    ):
+        # The candidates are the same work one after another, so one stands for all.
+        work, times = cem_candidate(model, config), config["method"]["population"]
+    elif config["adapter"]["kind"] == "lora":
+        work = lora_step(model, config)
     else:
-        work = generate(arguments.input, prompt_count(arguments.workload))
-    work()
-    print(json.dumps({"seconds": [seconds(work) for _ in range(REPEATS)]}))
+        work = svf_step(model, config, arguments.repeats)
+    first = seconds(work)
+    timed = [first] if first > LONG_SECONDS else [seconds(work) for _ in range(arguments.repeats)]
+    print(json.dumps({"seconds": [times * each for each in timed]}))
 
 
 if __name__ == "__main__":
