@@ -20,13 +20,6 @@ pub struct Packer {
     pub seed: u64,
 }
 
-impl Sample {
-    fn append(&mut self, other: &Self, from: usize) {
-        self.tokens.extend(&other.tokens[from..]);
-        self.trained.extend(&other.trained[from..]);
-    }
-}
-
 impl Packer {
     /// In a shuffled order, with a new row whenever a sample does not fit. None may be longer than a row.
     pub fn whole(&self, mut samples: Vec<Sample>) -> Vec<Pack> {

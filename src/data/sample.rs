@@ -2,6 +2,10 @@
 
 use std::ops::Range;
 
+use rayon::prelude::*;
+
+use crate::error::Result;
+
 /// Tokens that see each other, and which of them are trained.
 #[derive(Debug, Clone, Default, PartialEq)]
 pub struct Sample {
@@ -34,6 +38,37 @@ impl Sample {
     /// The tokens that must be read to predict all trained ones.
     pub fn read(&self) -> &[u32] {
         &self.tokens[..self.targets().next_back().unwrap_or(0)]
+    }
+
+    pub(super) fn append(&mut self, other: &Self, from: usize) {
+        self.tokens.extend(&other.tokens[from..]);
+        self.trained.extend(&other.trained[from..]);
+    }
+
+    /// What `encode` makes of each row, on all threads. The error is that of the first bad row.
+    ///
+    /// Until all are done, the tokens of many rows share a buffer. A small one for each would be left among the
+    /// tokenizer's scraps, and the allocator would grow slower with every row.
+    pub fn of_all<R: Sync, T: Send>(
+        rows: &[R],
+        encode: impl Fn(&R) -> Result<(Self, T)> + Sync,
+    ) -> Result<Vec<(Self, T)>> {
+        let bundle = |rows: &[R]| {
+            let (mut joined, mut parts) = (Self::default(), Vec::with_capacity(rows.len()));
+            for row in rows {
+                let (sample, extra) = encode(row)?;
+                parts.push((joined.len()..joined.len() + sample.len(), extra));
+                joined.append(&sample, 0);
+            }
+            Ok((joined, parts))
+        };
+        let share = rows.len().div_ceil(4 * rayon::current_num_threads()).clamp(1, 2048);
+        let mut all = Vec::with_capacity(rows.len());
+        for bundle in rows.par_chunks(share).map(bundle).collect::<Vec<Result<_>>>() {
+            let (joined, parts) = bundle?;
+            all.extend(parts.into_iter().map(|(range, extra)| (joined.part(range), extra)));
+        }
+        Ok(all)
     }
 
     pub fn part(&self, range: Range<usize>) -> Self {

@@ -2,13 +2,11 @@
 
 use std::fmt::Display;
 
-use rayon::prelude::*;
-
 use super::{Example, Graded, Split, Task};
 use crate::adapter::{Overlay, Usage};
 use crate::backend::Kernels;
 use crate::config::TaskKind;
-use crate::data::{Conversation, Message, Tokenizer};
+use crate::data::{Conversation, Message, Sample, Tokenizer};
 use crate::error::{Error, Result};
 use crate::generate::{Choices, Reply, ReplyForm, Request, Rules, Sampling, generate};
 use crate::monitor::Monitor;
@@ -96,7 +94,7 @@ impl<'a> Exam<'a> {
                 (context, "shorten the row; the limit is the model's context, which `train.max_length` cannot raise")
             }
         };
-        let prompts = examples.par_iter().map(|example| {
+        let prompt = |example: &Example| {
             let asked = match &example.talk {
                 Some(talk) => talk.before(talk.last_reply().unwrap_or(0)),
                 None => usage.conversation(&example.input),
@@ -109,9 +107,9 @@ impl<'a> Exam<'a> {
                 Err(_) if is_lenient => Ok(Vec::new()),
                 checked => checked.map(|()| prompt),
             }
-        });
-        // Collected twice so that the error is that of the first bad row, whichever thread met one first.
-        let prompts = prompts.collect::<Vec<_>>().into_iter().collect::<Result<_>>()?;
+        };
+        let prompts = Sample::of_all(examples, |example| Ok((Sample::trained_from(1, prompt(example)?), ())))?;
+        let prompts = prompts.into_iter().map(|(sample, ())| sample.tokens).collect();
         let min_new_tokens = task.settings.min_new_tokens.unwrap_or(0);
         let rules = Rules { sampling, min_new_tokens, stop: usage.stop, choices, with_log_probs: false };
         Ok(Self {

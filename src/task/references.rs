@@ -1,7 +1,5 @@
 //! A split's reference answers as samples, and the rule for those that are too long.
 
-use rayon::prelude::*;
-
 use super::{Example, Split, Task};
 use crate::adapter::Usage;
 use crate::config::{Packing, TaskKind, TooLong};
@@ -105,10 +103,10 @@ fn fitted(
     let (examples, encoder) = (task.require(split)?, Encoder::new(task, files)?);
     // A part of a label may hold no choice.
     let rule = if rule == TooLong::Cut && task.config.settings.method.labels_only { TooLong::Drop } else { rule };
-    let encoded: Vec<_> = examples.par_iter().map(|example| encoder.encode(example)).collect();
+    let encoded = Sample::of_all(examples, |example| encoder.encode(example))?;
     let (mut all, mut long, mut lost, mut flawed) = (Vec::new(), Vec::new(), 0, Vec::new());
-    for (example, encoded) in examples.iter().zip(encoded) {
-        let ((sample, flaws), place) = (encoded?, &example.row.place);
+    for (example, (sample, flaws)) in examples.iter().zip(encoded) {
+        let place = &example.row.place;
         flawed.extend(
             (split == Split::Train && (flaws.is_endless || flaws.unshown.is_some())).then_some((example, flaws)),
         );
