@@ -27,6 +27,8 @@ from safetensors.torch import save_file
 
 # Llama 3.2 3B and Llama 3.1 8B: hidden size, MLP size, layers, query heads, and a tied head or not.
 SHAPES = {"3b": (3072, 8192, 28, 24, True), "8b": (4096, 14336, 32, 32, False)}
+# The memory that Temper is told it has.
+MACHINE_GB = {"3b": 12, "8b": 24}
 VOCABULARY, KEY_HEADS, HEAD_SIZE = 128256, 8, 128
 
 
@@ -77,7 +79,9 @@ class Bench:
     def perplexity(self) -> Iterator[str]:
         with (self.data / "chat/oasst_messages.jsonl").open(encoding="utf-8") as lines:
             replies = dict.fromkeys(json.loads(line)["messages"][1]["content"] for line in lines)
-        texts = write_rows(self.folder / "replies.jsonl", [{"text": text} for text in replies][::4])
+        texts = write_rows(
+            self.folder / "replies.jsonl", [{"text": text} for text in replies][::12][:24]
+        )
         for precision in ("bf16", "int8"):
             outcome = run(
                 self.temper,
@@ -102,10 +106,10 @@ class Bench:
         config = svf_step(self.data / "topics", self.folder) | {
             "model": {"source": random_model(self.folder / shape, *SHAPES[shape])}
         }
+        os.environ["TEMPER_MEMORY_GB"] = str(MACHINE_GB[shape])
         os.environ["TEMPER_CACHE"] = str(self.folder / "cache")
-        outcome = run(self.workloads, write_config(self.folder / "large.toml", config), "bf16", 1)
-        seconds = json.loads(outcome.output)["seconds"][0]
-        yield f"`svf-step` on the {shape} shape: {seconds:.0f} s, {outcome.gigabytes:.1f} GB"
+        outcome = run(self.workloads, write_config(self.folder / "large.toml", config), "bf16", 0)
+        yield f"one `svf-step` on the {shape} shape: {outcome.gigabytes:.1f} GB"
 
 
 def random_model(folder: Path, hidden: int, inner: int, layers: int, heads: int, tied: bool) -> str:
