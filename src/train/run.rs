@@ -117,12 +117,9 @@ impl<B: Kernels> Run<'_, B> {
 
     fn validate(&mut self) -> Result<()> {
         let step = self.state.header.step;
+        let most = self.settings().train.generate_rows.unwrap_or(usize::MAX);
         if step == 0 && self.settings().adapter.start.is_some() {
-            let most = if self.task.metric().is_teacher_forced() {
-                0
-            } else {
-                self.settings().train.generate_rows.unwrap_or(usize::MAX)
-            };
+            let most = if self.task.metric().is_teacher_forced() { 0 } else { most };
             let start = self.validation.assess(
                 &self.model,
                 &self.space.overlay(&self.state.position.parameters),
@@ -133,7 +130,6 @@ impl<B: Kernels> Run<'_, B> {
             self.state.header.start_score = Some(start.score().score);
         }
         let overlay = if step == 0 { Overlay::default() } else { self.space.overlay(&self.state.position.parameters) };
-        let most = self.settings().train.generate_rows.unwrap_or(usize::MAX);
         let assessment = self.validation.assess(&self.model, &{ overlay }, most, self.monitor)?;
         let Score { score, n } = self.record(&assessment, Split::Validation, &format!("step-{step}"))?;
         let (metric, mut others) = (assessment.metric.name(), assessment.metrics());

@@ -76,8 +76,10 @@ impl Header {
 
     /// Whether `train.patience` validations in a row have not beaten the best.
     pub fn has_stalled(&self) -> bool {
-        let since = self.scores.iter().filter(|&&(step, _)| step > self.best_step()).count();
-        self.identity.settings.train.patience.is_some_and(|patience| since >= patience)
+        self.identity.settings.train.patience.is_some_and(|patience| {
+            let best = self.best_step();
+            self.scores.iter().filter(|&&(step, _)| step > best).count() >= patience
+        })
     }
 
     pub fn best_step(&self) -> usize {
