@@ -1,10 +1,12 @@
 """Write the tiny random checkpoints under models/, each with what `transformers` computes from it.
 
-models/README.md describes the checkpoints and the tensors in expected.safetensors.
+Names as arguments limit it to those. models/README.md describes the checkpoints and the
+tensors in expected.safetensors.
 """
 
 import json
 import shutil
+import sys
 import zlib
 from dataclasses import dataclass
 from pathlib import Path
@@ -216,6 +218,33 @@ CHECKPOINTS = [
         template=ELABORATE_TEMPLATE,
         template_in_own_file=True,
     ),
+    Checkpoint(
+        name="gpt2",
+        config={
+            "model_type": "gpt2",
+            "hidden_size": 32,
+            "n_inner": 48,
+            "num_attention_heads": 4,
+            "max_position_embeddings": 128,
+            "layer_norm_epsilon": 1e-3,
+        },
+        dtype=torch.bfloat16,
+    ),
+    Checkpoint(
+        name="gpt-neox",
+        config={
+            "model_type": "gpt_neox",
+            "hidden_size": 36,
+            "intermediate_size": 56,
+            "num_attention_heads": 3,
+            "rope_parameters": {
+                "rope_type": "default",
+                "rope_theta": 400.0,
+                "partial_rotary_factor": 0.5,
+            },
+        },
+        dtype=torch.float16,
+    ),
 ]
 
 
@@ -282,12 +311,12 @@ def random_parameter(name: str, shape: torch.Size) -> Tensor:
         return 0.3 * torch.randn(shape)
     if module in ("q_norm", "k_norm"):
         return 1.4 + 0.3 * torch.randn(shape)
-    if module == "norm":
+    if module in ("norm", "ln_f", "final_layer_norm"):
         # With only positive gains before a tied head, greedy decoding repeats one token.
         return torch.randn(shape).sign() + 0.3 * torch.randn(shape)
-    if module.endswith("layernorm"):
+    if module.endswith(("layernorm", "ln_1", "ln_2")):
         return 1.0 + 0.3 * torch.randn(shape)
-    if module in ("embed_tokens", "lm_head"):
+    if module in ("embed_tokens", "wte", "wpe", "embed_in", "embed_out", "lm_head"):
         return 0.25 * torch.randn(shape)
     rows, columns = shape
     gain = {"q_proj": 1.4, "k_proj": 1.4, "o_proj": 0.3}.get(module, 1.0)
@@ -358,7 +387,12 @@ def total_kl(log_p: Tensor, log_q: Tensor) -> Tensor:
 
 
 def projections(model: PreTrainedModel) -> dict[str, Tensor]:
-    return {name: module.weight for name, module in model.named_modules() if name.endswith("_proj")}
+    """The matrices of the blocks."""
+    return {
+        name.removesuffix(".weight"): weight
+        for name, weight in model.named_parameters()
+        if weight.dim() == 2 and any(part.isdigit() for part in name.split("."))
+    }
 
 
 def svf_results(
@@ -437,6 +471,8 @@ def write_expectations(folder: Path) -> None:
 def main() -> None:
     tokenizer = train_tokenizer()
     for checkpoint in CHECKPOINTS:
+        if sys.argv[1:] and checkpoint.name not in sys.argv[1:]:
+            continue
         folder = MODELS / checkpoint.name
         shutil.rmtree(folder, ignore_errors=True)
         torch.manual_seed(zlib.crc32(checkpoint.name.encode()))

@@ -13,7 +13,7 @@ from transformers import AutoModelForCausalLM, PreTrainedModel, PreTrainedTokeni
 
 ROOT = Path(__file__).resolve().parent.parent
 OUT = ROOT / "tests" / "reference"
-MODELS = ["llama", "llama-bias", "mistral", "qwen2", "qwen3"]
+MODELS = ["llama", "llama-bias", "mistral", "qwen2", "qwen3", "gpt2", "gpt-neox"]
 END_TOKENS = [4, 5]
 RATES = {"full": 1e-3, "lora": 1e-2}
 TEXT = "The smith heats the steel, and the café has 12 tables."
@@ -29,7 +29,7 @@ CONVERSATIONS: list[Messages] = [
 
 
 def load(name: str) -> PreTrainedModel:
-    return AutoModelForCausalLM.from_pretrained(ROOT / "models" / name, dtype=torch.float32)
+    return AutoModelForCausalLM.from_pretrained(ROOT / "models" / name, dtype=torch.float32).eval()
 
 
 def saved_lora(folder: str, config: LoraConfig) -> PeftModel:

@@ -7,6 +7,7 @@ import argparse
 import json
 import random
 from collections import defaultdict
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 Row = dict[str, str]
@@ -33,9 +34,11 @@ REVIEW_WORDS = 20
 REVIEW_RATING = 1.0
 # Rows for each label. The rest are for training.
 REVIEW_SPLITS = {"test": 150, "validation": 50}
+# Rows of all ratings. The rest are for training.
+RATING_SPLITS = {"test": 400, "validation": 200}
 
 
-def write_rows(path: Path, rows: list[Row]) -> None:
+def write_rows(path: Path, rows: Sequence[Mapping[str, object]]) -> None:
     lines = (json.dumps(row, ensure_ascii=False) + "\n" for row in rows)
     path.write_text("".join(lines), encoding="utf-8", newline="\n")
     print(f"wrote {len(rows)} rows to {path}")
@@ -97,6 +100,18 @@ def prepare_reviews(ratings: Path, out: Path) -> None:
         write_rows(out / f"{name}.jsonl", rows)
 
 
+def prepare_ratings(ratings: Path, out: Path) -> None:
+    """Split every distinct sentence, with its mean rating."""
+    lines = (line.split("\t", 2) for line in ratings.read_text(encoding="utf-8").splitlines())
+    rated = {text.strip(): float(rating) for _, rating, text in lines if text.strip()}
+    rows = [{"text": text, "rating": rating} for text, rating in rated.items()]
+    random.Random(0).shuffle(rows)
+    out.mkdir(parents=True, exist_ok=True)
+    for name, count in [*RATING_SPLITS.items(), ("train", len(rows))]:
+        write_rows(out / f"{name}.jsonl", rows[:count])
+        del rows[:count]
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     commands = parser.add_subparsers(dest="command", required=True)
@@ -111,6 +126,12 @@ def main() -> None:
             "reviews",
             prepare_reviews,
             "positive and negative sentences from VADER's ratings (Hutto and Gilbert 2014, MIT)",
+            "the file amazonReviewSnippets_GroundTruth.txt",
+        ),
+        (
+            "ratings",
+            prepare_ratings,
+            "all of those sentences, each with its rating",
             "the file amazonReviewSnippets_GroundTruth.txt",
         ),
     ]:

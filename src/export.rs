@@ -4,16 +4,16 @@ use std::collections::HashMap;
 use std::fs;
 use std::path::Path;
 
-use bytemuck::cast_slice;
 use rayon::prelude::*;
 use serde_json::{Map, Value, json};
 
 use crate::adapter::{Adapter, AdapterKind, Lora, Originals, Site, Slot, Update, decomposition_bytes, peft};
-use crate::backend::{Matrix, Storage, Values};
+use crate::backend::{Matrix, Storage};
 use crate::checkpoint::{Digest, SINGLE, Writer};
 use crate::config::Precision;
 use crate::error::{Error, Result};
 use crate::files::{check_unused, folder_of, read_json, write_atomically, write_json};
+use crate::model::Architecture;
 use crate::monitor::{Monitor, Stage, check_stop};
 use crate::pretrained::ModelFiles;
 
@@ -51,13 +51,14 @@ fn share([error, change]: [f64; 2]) -> f64 {
 }
 
 impl<'a> Exporter<'a> {
-    pub fn new(model: &str, adapter: Option<&'a Adapter>, monitor: &'a dyn Monitor) -> Result<Self> {
-        let mut files = ModelFiles::open(model, None, monitor)?;
+    pub fn new(mut files: ModelFiles, adapter: Option<&'a Adapter>, monitor: &'a dyn Monitor) -> Result<Self> {
         let (weights, storage) = files.weights(Precision::Auto, monitor)?;
         let (all, slots) = (Vec::from_iter(files.architecture.sites()), files.architecture.tensors());
         let digest = |slot: &Slot| Ok((slot.name.clone(), Digest::of(&weights.read(&slot.name, &slot.shape)?)));
         let digests = slots.iter().map(digest).collect::<Result<HashMap<_, _>>>()?;
         adapter.iter().try_for_each(|adapter| adapter.check_fit(&files.identity(&digests), &all, &slots))?;
+        let Architecture { hidden, vocabulary, .. } = files.architecture;
+        files.critic_with(adapter).map_or(Ok(()), |critic| critic.check_fit(hidden, vocabulary))?;
         let sites = all.into_iter().filter(|site| adapter.is_some_and(|adapter| adapter.adapts(site))).collect();
         Ok(Self { files, originals: Originals::new(weights, digests), storage, adapter, sites, monitor })
     }
@@ -76,10 +77,18 @@ impl<'a> Exporter<'a> {
         };
         self.staged(out, |folder| {
             self.copy_companions(storage, folder)?;
-            let slots = self.files.architecture.tensors();
-            let shapes = slots.iter().map(|slot| (&slot.name[..], slot.shape.clone()));
+            let (architecture, slots) = (&self.files.architecture, self.files.architecture.tensors());
+            let shape = |slot: &Slot| match architecture.is_transposed(slot) {
+                true => vec![slot.shape[1], slot.shape[0]],
+                false => slot.shape.clone(),
+            };
+            let shapes = slots.iter().map(|slot| (&slot.name[..], shape(slot)));
             let writer = Writer::new(&folder.join(SINGLE), PYTORCH, storage, shapes)?;
-            Ok((storage, self.write_all(writer, &slots, |slot| self.merge(slot, storage))?))
+            let stored = |slot: &Slot| {
+                let (matrix, squares) = self.merge(slot, storage)?;
+                Ok((if architecture.is_transposed(slot) { matrix.transposed() } else { matrix }, squares))
+            };
+            Ok((storage, self.write_all(writer, &slots, stored)?))
         })
     }
 
@@ -152,7 +161,8 @@ impl<'a> Exporter<'a> {
         };
         self.staged(out, |folder| {
             let all = Vec::from_iter(self.files.architecture.sites());
-            write_json(&folder.join(peft::CONFIG), &peft::config(self.files.source.name(), lora, &self.sites, &all))?;
+            let (model, is_transposed) = (self.files.source.name(), self.files.architecture.design.is_transposed);
+            write_json(&folder.join(peft::CONFIG), &peft::config(model, lora, &self.sites, &all, is_transposed))?;
             let names = Vec::from_iter(self.sites.iter().flat_map(|site| peft::names(&site.name)));
             let shapes =
                 self.sites.iter().flat_map(|site| [vec![lora.rank, site.inputs], vec![site.outputs, lora.rank]]);
@@ -178,10 +188,7 @@ impl<'a> Exporter<'a> {
             check_stop(self.monitor)?;
             self.monitor.progress(Stage::Export, done, items.len() as u64);
             for (matrix, squares) in together.par_iter().map(&make).collect::<Result<Vec<_>>>()? {
-                writer.write(match &matrix.values {
-                    Values::F32(values) => cast_slice(values),
-                    Values::Bf16(values) => cast_slice(values),
-                })?;
+                writer.write(matrix.values.bytes())?;
                 (sums, done) = ([sums[0] + squares[0], sums[1] + squares[1]], done + 1);
             }
         }
@@ -197,6 +204,7 @@ impl<'a> Exporter<'a> {
         check_unused(out)?;
         let staging = fs::create_dir_all(parent).and_then(|()| tempfile::tempdir_in(parent)).map_err(on_disk)?;
         let result = fill(staging.path())?;
+        self.files.critic_with(self.adapter).map_or(Ok(()), |critic| critic.export(staging.path()))?;
         if let Some(template) = self.template() {
             write_atomically(&staging.path().join(TEMPLATE), template.as_bytes())?;
         }

@@ -3,6 +3,7 @@
 
 use sysinfo::System;
 
+use crate::adapter::critic::StoredCritic;
 use crate::adapter::{Site, decomposition_bytes};
 use crate::backend::head::CHUNK;
 use crate::backend::{Kernels, Storage};
@@ -47,6 +48,14 @@ impl<'a> Estimate<'a> {
     /// For this many trained numbers.
     pub fn holding(mut self, numbers: f64) -> Self {
         self.held.push(("adapters", numbers * F32));
+        self
+    }
+
+    /// For value heads that steer, with their values for every sequence in flight.
+    pub fn steering(mut self, critic: Option<&StoredCritic>, is_of_adapter: bool) -> Self {
+        let bytes = if is_of_adapter { F32 } else { self.weight_bytes };
+        let values = 3.0 * Limits::for_model(self.architecture).sequences as f64 * self.architecture.vocabulary as f64;
+        self.held.extend(critic.map(|critic| ("value heads", critic.spec.target_len() as f64 * bytes + values * F32)));
         self
     }
 

@@ -1,16 +1,21 @@
 //! A model's files, opened in steps so that a mistake is found before the large ones are fetched or read.
 
 use std::collections::HashMap;
+use std::sync::OnceLock;
 
 use jiff::civil::Date;
 
-use crate::adapter::{Adapter, AdapterKind, BaseModel, Blend, Factors, Form, Full, Originals, Overlay, Site, Space};
+use crate::adapter::critic::{self, Critic, CriticSpec, Decoding, StoredCritic};
+use crate::adapter::{
+    Adapter, AdapterKind, BaseModel, Blend, Factors, Form, Full, Originals, Overlay, Site, Space, peft,
+};
 use crate::backend::{Kernels, Storage};
 use crate::checkpoint::{Digest, Source, Weights};
-use crate::config::{Config, PLAIN, Precision};
+use crate::config::{Config, Init, PLAIN, Precision};
 use crate::data::Tokenizer;
-use crate::error::Result;
-use crate::model::{Architecture, Decoder, audit, identify};
+use crate::error::{Error, Result};
+use crate::files::folder_of;
+use crate::model::{Architecture, Decoder};
 use crate::monitor::Monitor;
 use crate::text::{decode, unpacked};
 
@@ -21,6 +26,12 @@ pub struct ModelFiles {
     pub tokenizer: Tokenizer,
     /// The day that the chat template is told.
     pub date: Date,
+    /// The checkpoint's own value heads, once [`Self::weights`] has looked.
+    pub critic: Option<StoredCritic>,
+    /// That of heads which were exported with the model.
+    exported: Option<CriticSpec>,
+    /// The seed of random weights, if they are to stand for the checkpoint's.
+    seed: Option<u64>,
 }
 
 /// A loaded model.
@@ -29,35 +40,46 @@ pub struct Pretrained<B: Kernels> {
     pub decoder: Decoder<B>,
     pub tokenizer: Tokenizer,
     pub factors: Factors<B>,
+    /// The checkpoint's own value heads. They can be as large as the model, so they are loaded only to steer.
+    critic: Option<(StoredCritic, OnceLock<Critic<B>>)>,
 }
 
 impl Tokenizer {
-    /// With the chat template that `adapter` was trained with.
+    /// Set to prompt as `adapter` was trained.
     pub fn for_adapter(&self, adapter: Option<&Adapter>) -> Self {
         let template = adapter.and_then(|adapter| adapter.manifest.chat_template.as_deref());
-        template.map_or_else(|| self.clone(), |source| self.with_template("the adapter", source))
+        let mut tokenizer = template.map_or_else(|| self.clone(), |source| self.with_template("the adapter", source));
+        if let Some(adapter) = adapter {
+            tokenizer.opens_with_start = adapter.decoding().is_some_and(|decoding| decoding.opens_with_start);
+        }
+        tokenizer
     }
 }
 
 impl ModelFiles {
     /// `date` defaults to today in UTC.
     pub fn open(name: &str, date: Option<Date>, monitor: &dyn Monitor) -> Result<Self> {
-        let source = Source::open(name)?;
-        let config = source.required("config.json", "give a model in the Hugging Face layout", monitor)?;
+        let source = Source::open(name, monitor)?;
+        let config =
+            source.required("config.json", "give a model in the Hugging Face layout, or NeMo's shards", monitor);
+        let config = config.map_err(|missing| lora_in(&source, monitor).unwrap_or(missing))?;
         let generation_config = source.optional("generation_config.json", monitor)?;
         let mut architecture = Architecture::read(&config, generation_config.as_deref())?;
         let date = date.unwrap_or_else(|| jiff::tz::Offset::UTC.to_datetime(jiff::Timestamp::now()).date());
-        let tokenizer = Tokenizer::load(&source, architecture.vocabulary, date, monitor)?;
+        let mut tokenizer = Tokenizer::load(&source, architecture.vocabulary, &architecture.end_tokens, date, monitor)?;
         if let (Some(token), []) = (tokenizer.end_token, &architecture.end_tokens[..]) {
             architecture.add_end_token(token);
         }
-        Ok(Self { source, architecture, tokenizer, date })
+        let exported = source.optional(critic::SETTINGS, monitor)?.map(|path| CriticSpec::read(&path)).transpose()?;
+        tokenizer.opens_with_start = exported.as_ref().is_some_and(|spec| spec.decoding.opens_with_start);
+        Ok(Self { source, architecture, tokenizer, date, critic: None, exported, seed: None })
     }
 
     /// The model of a config, with the chat template that it asks for.
     pub fn of(config: &Config, date: Option<Date>, monitor: &dyn Monitor) -> Result<Self> {
         let model = &config.settings.model;
         let mut files = Self::open(&model.source, config.template_date().or(date), monitor)?;
+        files.seed = (model.init == Init::Random).then_some(config.settings.seed);
         match &model.template {
             None => {}
             Some(name) if name == PLAIN => files.tokenizer = files.tokenizer.with_plain_template(),
@@ -78,8 +100,10 @@ impl ModelFiles {
 
     /// Fetches the weight files and checks them against the architecture.
     pub fn weights(&mut self, precision: Precision, monitor: &dyn Monitor) -> Result<(Weights, Storage)> {
-        let mut weights = Weights::open(&self.source, monitor)?;
-        audit(&mut self.architecture, &mut weights)?;
+        let weights = match self.seed {
+            Some(seed) => self.architecture.random_weights(self.source.name().as_ref(), seed),
+            None => self.checkpoint(monitor)?,
+        };
         let storage = match precision {
             Precision::Auto => weights.storage(),
             Precision::F32 => Storage::F32,
@@ -89,9 +113,32 @@ impl ModelFiles {
         Ok((weights, storage))
     }
 
+    fn checkpoint(&mut self, monitor: &dyn Monitor) -> Result<Weights> {
+        let mut weights = Weights::open(&self.source, monitor)?;
+        let decoding = Decoding { raw: !self.tokenizer.has_template(), ..Decoding::default() };
+        self.critic = StoredCritic::take_from(&mut weights, decoding)?;
+        if let Some(refusal) = weights.names().next().is_none().then(|| lora_in(&self.source, monitor)).flatten() {
+            return Err(refusal);
+        }
+        if let Some(spec) = self.exported.clone() {
+            let remedy = format!("copy it from the export, or remove {} to do without the heads", critic::SETTINGS);
+            self.critic = Some(StoredCritic::open(spec, self.source.required(critic::TENSORS, &remedy, monitor)?)?);
+        }
+        self.architecture.audit(&mut weights)?;
+        self.critic
+            .iter()
+            .try_for_each(|critic| critic.check_fit(self.architecture.hidden, self.architecture.vocabulary))?;
+        Ok(weights)
+    }
+
+    /// The value heads that steer with `adapter`. The checkpoint's own read the states of no other model.
+    pub fn critic_with<'a>(&'a self, adapter: Option<&'a Adapter>) -> Option<&'a StoredCritic> {
+        adapter.map_or(self.critic.as_ref(), |adapter| adapter.critic.as_ref())
+    }
+
     /// The model's identity, given the digest of each of its tensors.
     pub fn identity(&self, digests: &HashMap<String, Digest>) -> BaseModel {
-        let (fingerprint, layers) = (Some(identify(digests)), Some(self.architecture.layers()));
+        let (fingerprint, layers) = (Some(self.architecture.fingerprint(digests)), Some(self.architecture.layers()));
         BaseModel { source: self.source.name().to_owned(), fingerprint, layers }
     }
 
@@ -109,11 +156,43 @@ impl ModelFiles {
             decoder,
             tokenizer: self.tokenizer,
             factors: Factors::new(originals, storage, device),
+            critic: self.critic.map(|stored| (stored, OnceLock::new())),
         })
     }
 }
 
+/// A refusal, if what was given as a model is a LoRA.
+fn lora_in(source: &Source, monitor: &dyn Monitor) -> Option<Error> {
+    let path = source.optional(peft::CONFIG, monitor).ok()??;
+    let remedy =
+        format!("give {} as the adapter, and its `base_model_name_or_path` as the model", folder_of(&path).display());
+    Some(Error::input(source.name(), "this is a LoRA, and no whole model", remedy))
+}
+
 impl<B: Kernels> Pretrained<B> {
+    /// As [`ModelFiles::critic_with`].
+    pub fn critic_with<'a>(&'a self, adapter: Option<&'a Adapter>) -> Option<&'a StoredCritic> {
+        adapter.map_or(self.critic.as_ref().map(|(stored, _)| stored), |adapter| adapter.critic.as_ref())
+    }
+
+    /// [`Self::overlay`] with the value heads, if there are any.
+    pub fn steering(&self, adapter: Option<&Adapter>, monitor: &dyn Monitor) -> Result<Overlay<B>> {
+        let (mut overlay, Decoder { architecture, storage, device, .. }) =
+            (self.overlay(adapter, monitor)?, &self.decoder);
+        overlay.critic = match (adapter.map(|adapter| &adapter.critic), &self.critic) {
+            (Some(Some(stored)), _) => {
+                stored.check_fit(architecture.hidden, architecture.vocabulary)?;
+                Some(stored.load(Storage::F32, device)?)
+            }
+            (None, Some((stored, loaded))) => {
+                let critic = loaded.get().cloned().map_or_else(|| stored.load(*storage, device), Ok)?;
+                Some(loaded.get_or_init(|| critic).clone())
+            }
+            _ => None,
+        };
+        Ok(overlay)
+    }
+
     /// The overlay for an adapter of this model, or for the model as it is.
     pub fn overlay(&self, adapter: Option<&Adapter>, monitor: &dyn Monitor) -> Result<Overlay<B>> {
         let Some(adapter) = adapter else { return Ok(Overlay::default()) };
@@ -136,7 +215,7 @@ impl<B: Kernels> Pretrained<B> {
     }
 
     pub fn space(&self, sites: Vec<Site>, form: Form<B>) -> Space<B> {
-        Space { sites, form, device: self.decoder.device.clone() }
+        Space { sites, form, critic: None, device: self.decoder.device.clone() }
     }
 
     /// The mixes of named experts, on every matrix that any of them adapts.
@@ -145,6 +224,9 @@ impl<B: Kernels> Pretrained<B> {
             &Vec::from_iter(experts.iter().map(|(_, expert)| expert)),
             self.decoder.architecture.sites(),
         );
+        for (name, _) in experts.iter().filter(|(_, expert)| expert.critic.is_some()) {
+            monitor.warning(&format!("the value heads of {name} are no part of the mix"));
+        }
         let logits = experts.iter().map(|(name, expert)| match expert.manifest.kind {
             AdapterKind::Svf => Ok((name.clone(), expert.flatten_for(&self.identity, &sites)?)),
             AdapterKind::Lora => Err(expert.fault("a LoRA cannot be mixed", "mix only experts of kind svf")),

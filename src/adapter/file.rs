@@ -6,6 +6,7 @@ use std::path::{Path, PathBuf};
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
+use super::critic::{CriticSpec, Decoding, StoredCritic};
 use super::{AdapterKind, Lora, Site, Slot, peft};
 use crate::checkpoint::vectors;
 use crate::error::{Error, Result};
@@ -15,17 +16,20 @@ use crate::monitor::Monitor;
 const VERSION: u64 = 1;
 const MANIFEST: &str = "adapter.json";
 const TENSORS: &str = "adapter.safetensors";
+/// The manifest's key for a critic.
+const HEADS: &str = "ilql";
 /// In a folder of experts, the one that picks among the others.
 pub const CLASSIFIER: &str = "classifier";
 const COPY_AGAIN: &str = "copy the adapter again, or have its run write it anew with `temper train --resume`";
 
-/// What training made: an expert, a LoRA or a fully tuned model's tensors. It works on any backend.
+/// What training made: an expert, a LoRA or a fully tuned model's tensors, and after ILQL its value heads. It works on any backend.
 #[derive(Debug, Clone)]
 pub struct Adapter {
     /// The files of its manifest and of its tensors, for messages.
     origin: [PathBuf; 2],
     pub(crate) manifest: Manifest,
     pub(crate) tensors: BTreeMap<String, Vec<f32>>,
+    pub(crate) critic: Option<StoredCritic>,
 }
 
 #[derive(Debug, Clone, Serialize, Deserialize)]
@@ -105,7 +109,7 @@ impl Adapter {
             false => (peft::read(&folder)?, [peft::CONFIG, peft::TENSORS]),
         };
         let origin = files.map(|name| folder.join(name));
-        if adapter.tensors.is_empty() {
+        if adapter.tensors.is_empty() && adapter.critic.is_none() {
             return Err(Error::input(origin[1].display(), "it holds no tensors", COPY_AGAIN));
         }
         Ok(Self { origin, ..adapter })
@@ -115,16 +119,20 @@ impl Adapter {
         let path = folder.join(MANIFEST);
         let manifest: Value = read_json(&path, COPY_AGAIN)?;
         check_version(&path, manifest["format_version"].as_u64(), VERSION)?;
-        let manifest: Manifest =
-            serde_json::from_value(manifest).map_err(|cause| Error::input(path.display(), cause, COPY_AGAIN))?;
+        let damaged = |cause| Error::input(path.display(), cause, COPY_AGAIN);
+        let spec: Option<CriticSpec> = serde_json::from_value(manifest[HEADS].clone()).map_err(damaged)?;
+        spec.iter().try_for_each(|spec| spec.check(&path))?;
+        let manifest: Manifest = serde_json::from_value(manifest).map_err(damaged)?;
         if !matches!(
             (manifest.kind, manifest.lora),
             (AdapterKind::Svf | AdapterKind::Full, None) | (AdapterKind::Lora, Some(Lora { rank: 1.., .. }))
         ) {
             return Err(Error::input(path.display(), "`kind` and `lora` do not fit together", COPY_AGAIN));
         }
-        let tensors = vectors::read::<()>(&folder.join(TENSORS), VERSION, COPY_AGAIN)?.vectors;
-        Ok(Self { origin: Default::default(), manifest, tensors })
+        let mut tensors = vectors::read::<()>(&folder.join(TENSORS), VERSION, COPY_AGAIN)?.vectors;
+        let critic =
+            spec.map(|spec| StoredCritic::of_vectors(spec, &mut tensors, &folder.join(TENSORS))).transpose()?;
+        Ok(Self { origin: Default::default(), manifest, tensors, critic })
     }
 
     /// Each under its folder's name, or under its whole path where that is taken.
@@ -195,7 +203,7 @@ impl Adapter {
             chat_template: None,
             made_from: None,
         };
-        Self { origin: Default::default(), manifest, tensors }
+        Self { origin: Default::default(), manifest, tensors, critic: None }
     }
 
     /// The description in a folder's manifest, without reading its tensors.
@@ -204,9 +212,19 @@ impl Adapter {
     }
 
     pub(crate) fn save(&self, folder: &Path) -> Result<()> {
-        let tensors: Vec<_> = self.tensors.iter().map(|(name, values)| (&name[..], &values[..])).collect();
+        let (mut manifest, mut of_critic) = (serde_json::json!(self.manifest), Vec::new());
+        if let Some(critic) = &self.critic {
+            (manifest[HEADS], of_critic) = (serde_json::json!(critic.spec), critic.vectors()?);
+        }
+        let tensors = self.tensors.iter().chain(of_critic.iter().map(|(name, values)| (name, values)));
+        let tensors = Vec::from_iter(tensors.map(|(name, values)| (&name[..], &values[..])));
         vectors::write(&folder.join(TENSORS), VERSION, &(), &tensors)?;
-        write_json(&folder.join(MANIFEST), &self.manifest)
+        write_json(&folder.join(MANIFEST), &manifest)
+    }
+
+    /// That of its value heads.
+    pub(crate) fn decoding(&self) -> Option<&Decoding> {
+        self.critic.as_ref().map(|critic| &critic.spec.decoding)
     }
 
     /// An error placed at the manifest.

@@ -6,7 +6,7 @@ use serde::{Deserialize, Serialize};
 use super::overlay::Change;
 use super::{Overlay, Site};
 use crate::backend::ops::LowRank;
-use crate::backend::{Kernels, from_host};
+use crate::backend::{Kernels, from_host, transposed};
 use crate::random::stream;
 
 /// The parameters are one flat vector: for each site `A` as `[rank, inputs]`, and then `B` as `[outputs, rank]`.
@@ -64,8 +64,4 @@ impl Lora {
             overlay.changes.insert(site.name.clone(), Change::LowRank(term));
         }
     }
-}
-
-fn transposed(values: &[f32], columns: usize) -> Vec<f32> {
-    (0..columns).flat_map(|column| values[column..].iter().step_by(columns)).copied().collect()
 }

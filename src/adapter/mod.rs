@@ -1,5 +1,6 @@
 //! Small trained changes to a frozen model. This module knows matrices only by name and shape.
 
+pub mod critic;
 mod decompose;
 mod dropout;
 mod file;

@@ -3,6 +3,7 @@
 use std::collections::HashMap;
 use std::sync::Arc;
 
+use super::critic::Critic;
 use super::{Dropout, Site};
 use crate::backend::ops::{self, LowRank};
 use crate::backend::{Gradient, Kernels, Part, Rows, Tape, indices};
@@ -14,6 +15,7 @@ pub struct Overlay<B: Kernels> {
     /// Replacements, by the tensor's name.
     pub(super) matrices: HashMap<String, Part<B, B::Weight>>,
     pub(super) vectors: HashMap<String, Part<B>>,
+    pub critic: Option<Critic<B>>,
     /// `None` unless it is being trained.
     pub(super) training: Option<Training<B>>,
 }
@@ -40,7 +42,13 @@ pub struct Callers {
 
 impl<B: Kernels> Default for Overlay<B> {
     fn default() -> Self {
-        Self { changes: HashMap::new(), matrices: HashMap::new(), vectors: HashMap::new(), training: None }
+        Self {
+            changes: HashMap::new(),
+            matrices: HashMap::new(),
+            vectors: HashMap::new(),
+            critic: None,
+            training: None,
+        }
     }
 }
 

@@ -7,6 +7,7 @@ use regex::Regex;
 use serde::Deserialize;
 use serde_json::{Map, Value, json};
 
+use super::critic::{self, CriticSpec, Decoding, StoredCritic};
 use super::{Adapter, AdapterKind, BaseModel, Lora, Site};
 use crate::checkpoint::Weights;
 use crate::error::{Error, Result};
@@ -46,8 +47,8 @@ pub fn names(matrix: &str) -> [String; 2] {
     ["A", "B"].map(|factor| format!("{PREFIX}{matrix}.lora_{factor}.weight"))
 }
 
-/// For a LoRA on `sites` of `all`.
-pub fn config(model: &str, Lora { rank, alpha }: Lora, sites: &[Site], all: &[Site]) -> Value {
+/// For a LoRA on `sites` of `all`, which the checkpoint may hold as `[in, out]`.
+pub fn config(model: &str, Lora { rank, alpha }: Lora, sites: &[Site], all: &[Site], is_transposed: bool) -> Value {
     let parts: BTreeSet<&str> = sites.iter().map(Site::part).collect();
     let is_everywhere = all.iter().filter(|site| parts.contains(site.part())).count() == sites.len();
     let targets = if is_everywhere { parts } else { sites.iter().map(|site| &site.name[..]).collect() };
@@ -59,6 +60,7 @@ pub fn config(model: &str, Lora { rank, alpha }: Lora, sites: &[Site], all: &[Si
         "lora_alpha": if alpha.fract() == 0.0 { json!(alpha as i64) } else { json!(alpha) },
         "lora_dropout": 0.0,
         "bias": "none",
+        "fan_in_fan_out": is_transposed,
         "target_modules": targets,
         "inference_mode": true,
     })
@@ -95,19 +97,17 @@ impl Config {
 
 /// Matrices of a lower rank are filled up with zeros, and each one's own scale goes into its `B`.
 pub(super) fn read(folder: &Path) -> Result<Adapter> {
-    let (config, path) = (read_config(&folder.join(CONFIG))?, folder.join(TENSORS));
-    if !path.exists() {
-        return Err(Error::input(
-            path.display(),
-            "the file is missing",
-            format!("{SAVE_AGAIN}, which writes safetensors"),
-        ));
-    }
-    let weights = Weights::single(path)?;
+    let config = read_config(&folder.join(CONFIG))?;
+    let path = [TENSORS, "adapter_model.bin"].map(|name| folder.join(name)).into_iter().find(|path| path.exists());
+    let weights = Weights::single(
+        path.ok_or_else(|| Error::input(folder.join(TENSORS).display(), "the file is missing", SAVE_AGAIN))?,
+    )?;
     let mut ranks = BTreeMap::new();
     for name in weights.names() {
         let matrix = name.strip_prefix(PREFIX).and_then(|name| name.rsplit_once(".lora_")).map(|(matrix, _)| matrix);
-        let matrix = matrix.filter(|matrix| matrix.contains(".layers.") && names(matrix).iter().any(|own| own == name));
+        let matrix = matrix.filter(|matrix| {
+            [".layers.", ".h."].iter().any(|part| matrix.contains(part)) && names(matrix).iter().any(|own| own == name)
+        });
         let matrix = matrix.ok_or_else(|| weights.fault(name, "it is no LoRA factor of a block's matrix", MERGE))?;
         match names(matrix).map(|name| weights.shape(&name).to_vec()).each_ref().map(Vec::as_slice) {
             [&[rank, inputs], &[outputs, same]] if rank == same && rank.min(inputs).min(outputs) > 0 => {
@@ -136,5 +136,15 @@ pub(super) fn read(folder: &Path) -> Result<Adapter> {
     let mut adapter = Adapter::of_tensors(&model, AdapterKind::Lora, Some(lora), tensors);
     let template = folder.join("chat_template.jinja");
     adapter.manifest.chat_template = template.exists().then(|| read_text(&template)).transpose()?;
+    adapter.critic = critic_beside(folder)?;
     Ok(adapter)
+}
+
+/// The value heads that an export or trlX left beside a LoRA.
+fn critic_beside(folder: &Path) -> Result<Option<StoredCritic>> {
+    match [critic::SETTINGS, "pytorch_model.bin"].map(|name| Some(folder.join(name)).filter(|path| path.exists())) {
+        [Some(settings), _] => StoredCritic::open(CriticSpec::read(&settings)?, folder.join(critic::TENSORS)).map(Some),
+        [None, Some(path)] => StoredCritic::take_from(&mut Weights::single(path)?, Decoding::default()),
+        [None, None] => Ok(None),
+    }
 }

@@ -5,6 +5,7 @@ use std::ops::Range;
 use rayon::prelude::*;
 use serde_json::{Value, json};
 
+use super::critic::{Critic, CriticSpec, StoredCritic};
 use super::overlay::Training;
 use super::{Adapter, AdapterKind, BaseModel, Dropout, Full, Lora, Mix, Originals, Overlay, Site, Svf};
 use crate::backend::{Kernels, to_host};
@@ -13,6 +14,8 @@ use crate::error::Result;
 pub struct Space<B: Kernels> {
     pub sites: Vec<Site>,
     pub form: Form<B>,
+    /// Its parameters follow those of the form.
+    pub critic: Option<CriticSpec>,
     pub device: B::Device,
 }
 
@@ -39,11 +42,19 @@ impl<B: Kernels> Space<B> {
             Form::Full(full) => full.slots.iter().map(|slot| slot.layer.unwrap_or(0)).min(),
             _ => self.sites.iter().map(|site| site.layer).min(),
         };
-        let training = Training { gradients: Vec::new(), first_layer: first_layer.unwrap_or(0), dropout };
+        let training = Training { gradients: Vec::new(), first_layer: first_layer.unwrap_or(usize::MAX), dropout };
         self.cover(Overlay { training: Some(training), ..Overlay::default() }, &[parameters])
     }
 
+    /// The parameters of the form, and those of the critic.
+    pub fn split<'a>(&self, parameters: &'a [f32]) -> (&'a [f32], &'a [f32]) {
+        parameters.split_at(parameters.len() - self.critic.as_ref().map_or(0, CriticSpec::len))
+    }
+
     fn cover(&self, mut overlay: Overlay<B>, members: &[&[f32]]) -> Overlay<B> {
+        let (of_critic, is_trained) = (self.split(members[0]).1, overlay.training.is_some());
+        overlay.critic = self.critic.as_ref().map(|spec| Critic::new(spec, of_critic, is_trained, &self.device));
+        let members = &Vec::from_iter(members.iter().map(|member| self.split(member).0));
         match &self.form {
             Form::Svf(svf) => svf.cover(&mut overlay, members, &self.device),
             Form::Mix(svf, mix) => {
@@ -59,18 +70,20 @@ impl<B: Kernels> Space<B> {
         overlay
     }
 
-    /// The gradient of the parameters, from all backward passes through `overlay`.
+    /// The gradient of the parameters, from all backward passes through `overlay`. It ends before a critic's targets.
     pub fn gradient(&self, parameters: &[f32], overlay: Overlay<B>) -> Vec<f32> {
-        let mut of_parts = Vec::with_capacity(parameters.len());
+        let (mut of_parts, parameters) = (Vec::with_capacity(parameters.len()), self.split(parameters).0);
         for gradient in overlay.training.into_iter().flat_map(|training| training.gradients) {
             let sum = gradient.take(&self.device);
             of_parts.extend(to_host(if let Form::Lora(_) = self.form { sum.transpose() } else { sum }));
         }
-        match &self.form {
+        let mut gradient = match &self.form {
             Form::Svf(svf) => svf.gradient(parameters, &of_parts),
             Form::Mix(svf, mix) => mix.gradient(parameters, &svf.gradient(&mix.logits(parameters), &of_parts)),
             Form::Lora(_) | Form::Full(_) => of_parts,
-        }
+        };
+        overlay.critic.iter().for_each(|critic| critic.take_gradients(&mut gradient, &self.device));
+        gradient
     }
 
     /// The `len` parameters that give exactly the base model.
@@ -84,7 +97,7 @@ impl<B: Kernels> Space<B> {
         Ok(parameters)
     }
 
-    /// The parameters that weight decay shrinks: all but gains and biases.
+    /// Those of the form's `len` parameters that weight decay shrinks: all but gains and biases.
     pub fn decayed(&self, len: usize) -> Vec<Range<usize>> {
         match &self.form {
             Form::Full(full) => {
@@ -97,11 +110,12 @@ impl<B: Kernels> Space<B> {
     /// The experts' weights, if this is a mix.
     pub fn weights(&self, parameters: &[f32]) -> Option<Value> {
         let Form::Mix(_, mix) = &self.form else { return None };
-        Some(mix.describe(parameters))
+        Some(mix.describe(self.split(parameters).0))
     }
 
     /// The adapter to save. That of a mix is an ordinary expert, which needs none of its ingredients.
-    pub fn adapter(&self, model: &BaseModel, parameters: &[f32]) -> Adapter {
+    pub fn adapter(&self, model: &BaseModel, all: &[f32]) -> Adapter {
+        let (parameters, of_critic) = self.split(all);
         let mut adapter = match &self.form {
             Form::Svf(_) => Adapter::new(model, None, &self.sites, parameters),
             Form::Mix(_, mix) => Adapter::new(model, None, &self.sites, &mix.logits(parameters)),
@@ -111,7 +125,8 @@ impl<B: Kernels> Space<B> {
                 Adapter::of_tensors(model, AdapterKind::Full, None, tensors.collect())
             }
         };
-        adapter.manifest.made_from = self.weights(parameters).map(|weights| json!({ "mix": weights }));
+        adapter.manifest.made_from = self.weights(all).map(|weights| json!({ "mix": weights }));
+        adapter.critic = self.critic.as_ref().map(|spec| StoredCritic::of_parameters(spec, of_critic));
         adapter
     }
 }

@@ -43,7 +43,7 @@ impl Site {
         self.name.strip_suffix(name).is_some_and(|rest| rest.is_empty() || rest.ends_with('.'))
     }
 
-    /// Such as `q_proj`.
+    /// Such as `q_proj`. GPT-2 has two `c_proj`.
     pub fn part(&self) -> &str {
         self.name.rsplit('.').next().unwrap_or_default()
     }

@@ -10,6 +10,7 @@ pub use model::{GenerateOptions, Model, Prompt, Scored};
 use serde::Serialize;
 
 use crate::adapter::Adapter;
+use crate::adapter::critic::Decoding;
 use crate::backend::{Selected, open_device};
 use crate::config::{Config, TaskKind};
 use crate::data::{Row, Table};
@@ -18,7 +19,7 @@ use crate::memory::Estimate;
 use crate::monitor::Monitor;
 use crate::pretrained::{ModelFiles, Pretrained};
 use crate::task::dispatch::Experts;
-use crate::task::{Assessment, Assessor, Draw, Example, Score, Split, Task};
+use crate::task::{Assessment, Assessor, Draw, Example, Score, Split, Steering, Task};
 use crate::train::{Start, Summary};
 
 /// Runs `work` on a thread of the pool. Each kernel would otherwise have to be handed over and waited for.
@@ -36,7 +37,7 @@ pub fn train(config: &Config, out: impl AsRef<Path>, start: Start, monitor: &dyn
 #[derive(Debug, Clone, PartialEq, Serialize)]
 #[non_exhaustive]
 pub struct Evaluation {
-    /// What the score measures. Higher is better, except for `loss`.
+    /// What the score measures. Higher is better, except for `loss` and `value_error`.
     pub metric: String,
     /// A share from 0 to 1, a mean reward, or a loss.
     pub score: f64,
@@ -56,25 +57,27 @@ impl Evaluation {
 
 /// Judges the model on one split of the task in `config`, as the end of a run does.
 pub fn evaluate(config: &Config, adapter: Option<&Adapter>, split: Split, monitor: &dyn Monitor) -> Result<Evaluation> {
-    Ok(Evaluation::of(&assess_model(&Task::load(config, monitor)?, adapter, split, monitor)?))
+    let task = Task::load(config, monitor)?;
+    Ok(Evaluation::of(&assess_model(&task, adapter, split, &[Steering::default()], monitor)?[0]))
 }
 
 /// The split and the task's model, once it is known that `adapters` fit beside it. Unless the config names a chat
-/// template, the first of them that has one decides.
+/// template, the first of them that has one decides. Also returns how each of `steerings` decodes.
 fn prepare<'a>(
     task: &'a Task,
     adapters: &[&Adapter],
     split: Split,
+    steerings: &[Steering],
     monitor: &dyn Monitor,
-) -> Result<(Assessor<'a>, Pretrained<Selected>)> {
+) -> Result<(Assessor<'a>, Pretrained<Selected>, Vec<Decoding>)> {
     let (config, device) = (task.config, open_device()?);
     task.require(split)?;
     task.ready()?;
     let mut files = ModelFiles::of(config, None, monitor)?;
+    let deciding =
+        adapters.iter().find(|adapter| adapter.manifest.chat_template.is_some()).or(adapters.first()).copied();
     if config.settings.model.template.is_none() {
-        files.tokenizer = files
-            .tokenizer
-            .for_adapter(adapters.iter().copied().find(|adapter| adapter.manifest.chat_template.is_some()));
+        files.tokenizer = files.tokenizer.for_adapter(deciding);
     }
     let assessor = Assessor::new(task, split, &files, monitor)?;
     if task.settings.kind != TaskKind::Text {
@@ -83,22 +86,40 @@ fn prepare<'a>(
     let (weights, storage) = files.weights(config.settings.model.precision, monitor)?;
     let sites = Adapter::stretched(adapters, files.architecture.sites());
     let estimate = Estimate::new::<Selected>(&files.architecture, storage).loading().adapting(&sites);
-    estimate.assessing(&assessor).check(&config.place("model.source"))?;
-    Ok((assessor, files.load::<Selected>(weights, storage, device, monitor)?))
+    let critic = files.critic_with(deciding);
+    estimate.assessing(&assessor).steering(critic, deciding.is_some()).check(&config.place("model.source"))?;
+    if critic.is_none() && steerings.iter().any(|steering| steering.beta.is_some_and(|beta| beta != 0.0)) {
+        return Err(no_heads());
+    }
+    let usual = task.decoding(&files, critic.map(|critic| &critic.spec.decoding))?;
+    let decodings = steerings.iter().map(|steering| steering.apply(usual.clone(), &files)).collect::<Result<_>>()?;
+    Ok((assessor, files.load::<Selected>(weights, storage, device, monitor)?, decodings))
 }
 
+fn no_heads() -> Error {
+    let remedy = "give an adapter or a model that was trained with ILQL, or leave it out";
+    Error::input("option beta", "there are no value heads to steer with", remedy)
+}
+
+/// One assessment for each of `steerings`.
 pub(crate) fn assess_model(
     task: &Task,
     adapter: Option<&Adapter>,
     split: Split,
+    steerings: &[Steering],
     monitor: &dyn Monitor,
-) -> Result<Assessment> {
+) -> Result<Vec<Assessment>> {
     in_pool(|| {
         if task.settings.system.is_none() && adapter.is_some_and(|adapter| adapter.manifest.usage.system.is_some()) {
             monitor.warning("the adapter was trained with a `task.system`, and this task has none");
         }
-        let (assessor, model) = prepare(task, adapter.as_slice(), split, monitor)?;
-        assessor.assess(&model, &model.overlay(adapter, monitor)?, usize::MAX, monitor)
+        let (mut assessor, model, decodings) = prepare(task, adapter.as_slice(), split, steerings, monitor)?;
+        let overlay = model.steering(adapter, monitor)?;
+        let assess = |decoding: Decoding| {
+            assessor.exam.iter_mut().for_each(|exam| exam.steer(&decoding));
+            assessor.assess(&model, &overlay, usize::MAX, monitor)
+        };
+        decodings.into_iter().map(assess).collect()
     })
 }
 
@@ -118,14 +139,16 @@ pub(crate) fn assess_dispatched(
     monitor: &dyn Monitor,
 ) -> Result<Assessment> {
     in_pool(|| {
-        let (assessor, model) = prepare(task, &experts.adapters(), split, monitor)?;
-        let (exam, examples) = (assessor.exam.ok_or_else(|| no_replies(task))?, task.examples(split));
+        let (assessor, model, _) = prepare(task, &experts.adapters(), split, &[], monitor)?;
+        let (mut exam, examples) = (assessor.exam.ok_or_else(|| no_replies(task))?, task.examples(split));
         let inputs: Vec<&str> = examples.iter().map(|example| &example.input[..]).collect();
         let mut answers = vec![("", String::new()); inputs.len()];
         for group in experts.sort(&model, &inputs, monitor)? {
+            let saved = model.critic_with(group.adapter).map(|critic| critic.spec.decoding.clone()).unwrap_or_default();
+            (exam.rules.beta, exam.rules.transitions) = (saved.beta, saved.transitions);
             let rows = group.indices.into_iter().filter(|&row| !exam.prompts[row].is_empty());
-            let draws: Vec<Draw> = rows.map(Draw::greedy).collect();
-            let replies = exam.reply(&model, &model.overlay(group.adapter, monitor)?, &draws, monitor)?;
+            let draws: Vec<Draw> = rows.map(|row| Draw::judged(row, task.config.settings.seed)).collect();
+            let replies = exam.reply(&model, &model.steering(group.adapter, monitor)?, &draws, monitor)?;
             draws.iter().zip(replies).for_each(|(draw, reply)| answers[draw.row] = (group.name, reply.text));
         }
         let mut graded = task.evaluate(examples.iter().zip(answers.iter().map(|(_, text)| &text[..])), monitor)?;
@@ -136,7 +159,7 @@ pub(crate) fn assess_dispatched(
 
 /// Grades the `text` of each row of a file, in the split's order.
 pub(crate) fn assess_predictions(task: &Task, split: Split, path: &Path, monitor: &dyn Monitor) -> Result<Assessment> {
-    if task.settings.kind == TaskKind::Text {
+    if !task.has_replies() {
         return Err(no_replies(task));
     }
     let (examples, rows) = (task.require(split)?, Table::read(path, &["text"], monitor)?.rows);

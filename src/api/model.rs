@@ -1,14 +1,19 @@
 //! A loaded model, for generating and scoring.
 
+use std::path::PathBuf;
+
 use serde::Serialize;
 
-use super::in_pool;
-use crate::adapter::{Adapter, BaseModel, Blend, Overlay, Site, Usage};
+use super::{in_pool, no_heads};
+use crate::adapter::critic::Decoding;
+use crate::adapter::{Adapter, BaseModel, Blend, Site, Usage};
 use crate::backend::{Selected, open_device};
 use crate::config::Precision;
 use crate::data::{Conversation, Message};
 use crate::error::{Error, Result};
-use crate::generate::{Choices, Reply, Request, Rules, SCORED_TOGETHER, Sampling, generate, log_probs};
+use crate::generate::{
+    Choices, Reply, Request, Rules, SCORED_TOGETHER, Sampling, generate, log_probs, read_transitions,
+};
 use crate::memory::Estimate;
 use crate::monitor::Monitor;
 use crate::pretrained::{ModelFiles, Pretrained};
@@ -64,6 +69,10 @@ pub struct GenerateOptions {
     pub prefill: String,
     /// If there are any, every reply is exactly one of these, whatever the limits on new tokens.
     pub choices: Vec<String>,
+    /// How strongly the value heads of ILQL steer, if the adapter or the model has any. `None` is as they were saved.
+    pub beta: Option<f32>,
+    /// A JSON file that lists for a token those that may follow it. `None` is what was saved with the value heads.
+    pub mask: Option<PathBuf>,
 }
 
 impl Default for GenerateOptions {
@@ -78,6 +87,8 @@ impl Default for GenerateOptions {
             stop: Vec::new(),
             prefill: String::new(),
             choices: Vec::new(),
+            beta: None,
+            mask: None,
         }
     }
 }
@@ -90,6 +101,7 @@ impl GenerateOptions {
             ("temperature", self.temperature.is_finite() && self.temperature >= 0.0, "0 or more"),
             ("top-k", self.top_k != Some(0), "at least 1"),
             ("top-p", self.top_p.is_none_or(|p| p > 0.0 && p <= 1.0), "above 0 and at most 1"),
+            ("beta", self.beta.is_none_or(|beta| beta.abs() <= 1e6), "a number within a million of 0"),
             ("stop", self.stop.iter().all(|stop| !stop.is_empty()), "some text"),
         ];
         match ranges.into_iter().find(|(_, holds, _)| !holds) {
@@ -112,7 +124,7 @@ pub struct Scored {
 }
 
 impl Model {
-    /// Loads a folder, or a Hugging Face name with an optional `@revision`, which is downloaded if it is not cached.
+    /// Loads a folder, a checkpoint of trlX or NeMo, or a Hugging Face name with an optional `@revision`, which is downloaded if it is not cached.
     pub fn load(source: &str, precision: Precision, monitor: &dyn Monitor) -> Result<Self> {
         let device = open_device()?;
         in_pool(|| {
@@ -148,6 +160,11 @@ impl Model {
 
     pub(crate) fn identity(&self) -> &BaseModel {
         &self.0.identity
+    }
+
+    /// That of the value heads which steer with `adapter`.
+    pub(crate) fn decoding<'a>(&'a self, adapter: Option<&'a Adapter>) -> Option<&'a Decoding> {
+        self.0.critic_with(adapter).map(|critic| &critic.spec.decoding)
     }
 
     pub(crate) fn sites(&self) -> Vec<Site> {
@@ -193,7 +210,14 @@ impl Model {
         if !raw {
             tokenizer.warn_if_plain(monitor);
         }
+        let saved = self.decoding(adapter);
+        if saved.is_none() && options.beta.is_some_and(|beta| beta != 0.0) {
+            return Err(no_heads());
+        }
+        let mask = options.mask.as_ref().map(|path| read_transitions(path, tokenizer, decoder.architecture.vocabulary));
         let rules = Rules {
+            beta: options.beta.or(saved.map(|saved| saved.beta)).unwrap_or(0.0),
+            transitions: mask.transpose()?.or(saved.map(|saved| saved.transitions.clone())).unwrap_or_default(),
             sampling: Sampling { temperature: options.temperature, top_k: options.top_k, top_p: options.top_p },
             min_new_tokens: options.min_new_tokens,
             stop: options.stop.clone(),
@@ -207,7 +231,13 @@ impl Model {
             let place = place(*index);
             let tokens = match prompt {
                 Asked::Chat(conversation) => tokenizer.encode_chat(conversation, usage.reply_start(), &place)?,
-                Asked::Raw(text) => tokenizer.encode(&format!("{text}{}", usage.reply_start()), &place)?,
+                Asked::Raw(text) => {
+                    let text = format!("{text}{}", usage.reply_start());
+                    match saved {
+                        Some(_) => tokenizer.encode_raw(&[Message::new("user", text)], false, &place)?.tokens,
+                        None => tokenizer.encode(&text, &place)?,
+                    }
+                }
             };
             let room = longest_choice.unwrap_or(options.min_new_tokens.max(1));
             check_length(&tokens, room, context, &place, "shorten it, or use a model with a longer context")?;
@@ -221,8 +251,15 @@ impl Model {
         });
         let requests: Vec<Request> = requests.collect();
         let longest = requests.iter().map(|request| request.prompt.len() + request.max_new_tokens).max().unwrap_or(0);
-        let overlay = self.overlay(adapter, |estimate| estimate.generating(prompts.len() as f64, longest), monitor)?;
-        in_pool(|| generate(decoder, tokenizer, &overlay, &rules, requests, monitor))
+        let critic = self.0.critic_with(adapter).filter(|_| rules.beta != 0.0);
+        self.check_memory(adapter.as_slice(), |estimate| {
+            estimate.generating(prompts.len() as f64, longest).steering(critic, adapter.is_some())
+        })?;
+        in_pool(|| {
+            let overlay =
+                if critic.is_some() { self.0.steering(adapter, monitor) } else { self.0.overlay(adapter, monitor) };
+            generate(decoder, tokenizer, &overlay?, &rules, requests, monitor)
+        })
     }
 
     pub(crate) fn score_at(
@@ -247,22 +284,12 @@ impl Model {
             sequences.push(tokens);
         }
         let rows = sequences.iter().map(Vec::len).fold(SCORED_TOGETHER, usize::max);
-        let overlay = self.overlay(adapter, |estimate| estimate.scoring(rows), monitor)?;
-        let scores = in_pool(|| log_probs(decoder, &overlay, &sequences, monitor))?;
+        self.check_memory(adapter.as_slice(), |estimate| estimate.scoring(rows))?;
+        let scores = in_pool(|| log_probs(decoder, &self.0.overlay(adapter, monitor)?, &sequences, monitor))?;
         Ok(sequences.into_iter().zip(scores).map(|(token_ids, logprobs)| Scored { token_ids, logprobs }).collect())
     }
 
-    /// The adapter's overlay, once it is known that it and the `work` fit beside the weights.
-    fn overlay(
-        &self,
-        adapter: Option<&Adapter>,
-        work: impl FnOnce(Estimate) -> Estimate,
-        monitor: &dyn Monitor,
-    ) -> Result<Overlay<Selected>> {
-        self.check_memory(adapter.as_slice(), work)?;
-        in_pool(|| self.0.overlay(adapter, monitor))
-    }
-
+    /// Refuses adapters and `work` that do not fit beside the weights.
     fn check_memory(&self, adapters: &[&Adapter], work: impl FnOnce(Estimate) -> Estimate) -> Result<()> {
         let Pretrained { decoder, identity, factors, .. } = &self.0;
         let sites = factors.missing(&Adapter::stretched(adapters, decoder.architecture.sites()));

@@ -27,6 +27,8 @@ pub enum KlDirection {
 /// For each row of hidden states, a distribution over the rows of `weight` and the outcome that was taken.
 pub struct Outcomes<B: Kernels> {
     pub weight: Part<B, B::Weight>,
+    /// A single row that is added to the logits.
+    pub bias: Option<Part<B>>,
     pub temperature: f32,
     pub taken: Vec<u32>,
     /// The outcomes that each row could have taken; all of them if `None`.
@@ -70,7 +72,7 @@ struct Chunk<B: Kernels> {
 impl<B: Kernels> Outcomes<B> {
     /// Among all outcomes, at temperature 1, and with nothing but their log-probabilities.
     pub fn new(weight: Part<B, B::Weight>, taken: Vec<u32>) -> Self {
-        Self { weight, temperature: 1.0, taken, allowed: None, base: None, with_entropy: false }
+        Self { weight, bias: None, temperature: 1.0, taken, allowed: None, base: None, with_entropy: false }
     }
 
     pub fn score(&self, hidden: &Rows<B>) -> Vec<Scores> {
@@ -97,6 +99,9 @@ impl<B: Kernels> Outcomes<B> {
                 let scaled = hidden.clone().slice([rows]) * factors.clone();
                 gradient.add_with(|sum| B::add_outer(sum, of_logits.clone(), scaled));
             }
+            if let Some(gradient) = self.bias.as_ref().and_then(|bias| bias.gradient.as_ref()) {
+                gradient.add_with(|sum| B::add_outer(sum, factors.clone(), of_logits.clone()));
+            }
             of_hidden.push(B::project_transposed(of_logits, &self.weight.value) * factors);
         }
         (scores, Tensor::cat(of_hidden, 0))
@@ -109,6 +114,9 @@ impl<B: Kernels> Outcomes<B> {
 
     fn logits(&self, hidden: &Rows<B>, weight: &B::Weight, rows: &Range<usize>) -> Rows<B> {
         let mut logits = B::project(hidden.clone().slice([rows.clone()]), weight);
+        if let Some(bias) = &self.bias {
+            logits = B::shift(logits, bias.value.clone());
+        }
         if self.temperature != 1.0 {
             logits = logits / self.temperature;
         }

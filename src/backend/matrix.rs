@@ -1,5 +1,8 @@
 //! A weight matrix on the host, on its way from a file to a backend.
 
+use std::ops::Range;
+
+use bytemuck::Pod;
 use half::bf16;
 use rayon::prelude::*;
 
@@ -36,7 +39,49 @@ pub enum Values {
     Bf16(Vec<bf16>),
 }
 
+impl Values {
+    pub fn bytes(&self) -> &[u8] {
+        match self {
+            Self::F32(values) => bytemuck::cast_slice(values),
+            Self::Bf16(values) => bytemuck::cast_slice(values),
+        }
+    }
+
+    /// Stretches of `pieces`, each by its piece's number and its place there, end to end. The pieces share one number format.
+    pub fn joined(pieces: &[Self], stretches: &[(usize, Range<usize>)]) -> Self {
+        fn join<T: Pod>(pieces: &[Values], stretches: &[(usize, Range<usize>)]) -> Vec<T> {
+            let part =
+                |(piece, range): &(usize, Range<usize>)| &bytemuck::cast_slice(pieces[*piece].bytes())[range.clone()];
+            stretches.iter().map(part).collect::<Vec<&[T]>>().concat()
+        }
+        match pieces[0] {
+            Self::F32(_) => Self::F32(join(pieces, stretches)),
+            Self::Bf16(_) => Self::Bf16(join(pieces, stretches)),
+        }
+    }
+}
+
+/// Of row-major `values`. A band of columns at a time, so that no cache line is fetched twice.
+pub fn transposed<T: Pod + Send + Sync>(values: &[T], columns: usize) -> Vec<T> {
+    const BAND: usize = 32;
+    let (rows, mut out) = (values.len() / columns, bytemuck::zeroed_vec(values.len()));
+    out.par_chunks_mut(BAND * rows).enumerate().for_each(|(band, out)| {
+        for (row, values) in values.chunks(columns).enumerate() {
+            out.chunks_mut(rows).zip(&values[band * BAND..]).for_each(|(column, value)| column[row] = *value);
+        }
+    });
+    out
+}
+
 impl Matrix {
+    pub fn transposed(self) -> Self {
+        let values = match &self.values {
+            Values::F32(values) => Values::F32(transposed(values, self.columns)),
+            Values::Bf16(values) => Values::Bf16(transposed(values, self.columns)),
+        };
+        Self { rows: self.columns, columns: self.rows, values }
+    }
+
     pub fn from_f32(values: Vec<f32>, columns: usize) -> Self {
         Self { rows: values.len() / columns, columns, values: Values::F32(values) }
     }

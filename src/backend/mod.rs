@@ -21,13 +21,28 @@ use burn_tensor::{Int, Tensor, TensorData};
 
 pub use cpu::keep_freed_memory;
 pub use layout::{Heads, Layout, PAGE, Run, Span};
-pub use matrix::{Matrix, Storage, Values};
+pub use matrix::{Matrix, Storage, Values, transposed};
 pub use part::{Gradient, Part};
 pub use select::{Selected, describe, open_device};
 pub use tape::{Recorded, Tape, carry_back};
 
 /// Activations: one row of f32 for each token.
 pub type Rows<B> = Tensor<B, 2>;
+
+/// A function of each value on its own.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Activation {
+    Relu,
+    /// `x Φ(x)`, with the normal distribution's `Φ`.
+    Gelu,
+    /// The same with GPT-2's approximation of `Φ`, which is `sigmoid(a x + b x³)`.
+    GeluTanh,
+}
+
+/// The `a` and `b` of [`Activation::GeluTanh`].
+const GELU_CUBIC: [f32; 2] = [1.595_769, 1.595_769 * 0.044_715];
+/// The normal density at 0.
+const NORMAL_PEAK: f32 = 0.398_942_3;
 
 /// The operations that take a decoder's time, forward and backward. None of them records gradients.
 pub trait Kernels: Backend {
@@ -64,17 +79,24 @@ pub trait Kernels: Backend {
     /// The single row `Σ a ⊙ b`.
     fn column_dots(a: Rows<Self>, b: Rows<Self>) -> Rows<Self>;
 
+    /// Adds a single row to each of `x`.
+    fn shift(x: Rows<Self>, row: Rows<Self>) -> Rows<Self>;
+    /// Each row less its mean.
+    fn centre(x: Rows<Self>) -> Rows<Self>;
     fn rms_norm(x: Rows<Self>, gain: Rows<Self>, epsilon: f32) -> Rows<Self>;
 
     fn rms_norm_grad(x: Rows<Self>, gain: Rows<Self>, epsilon: f32, grad: Rows<Self>) -> Rows<Self>;
+
+    fn activate(x: Rows<Self>, activation: Activation) -> Rows<Self>;
+    fn activate_grad(x: Rows<Self>, activation: Activation, grad: Rows<Self>) -> Rows<Self>;
 
     /// `silu(gate) ⊙ up`.
     fn gated(gate: Rows<Self>, up: Rows<Self>) -> Rows<Self>;
 
     fn gated_grad(gate: Rows<Self>, up: Rows<Self>, grad: Rows<Self>) -> [Rows<Self>; 2];
 
-    /// Turns the first half of every head against its second half. `cos` and `sin` are half a head wide.
-    fn rotate(x: Rows<Self>, cos: Rows<Self>, sin: Rows<Self>) -> Rows<Self>;
+    /// Turns the start of every head of this `width` against what follows it. Both parts are as wide as `cos` and `sin`.
+    fn rotate(x: Rows<Self>, width: usize, cos: Rows<Self>, sin: Rows<Self>) -> Rows<Self>;
 
     /// The log-softmax of each row.
     fn log_probs(logits: Rows<Self>) -> Rows<Self>;

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use super::{Kernels, Part, Rows, Tape, from_host};
+use super::{Activation, Kernels, Part, Rows, Tape, from_host};
 
 /// `x Wᵀ`.
 pub fn linear<B: Kernels, T: Tape<B>>(x: Rows<T>, weight: &Part<B, B::Weight>) -> Rows<T> {
@@ -22,7 +22,7 @@ pub fn linear<B: Kernels, T: Tape<B>>(x: Rows<T>, weight: &Part<B, B::Weight>) -
 pub fn shift<B: Kernels, T: Tape<B>>(x: Rows<T>, bias: &Part<B>) -> Rows<T> {
     let Part { value, gradient } = bias.clone();
     T::record([x], |[x]| {
-        (x + value, move |grad: Rows<B>| {
+        (B::shift(x, value), move |grad: Rows<B>| {
             gradient.iter().for_each(|gradient| gradient.add(grad.clone().sum_dim(0)));
             [grad]
         })
@@ -83,6 +83,15 @@ pub fn linear_with<B: Kernels, T: Tape<B>>(x: Rows<T>, weight: &B::Weight, term:
     })
 }
 
+/// Each row less its mean. The map is symmetric, so it is its own gradient.
+pub fn centre<B: Kernels, T: Tape<B>>(x: Rows<T>) -> Rows<T> {
+    T::record([x], |[x]| (B::centre(x), |grad| [B::centre(grad)]))
+}
+
+pub fn activate<B: Kernels, T: Tape<B>>(x: Rows<T>, activation: Activation) -> Rows<T> {
+    T::record([x], |[x]| (B::activate(x.clone(), activation), move |grad| [B::activate_grad(x, activation, grad)]))
+}
+
 /// Normalises each stretch of a row that is as wide as `gain`: the whole row, or each head.
 pub fn rms_norm<B: Kernels, T: Tape<B>>(x: Rows<T>, gain: &Part<B>, epsilon: f32) -> Rows<T> {
     let Part { value: gain, gradient } = gain.clone();
@@ -108,9 +117,11 @@ pub fn gated<B: Kernels, T: Tape<B>>(gate: Rows<T>, up: Rows<T>) -> Rows<T> {
 }
 
 /// Rotary position embedding. Its gradient turns the other way.
-pub fn rotate<B: Kernels, T: Tape<B>>(x: Rows<T>, [cos, sin]: &[Rows<B>; 2]) -> Rows<T> {
+pub fn rotate<B: Kernels, T: Tape<B>>(x: Rows<T>, width: usize, [cos, sin]: &[Rows<B>; 2]) -> Rows<T> {
     let (cos, sin) = (cos.clone(), sin.clone());
-    T::record([x], |[x]| (B::rotate(x, cos.clone(), sin.clone()), move |grad| [B::rotate(grad, cos, sin.neg())]))
+    T::record([x], |[x]| {
+        (B::rotate(x, width, cos.clone(), sin.clone()), move |grad| [B::rotate(grad, width, cos, sin.neg())])
+    })
 }
 
 /// Causal attention within a batch that holds its whole context.

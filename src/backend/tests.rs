@@ -115,7 +115,18 @@ fn check_every_rule<B: Kernels>() {
         check::<B, 2>("up", [[5, 37], [3, 19]], |inputs| trained(inputs, |x, up| low_rank(x, frozen([37, 3]), up)));
     }
     check::<B, 2>("gated", [[5, 37]; 2], |[gate, up]| ops::gated::<B, _>(gate * 3.0, up));
-    check::<B, 1>("rotate", [[5, 36]], |[x]| ops::rotate::<B, _>(x, &[tensor([5, 6], "cos"), tensor([5, 6], "sin")]));
+    for head in [12, 18] {
+        let angles = [tensor([5, 6], "cos"), tensor([5, 6], "sin")];
+        check::<B, 1>("rotate", [[5, 36]], |[x]| ops::rotate::<B, _>(x, head, &angles));
+    }
+    check::<B, 1>("centre", [[5, 37]], |[x]| ops::centre::<B, _>(x));
+    for activation in [Activation::Gelu, Activation::GeluTanh] {
+        check::<B, 1>("activate", [[5, 37]], |[x]| ops::activate::<B, _>(x * 3.0, activation));
+    }
+    // Kept away from the kink.
+    check::<B, 1>("relu", [[5, 37]], |[x]| {
+        ops::activate::<B, _>(x + tensor([5, 37], "sides").sign() * 2.0, Activation::Relu)
+    });
     for width in [12, 36] {
         check::<B, 2>("norm", [[5, 36], [1, width]], |inputs| {
             trained(inputs, |x, gain| ops::rms_norm::<B, _>(x, &gain, 1e-2))
@@ -140,7 +151,7 @@ fn check_every_rule<B: Kernels>() {
                     direction,
                 });
                 let (weight, with_entropy) = (packed(part), constrained || base.is_some());
-                head_loss(hidden, Outcomes { weight, temperature: 0.8, taken, allowed, base, with_entropy })
+                head_loss(hidden, Outcomes { weight, bias: None, temperature: 0.8, taken, allowed, base, with_entropy })
             };
             check::<B, 2>("head", [[rows, 7], [14, 7]], |inputs| trained(inputs, head));
         }
@@ -180,6 +191,7 @@ fn a_constrained_outcome_is_normalised_over_what_was_allowed() {
         Flex::weight(Matrix::from_f32([1.0f32, 2.0, 50.0, 3.0].map(f32::ln).to_vec(), 1), Storage::F32, &device);
     let outcomes = Outcomes::<Flex> {
         weight: Part::frozen(weight),
+        bias: None,
         temperature: 0.5,
         taken: vec![3],
         allowed: Some(vec![vec![0, 3]]),

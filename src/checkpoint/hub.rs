@@ -14,6 +14,7 @@ use ureq::tls::{RootCerts, TlsConfig};
 use ureq::{Agent, Body};
 
 use super::is_plain_name;
+use super::weights::WEIGHT_FILES;
 use crate::error::{Error, ErrorKind, Result};
 use crate::files::{path_from_env, user_cache, write_atomically};
 use crate::monitor::{Monitor, Stage, check_stop};
@@ -75,12 +76,7 @@ impl Repository {
     pub fn optional(&self, file: &str, monitor: &dyn Monitor) -> Result<Option<PathBuf>> {
         let has = |file| self.commit().is_some_and(|commit| self.snapshot(&commit, file).exists());
         match self.fetch(file, monitor) {
-            Err(error)
-                if error.kind() == ErrorKind::Failure
-                    && (has("model.safetensors") || has("model.safetensors.index.json")) =>
-            {
-                Ok(None)
-            }
+            Err(error) if error.kind() == ErrorKind::Failure && WEIGHT_FILES.into_iter().any(has) => Ok(None),
             result => result,
         }
     }

@@ -1,40 +1,72 @@
-//! A model's safetensors files, single or sharded, read one tensor at a time so that a model is never held twice.
+//! A model's tensors by name. Each is read only when it is asked for, so that a model is never held twice.
 
 use std::collections::{BTreeMap, BTreeSet};
-use std::fs::File;
-use std::io::{Read, Seek, SeekFrom};
+use std::fmt;
 use std::path::{Path, PathBuf};
+use std::sync::Arc;
 
-use bytemuck::{Pod, cast_slice, cast_slice_mut};
-use half::slice::HalfFloatSliceExt;
-use half::{bf16, f16};
+use bytemuck::cast_slice;
 use safetensors::Dtype;
-use safetensors::tensor::Metadata;
 use serde::Deserialize;
 
-use super::{Source, is_plain_name};
+use super::{FETCH_AGAIN, Source, is_plain_name, pytorch, reader};
 use crate::backend::{Matrix, Storage, Values};
 use crate::error::{Error, Result};
 use crate::files::read_json;
 use crate::monitor::Monitor;
 
 pub const SINGLE: &str = "model.safetensors";
-const INDEX: &str = "model.safetensors.index.json";
-/// The format's own limit on a header.
-const HEADER_BYTES: u64 = 100_000_000;
-const FETCH_AGAIN: &str = "delete the file and download or copy it again";
+/// The names of a model's weights or of their index, in the order in which they are looked for.
+pub(super) const WEIGHT_FILES: [&str; 4] =
+    [SINGLE, "model.safetensors.index.json", "pytorch_model.bin", "pytorch_model.bin.index.json"];
 
+#[derive(Debug, Clone)]
 pub struct Weights {
-    /// The single file, or the index.
+    /// The single file, or what stands for them all.
     path: PathBuf,
     tensors: BTreeMap<String, Entry>,
 }
 
-struct Entry {
-    file: PathBuf,
-    offset: u64,
-    dtype: Dtype,
-    shape: Vec<usize>,
+/// A tensor, and the way to its values.
+#[derive(Clone)]
+pub struct Entry {
+    pub(super) file: PathBuf,
+    pub(super) dtype: Dtype,
+    pub(super) shape: Vec<usize>,
+    /// Whether `values` gives the transpose of a matrix of this shape.
+    is_transposed: bool,
+    /// Only for f32, f16 and bf16.
+    pub(super) values: Arc<dyn Fn() -> Result<Values> + Send + Sync>,
+}
+
+impl Entry {
+    pub(super) fn new(
+        file: &Path,
+        dtype: Dtype,
+        shape: Vec<usize>,
+        values: impl Fn() -> Result<Values> + Send + Sync + 'static,
+    ) -> Self {
+        Self { file: file.to_owned(), dtype, shape, is_transposed: false, values: Arc::new(values) }
+    }
+
+    pub fn of_floats(
+        file: &Path,
+        shape: Vec<usize>,
+        values: impl Fn() -> Result<Values> + Send + Sync + 'static,
+    ) -> Self {
+        Self::new(file, Dtype::F32, shape, values)
+    }
+
+    pub(super) fn transpose(&mut self) {
+        self.shape.reverse();
+        self.is_transposed ^= true;
+    }
+}
+
+impl fmt::Debug for Entry {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{} {:?}", self.dtype, self.shape)
+    }
 }
 
 /// A hash of a tensor's values. It does not depend on the file, nor on which number format holds the same values.
@@ -60,36 +92,64 @@ impl Digest {
 }
 
 impl Weights {
+    pub fn new(path: &Path, tensors: BTreeMap<String, Entry>) -> Self {
+        Self { path: path.to_owned(), tensors }
+    }
+
     /// Finds the files and checks their headers and lengths.
     pub fn open(source: &Source, monitor: &dyn Monitor) -> Result<Self> {
+        if let Some(megatron) = source.megatron() {
+            return Ok(megatron.weights.clone());
+        }
+        let mut found = WEIGHT_FILES.iter().filter_map(|file| source.optional(file, monitor).transpose());
+        let remedy = "download or copy the model again; to train from random weights, set `model.init = \"random\"`";
+        let path = found.next().ok_or_else(|| source.missing(SINGLE, remedy))??;
+        let mut weights = match path.extension().is_some_and(|extension| extension == "json") {
+            true => Self::sharded(path, source, monitor)?,
+            false => Self::single(path)?,
+        };
+        // trlX keeps the language model under this name, beside its heads.
+        weights.rename_all(|name| Some(name.strip_prefix("base_model.").unwrap_or(name).to_owned()));
+        Ok(weights)
+    }
+
+    fn sharded(path: PathBuf, source: &Source, monitor: &dyn Monitor) -> Result<Self> {
         #[derive(Deserialize)]
         struct Index {
             weight_map: BTreeMap<String, String>,
         }
-
-        if let Some(path) = source.optional(SINGLE, monitor)? {
-            return Self::single(path);
-        }
-        let mut tensors = BTreeMap::new();
-        let remedy = "download or copy the model again; weights must be safetensors, single or with an index of shards";
-        let path = source.find(INDEX, monitor)?.ok_or_else(|| source.missing(SINGLE, remedy))?;
-        let index: Index = read_json(&path, FETCH_AGAIN)?;
+        let (index, mut tensors): (Index, _) = (read_json(&path, FETCH_AGAIN)?, BTreeMap::new());
+        let remedy =
+            format!("{} lists it, so download or copy it again", path.file_name().unwrap_or_default().display());
         for shard in index.weight_map.values().collect::<BTreeSet<_>>() {
             if !is_plain_name(shard) {
                 let problem = format!("the shard {shard:?} is not a plain file name");
                 return Err(Error::input(path.display(), problem, "keep the shards beside the index"));
             }
-            read_header(
-                &source.required(shard, &format!("{INDEX} lists it, so download or copy it again"), monitor)?,
-                &mut tensors,
-            )?;
+            tensors.extend(Self::single(source.required(shard, &remedy, monitor)?)?.tensors);
         }
         Ok(Self { path, tensors })
     }
 
+    /// A file of PyTorch if it ends in `.bin`, and else safetensors.
     pub fn single(path: PathBuf) -> Result<Self> {
-        let mut tensors = BTreeMap::new();
-        read_header(&path, &mut tensors).map(|()| Self { path, tensors })
+        let is_pickled = path.extension().is_some_and(|extension| extension == "bin");
+        Ok(Self { tensors: if is_pickled { pytorch::entries(&path)? } else { reader::entries(&path)? }, path })
+    }
+
+    /// Tensors for which there is no new name are dropped.
+    pub fn rename_all(&mut self, new: impl Fn(&str) -> Option<String>) {
+        let tensors = std::mem::take(&mut self.tensors).into_iter();
+        self.tensors = tensors.filter_map(|(name, entry)| Some((new(&name)?, entry))).collect();
+    }
+
+    /// Takes out the tensors whose names begin with `prefix`.
+    pub fn split_off(&mut self, prefix: &str) -> Self {
+        Self::new(&self.path, self.tensors.extract_if(.., |name, _| name.starts_with(prefix)).collect())
+    }
+
+    pub fn transpose(&mut self, name: &str) {
+        self.tensors.get_mut(name).into_iter().for_each(Entry::transpose);
     }
 
     pub fn rename(&mut self, old: &str, new: &str) {
@@ -142,15 +202,11 @@ impl Weights {
         Ok(())
     }
 
-    /// A matrix or a vector, exactly as stored.
+    /// A matrix or a vector, with its values exactly as stored.
     pub fn read(&self, name: &str, shape: &[usize]) -> Result<Matrix> {
         self.check(name, shape)?;
         let entry = &self.tensors[name];
-        let values = match entry.dtype {
-            Dtype::BF16 => Values::Bf16(entry.read::<bf16>()?),
-            Dtype::F16 => Values::F32(entry.read::<f16>()?.to_f32_vec()),
-            _ => Values::F32(entry.read()?),
-        };
+        let values = (entry.values)()?;
         // Folded without an early exit, which lets the scan vectorise.
         let finite = match &values {
             Values::Bf16(values) => values.iter().fold(true, |finite, value| finite & value.is_finite()),
@@ -159,56 +215,8 @@ impl Weights {
         if !finite {
             return Err(self.fault(name, "it holds NaN or infinity", FETCH_AGAIN));
         }
-        let columns = shape[shape.len() - 1];
-        Ok(Matrix { rows: shape.iter().product::<usize>() / columns, columns, values })
+        let columns = if entry.is_transposed { shape[0] } else { shape[shape.len() - 1] };
+        let matrix = Matrix { rows: shape.iter().product::<usize>() / columns, columns, values };
+        Ok(if entry.is_transposed { matrix.transposed() } else { matrix })
     }
-}
-
-impl Entry {
-    fn read<T: Pod>(&self) -> Result<Vec<T>> {
-        let mut values = bytemuck::zeroed_vec(self.shape.iter().product());
-        let mut read = || {
-            let mut file = File::open(&self.file)?;
-            file.seek(SeekFrom::Start(self.offset))?;
-            file.read_exact(cast_slice_mut(&mut values))
-        };
-        read().map_err(|cause| Error::reading(&self.file, &cause))?;
-        Ok(values)
-    }
-}
-
-fn read_header(path: &Path, tensors: &mut BTreeMap<String, Entry>) -> Result<()> {
-    let unreadable = |cause| Error::reading(path, &cause);
-    let mut file = File::open(path).map_err(unreadable)?;
-    let length = file.metadata().map_err(unreadable)?.len();
-    let cut_off = |needed: u64| {
-        Error::input(path.display(), format!("the file is cut off at byte {length} of at least {needed}"), FETCH_AGAIN)
-    };
-    let mut prefix = [0; 8];
-    file.read_exact(&mut prefix).map_err(|_| cut_off(8))?;
-    if &prefix == b"version " {
-        return Err(Error::input(
-            path.display(),
-            "this is a Git LFS pointer, not the weights",
-            "run `git lfs pull` there",
-        ));
-    }
-    let header_length = u64::from_le_bytes(prefix);
-    if header_length > HEADER_BYTES {
-        return Err(Error::input(path.display(), "its first bytes are not those of a safetensors file", FETCH_AGAIN));
-    }
-    let start = 8 + header_length;
-    let mut header = vec![0; header_length as usize];
-    file.read_exact(&mut header).map_err(|_| cut_off(start))?;
-    let header: Metadata = serde_json::from_slice(&header)
-        .map_err(|cause| Error::input(path.display(), format!("its header is damaged: {cause}"), FETCH_AGAIN))?;
-    let end = start.saturating_add(header.data_len() as u64);
-    if length < end {
-        return Err(cut_off(end));
-    }
-    for (name, info) in header.tensors() {
-        let offset = start + info.data_offsets.0 as u64;
-        tensors.insert(name, Entry { file: path.to_owned(), offset, dtype: info.dtype, shape: info.shape.clone() });
-    }
-    Ok(())
 }

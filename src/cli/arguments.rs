@@ -4,14 +4,14 @@ use std::path::{Path, PathBuf};
 use std::sync::LazyLock;
 
 use clap::builder::{PossibleValuesParser, TypedValueParser};
-use clap::{ArgGroup, Args, Parser, Subcommand, ValueEnum, value_parser};
+use clap::{Args, Parser, Subcommand, ValueEnum, value_parser};
 
 use crate::backend;
 use crate::config::{Config, Precision};
 use crate::error::Result;
 use crate::monitor::Monitor;
-use crate::task::Split;
 use crate::task::dispatch::{Dispatch, Experts};
+use crate::task::{Split, Steering};
 
 static VERSION: LazyLock<String> =
     LazyLock::new(|| format!("{} on {}", env!("CARGO_PKG_VERSION"), backend::describe()));
@@ -112,6 +112,44 @@ impl DispatchArguments {
 }
 
 #[derive(Args)]
+#[command(next_help_heading = "Sampling and steering")]
+pub struct SteeringArguments {
+    /// 0 is greedy
+    #[arg(long, value_name = "T", allow_negative_numbers = true, value_parser = within(0.0))]
+    pub temperature: Option<f32>,
+    /// Sample only from the K likeliest tokens; 0 is all
+    #[arg(long, value_name = "K")]
+    pub top_k: Option<usize>,
+    /// How strongly the value heads of ILQL steer; several, as in 0,1,4, make a sweep [default: as saved with them]
+    #[arg(long, value_name = "B", value_delimiter = ',', allow_hyphen_values = true, value_parser = within(-1e6))]
+    pub beta: Vec<f32>,
+    /// A JSON object that lists for a token those that may follow it
+    #[arg(long, value_name = "FILE")]
+    pub mask: Option<PathBuf>,
+}
+
+impl SteeringArguments {
+    /// One for each beta.
+    pub fn sweep(&self) -> Vec<Steering> {
+        let betas = self.beta.iter().copied().map(Some).chain(self.beta.is_empty().then_some(None));
+        betas
+            .map(|beta| Steering { beta, temperature: self.temperature, top_k: self.top_k, mask: self.mask.clone() })
+            .collect()
+    }
+
+    pub fn is_given(&self) -> bool {
+        self.temperature.is_some() || self.top_k.is_some() || !self.beta.is_empty() || self.mask.is_some()
+    }
+}
+
+fn within(lowest: f32) -> impl Fn(&str) -> std::result::Result<f32, String> + Clone {
+    move |text| {
+        let number = text.trim().parse().ok().filter(|number| (lowest..=1e6).contains(number));
+        number.ok_or_else(|| format!("write a number from {lowest} to a million"))
+    }
+}
+
+#[derive(Args)]
 pub struct Eval {
     #[command(flatten)]
     pub config: ConfigArguments,
@@ -135,11 +173,13 @@ pub struct Eval {
     /// Print JSON
     #[arg(long)]
     pub json: bool,
+    #[command(flatten)]
+    pub steering: SteeringArguments,
 }
 
 #[derive(Args)]
 pub struct ModelArguments {
-    /// A Hugging Face name or a folder
+    /// A Hugging Face name, a folder, or a checkpoint of trlX or NeMo
     #[arg(long)]
     pub model: String,
     /// An adapter folder, a run folder, or a LoRA folder of PEFT
@@ -152,7 +192,6 @@ pub struct ModelArguments {
 }
 
 #[derive(Args)]
-#[command(group = ArgGroup::new("tuned").args(["adapter", "experts"]))]
 pub struct Generate {
     #[command(flatten)]
     pub model: ModelArguments,
@@ -167,8 +206,8 @@ pub struct Generate {
     /// Continue the text as it is, without the chat template
     #[arg(long, conflicts_with_all = ["system", "as_trained"])]
     pub raw: bool,
-    /// Use the system turn, prompt, prefill, labels and limits that the adapter was trained with
-    #[arg(long, requires = "tuned")]
+    /// Use the system turn, prompt, prefill, labels, limits and temperature that the adapter was trained with
+    #[arg(long)]
     pub as_trained: bool,
     /// A system turn for conversations that have none
     #[arg(long, value_name = "TEXT")]
@@ -188,21 +227,17 @@ pub struct Generate {
     /// Forbid end tokens until a reply has this many
     #[arg(long, value_name = "N", default_value_t = 0)]
     pub min_new_tokens: usize,
-    /// 0 is greedy
-    #[arg(long, value_name = "T", default_value_t = 0.0, allow_negative_numbers = true)]
-    pub temperature: f32,
-    /// Sample only from the K likeliest tokens
-    #[arg(long, value_name = "K")]
-    pub top_k: Option<usize>,
+    /// Print one JSON line for each reply
+    #[arg(long)]
+    pub json: bool,
+    #[command(flatten)]
+    pub steering: SteeringArguments,
     /// Sample only from the likeliest tokens that reach this probability
     #[arg(long, value_name = "P")]
     pub top_p: Option<f32>,
     /// The seed of the sampling
     #[arg(long, value_name = "N", default_value_t = 0)]
     pub seed: u64,
-    /// Print one JSON line for each reply
-    #[arg(long)]
-    pub json: bool,
 }
 
 #[derive(Args)]

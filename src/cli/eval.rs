@@ -2,7 +2,7 @@
 
 use std::path::{Path, PathBuf};
 
-use serde_json::json;
+use serde_json::{Value, json};
 
 use super::arguments::Eval;
 use super::runs::change;
@@ -15,28 +15,55 @@ use crate::task::{Assessment, Split, Task};
 
 pub fn eval(arguments: &Eval, terminal: &Terminal) -> Result<String> {
     let config = arguments.config.load()?;
-    if let Some(path) = arguments.outputs.as_ref().filter(|path| path.exists()) {
+    let (betas, sweep) = (&arguments.steering.beta, arguments.steering.sweep());
+    let outputs = Vec::from_iter(sweep.iter().map(|steering| outputs(arguments, steering.beta)));
+    if let Some(path) = outputs.iter().flatten().find(|path| path.exists()) {
         return Err(Error::input(path.display(), "it already exists", "give --outputs a new file"));
     }
     let task = Task::load(&config, terminal)?;
     let split = arguments.split.unwrap_or(task.final_split());
     let against = arguments.against.as_ref().map(|path| Assessment::read(path, &task, task.require(split)?, terminal));
-    let against = against.transpose()?;
-    let assessment = match (&arguments.predictions, arguments.dispatch.load(terminal)?) {
-        (Some(path), _) => api::assess_predictions(&task, split, path, terminal)?,
-        (None, Some(experts)) => api::assess_dispatched(&task, &experts, split, terminal)?,
+    let (against, experts) = (against.transpose()?, arguments.dispatch.load(terminal)?);
+    if arguments.steering.is_given() && (arguments.predictions.is_some() || experts.is_some() || !task.has_replies()) {
+        let remedy =
+            "use them on one model and a task with a grader, such as `task.command`; `temper generate` needs none";
+        return Err(Error::input("--beta, --temperature, --top-k and --mask", "they have no effect here", remedy));
+    }
+    let assessments = match (&arguments.predictions, experts) {
+        (Some(path), _) => vec![api::assess_predictions(&task, split, path, terminal)?],
+        (None, Some(experts)) => vec![api::assess_dispatched(&task, &experts, split, terminal)?],
         (None, None) => {
             let adapter = arguments.adapter.as_ref().map(Adapter::load).transpose()?;
-            api::assess_model(&task, adapter.as_ref(), split, terminal)?
+            api::assess_model(&task, adapter.as_ref(), split, &sweep, terminal)?
         }
     };
-    save(arguments, split, &assessment, terminal)?;
+    let mut output = String::new();
+    for (index, (assessment, path)) in assessments.iter().zip(outputs).enumerate() {
+        save(path, &arguments.config.config, split, assessment, terminal)?;
+        // Without other outputs, a sweep is compared with its first beta.
+        let (mut facts, mut text) = describe(assessment, split, against.as_ref().or(assessments[..index].first()));
+        if let Some(beta) = betas.get(index) {
+            (facts["beta"], text) = (json!(beta.to_string().parse::<f64>().ok()), format!("beta {beta}: {text}"));
+        }
+        output += &if arguments.json { format!("{facts}\n") } else { text };
+    }
+    Ok(output)
+}
 
-    let evaluation @ Evaluation { metric, score, n, metrics } = &Evaluation::of(&assessment);
+/// The file that was asked for. A sweep has one for each beta.
+fn outputs(arguments: &Eval, beta: Option<f32>) -> Option<PathBuf> {
+    let path = arguments.outputs.clone()?;
+    let Some(beta) = beta.filter(|_| arguments.steering.beta.len() > 1) else { return Some(path) };
+    Some(path.with_file_name(format!("{}-beta-{beta}.jsonl", path.file_stem().unwrap_or_default().display())))
+}
+
+/// As facts and as text.
+fn describe(assessment: &Assessment, split: Split, against: Option<&Assessment>) -> (Value, String) {
+    let evaluation @ Evaluation { metric, score, n, metrics } = &Evaluation::of(assessment);
     let (mut facts, mut text) = (json!(evaluation), format!("{metric} {score:.3} on {n} {split} rows\n"));
     if let Some(other) = against {
-        let difference = assessment.against(&other);
-        (facts["difference"], text) = (json!(difference), format!("{text}{}\n", change(&difference)));
+        let difference = assessment.against(other);
+        (facts["difference"], text) = (json!(difference), format!("{text}  {}\n", change(&difference)));
     }
     text.extend(
         metrics.iter().filter(|(name, _)| *name != metric).map(|(name, value)| format!("  {name:<15}{value:>8.3}\n")),
@@ -46,15 +73,21 @@ pub fn eval(arguments: &Eval, terminal: &Terminal) -> Result<String> {
         let shares: Vec<String> = counts.iter().map(|(name, count)| format!("{name} {count}")).collect();
         (facts["experts"], text) = (json!(counts), format!("{text}experts chosen: {}\n", shares.join(", ")));
     }
-    Ok(if arguments.json { format!("{facts}\n") } else { text })
+    (facts, text)
 }
 
 /// To the file asked for, or else to a new one in `runs/`. Failing at the latter does not cost the user the score.
-fn save(arguments: &Eval, split: Split, assessment: &Assessment, terminal: &Terminal) -> Result<()> {
-    if let Some(path) = &arguments.outputs {
-        return assessment.save(path);
+fn save(
+    asked: Option<PathBuf>,
+    config: &Path,
+    split: Split,
+    assessment: &Assessment,
+    terminal: &Terminal,
+) -> Result<()> {
+    if let Some(path) = asked {
+        return assessment.save(&path);
     }
-    let saved = claim(&arguments.config.config, split).and_then(|path| assessment.save(&path).map(|()| path));
+    let saved = claim(config, split).and_then(|path| assessment.save(&path).map(|()| path));
     match saved {
         Ok(path) => terminal.note(&format!("The replies and their verdicts are in {}", path.display())),
         Err(error) => terminal.warning(&format!("the replies are not saved (--outputs names another file). {error}")),

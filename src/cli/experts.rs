@@ -48,6 +48,9 @@ pub fn transfer(arguments: &Transfer, terminal: &Terminal) -> Result<String> {
         let problem = "it replaces its model's tensors, and is no change that another could take";
         return Err(adapter.fault(problem, "transfer an adapter of kind svf or lora"));
     }
+    if adapter.critic.take().is_some() {
+        terminal.warning("the value heads read the states of their own model, and are left out");
+    }
     make(&arguments.new, terminal, |model| {
         let (own, other) = (&adapter.manifest.base_model, model.identity());
         let misfit = match (own.layers, other.layers) {

@@ -2,12 +2,13 @@
 
 use super::arguments::{Export, Format};
 use super::terminal::Terminal;
-use crate::adapter::Adapter;
+use crate::adapter::{Adapter, critic};
 use crate::config::Precision;
 use crate::error::{Error, Result};
 use crate::export::Exporter;
 use crate::files::check_unused;
 use crate::monitor::Monitor;
+use crate::pretrained::ModelFiles;
 
 pub fn export(arguments: &Export, terminal: &Terminal) -> Result<String> {
     let Export { model, format, out, rank, .. } = arguments;
@@ -15,7 +16,7 @@ pub fn export(arguments: &Export, terminal: &Terminal) -> Result<String> {
     let adapter = model.adapter.as_ref().map(Adapter::load).transpose()?;
     let exporter = || {
         terminal.catch_interrupts();
-        Exporter::new(&model.model, adapter.as_ref(), terminal)
+        Exporter::new(ModelFiles::open(&model.model, None, terminal)?, adapter.as_ref(), terminal)
     };
     let (what, cause, error) = match (format, &adapter) {
         (Format::Merged, _) if rank.is_some() => {
@@ -46,6 +47,12 @@ pub fn export(arguments: &Export, terminal: &Terminal) -> Result<String> {
     }
     if !usage.labels.is_empty() {
         terminal.note("note: other tools do not hold it to its labels; `method.labels_only = false` teaches it to keep to them by itself");
+    }
+    if out.join(critic::TENSORS).exists() {
+        terminal.note(&format!(
+            "note: the value heads are in {}; Temper steers with them, and other tools do not",
+            critic::TENSORS
+        ));
     }
     let mut output = format!("{what} is in {}.\n", out.display());
     if error > 0.0 {

@@ -4,14 +4,16 @@ use std::collections::BTreeMap;
 
 use serde::Serialize;
 
-use super::arguments::{Generate, Score};
+use super::arguments::{Generate, Score, SteeringArguments};
 use super::terminal::Terminal;
+use crate::adapter::critic::Decoding;
 use crate::adapter::{Adapter, Usage};
 use crate::api::{Asked, GenerateOptions, Model, Scored};
 use crate::data::{Conversation, Row, TURN_COLUMNS, Table, read_tools, read_turns};
 use crate::error::{Error, Result};
 use crate::generate::Reply;
 use crate::monitor::Monitor;
+use crate::task::Steering;
 use crate::task::dispatch::Group;
 
 /// What the user gave for one reply.
@@ -26,6 +28,9 @@ struct Answer<'a> {
     reply: Reply,
     #[serde(skip_serializing_if = "Option::is_none")]
     expert: Option<&'a str>,
+    /// In a sweep.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    beta: Option<f32>,
 }
 
 pub fn generate(arguments: &Generate, terminal: &Terminal) -> Result<String> {
@@ -37,10 +42,7 @@ pub fn generate(arguments: &Generate, terminal: &Terminal) -> Result<String> {
             adapter.filter(|_| arguments.as_trained).map(|adapter| adapter.manifest.usage.clone()).unwrap_or_default(),
         )
     };
-    options(arguments, usage_with(adapter.as_ref())).check()?;
-    if arguments.temperature == 0.0 && (arguments.top_k.is_some() || arguments.top_p.is_some()) {
-        terminal.warning("--top-k and --top-p change nothing while --temperature is 0");
-    }
+    options(arguments, usage_with(adapter.as_ref()), None).check()?;
     let rows =
         arguments.input.as_deref().map(|path| Table::read(path, &["prompt", "messages"], terminal)).transpose()?;
     let rows = rows.map(|table| table.rows).unwrap_or_default();
@@ -56,6 +58,13 @@ pub fn generate(arguments: &Generate, terminal: &Terminal) -> Result<String> {
     }
 
     let model = Model::load(&arguments.model.model, arguments.model.precision, terminal)?;
+    if arguments.as_trained && adapter.is_none() && experts.is_none() && model.decoding(None).is_none() {
+        return Err(Error::input(
+            "--as-trained",
+            "nothing was trained",
+            "give --adapter or --experts, or leave it out",
+        ));
+    }
     let groups = match &experts {
         Some(experts) => model.sort(experts, &Vec::from_iter(inputs.iter().map(Input::request)), terminal)?,
         None => vec![Group { name: "", adapter: adapter.as_ref(), indices: (0..inputs.len()).collect() }],
@@ -70,32 +79,48 @@ pub fn generate(arguments: &Generate, terminal: &Terminal) -> Result<String> {
         {
             terminal.note("note: this expert was trained with a system turn; --as-trained prompts it in the same way");
         }
-        let numbered =
-            Vec::from_iter(indices.iter().map(|&index| (index, inputs[index].prompt(&usage, arguments.raw))));
-        let replies = model.generate_at(&numbered, &place, adapter, &options(arguments, usage), terminal)?;
-        let expert = experts.is_some().then_some(name);
-        answers.extend(indices.into_iter().zip(replies.into_iter().map(|reply| Answer { reply, expert })));
+        let saved = model.decoding(adapter);
+        let is_raw = arguments.raw || (saved.is_some_and(|saved| saved.raw) && usage.system.is_none());
+        let numbered = Vec::from_iter(indices.iter().map(|&index| (index, inputs[index].prompt(&usage, is_raw))));
+        let (options, sweep) = (options(arguments, usage, saved), arguments.steering.sweep());
+        if options.temperature == 0.0 && (arguments.steering.top_k.is_some() || arguments.top_p.is_some()) {
+            terminal.warning("--top-k and --top-p change nothing while --temperature is 0");
+        }
+        for (turn, &Steering { beta, .. }) in sweep.iter().enumerate() {
+            let options = GenerateOptions { beta, ..options.clone() };
+            let replies = model.generate_at(&numbered, &place, adapter, &options, terminal)?;
+            let (expert, beta) = (experts.is_some().then_some(name), beta.filter(|_| sweep.len() > 1));
+            let keys = indices.iter().map(|&index| (index, turn));
+            answers.extend(keys.zip(replies.into_iter().map(|reply| Answer { reply, expert, beta })));
+        }
     }
     let answers: Vec<Answer> = answers.into_values().collect();
-    let line = |Answer { reply, expert }: &Answer| {
-        format!("{}{}\n", expert.map(|name| format!("[{name}] ")).unwrap_or_default(), reply.text)
+    let line = |Answer { reply, expert, beta }: &Answer| {
+        let tags = expert.map(str::to_owned).into_iter().chain(beta.map(|beta| format!("beta {beta}")));
+        format!("{}{}\n", String::from_iter(tags.map(|tag| format!("[{tag}] "))), reply.text)
     };
     Ok(if arguments.json { json_lines(&answers) } else { answers.iter().map(line).collect() })
 }
 
-fn options(arguments: &Generate, usage: Usage) -> GenerateOptions {
+/// The flags, over what was `saved` with any value heads.
+fn options(arguments: &Generate, usage: Usage, saved: Option<&Decoding>) -> GenerateOptions {
+    let SteeringArguments { temperature, top_k, mask, .. } = &arguments.steering;
     GenerateOptions {
         max_new_tokens: usage
             .max_new_tokens
             .unwrap_or(GenerateOptions::default().max_new_tokens.max(arguments.min_new_tokens)),
         min_new_tokens: arguments.min_new_tokens,
-        temperature: arguments.temperature,
-        top_k: arguments.top_k,
+        temperature: temperature
+            .or(saved.filter(|_| arguments.as_trained).map(|saved| saved.temperature))
+            .unwrap_or(0.0),
+        top_k: top_k.or(saved.and_then(|saved| saved.top_k)).filter(|&count| count > 0),
         top_p: arguments.top_p,
         seed: arguments.seed,
         stop: usage.stop,
         prefill: usage.prefill,
         choices: usage.labels,
+        beta: None,
+        mask: mask.clone(),
     }
 }
 

@@ -8,7 +8,9 @@ use serde_json::{Map, Value, json};
 use super::arguments::Inspect;
 use super::runs::comparison;
 use super::terminal::Terminal;
+use crate::adapter::critic::StoredCritic;
 use crate::adapter::{Adapter, peft};
+use crate::checkpoint::Source;
 use crate::config::{Config, Precision};
 use crate::data::{Sample, Tokenizer};
 use crate::error::{Error, Result};
@@ -28,7 +30,7 @@ pub fn inspect(arguments: &Inspect, terminal: &Terminal) -> Result<String> {
         config(arguments, terminal)?
     } else if !arguments.set.is_empty() {
         return Err(Error::input("--set", "only a config has keys", "leave it out, or give a .toml file"));
-    } else if path.is_file() {
+    } else if path.is_file() && !Source::is_model_file(path) {
         return Err(Error::input(
             path.display(),
             "this file is not a .toml config",
@@ -95,7 +97,7 @@ fn config(arguments: &Inspect, terminal: &Terminal) -> Result<Description> {
         "labels": task.settings.labels,
     });
     let examples = task.examples(present[0]).iter().take(arguments.examples);
-    let shown: Vec<(String, Value)> = if task.is_supervised() {
+    let shown: Vec<(String, Value)> = if task.is_supervised() || task.is_rated() {
         let is_trained = present[0] == Split::Train;
         let samples = match is_trained {
             true => references::to_learn(&task, &files, terminal)?,
@@ -106,7 +108,10 @@ fn config(arguments: &Inspect, terminal: &Terminal) -> Result<Description> {
             examples.zip(&samples).flat_map(|(example, samples)| samples.iter().map(move |sample| (example, sample)));
         let shown = shown.map(|(example, sample)| marked(example, sample, &files.tokenizer)).collect();
         facts["longest_sample"] = json!(samples.iter().flatten().map(Sample::len).max());
-        if is_trained {
+        if task.is_rated() {
+            let [mean, deviation] = task.ratings();
+            facts["ratings"] = json!({ "mean": mean, "deviation": deviation });
+        } else if is_trained {
             facts["learns_from"] = supervised::describe(&supervised::packs(&task, &files, samples, terminal)?).into();
         }
         shown
@@ -145,8 +150,10 @@ fn marked(example: &Example, sample: &Sample, tokenizer: &Tokenizer) -> (String,
         text += &if stretch[0] { format!("⟦{added}⟧") } else { added };
         before = so_far;
     }
-    let facts = json!({ "text": text, "token_ids": sample.tokens, "trained": sample.trained });
-    (format!("\n--- {}\n{text}\n", example.row.place), facts)
+    let mut facts = json!({ "text": text, "token_ids": sample.tokens, "trained": sample.trained });
+    let rated =
+        example.rating.inspect(|&rating| facts["rating"] = rating.into()).map(|rating| format!(", rated {rating}"));
+    (format!("\n--- {}{}\n{text}\n", example.row.place, rated.unwrap_or_default()), facts)
 }
 
 fn run(path: &Path) -> Result<Description> {
@@ -169,7 +176,7 @@ fn run(path: &Path) -> Result<Description> {
 }
 
 fn adapter(path: &Path) -> Result<Value> {
-    let Adapter { manifest, tensors, .. } = &Adapter::load(path)?;
+    let Adapter { manifest, tensors, critic, .. } = &Adapter::load(path)?;
     let matrices: BTreeSet<_> =
         tensors.keys().filter_map(|name| name.trim_end_matches(".weight").split(".lora_").next()).collect();
     let parts: BTreeSet<_> = matrices.iter().filter_map(|name| name.rsplit('.').next()).collect();
@@ -186,14 +193,28 @@ fn adapter(path: &Path) -> Result<Value> {
         "parameters": tensors.values().map(Vec::len).sum::<usize>(),
         "own_template": manifest.chat_template.is_some().then_some(true),
         "usage": manifest.usage,
+        "value_heads": critic.as_ref().map(value_heads),
     }))
+}
+
+fn value_heads(StoredCritic { spec, .. }: &StoredCritic) -> Value {
+    let decoding = &spec.decoding;
+    json!({
+        "q_heads": spec.q_heads,
+        "width": spec.width,
+        "beta": decoding.beta,
+        "temperature": decoding.temperature,
+        "top_k": decoding.top_k,
+        "raw": decoding.raw,
+        "masked_tokens": Some(decoding.transitions.len()).filter(|&count| count > 0),
+    })
 }
 
 fn model(path: &Path, terminal: &Terminal) -> Result<Value> {
     let mut files = ModelFiles::open(&path.to_string_lossy(), None, terminal)?;
     // A folder's weights are checked too. Those on the hub are not worth a download.
     let storage =
-        path.is_dir().then(|| files.weights(Precision::Auto, terminal)).transpose()?.map(|(_, storage)| storage.name());
+        path.exists().then(|| files.weights(Precision::Auto, terminal)).transpose()?.map(|(_, storage)| storage.name());
     let architecture = &files.architecture;
     Ok(json!({
         "type": "model",
@@ -212,5 +233,6 @@ fn model(path: &Path, terminal: &Terminal) -> Result<Value> {
         "sliding_window": architecture.windows.iter().flatten().next(),
         "end_tokens": architecture.end_tokens,
         "chat_template": files.tokenizer.foreign_template().is_none(),
+        "value_heads": files.critic.as_ref().map(value_heads),
     }))
 }

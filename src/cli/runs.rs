@@ -6,10 +6,10 @@ use super::arguments::{Classifier, Train};
 use super::terminal::Terminal;
 use crate::adapter::CLASSIFIER;
 use crate::api;
-use crate::config::{Config, Metric, Precision, TaskKind};
+use crate::config::{Config, Init, Metric, Precision, TaskKind};
 use crate::error::{Error, Result};
 use crate::task::{Difference, Split, Task};
-use crate::train::folder::{ADAPTER, CHECKPOINT, CONFIG};
+use crate::train::folder::{ADAPTER, CHECKPOINT, CONFIG, MODEL};
 use crate::train::{Start, Summary, classifier};
 
 fn run(config: &Config, out: &Path, resume: bool, terminal: &Terminal) -> Result<Summary> {
@@ -90,7 +90,7 @@ pub fn comparison(summary: &Summary) -> String {
         let (low, high) = (difference.low, difference.high);
         if low <= 0.0 && high >= 0.0 {
             lines.push("The interval includes 0, so these rows do not prove a gain.".into());
-        } else if (low > 0.0) == (metric == Metric::Loss.name()) {
+        } else if (low > 0.0) == Metric::ERRORS.iter().any(|error| error.name() == metric) {
             lines.push("The tuned model is worse on these rows.".into());
         }
         if *split == Split::Validation {
@@ -109,24 +109,20 @@ pub fn comparison(summary: &Summary) -> String {
 fn try_command(config: &Config, flag: &str, out: &Path) -> Result<String> {
     let task = Task::load(config, &())?;
     let is_text = task.settings.kind == TaskKind::Text;
-    let opening = |text: &str| text.split_whitespace().take(6).collect::<Vec<_>>().join(" ");
-    let mut inputs = task
-        .examples(Split::Validation)
-        .iter()
-        .map(|example| if is_text { opening(&example.input) } else { example.opening() });
+    let opening = |text: &str, words| text.split_whitespace().take(words).collect::<Vec<_>>().join(" ");
+    let mut inputs = task.examples(Split::Validation).iter().map(|example| match is_text {
+        true if !task.is_rated() => opening(&example.input, 6),
+        true if example.input.is_empty() => opening(&example.target, 2),
+        _ => example.opening(),
+    });
     let input =
         inputs.find(|input| input.len() < 200 && !input.contains(char::is_control)).unwrap_or("Your input".into());
     let program = std::env::args_os().next().map_or("temper".into(), |program| program.to_string_lossy().into_owned());
-    let (model, out) = (&config.settings.model, out.to_string_lossy());
-    let mut words = vec![
-        &program[..],
-        "generate",
-        "--model",
-        &model.source,
-        flag,
-        &out,
-        if is_text { "--raw" } else { "--as-trained" },
-    ];
+    let (model, random) = (&config.settings.model, out.join(MODEL));
+    let source = if model.init == Init::Random { random.to_string_lossy() } else { (&model.source).into() };
+    let (out, manner) = (out.to_string_lossy(), if is_text && !task.is_rated() { "--raw" } else { "--as-trained" });
+    let mut words = vec![&program[..], "generate", "--model", &source, flag, &out, manner];
+    words.extend(task.is_rated().then_some("--beta=0,1,4"));
     match model.precision {
         Precision::Auto => {}
         Precision::F32 => words.extend(["--precision", "f32"]),

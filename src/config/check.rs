@@ -11,7 +11,7 @@ impl Config {
         let Settings { format_version, model, task, adapter, method, train, .. } = &self.settings;
         let positive = |value: f64| value.is_finite() && value as f32 > 0.0;
         let at_least_zero = |value: f64| value == 0.0 || positive(value);
-        let temperature = method.temperature();
+        let (temperature, is_ilql) = (method.temperature(), method.kind == MethodKind::Ilql);
         let (moderate, [low, high]) = (|value: f64| value.abs() <= 1e6, method.bounds);
         let ids = task.ids.iter().flat_map(|ids| [ids.train, ids.validation, ids.test]);
         let ranges = [
@@ -88,6 +88,25 @@ impl Config {
                 train.betas.iter().all(|beta| (0.0..1.0).contains(beta)),
                 "two numbers of at least 0 and below 1",
             ),
+            ("method.tau", method.tau > 0.0 && method.tau < 1.0, "above 0 and below 1"),
+            ("method.gamma", (0.0..=1.0).contains(&method.gamma), "between 0 and 1"),
+            ("method.cql_scale", (0.0..=1e6).contains(&method.cql_scale), "between 0 and a million"),
+            ("method.awac_scale", (0.0..=1e6).contains(&method.awac_scale), "between 0 and a million"),
+            ("method.awac_beta", (0.0..=1e6).contains(&method.awac_beta), "between 0 and a million"),
+            ("method.alpha", method.alpha > 0.0 && method.alpha <= 1.0, "above 0 and at most 1"),
+            ("method.sync_every", method.sync_every > 0, "at least 1"),
+            (
+                "method.head_size",
+                method.head_size.is_none_or(|size| (1..=1 << 16).contains(&size)),
+                "between 1 and 65536",
+            ),
+            ("method.head_learning_rate", (0.0..=1e6).contains(&method.head_learning_rate), "between 0 and a million"),
+            ("method.beta", method.beta.is_none_or(moderate), "a number within a million of 0"),
+            (
+                "adapter.top_layers",
+                adapter.top_layers != Some(0) || (is_ilql && adapter.kind == AdapterKind::Full),
+                "at least 1; 0 trains only the heads of ilql, and goes with `adapter.kind = \"full\"`",
+            ),
             ("train.patience", train.patience != Some(0), "at least 1"),
             ("train.batch_size", train.batch_size > 0, "at least 1"),
             ("train.learning_rate", (0.0..=1e6).contains(&train.learning_rate), "between 0 and a million"),
@@ -99,14 +118,19 @@ impl Config {
             return Err(self.fault(key, "the value is out of range", format!("make it {range}")));
         }
 
-        let (is_choice, is_code, is_command) =
-            (task.kind == TaskKind::Choice, task.kind == TaskKind::Code, task.kind == TaskKind::Command);
+        if is_ilql && task.kind.has_inputs() {
+            let remedy =
+                "use \"text\", or \"chat\" for a chat template; `task.command` can judge the replies of either";
+            return Err(self.fault("task.kind", "ilql learns from rated texts or conversations", remedy));
+        }
+        let (is_choice, is_code) = (task.kind == TaskKind::Choice, task.kind == TaskKind::Code);
+        let is_command = task.kind == TaskKind::Command || is_ilql;
         let (has_inputs, is_text) = (task.kind.has_inputs(), task.kind == TaskKind::Text);
         let misplaced = [
             ("task.prompt", task.prompt.is_some() && !has_inputs, "graded"),
             ("task.prefill", task.prefill.is_some() && !has_inputs, "graded"),
             ("task.system", task.system.is_some() && is_text, "graded and chat"),
-            ("task.target", task.target.is_some() && is_text, "graded and chat"),
+            ("task.target", task.target.is_some() && is_text && !is_ilql, "graded and chat"),
             ("task.labels", task.labels.is_some() && !is_choice, "choice"),
             (
                 "task.pattern",
@@ -143,7 +167,7 @@ impl Config {
             let remedy = "search with svf, lora or mix, or set `method.kind` to \"supervised\" or \"reinforce\"";
             return Err(self.fault("adapter.kind", "a search cannot hold a whole model for each candidate", remedy));
         }
-        if adapter.kind == AdapterKind::Full && model.precision == Precision::Int8 {
+        if adapter.kind == AdapterKind::Full && adapter.top_layers != Some(0) && model.precision == Precision::Int8 {
             let remedy = "use bf16 or f32, or train an adapter of another kind";
             return Err(self.fault(
                 "model.precision",
@@ -171,7 +195,7 @@ impl Config {
                 "remove it, or change `method.fitness`",
             ));
         }
-        if method.samples > 1 && temperature == 0.0 {
+        if method.samples > 1 && temperature == 0.0 && !is_ilql {
             let remedy = "raise the temperature, or set `method.samples = 1` for the paper's greedy recipe";
             return Err(self.fault("method.temperature", "greedy samples of one prompt would all be the same", remedy));
         }

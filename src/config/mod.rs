@@ -220,7 +220,7 @@ impl Config {
             };
             path.canonicalize().or_else(|_| std::path::absolute(&path)).unwrap_or(path)
         };
-        let Settings { model, task, adapter, .. } = &mut self.settings;
+        let Settings { model, task, adapter, method, .. } = &mut self.settings;
         adapter.experts.iter_mut().for_each(|path| *path = resolve("adapter.experts", path));
         if task.command.is_some() || task.directory.is_some() {
             let (key, path) =
@@ -236,6 +236,7 @@ impl Config {
         }
         for (key, path) in [
             ("adapter.start", &mut adapter.start),
+            ("method.mask", &mut method.mask),
             ("task.train", &mut task.train),
             ("task.validation", &mut task.validation),
             ("task.test", &mut task.test),

@@ -2,7 +2,7 @@
 
 use toml::{Table, Value};
 
-use super::{Fitness, MethodKind, Packing, Settings, TaskKind};
+use super::{Fitness, Init, MethodKind, Packing, Settings, TaskKind};
 use crate::adapter::{AdapterKind, Targets};
 use crate::text::composed;
 
@@ -10,22 +10,30 @@ impl Settings {
     /// The keys that the chosen adapter and method have no use for, each with the key that made that choice.
     fn unused_keys(&self) -> impl Iterator<Item = (&'static str, &'static str)> {
         use AdapterKind::{Full, Lora, Mix, Svf};
-        use MethodKind::{Cem, Es, RandomShooting, Reinforce, Supervised};
+        use MethodKind::{Cem, Es, Ilql, RandomShooting, Reinforce, Supervised};
         const OF_ADAPTERS: [(&[AdapterKind], &[&str]); 5] = [
             (&[Svf, Lora], &["adapter.targets"]),
-            (&[Svf, Lora, Full], &["adapter.layers", "adapter.start"]),
+            (&[Svf, Lora, Full], &["adapter.layers", "adapter.top_layers", "adapter.start"]),
             (&[Svf], &["adapter.init_mean", "adapter.init_std"]),
             (&[Lora], &["adapter.rank", "adapter.alpha", "adapter.dropout"]),
             (&[Mix], &["adapter.experts", "adapter.weights", "adapter.per_matrix", "adapter.normalize"]),
         ];
-        const OF_METHODS: [(&[MethodKind], &[&str]); 11] = [
-            (&[Reinforce], &["method.samples", "method.temperature", "method.baseline", "method.normalize_rewards"]),
-            (&[Reinforce], &["method.reward_clip", "method.kl", "method.kl_direction", "method.entropy"]),
-            (&[Supervised], &["method.mask_prompt", "method.too_long", "method.packing", "method.random_concat_ratio"]),
-            (&[Supervised], &["method.labels_only", "adapter.dropout", "train.generate_rows"]),
-            (&[Reinforce, Supervised], &["train.max_grad_norm", "train.weight_decay", "train.betas"]),
-            (&[Reinforce, Supervised], &["train.schedule", "train.warmup_steps", "train.recompute"]),
-            (&[Reinforce, Supervised, Es], &["train.learning_rate"]),
+        const OF_METHODS: [(&[MethodKind], &[&str]); 16] = [
+            (&[Reinforce], &["method.samples", "method.baseline", "method.reward_clip"]),
+            (&[Reinforce], &["method.kl", "method.kl_direction", "method.entropy"]),
+            (&[Reinforce, Ilql], &["method.temperature", "method.normalize_rewards"]),
+            (
+                &[Supervised],
+                &["method.mask_prompt", "method.labels_only", "method.packing", "method.random_concat_ratio"],
+            ),
+            (&[Supervised, Ilql], &["method.too_long", "adapter.dropout", "train.generate_rows"]),
+            (&[Ilql], &["task.reward", "method.tau", "method.gamma", "method.cql_scale", "method.awac_scale"]),
+            (&[Ilql], &["method.awac_beta", "method.alpha", "method.sync_every", "method.two_qs"]),
+            (&[Ilql], &["method.head_size", "method.head_learning_rate"]),
+            (&[Ilql], &["method.beta", "method.top_k", "method.mask"]),
+            (&[Reinforce, Supervised, Ilql], &["train.max_grad_norm", "train.weight_decay", "train.betas"]),
+            (&[Reinforce, Supervised, Ilql], &["train.schedule", "train.warmup_steps", "train.recompute"]),
+            (&[Reinforce, Supervised, Ilql, Es], &["train.learning_rate"]),
             (&[RandomShooting, Cem, Es], &["method.population", "method.fitness", "method.tie_break"]),
             (&[RandomShooting, Cem], &["method.bounds", "method.moving_average", "method.reevaluate_best"]),
             (&[Cem], &["method.elite_ratio", "method.min_deviation"]),
@@ -54,9 +62,19 @@ impl Settings {
         toml::to_string(&table)
     }
 
-    /// Settles what must be known before the keys can be read: the method for a task of conversations or texts, and
-    /// a `packing` that is written as a switch.
+    /// Settles what must be known before the keys can be read: the kinds that follow from other keys, and a `packing`
+    /// that is written as a switch.
     pub(super) fn prepare(table: &mut Table) {
+        let given = |section: &str, key: &str| table.get(section).and_then(|section| section.get(key)).cloned();
+        let is_ilql = given("method", "kind") == Some("ilql".into());
+        let is_full =
+            given("model", "init") == Some("random".into()) || given("adapter", "top_layers") == Some(0.into());
+        for (section, kind, applies) in
+            [("task", "text", is_ilql), ("adapter", "full", is_full), ("adapter", "lora", is_ilql)]
+        {
+            let section = applies.then(|| table.entry(section).or_insert_with(|| Table::new().into()));
+            section.and_then(Value::as_table_mut).map(|section| section.entry("kind").or_insert(kind.into()));
+        }
         let kind = table.get("task").and_then(|task| task.get("kind")?.as_str());
         let is_supervised = matches!(kind, Some("chat" | "text"));
         let Some(method) = table.entry("method").or_insert_with(|| Table::new().into()).as_table_mut() else { return };
@@ -75,12 +93,14 @@ impl Settings {
                 *setting = default;
             }
         }
-        let Self { task, adapter, method, train, .. } = self;
+        let Self { model, task, adapter, method, train, .. } = self;
+        let imitates = matches!(method.kind, MethodKind::Supervised | MethodKind::Ilql);
         let (rate, bounds, sigma) = match adapter.kind {
-            AdapterKind::Svf => (if method.kind == MethodKind::Supervised { 0.03 } else { 0.01 }, [0.0, 1.0], 0.1),
+            AdapterKind::Svf => (if imitates { 0.03 } else { 0.01 }, [0.0, 1.0], 0.1),
             AdapterKind::Lora => (0.0005, [-0.02, 0.02], 0.005),
             AdapterKind::Mix => (0.05, [0.0, 1.0], 0.1),
-            AdapterKind::Full => (if method.kind == MethodKind::Supervised { 5e-5 } else { 1e-5 }, [0.0, 1.0], 0.1),
+            AdapterKind::Full if model.init == Init::Random => (0.001, [0.0, 1.0], 0.1),
+            AdapterKind::Full => (if imitates { 5e-5 } else { 1e-5 }, [0.0, 1.0], 0.1),
         };
         fit(given, ["train", "learning_rate"], &mut train.learning_rate, rate);
         fit(given, ["method", "bounds"], &mut method.bounds, bounds);
@@ -97,8 +117,14 @@ impl Settings {
             fit(given, ["adapter", "targets"], &mut adapter.targets, Targets::Both);
             fit(given, ["adapter", "alpha"], &mut adapter.alpha, 2.0 * adapter.rank as f64);
         }
-        if adapter.kind == AdapterKind::Full {
-            // A checkpoint is four times the model in f32.
+        if method.kind == MethodKind::Ilql {
+            fit(given, ["method", "normalize_rewards"], &mut method.normalize_rewards, true);
+            fit(given, ["train", "steps"], &mut train.steps, 200);
+            fit(given, ["train", "batch_size"], &mut train.batch_size, 32);
+            fit(given, ["train", "eval_every"], &mut train.eval_every, 50);
+        }
+        if adapter.kind == AdapterKind::Full || method.kind == MethodKind::Ilql {
+            // A checkpoint is several times the model, or the Q heads, in f32.
             fit(given, ["train", "checkpoint_every"], &mut train.checkpoint_every, 100);
         }
         if method.kind == MethodKind::Supervised {

@@ -29,6 +29,7 @@ pub struct Settings {
 pub struct ModelSettings {
     pub source: String,
     pub precision: Precision,
+    pub init: Init,
     /// [`PLAIN`], or a file.
     pub template: Option<PathBuf>,
     pub template_date: Option<String>,
@@ -39,10 +40,19 @@ impl Default for ModelSettings {
         Self {
             source: "HuggingFaceTB/SmolLM2-135M-Instruct".into(),
             precision: Precision::Auto,
+            init: Init::Pretrained,
             template: None,
             template_date: None,
         }
     }
+}
+
+/// Where a model's weights come from.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Init {
+    Pretrained,
+    Random,
 }
 
 /// The number format of a model's frozen weights. Everything that is trained is f32.
@@ -70,6 +80,7 @@ pub struct TaskSettings {
     pub test: Option<PathBuf>,
     pub input: Option<String>,
     pub target: Option<String>,
+    pub reward: Option<String>,
     pub system: Option<String>,
     pub prompt: Option<String>,
     pub prefill: Option<String>,
@@ -140,6 +151,7 @@ pub struct AdapterSettings {
     pub start: Option<PathBuf>,
     pub targets: Targets,
     pub layers: Option<Vec<usize>>,
+    pub top_layers: Option<usize>,
     pub init_mean: f64,
     pub init_std: f64,
     pub rank: usize,
@@ -159,6 +171,7 @@ impl Default for AdapterSettings {
             start: None,
             targets: Targets::Mlp,
             layers: None,
+            top_layers: None,
             init_mean: 0.1,
             init_std: 0.01,
             rank: 8,
@@ -198,6 +211,19 @@ pub struct MethodSettings {
     pub too_long: TooLong,
     pub packing: Packing,
     pub random_concat_ratio: f64,
+    pub tau: f64,
+    pub gamma: f64,
+    pub cql_scale: f64,
+    pub awac_scale: f64,
+    pub awac_beta: f64,
+    pub alpha: f64,
+    pub sync_every: usize,
+    pub two_qs: bool,
+    pub head_size: Option<usize>,
+    pub head_learning_rate: f64,
+    pub beta: Option<f64>,
+    pub top_k: Option<usize>,
+    pub mask: Option<PathBuf>,
 }
 
 impl Default for MethodSettings {
@@ -226,6 +252,19 @@ impl Default for MethodSettings {
             too_long: TooLong::Cut,
             packing: Packing::None,
             random_concat_ratio: 0.0,
+            tau: 0.7,
+            gamma: 0.99,
+            cql_scale: 0.1,
+            awac_scale: 1.0,
+            awac_beta: 0.0,
+            alpha: 0.2,
+            sync_every: 1,
+            two_qs: true,
+            head_size: None,
+            head_learning_rate: 0.001,
+            beta: None,
+            top_k: None,
+            mask: None,
         }
     }
 }
@@ -262,6 +301,7 @@ impl MethodSettings {
 pub enum MethodKind {
     Reinforce,
     Supervised,
+    Ilql,
     RandomShooting,
     Cem,
     Es,
@@ -311,20 +351,25 @@ pub enum Metric {
     ExactMatch,
     TokenF1,
     RougeL,
+    ValueError,
 }
 
 impl Metric {
     pub fn name(self) -> &'static str {
-        ["accuracy", "reward", "loss", "token_accuracy", "exact_match", "token_f1", "rouge_l"][self as usize]
+        ["accuracy", "reward", "loss", "token_accuracy", "exact_match", "token_f1", "rouge_l", "value_error"]
+            [self as usize]
     }
 
     /// Whether it is measured on the reference answers, with nothing generated.
     pub fn is_teacher_forced(self) -> bool {
-        matches!(self, Self::Loss | Self::TokenAccuracy)
+        matches!(self, Self::Loss | Self::TokenAccuracy | Self::ValueError)
     }
 
+    /// Those of which less is better.
+    pub const ERRORS: [Self; 2] = [Self::Loss, Self::ValueError];
+
     pub fn is_better(self, score: f64, other: f64) -> bool {
-        if self == Self::Loss { score < other } else { score > other }
+        if Self::ERRORS.contains(&self) { score < other } else { score > other }
     }
 }
 

@@ -1,6 +1,7 @@
 //! A model's tokenizer together with its chat template.
 
 use std::fmt::Display;
+use std::path::PathBuf;
 use std::sync::Arc;
 
 use jiff::civil::Date;
@@ -8,8 +9,9 @@ use serde_json::{Map, Value};
 use tokenizers::Encoding;
 
 use super::chat::PLAIN;
-use super::{ChatTemplate, Conversation, Sample};
+use super::{ChatTemplate, Conversation, Message, Sample};
 use crate::checkpoint::Source;
+use crate::checkpoint::vocabulary::byte_pairs;
 use crate::error::{Error, Result};
 use crate::files::{read_json, read_text};
 use crate::monitor::Monitor;
@@ -23,8 +25,12 @@ pub struct Tokenizer {
     choice: Choice,
     /// The token that goes before plain text, if any does.
     pub start_token: Option<u32>,
-    /// The end token that `tokenizer_config.json` names.
+    /// The end token that `tokenizer_config.json` names, or else the model's first.
     pub end_token: Option<u32>,
+    /// What predicts the first token of a text that has no prompt: the start token if there is one, or else the end token.
+    opening: Option<u32>,
+    /// Whether that goes before raw prompts too.
+    pub opens_with_start: bool,
     /// Rows of the model's embedding.
     vocabulary: usize,
 }
@@ -48,14 +54,15 @@ enum Choice {
 }
 
 impl Tokenizer {
-    pub fn load(source: &Source, vocabulary: usize, date: Date, monitor: &dyn Monitor) -> Result<Self> {
-        let remedy = "copy it from the model's repository; `save_pretrained` of a fast tokenizer writes it";
-        let path = source.required("tokenizer.json", remedy, monitor)?;
-        let damaged = |cause: tokenizers::Error| Error::input(path.display(), cause, FETCH_AGAIN);
-        let mut inner: tokenizers::Tokenizer = read_text(&path)?.parse().map_err(damaged)?;
-        // Some files were saved with these on, and would cut or pad a prompt in silence.
-        inner.with_padding(None).with_truncation(None).map_err(damaged)?;
-
+    /// For a model with this many tokens, whose config names these `end_tokens`.
+    pub fn load(
+        source: &Source,
+        vocabulary: usize,
+        end_tokens: &[u32],
+        date: Date,
+        monitor: &dyn Monitor,
+    ) -> Result<Self> {
+        let (path, inner) = read(source, monitor)?;
         let config_path = source.optional("tokenizer_config.json", monitor)?;
         let config: Map<String, Value> =
             config_path.as_ref().map_or(Ok(Map::new()), |path| read_json(path, FETCH_AGAIN))?;
@@ -65,7 +72,12 @@ impl Tokenizer {
         {
             variables.extend(special_tokens(&read_json(&path, FETCH_AGAIN)?));
         }
-        let end_token = variables.get("eos_token").and_then(Value::as_str).and_then(|token| inner.token_to_id(token));
+        if let Some(token) = end_tokens.first().and_then(|&token| inner.id_to_token(token)) {
+            variables.entry("eos_token").or_insert(token.into());
+        }
+        let named = |name| variables.get(name).and_then(Value::as_str).and_then(|token| inner.token_to_id(token));
+        let [begin, end_token] =
+            ["bos_token", "eos_token"].map(|name| named(name).filter(|&token| (token as usize) < vocabulary));
 
         let (origin, text) = match source.optional("chat_template.jinja", monitor)? {
             Some(path) => (path.clone(), Some(read_text(&path)?)),
@@ -74,11 +86,19 @@ impl Tokenizer {
             }
         };
         let added = inner.encode_fast("", true).ok().and_then(|empty| empty.get_ids().first().copied());
-        let start_token = added
-            .filter(|&token| inner.id_to_token(token).as_deref() == variables.get("bos_token").and_then(Value::as_str));
+        let (start_token, opening) = (added.filter(|&token| Some(token) == begin), begin.or(end_token));
         let template =
             ChatTemplate::new(origin.display().to_string(), text.as_deref().unwrap_or_default(), variables, date);
-        let own = Self { template, choice: Choice::Own, inner: Arc::new(inner), start_token, end_token, vocabulary };
+        let own = Self {
+            template,
+            choice: Choice::Own,
+            inner: Arc::new(inner),
+            start_token,
+            end_token,
+            opening,
+            opens_with_start: false,
+            vocabulary,
+        };
         Ok(if text.is_some() { own } else { Self { choice: Choice::Fallback, ..own.with_plain_template() } })
     }
 
@@ -96,6 +116,10 @@ impl Tokenizer {
         (self.choice != Choice::Own).then_some(&self.template.source)
     }
 
+    pub fn has_template(&self) -> bool {
+        self.choice != Choice::Fallback
+    }
+
     pub fn warn_if_plain(&self, monitor: &dyn Monitor) {
         if self.choice == Choice::Fallback {
             monitor.warning("the model has no chat template, so turns are written as `User:` and `Assistant:`");
@@ -110,6 +134,29 @@ impl Tokenizer {
     /// Text to which nothing is added. A template writes its own start token, and a second one would harm the model.
     pub fn encode_bare(&self, text: &str, place: &dyn Display) -> Result<Vec<u32>> {
         self.encode_with(text, false, place)
+    }
+
+    /// Turns with no template, each tokenised alone, so that a reply has the tokens which a model would write for it. The
+    /// replies are trained. With `opens`, or if there is no prompt, a start token comes first.
+    pub fn encode_raw(&self, turns: &[Message], opens: bool, place: &dyn Display) -> Result<Sample> {
+        let has_prompt = turns.first().is_some_and(|first| !first.is_trained_reply() && !first.content.is_empty());
+        let start = if opens || self.opens_with_start || !has_prompt { self.opening } else { self.start_token };
+        let (mut tokens, mut trained) = (Vec::new(), Vec::new());
+        for turn in turns {
+            tokens.extend(self.encode_bare(&turn.content, place)?);
+            trained.resize(tokens.len(), turn.is_trained_reply());
+        }
+        if let Some(start) = start.filter(|start| tokens.first() != Some(start)) {
+            tokens.insert(0, start);
+            trained.insert(0, false);
+        }
+        Ok(Sample::new(tokens, trained))
+    }
+
+    /// The one token that is written as `text`, or that the vocabulary lists under it.
+    pub fn token(&self, text: &str) -> Option<u32> {
+        let written = self.encode_bare(text, &"").ok().filter(|tokens| tokens.len() == 1).map(|tokens| tokens[0]);
+        written.or_else(|| self.inner.token_to_id(text).filter(|&token| (token as usize) < self.vocabulary))
     }
 
     /// A conversation, up to the point where the reply goes on from `prefill`.
@@ -178,6 +225,31 @@ impl Tokenizer {
     pub fn decode_with_special(&self, tokens: &[u32]) -> String {
         self.inner.decode(tokens, false).unwrap_or_default()
     }
+}
+
+/// From `tokenizer.json`, or else from GPT-2's older files. Also returns its file.
+fn read(source: &Source, monitor: &dyn Monitor) -> Result<(PathBuf, tokenizers::Tokenizer)> {
+    const FILE: &str = "tokenizer.json";
+    let remedy = "copy it from the model's repository; `save_pretrained` of a fast tokenizer writes it";
+    let path = match source.required(FILE, remedy, monitor) {
+        Ok(path) => path,
+        Err(missing) => {
+            let found = |name| source.optional(name, monitor).ok().flatten();
+            let config = found("tokenizer_config.json").and_then(|path| read_json::<Value>(&path, FETCH_AGAIN).ok());
+            // Other tokenizers have files of these names, and split their text differently.
+            let class = config.as_ref().and_then(|config| config["tokenizer_class"].as_str());
+            let files = found("vocab.json")
+                .zip(found("merges.txt"))
+                .filter(|_| class.is_none_or(|class| class.starts_with("GPT2")));
+            let (vocabulary, merges) = files.ok_or(missing)?;
+            return byte_pairs(&vocabulary, &merges).map(|tokenizer| (vocabulary, tokenizer));
+        }
+    };
+    let damaged = |cause: tokenizers::Error| Error::input(path.display(), cause, FETCH_AGAIN);
+    let mut tokenizer: tokenizers::Tokenizer = read_text(&path)?.parse().map_err(damaged)?;
+    // Some files were saved with these on, and would cut or pad a prompt in silence.
+    tokenizer.with_padding(None).with_truncation(None).map_err(damaged)?;
+    Ok((path, tokenizer))
 }
 
 /// The entries such as `bos_token`, each a string or an object with `content`.

@@ -5,6 +5,7 @@ mod reply_form;
 mod sampling;
 mod scheduler;
 mod score;
+mod transitions;
 
 pub use choices::Choices;
 pub use reply_form::ReplyForm;
@@ -12,10 +13,12 @@ pub use sampling::Sampling;
 #[cfg(test)]
 pub use scheduler::Completion;
 pub use scheduler::{Limits, Request, complete};
-pub use score::{SCORED_TOGETHER, decisions, log_probs, teacher_forced};
+pub use score::{SCORED_TOGETHER, decisions, final_values, log_probs, teacher_forced};
 use serde::Serialize;
+pub use transitions::read_transitions;
 
 use crate::adapter::Overlay;
+use crate::adapter::critic::Transitions;
 use crate::backend::Kernels;
 use crate::data::Tokenizer;
 use crate::error::Result;
@@ -55,6 +58,10 @@ pub struct Rules {
     pub min_new_tokens: usize,
     pub stop: Vec<String>,
     pub choices: Option<Choices>,
+    /// The factor with which an overlay's value heads are added to the logits.
+    pub beta: f32,
+    /// They do not bind choices.
+    pub transitions: Transitions,
     /// Whether greedy replies should know their log-probability.
     pub with_log_probs: bool,
 }

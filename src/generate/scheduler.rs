@@ -7,7 +7,7 @@ use rayon::prelude::*;
 
 use super::{FinishReason, Rules};
 use crate::adapter::Overlay;
-use crate::backend::{Kernels, PAGE, to_host};
+use crate::backend::{Kernels, PAGE, indices, to_host};
 use crate::error::{Error, Result};
 use crate::model::{Architecture, Batch, Context, Decoder, Pages, common_prefix};
 use crate::monitor::{Monitor, Stage, check_stop};
@@ -108,7 +108,15 @@ pub fn complete<B: Kernels>(
             // Only the middle of a long prompt is in the batch, but a tensor cannot be empty.
             rows.push(0);
         }
-        let logits = to_host(B::project(decoder.forward_cached(&batch, &rows, overlay, &mut cache), &head));
+        let hidden = decoder.forward_cached(&batch, &rows, overlay, &mut cache);
+        let mut logits = B::project(hidden.clone(), &head);
+        if let Some(critic) = overlay.critic.as_ref().filter(|_| rules.beta != 0.0) {
+            // ILQL adds `beta (Q - V)` to the log-probabilities. What is the same for all tokens of a row changes no draw.
+            let columns = rules.choices.iter().map(|choices| indices(choices.tokens(), &decoder.device));
+            logits =
+                logits + columns.fold(critic.of_all(&hidden), |values, columns| values.select(1, columns)) * rules.beta;
+        }
+        let logits = to_host(logits);
         let width = logits.len() / rows.len();
 
         let outcomes = flight.sequences.par_iter_mut().map(|sequence| match sequence.row {
@@ -211,7 +219,14 @@ impl Sequence {
         }
 
         let mut logits = Cow::from(logits);
-        if reply.len() < rules.min_new_tokens {
+        let allowed = self.tokens.last().and_then(|last| rules.transitions.get(last));
+        if let Some(allowed) = allowed {
+            let mut kept = vec![f32::NEG_INFINITY; logits.len()];
+            allowed.iter().for_each(|&token| kept[token as usize] = logits[token as usize]);
+            logits = kept.into();
+        }
+        let can_go_on = allowed.is_none_or(|allowed| allowed.iter().any(|token| !end_tokens.contains(token)));
+        if reply.len() < rules.min_new_tokens && can_go_on {
             end_tokens.iter().for_each(|&token| logits.to_mut()[token as usize] = f32::NEG_INFINITY);
         }
         let token = rules.sampling.pick(&logits, &mut self.stream).ok_or_else(not_finite)? as u32;

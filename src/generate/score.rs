@@ -64,3 +64,23 @@ pub fn teacher_forced<B: Kernels>(
     monitor.progress(Stage::Score, scored.len() as u64, samples.len() as u64);
     Ok(scored)
 }
+
+/// For each sample, what the overlay's critic expects of its last trained token. `None` without a critic.
+pub fn final_values<B: Kernels>(
+    decoder: &Decoder<B>,
+    overlay: &Overlay<B>,
+    samples: &[&Sample],
+    monitor: &dyn Monitor,
+) -> Result<Option<Vec<f32>>> {
+    let (Some(critic), mut values) = (&overlay.critic, Vec::new()) else { return Ok(None) };
+    while values.len() < samples.len() {
+        check_stop(monitor)?;
+        let rest = &samples[values.len()..];
+        let (batch, rows) =
+            Batch::forest(rest.iter().take(SCORED_TOGETHER).map(|sample| sample.read()), SCORED_TOGETHER);
+        let last = rest.iter().zip(&rows).map(|(sample, rows)| (rows[rows.len() - 1], sample.tokens[rows.len()]));
+        let (rows, taken): (Vec<u32>, Vec<u32>) = last.unzip();
+        values.extend(critic.of_taken(&decoder.forward(&batch, &rows, overlay), &taken));
+    }
+    Ok(Some(values))
+}

@@ -3,13 +3,14 @@
 mod architecture;
 mod batch;
 mod decoder;
+mod design;
 mod families;
 mod load;
 mod rope;
+mod tensors;
 mod trace;
 
 pub use architecture::Architecture;
 pub use batch::{Batch, Context, Pages, common_prefix};
 pub use decoder::Decoder;
-pub use load::{audit, identify};
 pub use trace::Trace;

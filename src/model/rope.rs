@@ -46,6 +46,11 @@ impl Rope {
         Self { frequencies: (0..head_width / 2).map(frequency).collect(), amplitude }
     }
 
+    /// Of components that are turned in each head.
+    pub fn pairs(&self) -> usize {
+        self.frequencies.len()
+    }
+
     /// Cosines and sines, a row for each position.
     pub fn tables(&self, positions: &[usize]) -> [Vec<f32>; 2] {
         let angles = positions

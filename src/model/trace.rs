@@ -33,7 +33,7 @@ impl<B: Kernels> Decoder<B> {
     /// which saves most of the memory for a second forward pass and changes no bit of the gradient.
     pub fn trace<'a>(&'a self, batch: &Batch, rows: &[u32], overlay: &'a Overlay<B>, recompute: bool) -> Trace<'a, B> {
         let pass = Pass::new(self, batch, rows, overlay);
-        let (first, mut stages) = (overlay.first_trained_layer(), Vec::new());
+        let (first, mut stages) = (overlay.first_trained_layer().min(self.layers.len()), Vec::new());
         let mut x = (0..first).fold(pass.embed(), |x, layer| pass.block::<B>(layer, x));
         for stage in (first..self.layers.len()).map(Stage::Block).chain([Stage::Finish]) {
             if recompute {

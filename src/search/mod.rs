@@ -129,7 +129,7 @@ impl Search {
                     let descent = (minus - plus) / (self.population as f32 * sigma);
                     gradient.iter_mut().zip(self.noise(step, pair)).for_each(|(sum, noise)| *sum += descent * noise);
                 }
-                adam::Adam::new(rate).update(position, &gradient, step);
+                adam::Adam::new(rate).update(position, 0, &gradient, step);
             }
         }
     }

@@ -38,7 +38,10 @@ pub struct Assessment {
 impl Assessment {
     /// With nothing measured yet.
     pub fn new(task: &Task, examples: &[Example], metric: Metric) -> Self {
-        let row = |example: &Example| Map::from_iter([("input".into(), example.input.clone().into())]);
+        let row = |example: &Example| {
+            let logged = example.rating.map(|_| ("target".into(), example.target.clone().into()));
+            [("input".into(), example.input.clone().into())].into_iter().chain(logged).collect()
+        };
         let is_free = task.is_supervised() && task.settings.kind != TaskKind::Choice;
         let with_overlaps = is_free || OVERLAPS.iter().any(|(overlap, _)| *overlap == metric);
         Self { metric, graded_by: task.graded_by(), with_overlaps, rows: examples.iter().map(row).collect() }
@@ -75,6 +78,12 @@ impl Assessment {
             .extend(measured.into_iter().filter(|_| !scores.is_empty()).map(|(key, value)| (key.into(), value)));
     }
 
+    pub fn add_rating(&mut self, row: usize, rating: f64, expected: f64) {
+        let measured =
+            [("rating", rating), ("expected", expected), (Metric::ValueError.name(), (expected - rating).powi(2))];
+        self.rows[row].extend(measured.map(|(key, value)| (key.into(), value.into())));
+    }
+
     fn column(&self, metric: Metric) -> &'static str {
         if metric == self.graded_by { "score" } else { metric.name() }
     }
@@ -82,7 +91,8 @@ impl Assessment {
     /// Each row's value, and its weight in the mean: its tokens, or 1.
     fn values(&self, metric: Metric) -> impl Iterator<Item = Option<(f64, f64)>> {
         self.rows.iter().map(move |row| {
-            let weight = if metric.is_teacher_forced() { row.get("tokens")?.as_f64()? } else { 1.0 };
+            let weight =
+                if matches!(metric, Metric::Loss | Metric::TokenAccuracy) { row.get("tokens")?.as_f64()? } else { 1.0 };
             Some((row.get(self.column(metric))?.as_f64()?, weight))
         })
     }
@@ -98,8 +108,9 @@ impl Assessment {
 
     /// Every metric that was measured, or none if there is only the first.
     pub fn metrics(&self) -> BTreeMap<String, f64> {
-        let all =
-            [self.graded_by, Metric::Loss, Metric::TokenAccuracy].into_iter().chain(OVERLAPS.map(|(metric, _)| metric));
+        let all = [self.graded_by, Metric::Loss, Metric::TokenAccuracy, Metric::ValueError]
+            .into_iter()
+            .chain(OVERLAPS.map(|(metric, _)| metric));
         let mut metrics = BTreeMap::from_iter(all.map(|metric| (metric.name().to_owned(), self.mean(metric).score)));
         metrics.insert("perplexity".into(), metrics[Metric::Loss.name()].exp());
         let ends = self.rows.iter().filter(|_| self.with_overlaps).filter_map(|row| row.get("finish_reason"));

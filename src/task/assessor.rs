@@ -3,10 +3,10 @@
 use super::{Assessment, Draw, Exam, Example, Split, Task, references};
 use crate::adapter::Overlay;
 use crate::backend::Kernels;
-use crate::config::TaskKind;
+use crate::config::Metric;
 use crate::data::Sample;
 use crate::error::{Error, Result};
-use crate::generate::{Choices, Sampling, teacher_forced};
+use crate::generate::{Choices, Sampling, final_values, teacher_forced};
 use crate::monitor::Monitor;
 use crate::pretrained::{ModelFiles, Pretrained};
 
@@ -23,9 +23,12 @@ pub struct Assessor<'a> {
 impl<'a> Assessor<'a> {
     pub fn new(task: &'a Task<'a>, split: Split, files: &ModelFiles, monitor: &dyn Monitor) -> Result<Self> {
         let (examples, metric) = (task.require(split)?, task.metric());
-        let generates = task.settings.kind != TaskKind::Text && task.config.settings.train.generate_rows != Some(0);
-        let exam = generates.then(|| Exam::new(task, split, files, Sampling::default())).transpose()?;
-        let is_forced = task.is_supervised() || metric.is_teacher_forced();
+        let generates = task.has_replies() && task.config.settings.train.generate_rows != Some(0);
+        let mut exam = generates.then(|| Exam::new(task, split, files, Sampling::default())).transpose()?;
+        if let Some(exam) = exam.as_mut().filter(|_| task.is_rated()) {
+            exam.steer(&task.decoding(files, None)?);
+        }
+        let is_forced = task.is_supervised() || task.is_rated() || metric.is_teacher_forced();
         let references = if is_forced { references::to_judge(task, split, files, monitor)? } else { Vec::new() };
 
         let answerable = exam.as_ref().map_or(examples.len(), |exam| exam.answerable().len());
@@ -34,6 +37,10 @@ impl<'a> Assessor<'a> {
             monitor.warning(&format!(
                 "{count} {split} rows leave no room for a reply in the model's context, and get none"
             ));
+        }
+        if metric == Metric::ValueError && examples.iter().all(|example| example.rating.is_none()) {
+            let remedy = "give rows with an output and its rating, or set `task.command` to judge replies to these";
+            return Err(task.config.fault(&format!("task.{split}"), format!("no {split} row has a rating"), remedy));
         }
         let is_measurable = match metric {
             _ if metric.is_teacher_forced() => references.iter().any(|samples| !samples.is_empty()),
@@ -70,7 +77,8 @@ impl<'a> Assessor<'a> {
         if let Some(exam) = &self.exam {
             let all = exam.answerable();
             let count = most.min(all.len());
-            let draws = Vec::from_iter((0..count).map(|index| Draw::greedy(all[index * all.len() / count])));
+            let draw = |index: usize| Draw::judged(all[index * all.len() / count], self.task.config.settings.seed);
+            let draws = Vec::from_iter((0..count).map(draw));
             let replies = exam.reply(model, overlay, &draws, monitor)?;
             let answers = draws.iter().zip(&replies).map(|(draw, reply)| (&self.examples[draw.row], &reply.text[..]));
             for ((draw, reply), graded) in draws.iter().zip(&replies).zip(self.task.evaluate(answers, monitor)?) {
@@ -87,6 +95,30 @@ impl<'a> Assessor<'a> {
             }
             assessment.add_forced(row, &scores);
         }
-        Ok(assessment)
+        self.add_ratings(&mut assessment, model, overlay, monitor).map(|()| assessment)
+    }
+
+    /// Beside each rating, what the critic expects at the row's end. A model without one expects the mean.
+    fn add_ratings<B: Kernels>(
+        &self,
+        assessment: &mut Assessment,
+        model: &Pretrained<B>,
+        overlay: &Overlay<B>,
+        monitor: &dyn Monitor,
+    ) -> Result<()> {
+        let rows = self.examples.iter().zip(&self.references).enumerate();
+        let rated = rows.filter_map(|(row, (example, samples))| Some(((row, example.rating?), samples.first()?)));
+        let (ratings, samples): (Vec<_>, Vec<_>) = rated.unzip();
+        let (values, [mean, _]) = (final_values(&model.decoder, overlay, &samples, monitor)?, self.task.ratings());
+        let returns =
+            overlay.critic.as_ref().and_then(|critic| critic.spec.returns).unwrap_or_else(|| self.task.returns());
+        for (index, (row, rating)) in ratings.into_iter().enumerate() {
+            assessment.add_rating(
+                row,
+                rating,
+                values.as_ref().map_or(mean, |values| returns.as_rating(values[index].into())),
+            );
+        }
+        Ok(())
     }
 }

@@ -3,6 +3,7 @@
 use std::fmt::Display;
 
 use super::{Example, Graded, Split, Task};
+use crate::adapter::critic::Decoding;
 use crate::adapter::{Overlay, Usage};
 use crate::backend::Kernels;
 use crate::config::TaskKind;
@@ -36,8 +37,9 @@ pub struct Draw {
 }
 
 impl Draw {
-    pub fn greedy(row: usize) -> Self {
-        Self { row, member: 0, stream: stream(0, "greedy", &[]) }
+    /// For judging a model. If it samples, every model gets the same random numbers for a row.
+    pub fn judged(row: usize, seed: u64) -> Self {
+        Self { row, member: 0, stream: stream(seed, "judgement", &[row as u64]) }
     }
 }
 
@@ -85,7 +87,7 @@ impl<'a> Exam<'a> {
         let (examples, usage, tokenizer) = (task.require(split)?, task.usage(), &files.tokenizer);
         let choices = task.choices(files)?;
         let room = choices.as_ref().map_or(1, Choices::longest);
-        let is_lenient = task.settings.kind == TaskKind::Chat && task.is_supervised();
+        let is_lenient = (task.settings.kind == TaskKind::Chat && task.is_supervised()) || task.is_rated();
         let (max_length, remedy) = match (task.config.settings.train.max_length, files.architecture.context) {
             (wanted, context) if wanted < context && !is_lenient => {
                 (wanted, "shorten the row, or raise `train.max_length`")
@@ -96,13 +98,16 @@ impl<'a> Exam<'a> {
         };
         let prompt = |example: &Example| {
             let asked = match &example.talk {
-                Some(talk) => talk.before(talk.last_reply().unwrap_or(0)),
+                Some(talk) => talk.before(talk.last_reply().unwrap_or(talk.messages.len())),
                 None => usage.conversation(&example.input),
             };
-            if asked.messages.is_empty() && is_lenient {
-                return Ok(Vec::new());
-            }
-            let prompt = tokenizer.encode_chat(&asked, usage.reply_start(), &example.row.place)?;
+            let prompt = match task.settings.kind {
+                TaskKind::Text => {
+                    tokenizer.encode_raw(&asked.messages, task.opens_with_start, &example.row.place)?.tokens
+                }
+                _ if asked.messages.is_empty() && is_lenient => Vec::new(),
+                _ => tokenizer.encode_chat(&asked, usage.reply_start(), &example.row.place)?,
+            };
             match check_length(&prompt, room, max_length, &example.row.place, remedy) {
                 Err(_) if is_lenient => Ok(Vec::new()),
                 checked => checked.map(|()| prompt),
@@ -111,7 +116,7 @@ impl<'a> Exam<'a> {
         let prompts = Sample::of_all(examples, |example| Ok((Sample::trained_from(1, prompt(example)?), ())))?;
         let prompts = prompts.into_iter().map(|(sample, ())| sample.tokens).collect();
         let min_new_tokens = task.settings.min_new_tokens.unwrap_or(0);
-        let rules = Rules { sampling, min_new_tokens, stop: usage.stop, choices, with_log_probs: false };
+        let rules = Rules { sampling, min_new_tokens, stop: usage.stop, choices, ..Rules::default() };
         Ok(Self {
             task,
             examples,
@@ -121,6 +126,12 @@ impl<'a> Exam<'a> {
             max_new_tokens: usage.max_new_tokens.unwrap_or(room),
             max_length,
         })
+    }
+
+    pub fn steer(&mut self, decoding: &Decoding) {
+        let &Decoding { beta, temperature, top_k, .. } = decoding;
+        (self.rules.beta, self.rules.sampling) = (beta, Sampling { temperature, top_k, top_p: None });
+        self.rules.transitions.clone_from(&decoding.transitions);
     }
 
     /// The rows that have a prompt.

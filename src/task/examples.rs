@@ -7,8 +7,8 @@ use rand::RngExt;
 use rayon::prelude::*;
 
 use super::layout::{self, Example};
-use super::{Split, labels, talk};
-use crate::config::{Config, Ids, TaskKind, TaskSettings};
+use super::{Split, labels, rated, talk};
+use crate::config::{Config, Ids, MethodKind, TaskKind, TaskSettings};
 use crate::data::{Row, Table};
 use crate::error::{Error, Result};
 use crate::monitor::Monitor;
@@ -20,15 +20,18 @@ const MOST_HELD_OUT: usize = 500;
 /// Train, validation and test. The columns and labels that were found are written to `settings`.
 pub fn load(config: &Config, settings: &mut TaskSettings, monitor: &dyn Monitor) -> Result<[Vec<Example>; 3]> {
     let mut splits: [Vec<Example>; 3] = Default::default();
+    let is_rated = config.settings.method.kind == MethodKind::Ilql;
     let Ids { train, validation, test } = settings.ids.unwrap_or_default();
     let sources = [(&settings.train, train), (&settings.validation, validation), (&settings.test, test)]
         .map(|(path, ids)| (path.clone(), ids));
     for (index, (path, ids)) in sources.into_iter().enumerate() {
         let Some(path) = path else { continue };
-        let table = within(Table::read(&path, &layout::columns(settings), monitor)?, ids, config)?;
+        let table = within(Table::read(&path, &layout::columns(settings, is_rated), monitor)?, ids, config)?;
+        let is_first = splits.iter().all(Vec::is_empty);
         splits[index] = match settings.kind.has_inputs() {
             true => layout::read(table, settings)?,
-            false => talk::read(table, settings, splits.iter().all(Vec::is_empty), monitor)?,
+            false if is_rated => rated::read(table, settings, is_first, index == Split::Train as usize, monitor)?,
+            false => talk::read(table, settings, is_first, monitor)?,
         };
     }
     if splits.iter().all(Vec::is_empty) {

@@ -3,7 +3,7 @@
 use serde_json::Value;
 
 use super::graders::letter;
-use super::talk;
+use super::{rated, talk};
 use crate::config::{TaskKind, TaskSettings};
 use crate::data::{Conversation, Row, TURN_COLUMNS, Table};
 use crate::error::{Error, Result, excerpt};
@@ -20,14 +20,18 @@ pub struct Example {
     /// Empty where the task needs none and the row has none.
     pub target: String,
     pub talk: Option<Box<Conversation>>,
+    /// Of a logged reply.
+    pub rating: Option<f64>,
     pub row: Row,
 }
 
 impl Example {
-    /// All that the model is given before its reply. Examples that share it are the same question.
+    /// All that the model is given before its reply. Examples that share it are the same question. Logs have many
+    /// replies to one prompt, so there the reply counts too.
     pub fn question(&self) -> String {
         let Some(talk) = &self.talk else { return self.input.trim().to_owned() };
-        let turns = &talk.messages[..talk.last_reply().unwrap_or(0)];
+        let turns =
+            &talk.messages[..talk.last_reply().filter(|_| self.rating.is_none()).unwrap_or(talk.messages.len())];
         Vec::from_iter(turns.iter().map(|turn| turn.content.trim())).join("\0")
     }
 
@@ -39,9 +43,18 @@ impl Example {
 }
 
 /// The columns that may be read.
-pub fn columns(settings: &TaskSettings) -> Vec<&str> {
-    let usual = if settings.kind.has_inputs() { [INPUTS, TARGETS].concat() } else { talk::columns() };
-    [&settings.input, &settings.target].into_iter().flatten().map(String::as_str).chain(usual).collect()
+pub fn columns(settings: &TaskSettings, is_rated: bool) -> Vec<&str> {
+    let usual = match settings.kind.has_inputs() {
+        true => [INPUTS, TARGETS].concat(),
+        false if is_rated => rated::columns(),
+        false => talk::columns(),
+    };
+    [&settings.input, &settings.target, &settings.reward]
+        .into_iter()
+        .flatten()
+        .map(String::as_str)
+        .chain(usual)
+        .collect()
 }
 
 /// The columns that were found are written to `settings`.
@@ -79,7 +92,7 @@ pub fn read(table: Table, settings: &mut TaskSettings) -> Result<Vec<Example>> {
         // Stray spaces and the way an accent was typed mean nothing, except in code.
         let [input, target] =
             [input, target].map(|text| if settings.kind == TaskKind::Code { text } else { composed(text.trim()) });
-        Ok(Example { input, target, talk: None, row })
+        Ok(Example { input, target, talk: None, rating: None, row })
     };
     table.rows.into_iter().map(example).collect()
 }

@@ -10,8 +10,10 @@ mod interval;
 mod labels;
 mod layout;
 mod outputs;
+mod rated;
 pub mod references;
 mod sandbox;
+mod steering;
 mod talk;
 
 use std::fmt;
@@ -25,6 +27,7 @@ pub use layout::{Example, INPUTS};
 pub use outputs::{Graded, Score};
 use rayon::prelude::*;
 use serde::{Deserialize, Serialize};
+pub use steering::Steering;
 
 use crate::adapter::Usage;
 use crate::config::{Config, MethodKind, Metric, TaskKind, TaskSettings};
@@ -62,6 +65,8 @@ pub struct Task<'a> {
     pub settings: TaskSettings,
     splits: [Vec<Example>; 3],
     grader: Grader,
+    /// Whether some rated texts have no prompt. They follow a start token, and then so does every prompt.
+    opens_with_start: bool,
 }
 
 impl<'a> Task<'a> {
@@ -71,7 +76,8 @@ impl<'a> Task<'a> {
             settings.prompt.get_or_insert_with(|| Usage::INPUT.to_owned());
             settings.prefill.get_or_insert_default();
         }
-        if !matches!(settings.kind, TaskKind::Choice | TaskKind::Text) {
+        let is_rated = config.settings.method.kind == MethodKind::Ilql;
+        if is_rated || !matches!(settings.kind, TaskKind::Choice | TaskKind::Text) {
             settings.stop.get_or_insert_default();
             settings.max_new_tokens.get_or_insert(match settings.kind {
                 TaskKind::Exact | TaskKind::MultipleChoice => 32,
@@ -82,16 +88,28 @@ impl<'a> Task<'a> {
         let grader = Grader::new(config, &mut settings)?;
         let splits = examples::load(config, &mut settings, monitor)?;
         splits.iter().flatten().try_for_each(|example| grader.check_target(example))?;
-        let task = Self { config, settings, splits, grader };
+        let lacks_prompt = |example: &Example| {
+            example.talk.as_ref().is_some_and(|talk| talk.messages.len() <= 2) && example.input.is_empty()
+        };
+        let opens_with_start = is_rated && settings.kind == TaskKind::Text && splits[0].iter().any(lacks_prompt);
+        let task = Self { config, settings, splits, grader, opens_with_start };
         task.check_aims().map(|()| task)
     }
 
     /// Refuses a method or a metric that needs what the task does not have.
     fn check_aims(&self) -> Result<()> {
         let (metric, own, is_text) = (self.metric(), self.graded_by(), self.settings.kind == TaskKind::Text);
-        let (key, problem, remedy): (_, String, String) = if is_text && !self.is_supervised() {
+        let (key, problem, remedy): (_, String, String) = if is_text && !self.is_supervised() && !self.is_rated() {
             ("method.kind", "plain text has no prompts to answer".into(), "set it to \"supervised\"".into())
-        } else if is_text && !metric.is_teacher_forced() {
+        } else if metric == Metric::ValueError && !self.is_rated() {
+            ("train.metric", "only ilql has values".into(), "remove the key".into())
+        } else if self.is_rated() && !self.has_replies() && !metric.is_teacher_forced() {
+            (
+                "train.metric",
+                "the task has no grader for replies".into(),
+                "set `task.command`, or remove this key".into(),
+            )
+        } else if !self.has_replies() && !metric.is_teacher_forced() {
             ("train.metric", "plain text has no prompts to answer".into(), "use \"loss\" or \"token_accuracy\"".into())
         } else if matches!(metric, Metric::Accuracy | Metric::Reward) && metric != own {
             (
@@ -122,10 +140,23 @@ impl<'a> Task<'a> {
         self.config.settings.method.kind == MethodKind::Supervised
     }
 
+    /// Whether its rows are logged replies with ratings.
+    pub fn is_rated(&self) -> bool {
+        self.config.settings.method.kind == MethodKind::Ilql
+    }
+
+    /// Whether a model can be judged by what it writes. A logged reply is no reference to compare that with.
+    pub fn has_replies(&self) -> bool {
+        if self.is_rated() { self.graded_by() == Metric::Reward } else { self.settings.kind != TaskKind::Text }
+    }
+
     /// What picks the best step and is reported.
     pub fn metric(&self) -> Metric {
-        let has_no_grader = !self.settings.kind.has_inputs() && self.config.reward.is_none();
-        let usual = if has_no_grader && self.is_supervised() { Metric::Loss } else { self.graded_by() };
+        let usual = match self.graded_by() {
+            Metric::TokenF1 if self.is_rated() => Metric::ValueError,
+            Metric::TokenF1 if self.is_supervised() => Metric::Loss,
+            own => own,
+        };
         self.config.settings.train.metric.unwrap_or(usual)
     }
 
@@ -209,7 +240,7 @@ impl<'a> Task<'a> {
         Ok(graded)
     }
 
-    /// A hash of the examples, which tells whether a run's data has changed.
+    /// A hash of the examples and of any mask, which tells whether a run's data has changed.
     pub fn digest(&self) -> String {
         let mut hasher = blake3::Hasher::new();
         for examples in &self.splits {
@@ -218,6 +249,7 @@ impl<'a> Task<'a> {
                 hasher.update(serde_json::json!(example.row.fields()).to_string().as_bytes());
             }
         }
+        hasher.update(&self.config.settings.method.mask.iter().flat_map(std::fs::read).flatten().collect::<Vec<_>>());
         hasher.finalize().to_hex()[..16].to_owned()
     }
 }

@@ -26,18 +26,29 @@ impl<'a> Encoder<'a> {
         Ok(Self { task, files, usage, choices, form })
     }
 
+    /// With a trained end token, unless it has one.
+    fn closed(&self, Sample { mut tokens, mut trained }: Sample) -> Sample {
+        let end_tokens = &self.files.architecture.end_tokens;
+        let end =
+            self.files.tokenizer.end_token.filter(|token| end_tokens.contains(token)).or(end_tokens.first().copied());
+        tokens.extend(end.filter(|end| tokens.last() != Some(end) || trained.last() != Some(&true)));
+        trained.resize(tokens.len(), true);
+        Sample::new(tokens, trained)
+    }
+
     /// The whole example. It is empty if it has no reference answer.
     fn encode(&self, example: &Example) -> Result<(Sample, Flaws)> {
         let (ModelFiles { tokenizer, architecture, .. }, place) = (self.files, &example.row.place);
         let mask_prompt = self.task.config.settings.method.mask_prompt;
         match (&example.talk, &self.form) {
+            (Some(talk), _) if talk.last_reply().is_none() => Ok((Sample::default(), Flaws::default())),
+            (Some(talk), _) if self.task.settings.kind == TaskKind::Text => {
+                let sample = tokenizer.encode_raw(&talk.messages, self.task.opens_with_start, place)?;
+                Ok((self.closed(sample), Flaws::default()))
+            }
             (Some(talk), _) => tokenizer.encode_sample(talk, mask_prompt, &architecture.end_tokens, place),
             (None, None) => {
-                let own = tokenizer.end_token.filter(|token| architecture.end_tokens.contains(token));
-                let (mut tokens, end) =
-                    (tokenizer.encode(&example.input, place)?, own.or(architecture.end_tokens.first().copied()));
-                tokens.extend(end.filter(|end| tokens.last() != Some(end)));
-                Ok((Sample::trained_from(1, tokens), Flaws::default()))
+                Ok((self.closed(Sample::trained_from(1, tokenizer.encode(&example.input, place)?)), Flaws::default()))
             }
             (None, Some(_)) if example.target.is_empty() => Ok((Sample::default(), Flaws::default())),
             (None, Some(form)) => {
@@ -114,7 +125,7 @@ fn fitted(
         let (needed, targets) = (sample.read().len() + 1, sample.targets().count());
         let mut pieces = match rule {
             _ if sample.len() <= limit => vec![sample],
-            TooLong::Cut if task.settings.kind == TaskKind::Text => sample.pieces(limit),
+            TooLong::Cut if task.settings.kind == TaskKind::Text && !task.is_rated() => sample.pieces(limit),
             _ if needed <= limit || rule == TooLong::Cut => vec![sample.part(0..limit)],
             TooLong::Refuse => {
                 let remedy = "shorten it, raise `train.max_length`, or set `method.too_long` to \"cut\" or \"drop\"";

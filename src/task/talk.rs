@@ -1,5 +1,7 @@
 //! The examples of `chat` and `text` tasks. The layout is recognised by the columns.
 
+use std::fmt::Display;
+
 use serde_json::Value;
 
 use super::layout::Example;
@@ -9,12 +11,12 @@ use crate::error::{Error, Result, excerpt, suggest};
 use crate::monitor::Monitor;
 use crate::text::{composed, folded};
 
-const PROMPTS: &[&str] = &["instruction", "prompt", "question", "query", "problem", "input", "user", "text"];
+pub const PROMPTS: &[&str] = &["instruction", "prompt", "question", "query", "problem", "input", "user", "text"];
 /// What else belongs in the user's turn, after the prompt.
 const MATERIAL: &[&str] = &["question", "input", "context"];
-const REPLIES: &[&str] =
+pub const REPLIES: &[&str] =
     &["completion", "response", "output", "answer", "reply", "assistant", "target", "solution", "summary", "label"];
-const TEXTS: &[&str] = &["text", "content", "document"];
+pub const TEXTS: &[&str] = &["text", "content", "document"];
 /// Those after the first four are of particular templates.
 const ROLES: &[&str] = &["system", "user", "assistant", "tool", "tool_response", "ipython", "tools", "documents"];
 
@@ -37,7 +39,8 @@ pub fn read(table: Table, settings: &mut TaskSettings, is_first: bool, monitor: 
         // Texts that were split at their lines have many blank ones, which hold nothing to lose.
         let is_blank = |row: &Row| row.text(column).is_ok_and(|text| text.trim().is_empty());
         let all_blank = table.rows.iter().all(is_blank);
-        let example = |row: Row| Ok(Example { input: row.filled(column)?, target: String::new(), talk: None, row });
+        let example =
+            |row: Row| Ok(Example { input: row.filled(column)?, target: String::new(), talk: None, rating: None, row });
         return table.rows.into_iter().filter(|row| all_blank || !is_blank(row)).map(example).collect();
     }
     for (name, key) in [(&settings.input, "`task.input`"), (&settings.target, "`task.target`")] {
@@ -55,8 +58,17 @@ pub fn read(table: Table, settings: &mut TaskSettings, is_first: bool, monitor: 
         };
         let input = talk.messages[..reply].last().map(|turn| turn.content.clone()).unwrap_or_default();
         let target = talk.messages[reply].as_text("").trim().to_owned();
-        examples.push(Example { input, target, talk: Some(Box::new(talk)), row });
+        examples.push(Example { input, target, talk: Some(Box::new(talk)), rating: None, row });
     }
+    without_unanswered(examples, &unanswered, monitor)
+}
+
+/// Tells of the rows that gave no example.
+pub fn without_unanswered(
+    examples: Vec<Example>,
+    unanswered: &[impl Display],
+    monitor: &dyn Monitor,
+) -> Result<Vec<Example>> {
     match unanswered.first() {
         Some(first) if examples.is_empty() => {
             Err(Error::input(first, "no row has a reply to learn from", "add an unmasked turn by `assistant`"))
@@ -90,7 +102,7 @@ fn warn_of_loose_accents(table: &Table, monitor: &dyn Monitor) {
     }
 }
 
-fn named_or<'a>(name: &'a Option<String>, usual: &[&'a str]) -> Vec<&'a str> {
+pub fn named_or<'a>(name: &'a Option<String>, usual: &[&'a str]) -> Vec<&'a str> {
     name.as_deref().map_or_else(|| usual.to_vec(), |name| vec![name])
 }
 
@@ -101,7 +113,12 @@ fn filled<'a>(row: &Row, names: &[&'a str]) -> Option<&'a str> {
 }
 
 /// `prompt` and `reply` are the file's columns for them, if it has any.
-fn conversation(row: &Row, prompt: Option<&str>, reply: Option<&str>, settings: &TaskSettings) -> Result<Conversation> {
+pub fn conversation(
+    row: &Row,
+    prompt: Option<&str>,
+    reply: Option<&str>,
+    settings: &TaskSettings,
+) -> Result<Conversation> {
     let is_turns =
         |column: &&str| settings.input.is_none() || reply.is_none() || row.get(column).is_some_and(Value::is_array);
     let turns = filled(row, &named_or(&settings.input, &TURN_COLUMNS)).filter(is_turns);
@@ -143,7 +160,7 @@ fn conversation(row: &Row, prompt: Option<&str>, reply: Option<&str>, settings: 
 }
 
 /// A prompt, as turns or as text with its material.
-fn request(row: &Row, prompt: &str, reply: &str) -> Result<Vec<Message>> {
+pub fn request(row: &Row, prompt: &str, reply: &str) -> Result<Vec<Message>> {
     if row.get(prompt).is_some_and(Value::is_array) {
         return Ok(read_turns(row, prompt)?.into_iter().map(Message::masked).collect());
     }

@@ -34,3 +34,8 @@ fn the_gradient_of_every_kind_of_adapter_agrees_with_ndarray() {
         assert_close_in_scale(found, &expected, 1e-4, "gradient");
     }
 }
+
+#[test]
+fn the_terms_of_ilql_match_pytorch() {
+    super::ilql::check_terms::<Selected>(1024);
+}

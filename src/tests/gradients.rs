@@ -60,7 +60,8 @@ impl<B: Kernels> Case<'_, B> {
 }
 
 pub fn of_every_space<B: Kernels>() -> Vec<Vec<f32>> {
-    cases(&Fixture::<B>::new("qwen3", Precision::F32)).iter().map(|case| case.gradient(1024, true)).collect()
+    let fixtures = ["qwen3", "gpt2", "gpt-neox"].map(|name| Fixture::<B>::new(name, Precision::F32));
+    fixtures.iter().flat_map(cases).map(|case| case.gradient(1024, true)).collect()
 }
 
 #[test]

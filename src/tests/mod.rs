@@ -2,6 +2,7 @@
 
 mod gpu;
 mod gradients;
+mod ilql;
 mod parity;
 mod spaces;
 mod twins;
@@ -20,7 +21,7 @@ use crate::pretrained::{ModelFiles, Pretrained};
 use crate::random::stream;
 use crate::train::objective::{Episode, Objective, Totals};
 
-const MODELS: [&str; 5] = ["llama", "llama-bias", "mistral", "qwen2", "qwen3"];
+const MODELS: [&str; 7] = ["llama", "llama-bias", "mistral", "qwen2", "qwen3", "gpt2", "gpt-neox"];
 
 /// A tiny model with a random expert on all its matrices, and what `transformers` computed from both.
 struct Fixture<B: Kernels> {

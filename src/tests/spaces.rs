@@ -16,7 +16,7 @@ const LORA: Lora = Lora { rank: 3, alpha: 0.6 };
 pub fn spaces<B: Kernels>(fixture: &Fixture<B>) -> Vec<(Space<B>, usize)> {
     let (model, sites) = (&fixture.model, &fixture.sites);
     // The last expert leaves the first layer alone.
-    let experts = [("a", &sites[..]), ("b", &sites[..]), ("c", &sites[7..])].map(|(name, sites)| {
+    let experts = [("a", &sites[..]), ("b", &sites[..]), ("c", &sites[sites.len() / 2..])].map(|(name, sites)| {
         (name.to_owned(), Adapter::new(&model.identity, None, sites, &noise(fixture.logits.len(), name)))
     });
     let mixes = |per_matrix, normalize| model.mixes(&experts, Blend { per_matrix, normalize }, &()).unwrap();
@@ -119,6 +119,7 @@ fn a_lora_is_the_product_of_its_factors() {
     let space = Space::<Flex> {
         sites: vec![site.clone()],
         form: Form::Lora(Lora { rank: 2, alpha: 4.0 }),
+        critic: None,
         device: Default::default(),
     };
     let (a, b) = ([1.0, 0.0, 2.0, 0.0, 1.0, -1.0], [1.0, 2.0, 3.0, 4.0]);

@@ -2,6 +2,7 @@
 
 use rand::seq::SliceRandom;
 
+use super::ilql::{self, Trajectory};
 use super::{Lesson, Step, population, reinforce, supervised};
 use crate::backend::Kernels;
 use crate::config::{Fitness, TrainSettings};
@@ -19,10 +20,14 @@ pub enum Course<'a> {
     Reinforce(Exam<'a>),
     Search(Exam<'a>, Search),
     Supervised(Vec<Pack>, Option<Choices>),
+    Ilql(Vec<Trajectory>),
 }
 
 impl<'a> Course<'a> {
     pub fn new(task: &'a Task<'a>, files: &ModelFiles, monitor: &dyn Monitor) -> Result<Self> {
+        if task.is_rated() {
+            return ilql::trajectories(task, files, monitor).map(Self::Ilql);
+        }
         if task.is_supervised() {
             let packs = supervised::packs(task, files, references::to_learn(task, files, monitor)?, monitor)?;
             return Ok(Self::Supervised(packs, task.trained_choices(files)?));
@@ -44,6 +49,7 @@ impl<'a> Course<'a> {
         let (rows, keeps_rest) = match self {
             Self::Reinforce(exam) | Self::Search(exam, _) => (exam.examples.len(), false),
             Self::Supervised(packs, _) => (packs.len(), true),
+            Self::Ilql(trajectories) => (trajectories.len(), true),
         };
         Order { rows, size: train.batch_size.min(rows), keeps_rest }
     }
@@ -52,6 +58,7 @@ impl<'a> Course<'a> {
     pub fn longest(&self) -> [usize; 2] {
         match self {
             Self::Reinforce(exam) | Self::Search(exam, _) => [exam.longest(); 2],
+            Self::Ilql(all) => [all.iter().map(|trajectory| trajectory.sample.len()).max().unwrap_or(0); 2],
             Self::Supervised(packs, _) => {
                 let sample = packs.iter().flatten().map(Sample::len).max();
                 [sample, packs.iter().map(|pack| pack.iter().map(Sample::len).sum()).max()]
@@ -60,10 +67,14 @@ impl<'a> Course<'a> {
         }
     }
 
-    pub fn start(&self, parameters: Vec<f32>) -> Position {
+    /// No gradient moves the last `fixed` of the parameters.
+    pub fn start(&self, parameters: Vec<f32>, fixed: usize) -> Position {
         match self {
             Self::Search(_, search) => search.start(parameters),
-            _ => Position::new(parameters),
+            _ => {
+                let moved = parameters.len() - fixed;
+                Position { mean: vec![0.0; moved], spread: vec![0.0; moved], parameters }
+            }
         }
     }
 
@@ -77,6 +88,7 @@ impl<'a> Course<'a> {
             Self::Reinforce(exam) => reinforce::step(lesson, exam, position, monitor),
             Self::Search(exam, search) => population::step(lesson, exam, *search, position, monitor),
             Self::Supervised(packs, choices) => supervised::step(lesson, packs, choices.as_ref(), position, monitor),
+            Self::Ilql(trajectories) => ilql::step(lesson, trajectories, position, monitor),
         }
     }
 }

@@ -8,20 +8,24 @@ use crate::backend::Kernels;
 use crate::config::{Schedule, TrainSettings};
 use crate::error::{Error, Result};
 use crate::search::Position;
-use crate::search::adam::{Adam, norm};
+use crate::search::adam::{Adam, clipping, norm};
 
 /// The rate of `step`, counted from 1, as the schedules of `transformers` have it: it rises from 0 during the warm-up,
 /// and would reach 0 again one step after the last.
 pub fn rate(train: &TrainSettings, step: usize) -> f64 {
+    share(train, step) * train.learning_rate
+}
+
+/// That rate as a share of its height.
+fn share(train: &TrainSettings, step: usize) -> f64 {
     let [done, warmup, steps] = [step - 1, train.warmup_steps, train.steps].map(|count| count as f64);
     let progress = (done - warmup) / (steps - warmup);
-    let share = match train.schedule {
+    match train.schedule {
         _ if done < warmup => done / warmup,
         Schedule::Constant => 1.0,
         Schedule::Linear => 1.0 - progress,
         Schedule::Cosine => (1.0 + (PI * progress).cos()) / 2.0,
-    };
-    share * train.learning_rate
+    }
 }
 
 /// Moves `position` against the gradient in `overlay`, and returns that gradient's norm.
@@ -33,9 +37,13 @@ pub fn descend<B: Kernels>(lesson: &Lesson<B>, overlay: Overlay<B>, position: &m
         let remedy = "start a new run with a lower `train.learning_rate`; the best adapter so far is kept";
         return Err(Error::failure(format!("step {step}"), "the gradient is not finite", remedy));
     }
-    let TrainSettings { betas, max_grad_norm: max_norm, weight_decay, .. } = settings.train;
-    let (rate, decayed) = (rate(&settings.train, step), &space.decayed(gradient.len()));
-    Adam { rate, betas, max_norm, weight_decay, decayed }.update(position, &gradient, step);
+    let TrainSettings { betas, max_grad_norm, weight_decay, .. } = settings.train;
+    let (own, of_critic) = gradient.split_at(space.split(&position.parameters).0.len());
+    let (scale, decayed) = (clipping(norm, max_grad_norm), &space.decayed(own.len()));
+    let adam = Adam { rate: rate(&settings.train, step), betas, scale, weight_decay, decayed };
+    adam.update(position, 0, own, step);
+    let rate = share(&settings.train, step) * settings.method.head_learning_rate;
+    Adam { rate, decayed: &[], ..adam }.update(position, own.len(), of_critic, step);
     Ok(norm)
 }
 

@@ -16,6 +16,8 @@ use crate::task::{Difference, Score, Split};
 pub const CHECKPOINT: &str = "checkpoint.safetensors";
 pub const CONFIG: &str = "config.toml";
 pub const ADAPTER: &str = "adapter";
+/// A model that was initialised at random.
+pub const MODEL: &str = "model";
 const METRICS: &str = "metrics.jsonl";
 const LOCK: &str = ".lock";
 const SUMMARY: &str = "summary.json";
@@ -35,7 +37,7 @@ pub enum Start {
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 #[non_exhaustive]
 pub struct Summary {
-    /// What the scores measure. Higher is better, except for `loss`.
+    /// What the scores measure. Higher is better, except for `loss` and `value_error`.
     pub metric: String,
     /// The test split, or validation if there is none. Validation also picked the adapter, so it flatters.
     pub split: Split,

@@ -4,6 +4,7 @@ pub mod classifier;
 mod course;
 mod descent;
 pub mod folder;
+pub mod ilql;
 pub mod objective;
 mod plan;
 mod population;
@@ -22,9 +23,10 @@ use plan::Plan;
 use run::Run;
 use state::{Header, Identity, State};
 
-use crate::adapter::{Adapter, AdapterKind, Site, Space};
+use crate::adapter::critic::CriticSpec;
+use crate::adapter::{Adapter, AdapterKind, Dropout, Space};
 use crate::backend::{self, Kernels, Storage};
-use crate::config::{Config, Schedule, Settings, TaskKind, VERSION};
+use crate::config::{Config, MethodKind, Schedule, Settings, TaskKind, VERSION};
 use crate::error::Result;
 use crate::memory::Estimate;
 use crate::monitor::Monitor;
@@ -43,6 +45,13 @@ struct Lesson<'a, B: Kernels> {
     /// Counted from 1.
     step: usize,
     recompute: bool,
+}
+
+impl<B: Kernels> Lesson<'_, B> {
+    fn dropout(&self) -> Option<Dropout> {
+        let Settings { adapter, seed, .. } = self.settings;
+        (adapter.dropout > 0.0).then_some(Dropout { chance: adapter.dropout, seed: *seed, step: self.step })
+    }
 }
 
 /// What it tells of that step.
@@ -82,6 +91,8 @@ pub fn train<B: Kernels>(
             None => files.tokenizer.for_adapter(earlier.as_ref()),
         };
     }
+    // How the rows are opened follows from the rows alone.
+    files.tokenizer.opens_with_start = false;
     let course = Course::new(&task, &files, monitor)?;
     let validation = Assessor::new(&task, Split::Validation, &files, monitor)?;
     let test =
@@ -90,11 +101,15 @@ pub fn train<B: Kernels>(
         files.tokenizer.warn_if_plain(monitor);
     }
     let mut plan = Plan::new(config, &files.architecture, out, monitor)?;
+    plan.critic = task.is_rated().then(|| ilql::critic(&task, &files)).transpose()?;
     earlier.into_iter().try_for_each(|earlier| plan.start_from(earlier, config, &files.architecture))?;
 
     let (weights, storage) = files.weights(config.settings.model.precision, monitor)?;
+    if files.critic.is_some() {
+        monitor.warning("the checkpoint's own value heads play no part in this run, nor with its adapter");
+    }
     plan.take_tensors(&files.architecture);
-    let settings = filled_in(&task, &files, &plan.sites, &course);
+    let settings = filled_in(&task, &files, &plan, &course);
     let assessors = Vec::from_iter(test.iter().chain([&validation]));
     let needs = |recompute| {
         let estimate = estimate::<B>(&files, storage, &plan, &settings, &course, recompute);
@@ -128,13 +143,17 @@ pub fn train<B: Kernels>(
     };
     warn_of_odd_course(&identity, saved.as_ref(), monitor);
     let (space, initial) = plan.realise(&model, identity.settings.seed, monitor)?;
+    let (len, fixed) = (initial.len(), space.critic.as_ref().map_or(0, CriticSpec::target_len));
     let folder = RunFolder::open(out, start)?;
     let state = match start {
         Start::New => {
-            let base = space.base(initial.len(), &model.factors.originals)?;
-            State::new(identity, course.start(initial), base)
+            let base = space.base(len, &model.factors.originals)?;
+            State::new(identity, course.start(initial, fixed), base)
         }
-        Start::Resume => State::resume(&folder.file(CHECKPOINT), identity, { initial }.len(), config)?,
+        Start::Resume => {
+            drop(initial);
+            State::resume(&folder.file(CHECKPOINT), identity, [len, len - fixed], config)?
+        }
     };
     let earlier_seconds = state.header.seconds;
     Run {
@@ -162,6 +181,9 @@ fn warn_of_odd_course(identity: &Identity, saved: Option<&Identity>, monitor: &d
             "`train.warmup_steps` is not below the run's steps, so the learning rate never reaches its height",
         );
     }
+    if identity.settings.method.kind == MethodKind::Ilql {
+        ilql::warn_of_slow_targets(&identity.settings, monitor);
+    }
     let Some(saved) = saved else { return };
     if saved.backend != identity.backend {
         let backend = &saved.backend;
@@ -185,7 +207,7 @@ fn estimate<'a, B: Kernels>(
     let each = match course {
         Course::Reinforce(_) => method.samples,
         Course::Search(..) => method.population,
-        Course::Supervised(..) => 1,
+        Course::Supervised(..) | Course::Ilql(_) => 1,
     } as f64;
     let rows = course.order(train).size as f64 * each;
     let pass = (rows * row as f64).min(train.micro_batch_tokens.max(longest) as f64);
@@ -193,26 +215,33 @@ fn estimate<'a, B: Kernels>(
     // A candidate is one, and another in the overlay.
     let copies = 6.5 + if method.kind.is_search() { 2.0 * each } else { 0.0 };
     let estimate = Estimate::new::<B>(&files.architecture, storage).loading().adapting(plan.stretched());
-    let estimate = estimate.holding(copies * plan.size());
+    // A critic is half targets, which have neither moments nor a gradient.
+    let of_critic = plan.critic.as_ref().map_or(0.0, |spec| 5.5 * spec.len() as f64);
+    let estimate = estimate.holding(copies * plan.size() + of_critic);
     let keeps_inputs = matches!(adapter.kind, AdapterKind::Lora | AdapterKind::Full);
     match course {
         Course::Search(..) => estimate.scoring(pass as usize).generating(rows, longest),
         Course::Reinforce(_) => estimate.training(pass, &plan.sites, keeps_inputs, recompute).generating(rows, longest),
-        Course::Supervised(..) => estimate.training(pass, &plan.sites, keeps_inputs, recompute),
+        Course::Supervised(..) | Course::Ilql(_) => estimate.training(pass, &plan.sites, keeps_inputs, recompute),
     }
 }
 
 /// The settings with nothing left to a default that depends on the data, the model or the day.
-fn filled_in(task: &Task, files: &ModelFiles, sites: &[Site], course: &Course) -> Settings {
+fn filled_in(task: &Task, files: &ModelFiles, plan: &Plan, course: &Course) -> Settings {
     let mut settings =
         Settings { format_version: Some(VERSION), task: task.settings.clone(), ..task.config.settings.clone() };
     let Settings { model, adapter, method, train, .. } = &mut settings;
     model.template_date = files.tokenizer.template.uses_date().then(|| files.date.to_string());
     // A full tuning of some layers leaves the embedding and the head alone, so there all layers are not no layers.
     if matches!(adapter.kind, AdapterKind::Svf | AdapterKind::Lora) {
-        adapter.layers.insert(sites.iter().map(|site| site.layer).collect()).dedup();
+        adapter.layers.insert(plan.sites.iter().map(|site| site.layer).collect()).dedup();
     }
     method.temperature = Some(method.temperature());
+    if let Some(CriticSpec { width, decoding, .. }) = &plan.critic {
+        method.head_size = Some(*width);
+        method.beta.get_or_insert(decoding.beta.into());
+        method.top_k = Some(decoding.top_k.unwrap_or(0));
+    }
     method.baseline = Some(method.baseline());
     method.entropy = Some(method.entropy(task.settings.kind));
     if let Some(epochs) = train.epochs.take() {

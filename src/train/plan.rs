@@ -5,6 +5,7 @@ use std::path::Path;
 use rand_distr::{Distribution, StandardNormal};
 use serde_json::json;
 
+use crate::adapter::critic::CriticSpec;
 use crate::adapter::{Adapter, AdapterKind, Blend, Form, Full, Lora, Site, Slot, Space, Targets};
 use crate::backend::Kernels;
 use crate::config::{AdapterSettings, Config};
@@ -24,6 +25,9 @@ pub struct Plan<'a> {
     experts: Vec<(String, Adapter)>,
     /// The adapter that training goes on from.
     start: Option<Adapter>,
+    /// The layers that are adapted, unless it is the whole model.
+    layers: Option<Vec<usize>>,
+    pub critic: Option<CriticSpec>,
 }
 
 impl<'a> Plan<'a> {
@@ -33,6 +37,18 @@ impl<'a> Plan<'a> {
         if let Some(layer) = settings.layers.iter().flatten().find(|&&layer| layer >= count) {
             let remedy = format!("choose layers from 0 to {}", count - 1);
             return Err(config.fault("adapter.layers", format!("the model has no layer {layer}"), remedy));
+        }
+        let mut layers = settings.layers.clone();
+        if let Some(top) = settings.top_layers {
+            let layers = layers.get_or_insert_with(|| (0..count).collect());
+            layers.retain(|layer| count - layer <= top);
+            if layers.is_empty() && top > 0 {
+                return Err(config.fault(
+                    "adapter.top_layers",
+                    "none of `adapter.layers` is among them",
+                    "keep one of the two keys",
+                ));
+            }
         }
         let mut folders = Vec::new();
         for folder in &settings.experts {
@@ -55,7 +71,7 @@ impl<'a> Plan<'a> {
             let remedy = format!("give one for each of {}, in this order", names.join(", "));
             return Err(config.fault("adapter.weights", format!("there are {} weights", weights.len()), remedy));
         }
-        let all = Vec::from_iter(architecture.sites().filter(|site| is_in_layers(settings, Some(site.layer))));
+        let all = Vec::from_iter(architecture.sites().filter(|site| is_in_layers(&layers, Some(site.layer))));
         let sites = match settings.kind {
             AdapterKind::Svf | AdapterKind::Lora => targeted(config, all)?,
             AdapterKind::Mix => {
@@ -63,7 +79,7 @@ impl<'a> Plan<'a> {
             }
             AdapterKind::Full => all,
         };
-        Ok(Self { settings, sites, slots: Vec::new(), experts, start: None })
+        Ok(Self { settings, sites, slots: Vec::new(), experts, start: None, layers, critic: None })
     }
 
     /// Has training go on from `start`.
@@ -71,8 +87,15 @@ impl<'a> Plan<'a> {
         let (settings, is_full) = (self.settings, self.settings.kind == AdapterKind::Full);
         let adapted = architecture.sites().filter(|site| start.adapts(site)).map(|site| site.name);
         let has_same_sites = adapted.eq(self.sites.iter().map(|site| site.name.clone()));
-        let is_frozen = |slot: &Slot| !is_in_layers(settings, slot.layer) && start.tensors.contains_key(&slot.name);
+        let is_frozen = |slot: &Slot| !is_in_layers(&self.layers, slot.layer) && start.tensors.contains_key(&slot.name);
+        let sizes = |spec: &CriticSpec| [spec.q_heads, spec.width, spec.hidden, spec.vocabulary];
+        let other_heads = start.critic.as_ref().map(|critic| &critic.spec).zip(self.critic.as_ref());
+        let other_heads = other_heads.filter(|(old, new)| sizes(old) != sizes(new)).map(|(old, _)| old);
         let (problem, remedy) = match start.manifest.lora {
+            _ if let Some(CriticSpec { q_heads, width, .. }) = other_heads => (
+                "its value heads have other sizes",
+                format!("use its model, with `method.two_qs = {}` and `method.head_size = {width}`", *q_heads == 2),
+            ),
             _ if start.manifest.kind != settings.kind => {
                 ("it is of another kind", format!("set `adapter.kind = {}`", json!(start.manifest.kind)))
             }
@@ -93,7 +116,7 @@ impl<'a> Plan<'a> {
 
     /// Settles what full tuning replaces. Only the checkpoint shows whether the head is a tensor of its own.
     pub fn take_tensors(&mut self, architecture: &Architecture) {
-        let is_taken = |slot: &Slot| self.settings.kind == AdapterKind::Full && is_in_layers(self.settings, slot.layer);
+        let is_taken = |slot: &Slot| self.settings.kind == AdapterKind::Full && is_in_layers(&self.layers, slot.layer);
         self.slots = architecture.tensors().into_iter().filter(is_taken).collect();
     }
 
@@ -114,14 +137,18 @@ impl<'a> Plan<'a> {
 
     pub fn describe(&self) -> String {
         let (size, matrices) = (self.size(), self.sites.len());
-        match self.settings.kind {
+        let own = match self.settings.kind {
+            AdapterKind::Full if self.slots.is_empty() => "none".to_owned(),
             AdapterKind::Svf => format!("{size} singular values of {matrices} matrices"),
             AdapterKind::Lora => format!("{size} numbers of rank {} on {matrices} matrices", self.settings.rank),
             AdapterKind::Full => format!("all {size} numbers of {} tensors", self.slots.len()),
             AdapterKind::Mix => {
                 format!("a mix of {}", Vec::from_iter(self.experts.iter().map(|(name, _)| &name[..])).join(", "))
             }
-        }
+        };
+        self.critic.iter().fold(own, |own, spec| {
+            format!("{own}; value heads with {} trained numbers", spec.len() - spec.target_len())
+        })
     }
 
     /// A hash of the experts, which tells whether they have changed.
@@ -169,10 +196,14 @@ impl<'a> Plan<'a> {
                 (space.form, set.repeat(if per_matrix { self.sites.len() } else { 1 }))
             }
         };
-        if let Some(start) = self.start.filter(|_| kind != AdapterKind::Full) {
+        if let Some(start) = self.start.as_ref().filter(|_| kind != AdapterKind::Full) {
             initial = start.flatten_for(&model.identity, &self.sites)?;
         }
-        Ok((model.space(self.sites, form), initial))
+        if let Some(spec) = &self.critic {
+            let earlier = self.start.and_then(|start| start.critic);
+            initial.extend(earlier.map_or_else(|| Ok(spec.initial(seed)), |critic| critic.parameters())?);
+        }
+        Ok((Space { critic: self.critic, ..model.space(self.sites, form) }, initial))
     }
 }
 
@@ -197,6 +228,6 @@ fn targeted(config: &Config, all: Vec<Site>) -> Result<Vec<Site>> {
     })
 }
 
-fn is_in_layers(settings: &AdapterSettings, layer: Option<usize>) -> bool {
-    settings.layers.as_ref().is_none_or(|layers| layer.is_some_and(|layer| layers.contains(&layer)))
+fn is_in_layers(layers: &Option<Vec<usize>>, layer: Option<usize>) -> bool {
+    layers.as_ref().is_none_or(|layers| layer.is_some_and(|layer| layers.contains(&layer)))
 }

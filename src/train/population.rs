@@ -22,7 +22,7 @@ pub fn search(settings: &Settings) -> Option<Search> {
         reevaluate_best: method.reevaluate_best,
     };
     let strategy = match method.kind {
-        MethodKind::Reinforce | MethodKind::Supervised => return None,
+        MethodKind::Reinforce | MethodKind::Supervised | MethodKind::Ilql => return None,
         MethodKind::RandomShooting => Strategy::RandomShooting(selection),
         MethodKind::Cem => {
             Strategy::Cem { selection, elites: method.elites(), min_deviation: method.min_deviation as f32 }
@@ -87,7 +87,7 @@ fn by_score<B: Kernels>(
 ) -> Result<(Vec<Fitness>, usize)> {
     let Lesson { model, rows, .. } = *lesson;
     let draws: Vec<Draw> = (0..members as u32)
-        .flat_map(|member| rows.iter().map(move |&row| Draw { member, ..Draw::greedy(row) }))
+        .flat_map(|member| rows.iter().map(move |&row| Draw { member, ..Draw::judged(row, 0) }))
         .collect();
     let replies = exam.reply(model, overlay, &draws, &Nested(monitor))?;
     let graded = exam.grade(&draws, &replies, &Nested(monitor))?;

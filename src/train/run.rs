@@ -5,15 +5,16 @@ use std::time::Instant;
 use serde_json::json;
 
 use super::course::Course;
-use super::folder::{ADAPTER, CHECKPOINT, RunFolder, Summary};
+use super::folder::{ADAPTER, CHECKPOINT, MODEL, RunFolder, Summary};
 use super::state::State;
 use super::{Lesson, Step};
 use crate::adapter::{Adapter, Overlay, Space};
 use crate::backend::Kernels;
-use crate::config::Settings;
+use crate::config::{Init, Precision, Settings};
 use crate::error::{Error, ErrorKind, Result};
+use crate::export::Exporter;
 use crate::monitor::{Monitor, Stage, check_stop};
-use crate::pretrained::Pretrained;
+use crate::pretrained::{ModelFiles, Pretrained};
 use crate::task::{Assessment, Assessor, Difference, Score, Split, Task};
 
 /// Steps in a row without any variation in the rewards after which the user is told. The first step alone is enough.
@@ -41,7 +42,11 @@ impl<B: Kernels> Run<'_, B> {
         self.state.save(&self.folder.file(CHECKPOINT))?;
         self.folder.rewind(self.state.header.metrics_bytes, self.settings())?;
         self.save_adapter()?;
-        let result = self.take_steps().and_then(|()| self.checkpoint()).and_then(|()| self.conclude());
+        let result = self
+            .save_random_model()
+            .and_then(|()| self.take_steps())
+            .and_then(|()| self.checkpoint())
+            .and_then(|()| self.conclude());
         result.or_else(|error| {
             let saved = self.checkpoint();
             if error.kind() != ErrorKind::Interrupted {
@@ -147,7 +152,7 @@ impl<B: Kernels> Run<'_, B> {
             ""
         };
         others.retain(|name, _| {
-            name != metric && ["accuracy", "reward", "loss", "rouge_l", "finished"].contains(&&name[..])
+            name != metric && ["accuracy", "reward", "value_error", "loss", "rouge_l", "finished"].contains(&&name[..])
         });
         let others: String = others.iter().map(|(name, value)| format!(", {name} {value:.3}")).collect();
         self.monitor.note(&format!("Step {step:<3} validation {metric} {score:.3}{others}{remark}"));
@@ -198,7 +203,9 @@ impl<B: Kernels> Run<'_, B> {
         let (what, remedy) = if self.task.metric().is_better(base, last) {
             (
                 format!("training only made the model worse (validation went from {base:.3} to {last:.3})"),
-                if self.task.is_supervised() {
+                if self.task.is_rated() {
+                    "more rows, or a lower `train.learning_rate` and `method.head_learning_rate`"
+                } else if self.task.is_supervised() {
                     "a lower `train.learning_rate`"
                 } else {
                     "a lower `train.learning_rate` or some `method.kl`"
@@ -232,6 +239,16 @@ impl<B: Kernels> Run<'_, B> {
         self.state.header.metrics_bytes = self.folder.sync_metrics()?;
         self.state.header.seconds = self.seconds();
         self.state.save(&self.folder.file(CHECKPOINT))
+    }
+
+    /// An adapter is of no use without the weights that it was trained on, and random ones exist nowhere else.
+    fn save_random_model(&self) -> Result<()> {
+        let folder = self.folder.file(MODEL);
+        if self.settings().model.init == Init::Random && !folder.exists() {
+            let files = ModelFiles::of(self.task.config, None, self.monitor)?;
+            Exporter::new(files, None, self.monitor)?.merged(Precision::Auto, &folder)?;
+        }
+        Ok(())
     }
 
     fn save_adapter(&self) -> Result<()> {

@@ -14,7 +14,7 @@ const VERSION: u64 = 1;
 const START_ANEW: &str = "start a new run in another folder with --out";
 
 /// Keys that may change when a run is resumed. What the paths point to is compared by content.
-const FREE_KEYS: [&str; 17] = [
+const FREE_KEYS: [&str; 18] = [
     "train.steps",
     "train.checkpoint_every",
     "train.patience",
@@ -32,6 +32,7 @@ const FREE_KEYS: [&str; 17] = [
     "task.sandbox",
     "adapter.experts",
     "adapter.start",
+    "method.mask",
 ];
 
 pub struct State {
@@ -108,8 +109,8 @@ impl State {
         )
     }
 
-    /// The saved state, if it is that of the same work as `identity`.
-    pub fn resume(path: &Path, identity: Identity, len: usize, config: &Config) -> Result<Self> {
+    /// The saved state, if it is that of the same work as `identity`. The moments cover `moved` of its `len` parameters.
+    pub fn resume(path: &Path, identity: Identity, [len, moved]: [usize; 2], config: &Config) -> Result<Self> {
         let mut stored = vectors::read::<Header>(path, VERSION, START_ANEW)?;
         let saved = &stored.header.identity;
         if let Some((key, old, new)) = first_change(&saved.settings, &identity.settings) {
@@ -118,7 +119,11 @@ impl State {
         }
         for (key, what, same) in [
             ("model.source", "model's weights", saved.model == identity.model),
-            ("task", "rows", saved.data == identity.data),
+            (
+                "task",
+                if saved.settings.method.mask.is_some() { "rows or the mask" } else { "rows" },
+                saved.data == identity.data,
+            ),
             ("model.template", "chat template's words", saved.template == identity.template),
             ("adapter.experts", "experts", saved.experts == identity.experts),
         ] {
@@ -134,8 +139,8 @@ impl State {
         Ok(Self {
             position: Position {
                 parameters: stored.take("parameters", len)?,
-                mean: stored.take("mean", len)?,
-                spread: stored.take("spread", len)?,
+                mean: stored.take("mean", moved)?,
+                spread: stored.take("spread", moved)?,
             },
             best: stored.take("best", len)?,
             header: Header { identity, ..stored.header },

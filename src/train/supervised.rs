@@ -5,7 +5,6 @@ use serde_json::json;
 use super::descent::{descend, rate};
 use super::objective::{Episode, Objective};
 use super::{Lesson, Step};
-use crate::adapter::Dropout;
 use crate::backend::Kernels;
 use crate::config::{MethodSettings, Packing, Settings};
 use crate::data::Sample;
@@ -64,8 +63,7 @@ pub(super) fn step<B: Kernels>(
     let episodes = Vec::from_iter(samples.map(|sample| Episode::of_sample(sample, 1.0, choices)));
     let count = episodes.iter().map(Episode::decisions).sum();
 
-    let dropout = Dropout { chance: settings.adapter.dropout, seed: settings.seed, step };
-    let overlay = space.trainable(&position.parameters, (dropout.chance > 0.0).then_some(dropout));
+    let overlay = space.trainable(&position.parameters, lesson.dropout());
     let method = &MethodSettings::default();
     let objective = Objective { decoder: &model.decoder, overlay: &overlay, method, count, choices, recompute };
     let totals = objective.differentiate(&episodes, settings.train.micro_batch_tokens, monitor)?;

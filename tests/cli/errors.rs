@@ -23,7 +23,7 @@ fn a_missing_or_cut_off_weight_file_is_named() {
 #[test]
 fn what_a_models_config_asks_for_is_honoured_or_refused_by_name() {
     for (field, value, parts) in [
-        ("model_type", json!("gpt2"), &["config.json", "gpt2", "not supported", "llama"][..]),
+        ("model_type", json!("t5"), &["config.json", "t5", "not supported", "llama"][..]),
         ("hidden_act", json!("gelu"), &["config.json", "hidden_act"]),
         ("quantization_config", json!({ "bits": 4 }), &["config.json", "quantization_config"]),
         ("attn_logit_softcapping", json!(30.0), &["config.json", "attn_logit_softcapping"]),

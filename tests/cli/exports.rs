@@ -18,7 +18,7 @@ fn reported_error(outcome: &Outcome) -> f64 {
 
 #[test]
 fn every_export_is_the_model_that_was_trained() {
-    for model in ["llama", "llama-bias", "mistral"] {
+    for model in ["llama", "llama-bias", "mistral", "gpt2", "gpt-neox"] {
         let desk = Desk::with_chats();
         fs::remove_dir_all(desk.path("model")).unwrap();
         desk.copy_model(model, "model");
@@ -42,7 +42,9 @@ fn every_export_is_the_model_that_was_trained() {
                 );
             }
         }
-        assert_eq!(desk.json("lora-peft/adapter_config.json")["target_modules"][0], "model.layers.1.mlp.down_proj");
+        let config = desk.json("lora-peft/adapter_config.json");
+        assert!(config["target_modules"].as_array().unwrap().iter().all(|name| name.as_str().unwrap().contains(".1.")));
+        assert_eq!(config["fan_in_fan_out"], model == "gpt2");
         desk.ok("export --model model --format merged --out copy");
         assert_eq!(desk.logprobs("--model copy --adapter svf"), desk.logprobs("--model model --adapter svf"));
     }

@@ -7,11 +7,14 @@ mod experts;
 mod exports;
 mod generate;
 mod hub;
+mod ilql;
 mod published;
 mod real;
 mod rewards;
 mod runs;
 mod searches;
+mod shards;
+mod steering;
 mod supervised;
 mod tasks;
 
@@ -109,8 +112,14 @@ impl Desk {
     }
 
     fn copy_model(&self, name: &str, to: &str) {
-        for entry in fs::read_dir(project("models").join(name)).unwrap().map(Result::unwrap) {
-            self.write(&format!("{to}/{}", entry.file_name().display()), fs::read(entry.path()).unwrap());
+        self.copy(&project("models").join(name), to);
+    }
+
+    /// A file, or a folder with all in it.
+    fn copy(&self, from: &Path, to: &str) {
+        let Ok(entries) = fs::read_dir(from) else { return self.write(to, fs::read(from).unwrap()) };
+        for entry in entries.map(Result::unwrap) {
+            self.copy(&entry.path(), &format!("{to}/{}", entry.file_name().display()));
         }
     }
 

@@ -27,7 +27,7 @@ use rowwise::{fill_rows, sigmoid};
 use simd::Simd;
 use unpacked::Unpacked;
 
-use super::{Heads, Kernels, Layout, Matrix, Rows, Storage, from_host, to_host};
+use super::{Activation, Heads, Kernels, Layout, Matrix, Rows, Storage, from_host, to_host};
 
 #[cfg(target_endian = "big")]
 compile_error!("Temper's kernels and file formats assume a little-endian processor");
@@ -156,6 +156,18 @@ impl Kernels for Flex {
         tensor(sums, a.width)
     }
 
+    fn shift(x: Rows<Self>, row: Rows<Self>) -> Rows<Self> {
+        let (row, mut values) = (Dense::new(row), to_host(x));
+        let rows = values.par_chunks_mut(row.width).with_min_len(rowwise::SHARE.div_ceil(row.width));
+        rows.for_each(|out| out.iter_mut().zip(row.values()).for_each(|(out, value)| *out += value));
+        tensor(values, row.width)
+    }
+
+    fn centre(x: Rows<Self>) -> Rows<Self> {
+        let x = Dense::new(x);
+        inlined!(x.alike(|row, out| rowwise::centre(x.row(row), out)))
+    }
+
     fn rms_norm(x: Rows<Self>, gain: Rows<Self>, epsilon: f32) -> Rows<Self> {
         let [x, gain] = [x, gain].map(Dense::new);
         inlined!(x.alike(|row, out| rowwise::rms_norm(x.row(row), gain.values(), epsilon, out)))
@@ -164,6 +176,16 @@ impl Kernels for Flex {
     fn rms_norm_grad(x: Rows<Self>, gain: Rows<Self>, epsilon: f32, grad: Rows<Self>) -> Rows<Self> {
         let [x, gain, grad] = [x, gain, grad].map(Dense::new);
         inlined!(x.alike(|row, out| rowwise::rms_norm_grad(x.row(row), gain.values(), epsilon, grad.row(row), out)))
+    }
+
+    fn activate(x: Rows<Self>, activation: Activation) -> Rows<Self> {
+        let x = Dense::new(x);
+        inlined!(x.alike(|row, out| rowwise::activate::<false>(x.row(row), activation, x.row(row), out)))
+    }
+
+    fn activate_grad(x: Rows<Self>, activation: Activation, grad: Rows<Self>) -> Rows<Self> {
+        let [x, grad] = [x, grad].map(Dense::new);
+        inlined!(x.alike(|row, out| rowwise::activate::<true>(x.row(row), activation, grad.row(row), out)))
     }
 
     fn gated(gate: Rows<Self>, up: Rows<Self>) -> Rows<Self> {
@@ -187,9 +209,9 @@ impl Kernels for Flex {
         [of_gate, of_up]
     }
 
-    fn rotate(x: Rows<Self>, cos: Rows<Self>, sin: Rows<Self>) -> Rows<Self> {
+    fn rotate(x: Rows<Self>, width: usize, cos: Rows<Self>, sin: Rows<Self>) -> Rows<Self> {
         let [x, cos, sin] = [x, cos, sin].map(Dense::new);
-        inlined!(x.alike(|row, out| rowwise::rotate(x.row(row), cos.row(row), sin.row(row), out)))
+        inlined!(x.alike(|row, out| rowwise::rotate(x.row(row), width, cos.row(row), sin.row(row), out)))
     }
 
     fn log_probs(logits: Rows<Self>) -> Rows<Self> {

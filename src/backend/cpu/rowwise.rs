@@ -3,9 +3,10 @@
 use super::fresh::in_shares;
 use super::isa::{Isa, with_simd};
 use super::simd::{LANES, Simd};
+use crate::backend::{Activation, GELU_CUBIC, NORMAL_PEAK};
 
 /// Values that make a thread's share worth its start.
-const SHARE: usize = 8192;
+pub const SHARE: usize = 8192;
 
 /// A matrix whose every row is written by `fill(row, out)`, which must be inlined.
 pub fn fill_rows(rows: usize, width: usize, fill: impl Fn(usize, &mut [f32]) + Sync) -> Vec<f32> {
@@ -44,6 +45,40 @@ pub fn exp(x: f32) -> f32 {
 #[inline(always)]
 pub fn sigmoid(x: f32) -> f32 {
     1.0 / (1.0 + exp(-x))
+}
+
+/// The normal distribution function, to within 2e-7 (Abramowitz and Stegun, 26.2.17), and its density.
+#[inline(always)]
+fn normal(x: f32) -> (f32, f32) {
+    let (t, density) = (1.0 / (1.0 + 0.231_641_9 * x.abs()), NORMAL_PEAK * exp(-0.5 * x * x));
+    let mut series = 0.0;
+    for coefficient in [1.330_274_5, -1.821_255_9, 1.781_477_9, -0.356_563_78, 0.319_381_53] {
+        series = (series + coefficient) * t;
+    }
+    (if x < 0.0 { density * series } else { 1.0 - density * series }, density)
+}
+
+/// An activation is `x` times a share that depends on `x`. Writes `factors` times that share, or times the activation's `SLOPE`.
+#[inline(always)]
+pub fn activate<const SLOPE: bool>(x: &[f32], activation: Activation, factors: &[f32], out: &mut [f32]) {
+    // A loop for each activation, so that none has a branch.
+    macro_rules! fill {
+        ($x:ident => $share_and_slope:expr) => {
+            for ((out, &$x), factor) in out.iter_mut().zip(x).zip(factors) {
+                let (share, slope): (f32, f32) = $share_and_slope;
+                *out = factor * if SLOPE { share + $x * slope } else { share };
+            }
+        };
+    }
+    let [a, b] = GELU_CUBIC;
+    match activation {
+        Activation::Relu => fill!(x => (f32::from(x > 0.0), 0.0)),
+        Activation::Gelu => fill!(x => normal(x)),
+        Activation::GeluTanh => fill!(x => {
+            let share = sigmoid(((a + b * x * x) * x).max(-50.0));
+            (share, share * (1.0 - share) * (a + 3.0 * b * x * x))
+        }),
+    }
 }
 
 /// Folds `term(a[i], b[i])` with `combine`, lane by lane and then across the lanes.
@@ -109,6 +144,14 @@ pub fn log_prob_of(logits: &mut [f32], taken: usize) -> [f32; 2] {
 }
 
 #[inline(always)]
+pub fn centre(x: &[f32], out: &mut [f32]) {
+    let mean = reduce(x, x, 0.0, |a, _| a, |a, b| a + b) / x.len() as f32;
+    for (out, x) in out.iter_mut().zip(x) {
+        *out = x - mean;
+    }
+}
+
+#[inline(always)]
 fn inverse_size(x: &[f32], epsilon: f32) -> f32 {
     (dot(x, x) / x.len() as f32 + epsilon).sqrt().recip()
 }
@@ -134,10 +177,11 @@ pub fn rms_norm_grad(x: &[f32], gain: &[f32], epsilon: f32, grad: &[f32], out: &
 }
 
 #[inline(always)]
-pub fn rotate(x: &[f32], cos: &[f32], sin: &[f32], out: &mut [f32]) {
+pub fn rotate(x: &[f32], width: usize, cos: &[f32], sin: &[f32], out: &mut [f32]) {
     let half = cos.len();
     let sin = &sin[..half];
-    for (x, out) in x.chunks_exact(2 * half).zip(out.chunks_exact_mut(2 * half)) {
+    for (x, out) in x.chunks_exact(width).zip(out.chunks_exact_mut(width)) {
+        out[2 * half..].copy_from_slice(&x[2 * half..]);
         let ((first, second), (out_first, out_second)) = (x.split_at(half), out.split_at_mut(half));
         for i in 0..half {
             out_first[i] = first[i] * cos[i] - second[i] * sin[i];

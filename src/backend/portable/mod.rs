@@ -2,11 +2,11 @@
 
 mod attention;
 
-use burn_tensor::activation::{log_softmax, sigmoid};
+use burn_tensor::activation::{log_softmax, relu, sigmoid};
 use burn_tensor::backend::Backend;
 use burn_tensor::{IndexingUpdateOp, Tensor};
 
-use super::{Heads, Kernels, Layout, Matrix, Rows, Storage, from_host, indices};
+use super::{Activation, GELU_CUBIC, Heads, Kernels, Layout, Matrix, NORMAL_PEAK, Rows, Storage, from_host, indices};
 
 /// A backend that has no kernels of its own.
 pub trait Portable: Backend {}
@@ -60,6 +60,14 @@ impl<B: Portable> Kernels for B {
         (a * b).sum_dim(0)
     }
 
+    fn shift(x: Rows<B>, row: Rows<B>) -> Rows<B> {
+        x + row
+    }
+
+    fn centre(x: Rows<B>) -> Rows<B> {
+        x.clone() - x.mean_dim(1)
+    }
+
     fn rms_norm(x: Rows<B>, gain: Rows<B>, epsilon: f32) -> Rows<B> {
         x.clone() / root_mean_square(x, epsilon) * gain
     }
@@ -68,6 +76,23 @@ impl<B: Portable> Kernels for B {
         let size = root_mean_square(x.clone(), epsilon);
         let (unit, grad) = (x / size.clone(), grad * gain);
         (grad.clone() - unit.clone() * (unit * grad).mean_dim(1)) / size
+    }
+
+    fn activate(x: Rows<B>, activation: Activation) -> Rows<B> {
+        match activation {
+            Activation::Relu => relu(x),
+            _ => opening(x.clone(), activation) * x,
+        }
+    }
+
+    fn activate_grad(x: Rows<B>, activation: Activation, grad: Rows<B>) -> Rows<B> {
+        let ([a, b], open, square) = (GELU_CUBIC, opening(x.clone(), activation), x.clone() * x.clone());
+        let slope = match activation {
+            Activation::Relu => return open * grad,
+            Activation::Gelu => (square * -0.5).exp() * NORMAL_PEAK,
+            Activation::GeluTanh => open.clone() * (open.clone().neg() + 1.0) * (square * (3.0 * b) + a),
+        };
+        (open + x * slope) * grad
     }
 
     fn gated(gate: Rows<B>, up: Rows<B>) -> Rows<B> {
@@ -81,13 +106,14 @@ impl<B: Portable> Kernels for B {
         [grad.clone() * up * slope, grad * silu]
     }
 
-    fn rotate(x: Rows<B>, cos: Rows<B>, sin: Rows<B>) -> Rows<B> {
-        let ([tokens, width], [_, half]) = (x.dims(), cos.dims());
+    fn rotate(x: Rows<B>, width: usize, cos: Rows<B>, sin: Rows<B>) -> Rows<B> {
+        let ([tokens, columns], [_, half]) = (x.dims(), cos.dims());
         let [cos, sin] = [cos, sin].map(|table| table.reshape([tokens, 1, half]));
-        let x = x.reshape([tokens, width / (2 * half), 2 * half]);
-        let (first, second) = (x.clone().narrow(2, 0, half), x.narrow(2, half, half));
-        let turned = vec![first.clone() * cos.clone() - second.clone() * sin.clone(), second * cos + first * sin];
-        Tensor::cat(turned, 2).reshape([tokens, width])
+        let x = x.reshape([tokens, columns / width, width]);
+        let (first, second) = (x.clone().narrow(2, 0, half), x.clone().narrow(2, half, half));
+        let mut parts = vec![first.clone() * cos.clone() - second.clone() * sin.clone(), second * cos + first * sin];
+        parts.extend((width > 2 * half).then(|| x.narrow(2, 2 * half, width - 2 * half)));
+        Tensor::cat(parts, 2).reshape([tokens, columns])
     }
 
     fn log_probs(logits: Rows<B>) -> Rows<B> {
@@ -121,4 +147,14 @@ impl<B: Portable> Kernels for B {
 
 fn root_mean_square<B: Backend>(x: Rows<B>, epsilon: f32) -> Rows<B> {
     ((x.clone() * x).mean_dim(1) + epsilon).sqrt()
+}
+
+/// The share of each value that `activation` lets through.
+fn opening<B: Backend>(x: Rows<B>, activation: Activation) -> Rows<B> {
+    let [a, b] = GELU_CUBIC;
+    match activation {
+        Activation::Relu => x.greater_elem(0.0).float(),
+        Activation::Gelu => ((x * std::f32::consts::FRAC_1_SQRT_2).erf() + 1.0) * 0.5,
+        Activation::GeluTanh => sigmoid((x.clone() * x.clone() * b + a) * x),
+    }
 }

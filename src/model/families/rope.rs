@@ -6,22 +6,33 @@ use super::fields::Fields;
 use crate::error::Result;
 use crate::model::rope::{Rope, Scaling};
 
-/// Returns the embedding and the context that it allows, given the config's own `positions`.
-pub fn read(config: &mut Fields, head_width: usize, positions: usize) -> Result<(Rope, usize)> {
+/// Returns the embedding and the context that it allows, given the config's own `positions`. A family that turns only a
+/// share of each head gives the `partial` values of its own spelling: that share, and theta.
+pub fn read(
+    config: &mut Fields,
+    head_width: usize,
+    positions: usize,
+    partial: Option<[f64; 2]>,
+) -> Result<(Rope, usize)> {
     config.only("rope_interleaved", &[json!(false)])?;
-    config.only("partial_rotary_factor", &[json!(1)])?;
-    let mut theta = config.positive("rope_theta")?.unwrap_or(10_000.0);
+    let [mut share, mut theta] = partial.unwrap_or([1.0, 10_000.0]);
     let outer_original = config.positive("original_max_position_embeddings")?;
     // Where a user has added the older field to a newer config, `transformers` follows the older.
     let (mut older, mut newer) = (config.nested("rope_scaling")?, config.nested("rope_parameters")?);
-    for rope in [&mut newer, &mut older].into_iter().flatten() {
+    for rope in [Some(&mut *config), newer.as_mut(), older.as_mut()].into_iter().flatten() {
         theta = rope.positive("rope_theta")?.unwrap_or(theta);
+        match partial {
+            Some(_) => share = rope.positive("partial_rotary_factor")?.unwrap_or(share),
+            None => rope.only("partial_rotary_factor", &[json!(1)])?,
+        }
     }
+    let turned = (head_width as f64 * share) as usize;
+    let is_sound = (1..=head_width).contains(&turned) && turned.is_multiple_of(2);
+    config.ensure("rotary_pct", is_sound, "a share of a head that is an even number of its components")?;
     let Some(mut rope) = older.or(newer) else {
-        return Ok((Rope::new(theta, head_width, Scaling::None), positions));
+        return Ok((Rope::new(theta, turned, Scaling::None), positions));
     };
 
-    rope.only("partial_rotary_factor", &[json!(1)])?;
     let (kind, older_kind) = (rope.take::<String>("rope_type")?, rope.take::<String>("type")?);
     let kind_field = if kind.is_some() { "rope_type" } else { "type" };
     let inner_original = rope.positive("original_max_position_embeddings")?;
@@ -62,5 +73,5 @@ pub fn read(config: &mut Fields, head_width: usize, positions: usize) -> Result<
         }
     };
     rope.finish(|_| false)?;
-    Ok((Rope::new(theta, head_width, scaling), positions.max(context as usize)))
+    Ok((Rope::new(theta, turned, scaling), positions.max(context as usize)))
 }

@@ -80,9 +80,11 @@ impl Grader {
             (_, TaskKind::Number) => Judge::Number,
             (_, TaskKind::Math) => Judge::Math,
             (_, TaskKind::MultipleChoice) => Judge::Letter,
-            (_, TaskKind::Chat | TaskKind::Text) => Judge::Overlap,
+            (_, TaskKind::Chat | TaskKind::Text) if settings.command.is_none() => Judge::Overlap,
             (_, TaskKind::Code) => Judge::Code(code::Tester::new(config, settings)),
-            (_, TaskKind::Command) => Judge::Program(program::Program::new(config, settings)?),
+            (_, TaskKind::Command | TaskKind::Chat | TaskKind::Text) => {
+                Judge::Program(program::Program::new(config, settings)?)
+            }
         };
         let pattern = pattern
             .map(|pattern| RegexBuilder::new(&pattern).case_insensitive(settings.ignore_case == Some(true)).build());

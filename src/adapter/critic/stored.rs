@@ -1,0 +1,182 @@
+//! Heads as they come with an adapter or with a model's checkpoint.
+
+use std::collections::BTreeMap;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+
+use serde_json::Value;
+
+use super::{Critic, CriticSpec, Decoding, Head, PREFIX};
+use crate::adapter::Slot;
+use crate::backend::{Kernels, Storage, Values};
+use crate::checkpoint::{Entry, Weights, Writer};
+use crate::error::{Error, Result};
+use crate::files::{check_version, read_json, write_json};
+
+/// The two files that stand beside an export. Other tools pass them by.
+pub const SETTINGS: &str = "ilql.json";
+pub const TENSORS: &str = "ilql_heads.safetensors";
+const VERSION: u64 = 1;
+const SAVE_AGAIN: &str = "save, export or copy the heads again";
+
+#[derive(Debug, Clone)]
+pub struct StoredCritic {
+    pub spec: CriticSpec,
+    /// Those of [`CriticSpec::saved`].
+    weights: Weights,
+}
+
+impl CriticSpec {
+    /// Reads [`SETTINGS`].
+    pub fn read(path: &Path) -> Result<Self> {
+        let settings: Value = read_json(path, SAVE_AGAIN)?;
+        check_version(path, settings["format_version"].as_u64(), VERSION)?;
+        let spec: Self =
+            serde_json::from_value(settings).map_err(|cause| Error::input(path.display(), cause, SAVE_AGAIN))?;
+        spec.check(path).map(|()| spec)
+    }
+
+    /// Users may edit the file at `path` that it came from.
+    pub(in crate::adapter) fn check(&self, path: &Path) -> Result<()> {
+        let Decoding { beta, temperature, top_k, transitions, .. } = &self.decoding;
+        let mut tokens = transitions.keys().chain(transitions.values().flatten());
+        let sizes = [self.hidden, self.width, self.vocabulary];
+        let rules = [
+            ("q_heads", (1..=2).contains(&self.q_heads), "1 or 2"),
+            (
+                "width",
+                sizes.iter().all(|size| (1..=1 << 24).contains(size)),
+                "as it was, and so `hidden` and `vocabulary`",
+            ),
+            ("beta", beta.abs() <= 1e6, "a number within a million of 0"),
+            ("temperature", (0.0..=1e6).contains(temperature), "0 or more"),
+            ("top_k", *top_k != Some(0), "at least 1, or null"),
+            ("transitions", tokens.all(|&token| (token as usize) < self.vocabulary), "ids of the model's tokens"),
+            ("transitions", !transitions.values().any(Vec::is_empty), "lists that are not empty"),
+        ];
+        match rules.into_iter().find(|(_, holds, _)| !holds) {
+            None => Ok(()),
+            Some((key, _, rule)) => Err(Error::input(
+                format!("{}, key `{key}`", path.display()),
+                "the value is out of range",
+                format!("make it {rule}"),
+            )),
+        }
+    }
+}
+
+impl StoredCritic {
+    fn new(spec: CriticSpec, weights: Weights) -> Result<Self> {
+        for Slot { name, shape, .. } in spec.saved() {
+            if weights.shape(&name) != shape {
+                let problem = match weights.contains(&name) {
+                    true => format!("its shape is {:?}, but the other heads imply {shape:?}", weights.shape(&name)),
+                    false => "it is missing".into(),
+                };
+                return Err(weights.fault(&name, problem, SAVE_AGAIN));
+            }
+        }
+        Ok(Self { spec, weights })
+    }
+
+    /// From a critic's flat parameters.
+    pub(in crate::adapter) fn of_parameters(spec: &CriticSpec, parameters: &[f32]) -> Self {
+        let (len, target_len) = (spec.len(), spec.target_len());
+        let mut kept = parameters[..len - 2 * target_len].iter().chain(&parameters[len - target_len..]).copied();
+        let cut = |slot: Slot| (slot.name.clone(), kept.by_ref().take(slot.len()).collect());
+        let mut tensors = spec.saved().into_iter().map(cut).collect();
+        Self::of_vectors(spec.clone(), &mut tensors, Path::new("")).expect("the vectors were cut to their sizes")
+    }
+
+    /// Takes its flat tensors out of those of the file at `path`.
+    pub(in crate::adapter) fn of_vectors(
+        spec: CriticSpec,
+        tensors: &mut BTreeMap<String, Vec<f32>>,
+        path: &Path,
+    ) -> Result<Self> {
+        let entries = spec.saved().into_iter().filter_map(|slot| {
+            let values = Arc::new(tensors.remove(&slot.name)?);
+            let shape = if values.len() == slot.len() { slot.shape } else { vec![values.len()] };
+            Some((slot.name, Entry::of_floats(path, shape, move || Ok(Values::F32(values.to_vec())))))
+        });
+        let weights = Weights::new(path, entries.collect());
+        Self::new(spec, weights)
+    }
+
+    /// Takes the heads of trlX out of a checkpoint, if it has any. Their number and sizes are those of the tensors.
+    pub fn take_from(checkpoint: &mut Weights, decoding: Decoding) -> Result<Option<Self>> {
+        let weights = checkpoint.split_off(PREFIX);
+        if weights.names().next().is_none() {
+            return Ok(None);
+        }
+        let matrix = |part: &str| match *weights.shape(&format!("{PREFIX}{part}")) {
+            [rows @ (1..), columns @ (1..)] => Ok([rows, columns]),
+            _ => Err(weights.fault(&format!("{PREFIX}{part}"), "it is missing, or no matrix", SAVE_AGAIN)),
+        };
+        let ([width, hidden], [vocabulary, _]) = (matrix("v_head.0.weight")?, matrix("target_q_heads.0.2.weight")?);
+        let q_heads = 1 + usize::from(weights.names().any(|name| name.contains("q_heads.1.")));
+        let spec = CriticSpec { q_heads, hidden, width, vocabulary, returns: None, decoding };
+        let known = Vec::from_iter(spec.saved().into_iter().chain(spec.online().flatten()));
+        if let Some(name) = weights.names().find(|name| known.iter().all(|slot| slot.name != *name)) {
+            return Err(weights.fault(name, "the heads of ILQL have no such tensor", "use heads as trlX saves them"));
+        }
+        Self::new(spec, weights).map(Some)
+    }
+
+    /// With its tensors in the file [`TENSORS`] at `path`.
+    pub fn open(spec: CriticSpec, path: PathBuf) -> Result<Self> {
+        Self::new(spec, Weights::single(path)?)
+    }
+
+    /// Writes [`SETTINGS`] and [`TENSORS`], one tensor at a time.
+    pub fn export(&self, folder: &Path) -> Result<()> {
+        let (slots, storage) = (self.spec.saved(), self.weights.storage());
+        let shapes = slots.iter().map(|slot| (&slot.name[..], slot.shape.clone()));
+        let mut writer = Writer::new(&folder.join(TENSORS), ("format", "pt"), storage, shapes)?;
+        for slot in &slots {
+            writer.write(self.weights.read(&slot.name, &slot.shape)?.cast(storage).values.bytes())?;
+        }
+        writer.finish()?;
+        let mut settings = serde_json::json!(self.spec);
+        settings["format_version"] = VERSION.into();
+        write_json(&folder.join(SETTINGS), &settings)
+    }
+
+    /// Its tensors, flat.
+    pub(in crate::adapter) fn vectors(&self) -> Result<Vec<(String, Vec<f32>)>> {
+        let read = |slot: Slot| self.weights.read(&slot.name, &slot.shape).map(|matrix| (slot.name, matrix.to_f32()));
+        self.spec.saved().into_iter().map(read).collect()
+    }
+
+    /// Flat parameters to go on from, in which the Q heads equal their targets.
+    pub fn parameters(&self) -> Result<Vec<f32>> {
+        let mut parameters = Vec::from_iter(self.vectors()?.into_iter().flat_map(|(_, values)| values));
+        parameters.extend_from_within(parameters.len() - self.spec.target_len()..);
+        Ok(parameters)
+    }
+
+    /// Refuses heads that are for a model of other sizes.
+    pub fn check_fit(&self, hidden: usize, vocabulary: usize) -> Result<()> {
+        let CriticSpec { hidden: own_hidden, vocabulary: own_vocabulary, .. } = self.spec;
+        if (own_hidden, own_vocabulary) == (hidden, vocabulary) {
+            return Ok(());
+        }
+        let problem = format!(
+            "the heads are for a hidden size of {own_hidden} and {own_vocabulary} tokens, and the model has {hidden} and {vocabulary}"
+        );
+        Err(self.weights.fault(
+            &format!("{PREFIX}v_head.0.weight"),
+            problem,
+            "use them with the model that they were trained on",
+        ))
+    }
+
+    pub fn load<B: Kernels>(&self, storage: Storage, device: &B::Device) -> Result<Critic<B>> {
+        let head = |slots: [Slot; 4]| {
+            let [a, b, c, d] = slots.map(|slot| self.weights.read(&slot.name, &slot.shape));
+            Ok(Head::new([a?, b?, c?, d?], storage, false, device))
+        };
+        let (value, targets) = (head(self.spec.v_head())?, self.spec.targets().map(head).collect::<Result<_>>()?);
+        Ok(Critic { spec: self.spec.clone(), value, online: Vec::new(), targets })
+    }
+}

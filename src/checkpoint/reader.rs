@@ -1,0 +1,75 @@
+//! Reading a safetensors file one tensor at a time.
+
+use std::collections::BTreeMap;
+use std::fs::File;
+use std::io::{Read, Seek, SeekFrom};
+use std::path::Path;
+
+use bytemuck::{Pod, cast_slice_mut};
+use half::f16;
+use half::slice::HalfFloatSliceExt;
+use safetensors::Dtype;
+use safetensors::tensor::{Metadata, TensorInfo};
+
+use super::{Entry, FETCH_AGAIN};
+use crate::backend::Values;
+use crate::error::{Error, Result};
+
+/// The format's own limit on a header.
+const HEADER_BYTES: u64 = 100_000_000;
+
+/// Its tensors, once its header and its length are checked.
+pub fn entries(path: &Path) -> Result<BTreeMap<String, Entry>> {
+    let unreadable = |cause| Error::reading(path, &cause);
+    let mut file = File::open(path).map_err(unreadable)?;
+    let length = file.metadata().map_err(unreadable)?.len();
+    let cut_off = |needed: u64| {
+        Error::input(path.display(), format!("the file is cut off at byte {length} of at least {needed}"), FETCH_AGAIN)
+    };
+    let mut prefix = [0; 8];
+    file.read_exact(&mut prefix).map_err(|_| cut_off(8))?;
+    if &prefix == b"version " {
+        return Err(Error::input(
+            path.display(),
+            "this is a Git LFS pointer, not the weights",
+            "run `git lfs pull` there",
+        ));
+    }
+    let header_length = u64::from_le_bytes(prefix);
+    if header_length > HEADER_BYTES {
+        return Err(Error::input(path.display(), "its first bytes are not those of a safetensors file", FETCH_AGAIN));
+    }
+    let start = 8 + header_length;
+    let mut header = vec![0; header_length as usize];
+    file.read_exact(&mut header).map_err(|_| cut_off(start))?;
+    let header: Metadata = serde_json::from_slice(&header)
+        .map_err(|cause| Error::input(path.display(), format!("its header is damaged: {cause}"), FETCH_AGAIN))?;
+    let end = start.saturating_add(header.data_len() as u64);
+    if length < end {
+        return Err(cut_off(end));
+    }
+    let entry = |(name, info): (String, &TensorInfo)| {
+        let (file, offset, dtype) = (path.to_owned(), start + info.data_offsets.0 as u64, info.dtype);
+        let len = info.shape.iter().product();
+        let read = move || {
+            Ok(match dtype {
+                Dtype::BF16 => Values::Bf16(read_at(&file, offset, len)?),
+                Dtype::F16 => Values::F32(read_at::<f16>(&file, offset, len)?.to_f32_vec()),
+                _ => Values::F32(read_at(&file, offset, len)?),
+            })
+        };
+        (name, Entry::new(path, dtype, info.shape.clone(), read))
+    };
+    Ok(header.tensors().into_iter().map(entry).collect())
+}
+
+fn read_at<T: Pod>(path: &Path, offset: u64, len: usize) -> Result<Vec<T>> {
+    let mut values = bytemuck::zeroed_vec(len);
+    let mut read = || {
+        let mut file = File::open(path)?;
+        file.seek(SeekFrom::Start(offset))?;
+        file.read_exact(cast_slice_mut(&mut values))
+    };
+    read().map_err(|cause| Error::reading(path, &cause))?;
+    Ok(values)
+}

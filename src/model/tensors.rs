@@ -1,0 +1,85 @@
+//! The tensors of an architecture: found in a checkpoint or drawn at random, and their fingerprint.
+
+use std::collections::{BTreeMap, HashMap};
+use std::path::Path;
+
+use rand_distr::{Distribution, StandardNormal};
+
+use super::Architecture;
+use crate::adapter::Slot;
+use crate::backend::Values;
+use crate::checkpoint::{Digest, Entry, Weights};
+use crate::error::Result;
+use crate::random::stream;
+
+/// Older checkpoints carry causal masks and rotary frequencies, which follow from the config.
+const STALE: [&str; 4] = ["rotary_emb.inv_freq", ".attn.bias", ".attention.bias", ".masked_bias"];
+
+impl Architecture {
+    /// Gives the tensors the names and the orientation of [`Self::tensors`], and checks that none is missing or left over.
+    ///
+    /// A tied table may be saved under either name or under both, and is left under the embedding's alone. Two tables that
+    /// differ are not tied, whatever the config says. Only to tell that is anything read.
+    pub fn audit(&mut self, weights: &mut Weights) -> Result<()> {
+        let (design, [embedding, head]) = (self.design, self.design.tables());
+        let lacks_trunk = weights.contains(&embedding[design.trunk.len()..]);
+        weights.rename_all(|name| match name {
+            _ if STALE.iter().any(|end| name.ends_with(end)) => None,
+            _ if name == head || name == "lm_head.weight" => Some(head.clone()),
+            _ if lacks_trunk => Some(design.outside(name)),
+            _ => Some(name.to_owned()),
+        });
+        if self.tied_head && weights.contains(&head) {
+            let digest = |name| Ok(Digest::of(&weights.read(name, &[self.vocabulary, self.hidden])?));
+            self.tied_head = !weights.contains(&embedding) || digest(&embedding)? == digest(&head)?;
+            if self.tied_head {
+                weights.rename(&head, &embedding);
+            }
+        }
+        let expected = BTreeMap::from_iter(self.tensors().into_iter().map(|slot| (slot.name.clone(), slot)));
+        for (name, slot) in &expected {
+            if self.is_transposed(slot) {
+                weights.check(name, &[slot.shape[1], slot.shape[0]])?;
+                weights.transpose(name);
+            }
+            weights.check(name, &slot.shape)?;
+        }
+        match weights.names().find(|name| !expected.contains_key(*name)) {
+            None => Ok(()),
+            Some(name) => Err(weights.fault(
+                name,
+                "config.json describes no such tensor",
+                "check that config.json and the weights come from the same model",
+            )),
+        }
+    }
+
+    /// Weights to train from nothing, from the distributions that `transformers` uses. `source` is for messages.
+    pub fn random_weights(&self, source: &Path, seed: u64) -> Weights {
+        let entry = |slot: Slot| {
+            // GPT-2 keeps its residual stream from growing with the depth.
+            let damping = if slot.name.ends_with("c_proj.weight") { (2.0 * self.layers() as f32).sqrt() } else { 1.0 };
+            let (name, shape, deviation) = (slot.name.clone(), slot.shape.clone(), self.initial_deviation / damping);
+            let draw = move || {
+                let noise = StandardNormal.sample_iter(stream(seed, &format!("initial {}", slot.name), &[]));
+                Ok(Values::F32(match slot.shape[..] {
+                    [len] => vec![f32::from(slot.name.ends_with(".weight")); len],
+                    _ => noise.take(slot.len()).map(|noise: f32| deviation * noise).collect(),
+                }))
+            };
+            (name, Entry::of_floats(source, shape, draw))
+        };
+        Weights::new(source, self.tensors().into_iter().map(entry).collect())
+    }
+
+    /// A hash of all of a model's weights. A head that repeats the embedding adds nothing to it.
+    pub fn fingerprint(&self, digests: &HashMap<String, Digest>) -> String {
+        let ([embedding, head], mut fingerprint) = (self.design.tables(), blake3::Hasher::new());
+        for (name, digest) in digests.iter().collect::<BTreeMap<_, _>>() {
+            if *name != head || digests.get(&embedding) != Some(digest) {
+                fingerprint.update(name.as_bytes()).update(digest.0.as_bytes());
+            }
+        }
+        fingerprint.finalize().to_hex()[..16].to_owned()
+    }
+}
