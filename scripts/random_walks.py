@@ -8,6 +8,7 @@ import argparse
 import json
 import sys
 from collections.abc import Iterable
+from itertools import pairwise
 from pathlib import Path
 from string import ascii_lowercase
 
@@ -35,7 +36,7 @@ def shortest(graph: Graph, start: str) -> int:
 def optimality(graph: Graph, walk: str) -> float:
     """1 for a shortest way, and 0 for a walk that leaves the graph or does not arrive in time."""
     length = walk.find(GOAL) + 1
-    steps = zip(walk, walk[1:length], strict=False)
+    steps = pairwise(walk[:length])
     if not 0 < length < LONGEST or any(to not in graph.get(node, []) for node, to in steps):
         return 0.0
     return (LONGEST - length) / (LONGEST - shortest(graph, walk[0]))

@@ -85,8 +85,12 @@ impl Tokenizer {
                 (config_path.unwrap_or(path), config.get("chat_template").and_then(default_template).map(str::to_owned))
             }
         };
-        let added = inner.encode_fast("", true).ok().and_then(|empty| empty.get_ids().first().copied());
-        let (start_token, opening) = (added.filter(|&token| Some(token) == begin), begin.or(end_token));
+        let first = |add_special| inner.encode_fast("a", add_special).ok()?.get_ids().first().copied();
+        let start_token = first(true).filter(|&token| Some(token) != first(false) && (token as usize) < vocabulary);
+        let opening = start_token.or(begin).or(end_token);
+        if let Some(token) = start_token.and_then(|token| inner.id_to_token(token)) {
+            variables.entry("bos_token").or_insert(token.into());
+        }
         let template =
             ChatTemplate::new(origin.display().to_string(), text.as_deref().unwrap_or_default(), variables, date);
         let own = Self {

@@ -61,7 +61,11 @@ fn every_layout_of_a_rated_row_is_recognised() {
         assert_eq!(seen(&desk, name, content, flags), (expected.to_owned(), -0.5), "{name}");
     }
     let parquet = quoted("tests/reference/rows.parquet");
-    assert_eq!(desk.ok(&format!("inspect ilql.toml --set task.train={parquet} --json")).json()["ratings"]["mean"], 1.5);
+    assert_eq!(
+        desk.ok(&format!("inspect ilql.toml --set task.train={parquet} --set task.validation={parquet} --json")).json()
+            ["ratings"]["mean"],
+        1.5
+    );
 }
 
 #[test]
