@@ -58,7 +58,9 @@ impl Plan {
         cache: &mut Cache,
     ) -> Vec<f32> {
         let Self { layout, heads } = self;
-        rayon::join(|| cache.keys.write(k, layout, *heads), || cache.values.write(v, layout, *heads));
+        let (mut keys, mut values) = (|| cache.keys.write(k, layout, *heads), || cache.values.write(v, layout, *heads));
+        // A few rows are written before another thread would have begun.
+        let ((), ()) = if layout.slots.len() > 4 { rayon::join(keys, values) } else { (keys(), values()) };
         let pass = Pass { plan: self, q, keys: &cache.keys, window };
 
         let mut out = zeros(q.len());

@@ -54,7 +54,7 @@ impl ByComponent {
     /// Asks for one head's lines of a page. Pages lie apart, so the processor cannot foresee the next.
     #[inline(always)]
     fn prefetch(&self, page: usize, head: usize, line: usize) {
-        prefetch(self.lines.as_ptr().wrapping_add((page * self.heads + head) * self.width + line));
+        prefetch::<false>(self.lines.as_ptr().wrapping_add((page * self.heads + head) * self.width + line));
     }
 
     /// `out[r][position] = x[r] · stored`, for the positions of `spans`. Up to a page beyond them is overwritten.
@@ -136,7 +136,7 @@ impl BySlot {
         for span in spans {
             let page = self.lines.as_ptr().wrapping_add(self.page_start(span.page, head));
             for line in 0..span.len * self.vector_lines {
-                prefetch(page.wrapping_add(line));
+                prefetch::<false>(page.wrapping_add(line));
             }
         }
     }

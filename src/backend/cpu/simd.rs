@@ -87,14 +87,16 @@ fn turn_bytewise<const N: usize>(pieces: [[u32; 4]; 4]) -> [[u32; 4]; 4] {
     cast(out)
 }
 
-/// Hints that `line` will be read soon. Any address will do.
+/// Hints that `line` will be read soon, or next if it `IS_NEAR`. Any address will do.
 #[inline(always)]
-pub fn prefetch(line: *const Line) {
+pub fn prefetch<const IS_NEAR: bool>(line: *const Line) {
     cfg_select! {
         target_arch = "x86_64" => {
-            use std::arch::x86_64::{_MM_HINT_T1, _mm_prefetch};
+            use std::arch::x86_64::{_MM_HINT_T0, _MM_HINT_T1, _mm_prefetch};
             // SAFETY: every x86-64 processor has the instruction, and it never faults.
-            unsafe { _mm_prefetch::<_MM_HINT_T1>(line.cast()) }
+            unsafe {
+                if IS_NEAR { _mm_prefetch::<_MM_HINT_T0>(line.cast()) } else { _mm_prefetch::<_MM_HINT_T1>(line.cast()) }
+            }
         }
         _ => { let _ = line; }
     }

@@ -23,6 +23,9 @@ pub const BYTES: u8 = 3;
 const SCALE_LANE: usize = TILE / 4;
 const OFFSET_LANE: usize = SCALE_LANE + 1;
 
+/// So few rows wait only for memory, which is fastest when it is asked for every line, in order and just in time.
+const STREAMING_ROWS: usize = 2;
+
 /// Lines that a tile's worth of one row of activations takes.
 pub const fn row_lines(mode: u8) -> usize {
     if mode == PAIRED || mode == BYTES { 1 } else { 2 }
@@ -169,6 +172,14 @@ impl Sweep<'_> {
     }
 }
 
+/// Asks for the lines that follow those of a tile's `step` by a kilobyte.
+#[inline(always)]
+fn stream(weights: &[Line], step: usize, lines: usize) {
+    for line in 0..lines {
+        prefetch::<true>(weights.as_ptr().wrapping_add(16 + step * lines + line));
+    }
+}
+
 /// One tile in floats. `weights` has two lines for each step, of which the first `C` are used.
 #[inline(always)]
 fn add_floats<S: Simd, const MODE: u8, const R: usize, const C: usize>(
@@ -181,7 +192,10 @@ fn add_floats<S: Simd, const MODE: u8, const R: usize, const C: usize>(
     // Sixteen registers have none to spare for a pair of weights, so the compiler must not see that it is read twice.
     let again = if MODE == WIDENED && !S::WIDE { &black_box(weights)[..weights.len()] } else { weights };
     for pair in 0..TILE / 2 {
-        prefetch(ahead.wrapping_add(pair));
+        match R {
+            ..=STREAMING_ROWS => stream(weights, pair, if MODE == F32 { 4 } else { 2 }),
+            _ => prefetch::<false>(ahead.wrapping_add(pair)),
+        }
         for part in 0..if MODE == PAIRED { 1 } else { 2 } {
             let mut w = [simd.splat(0.0); C];
             for (c, w) in w.iter_mut().enumerate() {
@@ -217,8 +231,12 @@ fn add_bytes<S: Simd, const R: usize, const C: usize>(
         *exact = [simd.splat(x[r * LANES + OFFSET_LANE]); C];
     }
     for quad in 0..TILE / 4 {
-        prefetch(ahead.wrapping_add(2 * quad));
-        prefetch(ahead.wrapping_add(2 * quad + 1));
+        if R <= STREAMING_ROWS {
+            stream(weights, quad, 2);
+        } else {
+            prefetch::<false>(ahead.wrapping_add(2 * quad));
+            prefetch::<false>(ahead.wrapping_add(2 * quad + 1));
+        }
         for (r, exact) in exact.iter_mut().enumerate() {
             let x = simd.splat(x[r * LANES + quad]);
             for (c, exact) in exact.iter_mut().enumerate() {
