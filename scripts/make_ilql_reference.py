@@ -6,6 +6,8 @@ of its gradient for every tensor.
 
 import json
 import shutil
+from argparse import Namespace
+from collections import defaultdict, deque
 from pathlib import Path
 from typing import Any
 
@@ -73,12 +75,30 @@ def write_checkpoints(model: PreTrainedModel, heads: nn.ModuleDict) -> None:
         torch.save(saved, OUT / f"{name}.shard")
 
 
+def write_odd_files() -> None:
+    """Views of one storage, beside the kinds of object that trainers keep in a checkpoint."""
+    table = torch.arange(6.0).reshape(2, 3)
+    tensors = {
+        "turned": table.T,
+        "part": table[1, 1:],
+        "parameter": nn.Parameter(torch.tensor([1.5], dtype=torch.float64)),
+        "inner": {"half": torch.tensor([0.5, -2.0], dtype=torch.float16)},
+    }
+    settings = Namespace(cache=defaultdict(dict, now={("%H",): "12"}), window=deque([1.5, 2**70]))
+    settings.parent = settings
+    keyed = {Namespace: {1, 2}, 0.5: b"bytes", None: torch.zeros(1, dtype=torch.int64)}
+    saved = {"callbacks": keyed, "cfg": settings, "state_dict": tensors, "global_step": 70_000}
+    torch.save(saved, OUT / "odd.pt", pickle_protocol=4)
+    torch.save(saved, OUT / "odd-legacy.pt", _use_new_zipfile_serialization=False)
+
+
 def main() -> None:
     shutil.rmtree(OUT, ignore_errors=True)
     torch.manual_seed(0)
     model = AutoModelForCausalLM.from_pretrained(MODEL, dtype=torch.bfloat16).eval()
     heads = random_heads(model).bfloat16()
     write_checkpoints(model, heads)
+    write_odd_files()
     model, heads = model.double(), heads.double()
     prompt = PreTrainedTokenizerFast.from_pretrained(MODEL).encode(PROMPT)
     expected = {

@@ -15,7 +15,7 @@ use crate::error::{Error, Result};
 use crate::files::{check_unused, folder_of, read_json, write_atomically, write_json};
 use crate::model::Architecture;
 use crate::monitor::{Monitor, Stage, check_stop};
-use crate::pretrained::ModelFiles;
+use crate::pretrained::{HEADS_UNUSED, ModelFiles};
 
 const TEMPLATE: &str = "chat_template.jinja";
 /// What a model's folder may hold beside its weights and its config.
@@ -59,6 +59,9 @@ impl<'a> Exporter<'a> {
         adapter.iter().try_for_each(|adapter| adapter.check_fit(&files.identity(&digests), &all, &slots))?;
         let Architecture { hidden, vocabulary, .. } = files.architecture;
         files.critic_with(adapter).map_or(Ok(()), |critic| critic.check_fit(hidden, vocabulary))?;
+        if files.critic.is_some() && files.critic_with(adapter).is_none() {
+            monitor.warning(HEADS_UNUSED);
+        }
         let sites = all.into_iter().filter(|site| adapter.is_some_and(|adapter| adapter.adapts(site))).collect();
         Ok(Self { files, originals: Originals::new(weights, digests), storage, adapter, sites, monitor })
     }

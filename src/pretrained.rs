@@ -161,6 +161,10 @@ impl ModelFiles {
     }
 }
 
+/// For when an adapter without value heads is put on a checkpoint with some.
+pub const HEADS_UNUSED: &str =
+    "the checkpoint's own value heads read the states of the model without an adapter, and are left out";
+
 /// A refusal, if what was given as a model is a LoRA.
 fn lora_in(source: &Source, monitor: &dyn Monitor) -> Option<Error> {
     let path = source.optional(peft::CONFIG, monitor).ok()??;

@@ -153,7 +153,7 @@ impl Adapter {
     /// The adapter folder that `folder` is or holds.
     pub(crate) fn find(folder: &Path) -> Option<PathBuf> {
         let is_adapter = |folder: &PathBuf| [MANIFEST, peft::CONFIG].iter().any(|name| folder.join(name).exists());
-        [folder.to_owned(), folder.join("adapter")].into_iter().find(is_adapter)
+        [folder.to_owned(), folder.join("adapter"), folder.join("hf_model")].into_iter().find(is_adapter)
     }
 
     /// The adapters and runs in a folder of experts, sorted, without its classifier.

@@ -16,7 +16,7 @@ use crate::generate::{
 };
 use crate::memory::Estimate;
 use crate::monitor::Monitor;
-use crate::pretrained::{ModelFiles, Pretrained};
+use crate::pretrained::{HEADS_UNUSED, ModelFiles, Pretrained};
 use crate::random::stream;
 use crate::task::check_length;
 use crate::task::dispatch::{Experts, Group};
@@ -213,6 +213,9 @@ impl Model {
         let saved = self.decoding(adapter);
         if saved.is_none() && options.beta.is_some_and(|beta| beta != 0.0) {
             return Err(no_heads());
+        }
+        if saved.is_none() && self.decoding(None).is_some() {
+            monitor.warning(HEADS_UNUSED);
         }
         let mask = options.mask.as_ref().map(|path| read_transitions(path, tokenizer, decoder.architecture.vocabulary));
         let rules = Rules {

@@ -2,6 +2,7 @@
 
 mod hub;
 mod megatron;
+mod pickle;
 pub mod pytorch;
 mod reader;
 mod source;

@@ -93,6 +93,7 @@ fn within_trlx_output(given: &Path, monitor: &dyn Monitor) -> Result<PathBuf> {
                 monitor.note(&format!("Of {} checkpoints, the latest is used: {}", saved.len(), folder.display()));
             }
         }
+        folder.extend((saved.is_empty() && given.join("best_checkpoint").is_dir()).then_some("best_checkpoint"));
         folder.extend(folder.join("hf_model").is_dir().then_some("hf_model"));
     }
     let of_deepspeed = [folder.clone(), folder.join("pytorch_model")].map(|at| at.join("mp_rank_00_model_states.pt"));

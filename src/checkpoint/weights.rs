@@ -108,6 +108,9 @@ impl Weights {
             true => Self::sharded(path, source, monitor)?,
             false => Self::single(path)?,
         };
+        if ["v_head.", "frozen_head."].map(|part| weights.split_off(part)).iter().any(|part| !part.tensors.is_empty()) {
+            monitor.note("The checkpoint has the value head of PPO, which plays no part in generation and is left out");
+        }
         // trlX keeps the language model under this name, beside its heads.
         weights.rename_all(|name| Some(name.strip_prefix("base_model.").unwrap_or(name).to_owned()));
         Ok(weights)
@@ -134,7 +137,7 @@ impl Weights {
     /// A file of PyTorch if it ends in `.bin`, and else safetensors.
     pub fn single(path: PathBuf) -> Result<Self> {
         let is_pickled = path.extension().is_some_and(|extension| extension == "bin");
-        Ok(Self { tensors: if is_pickled { pytorch::entries(&path)? } else { reader::entries(&path)? }, path })
+        Ok(Self { tensors: if is_pickled { pytorch::open(&path)?.tensors } else { reader::entries(&path)? }, path })
     }
 
     /// Tensors for which there is no new name are dropped.

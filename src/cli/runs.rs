@@ -100,7 +100,7 @@ pub fn comparison(summary: &Summary) -> String {
     if !base_metrics.is_empty() {
         lines.push(format!("\n  {:<15}{:>9}{:>9}", "", "base", "tuned"));
         let pairs = base_metrics.iter().filter_map(|(name, base)| Some((name, base, tuned_metrics.get(name)?)));
-        lines.extend(pairs.map(|(name, base, tuned)| format!("  {name:<15}{base:>9.3}{tuned:>9.3}")));
+        lines.extend(pairs.map(|(name, base, tuned)| format!("  {name:<15} {base:>8.3} {tuned:>8.3}")));
     }
     lines.join("\n") + "\n"
 }

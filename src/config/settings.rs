@@ -319,6 +319,7 @@ impl MethodKind {
 #[serde(rename_all = "snake_case")]
 pub enum TooLong {
     Cut,
+    CutStart,
     Drop,
     Refuse,
 }

@@ -3,23 +3,124 @@
 use serde_json::Value;
 
 use super::layout::Example;
-use super::talk::{self, PROMPTS, REPLIES, TEXTS};
+use super::talk;
 use crate::config::{TaskKind, TaskSettings};
-use crate::data::{Conversation, Message, Row, TURN_COLUMNS, Table};
+use crate::data::{Conversation, Message, Row, TURN_COLUMNS, Table, read_turns};
 use crate::error::{Error, Result, excerpt};
 use crate::monitor::Monitor;
 use crate::text::folded;
 
-const RATINGS: &[&str] = &["reward", "rating", "score", "return", "stars", "label"];
-/// Those that may list a dialogue's prompts and outputs in turn, or hold one text.
-const SAMPLES: &[&str] = &["dialogue", "sample", "review", "sentence"];
+// Logs have many columns beside the ones that matter, so a name such as `summary` or `target` is never guessed.
+const RATINGS: &[&str] = &["reward", "rewards", "rating", "score", "return", "stars", "label"];
+const PROMPTS: &[&str] = &["instruction", "prompt", "question", "query", "problem", "input", "context"];
+const OUTPUTS: &[&str] =
+    &["completion", "response", "output", "generation", "continuation", "reply", "answer", "assistant"];
+/// These may list a dialogue's prompts and outputs in turn.
+const DIALOGUES: &[&str] = &["dialogue", "sample", "samples"];
+const TEXTS: &[&str] = &["text", "content", "document", "review", "sentence"];
 
 pub fn columns() -> Vec<&'static str> {
-    [RATINGS, SAMPLES, &talk::columns()].concat()
+    [RATINGS, PROMPTS, OUTPUTS, DIALOGUES, TEXTS, &TURN_COLUMNS].concat()
 }
 
-/// Rows that only judge may lack the rating, and the output too. A `text` task of `messages` becomes a `chat` task, and
-/// the reverse.
+/// Those of one file. With neither a prompt nor turns, the output is a whole text or a dialogue.
+struct Columns {
+    prompt: Option<String>,
+    output: Option<String>,
+    rating: Option<String>,
+    has_turns: bool,
+}
+
+impl Columns {
+    /// A file that only judges may lack the rating, and the output too.
+    fn find(table: &Table, settings: &TaskSettings, is_learned: bool) -> Result<Self> {
+        let named = |name: &Option<String>, key, is_required: bool| match name
+            .as_ref()
+            .map(|name| table.column(&[name], key))
+        {
+            Some(Err(error)) if is_required => Err(error),
+            found => Ok(found.and_then(Result::ok).map(str::to_owned)),
+        };
+        let (input, target) = (
+            named(&settings.input, "`task.input`", is_learned)?,
+            named(&settings.target, "`task.target`", is_learned)?,
+        );
+        let rating = named(&settings.reward, "`task.reward`", is_learned)?;
+        let taken = Vec::from_iter([&input, &target, &rating].into_iter().flatten().map(|name| folded(name)));
+        let usual = |names: &[&str]| {
+            let mut free = names.iter().filter(|name| !taken.iter().any(|taken| taken == *name));
+            free.find(|name| table.column(&[name], "").is_ok()).map(|name| name.to_string())
+        };
+        let rating = rating.or_else(|| usual(RATINGS).filter(|_| settings.reward.is_none()));
+        let (output, text) = (target.or_else(|| usual(OUTPUTS)), usual(&[TEXTS, DIALOGUES].concat()));
+        let is_prompt = |name: &String| PROMPTS.contains(&&folded(name)[..]);
+        let user = || usual(&["user"]).filter(|_| output.as_deref() == Some("assistant"));
+        let (prompt, output) = match input.clone().or_else(|| usual(PROMPTS)).or_else(user) {
+            prompt if output.is_some() => (prompt.or(text), output),
+            // Logs of generations often keep the continuation under `text`.
+            Some(prompt) if is_prompt(&prompt) && (text.is_some() || input.is_none()) => (Some(prompt), text),
+            whole if rating.is_some() => (None, whole.or(text)),
+            whole => (whole.or(text), None),
+        };
+        let has_turns = table.column(&TURN_COLUMNS, "").is_ok();
+        let lack = match (&prompt, &output) {
+            _ if rating.is_none() && is_learned => {
+                Some(("rating", "`task.reward`; a table needs a header, and the ending .csv or .tsv"))
+            }
+            (None, None) if !has_turns => Some(("text", "`task.input`")),
+            (_, None) if is_learned && !has_turns => Some(("output", "`task.target`")),
+            _ => None,
+        };
+        let Some((what, key)) = lack else { return Ok(Self { prompt, output, rating, has_turns }) };
+        let (first, remedy) = (&table.rows[0], format!("name the column with {key}"));
+        let names = Vec::from_iter(first.fields().keys().map(|name| excerpt(name))).join(", ");
+        Err(Error::input(&first.place, format!("no column is known to hold the {what}; there are {names}"), remedy))
+    }
+
+    fn describe(&self) -> String {
+        let written = if self.prompt.is_some() || self.has_turns { "output" } else { "text" };
+        let parts = [("prompt", &self.prompt), (written, &self.output), ("rating", &self.rating)];
+        Vec::from_iter(parts.iter().filter_map(|(what, name)| Some(format!("{what} `{}`", name.as_ref()?)))).join(", ")
+    }
+
+    /// Whether a row has turns with roles.
+    fn is_chat(&self, row: &Row) -> bool {
+        self.has_turns || self.prompt.iter().chain(&self.output).any(|column| has_roles(row, column))
+    }
+
+    fn conversation(&self, row: &Row, settings: &TaskSettings) -> Result<Conversation> {
+        match (self.prompt.as_deref(), self.output.as_deref()) {
+            (None, Some(whole)) if !self.has_turns => {
+                let turns = if has_roles(row, whole) { read_turns(row, whole)? } else { sample(row, whole)? };
+                if turns.len() == 1 && settings.kind == TaskKind::Chat {
+                    let remedy = "set `task.kind = \"text\"`, or name the columns with `task.input` and `task.target`";
+                    return Err(Error::input(
+                        &row.place,
+                        "the row has a text, but no prompt for a chat template",
+                        remedy,
+                    ));
+                }
+                Ok(turns.into())
+            }
+            (Some(prompt), output) if !self.has_turns && (settings.kind == TaskKind::Text || output.is_none()) => {
+                let blank = row.text(prompt).ok().filter(|text| text.trim().is_empty());
+                let ask = || talk::request(row, prompt, output.unwrap_or_default());
+                let mut turns = blank.map_or_else(ask, |text| Ok(vec![Message::new("user", text)]))?;
+                turns.extend(
+                    output.map(|output| row.text(output)).transpose()?.map(|text| Message::new("assistant", text)),
+                );
+                Ok(turns.into())
+            }
+            (prompt, output) => talk::conversation(row, prompt, output, settings),
+        }
+    }
+}
+
+fn has_roles(row: &Row, column: &str) -> bool {
+    row.get(column).is_some_and(|value| value[0].is_object())
+}
+
+/// A `text` task whose turns have roles becomes a `chat` task.
 pub fn read(
     table: Table,
     settings: &mut TaskSettings,
@@ -27,62 +128,25 @@ pub fn read(
     is_learned: bool,
     monitor: &dyn Monitor,
 ) -> Result<Vec<Example>> {
-    let find = |name: &Option<String>, usual: &[&str], key, taken: &[&Option<String>]| {
-        let is_free = |usual: &&&str| !taken.iter().copied().flatten().any(|taken| folded(taken) == **usual);
-        let usual = Vec::from_iter(usual.iter().filter(is_free).copied());
-        table.column(&talk::named_or(name, &usual), key).map(str::to_owned)
-    };
-    let required =
-        |found: Result<String>, is_required: bool| if is_required { found.map(Some) } else { Ok(found.ok()) };
-    let rating = required(find(&settings.reward, RATINGS, "`task.reward`", &[]), is_learned)?;
-    let output = find(&settings.target, REPLIES, "`task.target`", &[&rating, &settings.input]);
-    let output = required(output, is_learned && settings.target.is_some())?;
-    let has_turns = table.column(&TURN_COLUMNS, "").is_ok();
-    // A column such as `text` is the prompt of a row with an output, and else all that was written.
-    let (prompts, texts) = (&PROMPTS[..PROMPTS.len() - 1], [TEXTS, SAMPLES].concat());
-    let usual = if output.is_some() { [PROMPTS, &texts].concat() } else { texts.clone() };
-    let text = find(&settings.input, &usual, "`task.input`", &[&rating, &output]);
-    let other = find(&None, prompts, "", &[&rating, &output]).ok().filter(|_| settings.input.is_none());
-    // Logs of generations often keep the continuation under `text`.
-    let (prompt, output) = match (output, other, text) {
-        (Some(output), _, text) => (text.ok(), Some(output)),
-        (None, Some(prompt), text) => (Some(prompt), text.ok()),
-        (None, None, Ok(text)) if rating.is_none() && settings.target.is_some() => (Some(text), None),
-        (None, None, text) => (None, required(text, !has_turns)?),
-    };
-    if is_first && has_turns && settings.kind == TaskKind::Text {
+    let columns = Columns::find(&table, settings, is_learned)?;
+    if is_first {
+        monitor.note(&format!("Columns  {}", columns.describe()));
+    }
+    if is_first && settings.kind == TaskKind::Text && columns.is_chat(&table.rows[0]) {
         settings.kind = TaskKind::Chat;
         monitor.note("The rows are conversations, so they go through the chat template");
     }
     let (mut examples, mut unanswered) = (Vec::new(), Vec::new());
     for row in table.rows {
-        let turns = match (prompt.is_none() && !has_turns).then_some(output.as_deref()).flatten() {
-            Some(column) => sample(&row, column)?,
-            None => Vec::new(),
-        };
-        if let ([_], TaskKind::Chat) = (&turns[..], settings.kind) {
-            let remedy = "set `task.kind = \"text\"`, or name the columns with `task.input` and `task.target`";
-            return Err(Error::input(&row.place, "the row has a text, but no prompt for a chat template", remedy));
-        }
-        let mut talk = match (settings.kind, &prompt, &output) {
-            _ if !turns.is_empty() => turns.into(),
-            (TaskKind::Text, Some(prompt), _) => {
-                let parts = [("user", Some(prompt)), ("assistant", output.as_ref())].into_iter();
-                let turn = |(role, column): (&str, Option<&String>)| {
-                    Some(row.text(column?).map(|text| Message::new(role, text)))
-                };
-                Conversation::from(parts.filter_map(turn).collect::<Result<Vec<_>>>()?)
-            }
-            (_, Some(prompt), None) if !has_turns => talk::request(&row, prompt, "")?.into(),
-            _ => talk::conversation(&row, prompt.as_deref(), output.as_deref(), settings)?,
-        };
+        let mut talk = columns.conversation(&row, settings)?;
         talk.default_system(settings.system.as_deref());
         let reply = talk.last_reply();
         if reply.is_none() && is_learned {
             unanswered.push(row.place);
             continue;
         }
-        let rating = rating.as_deref().filter(|_| reply.is_some()).map(|column| number(&row, column)).transpose()?;
+        let rating =
+            columns.rating.as_deref().filter(|_| reply.is_some()).map(|column| number(&row, column)).transpose()?;
         let input = talk.messages[..reply.unwrap_or(talk.messages.len())].last().map(|turn| turn.content.clone());
         let target = reply.map(|reply| talk.messages[reply].as_text("")).unwrap_or_default();
         examples.push(Example { input: input.unwrap_or_default(), target, talk: Some(Box::new(talk)), rating, row });
@@ -96,7 +160,7 @@ fn sample(row: &Row, column: &str) -> Result<Vec<Message>> {
         Some(list @ Value::Array(_)) => serde_json::from_value(list.clone()).unwrap_or_default(),
         _ => {
             let text = row.filled(column)?;
-            let listed = serde_json::from_str(&text).ok().filter(|_| SAMPLES[..2].contains(&&folded(column)[..]));
+            let listed = serde_json::from_str(&text).ok().filter(|_| DIALOGUES.contains(&&folded(column)[..]));
             let Some(parts) = listed else { return Ok(vec![Message::new("assistant", text)]) };
             parts
         }

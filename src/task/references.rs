@@ -113,7 +113,7 @@ fn fitted(
 ) -> Result<Vec<Vec<Sample>>> {
     let (examples, encoder) = (task.require(split)?, Encoder::new(task, files)?);
     // A part of a label may hold no choice.
-    let rule = if rule == TooLong::Cut && task.config.settings.method.labels_only { TooLong::Drop } else { rule };
+    let rule = if rule != TooLong::Refuse && task.config.settings.method.labels_only { TooLong::Drop } else { rule };
     let encoded = Sample::of_all(examples, |example| encoder.encode(example))?;
     let (mut all, mut long, mut lost, mut flawed) = (Vec::new(), Vec::new(), 0, Vec::new());
     for (example, (sample, flaws)) in examples.iter().zip(encoded) {
@@ -126,6 +126,7 @@ fn fitted(
         let mut pieces = match rule {
             _ if sample.len() <= limit => vec![sample],
             TooLong::Cut if task.settings.kind == TaskKind::Text && !task.is_rated() => sample.pieces(limit),
+            TooLong::CutStart if needed > limit => vec![sample.part(needed - limit..needed)],
             _ if needed <= limit || rule == TooLong::Cut => vec![sample.part(0..limit)],
             TooLong::Refuse => {
                 let remedy = "shorten it, raise `train.max_length`, or set `method.too_long` to \"cut\" or \"drop\"";

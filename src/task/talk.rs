@@ -11,12 +11,12 @@ use crate::error::{Error, Result, excerpt, suggest};
 use crate::monitor::Monitor;
 use crate::text::{composed, folded};
 
-pub const PROMPTS: &[&str] = &["instruction", "prompt", "question", "query", "problem", "input", "user", "text"];
+const PROMPTS: &[&str] = &["instruction", "prompt", "question", "query", "problem", "input", "user", "text"];
 /// What else belongs in the user's turn, after the prompt.
 const MATERIAL: &[&str] = &["question", "input", "context"];
-pub const REPLIES: &[&str] =
+const REPLIES: &[&str] =
     &["completion", "response", "output", "answer", "reply", "assistant", "target", "solution", "summary", "label"];
-pub const TEXTS: &[&str] = &["text", "content", "document"];
+const TEXTS: &[&str] = &["text", "content", "document"];
 /// Those after the first four are of particular templates.
 const ROLES: &[&str] = &["system", "user", "assistant", "tool", "tool_response", "ipython", "tools", "documents"];
 
@@ -102,7 +102,7 @@ fn warn_of_loose_accents(table: &Table, monitor: &dyn Monitor) {
     }
 }
 
-pub fn named_or<'a>(name: &'a Option<String>, usual: &[&'a str]) -> Vec<&'a str> {
+fn named_or<'a>(name: &'a Option<String>, usual: &[&'a str]) -> Vec<&'a str> {
     name.as_deref().map_or_else(|| usual.to_vec(), |name| vec![name])
 }
 

@@ -9,7 +9,7 @@ use crate::adapter::Overlay;
 use crate::adapter::critic::{Critic, CriticSpec};
 use crate::backend::head::{Loss, Outcomes};
 use crate::backend::{Kernels, Rows};
-use crate::config::{MethodSettings, Settings};
+use crate::config::{MethodSettings, Settings, TaskKind};
 use crate::data::Sample;
 use crate::error::Result;
 use crate::model::{Batch, Decoder};
@@ -34,6 +34,9 @@ pub fn trajectories(task: &Task, files: &ModelFiles, monitor: &dyn Monitor) -> R
     let (samples, returns) = (references::to_learn(task, files, monitor)?, task.returns());
     if task.ratings()[1] == 0.0 {
         monitor.warning("all training rows have the same rating, so the heads can learn nothing of what is better; see `task.reward`");
+    }
+    if task.settings.kind == TaskKind::Text && files.tokenizer.has_template() {
+        monitor.note("The rows are learned as they are; `task.kind = \"chat\"` would put prompts through the model's chat template");
     }
     let rows = samples.into_iter().zip(task.examples(Split::Train));
     let trajectory = |(mut samples, example): (Vec<Sample>, &Example)| {

@@ -30,7 +30,7 @@ use crate::config::{Config, MethodKind, Schedule, Settings, TaskKind, VERSION};
 use crate::error::Result;
 use crate::memory::Estimate;
 use crate::monitor::Monitor;
-use crate::pretrained::{ModelFiles, Pretrained};
+use crate::pretrained::{HEADS_UNUSED, ModelFiles, Pretrained};
 use crate::task::{Assessor, Split, Task};
 
 /// Validation rows that are answered during a run in which their replies pick nothing.
@@ -106,7 +106,7 @@ pub fn train<B: Kernels>(
 
     let (weights, storage) = files.weights(config.settings.model.precision, monitor)?;
     if files.critic.is_some() {
-        monitor.warning("the checkpoint's own value heads play no part in this run, nor with its adapter");
+        monitor.warning(HEADS_UNUSED);
     }
     plan.take_tensors(&files.architecture);
     let settings = filled_in(&task, &files, &plan, &course);

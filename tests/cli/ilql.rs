@@ -56,6 +56,23 @@ fn every_layout_of_a_rated_row_is_recognised() {
             "",
             &format!("{chat}<|user|>\nC<|end|>\n<|assistant|>\n⟦d<|end|>⟧\n"),
         ),
+        ("i.csv", "id,user,Summary,Text,label,Score\n1,bob,Good,Fine.,1,-0.5\n", "", "<s>⟦Fine.<|end|>⟧"),
+        ("j.jsonl", r#"{"prompt": "A", "target": "gold", "text": "b", "reward": -0.5}"#, "", "<s>A⟦b<|end|>⟧"),
+        ("j.jsonl", r#"{"prompt": "A", "text": "b", "reward": -0.5}"#, "--set task.input=prompt", "<s>A⟦b<|end|>⟧"),
+        ("k.jsonl", r#"{"instruction": "A", "input": "B", "output": "c", "reward": -0.5}"#, "", "<s>A\n\nB⟦c<|end|>⟧"),
+        ("l.jsonl", r#"{"samples": ["A", "b"], "rewards": -0.5}"#, "", "<s>A⟦b<|end|>⟧"),
+        (
+            "m.jsonl",
+            r#"{"prompt": [{"role": "user", "content": "A"}], "completion": [{"role": "assistant", "content": "b"}], "label": -0.5}"#,
+            "",
+            chat,
+        ),
+        (
+            "n.jsonl",
+            r#"{"text": "345678", "reward": -0.5}"#,
+            "--set train.max_length=3 --set method.too_long=cut_start",
+            "7⟦8<|end|>⟧",
+        ),
         ("h.jsonl", r#"{"text": "12345678", "reward": -0.5}"#, "--set train.max_length=4", "<s>⟦1234⟧"),
     ] {
         assert_eq!(seen(&desk, name, content, flags), (expected.to_owned(), -0.5), "{name}");
@@ -76,13 +93,14 @@ fn bad_rows_and_settings_are_refused_with_their_place() {
         (r#"{"text": "a", "reward": "NaN"}"#, &["line 1", "not a finite number"]),
         (r#"{"text": "a", "reward": null}"#, &["line 1", "null"]),
         (r#"{"dialogue": ["a", "b", "c"], "reward": 1}"#, &["line 1", "even number"]),
-        (r#"{"prompt": "a", "reward": 1}"#, &["line 1", "no row has a reply"]),
+        (r#"{"prompt": "a", "reward": 1}"#, &["line 1", "task.target"]),
         (r#"{"words": "a", "reward": 1}"#, &["line 1", "task.input"]),
     ] {
         desk.write("bad.jsonl", row);
         desk.run("train ilql.toml --set task.train=bad.jsonl").refused(parts);
     }
     for (key, part) in [
+        ("task.input=txet", "did you mean `text`"),
         ("method.tau=1", "below 1"),
         ("method.alpha=0", "above 0"),
         ("task.kind=choice", "rated texts"),

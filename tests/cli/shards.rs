@@ -59,7 +59,7 @@ fn every_split_is_the_unsplit_model_to_the_bit() {
     desk.write("plain.nemo", compressed.finish().unwrap());
     desk.write("packed/ilql.nemo", archive(&desk, "tp2-pp2"));
     let (expected, one_file) = (desk.logprobs("--model model"), format!("tp4/mp_rank_01/{SAVED}"));
-    for model in ["trlx", "whole", "tp4", "tp2-pp2", "plain.nemo", "packed", &one_file] {
+    for model in ["trlx", "whole", "tp4", "tp2-pp2", "plain.nemo", "packed", "tp4/mp_rank_00", &one_file] {
         assert_eq!(desk.logprobs(&format!("--model {model}")), expected, "{model}");
     }
     for model in ["trlx", "tp2-pp2", "packed/ilql.nemo"] {
@@ -96,7 +96,8 @@ fn the_yaml_is_read_as_nemo_writes_it() {
     let (desk, yaml) = (desk(), "tp4/megatron.yaml");
     let expected = desk.logprobs("--model tp4");
     replace_in(&desk, yaml, "ffn_hidden_size: 48", "ffn_hidden_size: ${multiply:1.5, ${.hidden_size}}");
-    replace_in(&desk, yaml, "tensor_model_parallel_size: 4", "tensor_model_parallel_size: 8");
+    replace_in(&desk, yaml, "tensor_model_parallel_size: 4", "tensor_model_parallel_size: 8\n  clip: .inf");
+    desk.write("tp4/config.json", "{}");
     assert_eq!(desk.logprobs("--model tp4"), expected);
     replace_in(&desk, yaml, "kv_channels: null", "bias_activation_fusion: False");
     assert!(
@@ -108,6 +109,7 @@ fn the_yaml_is_read_as_nemo_writes_it() {
     fs::create_dir(desk.path("run")).unwrap();
     fs::rename(desk.path("whole"), desk.path("run/checkpoints")).unwrap();
     fs::rename(desk.path("run/checkpoints/megatron.yaml"), desk.path("run/hparams.yaml")).unwrap();
+    fs::rename(desk.path("run/checkpoints/tokenizer.json"), desk.path("run/tokenizer.json")).unwrap();
     replace_in(&desk, "run/hparams.yaml", "\nmodel:", "\ncfg:");
     assert_eq!(desk.logprobs("--model run"), expected);
 }

@@ -116,5 +116,8 @@ fn eval_sweeps_beta_and_compares_each_with_the_first() {
     assert!(swept[0]["difference"].is_null() && number(&swept[1]["difference"]["low"]) > 0.0, "{swept:?}");
     assert_eq!(desk.ok(&format!("{judged} --adapter run --set method.beta=10")).json()["score"], swept[1]["score"]);
     assert_eq!(desk.ok(&format!("{judged} --predictions out-beta-0.jsonl")).json()["score"], swept[0]["score"]);
+    desk.write("unrated.csv", "text\nb\n");
+    desk.ok(&format!("{judged} --adapter run --set task.test=unrated.csv --outputs one.jsonl"));
+    assert_eq!(desk.json("one.jsonl")["input"], "b", "a text without a rating is a prompt");
     desk.run(&format!("{judged} --beta 1")).refused(&["no value heads"]);
 }

@@ -8,6 +8,7 @@ use tempfile::TempDir;
 
 use super::archive;
 use crate::checkpoint::Source;
+use crate::checkpoint::weights::WEIGHT_FILES;
 use crate::error::{Error, Result};
 use crate::files::{folder_of, names_in};
 use crate::monitor::Monitor;
@@ -50,7 +51,7 @@ fn ending_in(folder: &Path, end: &str) -> Vec<String> {
 }
 
 impl Layout {
-    /// `path` is a folder of ranks or the one above it, an archive, or one rank's file.
+    /// `path` is a folder of ranks or the one above it, an archive, or one rank's folder or file.
     pub fn find(path: &Path, monitor: &dyn Monitor) -> Result<Option<Self>> {
         if Source::is_model_file(path) && path.extension().is_some_and(|extension| extension == "nemo") {
             let layout = Self::within(path, Some(archive::unpack(path, monitor)?.into()), None, monitor)?;
@@ -59,13 +60,14 @@ impl Layout {
                 .map(Some)
                 .ok_or_else(|| Error::input(path.display(), "it holds no model_weights.ckpt", remedy));
         }
-        if Source::is_model_file(path) {
-            let whole = std::path::absolute(path).map_err(|cause| Error::reading(path, &cause))?;
-            let is_of_rank = folder_of(&whole).file_name().and_then(|name| rank_of(name.to_str()?)).is_some();
-            let folder = if is_of_rank { folder_of(folder_of(&whole)) } else { folder_of(path) };
-            return Self::within(folder, None, path.file_name().and_then(|name| name.to_str()), monitor);
+        let (Ok(whole), is_file) = (std::path::absolute(path), Source::is_model_file(path)) else { return Ok(None) };
+        let (name, folder) = if is_file { (path.file_name(), folder_of(&whole)) } else { (None, &*whole) };
+        let is_of_rank = folder.is_dir() && folder.file_name().and_then(|name| rank_of(name.to_str()?)).is_some();
+        if is_file || is_of_rank {
+            let folder = if is_of_rank { folder_of(folder) } else { folder };
+            return Self::within(folder, None, name.and_then(|name| name.to_str()), monitor);
         }
-        if !path.is_dir() || path.join("config.json").exists() {
+        if !path.is_dir() || WEIGHT_FILES.iter().any(|name| path.join(name).exists()) {
             return Ok(None);
         }
         for folder in [path, &path.join("checkpoints")] {
@@ -122,6 +124,13 @@ impl Layout {
 
     pub fn folder(&self) -> &Path {
         self.unpacked.as_ref().map_or(&self.given, |folder| folder.path())
+    }
+
+    /// Where its small files may be, each with its name for messages. A training run leaves them above its `checkpoints`.
+    pub fn surroundings(&self) -> Vec<[PathBuf; 2]> {
+        let is_of_run = self.given.canonicalize().is_ok_and(|folder| folder.ends_with("checkpoints"));
+        let above = is_of_run.then(|| [self.given.join(".."), self.given.join("..")]);
+        [[self.folder().to_owned(), self.given.clone()]].into_iter().chain(above).collect()
     }
 
     /// The file of a rank that must be there, as one of so many stages and ranks if that is known.

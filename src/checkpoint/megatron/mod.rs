@@ -81,10 +81,10 @@ fn tokenizer(layout: &Layout, yaml: &Yaml, monitor: &dyn Monitor) -> Result<Toke
         Ok(tokenizer)
     };
     let beside = |end: &str| {
-        let mut paths = [layout.folder(), yaml.folder()].into_iter().flat_map(|folder| {
-            names_in(folder).into_iter().filter(|name| name.ends_with(end)).map(|name| folder.join(name))
-        });
-        paths.next()
+        let within = |[folder, _]: [PathBuf; 2]| {
+            names_in(&folder).iter().find(|name| name.ends_with(end)).map(|name| folder.join(name))
+        };
+        layout.surroundings().into_iter().find_map(within)
     };
     // The YAML's paths are those of the machine that trained the model, so only their last parts are of use.
     let named = |key| yaml.text(key).map(|path| path.rsplit(['/', ':']).next().unwrap_or_default().to_owned());

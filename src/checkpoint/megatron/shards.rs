@@ -29,8 +29,8 @@ pub struct Shard {
 impl Shard {
     fn open(path: &Path, layout: &Layout) -> Result<Self> {
         let file = layout.given.join(path.strip_prefix(layout.folder()).unwrap_or(path));
-        let mut tensors = BTreeMap::new();
-        for (name, entry) in pytorch::entries(path)?.into_iter().filter(|(name, _)| !name.ends_with("_extra_state")) {
+        let (saved, mut tensors) = (pytorch::open(path)?, BTreeMap::new());
+        for (name, entry) in saved.tensors.into_iter().filter(|(name, _)| !name.ends_with("_extra_state")) {
             let (mut name, unpacked) = (&name[..], layout.unpacked.clone());
             while let Some(rest) = WRAPPERS.iter().find_map(|wrapper| name.strip_prefix(wrapper)) {
                 name = rest;
@@ -42,7 +42,7 @@ impl Shard {
             };
             tensors.insert(name.to_owned(), Entry::new(&file, entry.dtype, entry.shape, values));
         }
-        Ok(Self { file, tensors, step: pytorch::counter(path, "global_step") })
+        Ok(Self { file, tensors, step: saved.step })
     }
 
     /// The numbers of stages and of ranks in each, from how much of the model this shard has. The YAML's own may be

@@ -1,21 +1,20 @@
 //! NeMo's description of a model. What would make it other than a GPT-2 is refused by name.
 
 use std::fmt::Display;
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 
 use serde_json::{Value, json};
 
 use super::Layout;
 use crate::error::{Error, Result};
-use crate::files::{folder_of, names_in, read_text};
+use crate::files::{names_in, read_text};
 
 /// How deep references may lead, which also ends those that go round in a circle.
 const MOST_REFERENCES: usize = 8;
 const RESTORE: &str = "use the YAML file that the model was trained with";
 
 pub struct Yaml {
-    path: PathBuf,
-    /// The same for messages, in which an unpacked file goes by its archive.
+    /// For messages, in which an unpacked file goes by its archive.
     shown: PathBuf,
     root: Value,
     /// The JSON pointer to the model's keys.
@@ -36,17 +35,12 @@ pub struct Sizes {
 }
 
 impl Yaml {
-    /// The one beside the ranks, or else in the folder above, where a training run leaves its `hparams.yaml`.
     pub fn find(layout: &Layout) -> Result<Self> {
-        let above = layout.unpacked.is_none().then(|| layout.given.join(".."));
-        for (folder, shown) in [(layout.folder(), &layout.given)].into_iter().chain(above.iter().map(|up| (&**up, up)))
-        {
-            let mut names = names_in(folder);
+        for [folder, shown] in layout.surroundings() {
+            let mut names = names_in(&folder);
             names.retain(|name| name.ends_with(".yaml") || name.ends_with(".yml"));
             if let Some(own) = ["model_config.yaml", "hparams.yaml"].into_iter().find(|own| folder.join(own).exists()) {
                 names = vec![own.to_owned()];
-            } else if folder != layout.folder() {
-                break;
             }
             let read = names.iter().filter_map(|name| Self::read(folder.join(name), shown.join(name)).transpose());
             let mut found = read.collect::<Result<Vec<_>>>()?;
@@ -72,17 +66,14 @@ impl Yaml {
         if !text.contains("num_layers") {
             return Ok(None);
         }
-        let root: Value = serde_saphyr::from_str(&text).map_err(|cause| {
+        let options = serde_saphyr::options! { non_finite_float_policy: serde_saphyr::NonFiniteFloatPolicy::AsString };
+        let root: Value = serde_saphyr::from_str_with_options(&text, options).map_err(|cause| {
             let cause = cause.to_string();
             let cause = cause.lines().next().unwrap_or_default().trim_start_matches("error: ");
             Error::input(shown.display(), format!("it cannot be read as YAML: {cause}"), RESTORE)
         })?;
         let section = ["", "/model", "/cfg"].into_iter().find(|at| root.pointer(&format!("{at}/num_layers")).is_some());
-        Ok(section.map(|section| Self { path, shown, root, section }))
-    }
-
-    pub fn folder(&self) -> &Path {
-        folder_of(&self.path)
+        Ok(section.map(|section| Self { shown, root, section }))
     }
 
     pub fn fault(&self, key: &str, problem: impl Display, remedy: &str) -> Error {
