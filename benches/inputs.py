@@ -5,6 +5,7 @@ import random
 import shlex
 import subprocess
 import time
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -15,7 +16,9 @@ from transformers import AutoConfig, PreTrainedTokenizerFast
 
 ROOT = Path(__file__).resolve().parent.parent
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-WORKLOADS = ("svf-step", "cem-generation", "lora-step", "generate-32", "generate-1")
+SPARSE_MODEL = "ibm-granite/granite-3.1-1b-a400m-instruct"
+DENSE_WORKLOADS = ("svf-step", "cem-generation", "lora-step", "generate-32", "generate-1")
+WORKLOADS = (*DENSE_WORKLOADS, "moe-generate", "esft-step")
 PROMPT_TOKENS = 64
 NEW_TOKENS = 64
 ROW_TOKENS = 256
@@ -76,14 +79,14 @@ def write_config(path: Path, config: Config) -> Path:
     return path
 
 
-def load_tokenizer() -> PreTrainedTokenizerFast:
+def load_tokenizer(model: str = MODEL) -> PreTrainedTokenizerFast:
     """Follow tokenizer.json as Temper does; AutoTokenizer may replace its pre-tokenizer."""
-    return PreTrainedTokenizerFast.from_pretrained(MODEL)
+    return PreTrainedTokenizerFast.from_pretrained(model)
 
 
-def texts(topics: Path, count: int, tokens: int) -> list[str]:
+def texts(topics: Path, count: int, tokens: int, model: str = MODEL) -> list[str]:
     """Training texts joined and cut to this many tokens, no two with the same first token."""
-    tokenizer, rng = load_tokenizer(), random.Random(0)
+    tokenizer, rng = load_tokenizer(model), random.Random(0)
     pool = [row["text"] for row in read_rows(topics / "train.jsonl")]
     found: dict[int, str] = {}
     for opening in pool:
@@ -111,11 +114,13 @@ def svf_step(topics: Path, folder: Path) -> Config:
     }
 
 
-def lora_step(topics: Path, folder: Path, rows: int = 8, tokens: int = ROW_TOKENS) -> Config:
+def lora_step(
+    topics: Path, folder: Path, rows: int = 8, tokens: int = ROW_TOKENS, model: str = MODEL
+) -> Config:
     # Each row's last token is the end token.
     train = write_rows(
         folder / f"{rows}x{tokens}.jsonl",
-        [{"text": text} for text in texts(topics, rows, tokens - 1)],
+        [{"text": text} for text in texts(topics, rows, tokens - 1, model)],
     )
     return {
         "task": {
@@ -130,6 +135,15 @@ def lora_step(topics: Path, folder: Path, rows: int = 8, tokens: int = ROW_TOKEN
             "learning_rate": 1e-4,
             "weight_decay": 0.01,
         },
+    }
+
+
+def esft_step(topics: Path, folder: Path) -> Config:
+    layers = range(AutoConfig.from_pretrained(SPARSE_MODEL).num_hidden_layers)
+    selection = {"experts": {str(layer): [0, 1, 2, 3] for layer in layers}}
+    return lora_step(topics, folder, rows=4, model=SPARSE_MODEL) | {
+        "model": {"source": SPARSE_MODEL},
+        "adapter": {"kind": "experts", "selection": write_rows(folder / "cfg.json", [selection])},
     }
 
 
@@ -170,13 +184,20 @@ def cem_generation(topics: Path, folder: Path) -> Config:
 
 
 def write_input(workload: str, topics: Path, folder: Path) -> Path:
-    """A Temper config, or the prompts of generate-N."""
-    if workload.startswith("generate-"):
-        prompts = texts(topics, int(workload.removeprefix("generate-")), PROMPT_TOKENS)
-        return Path(
-            write_rows(folder / f"{workload}.jsonl", [{"prompt": text} for text in prompts])
-        )
-    make = {"svf-step": svf_step, "lora-step": lora_step, "cem-generation": cem_generation}[
-        workload
-    ]
-    return write_config(folder / f"{workload}.toml", make(topics, folder))
+    """A Temper config, or prompts that each name the model and the tokens to generate."""
+    if "generate" in workload:
+        model, count, new_tokens = {
+            "generate-1": (MODEL, 1, NEW_TOKENS),
+            "generate-32": (MODEL, 32, NEW_TOKENS),
+            "moe-generate": (SPARSE_MODEL, 16, 32),
+        }[workload]
+        prompts = texts(topics, count, PROMPT_TOKENS, model)
+        rows = [{"prompt": text, "model": model, "new_tokens": new_tokens} for text in prompts]
+        return Path(write_rows(folder / f"{workload}.jsonl", rows))
+    makers: dict[str, Callable[[Path, Path], Config]] = {
+        "svf-step": svf_step,
+        "lora-step": lora_step,
+        "cem-generation": cem_generation,
+        "esft-step": esft_step,
+    }
+    return write_config(folder / f"{workload}.toml", makers[workload](topics, folder))

@@ -13,7 +13,7 @@ from functools import partial
 from pathlib import Path
 
 import torch
-from inputs import MODEL, NEW_TOKENS, PROMPT_TOKENS, Config, load_tokenizer, read_rows
+from inputs import MODEL, PROMPT_TOKENS, Config, load_tokenizer, read_rows
 from peft import LoraConfig, get_peft_model
 from safetensors.torch import load_file
 from torch import Tensor
@@ -111,14 +111,51 @@ def svf_step(model: PreTrainedModel, config: Config, repeats: int) -> Work:
     return step
 
 
-def lora_step(model: PreTrainedModel, config: Config) -> Work:
-    tokenizer, train, rank = load_tokenizer(), config["train"], config["adapter"]["rank"]
+def with_lora(model: PreTrainedModel, rank: int) -> PreTrainedModel:
+    return get_peft_model(
+        model, LoraConfig(r=rank, lora_alpha=2 * rank, target_modules="all-linear")
+    )
+
+
+class SeparateExperts(torch.nn.Module):  # type: ignore[misc]
+    """The expert loop of `transformers`, over matrices that can be frozen one by one.
+
+    With all experts in one tensor, the frozen ones would get gradients and optimiser state too.
+    """
+
+    def __init__(self, fused: torch.nn.Module, trained: list[int]) -> None:
+        super().__init__()
+        self.gate_up, self.down = (
+            torch.nn.ParameterList(
+                torch.nn.Parameter(matrix, requires_grad=expert in trained)
+                for expert, matrix in enumerate(whole)
+            )
+            for whole in (fused.gate_up_proj, fused.down_proj)
+        )
+
+    def forward(self, hidden: Tensor, chosen: Tensor, weights: Tensor) -> Tensor:
+        out = torch.zeros_like(hidden)
+        for expert in chosen.unique().tolist():
+            rows, slots = torch.where(chosen == expert)
+            gate, up = (hidden[rows] @ self.gate_up[expert].T).chunk(2, -1)
+            result = (torch.nn.functional.silu(gate) * up) @ self.down[expert].T
+            out.index_add_(0, rows, result * weights[rows, slots, None].to(result.dtype))
+        return out
+
+
+def with_experts(model: PreTrainedModel, selection: Path) -> PreTrainedModel:
+    for layer, trained in json.loads(selection.read_text(encoding="utf-8"))["experts"].items():
+        block = model.model.layers[int(layer)].block_sparse_moe
+        block.experts = SeparateExperts(block.experts, trained)
+    return model
+
+
+def supervised_step(model: PreTrainedModel, config: Config) -> Work:
+    """For the parameters that are not frozen."""
+    tokenizer, train = load_tokenizer(model.config.name_or_path), config["train"]
     rows = read_rows(Path(config["task"]["train"]))
     tokens = torch.tensor(
         [[*tokenizer.encode(row["text"]), tokenizer.eos_token_id] for row in rows]
-    )
-    model = get_peft_model(
-        model, LoraConfig(r=rank, lora_alpha=2 * rank, target_modules="all-linear")
     )
     parameters = [parameter for parameter in model.parameters() if parameter.requires_grad]
     optimizer = torch.optim.AdamW(
@@ -134,8 +171,8 @@ def lora_step(model: PreTrainedModel, config: Config) -> Work:
     return step
 
 
-def read_prompts(path: Path, column: str) -> Tensor:
-    tokenizer = load_tokenizer()
+def read_prompts(path: Path, column: str, model: str = MODEL) -> Tensor:
+    tokenizer = load_tokenizer(model)
     prompts = torch.tensor([tokenizer.encode(row[column]) for row in read_rows(path)])
     assert prompts.shape[1] == PROMPT_TOKENS
     return prompts
@@ -184,22 +221,25 @@ def main() -> None:
     arguments = parser.parse_args()
 
     torch.manual_seed(0)
+    text, is_config = arguments.file.read_text(encoding="utf-8"), arguments.file.suffix == ".toml"
+    config = tomllib.loads(text) if is_config else json.loads(text.splitlines()[0])
+    name = config.get("model", {}).get("source", MODEL) if is_config else config["model"]
     model = AutoModelForCausalLM.from_pretrained(
-        MODEL, dtype=PRECISIONS[arguments.precision], attn_implementation="sdpa"
+        name, dtype=PRECISIONS[arguments.precision], attn_implementation="sdpa"
     )
     model.requires_grad_(False)
     work: Work
     times = 1
-    if arguments.file.suffix != ".toml":
-        work = partial(decode, model, read_prompts(arguments.file, "prompt"), NEW_TOKENS)
-    elif (
-        "experts"
-        in (config := tomllib.loads(arguments.file.read_text(encoding="utf-8")))["adapter"]
-    ):
+    if not is_config:
+        prompts = read_prompts(arguments.file, "prompt", name)
+        work = partial(decode, model, prompts, config["new_tokens"])
+    elif "experts" in config["adapter"]:
         # The candidates are the same work one after another, so one stands for all.
         work, times = cem_candidate(model, config), config["method"]["population"]
     elif config["adapter"]["kind"] == "lora":
-        work = lora_step(model, config)
+        work = supervised_step(with_lora(model, config["adapter"]["rank"]), config)
+    elif config["adapter"]["kind"] == "experts":
+        work = supervised_step(with_experts(model, Path(config["adapter"]["selection"])), config)
     else:
         work = svf_step(model, config, arguments.repeats)
     first = seconds(work)

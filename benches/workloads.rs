@@ -9,9 +9,6 @@ use std::time::Instant;
 
 use temper::{Config, ErrorKind, GenerateOptions, Model, Monitor, Precision, Prompt, Stage, Start};
 
-const MODEL: &str = "HuggingFaceTB/SmolLM2-135M-Instruct";
-const NEW_TOKENS: usize = 64;
-
 type Seconds = Result<Vec<f64>, Box<dyn Error>>;
 
 fn main() -> Result<(), Box<dyn Error>> {
@@ -55,20 +52,26 @@ fn steps(config: &str, keys: &[String], repeats: usize) -> Seconds {
 }
 
 fn generate(path: &str, precision: Precision, repeats: usize) -> Seconds {
-    let mut prompts = Vec::new();
-    for line in std::fs::read_to_string(path)?.lines() {
-        let row: serde_json::Value = serde_json::from_str(line)?;
-        prompts.push(Prompt::Raw(row["prompt"].as_str().ok_or("a row has no prompt")?.to_owned()));
+    #[derive(serde::Deserialize)]
+    struct Row {
+        prompt: String,
+        model: String,
+        new_tokens: usize,
     }
-    let model = Model::load(MODEL, precision, &())?;
+    let rows = std::fs::read_to_string(path)?.lines().map(serde_json::from_str).collect::<Result<Vec<Row>, _>>()?;
+    let (first, prompts) = (
+        rows.first().ok_or("there are no prompts")?,
+        Vec::from_iter(rows.iter().map(|row| Prompt::Raw(row.prompt.clone()))),
+    );
+    let model = Model::load(&first.model, precision, &())?;
     let mut options = GenerateOptions::default();
-    (options.min_new_tokens, options.max_new_tokens) = (NEW_TOKENS, NEW_TOKENS);
+    (options.min_new_tokens, options.max_new_tokens) = (first.new_tokens, first.new_tokens);
     let mut seconds = Vec::new();
     for _ in 0..=repeats {
         let started = Instant::now();
         let replies = model.generate(&prompts, None, &options, &())?;
         seconds.push(started.elapsed().as_secs_f64());
-        assert!(replies.iter().all(|reply| reply.token_ids.len() == NEW_TOKENS));
+        assert!(replies.iter().all(|reply| reply.token_ids.len() == first.new_tokens));
     }
     Ok(seconds.split_off(1))
 }

@@ -5,15 +5,23 @@ tensors in expected.safetensors.
 """
 
 import json
+import math
 import shutil
 import sys
 import zlib
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import torch
 from safetensors.torch import save_file
+from tiny_checkpoints import (
+    BEGIN_OF_TEXT,
+    CHECKPOINTS,
+    COMMON_CONFIG,
+    SPECIAL_TOKENS,
+    TOKENIZER_SIZE,
+    Checkpoint,
+)
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors, trainers
 from torch import Tensor
 from transformers import (
@@ -40,212 +48,12 @@ CHAT = [
 MIN_GREEDY_MARGIN = 1e-3
 MIN_SINGULAR_GAP = 5e-3
 
-TOKENIZER_SIZE = 301
-SPECIAL_TOKENS = ["<s>", "<|user|>", "<|assistant|>", "<|system|>", "<|end|>", "</s>"]
-BEGIN_OF_TEXT = SPECIAL_TOKENS.index("<s>")
-END_OF_TURN = SPECIAL_TOKENS.index("<|end|>")
-END_OF_TEXT = SPECIAL_TOKENS.index("</s>")
-
 MERGE_CORPUS = """\
 Hello there, world. Be brief when the answer is short, and be kind when the answer is no.
 The smith heats the steel, then the steel rests in the oil, and then it is tempered.
 In the café there are 12 tables and 120 chairs; the other café has 12 of each.
 Hello again: yes, the world is still turning, and the question is still in the air.
 """
-
-PLAIN_TEMPLATE = (
-    "{{ bos_token }}"
-    "{% for message in messages %}"
-    "{{ '<|' + message['role'] + '|>\\n' + message['content'] + '<|end|>\\n' }}"
-    "{% endfor %}"
-    "{% if add_generation_prompt %}{{ '<|assistant|>\\n' }}{% endif %}"
-)
-
-# The loops rely on trim_blocks and lstrip_blocks, which `transformers` turns on.
-ELABORATE_TEMPLATE = """\
-{% set state = namespace(system='Be helpful.') %}
-{% for message in messages %}
-    {% if message.role == 'system' %}
-        {% set state.system = message.content.strip() %}
-        {% break %}
-    {% endif %}
-{% endfor %}
-{{ bos_token }}<|system|>{{ state.system.rstrip('.').upper() }}{{ eos_token }}
-{% for message in messages %}
-    {% if message.role.startswith('sys') %}
-        {% continue %}
-    {% elif message.role not in ['user', 'assistant'] %}
-        {{ raise_exception('Unknown role: ' ~ message.role) }}
-    {% endif %}
-<|{{ message.role }}|>
-{{ message.content.split('</think>')[-1].lstrip('\\n') }}{{ eos_token }}
-{% endfor %}
-{% if add_generation_prompt %}
-<|assistant|>
-{% endif %}
-"""
-
-
-@dataclass(frozen=True)
-class Checkpoint:
-    """One model's architecture and the way its folder is laid out."""
-
-    name: str
-    config: dict[str, Any]
-    dtype: torch.dtype
-    end_tokens: int | list[int] = END_OF_TURN
-    max_shard_size: str = "1MB"
-    transformers_4_spelling: bool = False
-    template: str = PLAIN_TEMPLATE
-    template_in_own_file: bool = False
-
-
-COMMON_CONFIG = {
-    "vocab_size": TOKENIZER_SIZE,
-    "num_hidden_layers": 2,
-    "max_position_embeddings": 1024,
-    "bos_token_id": BEGIN_OF_TEXT,
-    "eos_token_id": END_OF_TURN,
-}
-
-CHECKPOINTS = [
-    Checkpoint(
-        name="llama",
-        config={
-            "model_type": "llama",
-            "hidden_size": 40,
-            "intermediate_size": 72,
-            "num_attention_heads": 4,
-            "num_key_value_heads": 2,
-            "rms_norm_eps": 1e-3,
-            "tie_word_embeddings": True,
-            "eos_token_id": END_OF_TEXT,
-            # Wavelengths are 6, 22, 75, 262 and 906; the bands meet at 16 and 64.
-            "rope_parameters": {
-                "rope_type": "llama3",
-                "rope_theta": 500.0,
-                "factor": 8.0,
-                "low_freq_factor": 1.0,
-                "high_freq_factor": 4.0,
-                "original_max_position_embeddings": 64,
-            },
-        },
-        dtype=torch.float32,
-        end_tokens=[END_OF_TEXT, END_OF_TURN],
-    ),
-    Checkpoint(
-        name="llama-bias",
-        config={
-            "model_type": "llama",
-            "hidden_size": 36,
-            "intermediate_size": 52,
-            "num_attention_heads": 3,
-            "num_key_value_heads": 3,
-            "rms_norm_eps": 1e-5,
-            "attention_bias": True,
-            "mlp_bias": True,
-            "rope_parameters": {"rope_type": "linear", "rope_theta": 2000.0, "factor": 2.5},
-        },
-        dtype=torch.float16,
-        transformers_4_spelling=True,
-    ),
-    Checkpoint(
-        name="mistral",
-        config={
-            "model_type": "mistral",
-            "hidden_size": 44,
-            "intermediate_size": 70,
-            "num_attention_heads": 4,
-            "num_key_value_heads": 1,
-            "head_dim": 8,
-            "rms_norm_eps": 1e-5,
-            "sliding_window": 9,
-            "rope_parameters": {"rope_type": "default", "rope_theta": 300.0},
-        },
-        dtype=torch.bfloat16,
-        max_shard_size="45KB",
-        template_in_own_file=True,
-    ),
-    Checkpoint(
-        name="qwen2",
-        config={
-            "model_type": "qwen2",
-            "vocab_size": 320,
-            "num_hidden_layers": 3,
-            "hidden_size": 42,
-            "intermediate_size": 60,
-            "num_attention_heads": 3,
-            "num_key_value_heads": 1,
-            "max_position_embeddings": 4096,
-            "tie_word_embeddings": True,
-            "use_sliding_window": True,
-            "sliding_window": 7,
-            "max_window_layers": 1,
-            "rope_parameters": {
-                "rope_type": "yarn",
-                "rope_theta": 1000.0,
-                "factor": 4.0,
-                "original_max_position_embeddings": 1024,
-            },
-        },
-        dtype=torch.float32,
-        transformers_4_spelling=True,
-    ),
-    Checkpoint(
-        name="qwen3",
-        config={
-            "model_type": "qwen3",
-            "hidden_size": 48,
-            "intermediate_size": 80,
-            "num_attention_heads": 4,
-            "num_key_value_heads": 2,
-            "head_dim": 16,
-            "use_sliding_window": True,
-            "sliding_window": 11,
-            # No value of max_window_layers gives this order.
-            "layer_types": ["sliding_attention", "full_attention"],
-            "rope_parameters": {
-                "rope_type": "yarn",
-                "rope_theta": 5000.0,
-                "factor": 4.0,
-                "original_max_position_embeddings": 256,
-                "beta_fast": 12.0,
-                "beta_slow": 2.0,
-                "truncate": False,
-            },
-        },
-        dtype=torch.bfloat16,
-        template=ELABORATE_TEMPLATE,
-        template_in_own_file=True,
-    ),
-    Checkpoint(
-        name="gpt2",
-        config={
-            "model_type": "gpt2",
-            "hidden_size": 32,
-            "n_inner": 48,
-            "num_attention_heads": 4,
-            "max_position_embeddings": 128,
-            "layer_norm_epsilon": 1e-3,
-        },
-        dtype=torch.bfloat16,
-    ),
-    Checkpoint(
-        name="gpt-neox",
-        config={
-            "model_type": "gpt_neox",
-            "hidden_size": 36,
-            "intermediate_size": 56,
-            "num_attention_heads": 3,
-            "rope_parameters": {
-                "rope_type": "default",
-                "rope_theta": 400.0,
-                "partial_rotary_factor": 0.5,
-            },
-        },
-        dtype=torch.float16,
-    ),
-]
 
 
 def write_json(path: Path, value: dict[str, Any]) -> None:
@@ -318,6 +126,11 @@ def random_parameter(name: str, shape: torch.Size) -> Tensor:
         return 1.0 + 0.3 * torch.randn(shape)
     if module in ("embed_tokens", "wte", "wpe", "embed_in", "embed_out", "lm_head"):
         return 0.25 * torch.randn(shape)
+    if len(shape) == 3:
+        # All experts in one tensor, in which each has its gate above its up matrix.
+        count = shape[0] * (2 if kind == "gate_up_proj" else 1)
+        rows = shape[0] * shape[1] // count
+        return torch.cat([random_matrix(rows, shape[2], 1.0) for _ in range(count)]).view(shape)
     rows, columns = shape
     gain = {"q_proj": 1.4, "k_proj": 1.4, "o_proj": 0.3}.get(module, 1.0)
     return random_matrix(rows, columns, gain)
@@ -386,12 +199,36 @@ def total_kl(log_p: Tensor, log_q: Tensor) -> Tensor:
     return (log_p.exp() * (log_p - log_q)).sum()
 
 
+def expert_names(model: PreTrainedModel, name: str) -> list[str]:
+    """What Temper calls the matrices in a tensor of all experts, in their order there."""
+    module, kind = name.rsplit(".", 1)
+    parts = ["gate_proj", "up_proj", "down_proj"]
+    if model.config.model_type == "mixtral":
+        module, parts = module.replace(".mlp.", ".block_sparse_moe."), ["w1", "w3", "w2"]
+    own = parts[:2] if kind == "gate_up_proj" else parts[2:]
+    return [f"{module}.{id}.{part}" for id in range(len(model.get_parameter(name))) for part in own]
+
+
 def projections(model: PreTrainedModel) -> dict[str, Tensor]:
-    """The matrices of the blocks."""
+    """The matrices of the blocks, without the routers."""
+    found: dict[str, Tensor] = {}
+    for name, weight in model.named_parameters():
+        module = name.removesuffix(".weight")
+        if weight.dim() == 3:
+            names = expert_names(model, name)
+            found |= dict(zip(names, weight.flatten(0, 1).chunk(len(names)), strict=True))
+        elif weight.dim() == 2 and any(part.isdigit() for part in name.split(".")):
+            found |= {} if module.endswith(("gate", "router")) else {module: weight}
+    return found
+
+
+def as_parameters(model: PreTrainedModel, matrices: dict[str, Tensor]) -> dict[str, Tensor]:
+    """The reverse of `projections`."""
     return {
-        name.removesuffix(".weight"): weight
+        name: torch.cat([matrices[part] for part in expert_names(model, name)]).view(weight.shape)
+        if weight.dim() == 3
+        else matrices.get(name.removesuffix(".weight"), weight)
         for name, weight in model.named_parameters()
-        if weight.dim() == 2 and any(part.isdigit() for part in name.split("."))
     }
 
 
@@ -404,10 +241,9 @@ def svf_results(
 ) -> dict[str, Tensor]:
     """Logits, and under the adapter `z` a policy-gradient loss, in the precision of `model`."""
     base_logits = model(tokens[None]).logits[0].double()
-    adapted = {
-        f"{name}.weight": svf_weight(matrices[name], z[name]).to(model.dtype) for name in matrices
-    }
-    logits = torch.func.functional_call(model, adapted, tokens[None]).logits[0, :-1].double()
+    adapted = {name: svf_weight(matrices[name], z[name]).to(model.dtype) for name in matrices}
+    output = torch.func.functional_call(model, as_parameters(model, adapted), tokens[None])
+    logits = output.logits[0, :-1].double()
     results = {
         "logits": base_logits,
         "adapted_logprobs": next_token_logprobs(logits.log_softmax(-1), tokens),
@@ -434,14 +270,30 @@ def rounding_errors(rounded: dict[str, Tensor], exact: dict[str, Tensor]) -> dic
     }
 
 
+def renormalised(_module: object, _inputs: object, routed: tuple[Tensor, ...]) -> object:
+    logits, weights, experts = routed
+    return logits, weights / weights.sum(-1, keepdim=True), experts
+
+
 def load_model(folder: Path, dtype: torch.dtype) -> PreTrainedModel:
-    model = AutoModelForCausalLM.from_pretrained(folder, dtype=dtype, attn_implementation="eager")
-    return model.requires_grad_(False)
+    model = AutoModelForCausalLM.from_pretrained(
+        folder, dtype=dtype, attn_implementation="eager", experts_implementation="eager"
+    )
+    if model.config.model_type == "deepseek_v2":
+        # DeepSeek's own code sharpens the scores and heeds norm_topk_prob. `transformers` has done
+        # the first only since version 5, and does not do the second.
+        rope, attention = model.config.rope_parameters, model.model.layers[0].self_attn
+        growth = 1 + 0.1 * rope["mscale_all_dim"] * math.log(rope["factor"])
+        assert math.isclose(attention.scaling, growth**2 / math.sqrt(attention.qk_head_dim))
+        for name, module in model.named_modules():
+            if name.endswith("mlp.gate") and model.config.norm_topk_prob:
+                module.register_forward_hook(renormalised)
+    return model
 
 
 def write_expectations(folder: Path) -> None:
     """Work from the files alone, so that the results reflect their rounding and their spelling."""
-    model = load_model(folder, torch.float64)
+    model = load_model(folder, torch.float64).requires_grad_(False)
     matrices = projections(model)
     tokens = torch.randint(TOKENIZER_SIZE, (SEQUENCE_LENGTH,))
     # Drawn in f32, so that the stored values are exactly the ones used.
@@ -451,7 +303,8 @@ def write_expectations(folder: Path) -> None:
     }
     weights = torch.randn(len(tokens) - 1).double()
     exact = svf_results(model, matrices, z, tokens, weights)
-    rounded = svf_results(load_model(folder, torch.bfloat16), matrices, z, tokens, weights)
+    coarse = load_model(folder, torch.bfloat16).requires_grad_(False)
+    rounded = svf_results(coarse, matrices, z, tokens, weights)
     expected = {
         "tokens": tokens,
         "weights": weights,

@@ -7,13 +7,14 @@ from typing import Any
 import pyarrow as pa
 import pyarrow.parquet as pq
 import torch
+from make_tiny_models import load_model
 from peft import LoraConfig, PeftModel, get_peft_model
+from tiny_checkpoints import CHECKPOINTS
 from torch_tuning import STEPS, TRAIN_KEYS, Messages, labelled, logprobs, tune
-from transformers import AutoModelForCausalLM, PreTrainedModel, PreTrainedTokenizerFast
+from transformers import PreTrainedModel, PreTrainedTokenizerFast
 
 ROOT = Path(__file__).resolve().parent.parent
 OUT = ROOT / "tests" / "reference"
-MODELS = ["llama", "llama-bias", "mistral", "qwen2", "qwen3", "gpt2", "gpt-neox"]
 END_TOKENS = [4, 5]
 RATES = {"full": 1e-3, "lora": 1e-2}
 TEXT = "The smith heats the steel, and the café has 12 tables."
@@ -29,7 +30,7 @@ CONVERSATIONS: list[Messages] = [
 
 
 def load(name: str) -> PreTrainedModel:
-    return AutoModelForCausalLM.from_pretrained(ROOT / "models" / name, dtype=torch.float32).eval()
+    return load_model(ROOT / "models" / name, torch.float32)
 
 
 def saved_lora(folder: str, config: LoraConfig) -> PeftModel:
@@ -44,7 +45,7 @@ def saved_lora(folder: str, config: LoraConfig) -> PeftModel:
 
 def main() -> None:
     losses: dict[str, list[float]] = {}
-    for name in MODELS:
+    for name in (checkpoint.name for checkpoint in CHECKPOINTS):
         tokenizer = PreTrainedTokenizerFast.from_pretrained(ROOT / "models" / name)
         batches = [
             [labelled(tokenizer, messages, END_TOKENS) for messages in CONVERSATIONS]

@@ -7,7 +7,9 @@ use std::path::Path;
 use rayon::prelude::*;
 use serde_json::{Map, Value, json};
 
-use crate::adapter::{Adapter, AdapterKind, Lora, Originals, Site, Slot, Update, decomposition_bytes, peft};
+use crate::adapter::{
+    Adapter, AdapterKind, Lora, Originals, Role, Site, Slot, Update, decomposition_bytes, esft, peft,
+};
 use crate::backend::{Matrix, Storage};
 use crate::checkpoint::{Digest, SINGLE, Writer};
 use crate::config::Precision;
@@ -56,6 +58,7 @@ impl<'a> Exporter<'a> {
         let (all, slots) = (Vec::from_iter(files.architecture.sites()), files.architecture.tensors());
         let digest = |slot: &Slot| Ok((slot.name.clone(), Digest::of(&weights.read(&slot.name, &slot.shape)?)));
         let digests = slots.iter().map(digest).collect::<Result<HashMap<_, _>>>()?;
+        adapter.iter().try_for_each(|adapter| files.architecture.check_experts(adapter))?;
         adapter.iter().try_for_each(|adapter| adapter.check_fit(&files.identity(&digests), &all, &slots))?;
         let Architecture { hidden, vocabulary, .. } = files.architecture;
         files.critic_with(adapter).map_or(Ok(()), |critic| critic.check_fit(hidden, vocabulary))?;
@@ -70,35 +73,52 @@ impl<'a> Exporter<'a> {
     ///
     /// Unless asked for bf16, an adapted model stays in f32: much of a small change is finer than bf16 can hold.
     pub fn merged(&self, precision: Precision, out: &Path) -> Result<(Storage, f64)> {
-        let storage = match precision {
-            Precision::Auto if self.adapter.is_none() => self.storage,
-            Precision::Auto | Precision::F32 => Storage::F32,
-            Precision::Bf16 => Storage::Bf16,
-            Precision::Int8 => {
-                return Err(Error::input("--precision", "a Hugging Face folder holds floats", "use f32 or bf16"));
-            }
-        };
+        let storage = self.storage_for(precision)?;
         self.staged(out, |folder| {
             self.copy_companions(storage, folder)?;
-            let (architecture, slots) = (&self.files.architecture, self.files.architecture.tensors());
-            let shape = |slot: &Slot| match architecture.is_transposed(slot) {
-                true => vec![slot.shape[1], slot.shape[0]],
-                false => slot.shape.clone(),
-            };
-            let shapes = slots.iter().map(|slot| (&slot.name[..], shape(slot)));
+            let all = self.files.architecture.stored();
+            let shapes = all.iter().map(|stored| (&stored.name[..], stored.shape.clone()));
             let writer = Writer::new(&folder.join(SINGLE), PYTORCH, storage, shapes)?;
-            let stored = |slot: &Slot| {
+            let parts = Vec::from_iter(
+                all.iter().flat_map(|stored| stored.slots.iter().map(|slot| (slot, stored.is_transposed))),
+            );
+            let part = |&(slot, is_transposed): &(&Slot, bool)| {
                 let (matrix, squares) = self.merge(slot, storage)?;
-                Ok((if architecture.is_transposed(slot) { matrix.transposed() } else { matrix }, squares))
+                Ok((if is_transposed { matrix.transposed() } else { matrix }, squares))
             };
-            Ok((storage, self.write_all(writer, &slots, stored)?))
+            Ok((storage, self.write_all(writer, &parts, part)?))
         })
+    }
+
+    /// Writes trained experts as ESFT's folder, and returns the same as [`Self::merged`].
+    pub fn esft(&self, adapter: &Adapter, precision: Precision, out: &Path) -> Result<(Storage, f64)> {
+        let selection = adapter.manifest.selection.as_ref().filter(|_| adapter.manifest.kind == AdapterKind::Experts);
+        let selection =
+            selection.ok_or_else(|| adapter.fault("it is not of the kind experts", "use --format merged"))?;
+        let (storage, slots) = (self.storage_for(precision)?, self.files.architecture.selected(selection));
+        self.staged(out, |folder| {
+            write_json(&folder.join(esft::CONFIG), selection)?;
+            let shapes = slots.iter().map(|slot| (&slot.name[..], slot.shape.clone()));
+            let writer = Writer::new(&folder.join(esft::TENSORS), PYTORCH, storage, shapes)?;
+            Ok((storage, self.write_all(writer, &slots, |slot| self.merge(slot, storage))?))
+        })
+    }
+
+    fn storage_for(&self, precision: Precision) -> Result<Storage> {
+        match precision {
+            Precision::Auto if self.adapter.is_none() => Ok(self.storage),
+            Precision::Auto | Precision::F32 => Ok(Storage::F32),
+            Precision::Bf16 => Ok(Storage::Bf16),
+            Precision::Int8 => {
+                Err(Error::input("--precision", "a Hugging Face folder holds floats", "use f32 or bf16"))
+            }
+        }
     }
 
     /// A tensor with the adapter in it, and the squares of its rounding and of its change.
     fn merge(&self, slot: &Slot, storage: Storage) -> Result<(Matrix, [f64; 2])> {
         let original = self.originals.read(&slot.name)?;
-        let site = self.sites.iter().find(|site| site.weight_name() == slot.name);
+        let site = self.sites.iter().find(|site| slot.name.strip_suffix(".weight") == Some(&site.name));
         let values = match (self.adapter, site) {
             (Some(adapter), Some(site)) => {
                 let mut values = original.to_f32();
@@ -146,6 +166,14 @@ impl<'a> Exporter<'a> {
         let lora = match (adapter.manifest.kind, adapter.manifest.lora, most) {
             (AdapterKind::Full, ..) => {
                 return Err(adapter.fault("a fully tuned model is no LoRA", "use --format merged"));
+            }
+            (AdapterKind::Experts, ..) => {
+                return Err(adapter.fault("trained experts are no LoRA", "use --format merged or esft"));
+            }
+            _ if self.files.architecture.sparse.as_ref().is_some_and(|sparse| sparse.names.fused.is_some())
+                && self.sites.iter().any(|site| matches!(site.role, Role::Expert(_))) =>
+            {
+                return Err(adapter.fault("PEFT cannot adapt single experts of this family", "use --format merged"));
             }
             (_, Some(_), Some(_)) => return Err(adapter.fault("a LoRA keeps its own rank", "leave out --rank")),
             (_, Some(lora), None) => lora,

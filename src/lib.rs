@@ -35,6 +35,7 @@ mod monitor;
 mod pretrained;
 mod random;
 mod reward;
+mod routing;
 mod search;
 mod task;
 #[cfg(test)]

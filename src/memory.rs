@@ -91,21 +91,23 @@ impl<'a> Estimate<'a> {
     /// For a backward pass over `rows` tokens. The gradient of a matrix or of its factors needs that matrix's inputs,
     /// and that of an expert needs its coordinates.
     pub fn training(mut self, rows: f64, sites: &[Site], keeps_inputs: bool, recompute: bool) -> Self {
-        let Architecture { hidden, intermediate, heads, qk_norm, .. } = *self.architecture;
-        let attention = (heads.queries + 2 * heads.keys) * heads.width * (1 + usize::from(qk_norm));
+        let (Architecture { hidden, heads, qk_norm, .. }, intermediate) =
+            (self.architecture, self.architecture.active_width());
+        let attention = (heads.queries + 2 * heads.keys) * heads.width * (1 + usize::from(qk_norm.is_some()));
         let layers = (self.architecture.layers() - sites.iter().map(|site| site.layer).min().unwrap_or(0)) as f64;
         let for_adapter = match keeps_inputs {
             true => (2 * hidden + heads.queries * heads.width + intermediate) as f64,
-            false => sites.iter().map(|site| site.rank() as f64).sum::<f64>() / layers,
+            false => (sites.iter().map(|site| site.rank() as f64).sum::<f64>() / layers)
+                .min(3.0 * (hidden + intermediate) as f64),
         };
         let in_layer = (2 * hidden + attention + 2 * intermediate) as f64 + for_adapter;
-        let kept = if recompute { hidden as f64 * layers + in_layer } else { in_layer * layers };
+        let kept = if recompute { *hidden as f64 * layers + in_layer } else { in_layer * layers };
         self.phases.push(("training", rows * kept * F32 + 2.0 * self.one_layer(rows) + self.head()));
         self
     }
 
     fn one_layer(&self, rows: f64) -> f64 {
-        let Architecture { hidden, intermediate, heads, .. } = *self.architecture;
+        let (Architecture { hidden, heads, .. }, intermediate) = (self.architecture, self.architecture.active_width());
         rows * (4 * hidden + 6 * heads.queries * heads.width + 4 * intermediate) as f64 * F32
     }
 

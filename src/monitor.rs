@@ -40,6 +40,8 @@ pub enum Stage<'a> {
     Score,
     /// Replies.
     Grade,
+    /// Tokens whose experts are counted.
+    Route,
     /// Tensors that are written.
     Export,
 }

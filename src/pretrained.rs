@@ -143,7 +143,7 @@ impl ModelFiles {
     }
 
     pub fn load<B: Kernels>(
-        self,
+        &self,
         weights: Weights,
         storage: Storage,
         device: B::Device,
@@ -154,9 +154,9 @@ impl ModelFiles {
         Ok(Pretrained {
             identity,
             decoder,
-            tokenizer: self.tokenizer,
+            tokenizer: self.tokenizer.clone(),
             factors: Factors::new(originals, storage, device),
-            critic: self.critic.map(|stored| (stored, OnceLock::new())),
+            critic: self.critic.clone().map(|stored| (stored, OnceLock::new())),
         })
     }
 }
@@ -200,7 +200,8 @@ impl<B: Kernels> Pretrained<B> {
     /// The overlay for an adapter of this model, or for the model as it is.
     pub fn overlay(&self, adapter: Option<&Adapter>, monitor: &dyn Monitor) -> Result<Overlay<B>> {
         let Some(adapter) = adapter else { return Ok(Overlay::default()) };
-        if adapter.manifest.kind == AdapterKind::Full {
+        if adapter.manifest.kind.is_dense() {
+            self.decoder.architecture.check_experts(adapter)?;
             let mut slots = self.decoder.architecture.tensors();
             adapter.check_fit(&self.identity, &[], &slots)?;
             slots.retain(|slot| adapter.tensors.contains_key(&slot.name));
@@ -234,7 +235,7 @@ impl<B: Kernels> Pretrained<B> {
         let logits = experts.iter().map(|(name, expert)| match expert.manifest.kind {
             AdapterKind::Svf => Ok((name.clone(), expert.flatten_for(&self.identity, &sites)?)),
             AdapterKind::Lora => Err(expert.fault("a LoRA cannot be mixed", "mix only experts of kind svf")),
-            _ => Err(expert.fault("a fully tuned model cannot be mixed", "mix only experts of kind svf")),
+            _ => Err(expert.fault("it replaces whole tensors, and cannot be mixed", "mix only experts of kind svf")),
         });
         let (logits, svf) = (logits.collect::<Result<Vec<_>>>()?, self.factors.svf(&sites, monitor)?);
         let mix = svf.mix(&logits, blend);

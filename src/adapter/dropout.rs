@@ -47,7 +47,7 @@ mod tests {
 
     #[test]
     fn a_mask_drops_its_share_keeps_the_mean_and_depends_on_no_other_row() {
-        let site = Site { name: "m".into(), layer: 0, in_mlp: true, outputs: 1, inputs: 500 };
+        let site = Site { name: "m".into(), layer: 0, role: crate::adapter::Role::Mlp, outputs: 1, inputs: 500 };
         let (dropout, keys) = (Dropout { chance: 0.2, seed: 1, step: 3 }, Vec::from_iter(0..200));
         let mask = dropout.mask(&site, &keys);
         assert!(mask.iter().all(|&value| value == 0.0 || value == 1.25));

@@ -7,7 +7,7 @@ use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
 use super::critic::{CriticSpec, Decoding, StoredCritic};
-use super::{AdapterKind, Lora, Site, Slot, peft};
+use super::{AdapterKind, Lora, Site, Slot, esft, peft};
 use crate::checkpoint::vectors;
 use crate::error::{Error, Result};
 use crate::files::{check_version, read_json, write_json};
@@ -38,6 +38,9 @@ pub struct Manifest {
     pub kind: AdapterKind,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub lora: Option<Lora>,
+    /// The experts of a sparse model that it was limited to.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub selection: Option<esft::Selection>,
     pub base_model: BaseModel,
     /// What it is good at, for dispatch.
     pub description: Option<String>,
@@ -92,7 +95,7 @@ fn parts(lora: Option<Lora>, site: &Site) -> Vec<(String, usize)> {
 }
 
 impl Adapter {
-    /// Reads an adapter folder, the adapter of a run folder, or a LoRA that PEFT saved.
+    /// Reads an adapter folder, the adapter of a run folder, a LoRA that PEFT saved, or a folder of ESFT.
     pub fn load(folder: impl AsRef<Path>) -> Result<Self> {
         let given = folder.as_ref();
         let folder = Self::find(given).ok_or_else(|| {
@@ -106,6 +109,7 @@ impl Adapter {
         })?;
         let (adapter, files) = match folder.join(MANIFEST).exists() {
             true => (Self::read(&folder)?, [MANIFEST, TENSORS]),
+            false if folder.join(esft::CONFIG).exists() => (esft::read(&folder)?, [esft::CONFIG, "*.safetensors"]),
             false => (peft::read(&folder)?, [peft::CONFIG, peft::TENSORS]),
         };
         let origin = files.map(|name| folder.join(name));
@@ -125,7 +129,8 @@ impl Adapter {
         let manifest: Manifest = serde_json::from_value(manifest).map_err(damaged)?;
         if !matches!(
             (manifest.kind, manifest.lora),
-            (AdapterKind::Svf | AdapterKind::Full, None) | (AdapterKind::Lora, Some(Lora { rank: 1.., .. }))
+            (AdapterKind::Svf | AdapterKind::Full | AdapterKind::Experts, None)
+                | (AdapterKind::Lora, Some(Lora { rank: 1.., .. }))
         ) {
             return Err(Error::input(path.display(), "`kind` and `lora` do not fit together", COPY_AGAIN));
         }
@@ -152,8 +157,9 @@ impl Adapter {
 
     /// The adapter folder that `folder` is or holds.
     pub(crate) fn find(folder: &Path) -> Option<PathBuf> {
-        let is_adapter = |folder: &PathBuf| [MANIFEST, peft::CONFIG].iter().any(|name| folder.join(name).exists());
-        [folder.to_owned(), folder.join("adapter"), folder.join("hf_model")].into_iter().find(is_adapter)
+        let is_adapter =
+            |folder: &PathBuf| [MANIFEST, peft::CONFIG, esft::CONFIG].iter().any(|name| folder.join(name).exists());
+        [folder.join("adapter"), folder.to_owned(), folder.join("hf_model")].into_iter().find(is_adapter)
     }
 
     /// The adapters and runs in a folder of experts, sorted, without its classifier.
@@ -197,6 +203,7 @@ impl Adapter {
             format_version: VERSION,
             kind,
             lora,
+            selection: None,
             base_model: base_model.clone(),
             description: None,
             usage: Usage::default(),
@@ -227,9 +234,14 @@ impl Adapter {
         self.critic.as_ref().map(|critic| &critic.spec.decoding)
     }
 
+    /// Its manifest, for messages.
+    pub(crate) fn place(&self) -> impl std::fmt::Display {
+        self.origin[0].display()
+    }
+
     /// An error placed at the manifest.
     pub(crate) fn fault(&self, problem: impl std::fmt::Display, remedy: &str) -> Error {
-        Error::input(self.origin[0].display(), problem, remedy)
+        Error::input(self.place(), problem, remedy)
     }
 
     pub(crate) fn adapts(&self, site: &Site) -> bool {
@@ -274,9 +286,12 @@ impl Adapter {
     /// Refuses an adapter that was made for another `model`, or has a tensor that fits none of its `sites` and `slots`.
     pub(crate) fn check_fit(&self, model: &BaseModel, sites: &[Site], slots: &[Slot]) -> Result<()> {
         self.check_model(model)?;
-        let misfit = if self.manifest.kind == AdapterKind::Full {
-            let fits = |name: &str, len: usize| slots.iter().any(|slot| slot.name == name && slot.len() == len);
-            self.tensors.iter().find(|(name, values)| !fits(name, values.len())).map(|(name, _)| &name[..])
+        let misfit = if self.manifest.kind.is_dense() {
+            let lengths = BTreeMap::from_iter(slots.iter().map(|slot| (&slot.name, slot.len())));
+            self.tensors
+                .iter()
+                .find(|(name, values)| lengths.get(name) != Some(&values.len()))
+                .map(|(name, _)| &name[..])
         } else {
             self.misfit(sites)
         };
@@ -284,6 +299,7 @@ impl Adapter {
         let own = &self.manifest.base_model;
         let remedy = match own.fingerprint {
             Some(_) => COPY_AGAIN.to_owned(),
+            None if own.source.is_empty() => "use it with the model that it was trained on".to_owned(),
             None => format!("use it with the model that it was trained on, which it names as {:?}", own.source),
         };
         let place = format!("{}, tensor `{name}`", self.origin[1].display());

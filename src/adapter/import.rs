@@ -23,7 +23,7 @@ pub fn match_up(path: &Path, mut tensors: BTreeMap<String, Vec<f32>>, all: Vec<S
     let is_listed = tensors.keys().any(|name| name.starts_with("learnable_params_module_list."));
     let (sites, experts) = if is_listed {
         // The list has no names, and the reference adapts every MLP matrix.
-        let sites: Vec<Site> = all.into_iter().filter(|site| site.in_mlp).collect();
+        let sites: Vec<Site> = all.into_iter().filter(|site| site.in_mlp()).collect();
         let logits = take(path, &mut tensors, &sites, |index, _| format!("learnable_params_module_list.{index}"))?;
         (sites, vec![logits])
     } else {

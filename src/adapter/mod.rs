@@ -3,6 +3,7 @@
 pub mod critic;
 mod decompose;
 mod dropout;
+pub mod esft;
 mod file;
 mod full;
 pub mod import;
@@ -34,12 +35,28 @@ pub struct Site {
     /// As in the checkpoint, without `.weight`.
     pub name: String,
     pub layer: usize,
-    pub in_mlp: bool,
+    pub role: Role,
     pub outputs: usize,
     pub inputs: usize,
 }
 
+/// The part of a block that a matrix belongs to.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Role {
+    Attention,
+    Mlp,
+    /// It picks a sparse layer's experts, or gates its shared one.
+    Router,
+    /// The MLP beside them that every token goes through.
+    SharedExpert,
+    Expert(usize),
+}
+
 impl Site {
+    pub fn in_mlp(&self) -> bool {
+        self.role != Role::Attention
+    }
+
     /// The number of singular values.
     pub fn rank(&self) -> usize {
         self.outputs.min(self.inputs)
@@ -63,4 +80,12 @@ pub enum AdapterKind {
     Lora,
     Mix,
     Full,
+    Experts,
+}
+
+impl AdapterKind {
+    /// Whether it replaces whole tensors.
+    pub fn is_dense(self) -> bool {
+        matches!(self, Self::Full | Self::Experts)
+    }
 }

@@ -40,6 +40,16 @@ pub struct Callers {
     pub keys: Arc<[u64]>,
 }
 
+impl Callers {
+    pub fn of_rows(&self, rows: &[u32]) -> Self {
+        let rows = rows.iter().map(|&row| row as usize);
+        Self {
+            members: rows.clone().map(|row| self.members[row]).collect(),
+            keys: rows.map(|row| self.keys[row]).collect(),
+        }
+    }
+}
+
 impl<B: Kernels> Default for Overlay<B> {
     fn default() -> Self {
         Self {

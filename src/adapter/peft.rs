@@ -133,7 +133,11 @@ pub(super) fn read(folder: &Path) -> Result<Adapter> {
     }
     let model =
         BaseModel { source: config.base_model_name_or_path.unwrap_or_default(), fingerprint: None, layers: None };
-    let mut adapter = Adapter::of_tensors(&model, AdapterKind::Lora, Some(lora), tensors);
+    with_companions(Adapter::of_tensors(&model, AdapterKind::Lora, Some(lora), tensors), folder)
+}
+
+/// With the chat template and the value heads that may stand beside an adapter in another tool's format.
+pub(super) fn with_companions(mut adapter: Adapter, folder: &Path) -> Result<Adapter> {
     let template = folder.join("chat_template.jinja");
     adapter.manifest.chat_template = template.exists().then(|| read_text(&template)).transpose()?;
     adapter.critic = critic_beside(folder)?;

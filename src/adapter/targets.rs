@@ -4,9 +4,9 @@ use regex::Regex;
 use serde::de::Error;
 use serde::{Deserialize, Deserializer, Serialize};
 
-use super::Site;
+use super::{Role, Site};
 
-const GROUPS: &[&str] = &["mlp", "attention", "both"];
+const GROUPS: &[&str] = &["mlp", "attention", "both", "selected"];
 
 /// A group by its name, or what PEFT takes as `target_modules`.
 #[derive(Debug, Clone, Default, PartialEq, Eq, Serialize)]
@@ -16,6 +16,8 @@ pub enum Targets {
     Mlp,
     Attention,
     Both,
+    /// The experts that ESFT would train.
+    Selected,
     /// Each is the end of a matrix's name, from a dot on.
     #[serde(untagged)]
     Names(Vec<String>),
@@ -28,9 +30,10 @@ impl Targets {
     pub fn choose(&self, sites: impl Iterator<Item = Site>) -> Vec<Site> {
         let pattern = if let Self::Pattern(pattern) = self { whole(pattern).ok() } else { None };
         let is_chosen = |site: &Site| match self {
-            Self::Mlp => site.in_mlp,
-            Self::Attention => !site.in_mlp,
+            Self::Mlp => site.in_mlp(),
+            Self::Attention => !site.in_mlp(),
             Self::Both => true,
+            Self::Selected => matches!(site.role, Role::Expert(_) | Role::SharedExpert),
             Self::Names(names) => names.iter().any(|name| site.is_called(name)),
             Self::Pattern(_) => pattern.as_ref().is_some_and(|pattern| pattern.is_match(&site.name)),
         };
@@ -68,6 +71,7 @@ impl<'de> Deserialize<'de> for Targets {
         match &word[..] {
             "mlp" => Ok(Self::Mlp),
             "attention" => Ok(Self::Attention),
+            "selected" => Ok(Self::Selected),
             "both" | "all" | "all-linear" => Ok(Self::Both),
             _ if word.contains(['*', '+', '(', '[', '|', '\\']) => {
                 whole(&word).map(|_| Self::Pattern(word)).map_err(|_| Error::custom("it is not a regular expression"))

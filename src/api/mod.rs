@@ -11,6 +11,7 @@ use serde::Serialize;
 
 use crate::adapter::Adapter;
 use crate::adapter::critic::Decoding;
+use crate::adapter::esft::Selection;
 use crate::backend::{Selected, open_device};
 use crate::config::{Config, TaskKind};
 use crate::data::{Row, Table};
@@ -18,6 +19,7 @@ use crate::error::{Error, Result};
 use crate::memory::Estimate;
 use crate::monitor::Monitor;
 use crate::pretrained::{ModelFiles, Pretrained};
+use crate::routing::Scores;
 use crate::task::dispatch::Experts;
 use crate::task::{Assessment, Assessor, Draw, Example, Score, Split, Steering, Task};
 use crate::train::{Start, Summary};
@@ -31,6 +33,12 @@ fn in_pool<T: Send>(work: impl FnOnce() -> T + Send) -> T {
 pub fn train(config: &Config, out: impl AsRef<Path>, start: Start, monitor: &dyn Monitor) -> Result<Summary> {
     let (out, device) = (out.as_ref(), open_device()?);
     in_pool(|| crate::train::train::<Selected>(config, out, start, device, monitor))
+}
+
+/// The scores of the model's experts on the training rows, and those that a run would select.
+pub(crate) fn score_experts(config: &Config, monitor: &dyn Monitor) -> Result<(Scores, Selection)> {
+    let device = open_device()?;
+    in_pool(|| crate::train::selection::score::<Selected>(config, &device, monitor))
 }
 
 /// A model's score on one split.

@@ -4,6 +4,7 @@
 //! Burn tensors, and `cpu`, in SIMD. [`ops`] pairs each kernel with its one backward rule, and models call only those.
 
 mod cpu;
+mod groups;
 pub mod head;
 mod layout;
 mod matrix;
@@ -20,6 +21,7 @@ use burn_tensor::backend::Backend;
 use burn_tensor::{Int, Tensor, TensorData};
 
 pub use cpu::keep_freed_memory;
+pub use groups::{Grouping, Pick};
 pub use layout::{Heads, Layout, PAGE, Run, Span};
 pub use matrix::{Matrix, Storage, Values, transposed};
 pub use part::{Gradient, Part};
@@ -78,6 +80,11 @@ pub trait Kernels: Backend {
 
     /// The single row `Σ a ⊙ b`.
     fn column_dots(a: Rows<Self>, b: Rows<Self>) -> Rows<Self>;
+
+    /// A row for every `per_row` of the picks: their weighted sum.
+    fn mix_rows(parts: &[Rows<Self>], picks: &[Pick], per_row: usize) -> Rows<Self>;
+    /// The dot product of each pick, without its weight, with the row of `x` that [`Self::mix_rows`] would add it to.
+    fn dot_rows(parts: &[Rows<Self>], picks: &[Pick], x: Rows<Self>) -> Rows<Self>;
 
     /// Adds a single row to each of `x`.
     fn shift(x: Rows<Self>, row: Rows<Self>) -> Rows<Self>;

@@ -119,6 +119,12 @@ fn check_every_rule<B: Kernels>() {
         let angles = [tensor([5, 6], "cos"), tensor([5, 6], "sin")];
         check::<B, 1>("rotate", [[5, 36]], |[x]| ops::rotate::<B, _>(x, head, &angles));
     }
+    // Group 2 gets no row. The second input stands for the weights themselves.
+    check::<B, 2>("groups", [[4, 9], [4, 2]], |[x, weights]| {
+        let choices = Vec::from_iter([0, 1, 3, 0, 1, 3, 3, 1].into_iter().zip(to_host(weights.clone())));
+        let each = |group, _: &[u32], x: Rows<Recorded<B>>| ops::gated::<B, _>(x.clone() * (group as f32 + 1.0), x);
+        Grouping::new(&choices, 2, 4).apply::<B, _>([x, weights], each, <[f32]>::to_vec)
+    });
     check::<B, 1>("centre", [[5, 37]], |[x]| ops::centre::<B, _>(x));
     for activation in [Activation::Gelu, Activation::GeluTanh] {
         check::<B, 1>("activate", [[5, 37]], |[x]| ops::activate::<B, _>(x * 3.0, activation));

@@ -48,19 +48,21 @@ pub fn entries(path: &Path) -> Result<BTreeMap<String, Entry>> {
     if length < end {
         return Err(cut_off(end));
     }
-    let entry = |(name, info): (String, &TensorInfo)| {
-        let (file, offset, dtype) = (path.to_owned(), start + info.data_offsets.0 as u64, info.dtype);
-        let len = info.shape.iter().product();
-        let read = move || {
-            Ok(match dtype {
-                Dtype::BF16 => Values::Bf16(read_at(&file, offset, len)?),
-                Dtype::F16 => Values::F32(read_at::<f16>(&file, offset, len)?.to_f32_vec()),
-                _ => Values::F32(read_at(&file, offset, len)?),
-            })
-        };
-        (name, Entry::new(path, dtype, info.shape.clone(), read))
-    };
-    Ok(header.tensors().into_iter().map(entry).collect())
+    let located = |info: &TensorInfo| entry(path, start + info.data_offsets.0 as u64, info.dtype, info.shape.clone());
+    Ok(header.tensors().into_iter().map(|(name, info)| (name, located(info))).collect())
+}
+
+pub fn entry(path: &Path, offset: u64, dtype: Dtype, shape: Vec<usize>) -> Entry {
+    let (file, len) = (path.to_owned(), shape.iter().product());
+    let mut entry = Entry::new(path, dtype, shape, move || {
+        Ok(match dtype {
+            Dtype::BF16 => Values::Bf16(read_at(&file, offset, len)?),
+            Dtype::F16 => Values::F32(read_at::<f16>(&file, offset, len)?.to_f32_vec()),
+            _ => Values::F32(read_at(&file, offset, len)?),
+        })
+    });
+    entry.offset = Some(offset);
+    entry
 }
 
 fn read_at<T: Pod>(path: &Path, offset: u64, len: usize) -> Result<Vec<T>> {

@@ -37,6 +37,8 @@ pub struct Entry {
     is_transposed: bool,
     /// Only for f32, f16 and bf16.
     pub(super) values: Arc<dyn Fn() -> Result<Values> + Send + Sync>,
+    /// Where they begin in a safetensors file, from which a part can be read alone.
+    pub(super) offset: Option<u64>,
 }
 
 impl Entry {
@@ -46,7 +48,7 @@ impl Entry {
         shape: Vec<usize>,
         values: impl Fn() -> Result<Values> + Send + Sync + 'static,
     ) -> Self {
-        Self { file: file.to_owned(), dtype, shape, is_transposed: false, values: Arc::new(values) }
+        Self { file: file.to_owned(), dtype, shape, is_transposed: false, values: Arc::new(values), offset: None }
     }
 
     pub fn of_floats(
@@ -149,6 +151,27 @@ impl Weights {
     /// Takes out the tensors whose names begin with `prefix`.
     pub fn split_off(&mut self, prefix: &str) -> Self {
         Self::new(&self.path, self.tensors.extract_if(.., |name, _| name.starts_with(prefix)).collect())
+    }
+
+    /// Replaces a tensor by the `parts`, by name and shape, that lie end to end in it.
+    pub fn divide(&mut self, name: &str, parts: impl Iterator<Item = (String, Vec<usize>)>) {
+        let (Some(whole), mut start) = (self.tensors.remove(name), 0) else { return };
+        for (name, shape) in parts {
+            let (range, values) = (start..start + shape.iter().product::<usize>(), Arc::clone(&whole.values));
+            start = range.end;
+            let part = match whole.offset {
+                Some(offset) => reader::entry(
+                    &whole.file,
+                    offset + (range.start * whole.dtype.bitsize() / 8) as u64,
+                    whole.dtype,
+                    shape,
+                ),
+                None => Entry::new(&whole.file, whole.dtype, shape, move || {
+                    Ok(Values::joined(&[values()?], &[(0, range.clone())]))
+                }),
+            };
+            self.tensors.insert(name, part);
+        }
     }
 
     pub fn transpose(&mut self, name: &str) {

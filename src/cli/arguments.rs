@@ -6,6 +6,7 @@ use std::sync::LazyLock;
 use clap::builder::{PossibleValuesParser, TypedValueParser};
 use clap::{Args, Parser, Subcommand, ValueEnum, value_parser};
 
+use super::routing::Routing;
 use crate::backend;
 use crate::config::{Config, Precision};
 use crate::error::Result;
@@ -51,6 +52,9 @@ pub enum Command {
     /// Write a model with its adapter for other tools
     #[command(after_help = "Example:\n  temper export --model MODEL --adapter runs/chat --format merged --out tuned")]
     Export(Export),
+    /// Score and select the experts of a mixture-of-experts model
+    #[command(subcommand, after_help = "Example:\n  temper routing score configs/esft.toml --out scored")]
+    Routing(Routing),
     /// Combine experts with fixed weights into one
     #[command(after_help = "Example:\n  temper mix --model MODEL runs/topics=0.7 runs/reviews=0.3 --out blend")]
     Mix(Mix),
@@ -153,7 +157,7 @@ fn within(lowest: f32) -> impl Fn(&str) -> std::result::Result<f32, String> + Cl
 pub struct Eval {
     #[command(flatten)]
     pub config: ConfigArguments,
-    /// An adapter folder, a run folder, or a LoRA folder of PEFT
+    /// An adapter folder, a run folder, or a folder of PEFT or ESFT
     #[arg(long, value_name = "DIR")]
     pub adapter: Option<PathBuf>,
     #[command(flatten)]
@@ -182,7 +186,7 @@ pub struct ModelArguments {
     /// A Hugging Face name, a folder, or a checkpoint of trlX or NeMo
     #[arg(long)]
     pub model: String,
-    /// An adapter folder, a run folder, or a LoRA folder of PEFT
+    /// An adapter folder, a run folder, or a folder of PEFT or ESFT
     #[arg(long, value_name = "DIR")]
     pub adapter: Option<PathBuf>,
     /// The weights' number format; auto keeps the checkpoint's values
@@ -289,6 +293,8 @@ pub enum Format {
     Merged,
     /// A LoRA that PEFT loads
     Peft,
+    /// Trained experts, as the ESFT code loads them
+    Esft,
 }
 
 #[derive(Args)]
@@ -358,7 +364,9 @@ pub struct Import {
 }
 
 /// A parser of named values that keeps `clap` out of the library's public types.
-fn one_of<T: Copy + Send + Sync + 'static>(values: &'static [(&'static str, T)]) -> impl TypedValueParser<Value = T> {
+pub fn one_of<T: Copy + Send + Sync + 'static>(
+    values: &'static [(&'static str, T)],
+) -> impl TypedValueParser<Value = T> {
     PossibleValuesParser::new(values.iter().map(|(name, _)| name))
         .try_map(|given| values.iter().find(|(name, _)| *name == given).map(|(_, value)| *value).ok_or("unknown value"))
 }

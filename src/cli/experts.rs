@@ -6,7 +6,7 @@ use serde_json::json;
 
 use super::arguments::{Import, Mix, NewAdapter, Transfer};
 use super::terminal::Terminal;
-use crate::adapter::{Adapter, AdapterKind, Blend, import};
+use crate::adapter::{Adapter, Blend, import};
 use crate::api::Model;
 use crate::checkpoint::pytorch;
 use crate::config::Precision;
@@ -44,7 +44,7 @@ pub fn mix(arguments: &Mix, terminal: &Terminal) -> Result<String> {
 
 pub fn transfer(arguments: &Transfer, terminal: &Terminal) -> Result<String> {
     let mut adapter = Adapter::load(&arguments.adapter)?;
-    if adapter.manifest.kind == AdapterKind::Full {
+    if adapter.manifest.kind.is_dense() {
         let problem = "it replaces its model's tensors, and is no change that another could take";
         return Err(adapter.fault(problem, "transfer an adapter of kind svf or lora"));
     }

@@ -19,15 +19,19 @@ pub fn export(arguments: &Export, terminal: &Terminal) -> Result<String> {
         Exporter::new(ModelFiles::open(&model.model, None, terminal)?, adapter.as_ref(), terminal)
     };
     let (what, cause, error) = match (format, &adapter) {
-        (Format::Merged, _) if rank.is_some() => {
-            return Err(Error::input("--rank", "a merged model has no rank", "leave it out, or use --format peft"));
+        (Format::Merged | Format::Esft, _) if rank.is_some() => {
+            return Err(Error::input("--rank", "whole tensors have no rank", "leave it out, or use --format peft"));
         }
         (Format::Merged, _) => {
             let (storage, error) = exporter()?.merged(model.precision, out)?;
             (format!("The model in {}", storage.name()), "Rounding", error)
         }
-        (Format::Peft, None) => {
-            return Err(Error::input("--format peft", "there is no adapter to write", "give --adapter"));
+        (Format::Esft, Some(adapter)) => {
+            let (storage, error) = exporter()?.esft(adapter, model.precision, out)?;
+            (format!("The adapter in {}", storage.name()), "Rounding", error)
+        }
+        (Format::Peft | Format::Esft, None) => {
+            return Err(Error::input("--format", "there is no adapter to write", "give --adapter"));
         }
         (Format::Peft, _) if !matches!(model.precision, Precision::Auto | Precision::F32) => {
             return Err(Error::input("--precision", "a LoRA is written in f32", "leave it out"));

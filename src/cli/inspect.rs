@@ -9,7 +9,7 @@ use super::arguments::Inspect;
 use super::runs::comparison;
 use super::terminal::Terminal;
 use crate::adapter::critic::StoredCritic;
-use crate::adapter::{Adapter, peft};
+use crate::adapter::{Adapter, esft, peft};
 use crate::checkpoint::Source;
 use crate::config::{Config, Precision};
 use crate::data::{Sample, Tokenizer};
@@ -38,7 +38,7 @@ pub fn inspect(arguments: &Inspect, terminal: &Terminal) -> Result<String> {
         ));
     } else if path.join(CHECKPOINT).exists() {
         run(path)?
-    } else if ["adapter.json", "adapter.safetensors", "adapter", peft::CONFIG]
+    } else if ["adapter.json", "adapter.safetensors", "adapter", peft::CONFIG, esft::CONFIG]
         .iter()
         .any(|name| path.join(name).exists())
         && !path.join("config.json").exists()
@@ -185,6 +185,7 @@ fn adapter(path: &Path) -> Result<Value> {
         "kind": manifest.kind,
         "description": manifest.description,
         "lora": manifest.lora,
+        "selection": manifest.selection.as_ref().map(esft::Selection::describe),
         "made_from": manifest.made_from,
         "base_model": manifest.base_model,
         "matrices": matrices.len(),
@@ -224,6 +225,13 @@ fn model(path: &Path, terminal: &Terminal) -> Result<Value> {
         "layers": architecture.layers(),
         "hidden_size": architecture.hidden,
         "mlp_size": architecture.intermediate,
+        "experts": architecture.sparse.as_ref().map(|sparse| json!({
+            "layers": sparse.layers.len(),
+            "in_each": sparse.router.experts,
+            "per_token": sparse.router.chosen,
+            "size": sparse.width,
+            "shared_size": sparse.shared_width,
+        })),
         "heads": architecture.heads.queries,
         "key_value_heads": architecture.heads.keys,
         "head_size": architecture.heads.width,

@@ -74,6 +74,7 @@ impl Monitor for Terminal {
             Stage::Generate => ("Answering", COUNT, "prompts"),
             Stage::Score => ("Scoring", COUNT, "texts"),
             Stage::Export => ("Writing", COUNT, "tensors"),
+            Stage::Route => ("Routing", COUNT, "tokens"),
             Stage::Grade => ("Grading", COUNT, "replies"),
         };
         let mut bars = self.bars();

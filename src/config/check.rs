@@ -88,6 +88,9 @@ impl Config {
                 train.betas.iter().all(|beta| (0.0..1.0).contains(beta)),
                 "two numbers of at least 0 and below 1",
             ),
+            ("adapter.threshold", adapter.threshold.is_none_or(positive), "above 0"),
+            ("adapter.score_tokens", adapter.score_tokens > 0, "at least 1"),
+            ("method.balance", (0.0..=1e6).contains(&method.balance), "between 0 and a million"),
             ("method.tau", method.tau > 0.0 && method.tau < 1.0, "above 0 and below 1"),
             ("method.gamma", (0.0..=1.0).contains(&method.gamma), "between 0 and 1"),
             ("method.cql_scale", (0.0..=1e6).contains(&method.cql_scale), "between 0 and a million"),
@@ -163,15 +166,15 @@ impl Config {
                 "list their folders, or a folder that holds them",
             ));
         }
-        if adapter.kind == AdapterKind::Full && method.kind.is_search() {
+        if adapter.kind.is_dense() && method.kind.is_search() {
             let remedy = "search with svf, lora or mix, or set `method.kind` to \"supervised\" or \"reinforce\"";
-            return Err(self.fault("adapter.kind", "a search cannot hold a whole model for each candidate", remedy));
+            return Err(self.fault("adapter.kind", "a search cannot hold whole matrices for each candidate", remedy));
         }
-        if adapter.kind == AdapterKind::Full && adapter.top_layers != Some(0) && model.precision == Precision::Int8 {
+        if adapter.kind.is_dense() && adapter.top_layers != Some(0) && model.precision == Precision::Int8 {
             let remedy = "use bf16 or f32, or train an adapter of another kind";
             return Err(self.fault(
                 "model.precision",
-                "int8 is for frozen weights, and full tuning freezes none",
+                "int8 is for frozen weights, and this adapter trains the weights themselves",
                 remedy,
             ));
         }

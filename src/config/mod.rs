@@ -236,6 +236,7 @@ impl Config {
         }
         for (key, path) in [
             ("adapter.start", &mut adapter.start),
+            ("adapter.selection", &mut adapter.selection),
             ("method.mask", &mut method.mask),
             ("task.train", &mut task.train),
             ("task.validation", &mut task.validation),

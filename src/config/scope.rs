@@ -9,16 +9,18 @@ use crate::text::composed;
 impl Settings {
     /// The keys that the chosen adapter and method have no use for, each with the key that made that choice.
     fn unused_keys(&self) -> impl Iterator<Item = (&'static str, &'static str)> {
-        use AdapterKind::{Full, Lora, Mix, Svf};
+        use AdapterKind::{Experts, Full, Lora, Mix, Svf};
         use MethodKind::{Cem, Es, Ilql, RandomShooting, Reinforce, Supervised};
-        const OF_ADAPTERS: [(&[AdapterKind], &[&str]); 5] = [
+        const OF_ADAPTERS: [(&[AdapterKind], &[&str]); 7] = [
             (&[Svf, Lora], &["adapter.targets"]),
-            (&[Svf, Lora, Full], &["adapter.layers", "adapter.top_layers", "adapter.start"]),
+            (&[Svf, Lora, Full], &["adapter.layers", "adapter.top_layers"]),
+            (&[Svf, Lora, Full, Experts], &["adapter.start"]),
+            (&[Experts], &["adapter.non_expert_modules"]),
             (&[Svf], &["adapter.init_mean", "adapter.init_std"]),
             (&[Lora], &["adapter.rank", "adapter.alpha", "adapter.dropout"]),
             (&[Mix], &["adapter.experts", "adapter.weights", "adapter.per_matrix", "adapter.normalize"]),
         ];
-        const OF_METHODS: [(&[MethodKind], &[&str]); 16] = [
+        const OF_METHODS: [(&[MethodKind], &[&str]); 17] = [
             (&[Reinforce], &["method.samples", "method.baseline", "method.reward_clip"]),
             (&[Reinforce], &["method.kl", "method.kl_direction", "method.entropy"]),
             (&[Reinforce, Ilql], &["method.temperature", "method.normalize_rewards"]),
@@ -26,6 +28,7 @@ impl Settings {
                 &[Supervised],
                 &["method.mask_prompt", "method.labels_only", "method.packing", "method.random_concat_ratio"],
             ),
+            (&[Supervised], &["method.balance"]),
             (&[Supervised, Ilql], &["method.too_long", "adapter.dropout", "train.generate_rows"]),
             (&[Ilql], &["task.reward", "method.tau", "method.gamma", "method.cql_scale", "method.awac_scale"]),
             (&[Ilql], &["method.awac_beta", "method.alpha", "method.sync_every", "method.two_qs"]),
@@ -43,7 +46,14 @@ impl Settings {
         let methods = OF_METHODS.into_iter().filter(|(kinds, _)| !kinds.contains(&self.method.kind));
         let groups =
             adapters.map(|(_, keys)| (keys, "adapter.kind")).chain(methods.map(|(_, keys)| (keys, "method.kind")));
-        groups.flat_map(|(keys, chooser)| keys.iter().map(move |&key| (key, chooser)))
+        const OF_SELECTING: &[&str] = &["adapter.selection", "adapter.shared_experts"];
+        const OF_SCORING: &[&str] = &["adapter.score", "adapter.threshold", "adapter.score_tokens"];
+        let of_experts: &[_] = match (self.adapter.selects(), &self.adapter.selection) {
+            (false, _) => &[(OF_SELECTING, "adapter.targets"), (OF_SCORING, "adapter.targets")],
+            (true, Some(_)) => &[(OF_SCORING, "adapter.selection")],
+            (true, None) => &[],
+        };
+        groups.chain(of_experts.iter().copied()).flat_map(|(keys, chooser)| keys.iter().map(move |&key| (key, chooser)))
     }
 
     /// Removes the unused keys from `table`, and returns those that it had.
@@ -100,6 +110,7 @@ impl Settings {
             AdapterKind::Lora => (0.0005, [-0.02, 0.02], 0.005),
             AdapterKind::Mix => (0.05, [0.0, 1.0], 0.1),
             AdapterKind::Full if model.init == Init::Random => (0.001, [0.0, 1.0], 0.1),
+            AdapterKind::Experts => (if imitates { 1e-4 } else { 2e-5 }, [0.0, 1.0], 0.1),
             AdapterKind::Full => (if imitates { 5e-5 } else { 1e-5 }, [0.0, 1.0], 0.1),
         };
         fit(given, ["train", "learning_rate"], &mut train.learning_rate, rate);
@@ -113,6 +124,9 @@ impl Settings {
         );
         let breaks_ties = method.kind == MethodKind::Cem && method.fitness == Fitness::Score;
         fit(given, ["method", "tie_break"], &mut method.tie_break, breaks_ties);
+        if adapter.selects() && adapter.selection.is_none() {
+            adapter.threshold.get_or_insert(adapter.score.usual_threshold());
+        }
         if adapter.kind == AdapterKind::Lora {
             fit(given, ["adapter", "targets"], &mut adapter.targets, Targets::Both);
             fit(given, ["adapter", "alpha"], &mut adapter.alpha, 2.0 * adapter.rank as f64);
@@ -123,7 +137,7 @@ impl Settings {
             fit(given, ["train", "batch_size"], &mut train.batch_size, 32);
             fit(given, ["train", "eval_every"], &mut train.eval_every, 50);
         }
-        if adapter.kind == AdapterKind::Full || method.kind == MethodKind::Ilql {
+        if adapter.kind.is_dense() || method.kind == MethodKind::Ilql {
             // A checkpoint is several times the model, or the Q heads, in f32.
             fit(given, ["train", "checkpoint_every"], &mut train.checkpoint_every, 100);
         }

@@ -161,6 +161,34 @@ pub struct AdapterSettings {
     pub weights: Option<Vec<f64>>,
     pub per_matrix: bool,
     pub normalize: bool,
+    pub selection: Option<PathBuf>,
+    pub score: Relevance,
+    pub threshold: Option<f64>,
+    pub score_tokens: usize,
+    pub shared_experts: Option<bool>,
+    pub non_expert_modules: Option<bool>,
+}
+
+/// How the experts of a sparse model are scored.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Relevance {
+    Token,
+    Gate,
+}
+
+impl Relevance {
+    /// That of the ESFT paper.
+    pub fn usual_threshold(self) -> f64 {
+        if self == Self::Token { 0.2 } else { 0.1 }
+    }
+}
+
+impl AdapterSettings {
+    /// Whether only some experts of a sparse model are adapted.
+    pub fn selects(&self) -> bool {
+        self.kind == AdapterKind::Experts || self.targets == Targets::Selected
+    }
 }
 
 impl Default for AdapterSettings {
@@ -181,6 +209,12 @@ impl Default for AdapterSettings {
             weights: None,
             per_matrix: false,
             normalize: true,
+            selection: None,
+            score: Relevance::Token,
+            threshold: None,
+            score_tokens: 8192,
+            shared_experts: None,
+            non_expert_modules: None,
         }
     }
 }
@@ -211,6 +245,7 @@ pub struct MethodSettings {
     pub too_long: TooLong,
     pub packing: Packing,
     pub random_concat_ratio: f64,
+    pub balance: f64,
     pub tau: f64,
     pub gamma: f64,
     pub cql_scale: f64,
@@ -252,6 +287,7 @@ impl Default for MethodSettings {
             too_long: TooLong::Cut,
             packing: Packing::None,
             random_concat_ratio: 0.0,
+            balance: 0.0,
             tau: 0.7,
             gamma: 0.99,
             cql_scale: 0.1,

@@ -84,6 +84,8 @@ pub struct Batch {
     members: Vec<u32>,
     pub(super) layout: Layout,
     row_of_slot: HashMap<usize, u32>,
+    /// The factor on each run's balance loss in each sparse layer.
+    pub(super) balance: f32,
 }
 
 impl Batch {
@@ -122,6 +124,18 @@ impl Batch {
     /// common prefix computed once. Also returns the row of each token of each sequence that was taken.
     pub fn forest<'a>(sequences: impl IntoIterator<Item = &'a [u32]>, budget: usize) -> (Self, Vec<Vec<u32>>) {
         Self::forests(sequences.into_iter().map(|tokens| (0, tokens)), budget)
+    }
+
+    /// The same with nothing shared, for what counts every token of every sequence. With a `balance` above 0, a backward pass
+    /// adds that multiple of each sequence's balance loss.
+    pub fn apart<'a>(
+        sequences: impl IntoIterator<Item = &'a [u32]>,
+        budget: usize,
+        balance: f32,
+    ) -> (Self, Vec<Vec<u32>>) {
+        let (mut batch, rows) = Self::forests((0..).zip(sequences), budget);
+        batch.members.fill(0);
+        (Self { balance, ..batch }, rows)
     }
 
     /// The same for sequences that each name their member of the overlay.

@@ -1,11 +1,17 @@
 //! The decoder. It is immutable: the adapter and the cache are arguments.
 
-use std::sync::Arc;
+use std::ops::Range;
+use std::sync::mpsc::{Sender, channel};
+use std::sync::{Arc, Mutex};
 
+use burn_tensor::backend::Backend;
+
+use super::block::{Block, Named, Norm};
 use super::rope::Rope;
+use super::sparse::Routes;
 use super::{Architecture, Batch};
-use crate::adapter::{Callers, Overlay, Site};
-use crate::backend::{Kernels, Matrix, Part, Rows, Storage, Tape, from_host, indices, ops, to_host};
+use crate::adapter::{Callers, Overlay};
+use crate::backend::{Kernels, Matrix, Part, Rows, Storage, Tape, from_host, ops, to_host};
 
 pub struct Decoder<B: Kernels> {
     pub architecture: Architecture,
@@ -18,46 +24,33 @@ pub struct Decoder<B: Kernels> {
     pub(super) lm_head: Named<B::Weight>,
 }
 
-/// A tensor, with the name by which an overlay can replace it.
-pub(super) struct Named<V>(pub String, pub V);
-
-/// [`Design`](super::design::Design) describes the parts.
-pub(super) struct Block<B: Kernels> {
-    pub norms: [Norm<B>; 2],
-    pub qkv: Vec<Projection<B>>,
-    pub qk_norms: Option<[Norm<B>; 2]>,
-    pub attention_output: Projection<B>,
-    pub widening: Vec<Projection<B>>,
-    pub narrowing: Projection<B>,
-}
-
-/// LayerNorm if it has a bias, and else RMSNorm.
-pub(super) struct Norm<B: Kernels> {
-    pub gain: Named<Rows<B>>,
-    pub bias: Option<Named<Rows<B>>>,
-}
-
-pub(super) struct Projection<B: Kernels> {
-    pub site: Site,
-    pub weight: Named<B::Weight>,
-    pub bias: Option<Named<Rows<B>>>,
-}
-
 /// Keys and values of earlier batches, for each layer.
 pub struct Cache<B: Kernels>(Vec<B::Cache>);
 
 /// What all layers share in a pass over one batch.
 pub(super) struct Pass<'a, B: Kernels> {
-    decoder: &'a Decoder<B>,
-    overlay: &'a Overlay<B>,
+    pub decoder: &'a Decoder<B>,
+    pub overlay: &'a Overlay<B>,
     tokens: Vec<u32>,
     positions: Vec<u32>,
     plan: Arc<B::Plan>,
-    angles: Option<[Rows<B>; 2]>,
+    pub angles: Option<[Rows<B>; 2]>,
     /// The rows whose final states are wanted.
-    wanted: Vec<u32>,
+    pub wanted: Vec<u32>,
     /// Of all rows, and of the wanted ones.
-    callers: [Callers; 2],
+    pub callers: [Callers; 2],
+    pub balance: Option<Arc<Balance>>,
+    /// Takes the routes of each sparse layer in turn, if they are wanted.
+    pub routes: Option<Sender<Routes>>,
+}
+
+/// The balance loss of a pass.
+pub(super) struct Balance {
+    pub sequences: Vec<Range<usize>>,
+    /// Of each sequence's loss in each layer.
+    pub factor: f32,
+    /// What the backward pass has found so far.
+    pub sum: Mutex<f64>,
 }
 
 impl<B: Kernels> Decoder<B> {
@@ -73,6 +66,14 @@ impl<B: Kernels> Decoder<B> {
         pass.finish(cache.0.iter_mut().enumerate().fold(pass.embed(), |x, (layer, cache)| {
             pass.block_with::<B>(layer, x, |qkv| B::attend(qkv, &pass.plan, self.architecture.windows[layer], cache))
         }))
+    }
+
+    /// For each sparse layer of the untouched model, where it sends all rows of the batch.
+    pub fn routes(&self, batch: &Batch) -> Vec<Routes> {
+        let (rows, overlay, (sender, routes)) = (Vec::from_iter(0..batch.len() as u32), Overlay::default(), channel());
+        let pass = Pass { routes: Some(sender), ..Pass::new(self, batch, &rows, &overlay) };
+        (0..self.layers.len()).fold(pass.embed(), |x, layer| pass.block::<B>(layer, x));
+        routes.try_iter().collect()
     }
 
     pub fn empty_cache(&self) -> Cache<B> {
@@ -105,15 +106,22 @@ impl<'a, B: Kernels> Pass<'a, B> {
             angles: rope.as_ref().map(angles),
             wanted: rows.to_vec(),
             callers: [batch.callers(0..batch.len()), batch.callers(rows.iter().map(|&row| row as usize))],
+            balance: (batch.balance > 0.0).then(|| {
+                let sequences = batch.layout.runs.iter().map(|run| run.rows.clone()).collect();
+                Arc::new(Balance { sequences, factor: batch.balance, sum: Mutex::default() })
+            }),
+            routes: None,
         }
     }
 
     pub fn embed(&self) -> Rows<B> {
         let rows = self.tables().map(|(table, rows)| B::weight_rows(&table.value, rows));
-        rows.reduce(|tokens, positions| tokens + positions).expect("every model embeds its tokens")
+        let sum = rows.reduce(|tokens, positions| tokens + positions).expect("every model embeds its tokens");
+        scaled(sum, self.decoder.architecture.multipliers.embedding)
     }
 
     pub fn embed_backward(&self, grad: Rows<B>) {
+        let grad = scaled(grad, self.decoder.architecture.multipliers.embedding);
         for (table, rows) in self.tables() {
             table.gradient.iter().for_each(|gradient| gradient.of_rows(rows).add(grad.clone()));
         }
@@ -132,66 +140,10 @@ impl<'a, B: Kernels> Pass<'a, B> {
     }
 
     pub fn finish<T: Tape<B>>(&self, x: Rows<T>) -> Rows<T> {
-        self.norm(x, &self.decoder.norm)
+        scaled(self.norm(x, &self.decoder.norm), self.decoder.architecture.multipliers.logits)
     }
+}
 
-    fn block_with<T: Tape<B>>(
-        &self,
-        layer: usize,
-        mut x: Rows<T>,
-        attend: impl FnOnce([Rows<T>; 3]) -> Rows<T>,
-    ) -> Rows<T> {
-        let (architecture, block) = (&self.decoder.architecture, &self.decoder.layers[layer]);
-        let mut attended = attend(self.queries_keys_values(block, x.clone()));
-        // After the last attention no row needs another.
-        let is_last = layer + 1 == self.decoder.layers.len();
-        if is_last {
-            let rows = indices(&self.wanted, &x.device());
-            (x, attended) = (x.select(0, rows.clone()), attended.select(0, rows));
-        }
-        let project = |x, matrix| self.project(x, matrix, &self.callers[usize::from(is_last)]);
-        let sum = project(attended, &block.attention_output) + x.clone();
-        let input = self.norm(if architecture.parallel_residual { x } else { sum.clone() }, &block.norms[1]);
-        let widened = |index: usize| project(input.clone(), &block.widening[index]);
-        let inner = match architecture.activation {
-            Some(activation) => ops::activate::<B, T>(widened(0), activation),
-            None => ops::gated::<B, T>(widened(0), widened(1)),
-        };
-        project(inner, &block.narrowing) + sum
-    }
-
-    fn queries_keys_values<T: Tape<B>>(&self, block: &Block<B>, x: Rows<T>) -> [Rows<T>; 3] {
-        let (Architecture { design, heads, .. }, input) = (&self.decoder.architecture, self.norm(x, &block.norms[0]));
-        let project = |matrix| self.project(input.clone(), matrix, &self.callers[0]);
-        let [mut queries, mut keys, values] = match &block.qkv[..] {
-            [fused] => {
-                let (rows, groups) = (self.tokens.len(), if design.interleaves_heads { heads.queries } else { 1 });
-                let width = heads.queries * heads.width;
-                let all = project(fused).reshape([rows * groups, 3 * width / groups]);
-                [0, 1, 2]
-                    .map(|part| all.clone().narrow(1, part * width / groups, width / groups).reshape([rows, width]))
-            }
-            apart => [0, 1, 2].map(|part| project(&apart[part])),
-        };
-        if let Some([q_norm, k_norm]) = &block.qk_norms {
-            (queries, keys) = (self.norm(queries, q_norm), self.norm(keys, k_norm));
-        }
-        let rotate = |x| self.angles.iter().fold(x, |x, angles| ops::rotate::<B, T>(x, heads.width, angles));
-        [rotate(queries), rotate(keys), values]
-    }
-
-    fn norm<T: Tape<B>>(&self, x: Rows<T>, Norm { gain: Named(name, gain), bias }: &Norm<B>) -> Rows<T> {
-        let x = if bias.is_some() { ops::centre::<B, T>(x) } else { x };
-        let y = ops::rms_norm::<B, T>(x, &self.overlay.vector(name, gain), self.decoder.architecture.norm_epsilon);
-        self.shift(y, bias)
-    }
-
-    fn shift<T: Tape<B>>(&self, x: Rows<T>, bias: &Option<Named<Rows<B>>>) -> Rows<T> {
-        bias.iter().fold(x, |x, Named(name, bias)| ops::shift::<B, T>(x, &self.overlay.vector(name, bias)))
-    }
-
-    fn project<T: Tape<B>>(&self, x: Rows<T>, projection: &Projection<B>, callers: &Callers) -> Rows<T> {
-        let Projection { site, weight: Named(name, weight), bias } = projection;
-        self.shift(self.overlay.linear(site, &self.overlay.matrix(name, weight), x, callers), bias)
-    }
+pub(super) fn scaled<T: Backend>(x: Rows<T>, factor: f32) -> Rows<T> {
+    if factor == 1.0 { x } else { x * factor }
 }

@@ -73,8 +73,6 @@ pub const NEOX: Design = Design {
     ..LLAMA
 };
 
-pub const QK_NORMS: [&str; 2] = ["self_attn.q_norm", "self_attn.k_norm"];
-
 impl Design {
     /// The name of a part outside the blocks.
     pub fn outside(&self, part: &str) -> String {

@@ -4,10 +4,9 @@ use std::collections::HashMap;
 
 use rayon::prelude::*;
 
-use super::decoder::{Block, Named, Norm, Projection};
-use super::design::QK_NORMS;
+use super::block::{Block, Named, Norm, Projection};
 use super::{Architecture, Decoder};
-use crate::adapter::Slot;
+use crate::adapter::{Role, Slot};
 use crate::backend::{Kernels, Rows, Storage, from_host};
 use crate::checkpoint::{Digest, Weights};
 use crate::error::Result;
@@ -22,13 +21,12 @@ impl<B: Kernels> Decoder<B> {
         device: B::Device,
         monitor: &dyn Monitor,
     ) -> Result<(Self, HashMap<String, Digest>)> {
-        let mut loader =
-            Loader::<B> { weights, storage, device: &device, loaded: HashMap::new(), digests: HashMap::new() };
+        let mut loader = Loader::<B> { weights, device: &device, loaded: HashMap::new(), digests: HashMap::new() };
         let count = architecture.layers() as u64;
         monitor.progress(Stage::Load, 0, count);
 
         let mut outside = architecture.tensors().into_iter().filter(|slot| slot.layer.is_none());
-        outside.try_for_each(|slot| loader.read(vec![slot]))?;
+        outside.try_for_each(|slot| loader.read(vec![slot], storage))?;
         let (design, [embedding, head]) = (architecture.design, architecture.design.tables());
         let embed_tokens = loader.matrix(&embedding);
         let lm_head =
@@ -38,7 +36,12 @@ impl<B: Kernels> Decoder<B> {
         let mut layers = Vec::new();
         for layer in 0..architecture.layers() {
             check_stop(monitor)?;
-            loader.read(architecture.block_tensors(layer))?;
+            // A router is small, and the least rounding of its logits can send a token elsewhere.
+            let routers = architecture.projections(layer).into_iter().filter(|(site, _)| site.role == Role::Router);
+            let routers = Vec::from_iter(routers.map(|(site, _)| site.weight_name()));
+            let (exact, others) =
+                architecture.block_tensors(layer).into_iter().partition(|slot| routers.contains(&slot.name));
+            loader.read(exact, Storage::F32).and_then(|()| loader.read(others, storage))?;
             layers.push(loader.block(&architecture, layer));
             monitor.progress(Stage::Load, layer as u64 + 1, count);
         }
@@ -49,7 +52,6 @@ impl<B: Kernels> Decoder<B> {
 
 struct Loader<'a, B: Kernels> {
     weights: &'a Weights,
-    storage: Storage,
     device: &'a B::Device,
     loaded: HashMap<String, Loaded<B>>,
     digests: HashMap<String, Digest>,
@@ -61,8 +63,8 @@ enum Loaded<B: Kernels> {
 }
 
 impl<B: Kernels> Loader<'_, B> {
-    fn read(&mut self, tensors: Vec<Slot>) -> Result<()> {
-        let (weights, storage, device) = (self.weights, self.storage, self.device);
+    fn read(&mut self, tensors: Vec<Slot>, storage: Storage) -> Result<()> {
+        let (weights, device) = (self.weights, self.device);
         let read = tensors.into_par_iter().map(|Slot { name, shape, .. }| {
             let matrix = weights.read(&name, &shape)?;
             let digest = Digest::of(&matrix);
@@ -98,16 +100,33 @@ impl<B: Kernels> Loader<'_, B> {
     }
 
     fn block(&mut self, architecture: &Architecture, layer: usize) -> Block<B> {
-        let mut norms = |parts: [&str; 2]| parts.map(|part| self.norm(&architecture.design.in_layer(layer, part)));
-        let (norms, qk_norms) = (norms(architecture.design.norms), architecture.qk_norm.then(|| norms(QK_NORMS)));
-        let [qkv, mut attention_output, widening, mut narrowing] = architecture.projections(layer).map(|group| {
-            Vec::from_iter(group.into_iter().map(|(site, _)| Projection {
+        let mut norm = |part: &str| self.norm(&architecture.design.in_layer(layer, part));
+        let norms = architecture.design.norms.map(&mut norm);
+        let attention_norms = architecture.attention_norms().into_iter().map(|(part, _)| norm(part)).collect();
+        let mut block = Block {
+            norms,
+            attention_norms,
+            attention: Vec::new(),
+            mlp: Vec::new(),
+            routers: Vec::new(),
+            experts: Vec::new(),
+        };
+        for (site, _) in architecture.projections(layer) {
+            let group = match site.role {
+                Role::Attention => &mut block.attention,
+                Role::Mlp | Role::SharedExpert => &mut block.mlp,
+                Role::Router => &mut block.routers,
+                Role::Expert(id) => {
+                    block.experts.resize_with(id + 1, Vec::new);
+                    &mut block.experts[id]
+                }
+            };
+            group.push(Projection {
                 weight: self.matrix(&site.weight_name()),
                 bias: self.vector(format!("{}.bias", site.name)),
                 site,
-            }))
-        });
-        let (attention_output, narrowing) = (attention_output.remove(0), narrowing.remove(0));
-        Block { norms, qkv, qk_norms, attention_output, widening, narrowing }
+            });
+        }
+        block
     }
 }

@@ -2,11 +2,14 @@
 
 mod architecture;
 mod batch;
+mod block;
 mod decoder;
 mod design;
 mod families;
 mod load;
 mod rope;
+mod selection;
+mod sparse;
 mod tensors;
 mod trace;
 

@@ -8,6 +8,8 @@ pub struct Rope {
     frequencies: Vec<f32>,
     /// Multiplies both cosine and sine.
     amplitude: f32,
+    /// What DeepSeek multiplies all scores by under this scaling.
+    pub sharpening: f32,
 }
 
 /// How frequencies are lowered to lengthen the context. `original` is the context of pretraining.
@@ -43,7 +45,7 @@ impl Rope {
             (plain * (1.0 - slowed + slowed / factor)) as f32
         };
         let amplitude = if let Scaling::Yarn { amplitude, .. } = scaling { amplitude as f32 } else { 1.0 };
-        Self { frequencies: (0..head_width / 2).map(frequency).collect(), amplitude }
+        Self { frequencies: (0..head_width / 2).map(frequency).collect(), amplitude, sharpening: 1.0 }
     }
 
     /// Of components that are turned in each head.

@@ -1,11 +1,12 @@
 //! The tensors of an architecture: found in a checkpoint or drawn at random, and their fingerprint.
 
-use std::collections::{BTreeMap, HashMap};
+use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::path::Path;
 
 use rand_distr::{Distribution, StandardNormal};
 
 use super::Architecture;
+use super::sparse::{ExpertNames, Sparse};
 use crate::adapter::Slot;
 use crate::backend::Values;
 use crate::checkpoint::{Digest, Entry, Weights};
@@ -15,7 +16,49 @@ use crate::random::stream;
 /// Older checkpoints carry causal masks and rotary frequencies, which follow from the config.
 const STALE: [&str; 4] = ["rotary_emb.inv_freq", ".attn.bias", ".attention.bias", ".masked_bias"];
 
+/// A tensor of a checkpoint.
+pub struct Stored {
+    pub name: String,
+    pub shape: Vec<usize>,
+    /// The decoder's tensors that it is made of, end to end.
+    pub slots: Vec<Slot>,
+    /// Whether it is a matrix as `[in, out]`.
+    pub is_transposed: bool,
+}
+
 impl Architecture {
+    /// [`Self::tensors`] as a checkpoint holds them.
+    pub fn stored(&self) -> Vec<Stored> {
+        let (mut all, mut slots) = (Vec::new(), self.tensors());
+        if let Some(Sparse { layers, names: ExpertNames { experts, parts, fused: Some(fused), .. }, router, .. }) =
+            &self.sparse
+        {
+            for (layer, (name, parts)) in layers
+                .iter()
+                .flat_map(|layer| fused.iter().zip([&parts[..2], &parts[2..]]).map(move |kind| (layer, kind)))
+            {
+                let start = self.design.in_layer(*layer, experts);
+                let is_within = |slot: &mut Slot| {
+                    slot.name.starts_with(&start) && parts.iter().any(|part| slot.name.contains(part))
+                };
+                let slots = Vec::from_iter(slots.extract_if(.., is_within));
+                let shape = vec![router.experts, parts.len() * slots[0].shape[0], slots[0].shape[1]];
+                all.push(Stored {
+                    name: self.design.in_layer(*layer, name) + ".weight",
+                    shape,
+                    slots,
+                    is_transposed: false,
+                });
+            }
+        }
+        let own = slots.into_iter().map(|slot| {
+            let is_transposed = self.design.is_transposed && slot.layer.is_some() && slot.shape.len() == 2;
+            let shape = if is_transposed { vec![slot.shape[1], slot.shape[0]] } else { slot.shape.clone() };
+            Stored { name: slot.name.clone(), shape, slots: vec![slot], is_transposed }
+        });
+        own.chain(all).collect()
+    }
+
     /// Gives the tensors the names and the orientation of [`Self::tensors`], and checks that none is missing or left over.
     ///
     /// A tied table may be saved under either name or under both, and is left under the embedding's alone. Two tables that
@@ -36,15 +79,16 @@ impl Architecture {
                 weights.rename(&head, &embedding);
             }
         }
-        let expected = BTreeMap::from_iter(self.tensors().into_iter().map(|slot| (slot.name.clone(), slot)));
-        for (name, slot) in &expected {
-            if self.is_transposed(slot) {
-                weights.check(name, &[slot.shape[1], slot.shape[0]])?;
-                weights.transpose(name);
+        for Stored { name, shape, slots, is_transposed } in self.stored() {
+            weights.check(&name, &shape)?;
+            if is_transposed {
+                weights.transpose(&name);
+            } else if slots[0].name != name {
+                weights.divide(&name, slots.into_iter().map(|slot| (slot.name, slot.shape)));
             }
-            weights.check(name, &slot.shape)?;
         }
-        match weights.names().find(|name| !expected.contains_key(*name)) {
+        let expected = BTreeSet::from_iter(self.tensors().into_iter().map(|slot| slot.name));
+        match weights.names().find(|name| !expected.contains(*name)) {
             None => Ok(()),
             Some(name) => Err(weights.fault(
                 name,

@@ -1,5 +1,7 @@
 //! A forward pass that can be taken back.
 
+use std::sync::PoisonError;
+
 use burn_tensor::Tensor;
 
 use super::decoder::Pass;
@@ -64,8 +66,8 @@ impl Stage {
 }
 
 impl<B: Kernels> Trace<'_, B> {
-    /// Adds to the gradients of the overlay, given that of the hidden states.
-    pub fn backward(self, mut grad: Rows<B>) {
+    /// Adds to the gradients of the overlay, given that of the hidden states. Returns the balance loss, which is part of them.
+    pub fn backward(self, mut grad: Rows<B>) -> f64 {
         for (stage, kept) in self.stages.into_iter().rev() {
             let [input, output] = match kept {
                 Kept::Input(x) => stage.record(&self.pass, x),
@@ -74,5 +76,6 @@ impl<B: Kernels> Trace<'_, B> {
             grad = input.grad_remove(&mut carry_back(output, grad)).expect("every stage depends on its input");
         }
         self.pass.embed_backward(grad);
+        self.pass.balance.map_or(0.0, |balance| *balance.sum.lock().unwrap_or_else(PoisonError::into_inner))
     }
 }

@@ -60,7 +60,7 @@ impl<B: Kernels> Case<'_, B> {
 }
 
 pub fn of_every_space<B: Kernels>() -> Vec<Vec<f32>> {
-    let fixtures = ["qwen3", "gpt2", "gpt-neox"].map(|name| Fixture::<B>::new(name, Precision::F32));
+    let fixtures = ["qwen3", "gpt2", "gpt-neox", "deepseek-v2"].map(|name| Fixture::<B>::new(name, Precision::F32));
     fixtures.iter().flat_map(cases).map(|case| case.gradient(1024, true)).collect()
 }
 
@@ -88,7 +88,7 @@ fn every_space_has_the_gradient_of_finite_differences() {
 
 #[test]
 fn recomputing_changes_no_bit_and_smaller_passes_only_the_last() {
-    for case in cases(&Fixture::<Flex>::new("qwen3", Precision::F32)) {
+    for case in ["qwen3", "qwen2-moe"].map(|name| Fixture::<Flex>::new(name, Precision::F32)).iter().flat_map(cases) {
         let whole = case.gradient(1024, false);
         assert_eq!(case.gradient(1024, true), whole);
         assert_close_in_scale(&case.gradient(1, false), &whole, 2e-5, "gradient");

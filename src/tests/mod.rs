@@ -22,6 +22,8 @@ use crate::random::stream;
 use crate::train::objective::{Episode, Objective, Totals};
 
 const MODELS: [&str; 7] = ["llama", "llama-bias", "mistral", "qwen2", "qwen3", "gpt2", "gpt-neox"];
+const SPARSE: [&str; 7] =
+    ["granitemoe", "olmoe", "qwen2-moe", "qwen3-moe", "mixtral", "deepseek-v2", "deepseek-v2-lite"];
 
 /// A tiny model with a random expert on all its matrices, and what `transformers` computed from both.
 struct Fixture<B: Kernels> {

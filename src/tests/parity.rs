@@ -68,22 +68,22 @@ fn check_gradients<B: Kernels>(name: &str) {
 
 #[test]
 fn the_tuned_path_matches_logits_and_greedy_tokens() {
-    MODELS.into_iter().for_each(check_forward::<Flex>);
+    MODELS.into_iter().chain(SPARSE).for_each(check_forward::<Flex>);
 }
 
 #[test]
 fn ndarray_matches_logits_and_greedy_tokens() {
-    MODELS.into_iter().for_each(check_forward::<NdArray>);
+    MODELS.into_iter().chain(SPARSE).for_each(check_forward::<NdArray>);
 }
 
 #[test]
 fn the_tuned_path_matches_the_gradient_of_every_matrix() {
-    MODELS.into_iter().for_each(check_gradients::<Flex>);
+    MODELS.into_iter().chain(SPARSE).for_each(check_gradients::<Flex>);
 }
 
 #[test]
 fn ndarray_matches_the_gradient_of_every_matrix() {
-    MODELS.into_iter().for_each(check_gradients::<NdArray>);
+    MODELS.into_iter().chain(SPARSE).for_each(check_gradients::<NdArray>);
 }
 
 #[test]

@@ -5,7 +5,7 @@ use burn_ndarray::NdArray;
 
 use super::twins::{CRAMPED, ROOMY};
 use super::*;
-use crate::adapter::{Adapter, Blend, Callers, Lora, Overlay};
+use crate::adapter::{Adapter, Blend, Callers, Lora, Overlay, Role};
 use crate::backend::tests::{assert_close, noise};
 use crate::generate::{Completion, log_probs};
 use crate::train::objective::likelihoods;
@@ -58,14 +58,15 @@ pub fn answers<B: Kernels>(
 
 /// The answers of three members of each space, together and then one after another.
 pub fn together_and_alone<B: Kernels>(precision: Precision, limits: Limits) -> Vec<[(Vec<Completion>, Vec<f64>); 2]> {
-    let fixture = Fixture::<B>::new("qwen3", precision);
-    let both = spaces(&fixture).into_iter().map(|(space, length)| {
+    let fixtures = ["qwen3", "granitemoe"].map(|name| Fixture::<B>::new(name, precision));
+    let all = fixtures.iter().flat_map(|fixture| spaces(fixture).into_iter().map(move |space| (fixture, space)));
+    let both = all.map(|(fixture, (space, length))| {
         let members = ["x", "y", "z"].map(|name| noise(length, name));
-        let alone = members.each_ref().map(|member| answers(&fixture, &space.overlay(member), 1, ROOMY));
+        let alone = members.each_ref().map(|member| answers(fixture, &space.overlay(member), 1, ROOMY));
         assert!(alone[0] != alone[1] && alone[1] != alone[2]);
         let (replies, scores): (Vec<_>, Vec<_>) = alone.into_iter().unzip();
         let population = space.population(&members.each_ref().map(Vec::as_slice));
-        [answers(&fixture, &population, 3, limits), (replies.concat(), scores.concat())]
+        [answers(fixture, &population, 3, limits), (replies.concat(), scores.concat())]
     });
     both.collect()
 }
@@ -115,7 +116,7 @@ fn a_saved_adapter_is_its_candidate_and_zeros_are_the_base_model() {
 #[test]
 fn a_lora_is_the_product_of_its_factors() {
     use crate::backend::{Matrix, Part, Storage, from_host, to_host};
-    let site = Site { name: "m".into(), layer: 0, in_mlp: true, outputs: 2, inputs: 3 };
+    let site = Site { name: "m".into(), layer: 0, role: Role::Mlp, outputs: 2, inputs: 3 };
     let space = Space::<Flex> {
         sites: vec![site.clone()],
         form: Form::Lora(Lora { rank: 2, alpha: 4.0 }),

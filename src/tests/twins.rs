@@ -44,7 +44,7 @@ fn check_generation<B: Kernels>(name: &str, precision: Precision) {
 
 #[test]
 fn cached_batched_generation_equals_the_slow_kind() {
-    for name in MODELS {
+    for name in MODELS.into_iter().chain(SPARSE) {
         check_generation::<Flex>(name, Precision::F32);
         check_generation::<Flex>(name, Precision::Bf16);
         check_generation::<Flex>(name, Precision::Int8);
@@ -54,7 +54,7 @@ fn cached_batched_generation_equals_the_slow_kind() {
 
 #[test]
 fn a_score_has_the_same_bits_alone_and_in_company() {
-    for name in MODELS {
+    for name in MODELS.into_iter().chain(SPARSE) {
         let fixture = Fixture::<Flex>::new(name, Precision::Bf16);
         let overlay = fixture.svf.overlay(&fixture.logits);
         let score = |sequences: &[Vec<u32>]| log_probs(&fixture.model.decoder, &overlay, sequences, &()).unwrap();

@@ -54,6 +54,15 @@ impl<'a> Course<'a> {
         Order { rows, size: train.batch_size.min(rows), keeps_rest }
     }
 
+    /// All tokens of each training row that are known before the model answers.
+    pub fn texts(&self) -> Vec<&[u32]> {
+        match self {
+            Self::Reinforce(exam) | Self::Search(exam, _) => exam.prompts.iter().map(Vec::as_slice).collect(),
+            Self::Supervised(packs, _) => packs.iter().flatten().map(|sample| &sample.tokens[..]).collect(),
+            Self::Ilql(trajectories) => trajectories.iter().map(|trajectory| &trajectory.sample.tokens[..]).collect(),
+        }
+    }
+
     /// The most tokens that see each other, and the most in one row.
     pub fn longest(&self) -> [usize; 2] {
         match self {

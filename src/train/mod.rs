@@ -10,6 +10,7 @@ mod plan;
 mod population;
 mod reinforce;
 mod run;
+pub mod selection;
 pub mod state;
 pub mod supervised;
 
@@ -25,7 +26,7 @@ use state::{Header, Identity, State};
 
 use crate::adapter::critic::CriticSpec;
 use crate::adapter::{Adapter, AdapterKind, Dropout, Space};
-use crate::backend::{self, Kernels, Storage};
+use crate::backend::{self, Kernels};
 use crate::config::{Config, MethodKind, Schedule, Settings, TaskKind, VERSION};
 use crate::error::Result;
 use crate::memory::Estimate;
@@ -102,6 +103,15 @@ pub fn train<B: Kernels>(
     }
     let mut plan = Plan::new(config, &files.architecture, out, monitor)?;
     plan.critic = task.is_rated().then(|| ilql::critic(&task, &files)).transpose()?;
+    let kept = saved.as_ref().and_then(|saved| saved.selection.as_ref());
+    let (loaded, scores, selection) = match selection::given(config, &files.architecture, kept, earlier.as_ref())? {
+        None if config.settings.adapter.selects() => {
+            let (model, scores, selection) = selection::measured::<B>(config, &course, &mut files, &device, monitor)?;
+            (Some(model), Some(scores), Some(selection))
+        }
+        given => (None, None, given),
+    };
+    selection.into_iter().try_for_each(|selection| plan.select(selection, config))?;
     earlier.into_iter().try_for_each(|earlier| plan.start_from(earlier, config, &files.architecture))?;
 
     let (weights, storage) = files.weights(config.settings.model.precision, monitor)?;
@@ -112,28 +122,25 @@ pub fn train<B: Kernels>(
     let settings = filled_in(&task, &files, &plan, &course);
     let assessors = Vec::from_iter(test.iter().chain([&validation]));
     let needs = |recompute| {
-        let estimate = estimate::<B>(&files, storage, &plan, &settings, &course, recompute);
+        let estimate = Estimate::new::<B>(&files.architecture, storage);
+        let estimate = if loaded.is_some() { estimate } else { estimate.loading() };
+        let estimate = of_training(estimate, &plan, &settings, &course, recompute);
         let estimate = assessors.iter().fold(estimate, |estimate, assessor| estimate.assessing(assessor));
         estimate.check(&config.place("model.source")).map(|memory| (memory, recompute))
     };
     let (memory, recompute) = settings.train.recompute.map_or_else(|| needs(false).or_else(|_| needs(true)), needs)?;
     monitor.note(&format!("Model    {} in {} on {}", files.source.name(), storage.name(), backend::describe()));
-    monitor.note(&format!(
-        "Data     {} rows",
-        Split::ALL.map(|split| format!("{} {split}", task.examples(split).len())).join(", ")
-    ));
-    if let Course::Supervised(packs, _) = &course {
-        monitor.note(&format!("Learns   from {}", supervised::describe(packs)));
-    }
-    monitor.note(&format!("Adapter  {}", plan.describe()));
-    monitor.note(&format!("Needs    {memory}{}", if recompute { ", recomputing each layer" } else { "" }));
+    announce(&task, &course, &plan, monitor);
+    let beside = if loaded.is_some() { " beside the weights" } else { "" };
+    monitor.note(&format!("Needs    {memory}{beside}{}", if recompute { ", recomputing each layer" } else { "" }));
 
-    let model = files.load::<B>(weights, storage, device, monitor)?;
+    let model = loaded.map_or_else(|| files.load::<B>(weights, storage, device, monitor), Ok)?;
     let identity = Identity {
         settings,
         model: model.identity.fingerprint.clone().unwrap_or_default(),
         data: task.digest(),
         experts: plan.digest(),
+        selection: plan.selection.clone(),
         template: model
             .tokenizer
             .foreign_template()
@@ -170,7 +177,17 @@ pub fn train<B: Kernels>(
         earlier_seconds,
         monitor,
     }
-    .finish()
+    .finish(scores)
+}
+
+fn announce(task: &Task, course: &Course, plan: &Plan, monitor: &dyn Monitor) {
+    let rows = Split::ALL.map(|split| format!("{} {split}", task.examples(split).len()));
+    monitor.note(&format!("Data     {} rows", rows.join(", ")));
+    if let Course::Supervised(packs, _) = course {
+        monitor.note(&format!("Learns   from {}", supervised::describe(packs)));
+    }
+    plan.selection.iter().for_each(|selection| monitor.note(&format!("Selects  {}", selection.describe())));
+    monitor.note(&format!("Adapter  {}", plan.describe()));
 }
 
 /// Of settings that work, but not as the user may think.
@@ -195,9 +212,8 @@ fn warn_of_odd_course(identity: &Identity, saved: Option<&Identity>, monitor: &d
     }
 }
 
-fn estimate<'a, B: Kernels>(
-    files: &'a ModelFiles,
-    storage: Storage,
+fn of_training<'a>(
+    estimate: Estimate<'a>,
     plan: &Plan,
     settings: &Settings,
     course: &Course,
@@ -214,11 +230,11 @@ fn estimate<'a, B: Kernels>(
     // The state is four vectors, and the overlay, the gradient and a saved copy about two and a half more.
     // A candidate is one, and another in the overlay.
     let copies = 6.5 + if method.kind.is_search() { 2.0 * each } else { 0.0 };
-    let estimate = Estimate::new::<B>(&files.architecture, storage).loading().adapting(plan.stretched());
+    let estimate = estimate.adapting(plan.stretched());
     // A critic is half targets, which have neither moments nor a gradient.
     let of_critic = plan.critic.as_ref().map_or(0.0, |spec| 5.5 * spec.len() as f64);
     let estimate = estimate.holding(copies * plan.size() + of_critic);
-    let keeps_inputs = matches!(adapter.kind, AdapterKind::Lora | AdapterKind::Full);
+    let keeps_inputs = adapter.kind == AdapterKind::Lora || adapter.kind.is_dense();
     match course {
         Course::Search(..) => estimate.scoring(pass as usize).generating(rows, longest),
         Course::Reinforce(_) => estimate.training(pass, &plan.sites, keeps_inputs, recompute).generating(rows, longest),

@@ -102,6 +102,8 @@ pub struct Totals {
     pub divergence: f64,
     pub entropy: f64,
     pub likeliest: usize,
+    /// The term that keeps the experts evenly used. It is in the gradient, and not in `loss`.
+    pub balance: f64,
 }
 
 /// A traced forward pass, with one row for each decision.
@@ -122,10 +124,12 @@ impl<B: Kernels> Pass<'_, B> {
 impl<'a, B: Kernels> Objective<'a, B> {
     /// In passes of about `budget` tokens.
     pub fn differentiate(&self, mut episodes: &[Episode], budget: usize, monitor: &dyn Monitor) -> Result<Totals> {
-        let mut totals = Totals::default();
+        let (mut totals, balance) = (Totals::default(), (self.method.balance / episodes.len() as f64) as f32);
         while !episodes.is_empty() {
             check_stop(monitor)?;
-            let (batch, rows) = Batch::forest(episodes.iter().map(|episode| &episode.tokens[..]), budget);
+            let sequences = episodes.iter().map(|episode| &episode.tokens[..]);
+            let (batch, rows) =
+                if balance > 0.0 { Batch::apart(sequences, budget, balance) } else { Batch::forest(sequences, budget) };
             let taken;
             (taken, episodes) = episodes.split_at(rows.len());
             totals = self.backward(self.forward(&batch, &deciding_rows(taken.iter(), &rows)), taken, totals);
@@ -154,7 +158,7 @@ impl<'a, B: Kernels> Objective<'a, B> {
         let log_probs = Vec::from_iter(advantages.clone().map(|advantage| share(-advantage)));
         let loss = Loss { log_probs: &log_probs, divergence: share(method.kl), entropy: share(-entropy_weight) };
         let (scores, of_hidden) = outcomes.differentiate(&pass.trace.hidden, &loss);
-        pass.trace.backward(of_hidden);
+        totals.balance += pass.trace.backward(of_hidden);
 
         for (scores, advantage) in scores.iter().zip(advantages) {
             let [log_prob, divergence, entropy] = [scores.log_prob, scores.divergence, scores.entropy].map(f64::from);

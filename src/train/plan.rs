@@ -1,12 +1,14 @@
 //! From a config's `[adapter]` to the space that is trained and the point at which training starts.
 
+use std::collections::BTreeSet;
 use std::path::Path;
 
 use rand_distr::{Distribution, StandardNormal};
 use serde_json::json;
 
 use crate::adapter::critic::CriticSpec;
-use crate::adapter::{Adapter, AdapterKind, Blend, Form, Full, Lora, Site, Slot, Space, Targets};
+use crate::adapter::esft::Selection;
+use crate::adapter::{Adapter, AdapterKind, Blend, Form, Full, Lora, Role, Site, Slot, Space, Targets};
 use crate::backend::Kernels;
 use crate::config::{AdapterSettings, Config};
 use crate::error::{Result, suggest};
@@ -28,6 +30,7 @@ pub struct Plan<'a> {
     /// The layers that are adapted, unless it is the whole model.
     layers: Option<Vec<usize>>,
     pub critic: Option<CriticSpec>,
+    pub selection: Option<Selection>,
 }
 
 impl<'a> Plan<'a> {
@@ -77,9 +80,22 @@ impl<'a> Plan<'a> {
             AdapterKind::Mix => {
                 all.into_iter().filter(|site| experts.iter().any(|(_, expert)| expert.adapts(site))).collect()
             }
-            AdapterKind::Full => all,
+            AdapterKind::Full | AdapterKind::Experts => all,
         };
-        Ok(Self { settings, sites, slots: Vec::new(), experts, start: None, layers, critic: None })
+        Ok(Self { settings, sites, slots: Vec::new(), experts, start: None, layers, critic: None, selection: None })
+    }
+
+    /// Limits the plan to these experts.
+    pub fn select(&mut self, selection: Selection, config: &Config) -> Result<()> {
+        self.sites.retain(|site| {
+            selection.holds(site)
+                || selection.non_expert_modules && !matches!(site.role, Role::Expert(_) | Role::SharedExpert)
+        });
+        if self.sites.is_empty() {
+            return Err(config.fault("adapter.layers", "no selected expert is in these layers", "choose other layers"));
+        }
+        self.selection = Some(selection);
+        Ok(())
     }
 
     /// Has training go on from `start`.
@@ -102,11 +118,19 @@ impl<'a> Plan<'a> {
             Some(Lora { rank, alpha }) if (rank, alpha) != (settings.rank, settings.alpha) => {
                 ("it has another rank or alpha", format!("set `adapter.rank = {rank}` and `adapter.alpha = {alpha}`"))
             }
-            _ if (is_full && architecture.tensors().iter().any(is_frozen)) || (!is_full && !has_same_sites) => (
-                "it is on other matrices",
-                "set `adapter.targets` and `adapter.layers` to those that `temper inspect` shows".into(),
-            ),
+            _ if (is_full && architecture.tensors().iter().any(is_frozen))
+                || (!settings.kind.is_dense() && !has_same_sites) =>
+            {
+                (
+                    "it is on other matrices",
+                    "set `adapter.targets` and `adapter.layers` to those that `temper inspect` shows".into(),
+                )
+            }
+            _ if settings.kind == AdapterKind::Experts && start.manifest.selection != self.selection => {
+                ("it has other experts", "leave out `adapter.selection` and its two flags, and it keeps its own".into())
+            }
             _ => {
+                architecture.check_experts(&start)?;
                 self.start = Some(start);
                 return Ok(());
             }
@@ -114,10 +138,13 @@ impl<'a> Plan<'a> {
         Err(config.fault("adapter.start", problem, remedy))
     }
 
-    /// Settles what full tuning replaces. Only the checkpoint shows whether the head is a tensor of its own.
+    /// Settles which tensors are replaced. Only the checkpoint shows whether the head is a tensor of its own.
     pub fn take_tensors(&mut self, architecture: &Architecture) {
         let is_taken = |slot: &Slot| self.settings.kind == AdapterKind::Full && is_in_layers(&self.layers, slot.layer);
-        self.slots = architecture.tensors().into_iter().filter(is_taken).collect();
+        self.slots = match self.selection.as_ref().filter(|_| self.settings.kind.is_dense()) {
+            Some(selection) => architecture.selected(selection),
+            None => architecture.tensors().into_iter().filter(is_taken).collect(),
+        };
     }
 
     /// The sites that need decomposing.
@@ -130,7 +157,7 @@ impl<'a> Plan<'a> {
         let of_site = |site: &Site| match self.settings.kind {
             AdapterKind::Lora => (site.inputs + site.outputs) as f64 * self.settings.rank as f64,
             AdapterKind::Svf | AdapterKind::Mix => site.rank() as f64,
-            AdapterKind::Full => 0.0,
+            AdapterKind::Full | AdapterKind::Experts => 0.0,
         };
         self.sites.iter().map(of_site).chain(self.slots.iter().map(|slot| slot.len() as f64)).sum()
     }
@@ -141,7 +168,7 @@ impl<'a> Plan<'a> {
             AdapterKind::Full if self.slots.is_empty() => "none".to_owned(),
             AdapterKind::Svf => format!("{size} singular values of {matrices} matrices"),
             AdapterKind::Lora => format!("{size} numbers of rank {} on {matrices} matrices", self.settings.rank),
-            AdapterKind::Full => format!("all {size} numbers of {} tensors", self.slots.len()),
+            AdapterKind::Full | AdapterKind::Experts => format!("all {size} numbers of {} tensors", self.slots.len()),
             AdapterKind::Mix => {
                 format!("a mix of {}", Vec::from_iter(self.experts.iter().map(|(name, _)| &name[..])).join(", "))
             }
@@ -174,7 +201,7 @@ impl<'a> Plan<'a> {
                 (Form::Svf(model.factors.svf(&self.sites, monitor)?), logits)
             }
             AdapterKind::Lora => (Form::Lora(Lora { rank, alpha }), Lora { rank, alpha }.initial(&self.sites, seed)),
-            AdapterKind::Full => {
+            AdapterKind::Full | AdapterKind::Experts => {
                 let mut values = Vec::with_capacity(self.size() as usize);
                 self.start.iter().try_for_each(|start| start.check_fit(&model.identity, &[], &self.slots))?;
                 for slot in &self.slots {
@@ -196,7 +223,7 @@ impl<'a> Plan<'a> {
                 (space.form, set.repeat(if per_matrix { self.sites.len() } else { 1 }))
             }
         };
-        if let Some(start) = self.start.as_ref().filter(|_| kind != AdapterKind::Full) {
+        if let Some(start) = self.start.as_ref().filter(|_| !kind.is_dense()) {
             initial = start.flatten_for(&model.identity, &self.sites)?;
         }
         if let Some(spec) = &self.critic {
@@ -210,7 +237,7 @@ impl<'a> Plan<'a> {
 /// Those of `all` that `adapter.targets` names. A name that finds nothing is a mistake, though PEFT would pass over it.
 fn targeted(config: &Config, all: Vec<Site>) -> Result<Vec<Site>> {
     let targets = &config.settings.adapter.targets;
-    let parts = Vec::from_iter(all.iter().filter(|site| site.layer == all[0].layer).map(Site::part));
+    let parts = Vec::from_iter(BTreeSet::from_iter(all.iter().map(Site::part)));
     let stray = match targets {
         Targets::Names(names) => names.iter().find(|name| !all.iter().any(|site| site.is_called(name))),
         _ => None,

@@ -15,6 +15,7 @@ use crate::error::{Error, ErrorKind, Result};
 use crate::export::Exporter;
 use crate::monitor::{Monitor, Stage, check_stop};
 use crate::pretrained::{ModelFiles, Pretrained};
+use crate::routing::Scores;
 use crate::task::{Assessment, Assessor, Difference, Score, Split, Task};
 
 /// Steps in a row without any variation in the rewards after which the user is told. The first step alone is enough.
@@ -37,10 +38,14 @@ pub struct Run<'a, B: Kernels> {
 }
 
 impl<B: Kernels> Run<'_, B> {
-    /// Takes the run from its state to its summary. If it must stop, it saves itself first.
-    pub fn finish(mut self) -> Result<Summary> {
+    /// Takes the run from its state to its summary. If it must stop, it saves itself first. `scores` are those
+    /// that have just selected its experts.
+    pub fn finish(mut self, scores: Option<Scores>) -> Result<Summary> {
         self.state.save(&self.folder.file(CHECKPOINT))?;
         self.folder.rewind(self.state.header.metrics_bytes, self.settings())?;
+        if let Some((scores, selection)) = scores.zip(self.state.header.identity.selection.as_ref()) {
+            scores.save(&self.folder.file(""), self.settings().adapter.score, selection)?;
+        }
         self.save_adapter()?;
         let result = self
             .save_random_model()
@@ -256,6 +261,10 @@ impl<B: Kernels> Run<'_, B> {
         // The user may have edited the description since it was last saved.
         let edited = Adapter::description_in(&self.folder.file(ADAPTER));
         adapter.manifest.description = edited.or(self.settings().adapter.description.clone());
+        adapter.manifest.selection.clone_from(&self.state.header.identity.selection);
+        if self.settings().adapter.kind.is_dense() {
+            adapter.manifest.kind = self.settings().adapter.kind;
+        }
         adapter.manifest.usage = self.task.usage();
         adapter.manifest.chat_template.clone_from(&self.state.header.identity.template);
         adapter.save(&self.folder.file(ADAPTER))

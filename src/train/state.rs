@@ -5,6 +5,7 @@ use std::path::Path;
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
+use crate::adapter::esft::Selection;
 use crate::checkpoint::vectors;
 use crate::config::{Config, Metric, Settings};
 use crate::error::Result;
@@ -14,7 +15,7 @@ const VERSION: u64 = 1;
 const START_ANEW: &str = "start a new run in another folder with --out";
 
 /// Keys that may change when a run is resumed. What the paths point to is compared by content.
-const FREE_KEYS: [&str; 18] = [
+const FREE_KEYS: [&str; 19] = [
     "train.steps",
     "train.checkpoint_every",
     "train.patience",
@@ -32,6 +33,7 @@ const FREE_KEYS: [&str; 18] = [
     "task.sandbox",
     "adapter.experts",
     "adapter.start",
+    "adapter.selection",
     "method.mask",
 ];
 
@@ -63,6 +65,7 @@ pub struct Identity {
     pub model: String,
     pub data: String,
     pub experts: String,
+    pub selection: Option<Selection>,
     /// The chat template, unless it is the model's own.
     pub template: Option<String>,
     pub backend: String,

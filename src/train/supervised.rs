@@ -64,7 +64,7 @@ pub(super) fn step<B: Kernels>(
     let count = episodes.iter().map(Episode::decisions).sum();
 
     let overlay = space.trainable(&position.parameters, lesson.dropout());
-    let method = &MethodSettings::default();
+    let method = &MethodSettings { balance: settings.method.balance, ..MethodSettings::default() };
     let objective = Objective { decoder: &model.decoder, overlay: &overlay, method, count, choices, recompute };
     let totals = objective.differentiate(&episodes, settings.train.micro_batch_tokens, monitor)?;
     let norm = descend(lesson, overlay, position)?;
@@ -72,6 +72,7 @@ pub(super) fn step<B: Kernels>(
     let statistics = json!({
         "loss": totals.loss,
         "token_accuracy": totals.likeliest as f64 / count as f64,
+        "loss_balance": (method.balance > 0.0).then_some(totals.balance),
         "tokens": count,
         "learning_rate": rate(&settings.train, step),
         "grad_norm": norm,

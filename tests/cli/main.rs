@@ -14,6 +14,7 @@ mod rewards;
 mod runs;
 mod searches;
 mod shards;
+mod sparse;
 mod steering;
 mod supervised;
 mod tasks;

@@ -27,7 +27,7 @@ use rowwise::{fill_rows, sigmoid};
 use simd::Simd;
 use unpacked::Unpacked;
 
-use super::{Activation, Heads, Kernels, Layout, Matrix, Rows, Storage, from_host, to_host};
+use super::{Activation, Heads, Kernels, Layout, Matrix, Pick, Rows, Storage, from_host, to_host};
 
 #[cfg(target_endian = "big")]
 compile_error!("Temper's kernels and file formats assume a little-endian processor");
@@ -154,6 +154,32 @@ impl Kernels for Flex {
             sums.iter_mut().zip(a.row(row)).zip(b.row(row)).for_each(|((sum, a), b)| *sum += a * b);
         }
         tensor(sums, a.width)
+    }
+
+    fn mix_rows(parts: &[Rows<Self>], picks: &[Pick], per_row: usize) -> Rows<Self> {
+        let parts = Vec::from_iter(parts.iter().cloned().map(Dense::new));
+        let sums = fill_rows(
+            picks.len() / per_row,
+            parts[0].width,
+            #[inline(always)]
+            |row, out| {
+                for pick in &picks[row * per_row..][..per_row] {
+                    for (out, value) in out.iter_mut().zip(parts[pick.part as usize].row(pick.row as usize)) {
+                        *out += pick.weight * value;
+                    }
+                }
+            },
+        );
+        tensor(sums, parts[0].width)
+    }
+
+    fn dot_rows(parts: &[Rows<Self>], picks: &[Pick], x: Rows<Self>) -> Rows<Self> {
+        let (parts, x) = (Vec::from_iter(parts.iter().cloned().map(Dense::new)), Dense::new(x));
+        let per_row = picks.len() / x.rows;
+        let dots = picks.par_iter().enumerate().with_min_len(64).map(|(index, pick)| {
+            rowwise::dot(parts[pick.part as usize].row(pick.row as usize), x.row(index / per_row))
+        });
+        tensor(dots.collect(), per_row)
     }
 
     fn shift(x: Rows<Self>, row: Rows<Self>) -> Rows<Self> {

@@ -6,7 +6,9 @@ use burn_tensor::activation::{log_softmax, relu, sigmoid};
 use burn_tensor::backend::Backend;
 use burn_tensor::{IndexingUpdateOp, Tensor};
 
-use super::{Activation, GELU_CUBIC, Heads, Kernels, Layout, Matrix, NORMAL_PEAK, Rows, Storage, from_host, indices};
+use super::{
+    Activation, GELU_CUBIC, Heads, Kernels, Layout, Matrix, NORMAL_PEAK, Pick, Rows, Storage, from_host, indices,
+};
 
 /// A backend that has no kernels of its own.
 pub trait Portable: Backend {}
@@ -58,6 +60,15 @@ impl<B: Portable> Kernels for B {
 
     fn column_dots(a: Rows<B>, b: Rows<B>) -> Rows<B> {
         (a * b).sum_dim(0)
+    }
+
+    fn mix_rows(parts: &[Rows<B>], picks: &[Pick], per_row: usize) -> Rows<B> {
+        let weights = from_host::<B>(picks.iter().map(|pick| pick.weight).collect(), per_row, &parts[0].device());
+        (picked(parts, picks, per_row) * weights.unsqueeze_dim(2)).sum_dim(1).squeeze_dim(1)
+    }
+
+    fn dot_rows(parts: &[Rows<B>], picks: &[Pick], x: Rows<B>) -> Rows<B> {
+        (picked(parts, picks, picks.len() / x.dims()[0]) * x.unsqueeze_dim(1)).sum_dim(2).squeeze_dim(2)
     }
 
     fn shift(x: Rows<B>, row: Rows<B>) -> Rows<B> {
@@ -157,4 +168,13 @@ fn opening<B: Backend>(x: Rows<B>, activation: Activation) -> Rows<B> {
         Activation::Gelu => ((x * std::f32::consts::FRAC_1_SQRT_2).erf() + 1.0) * 0.5,
         Activation::GeluTanh => sigmoid((x.clone() * x.clone() * b + a) * x),
     }
+}
+
+/// As `[rows, per_row, width]`.
+fn picked<B: Backend>(parts: &[Rows<B>], picks: &[Pick], per_row: usize) -> Tensor<B, 3> {
+    let lengths = parts.iter().map(|part| part.dims()[0] as u32);
+    let starts = Vec::from_iter(lengths.scan(0, |end, len| Some(std::mem::replace(end, *end + len))));
+    let rows = Vec::from_iter(picks.iter().map(|pick| starts[pick.part as usize] + pick.row));
+    let all = Tensor::cat(parts.to_vec(), 0).select(0, indices(&rows, &parts[0].device()));
+    all.reshape([picks.len() / per_row, per_row, parts[0].dims()[1]])
 }

@@ -27,6 +27,11 @@ impl<'a> Fields<'a> {
         Error::input(format!("{}, field `{}{name}`", self.path.display(), self.prefix), problem, remedy)
     }
 
+    /// Has a field stand for one of another family's.
+    pub fn set(&mut self, name: &str, value: impl Into<Value>) {
+        self.map.insert(name.to_owned(), value.into());
+    }
+
     pub fn contains(&self, name: &str) -> bool {
         self.map.contains_key(name)
     }

@@ -40,10 +40,10 @@ pub fn read_neox(config: &mut Fields) -> Result<Architecture> {
     let hidden = config.required("hidden_size", Fields::size)?;
     let heads = read_heads(config, "num_attention_heads", 64, hidden)?;
     let layers = read_layers(config, "num_hidden_layers", None)?;
-    let partial =
-        [config.positive("rotary_pct")?.unwrap_or(0.25), config.positive("rotary_emb_base")?.unwrap_or(10_000.0)];
+    let (share, theta) =
+        (config.positive("rotary_pct")?.unwrap_or(0.25), config.positive("rotary_emb_base")?.unwrap_or(1e4));
     let positions = config.size("max_position_embeddings")?.unwrap_or(2048);
-    let (rope, context) = rope::read(config, heads.width, positions, Some(partial))?;
+    let (rope, context) = rope::read(config, heads.width, positions, theta, Some(share))?;
     let attention_bias = config.take("attention_bias")?.unwrap_or(true);
     Ok(Architecture {
         vocabulary: config.size("vocab_size")?.unwrap_or(50_432),

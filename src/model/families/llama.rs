@@ -13,24 +13,26 @@ use crate::model::design;
 /// What sets a family apart, with the values that `transformers` gives to absent fields.
 pub struct Family {
     pub name: &'static str,
-    class: &'static str,
+    pub class: &'static str,
     /// Whether q, k and v have biases whatever the config says.
-    qkv_bias: bool,
-    qk_norm: bool,
-    windows: Windows,
-    default_key_heads: Option<usize>,
-    default_head_width: Option<usize>,
-    default_positions: usize,
+    pub qkv_bias: bool,
+    pub qk_norm: bool,
+    pub windows: Windows,
+    pub default_key_heads: Option<usize>,
+    pub default_head_width: Option<usize>,
+    pub default_positions: usize,
+    pub default_theta: f64,
+    pub default_epsilon: f64,
 }
 
-enum Windows {
+pub enum Windows {
     Never,
     EveryLayer,
     /// By `layer_types`, or else from `max_window_layers` on, and only with `use_sliding_window`.
     ChosenLayers,
 }
 
-const LLAMA: Family = Family {
+pub const LLAMA: Family = Family {
     name: "llama",
     class: "LlamaForCausalLM",
     qkv_bias: false,
@@ -39,8 +41,10 @@ const LLAMA: Family = Family {
     default_key_heads: None,
     default_head_width: None,
     default_positions: 2048,
+    default_theta: 1e4,
+    default_epsilon: 1e-6,
 };
-const MISTRAL: Family = Family {
+pub const MISTRAL: Family = Family {
     name: "mistral",
     class: "MistralForCausalLM",
     windows: Windows::EveryLayer,
@@ -48,7 +52,7 @@ const MISTRAL: Family = Family {
     default_positions: 131_072,
     ..LLAMA
 };
-const QWEN2: Family = Family {
+pub const QWEN2: Family = Family {
     name: "qwen2",
     class: "Qwen2ForCausalLM",
     qkv_bias: true,
@@ -57,7 +61,7 @@ const QWEN2: Family = Family {
     default_positions: 32_768,
     ..LLAMA
 };
-const QWEN3: Family = Family {
+pub const QWEN3: Family = Family {
     name: "qwen3",
     class: "Qwen3ForCausalLM",
     qkv_bias: false,
@@ -74,20 +78,20 @@ pub fn read(config: &mut Fields, family: &Family) -> Result<Architecture> {
     let layers = read_layers(config, "num_hidden_layers", None)?;
     let heads = read_heads(config, family, hidden)?;
     let positions = config.size("max_position_embeddings")?.unwrap_or(family.default_positions);
-    let (rope, context) = rope::read(config, heads.width, positions, None)?;
+    let (rope, context) = rope::read(config, heads.width, positions, family.default_theta, None)?;
     let attention_bias = config.flag("attention_bias")?;
     Ok(Architecture {
         vocabulary: config.required("vocab_size", Fields::size)?,
         intermediate: config.required("intermediate_size", Fields::size)?,
         windows: read_windows(config, family, layers)?,
         rope: Some(rope),
-        norm_epsilon: config.positive("rms_norm_eps")?.unwrap_or(1e-6) as f32,
+        norm_epsilon: config.positive("rms_norm_eps")?.unwrap_or(family.default_epsilon) as f32,
         biases: Biases {
             qkv: attention_bias || family.qkv_bias,
             attention_output: attention_bias && !family.qkv_bias,
             mlp: config.flag("mlp_bias")?,
         },
-        qk_norm: family.qk_norm,
+        qk_norm: family.qk_norm.then_some([heads.width; 2]),
         tied_head: config.flag("tie_word_embeddings")?,
         ..common(&design::LLAMA, hidden, heads, layers, context)
     })

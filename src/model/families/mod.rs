@@ -4,6 +4,7 @@ mod fields;
 mod gpt;
 mod llama;
 mod rope;
+mod sparse;
 
 use std::path::Path;
 
@@ -11,7 +12,7 @@ use fields::Fields;
 use serde::Deserialize;
 use serde_json::{Map, Value, json};
 
-use super::architecture::{Architecture, Biases};
+use super::architecture::{Architecture, Biases, Multipliers};
 use super::design::Design;
 use crate::backend::Heads;
 use crate::error::Result;
@@ -24,10 +25,11 @@ fn is_inert(name: &str) -> bool {
     const PROVENANCE: &str = "is_llama_config name_or_path tokenizer_class transformers.js_config auto_map dtype torch_dtype \
         id2label label2id num_labels problem_type task_specific_params finetuning_task prefix";
     const PRETRAINING: &str = "attention_dropout pretraining_tp gradient_checkpointing attn_pdrop embd_pdrop resid_pdrop \
-        hidden_dropout classifier_dropout attention_probs_dropout_prob hidden_dropout_prob n_ctx";
+        hidden_dropout classifier_dropout attention_probs_dropout_prob hidden_dropout_prob n_ctx \
+        router_aux_loss_coef router_jitter_noise aux_loss_alpha seq_aux ep_size";
     const PYTHON_RUNTIME: &str = "use_cache return_dict torchscript use_bfloat16 tf_legacy_loss chunk_size_feed_forward \
         output_attentions output_hidden_states output_scores output_past attn_implementation use_flash_attention_2 is_decoder \
-        reorder_and_upcast_attn";
+        reorder_and_upcast_attn output_router_logits";
     const DECODING_DEFAULTS: &str = "max_length min_length max_sequence_length do_sample temperature top_k top_p typical_p \
         early_stopping num_beams num_beam_groups diversity_penalty repetition_penalty length_penalty no_repeat_ngram_size \
         encoder_no_repeat_ngram_size num_return_sequences return_dict_in_generate remove_invalid_values";
@@ -68,11 +70,13 @@ impl Architecture {
         let is_quantised = config.take::<Value>("quantization_config")?.is_some();
         let mut architecture = match (&name[..], llama::FAMILIES.iter().find(|family| family.name == name)) {
             (_, Some(family)) => llama::read(&mut config, family)?,
+            _ if let Some((_, read)) = sparse::FAMILIES.iter().find(|(own, _)| *own == name) => read(&mut config)?,
             ("gpt2", _) => gpt::read_gpt2(&mut config)?,
             ("gpt_neox", _) => gpt::read_neox(&mut config)?,
             _ => {
                 let families = llama::FAMILIES.map(|family| family.name).join(", ");
-                let remedy = format!("use a model of one of the families {families}, gpt2, gpt_neox");
+                let sparse = sparse::FAMILIES.map(|(name, _)| name).join(", ");
+                let remedy = format!("use a model of one of the families {families}, gpt2, gpt_neox, {sparse}");
                 return Err(config.refuse(
                     "model_type",
                     format!("the architecture {name:?} is not supported"),
@@ -115,7 +119,11 @@ fn common(design: &'static Design, hidden: usize, heads: Heads, layers: usize, c
         initial_deviation: 0.02,
         norm_epsilon: 1e-5,
         biases: Biases { qkv: true, attention_output: true, mlp: true },
-        qk_norm: false,
+        qk_norm: None,
+        clip: None,
+        latent: None,
+        sparse: None,
+        multipliers: Multipliers { embedding: 1.0, scores: 1.0, residual: 1.0, logits: 1.0 },
         tied_head: false,
         context,
         end_tokens: Vec::new(),

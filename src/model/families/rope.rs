@@ -6,16 +6,17 @@ use super::fields::Fields;
 use crate::error::Result;
 use crate::model::rope::{Rope, Scaling};
 
-/// Returns the embedding and the context that it allows, given the config's own `positions`. A family that turns only a
-/// share of each head gives the `partial` values of its own spelling: that share, and theta.
+/// Returns the embedding and the context that it allows, given the config's own `positions` and the family's `theta`. A
+/// family that turns only a share of each head gives its `partial` one.
 pub fn read(
     config: &mut Fields,
     head_width: usize,
     positions: usize,
-    partial: Option<[f64; 2]>,
+    mut theta: f64,
+    partial: Option<f64>,
 ) -> Result<(Rope, usize)> {
     config.only("rope_interleaved", &[json!(false)])?;
-    let [mut share, mut theta] = partial.unwrap_or([1.0, 10_000.0]);
+    let (mut share, mut sharpening) = (partial.unwrap_or(1.0), 1.0);
     let outer_original = config.positive("original_max_position_embeddings")?;
     // Where a user has added the older field to a newer config, `transformers` follows the older.
     let (mut older, mut newer) = (config.nested("rope_scaling")?, config.nested("rope_parameters")?);
@@ -53,7 +54,9 @@ pub fn read(
         "yarn" => {
             let factor = rope.positive("factor")?.unwrap_or(positions as f64 / original);
             let growth = |weight: f64| 1.0 + 0.1 * weight * factor.max(1.0).ln();
-            let implied = match (rope.take::<f64>("mscale")?, rope.take::<f64>("mscale_all_dim")?) {
+            let on_all = rope.take::<f64>("mscale_all_dim")?;
+            sharpening = growth(on_all.unwrap_or(0.0)).powi(2) as f32;
+            let implied = match (rope.take::<f64>("mscale")?, on_all) {
                 (Some(rotary), Some(all)) if rotary != 0.0 && all != 0.0 => growth(rotary) / growth(all),
                 _ => growth(1.0),
             };
@@ -73,5 +76,7 @@ pub fn read(
         }
     };
     rope.finish(|_| false)?;
-    Ok((Rope::new(theta, turned, scaling), positions.max(context as usize)))
+    let mut rope = Rope::new(theta, turned, scaling);
+    rope.sharpening = sharpening;
+    Ok((rope, positions.max(context as usize)))
 }

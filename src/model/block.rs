@@ -1,0 +1,196 @@
+//! One layer of the decoder: attention, and then an MLP or a mixture of them.
+
+use std::sync::PoisonError;
+
+use burn_tensor::Tensor;
+use burn_tensor::activation::sigmoid;
+
+use super::Architecture;
+use super::architecture::Latent;
+use super::decoder::{Pass, scaled};
+use super::sparse::Router;
+use crate::adapter::{Callers, Site};
+use crate::backend::{Grouping, Kernels, Rows, Tape, indices, ops, to_host};
+
+/// That of the norms within latent attention, whatever the config says of the others.
+const LATENT_EPSILON: f32 = 1e-6;
+
+/// A tensor, with the name by which an overlay can replace it.
+pub(super) struct Named<V>(pub String, pub V);
+
+/// The matrices stand in the order that [`Architecture::projections`] gives.
+pub(super) struct Block<B: Kernels> {
+    /// Before the attention, and before the MLP.
+    pub norms: [Norm<B>; 2],
+    pub attention_norms: Vec<Norm<B>>,
+    pub attention: Vec<Projection<B>>,
+    /// What every token goes through: an ordinary MLP, a shared expert, or nothing.
+    pub mlp: Vec<Projection<B>>,
+    /// That of the experts, and any gate of the shared one.
+    pub routers: Vec<Projection<B>>,
+    pub experts: Vec<Vec<Projection<B>>>,
+}
+
+/// LayerNorm if it has a bias, and else RMSNorm.
+pub(super) struct Norm<B: Kernels> {
+    pub gain: Named<Rows<B>>,
+    pub bias: Option<Named<Rows<B>>>,
+}
+
+pub(super) struct Projection<B: Kernels> {
+    pub site: Site,
+    pub weight: Named<B::Weight>,
+    pub bias: Option<Named<Rows<B>>>,
+}
+
+impl<B: Kernels> Pass<'_, B> {
+    pub fn block_with<T: Tape<B>>(
+        &self,
+        layer: usize,
+        mut x: Rows<T>,
+        attend: impl FnOnce([Rows<T>; 3]) -> Rows<T>,
+    ) -> Rows<T> {
+        let (architecture, block) = (&self.decoder.architecture, &self.decoder.layers[layer]);
+        let (output, inputs) = block.attention.split_last().expect("attention has matrices");
+        let mut attended =
+            attend(self.queries_keys_values(inputs, &block.attention_norms, self.norm(x.clone(), &block.norms[0])));
+        if let Some(Latent { value, .. }) = architecture.latent {
+            attended =
+                self.by_head(attended, |head| head * architecture.heads.width..head * architecture.heads.width + value);
+        }
+        // After the last attention no row needs another, unless all count towards the balance.
+        let (is_last, wanted) = (layer + 1 == self.decoder.layers.len(), |x: Rows<T>| {
+            x.clone().select(0, indices(&self.wanted, &x.device()))
+        });
+        let narrows = is_last && self.balance.is_none();
+        if narrows {
+            (x, attended) = (wanted(x), wanted(attended));
+        }
+        let (callers, residual) = (&self.callers[usize::from(narrows)], architecture.multipliers.residual);
+        let sum = scaled(self.project(attended, output, callers), residual) + x.clone();
+        let input = self.norm(if architecture.parallel_residual { x } else { sum.clone() }, &block.norms[1]);
+        let added = match architecture.sparse_at(layer) {
+            Some(sparse) => self.mixture(block, sparse.router, input, callers),
+            None => self.mlp(&block.mlp, input, callers),
+        };
+        let y = scaled(added, residual) + sum;
+        if is_last && !narrows { wanted(y) } else { y }
+    }
+
+    fn mlp<T: Tape<B>>(&self, matrices: &[Projection<B>], x: Rows<T>, callers: &Callers) -> Rows<T> {
+        let widened = |index: usize| self.project(x.clone(), &matrices[index], callers);
+        let inner = match self.decoder.architecture.activation {
+            Some(activation) => ops::activate::<B, T>(widened(0), activation),
+            None => ops::gated::<B, T>(widened(0), widened(1)),
+        };
+        self.project(inner, &matrices[matrices.len() - 1], callers)
+    }
+
+    /// Each expert multiplies all its rows at once.
+    fn mixture<T: Tape<B>>(&self, block: &Block<B>, router: Router, x: Rows<T>, callers: &Callers) -> Rows<T> {
+        let logits = self.project(x.clone(), &block.routers[0], callers);
+        let (routes, balance) = (router.route(to_host(logits.clone())), self.balance.clone());
+        self.routes.iter().for_each(|sender| drop(sender.send(routes.clone())));
+        let grouping = Grouping::new(&routes.choices, router.chosen, router.experts);
+        let expert = |id: usize, rows: &[u32], x| self.mlp(&block.experts[id], x, &callers.of_rows(rows));
+        let routed = grouping.apply::<B, T>([x.clone(), logits], expert, move |of_weights| {
+            let mut of_logits = routes.of_logits(of_weights);
+            if let Some(balance) = balance {
+                let losses =
+                    balance.sequences.iter().map(|rows| routes.balance(rows.clone(), balance.factor, &mut of_logits));
+                *balance.sum.lock().unwrap_or_else(PoisonError::into_inner) += losses.sum::<f64>();
+            }
+            of_logits
+        });
+        if block.mlp.is_empty() {
+            return routed;
+        }
+        let gate = block.routers.get(1).map(|gate| sigmoid(self.project(x.clone(), gate, callers)));
+        routed + gate.into_iter().fold(self.mlp(&block.mlp, x, callers), |shared, gate| shared * gate)
+    }
+
+    fn queries_keys_values<T: Tape<B>>(
+        &self,
+        matrices: &[Projection<B>],
+        norms: &[Norm<B>],
+        x: Rows<T>,
+    ) -> [Rows<T>; 3] {
+        let Architecture { design, heads, latent, clip, multipliers, .. } = &self.decoder.architecture;
+        let project = |matrix| self.project(x.clone(), matrix, &self.callers[0]);
+        let mut qkv = match (latent, matrices) {
+            (Some(latent), _) => self.unfold(*latent, matrices, norms, x),
+            (None, [fused]) => {
+                let (rows, groups) = (x.dims()[0], if design.interleaves_heads { heads.queries } else { 1 });
+                let width = heads.queries * heads.width;
+                let all = project(fused).reshape([rows * groups, 3 * width / groups]);
+                [0, 1, 2]
+                    .map(|part| all.clone().narrow(1, part * width / groups, width / groups).reshape([rows, width]))
+            }
+            (None, _) => [0, 1, 2]
+                .map(|part| norms.get(part).into_iter().fold(project(&matrices[part]), |x, norm| self.norm(x, norm))),
+        };
+        if let Some(clip) = *clip {
+            qkv = qkv.map(|x| x.clamp(-clip, clip));
+        }
+        let ([queries, keys, values], rotate) =
+            (qkv, |x| self.angles.iter().fold(x, |x, angles| ops::rotate::<B, T>(x, heads.width, angles)));
+        [rotate(scaled(queries, multipliers.scores)), rotate(keys), values]
+    }
+
+    /// Latent attention as the ordinary kind. DeepSeek turns neighbouring components against each other, so each head is put
+    /// in the order even, odd, plain, which changes no score. Values are filled up to that width with columns that are dropped later.
+    fn unfold<T: Tape<B>>(
+        &self,
+        latent: Latent,
+        matrices: &[Projection<B>],
+        norms: &[Norm<B>],
+        x: Rows<T>,
+    ) -> [Rows<T>; 3] {
+        let (Latent { rank, plain, rotary, value, .. }, project) =
+            (latent, |x, at: usize| self.project(x, &matrices[at], &self.callers[0]));
+        let widen = |x, norm: usize, at| project(self.norm_with(x, &norms[norm], LATENT_EPSILON), at);
+        let (narrow, queries) = (project(x.clone(), 0), project(x, 2));
+        let queries = latent.query_rank.into_iter().fold(queries, |queries, _| widen(queries, 1, 3));
+        let both = Tensor::cat(vec![narrow.clone().narrow(1, rank, rotary), widen(narrow.narrow(1, 0, rank), 0, 1)], 1);
+        let paired = |first: usize| (first..first + rotary).step_by(2).chain((first + 1..first + rotary).step_by(2));
+        let [of_queries, of_both] = [(0, plain + rotary), (rotary, plain + value)]
+            .map(|(first, width)| move |head: usize| first + head * width);
+        [
+            self.by_head(queries, |head| {
+                paired(of_queries(head) + plain).chain(of_queries(head)..of_queries(head) + plain)
+            }),
+            self.by_head(both.clone(), |head| paired(0).chain(of_both(head)..of_both(head) + plain)),
+            self.by_head(both, |head| (of_both(head) + plain..of_both(head + 1)).cycle().take(plain + rotary)),
+        ]
+    }
+
+    /// The `columns` of each head in turn.
+    fn by_head<T: Tape<B>, I: Iterator<Item = usize>>(&self, x: Rows<T>, columns: impl Fn(usize) -> I) -> Rows<T> {
+        let all = (0..self.decoder.architecture.heads.queries).flat_map(columns).map(|column| column as u32);
+        let all = indices(&Vec::from_iter(all), &x.device());
+        x.select(1, all)
+    }
+
+    pub fn norm<T: Tape<B>>(&self, x: Rows<T>, norm: &Norm<B>) -> Rows<T> {
+        self.norm_with(x, norm, self.decoder.architecture.norm_epsilon)
+    }
+
+    fn norm_with<T: Tape<B>>(
+        &self,
+        x: Rows<T>,
+        Norm { gain: Named(name, gain), bias }: &Norm<B>,
+        epsilon: f32,
+    ) -> Rows<T> {
+        let x = if bias.is_some() { ops::centre::<B, T>(x) } else { x };
+        self.shift(ops::rms_norm::<B, T>(x, &self.overlay.vector(name, gain), epsilon), bias)
+    }
+
+    fn shift<T: Tape<B>>(&self, x: Rows<T>, bias: &Option<Named<Rows<B>>>) -> Rows<T> {
+        bias.iter().fold(x, |x, Named(name, bias)| ops::shift::<B, T>(x, &self.overlay.vector(name, bias)))
+    }
+
+    fn project<T: Tape<B>>(&self, x: Rows<T>, projection: &Projection<B>, callers: &Callers) -> Rows<T> {
+        let Projection { site, weight: Named(name, weight), bias } = projection;
+        self.shift(self.overlay.linear(site, &self.overlay.matrix(name, weight), x, callers), bias)
+    }
+}

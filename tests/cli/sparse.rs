@@ -1,0 +1,239 @@
+//! Mixture-of-experts models: scoring and selecting their experts, and training only those.
+
+use std::collections::BTreeMap;
+
+use safetensors::SafeTensors;
+
+use super::*;
+
+const TRAIN: &str = "train chat.toml --set train.generate_rows=0";
+
+fn desk(model: &str) -> Desk {
+    let desk = Desk::with_chats();
+    fs::remove_dir_all(desk.path("model")).unwrap();
+    desk.copy_model(model, "model");
+    desk
+}
+
+fn tensors(desk: &Desk, name: &str) -> BTreeMap<String, Vec<u8>> {
+    let bytes = desk.read(name);
+    SafeTensors::deserialize(&bytes)
+        .unwrap()
+        .tensors()
+        .into_iter()
+        .map(|(name, view)| (name, view.data().to_vec()))
+        .collect()
+}
+
+/// The tensors of the model that the adapter in `run` changes by so much as a bit.
+fn changed(desk: &Desk, run: &str) -> Vec<String> {
+    desk.ok(&format!("export --model model --format merged --precision f32 --out {run}-before"));
+    desk.ok(&format!("export --model model --adapter {run} --format merged --out {run}-after"));
+    let [before, after] = ["before", "after"].map(|when| tensors(desk, &format!("{run}-{when}/model.safetensors")));
+    before.into_iter().filter(|(name, bytes)| after[name] != *bytes).map(|(name, _)| name).collect()
+}
+
+#[test]
+fn a_run_scores_selects_and_trains_in_one_go_and_resumes_without_scoring() {
+    let (desk, train) =
+        (desk("granitemoe"), format!("{TRAIN} --set adapter.kind=experts --set train.learning_rate=0.01"));
+    desk.ok(&format!("{train} --threads 1 --out whole"));
+    desk.ok("routing score chat.toml --out scored");
+    for name in ["expert_scores.json", "expert_cfg.json", "experts.svg"] {
+        assert_eq!(desk.text(&format!("whole/{name}")), desk.text(&format!("scored/{name}")));
+    }
+    let scores = desk.json("scored/expert_scores.json");
+    for row in ["token_scores", "gate_scores"].iter().flat_map(|kind| scores[kind].as_object().unwrap().values()) {
+        assert!((row.as_object().unwrap().values().map(number).sum::<f64>() - 1.0).abs() < 1e-6, "{row}");
+    }
+    let summary = desk.json("whole/summary.json");
+    assert!(number(&summary["difference"]["high"]) < 0.0, "{summary}");
+    assert_eq!(desk.ok("eval chat.toml --adapter whole --json").json()["score"], summary["tuned"]["score"]);
+    assert_eq!(desk.ok("inspect whole/adapter --json").json()["kind"], "experts");
+
+    desk.ok(&format!("{train} --threads 3 --set train.steps=3 --out parts"));
+    desk.ok("train parts/config.toml --set train.steps=6 --resume");
+    desk.ok(&format!("{train} --set adapter.selection=scored/expert_cfg.json --out given"));
+    for run in ["parts", "given"] {
+        assert!(
+            desk.read(&format!("{run}/adapter/adapter.safetensors")) == desk.read("whole/adapter/adapter.safetensors"),
+            "{run}"
+        );
+    }
+    desk.ok("routing select scored --by gate --threshold 2 --out all");
+    assert_eq!(desk.json("all/expert_cfg.json")["experts"]["1"].as_array().unwrap().len(), 5);
+    desk.ok(&format!("{train} --set adapter.start=whole --out more"));
+    desk.run(&format!("{train} --set adapter.start=whole --set adapter.selection=all/expert_cfg.json"))
+        .refused(&["other experts"]);
+}
+
+#[test]
+fn only_what_is_selected_changes_even_with_weight_decay() {
+    let desk = desk("deepseek-v2-lite");
+    desk.write("few.json", r#"{"experts": {"1": [4, 0]}}"#);
+    let train = format!(
+        "{TRAIN} --set adapter.selection=few.json --set train.weight_decay=0.1 --set train.learning_rate=0.003"
+    );
+    let of = |parts: &[&str]| {
+        let matrices = parts.iter().flat_map(|part| {
+            ["down", "gate", "up"].map(|matrix| format!("model.layers.1.mlp.{part}.{matrix}_proj.weight"))
+        });
+        Vec::from_iter(matrices)
+    };
+    for (run, keys, parts) in [
+        ("plain", "adapter.kind=experts", &["experts.0", "experts.4"][..]),
+        (
+            "shared",
+            "adapter.kind=experts --set adapter.shared_experts=true",
+            &["experts.0", "experts.4", "shared_experts"],
+        ),
+        ("svf", "adapter.targets=selected", &["experts.0", "experts.4"]),
+        ("lora", "adapter.targets=selected --set adapter.kind=lora", &["experts.0", "experts.4"]),
+    ] {
+        desk.ok(&format!("{train} --set {keys} --out {run}"));
+        assert_eq!(changed(&desk, run), of(parts), "{run}");
+    }
+    desk.ok(&format!("{train} --set adapter.kind=experts --set adapter.non_expert_modules=true --out rest"));
+    let (changed, frozen) =
+        (changed(&desk, "rest"), of(&["experts.1", "experts.2", "experts.3", "experts.5", "shared_experts"]));
+    assert!(
+        tensors(&desk, "model/model.safetensors").keys().all(|name| changed.contains(name) != frozen.contains(name))
+    );
+}
+
+#[test]
+fn every_export_of_fused_experts_is_the_model_that_was_trained() {
+    let desk = desk("granitemoe");
+    desk.ok("export --model model --format merged --out copy");
+    assert!(tensors(&desk, "copy/model.safetensors") == tensors(&desk, "model/model.safetensors"));
+    for kind in ["experts", "lora", "svf"] {
+        desk.ok(&format!("{TRAIN} --set adapter.kind={kind} --set train.learning_rate=0.02 --out {kind}"));
+        let expected = desk.logprobs(&format!("--model model --adapter {kind}"));
+        desk.ok(&format!("export --model model --adapter {kind} --format merged --out {kind}-merged"));
+        assert!(largest_gap(&desk.logprobs(&format!("--model {kind}-merged")), &expected) < 1e-4, "{kind}");
+        assert!(largest_gap(&desk.logprobs("--model model"), &expected) > 0.01, "{kind}");
+        desk.run(&format!("export --model model --adapter {kind} --format peft --out peft"))
+            .refused(&["--format merged"]);
+    }
+}
+
+#[test]
+fn the_folders_of_esft_are_written_and_read_strictly() {
+    let desk = desk("olmoe");
+    desk.ok(&format!("{TRAIN} --set adapter.kind=experts --set train.learning_rate=0.01 --out run"));
+    desk.ok("export --model model --adapter run --format esft --out esft");
+    let expected = desk.logprobs("--model model --adapter run");
+    assert_eq!(desk.logprobs("--model model --adapter esft"), expected);
+
+    // As older runs left them: a file for each rank, and names without `model.`.
+    let bytes = desk.read("esft/experts.safetensors");
+    fs::remove_file(desk.path("esft/experts.safetensors")).unwrap();
+    for (index, (name, view)) in SafeTensors::deserialize(&bytes).unwrap().tensors().into_iter().enumerate() {
+        assert_eq!(view.shape().len(), 2);
+        desk.write(
+            &format!("esft/{index}.safetensors"),
+            safetensors::serialize([(&name["model.".len()..], view)], None).unwrap(),
+        );
+    }
+    assert_eq!(desk.logprobs("--model model --adapter esft"), expected);
+    let score = || desk.run("score --model model --adapter esft --input text.jsonl");
+    desk.edit_json("esft/expert_cfg.json", |config| config["experts"]["1"] = json!([]));
+    score().refused(&["expert_cfg.json", "does not select", "layers.1."]);
+    desk.edit_json("esft/expert_cfg.json", |config| config["experts"]["1"] = json!([0, 1, 2, 3, 4]));
+    score().refused(&["expert_cfg.json", "lacks", "layers.1."]);
+}
+
+#[test]
+fn experts_learn_by_reward_too() {
+    let desk = desk("qwen3-moe");
+    desk.ok("train task.toml --set adapter.kind=experts --set adapter.threshold=0.6 --set train.learning_rate=0.02 --out run");
+    assert!(number(&desk.json("run/summary.json")["difference"]["low"]) > 0.0, "{}", desk.text("run/summary.json"));
+}
+
+#[test]
+fn the_balance_loss_evens_out_the_routers_however_a_step_is_divided() {
+    let desk = desk("mixtral");
+    let balances = |run: &str, keys: &str| {
+        desk.ok(&format!("{TRAIN} --set adapter.kind=full --set model.precision=f32 --set train.learning_rate=0.01 {keys} --out {run}"));
+        Vec::from_iter(
+            json_lines(&desk.text(&format!("{run}/metrics.jsonl")))
+                .iter()
+                .filter_map(|line| line["loss_balance"].as_f64()),
+        )
+    };
+    let (strong, faint) =
+        (balances("strong", "--set method.balance=10"), balances("faint", "--set method.balance=0.0001"));
+    // Two layers, of which each has a loss of about 1.
+    assert!((strong[0] / 10.0 - faint[0] / 0.0001).abs() < 1e-4 && (20.0..30.0).contains(&strong[0]), "{strong:?}");
+    assert!(strong[5] / 10.0 < faint[5] / 0.0001, "{strong:?} {faint:?}");
+    let divided =
+        balances("divided", "--set method.balance=10 --set train.micro_batch_tokens=1 --set train.recompute=true");
+    assert!(largest_gap(&divided[..2], &strong[..2]) < 1e-3);
+}
+
+#[test]
+fn a_wrong_selection_or_a_dense_model_is_refused_before_any_work() {
+    let desk = desk("qwen2-moe");
+    fs::remove_file(desk.path("model/model.safetensors")).unwrap();
+    for (selection, part) in [
+        (r#"{"experts": {"0": [4]}}"#, "no expert 4"),
+        (r#"{"experts": {}}"#, "layer 0 is missing"),
+        (r#"{"experts": {"0": [1], "1": [1]}}"#, "no layer 1 with experts"),
+        (r#"{"experts": {"0": []}}"#, "nothing is selected"),
+        (r#"{"experts": {"0": [-1]}}"#, "line 1"),
+    ] {
+        desk.write("few.json", selection);
+        desk.run(&format!("{TRAIN} --set adapter.kind=experts --set adapter.selection=few.json"))
+            .refused(&["few.json", part]);
+    }
+    desk.copy_model("llama", "dense");
+    for key in ["adapter.kind=experts", "adapter.targets=selected", "method.balance=0.1"] {
+        desk.run(&format!("{TRAIN} --set model.source=dense --set {key}")).refused(&["is dense"]);
+    }
+    desk.run("routing score chat.toml --set model.source=dense --out scored").refused(&["is dense"]);
+    assert!(!desk.path("runs").exists() && !desk.path("scored").exists());
+}
+
+#[test]
+fn routing_logs_are_read_with_their_ranks_and_checked() {
+    let (desk, select) = (Desk::empty(), "routing select logs --experts 3 --per-token 2 --out");
+    desk.write("logs/rank_0/expert_weights_4.txt", "2\t0\t\t0.5\t0.25\n");
+    desk.write("logs/rank_1/expert_weights_4.txt", "2\t1\t\t0.25\t0.125\r\n");
+    desk.ok(&format!("{select} out"));
+    assert_eq!(
+        desk.json("out/expert_scores.json")["gate_scores"],
+        json!({ "4": { "0": 0.125, "1": 0.0625, "2": 0.375 } })
+    );
+    assert_eq!(desk.json("out/expert_cfg.json")["experts"], json!({ "4": [2] }));
+    for (line, part) in
+        [("3\t0\t\t1\t1", "expert 3"), ("1\t1\t\t1\t1", "different"), ("1\t0\t\t1", "cut off"), ("", "no routing")]
+    {
+        desk.write("logs/expert_weights_5.txt", line);
+        desk.run(&format!("{select} bad")).refused(&["expert_weights_5.txt", part]);
+    }
+}
+
+#[test]
+#[ignore = "needs data/esft_routing"]
+fn long_the_published_scores_and_selections_follow_from_the_logs() {
+    let desk = Desk::empty();
+    desk.copy(&project("data/esft_routing"), "logs");
+    desk.ok("routing select logs --experts 64 --per-token 6 --out found");
+    let (found, published, mut largest) =
+        (desk.json("found/expert_scores.json"), desk.json("logs/summary.json"), 0.0f64);
+    for (kind, layer) in
+        ["token_scores", "gate_scores"].into_iter().flat_map(|kind| ["1", "9", "17", "26"].map(|layer| (kind, layer)))
+    {
+        let [found, published] =
+            [&found, &published].map(|all| Vec::from_iter((0..64).map(|id| number(&all[kind][layer][id.to_string()]))));
+        largest = largest.max(largest_gap(&found, &published));
+        assert_eq!(
+            desk.json("found/expert_cfg.json")["experts"][layer],
+            desk.json("logs/expert_config.json")["experts"][layer]
+        );
+    }
+    println!("largest difference of a score: {largest:e}");
+    assert!(largest <= 1e-4);
+    desk.ok("routing select logs/summary.json --out all");
+    assert_eq!(desk.json("all/expert_cfg.json")["experts"], desk.json("logs/expert_config.json")["experts"]);
+}
