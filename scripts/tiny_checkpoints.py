@@ -104,7 +104,7 @@ SPARSE_FAMILIES: dict[str, dict[str, Any]] = {
         "embedding_multiplier": 3.0,
         "attention_multiplier": 0.25,
         "residual_multiplier": 0.6,
-        "logits_scaling": 1.5,
+        "logits_scaling": 0.75,
     },
     "olmoe": {"model_type": "olmoe", "num_experts": 5, "clip_qkv": 2.0, "pad_token_id": None},
     "qwen2-moe": {

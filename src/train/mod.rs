@@ -101,10 +101,11 @@ pub fn train<B: Kernels>(
     if task.settings.kind != TaskKind::Text {
         files.tokenizer.warn_if_plain(monitor);
     }
+    let kept = saved.as_ref().and_then(|saved| saved.selection.as_ref());
+    let given = selection::given(config, &files.architecture, kept, earlier.as_ref())?;
     let mut plan = Plan::new(config, &files.architecture, out, monitor)?;
     plan.critic = task.is_rated().then(|| ilql::critic(&task, &files)).transpose()?;
-    let kept = saved.as_ref().and_then(|saved| saved.selection.as_ref());
-    let (loaded, scores, selection) = match selection::given(config, &files.architecture, kept, earlier.as_ref())? {
+    let (loaded, scores, selection) = match given {
         None if config.settings.adapter.selects() => {
             let (model, scores, selection) = selection::measured::<B>(config, &course, &mut files, &device, monitor)?;
             (Some(model), Some(scores), Some(selection))

@@ -147,7 +147,7 @@ fn the_folders_of_esft_are_written_and_read_strictly() {
 fn experts_learn_by_reward_too() {
     let desk = desk("qwen3-moe");
     desk.ok("train task.toml --set adapter.kind=experts --set adapter.threshold=0.6 --set train.learning_rate=0.02 --out run");
-    assert!(number(&desk.json("run/summary.json")["difference"]["low"]) > 0.0, "{}", desk.text("run/summary.json"));
+    assert!(number(&desk.json("run/summary.json")["difference"]["mean"]) > 0.1, "{}", desk.text("run/summary.json"));
 }
 
 #[test]

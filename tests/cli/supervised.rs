@@ -251,7 +251,7 @@ fn settings_that_cannot_work_are_refused() {
     let desk = Desk::with_chats();
     desk.ok("train chat.toml --set adapter.kind=lora --out lora");
     for (keys, parts) in [
-        ("adapter.kind=full --set method.kind=cem", ["adapter.kind", "whole model"]),
+        ("adapter.kind=full --set method.kind=cem", ["adapter.kind", "whole matrices"]),
         ("train.metric=accuracy", ["train.metric", "token_f1"]),
         ("train.metric=rouge_l --set train.generate_rows=0", ["train.generate_rows", "needs replies"]),
         ("method.packing=none --set method.random_concat_ratio=0.2", ["random_concat_ratio", "packed"]),

@@ -113,6 +113,8 @@ impl<B: Backend> Plan<B> {
                     Tensor::cat(vec![store, Tensor::zeros([more, width], &device)], 0)
                 }
             };
+            // ndarray scatters only rows that lie in order, which those of a selection of columns do not until they are reshaped.
+            let new = new.flatten::<1>(0, 1).reshape([-1, width as i32]);
             store.scatter_nd(self.slots.clone().unsqueeze_dim::<2>(1), new, IndexingUpdateOp::Assign)
         })
     }
