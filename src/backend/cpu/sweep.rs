@@ -142,7 +142,8 @@ impl Sweep<'_> {
 
         let lines = tile_lines([Storage::F32, Storage::Bf16, Storage::Bf16, Storage::Int8][MODE as usize]);
         let tiles = self.activations.chunks_exact(S::ROWS * row_lines(MODE)).zip(self.weights.chunks_exact(lines));
-        let mut ahead = self.ahead;
+        // Where the panel is swept in halves, each asks for its own part of the next.
+        let mut ahead = self.ahead.wrapping_add(if MODE == BYTES { 0 } else { half * LANES });
         for (x, weights) in tiles {
             let x = cast_slice(&x[row * row_lines(MODE)..][..R * row_lines(MODE)]);
             let weights = &weights[usize::from(half > 0)..][..lines - 2 + C];
