@@ -137,11 +137,17 @@ impl<'a> Exporter<'a> {
     fn copy_companions(&self, storage: Storage, folder: &Path) -> Result<()> {
         const REMEDY: &str = "download or copy the file again";
         let source = &self.files.source;
-        for name in COMPANIONS {
-            let Some(path) = source.optional(name, self.monitor)? else { continue };
+        let mut config: Map<String, Value> = read_json(&source.required("config.json", REMEDY, self.monitor)?, REMEDY)?;
+        // A config may name classes in Python files beside it. They are copied, and never run.
+        let classes = config.get("auto_map").and_then(Value::as_object).into_iter().flat_map(Map::values);
+        let modules = classes.filter_map(|class| Some(class.as_str()?.split_once('.')?.0));
+        let code = modules
+            .filter(|module| module.chars().all(|c| c.is_ascii_alphanumeric() || c == '_'))
+            .map(|module| format!("{module}.py"));
+        for name in COMPANIONS.map(str::to_owned).into_iter().chain(code) {
+            let Some(path) = source.optional(&name, self.monitor)? else { continue };
             write_atomically(&folder.join(name), &fs::read(&path).map_err(|cause| Error::reading(&path, &cause))?)?;
         }
-        let mut config: Map<String, Value> = read_json(&source.required("config.json", REMEDY, self.monitor)?, REMEDY)?;
         let dtype = json!(if storage == Storage::F32 { "float32" } else { "bfloat16" });
         let stated = [
             ("dtype", dtype.clone()),
@@ -170,10 +176,11 @@ impl<'a> Exporter<'a> {
             (AdapterKind::Experts, ..) => {
                 return Err(adapter.fault("trained experts are no LoRA", "use --format merged or esft"));
             }
-            _ if self.files.architecture.sparse.as_ref().is_some_and(|sparse| sparse.names.fused.is_some())
-                && self.sites.iter().any(|site| matches!(site.role, Role::Expert(_))) =>
-            {
-                return Err(adapter.fault("PEFT cannot adapt single experts of this family", "use --format merged"));
+            _ if self.sites.iter().any(|site| matches!(site.role, Role::Expert(_))) => {
+                let problem = "`transformers` holds a layer's experts as one tensor, so PEFT would drop their factors without a word";
+                return Err(
+                    adapter.fault(problem, "use --format merged, or train with `adapter.targets = \"attention\"`")
+                );
             }
             (_, Some(_), Some(_)) => return Err(adapter.fault("a LoRA keeps its own rank", "leave out --rank")),
             (_, Some(lora), None) => lora,

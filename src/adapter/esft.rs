@@ -27,9 +27,10 @@ pub struct Selection {
 }
 
 impl Selection {
+    /// A file, or the folder that holds it as [`CONFIG`].
     pub fn read(path: &Path) -> Result<Self> {
         read_json(
-            path,
+            &if path.is_dir() { path.join(CONFIG) } else { path.to_owned() },
             "write it as in {\"experts\": {\"0\": [3, 5], \"1\": []}}, or have `temper routing select` do so",
         )
     }

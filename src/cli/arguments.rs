@@ -82,7 +82,15 @@ pub struct ConfigArguments {
 
 impl ConfigArguments {
     pub fn load(&self) -> Result<Config> {
-        Config::load(&self.config, &self.set.iter().map(String::as_str).collect::<Vec<_>>())
+        self.load_with(&[])
+    }
+
+    /// With `overrides` after the user's.
+    pub fn load_with(&self, overrides: &[&str]) -> Result<Config> {
+        Config::load(
+            &self.config,
+            &Vec::from_iter(self.set.iter().map(String::as_str).chain(overrides.iter().copied())),
+        )
     }
 }
 

@@ -19,7 +19,7 @@ use crate::pretrained::ModelFiles;
 use crate::task::{Assessor, Exam, Example, Split, Task, references};
 use crate::train::folder::CHECKPOINT;
 use crate::train::state::Header;
-use crate::train::{Summary, supervised};
+use crate::train::{Summary, selection, supervised};
 
 /// Facts, and text that the plain output shows in place of the facts named beside it.
 type Description = (Value, Option<(&'static str, String)>);
@@ -85,6 +85,7 @@ fn config(arguments: &Inspect, terminal: &Terminal) -> Result<Description> {
     config.warn_of_oddities(terminal);
     let task = Task::load(&config, terminal)?;
     let files = ModelFiles::of(&config, None, terminal)?;
+    selection::given(&config, &files.architecture, None, None)?;
     let present = Vec::from_iter(Split::ALL.into_iter().filter(|&split| !task.examples(split).is_empty()));
     let mut facts = json!({
         "type": "config",
@@ -187,7 +188,7 @@ fn adapter(path: &Path) -> Result<Value> {
         "lora": manifest.lora,
         "selection": manifest.selection.as_ref().map(esft::Selection::describe),
         "made_from": manifest.made_from,
-        "base_model": manifest.base_model,
+        "base_model": Some(&manifest.base_model).filter(|model| !model.source.is_empty()),
         "matrices": matrices.len(),
         "parts": parts,
         "layers": BTreeSet::from_iter(matrices.iter().filter_map(|name| name.split('.').find_map(|part| part.parse::<usize>().ok()))),

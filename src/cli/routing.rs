@@ -57,8 +57,10 @@ pub fn routing(command: &Routing, terminal: &Terminal) -> Result<String> {
     check_unused(out)?;
     let (by, (scores, selection)) = match command {
         Routing::Score { config, .. } => {
-            let config = config.load()?;
-            config.warn_of_oddities(terminal);
+            // The keys of scoring count here, whatever adapter the config would train.
+            let overrides = ["adapter.selection=", "adapter.kind=svf", "adapter.targets=selected"];
+            let config =
+                config.load_with(&overrides[..if config.load()?.settings.adapter.selects() { 1 } else { 3 }])?;
             (config.settings.adapter.score, api::score_experts(&config, terminal)?)
         }
         Routing::Select(Select { scores, by, threshold, per_token, experts, .. }) => {

@@ -48,11 +48,13 @@ impl Settings {
             adapters.map(|(_, keys)| (keys, "adapter.kind")).chain(methods.map(|(_, keys)| (keys, "method.kind")));
         const OF_SELECTING: &[&str] = &["adapter.selection", "adapter.shared_experts"];
         const OF_SCORING: &[&str] = &["adapter.score", "adapter.threshold", "adapter.score_tokens"];
-        let of_experts: &[_] = match (self.adapter.selects(), &self.adapter.selection) {
-            (false, _) => &[(OF_SELECTING, "adapter.targets"), (OF_SCORING, "adapter.targets")],
-            (true, Some(_)) => &[(OF_SCORING, "adapter.selection")],
-            (true, None) => &[],
-        };
+        let of_experts: &[_] =
+            match (self.adapter.selects(), self.adapter.selection.as_ref().filter(|path| !path.as_os_str().is_empty()))
+            {
+                (false, _) => &[(OF_SELECTING, "adapter.targets"), (OF_SCORING, "adapter.targets")],
+                (true, Some(_)) => &[(OF_SCORING, "adapter.selection")],
+                (true, None) => &[],
+            };
         groups.chain(of_experts.iter().copied()).flat_map(|(keys, chooser)| keys.iter().map(move |&key| (key, chooser)))
     }
 

@@ -33,6 +33,9 @@ impl Architecture {
                     &format!("use ids from 0 to {}", router.experts - 1),
                 );
             }
+            if BTreeSet::from_iter(ids).len() < ids.len() {
+                return refuse(format!("layer {layer} lists an expert twice"), "list each once");
+            }
         }
         if let Some(layer) = layers.iter().find(|layer| !selection.experts.contains_key(layer)) {
             return refuse(
@@ -45,6 +48,22 @@ impl Architecture {
             return refuse("nothing is selected".into(), "list at least one expert");
         }
         Ok(())
+    }
+
+    /// The one that an adapter names, or else the experts that it adapts.
+    pub fn selection_of(&self, adapter: &Adapter) -> Selection {
+        if let Some(named) = &adapter.manifest.selection {
+            return named.clone();
+        }
+        let experts = self.sparse.iter().flat_map(|sparse| &sparse.layers).map(|&layer| (layer, Vec::new())).collect();
+        let mut found = Selection { experts, shared_experts: false, non_expert_modules: false };
+        for site in self.sites().filter(|site| adapter.adapts(site)) {
+            match site.role {
+                Role::Expert(id) if !found.holds(&site) => found.experts.entry(site.layer).or_default().push(id),
+                role => found.shared_experts |= role == Role::SharedExpert,
+            }
+        }
+        found
     }
 
     /// The tensors that ESFT trains.

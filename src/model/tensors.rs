@@ -79,6 +79,14 @@ impl Architecture {
                 weights.rename(&head, &embedding);
             }
         }
+        if let Some(name) = weights.names().find(|name| name.ends_with("experts.gate_up_proj")) {
+            let remedy = "save the model again with `save_pretrained`, leaving `save_original_format` on";
+            return Err(weights.fault(
+                name,
+                "this is the layout that `transformers` 5 has in memory, not the family's own",
+                remedy,
+            ));
+        }
         for Stored { name, shape, slots, is_transposed } in self.stored() {
             weights.check(&name, &shape)?;
             if is_transposed {

@@ -86,7 +86,12 @@ impl<'a> Plan<'a> {
     }
 
     /// Limits the plan to these experts.
-    pub fn select(&mut self, selection: Selection, config: &Config) -> Result<()> {
+    pub fn select(&mut self, mut selection: Selection, config: &Config) -> Result<()> {
+        selection
+            .experts
+            .iter_mut()
+            .filter(|(layer, _)| !is_in_layers(&self.layers, Some(**layer)))
+            .for_each(|(_, ids)| ids.clear());
         self.sites.retain(|site| {
             selection.holds(site)
                 || selection.non_expert_modules && !matches!(site.role, Role::Expert(_) | Role::SharedExpert)

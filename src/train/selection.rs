@@ -39,9 +39,7 @@ pub fn given(
     let (selection, place) = match (saved, &adapter.selection, earlier) {
         (Some(saved), ..) => (Some(saved.clone()), config.place("model.source")),
         (_, Some(path), _) => (Some(Selection::read(path)?), path.display().to_string()),
-        (.., earlier) => {
-            (earlier.and_then(|earlier| earlier.manifest.selection.clone()), config.place("adapter.start"))
-        }
+        (.., earlier) => (earlier.map(|earlier| architecture.selection_of(earlier)), config.place("adapter.start")),
     };
     let selection = selection.map(|selection| with_flags(selection, adapter));
     selection.iter().try_for_each(|selection| architecture.check_selection(selection, &place))?;
@@ -66,7 +64,6 @@ pub(super) fn measured<B: Kernels>(
     monitor: &dyn Monitor,
 ) -> Result<(Pretrained<B>, Scores, Selection)> {
     let (Settings { model, adapter, seed, .. }, place) = (&config.settings, config.place("model.source"));
-    files.architecture.require_sparse(&place)?;
     let (weights, storage) = files.weights(model.precision, monitor)?;
     Estimate::new::<B>(&files.architecture, storage)
         .loading()
@@ -81,6 +78,8 @@ pub(super) fn measured<B: Kernels>(
 /// The scores and the selection that a run of `config` would begin with.
 pub fn score<B: Kernels>(config: &Config, device: &B::Device, monitor: &dyn Monitor) -> Result<(Scores, Selection)> {
     let (task, mut files) = (Task::load(config, monitor)?, ModelFiles::of(config, None, monitor)?);
+    files.architecture.require_sparse(config.place("model.source"))?;
+    given(config, &files.architecture, None, None)?;
     let course = Course::new(&task, &files, monitor)?;
     measured::<B>(config, &course, &mut files, device, monitor).map(|(_, scores, selection)| (scores, selection))
 }

@@ -18,7 +18,7 @@ fn reported_error(outcome: &Outcome) -> f64 {
 
 #[test]
 fn every_export_is_the_model_that_was_trained() {
-    for model in ["llama", "llama-bias", "mistral", "gpt2", "gpt-neox", "mixtral"] {
+    for model in ["llama", "llama-bias", "mistral", "gpt2", "gpt-neox"] {
         let desk = Desk::with_chats();
         fs::remove_dir_all(desk.path("model")).unwrap();
         desk.copy_model(model, "model");

@@ -53,13 +53,15 @@ fn a_run_scores_selects_and_trains_in_one_go_and_resumes_without_scoring() {
 
     desk.ok(&format!("{train} --threads 3 --set train.steps=3 --out parts"));
     desk.ok("train parts/config.toml --set train.steps=6 --resume");
-    desk.ok(&format!("{train} --set adapter.selection=scored/expert_cfg.json --out given"));
+    desk.ok(&format!("{train} --set adapter.selection=scored --out given"));
     for run in ["parts", "given"] {
         assert!(
             desk.read(&format!("{run}/adapter/adapter.safetensors")) == desk.read("whole/adapter/adapter.safetensors"),
             "{run}"
         );
     }
+    desk.ok("routing score chat.toml --set adapter.threshold=2 --set adapter.score_tokens=1 --out brief");
+    assert!(number(&desk.json("brief/expert_scores.json")["tokens"]) < number(&scores["tokens"]));
     desk.ok("routing select scored --by gate --threshold 2 --out all");
     assert_eq!(desk.json("all/expert_cfg.json")["experts"]["1"].as_array().unwrap().len(), 5);
     desk.ok(&format!("{train} --set adapter.start=whole --out more"));
@@ -93,6 +95,10 @@ fn only_what_is_selected_changes_even_with_weight_decay() {
         desk.ok(&format!("{train} --set {keys} --out {run}"));
         assert_eq!(changed(&desk, run), of(parts), "{run}");
     }
+    // A mix names no selection, so it is read off its matrices.
+    desk.ok("mix --model model svf --out blend");
+    desk.ok(&format!("{TRAIN} --set adapter.targets=selected --set adapter.start=blend --out more"));
+    assert_eq!(desk.json("more/adapter/adapter.json")["selection"]["experts"], json!({ "1": [0, 4] }));
     desk.ok(&format!("{train} --set adapter.kind=experts --set adapter.non_expert_modules=true --out rest"));
     let (changed, frozen) =
         (changed(&desk, "rest"), of(&["experts.1", "experts.2", "experts.3", "experts.5", "shared_experts"]));
@@ -102,10 +108,18 @@ fn only_what_is_selected_changes_even_with_weight_decay() {
 }
 
 #[test]
-fn every_export_of_fused_experts_is_the_model_that_was_trained() {
-    let desk = desk("granitemoe");
+fn every_export_of_experts_is_the_model_that_was_trained() {
+    ["granitemoe", "mixtral"].map(desk).iter().for_each(check_exports);
+}
+
+fn check_exports(desk: &Desk) {
+    desk.edit_json("model/config.json", |config| {
+        config["auto_map"] = json!({ "AutoModel": "own_code.Model", "A": "../b.C" })
+    });
+    desk.write("model/own_code.py", "code");
     desk.ok("export --model model --format merged --out copy");
-    assert!(tensors(&desk, "copy/model.safetensors") == tensors(&desk, "model/model.safetensors"));
+    assert_eq!(desk.text("copy/own_code.py"), "code");
+    assert!(tensors(desk, "copy/model.safetensors") == tensors(desk, "model/model.safetensors"));
     for kind in ["experts", "lora", "svf"] {
         desk.ok(&format!("{TRAIN} --set adapter.kind={kind} --set train.learning_rate=0.02 --out {kind}"));
         let expected = desk.logprobs(&format!("--model model --adapter {kind}"));
@@ -179,6 +193,7 @@ fn a_wrong_selection_or_a_dense_model_is_refused_before_any_work() {
         (r#"{"experts": {"0": [4]}}"#, "no expert 4"),
         (r#"{"experts": {}}"#, "layer 0 is missing"),
         (r#"{"experts": {"0": [1], "1": [1]}}"#, "no layer 1 with experts"),
+        (r#"{"experts": {"0": [1, 1]}}"#, "twice"),
         (r#"{"experts": {"0": []}}"#, "nothing is selected"),
         (r#"{"experts": {"0": [-1]}}"#, "line 1"),
     ] {
@@ -189,6 +204,7 @@ fn a_wrong_selection_or_a_dense_model_is_refused_before_any_work() {
     desk.copy_model("llama", "dense");
     for key in ["adapter.kind=experts", "adapter.targets=selected", "method.balance=0.1"] {
         desk.run(&format!("{TRAIN} --set model.source=dense --set {key}")).refused(&["is dense"]);
+        desk.run(&format!("inspect chat.toml --set model.source=dense --set {key}")).refused(&["is dense"]);
     }
     desk.run("routing score chat.toml --set model.source=dense --out scored").refused(&["is dense"]);
     assert!(!desk.path("runs").exists() && !desk.path("scored").exists());

@@ -29,7 +29,7 @@ fn is_inert(name: &str) -> bool {
         router_aux_loss_coef router_jitter_noise aux_loss_alpha seq_aux ep_size";
     const PYTHON_RUNTIME: &str = "use_cache return_dict torchscript use_bfloat16 tf_legacy_loss chunk_size_feed_forward \
         output_attentions output_hidden_states output_scores output_past attn_implementation use_flash_attention_2 is_decoder \
-        reorder_and_upcast_attn output_router_logits";
+        reorder_and_upcast_attn output_router_logits log_expert_weights expert_log_dir";
     const DECODING_DEFAULTS: &str = "max_length min_length max_sequence_length do_sample temperature top_k top_p typical_p \
         early_stopping num_beams num_beam_groups diversity_penalty repetition_penalty length_penalty no_repeat_ngram_size \
         encoder_no_repeat_ngram_size num_return_sequences return_dict_in_generate remove_invalid_values";

@@ -108,6 +108,9 @@ fn qwen2(config: &mut Fields) -> Result<Architecture> {
 }
 
 fn qwen3(config: &mut Fields) -> Result<Architecture> {
+    config.only("qkv_bias", &[json!(false)])?;
+    config.only("use_qk_norm", &[json!(true)])?;
+    config.only("shared_expert_intermediate_size", &[json!(0)])?;
     let family = Family { class: "Qwen3MoeForCausalLM", default_key_heads: Some(4), default_head_width: None, ..QWEN3 };
     qwen(config, &family, &USUAL, [128, 8], None)
 }
