@@ -65,6 +65,8 @@ impl<'de> Deserialize<'de> for Targets {
             Many(Vec<String>),
         }
         let word = match Written::deserialize(deserializer)? {
+            // No matrix has the name of a group.
+            Written::Many(mut names) if names.len() == 1 && GROUPS.contains(&&names[0][..]) => names.remove(0),
             Written::Many(names) => return Ok(Self::Names(names)),
             Written::One(word) => word,
         };

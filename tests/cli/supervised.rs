@@ -220,10 +220,15 @@ fn plain_text_is_learned_whole_and_judged_by_its_loss() {
 fn targets_are_named_as_in_peft() {
     let desk = Desk::with_chats();
     let train = "train chat.toml --set adapter.kind=lora --set train.steps=0";
-    for (index, (targets, matrices)) in
-        [(r#"["q_proj", "1.mlp.up_proj"]"#, 3), ("all-linear", 14), (r".*0.*\.[kv]_proj", 2), ("o_proj", 2)]
-            .into_iter()
-            .enumerate()
+    for (index, (targets, matrices)) in [
+        (r#"["q_proj", "1.mlp.up_proj"]"#, 3),
+        ("all-linear", 14),
+        (r".*0.*\.[kv]_proj", 2),
+        ("o_proj", 2),
+        (r#"["mlp"]"#, 6),
+    ]
+    .into_iter()
+    .enumerate()
     {
         desk.ok(&format!("{train} --set 'adapter.targets={targets}' --out {index}"));
         assert_eq!(desk.ok(&format!("inspect {index}/adapter --json")).json()["matrices"], matrices, "{targets}");
