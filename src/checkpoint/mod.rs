@@ -11,11 +11,21 @@ pub mod vocabulary;
 mod weights;
 mod writer;
 
+use std::path::Path;
+
 pub use source::Source;
 pub use weights::{Digest, Entry, SINGLE, Weights};
 pub use writer::Writer;
 
+use crate::error::Error;
+
 const FETCH_AGAIN: &str = "delete the file and download or copy it again";
+/// How the text begins that Git leaves in place of a large file.
+const LFS_START: &[u8; 8] = b"version ";
+
+fn lfs_pointer(path: &Path) -> Error {
+    Error::input(path.display(), "this is a Git LFS pointer, not the weights", "run `git lfs pull` there")
+}
 
 /// Whether a name that came from a file or a server is safe to use as one component of a path.
 fn is_plain_name(name: &str) -> bool {

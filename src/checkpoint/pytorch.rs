@@ -12,8 +12,8 @@ use half::slice::HalfFloatSliceExt;
 use safetensors::Dtype;
 use zip::{CompressionMethod, ZipArchive};
 
-use super::Entry;
 use super::pickle::{Id, Object, Pickle};
+use super::{Entry, LFS_START, lfs_pointer};
 use crate::backend::{Matrix, Values};
 use crate::error::{Error, Result};
 
@@ -70,12 +70,8 @@ pub(super) fn open(path: &Path) -> Result<Saved> {
     let container = match file.fill_buf().map_err(|cause| Error::reading(path, &cause))? {
         [b'P', b'K', ..] => Container::of_archive(file),
         [0x80, ..] => Container::of_stream(file),
-        start if start.starts_with(b"version ") => {
-            return Err(Error::input(
-                path.display(),
-                "this is a Git LFS pointer, not the weights",
-                "run `git lfs pull` there",
-            ));
+        start if start.starts_with(LFS_START) => {
+            return Err(lfs_pointer(path));
         }
         _ => Err(io::Error::other("it does not begin like one")),
     };

@@ -11,7 +11,7 @@ use half::slice::HalfFloatSliceExt;
 use safetensors::Dtype;
 use safetensors::tensor::{Metadata, TensorInfo};
 
-use super::{Entry, FETCH_AGAIN};
+use super::{Entry, FETCH_AGAIN, LFS_START, lfs_pointer};
 use crate::backend::Values;
 use crate::error::{Error, Result};
 
@@ -28,12 +28,8 @@ pub fn entries(path: &Path) -> Result<BTreeMap<String, Entry>> {
     };
     let mut prefix = [0; 8];
     file.read_exact(&mut prefix).map_err(|_| cut_off(8))?;
-    if &prefix == b"version " {
-        return Err(Error::input(
-            path.display(),
-            "this is a Git LFS pointer, not the weights",
-            "run `git lfs pull` there",
-        ));
+    if &prefix == LFS_START {
+        return Err(lfs_pointer(path));
     }
     let header_length = u64::from_le_bytes(prefix);
     if header_length > HEADER_BYTES {
