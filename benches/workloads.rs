@@ -1,13 +1,14 @@
 //! Times the work that a file describes, and prints `{"seconds": [...]}`. `compare.py` makes the files and runs this.
 //!
 //! The arguments are `FILE PRECISION REPEATS [KEY=VALUE]...`. A config is timed by its steps, and a file of prompts by
-//! generating from all of them.
+//! generating from all of them. With `physics` for the precision, the config is one of column physics.
 
 use std::error::Error;
+use std::path::Path;
 use std::sync::Mutex;
 use std::time::Instant;
 
-use temper::{Config, ErrorKind, GenerateOptions, Model, Monitor, Precision, Prompt, Stage, Start};
+use temper::{Config, ErrorKind, GenerateOptions, Model, Monitor, Precision, Prompt, Stage, Start, Summary, physics};
 
 type Seconds = Result<Vec<f64>, Box<dyn Error>>;
 
@@ -17,7 +18,15 @@ fn main() -> Result<(), Box<dyn Error>> {
         return Err("run benches/compare.py, which gives this its input".into());
     };
     let seconds = match file.ends_with(".toml") {
-        true => steps(file, &[keys, &[format!("model.precision={precision}")]].concat(), repeats.parse()?)?,
+        true if precision == "physics" => {
+            let config = physics::Config::load(file, &Vec::from_iter(keys.iter().map(String::as_str)))?;
+            steps(repeats.parse()?, |folder, stopwatch| physics::train(&config, folder, Start::New, stopwatch))?
+        }
+        true => {
+            let precision = format!("model.precision={precision}");
+            let config = Config::load(file, &Vec::from_iter(keys.iter().chain([&precision]).map(String::as_str)))?;
+            steps(repeats.parse()?, |folder, stopwatch| temper::train(&config, folder, Start::New, stopwatch))?
+        }
         false => generate(file, serde_json::from_value(precision.clone().into())?, repeats.parse()?)?,
     };
     println!("{}", serde_json::json!({ "seconds": seconds }));
@@ -42,10 +51,9 @@ impl Monitor for Stopwatch {
     }
 }
 
-fn steps(config: &str, keys: &[String], repeats: usize) -> Seconds {
-    let config = Config::load(config, &Vec::from_iter(keys.iter().map(String::as_str)))?;
+fn steps(repeats: usize, train: impl Fn(&Path, &Stopwatch) -> temper::Result<Summary>) -> Seconds {
     let (folder, stopwatch) = (tempfile::tempdir()?, Stopwatch { ends: Mutex::default(), repeats });
-    match temper::train(&config, folder.path(), Start::New, &stopwatch) {
+    match train(folder.path(), &stopwatch) {
         Err(error) if error.kind() != ErrorKind::Interrupted => Err(error.into()),
         _ => Ok(stopwatch.ends.into_inner()?.windows(2).map(|ends| (ends[1] - ends[0]).as_secs_f64()).collect()),
     }

@@ -32,6 +32,8 @@ mod generate;
 mod memory;
 mod model;
 mod monitor;
+pub mod physics;
+mod plot;
 mod pretrained;
 mod random;
 mod reward;

@@ -12,7 +12,7 @@ use serde::Serialize;
 use crate::adapter::Adapter;
 use crate::adapter::critic::Decoding;
 use crate::adapter::esft::Selection;
-use crate::backend::{Selected, open_device};
+use crate::backend::{Selected, in_pool, open_device};
 use crate::config::{Config, TaskKind};
 use crate::data::{Row, Table};
 use crate::error::{Error, Result};
@@ -23,11 +23,6 @@ use crate::routing::Scores;
 use crate::task::dispatch::Experts;
 use crate::task::{Assessment, Assessor, Draw, Example, Score, Split, Steering, Task};
 use crate::train::{Start, Summary};
-
-/// Runs `work` on a thread of the pool. Each kernel would otherwise have to be handed over and waited for.
-fn in_pool<T: Send>(work: impl FnOnce() -> T + Send) -> T {
-    rayon::scope(|_| work())
-}
 
 /// Trains the adapter that `config` describes, and writes the run to the folder `out`.
 pub fn train(config: &Config, out: impl AsRef<Path>, start: Start, monitor: &dyn Monitor) -> Result<Summary> {

@@ -124,6 +124,11 @@ pub trait Kernels: Backend {
     -> [Rows<Self>; 3];
 }
 
+/// Runs `work` on a thread of the pool. Each kernel would otherwise have to be handed over and waited for.
+pub fn in_pool<T: Send>(work: impl FnOnce() -> T + Send) -> T {
+    rayon::scope(|_| work())
+}
+
 /// Row-major `values` as a tensor that is `width` wide.
 pub fn from_host<B: Backend>(values: Vec<f32>, width: usize, device: &B::Device) -> Rows<B> {
     let shape = [values.len() / width, width];

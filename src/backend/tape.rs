@@ -29,6 +29,9 @@ pub trait Tape<B: Kernels>: Backend {
         inputs: [Rows<Self>; N],
         operation: impl FnOnce([Rows<B>; N]) -> (Rows<B>, R),
     ) -> Rows<Self>;
+
+    /// A value that takes no gradient.
+    fn constant(x: Rows<B>) -> Rows<Self>;
 }
 
 impl<B: Kernels> Tape<B> for B {
@@ -37,6 +40,10 @@ impl<B: Kernels> Tape<B> for B {
         operation: impl FnOnce([Rows<B>; N]) -> (Rows<B>, R),
     ) -> Rows<B> {
         operation(inputs).0
+    }
+
+    fn constant(x: Rows<B>) -> Rows<B> {
+        x
     }
 }
 
@@ -49,6 +56,10 @@ impl<B: Kernels> Tape<B> for Recorded<B> {
         let (output, rule) = operation(inputs.each_ref().map(|x| wrap(x.primitive.clone())));
         let step = Step::<B, N>(Box::new(rule)).prepare::<NoCheckpointing>(inputs.each_ref().map(|x| x.node.clone()));
         wrap(step.compute_bound().stateless(output.into_primitive().tensor()))
+    }
+
+    fn constant(x: Rows<B>) -> Rows<Self> {
+        Tensor::from_inner(x)
     }
 }
 

@@ -6,6 +6,7 @@ use std::sync::LazyLock;
 use clap::builder::{PossibleValuesParser, TypedValueParser};
 use clap::{Args, Parser, Subcommand, ValueEnum, value_parser};
 
+use super::physics::Physics;
 use super::routing::Routing;
 use crate::backend;
 use crate::config::{Config, Precision};
@@ -69,6 +70,9 @@ pub enum Command {
     /// Convert an expert from the Transformer² reference code
     #[command(after_help = "Example:\n  temper import policy_params.pt --model MODEL --out imported")]
     Import(Import),
+    /// Train, judge and export stable column physics for an atmospheric model
+    #[command(subcommand, after_help = "Example:\n  temper physics train configs/physics.toml")]
+    Physics(Physics),
 }
 
 #[derive(Args)]
@@ -77,7 +81,7 @@ pub struct ConfigArguments {
     pub config: PathBuf,
     /// Override a key of the config, such as train.steps=10
     #[arg(long, value_name = "KEY=VALUE")]
-    set: Vec<String>,
+    pub set: Vec<String>,
 }
 
 impl ConfigArguments {
@@ -171,7 +175,7 @@ pub struct Eval {
     #[command(flatten)]
     pub dispatch: DispatchArguments,
     /// The rows to score [default: test, or validation if there is none]
-    #[arg(long, value_parser = one_of(&[("train", Split::Train), ("validation", Split::Validation), ("test", Split::Test)]))]
+    #[arg(long, value_parser = split())]
     pub split: Option<Split>,
     /// Grade the `text` of this file's rows, in the split's order, and load no model
     #[arg(long, value_name = "FILE", conflicts_with_all = ["adapter", "experts"])]
@@ -377,4 +381,8 @@ pub fn one_of<T: Copy + Send + Sync + 'static>(
 ) -> impl TypedValueParser<Value = T> {
     PossibleValuesParser::new(values.iter().map(|(name, _)| name))
         .try_map(|given| values.iter().find(|(name, _)| *name == given).map(|(_, value)| *value).ok_or("unknown value"))
+}
+
+pub fn split() -> impl TypedValueParser<Value = Split> {
+    one_of(&[("train", Split::Train), ("validation", Split::Validation), ("test", Split::Test)])
 }

@@ -11,13 +11,16 @@ use super::terminal::Terminal;
 use crate::adapter::critic::StoredCritic;
 use crate::adapter::{Adapter, esft, peft};
 use crate::checkpoint::Source;
-use crate::config::{Config, Precision};
+use crate::config::{Config, Document, Precision, is_of_physics};
 use crate::data::{Sample, Tokenizer};
 use crate::error::{Error, Result};
 use crate::generate::Sampling;
+use crate::physics::data::Splits;
+use crate::physics::design::{self, Design};
 use crate::pretrained::ModelFiles;
 use crate::task::{Assessor, Exam, Example, Split, Task, references};
 use crate::train::folder::CHECKPOINT;
+use crate::train::identity::Identity;
 use crate::train::state::Header;
 use crate::train::{Summary, selection, supervised};
 
@@ -27,7 +30,12 @@ type Description = (Value, Option<(&'static str, String)>);
 pub fn inspect(arguments: &Inspect, terminal: &Terminal) -> Result<String> {
     let path = &arguments.path;
     let (facts, prose) = if path.extension().is_some_and(|extension| extension.eq_ignore_ascii_case("toml")) {
-        config(arguments, terminal)?
+        let (mut document, text) = Document::open(path, "")?;
+        if is_of_physics(&document.parse_toml(&text)?) {
+            physics_config(arguments, terminal)?
+        } else {
+            config(arguments, terminal)?
+        }
     } else if !arguments.set.is_empty() {
         return Err(Error::input("--set", "only a config has keys", "leave it out, or give a .toml file"));
     } else if path.is_file() && !Source::is_model_file(path) {
@@ -36,6 +44,8 @@ pub fn inspect(arguments: &Inspect, terminal: &Terminal) -> Result<String> {
             "this file is not a .toml config",
             "for a model, an adapter or a run, give its folder",
         ));
+    } else if path.join(design::FILE).exists() {
+        physics(path)?
     } else if path.join(CHECKPOINT).exists() {
         run(path)?
     } else if ["adapter.json", "adapter.safetensors", "adapter", peft::CONFIG, esft::CONFIG]
@@ -157,8 +167,31 @@ fn marked(example: &Example, sample: &Sample, tokenizer: &Tokenizer) -> (String,
     (format!("\n--- {}{}\n{text}\n", example.row.place, rated.unwrap_or_default()), facts)
 }
 
+fn physics_config(arguments: &Inspect, terminal: &Terminal) -> Result<Description> {
+    let settings = super::physics::load(&arguments.path, &arguments.set)?.settings;
+    let (data, splits) = (&settings.data, Splits::load(&settings.data, terminal)?);
+    let windows = |split| splits.get(split).map_or(0, |record| record.windows(data.window - 1, data.stride).len());
+    let rows = Map::from_iter(Split::ALL.map(|split| (split.to_string(), windows(split).into())));
+    Ok((json!({ "type": "physics config", "data": splits.describe(), "rows": rows, "model": settings.model }), None))
+}
+
+/// A run of column physics, or its export.
+fn physics(path: &Path) -> Result<Description> {
+    let ((design, parameters), summary) = (Design::load(path)?, Summary::read(path)?);
+    let facts = json!({
+        "type": "physics",
+        "levels": design.levels(),
+        "dt_seconds": design.dt_seconds,
+        "parameters": parameters.len(),
+        "model": design.settings,
+        "best_step": summary.as_ref().map(|summary| summary.best_step),
+        "summary": summary,
+    });
+    Ok((facts, summary.map(|summary| ("summary", format!("\n{}", comparison(&summary))))))
+}
+
 fn run(path: &Path) -> Result<Description> {
-    let (header, summary) = (Header::read(&path.join(CHECKPOINT))?, Summary::read(path)?);
+    let (header, summary) = (Header::<Identity>::read(&path.join(CHECKPOINT))?, Summary::read(path)?);
     let settings = &header.identity.settings;
     let prose =
         summary.as_ref().map_or("Unless it is still running, go on with `temper train --resume`.\n".into(), comparison);

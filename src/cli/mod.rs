@@ -6,6 +6,7 @@ mod experts;
 mod export;
 mod generate;
 mod inspect;
+mod physics;
 mod routing;
 mod runs;
 mod terminal;
@@ -50,6 +51,7 @@ fn run(arguments: Arguments, terminal: &Terminal) -> Result<String> {
         Command::Inspect(arguments) => inspect::inspect(&arguments, terminal),
         Command::Export(arguments) => export::export(&arguments, terminal),
         Command::Routing(command) => routing::routing(&command, terminal),
+        Command::Physics(command) => physics::physics(&command, terminal),
         Command::Mix(arguments) => experts::mix(&arguments, terminal),
         Command::Classifier(arguments) => runs::classifier(&arguments, terminal),
         Command::Transfer(arguments) => experts::transfer(&arguments, terminal),

@@ -6,7 +6,7 @@ use super::arguments::{Classifier, Train};
 use super::terminal::Terminal;
 use crate::adapter::CLASSIFIER;
 use crate::api;
-use crate::config::{Config, Init, Metric, Precision, TaskKind};
+use crate::config::{Config, Init, Precision, TaskKind};
 use crate::error::{Error, Result};
 use crate::task::{Difference, Split, Task};
 use crate::train::folder::{ADAPTER, CHECKPOINT, CONFIG, MODEL};
@@ -14,12 +14,16 @@ use crate::train::{Start, Summary, classifier};
 
 fn run(config: &Config, out: &Path, resume: bool, terminal: &Terminal) -> Result<Summary> {
     terminal.catch_interrupts();
-    api::train(config, out, if resume { Start::Resume } else { Start::New }, terminal)
+    api::train(config, out, start(resume), terminal)
+}
+
+pub fn start(resume: bool) -> Start {
+    if resume { Start::Resume } else { Start::New }
 }
 
 pub fn train(arguments: &Train, terminal: &Terminal) -> Result<String> {
     let config = arguments.config.load()?;
-    let out = arguments.out.clone().unwrap_or_else(|| default_folder(&arguments.config.config, arguments.resume));
+    let out = folder_for(arguments);
     let summary = run(&config, &out, arguments.resume, terminal)?;
 
     let adapter = out.join(ADAPTER);
@@ -60,10 +64,12 @@ pub fn classifier(arguments: &Classifier, terminal: &Terminal) -> Result<String>
     Ok(format!("\n{}\nDispatch now uses {}. Try it:\n\n  {command}\n", comparison(&summary), out.display()))
 }
 
-/// `runs/<name>`, unless a run is being resumed from its own config.
-fn default_folder(config: &Path, resume: bool) -> PathBuf {
-    match config.parent() {
-        Some(folder) if resume && config.ends_with(CONFIG) && folder.join(CHECKPOINT).exists() => {
+/// The one that is asked for, or else `runs/<name>`, unless a run is being resumed from its own config.
+pub fn folder_for(arguments: &Train) -> PathBuf {
+    let config = &arguments.config.config;
+    match (&arguments.out, config.parent()) {
+        (Some(out), _) => out.clone(),
+        (_, Some(folder)) if arguments.resume && config.ends_with(CONFIG) && folder.join(CHECKPOINT).exists() => {
             Path::new(".").join(folder)
         }
         _ => Path::new("runs").join(config.file_stem().unwrap_or_default()),
@@ -90,7 +96,7 @@ pub fn comparison(summary: &Summary) -> String {
         let (low, high) = (difference.low, difference.high);
         if low <= 0.0 && high >= 0.0 {
             lines.push("The interval includes 0, so these rows do not prove a gain.".into());
-        } else if (low > 0.0) == Metric::ERRORS.iter().any(|error| error.name() == metric) {
+        } else if (low > 0.0) == summary.is_error() {
             lines.push("The tuned model is worse on these rows.".into());
         }
         if *split == Split::Validation {

@@ -117,9 +117,7 @@ impl Config {
             ("train.max_length", train.max_length > 1, "at least 2"),
             ("train.micro_batch_tokens", train.micro_batch_tokens > 0, "at least 1"),
         ];
-        if let Some((key, _, range)) = ranges.into_iter().find(|(_, holds, _)| !holds) {
-            return Err(self.fault(key, "the value is out of range", format!("make it {range}")));
-        }
+        self.document.check_ranges(ranges)?;
 
         if is_ilql && task.kind.has_inputs() {
             let remedy =

@@ -1,42 +1,29 @@
 //! A config file and its overrides, read into settings that have been checked.
 
 mod check;
+mod document;
 mod scope;
 mod settings;
 
-use std::collections::BTreeMap;
 use std::fmt::Display;
-use std::path::{Path, PathBuf};
+use std::path::Path;
 use std::sync::Arc;
 
+pub use document::Document;
 pub use settings::*;
-use toml::de::{DeTable, DeValue};
-use toml::{Table, Value};
 
-use crate::error::{Error, Result, suggest};
-use crate::files::check_version;
+use crate::error::{Error, Result};
 use crate::monitor::Monitor;
 use crate::reward::Reward;
-use crate::text::{decode, stray_mark, unpacked};
 
 /// What to train or evaluate: a TOML file, as described in `docs/configuration.md`.
 #[derive(Debug, Clone)]
 pub struct Config {
     pub(crate) settings: Settings,
-    path: PathBuf,
-    /// By dotted key.
-    origins: BTreeMap<String, Origin>,
+    pub(crate) document: Document,
     /// Keys that were set but are of no use, each with the key that makes it so.
     unused: Vec<(&'static str, &'static str)>,
-    /// A warning, if the file's encoding was a guess.
-    guess: Option<String>,
     pub(crate) reward: Option<Arc<dyn Reward>>,
-}
-
-#[derive(Debug, Clone, Copy, PartialEq)]
-enum Origin {
-    Line(usize),
-    Override,
 }
 
 impl Config {
@@ -44,64 +31,23 @@ impl Config {
     ///
     /// Paths in the file are relative to it, and those in overrides to the working directory.
     pub fn load(path: impl AsRef<Path>, overrides: &[&str]) -> Result<Self> {
-        let path = path.as_ref();
-        let (text, guess) = decode(path, unpacked(path)?)?;
-        let line_of = |offset: usize| text.as_bytes()[..offset.min(text.len())].split(|&byte| byte == b'\n').count();
-        let syntax = |cause: toml::de::Error| {
-            let line = line_of(cause.span().map_or(0, |span| span.start));
-            Error::input(
-                format!("{}, line {line}", path.display()),
-                text.lines().nth(line - 1).and_then(stray_mark).unwrap_or(cause.message().trim()),
-                "write TOML: `key = value`, with text in quotes ('...' if it has backslashes)",
-            )
-        };
-        let mut config = Self {
-            settings: Settings::default(),
-            path: path.to_owned(),
-            origins: BTreeMap::new(),
-            unused: Vec::new(),
-            guess,
-            reward: None,
-        };
-        config.note_lines("", DeTable::parse(&text).map_err(syntax)?.get_ref(), &line_of);
-        let mut table: Table = text.parse().map_err(syntax)?;
-        if let Some(version) = table.get("format_version").and_then(Value::as_integer) {
-            check_version(path, u64::try_from(version).ok(), VERSION)?;
+        let (mut document, text) = Document::open(path.as_ref(), "docs/configuration.md")?;
+        let mut table = document.parse_toml(&text)?;
+        if is_of_physics(&table) {
+            let remedy = "for column physics use `temper physics train`; a language model's rows go in [task]";
+            return Err(document.fault("data", "only a config of column physics has this section", remedy));
         }
-
-        let mut written = BTreeMap::new();
-        for assignment in overrides {
-            let (key, value) = assignment.split_once('=').map(|(key, value)| (key.trim(), value)).ok_or_else(|| {
-                Error::input(
-                    format!("--set {assignment}"),
-                    "there is no `=`",
-                    "write KEY=VALUE, such as train.steps=10",
-                )
-            })?;
-            config.origins.insert(key.to_owned(), Origin::Override);
-            config.assign(&mut table, key, value.trim().parse().unwrap_or_else(|_| Value::from(value)))?;
-            written.insert(key.to_owned(), value);
-        }
+        document.set(&mut table, overrides)?;
         Settings::prepare(&mut table);
-        config.settle_length(&mut table)?;
-        config.settings = loop {
-            let cause = match serde_path_to_error::deserialize::<_, Settings>(table.clone()) {
-                Ok(settings) => match settings.prune(&mut table) {
-                    unused if unused.is_empty() => break settings,
-                    unused => {
-                        config.unused = unused;
-                        continue;
-                    }
-                },
-                Err(cause) => cause,
-            };
-            // A shell eats quotes, so an override such as `task.target=1` may mean text.
-            let (key, problem) = (cause.path().to_string(), cause.inner().message());
-            match written.remove(&key).filter(|_| problem.ends_with("string")) {
-                Some(value) => config.assign(&mut table, &key, value.into())?,
-                None => return Err(config.mistyped(&key, problem)),
+        let mut unused = Vec::new();
+        let settings = loop {
+            let settings: Settings = document.settings(&mut table)?;
+            match settings.prune(&mut table) {
+                pruned if pruned.is_empty() => break settings,
+                pruned => unused = pruned,
             }
         };
+        let mut config = Self { settings, document, unused, reward: None };
         config.settings.fit_defaults(&table);
         config.resolve_paths();
         config.check()?;
@@ -114,23 +60,9 @@ impl Config {
         Self { reward: Some(Arc::new(reward)), ..self }
     }
 
-    /// A run lasts for steps or for epochs. An override of one puts the file's other aside.
-    fn settle_length(&self, table: &mut Table) -> Result<()> {
-        let train = table.get_mut("train").and_then(Value::as_table_mut);
-        let Some(train) = train.filter(|train| train.contains_key("steps") && train.contains_key("epochs")) else {
-            return Ok(());
-        };
-        match ["train.steps", "train.epochs"].map(|key| self.origins.get(key) == Some(&Origin::Override)) {
-            [true, false] => train.remove("epochs"),
-            [false, true] => train.remove("steps"),
-            _ => return Err(self.fault("train.epochs", "`train.steps` is set too", "keep one of them")),
-        };
-        Ok(())
-    }
-
     /// Unused keys are no error, so that `--set method.kind=cem` works on a config that was written for another method.
     pub(crate) fn warn_of_oddities(&self, monitor: &dyn Monitor) {
-        self.guess.iter().for_each(|guess| monitor.warning(guess));
+        self.document.warnings.iter().for_each(|warning| monitor.warning(warning));
         for (key, chooser) in &self.unused {
             monitor.warning(&format!("{}: the key has no effect with this `{chooser}`", self.place(key)));
         }
@@ -138,88 +70,15 @@ impl Config {
 
     /// Where a key was set, or would be.
     pub(crate) fn place(&self, key: &str) -> String {
-        match self.origins.get(key.split('[').next().unwrap_or(key)) {
-            Some(Origin::Line(line)) => format!("{}, line {line}, key `{key}`", self.path.display()),
-            Some(Origin::Override) => format!("--set {key}"),
-            None => {
-                let inner = self
-                    .origins
-                    .iter()
-                    .find(|(other, origin)| **origin == Origin::Override && other.starts_with(&format!("{key}.")));
-                inner.map_or_else(
-                    || format!("{}, key `{key}`", self.path.display()),
-                    |(other, _)| format!("--set {other}"),
-                )
-            }
-        }
+        self.document.place(key)
     }
 
     pub(crate) fn fault(&self, key: &str, problem: impl Display, remedy: impl Display) -> Error {
-        Error::input(self.place(key), problem, remedy)
+        self.document.fault(key, problem, remedy)
     }
 
-    fn note_lines(&mut self, prefix: &str, table: &DeTable, line_of: &dyn Fn(usize) -> usize) {
-        for (key, value) in table {
-            let name = format!("{prefix}{}", key.get_ref());
-            if let DeValue::Table(inner) = value.get_ref() {
-                self.note_lines(&format!("{name}."), inner, line_of);
-            }
-            self.origins.insert(name, Origin::Line(line_of(key.span().start)));
-        }
-    }
-
-    fn assign(&self, table: &mut Table, key: &str, value: Value) -> Result<()> {
-        let (mut sections, mut table) = (key.split('.'), table);
-        let name = sections.next_back().unwrap_or(key);
-        for section in sections {
-            let inner = table.entry(section).or_insert_with(|| Table::new().into()).as_table_mut();
-            table = inner.ok_or_else(|| {
-                self.fault(key, format!("`{section}` is not a section"), "leave out the dot and what follows")
-            })?;
-        }
-        table.insert(name.to_owned(), value);
-        Ok(())
-    }
-
-    /// Rewords serde's complaint. It quotes the unknown name first and then every known one.
-    fn mistyped(&self, key: &str, problem: &str) -> Error {
-        let quoted: Vec<&str> = problem.split('`').skip(1).step_by(2).collect();
-        match quoted.split_first() {
-            Some((name, known)) if problem.starts_with("unknown field") => {
-                let remedy = match section_with(name) {
-                    Some(section) if section.is_empty() => format!("`{name}` belongs at the top, before any section"),
-                    Some(section) => format!("did you mean `{section}.{name}`? That key belongs in [{section}]"),
-                    None => suggest(name, known),
-                };
-                self.fault(key, "there is no such key", remedy)
-            }
-            Some((name, known)) if problem.starts_with("unknown variant") => {
-                self.fault(key, format!("`{name}` is not supported"), suggest(name, known))
-            }
-            _ => {
-                let plain =
-                    [("usize", "a whole number, 0 or more"), ("u64", "a whole number, 0 or more"), ("f64", "a number")];
-                let problem = plain
-                    .iter()
-                    .fold(problem.replace("a sequence", "a list"), |text, (from, to)| text.replace(from, to));
-                self.fault(key, problem, "correct the value; docs/configuration.md describes each key")
-            }
-        }
-    }
-
-    /// Makes every path absolute, so that the settings mean the same wherever they are saved.
     fn resolve_paths(&mut self) {
-        let folder = self.path.parent().unwrap_or(Path::new(""));
-        let resolve = |key: &str, path: &Path| {
-            let overridden =
-                [key, key.split('.').next().unwrap_or(key)].map(|key| self.origins.get(key) == Some(&Origin::Override));
-            let path = match (path.strip_prefix("~"), std::env::home_dir()) {
-                (Ok(rest), Some(home)) => home.join(rest),
-                _ if overridden.contains(&true) => path.to_owned(),
-                _ => folder.join(path),
-            };
-            path.canonicalize().or_else(|_| std::path::absolute(&path)).unwrap_or(path)
-        };
+        let resolve = |key: &str, path: &Path| self.document.resolve(key, path);
         let Settings { model, task, adapter, method, .. } = &mut self.settings;
         adapter.experts.iter_mut().for_each(|path| *path = resolve("adapter.experts", path));
         if task.command.is_some() || task.directory.is_some() {
@@ -242,8 +101,7 @@ impl Config {
             ("task.validation", &mut task.validation),
             ("task.test", &mut task.test),
         ] {
-            // An empty path is how `--set` takes a file away.
-            *path = path.as_deref().filter(|path| !path.as_os_str().is_empty()).map(|path| resolve(key, path));
+            self.document.resolve_optional(key, path);
         }
         model.template = model.template.take().filter(|path| !path.as_os_str().is_empty());
         if let Some(path) = model.template.as_mut().filter(|path| *path != Path::new(PLAIN)) {
@@ -256,9 +114,6 @@ impl Config {
     }
 }
 
-/// The section that has a key of this name: empty for the top level.
-fn section_with(name: &str) -> Option<String> {
-    let serde_json::Value::Object(top) = serde_json::to_value(Settings::default()).ok()? else { return None };
-    let section = top.iter().find(|(_, keys)| keys.get(name).is_some()).map(|(section, _)| section.clone());
-    section.or_else(|| top.get(name).filter(|value| !value.is_object()).map(|_| String::new()))
+pub(crate) fn is_of_physics(table: &toml::Table) -> bool {
+    table.contains_key("data") && !table.contains_key("task")
 }

@@ -39,3 +39,8 @@ fn the_gradient_of_every_kind_of_adapter_agrees_with_ndarray() {
 fn the_terms_of_ilql_match_pytorch() {
     super::ilql::check_terms::<Selected>(1024);
 }
+
+#[test]
+fn column_physics_matches_pytorch() {
+    crate::physics::tests::check_against_pytorch::<Selected>();
+}

@@ -118,7 +118,7 @@ impl<B: Kernels> Fixture<B> {
 
 /// Each value as a share of the largest expected one, so that small gradients are compared as strictly as large ones.
 #[track_caller]
-fn assert_close_in_scale(found: &[f32], expected: &[f32], tolerance: f32, what: &str) {
+pub fn assert_close_in_scale(found: &[f32], expected: &[f32], tolerance: f32, what: &str) {
     let scale = expected.iter().fold(0.0, |largest: f32, value| largest.max(value.abs()));
     assert!(scale > 0.0, "{what} is all zeros");
     let [found, expected] =

@@ -1,8 +1,7 @@
-//! A method together with what it learns from, and the order in which steps take that.
-
-use rand::seq::SliceRandom;
+//! A method together with what it learns from.
 
 use super::ilql::{self, Trajectory};
+use super::order::Order;
 use super::{Lesson, Step, population, reinforce, supervised};
 use crate::backend::Kernels;
 use crate::config::{Fitness, TrainSettings};
@@ -12,7 +11,6 @@ use crate::error::Result;
 use crate::generate::{Choices, Sampling};
 use crate::monitor::Monitor;
 use crate::pretrained::ModelFiles;
-use crate::random::stream;
 use crate::search::{Position, Search};
 use crate::task::{Exam, Split, Task, references};
 
@@ -98,45 +96,6 @@ impl<'a> Course<'a> {
             Self::Search(exam, search) => population::step(lesson, exam, *search, position, monitor),
             Self::Supervised(packs, choices) => supervised::step(lesson, packs, choices.as_ref(), position, monitor),
             Self::Ilql(trajectories) => ilql::step(lesson, trajectories, position, monitor),
-        }
-    }
-}
-
-/// Each epoch is a new shuffle of the rows.
-pub struct Order {
-    rows: usize,
-    /// Of a batch.
-    pub size: usize,
-    /// Whether rows that do not fill a last batch make a smaller one. If not, they sit the epoch out.
-    keeps_rest: bool,
-}
-
-impl Order {
-    pub fn steps_in_epoch(&self) -> usize {
-        if self.keeps_rest { self.rows.div_ceil(self.size) } else { self.rows / self.size }
-    }
-
-    /// The rows of a step, counted from 1.
-    pub fn batch(&self, seed: u64, step: usize) -> Vec<usize> {
-        let (epoch, index) = ((step - 1) / self.steps_in_epoch(), (step - 1) % self.steps_in_epoch());
-        let mut order: Vec<usize> = (0..self.rows).collect();
-        order.shuffle(&mut stream(seed, "epoch", &[epoch as u64]));
-        order.into_iter().skip(index * self.size).take(self.size).collect()
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use super::Order;
-
-    #[test]
-    fn an_epoch_uses_each_row_once_and_the_next_has_another_order() {
-        for order in [Order { rows: 20, size: 5, keeps_rest: false }, Order { rows: 17, size: 5, keeps_rest: true }] {
-            let epoch = |first: usize| Vec::from_iter((first..first + 4).flat_map(|step| order.batch(0, step)));
-            let mut rows = epoch(1);
-            assert_ne!(rows, epoch(5));
-            rows.sort_unstable();
-            assert_eq!(rows, Vec::from_iter(0..order.rows));
         }
     }
 }

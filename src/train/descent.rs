@@ -16,11 +16,15 @@ pub fn rate(train: &TrainSettings, step: usize) -> f64 {
     share(train, step) * train.learning_rate
 }
 
-/// That rate as a share of its height.
 fn share(train: &TrainSettings, step: usize) -> f64 {
-    let [done, warmup, steps] = [step - 1, train.warmup_steps, train.steps].map(|count| count as f64);
+    scheduled(train.schedule, step, train.warmup_steps, train.steps)
+}
+
+/// That rate as a share of its height.
+pub fn scheduled(schedule: Schedule, step: usize, warmup: usize, steps: usize) -> f64 {
+    let [done, warmup, steps] = [step - 1, warmup, steps].map(|count| count as f64);
     let progress = (done - warmup) / (steps - warmup);
-    match train.schedule {
+    match schedule {
         _ if done < warmup => done / warmup,
         Schedule::Constant => 1.0,
         Schedule::Linear => 1.0 - progress,
@@ -28,15 +32,21 @@ fn share(train: &TrainSettings, step: usize) -> f64 {
     }
 }
 
-/// Moves `position` against the gradient in `overlay`, and returns that gradient's norm.
-pub fn descend<B: Kernels>(lesson: &Lesson<B>, overlay: Overlay<B>, position: &mut Position) -> Result<f64> {
-    let Lesson { space, settings, step, .. } = *lesson;
-    let gradient = space.gradient(&position.parameters, overlay);
-    let norm = norm(&gradient);
+/// The norm of a gradient that can be followed.
+pub fn finite_norm(gradient: &[f32], step: usize) -> Result<f64> {
+    let norm = norm(gradient);
     if !(norm as f32).powi(2).is_finite() {
-        let remedy = "start a new run with a lower `train.learning_rate`; the best adapter so far is kept";
+        let remedy = "start a new run with a lower `train.learning_rate`; the best result so far is kept";
         return Err(Error::failure(format!("step {step}"), "the gradient is not finite", remedy));
     }
+    Ok(norm)
+}
+
+/// Moves `position` against the gradient in `overlay`, and returns that gradient's norm.
+pub(super) fn descend<B: Kernels>(lesson: &Lesson<B>, overlay: Overlay<B>, position: &mut Position) -> Result<f64> {
+    let Lesson { space, settings, step, .. } = *lesson;
+    let gradient = space.gradient(&position.parameters, overlay);
+    let norm = finite_norm(&gradient, step)?;
     let TrainSettings { betas, max_grad_norm, weight_decay, .. } = settings.train;
     let (own, of_critic) = gradient.split_at(space.split(&position.parameters).0.len());
     let (scale, decayed) = (clipping(norm, max_grad_norm), &space.decayed(own.len()));

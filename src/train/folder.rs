@@ -8,7 +8,8 @@ use std::path::{Path, PathBuf};
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
-use crate::config::Settings;
+use super::state::Subject;
+use crate::config::Metric;
 use crate::error::{Error, Result};
 use crate::files::{check_version, read_json, write_atomically, write_json};
 use crate::task::{Difference, Score, Split};
@@ -37,7 +38,7 @@ pub enum Start {
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 #[non_exhaustive]
 pub struct Summary {
-    /// What the scores measure. Higher is better, except for `loss` and `value_error`.
+    /// What the scores measure. Higher is better, except for `loss`, `value_error` and the `error` of column physics.
     pub metric: String,
     /// The test split, or validation if there is none. Validation also picked the adapter, so it flatters.
     pub split: Split,
@@ -62,6 +63,11 @@ pub struct Summary {
 }
 
 impl Summary {
+    /// Whether less is better.
+    pub(crate) fn is_error(&self) -> bool {
+        self.metric == "error" || Metric::ERRORS.iter().any(|error| error.name() == self.metric)
+    }
+
     /// `None` if the run has not finished.
     pub(crate) fn read(folder: &Path) -> Result<Option<Self>> {
         const REMEDY: &str = "delete it, and `temper train --resume` will write it again";
@@ -125,7 +131,7 @@ impl RunFolder {
     }
 
     /// Puts the folder as it was when the checkpoint was saved: later metrics and any summary are dropped.
-    pub fn rewind(&self, metrics_bytes: u64, settings: &Settings) -> Result<()> {
+    pub fn rewind(&self, metrics_bytes: u64, subject: &impl Subject) -> Result<()> {
         let length = self.sync_metrics()?.min(metrics_bytes);
         let cut = self.metrics.set_len(length).and_then(|()| (&self.metrics).seek(SeekFrom::End(0)));
         cut.map_err(|cause| Error::writing(&self.file(METRICS), &cause))?;
@@ -133,7 +139,7 @@ impl RunFolder {
             fs::remove_file(self.file(SUMMARY)).map_err(|cause| Error::writing(&self.file(SUMMARY), &cause))?;
         }
         let config =
-            settings.to_toml().map_err(|cause| Error::writing(&self.file(CONFIG), &std::io::Error::other(cause)))?;
+            subject.to_toml().map_err(|cause| Error::writing(&self.file(CONFIG), &std::io::Error::other(cause)))?;
         write_atomically(&self.file(CONFIG), config.as_bytes())
     }
 

@@ -2,17 +2,20 @@
 
 pub mod classifier;
 mod course;
-mod descent;
+pub mod descent;
 pub mod folder;
+pub mod identity;
 pub mod ilql;
 pub mod objective;
+pub mod order;
 mod plan;
 mod population;
 mod reinforce;
-mod run;
+pub mod run;
 pub mod selection;
 pub mod state;
 pub mod supervised;
+mod tuning;
 
 use std::path::Path;
 use std::time::Instant;
@@ -20,9 +23,11 @@ use std::time::Instant;
 use course::Course;
 use folder::{CHECKPOINT, RunFolder};
 pub use folder::{Start, Summary};
+use identity::Identity;
 use plan::Plan;
-use run::Run;
-use state::{Header, Identity, State};
+use run::{Run, Step};
+use state::{Header, State};
+use tuning::Tuning;
 
 use crate::adapter::critic::CriticSpec;
 use crate::adapter::{Adapter, AdapterKind, Dropout, Space};
@@ -55,15 +60,6 @@ impl<B: Kernels> Lesson<'_, B> {
     }
 }
 
-/// What it tells of that step.
-struct Step {
-    /// For `metrics.jsonl`, which leaves out those that are null.
-    statistics: serde_json::Value,
-    status: String,
-    /// If the rewards did not vary: what happened, and what to try.
-    diagnosis: Option<String>,
-}
-
 pub fn train<B: Kernels>(
     config: &Config,
     out: &Path,
@@ -74,7 +70,7 @@ pub fn train<B: Kernels>(
     let started = Instant::now();
     RunFolder::check(out, start)?;
     let saved = (start == Start::Resume)
-        .then(|| Header::read(&out.join(CHECKPOINT)))
+        .then(|| Header::<Identity>::read(&out.join(CHECKPOINT)))
         .transpose()?
         .map(|header| header.identity);
     config.warn_of_oddities(monitor);
@@ -156,29 +152,15 @@ pub fn train<B: Kernels>(
     let state = match start {
         Start::New => {
             let base = space.base(len, &model.factors.originals)?;
-            State::new(identity, course.start(initial, fixed), base)
+            State::new(identity.clone(), course.start(initial, fixed), base)
         }
         Start::Resume => {
             drop(initial);
-            State::resume(&folder.file(CHECKPOINT), identity, [len, len - fixed], config)?
+            State::resume(&folder.file(CHECKPOINT), identity.clone(), [len, len - fixed], &config.document)?
         }
     };
-    let earlier_seconds = state.header.seconds;
-    Run {
-        task: &task,
-        model,
-        space,
-        course,
-        recompute,
-        validation,
-        test,
-        folder,
-        state,
-        started,
-        earlier_seconds,
-        monitor,
-    }
-    .finish(scores)
+    let tuning = Tuning { task: &task, identity, model, space, course, recompute, validation, test, scores, monitor };
+    Run::new(folder, state, started, monitor).finish(&tuning)
 }
 
 fn announce(task: &Task, course: &Course, plan: &Plan, monitor: &dyn Monitor) {
@@ -262,7 +244,7 @@ fn filled_in(task: &Task, files: &ModelFiles, plan: &Plan, course: &Course) -> S
     method.baseline = Some(method.baseline());
     method.entropy = Some(method.entropy(task.settings.kind));
     if let Some(epochs) = train.epochs.take() {
-        train.steps = (epochs * course.order(train).steps_in_epoch() as f64 - 1e-9).ceil() as usize;
+        train.steps = course.order(train).steps_in(epochs);
     }
     train.metric = Some(task.metric());
     if task.is_supervised() && task.metric().is_teacher_forced() {

@@ -2,51 +2,56 @@
 
 use std::path::Path;
 
+use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
-use crate::adapter::esft::Selection;
 use crate::checkpoint::vectors;
-use crate::config::{Config, Metric, Settings};
+use crate::config::Document;
 use crate::error::Result;
 use crate::search::Position;
 
 const VERSION: u64 = 1;
 const START_ANEW: &str = "start a new run in another folder with --out";
 
-/// Keys that may change when a run is resumed. What the paths point to is compared by content.
-const FREE_KEYS: [&str; 19] = [
-    "train.steps",
-    "train.checkpoint_every",
-    "train.patience",
-    "train.recompute",
-    "model.source",
-    "model.template",
-    "task.train",
-    "task.validation",
-    "task.test",
-    "task.command",
-    "task.directory",
-    "task.python",
-    "task.timeout",
-    "task.memory_mb",
-    "task.sandbox",
-    "adapter.experts",
-    "adapter.start",
-    "adapter.selection",
-    "method.mask",
-];
+/// What a run is a run of.
+pub trait Subject: Serialize + DeserializeOwned {
+    type Settings: Serialize;
 
-pub struct State {
-    pub header: Header,
+    /// Keys that may change when a run is resumed. What the paths point to is compared by content.
+    const FREE_KEYS: &'static [&'static str];
+
+    fn settings(&self) -> &Self::Settings;
+
+    /// The run's `config.toml`.
+    fn to_toml(&self) -> std::result::Result<String, toml::ser::Error>;
+
+    fn pace(&self) -> Pace;
+
+    fn is_better(&self, score: f64, other: f64) -> bool;
+
+    /// What the run reads: for each the key that names it, a plural for messages, and a digest.
+    fn inputs(&self) -> Vec<(&'static str, &'static str, Option<&str>)>;
+}
+
+/// The keys of `[train]` that the loop itself follows.
+pub struct Pace {
+    pub steps: usize,
+    pub eval_every: usize,
+    pub checkpoint_every: usize,
+    pub patience: Option<usize>,
+}
+
+pub struct State<S> {
+    pub header: Header<S>,
     pub position: Position,
     /// The parameters of `best_step`. At step 0 they give exactly the base model.
     pub best: Vec<f32>,
 }
 
 #[derive(Debug, Clone, Serialize, Deserialize)]
-pub struct Header {
-    pub identity: Identity,
+pub struct Header<S> {
+    pub identity: S,
     /// Steps taken.
     pub step: usize,
     /// Validation scores so far, as step and score.
@@ -58,29 +63,18 @@ pub struct Header {
     pub seconds: f64,
 }
 
-/// What a run is a run of.
-#[derive(Debug, Clone, Serialize, Deserialize)]
-pub struct Identity {
-    pub settings: Settings,
-    pub model: String,
-    pub data: String,
-    pub experts: String,
-    pub selection: Option<Selection>,
-    /// The chat template, unless it is the model's own.
-    pub template: Option<String>,
-    pub backend: String,
-}
-
-impl Header {
+impl<S: Subject> Header<S> {
     /// The first step with the best validation score.
     pub fn best(&self) -> Option<(usize, f64)> {
-        let metric = self.identity.settings.train.metric.unwrap_or(Metric::Accuracy);
-        self.scores.iter().copied().reduce(|best, other| if metric.is_better(other.1, best.1) { other } else { best })
+        self.scores
+            .iter()
+            .copied()
+            .reduce(|best, other| if self.identity.is_better(other.1, best.1) { other } else { best })
     }
 
     /// Whether `train.patience` validations in a row have not beaten the best.
     pub fn has_stalled(&self) -> bool {
-        self.identity.settings.train.patience.is_some_and(|patience| {
+        self.identity.pace().patience.is_some_and(|patience| {
             let best = self.best_step();
             self.scores.iter().filter(|&&(step, _)| step > best).count() >= patience
         })
@@ -95,8 +89,8 @@ impl Header {
     }
 }
 
-impl State {
-    pub fn new(identity: Identity, position: Position, base: Vec<f32>) -> Self {
+impl<S: Subject> State<S> {
+    pub fn new(identity: S, position: Position, base: Vec<f32>) -> Self {
         let header =
             Header { identity, step: 0, scores: Vec::new(), start_score: None, metrics_bytes: 0, seconds: 0.0 };
         Self { header, best: base, position }
@@ -113,29 +107,20 @@ impl State {
     }
 
     /// The saved state, if it is that of the same work as `identity`. The moments cover `moved` of its `len` parameters.
-    pub fn resume(path: &Path, identity: Identity, [len, moved]: [usize; 2], config: &Config) -> Result<Self> {
-        let mut stored = vectors::read::<Header>(path, VERSION, START_ANEW)?;
+    pub fn resume(path: &Path, identity: S, [len, moved]: [usize; 2], config: &Document) -> Result<Self> {
+        let mut stored = vectors::read::<Header<S>>(path, VERSION, START_ANEW)?;
         let saved = &stored.header.identity;
-        if let Some((key, old, new)) = first_change(&saved.settings, &identity.settings) {
+        if let Some((key, old, new)) = first_change(saved, &identity) {
             let remedy = format!("resume with the run's own config.toml, or {START_ANEW}");
             return Err(config.fault(&key, format!("it is {new}, but the run was started with {old}"), remedy));
         }
-        for (key, what, same) in [
-            ("model.source", "model's weights", saved.model == identity.model),
-            (
-                "task",
-                if saved.settings.method.mask.is_some() { "rows or the mask" } else { "rows" },
-                saved.data == identity.data,
-            ),
-            ("model.template", "chat template's words", saved.template == identity.template),
-            ("adapter.experts", "experts", saved.experts == identity.experts),
-        ] {
-            if !same {
+        for ((key, what, old), (.., new)) in saved.inputs().into_iter().zip(identity.inputs()) {
+            if old != new {
                 let problem = format!("the {what} are not those that {} was made with", path.display());
                 return Err(config.fault(key, problem, format!("restore them, or {START_ANEW}")));
             }
         }
-        if identity.settings.train.steps < stored.header.step {
+        if identity.pace().steps < stored.header.step {
             let problem = format!("the run has already taken {} steps", stored.header.step);
             return Err(config.fault("train.steps", problem, "ask for at least as many"));
         }
@@ -152,16 +137,15 @@ impl State {
 }
 
 /// The first key that differs and may not, with its old and new value.
-fn first_change(old: &Settings, new: &Settings) -> Option<(String, Value, Value)> {
-    fn within(key: String, old: &Value, new: &Value) -> Option<(String, Value, Value)> {
+fn first_change<S: Subject>(old: &S, new: &S) -> Option<(String, Value, Value)> {
+    fn within<S: Subject>(key: String, old: &Value, new: &Value) -> Option<(String, Value, Value)> {
         match old {
             Value::Object(fields) => {
-                fields.iter().find_map(|(name, old)| within(format!("{key}.{name}"), old, &new[name]))
+                fields.iter().find_map(|(name, old)| within::<S>(format!("{key}.{name}"), old, &new[name]))
             }
-            _ => {
-                (old != new && !FREE_KEYS.contains(&&key[1..])).then(|| (key[1..].to_owned(), old.clone(), new.clone()))
-            }
+            _ => (old != new && !S::FREE_KEYS.contains(&&key[1..]))
+                .then(|| (key[1..].to_owned(), old.clone(), new.clone())),
         }
     }
-    within(String::new(), &serde_json::json!(old), &serde_json::json!(new))
+    within::<S>(String::new(), &serde_json::json!(old.settings()), &serde_json::json!(new.settings()))
 }

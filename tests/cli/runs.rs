@@ -16,7 +16,7 @@ pub fn results(desk: &Desk, run: &str) -> [String; 3] {
 }
 
 /// Starts a run in the folder `stopped`, and returns once it has logged `lines` lines.
-fn start(desk: &Desk, words: &str, lines: usize) -> Child {
+pub fn start(desk: &Desk, words: &str, lines: usize) -> Child {
     let mut child =
         desk.command(&format!("{words} --out stopped")).stdout(Stdio::null()).stderr(Stdio::piped()).spawn().unwrap();
     while fs::read_to_string(desk.path("stopped/metrics.jsonl")).unwrap_or_default().lines().count() < lines {

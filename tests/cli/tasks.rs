@@ -152,6 +152,10 @@ fn test_rows_that_were_trained_on_are_pointed_out() {
 #[test]
 fn every_shipped_config_is_valid() {
     for entry in fs::read_dir(project("configs")).unwrap() {
-        temper::Config::load(entry.unwrap().path(), &[]).unwrap();
+        let path = entry.unwrap().path();
+        match path.file_name().unwrap().to_string_lossy().starts_with("physics") {
+            true => drop(temper::physics::Config::load(path, &[]).unwrap()),
+            false => drop(temper::Config::load(path, &[]).unwrap()),
+        }
     }
 }

@@ -1,0 +1,160 @@
+//! `physics` and its commands.
+
+mod arguments;
+
+use std::path::Path;
+
+pub use arguments::Physics;
+use arguments::{Eval, Prepare, Waves};
+use serde_json::json;
+
+use super::arguments::Train;
+use super::runs::{folder_for, start};
+use super::terminal::Terminal;
+use crate::config::Document;
+use crate::error::{Error, Result};
+use crate::files::{check_unused, folder_of, write_atomically};
+use crate::monitor::Monitor;
+use crate::physics::config::DataSettings;
+use crate::physics::data::{Splits, file_of, npz};
+use crate::physics::eval::{FORECASTS, Findings, Mode, PROPAGATING, Stability, figures, jacobian};
+use crate::physics::training::EVALUATION;
+use crate::physics::{self, Config, host};
+use crate::task::Split;
+use crate::train::folder::CONFIG;
+
+/// Sources beyond this many are listed only in the files.
+const LISTED_SOURCES: usize = 8;
+
+pub fn physics(command: &Physics, terminal: &Terminal) -> Result<String> {
+    match command {
+        Physics::Prepare(arguments) => prepare(arguments, terminal),
+        Physics::Train(arguments) => train(arguments, terminal),
+        Physics::Eval(arguments) => eval(arguments, terminal),
+        Physics::Waves(arguments) => waves(arguments),
+        Physics::Export(arguments) => {
+            let design = host::export(&arguments.run, &arguments.out)?;
+            Ok(format!(
+                "Wrote the network for {} levels to {}, with temper_physics.h and temper_physics.f90.\n\
+                 `cargo build --release --example temper_physics` builds the library; see docs/physics-hosts.md.\n",
+                design.levels(),
+                arguments.out.display()
+            ))
+        }
+    }
+}
+
+fn prepare(arguments: &Prepare, terminal: &Terminal) -> Result<String> {
+    let &Prepare { validation_share, test_share, .. } = arguments;
+    let mut settings = DataSettings {
+        train: arguments.input.clone(),
+        validation_share,
+        test_share,
+        window: arguments.window.into(),
+        ..DataSettings::default()
+    };
+    if let Some((key, _, range)) = settings.ranges().into_iter().find(|(_, holds, _)| !holds) {
+        let flag = key.replace("data.train", "INPUT").replace("data.", "--").replace('_', "-");
+        return Err(Error::input(flag, "the value is out of range", format!("make it {range}")));
+    }
+    if let Some(path) = &arguments.mapping {
+        let (mut document, text) = Document::open(path, "docs/physics-data.md")?;
+        let mut table = document.parse_toml(&text)?;
+        settings.variables = document.settings(&mut table)?;
+    }
+    check_unused(&arguments.out)?;
+    let splits = Splits::load(&settings, terminal)?;
+    let layout =
+        npz::Layout { is_compressed: arguments.compress, is_double: arguments.f64, has_start: !arguments.per_step };
+    let mut output = format!("{}\n", splits.describe());
+    for (split, record) in splits.up_to(Split::Test) {
+        let steps = (settings.window - 1).min(record.longest());
+        if steps + 1 < settings.window {
+            terminal.warning(&format!("the {split} part has only {} states, so its windows are that short", steps + 1));
+        }
+        let (path, windows) = (file_of(&arguments.out, split), record.windows(steps, arguments.stride.into()));
+        npz::write(&path, record, &windows, steps, layout)?;
+        output += &format!("{}: {} windows of {} states\n", path.display(), windows.len(), steps + 1);
+    }
+    Ok(output)
+}
+
+pub fn load(path: &Path, overrides: &[String]) -> Result<Config> {
+    Config::load(path, &Vec::from_iter(overrides.iter().map(String::as_str)))
+}
+
+fn train(arguments: &Train, terminal: &Terminal) -> Result<String> {
+    let (config, out) = (load(&arguments.config.config, &arguments.config.set)?, folder_for(arguments));
+    terminal.catch_interrupts();
+    let (summary, findings) = physics::train_and_evaluate(&config, &out, start(arguments.resume), terminal)?;
+    Ok(format!(
+        "\nKept step {} of {}, after {:.0} s.\n\n{}\nThe network is in {}, and the plots are in {}.\n",
+        summary.best_step,
+        summary.steps,
+        summary.seconds,
+        describe(&findings),
+        out.display(),
+        out.join(EVALUATION).display()
+    ))
+}
+
+fn eval(arguments: &Eval, terminal: &Terminal) -> Result<String> {
+    let path = if arguments.run.is_dir() { arguments.run.join(CONFIG) } else { arguments.run.clone() };
+    let (config, folder) = (load(&path, &arguments.set)?, folder_of(&path));
+    let is_run = path.ends_with(CONFIG);
+    let model = arguments.model.as_deref().or(is_run.then_some(folder)).ok_or_else(|| {
+        Error::input(path.display(), "a config names no trained network", "give a run's folder, or add --model")
+    })?;
+    let free =
+        (2..).map(|number| if is_run { folder } else { Path::new("runs") }.join(format!("{EVALUATION}-{number}")));
+    let out = arguments.out.iter().cloned().chain(free.filter(|path| !path.exists())).next().unwrap_or_default();
+    check_unused(&out)?;
+    let findings = physics::evaluate(&config, model, arguments.split, terminal)?;
+    findings.save(&out)?;
+    terminal.note(&format!("The plots and files are in {}", out.display()));
+    Ok(if arguments.json { format!("{}\n", json!(findings)) } else { describe(&findings) })
+}
+
+fn waves(arguments: &Waves) -> Result<String> {
+    let response = jacobian::read(&arguments.jacobian)?;
+    let stability = response.seeing(arguments.input_levels.unwrap_or([usize::MAX; 2])).stability()?;
+    if let Some(path) = &arguments.plot {
+        write_atomically(path, figures::waves(&stability).svg().as_bytes())?;
+    }
+    Ok(if arguments.json { format!("{}\n", json!(stability)) } else { growth(&stability) })
+}
+
+fn growth(stability: &Stability) -> String {
+    let mode = |mode: Option<Mode>| {
+        mode.map_or("none".to_owned(), |Mode { growth_per_day, speed, wavelength_km }| {
+            format!("{growth_per_day:+.4}  at {speed:.1} m/s and {wavelength_km:.0} km")
+        })
+    };
+    format!(
+        "Fastest linear growth, per day:\n  the column alone  {:+.4}\n  waves over {PROPAGATING} m/s  {}\n  slower modes      {}\n",
+        stability.column_growth_per_day,
+        mode(stability.wave),
+        mode(stability.stationary)
+    )
+}
+
+fn describe(findings: &Findings) -> String {
+    let Findings { split, windows, leads, one_step, long_run, steady_run, .. } = findings;
+    let number = |value: f64| if value.abs() < 1e4 { format!("{value:>9.3}") } else { format!("{value:>9.1e}") };
+    let row = |name: &str, [s, q]: [f64; 2]| format!("  {:<16}{}{}", name.replace('_', " "), number(s), number(q));
+    let r2 = |name: &str, r2: &[Option<f64>; 2]| row(name, r2.map(|r2| r2.unwrap_or(f64::NAN)));
+    let mut lines = vec![format!("Mean absolute error over leads 1 to {leads}, on {windows} {split} windows:")];
+    lines.push(format!("{:>27}{:>9}", "s (K)", "q (g/kg)"));
+    lines.extend(FORECASTS.map(|name| row(name, findings.mean_error[name])));
+    lines.extend(["R² of the apparent sources:".to_owned(), r2("all", &one_step.r2)]);
+    if (2..=LISTED_SOURCES).contains(&one_step.r2_by_source.len()) {
+        lines.extend(one_step.r2_by_source.iter().map(|(source, own)| r2(&format!("source {source}"), own)));
+    }
+    let reference = one_step.rain[one_step.rain.len() - 1].name;
+    lines.push(format!("Rain in mm/day, its share of negative steps, and its correlation with the {reference} rain:"));
+    lines.extend(
+        one_step.rain.iter().map(|rain| row(rain.name, [rain.mean, rain.negative_share]) + &number(rain.correlation)),
+    );
+    lines.push(format!("Long runs:\n  repeated forcing  {long_run}\n  mean forcing      {steady_run}"));
+    format!("{}\n{}", lines.join("\n"), growth(&findings.stability))
+}

@@ -1,0 +1,87 @@
+//! Column physics that stays stable when it is run forward in time, after Brenowitz and Bretherton (2018).
+//!
+//! ```no_run
+//! use temper::Start;
+//! use temper::physics::{self, Config, Model};
+//!
+//! let config = Config::load("configs/physics.toml", &["train.steps=200"])?;
+//! physics::train(&config, "runs/physics", Start::New, &())?;
+//! let model = Model::load("runs/physics")?;
+//! println!("{} levels, steps of {} s", model.pressure().len(), model.time_step());
+//! # Ok::<(), temper::Error>(())
+//! ```
+
+pub(crate) mod config;
+pub(crate) mod data;
+pub(crate) mod design;
+pub(crate) mod eval;
+pub(crate) mod host;
+mod loss;
+mod model;
+mod network;
+#[cfg(test)]
+pub(crate) mod tests;
+pub(crate) mod training;
+
+use std::path::Path;
+
+pub use config::Config;
+use data::Splits;
+use design::Design;
+use eval::Findings;
+pub use model::{Columns, Model, Tendencies};
+use network::Network;
+
+use crate::backend::{Selected, in_pool, open_device};
+use crate::error::Result;
+use crate::monitor::Monitor;
+use crate::task::Split;
+use crate::train::{Start, Summary};
+
+/// In s.
+const DAY: f64 = 86_400.0;
+/// In m/s².
+const GRAVITY: f64 = 9.81;
+/// Of dry air at constant pressure, in J/kg/K.
+const HEAT_CAPACITY: f64 = 1004.0;
+/// Of dry air, in J/kg/K.
+const GAS_CONSTANT: f64 = 287.0;
+/// Of vaporisation, in J/kg.
+const LATENT_HEAT: f64 = 2.51e6;
+/// In kg/m³.
+const WATER_DENSITY: f64 = 1000.0;
+
+/// Trains the network that `config` describes, and writes the run with its evaluation to the folder `out`.
+///
+/// The summary's metric is `error`, of which less is better, and its base is the same scheme without the network.
+pub fn train(config: &Config, out: impl AsRef<Path>, start: Start, monitor: &dyn Monitor) -> Result<Summary> {
+    Ok(train_and_evaluate(config, out.as_ref(), start, monitor)?.0)
+}
+
+pub(crate) fn train_and_evaluate(
+    config: &Config,
+    out: &Path,
+    start: Start,
+    monitor: &dyn Monitor,
+) -> Result<(Summary, Findings)> {
+    let device = open_device()?;
+    in_pool(|| training::train::<Selected>(config, out, start, device, monitor))
+}
+
+/// Judges the network in `model` on the data of `config`: on `split`, or else on the latest that there is.
+pub(crate) fn evaluate(config: &Config, model: &Path, split: Option<Split>, monitor: &dyn Monitor) -> Result<Findings> {
+    config.document.warnings.iter().for_each(|warning| monitor.warning(warning));
+    let ((design, parameters), device) = (Design::load(model)?, open_device()?);
+    let splits = Splits::load(&config.settings.data, monitor)?;
+    splits.train().check_fits(&design.grid, design.dt_seconds, &config.document.place("data.train"), "the model")?;
+    let split = split.unwrap_or(splits.latest(Split::Test).0);
+    in_pool(|| {
+        Findings::of(
+            &Network::<Selected>::new(&design, &parameters, false, &device),
+            &splits,
+            split,
+            &config.settings.eval,
+            monitor,
+        )
+    })
+}
