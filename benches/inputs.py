@@ -1,6 +1,7 @@
 """The inputs of the workloads, made from the topics data, and the way that programs are run."""
 
 import json
+import os
 import random
 import shlex
 import subprocess
@@ -48,8 +49,9 @@ def run(*words: object) -> Outcome:
 
 
 def built(*target: str) -> Path:
-    """The optimised executable of one Cargo target."""
-    messages = run("cargo", "build", "--release", "--message-format=json", *target).output
+    """The optimised executable of one Cargo target, with the features in BENCH_FEATURES."""
+    flags = ["--release", "--message-format=json", "--features", os.getenv("BENCH_FEATURES", "")]
+    messages = run("cargo", "build", *flags, *target).output
     artefacts = (json.loads(line) for line in messages.splitlines())
     return next(
         Path(a["executable"])

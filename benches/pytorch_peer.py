@@ -5,6 +5,7 @@ It takes the arguments of workloads.rs, and like it prints {"seconds": [...]}.
 
 import argparse
 import json
+import os
 import random
 import time
 import tomllib
@@ -210,6 +211,8 @@ def cem_candidate(model: PreTrainedModel, config: Config) -> Work:
 def seconds(work: Work) -> float:
     start = time.perf_counter()
     work()
+    if torch.get_default_device().type == "cuda":
+        torch.cuda.synchronize()
     return time.perf_counter() - start
 
 
@@ -221,6 +224,7 @@ def main() -> None:
     arguments = parser.parse_args()
 
     torch.manual_seed(0)
+    torch.set_default_device(os.getenv("BENCH_TORCH_DEVICE", "cpu"))
     text, is_config = arguments.file.read_text(encoding="utf-8"), arguments.file.suffix == ".toml"
     config = tomllib.loads(text) if is_config else json.loads(text.splitlines()[0])
     name = config.get("model", {}).get("source", MODEL) if is_config else config["model"]

@@ -4,6 +4,7 @@ use std::cell::Cell;
 use std::fmt::{self, Display};
 use std::path::Path;
 use std::sync::Once;
+use std::sync::atomic::{AtomicUsize, Ordering};
 use std::{io, panic};
 
 /// The result of anything in Temper that can fail.
@@ -102,6 +103,17 @@ pub(crate) fn excerpt(text: &str) -> String {
     }
 }
 
+/// How many calls of [`contained_everywhere`] are under way.
+static SILENCED: AtomicUsize = AtomicUsize::new(0);
+
+/// [`contained`] for work that may also panic on threads of its own.
+pub(crate) fn contained_everywhere<T>(work: impl FnOnce() -> T) -> Option<T> {
+    SILENCED.fetch_add(1, Ordering::SeqCst);
+    let result = contained(work);
+    SILENCED.fetch_sub(1, Ordering::SeqCst);
+    result
+}
+
 /// Runs a dependency that answers some bad input with a panic. `None` if it did, and then nothing was printed.
 pub(crate) fn contained<T>(work: impl FnOnce() -> T) -> Option<T> {
     thread_local!(static IS_CONTAINED: Cell<bool> = const { Cell::new(false) });
@@ -109,7 +121,7 @@ pub(crate) fn contained<T>(work: impl FnOnce() -> T) -> Option<T> {
     HOOK.call_once(|| {
         let report = panic::take_hook();
         panic::set_hook(Box::new(move |info| {
-            if !IS_CONTAINED.get() {
+            if !IS_CONTAINED.get() && SILENCED.load(Ordering::SeqCst) == 0 {
                 report(info);
             }
         }));

@@ -25,6 +25,8 @@ mod checkpoint;
 pub mod cli;
 mod config;
 mod data;
+mod distributed;
+mod doctor;
 mod error;
 mod export;
 mod files;

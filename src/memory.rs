@@ -7,6 +7,7 @@ use crate::adapter::critic::StoredCritic;
 use crate::adapter::{Site, decomposition_bytes};
 use crate::backend::head::CHUNK;
 use crate::backend::{Kernels, Storage};
+use crate::distributed::{Ranks, neighbours};
 use crate::error::{Error, Result};
 use crate::generate::{Limits, SCORED_TOGETHER};
 use crate::model::Architecture;
@@ -30,8 +31,8 @@ impl<'a> Estimate<'a> {
         Self { architecture, weight_bytes: B::bytes_per_weight(storage) as f64, held: Vec::new(), phases: Vec::new() }
     }
 
-    pub fn loading(mut self) -> Self {
-        self.held.push(("weights", self.architecture.parameters() * self.weight_bytes + OVERHEAD));
+    pub fn loading(mut self, ranks: &Ranks) -> Self {
+        self.held.push(("weights", self.architecture.held_parameters(ranks) * self.weight_bytes + OVERHEAD));
         self.phases.push(("loading", self.architecture.vocabulary as f64 * self.architecture.hidden as f64 * F32));
         self
     }
@@ -157,7 +158,8 @@ fn available() -> Result<Option<f64>> {
     system.refresh_memory();
     // A container's "free" memory leaves out its page cache, which it would give up.
     let container = system.cgroup_limits().map(|limits| limits.total_memory.saturating_sub(limits.rss));
-    let limits = [Some(system.available_memory()), container, process_limit()];
+    let share = |bytes: u64| bytes / neighbours().size as u64;
+    let limits = [Some(share(system.available_memory())), container.map(share), process_limit()];
     Ok(limits.into_iter().flatten().filter(|&bytes| bytes > 0).min().map(|bytes| bytes as f64))
 }
 

@@ -7,12 +7,13 @@ use jiff::civil::Date;
 
 use crate::adapter::critic::{self, Critic, CriticSpec, Decoding, StoredCritic};
 use crate::adapter::{
-    Adapter, AdapterKind, BaseModel, Blend, Factors, Form, Full, Originals, Overlay, Site, Space, peft,
+    Adapter, AdapterKind, BaseModel, Blend, Factors, Form, Full, Lora, Originals, Overlay, Site, Space, peft,
 };
 use crate::backend::{Kernels, Storage};
 use crate::checkpoint::{Digest, Source, Weights};
 use crate::config::{Config, Init, PLAIN, Precision};
 use crate::data::Tokenizer;
+use crate::distributed::Ranks;
 use crate::error::{Error, Result};
 use crate::files::folder_of;
 use crate::model::{Architecture, Decoder};
@@ -24,6 +25,8 @@ pub struct ModelFiles {
     pub source: Source,
     pub architecture: Architecture,
     pub tokenizer: Tokenizer,
+    /// How the model will be spread when it is loaded.
+    pub ranks: Ranks,
     /// The day that the chat template is told.
     pub date: Date,
     /// The checkpoint's own value heads, once [`Self::weights`] has looked.
@@ -72,7 +75,7 @@ impl ModelFiles {
         }
         let exported = source.optional(critic::SETTINGS, monitor)?.map(|path| CriticSpec::read(&path)).transpose()?;
         tokenizer.opens_with_start = exported.as_ref().is_some_and(|spec| spec.decoding.opens_with_start);
-        Ok(Self { source, architecture, tokenizer, date, critic: None, exported, seed: None })
+        Ok(Self { source, architecture, tokenizer, ranks: Ranks::current(), date, critic: None, exported, seed: None })
     }
 
     /// The model of a config, with the chat template that it asks for.
@@ -149,7 +152,8 @@ impl ModelFiles {
         device: B::Device,
         monitor: &dyn Monitor,
     ) -> Result<Pretrained<B>> {
-        let (decoder, digests) = Decoder::load(self.architecture.clone(), &weights, storage, device.clone(), monitor)?;
+        let (decoder, digests) =
+            Decoder::load(self.architecture.clone(), &weights, storage, self.ranks.clone(), device.clone(), monitor)?;
         let (identity, originals) = (self.identity(&digests), Originals::new(weights, digests));
         Ok(Pretrained {
             identity,
@@ -181,15 +185,15 @@ impl<B: Kernels> Pretrained<B> {
 
     /// [`Self::overlay`] with the value heads, if there are any.
     pub fn steering(&self, adapter: Option<&Adapter>, monitor: &dyn Monitor) -> Result<Overlay<B>> {
-        let (mut overlay, Decoder { architecture, storage, device, .. }) =
+        let (mut overlay, Decoder { architecture, storage, device, ranks, .. }) =
             (self.overlay(adapter, monitor)?, &self.decoder);
         overlay.critic = match (adapter.map(|adapter| &adapter.critic), &self.critic) {
             (Some(Some(stored)), _) => {
                 stored.check_fit(architecture.hidden, architecture.vocabulary)?;
-                Some(stored.load(Storage::F32, device)?)
+                Some(stored.load(Storage::F32, &ranks.model, device)?)
             }
             (None, Some((stored, loaded))) => {
-                let critic = loaded.get().cloned().map_or_else(|| stored.load(*storage, device), Ok)?;
+                let critic = loaded.get().cloned().map_or_else(|| stored.load(*storage, &ranks.model, device), Ok)?;
                 Some(loaded.get_or_init(|| critic).clone())
             }
             _ => None,
@@ -200,18 +204,22 @@ impl<B: Kernels> Pretrained<B> {
     /// The overlay for an adapter of this model, or for the model as it is.
     pub fn overlay(&self, adapter: Option<&Adapter>, monitor: &dyn Monitor) -> Result<Overlay<B>> {
         let Some(adapter) = adapter else { return Ok(Overlay::default()) };
+        let Decoder { architecture, ranks, storage, device, .. } = &self.decoder;
         if adapter.manifest.kind.is_dense() {
-            self.decoder.architecture.check_experts(adapter)?;
-            let mut slots = self.decoder.architecture.tensors();
+            architecture.check_experts(adapter)?;
+            let mut slots = architecture.tensors();
             adapter.check_fit(&self.identity, &[], &slots)?;
             slots.retain(|slot| adapter.tensors.contains_key(&slot.name));
+            let slots = architecture.held(slots, ranks);
             let values: Vec<&[f32]> = slots.iter().map(|slot| &adapter.tensors[&slot.name][..]).collect();
             let mut overlay = Overlay::default();
-            Full { slots, storage: self.decoder.storage }.cover(&mut overlay, &values, &self.decoder.device);
+            overlay.is_base = false;
+            Full { slots, storage: *storage }.cover(&mut overlay, &values, ranks, device);
             return Ok(overlay);
         }
-        let sites: Vec<Site> = self.decoder.architecture.sites().filter(|site| adapter.adapts(site)).collect();
-        let parameters = adapter.flatten_for(&self.identity, &sites)?;
+        let sites: Vec<Site> = architecture.sites().filter(|site| adapter.adapts(site)).collect();
+        let (sites, parameters) =
+            self.held(&sites, adapter.manifest.lora, &adapter.flatten_for(&self.identity, &sites)?);
         let form = match adapter.manifest.lora {
             Some(lora) => Form::Lora(lora),
             None => Form::Svf(self.factors.svf(&sites, monitor)?),
@@ -219,8 +227,17 @@ impl<B: Kernels> Pretrained<B> {
         Ok(self.space(sites, form).overlay(&parameters))
     }
 
+    /// The sites that this rank holds, with their stretches of the flat `parameters` of an expert or a LoRA.
+    fn held(&self, sites: &[Site], lora: Option<Lora>, mut parameters: &[f32]) -> (Vec<Site>, Vec<f32>) {
+        let parts =
+            sites.iter().filter_map(|site| Some((site.clone(), parameters.split_off(..site.parameters(lora))?)));
+        let (sites, parts): (_, Vec<_>) =
+            parts.filter(|(site, _)| self.decoder.architecture.holds(site, &self.decoder.ranks)).unzip();
+        (sites, parts.concat())
+    }
+
     pub fn space(&self, sites: Vec<Site>, form: Form<B>) -> Space<B> {
-        Space { sites, form, critic: None, device: self.decoder.device.clone() }
+        Space { sites, form, spread: None, critic: None, device: self.decoder.device.clone() }
     }
 
     /// The mixes of named experts, on every matrix that any of them adapts.

@@ -5,7 +5,8 @@ use std::ops::Range;
 use rayon::prelude::*;
 
 use super::Overlay;
-use crate::backend::{Kernels, Matrix, Storage, from_host};
+use crate::backend::{Kernels, Matrix, Part, Storage, from_host};
+use crate::distributed::{Group, Ranks};
 
 /// A matrix or a vector of a model.
 #[derive(Debug, Clone)]
@@ -18,6 +19,11 @@ pub struct Slot {
 }
 
 impl Slot {
+    /// The ranks that each hold some of its rows, if it is a matrix.
+    pub fn sharers<'a>(&self, ranks: &'a Ranks) -> &'a Group {
+        if self.layer.is_some() { &ranks.tensor } else { &ranks.model }
+    }
+
     pub fn len(&self) -> usize {
         self.shape.iter().product()
     }
@@ -39,15 +45,20 @@ impl Full {
     }
 
     /// `values` has an entry for each slot.
-    pub fn cover<B: Kernels>(&self, overlay: &mut Overlay<B>, values: &[&[f32]], device: &B::Device) {
+    pub fn cover<B: Kernels>(&self, overlay: &mut Overlay<B>, values: &[&[f32]], ranks: &Ranks, device: &B::Device) {
         let pack = |(slot, values): (&Slot, &&[f32])| match slot.shape[..] {
-            [_, columns] => Some(B::weight(Matrix::from_f32(values.to_vec(), columns), self.storage, device)),
+            [_, columns] => Some(Part::<B, _>::shared(
+                Matrix::from_f32(values.to_vec(), columns),
+                self.storage,
+                slot.sharers(ranks),
+                device,
+            )),
             _ => None,
         };
         let matrices: Vec<_> = self.slots.par_iter().zip(values).map(pack).collect();
         for ((slot, values), matrix) in self.slots.iter().zip(values).zip(matrices) {
             if let Some(matrix) = matrix {
-                let part = overlay.part(matrix, [slot.shape[0], slot.shape[1]]);
+                let part = Part { cut: matrix.cut, ..overlay.part(matrix.value, [slot.shape[0], slot.shape[1]]) };
                 overlay.matrices.insert(slot.name.clone(), part);
             } else {
                 let part = overlay.part(from_host(values.to_vec(), slot.len(), device), [1, slot.len()]);

@@ -23,9 +23,9 @@ pub use full::{Full, Slot};
 pub use lora::Lora;
 pub use merge::Update;
 pub use mix::{Blend, Mix};
-pub use overlay::{Callers, Overlay};
+pub use overlay::{Callers, Overlay, Ruled};
 use serde::{Deserialize, Serialize};
-pub use space::{Form, Space};
+pub use space::{Form, Space, Spread};
 pub use svf::Svf;
 pub use targets::Targets;
 
@@ -60,6 +60,11 @@ impl Site {
     /// The number of singular values.
     pub fn rank(&self) -> usize {
         self.outputs.min(self.inputs)
+    }
+
+    /// The numbers that an expert has for it, or a LoRA.
+    pub fn parameters(&self, lora: Option<Lora>) -> usize {
+        lora.map_or(self.rank(), |lora| lora.lengths(self).into_iter().fold(0, usize::saturating_add))
     }
 
     pub fn weight_name(&self) -> String {

@@ -7,16 +7,27 @@ use serde_json::{Value, json};
 
 use super::critic::{Critic, CriticSpec, StoredCritic};
 use super::overlay::Training;
-use super::{Adapter, AdapterKind, BaseModel, Dropout, Full, Lora, Mix, Originals, Overlay, Site, Svf};
+use super::{Adapter, AdapterKind, BaseModel, Dropout, Full, Lora, Mix, Originals, Overlay, Site, Slot, Svf};
 use crate::backend::{Kernels, to_host};
+use crate::distributed::{Partition, Ranks};
 use crate::error::Result;
 
 pub struct Space<B: Kernels> {
+    /// Those that this rank holds, as is everything in the form.
     pub sites: Vec<Site>,
     pub form: Form<B>,
+    /// The whole adapter, if other ranks hold some of it.
+    pub spread: Option<Spread>,
     /// Its parameters follow those of the form.
     pub critic: Option<CriticSpec>,
     pub device: B::Device,
+}
+
+/// An adapter whose experts are spread over several ranks.
+pub struct Spread {
+    pub sites: Vec<Site>,
+    pub slots: Vec<Slot>,
+    pub partition: Partition,
 }
 
 pub enum Form<B: Kernels> {
@@ -38,12 +49,26 @@ impl<B: Kernels> Space<B> {
 
     /// An overlay that backward passes leave their gradients in, for [`Self::gradient`].
     pub fn trainable(&self, parameters: &[f32], dropout: Option<Dropout>) -> Overlay<B> {
+        let (sites, slots) = self.whole();
         let first_layer = match &self.form {
-            Form::Full(full) => full.slots.iter().map(|slot| slot.layer.unwrap_or(0)).min(),
-            _ => self.sites.iter().map(|site| site.layer).min(),
+            Form::Full(_) => slots.iter().map(|slot| slot.layer.unwrap_or(0)).min(),
+            _ => sites.iter().map(|site| site.layer).min(),
         };
         let training = Training { gradients: Vec::new(), first_layer: first_layer.unwrap_or(usize::MAX), dropout };
         self.cover(Overlay { training: Some(training), ..Overlay::default() }, &[parameters])
+    }
+
+    /// What is adapted, on whichever rank.
+    fn whole(&self) -> (&[Site], &[Slot]) {
+        match (&self.spread, &self.form) {
+            (Some(spread), _) => (&spread.sites, &spread.slots),
+            (None, Form::Full(full)) => (&self.sites, &full.slots),
+            (None, _) => (&self.sites, &[]),
+        }
+    }
+
+    pub fn partition(&self) -> Partition {
+        self.spread.as_ref().map(|spread| spread.partition.clone()).unwrap_or_default()
     }
 
     /// The parameters of the form, and those of the critic.
@@ -53,6 +78,7 @@ impl<B: Kernels> Space<B> {
 
     fn cover(&self, mut overlay: Overlay<B>, members: &[&[f32]]) -> Overlay<B> {
         let (of_critic, is_trained) = (self.split(members[0]).1, overlay.training.is_some());
+        overlay.is_base = false;
         overlay.critic = self.critic.as_ref().map(|spec| Critic::new(spec, of_critic, is_trained, &self.device));
         let members = &Vec::from_iter(members.iter().map(|member| self.split(member).0));
         match &self.form {
@@ -64,7 +90,7 @@ impl<B: Kernels> Space<B> {
             Form::Lora(lora) => lora.cover(&mut overlay, &self.sites, members, &self.device),
             Form::Full(full) => {
                 let values: Vec<&[f32]> = full.ranges().map(|(_, range)| &members[0][range]).collect();
-                full.cover(&mut overlay, &values, &self.device);
+                full.cover(&mut overlay, &values, &Ranks::default(), &self.device);
             }
         }
         overlay
@@ -113,16 +139,16 @@ impl<B: Kernels> Space<B> {
         Some(mix.describe(self.split(parameters).0))
     }
 
-    /// The adapter to save. That of a mix is an ordinary expert, which needs none of its ingredients.
+    /// The adapter to save, from the parameters of all ranks. That of a mix is an ordinary expert, which needs none of its ingredients.
     pub fn adapter(&self, model: &BaseModel, all: &[f32]) -> Adapter {
-        let (parameters, of_critic) = self.split(all);
+        let ((mut parameters, of_critic), (sites, slots)) = (self.split(all), self.whole());
         let mut adapter = match &self.form {
-            Form::Svf(_) => Adapter::new(model, None, &self.sites, parameters),
-            Form::Mix(_, mix) => Adapter::new(model, None, &self.sites, &mix.logits(parameters)),
-            Form::Lora(lora) => Adapter::new(model, Some(*lora), &self.sites, parameters),
-            Form::Full(full) => {
-                let tensors = full.ranges().map(|(slot, range)| (slot.name.clone(), parameters[range].to_vec()));
-                Adapter::of_tensors(model, AdapterKind::Full, None, tensors.collect())
+            Form::Svf(_) => Adapter::new(model, None, sites, parameters),
+            Form::Mix(_, mix) => Adapter::new(model, None, sites, &mix.logits(parameters)),
+            Form::Lora(lora) => Adapter::new(model, Some(*lora), sites, parameters),
+            Form::Full(_) => {
+                let take = |slot: &Slot| Some((slot.name.clone(), parameters.split_off(..slot.len())?.to_vec()));
+                Adapter::of_tensors(model, AdapterKind::Full, None, slots.iter().filter_map(take).collect())
             }
         };
         adapter.manifest.made_from = self.weights(all).map(|weights| json!({ "mix": weights }));

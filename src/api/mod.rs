@@ -88,7 +88,7 @@ fn prepare<'a>(
     }
     let (weights, storage) = files.weights(config.settings.model.precision, monitor)?;
     let sites = Adapter::stretched(adapters, files.architecture.sites());
-    let estimate = Estimate::new::<Selected>(&files.architecture, storage).loading().adapting(&sites);
+    let estimate = Estimate::new::<Selected>(&files.architecture, storage).loading(&files.ranks).adapting(&sites);
     let critic = files.critic_with(deciding);
     estimate.assessing(&assessor).steering(critic, deciding.is_some()).check(&config.place("model.source"))?;
     if critic.is_none() && steerings.iter().any(|steering| steering.beta.is_some_and(|beta| beta != 0.0)) {

@@ -130,7 +130,7 @@ impl Model {
         in_pool(|| {
             let mut files = ModelFiles::open(source, None, monitor)?;
             let (weights, storage) = files.weights(precision, monitor)?;
-            Estimate::new::<Selected>(&files.architecture, storage).loading().check(source)?;
+            Estimate::new::<Selected>(&files.architecture, storage).loading(&files.ranks).check(source)?;
             files.load(weights, storage, device, monitor).map(Self)
         })
     }

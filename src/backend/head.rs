@@ -41,12 +41,12 @@ pub struct Outcomes<B: Kernels> {
 /// The same distributions under the untouched model.
 pub struct Base<B: Kernels> {
     pub hidden: Rows<B>,
-    pub weight: B::Weight,
+    pub weight: Part<B, B::Weight>,
     pub direction: KlDirection,
 }
 
 /// What is known of one row. What was not wanted is 0.
-#[derive(Debug, Clone, Copy)]
+#[derive(Debug, Clone, Copy, Serialize, Deserialize)]
 pub struct Scores {
     pub log_prob: f32,
     /// Whether greedy decoding would have taken it.
@@ -112,8 +112,8 @@ impl<B: Kernels> Outcomes<B> {
         (0..rows).step_by(CHUNK).map(move |start| start..rows.min(start + CHUNK))
     }
 
-    fn logits(&self, hidden: &Rows<B>, weight: &B::Weight, rows: &Range<usize>) -> Rows<B> {
-        let mut logits = B::project(hidden.clone().slice([rows.clone()]), weight);
+    fn logits(&self, hidden: &Rows<B>, weight: &Part<B, B::Weight>, rows: &Range<usize>) -> Rows<B> {
+        let mut logits = weight.project(hidden.clone().slice([rows.clone()]));
         if let Some(bias) = &self.bias {
             logits = B::shift(logits, bias.value.clone());
         }
@@ -130,7 +130,7 @@ impl<B: Kernels> Outcomes<B> {
     }
 
     fn chunk(&self, hidden: &Rows<B>, rows: &Range<usize>) -> Chunk<B> {
-        let logits = self.logits(hidden, &self.weight.value, rows);
+        let logits = self.logits(hidden, &self.weight, rows);
         let (mut divergence, mut entropy) = (None, None);
         if self.with_entropy || self.base.is_some() {
             let policy = B::log_probs(logits.clone());

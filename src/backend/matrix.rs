@@ -82,6 +82,11 @@ impl Matrix {
         Self { rows: self.columns, columns: self.rows, values }
     }
 
+    pub fn only(self, rows: Range<usize>) -> Self {
+        let values = Values::joined(&[self.values], &[(0, rows.start * self.columns..rows.end * self.columns)]);
+        Self { rows: rows.len(), columns: self.columns, values }
+    }
+
     pub fn from_f32(values: Vec<f32>, columns: usize) -> Self {
         Self { rows: values.len() / columns, columns, values: Values::F32(values) }
     }

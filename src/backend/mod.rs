@@ -24,9 +24,9 @@ pub use cpu::keep_freed_memory;
 pub use groups::{Grouping, Pick};
 pub use layout::{Heads, Layout, PAGE, Run, Span};
 pub use matrix::{Matrix, Storage, Values, transposed};
-pub use part::{Gradient, Part};
-pub use select::{Selected, describe, open_device};
-pub use tape::{Recorded, Tape, carry_back};
+pub use part::{Gradient, Part, joined};
+pub use select::{Cpu, Selected, choose_device, describe, devices, open_device};
+pub use tape::{Recorded, Rule, Tape, carry_back};
 
 /// Activations: one row of f32 for each token.
 pub type Rows<B> = Tensor<B, 2>;
@@ -55,7 +55,7 @@ pub trait Kernels: Backend {
     /// A [`Layout`] in the form that attention reads.
     type Plan: Send + Sync + 'static;
 
-    /// The bytes that one value of a weight occupies.
+    /// The bytes of the host's memory that one value of a weight occupies.
     fn bytes_per_weight(storage: Storage) -> usize;
 
     /// With its values rounded to `storage`.

@@ -1,26 +1,29 @@
 //! The differentiable operations: each is a kernel beside its backward rule.
+//!
+//! Those that make up an adapted matrix return their rule, so that it can be followed with or without a tape.
 
 use std::sync::Arc;
 
-use super::{Activation, Kernels, Part, Rows, Tape, from_host};
+use super::{Activation, Kernels, Part, Rows, Rule, Tape, from_host};
 
 /// `x Wᵀ`.
 pub fn linear<B: Kernels, T: Tape<B>>(x: Rows<T>, weight: &Part<B, B::Weight>) -> Rows<T> {
-    let Part { value, gradient } = weight.clone();
-    T::record([x], |[x]| {
-        let kept = gradient.map(|gradient| (gradient, x.clone()));
-        (B::project(x, &value), move |grad: Rows<B>| {
-            if let Some((gradient, x)) = kept {
-                gradient.add_with(|sum| B::add_outer(sum, grad.clone(), x));
-            }
-            [B::project_transposed(grad, &value)]
-        })
+    T::record([x], |[x]| product(x, weight))
+}
+
+pub fn product<B: Kernels>(x: Rows<B>, weight: &Part<B, B::Weight>) -> (Rows<B>, impl Rule<B, 1> + use<B>) {
+    let (value, kept) = (weight.value.clone(), weight.gradient.clone().map(|gradient| (gradient, x.clone())));
+    (weight.project(x), move |grad: Rows<B>| {
+        if let Some((gradient, x)) = kept {
+            gradient.add_with(|sum| B::add_outer(sum, grad.clone(), x));
+        }
+        [B::project_transposed(grad, &value)]
     })
 }
 
 /// Adds a single row to each of `x`.
 pub fn shift<B: Kernels, T: Tape<B>>(x: Rows<T>, bias: &Part<B>) -> Rows<T> {
-    let Part { value, gradient } = bias.clone();
+    let Part { value, gradient, .. } = bias.clone();
     T::record([x], |[x]| {
         (B::shift(x, value), move |grad: Rows<B>| {
             gradient.iter().for_each(|gradient| gradient.add(grad.clone().sum_dim(0)));
@@ -32,16 +35,14 @@ pub fn shift<B: Kernels, T: Tape<B>>(x: Rows<T>, bias: &Part<B>) -> Rows<T> {
 /// Stretches each row of `x` by `1 + delta[i]` along row `i` of an orthonormal `basis`.
 ///
 /// The map is symmetric, so it is its own gradient. Only a `delta` of a single row can be trained.
-pub fn stretch<B: Kernels, T: Tape<B>>(x: Rows<T>, basis: &B::Weight, delta: Part<B>) -> Rows<T> {
+pub fn stretch<B: Kernels>(x: Rows<B>, basis: &B::Weight, delta: Part<B>) -> (Rows<B>, impl Rule<B, 1> + use<B>) {
     let basis = basis.clone();
-    T::record([x], |[x]| {
-        let coordinates = B::project(x.clone(), &basis);
-        let y = B::add_along(x, coordinates.clone(), delta.value.clone(), &basis);
-        (y, move |grad: Rows<B>| {
-            let along = B::project(grad.clone(), &basis);
-            delta.gradient.iter().for_each(|sum| sum.add(B::column_dots(along.clone(), coordinates.clone())));
-            [B::add_along(grad, along, delta.value, &basis)]
-        })
+    let coordinates = B::project(x.clone(), &basis);
+    let y = B::add_along(x, coordinates.clone(), delta.value.clone(), &basis);
+    (y, move |grad: Rows<B>| {
+        let along = B::project(grad.clone(), &basis);
+        delta.gradient.iter().for_each(|sum| sum.add(B::column_dots(along.clone(), coordinates.clone())));
+        [B::add_along(grad, along, delta.value, &basis)]
     })
 }
 
@@ -59,27 +60,29 @@ pub struct LowRank<B: Kernels> {
 }
 
 /// `x Wᵀ` for a frozen `W`, plus a low-rank term.
-pub fn linear_with<B: Kernels, T: Tape<B>>(x: Rows<T>, weight: &B::Weight, term: LowRank<B>) -> Rows<T> {
+pub fn product_with<B: Kernels>(
+    x: Rows<B>,
+    weight: &Part<B, B::Weight>,
+    term: LowRank<B>,
+) -> (Rows<B>, impl Rule<B, 1> + use<B>) {
     let (weight, LowRank { down, up, gates, mask }) = (weight.clone(), term);
     let mask_for = move |x: &Rows<B>| mask.as_ref().map(|mask| from_host::<B>(mask(), x.dims()[1], &x.device()));
     let masked = |x: Rows<B>, mask: Option<Rows<B>>| mask.into_iter().fold(x, |x, mask| mask * x);
-    T::record([x], |[x]| {
-        let narrow = B::add_product(None, masked(x.clone(), mask_for(&x)), down.value.clone()) * gates.clone();
-        let y = B::add_product(Some(B::project(x.clone(), &weight)), narrow.clone(), up.value.clone());
-        (y, move |grad: Rows<B>| {
-            let (mask, of_narrow) = (mask_for(&x), B::add_product(None, grad.clone(), up.value.transpose()) * gates);
-            if let Some(gradient) = up.gradient {
-                gradient.add_with(|sum| B::add_outer(sum, narrow, grad.clone()));
-            }
-            if let Some(gradient) = down.gradient {
-                gradient.add(B::add_outer(None, of_narrow.clone(), masked(x, mask.clone())).transpose());
-            }
-            let (through_weight, down) = (B::project_transposed(grad, &weight), down.value.transpose());
-            [match mask {
-                None => B::add_product(Some(through_weight), of_narrow, down),
-                Some(mask) => B::add_product(None, of_narrow, down) * mask + through_weight,
-            }]
-        })
+    let narrow = B::add_product(None, masked(x.clone(), mask_for(&x)), down.value.clone()) * gates.clone();
+    let y = B::add_product(Some(weight.project(x.clone())), narrow.clone(), up.value.clone());
+    (y, move |grad: Rows<B>| {
+        let (mask, of_narrow) = (mask_for(&x), B::add_product(None, grad.clone(), up.value.transpose()) * gates);
+        if let Some(gradient) = up.gradient {
+            gradient.add_with(|sum| B::add_outer(sum, narrow, grad.clone()));
+        }
+        if let Some(gradient) = down.gradient {
+            gradient.add(B::add_outer(None, of_narrow.clone(), masked(x, mask.clone())).transpose());
+        }
+        let (through_weight, down) = (B::project_transposed(grad, &weight.value), down.value.transpose());
+        [match mask {
+            None => B::add_product(Some(through_weight), of_narrow, down),
+            Some(mask) => B::add_product(None, of_narrow, down) * mask + through_weight,
+        }]
     })
 }
 
@@ -94,7 +97,7 @@ pub fn activate<B: Kernels, T: Tape<B>>(x: Rows<T>, activation: Activation) -> R
 
 /// Normalises each stretch of a row that is as wide as `gain`: the whole row, or each head.
 pub fn rms_norm<B: Kernels, T: Tape<B>>(x: Rows<T>, gain: &Part<B>, epsilon: f32) -> Rows<T> {
-    let Part { value: gain, gradient } = gain.clone();
+    let Part { value: gain, gradient, .. } = gain.clone();
     let shape = x.dims();
     let width = gain.dims()[1];
     let groups = [shape[0] * shape[1] / width, width];

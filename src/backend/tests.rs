@@ -80,15 +80,15 @@ fn trained<B: Kernels>(
     op: impl FnOnce(Rows<Recorded<B>>, Part<B>) -> Rows<Recorded<B>>,
 ) -> Rows<Recorded<B>> {
     let (gradient, device) = (Gradient::new(value.dims()), value.device());
-    let part = Part { value: value.clone().inner(), gradient: Some(gradient.clone()) };
+    let part = Part::new(value.clone().inner(), Some(gradient.clone()));
     // The rule of this step runs after that of `op`, and hands on what it left.
     let x = <Recorded<B> as Tape<B>>::record([x, value], |[x, _]| (x, move |grad| [grad, gradient.take(&device)]));
     op(x, part)
 }
 
-fn packed<B: Kernels>(Part { value, gradient }: Part<B>) -> Part<B, B::Weight> {
+fn packed<B: Kernels>(Part { value, gradient, .. }: Part<B>) -> Part<B, B::Weight> {
     let columns = value.dims()[1];
-    Part { value: B::weight(Matrix::from_f32(to_host(value), columns), Storage::F32, &Default::default()), gradient }
+    Part::new(B::weight(Matrix::from_f32(to_host(value), columns), Storage::F32, &Default::default()), gradient)
 }
 
 fn check_every_rule<B: Kernels>() {
@@ -97,16 +97,15 @@ fn check_every_rule<B: Kernels>() {
     });
     check::<B, 2>("shift", [[5, 21], [1, 21]], |inputs| trained(inputs, |x, bias| ops::shift::<B, _>(x, &bias)));
     check::<B, 2>("stretch", [[5, 21], [1, 21]], |inputs| {
-        trained(inputs, |x, delta| ops::stretch::<B, _>(x, &weight::<B>(21, 21), delta))
+        trained(inputs, |x, delta| {
+            <Recorded<B> as Tape<B>>::record([x], |[x]| ops::stretch(x, &weight::<B>(21, 21), delta))
+        })
     });
     for has_mask in [false, true] {
         let low_rank = |x, down, up| {
             let mask = has_mask.then(|| Arc::new(|| noise(5 * 37, "mask")) as _);
-            ops::linear_with::<B, _>(
-                x,
-                &weight::<B>(19, 37),
-                ops::LowRank { down, up, gates: tensor([1, 3], "gates"), mask },
-            )
+            let term = ops::LowRank { down, up, gates: tensor([1, 3], "gates"), mask };
+            <Recorded<B> as Tape<B>>::record([x], |[x]| ops::product_with(x, &Part::frozen(weight::<B>(19, 37)), term))
         };
         let frozen = |shape| Part::frozen(tensor(shape, "factor"));
         check::<B, 2>("down", [[5, 37], [37, 3]], |inputs| {
@@ -153,7 +152,7 @@ fn check_every_rule<B: Kernels>() {
                 let allowed = constrained.then(|| taken.iter().map(|&taken| vec![taken, 11, 13]).collect());
                 let base = direction.map(|direction| Base {
                     hidden: tensor([rows, 7], "base"),
-                    weight: weight::<B>(14, 7),
+                    weight: Part::frozen(weight::<B>(14, 7)),
                     direction,
                 });
                 let (weight, with_entropy) = (packed(part), constrained || base.is_some());

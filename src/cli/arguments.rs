@@ -10,6 +10,7 @@ use super::physics::Physics;
 use super::routing::Routing;
 use crate::backend;
 use crate::config::{Config, Precision};
+use crate::distributed::Ranks;
 use crate::error::Result;
 use crate::monitor::Monitor;
 use crate::task::dispatch::{Dispatch, Experts};
@@ -27,6 +28,9 @@ pub struct Arguments {
     /// Threads to compute with; results do not depend on it [default: all cores]
     #[arg(long, global = true, value_name = "N", value_parser = value_parser!(u16).range(1..=1024), display_order = 100)]
     pub threads: Option<u16>,
+    /// The card to compute on, as `temper doctor` numbers them [default: the first, or one for each rank]
+    #[arg(long, global = true, value_name = "N", display_order = 100)]
+    pub device: Option<usize>,
 }
 
 #[derive(Subcommand)]
@@ -73,6 +77,30 @@ pub enum Command {
     /// Train, judge and export stable column physics for an atmospheric model
     #[command(subcommand, after_help = "Example:\n  temper physics train configs/physics.toml")]
     Physics(Physics),
+    /// Check that this build computes correctly on this machine
+    #[command(after_help = "Example:\n  temper doctor --device 1")]
+    Doctor {
+        /// Print JSON
+        #[arg(long)]
+        json: bool,
+    },
+}
+
+#[derive(Args)]
+#[command(next_help_heading = "A model over several ranks")]
+pub struct Division {
+    /// Divide each matrix among this many ranks
+    #[arg(long, value_name = "N", default_value_t = 1, value_parser = value_parser!(u16).range(1..))]
+    tp: u16,
+    /// Divide the layers among this many ranks
+    #[arg(long, value_name = "N", default_value_t = 1, value_parser = value_parser!(u16).range(1..))]
+    pp: u16,
+}
+
+impl Division {
+    pub fn arrange(&self) -> Result<()> {
+        Ranks::arrange(self.tp.into(), self.pp.into(), format!("--tp {} --pp {}", self.tp, self.pp))
+    }
 }
 
 #[derive(Args)]
@@ -191,6 +219,8 @@ pub struct Eval {
     pub json: bool,
     #[command(flatten)]
     pub steering: SteeringArguments,
+    #[command(flatten)]
+    pub division: Division,
 }
 
 #[derive(Args)]
@@ -254,6 +284,8 @@ pub struct Generate {
     /// The seed of the sampling
     #[arg(long, value_name = "N", default_value_t = 0)]
     pub seed: u64,
+    #[command(flatten)]
+    pub division: Division,
 }
 
 #[derive(Args)]
@@ -266,6 +298,8 @@ pub struct Score {
     /// Print one JSON line for each row
     #[arg(long)]
     pub json: bool,
+    #[command(flatten)]
+    pub division: Division,
 }
 
 #[derive(Args)]

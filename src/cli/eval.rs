@@ -9,6 +9,7 @@ use super::runs::change;
 use super::terminal::Terminal;
 use crate::adapter::Adapter;
 use crate::api::{self, Evaluation};
+use crate::distributed::is_writer;
 use crate::error::{Error, Result};
 use crate::monitor::Monitor;
 use crate::task::{Assessment, Split, Task};
@@ -39,7 +40,9 @@ pub fn eval(arguments: &Eval, terminal: &Terminal) -> Result<String> {
     };
     let mut output = String::new();
     for (index, (assessment, path)) in assessments.iter().zip(outputs).enumerate() {
-        save(path, &arguments.config.config, split, assessment, terminal)?;
+        if is_writer() {
+            save(path, &arguments.config.config, split, assessment, terminal)?;
+        }
         // Without other outputs, a sweep is compared with its first beta.
         let (mut facts, mut text) = describe(assessment, split, against.as_ref().or(assessments[..index].first()));
         if let Some(beta) = betas.get(index) {

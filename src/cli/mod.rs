@@ -1,6 +1,7 @@
 //! The command line: the only place that prints or exits. It is not part of the library's interface.
 
 mod arguments;
+mod doctor;
 mod eval;
 mod experts;
 mod export;
@@ -12,37 +13,81 @@ mod runs;
 mod terminal;
 
 use std::io::Write;
+use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::process::ExitCode;
+use std::time::Duration;
 
 use arguments::{Arguments, Command};
 use clap::Parser;
+use physics::Physics;
 use terminal::Terminal;
 
 use crate::backend;
+use crate::distributed::{Job, is_writer, neighbours, world};
 use crate::error::{Error, ErrorKind, Result};
+
+/// How long another rank keeps its error to itself. If rank 0 has the same one, it ends the job meanwhile, and it is told once.
+const GRACE: Duration = Duration::from_secs(3);
 
 /// Runs the command that the process was started with.
 pub fn main() -> ExitCode {
     let arguments = Arguments::parse();
     backend::keep_freed_memory();
+    let job = Job::join();
     let terminal = Terminal::new();
-    let result = run(arguments, &terminal);
+    let (job, result) = match job {
+        Ok(job) => (job, catch_unwind(AssertUnwindSafe(|| run(arguments, &terminal))).unwrap_or_else(|_| Err(fault()))),
+        Err(error) => (None, Err(error)),
+    };
     terminal.clear();
-    match result.and_then(|output| print(&output)) {
-        Ok(()) => ExitCode::SUCCESS,
-        Err(error) => {
-            let label = if error.kind() == ErrorKind::Interrupted { "" } else { "error: " };
-            terminal.say(&format!("{label}{error}"));
-            ExitCode::from(if error.kind() == ErrorKind::Input { 2 } else { 1 })
+    let Err(error) = result.and_then(|output| if is_writer() { print(&output) } else { Ok(()) }) else {
+        return ExitCode::SUCCESS;
+    };
+    let label = match (error.kind(), world().rank) {
+        (ErrorKind::Interrupted, _) => String::new(),
+        (_, 0) => "error: ".to_owned(),
+        (_, rank) => {
+            std::thread::sleep(GRACE);
+            format!("error: on rank {rank}, ")
         }
+    };
+    terminal.say(&format!("{label}{error}"));
+    let status = if error.kind() == ErrorKind::Input { 2 } else { 1 };
+    job.map_or(status.into(), |job| job.abort(status))
+}
+
+/// After a panic, whose own message has been printed.
+fn fault() -> Error {
+    let remedy = "on a GPU, check its memory and run `temper doctor`; otherwise please report the message above";
+    Error::failure(format!("the {} backend", backend::describe()), "the work broke off", remedy)
+}
+
+/// The cores that this process may use, but no more than its share of the machine's.
+fn usual_threads() -> usize {
+    if neighbours().size == 1 {
+        return 0;
     }
+    let mut system = sysinfo::System::new();
+    system.refresh_cpu_list(sysinfo::CpuRefreshKind::nothing());
+    (system.cpus().len() / neighbours().size).clamp(1, std::thread::available_parallelism().map_or(1, usize::from))
 }
 
 /// Returns what goes to standard output.
 fn run(arguments: Arguments, terminal: &Terminal) -> Result<String> {
-    let pool =
-        rayon::ThreadPoolBuilder::new().num_threads(arguments.threads.map_or(0, usize::from)).stack_size(16 << 20);
+    let threads = arguments.threads.map_or_else(usual_threads, usize::from);
+    let pool = rayon::ThreadPoolBuilder::new().num_threads(threads).stack_size(16 << 20);
     pool.build_global().map_err(|cause| Error::failure("--threads", cause, "ask for fewer threads"))?;
+    arguments.device.into_iter().for_each(backend::choose_device);
+    match &arguments.command {
+        Command::Eval(arguments) => arguments.division.arrange()?,
+        Command::Generate(arguments) => arguments.division.arrange()?,
+        Command::Score(arguments) => arguments.division.arrange()?,
+        Command::Train(_) | Command::Physics(Physics::Train(_)) | Command::Doctor { .. } => {}
+        _ if world().size > 1 => {
+            return Err(Error::input("mpirun", "this command is the work of one process", "run it without a launcher"));
+        }
+        _ => {}
+    }
     match arguments.command {
         Command::Train(arguments) => runs::train(&arguments, terminal),
         Command::Eval(arguments) => eval::eval(&arguments, terminal),
@@ -52,6 +97,7 @@ fn run(arguments: Arguments, terminal: &Terminal) -> Result<String> {
         Command::Export(arguments) => export::export(&arguments, terminal),
         Command::Routing(command) => routing::routing(&command, terminal),
         Command::Physics(command) => physics::physics(&command, terminal),
+        Command::Doctor { json } => doctor::doctor(json),
         Command::Mix(arguments) => experts::mix(&arguments, terminal),
         Command::Classifier(arguments) => runs::classifier(&arguments, terminal),
         Command::Transfer(arguments) => experts::transfer(&arguments, terminal),

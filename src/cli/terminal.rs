@@ -1,4 +1,4 @@
-//! Progress and warnings on standard error: bars in a terminal, and a few plain lines anywhere else.
+//! Progress and warnings on standard error: bars in a terminal, and a few plain lines anywhere else. Rank 0 speaks for all.
 
 use std::collections::HashMap;
 use std::io::Write;
@@ -7,6 +7,7 @@ use std::sync::{Mutex, MutexGuard, PoisonError};
 
 use indicatif::{MultiProgress, ProgressBar, ProgressStyle};
 
+use crate::distributed::{is_writer, world};
 use crate::monitor::{Monitor, Stage};
 
 static STOP: AtomicBool = AtomicBool::new(false);
@@ -25,7 +26,11 @@ impl Terminal {
     }
 
     /// From now on Ctrl-C asks the work to stop, and a second one ends the process.
+    /// A launcher ends its ranks without waiting, so they rely on their checkpoints.
     pub fn catch_interrupts(&self) {
+        if world().size > 1 {
+            return;
+        }
         let handler = || {
             if STOP.swap(true, Ordering::Relaxed) {
                 std::process::exit(1);
@@ -62,6 +67,9 @@ impl Terminal {
 
 impl Monitor for Terminal {
     fn progress(&self, stage: Stage, done: u64, total: u64) {
+        if !is_writer() {
+            return;
+        }
         if self.screen.is_hidden() {
             return self.log(stage, done, total);
         }
@@ -97,11 +105,13 @@ impl Monitor for Terminal {
     }
 
     fn note(&self, text: &str) {
-        self.say(text);
+        if is_writer() {
+            self.say(text);
+        }
     }
 
     fn warning(&self, text: &str) {
-        self.say(&format!("warning: {text}"));
+        self.note(&format!("warning: {text}"));
     }
 
     fn should_stop(&self) -> bool {

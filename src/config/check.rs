@@ -66,6 +66,7 @@ impl Config {
             ("method.elite_ratio", method.elite_ratio > 0.0 && method.elite_ratio <= 1.0, "above 0 and at most 1"),
             ("method.min_deviation", (0.0..=1e6).contains(&method.min_deviation), "between 0 and a million"),
             ("method.sigma", (1e-9..=1e6).contains(&method.sigma), "between 1e-9 and a million"),
+            ("train.ep_size", train.ep_size > 0, "at least 1"),
             ("method.samples", method.samples > 0, "at least 1"),
             (
                 "method.temperature",

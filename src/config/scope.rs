@@ -35,7 +35,10 @@ impl Settings {
             (&[Ilql], &["method.head_size", "method.head_learning_rate"]),
             (&[Ilql], &["method.beta", "method.top_k", "method.mask"]),
             (&[Reinforce, Supervised, Ilql], &["train.max_grad_norm", "train.weight_decay", "train.betas"]),
-            (&[Reinforce, Supervised, Ilql], &["train.schedule", "train.warmup_steps", "train.recompute"]),
+            (
+                &[Reinforce, Supervised, Ilql],
+                &["train.schedule", "train.warmup_steps", "train.recompute", "train.ep_size"],
+            ),
             (&[Reinforce, Supervised, Ilql, Es], &["train.learning_rate"]),
             (&[RandomShooting, Cem, Es], &["method.population", "method.fitness", "method.tie_break"]),
             (&[RandomShooting, Cem], &["method.bounds", "method.moving_average", "method.reevaluate_best"]),

@@ -14,7 +14,7 @@ pub use sampling::Sampling;
 pub use scheduler::Completion;
 pub use scheduler::{Limits, Request, complete};
 pub use score::{SCORED_TOGETHER, decisions, final_values, log_probs, teacher_forced};
-use serde::Serialize;
+use serde::{Deserialize, Serialize};
 pub use transitions::read_transitions;
 
 use crate::adapter::Overlay;
@@ -51,6 +51,28 @@ pub enum FinishReason {
     Length,
 }
 
+/// A reply as it travels between ranks.
+#[derive(Serialize, Deserialize)]
+pub struct Sent(String, Vec<u32>, bool, f64);
+
+impl From<Reply> for Sent {
+    fn from(Reply { text, token_ids, finish_reason, log_prob }: Reply) -> Self {
+        Self(text, token_ids, finish_reason == FinishReason::Stop, log_prob)
+    }
+}
+
+impl Sent {
+    pub fn reply(self) -> Reply {
+        let Self(text, token_ids, has_stopped, log_prob) = self;
+        Reply {
+            text,
+            token_ids,
+            finish_reason: if has_stopped { FinishReason::Stop } else { FinishReason::Length },
+            log_prob,
+        }
+    }
+}
+
 /// What holds for every request of one call.
 #[derive(Default)]
 pub struct Rules {
@@ -72,8 +94,26 @@ impl Rules {
     }
 }
 
-/// One reply for each request, in order.
+/// One reply for each request, in order. The ranks share them out.
 pub fn generate<B: Kernels>(
+    decoder: &Decoder<B>,
+    tokenizer: &Tokenizer,
+    overlay: &Overlay<B>,
+    rules: &Rules,
+    requests: Vec<Request>,
+    monitor: &dyn Monitor,
+) -> Result<Vec<Reply>> {
+    let work = |own: &[Request]| {
+        Ok(generate_here(decoder, tokenizer, overlay, rules, own.to_vec(), monitor)?
+            .into_iter()
+            .map(Sent::from)
+            .collect())
+    };
+    Ok(decoder.share(overlay, &requests, work)?.into_iter().map(Sent::reply).collect())
+}
+
+/// The same for requests that are this rank's own.
+pub fn generate_here<B: Kernels>(
     decoder: &Decoder<B>,
     tokenizer: &Tokenizer,
     overlay: &Overlay<B>,

@@ -13,6 +13,7 @@ use crate::model::{Architecture, Batch, Context, Decoder, Pages, common_prefix};
 use crate::monitor::{Monitor, Stage, check_stop};
 use crate::random::Stream;
 
+#[derive(Clone)]
 pub struct Request<'a> {
     /// Not empty.
     pub prompt: &'a [u32],
@@ -81,7 +82,7 @@ pub fn complete<B: Kernels>(
     requests: Vec<Request>,
     monitor: &dyn Monitor,
 ) -> Result<Vec<Completion>> {
-    let head = decoder.head(rules.choices.as_ref().map(|choices| choices.tokens()), overlay).value;
+    let head = decoder.head(rules.choices.as_ref().map(|choices| choices.tokens()), overlay);
     let end_tokens = &decoder.architecture.end_tokens;
     let (mut flight, mut cache) = (Flight::default(), decoder.empty_cache());
     let (total, mut done) = (requests.len(), 0);
@@ -109,7 +110,7 @@ pub fn complete<B: Kernels>(
             rows.push(0);
         }
         let hidden = decoder.forward_cached(&batch, &rows, overlay, &mut cache);
-        let mut logits = B::project(hidden.clone(), &head);
+        let mut logits = head.project(hidden.clone());
         if let Some(critic) = overlay.critic.as_ref().filter(|_| rules.beta != 0.0) {
             // ILQL adds `beta (Q - V)` to the log-probabilities. What is the same for all tokens of a row changes no draw.
             let columns = rules.choices.iter().map(|choices| indices(choices.tokens(), &decoder.device));

@@ -33,7 +33,7 @@ pub fn decisions(sample: &Sample, choices: Option<&Choices>) -> Vec<(usize, u32,
     }
 }
 
-/// For each sample, the scores of its [`decisions`].
+/// For each sample, the scores of its [`decisions`]. The ranks share them out.
 pub fn teacher_forced<B: Kernels>(
     decoder: &Decoder<B>,
     overlay: &Overlay<B>,
@@ -41,28 +41,30 @@ pub fn teacher_forced<B: Kernels>(
     choices: Option<&Choices>,
     monitor: &dyn Monitor,
 ) -> Result<Vec<Vec<Scores>>> {
-    let mut scored = Vec::new();
-    while scored.len() < samples.len() {
-        check_stop(monitor)?;
-        monitor.progress(Stage::Score, scored.len() as u64, samples.len() as u64);
-        let rest = &samples[scored.len()..];
-        let (batch, rows) =
-            Batch::forest(rest.iter().take(SCORED_TOGETHER).map(|sample| sample.read()), SCORED_TOGETHER);
-        let decided = Vec::from_iter(rest[..rows.len()].iter().map(|sample| decisions(sample, choices)));
-        let all = decided.iter().zip(&rows).flat_map(|(decided, rows)| {
-            decided.iter().map(|(at, taken, allowed)| (rows[at - 1], *taken, allowed.clone()))
-        });
-        let (rows, taken, allowed): (Vec<u32>, Vec<u32>, Vec<_>) = all.collect();
-        let mut scores = Vec::new().into_iter();
-        if !taken.is_empty() {
-            let outcomes = Outcomes::new(decoder.head(choices.map(Choices::tokens), overlay), taken);
-            let outcomes = Outcomes { allowed: choices.map(|_| allowed), ..outcomes };
-            scores = outcomes.score(&decoder.forward(&batch, &rows, overlay)).into_iter();
+    decoder.share(overlay, samples, |samples| {
+        let mut scored = Vec::new();
+        while scored.len() < samples.len() {
+            check_stop(monitor)?;
+            monitor.progress(Stage::Score, scored.len() as u64, samples.len() as u64);
+            let rest = &samples[scored.len()..];
+            let (batch, rows) =
+                Batch::forest(rest.iter().take(SCORED_TOGETHER).map(|sample| sample.read()), SCORED_TOGETHER);
+            let decided = Vec::from_iter(rest[..rows.len()].iter().map(|sample| decisions(sample, choices)));
+            let all = decided.iter().zip(&rows).flat_map(|(decided, rows)| {
+                decided.iter().map(|(at, taken, allowed)| (rows[at - 1], *taken, allowed.clone()))
+            });
+            let (rows, taken, allowed): (Vec<u32>, Vec<u32>, Vec<_>) = all.collect();
+            let mut scores = Vec::new().into_iter();
+            if !taken.is_empty() {
+                let outcomes = Outcomes::new(decoder.head(choices.map(Choices::tokens), overlay), taken);
+                let outcomes = Outcomes { allowed: choices.map(|_| allowed), ..outcomes };
+                scores = outcomes.score(&decoder.forward(&batch, &rows, overlay)).into_iter();
+            }
+            scored.extend(decided.iter().map(|decided| scores.by_ref().take(decided.len()).collect()));
         }
-        scored.extend(decided.iter().map(|decided| scores.by_ref().take(decided.len()).collect()));
-    }
-    monitor.progress(Stage::Score, scored.len() as u64, samples.len() as u64);
-    Ok(scored)
+        monitor.progress(Stage::Score, scored.len() as u64, samples.len() as u64);
+        Ok(scored)
+    })
 }
 
 /// For each sample, what the overlay's critic expects of its last trained token. `None` without a critic.
@@ -73,14 +75,17 @@ pub fn final_values<B: Kernels>(
     monitor: &dyn Monitor,
 ) -> Result<Option<Vec<f32>>> {
     let (Some(critic), mut values) = (&overlay.critic, Vec::new()) else { return Ok(None) };
-    while values.len() < samples.len() {
-        check_stop(monitor)?;
-        let rest = &samples[values.len()..];
-        let (batch, rows) =
-            Batch::forest(rest.iter().take(SCORED_TOGETHER).map(|sample| sample.read()), SCORED_TOGETHER);
-        let last = rest.iter().zip(&rows).map(|(sample, rows)| (rows[rows.len() - 1], sample.tokens[rows.len()]));
-        let (rows, taken): (Vec<u32>, Vec<u32>) = last.unzip();
-        values.extend(critic.of_taken(&decoder.forward(&batch, &rows, overlay), &taken));
-    }
-    Ok(Some(values))
+    let work = |samples: &[&Sample]| {
+        while values.len() < samples.len() {
+            check_stop(monitor)?;
+            let rest = &samples[values.len()..];
+            let (batch, rows) =
+                Batch::forest(rest.iter().take(SCORED_TOGETHER).map(|sample| sample.read()), SCORED_TOGETHER);
+            let last = rest.iter().zip(&rows).map(|(sample, rows)| (rows[rows.len() - 1], sample.tokens[rows.len()]));
+            let (rows, taken): (Vec<u32>, Vec<u32>) = last.unzip();
+            values.extend(critic.of_taken(&decoder.forward(&batch, &rows, overlay), &taken));
+        }
+        Ok(values)
+    };
+    decoder.share(overlay, samples, work).map(Some)
 }

@@ -1,6 +1,6 @@
 //! One layer of the decoder: attention, and then an MLP or a mixture of them.
 
-use std::sync::PoisonError;
+use std::sync::{Arc, PoisonError};
 
 use burn_tensor::Tensor;
 use burn_tensor::activation::sigmoid;
@@ -9,8 +9,8 @@ use super::Architecture;
 use super::architecture::Latent;
 use super::decoder::{Pass, scaled};
 use super::sparse::Router;
-use crate::adapter::{Callers, Site};
-use crate::backend::{Grouping, Kernels, Rows, Tape, indices, ops, to_host};
+use crate::adapter::{Callers, Overlay, Ruled, Site};
+use crate::backend::{Grouping, Kernels, Part, Rows, Tape, indices, ops, to_host};
 
 /// That of the norms within latent attention, whatever the config says of the others.
 const LATENT_EPSILON: f32 = 1e-6;
@@ -28,8 +28,13 @@ pub(super) struct Block<B: Kernels> {
     pub mlp: Vec<Projection<B>>,
     /// That of the experts, and any gate of the shared one.
     pub routers: Vec<Projection<B>>,
-    pub experts: Vec<Vec<Projection<B>>>,
+    pub experts: Arc<Experts<B>>,
 }
+
+/// The matrices of each expert. Those that other ranks hold have none.
+pub(super) type Experts<B> = Vec<Vec<Projection<B>>>;
+
+pub(super) type NamedMatrix<B> = Named<Part<B, <B as Kernels>::Weight>>;
 
 /// LayerNorm if it has a bias, and else RMSNorm.
 pub(super) struct Norm<B: Kernels> {
@@ -39,8 +44,15 @@ pub(super) struct Norm<B: Kernels> {
 
 pub(super) struct Projection<B: Kernels> {
     pub site: Site,
-    pub weight: Named<B::Weight>,
+    pub weight: NamedMatrix<B>,
     pub bias: Option<Named<Rows<B>>>,
+}
+
+impl<B: Kernels> Projection<B> {
+    /// Without the bias.
+    pub fn product(&self, overlay: &Overlay<B>, x: Rows<B>, callers: &Callers) -> Ruled<B> {
+        overlay.linear(&self.site, overlay.matrix(&self.weight.0, &self.weight.1), x, callers)
+    }
 }
 
 impl<B: Kernels> Pass<'_, B> {
@@ -50,7 +62,7 @@ impl<B: Kernels> Pass<'_, B> {
         mut x: Rows<T>,
         attend: impl FnOnce([Rows<T>; 3]) -> Rows<T>,
     ) -> Rows<T> {
-        let (architecture, block) = (&self.decoder.architecture, &self.decoder.layers[layer]);
+        let (architecture, block) = (&self.decoder.architecture, &self.decoder.layers[&layer]);
         let (output, inputs) = block.attention.split_last().expect("attention has matrices");
         let mut attended =
             attend(self.queries_keys_values(inputs, &block.attention_norms, self.norm(x.clone(), &block.norms[0])));
@@ -59,9 +71,8 @@ impl<B: Kernels> Pass<'_, B> {
                 self.by_head(attended, |head| head * architecture.heads.width..head * architecture.heads.width + value);
         }
         // After the last attention no row needs another, unless all count towards the balance.
-        let (is_last, wanted) = (layer + 1 == self.decoder.layers.len(), |x: Rows<T>| {
-            x.clone().select(0, indices(&self.wanted, &x.device()))
-        });
+        let (is_last, wanted) =
+            (layer + 1 == architecture.layers(), |x: Rows<T>| x.clone().select(0, indices(&self.wanted, &x.device())));
         let narrows = is_last && self.balance.is_none();
         if narrows {
             (x, attended) = (wanted(x), wanted(attended));
@@ -70,7 +81,7 @@ impl<B: Kernels> Pass<'_, B> {
         let sum = scaled(self.project(attended, output, callers), residual) + x.clone();
         let input = self.norm(if architecture.parallel_residual { x } else { sum.clone() }, &block.norms[1]);
         let added = match architecture.sparse_at(layer) {
-            Some(sparse) => self.mixture(block, sparse.router, input, callers),
+            Some(sparse) => self.mixture(layer, sparse.router, input, callers),
             None => self.mlp(&block.mlp, input, callers),
         };
         let y = scaled(added, residual) + sum;
@@ -87,12 +98,19 @@ impl<B: Kernels> Pass<'_, B> {
     }
 
     /// Each expert multiplies all its rows at once.
-    fn mixture<T: Tape<B>>(&self, block: &Block<B>, router: Router, x: Rows<T>, callers: &Callers) -> Rows<T> {
+    fn mixture<T: Tape<B>>(&self, layer: usize, router: Router, x: Rows<T>, callers: &Callers) -> Rows<T> {
+        let (block, exchange) = (&self.decoder.layers[&layer], &self.decoder.exchange);
         let logits = self.project(x.clone(), &block.routers[0], callers);
         let (routes, balance) = (router.route(to_host(logits.clone())), self.balance.clone());
         self.routes.iter().for_each(|sender| drop(sender.send(routes.clone())));
-        let grouping = Grouping::new(&routes.choices, router.chosen, router.experts);
-        let expert = |id: usize, rows: &[u32], x| self.mlp(&block.experts[id], x, &callers.of_rows(rows));
+        // Rows that travel go as one group, which the exchange sorts.
+        let (ids, mut choices) = (Vec::from_iter(routes.choices.iter().map(|&(id, _)| id)), routes.choices.clone());
+        choices.iter_mut().filter(|_| exchange.is_some()).for_each(|(group, _)| *group = 0);
+        let grouping = Grouping::new(&choices, router.chosen, router.experts);
+        let expert = |id: usize, rows: &[u32], x| match exchange {
+            Some(exchange) => exchange.visit(layer, self.overlay.is_base, ids.clone(), &callers.of_rows(rows), x),
+            None => self.mlp(&block.experts[id], x, &callers.of_rows(rows)),
+        };
         let routed = grouping.apply::<B, T>([x.clone(), logits], expert, move |of_weights| {
             let mut of_logits = routes.of_logits(of_weights);
             if let Some(balance) = balance {
@@ -190,7 +208,6 @@ impl<B: Kernels> Pass<'_, B> {
     }
 
     fn project<T: Tape<B>>(&self, x: Rows<T>, projection: &Projection<B>, callers: &Callers) -> Rows<T> {
-        let Projection { site, weight: Named(name, weight), bias } = projection;
-        self.shift(self.overlay.linear(site, &self.overlay.matrix(name, weight), x, callers), bias)
+        self.shift(T::record([x], |[x]| projection.product(self.overlay, x, callers)), &projection.bias)
     }
 }

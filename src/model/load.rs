@@ -1,27 +1,32 @@
 //! From a checkpoint's tensors to a decoder.
 
-use std::collections::HashMap;
+use std::collections::{BTreeMap, HashMap};
+use std::sync::Arc;
 
 use rayon::prelude::*;
 
-use super::block::{Block, Named, Norm, Projection};
+use super::block::{Block, Named, NamedMatrix, Norm, Projection};
+use super::exchange::Exchange;
 use super::{Architecture, Decoder};
 use crate::adapter::{Role, Slot};
-use crate::backend::{Kernels, Rows, Storage, from_host};
+use crate::backend::{Kernels, Part, Rows, Storage, from_host};
 use crate::checkpoint::{Digest, Weights};
+use crate::distributed::Ranks;
 use crate::error::Result;
 use crate::monitor::{Monitor, Stage, check_stop};
 
 impl<B: Kernels> Decoder<B> {
-    /// Also returns the digest of each tensor as it is in the checkpoint, before any rounding to `storage`.
+    /// Only this rank's part is kept. Also returns the digest of each tensor as it is in the checkpoint, before any rounding to `storage`.
     pub fn load(
         architecture: Architecture,
         weights: &Weights,
         storage: Storage,
+        ranks: Ranks,
         device: B::Device,
         monitor: &dyn Monitor,
     ) -> Result<(Self, HashMap<String, Digest>)> {
-        let mut loader = Loader::<B> { weights, device: &device, loaded: HashMap::new(), digests: HashMap::new() };
+        let mut loader =
+            Loader::<B> { weights, ranks: &ranks, device: &device, loaded: HashMap::new(), digests: HashMap::new() };
         let count = architecture.layers() as u64;
         monitor.progress(Stage::Load, 0, count);
 
@@ -33,44 +38,77 @@ impl<B: Kernels> Decoder<B> {
             if architecture.tied_head { Named(embedding, embed_tokens.1.clone()) } else { loader.matrix(&head) };
         let embed_positions = design.positions.map(|part| loader.matrix(&(design.outside(part) + ".weight")));
         let norm = loader.norm(&design.outside(design.final_norm));
-        let mut layers = Vec::new();
-        for layer in 0..architecture.layers() {
+        let (mut layers, held) = (BTreeMap::new(), architecture.held(architecture.tensors(), &ranks));
+        for layer in ranks.pipeline.part(architecture.layers()) {
             check_stop(monitor)?;
             // A router is small, and the least rounding of its logits can send a token elsewhere.
             let routers = architecture.projections(layer).into_iter().filter(|(site, _)| site.role == Role::Router);
             let routers = Vec::from_iter(routers.map(|(site, _)| site.weight_name()));
-            let (exact, others) =
-                architecture.block_tensors(layer).into_iter().partition(|slot| routers.contains(&slot.name));
+            let (exact, others) = held
+                .iter()
+                .filter(|slot| slot.layer == Some(layer))
+                .cloned()
+                .partition(|slot| routers.contains(&slot.name));
             loader.read(exact, Storage::F32).and_then(|()| loader.read(others, storage))?;
-            layers.push(loader.block(&architecture, layer));
+            layers.insert(layer, loader.block(&architecture, layer));
             monitor.progress(Stage::Load, layer as u64 + 1, count);
         }
-        let digests = loader.digests;
-        Ok((Self { architecture, storage, device, embed_tokens, embed_positions, layers, norm, lm_head }, digests))
+        monitor.progress(Stage::Load, count, count);
+
+        let own = loader.digests.into_iter().map(|(name, digest)| (name, *digest.0.as_bytes()));
+        let all = ranks.experts.gather(ranks.pipeline.gather(own.collect()));
+        let digests = all.into_iter().map(|(name, bytes)| (name, Digest(bytes.into()))).collect();
+        let exchange = architecture.sparse.as_ref().filter(|_| ranks.experts.size > 1).map(|sparse| {
+            Arc::new(Exchange {
+                ranks: ranks.experts.clone(),
+                experts: layers.values().map(|block| Arc::clone(&block.experts)).collect(),
+                count: sparse.router.experts,
+                hidden: architecture.hidden,
+                device: device.clone(),
+                overlay: Default::default(),
+            })
+        });
+        Ok((
+            Self {
+                architecture,
+                storage,
+                device,
+                ranks,
+                embed_tokens,
+                embed_positions,
+                layers,
+                norm,
+                lm_head,
+                exchange,
+            },
+            digests,
+        ))
     }
 }
 
 struct Loader<'a, B: Kernels> {
     weights: &'a Weights,
+    ranks: &'a Ranks,
     device: &'a B::Device,
     loaded: HashMap<String, Loaded<B>>,
     digests: HashMap<String, Digest>,
 }
 
 enum Loaded<B: Kernels> {
-    Matrix(B::Weight),
+    Matrix(Part<B, B::Weight>),
     Vector(Rows<B>),
 }
 
 impl<B: Kernels> Loader<'_, B> {
     fn read(&mut self, tensors: Vec<Slot>, storage: Storage) -> Result<()> {
-        let (weights, device) = (self.weights, self.device);
-        let read = tensors.into_par_iter().map(|Slot { name, shape, .. }| {
+        let Self { weights, ranks, device, .. } = *self;
+        let read = tensors.into_par_iter().map(|slot| {
+            let (sharers, Slot { name, shape, .. }) = (slot.sharers(ranks), slot);
             let matrix = weights.read(&name, &shape)?;
             let digest = Digest::of(&matrix);
             let loaded = match shape[..] {
                 [len] => Loaded::Vector(from_host(matrix.to_f32(), len, device)),
-                _ => Loaded::Matrix(B::weight(matrix, storage, device)),
+                _ => Loaded::Matrix(Part::shared(matrix, storage, sharers, device)),
             };
             Ok((name, loaded, digest))
         });
@@ -82,7 +120,7 @@ impl<B: Kernels> Loader<'_, B> {
         Ok(())
     }
 
-    fn matrix(&mut self, name: &str) -> Named<B::Weight> {
+    fn matrix(&mut self, name: &str) -> NamedMatrix<B> {
         match self.loaded.remove(name) {
             Some(Loaded::Matrix(matrix)) => Named(name.to_owned(), matrix),
             _ => unreachable!("`{name}` was read as a matrix"),
@@ -103,22 +141,18 @@ impl<B: Kernels> Loader<'_, B> {
         let mut norm = |part: &str| self.norm(&architecture.design.in_layer(layer, part));
         let norms = architecture.design.norms.map(&mut norm);
         let attention_norms = architecture.attention_norms().into_iter().map(|(part, _)| norm(part)).collect();
-        let mut block = Block {
-            norms,
-            attention_norms,
-            attention: Vec::new(),
-            mlp: Vec::new(),
-            routers: Vec::new(),
-            experts: Vec::new(),
-        };
-        for (site, _) in architecture.projections(layer) {
+        let [mut attention, mut mlp, mut routers] = [(); 3].map(|()| Vec::new());
+        let mut experts = Vec::new();
+        for (site, _) in
+            architecture.projections(layer).into_iter().filter(|(site, _)| architecture.holds(site, self.ranks))
+        {
             let group = match site.role {
-                Role::Attention => &mut block.attention,
-                Role::Mlp | Role::SharedExpert => &mut block.mlp,
-                Role::Router => &mut block.routers,
+                Role::Attention => &mut attention,
+                Role::Mlp | Role::SharedExpert => &mut mlp,
+                Role::Router => &mut routers,
                 Role::Expert(id) => {
-                    block.experts.resize_with(id + 1, Vec::new);
-                    &mut block.experts[id]
+                    experts.resize_with(id + 1, Vec::new);
+                    &mut experts[id]
                 }
             };
             group.push(Projection {
@@ -127,6 +161,6 @@ impl<B: Kernels> Loader<'_, B> {
                 site,
             });
         }
-        block
+        Block { norms, attention_norms, attention, mlp, routers, experts: Arc::new(experts) }
     }
 }

@@ -44,11 +44,11 @@ impl<B: Kernels> Network<B> {
         let (shapes, values) = (design.tensors(), design.split(parameters));
         let gradients = Vec::from_iter(shapes.iter().filter(|_| is_trained).map(|&(_, shape)| Gradient::new(shape)));
         let row = |values: &[f32]| from_host::<B>(values.to_vec(), values.len(), device);
-        let weight = |index: usize| Part {
-            value: B::weight(Matrix::from_f32(values[index].1.to_vec(), shapes[index].1[1]), Storage::F32, device),
-            gradient: gradients.get(index).cloned(),
+        let weight = |index: usize| {
+            let matrix = Matrix::from_f32(values[index].1.to_vec(), shapes[index].1[1]);
+            Part::new(B::weight(matrix, Storage::F32, device), gradients.get(index).cloned())
         };
-        let bias = |index: usize| Part { value: row(values[index].1), gradient: gradients.get(index).cloned() };
+        let bias = |index: usize| Part::new(row(values[index].1), gradients.get(index).cloned());
 
         let (levels, settings) = (design.levels(), &design.settings);
         let is_seen = |index: usize| {

@@ -14,13 +14,14 @@ use super::eval::{Findings, Forecast, LongRun, forecast};
 use super::loss::Loss;
 use super::network::Network;
 use crate::backend::{self, Kernels};
+use crate::distributed::{Partition, Ranks, world};
 use crate::error::Result;
 use crate::monitor::Monitor;
 use crate::random::stream;
 use crate::search::Position;
 use crate::search::adam::{Adam, clipping};
 use crate::task::Split;
-use crate::train::descent::{finite_norm, scheduled};
+use crate::train::descent::{reduce, scheduled};
 use crate::train::folder::{CHECKPOINT, RunFolder};
 use crate::train::order::Order;
 use crate::train::run::{Learner, Run, Step, Verdict};
@@ -105,7 +106,12 @@ pub fn train<B: Kernels>(
     let initial = design.initial(settings.seed);
     monitor.note(&format!("Data     {}", splits.describe()));
     monitor.note(&format!("Learns   from {} windows of {} states", windows.len(), settings.data.window));
-    monitor.note(&format!("Network  {} parameters on {}", initial.len(), backend::describe()));
+    monitor.note(&format!(
+        "Network  {} parameters on {}{}",
+        initial.len(),
+        backend::describe(),
+        Ranks::current().describe()
+    ));
     if splits.get(Split::Validation).is_none() {
         monitor.note("Picks    its step on the training data, since there are none for validation");
     }
@@ -117,8 +123,14 @@ pub fn train<B: Kernels>(
     };
     let folder = RunFolder::open(out, start)?;
     let state = match start {
-        Start::New => State::new(identity, Position::new(initial.clone()), initial),
-        Start::Resume => State::resume(&folder.file(CHECKPOINT), identity, [initial.len(); 2], &config.document)?,
+        Start::New => State::new(identity, Position::new(initial.clone()), initial, Partition::default()),
+        Start::Resume => State::resume(
+            &folder.file(CHECKPOINT),
+            identity,
+            [initial.len(); 2],
+            Partition::default(),
+            &config.document,
+        )?,
     };
     let training = Training::<B> { settings: &settings, design, splits, windows, order, device, monitor };
     Run::new(folder, state, started, monitor).finish(&training)
@@ -162,16 +174,16 @@ impl<B: Kernels> Learner for Training<'_, B> {
 
     fn step(&self, step: usize, position: &mut Position) -> Result<Step> {
         let Settings { seed, data, train, .. } = self.settings;
-        let rows = self.order.batch(*seed, step);
+        let (all, ranks) = (self.order.batch(*seed, step), world());
+        let rows = ranks.own(&all);
         let windows = Vec::from_iter(rows.iter().map(|&row| self.windows[row]));
         let initial = Vec::from_iter(rows.iter().map(|&row| self.initial(row, step)));
         let network = Network::<B>::new(self.design, &position.parameters, true, &self.device);
-        let loss = Loss { mode: train.loss, steps: data.window - 1, count: rows.len() }
+        let loss = Loss { mode: train.loss, steps: data.window - 1, count: all.len() }
             .differentiate(&network, &windows, &initial);
         let mut gradient = network.gradient();
-        let loss = loss + self.penalise(&position.parameters, &mut gradient);
-
-        let norm = finite_norm(&gradient, step)?;
+        let penalty = if ranks.rank == 0 { self.penalise(&position.parameters, &mut gradient) } else { 0.0 };
+        let ([loss], norm) = (ranks.total([loss + penalty]), reduce(&mut gradient, &Partition::default(), step)?);
         let rate = train.learning_rate * scheduled(train.schedule, step, train.warmup_steps, train.steps);
         Adam { scale: clipping(norm, train.max_grad_norm), ..Adam::new(rate) }.update(position, 0, &gradient, step);
         let statistics = json!({ "loss": loss, "learning_rate": rate, "grad_norm": norm });
@@ -197,8 +209,8 @@ impl<B: Kernels> Learner for Training<'_, B> {
         Ok(Verdict { score, statistics, status: format!("error {error:.3} ({s:.2} K, {q:.2} g/kg), {stability}") })
     }
 
-    fn keep(&self, state: &State<Identity>, folder: &RunFolder) -> Result<()> {
-        self.design.save(&state.best, &folder.file(FILE))
+    fn keep(&self, best: &[f32], folder: &RunFolder) -> Result<()> {
+        self.design.save(best, &folder.file(FILE))
     }
 
     fn conclude(&self, run: &Run<Identity>) -> Result<(Summary, Findings)> {
@@ -212,7 +224,7 @@ impl<B: Kernels> Learner for Training<'_, B> {
         }
         let split = self.splits.latest(Split::Test).0;
         let findings = Findings::of(&network, self.splits, split, &self.settings.eval, self.monitor)?;
-        findings.save(&run.folder.file(EVALUATION))?;
+        run.folder.write(EVALUATION, |path| findings.save(path))?;
         let summary = findings.summary(header.best_step(), header.step, run.seconds());
         run.folder.write_summary(&summary)?;
         Ok((summary, findings))

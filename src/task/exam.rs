@@ -2,7 +2,7 @@
 
 use std::fmt::Display;
 
-use super::{Example, Graded, Split, Task};
+use super::{Example, Split, Task};
 use crate::adapter::critic::Decoding;
 use crate::adapter::{Overlay, Usage};
 use crate::backend::Kernels;
@@ -174,6 +174,15 @@ impl<'a> Exam<'a> {
         Ok(())
     }
 
+    pub fn requests(&self, draws: &[Draw]) -> Vec<Request<'_>> {
+        let requests = draws.iter().cloned().map(|Draw { row, member, stream }| {
+            let prompt = &self.prompts[row];
+            Request { prompt, max_new_tokens: self.max_new_tokens.min(self.max_length - prompt.len()), stream, member }
+        });
+        requests.collect()
+    }
+
+    /// The ranks share out the draws.
     pub fn reply<B: Kernels>(
         &self,
         model: &Pretrained<B>,
@@ -181,15 +190,11 @@ impl<'a> Exam<'a> {
         draws: &[Draw],
         monitor: &dyn Monitor,
     ) -> Result<Vec<Reply>> {
-        let requests = draws.iter().cloned().map(|Draw { row, member, stream }| {
-            let prompt = &self.prompts[row];
-            Request { prompt, max_new_tokens: self.max_new_tokens.min(self.max_length - prompt.len()), stream, member }
-        });
-        generate(&model.decoder, &model.tokenizer, overlay, &self.rules, requests.collect(), monitor)
+        generate(&model.decoder, &model.tokenizer, overlay, &self.rules, self.requests(draws), monitor)
     }
 
-    pub fn grade(&self, draws: &[Draw], replies: &[Reply], monitor: &dyn Monitor) -> Result<Vec<Graded<'a>>> {
-        let pairs = draws.iter().zip(replies).map(|(draw, reply)| (&self.examples[draw.row], &reply.text[..]));
-        self.task.grade(&pairs.collect::<Vec<_>>(), monitor)
+    /// Each reply with the row that it answers.
+    pub fn pairs<'b>(&self, draws: &[Draw], replies: &'b [Reply]) -> Vec<(&'a Example, &'b str)> {
+        draws.iter().zip(replies).map(|(draw, reply)| (&self.examples[draw.row], &reply.text[..])).collect()
     }
 }

@@ -22,6 +22,7 @@ pub use assessment::Assessment;
 pub use assessor::Assessor;
 pub use exam::{Draw, Exam, check_length};
 use graders::Grader;
+pub use graders::Verdict;
 pub use interval::Difference;
 pub use layout::{Example, INPUTS};
 pub use outputs::{Graded, Score};
@@ -31,7 +32,8 @@ pub use steering::Steering;
 
 use crate::adapter::Usage;
 use crate::config::{Config, MethodKind, Metric, TaskKind, TaskSettings};
-use crate::error::{Error, Result};
+use crate::distributed::world;
+use crate::error::Result;
 use crate::generate::Choices;
 use crate::monitor::{Monitor, Stage, check_stop};
 use crate::pretrained::ModelFiles;
@@ -203,30 +205,36 @@ impl<'a> Task<'a> {
         Usage { system, prompt, prefill, labels, stop, max_new_tokens }
     }
 
-    /// A verdict on each reply. It is an error if the grader fails on all of them.
-    pub fn grade(&self, replies: &[(&'a Example, &str)], monitor: &dyn Monitor) -> Result<Vec<Graded<'a>>> {
-        let grade = |&(example, text): &(&'a Example, &str)| {
-            check_stop(monitor)?;
-            let verdict = self.grader.grade(example, text, monitor)?;
-            Ok(Graded { input: &example.input, target: &example.target, expert: None, text: text.to_owned(), verdict })
+    /// A verdict on each of this rank's own replies.
+    pub fn verdicts(&self, replies: &[(&Example, &str)], monitor: &dyn Monitor) -> Result<Vec<Verdict>> {
+        let grade = |&(example, text): &(&Example, &str)| {
+            check_stop(monitor).and_then(|()| self.grader.grade(example, text, monitor))
         };
-        let mut graded = Vec::new();
+        let mut verdicts = Vec::new();
         for chunk in replies.chunks(if self.grader.is_serial() { 1 } else { 32 * rayon::current_num_threads() }) {
-            monitor.progress(Stage::Grade, graded.len() as u64, replies.len() as u64);
-            graded.extend(chunk.par_iter().with_max_len(1).map(grade).collect::<Result<Vec<_>>>()?);
+            monitor.progress(Stage::Grade, verdicts.len() as u64, replies.len() as u64);
+            verdicts.extend(chunk.par_iter().with_max_len(1).map(grade).collect::<Result<Vec<_>>>()?);
         }
-        monitor.progress(Stage::Grade, graded.len() as u64, replies.len() as u64);
-        match graded.first().filter(|_| graded.iter().all(|row| row.verdict.score.is_none())) {
-            Some(first) => Err(Error::failure(
-                &replies[0].0.row.place,
-                format!(
-                    "the grader failed on this reply and on all the others: {:?}",
-                    first.verdict.remark.as_deref().unwrap_or_default()
-                ),
-                "mend the grader; a run then goes on with --resume",
-            )),
-            None => Ok(graded),
-        }
+        monitor.progress(Stage::Grade, verdicts.len() as u64, replies.len() as u64);
+        Ok(verdicts)
+    }
+
+    /// A verdict on each reply. The ranks share them out. It is an error if the grader fails on all of them.
+    pub fn grade(&self, replies: &[(&'a Example, &str)], monitor: &dyn Monitor) -> Result<Vec<Graded<'a>>> {
+        let verdicts = world().share(replies, |own| self.verdicts(own, monitor))?;
+        let graded = Vec::from_iter(replies.iter().zip(verdicts).map(|(&(example, text), verdict)| Graded {
+            input: &example.input,
+            target: &example.target,
+            expert: None,
+            text: text.to_owned(),
+            verdict,
+        }));
+        let verdicts = graded.iter().map(|row| &row.verdict);
+        replies
+            .first()
+            .into_iter()
+            .try_for_each(|(example, _)| Verdict::check_some(example, verdicts.clone()))
+            .map(|()| graded)
     }
 
     /// Grades the replies, and warns if the grader failed on some.

@@ -6,6 +6,7 @@ use burn_ndarray::NdArray;
 use super::twins::{CRAMPED, ROOMY, warm};
 use super::*;
 use crate::backend::Selected;
+use crate::train::Start;
 
 #[test]
 fn cached_generation_and_an_svf_step_agree_with_ndarray() {
@@ -43,4 +44,78 @@ fn the_terms_of_ilql_match_pytorch() {
 #[test]
 fn column_physics_matches_pytorch() {
     crate::physics::tests::check_against_pytorch::<Selected>();
+}
+
+/// Two steps on `B` and a third on ndarray, from its checkpoint. Returns the logged numbers.
+fn course<B: Kernels>(config: &Path, keys: &[&str]) -> Vec<serde_json::Value> {
+    fn run<B: Kernels>(path: &Path, keys: &[&str], steps: &str, out: &Path, start: Start) {
+        let (keys, device) = (&[keys, &[steps, "train.eval_every=1"]].concat(), Default::default());
+        match path.ends_with("physics.toml") {
+            true => crate::physics::training::train::<B>(
+                &crate::physics::Config::load(path, keys).unwrap(),
+                out,
+                start,
+                device,
+                &(),
+            )
+            .map(drop),
+            false => {
+                crate::train::train::<B>(&crate::Config::load(path, keys).unwrap(), out, start, device, &()).map(drop)
+            }
+        }
+        .unwrap();
+    }
+    let out = TempDir::new().unwrap();
+    run::<B>(config, keys, "train.steps=2", out.path(), Start::New);
+    run::<NdArray>(config, keys, "train.steps=3", out.path(), Start::Resume);
+    let metrics = std::fs::read_to_string(out.path().join("metrics.jsonl")).unwrap();
+    metrics.lines().map(|line| serde_json::from_str(line).unwrap()).collect()
+}
+
+#[test]
+fn every_method_takes_the_course_that_it_takes_on_ndarray_and_resumes_there() {
+    let desk = TempDir::new().unwrap();
+    let write = |name: &str, text: &str| std::fs::write(desk.path().join(name), text).unwrap();
+    let row = |row: usize| serde_json::json!({ "text": format!("row {row}"), "label": (["yes", "no"][row % 2]), "rating": row % 3 });
+    write("rows.jsonl", &String::from_iter((0..4).map(|index| format!("{}\n", row(index)))));
+    write(
+        "task.toml",
+        "task = { train = 'rows.jsonl', validation = 'rows.jsonl' }\nmodel.precision = 'f32'\ntrain.learning_rate = 0.003",
+    );
+    write(
+        "physics.toml",
+        "data = { train = 'synthetic', window = 4, stride = 50 }\nmodel.hidden = 8\neval = { leads = 2, long_run = 4 }",
+    );
+    let [dense, sparse] = ["llama", "olmoe"].map(|name| format!("model.source={}", folder(name).display()));
+    let search = |kind| vec![&dense[..], kind, "method.population=6", "method.fitness=likelihood"];
+    for (config, keys) in [
+        ("task.toml", vec![&dense[..], "method.kind=reinforce", "method.kl=0.1"]),
+        ("task.toml", vec![&dense, "method.kind=supervised", "adapter.kind=lora"]),
+        ("task.toml", vec![&sparse, "method.kind=supervised", "adapter.kind=experts"]),
+        ("task.toml", vec![&dense, "method.kind=ilql", "task.reward=rating", "method.head_size=8"]),
+        ("task.toml", search("method.kind=random_shooting")),
+        ("task.toml", search("method.kind=cem")),
+        ("task.toml", search("method.kind=es")),
+        ("physics.toml", Vec::new()),
+    ] {
+        let config = desk.path().join(config);
+        let runs = [course::<Selected>(&config, &keys), course::<NdArray>(&config, &keys)];
+        for key in ["/loss", "/grad_norm", "/fitness/mean", "/score"] {
+            let [found, expected] = runs
+                .each_ref()
+                .map(|lines| Vec::from_iter(lines.iter().filter_map(|line| Some(line.pointer(key)?.as_f64()? as f32))));
+            assert!(found.len() == expected.len() && (key != "/score" || found.len() == 4));
+            if expected.iter().any(|&value| value != 0.0) {
+                assert_close_in_scale(&found, &expected, 1e-3, &format!("{key} of {keys:?}"));
+            }
+        }
+    }
+}
+
+#[test]
+fn the_logits_of_every_family_match_transformers() {
+    for name in MODELS.into_iter().chain(SPARSE) {
+        let fixture = Fixture::<Selected>::new(name, Precision::F32);
+        assert_close_in_scale(&parity::logits(&fixture), &fixture.expected["logits"], 1e-4, name);
+    }
 }

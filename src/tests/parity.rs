@@ -12,7 +12,7 @@ use crate::data::Message;
 use crate::generate::log_probs;
 use crate::model::Batch;
 
-fn logits<B: Kernels>(fixture: &Fixture<B>) -> Vec<f32> {
+pub fn logits<B: Kernels>(fixture: &Fixture<B>) -> Vec<f32> {
     let decoder = &fixture.model.decoder;
     let (batch, rows) = Batch::forest([&fixture.ids("tokens")[..]], usize::MAX);
     to_host(B::project(

@@ -120,13 +120,14 @@ fn a_lora_is_the_product_of_its_factors() {
     let space = Space::<Flex> {
         sites: vec![site.clone()],
         form: Form::Lora(Lora { rank: 2, alpha: 4.0 }),
+        spread: None,
         critic: None,
         device: Default::default(),
     };
     let (a, b) = ([1.0, 0.0, 2.0, 0.0, 1.0, -1.0], [1.0, 2.0, 3.0, 4.0]);
     let weight = Flex::weight(Matrix::from_f32(vec![1.0; 6], 3), Storage::F32, &space.device);
     let (x, rows) = (from_host(vec![1.0, 2.0, 3.0], 3, &space.device), Callers { members: vec![0], keys: [0].into() });
-    let y = space.overlay(&[&a[..], &b].concat()).linear::<Flex>(&site, &Part::frozen(weight), x, &rows);
+    let (y, _) = space.overlay(&[&a[..], &b].concat()).linear(&site, &Part::frozen(weight), x, &rows);
     // A x = (7, -1), and B A x = (5, 17).
     assert_eq!(to_host(y), [6.0 + 2.0 * 5.0, 6.0 + 2.0 * 17.0]);
 }

@@ -6,6 +6,7 @@ use super::Lesson;
 use crate::adapter::Overlay;
 use crate::backend::Kernels;
 use crate::config::{Schedule, TrainSettings};
+use crate::distributed::Partition;
 use crate::error::{Error, Result};
 use crate::search::Position;
 use crate::search::adam::{Adam, clipping, norm};
@@ -32,9 +33,9 @@ pub fn scheduled(schedule: Schedule, step: usize, warmup: usize, steps: usize) -
     }
 }
 
-/// The norm of a gradient that can be followed.
-pub fn finite_norm(gradient: &[f32], step: usize) -> Result<f64> {
-    let norm = norm(gradient);
+/// Adds up the gradients of all ranks, and returns the norm if it can be followed.
+pub fn reduce(gradient: &mut [f32], partition: &Partition, step: usize) -> Result<f64> {
+    let norm = partition.reduce(gradient, norm);
     if !(norm as f32).powi(2).is_finite() {
         let remedy = "start a new run with a lower `train.learning_rate`; the best result so far is kept";
         return Err(Error::failure(format!("step {step}"), "the gradient is not finite", remedy));
@@ -45,8 +46,8 @@ pub fn finite_norm(gradient: &[f32], step: usize) -> Result<f64> {
 /// Moves `position` against the gradient in `overlay`, and returns that gradient's norm.
 pub(super) fn descend<B: Kernels>(lesson: &Lesson<B>, overlay: Overlay<B>, position: &mut Position) -> Result<f64> {
     let Lesson { space, settings, step, .. } = *lesson;
-    let gradient = space.gradient(&position.parameters, overlay);
-    let norm = finite_norm(&gradient, step)?;
+    let mut gradient = space.gradient(&position.parameters, overlay);
+    let norm = reduce(&mut gradient, &space.partition(), step)?;
     let TrainSettings { betas, max_grad_norm, weight_decay, .. } = settings.train;
     let (own, of_critic) = gradient.split_at(space.split(&position.parameters).0.len());
     let (scale, decayed) = (clipping(norm, max_grad_norm), &space.decayed(own.len()));

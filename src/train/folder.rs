@@ -10,6 +10,7 @@ use serde_json::Value;
 
 use super::state::Subject;
 use crate::config::Metric;
+use crate::distributed::{is_writer, world};
 use crate::error::{Error, Result};
 use crate::files::{check_version, read_json, write_atomically, write_json};
 use crate::task::{Difference, Score, Split};
@@ -81,11 +82,11 @@ impl Summary {
     }
 }
 
-/// A folder that this process alone writes to.
+/// A folder that one process alone writes to. For the other ranks, its methods do nothing.
 pub struct RunFolder {
     path: PathBuf,
-    metrics: File,
-    _lock: File,
+    metrics: Option<File>,
+    _lock: Option<File>,
 }
 
 impl RunFolder {
@@ -108,6 +109,11 @@ impl RunFolder {
     }
 
     pub fn open(path: &Path, start: Start) -> Result<Self> {
+        // Every rank has checked the folder before anything is put there.
+        world().dissenter(&[]);
+        if !is_writer() {
+            return Ok(Self { path: path.to_owned(), metrics: None, _lock: None });
+        }
         let open = |name: &str| {
             let file = fs::create_dir_all(path)
                 .and_then(|()| File::options().create(true).write(true).truncate(false).open(path.join(name)));
@@ -123,7 +129,7 @@ impl RunFolder {
             ));
         }
         Self::check(path, start)?;
-        Ok(Self { path: path.to_owned(), metrics: open(METRICS)?, _lock: lock })
+        Ok(Self { path: path.to_owned(), metrics: Some(open(METRICS)?), _lock: Some(lock) })
     }
 
     pub fn file(&self, name: &str) -> PathBuf {
@@ -132,8 +138,9 @@ impl RunFolder {
 
     /// Puts the folder as it was when the checkpoint was saved: later metrics and any summary are dropped.
     pub fn rewind(&self, metrics_bytes: u64, subject: &impl Subject) -> Result<()> {
+        let Some(mut metrics) = self.metrics.as_ref() else { return Ok(()) };
         let length = self.sync_metrics()?.min(metrics_bytes);
-        let cut = self.metrics.set_len(length).and_then(|()| (&self.metrics).seek(SeekFrom::End(0)));
+        let cut = metrics.set_len(length).and_then(|()| metrics.seek(SeekFrom::End(0)));
         cut.map_err(|cause| Error::writing(&self.file(METRICS), &cause))?;
         if self.file(SUMMARY).exists() {
             fs::remove_file(self.file(SUMMARY)).map_err(|cause| Error::writing(&self.file(SUMMARY), &cause))?;
@@ -144,21 +151,25 @@ impl RunFolder {
     }
 
     pub fn log(&self, line: &Value) -> Result<()> {
-        (&self.metrics)
-            .write_all(format!("{line}\n").as_bytes())
-            .map_err(|cause| Error::writing(&self.file(METRICS), &cause))
+        let Some(mut metrics) = self.metrics.as_ref() else { return Ok(()) };
+        metrics.write_all(format!("{line}\n").as_bytes()).map_err(|cause| Error::writing(&self.file(METRICS), &cause))
     }
 
     /// Makes the metrics durable and returns their length.
     pub fn sync_metrics(&self) -> Result<u64> {
-        let synced = self.metrics.sync_data().and_then(|()| self.metrics.metadata());
+        let Some(metrics) = &self.metrics else { return Ok(0) };
+        let synced = metrics.sync_data().and_then(|()| metrics.metadata());
         Ok(synced.map_err(|cause| Error::writing(&self.file(METRICS), &cause))?.len())
     }
 
     pub fn write_summary(&self, summary: &Summary) -> Result<()> {
         let mut summary = serde_json::json!(summary);
         summary["format_version"] = SUMMARY_VERSION.into();
-        write_json(&self.file(SUMMARY), &summary)
+        self.write(SUMMARY, |path| write_json(path, &summary))
+    }
+
+    pub fn write(&self, name: impl AsRef<Path>, write: impl FnOnce(&Path) -> Result<()>) -> Result<()> {
+        if is_writer() { write(&self.path.join(name)) } else { Ok(()) }
     }
 }
 

@@ -26,6 +26,7 @@ impl Subject for Identity {
         "train.checkpoint_every",
         "train.patience",
         "train.recompute",
+        "train.ep_size",
         "model.source",
         "model.template",
         "task.train",

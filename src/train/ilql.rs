@@ -1,6 +1,7 @@
 //! Implicit language Q-learning (Snell et al., 2023): value heads and an adapter, from logged replies with ratings.
 //! `docs/ilql.md` has the losses.
 
+use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
 use super::descent::{descend, rate};
@@ -126,12 +127,22 @@ pub struct Objective<'a, B: Kernels> {
 }
 
 /// The terms before their scales, and what was computed for each action.
-#[derive(Default)]
+#[derive(Default, Serialize, Deserialize)]
 pub struct Record {
     pub terms: [f64; 4],
     values: Vec<f32>,
     q_values: Vec<Vec<f32>>,
     weights: Vec<f32>,
+}
+
+impl Record {
+    fn and(mut self, other: Self) -> Self {
+        self.terms.iter_mut().zip(other.terms).for_each(|(own, other)| *own += other);
+        self.values.extend(other.values);
+        self.q_values.iter_mut().zip(other.q_values).for_each(|(own, other)| own.extend(other));
+        self.weights.extend(other.weights);
+        self
+    }
 }
 
 /// The actions of one pass.
@@ -144,10 +155,16 @@ struct Actions {
 }
 
 impl<B: Kernels> Objective<'_, B> {
-    /// In passes of about `budget` tokens.
-    pub fn differentiate(&self, mut rest: &[&Trajectory], budget: usize, monitor: &dyn Monitor) -> Result<Record> {
+    /// In passes of about `budget` tokens. The ranks share out the trajectories, and the record is that of all.
+    pub fn differentiate(&self, all: &[&Trajectory], budget: usize, monitor: &dyn Monitor) -> Result<Record> {
+        let share = 1.0 / all.iter().map(|trajectory| trajectory.sample.targets().count()).sum::<usize>() as f64;
+        let records =
+            self.decoder.share(self.overlay, all, |own| Ok(vec![self.in_passes(own, share, budget, monitor)?]))?;
+        Ok(records.into_iter().reduce(Record::and).unwrap_or_default())
+    }
+
+    fn in_passes(&self, mut rest: &[&Trajectory], share: f64, budget: usize, monitor: &dyn Monitor) -> Result<Record> {
         let critic = self.overlay.critic.as_ref().expect("ILQL trains an overlay with a critic");
-        let share = 1.0 / rest.iter().map(|trajectory| trajectory.sample.targets().count()).sum::<usize>() as f64;
         let mut record = Record { q_values: vec![Vec::new(); critic.online.len()], ..Record::default() };
         while !rest.is_empty() {
             check_stop(monitor)?;

@@ -33,8 +33,10 @@ use crate::adapter::critic::CriticSpec;
 use crate::adapter::{Adapter, AdapterKind, Dropout, Space};
 use crate::backend::{self, Kernels};
 use crate::config::{Config, MethodKind, Schedule, Settings, TaskKind, VERSION};
+use crate::distributed::Ranks;
 use crate::error::Result;
 use crate::memory::Estimate;
+use crate::model::Architecture;
 use crate::monitor::Monitor;
 use crate::pretrained::{HEADS_UNUSED, ModelFiles, Pretrained};
 use crate::task::{Assessor, Split, Task};
@@ -81,6 +83,7 @@ pub fn train<B: Kernels>(
     // A resumed run keeps the day on which it began, or its prompts would change at midnight.
     let date = saved.as_ref().and_then(|saved| saved.settings.model.template_date.as_ref()?.parse().ok());
     let mut files = ModelFiles::of(config, date, monitor)?;
+    files.ranks = ranks(config, &files.architecture)?;
     let earlier = config.settings.adapter.start.as_ref().filter(|_| saved.is_none()).map(Adapter::load).transpose()?;
     if config.settings.model.template.is_none() && config.settings.adapter.start.is_some() {
         files.tokenizer = match saved.as_ref().and_then(|saved| saved.template.as_deref()) {
@@ -120,13 +123,19 @@ pub fn train<B: Kernels>(
     let assessors = Vec::from_iter(test.iter().chain([&validation]));
     let needs = |recompute| {
         let estimate = Estimate::new::<B>(&files.architecture, storage);
-        let estimate = if loaded.is_some() { estimate } else { estimate.loading() };
-        let estimate = of_training(estimate, &plan, &settings, &course, recompute);
+        let estimate = if loaded.is_some() { estimate } else { estimate.loading(&files.ranks) };
+        let estimate = of_training(estimate, &plan, &files, &settings, &course, recompute);
         let estimate = assessors.iter().fold(estimate, |estimate, assessor| estimate.assessing(assessor));
         estimate.check(&config.place("model.source")).map(|memory| (memory, recompute))
     };
     let (memory, recompute) = settings.train.recompute.map_or_else(|| needs(false).or_else(|_| needs(true)), needs)?;
-    monitor.note(&format!("Model    {} in {} on {}", files.source.name(), storage.name(), backend::describe()));
+    monitor.note(&format!(
+        "Model    {} in {} on {}{}",
+        files.source.name(),
+        storage.name(),
+        backend::describe(),
+        files.ranks.describe()
+    ));
     announce(&task, &course, &plan, monitor);
     let beside = if loaded.is_some() { " beside the weights" } else { "" };
     monitor.note(&format!("Needs    {memory}{beside}{}", if recompute { ", recomputing each layer" } else { "" }));
@@ -152,15 +161,37 @@ pub fn train<B: Kernels>(
     let state = match start {
         Start::New => {
             let base = space.base(len, &model.factors.originals)?;
-            State::new(identity.clone(), course.start(initial, fixed), base)
+            State::new(identity.clone(), course.start(initial, fixed), base, space.partition())
         }
         Start::Resume => {
             drop(initial);
-            State::resume(&folder.file(CHECKPOINT), identity.clone(), [len, len - fixed], &config.document)?
+            State::resume(
+                &folder.file(CHECKPOINT),
+                identity.clone(),
+                [len, len - fixed],
+                space.partition(),
+                &config.document,
+            )?
         }
     };
     let tuning = Tuning { task: &task, identity, model, space, course, recompute, validation, test, scores, monitor };
     Run::new(folder, state, started, monitor).finish(&tuning)
+}
+
+/// As `train.ep_size` has them.
+fn ranks(config: &Config, architecture: &Architecture) -> Result<Ranks> {
+    let (Settings { train, adapter, .. }, key) = (&config.settings, "train.ep_size");
+    if train.ep_size == 1 {
+        return Ok(Ranks::current());
+    }
+    let experts = architecture.require_sparse(config.place(key))?.router.experts;
+    if train.ep_size > experts {
+        return Err(config.fault(key, format!("a layer has only {experts} experts"), "make it at most that"));
+    }
+    if adapter.kind == AdapterKind::Mix {
+        return Err(config.fault(key, "the weights of a mix cannot be divided by expert", "remove the key"));
+    }
+    Ranks::with_experts(train.ep_size, config.place(key))
 }
 
 fn announce(task: &Task, course: &Course, plan: &Plan, monitor: &dyn Monitor) {
@@ -198,6 +229,7 @@ fn warn_of_odd_course(identity: &Identity, saved: Option<&Identity>, monitor: &d
 fn of_training<'a>(
     estimate: Estimate<'a>,
     plan: &Plan,
+    files: &ModelFiles,
     settings: &Settings,
     course: &Course,
     recompute: bool,
@@ -205,7 +237,7 @@ fn of_training<'a>(
     let (Settings { method, train, adapter, .. }, [longest, row]) = (settings, course.longest());
     let each = match course {
         Course::Reinforce(_) => method.samples,
-        Course::Search(..) => method.population,
+        Course::Search(..) => method.population.div_ceil(files.ranks.data.size),
         Course::Supervised(..) | Course::Ilql(_) => 1,
     } as f64;
     let rows = course.order(train).size as f64 * each;
@@ -216,7 +248,9 @@ fn of_training<'a>(
     let estimate = estimate.adapting(plan.stretched());
     // A critic is half targets, which have neither moments nor a gradient.
     let of_critic = plan.critic.as_ref().map_or(0.0, |spec| 5.5 * spec.len() as f64);
-    let estimate = estimate.holding(copies * plan.size() + of_critic);
+    let estimate = estimate.holding(
+        copies * (plan.size() - plan.partition(&files.architecture, &files.ranks).elsewhere() as f64) + of_critic,
+    );
     let keeps_inputs = adapter.kind == AdapterKind::Lora || adapter.kind.is_dense();
     match course {
         Course::Search(..) => estimate.scoring(pass as usize).generating(rows, longest),

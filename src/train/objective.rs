@@ -5,6 +5,7 @@ use crate::backend::head::{Base, Loss, Outcomes};
 use crate::backend::{Kernels, Part, Rows, to_host};
 use crate::config::MethodSettings;
 use crate::data::Sample;
+use crate::distributed::Group;
 use crate::error::Result;
 use crate::generate::{Choices, decisions};
 use crate::model::{Batch, Decoder, Trace};
@@ -106,6 +107,14 @@ pub struct Totals {
     pub balance: f64,
 }
 
+impl Totals {
+    pub fn of_all(self, ranks: &Group) -> Self {
+        let [loss, divergence, entropy, likeliest, balance] =
+            ranks.total([self.loss, self.divergence, self.entropy, self.likeliest as f64, self.balance]);
+        Self { loss, divergence, entropy, likeliest: likeliest as usize, balance }
+    }
+}
+
 /// A traced forward pass, with one row for each decision.
 pub struct Pass<'a, B: Kernels> {
     trace: Trace<'a, B>,
@@ -117,14 +126,27 @@ pub struct Pass<'a, B: Kernels> {
 impl<B: Kernels> Pass<'_, B> {
     /// Row after row.
     pub fn logits(&self) -> Vec<f32> {
-        to_host(B::project(self.trace.hidden.clone(), &self.head.value))
+        to_host(self.head.project(self.trace.hidden.clone()))
     }
 }
 
 impl<'a, B: Kernels> Objective<'a, B> {
-    /// In passes of about `budget` tokens.
-    pub fn differentiate(&self, mut episodes: &[Episode], budget: usize, monitor: &dyn Monitor) -> Result<Totals> {
-        let (mut totals, balance) = (Totals::default(), (self.method.balance / episodes.len() as f64) as f32);
+    /// In passes of about `budget` tokens. The ranks share out the episodes, and the totals are those of all.
+    pub fn differentiate(&self, episodes: &[Episode], budget: usize, monitor: &dyn Monitor) -> Result<Totals> {
+        let (ranks, balance) = (&self.decoder.ranks.data, (self.method.balance / episodes.len() as f64) as f32);
+        let own =
+            self.decoder.serving(self.overlay, || self.in_passes(ranks.own(episodes), balance, budget, monitor))?;
+        Ok(own.of_all(ranks))
+    }
+
+    fn in_passes(
+        &self,
+        mut episodes: &[Episode],
+        balance: f32,
+        budget: usize,
+        monitor: &dyn Monitor,
+    ) -> Result<Totals> {
+        let mut totals = Totals::default();
         while !episodes.is_empty() {
             check_stop(monitor)?;
             let sequences = episodes.iter().map(|episode| &episode.tokens[..]);
@@ -146,7 +168,7 @@ impl<'a, B: Kernels> Objective<'a, B> {
     /// Adds the share of `episodes`, whose decisions are the rows of `pass`.
     pub fn backward(&self, pass: Pass<B>, episodes: &[Episode], mut totals: Totals) -> Totals {
         let (method, entropy_weight) = (self.method, self.method.entropy.unwrap_or(0.0));
-        let base_head = || self.decoder.head(self.choices.map(Choices::tokens), &Overlay::default()).value;
+        let base_head = || self.decoder.head(self.choices.map(Choices::tokens), &Overlay::default());
         let outcomes = Outcomes {
             with_entropy: entropy_weight > 0.0,
             temperature: if method.temperature() == 0.0 { 1.0 } else { method.temperature() as f32 },

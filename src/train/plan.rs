@@ -8,11 +8,12 @@ use serde_json::json;
 
 use crate::adapter::critic::CriticSpec;
 use crate::adapter::esft::Selection;
-use crate::adapter::{Adapter, AdapterKind, Blend, Form, Full, Lora, Role, Site, Slot, Space, Targets};
+use crate::adapter::{Adapter, AdapterKind, Blend, Form, Full, Lora, Role, Site, Slot, Space, Spread, Targets};
 use crate::backend::Kernels;
 use crate::config::{AdapterSettings, Config};
+use crate::distributed::{Partition, Ranks};
 use crate::error::{Result, suggest};
-use crate::model::Architecture;
+use crate::model::{Architecture, Decoder};
 use crate::monitor::Monitor;
 use crate::pretrained::Pretrained;
 use crate::random::stream;
@@ -192,6 +193,23 @@ impl<'a> Plan<'a> {
         hasher.finalize().to_hex()[..16].to_owned()
     }
 
+    fn lora(&self) -> Option<Lora> {
+        (self.settings.kind == AdapterKind::Lora)
+            .then_some(Lora { rank: self.settings.rank, alpha: self.settings.alpha })
+    }
+
+    /// Which rank holds which of the parameters.
+    pub fn partition(&self, architecture: &Architecture, ranks: &Ranks) -> Partition {
+        let (owners, sites) =
+            (architecture.owners(ranks), self.sites.iter().filter(|_| !self.settings.kind.is_dense()));
+        let of_sites = sites.map(|site| (site.parameters(self.lora()), architecture.owner(site, ranks)));
+        Partition::new(
+            ranks,
+            of_sites.chain(self.slots.iter().map(|slot| (slot.len(), owners.get(&slot.name).copied()))),
+        )
+    }
+
+    /// This rank's part of the space, and of the start.
     pub fn realise<B: Kernels>(
         self,
         model: &Pretrained<B>,
@@ -199,23 +217,27 @@ impl<'a> Plan<'a> {
         monitor: &dyn Monitor,
     ) -> Result<(Space<B>, Vec<f32>)> {
         let &AdapterSettings { kind, init_mean, init_std, rank, alpha, per_matrix, normalize, .. } = self.settings;
+        let Decoder { architecture, ranks, .. } = &model.decoder;
+        let partition = self.partition(architecture, ranks);
+        let sites = Vec::from_iter(self.sites.iter().filter(|site| architecture.holds(site, ranks)).cloned());
         let (form, mut initial) = match kind {
             AdapterKind::Svf => {
                 let noise = StandardNormal.sample_iter(stream(seed, "initial logits", &[])).take(self.size() as usize);
                 let logits = noise.map(|noise: f64| (init_mean + init_std * noise) as f32).collect();
-                (Form::Svf(model.factors.svf(&self.sites, monitor)?), logits)
+                (Form::Svf(model.factors.svf(&sites, monitor)?), partition.own(logits))
             }
-            AdapterKind::Lora => (Form::Lora(Lora { rank, alpha }), Lora { rank, alpha }.initial(&self.sites, seed)),
+            AdapterKind::Lora => (Form::Lora(Lora { rank, alpha }), Lora { rank, alpha }.initial(&sites, seed)),
             AdapterKind::Full | AdapterKind::Experts => {
-                let mut values = Vec::with_capacity(self.size() as usize);
+                let slots = architecture.held(self.slots.clone(), ranks);
+                let mut values = Vec::with_capacity(slots.iter().map(Slot::len).sum());
                 self.start.iter().try_for_each(|start| start.check_fit(&model.identity, &[], &self.slots))?;
-                for slot in &self.slots {
+                for slot in &slots {
                     match self.start.as_ref().and_then(|start| start.tensors.get(&slot.name)) {
                         Some(tuned) => values.extend(tuned),
                         None => values.extend(model.factors.originals.read(&slot.name)?.to_f32()),
                     }
                 }
-                (Form::Full(Full { slots: self.slots, storage: model.decoder.storage }), values)
+                (Form::Full(Full { slots, storage: model.decoder.storage }), values)
             }
             AdapterKind::Mix => {
                 let weights = self
@@ -229,13 +251,14 @@ impl<'a> Plan<'a> {
             }
         };
         if let Some(start) = self.start.as_ref().filter(|_| !kind.is_dense()) {
-            initial = start.flatten_for(&model.identity, &self.sites)?;
+            initial = partition.own(start.flatten_for(&model.identity, &self.sites)?);
         }
         if let Some(spec) = &self.critic {
             let earlier = self.start.and_then(|start| start.critic);
             initial.extend(earlier.map_or_else(|| Ok(spec.initial(seed)), |critic| critic.parameters())?);
         }
-        Ok((Space { critic: self.critic, ..model.space(self.sites, form) }, initial))
+        let spread = (ranks.experts.size > 1).then_some(Spread { sites: self.sites, slots: self.slots, partition });
+        Ok((Space { critic: self.critic, spread, ..model.space(sites, form) }, initial))
     }
 }
 

@@ -1,4 +1,4 @@
-//! A step of a search: every candidate answers the same rows, all in one batch.
+//! A step of a search: every candidate answers the same rows, all in one batch. Each rank takes some of the candidates.
 
 use rayon::prelude::*;
 use serde_json::{Value, json};
@@ -9,9 +9,10 @@ use crate::adapter::Overlay;
 use crate::backend::Kernels;
 use crate::config::{self, MethodKind, Settings};
 use crate::error::{Error, Result};
+use crate::generate::generate_here;
 use crate::monitor::{Monitor, Nested};
 use crate::search::{Fitness, Position, Search, Selection, Strategy, ranking};
-use crate::task::{Draw, Exam};
+use crate::task::{Draw, Exam, Verdict};
 
 /// `None` for a method that follows gradients.
 pub fn search(settings: &Settings) -> Option<Search> {
@@ -39,13 +40,14 @@ pub fn step<B: Kernels>(
     position: &mut Position,
     monitor: &dyn Monitor,
 ) -> Result<Step> {
-    let candidates: Vec<Vec<f32>> =
-        (0..search.population).into_par_iter().map(|index| search.ask(position, lesson.step, index)).collect();
-    let overlay = lesson.space.population(&Vec::from_iter(candidates.iter().map(Vec::as_slice)));
+    let own = lesson.model.decoder.ranks.data.part(search.population);
+    let candidates: Vec<Vec<f32>> = own.into_par_iter().map(|index| search.ask(position, lesson.step, index)).collect();
+    let (members, flat) = (candidates.len(), Vec::from_iter(candidates.iter().map(Vec::as_slice)));
+    let overlay = if members > 0 { lesson.space.population(&flat) } else { Overlay::default() };
     drop(candidates);
     let (fitness, ungraded) = match lesson.settings.method.fitness {
-        config::Fitness::Score => by_score(lesson, exam, &overlay, search.population, monitor)?,
-        config::Fitness::Likelihood => (by_likelihood(lesson, exam, &overlay, search.population, monitor)?, 0),
+        config::Fitness::Score => by_score(lesson, exam, &overlay, members, monitor)?,
+        config::Fitness::Likelihood => (by_likelihood(lesson, exam, &overlay, members, monitor)?, 0),
     };
     if fitness.is_empty() {
         let diagnosis = "the grader failed on every row for some candidate, so the step changes nothing. Mend the grader, or have it give a low reward.";
@@ -89,15 +91,23 @@ fn by_score<B: Kernels>(
     let draws: Vec<Draw> = (0..members as u32)
         .flat_map(|member| rows.iter().map(move |&row| Draw { member, ..Draw::judged(row, 0) }))
         .collect();
-    let replies = exam.reply(model, overlay, &draws, &Nested(monitor))?;
-    let graded = exam.grade(&draws, &replies, &Nested(monitor))?;
-    let scores: Vec<Option<f64>> = graded.iter().map(|row| row.verdict.score).collect();
+    let replies =
+        generate_here(&model.decoder, &model.tokenizer, overlay, &exam.rules, exam.requests(&draws), &Nested(monitor))?;
+    let verdicts = exam.task.verdicts(&exam.pairs(&draws, &replies), &Nested(monitor))?;
+    let own = verdicts
+        .iter()
+        .zip(&replies)
+        .map(|(verdict, reply)| (verdict.score, reply.log_prob / reply.token_ids.len() as f64));
+    let (scores, likelihoods): (Vec<Option<f64>>, Vec<f64>) =
+        model.decoder.ranks.data.gather(own.collect()).into_iter().unzip();
+    if scores.iter().all(Option::is_none) {
+        Verdict::check_some(&exam.examples[rows[0]], verdicts.iter())?;
+    }
     let counted: Vec<usize> =
         (0..rows.len()).filter(|&row| scores.iter().skip(row).step_by(rows.len()).all(Option::is_some)).collect();
 
-    let fitness = scores.chunks(rows.len()).zip(replies.chunks(rows.len())).filter_map(|(scores, replies)| {
-        let right = counted.iter().filter(|&&row| scores[row] > Some(0.0)).map(|&row| &replies[row]);
-        let tie_break = mean(right.map(|reply| reply.log_prob / reply.token_ids.len() as f64));
+    let fitness = scores.chunks(rows.len()).zip(likelihoods.chunks(rows.len())).filter_map(|(scores, likelihoods)| {
+        let tie_break = mean(counted.iter().filter(|&&row| scores[row] > Some(0.0)).map(|&row| likelihoods[row]));
         let score = mean(counted.iter().filter_map(|&row| scores[row]))?;
         Some(Fitness { score, tie_break: tie_break.filter(|_| exam.rules.with_log_probs) })
     });
@@ -123,9 +133,14 @@ fn by_likelihood<B: Kernels>(
         let remedy = "start a new run with narrower `method.bounds` or a lower `method.sigma`";
         return Err(Error::failure(format!("step {}", lesson.step), "a candidate's logits are not finite", remedy));
     }
-    Ok(log_probs
-        .chunks(rows.len())
-        .map(|own| Fitness { score: own.iter().sum::<f64>() / rows.len() as f64, tie_break: None })
+    let own = log_probs.chunks(rows.len()).map(|own| own.iter().sum::<f64>() / rows.len() as f64);
+    Ok(model
+        .decoder
+        .ranks
+        .data
+        .gather(own.collect())
+        .into_iter()
+        .map(|score| Fitness { score, tie_break: None })
         .collect())
 }
 

@@ -17,7 +17,7 @@ use super::{Lesson, Step};
 use crate::backend::Kernels;
 use crate::config::{Baseline, MethodSettings, Metric, TaskKind};
 use crate::error::{Result, excerpt};
-use crate::generate::{FinishReason, Reply};
+use crate::generate::{FinishReason, Reply, Sent};
 use crate::model::Batch;
 use crate::monitor::{Monitor, Nested};
 use crate::random::stream;
@@ -42,11 +42,16 @@ pub fn step<B: Kernels>(
     let overlay = space.trainable(&position.parameters, None);
     let objective =
         Objective { decoder: &model.decoder, overlay: &overlay, method, count: draws.len(), choices, recompute };
-    let (pass, replies) = match draw_while_recording(&objective, exam, &draws, budget) {
-        Some((pass, replies)) => (Some(pass), replies),
-        None => (None, exam.reply(model, &overlay, &draws, &Nested(monitor))?),
+    // Either all ranks draw from the pass that trains, or none does.
+    let (decoder, ranks) = (&model.decoder, &model.decoder.ranks.data);
+    let drawn = decoder.serving(&overlay, || Ok(draw_while_recording(&objective, exam, ranks.own(&draws), budget)))?;
+    let (pass, replies) = match (ranks.total([drawn.is_none().into()]), drawn) {
+        ([0.0], Some((pass, own))) => {
+            (Some(pass), ranks.gather(own.into_iter().map(Sent::from).collect()).into_iter().map(Sent::reply).collect())
+        }
+        _ => (None, exam.reply(model, &overlay, &draws, &Nested(monitor))?),
     };
-    let graded = exam.grade(&draws, &replies, &Nested(monitor))?;
+    let graded = exam.task.grade(&exam.pairs(&draws, &replies), &Nested(monitor))?;
     let is_accuracy = exam.task.graded_by() == Metric::Accuracy;
     let reward = |score: f64| if is_accuracy { 2.0 * score - 1.0 } else { score };
     let rewards: Vec<Option<f64>> = graded.iter().map(|row| row.verdict.score.map(reward)).collect();
@@ -59,7 +64,9 @@ pub fn step<B: Kernels>(
         .map(|((draw, reply), advantage)| Episode::new(&exam.prompts[draw.row], &reply.token_ids, advantage, choices))
         .collect();
     let totals = match pass {
-        Some(pass) => objective.backward(pass, &episodes, Totals::default()),
+        Some(pass) => decoder
+            .serving(&overlay, || Ok(objective.backward(pass, ranks.own(&episodes), Totals::default())))?
+            .of_all(ranks),
         None => objective.differentiate(&episodes, budget, monitor)?,
     };
     let norm = descend(lesson, overlay, position)?;
@@ -95,7 +102,7 @@ fn draw_while_recording<'a, B: Kernels>(
     draws: &[Draw],
     budget: usize,
 ) -> Option<(Pass<'a, B>, Vec<Reply>)> {
-    let choices = objective.choices.filter(|choices| choices.branches_once())?;
+    let choices = objective.choices.filter(|choices| choices.branches_once() && !draws.is_empty())?;
     let start = choices.certain(&[]);
     let sequences: Vec<Vec<u32>> = draws.iter().map(|draw| [&exam.prompts[draw.row], &start[..]].concat()).collect();
     let (batch, rows) = Batch::forest(sequences.iter().map(Vec::as_slice), budget);

@@ -6,6 +6,7 @@ use serde_json::{Value, json};
 
 use super::folder::{CHECKPOINT, RunFolder};
 use super::state::{State, Subject};
+use crate::distributed::{is_writer, world};
 use crate::error::{Error, ErrorKind, Result};
 use crate::monitor::{Monitor, Stage, check_stop};
 use crate::search::Position;
@@ -20,7 +21,7 @@ pub trait Learner {
     /// What a finished run returns.
     type Outcome;
 
-    /// Writes what belongs in the folder from the start.
+    /// Writes what belongs in the folder from the start. Like [`Self::keep`], it is called on one rank only.
     fn begin(&self, _: &RunFolder) -> Result<()> {
         Ok(())
     }
@@ -31,7 +32,7 @@ pub trait Learner {
     fn validate(&self, state: &mut State<Self::Subject>, folder: &RunFolder) -> Result<Verdict>;
 
     /// Saves the best parameters in the form in which they are used.
-    fn keep(&self, state: &State<Self::Subject>, folder: &RunFolder) -> Result<()>;
+    fn keep(&self, best: &[f32], folder: &RunFolder) -> Result<()>;
 
     fn conclude(&self, run: &Run<Self::Subject>) -> Result<Self::Outcome>;
 }
@@ -69,15 +70,19 @@ impl<'a, S: Subject> Run<'a, S> {
 
     /// Takes the run from its state to its end. If it must stop, it saves itself first.
     pub fn finish<L: Learner<Subject = S>>(mut self, learner: &L) -> Result<L::Outcome> {
+        self.check_ranks()?;
         self.state.save(&self.folder.file(CHECKPOINT))?;
         self.folder.rewind(self.state.header.metrics_bytes, &self.state.header.identity)?;
-        learner.keep(&self.state, &self.folder)?;
-        let result = learner
-            .begin(&self.folder)
+        self.keep(learner)?;
+        let result = if is_writer() { learner.begin(&self.folder) } else { Ok(()) }
             .and_then(|()| self.take_steps(learner))
             .and_then(|()| self.checkpoint())
             .and_then(|()| learner.conclude(&self));
         result.or_else(|error| {
+            // The other ranks may be anywhere, so they cannot be asked to save. The latest checkpoint stands.
+            if world().size > 1 {
+                return Err(error);
+            }
             let saved = self.checkpoint();
             if error.kind() != ErrorKind::Interrupted {
                 return Err(error);
@@ -88,6 +93,27 @@ impl<'a, S: Subject> Run<'a, S> {
                 path.display()
             ))))
         })
+    }
+
+    /// Each rank has read its own copy of the inputs.
+    fn check_ranks(&self) -> Result<()> {
+        let header = &self.state.header;
+        let digests = header.identity.inputs().into_iter().map(|(_, what, digest)| (what, json!(digest)));
+        for (what, own) in digests.chain([("checkpoints", json!(header.step))]) {
+            if let Some(rank) = world().dissenter(own.to_string().as_bytes()) {
+                let remedy = "give all ranks the same files, best on a shared file system";
+                return Err(Error::input(
+                    format!("rank {rank}"),
+                    format!("its {what} are not those of rank 0"),
+                    remedy,
+                ));
+            }
+        }
+        Ok(())
+    }
+
+    fn keep(&self, learner: &impl Learner) -> Result<()> {
+        self.state.whole_best().map_or(Ok(()), |best| learner.keep(&best, &self.folder))
     }
 
     /// The state changes only when a step or a validation is complete, so it can be saved wherever work is stopped.
@@ -141,7 +167,7 @@ impl<'a, S: Subject> Run<'a, S> {
         self.monitor.note(&format!("Step {step:<3} validation {status}{remark}"));
         if is_best {
             self.state.best.clone_from(&self.state.position.parameters);
-            learner.keep(&self.state, &self.folder)?;
+            self.keep(learner)?;
         }
         Ok(())
     }

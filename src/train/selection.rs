@@ -66,7 +66,7 @@ pub(super) fn measured<B: Kernels>(
     let (Settings { model, adapter, seed, .. }, place) = (&config.settings, config.place("model.source"));
     let (weights, storage) = files.weights(model.precision, monitor)?;
     Estimate::new::<B>(&files.architecture, storage)
-        .loading()
+        .loading(&files.ranks)
         .scoring(course.longest()[0].max(SCORED_TOGETHER))
         .check(&place)?;
     let model = files.load::<B>(weights, storage, device.clone(), monitor)?;

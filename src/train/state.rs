@@ -1,5 +1,6 @@
 //! All that a run needs to go on exactly where it was. Random draws are keyed by the step, so they need no state.
 
+use std::borrow::Cow;
 use std::path::Path;
 
 use serde::de::DeserializeOwned;
@@ -8,6 +9,7 @@ use serde_json::Value;
 
 use crate::checkpoint::vectors;
 use crate::config::Document;
+use crate::distributed::Partition;
 use crate::error::Result;
 use crate::search::Position;
 
@@ -47,6 +49,8 @@ pub struct State<S> {
     pub position: Position,
     /// The parameters of `best_step`. At step 0 they give exactly the base model.
     pub best: Vec<f32>,
+    /// Of all these vectors. A checkpoint has them whole, so it suits any number of ranks.
+    partition: Partition,
 }
 
 #[derive(Debug, Clone, Serialize, Deserialize)]
@@ -90,24 +94,41 @@ impl<S: Subject> Header<S> {
 }
 
 impl<S: Subject> State<S> {
-    pub fn new(identity: S, position: Position, base: Vec<f32>) -> Self {
+    pub fn new(identity: S, position: Position, base: Vec<f32>, partition: Partition) -> Self {
         let header =
             Header { identity, step: 0, scores: Vec::new(), start_score: None, metrics_bytes: 0, seconds: 0.0 };
-        Self { header, best: base, position }
+        Self { header, best: base, position, partition }
     }
 
+    /// All ranks call it, and one writes.
     pub fn save(&self, path: &Path) -> Result<()> {
-        let Self { header, position: Position { parameters, mean, spread }, best } = self;
+        let Self { header, position: Position { parameters, mean, spread }, best, partition } = self;
+        let [Some(parameters), Some(best), Some(mean), Some(spread)] =
+            [parameters, best, mean, spread].map(|own| partition.whole(own))
+        else {
+            return Ok(());
+        };
         vectors::write(
             path,
             VERSION,
             header,
-            &[("parameters", parameters), ("best", best), ("mean", mean), ("spread", spread)],
+            &[("parameters", &parameters), ("best", &best), ("mean", &mean), ("spread", &spread)],
         )
     }
 
+    /// The best parameters of all ranks, for the one that writes.
+    pub fn whole_best(&self) -> Option<Cow<'_, [f32]>> {
+        self.partition.whole(&self.best)
+    }
+
     /// The saved state, if it is that of the same work as `identity`. The moments cover `moved` of its `len` parameters.
-    pub fn resume(path: &Path, identity: S, [len, moved]: [usize; 2], config: &Document) -> Result<Self> {
+    pub fn resume(
+        path: &Path,
+        identity: S,
+        [len, moved]: [usize; 2],
+        partition: Partition,
+        config: &Document,
+    ) -> Result<Self> {
         let mut stored = vectors::read::<Header<S>>(path, VERSION, START_ANEW)?;
         let saved = &stored.header.identity;
         if let Some((key, old, new)) = first_change(saved, &identity) {
@@ -124,15 +145,13 @@ impl<S: Subject> State<S> {
             let problem = format!("the run has already taken {} steps", stored.header.step);
             return Err(config.fault("train.steps", problem, "ask for at least as many"));
         }
-        Ok(Self {
-            position: Position {
-                parameters: stored.take("parameters", len)?,
-                mean: stored.take("mean", moved)?,
-                spread: stored.take("spread", moved)?,
-            },
-            best: stored.take("best", len)?,
-            header: Header { identity, ..stored.header },
-        })
+        let mut take = |name, len| stored.take(name, len + partition.elsewhere()).map(|whole| partition.own(whole));
+        let position = Position {
+            parameters: take("parameters", len)?,
+            mean: take("mean", moved)?,
+            spread: take("spread", moved)?,
+        };
+        Ok(Self { position, best: take("best", len)?, header: Header { identity, ..stored.header }, partition })
     }
 }
 

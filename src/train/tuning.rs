@@ -87,8 +87,8 @@ impl<B: Kernels> Learner for Tuning<'_, B> {
         Ok(Verdict { score, statistics, status: format!("{metric} {score:.3}{others}{remark}") })
     }
 
-    fn keep(&self, state: &State<Identity>, folder: &RunFolder) -> Result<()> {
-        let mut adapter = self.space.adapter(&self.model.identity, &state.best);
+    fn keep(&self, best: &[f32], folder: &RunFolder) -> Result<()> {
+        let mut adapter = self.space.adapter(&self.model.identity, best);
         // The user may have edited the description since it was last saved.
         let edited = Adapter::description_in(&folder.file(ADAPTER));
         adapter.manifest.description = edited.or(self.settings().adapter.description.clone());
@@ -172,6 +172,6 @@ impl<B: Kernels> Tuning<'_, B> {
 }
 
 fn record(folder: &RunFolder, assessment: &Assessment, split: Split, name: &str) -> Result<Score> {
-    assessment.save(&folder.file("outputs").join(format!("{split}-{name}.jsonl")))?;
+    folder.write(format!("outputs/{split}-{name}.jsonl"), |path| assessment.save(path))?;
     Ok(assessment.score())
 }

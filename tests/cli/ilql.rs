@@ -10,7 +10,7 @@ train = { steps = 20, batch_size = 8, eval_every = 10 }
 "#;
 
 /// Of a tiny model, with texts whose last word decides their rating.
-fn desk(model: &str) -> Desk {
+pub fn desk(model: &str) -> Desk {
     let desk = Desk::empty();
     desk.copy_model(model, "model");
     desk.write("ilql.toml", CONFIG);

@@ -1,5 +1,6 @@
 //! The `temper` command as a user meets it, offline, on the tiny checkpoints in `models/`.
 
+mod backends;
 mod chats;
 mod code;
 mod errors;
@@ -12,6 +13,7 @@ mod ilql;
 mod physics;
 mod physics_data;
 mod published;
+mod ranks;
 mod real;
 mod rewards;
 mod runs;

@@ -116,7 +116,7 @@ fn wrong_settings_are_refused_by_key() {
     }
     assert!(!desk.path("runs").exists());
     desk.run("train small.toml").refused(&["temper physics train"]);
-    assert_eq!(desk.ok("inspect small.toml --json").json()["rows"]["test"], 4 * 13);
+    assert_eq!(desk.ok("inspect small.toml --json").json()["rows"]["test"], 4 * 14);
     desk.run("physics eval small.toml").refused(&["--model"]);
     desk.run("physics train small.toml --set train.learning_rate=1e6 --set data.window=50").fails(1, &["not finite"]);
 }

@@ -6,7 +6,7 @@ use super::*;
 
 /// A task whose grader is this shell script, which has each request in `$line`.
 #[cfg(unix)]
-fn graded_by(script: &str) -> Desk {
+pub fn graded_by(script: &str) -> Desk {
     let desk = Desk::new();
     desk.write("task/grade.sh", format!("while read -r line; do\n{script}\ndone"));
     let task = "kind = 'command'\ncommand = ['sh', 'grade.sh']\ntrain = '../train.jsonl'\ntest = '../test.jsonl'\nmax_new_tokens = 2";

@@ -8,7 +8,7 @@ use super::*;
 const SAVED: &str = "megatron_gpt-loss=3.10-step=200.ckpt";
 
 /// Has each checkpoint in a folder of its name, with its tokenizer, and the model that they came from in `model`.
-fn desk() -> Desk {
+pub fn desk() -> Desk {
     let (desk, from) = (Desk::empty(), project("tests/reference/ilql"));
     desk.copy(&from, ".");
     desk.copy_model("gpt2", "model");

@@ -9,6 +9,7 @@ use crate::backend::{
     Activation, Gradient, Kernels, Matrix, Part, Recorded, Rows, Storage, Tape, carry_back, from_host, indices, ops,
     to_host,
 };
+use crate::distributed::Group;
 
 #[derive(Clone)]
 pub struct Critic<B: Kernels> {
@@ -51,7 +52,7 @@ impl<B: Kernels> Critic<B> {
         let head = |tensors: [(&[f32], Slot); 4], is_trained| {
             let matrices =
                 tensors.map(|(values, slot)| Matrix::from_f32(values.to_vec(), slot.shape[slot.shape.len() - 1]));
-            Head::new(matrices, Storage::F32, is_trained, device)
+            Head::new(matrices, Storage::F32, is_trained, &Group::default(), device)
         };
         let value = head(next(spec.v_head()), is_trained);
         let online = spec.online().map(&mut next).filter(|_| is_trained).map(|tensors| head(tensors, true)).collect();
@@ -87,11 +88,17 @@ impl<B: Kernels> Layer<B> {
 
 impl<B: Kernels> Head<B> {
     /// From the tensors that [`CriticSpec::head`] lists.
-    pub(super) fn new([a, b, c, d]: [Matrix; 4], storage: Storage, is_trained: bool, device: &B::Device) -> Self {
+    pub(super) fn new(
+        [a, b, c, d]: [Matrix; 4],
+        storage: Storage,
+        is_trained: bool,
+        ranks: &Group,
+        device: &B::Device,
+    ) -> Self {
         let sum = |matrix: &Matrix| is_trained.then(|| Gradient::new([matrix.rows, matrix.columns]));
         Self([(a, b), (c, d)].map(|(weight, bias)| Layer {
-            weight: Part { gradient: sum(&weight), value: B::weight(weight, storage, device) },
-            bias: Part { gradient: sum(&bias), value: from_host(bias.to_f32(), bias.columns, device) },
+            weight: Part { gradient: sum(&weight), ..Part::shared(weight, storage, ranks, device) },
+            bias: Part::new(from_host(bias.to_f32(), bias.columns, device), sum(&bias)),
         }))
     }
 
@@ -102,8 +109,7 @@ impl<B: Kernels> Head<B> {
     /// One output for each row, as a column, and the second layer's rows that give them.
     fn pick(&self, inner: &Rows<B>, taken: &[u32]) -> (Rows<B>, Rows<B>) {
         let Layer { weight, bias } = &self.0[1];
-        let (rows, biases) =
-            (B::weight_rows(&weight.value, taken), bias.value.clone().select(1, indices(taken, &inner.device())));
+        let (rows, biases) = (weight.rows(taken), bias.value.clone().select(1, indices(taken, &inner.device())));
         ((rows.clone() * inner.clone()).sum_dim(1) + biases.reshape([taken.len(), 1]), rows)
     }
 

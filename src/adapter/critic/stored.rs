@@ -10,6 +10,7 @@ use super::{Critic, CriticSpec, Decoding, Head, PREFIX};
 use crate::adapter::Slot;
 use crate::backend::{Kernels, Storage, Values};
 use crate::checkpoint::{Entry, Weights, Writer};
+use crate::distributed::Group;
 use crate::error::{Error, Result};
 use crate::files::{check_version, read_json, write_json};
 
@@ -171,10 +172,10 @@ impl StoredCritic {
         ))
     }
 
-    pub fn load<B: Kernels>(&self, storage: Storage, device: &B::Device) -> Result<Critic<B>> {
+    pub fn load<B: Kernels>(&self, storage: Storage, ranks: &Group, device: &B::Device) -> Result<Critic<B>> {
         let head = |slots: [Slot; 4]| {
             let [a, b, c, d] = slots.map(|slot| self.weights.read(&slot.name, &slot.shape));
-            Ok(Head::new([a?, b?, c?, d?], storage, false, device))
+            Ok(Head::new([a?, b?, c?, d?], storage, false, ranks, device))
         };
         let (value, targets) = (head(self.spec.v_head())?, self.spec.targets().map(head).collect::<Result<_>>()?);
         Ok(Critic { spec: self.spec.clone(), value, online: Vec::new(), targets })

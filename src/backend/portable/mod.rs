@@ -1,6 +1,7 @@
-//! The kernels in plain Burn tensors, for any backend. Weights are held as f32, whatever they were rounded to.
+//! The kernels in plain Burn tensors, for any backend.
 
 mod attention;
+mod half;
 
 use burn_tensor::activation::{log_softmax, relu, sigmoid};
 use burn_tensor::backend::Backend;
@@ -11,10 +12,14 @@ use super::{
 };
 
 /// A backend that has no kernels of its own.
-pub trait Portable: Backend {}
+pub trait Portable: Backend {
+    const IS_ON_HOST: bool = false;
+}
 
 #[cfg(any(test, feature = "ndarray"))]
-impl Portable for burn_ndarray::NdArray {}
+impl Portable for burn_ndarray::NdArray {
+    const IS_ON_HOST: bool = true;
+}
 #[cfg(feature = "wgpu")]
 impl Portable for burn_wgpu::Wgpu {}
 #[cfg(feature = "cuda")]
@@ -26,28 +31,27 @@ impl<B: Portable> Kernels for B {
     type Plan = attention::Plan<B>;
 
     fn bytes_per_weight(_: Storage) -> usize {
-        size_of::<f32>()
+        if B::IS_ON_HOST { size_of::<f32>() } else { 0 }
     }
 
     fn weight(matrix: Matrix, storage: Storage, device: &B::Device) -> Rows<B> {
-        let matrix = matrix.cast(storage);
-        from_host(matrix.to_f32(), matrix.columns, device)
+        half::held(matrix, storage, device)
     }
 
     fn weight_rows(weight: &Rows<B>, rows: &[u32]) -> Rows<B> {
-        weight.clone().select(0, indices(rows, &weight.device()))
+        half::widened(weight.clone().select(0, indices(rows, &weight.device())))
     }
 
     fn project(x: Rows<B>, weight: &Rows<B>) -> Rows<B> {
-        x.matmul(weight.clone().transpose())
+        half::multiplied(x, weight.clone().transpose())
     }
 
     fn project_transposed(x: Rows<B>, weight: &Rows<B>) -> Rows<B> {
-        x.matmul(weight.clone())
+        half::multiplied(x, weight.clone())
     }
 
     fn add_along(x: Rows<B>, coordinates: Rows<B>, delta: Rows<B>, basis: &Rows<B>) -> Rows<B> {
-        x + (coordinates * delta).matmul(basis.clone())
+        x + half::multiplied(coordinates * delta, basis.clone())
     }
 
     fn add_product(start: Option<Rows<B>>, a: Rows<B>, b: Rows<B>) -> Rows<B> {

@@ -3,6 +3,7 @@
 use serde::Serialize;
 
 use crate::backend::{Kernels, to_host};
+use crate::distributed::world;
 use crate::physics::data::{Forcing, Record, Start, widened};
 use crate::physics::design::Design;
 use crate::physics::network::Network;
@@ -36,41 +37,48 @@ pub struct Forecast {
 
 impl Forecast {
     pub fn of<B: Kernels>(network: &Network<B>, record: &Record, windows: &Windows) -> Self {
-        let mut state = network.states(windows.states(0));
-        Self::judging(&network.design, record, windows, |lead| {
-            let steps = windows.starts.iter().map(|&(series, start)| (series, start + lead - 1));
-            state = network.advance::<B>(state.clone(), Forcing::of(steps, network.design.settings.scheme)).state;
-            network.whole(to_host(state.clone()))
+        let mut state = None;
+        Self::judging(&network.design, record, windows, |own, lead| {
+            let steps = own.starts.iter().map(|&(series, start)| (series, start + lead - 1));
+            let before = state.take().unwrap_or_else(|| network.states(own.states(0)));
+            let after = network.advance::<B>(before, Forcing::of(steps, network.design.settings.scheme)).state;
+            network.whole(to_host(state.insert(after).clone()))
         })
     }
 
     pub fn persistence(design: &Design, record: &Record, windows: &Windows) -> Self {
-        Self::judging(design, record, windows, |_| windows.states(0))
+        Self::judging(design, record, windows, |own, _| own.states(0))
     }
 
     pub fn time_mean(design: &Design, record: &Record, windows: &Windows) -> Self {
-        Self::judging(design, record, windows, |_| design.mean[..design.width()].repeat(windows.starts.len()))
+        Self::judging(design, record, windows, |own, _| design.mean[..design.width()].repeat(own.starts.len()))
     }
 
-    /// `predict` is asked for the states of all windows at each lead in turn.
+    /// `predict` is asked for the states of this rank's windows at each lead in turn.
     fn judging(
         design: &Design,
         record: &Record,
         windows: &Windows,
-        mut predict: impl FnMut(usize) -> Vec<f32>,
+        mut predict: impl FnMut(&Windows, usize) -> Vec<f32>,
     ) -> Self {
         let (count, leads, levels) = (windows.starts.len(), windows.leads, design.levels());
-        let mut found = Self { error: vec![[0.0; 2]; leads], bias: vec![[0.0; 2]; leads], scores: vec![0.0; count] };
-        for lead in 0..leads {
-            let (predicted, truth) = (predict(lead + 1), windows.states(lead + 1));
+        let own = &Windows { starts: world().own(&windows.starts).to_vec(), leads };
+        // For each window, lead and variable: the error and the bias.
+        let mut measured = vec![Vec::new(); own.starts.len()];
+        for lead in (1..=leads).filter(|_| !own.starts.is_empty()) {
+            let (predicted, truth) = (predict(own, lead), own.states(lead));
             for (index, (predicted, truth)) in predicted.chunks(levels).zip(truth.chunks(levels)).enumerate() {
                 let errors = widened(predicted).zip(widened(truth)).map(|(predicted, truth)| predicted - truth);
                 let errors = errors.map(|error| if error.abs() < OVERFLOW { error } else { OVERFLOW });
-                let (size, variable) = (record.grid.mean(errors.clone().map(f64::abs)), index % 2);
-                found.error[lead][variable] += size / count as f64;
-                found.bias[lead][variable] += record.grid.mean(errors) / count as f64;
-                found.scores[index / 2] += size / design.deviation[variable] / (2 * leads) as f64;
+                measured[index / 2].push([record.grid.mean(errors.clone().map(f64::abs)), record.grid.mean(errors)]);
             }
+        }
+        let mut found = Self { error: vec![[0.0; 2]; leads], bias: vec![[0.0; 2]; leads], scores: vec![0.0; count] };
+        for (index, [error, bias]) in world().gather_values(&measured.concat()).concat().into_iter().enumerate() {
+            let (window, lead, variable) = (index / 2 / leads, index / 2 % leads, index % 2);
+            found.error[lead][variable] += error / count as f64;
+            found.bias[lead][variable] += bias / count as f64;
+            found.scores[window] += error / design.deviation[variable] / (2 * leads) as f64;
         }
         found
     }

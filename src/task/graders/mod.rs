@@ -11,7 +11,7 @@ mod program;
 use std::sync::Arc;
 
 use regex::{Regex, RegexBuilder};
-use serde::Serialize;
+use serde::{Deserialize, Serialize};
 
 use super::{Example, layout};
 use crate::config::{Config, Metric, TaskKind, TaskSettings};
@@ -39,7 +39,7 @@ enum Judge {
     Custom(Arc<dyn Reward>),
 }
 
-#[derive(Debug, Clone, Serialize)]
+#[derive(Debug, Clone, Serialize, Deserialize)]
 pub struct Verdict {
     /// What was read from the reply.
     pub answer: Option<String>,
@@ -51,6 +51,21 @@ pub struct Verdict {
 }
 
 impl Verdict {
+    /// Refuses verdicts of which none has a score. The first is on a reply to `example`.
+    pub fn check_some<'a>(example: &Example, mut all: impl Iterator<Item = &'a Self>) -> Result<()> {
+        match all.next().filter(|first| first.score.is_none() && all.all(|other| other.score.is_none())) {
+            Some(first) => Err(Error::failure(
+                &example.row.place,
+                format!(
+                    "the grader failed on this reply and on all the others: {:?}",
+                    first.remark.as_deref().unwrap_or_default()
+                ),
+                "mend the grader; a run then goes on with --resume",
+            )),
+            None => Ok(()),
+        }
+    }
+
     fn of_answer(answer: Option<String>, is_right: impl FnOnce(&str) -> bool) -> Self {
         Self { score: Some(answer.as_deref().is_some_and(is_right).into()), answer, remark: None }
     }

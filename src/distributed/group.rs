@@ -1,0 +1,132 @@
+//! Some processes, and what they do together. Every one of them must make the same calls in the same order.
+
+use std::fmt;
+use std::ops::Range;
+use std::sync::Arc;
+
+use bytemuck::{Pod, cast_slice, pod_collect_to_vec};
+use serde::Serialize;
+use serde::de::DeserializeOwned;
+
+use crate::error::Result;
+
+/// The collectives of a transport. A lost rank ends the whole job, so none of them returns an error.
+pub trait Link: Send + Sync {
+    fn sum(&self, values: &mut [f32]);
+    /// Each rank's bytes.
+    fn gather(&self, own: &[u8]) -> Vec<Vec<u8>>;
+    /// Takes a parcel for each rank, and returns one from each.
+    fn exchange(&self, parcels: &[&[u8]]) -> Vec<Vec<u8>>;
+    fn broadcast(&self, root: usize, bytes: &[u8]) -> Vec<u8>;
+    fn split(&self, colour: usize) -> Group;
+}
+
+/// The default is this process alone, for which every collective is free.
+#[derive(Clone)]
+pub struct Group {
+    pub rank: usize,
+    pub size: usize,
+    pub(super) link: Option<Arc<dyn Link>>,
+}
+
+impl Default for Group {
+    fn default() -> Self {
+        Self { rank: 0, size: 1, link: None }
+    }
+}
+
+impl fmt::Debug for Group {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "rank {} of {}", self.rank, self.size)
+    }
+}
+
+impl Group {
+    /// The group of those who name the same `colour`, in their present order.
+    pub fn split(&self, colour: usize) -> Self {
+        self.link.as_ref().map(|link| link.split(colour)).unwrap_or_default()
+    }
+
+    /// A rank's stretch of `count` things. No two differ by more than one, and some may be empty.
+    pub fn part_of(&self, rank: usize, count: usize) -> Range<usize> {
+        (count * rank).div_ceil(self.size)..(count * (rank + 1)).div_ceil(self.size)
+    }
+
+    pub fn part(&self, count: usize) -> Range<usize> {
+        self.part_of(self.rank, count)
+    }
+
+    /// The rank whose stretch has this one of `count` things.
+    pub fn owner(&self, index: usize, count: usize) -> usize {
+        index * self.size / count
+    }
+
+    pub fn own<'a, T>(&self, all: &'a [T]) -> &'a [T] {
+        &all[self.part(all.len())]
+    }
+
+    pub fn sum(&self, values: &mut [f32]) {
+        self.link.iter().for_each(|link| link.sum(values));
+    }
+
+    /// The sums of a few numbers, in full precision and in the order of the ranks.
+    pub fn total<const N: usize>(&self, own: [f64; N]) -> [f64; N] {
+        let all = self.gather_values(&own);
+        std::array::from_fn(|index| all.iter().map(|values| values[index]).sum())
+    }
+
+    pub fn gather_values<T: Pod>(&self, own: &[T]) -> Vec<Vec<T>> {
+        let Some(link) = &self.link else { return vec![own.to_vec()] };
+        link.gather(cast_slice(own)).iter().map(|bytes| pod_collect_to_vec(bytes)).collect()
+    }
+
+    /// The lists of all ranks, end to end.
+    pub fn gather<T: Serialize + DeserializeOwned>(&self, own: Vec<T>) -> Vec<T> {
+        let (Some(link), mut bytes) = (&self.link, Vec::new()) else { return own };
+        ciborium::into_writer(&own, &mut bytes).expect("plain data can be written to memory");
+        let read = |bytes: &Vec<u8>| ciborium::from_reader::<Vec<T>, _>(&bytes[..]).expect("all ranks run one program");
+        link.gather(&bytes).iter().flat_map(read).collect()
+    }
+
+    /// Has each rank `work` on its stretch of `all`, and returns the results of all in order.
+    pub fn share<I, T: Serialize + DeserializeOwned>(
+        &self,
+        all: &[I],
+        work: impl FnOnce(&[I]) -> Result<Vec<T>>,
+    ) -> Result<Vec<T>> {
+        work(self.own(all)).map(|own| self.gather(own))
+    }
+
+    /// Takes a parcel for each rank, and returns one from each.
+    pub fn exchange<T: Pod>(&self, parcels: Vec<Vec<T>>) -> Vec<Vec<T>> {
+        let Some(link) = &self.link else { return parcels };
+        let parcels = Vec::from_iter(parcels.iter().map(|parcel| cast_slice(parcel)));
+        link.exchange(&parcels).iter().map(|bytes| pod_collect_to_vec(bytes)).collect()
+    }
+
+    /// The `values` of `root`.
+    pub fn broadcast<T: Pod>(&self, root: usize, values: Vec<T>) -> Vec<T> {
+        let Some(link) = &self.link else { return values };
+        pod_collect_to_vec(&link.broadcast(root, cast_slice(&values)))
+    }
+
+    /// The first rank whose `digest` is not that of rank 0. No rank returns before all have called.
+    pub fn dissenter(&self, digest: &[u8]) -> Option<usize> {
+        let all = self.gather_values(digest);
+        all.iter().position(|other| *other != all[0])
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::Group;
+
+    #[test]
+    fn stretches_cover_everything_once_and_each_thing_knows_its_owner() {
+        for (size, count) in (1..7).flat_map(|size| (0..15).map(move |count| (size, count))) {
+            let group = Group { size, ..Group::default() };
+            let owned = (0..size).flat_map(|rank| group.part_of(rank, count).map(move |index| (index, rank)));
+            assert!(owned.eq((0..count).map(|index| (index, group.owner(index, count)))), "{count} among {size}");
+        }
+    }
+}

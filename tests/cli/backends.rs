@@ -1,0 +1,61 @@
+//! What must work on whichever backend the tests are built for.
+
+use super::*;
+
+#[test]
+fn the_doctor_finds_all_well_and_knows_its_devices() {
+    let desk = Desk::empty();
+    let facts = desk.ok("doctor --json --device 0").json();
+    assert!(desk.ok("--version").out.contains(facts["backend"].as_str().unwrap()));
+    let checks = facts["checks"].as_array().unwrap();
+    assert!(checks.len() == 8 && checks.iter().all(|check| number(&check["error"]) <= number(&check["tolerance"])));
+    desk.run("doctor --device 99").refused(&["--device", "use 0"]);
+}
+
+#[test]
+#[cfg(all(feature = "wgpu", not(feature = "cuda"), target_os = "linux"))]
+fn a_missing_driver_gets_a_plain_message() {
+    let desk = Desk::new();
+    let mut command = desk.command("generate --model model Hello");
+    command.env("VK_ICD_FILENAMES", "absent.json").env("VK_DRIVER_FILES", "absent.json");
+    Outcome::of(&mut command).fails(1, &["wgpu", "no working device"]);
+}
+
+#[test]
+#[cfg(not(feature = "mpi"))]
+fn a_build_for_one_process_refuses_to_be_several() {
+    let desk = Desk::new();
+    for name in ["OMPI_COMM_WORLD_SIZE", "PMI_SIZE", "SLURM_STEP_NUM_TASKS"] {
+        Outcome::of(desk.command("train task.toml").env(name, "4")).refused(&["4 ranks", "--features mpi"]);
+    }
+    desk.run("generate --model model --tp 2 Hello").refused(&["--tp 2", "mpirun"]);
+    assert!(!desk.path("runs").exists());
+}
+
+#[test]
+fn every_command_runs() {
+    let desk = Desk::with_chats();
+    desk.copy_model("olmoe", "sparse");
+    desk.write("small.toml", physics::SMALL);
+    desk.copy(&project("tests/reference/policy_params.pt"), "expert.pt");
+    let brief = "--set train.steps=1 --set train.learning_rate=0.1";
+    for words in [
+        &format!("train task.toml {brief} --set adapter.description=One --out experts/one")[..],
+        &format!("classifier experts {brief}"),
+        "eval task.toml --adapter experts/one",
+        "generate --model model --experts experts --max-new-tokens 2 Hello",
+        "score --model model --adapter experts/one --input text.jsonl",
+        "mix --model model experts/one=0.5 --out mixed",
+        "transfer mixed --model model --out moved",
+        "import expert.pt --model model --out imported",
+        "export --model model --adapter moved --format merged --out merged",
+        "inspect merged",
+        "routing score chat.toml --set model.source=sparse --out scored",
+        "physics prepare synthetic --window 8 --out windows",
+        &format!("physics train small.toml {brief} --set data.train=windows --set eval.long_run=5 --out column"),
+        "physics eval column",
+        "physics export column --out exported",
+    ] {
+        assert!(!desk.ok(words).out.is_empty(), "{words}");
+    }
+}
