@@ -1,4 +1,4 @@
-"""Write tests/reference/physics: random columns in three layouts, and PyTorch's answers in f64."""
+"""Write tests/reference/physics: random columns in four layouts, and PyTorch's answers in f64."""
 
 import json
 from dataclasses import asdict
@@ -56,8 +56,8 @@ def write_archives(data: Windows) -> None:
     )
 
 
-def write_netcdf(data: Windows) -> None:
-    """netCDF-4 as a weather model might write it: top first, in SI, with downward fluxes."""
+def write_netcdf(data: Windows, file_name: str, kind: str) -> None:
+    """As a weather model might write it: top first, in SI, with downward fluxes."""
     s, q, heating, moistening = (
         half.flip(-1).permute(1, 2, 0).numpy()
         for whole in (data.states, data.advection)
@@ -65,8 +65,9 @@ def write_netcdf(data: Windows) -> None:
     )
     sensible, latent, sun = data.surface.permute(2, 1, 0).numpy()
     profile, flat = ("t", "plev", "cell"), ("t", "cell")
-    with netCDF4.Dataset(OUT / "model.nc", "w") as file:
-        for name, size in zip(profile, (None, LEVELS, COLUMNS), strict=True):
+    with netCDF4.Dataset(OUT / file_name, "w", format=kind) as file:
+        times = None if kind == "NETCDF4" else TIMES
+        for name, size in zip(profile, (times, LEVELS, COLUMNS), strict=True):
             file.createDimension(name, size)
         for name, axes, units, values in [
             ("t", ("t",), "hours since 2000-01-01", 3.0 * np.arange(TIMES)),
@@ -122,7 +123,8 @@ def main() -> None:
     OUT.mkdir(exist_ok=True)
     data = columns()
     write_archives(data)
-    write_netcdf(data)
+    write_netcdf(data, "model.nc", "NETCDF4")
+    write_netcdf(data, "classic.nc", "NETCDF3_CLASSIC")
     (OUT / "expected.json").write_text(json.dumps([answers(data, *case) for case in CASES]) + "\n")
 
 

@@ -37,7 +37,7 @@ impl Check {
 }
 
 pub fn examine() -> Result<Vec<Check>> {
-    let (device, ranks, mut checks) = (open_device()?, world(), Vec::new());
+    let (device, ranks, mut checks) = (open_device::<Selected>()?, world(), Vec::new());
     let sparse = json!({ "model_type": "mixtral", "num_local_experts": 4, "num_experts_per_tok": 2 });
     for (name, config) in [("dense", json!({ "model_type": "llama" })), ("sparse", sparse)] {
         let architecture = tiny(config)?;

@@ -15,6 +15,8 @@ pub type Result<T> = std::result::Result<T, Error>;
 pub struct Error {
     kind: ErrorKind,
     message: String,
+    /// Whether numbers have stopped being finite, so that the state which gave them is not worth saving.
+    pub(crate) has_diverged: bool,
 }
 
 /// The broad cause of an [`Error`].
@@ -36,7 +38,7 @@ impl Error {
     }
 
     fn new(kind: ErrorKind, place: impl Display, problem: impl Display, remedy: impl Display) -> Self {
-        Self { kind, message: format!("{place}: {problem}\n  help: {remedy}") }
+        Self { kind, message: format!("{place}: {problem}\n  help: {remedy}"), has_diverged: false }
     }
 
     pub(crate) fn input(place: impl Display, problem: impl Display, remedy: impl Display) -> Self {
@@ -47,8 +49,12 @@ impl Error {
         Self::new(ErrorKind::Failure, place, problem, remedy)
     }
 
+    pub(crate) fn diverged(place: impl Display, problem: impl Display, remedy: impl Display) -> Self {
+        Self { has_diverged: true, ..Self::failure(place, problem, remedy) }
+    }
+
     pub(crate) fn interrupted(message: impl Into<String>) -> Self {
-        Self { kind: ErrorKind::Interrupted, message: message.into() }
+        Self { kind: ErrorKind::Interrupted, message: message.into(), has_diverged: false }
     }
 
     pub(crate) fn reading(path: &Path, cause: &io::Error) -> Self {

@@ -7,6 +7,7 @@ use encoding_rs::{Encoding, UTF_16BE, UTF_16LE, WINDOWS_1252};
 use unicode_normalization::UnicodeNormalization;
 
 use crate::error::{Error, Result};
+use crate::limits;
 
 const SAVE_AS_UTF8: &str = "save the file as UTF-8";
 
@@ -30,11 +31,13 @@ pub fn unpacked(path: &Path) -> Result<Vec<u8>> {
     if !bytes.starts_with(&[0x1f, 0x8b]) {
         return Ok(bytes);
     }
-    let mut plain = Vec::new();
-    flate2::read::MultiGzDecoder::new(&bytes[..]).read_to_end(&mut plain).map_err(|cause| {
+    let (mut plain, packed) = (Vec::new(), bytes.len() as u64);
+    let read =
+        flate2::read::MultiGzDecoder::new(&bytes[..]).take(limits::unpacked_bytes(packed) + 1).read_to_end(&mut plain);
+    read.map_err(|cause| {
         Error::input(path.display(), format!("it cannot be unpacked: {cause}"), "fetch or copy it again")
     })?;
-    Ok(plain)
+    limits::check_unpacked(path.display(), plain.len() as u64, packed).map(|()| plain)
 }
 
 /// The text in `bytes`, and a warning if its encoding was a guess.

@@ -3,7 +3,6 @@
 use rand::RngExt;
 use serde::{Deserialize, Serialize};
 
-use super::overlay::Change;
 use super::{Overlay, Site};
 use crate::backend::ops::LowRank;
 use crate::backend::{Kernels, from_host, transposed};
@@ -61,7 +60,7 @@ impl Lora {
             let down = overlay.part(from_host(down, width, device), [site.inputs, width]);
             let up = overlay.part(from_host(up, site.outputs, device), [width, site.outputs]);
             let term = LowRank { down, up, gates: gates.clone(), mask: None };
-            overlay.changes.insert(site.name.clone(), Change::LowRank(term));
+            overlay.low_ranks.insert(site.name.clone(), term);
         }
     }
 }

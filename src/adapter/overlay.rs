@@ -3,6 +3,8 @@
 use std::collections::HashMap;
 use std::sync::Arc;
 
+use burn_tensor::Tensor;
+
 use super::critic::Critic;
 use super::{Dropout, Site};
 use crate::backend::ops::{self, LowRank};
@@ -12,7 +14,9 @@ use crate::backend::{Gradient, Kernels, Part, Rows, Rule, indices};
 #[derive(Clone)]
 pub struct Overlay<B: Kernels> {
     /// By the site's name.
-    pub(super) changes: HashMap<String, Change<B>>,
+    pub(super) stretches: HashMap<String, Stretch<B>>,
+    /// The members' factors side by side. A member's row of `gates` is its scale at its own ranks, and else 0.
+    pub(super) low_ranks: HashMap<String, LowRank<B>>,
     /// Replacements, by the tensor's name.
     pub(super) matrices: HashMap<String, Part<B, B::Weight>>,
     pub(super) vectors: HashMap<String, Part<B>>,
@@ -32,11 +36,10 @@ pub(super) struct Training<B: Kernels> {
 }
 
 #[derive(Clone)]
-pub(super) enum Change<B: Kernels> {
-    /// `deltas` has a row of `ρ - 1` for each member.
-    Stretch { basis: B::Weight, deltas: Part<B> },
-    /// The members' factors side by side. A member's row of `gates` is its scale at its own ranks, and else 0.
-    LowRank(LowRank<B>),
+pub(super) struct Stretch<B: Kernels> {
+    pub basis: B::Weight,
+    /// A row of `ρ - 1` for each member.
+    pub deltas: Part<B>,
 }
 
 /// For each row of a batch, its member of the overlay and the key of its random draws.
@@ -58,7 +61,8 @@ impl Callers {
 impl<B: Kernels> Default for Overlay<B> {
     fn default() -> Self {
         Self {
-            changes: HashMap::new(),
+            stretches: HashMap::new(),
+            low_ranks: HashMap::new(),
             matrices: HashMap::new(),
             vectors: HashMap::new(),
             critic: None,
@@ -91,27 +95,66 @@ impl<B: Kernels> Overlay<B> {
 
     /// `x W'ᵀ`, where `W'` is the `weight` of `site` as adapted by each row's member.
     pub fn linear(&self, site: &Site, weight: &Part<B, B::Weight>, x: Rows<B>, rows: &Callers) -> Ruled<B> {
-        let plain = |x| boxed(ops::product(x, weight));
         let by_row = |table: &Rows<B>| match table.dims() {
             [1, _] => table.clone(),
             _ => table.clone().select(0, indices(&rows.members, &table.device())),
         };
-        match self.changes.get(&site.name) {
-            None => plain(x),
-            Some(Change::Stretch { basis, deltas }) => {
-                let stretch =
-                    |x| boxed(ops::stretch(x, basis, Part { value: by_row(&deltas.value), ..deltas.clone() }));
-                if site.is_tall() { followed(stretch(x), plain) } else { followed(plain(x), stretch) }
+        let product = |x| {
+            let Some(term) = self.low_ranks.get(&site.name) else { return boxed(ops::product(x, weight)) };
+            let mut term = LowRank { gates: by_row(&term.gates), ..term.clone() };
+            if let Some(dropout) = self.training.as_ref().and_then(|training| training.dropout) {
+                let (site, keys) = (site.clone(), Arc::clone(&rows.keys));
+                term.mask = Some(Arc::new(move || dropout.mask(&site, &keys)));
             }
-            Some(Change::LowRank(term)) => {
-                let mut term = LowRank { gates: by_row(&term.gates), ..term.clone() };
-                if let Some(dropout) = self.training.as_ref().and_then(|training| training.dropout) {
-                    let (site, keys) = (site.clone(), Arc::clone(&rows.keys));
-                    term.mask = Some(Arc::new(move || dropout.mask(&site, &keys)));
+            boxed(ops::product_with(x, weight, term))
+        };
+        let Some(Stretch { basis, deltas }) = self.stretches.get(&site.name) else { return product(x) };
+        let stretch = |x| boxed(ops::stretch(x, basis, Part { value: by_row(&deltas.value), ..deltas.clone() }));
+        if site.is_tall() { followed(stretch(x), product) } else { followed(product(x), stretch) }
+    }
+
+    /// Whether it can be a member of [`Self::joined`].
+    pub fn is_light(&self) -> bool {
+        self.matrices.is_empty() && self.vectors.is_empty() && self.critic.is_none()
+    }
+
+    /// A population of single adapters of any light kinds and on any matrices. What a member does not adapt gets exact zeros added.
+    pub fn joined(members: &[Self]) -> Self {
+        let mut all = Self { is_base: false, ..Self::default() };
+        for (name, Stretch { basis, deltas }) in members.iter().flat_map(|member| &member.stretches) {
+            all.stretches.entry(name.clone()).or_insert_with(|| {
+                let row = |member: &Self| {
+                    member.stretches.get(name).map_or_else(|| deltas.value.zeros_like(), |own| own.deltas.value.clone())
+                };
+                Stretch {
+                    basis: basis.clone(),
+                    deltas: Part::frozen(Tensor::cat(members.iter().map(row).collect(), 0)),
                 }
-                boxed(ops::product_with(x, weight, term))
-            }
+            });
         }
+        for name in members.iter().flat_map(|member| member.low_ranks.keys()) {
+            all.low_ranks.entry(name.clone()).or_insert_with(|| {
+                let terms = Vec::from_iter(
+                    members.iter().enumerate().filter_map(|(index, member)| Some((index, member.low_ranks.get(name)?))),
+                );
+                let side_by_side = |part: &dyn Fn(usize, &LowRank<B>) -> Rows<B>, axis| {
+                    Tensor::cat(terms.iter().map(|&(index, term)| part(index, term)).collect(), axis)
+                };
+                let gates = |own: usize, term: &LowRank<B>| {
+                    Tensor::cat(
+                        (0..members.len()).map(|member| term.gates.clone() * f32::from(member == own)).collect(),
+                        0,
+                    )
+                };
+                LowRank {
+                    down: Part::frozen(side_by_side(&|_, term| term.down.value.clone(), 1)),
+                    up: Part::frozen(side_by_side(&|_, term| term.up.value.clone(), 0)),
+                    gates: side_by_side(&gates, 1),
+                    mask: None,
+                }
+            });
+        }
+        all
     }
 }
 

@@ -133,6 +133,15 @@ impl<B: Kernels> Space<B> {
         }
     }
 
+    /// The `ρ - 1` of each matrix whose singular values are changed.
+    pub fn stretches(&self, parameters: &[f32]) -> Vec<(&Site, Vec<f64>)> {
+        match &self.form {
+            Form::Svf(svf) => svf.deltas(parameters),
+            Form::Mix(svf, mix) => svf.deltas(&mix.logits(self.split(parameters).0)),
+            Form::Lora(_) | Form::Full(_) => Vec::new(),
+        }
+    }
+
     /// The experts' weights, if this is a mix.
     pub fn weights(&self, parameters: &[f32]) -> Option<Value> {
         let Form::Mix(_, mix) = &self.form else { return None };

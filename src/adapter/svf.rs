@@ -13,8 +13,8 @@ use std::sync::Arc;
 use rayon::prelude::*;
 
 use super::decompose::Factor;
-use super::overlay::Change;
-use super::{Blend, Mix, Overlay};
+use super::overlay::Stretch;
+use super::{Blend, Mix, Overlay, Site};
 use crate::backend::{Kernels, from_host};
 
 /// The decomposed matrices that an expert adapts. Its logits are one flat vector, in this order.
@@ -26,6 +26,12 @@ impl<B: Kernels> Svf<B> {
     /// Of experts with these names and logits.
     pub fn mix(&self, experts: &[(String, Vec<f32>)], blend: Blend) -> Mix {
         Mix::new(self.factors.iter().map(|factor| &factor.singular[..]), experts, blend)
+    }
+
+    /// Each matrix with its `ρ - 1`.
+    pub(super) fn deltas<'a>(&'a self, logits: &[f32]) -> Vec<(&'a Site, Vec<f64>)> {
+        let deltas = self.split(logits).map(|(factor, z)| Mask::new(&factor.singular, z).delta().collect());
+        self.factors.iter().map(|factor| &factor.site).zip(deltas).collect()
     }
 
     /// The gradient of the logits, from that of `ρ - 1`.
@@ -43,7 +49,7 @@ impl<B: Kernels> Svf<B> {
         for (index, factor) in self.factors.iter().enumerate() {
             let (rows, rank) = (deltas.iter().flat_map(|member| &member[index]).copied().collect(), factor.site.rank());
             let deltas = overlay.part(from_host(rows, rank, device), [members.len(), rank]);
-            overlay.changes.insert(factor.site.name.clone(), Change::Stretch { basis: factor.basis.clone(), deltas });
+            overlay.stretches.insert(factor.site.name.clone(), Stretch { basis: factor.basis.clone(), deltas });
         }
     }
 

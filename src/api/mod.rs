@@ -1,10 +1,12 @@
 //! The public functions. They fix the backend, so no Burn type shows in a signature.
 
+pub mod backends;
 mod model;
 
 use std::collections::BTreeMap;
 use std::path::Path;
 
+use backends::{Backend, Preferred};
 pub(crate) use model::Asked;
 pub use model::{GenerateOptions, Model, Prompt, Scored};
 use serde::Serialize;
@@ -26,13 +28,27 @@ use crate::train::{Start, Summary};
 
 /// Trains the adapter that `config` describes, and writes the run to the folder `out`.
 pub fn train(config: &Config, out: impl AsRef<Path>, start: Start, monitor: &dyn Monitor) -> Result<Summary> {
-    let (out, device) = (out.as_ref(), open_device()?);
-    in_pool(|| crate::train::train::<Selected>(config, out, start, device, monitor))
+    // Not generic, so that it is compiled with this crate and not with each that calls it.
+    fn inner(config: &Config, out: &Path, start: Start, monitor: &dyn Monitor) -> Result<Summary> {
+        train_on::<Preferred>(config, out, start, monitor)
+    }
+    inner(config, out.as_ref(), start, monitor)
+}
+
+/// [`train`] on a chosen backend.
+pub fn train_on<B: Backend>(
+    config: &Config,
+    out: impl AsRef<Path>,
+    start: Start,
+    monitor: &dyn Monitor,
+) -> Result<Summary> {
+    let (out, device) = (out.as_ref(), open_device::<B::Kernels>()?);
+    in_pool(|| crate::train::train::<B::Kernels>(config, out, start, device, monitor))
 }
 
 /// The scores of the model's experts on the training rows, and those that a run would select.
 pub(crate) fn score_experts(config: &Config, monitor: &dyn Monitor) -> Result<(Scores, Selection)> {
-    let device = open_device()?;
+    let device = open_device::<Selected>()?;
     in_pool(|| crate::train::selection::score::<Selected>(config, &device, monitor))
 }
 
@@ -73,7 +89,7 @@ fn prepare<'a>(
     steerings: &[Steering],
     monitor: &dyn Monitor,
 ) -> Result<(Assessor<'a>, Pretrained<Selected>, Vec<Decoding>)> {
-    let (config, device) = (task.config, open_device()?);
+    let (config, device) = (task.config, open_device::<Selected>()?);
     task.require(split)?;
     task.ready()?;
     let mut files = ModelFiles::of(config, None, monitor)?;

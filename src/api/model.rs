@@ -4,12 +4,13 @@ use std::path::PathBuf;
 
 use serde::Serialize;
 
-use super::{in_pool, no_heads};
+use super::backends::{Backend, Preferred};
+use super::no_heads;
 use crate::adapter::critic::Decoding;
 use crate::adapter::{Adapter, BaseModel, Blend, Site, Usage};
-use crate::backend::{Selected, open_device};
+use crate::backend::{in_pool, open_device};
 use crate::config::Precision;
-use crate::data::{Conversation, Message};
+use crate::data::{Conversation, Message, Tokenizer};
 use crate::error::{Error, Result};
 use crate::generate::{
     Choices, Reply, Request, Rules, SCORED_TOGETHER, Sampling, generate, log_probs, read_transitions,
@@ -17,12 +18,12 @@ use crate::generate::{
 use crate::memory::Estimate;
 use crate::monitor::Monitor;
 use crate::pretrained::{HEADS_UNUSED, ModelFiles, Pretrained};
-use crate::random::stream;
+use crate::random::{Stream, stream};
 use crate::task::check_length;
 use crate::task::dispatch::{Experts, Group};
 
 /// A frozen pretrained model. It exists once in memory, and any number of adapters can be used with it.
-pub struct Model(Pretrained<Selected>);
+pub struct Model<B: Backend = Preferred>(pub(crate) Pretrained<B::Kernels>);
 
 /// What a model is asked to continue.
 #[derive(Debug, Clone, PartialEq, Eq)]
@@ -35,6 +36,7 @@ pub enum Prompt {
 }
 
 /// A prompt that can also name tools.
+#[derive(Clone)]
 pub(crate) enum Asked {
     Chat(Conversation),
     Raw(String),
@@ -94,6 +96,15 @@ impl Default for GenerateOptions {
 }
 
 impl GenerateOptions {
+    /// The draws of the prompt with this number.
+    pub(crate) fn stream(&self, index: usize) -> Stream {
+        stream(self.seed, "generation", &[index as u64])
+    }
+
+    fn usage(&self) -> Usage {
+        Usage { prefill: self.prefill.clone(), labels: self.choices.clone(), ..Usage::default() }
+    }
+
     pub(crate) fn check(&self) -> Result<()> {
         let ranges = [
             ("max-new-tokens", self.max_new_tokens > 0, "at least 1"),
@@ -126,11 +137,18 @@ pub struct Scored {
 impl Model {
     /// Loads a folder, a checkpoint of trlX or NeMo, or a Hugging Face name with an optional `@revision`, which is downloaded if it is not cached.
     pub fn load(source: &str, precision: Precision, monitor: &dyn Monitor) -> Result<Self> {
-        let device = open_device()?;
+        Self::load_on(source, precision, monitor)
+    }
+}
+
+impl<B: Backend> Model<B> {
+    /// [`Model::load`] on a chosen backend.
+    pub fn load_on(source: &str, precision: Precision, monitor: &dyn Monitor) -> Result<Self> {
+        let device = open_device::<B::Kernels>()?;
         in_pool(|| {
             let mut files = ModelFiles::open(source, None, monitor)?;
             let (weights, storage) = files.weights(precision, monitor)?;
-            Estimate::new::<Selected>(&files.architecture, storage).loading(&files.ranks).check(source)?;
+            Estimate::new::<B::Kernels>(&files.architecture, storage).loading(&files.ranks).check(source)?;
             files.load(weights, storage, device, monitor).map(Self)
         })
     }
@@ -202,57 +220,22 @@ impl Model {
         options: &GenerateOptions,
         monitor: &dyn Monitor,
     ) -> Result<Vec<Reply>> {
-        options.check()?;
         let (decoder, tokenizer) = (&self.0.decoder, &self.0.tokenizer.for_adapter(adapter));
-        let context = decoder.architecture.context;
-        let usage = Usage { prefill: options.prefill.clone(), labels: options.choices.clone(), ..Usage::default() };
         let raw = prompts.iter().all(|(_, prompt)| matches!(prompt, Asked::Raw(_)));
+        let rules = self.rules(tokenizer, adapter, options, raw)?;
         if !raw {
             tokenizer.warn_if_plain(monitor);
         }
-        let saved = self.decoding(adapter);
-        if saved.is_none() && options.beta.is_some_and(|beta| beta != 0.0) {
-            return Err(no_heads());
-        }
-        if saved.is_none() && self.decoding(None).is_some() {
+        if self.decoding(adapter).is_none() && self.decoding(None).is_some() {
             monitor.warning(HEADS_UNUSED);
         }
-        let mask = options.mask.as_ref().map(|path| read_transitions(path, tokenizer, decoder.architecture.vocabulary));
-        let rules = Rules {
-            beta: options.beta.or(saved.map(|saved| saved.beta)).unwrap_or(0.0),
-            transitions: mask.transpose()?.or(saved.map(|saved| saved.transitions.clone())).unwrap_or_default(),
-            sampling: Sampling { temperature: options.temperature, top_k: options.top_k, top_p: options.top_p },
-            min_new_tokens: options.min_new_tokens,
-            stop: options.stop.clone(),
-            choices: usage.choices(raw, tokenizer, &decoder.architecture.end_tokens, "option choices")?,
-            with_log_probs: false,
-        };
-        let longest_choice = rules.choices.as_ref().map(Choices::longest);
-
-        let mut encoded = Vec::new();
-        for (index, prompt) in prompts {
-            let place = place(*index);
-            let tokens = match prompt {
-                Asked::Chat(conversation) => tokenizer.encode_chat(conversation, usage.reply_start(), &place)?,
-                Asked::Raw(text) => {
-                    let text = format!("{text}{}", usage.reply_start());
-                    match saved {
-                        Some(_) => tokenizer.encode_raw(&[Message::new("user", text)], false, &place)?.tokens,
-                        None => tokenizer.encode(&text, &place)?,
-                    }
-                }
-            };
-            let room = longest_choice.unwrap_or(options.min_new_tokens.max(1));
-            check_length(&tokens, room, context, &place, "shorten it, or use a model with a longer context")?;
-            encoded.push(tokens);
-        }
-        let requests = prompts.iter().zip(&encoded).map(|(&(index, _), prompt)| Request {
-            prompt,
-            max_new_tokens: longest_choice.unwrap_or(options.max_new_tokens).min(context - prompt.len()),
-            stream: stream(options.seed, "generation", &[index as u64]),
-            member: 0,
-        });
-        let requests: Vec<Request> = requests.collect();
+        let encoded = prompts
+            .iter()
+            .map(|(index, prompt)| self.encode(tokenizer, prompt, adapter, options, &rules, &place(*index)));
+        let encoded = encoded.collect::<Result<Vec<_>>>()?;
+        let requests = Vec::from_iter(prompts.iter().zip(&encoded).map(|(&(index, _), (prompt, max_new_tokens))| {
+            Request { prompt, max_new_tokens: *max_new_tokens, stream: options.stream(index), member: 0 }
+        }));
         let longest = requests.iter().map(|request| request.prompt.len() + request.max_new_tokens).max().unwrap_or(0);
         let critic = self.0.critic_with(adapter).filter(|_| rules.beta != 0.0);
         self.check_memory(adapter.as_slice(), |estimate| {
@@ -263,6 +246,59 @@ impl Model {
                 if critic.is_some() { self.0.steering(adapter, monitor) } else { self.0.overlay(adapter, monitor) };
             generate(decoder, tokenizer, &overlay?, &rules, requests, monitor)
         })
+    }
+
+    /// For prompts that are all `raw`, or none.
+    pub(crate) fn rules(
+        &self,
+        tokenizer: &Tokenizer,
+        adapter: Option<&Adapter>,
+        options: &GenerateOptions,
+        raw: bool,
+    ) -> Result<Rules> {
+        options.check()?;
+        let (architecture, saved) = (&self.0.decoder.architecture, self.decoding(adapter));
+        if saved.is_none() && options.beta.is_some_and(|beta| beta != 0.0) {
+            return Err(no_heads());
+        }
+        let mask = options.mask.as_ref().map(|path| read_transitions(path, tokenizer, architecture.vocabulary));
+        Ok(Rules {
+            beta: options.beta.or(saved.map(|saved| saved.beta)).unwrap_or(0.0),
+            transitions: mask.transpose()?.or(saved.map(|saved| saved.transitions.clone())).unwrap_or_default(),
+            sampling: Sampling { temperature: options.temperature, top_k: options.top_k, top_p: options.top_p },
+            min_new_tokens: options.min_new_tokens,
+            stop: options.stop.clone(),
+            choices: options.usage().choices(raw, tokenizer, &architecture.end_tokens, "option choices")?,
+            with_log_probs: false,
+        })
+    }
+
+    /// A prompt's tokens, and the most that its reply may have.
+    pub(crate) fn encode(
+        &self,
+        tokenizer: &Tokenizer,
+        prompt: &Asked,
+        adapter: Option<&Adapter>,
+        options: &GenerateOptions,
+        rules: &Rules,
+        place: &str,
+    ) -> Result<(Vec<u32>, usize)> {
+        let (usage, context) = (options.usage(), self.0.decoder.architecture.context);
+        let tokens = match prompt {
+            Asked::Chat(conversation) => tokenizer.encode_chat(conversation, usage.reply_start(), &place)?,
+            Asked::Raw(text) => {
+                let text = format!("{text}{}", usage.reply_start());
+                match self.decoding(adapter) {
+                    Some(_) => tokenizer.encode_raw(&[Message::new("user", text)], false, &place)?.tokens,
+                    None => tokenizer.encode(&text, &place)?,
+                }
+            }
+        };
+        let longest_choice = rules.choices.as_ref().map(Choices::longest);
+        let room = longest_choice.unwrap_or(options.min_new_tokens.max(1));
+        check_length(&tokens, room, context, &place, "shorten it, or use a model with a longer context")?;
+        let most = longest_choice.unwrap_or(options.max_new_tokens).min(context - tokens.len());
+        Ok((tokens, most))
     }
 
     pub(crate) fn score_at(
@@ -293,10 +329,10 @@ impl Model {
     }
 
     /// Refuses adapters and `work` that do not fit beside the weights.
-    fn check_memory(&self, adapters: &[&Adapter], work: impl FnOnce(Estimate) -> Estimate) -> Result<()> {
+    pub(crate) fn check_memory(&self, adapters: &[&Adapter], work: impl FnOnce(Estimate) -> Estimate) -> Result<()> {
         let Pretrained { decoder, identity, factors, .. } = &self.0;
         let sites = factors.missing(&Adapter::stretched(adapters, decoder.architecture.sites()));
-        work(Estimate::new::<Selected>(&decoder.architecture, decoder.storage).adapting(&sites))
+        work(Estimate::new::<B::Kernels>(&decoder.architecture, decoder.storage).adapting(&sites))
             .check(&identity.source)
             .map(drop)
     }

@@ -25,7 +25,7 @@ pub use groups::{Grouping, Pick};
 pub use layout::{Heads, Layout, PAGE, Run, Span};
 pub use matrix::{Matrix, Storage, Values, transposed};
 pub use part::{Gradient, Part, joined};
-pub use select::{Cpu, Selected, choose_device, describe, devices, open_device};
+pub use select::{Cpu, Hardware, Selected, choose_device, devices, open_device};
 pub use tape::{Recorded, Rule, Tape, carry_back};
 
 /// Activations: one row of f32 for each token.
@@ -47,7 +47,7 @@ const GELU_CUBIC: [f32; 2] = [1.595_769, 1.595_769 * 0.044_715];
 const NORMAL_PEAK: f32 = 0.398_942_3;
 
 /// The operations that take a decoder's time, forward and backward. None of them records gradients.
-pub trait Kernels: Backend {
+pub trait Kernels: Hardware {
     /// A frozen `[out, in]` matrix. Clones share their values.
     type Weight: Clone + Send + Sync + 'static;
     /// One layer's keys and values, in pages.

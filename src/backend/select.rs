@@ -2,7 +2,7 @@
 
 use std::sync::OnceLock;
 
-use burn_tensor::Device;
+use burn_tensor::backend::Backend;
 
 use super::cpu::Isa;
 use crate::distributed::neighbours;
@@ -12,62 +12,78 @@ use crate::error::{Error, Result, contained_everywhere};
 pub type Cpu = burn_flex::Flex;
 
 cfg_select! {
-    feature = "cuda" => {
-        pub type Selected = burn_cuda::Cuda;
-        const PORTABLE: Option<&str> = Some("cuda");
+    feature = "cuda" => { pub type Selected = burn_cuda::Cuda; }
+    feature = "wgpu" => { pub type Selected = burn_wgpu::Wgpu; }
+    feature = "ndarray" => { pub type Selected = burn_ndarray::NdArray; }
+    _ => { pub type Selected = Cpu; }
+}
 
-        fn find() -> Vec<(String, Device<Selected>)> {
-            let count = <Selected as burn_tensor::backend::Backend>::device_count(0);
-            (0..count).map(|index| (format!("CUDA device {index}"), burn_cuda::CudaDevice::new(index))).collect()
-        }
-    }
-    feature = "wgpu" => {
-        pub type Selected = burn_wgpu::Wgpu;
-        const PORTABLE: Option<&str> = Some("wgpu");
+/// What a backend runs on.
+pub trait Hardware: Backend {
+    /// In a few words, such as `cpu (avx2)`.
+    fn describe() -> String;
 
-        fn find() -> Vec<(String, Device<Selected>)> {
-            use burn_wgpu::WgpuDevice::{self, Cpu, DiscreteGpu, IntegratedGpu, VirtualGpu};
-            let kinds: [(&str, fn(usize) -> WgpuDevice); 4] =
-                [("discrete GPU", DiscreteGpu), ("integrated GPU", IntegratedGpu), ("virtual GPU", VirtualGpu), ("software renderer", |_| Cpu)];
-            let count = <Selected as burn_tensor::backend::Backend>::device_count;
-            let of_kind = |(kind, (name, device)): (u16, (&'static str, fn(usize) -> WgpuDevice))| {
-                (0..count(kind)).map(move |index| (name.to_owned(), device(index)))
-            };
-            (0..).zip(kinds).flat_map(of_kind).collect()
-        }
-    }
-    feature = "ndarray" => {
-        pub type Selected = burn_ndarray::NdArray;
-        const PORTABLE: Option<&str> = Some("ndarray");
-    }
-    _ => {
-        pub type Selected = Cpu;
-        const PORTABLE: Option<&str> = None;
+    /// The best first, each with what it is. It may panic without a driver.
+    fn find() -> Vec<(String, Self::Device)> {
+        vec![("processor".to_owned(), Default::default())]
     }
 }
 
-#[cfg(not(any(feature = "cuda", feature = "wgpu")))]
-fn find() -> Vec<(String, Device<Selected>)> {
-    vec![("processor".to_owned(), Default::default())]
+impl Hardware for Cpu {
+    fn describe() -> String {
+        format!("cpu ({})", Isa::chosen().name())
+    }
+}
+
+#[cfg(any(test, feature = "ndarray"))]
+impl Hardware for burn_ndarray::NdArray {
+    fn describe() -> String {
+        "ndarray".to_owned()
+    }
+}
+
+#[cfg(any(feature = "cuda", feature = "wgpu"))]
+const FUSION: &str = if cfg!(feature = "fusion") { " (fusion)" } else { "" };
+
+#[cfg(feature = "cuda")]
+impl Hardware for burn_cuda::Cuda {
+    fn describe() -> String {
+        format!("cuda{FUSION}")
+    }
+
+    fn find() -> Vec<(String, Self::Device)> {
+        (0..Self::device_count(0)).map(|index| ("NVIDIA GPU".to_owned(), burn_cuda::CudaDevice::new(index))).collect()
+    }
+}
+
+#[cfg(feature = "wgpu")]
+impl Hardware for burn_wgpu::Wgpu {
+    fn describe() -> String {
+        format!("wgpu{FUSION}")
+    }
+
+    fn find() -> Vec<(String, Self::Device)> {
+        use burn_tensor::backend::{Device, DeviceId};
+        let kinds = (0..).zip(["discrete GPU", "integrated GPU", "virtual GPU", "software renderer"]);
+        let of_kind = |(kind, name): (u16, &'static str)| {
+            (0..Self::device_count(kind) as u16)
+                .map(move |index| (name.to_owned(), Device::from_id(DeviceId::new(kind, index))))
+        };
+        kinds.flat_map(of_kind).collect()
+    }
 }
 
 static CHOSEN: OnceLock<usize> = OnceLock::new();
 
-/// The backend in a few words, such as `cpu (avx2)`.
-pub fn describe() -> String {
-    let fusion = if cfg!(all(feature = "fusion", any(feature = "cuda", feature = "wgpu"))) { " (fusion)" } else { "" };
-    PORTABLE.map_or_else(|| format!("cpu ({})", Isa::chosen().name()), |name| format!("{name}{fusion}"))
-}
-
-fn no_device() -> Error {
+fn no_device<B: Hardware>() -> Error {
     let remedy = "install the GPU's driver, and for cuda the toolkit; or build without `--features` to run on the CPU";
-    Error::failure(format!("the {} backend", describe()), "no working device was found", remedy)
+    Error::failure(format!("the {} backend", B::describe()), "no working device was found", remedy)
 }
 
 /// The best first, each with what it is.
-pub fn devices() -> Result<Vec<(String, Device<Selected>)>> {
+pub fn devices<B: Hardware>() -> Result<Vec<(String, B::Device)>> {
     // Burn's GPU backends report a missing driver by panicking at first use, on a thread of their own.
-    contained_everywhere(find).filter(|found| !found.is_empty()).ok_or_else(no_device)
+    contained_everywhere(B::find).filter(|found| !found.is_empty()).ok_or_else(no_device::<B>)
 }
 
 /// Has [`open_device`] take this one of the [`devices`].
@@ -76,17 +92,16 @@ pub fn choose_device(index: usize) {
 }
 
 /// The chosen device, once it has shown that it works. Unless one was chosen, the ranks of a machine take the best kind in turn.
-pub fn open_device() -> Result<Device<Selected>> {
+pub fn open_device<B: Hardware>() -> Result<B::Device> {
     Isa::requested()?;
-    let all = devices()?;
-    let kind = |name: &str| name.trim_end_matches(char::is_numeric).to_owned();
-    let best = all.iter().take_while(|(name, _)| kind(name) == kind(&all[0].0)).count();
+    let all = devices::<B>()?;
+    let best = all.iter().take_while(|(name, _)| *name == all[0].0).count();
     let index = CHOSEN.get().copied().unwrap_or(neighbours().rank % best);
     let (_, device) = all.get(index).ok_or_else(|| {
         let names = Vec::from_iter(all.iter().enumerate().map(|(index, (name, _))| format!("{index} ({name})")));
         Error::input("--device", format!("there is no device {index}"), format!("use {}", names.join(" or ")))
     })?;
-    contained_everywhere(|| super::to_host(super::from_host::<Selected>(vec![1.0], 1, device) + 1.0))
-        .ok_or_else(no_device)?;
-    Ok(Clone::clone(device))
+    contained_everywhere(|| super::to_host(super::from_host::<B>(vec![1.0], 1, device) + 1.0))
+        .ok_or_else(no_device::<B>)?;
+    Ok(device.clone())
 }

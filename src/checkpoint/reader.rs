@@ -14,9 +14,7 @@ use safetensors::tensor::{Metadata, TensorInfo};
 use super::{Entry, FETCH_AGAIN, LFS_START, lfs_pointer};
 use crate::backend::Values;
 use crate::error::{Error, Result};
-
-/// The format's own limit on a header.
-const HEADER_BYTES: u64 = 100_000_000;
+use crate::limits::HEADER_BYTES;
 
 /// Its tensors, once its header and its length are checked.
 pub fn entries(path: &Path) -> Result<BTreeMap<String, Entry>> {
@@ -36,6 +34,9 @@ pub fn entries(path: &Path) -> Result<BTreeMap<String, Entry>> {
         return Err(Error::input(path.display(), "its first bytes are not those of a safetensors file", FETCH_AGAIN));
     }
     let start = 8 + header_length;
+    if length < start {
+        return Err(cut_off(start));
+    }
     let mut header = vec![0; header_length as usize];
     file.read_exact(&mut header).map_err(|_| cut_off(start))?;
     let header: Metadata = serde_json::from_slice(&header)

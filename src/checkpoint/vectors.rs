@@ -17,6 +17,7 @@ use super::Writer;
 use crate::backend::Storage;
 use crate::error::{Error, Result};
 use crate::files::check_version;
+use crate::limits::HEADER_BYTES;
 
 /// The only metadata key.
 const KEY: &str = "temper";
@@ -47,8 +48,11 @@ impl<H> Stored<H> {
     }
 }
 
-fn checksum<'a>(vectors: impl IntoIterator<Item = (&'a str, &'a [f32])>) -> String {
+fn checksum<'a>(header: &Value, vectors: impl IntoIterator<Item = (&'a str, &'a [f32])>) -> String {
     let mut hasher = blake3::Hasher::new();
+    if !header.is_null() {
+        hasher.update(header.to_string().as_bytes());
+    }
     for (name, values) in vectors.into_iter().collect::<BTreeMap<_, _>>() {
         hasher.update(name.as_bytes()).update(cast_slice(values));
     }
@@ -57,7 +61,7 @@ fn checksum<'a>(vectors: impl IntoIterator<Item = (&'a str, &'a [f32])>) -> Stri
 
 pub fn write(path: &Path, version: u64, header: &impl Serialize, vectors: &[(&str, &[f32])]) -> Result<()> {
     let envelope = serde_json::to_value(header).and_then(|header| {
-        let checksum = checksum(vectors.iter().copied());
+        let checksum = checksum(&header, vectors.iter().copied());
         serde_json::to_string(&Envelope { format_version: Some(version), checksum, header })
     });
     let envelope = envelope.map_err(|cause| Error::writing(path, &cause.into()))?;
@@ -77,8 +81,9 @@ fn open(path: &Path, version: u64, remedy: &str) -> Result<(File, Metadata, Opti
     let damaged = |cause: &dyn Display| damaged(path, cause, remedy);
     let mut file = File::open(path).map_err(|cause| Error::reading(path, &cause))?;
     let (mut prefix, mut header) = ([0; 8], Vec::new());
-    let read =
-        file.read_exact(&mut prefix).and_then(|()| (&file).take(u64::from_le_bytes(prefix)).read_to_end(&mut header));
+    let read = file
+        .read_exact(&mut prefix)
+        .and_then(|()| (&file).take(u64::from_le_bytes(prefix).min(HEADER_BYTES)).read_to_end(&mut header));
     let length = read.and_then(|_| file.metadata()).map_err(|cause| damaged(&cause))?.len();
     let metadata: Metadata = serde_json::from_slice(&header).map_err(|cause| damaged(&cause))?;
     if length - 8 - header.len() as u64 != metadata.data_len() as u64 {
@@ -118,9 +123,9 @@ pub fn read<H: DeserializeOwned>(path: &Path, version: u64, remedy: &'static str
         }
         vectors.insert(name, values);
     }
-    let found = || checksum(vectors.iter().map(|(name, values)| (&name[..], &values[..])));
-    if envelope.as_ref().is_some_and(|envelope| envelope.checksum != found()) {
-        return Err(damaged(&"its numbers do not match their checksum"));
+    let found = |header| checksum(header, vectors.iter().map(|(name, values)| (&name[..], &values[..])));
+    if envelope.as_ref().is_some_and(|envelope| envelope.checksum != found(&envelope.header)) {
+        return Err(damaged(&"its content does not match its checksum"));
     }
     Ok(Stored { path: path.to_owned(), remedy, header: header_of(envelope, path, remedy)?, vectors })
 }

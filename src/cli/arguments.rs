@@ -6,9 +6,11 @@ use std::sync::LazyLock;
 use clap::builder::{PossibleValuesParser, TypedValueParser};
 use clap::{Args, Parser, Subcommand, ValueEnum, value_parser};
 
+use super::init::Init;
 use super::physics::Physics;
 use super::routing::Routing;
-use crate::backend;
+use super::serve::Serve;
+use crate::backend::{Hardware, Selected};
 use crate::config::{Config, Precision};
 use crate::distributed::Ranks;
 use crate::error::Result;
@@ -17,11 +19,11 @@ use crate::task::dispatch::{Dispatch, Experts};
 use crate::task::{Split, Steering};
 
 static VERSION: LazyLock<String> =
-    LazyLock::new(|| format!("{} on {}", env!("CARGO_PKG_VERSION"), backend::describe()));
+    LazyLock::new(|| format!("{} on {}", env!("CARGO_PKG_VERSION"), Selected::describe()));
 
 /// Specialises pretrained language models on the machine you already have.
 #[derive(Parser)]
-#[command(name = "temper", version = VERSION.as_str())]
+#[command(after_help = "Example:\n  temper init tickets.csv\n  temper train tickets.toml", name = "temper", version = VERSION.as_str())]
 pub struct Arguments {
     #[command(subcommand)]
     pub command: Command,
@@ -35,6 +37,9 @@ pub struct Arguments {
 
 #[derive(Subcommand)]
 pub enum Command {
+    /// Look at a file of data, and write a config that fits it
+    #[command(after_help = "Example:\n  temper init tickets.csv\n  temper train tickets.toml")]
+    Init(Init),
     /// Train an adapter, and compare it with the base model on the test rows
     #[command(after_help = "Example:\n  temper train configs/quickstart.toml --set train.steps=20 --out runs/short")]
     Train(Train),
@@ -51,6 +56,11 @@ pub enum Command {
         after_help = "Example:\n  temper score --model HuggingFaceTB/SmolLM2-135M-Instruct --input texts.jsonl --json"
     )]
     Score(Score),
+    /// Answer requests in OpenAI's HTTP interface, with one model and many adapters
+    #[command(
+        after_help = "Example:\n  temper serve --model HuggingFaceTB/SmolLM2-135M-Instruct --adapter support=runs/quickstart"
+    )]
+    Serve(Serve),
     /// Describe a model, an adapter, a run or a config
     #[command(after_help = "Example:\n  temper inspect configs/quickstart.toml")]
     Inspect(Inspect),
@@ -83,6 +93,12 @@ pub enum Command {
         /// Print JSON
         #[arg(long)]
         json: bool,
+    },
+    /// Print the completions for a shell
+    #[command(after_help = "Example:\n  temper completions bash > ~/.local/share/bash-completion/completions/temper")]
+    Completions {
+        /// The shell
+        shell: clap_complete::Shell,
     },
 }
 
@@ -233,7 +249,7 @@ pub struct ModelArguments {
     pub adapter: Option<PathBuf>,
     /// The weights' number format; auto keeps the checkpoint's values
     #[arg(long, value_name = "P", default_value = "auto")]
-    #[arg(value_parser = one_of(&[("auto", Precision::Auto), ("f32", Precision::F32), ("bf16", Precision::Bf16), ("int8", Precision::Int8)]))]
+    #[arg(value_parser = precision())]
     pub precision: Precision,
 }
 
@@ -419,4 +435,8 @@ pub fn one_of<T: Copy + Send + Sync + 'static>(
 
 pub fn split() -> impl TypedValueParser<Value = Split> {
     one_of(&[("train", Split::Train), ("validation", Split::Validation), ("test", Split::Test)])
+}
+
+pub fn precision() -> impl TypedValueParser<Value = Precision> {
+    one_of(&[("auto", Precision::Auto), ("f32", Precision::F32), ("bf16", Precision::Bf16), ("int8", Precision::Int8)])
 }

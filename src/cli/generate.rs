@@ -142,9 +142,7 @@ impl Input {
     fn request(&self) -> &str {
         match self {
             Self::Text(text) => text,
-            Self::Conversation(Conversation { messages, .. }) => {
-                messages.iter().rfind(|message| message.role == "user").map_or("", |message| &message.content)
-            }
+            Self::Conversation(conversation) => conversation.request(),
         }
     }
 
@@ -152,14 +150,7 @@ impl Input {
         match self {
             Self::Text(text) if raw => Asked::Raw(text.clone()),
             Self::Text(text) => Asked::Chat(usage.conversation(text)),
-            Self::Conversation(conversation) => {
-                let mut conversation = conversation.clone();
-                conversation.default_system(usage.system.as_deref());
-                if let Some(request) = conversation.messages.iter_mut().rfind(|message| message.role == "user") {
-                    request.content = usage.user_turn(&request.content);
-                }
-                Asked::Chat(conversation)
-            }
+            Self::Conversation(conversation) => Asked::Chat(usage.applied(conversation.clone())),
         }
     }
 

@@ -84,7 +84,7 @@ fn plain(value: &Value) -> String {
 }
 
 /// The text with control characters spelt out, so that a data file cannot drive the terminal.
-fn printable(text: &str) -> String {
+pub fn printable(text: &str) -> String {
     text.chars()
         .map(|c| if c.is_control() && c != '\n' { c.escape_default().to_string() } else { c.to_string() })
         .collect()

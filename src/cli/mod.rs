@@ -6,10 +6,12 @@ mod eval;
 mod experts;
 mod export;
 mod generate;
+mod init;
 mod inspect;
 mod physics;
 mod routing;
 mod runs;
+mod serve;
 mod terminal;
 
 use std::io::Write;
@@ -18,11 +20,11 @@ use std::process::ExitCode;
 use std::time::Duration;
 
 use arguments::{Arguments, Command};
-use clap::Parser;
+use clap::{CommandFactory, Parser};
 use physics::Physics;
 use terminal::Terminal;
 
-use crate::backend;
+use crate::backend::{self, Hardware, Selected};
 use crate::distributed::{Job, is_writer, neighbours, world};
 use crate::error::{Error, ErrorKind, Result};
 
@@ -59,7 +61,7 @@ pub fn main() -> ExitCode {
 /// After a panic, whose own message has been printed.
 fn fault() -> Error {
     let remedy = "on a GPU, check its memory and run `temper doctor`; otherwise please report the message above";
-    Error::failure(format!("the {} backend", backend::describe()), "the work broke off", remedy)
+    Error::failure(format!("the {} backend", Selected::describe()), "the work broke off", remedy)
 }
 
 /// The cores that this process may use, but no more than its share of the machine's.
@@ -98,6 +100,13 @@ fn run(arguments: Arguments, terminal: &Terminal) -> Result<String> {
         Command::Routing(command) => routing::routing(&command, terminal),
         Command::Physics(command) => physics::physics(&command, terminal),
         Command::Doctor { json } => doctor::doctor(json),
+        Command::Init(arguments) => init::init(&arguments, terminal),
+        Command::Serve(arguments) => serve::serve(arguments, terminal),
+        Command::Completions { shell } => {
+            let mut script = Vec::new();
+            clap_complete::generate(shell, &mut Arguments::command(), "temper", &mut script);
+            Ok(String::from_utf8_lossy(&script).into_owned())
+        }
         Command::Mix(arguments) => experts::mix(&arguments, terminal),
         Command::Classifier(arguments) => runs::classifier(&arguments, terminal),
         Command::Transfer(arguments) => experts::transfer(&arguments, terminal),

@@ -9,7 +9,7 @@ use crate::api;
 use crate::config::{Config, Init, Precision, TaskKind};
 use crate::error::{Error, Result};
 use crate::task::{Difference, Split, Task};
-use crate::train::folder::{ADAPTER, CHECKPOINT, CONFIG, MODEL};
+use crate::train::folder::{ADAPTER, CONFIG, MODEL, RunFolder};
 use crate::train::{Start, Summary, classifier};
 
 fn run(config: &Config, out: &Path, resume: bool, terminal: &Terminal) -> Result<Summary> {
@@ -27,7 +27,8 @@ pub fn train(arguments: &Train, terminal: &Terminal) -> Result<String> {
     let summary = run(&config, &out, arguments.resume, terminal)?;
 
     let adapter = out.join(ADAPTER);
-    let mut output = format!("\n{}\n", comparison(&summary));
+    let mut output =
+        format!("\n{}\nThe report is {}.\n", comparison(&summary), out.join(crate::report::FILE).display());
     if summary.best_step > 0 {
         let bytes: u64 =
             adapter.read_dir().into_iter().flatten().filter_map(|entry| Some(entry.ok()?.metadata().ok()?.len())).sum();
@@ -69,7 +70,9 @@ pub fn folder_for(arguments: &Train) -> PathBuf {
     let config = &arguments.config.config;
     match (&arguments.out, config.parent()) {
         (Some(out), _) => out.clone(),
-        (_, Some(folder)) if arguments.resume && config.ends_with(CONFIG) && folder.join(CHECKPOINT).exists() => {
+        (_, Some(folder))
+            if arguments.resume && config.ends_with(CONFIG) && RunFolder::check(folder, Start::Resume).is_ok() =>
+        {
             Path::new(".").join(folder)
         }
         _ => Path::new("runs").join(config.file_stem().unwrap_or_default()),
@@ -93,15 +96,7 @@ pub fn comparison(summary: &Summary) -> String {
     } else {
         lines.push(format!("  tuned   {:.3}  (step {best_step}, the best on validation)", tuned.score));
         lines.push(format!("  {}", change(difference)));
-        let (low, high) = (difference.low, difference.high);
-        if low <= 0.0 && high >= 0.0 {
-            lines.push("The interval includes 0, so these rows do not prove a gain.".into());
-        } else if (low > 0.0) == summary.is_error() {
-            lines.push("The tuned model is worse on these rows.".into());
-        }
-        if *split == Split::Validation {
-            lines.push("These rows also picked the step, which flatters it. Set `task.test` for a fair figure.".into());
-        }
+        lines.extend(summary.caveats().into_iter().map(str::to_owned));
     }
     if !base_metrics.is_empty() {
         lines.push(format!("\n  {:<15}{:>9}{:>9}", "", "base", "tuned"));
@@ -111,7 +106,7 @@ pub fn comparison(summary: &Summary) -> String {
     lines.join("\n") + "\n"
 }
 
-/// A command that puts one of the task's inputs to the expert, quoted so that a shell takes every word as text.
+/// A command that puts one of the task's inputs to the expert.
 fn try_command(config: &Config, flag: &str, out: &Path) -> Result<String> {
     let task = Task::load(config, &())?;
     let is_text = task.settings.kind == TaskKind::Text;
@@ -123,11 +118,10 @@ fn try_command(config: &Config, flag: &str, out: &Path) -> Result<String> {
     });
     let input =
         inputs.find(|input| input.len() < 200 && !input.contains(char::is_control)).unwrap_or("Your input".into());
-    let program = std::env::args_os().next().map_or("temper".into(), |program| program.to_string_lossy().into_owned());
     let (model, random) = (&config.settings.model, out.join(MODEL));
     let source = if model.init == Init::Random { random.to_string_lossy() } else { (&model.source).into() };
     let (out, manner) = (out.to_string_lossy(), if is_text && !task.is_rated() { "--raw" } else { "--as-trained" });
-    let mut words = vec![&program[..], "generate", "--model", &source, flag, &out, manner];
+    let mut words = vec!["generate", "--model", &source, flag, &out, manner];
     words.extend(task.is_rated().then_some("--beta=0,1,4"));
     match model.precision {
         Precision::Auto => {}
@@ -137,5 +131,14 @@ fn try_command(config: &Config, flag: &str, out: &Path) -> Result<String> {
     }
     words.extend(input.starts_with('-').then_some("--"));
     words.push(&input);
-    Ok(shlex::Quoter::new().allow_nul(true).join(words).unwrap_or_default())
+    Ok(command(&words))
+}
+
+/// This program with these words, quoted so that a shell takes each as text.
+pub fn command(words: &[&str]) -> String {
+    let program = std::env::args_os().next().map_or("temper".into(), |program| program.to_string_lossy().into_owned());
+    shlex::Quoter::new()
+        .allow_nul(true)
+        .join([&program[..]].into_iter().chain(words.iter().copied()))
+        .unwrap_or_default()
 }

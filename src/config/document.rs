@@ -12,6 +12,7 @@ use toml::{Table, Value};
 use super::VERSION;
 use crate::error::{Error, Result, suggest};
 use crate::files::check_version;
+use crate::limits;
 use crate::text::{decode, stray_mark, unpacked};
 
 #[derive(Debug, Clone)]
@@ -35,7 +36,18 @@ enum Origin {
 impl Document {
     /// The file's text, with nothing known of its keys.
     pub fn open(path: &Path, manual: &'static str) -> Result<(Self, String)> {
+        let check = |bytes| {
+            limits::check(
+                path.display(),
+                "the config",
+                bytes,
+                limits::CONFIG_BYTES,
+                "give the config here, and name the data in it",
+            )
+        };
+        check(path.metadata().map_or(0, |metadata| metadata.len()))?;
         let (text, guess) = decode(path, unpacked(path)?)?;
+        check(text.len() as u64)?;
         Ok((Self { path: path.to_owned(), manual, origins: BTreeMap::new(), warnings: Vec::from_iter(guess) }, text))
     }
 

@@ -15,6 +15,7 @@ pub use settings::*;
 use crate::error::{Error, Result};
 use crate::monitor::Monitor;
 use crate::reward::Reward;
+use crate::search::Search;
 
 /// What to train or evaluate: a TOML file, as described in `docs/configuration.md`.
 #[derive(Debug, Clone)]
@@ -24,6 +25,7 @@ pub struct Config {
     /// Keys that were set but are of no use, each with the key that makes it so.
     unused: Vec<(&'static str, &'static str)>,
     pub(crate) reward: Option<Arc<dyn Reward>>,
+    pub(crate) search: Option<Arc<dyn Search>>,
 }
 
 impl Config {
@@ -47,7 +49,7 @@ impl Config {
                 pruned => unused = pruned,
             }
         };
-        let mut config = Self { settings, document, unused, reward: None };
+        let mut config = Self { settings, document, unused, reward: None, search: None };
         config.settings.fit_defaults(&table);
         config.resolve_paths();
         config.check()?;
@@ -58,6 +60,19 @@ impl Config {
     /// read and replies are made; `command` asks for nothing but an input.
     pub fn with_reward(self, reward: impl Reward + 'static) -> Self {
         Self { reward: Some(Arc::new(reward)), ..self }
+    }
+
+    /// Has `search` propose the candidates, in place of the config's own search. Its `method.population` and
+    /// `method.fitness` still hold. It is an error if `method.kind` follows gradients.
+    pub fn with_search(self, search: impl Search + 'static) -> Result<Self> {
+        if !self.settings.method.kind.is_search() {
+            return Err(self.fault(
+                "method.kind",
+                "only a search can be replaced by another",
+                "set it to \"random_shooting\"",
+            ));
+        }
+        Ok(Self { search: Some(Arc::new(search)), ..self })
     }
 
     /// Unused keys are no error, so that `--set method.kind=cem` works on a config that was written for another method.

@@ -14,9 +14,7 @@ use serde_json::{Map, Value, json};
 use super::conversation::TOOL_CALLS;
 use super::{Conversation, Message, tojson};
 use crate::error::{Error, Result};
-
-/// Instructions that one rendering may take: room for thousands of turns, but not for an endless loop.
-const FUEL: u64 = 20_000_000;
+use crate::limits;
 
 /// For base models. It follows the start token, if the tokenizer has one.
 pub(super) const PLAIN: &str = "{% if tools %}{{ 'Tools: ' + tools | tojson + '\\n\\n' }}{% endif %}\
@@ -102,7 +100,13 @@ impl ChatTemplate {
         ];
         let mut context = self.variables.clone();
         context.extend(given.map(|(name, value)| (name.to_owned(), value)));
-        environment.get_template("chat").and_then(|template| template.render(Serde(&context))).map_err(|cause| {
+        let mut text = Bounded(Vec::new());
+        let rendered = environment
+            .get_template("chat")
+            .and_then(|template| template.render_captured_to(Serde(&context), &mut text).map(drop));
+        let remedy = format!("shorten the row, or correct the template in {}", self.origin);
+        limits::check(place, "what the chat template writes", text.0.len() as u64, limits::RENDERED_BYTES, &remedy)?;
+        rendered.map(|()| String::from_utf8_lossy(&text.0).into_owned()).map_err(|cause| {
             let problem = format!("the chat template in {} refuses this conversation: {cause}", self.origin);
             Error::input(place, problem, "change the turns to suit it; some models take no system turn")
         })
@@ -158,6 +162,19 @@ impl ChatTemplate {
     }
 }
 
+/// Takes nothing more once it is over the limit.
+struct Bounded(Vec<u8>);
+
+impl std::io::Write for Bounded {
+    fn write(&mut self, bytes: &[u8]) -> std::io::Result<usize> {
+        if self.0.len() as u64 > limits::RENDERED_BYTES { Ok(0) } else { self.0.write(bytes) }
+    }
+
+    fn flush(&mut self) -> std::io::Result<()> {
+        Ok(())
+    }
+}
+
 fn shared_bytes(a: impl Iterator<Item = char>, b: impl Iterator<Item = char>) -> usize {
     a.zip(b).take_while(|(a, b)| a == b).map(|(same, _)| same.len_utf8()).sum()
 }
@@ -167,7 +184,7 @@ fn compile(source: String, date: Date) -> std::result::Result<Environment<'stati
     let mut environment = Environment::new();
     environment.set_syntax(SyntaxConfig::builder().trim_blocks(true).lstrip_blocks(true).build()?);
     environment.set_auto_escape_callback(|_| AutoEscape::None);
-    environment.set_fuel(Some(FUEL));
+    environment.set_fuel(Some(limits::TEMPLATE_FUEL));
     environment.set_unknown_method_callback(minijinja_contrib::pycompat::unknown_method_callback);
     environment.add_filter("tojson", tojson::filter);
     environment.add_function("raise_exception", move |message: String| Err::<String, _>(invalid(message)));
@@ -239,5 +256,7 @@ mod tests {
     fn a_runaway_template_is_stopped() {
         let source = "{% for a in range(99999) %}{% for b in range(99999) %}{% endfor %}{% endfor %}";
         assert!(render(source).unwrap_err().to_string().contains("fuel"));
+        let flood = "{% set line = 'x' * 99999 %}{% for a in range(99999) %}{{ line }}{% endfor %}";
+        assert!(render(flood).unwrap_err().to_string().contains("over the limit"));
     }
 }

@@ -80,6 +80,11 @@ impl Conversation {
         self.messages.iter().rposition(Message::is_trained_reply)
     }
 
+    /// The user's latest turn.
+    pub fn request(&self) -> &str {
+        self.messages.iter().rfind(|message| message.role == "user").map_or("", |message| &message.content)
+    }
+
     /// What comes before a turn.
     pub fn before(&self, index: usize) -> Self {
         Self { messages: self.messages[..index].to_vec(), tools: self.tools.clone() }

@@ -5,15 +5,15 @@ mod reply_form;
 mod sampling;
 mod scheduler;
 mod score;
+mod sequence;
 mod transitions;
 
 pub use choices::Choices;
 pub use reply_form::ReplyForm;
 pub use sampling::Sampling;
-#[cfg(test)]
-pub use scheduler::Completion;
-pub use scheduler::{Limits, Request, complete};
+pub use scheduler::{Completion, Limits, Request, Scheduler, complete};
 pub use score::{SCORED_TOGETHER, decisions, final_values, log_probs, teacher_forced};
+pub use sequence::Ticket;
 use serde::{Deserialize, Serialize};
 pub use transitions::read_transitions;
 
@@ -92,6 +92,44 @@ impl Rules {
     fn first_stop(&self, text: &str) -> Option<usize> {
         self.stop.iter().filter_map(|stop| text.find(stop)).min()
     }
+
+    /// Whether a reply has just reached a stop string.
+    pub fn stops(&self, tokenizer: &Tokenizer, tokens: &[u32]) -> bool {
+        // A token has at least one byte, so a new stop string lies within this many of the last ones.
+        let window = self.stop.iter().map(|stop| stop.len() + 2).max();
+        window.is_some_and(|window| {
+            self.first_stop(&tokenizer.decode(&tokens[tokens.len().saturating_sub(window)..])).is_some()
+        })
+    }
+
+    pub fn reply(
+        &self,
+        tokenizer: &Tokenizer,
+        end_tokens: &[u32],
+        (token_ids, finish_reason, log_prob): Completion,
+    ) -> Reply {
+        let text = match &self.choices {
+            Some(choices) => choices.label(&token_ids).to_owned(),
+            None => {
+                let ended = token_ids.last().is_some_and(|last| end_tokens.contains(last));
+                let mut text = tokenizer.decode(&token_ids[..token_ids.len() - usize::from(ended)]);
+                text.truncate(self.first_stop(&text).unwrap_or(text.len()));
+                text
+            }
+        };
+        Reply { text, token_ids, finish_reason, log_prob }
+    }
+
+    /// The start of an unfinished reply's text that no later token can change. Half a character, or what may yet become
+    /// a stop string, is held back.
+    pub fn settled(&self, tokenizer: &Tokenizer, tokens: &[u32]) -> String {
+        let text = if self.choices.is_some() { String::new() } else { tokenizer.decode(tokens) };
+        let text = text.trim_end_matches(char::REPLACEMENT_CHARACTER);
+        let is_open = |&(at, _): &(usize, char)| {
+            self.stop.iter().any(|stop| stop.starts_with(&text[at..]) || text[at..].starts_with(stop))
+        };
+        text[..text.char_indices().find(is_open).map_or(text.len(), |(at, _)| at)].to_owned()
+    }
 }
 
 /// One reply for each request, in order. The ranks share them out.
@@ -121,26 +159,7 @@ pub fn generate_here<B: Kernels>(
     requests: Vec<Request>,
     monitor: &dyn Monitor,
 ) -> Result<Vec<Reply>> {
-    // A token has at least one byte, so a new stop string lies within this many of the last ones.
-    let window = rules.stop.iter().map(|stop| stop.len() + 2).max();
-    let stops = |tokens: &[u32]| {
-        window.is_some_and(|window| {
-            rules.first_stop(&tokenizer.decode(&tokens[tokens.len().saturating_sub(window)..])).is_some()
-        })
-    };
-    let limits = Limits::for_model(&decoder.architecture);
-    let completions = complete(decoder, overlay, rules, &stops, limits, requests, monitor)?;
-    let replies = completions.into_iter().map(|(token_ids, finish_reason, log_prob)| {
-        let text = match &rules.choices {
-            Some(choices) => choices.label(&token_ids).to_owned(),
-            None => {
-                let ended = token_ids.last().is_some_and(|last| decoder.architecture.end_tokens.contains(last));
-                let mut text = tokenizer.decode(&token_ids[..token_ids.len() - usize::from(ended)]);
-                text.truncate(rules.first_stop(&text).unwrap_or(text.len()));
-                text
-            }
-        };
-        Reply { text, token_ids, finish_reason, log_prob }
-    });
-    Ok(replies.collect())
+    let (architecture, stops) = (&decoder.architecture, |tokens: &[u32]| rules.stops(tokenizer, tokens));
+    let completions = complete(decoder, overlay, rules, &stops, Limits::for_model(architecture), requests, monitor)?;
+    Ok(completions.into_iter().map(|completion| rules.reply(tokenizer, &architecture.end_tokens, completion)).collect())
 }

@@ -17,5 +17,5 @@ mod trace;
 
 pub use architecture::Architecture;
 pub use batch::{Batch, Context, Pages, common_prefix};
-pub use decoder::Decoder;
+pub use decoder::{Cache, Decoder};
 pub use trace::Trace;

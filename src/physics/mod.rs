@@ -64,14 +64,14 @@ pub(crate) fn train_and_evaluate(
     start: Start,
     monitor: &dyn Monitor,
 ) -> Result<(Summary, Findings)> {
-    let device = open_device()?;
+    let device = open_device::<Selected>()?;
     in_pool(|| training::train::<Selected>(config, out, start, device, monitor))
 }
 
 /// Judges the network in `model` on the data of `config`: on `split`, or else on the latest that there is.
 pub(crate) fn evaluate(config: &Config, model: &Path, split: Option<Split>, monitor: &dyn Monitor) -> Result<Findings> {
     config.document.warnings.iter().for_each(|warning| monitor.warning(warning));
-    let ((design, parameters), device) = (Design::load(model)?, open_device()?);
+    let ((design, parameters), device) = (Design::load(model)?, open_device::<Selected>()?);
     let splits = Splits::load(&config.settings.data, monitor)?;
     splits.train().check_fits(&design.grid, design.dt_seconds, &config.document.place("data.train"), "the model")?;
     let split = split.unwrap_or(splits.latest(Split::Test).0);

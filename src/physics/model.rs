@@ -45,7 +45,7 @@ impl Model {
     /// From a run's folder, an export, or the `physics.safetensors` in either.
     pub fn load(path: impl AsRef<Path>) -> Result<Self> {
         let (design, parameters) = Design::load(path.as_ref())?;
-        Ok(Self(Network::new(&design, &parameters, false, &open_device()?)))
+        Ok(Self(Network::new(&design, &parameters, false, &open_device::<Selected>()?)))
     }
 
     /// Of each level, lowest first, in Pa.

@@ -1,4 +1,4 @@
-//! Against what `scripts/make_physics_reference.py` wrote: the same columns in three layouts, and PyTorch's answers.
+//! Against what `scripts/make_physics_reference.py` wrote: the same columns in four layouts, and PyTorch's answers.
 
 use std::path::{Path, PathBuf};
 
@@ -128,7 +128,9 @@ fn every_layout_gives_the_same_record() {
     assert_same(&read(&reference("per_step.npz")), &expected);
     let mapping = crate::files::read_text(&reference("mapping.toml")).unwrap();
     let settings = DataSettings { variables: toml::from_str(&mapping).unwrap(), ..DataSettings::default() };
-    assert_same(&Record::read(&reference("model.nc"), &settings, &()).unwrap(), &expected);
+    for name in ["model.nc", "classic.nc"] {
+        assert_same(&Record::read(&reference(name), &settings, &()).unwrap(), &expected);
+    }
 
     let folder = tempfile::tempdir().unwrap();
     for (bits, stride) in (0..8).zip([1, 2, 7].into_iter().cycle()) {

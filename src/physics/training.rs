@@ -13,7 +13,7 @@ use super::design::{Design, FILE};
 use super::eval::{Findings, Forecast, LongRun, forecast};
 use super::loss::Loss;
 use super::network::Network;
-use crate::backend::{self, Kernels};
+use crate::backend::Kernels;
 use crate::distributed::{Partition, Ranks, world};
 use crate::error::Result;
 use crate::monitor::Monitor;
@@ -22,7 +22,7 @@ use crate::search::Position;
 use crate::search::adam::{Adam, clipping};
 use crate::task::Split;
 use crate::train::descent::{reduce, scheduled};
-use crate::train::folder::{CHECKPOINT, RunFolder};
+use crate::train::folder::RunFolder;
 use crate::train::order::Order;
 use crate::train::run::{Learner, Run, Step, Verdict};
 use crate::train::state::{Pace, State, Subject};
@@ -106,26 +106,17 @@ pub fn train<B: Kernels>(
     let initial = design.initial(settings.seed);
     monitor.note(&format!("Data     {}", splits.describe()));
     monitor.note(&format!("Learns   from {} windows of {} states", windows.len(), settings.data.window));
-    monitor.note(&format!(
-        "Network  {} parameters on {}{}",
-        initial.len(),
-        backend::describe(),
-        Ranks::current().describe()
-    ));
+    monitor.note(&format!("Network  {} parameters on {}{}", initial.len(), B::describe(), Ranks::current().describe()));
     if splits.get(Split::Validation).is_none() {
         monitor.note("Picks    its step on the training data, since there are none for validation");
     }
-    let identity = Identity {
-        physics: settings.clone(),
-        design: design.clone(),
-        data: splits.digest(),
-        backend: backend::describe(),
-    };
+    let identity =
+        Identity { physics: settings.clone(), design: design.clone(), data: splits.digest(), backend: B::describe() };
     let folder = RunFolder::open(out, start)?;
     let state = match start {
         Start::New => State::new(identity, Position::new(initial.clone()), initial, Partition::default()),
         Start::Resume => State::resume(
-            &folder.file(CHECKPOINT),
+            &RunFolder::checkpoint(out, monitor)?,
             identity,
             [initial.len(); 2],
             Partition::default(),
@@ -226,7 +217,7 @@ impl<B: Kernels> Learner for Training<'_, B> {
         let findings = Findings::of(&network, self.splits, split, &self.settings.eval, self.monitor)?;
         run.folder.write(EVALUATION, |path| findings.save(path))?;
         let summary = findings.summary(header.best_step(), header.step, run.seconds());
-        run.folder.write_summary(&summary)?;
+        run.folder.conclude(&summary, "Column physics", || super::eval::sections(&findings))?;
         Ok((summary, findings))
     }
 }

@@ -8,24 +8,45 @@ pub mod adam;
 mod tests;
 
 use std::cmp::Ordering;
+use std::fmt;
+use std::sync::Arc;
 
 use rand::RngExt;
 use rand_distr::{Distribution, StandardNormal};
 
 use crate::random::stream;
 
-/// Where an optimiser stands.
+/// Where an optimiser stands. The vectors are equally long, and all three are kept in a checkpoint.
 #[derive(Debug, Clone, PartialEq)]
+#[non_exhaustive]
 pub struct Position {
+    /// The adapter that is validated and saved.
     pub parameters: Vec<f32>,
-    /// Adam's running mean of the gradient, or the mean of CEM's distribution.
+    /// Adam's running mean of the gradient, or the mean of CEM's distribution. For a [`Search`], free to use and 0 at first.
     pub mean: Vec<f32>,
-    /// Adam's running mean of the gradient's square, or the deviation of CEM's distribution.
+    /// Adam's running mean of the gradient's square, or the deviation of CEM's distribution. Likewise free.
     pub spread: Vec<f32>,
 }
 
+/// A search of your own, for [`Config::with_search`](crate::Config::with_search).
+///
+/// If it keeps all its state in the [`Position`] and seeds its draws with the step and the index, its runs can be resumed.
+pub trait Search: Send + Sync {
+    /// Candidate `index` of `step`, which is counted from 1. It must be as long as the parameters.
+    fn ask(&self, position: &Position, step: usize, index: usize) -> Vec<f32>;
+
+    /// Moves `position` on, given the fitness of every candidate of `step`. Higher is better.
+    fn tell(&self, position: &mut Position, step: usize, fitness: &[f64]);
+}
+
+impl fmt::Debug for dyn Search {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str("Search")
+    }
+}
+
 impl Position {
-    pub fn new(parameters: Vec<f32>) -> Self {
+    pub(crate) fn new(parameters: Vec<f32>) -> Self {
         Self { mean: vec![0.0; parameters.len()], spread: vec![0.0; parameters.len()], parameters }
     }
 }
@@ -37,21 +58,29 @@ pub struct Fitness {
     pub tie_break: Option<f64>,
 }
 
-#[derive(Debug, Clone, Copy)]
-pub struct Search {
+#[derive(Debug, Clone)]
+pub struct Searcher {
     pub strategy: Strategy,
     pub population: usize,
     pub seed: u64,
 }
 
-#[derive(Debug, Clone, Copy)]
+#[derive(Debug, Clone)]
 pub enum Strategy {
+    Custom(Arc<dyn Search>),
     /// Uniform candidates. The parameters move to the winner.
     RandomShooting(Selection),
     /// Gaussian candidates, refitted to the best `elites`, of whom there are at least two. The parameters are the winner.
-    Cem { selection: Selection, elites: usize, min_deviation: f32 },
+    Cem {
+        selection: Selection,
+        elites: usize,
+        min_deviation: f32,
+    },
     /// Mirrored pairs around the parameters, whose ranks estimate a gradient for Adam. The population is even.
-    Es { sigma: f32, rate: f64 },
+    Es {
+        sigma: f32,
+        rate: f64,
+    },
 }
 
 #[derive(Debug, Clone, Copy)]
@@ -69,7 +98,7 @@ impl Selection {
     }
 }
 
-impl Search {
+impl Searcher {
     pub fn start(&self, parameters: Vec<f32>) -> Position {
         let mut position = Position::new(parameters);
         if let Strategy::Cem { selection: Selection { bounds: [low, high], .. }, .. } = self.strategy {
@@ -87,6 +116,7 @@ impl Search {
     pub fn ask(&self, position: &Position, step: usize, index: usize) -> Vec<f32> {
         let Position { parameters, mean, spread } = position;
         match self.strategy {
+            Strategy::Custom(ref search) => search.ask(position, step, index),
             Strategy::RandomShooting(selection) | Strategy::Cem { selection, .. }
                 if selection.reevaluate_best && index == 0 =>
             {
@@ -115,6 +145,9 @@ impl Search {
     pub fn tell(&self, position: &mut Position, step: usize, fitness: &[Fitness]) {
         let ranking = ranking(fitness);
         match self.strategy {
+            Strategy::Custom(ref search) => {
+                search.tell(position, step, &Vec::from_iter(fitness.iter().map(|fitness| fitness.score)))
+            }
             Strategy::RandomShooting(selection) => {
                 let winner = self.ask(position, step, ranking[0]);
                 position.parameters.iter_mut().zip(winner).for_each(|(old, new)| selection.blend(old, new));

@@ -28,9 +28,9 @@ fn ackley(x: &[f64]) -> f64 {
     20.0 + E - 20.0 * (-0.2 * (sphere(x) / x.len() as f64).sqrt()).exp() - waves.exp()
 }
 
-fn least(strategy: Strategy, function: fn(&[f64]) -> f64, dimensions: usize, seed: u64) -> f64 {
+fn least(strategy: &Strategy, function: fn(&[f64]) -> f64, dimensions: usize, seed: u64) -> f64 {
     let value = |x: &[f32]| function(&Vec::from_iter(x.iter().map(|&x| f64::from(x))));
-    let search = Search { strategy, population: 64, seed };
+    let search = Searcher { strategy: strategy.clone(), population: 64, seed };
     let mut position = search.start(vec![-1.0; dimensions]);
     for step in 1..=1000 {
         let fitness: Vec<_> = (0..64).map(|index| plain(-value(&search.ask(&position, step, index)))).collect();
@@ -43,16 +43,16 @@ fn least(strategy: Strategy, function: fn(&[f64]) -> f64, dimensions: usize, see
 fn every_search_solves_the_toy_functions() {
     for seed in 0..3 {
         for strategy in STRATEGIES {
-            assert!(least(strategy, sphere, 2, seed) < 1e-3, "{strategy:?}");
-            let valley = least(strategy, rosenbrock, 2, seed);
+            assert!(least(&strategy, sphere, 2, seed) < 1e-3, "{strategy:?}");
+            let valley = least(&strategy, rosenbrock, 2, seed);
             assert!(valley < 0.05, "{strategy:?}: {valley}");
         }
         // Its nearest local minimum is 2.58. The noise of ES must be wide enough to see over the ripples.
-        for strategy in [STRATEGIES[0], SMOOTH_CEM, Strategy::Es { sigma: 0.7, rate: 0.02 }] {
-            assert!(least(strategy, ackley, 2, seed) < 0.2, "{strategy:?}");
+        for strategy in [STRATEGIES[0].clone(), SMOOTH_CEM, Strategy::Es { sigma: 0.7, rate: 0.02 }] {
+            assert!(least(&strategy, ackley, 2, seed) < 0.2, "{strategy:?}");
         }
         for strategy in &STRATEGIES[1..] {
-            assert!(least(*strategy, sphere, 20, seed) < 0.02, "{strategy:?}");
+            assert!(least(strategy, sphere, 20, seed) < 0.02, "{strategy:?}");
         }
     }
 }
@@ -75,7 +75,7 @@ fn the_tie_break_picks_the_elites_too_and_none_loses_it() {
     assert_eq!(ranking(&fitness), [2, 3, 1, 0, 4]);
 
     let search =
-        Search { strategy: Strategy::Cem { selection: BOX, elites: 2, min_deviation: 0.0 }, population: 5, seed: 0 };
+        Searcher { strategy: Strategy::Cem { selection: BOX, elites: 2, min_deviation: 0.0 }, population: 5, seed: 0 };
     let mut position = search.start(vec![0.0]);
     assert_eq!(position.spread, [2.0]);
     let [first, second] = [2, 3].map(|index| search.ask(&position, 1, index)[0]);
@@ -86,7 +86,7 @@ fn the_tie_break_picks_the_elites_too_and_none_loses_it() {
 #[test]
 fn equal_fitness_moves_no_search() {
     for strategy in STRATEGIES {
-        let search = Search { strategy, population: 16, seed: 0 };
+        let search = Searcher { strategy: strategy.clone(), population: 16, seed: 0 };
         let mut position = search.start(vec![0.3, -0.7]);
         search.tell(&mut position, 1, &[plain(0.5); 16]);
         assert_eq!(position.parameters, [0.3, -0.7], "{strategy:?}");
@@ -96,7 +96,7 @@ fn equal_fitness_moves_no_search() {
 #[test]
 fn shooting_keeps_to_its_bounds_and_its_moving_average() {
     let selection = Selection { bounds: [2.0, 3.0], moving_average: 0.75, reevaluate_best: false };
-    let search = Search { strategy: Strategy::RandomShooting(selection), population: 2, seed: 0 };
+    let search = Searcher { strategy: Strategy::RandomShooting(selection), population: 2, seed: 0 };
     let mut position = search.start(vec![0.0; 50]);
     let winner = search.ask(&position, 1, 0);
     assert!(winner.iter().all(|value| (2.0..=3.0).contains(value)));
@@ -106,7 +106,7 @@ fn shooting_keeps_to_its_bounds_and_its_moving_average() {
 
 #[test]
 fn es_mirrors_fresh_noise_and_heeds_only_ranks() {
-    let search = Search { strategy: STRATEGIES[2], population: 4, seed: 0 };
+    let search = Searcher { strategy: STRATEGIES[2].clone(), population: 4, seed: 0 };
     let start = search.start(vec![0.0; 6]);
     let [plus, minus, other] = [0, 1, 2].map(|index| search.ask(&start, 1, index));
     assert_eq!(plus, Vec::from_iter(minus.iter().map(|value| -value)));

@@ -130,6 +130,16 @@ impl Assessment {
         counts
     }
 
+    pub fn rows(&self) -> &[Map<String, Value>] {
+        &self.rows
+    }
+
+    /// Each row that both have a value for, with that of `other` and then its own.
+    pub fn beside(&self, other: &Self) -> Vec<(usize, [f64; 2])> {
+        let pairs = other.values(self.metric).zip(self.values(self.metric)).enumerate();
+        pairs.filter_map(|(row, (other, own))| Some((row, [other?.0, own?.0]))).collect()
+    }
+
     /// This less `other`, over the rows that both have a value for.
     pub fn against(&self, other: &Self) -> Difference {
         let pairs = self.values(self.metric).zip(other.values(self.metric)).filter_map(|(own, other)| own.zip(other));

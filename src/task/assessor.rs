@@ -91,7 +91,11 @@ impl<'a> Assessor<'a> {
             let scores = Vec::from_iter(scores.by_ref().take(samples.len()).flatten());
             if !scores.iter().all(|scores| scores.log_prob.is_finite()) {
                 let remedy = "check the model's weights and config; while training, lower `train.learning_rate`";
-                return Err(Error::failure(&self.examples[row].row.place, "the model's logits are not finite", remedy));
+                return Err(Error::diverged(
+                    &self.examples[row].row.place,
+                    "the model's logits are not finite",
+                    remedy,
+                ));
             }
             assessment.add_forced(row, &scores);
         }

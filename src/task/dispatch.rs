@@ -3,6 +3,7 @@
 //! It is a `choice` among the experts' names. It sees the bare input, and nothing of the prompt of the second pass.
 
 use std::path::{Path, PathBuf};
+use std::sync::Arc;
 
 use super::check_length;
 use crate::adapter::{Adapter, CLASSIFIER, Usage};
@@ -35,7 +36,7 @@ pub struct Expert {
 
 pub struct Experts {
     pub all: Vec<Expert>,
-    classifier: Option<Adapter>,
+    pub classifier: Option<Adapter>,
 }
 
 /// The inputs that go to one expert, or to the base model.
@@ -43,6 +44,25 @@ pub struct Group<'a> {
     pub name: &'a str,
     pub adapter: Option<&'a Adapter>,
     pub indices: Vec<usize>,
+}
+
+const PLACE: &str = "the experts' names and descriptions";
+
+/// A greedy choice of an expert's name.
+pub struct Question {
+    usage: Usage,
+    pub rules: Arc<Rules>,
+    /// The tokens of the longest name.
+    pub room: usize,
+}
+
+impl Question {
+    pub fn prompt<B: Kernels>(&self, model: &Pretrained<B>, input: &str) -> Result<Vec<u32>> {
+        let prompt =
+            model.tokenizer.encode_chat(&self.usage.conversation(opening(input)), self.usage.reply_start(), &PLACE)?;
+        check_length(&prompt, self.room, model.decoder.architecture.context, &PLACE, "shorten the descriptions")
+            .map(|()| prompt)
+    }
 }
 
 pub fn opening(input: &str) -> &str {
@@ -53,17 +73,11 @@ impl Experts {
     /// Unless told how, it dispatches by the folder's classifier if there is one.
     pub fn load(folder: &Path, dispatch: Option<Dispatch>, monitor: &dyn Monitor) -> Result<Self> {
         let experts = Adapter::list(folder, monitor)?.into_iter().map(|folder| {
-            let (name, adapter) = (folder.file_name().unwrap_or_default().to_string_lossy().into_owned(), Adapter::load(&folder)?);
-            if name.eq_ignore_ascii_case(OTHER) {
-                return Err(Error::input(folder.display(), "this name stands for the base model", "rename the folder"));
-            }
-            if adapter.manifest.description.as_deref().is_none_or(|description| description.trim().is_empty()) {
-                let remedy = "set `description` in this file to a line about the requests that it is for; `adapter.description` does so when training";
-                return Err(adapter.fault("the expert has no description", remedy));
-            }
-            Ok(Expert { name, folder, adapter })
+            let name = folder.file_name().unwrap_or_default().to_string_lossy().into_owned();
+            Ok(Expert { name, adapter: Adapter::load(&folder)?, folder })
         });
         let mut experts = Self { all: experts.collect::<Result<_>>()?, classifier: None };
+        experts.check()?;
 
         let path = folder.join(CLASSIFIER);
         const TRAIN: &str = "train one with `temper classifier`, or use --dispatch prompt";
@@ -84,6 +98,33 @@ impl Experts {
             }
         }
         Ok(experts)
+    }
+
+    /// Refuses experts that cannot be told apart.
+    pub fn check(&self) -> Result<()> {
+        for Expert { name, folder, adapter } in &self.all {
+            if name.eq_ignore_ascii_case(OTHER) {
+                return Err(Error::input(folder.display(), "this name stands for the base model", "rename the folder"));
+            }
+            if adapter.manifest.description.as_deref().is_none_or(|description| description.trim().is_empty()) {
+                let remedy = "set `description` in this file to a line about the requests that it is for; `adapter.description` does so when training";
+                return Err(adapter.fault("the expert has no description", remedy));
+            }
+        }
+        Ok(())
+    }
+
+    /// The first pass, as this model is asked.
+    pub fn question<B: Kernels>(&self, model: &Pretrained<B>) -> Result<Question> {
+        self.all.iter().try_for_each(|expert| expert.adapter.check_model(&model.identity))?;
+        let usage =
+            self.classifier.as_ref().map_or_else(|| self.usage(), |classifier| classifier.manifest.usage.clone());
+        let choices = usage.choices(false, &model.tokenizer, &model.decoder.architecture.end_tokens, PLACE)?;
+        Ok(Question {
+            usage,
+            room: choices.as_ref().map_or(1, Choices::longest),
+            rules: Arc::new(Rules { choices, ..Rules::default() }),
+        })
     }
 
     pub fn adapters(&self) -> Vec<&Adapter> {
@@ -114,30 +155,16 @@ impl Experts {
         inputs: &[&str],
         monitor: &dyn Monitor,
     ) -> Result<Vec<Group<'_>>> {
-        const PLACE: &str = "the experts' names and descriptions";
-        self.all.iter().try_for_each(|expert| expert.adapter.check_model(&model.identity))?;
-        let usage =
-            self.classifier.as_ref().map_or_else(|| self.usage(), |classifier| classifier.manifest.usage.clone());
-        let Pretrained { decoder, tokenizer, .. } = model;
-        let rules = Rules {
-            choices: usage.choices(false, tokenizer, &decoder.architecture.end_tokens, PLACE)?,
-            ..Rules::default()
-        };
-        let room = rules.choices.as_ref().map_or(1, Choices::longest);
-        let prompts = inputs.iter().map(|input| {
-            let prompt = tokenizer.encode_chat(&usage.conversation(opening(input)), usage.reply_start(), &PLACE)?;
-            check_length(&prompt, room, decoder.architecture.context, &PLACE, "shorten the descriptions")
-                .map(|()| prompt)
-        });
-        let prompts = prompts.collect::<Result<Vec<_>>>()?;
+        let (question, Pretrained { decoder, tokenizer, .. }) = (self.question(model)?, model);
+        let prompts = inputs.iter().map(|input| question.prompt(model, input)).collect::<Result<Vec<_>>>()?;
         let requests = prompts.iter().map(|prompt| Request {
             prompt,
-            max_new_tokens: room,
+            max_new_tokens: question.room,
             stream: stream(0, "dispatch", &[]),
             member: 0,
         });
         let overlay = model.overlay(self.classifier.as_ref(), monitor)?;
-        let replies = generate(decoder, tokenizer, &overlay, &rules, requests.collect(), monitor)?;
+        let replies = generate(decoder, tokenizer, &overlay, &question.rules, requests.collect(), monitor)?;
 
         let takers = self.all.iter().map(|expert| (&expert.name[..], Some(&expert.adapter))).chain([(OTHER, None)]);
         let chosen = |name: &str| (0..replies.len()).filter(|&index| replies[index].text == name).collect();

@@ -49,6 +49,15 @@ impl Usage {
         system.chain([Message::new("user", self.user_turn(input))]).collect::<Vec<_>>().into()
     }
 
+    /// A user's conversation, with the system turn unless it has one, and its latest request in the prompt.
+    pub fn applied(&self, mut conversation: Conversation) -> Conversation {
+        conversation.default_system(self.system.as_deref());
+        if let Some(request) = conversation.messages.iter_mut().rfind(|message| message.role == "user") {
+            request.content = self.user_turn(&request.content);
+        }
+        conversation
+    }
+
     /// The prefill as it goes into the prompt. A space before a label is part of the label's first token.
     pub fn reply_start(&self) -> &str {
         if self.labels.is_empty() { &self.prefill } else { self.prefill.trim_end_matches(' ') }

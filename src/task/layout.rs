@@ -11,7 +11,7 @@ use crate::text::composed;
 
 /// The columns that are tried, in order, when the config names none.
 pub const INPUTS: &[&str] = &["text", "input", "question", "prompt", "sentence", "problem"];
-const TARGETS: &[&str] = &["label", "target", "answer", "output", "completion", "solution"];
+pub const TARGETS: &[&str] = &["label", "target", "answer", "output", "completion", "solution"];
 
 #[derive(Debug, Clone)]
 pub struct Example {

@@ -24,7 +24,7 @@ pub use exam::{Draw, Exam, check_length};
 use graders::Grader;
 pub use graders::Verdict;
 pub use interval::Difference;
-pub use layout::{Example, INPUTS};
+pub use layout::{Example, INPUTS, TARGETS};
 pub use outputs::{Graded, Score};
 use rayon::prelude::*;
 use serde::{Deserialize, Serialize};

@@ -1,5 +1,6 @@
 //! Tests of whole models that need more than the public interface, on the tiny checkpoints in `models/`.
 
+mod fuzz;
 mod gpu;
 mod gradients;
 mod ilql;

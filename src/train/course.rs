@@ -11,12 +11,12 @@ use crate::error::Result;
 use crate::generate::{Choices, Sampling};
 use crate::monitor::Monitor;
 use crate::pretrained::ModelFiles;
-use crate::search::{Position, Search};
+use crate::search::{Position, Searcher};
 use crate::task::{Exam, Split, Task, references};
 
 pub enum Course<'a> {
     Reinforce(Exam<'a>),
-    Search(Exam<'a>, Search),
+    Search(Exam<'a>, Searcher),
     Supervised(Vec<Pack>, Option<Choices>),
     Ilql(Vec<Trajectory>),
 }
@@ -30,7 +30,7 @@ impl<'a> Course<'a> {
             let packs = supervised::packs(task, files, references::to_learn(task, files, monitor)?, monitor)?;
             return Ok(Self::Supervised(packs, task.trained_choices(files)?));
         }
-        let (method, search) = (&task.config.settings.method, population::search(&task.config.settings));
+        let (method, search) = (&task.config.settings.method, population::search(task.config));
         let temperature = if search.is_some() { 0.0 } else { method.temperature() as f32 };
         let mut exam = Exam::new(task, Split::Train, files, Sampling { temperature, ..Sampling::default() })?;
         exam.rules.with_log_probs = method.tie_break;
@@ -93,7 +93,7 @@ impl<'a> Course<'a> {
     ) -> Result<Step> {
         match self {
             Self::Reinforce(exam) => reinforce::step(lesson, exam, position, monitor),
-            Self::Search(exam, search) => population::step(lesson, exam, *search, position, monitor),
+            Self::Search(exam, search) => population::step(lesson, exam, search, position, monitor),
             Self::Supervised(packs, choices) => supervised::step(lesson, packs, choices.as_ref(), position, monitor),
             Self::Ilql(trajectories) => ilql::step(lesson, trajectories, position, monitor),
         }

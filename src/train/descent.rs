@@ -38,7 +38,7 @@ pub fn reduce(gradient: &mut [f32], partition: &Partition, step: usize) -> Resul
     let norm = partition.reduce(gradient, norm);
     if !(norm as f32).powi(2).is_finite() {
         let remedy = "start a new run with a lower `train.learning_rate`; the best result so far is kept";
-        return Err(Error::failure(format!("step {step}"), "the gradient is not finite", remedy));
+        return Err(Error::diverged(format!("step {step}"), "the gradient is not finite", remedy));
     }
     Ok(norm)
 }

@@ -1,5 +1,6 @@
 //! Training: everything is checked first, and then one loop owns steps, validation, checkpoints and the final test.
 
+mod changes;
 pub mod classifier;
 mod course;
 pub mod descent;
@@ -8,6 +9,7 @@ pub mod identity;
 pub mod ilql;
 pub mod objective;
 pub mod order;
+mod overview;
 mod plan;
 mod population;
 mod reinforce;
@@ -21,7 +23,7 @@ use std::path::Path;
 use std::time::Instant;
 
 use course::Course;
-use folder::{CHECKPOINT, RunFolder};
+use folder::RunFolder;
 pub use folder::{Start, Summary};
 use identity::Identity;
 use plan::Plan;
@@ -31,7 +33,7 @@ use tuning::Tuning;
 
 use crate::adapter::critic::CriticSpec;
 use crate::adapter::{Adapter, AdapterKind, Dropout, Space};
-use crate::backend::{self, Kernels};
+use crate::backend::Kernels;
 use crate::config::{Config, MethodKind, Schedule, Settings, TaskKind, VERSION};
 use crate::distributed::Ranks;
 use crate::error::Result;
@@ -71,10 +73,8 @@ pub fn train<B: Kernels>(
 ) -> Result<Summary> {
     let started = Instant::now();
     RunFolder::check(out, start)?;
-    let saved = (start == Start::Resume)
-        .then(|| Header::<Identity>::read(&out.join(CHECKPOINT)))
-        .transpose()?
-        .map(|header| header.identity);
+    let checkpoint = (start == Start::Resume).then(|| RunFolder::checkpoint(out, monitor)).transpose()?;
+    let saved = checkpoint.as_deref().map(Header::<Identity>::read).transpose()?.map(|header| header.identity);
     config.warn_of_oddities(monitor);
     let task = Task::load(config, monitor)?;
     task.require(Split::Train)?;
@@ -133,7 +133,7 @@ pub fn train<B: Kernels>(
         "Model    {} in {} on {}{}",
         files.source.name(),
         storage.name(),
-        backend::describe(),
+        B::describe(),
         files.ranks.describe()
     ));
     announce(&task, &course, &plan, monitor);
@@ -152,26 +152,20 @@ pub fn train<B: Kernels>(
             .foreign_template()
             .filter(|_| task.settings.kind != TaskKind::Text)
             .map(str::to_owned),
-        backend: backend::describe(),
+        backend: B::describe(),
     };
     warn_of_odd_course(&identity, saved.as_ref(), monitor);
     let (space, initial) = plan.realise(&model, identity.settings.seed, monitor)?;
     let (len, fixed) = (initial.len(), space.critic.as_ref().map_or(0, CriticSpec::target_len));
     let folder = RunFolder::open(out, start)?;
-    let state = match start {
-        Start::New => {
+    let state = match checkpoint {
+        None => {
             let base = space.base(len, &model.factors.originals)?;
             State::new(identity.clone(), course.start(initial, fixed), base, space.partition())
         }
-        Start::Resume => {
+        Some(checkpoint) => {
             drop(initial);
-            State::resume(
-                &folder.file(CHECKPOINT),
-                identity.clone(),
-                [len, len - fixed],
-                space.partition(),
-                &config.document,
-            )?
+            State::resume(&checkpoint, identity.clone(), [len, len - fixed], space.partition(), &config.document)?
         }
     };
     let tuning = Tuning { task: &task, identity, model, space, course, recompute, validation, test, scores, monitor };

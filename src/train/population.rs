@@ -7,16 +7,16 @@ use super::objective::{Episode, likelihoods};
 use super::{Lesson, Step};
 use crate::adapter::Overlay;
 use crate::backend::Kernels;
-use crate::config::{self, MethodKind, Settings};
+use crate::config::{self, Config, MethodKind};
 use crate::error::{Error, Result};
 use crate::generate::generate_here;
 use crate::monitor::{Monitor, Nested};
-use crate::search::{Fitness, Position, Search, Selection, Strategy, ranking};
+use crate::search::{Fitness, Position, Searcher, Selection, Strategy, ranking};
 use crate::task::{Draw, Exam, Verdict};
 
 /// `None` for a method that follows gradients.
-pub fn search(settings: &Settings) -> Option<Search> {
-    let method = &settings.method;
+pub fn search(config: &Config) -> Option<Searcher> {
+    let (settings, method) = (&config.settings, &config.settings.method);
     let selection = Selection {
         bounds: method.bounds.map(|bound| bound as f32),
         moving_average: method.moving_average as f32,
@@ -30,18 +30,21 @@ pub fn search(settings: &Settings) -> Option<Search> {
         }
         MethodKind::Es => Strategy::Es { sigma: method.sigma as f32, rate: settings.train.learning_rate },
     };
-    Some(Search { strategy, population: method.population, seed: settings.seed })
+    let strategy = config.search.clone().map_or(strategy, Strategy::Custom);
+    Some(Searcher { strategy, population: method.population, seed: settings.seed })
 }
 
 pub fn step<B: Kernels>(
     lesson: &Lesson<B>,
     exam: &Exam,
-    search: Search,
+    search: &Searcher,
     position: &mut Position,
     monitor: &dyn Monitor,
 ) -> Result<Step> {
     let own = lesson.model.decoder.ranks.data.part(search.population);
     let candidates: Vec<Vec<f32>> = own.into_par_iter().map(|index| search.ask(position, lesson.step, index)).collect();
+    let len = position.parameters.len();
+    check_vectors(&candidates, len, lesson.step)?;
     let (members, flat) = (candidates.len(), Vec::from_iter(candidates.iter().map(Vec::as_slice)));
     let overlay = if members > 0 { lesson.space.population(&flat) } else { Overlay::default() };
     drop(candidates);
@@ -57,7 +60,10 @@ pub fn step<B: Kernels>(
             diagnosis: Some(diagnosis.into()),
         });
     }
-    search.tell(position, lesson.step, &fitness);
+    let mut next = position.clone();
+    search.tell(&mut next, lesson.step, &fitness);
+    check_vectors([&next.parameters, &next.mean, &next.spread], len, lesson.step)?;
+    *position = next;
 
     let winner = ranking(&fitness)[0];
     let best = fitness[winner].score;
@@ -76,6 +82,14 @@ pub fn step<B: Kernels>(
         format!("every candidate scored {best:.3}. Try `method.fitness = \"likelihood\"`, more rows in a step, or wider `method.bounds` or `method.sigma`.")
     });
     Ok(Step { statistics, status: format!("best fitness {best:.3}"), diagnosis })
+}
+
+fn check_vectors<'a>(vectors: impl IntoIterator<Item = &'a Vec<f32>>, len: usize, step: usize) -> Result<()> {
+    if vectors.into_iter().all(|vector| vector.len() == len && vector.iter().all(|value| value.is_finite())) {
+        return Ok(());
+    }
+    let problem = format!("the search gave a vector that is not {len} finite numbers");
+    Err(Error::failure(format!("step {step}"), problem, "correct the search, or take smaller steps"))
 }
 
 /// The mean score of greedy replies, and how many the grader failed on. A row that it failed on counts for no
@@ -131,7 +145,7 @@ fn by_likelihood<B: Kernels>(
     let log_probs = likelihoods(&model.decoder, overlay, &all, choices, settings.train.micro_batch_tokens, monitor)?;
     if !log_probs.iter().all(|log_prob| log_prob.is_finite()) {
         let remedy = "start a new run with narrower `method.bounds` or a lower `method.sigma`";
-        return Err(Error::failure(format!("step {}", lesson.step), "a candidate's logits are not finite", remedy));
+        return Err(Error::diverged(format!("step {}", lesson.step), "a candidate's logits are not finite", remedy));
     }
     let own = log_probs.chunks(rows.len()).map(|own| own.iter().sum::<f64>() / rows.len() as f64);
     Ok(model

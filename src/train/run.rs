@@ -60,12 +60,14 @@ pub struct Run<'a, S> {
     started: Instant,
     /// Spent before the run was resumed.
     earlier_seconds: f64,
+    /// Whether no step has yet been taken from the newest checkpoint.
+    is_unproven: bool,
     monitor: &'a dyn Monitor,
 }
 
 impl<'a, S: Subject> Run<'a, S> {
     pub fn new(folder: RunFolder, state: State<S>, started: Instant, monitor: &'a dyn Monitor) -> Self {
-        Self { folder, earlier_seconds: state.header.seconds, state, started, monitor }
+        Self { folder, earlier_seconds: state.header.seconds, state, started, is_unproven: false, monitor }
     }
 
     /// Takes the run from its state to its end. If it must stop, it saves itself first.
@@ -79,8 +81,11 @@ impl<'a, S: Subject> Run<'a, S> {
             .and_then(|()| self.checkpoint())
             .and_then(|()| learner.conclude(&self));
         result.or_else(|error| {
-            // The other ranks may be anywhere, so they cannot be asked to save. The latest checkpoint stands.
-            if world().size > 1 {
+            if error.has_diverged && self.is_unproven {
+                self.folder.restore_previous();
+            }
+            // The latest checkpoint stands. Other ranks may be anywhere, and cannot be asked to save.
+            if world().size > 1 || error.has_diverged {
                 return Err(error);
             }
             let saved = self.checkpoint();
@@ -120,6 +125,7 @@ impl<'a, S: Subject> Run<'a, S> {
     fn take_steps(&mut self, learner: &impl Learner<Subject = S>) -> Result<()> {
         let pace = self.state.header.identity.pace();
         let (mut flat_steps, mut warned, mut status) = (0, false, String::new());
+        let first = self.state.header.step;
         loop {
             let step = self.state.header.step;
             let is_due = |every: usize| step.is_multiple_of(every);
@@ -139,13 +145,14 @@ impl<'a, S: Subject> Run<'a, S> {
                 ));
                 return Ok(());
             }
-            if is_due(pace.checkpoint_every) && step > 0 {
+            if is_due(pace.checkpoint_every) && step > first {
                 self.checkpoint()?;
+                self.is_unproven = true;
             }
             check_stop(self.monitor)?;
 
             let outcome = learner.step(step + 1, &mut self.state.position)?;
-            self.state.header.step += 1;
+            (self.state.header.step, self.is_unproven) = (step + 1, false);
             self.log(json!({ "step": step + 1 }), outcome.statistics)?;
             status = outcome.status;
             flat_steps = if outcome.diagnosis.is_some() { flat_steps + 1 } else { 0 };
@@ -185,6 +192,7 @@ impl<'a, S: Subject> Run<'a, S> {
     fn checkpoint(&mut self) -> Result<()> {
         self.state.header.metrics_bytes = self.folder.sync_metrics()?;
         self.state.header.seconds = self.seconds();
+        self.folder.keep_previous();
         self.state.save(&self.folder.file(CHECKPOINT))
     }
 }

@@ -168,3 +168,8 @@ fn first_change<S: Subject>(old: &S, new: &S) -> Option<(String, Value, Value)> 
     }
     within::<S>(String::new(), &serde_json::json!(old.settings()), &serde_json::json!(new.settings()))
 }
+
+/// Refuses a checkpoint that is not whole.
+pub fn verify(path: &Path) -> Result<()> {
+    vectors::read::<Value>(path, VERSION, START_ANEW).map(drop)
+}

@@ -2,12 +2,12 @@
 
 use serde_json::json;
 
-use super::Lesson;
 use super::course::Course;
 use super::folder::{ADAPTER, MODEL, RunFolder, Summary};
 use super::identity::Identity;
 use super::run::{Learner, Run, Step, Verdict};
 use super::state::State;
+use super::{Lesson, changes};
 use crate::adapter::{Adapter, Overlay, Space};
 use crate::backend::Kernels;
 use crate::config::{Init, Precision, Settings};
@@ -132,7 +132,15 @@ impl<B: Kernels> Learner for Tuning<'_, B> {
             steps: header.step,
             seconds: run.seconds(),
         };
-        run.folder.write_summary(&summary)?;
+        let Settings { model, task, adapter, method, .. } = self.settings();
+        let [adapter, method] =
+            [json!(adapter.kind), json!(method.kind)].map(|kind| kind.as_str().unwrap_or_default().replace('_', " "));
+        run.folder.conclude(&summary, &format!("{}: {adapter}, {method}", model.source), || {
+            let confusion = changes::confusion(task.labels.as_deref().unwrap_or_default(), [&base, &tuned]);
+            let spectra =
+                changes::singular_values(&self.space.stretches(&run.state.best)).filter(|_| summary.best_step > 0);
+            confusion.into_iter().chain(changes::outputs([&base, &tuned])).chain(spectra).collect()
+        })?;
         Ok(summary)
     }
 }

@@ -58,4 +58,7 @@ fn every_command_runs() {
     ] {
         assert!(!desk.ok(words).out.is_empty(), "{words}");
     }
+    desk.ok("init train.jsonl --model model");
+    let server = serve::Server::start(&desk, "--adapter one=experts/one");
+    assert_eq!(server.json("/v1/chat/completions", &serve::chat("one", "Hello", 0))["model"], "one");
 }

@@ -111,3 +111,42 @@ fn settings_that_cannot_work_are_refused() {
     }
     desk.ok("train task.toml --set method.sigma=1 --set train.steps=1").warns("method.sigma: the key has no effect");
 }
+
+#[test]
+fn a_search_of_ones_own_is_asked_told_and_checked() {
+    use temper::{Config, Position, Search, Start};
+
+    /// Tries raising each of the first logits, and keeps count of its steps.
+    struct Sweep(usize);
+
+    impl Search for Sweep {
+        fn ask(&self, position: &Position, _: usize, index: usize) -> Vec<f32> {
+            let mut candidate = position.parameters[self.0..].to_vec();
+            candidate[index] += 2.0;
+            candidate
+        }
+
+        fn tell(&self, position: &mut Position, step: usize, fitness: &[f64]) {
+            assert_eq!((position.mean[0], fitness.len()), (step as f32 - 1.0, 5));
+            position.parameters =
+                self.ask(position, step, (0..5).max_by(|&a, &b| fitness[a].total_cmp(&fitness[b])).unwrap());
+            position.mean[0] += 1.0;
+        }
+    }
+
+    let desk = Desk::new();
+    let train = |keys: &[&str], search, out: &str, start| {
+        let keys =
+            [&["method.kind=random_shooting", "method.population=5", "method.fitness=likelihood"], keys].concat();
+        temper::train(&Config::load(desk.path("task.toml"), &keys)?.with_search(search)?, desk.path(out), start, &())
+    };
+    train(&["train.steps=2"], Sweep(0), "run", Start::New).unwrap();
+    assert_eq!(train(&["train.steps=4"], Sweep(0), "run", Start::Resume).unwrap().steps, 4);
+    assert!(train(&[], Sweep(1), "short", Start::New).unwrap_err().to_string().contains("240 finite numbers"));
+    assert!(
+        train(&["method.kind=reinforce"], Sweep(0), "other", Start::New)
+            .unwrap_err()
+            .to_string()
+            .contains("method.kind")
+    );
+}

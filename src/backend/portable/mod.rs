@@ -12,7 +12,7 @@ use super::{
 };
 
 /// A backend that has no kernels of its own.
-pub trait Portable: Backend {
+pub trait Portable: super::Hardware {
     const IS_ON_HOST: bool = false;
 }
 

@@ -9,6 +9,7 @@ use tempfile::TempDir;
 
 use crate::checkpoint::{FETCH_AGAIN, is_plain_name};
 use crate::error::{Error, Result};
+use crate::limits;
 use crate::monitor::{Monitor, check_stop};
 
 /// Into a temporary folder. Only ordinary files with plain names are taken, so nothing can be written outside it.
@@ -20,8 +21,11 @@ pub fn unpack(path: &Path, monitor: &dyn Monitor) -> Result<TempDir> {
     let is_compressed = file.fill_buf().is_ok_and(|start| start.starts_with(b"\x1f\x8b"));
     let reader: Box<dyn Read> = if is_compressed { Box::new(MultiGzDecoder::new(file)) } else { Box::new(file) };
     let (mut archive, folder, mut buffer) = (tar::Archive::new(reader), super::scratch()?, vec![0; 1 << 20]);
+    let (packed, mut unpacked) = (path.metadata().map_or(0, |metadata| metadata.len()), 0u64);
     for entry in archive.entries().map_err(|cause| damaged(&cause))? {
         let mut entry = entry.map_err(|cause| damaged(&cause))?;
+        unpacked = unpacked.saturating_add(entry.size()).saturating_add(4096);
+        limits::check_unpacked(path.display(), unpacked, packed)?;
         let name = String::from_utf8_lossy(&entry.path_bytes()).into_owned();
         let parts = Vec::from_iter(name.split('/').filter(|part| *part != "."));
         if !entry.header().entry_type().is_file() || parts.is_empty() || !parts.iter().all(|part| is_plain_name(part)) {

@@ -88,13 +88,13 @@ fn train(arguments: &Train, terminal: &Terminal) -> Result<String> {
     terminal.catch_interrupts();
     let (summary, findings) = physics::train_and_evaluate(&config, &out, start(arguments.resume), terminal)?;
     Ok(format!(
-        "\nKept step {} of {}, after {:.0} s.\n\n{}\nThe network is in {}, and the plots are in {}.\n",
+        "\nKept step {} of {}, after {:.0} s.\n\n{}\nThe network is in {}, and the report is {}.\n",
         summary.best_step,
         summary.steps,
         summary.seconds,
         describe(&findings),
         out.display(),
-        out.join(EVALUATION).display()
+        out.join(crate::report::FILE).display()
     ))
 }
 

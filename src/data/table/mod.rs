@@ -13,6 +13,7 @@ use std::sync::Arc;
 use serde_json::{Map, Value};
 
 use crate::error::{Error, Result, suggest};
+use crate::limits;
 use crate::monitor::Monitor;
 use crate::text::{decode, folded, unpacked};
 
@@ -83,6 +84,15 @@ fn paragraphs(path: &Path, text: &str) -> Vec<Row> {
     paragraphs.map(row).collect()
 }
 
+fn text_bytes(value: &Value) -> u64 {
+    match value {
+        Value::String(text) => text.len() as u64,
+        Value::Array(items) => items.iter().map(text_bytes).sum(),
+        Value::Object(fields) => fields.values().map(text_bytes).sum(),
+        _ => 1,
+    }
+}
+
 impl Table {
     /// `wanted` are the columns that the caller may ask for. They tell a table's header from any title above it.
     pub fn read(path: &Path, wanted: &[&str], monitor: &dyn Monitor) -> Result<Self> {
@@ -110,6 +120,16 @@ impl Table {
         if rows.is_empty() {
             return Err(Error::input(path.display(), "the file has no rows", "add rows, or give another file"));
         }
+        for Row { place, fields } in &rows {
+            let bytes = fields.values().map(text_bytes).sum();
+            limits::check(
+                place,
+                "the row",
+                bytes,
+                limits::ROW_BYTES,
+                "cut it into shorter rows; in a table, look for an unclosed quote",
+            )?;
+        }
         Ok(Self { rows })
     }
 
@@ -130,6 +150,11 @@ impl Table {
 }
 
 impl Row {
+    /// One that is in no file. `name` stands for its place.
+    pub fn new(name: &str, fields: Map<String, Value>) -> Self {
+        Self { place: Place { file: Path::new(name).into(), line: None, index: None }, fields }
+    }
+
     pub fn fields(&self) -> &Map<String, Value> {
         &self.fields
     }

@@ -4,24 +4,37 @@ use std::path::Path;
 use std::sync::Arc;
 
 use parquet::errors::ParquetError;
-use parquet::file::reader::SerializedFileReader;
+use parquet::file::reader::{FileReader, SerializedFileReader};
 use parquet::record::reader::RowIter;
 use parquet::record::{Field, Row as Record};
 use serde_json::{Map, Value};
 
 use super::{Place, Row};
 use crate::error::{Error, Result, contained};
+use crate::limits;
 
 pub fn read(path: &Path, content: Vec<u8>) -> Result<Vec<Row>> {
     let file = Arc::<Path>::from(path);
-    let read = || -> std::result::Result<Vec<Row>, ParquetError> {
-        let records =
-            RowIter::from_file_into(Box::new(SerializedFileReader::new(bytes::Bytes::from(content))?)).enumerate();
+    let packed = content.len() as u64;
+    let read = || -> std::result::Result<Result<Vec<Row>>, ParquetError> {
+        let reader = SerializedFileReader::new(bytes::Bytes::from(content))?;
+        let sizes = reader
+            .metadata()
+            .row_groups()
+            .iter()
+            .map(|group| group.total_byte_size().max(group.num_rows()).unsigned_abs());
+        if let Err(refusal) = limits::check_unpacked(path.display(), sizes.fold(0, u64::saturating_add), packed) {
+            return Ok(Err(refusal));
+        }
+        let records = RowIter::from_file_into(Box::new(reader)).enumerate();
         let place = |index| Place { file: Arc::clone(&file), line: None, index: Some(index) };
-        records.map(|(index, record)| Ok(Row { place: place(index), fields: fields(&record?) })).collect()
+        records
+            .map(|(index, record)| Ok(Row { place: place(index), fields: fields(&record?) }))
+            .collect::<std::result::Result<_, _>>()
+            .map(Ok)
     };
     let cause = match contained(read) {
-        Some(Ok(rows)) => return Ok(rows),
+        Some(Ok(rows)) => return rows,
         Some(Err(cause)) => cause.to_string(),
         None => "it is damaged, or has a column of a rare type".into(),
     };

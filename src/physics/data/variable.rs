@@ -8,6 +8,7 @@ use netcdf_reader::NcFile;
 use super::Quantity;
 use super::mapping::{Sum, Term, arm_names};
 use crate::error::{Error, Result, contained, excerpt, suggest};
+use crate::limits;
 
 /// The most numbers in one variable: 8 GB as they are read.
 pub const MOST_VALUES: u64 = 1 << 30;
@@ -89,6 +90,8 @@ impl<'a> File<'a> {
             let problem = format!("it is empty, or has more than {MOST_VALUES} values");
             return Err(Error::input(place, problem, "use a file with some times and columns, but not so many"));
         }
+        let packed = self.path.metadata().map_or(0, |metadata| metadata.len());
+        limits::check_unpacked(&place, 4 * variable.num_elements().unwrap_or(0), packed)?;
         let axes = Vec::from_iter(variable.dimensions().iter().map(|axis| (axis.name.clone(), axis.size as usize)));
         let values = guarded(&place, || self.file.read_variable_unpacked_masked(name))?;
         if !values.shape().iter().eq(axes.iter().map(|(_, size)| size)) {

@@ -6,6 +6,7 @@ pub mod forecast;
 pub mod jacobian;
 mod long_run;
 mod output;
+mod report;
 mod response;
 
 use std::collections::BTreeMap;
@@ -14,6 +15,7 @@ use std::path::Path;
 use budget::Budget;
 pub use forecast::Forecast;
 pub use long_run::LongRun;
+pub use report::sections;
 pub use response::{Mode, PROPAGATING, Response, Stability};
 use serde::Serialize;
 

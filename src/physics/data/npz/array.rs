@@ -9,6 +9,7 @@ use zip::write::SimpleFileOptions;
 use zip::{ZipArchive, ZipWriter};
 
 use crate::error::{Error, Result, contained};
+use crate::limits;
 use crate::physics::data::variable::MOST_VALUES;
 
 pub struct Archive<'a> {
@@ -36,7 +37,12 @@ impl<'a> Archive<'a> {
     pub fn optional(&mut self, name: &str) -> Result<Option<Array>> {
         let Some(index) = self.zip.index_for_name(&format!("{name}.npy")) else { return Ok(None) };
         let place = format!("{}, array `{name}`", self.path.display());
-        let read = contained(|| numbers(BufReader::new(self.zip.by_index(index)?)));
+        let (size, packed) = (
+            self.zip.by_index(index).map_or(0, |entry| entry.size()),
+            self.path.metadata().map_or(0, |metadata| metadata.len()),
+        );
+        limits::check_unpacked(&place, size, packed)?;
+        let read = contained(|| numbers(BufReader::new(self.zip.by_index(index)?.take(size))));
         let (shape, values) = read.unwrap_or_else(|| Err(io::Error::other("it is damaged"))).map_err(|cause| {
             Error::input(
                 &place,

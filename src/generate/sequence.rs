@@ -1,0 +1,100 @@
+//! One reply in the making: its tokens, and the choice of the next.
+
+use std::borrow::Cow;
+
+use super::{FinishReason, Limits, Request, Rules};
+use crate::error::{Error, Result};
+use crate::model::{Batch, Context, Pages};
+use crate::random::Stream;
+
+/// What a request's owner attaches to it, and gets back with the reply.
+pub trait Ticket: Send {
+    fn rules(&self) -> &Rules;
+
+    /// Whether a reply has just reached a stop string.
+    fn stops(&self, reply: &[u32]) -> bool;
+
+    /// For messages.
+    fn place(&self) -> String;
+}
+
+pub struct Sequence<T> {
+    pub ticket: T,
+    /// The prompt, then the reply so far.
+    pub tokens: Vec<u32>,
+    prompt_len: usize,
+    pub longest: usize,
+    stream: Stream,
+    pub context: Context,
+    /// The row of the current batch whose logits give the next token.
+    pub row: Option<u32>,
+    /// Of the reply so far, if the rules ask for it.
+    pub log_prob: f64,
+}
+
+impl<T: Ticket> Sequence<T> {
+    pub fn new(request: Request, ticket: T) -> Self {
+        let Request { prompt, max_new_tokens, stream, member } = request;
+        let mut tokens = prompt.to_vec();
+        tokens.extend(ticket.rules().choices.iter().flat_map(|choices| choices.certain(&[])));
+        let (prompt_len, longest) = (prompt.len(), prompt.len() + max_new_tokens);
+        Self { ticket, tokens, prompt_len, longest, stream, context: Context::of(member), row: None, log_prob: 0.0 }
+    }
+
+    pub fn reply(&self) -> &[u32] {
+        &self.tokens[self.prompt_len..]
+    }
+
+    /// Puts into the batch as many of the tokens that are not yet computed as it has room for.
+    pub fn feed(&mut self, batch: &mut Batch, pages: &mut Pages, limits: Limits) {
+        let pending = &self.tokens[self.context.len()..];
+        batch.push(pages, &mut self.context, &pending[..pending.len().min(limits.rows - batch.len())]);
+        self.row = batch.row(&self.context, self.tokens.len() - 1);
+    }
+
+    /// Chooses the next token, and says whether the reply is then complete. A choice is given only the logits of its own tokens.
+    pub fn advance(&mut self, logits: &[f32], end_tokens: &[u32]) -> Result<Option<FinishReason>> {
+        let rules = self.ticket.rules();
+        let not_finite = || {
+            let remedy = "check the model's weights and config; while training, lower `train.learning_rate`";
+            Error::diverged(self.ticket.place(), "the model's logits are not finite", remedy)
+        };
+        let reply = &self.tokens[self.prompt_len..];
+        if let Some(choices) = &rules.choices {
+            let drawn = choices.draw(reply, logits, rules.sampling, &mut self.stream).ok_or_else(not_finite)?;
+            if rules.with_log_probs {
+                let branches = choices.branches(reply).into_iter().map(|column| logits[column as usize]);
+                self.log_prob += log_prob(logits[choices.column(drawn[0]) as usize], branches);
+            }
+            self.tokens.extend(drawn);
+            return Ok(choices.branches(self.reply()).is_empty().then_some(FinishReason::Stop));
+        }
+
+        let mut logits = Cow::from(logits);
+        let allowed = self.tokens.last().and_then(|last| rules.transitions.get(last));
+        if let Some(allowed) = allowed {
+            let mut kept = vec![f32::NEG_INFINITY; logits.len()];
+            allowed.iter().for_each(|&token| kept[token as usize] = logits[token as usize]);
+            logits = kept.into();
+        }
+        let can_go_on = allowed.is_none_or(|allowed| allowed.iter().any(|token| !end_tokens.contains(token)));
+        if reply.len() < rules.min_new_tokens && can_go_on {
+            end_tokens.iter().for_each(|&token| logits.to_mut()[token as usize] = f32::NEG_INFINITY);
+        }
+        let token = rules.sampling.pick(&logits, &mut self.stream).ok_or_else(not_finite)? as u32;
+        if rules.with_log_probs {
+            self.log_prob += log_prob(logits[token as usize], logits.iter().copied());
+        }
+        self.tokens.push(token);
+        Ok(if end_tokens.contains(&token) || self.ticket.stops(self.reply()) {
+            Some(FinishReason::Stop)
+        } else {
+            (self.tokens.len() >= self.longest).then_some(FinishReason::Length)
+        })
+    }
+}
+
+/// Of the outcome with logit `taken`, at temperature 1.
+fn log_prob(taken: f32, logits: impl Iterator<Item = f32>) -> f64 {
+    -logits.map(|logit| f64::from((logit - taken).exp())).sum::<f64>().ln()
+}

@@ -1,0 +1,56 @@
+//! An evaluation as sections of a run's report.
+
+use super::{FORECASTS, Findings, figures};
+use crate::report::{self, Html, Section, note, table};
+
+pub fn sections(findings: &Findings) -> Vec<Section> {
+    let Findings { split, windows, leads, one_step, long_run, steady_run, stability, .. } = findings;
+    let errors = FORECASTS.map(|name| report::figures(name, findings.mean_error[name]));
+    let rain =
+        one_step.rain.iter().map(|rain| report::figures(rain.name, [rain.mean, rain.negative_share, rain.correlation]));
+    let [s, q] = one_step.r2.map(|r2| report::number(r2.unwrap_or(f64::NAN)));
+    let wave = stability.wave.map_or("No wave travels.".into(), |mode| {
+        format!(
+            "The fastest-growing wave grows by {:+.3} a day, and travels at {:.1} m/s.",
+            mode.growth_per_day, mode.speed
+        )
+    });
+    let texts = [
+        (
+            "Forecasts",
+            vec![
+                note(format!(
+                    "The mass-weighted mean absolute error over leads 1 to {leads}, on {windows} {split} windows. The base above is the network off."
+                )),
+                table("table", ["", "s (K)", "q (g/kg)"], errors),
+            ],
+        ),
+        (
+            "Sources",
+            vec![note(format!(
+                "From observed states, the network's tendencies have an R² of {s} for s and {q} for q."
+            ))],
+        ),
+        ("Rain", vec![table("table", ["", "mm/day", "share below 0", "correlation with the last"], rain)]),
+        ("Sections", vec![note("One series, and the network run freely from its first state under the same forcing.")]),
+        (
+            "Long runs",
+            vec![
+                note(format!("Under repeated forcing: {long_run}.")),
+                note(format!("Under mean forcing: {steady_run}.")),
+            ],
+        ),
+        ("Response", vec![note("How each tendency changes with each input, at the training mean.")]),
+        (
+            "Waves",
+            vec![note(format!(
+                "The column alone grows by at most {:+.3} a day. {wave}",
+                stability.column_growth_per_day
+            ))],
+        ),
+    ];
+    let sections = texts.into_iter().zip(figures::all(findings));
+    sections
+        .map(|((title, parts), (_, figure))| Section::new(title, parts.into_iter().chain([Html::figure(&figure)])))
+        .collect()
+}

@@ -1,0 +1,128 @@
+//! The one loop that runs the model for all clients.
+//!
+//! The base model, experts and LoRAs share a batch. An adapter that replaces whole tensors or has value heads gets a batch
+//! of its own, and the batches take steps in turn.
+
+use std::sync::Arc;
+use std::sync::mpsc::{Receiver, RecvTimeoutError};
+use std::time::Duration;
+
+use tokio::sync::OwnedSemaphorePermit;
+use tokio::sync::mpsc::UnboundedSender;
+
+use crate::adapter::{Adapter, Overlay};
+use crate::backend::Kernels;
+use crate::data::Tokenizer;
+use crate::error::Result;
+use crate::generate::{Completion, Limits, Request, Rules, Scheduler, Ticket};
+use crate::monitor::Monitor;
+use crate::pretrained::Pretrained;
+use crate::random::Stream;
+
+/// How often an idle engine asks whether it should stop.
+const POLL: Duration = Duration::from_millis(100);
+
+pub struct Job {
+    /// Which of the engine's adapters answers.
+    pub adapter: usize,
+    pub prompt: Vec<u32>,
+    pub max_new_tokens: usize,
+    pub stream: Stream,
+    pub client: Client,
+}
+
+/// Whoever waits for a reply. Once they stop listening, it is dropped.
+pub struct Client {
+    /// Of the reply, among those of its request.
+    pub index: usize,
+    pub rules: Arc<Rules>,
+    pub tokenizer: Arc<Tokenizer>,
+    pub events: UnboundedSender<(usize, Event)>,
+    pub is_streaming: bool,
+    /// The request's places in the queue, which are free again when its last reply has gone.
+    pub _places: Arc<OwnedSemaphorePermit>,
+}
+
+pub enum Event {
+    /// The reply so far.
+    Grown(Vec<u32>),
+    Ended(Result<Completion>),
+}
+
+impl Ticket for Client {
+    fn rules(&self) -> &Rules {
+        &self.rules
+    }
+
+    fn stops(&self, reply: &[u32]) -> bool {
+        self.rules.stops(&self.tokenizer, reply)
+    }
+
+    fn place(&self) -> String {
+        format!("choice {}", self.index)
+    }
+}
+
+impl Client {
+    /// Whether the client is still there.
+    fn hears(&self, reply: &[u32]) -> bool {
+        match self.is_streaming && !reply.is_empty() {
+            true => self.events.send((self.index, Event::Grown(reply.to_vec()))).is_ok(),
+            false => !self.events.is_closed(),
+        }
+    }
+}
+
+pub struct Engine<'a, B: Kernels> {
+    model: &'a Pretrained<B>,
+    /// Each batch's overlay, and the factor on its value heads.
+    batches: Vec<(Overlay<B>, f32)>,
+    /// For each adapter, its batch and its member there.
+    seats: Vec<(usize, u32)>,
+}
+
+impl<'a, B: Kernels> Engine<'a, B> {
+    pub fn new(model: &'a Pretrained<B>, adapters: &[Option<&Adapter>], monitor: &dyn Monitor) -> Result<Self> {
+        let (mut light, mut batches, mut seats) = (Vec::new(), vec![(Overlay::default(), 0.0)], Vec::new());
+        for &adapter in adapters {
+            let overlay = model.steering(adapter, monitor)?;
+            if overlay.is_light() {
+                seats.push((0, light.len() as u32));
+                light.push(overlay);
+            } else {
+                seats.push((batches.len(), 0));
+                batches.push((overlay, model.critic_with(adapter).map_or(0.0, |critic| critic.spec.decoding.beta)));
+            }
+        }
+        batches[0].0 = Overlay::joined(&light);
+        Ok(Self { model, batches, seats })
+    }
+
+    /// Until it is told to stop, or no more jobs can come.
+    pub fn run(&self, jobs: Receiver<Job>, monitor: &dyn Monitor) {
+        let decoder = &self.model.decoder;
+        let mut limits = Limits::for_model(&decoder.architecture);
+        limits.slots /= self.batches.len();
+        let mut schedulers = Vec::from_iter(
+            self.batches.iter().map(|(overlay, beta)| Scheduler::new(decoder, overlay, None, *beta, limits)),
+        );
+        while !monitor.should_stop() {
+            let first = match schedulers.iter().all(Scheduler::is_idle).then(|| jobs.recv_timeout(POLL)) {
+                Some(Err(RecvTimeoutError::Disconnected)) => return,
+                first => first.and_then(|first| first.ok()),
+            };
+            for Job { adapter, prompt, max_new_tokens, stream, client } in first.into_iter().chain(jobs.try_iter()) {
+                let (batch, member) = self.seats[adapter];
+                schedulers[batch].push(Request { prompt: &prompt, max_new_tokens, stream, member }, client);
+            }
+            for scheduler in &mut schedulers {
+                scheduler.retain(Client::hears);
+                for (Client { events, index, _places: places, .. }, completion) in scheduler.step() {
+                    drop(places);
+                    // One that has just left needs no answer.
+                    let _ = events.send((index, Event::Ended(completion)));
+                }
+            }
+        }
+    }
+}

@@ -1,0 +1,227 @@
+//! `serve`, over loopback.
+
+use std::io::{BufRead, BufReader, Read, Write};
+use std::net::TcpStream;
+use std::process::{Child, Stdio};
+use std::time::Duration;
+
+use super::*;
+
+const CHAT: &str = "/v1/chat/completions";
+
+pub struct Server {
+    child: Child,
+    address: String,
+}
+
+impl Drop for Server {
+    fn drop(&mut self) {
+        self.child.kill().and_then(|()| self.child.wait()).unwrap();
+    }
+}
+
+impl Server {
+    pub fn start(desk: &Desk, flags: &str) -> Self {
+        let mut command = desk.command(&format!("serve --model model --port 0 {flags}"));
+        let mut child = command.env_remove("TEMPER_API_KEY").stderr(Stdio::piped()).spawn().unwrap();
+        let mut lines =
+            BufReader::new(child.stderr.take().unwrap()).lines().map(Result::unwrap).inspect(|line| println!("{line}"));
+        let address = lines.find_map(|line| Some(line.split_once("http://")?.1.trim_end_matches("/v1").to_owned()));
+        Self { child, address: address.expect("the server has ended") }
+    }
+
+    fn send(&self, route: &str, headers: &str, body: &str) -> TcpStream {
+        let (mut stream, method) =
+            (TcpStream::connect(&self.address).unwrap(), if body.is_empty() { "GET" } else { "POST" });
+        let head = format!("{method} {route} HTTP/1.0\r\n{headers}Content-Length: {}\r\n\r\n", body.len());
+        stream.write_all((head + body).as_bytes()).unwrap();
+        stream
+    }
+
+    fn call(&self, route: &str, headers: &str, body: &str) -> (u16, String) {
+        let mut response = String::new();
+        self.send(route, headers, body).read_to_string(&mut response).unwrap();
+        (response[9..12].parse().unwrap(), response.split_once("\r\n\r\n").unwrap().1.to_owned())
+    }
+
+    #[track_caller]
+    pub fn json(&self, route: &str, body: &Value) -> Value {
+        let (status, body) = self.call(route, "", &if body.is_null() { String::new() } else { body.to_string() });
+        assert_eq!(status, 200, "{body}");
+        serde_json::from_str(&body).unwrap()
+    }
+
+    fn chunks(&self, route: &str, mut body: Value) -> Vec<Value> {
+        (body["stream"], body["stream_options"]) = (true.into(), json!({ "include_usage": true }));
+        let (_, text) = self.call(route, "", &body.to_string());
+        let events = text.strip_suffix("data: [DONE]\n\n").unwrap().split_terminator("\n\n");
+        events.map(|event| serde_json::from_str(event.strip_prefix("data: ").unwrap()).unwrap()).collect()
+    }
+
+    fn wait_for(&self, replies: usize) {
+        while self.json("/health", &Value::Null)["replies"] != replies {
+            std::thread::sleep(Duration::from_millis(2));
+        }
+    }
+}
+
+pub fn chat(model: &str, text: &str, seed: usize) -> Value {
+    json!({ "model": model, "messages": [{ "role": "user", "content": text }], "seed": seed, "max_tokens": 24 })
+}
+
+#[test]
+fn every_kind_of_adapter_answers_in_company_as_generate_does_alone() {
+    let (desk, mut flags) = (Desk::new(), String::new());
+    let adapters = [
+        ("svf", "svf"),
+        ("top", "svf --set adapter.layers=[1]"),
+        ("lora", "lora"),
+        ("narrow", "lora --set adapter.rank=3"),
+        ("full", "full"),
+    ];
+    for (name, kind) in adapters {
+        desk.ok(&format!("train task.toml --set train.learning_rate=0.03 --set adapter.kind={kind} --out {name}"));
+        flags += &format!(" --adapter {name}={name}");
+    }
+    let server = Server::start(&desk, &flags);
+    let names = ["base", "svf", "top", "lora", "narrow", "full"];
+    let listed = server.json("/v1/models", &Value::Null);
+    assert!(names.iter().all(|name| listed["data"].as_array().unwrap().iter().any(|card| card["id"] == *name)));
+
+    let cases = Vec::from_iter((0..24).map(|seed| (names[seed % 6], format!("row {}", seed / 12), seed / 6)));
+    let replies = std::thread::scope(|scope| {
+        let clients = Vec::from_iter(
+            cases.iter().map(|(name, text, seed)| scope.spawn(|| server.json(CHAT, &chat(name, text, *seed)))),
+        );
+        Vec::from_iter(clients.into_iter().map(|client| client.join().unwrap()))
+    });
+    for ((name, text, seed), reply) in cases.iter().zip(&replies) {
+        let adapter = if *name == "base" { String::new() } else { format!("--adapter {name}") };
+        let alone = desk
+            .ok(&format!(
+                "generate --model model {adapter} --temperature 1 --seed {seed} --max-new-tokens 24 --json '{text}'"
+            ))
+            .json();
+        let choice = &reply["choices"][0];
+        assert_eq!(
+            (&choice["message"]["content"], &choice["finish_reason"]),
+            (&alone["text"], &alone["finish_reason"]),
+            "{name}"
+        );
+        assert_eq!(reply["usage"]["completion_tokens"], alone["token_ids"].as_array().unwrap().len());
+    }
+    assert_ne!(replies[0]["choices"], replies[3]["choices"]);
+}
+
+#[test]
+fn a_stream_adds_up_to_the_whole_reply_and_holds_back_stop_strings() {
+    let desk = Desk::new();
+    let server = Server::start(&desk, "");
+    for seed in 0..12 {
+        let mut body = chat("model", "Hello", seed);
+        let full = server.json(CHAT, &body)["choices"][0]["message"]["content"].as_str().unwrap().to_owned();
+        let stop = String::from_iter(full.chars().skip(6).take(3));
+        body["stop"] = if seed % 2 == 0 && !stop.is_empty() { stop.clone().into() } else { Value::Null };
+        let (whole, chunks) = (server.json(CHAT, &body), server.chunks(CHAT, body.clone()));
+        let text =
+            String::from_iter(chunks.iter().filter_map(|chunk| chunk["choices"][0]["delta"]["content"].as_str()));
+        assert_eq!(whole["choices"][0]["message"]["content"], text);
+        assert_eq!(text, if body["stop"].is_null() { &full[..] } else { full.split(&stop).next().unwrap() });
+        let [.., last, usage] = &chunks[..] else { panic!("{chunks:?}") };
+        assert_eq!(
+            (&last["choices"][0]["finish_reason"], &usage["usage"]),
+            (&whole["choices"][0]["finish_reason"], &whole["usage"])
+        );
+        assert_eq!(chunks[0]["choices"][0]["delta"]["role"], "assistant");
+    }
+    let body = json!({ "model": "base", "prompt": ["One", "Two"], "n": 2, "temperature": 0 });
+    let alone = desk.ok("generate --model model --raw --max-new-tokens 16 --json Two").json();
+    assert_eq!(server.json("/v1/completions", &body)["choices"][3]["text"], alone["text"]);
+}
+
+#[test]
+fn auto_answers_as_dispatch_does() {
+    let desk = Desk::new();
+    for (name, about) in [("words", "Some words"), ("digits", "Some digits")] {
+        desk.ok(&format!("train task.toml --set 'adapter.description={about}' --out experts/{name}"));
+    }
+    desk.ok("classifier experts --set train.steps=20 --set train.learning_rate=0.1");
+    let server = Server::start(&desk, "--experts experts --as-trained");
+    for text in ["row 3", "Where is the station?"] {
+        let alone = desk
+            .ok(&format!("generate --model model --experts experts --as-trained --max-new-tokens 24 --json '{text}'"))
+            .json();
+        let mut body = chat("auto", text, 0);
+        body["temperature"] = 0.into();
+        let reply = server.json(CHAT, &body);
+        assert_eq!(reply["model"], alone["expert"].as_str().unwrap().replace("other", "model"));
+        assert_eq!(reply["choices"][0]["message"]["content"], alone["text"]);
+    }
+    assert_eq!(server.json(CHAT, &chat("words", "row 3", 0))["choices"][0]["message"]["content"], "no");
+}
+
+#[test]
+fn wrong_requests_get_openais_errors() {
+    let desk = Desk::new();
+    let refused = |server: &Server, route: &str, headers: &str, body: &str, status: u16, part: &str| {
+        let (found, text) = server.call(route, headers, body);
+        let error = &serde_json::from_str::<Value>(&text).unwrap()["error"];
+        assert!(
+            found == status && error["type"].is_string() && error["message"].as_str().unwrap().contains(part),
+            "{found} {text}"
+        );
+    };
+    let (server, good) = (Server::start(&desk, "--max-tokens 50 --max-queue 3"), chat("base", "Hi", 0));
+    for (field, value, status, part) in [
+        ("model", json!("bsae"), 404, "base"),
+        ("model", json!("auto"), 400, "no experts"),
+        ("messages", json!([{ "content": "Hi" }]), 400, "role"),
+        ("messages", json!([{ "role": "user", "content": "long ".repeat(9000) }]), 400, "too long"),
+        ("max_tokens", json!(51), 400, "1 to 50"),
+        ("temperature", json!("hot"), 400, "`temperature`"),
+        ("stop", json!([""]), 400, "`stop`"),
+        ("logprobs", json!(true), 400, "not supported"),
+        ("n", json!(4), 429, "queue"),
+        ("user", json!("x".repeat(4 << 20)), 413, "bytes"),
+    ] {
+        let mut body = good.clone();
+        body[field] = value;
+        refused(&server, CHAT, "", &body.to_string(), status, part);
+    }
+    refused(&server, CHAT, "", &"[".repeat(9999), 400, "JSON");
+    refused(&server, CHAT, "", "", 405, "POST");
+    refused(&server, "/v2", "", "", 404, "/v1/models");
+    refused(&server, "/v1/models", "Host: example.com\r\n", "", 403, "localhost");
+    refused(&server, CHAT, "Origin: https://example.com\r\n", &good.to_string(), 403, "localhost");
+    assert_eq!(server.call("/v1/models", "Host: localhost:1\r\n", "").0, 200);
+    desk.run(&format!("serve --model model --port {}", server.address.split_once(':').unwrap().1))
+        .fails(1, &["--port"]);
+
+    let server = Server::start(&desk, "--api-key secret");
+    refused(&server, "/v1/models", "", "", 401, "key");
+    refused(&server, CHAT, "Authorization: Bearer secre\r\n", &good.to_string(), 401, "key");
+    assert_eq!(
+        [server.call(CHAT, "Authorization: Bearer secret\r\n", &good.to_string()).0, server.call("/health", "", "").0],
+        [200; 2]
+    );
+}
+
+#[test]
+fn a_client_that_leaves_frees_its_place() {
+    // With no end token in reach and a long context, a reply would take hours.
+    let desk = Desk::new();
+    desk.edit_json("model/config.json", |config| config["max_position_embeddings"] = 1_000_000.into());
+    let server = Server::start(&desk, "--max-tokens 900000 --max-queue 1");
+    let greedy = |length: usize| json!({ "model": "base", "prompt": "a", "temperature": 0, "max_tokens": length });
+    assert_eq!(server.json("/v1/completions", &greedy(300))["choices"][0]["finish_reason"], "length");
+    for is_streaming in [true, false] {
+        let mut body = greedy(900_000);
+        body["stream"] = is_streaming.into();
+        let client = server.send("/v1/completions", "", &body.to_string());
+        server.wait_for(1);
+        assert_eq!(server.call("/v1/completions", "", &greedy(1).to_string()).0, 429);
+        drop(client);
+        server.wait_for(0);
+    }
+    assert_eq!(server.json("/v1/completions", &greedy(2))["usage"]["completion_tokens"], 2);
+}
