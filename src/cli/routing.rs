@@ -24,6 +24,7 @@ pub enum Routing {
         out: PathBuf,
     },
     /// Select anew from saved scores, or from the routing logs of the ESFT code
+    #[command(after_help = "Example:\n  temper routing select scored --by gate --threshold 0.25 --out wider")]
     Select(Select),
 }
 

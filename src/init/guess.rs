@@ -9,6 +9,8 @@ use crate::text::folded;
 
 /// A target with more values than this is no label.
 const MOST_LABELS: usize = 200;
+/// A rating of a plain text with more values than this is no label.
+const MOST_GRADES: usize = 11;
 /// The most characters in a label or a short answer.
 const SHORT: usize = 60;
 const RATINGS: &[&str] = &["reward", "rewards", "rating", "score"];
@@ -106,7 +108,9 @@ pub fn guess(table: &Table, given: Columns) -> Result<(Guess, Columns)> {
     let (input, target) = (named(&given.input, "--input")?, named(&given.target, "--target")?);
     let rating =
         called(RATINGS).filter(|rating| rating.is_numeric() && target.is_none_or(|target| target.name != rating.name));
-    if let Some(rating) = rating.filter(|_| has(REPLIES) || has(&TURN_COLUMNS) || has(&RATINGS[..2])) {
+    if let Some(rating) = rating
+        .filter(|rating| rating.distinct > MOST_GRADES || has(REPLIES) || has(&TURN_COLUMNS) || has(&RATINGS[..2]))
+    {
         return Ok((Guess::Rated, Columns { reward: Some(rating.name.to_owned()), ..given }));
     }
     let known = [

@@ -92,6 +92,10 @@ pub fn draft(data: &Path, out: &Path, model: &str, given: Columns, monitor: &dyn
 
     let wanted = [&given.input, &given.target].into_iter().flatten().map(String::as_str);
     let table = Table::read(data, &Vec::from_iter(wanted.chain([INPUTS, TARGETS].concat())), monitor)?;
+    if let [only] = &table.rows[..] {
+        let remedy = "give a table a header and the ending .csv or .tsv, and part plain texts by blank lines";
+        return Err(Error::input(&only.place, "the whole file is one row", remedy));
+    }
     let (guess, columns) = guess(&table, given)?;
     let (kind, what) = match &guess {
         Guess::Choice(labels) => ("choice", format!("a choice among {} labels", labels.len())),

@@ -129,6 +129,7 @@ fn tables_conversations_and_requests() {
         let parquet = |path: &Path| Table::read(path, &[], &()).map(drop);
         let turns = |path: &Path| {
             let tokenizer = ModelFiles::open(super::folder("qwen3").to_str().unwrap(), None, &())?.tokenizer;
+            let tokenizer = tokenizer.with_plain_template();
             for row in Table::read(path, &[], &())?.rows {
                 let talk =
                     crate::data::Conversation { messages: read_turns(&row, "messages")?, tools: read_tools(&row)? };
@@ -171,7 +172,7 @@ fn configs_and_answers() {
         fuzz(&[
             file(folder, "task.toml", &task),
             file(folder, "physics.toml", &physics),
-            (folder.join("a.yaml"), "seed: &a 3\ndata: {root: d, variables: {s: [x, {name: y, sign: -1}]}}\ntrain:\n  epochs: *a\n  lr: 1e-3\n".into(), &physics),
+            (folder.join("a.yaml"), "seed: &a 3\ndata: {root: d, variables: {s: [x, {name: z, sign: -1}]}}\ntrain:\n  epochs: *a\n  lr: 1e-3\n".into(), &physics),
             (folder.join("formula"), r"So $\boxed{\dfrac{\sqrt{2}^{2}}{4 \cdot (3-2)}}$".into(), &answer),
             (folder.join("number"), "The answer is (A), or #### -1,234.5e2 %".into(), &answer),
             (folder.join("units"), "kg kg**-1 s^-1".into(), &answer),

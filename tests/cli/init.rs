@@ -33,6 +33,7 @@ fn the_config_fits_the_file_and_trains() {
             "multiple_choice",
         ),
         ("g.jsonl", lines(&|i| json!({ "prompt": format!("Say {i}"), "completion": "so", "reward": i % 3 })), "text"),
+        ("i.jsonl", lines(&|i| json!({ "text": format!("Film {i}"), "rating": i as f64 / 2.0 })), "text"),
         ("h.txt", rows(&|i| format!("A tale of {i} towns.\n")), "text"),
     ] {
         desk.write(name, content);
@@ -41,7 +42,7 @@ fn the_config_fits_the_file_and_trains() {
         assert_eq!(desk.ok(&format!("inspect {config} --json")).json()["task"], expected, "{name}");
         desk.ok(&format!("train {config} --set train.steps=1 --set train.batch_size=1 --set task.test="));
     }
-    assert!(desk.text("g.toml").contains("ilql"));
+    assert!(desk.text("g.toml").contains("ilql") && desk.text("i.toml").contains("ilql"));
     desk.run("init h.txt").refused(&["h.toml", "--out"]);
     desk.run("init d.jsonl --target anwser --out x.toml").refused(&["--target", "did you mean `answer`"]);
 

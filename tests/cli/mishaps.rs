@@ -103,9 +103,14 @@ fn of_two_runs_aimed_at_one_folder_one_is_refused() {
 #[test]
 fn a_diverging_run_stops_and_keeps_its_last_good_checkpoint() {
     let desk = Desk::with_chats();
-    let words = "train chat.toml --set adapter.kind=full --set train.learning_rate=1e30 --set train.checkpoint_every=1 --out run";
-    desk.run(words).fails(1, &["not finite", "train.learning_rate"]);
-    assert_eq!(desk.ok("inspect run --json").json()["step"], 0);
+    let keys = "--set train.learning_rate=1e6 --set train.weight_decay=1e3 --set train.checkpoint_every=1";
+    let words = format!(
+        "train chat.toml --set adapter.kind=full {keys} --set train.steps=9 --set train.eval_every=0 --out run"
+    );
+    desk.run(&words).fails(1, &["not finite", "train.learning_rate"]);
+    let last = json_lines(&desk.text("run/metrics.jsonl")).pop().unwrap();
+    assert!(number(&last["loss"]).is_finite());
+    assert_eq!(number(&desk.ok("inspect run --json").json()["step"]) + 1.0, number(&last["step"]));
     assert_eq!(desk.logprobs("--model model --adapter run"), desk.logprobs("--model model"));
 }
 
