@@ -16,6 +16,7 @@ use crate::routing::{MAP, SCORES, Scores};
 #[derive(Subcommand)]
 pub enum Routing {
     /// Count where the model sends a task's training rows, and select as a run would
+    #[command(after_help = "Example:\n  temper routing score configs/esft.toml --out scored")]
     Score {
         #[command(flatten)]
         config: ConfigArguments,

@@ -87,7 +87,7 @@ fn every_method_takes_the_course_that_it_takes_on_ndarray_and_resumes_there() {
         "data = { train = 'synthetic', window = 4, stride = 50 }\nmodel.hidden = 8\neval = { leads = 2, long_run = 4 }",
     );
     let [dense, sparse] = ["llama", "olmoe"].map(|name| format!("model.source={}", folder(name).display()));
-    let search = |kind| vec![&dense[..], kind, "method.population=6", "method.fitness=likelihood"];
+    let search = |kind| vec![&dense[..], kind, "method.population=10", "method.fitness=likelihood"];
     for (config, keys) in [
         ("task.toml", vec![&dense[..], "method.kind=reinforce", "method.kl=0.1"]),
         ("task.toml", vec![&dense, "method.kind=supervised", "adapter.kind=lora"]),
