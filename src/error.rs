@@ -1,11 +1,8 @@
 //! The one error type. Its constructors ask for a place, a problem and a remedy, so no message can lack one.
 
-use std::cell::Cell;
 use std::fmt::{self, Display};
+use std::io;
 use std::path::Path;
-use std::sync::Once;
-use std::sync::atomic::{AtomicUsize, Ordering};
-use std::{io, panic};
 
 /// The result of anything in Temper that can fail.
 pub type Result<T> = std::result::Result<T, Error>;
@@ -107,33 +104,4 @@ pub(crate) fn excerpt(text: &str) -> String {
         Some((end, _)) => format!("{:?}...", &text[..end]),
         None => format!("{text:?}"),
     }
-}
-
-/// How many calls of [`contained_everywhere`] are under way.
-static SILENCED: AtomicUsize = AtomicUsize::new(0);
-
-/// [`contained`] for work that may also panic on threads of its own.
-pub(crate) fn contained_everywhere<T>(work: impl FnOnce() -> T) -> Option<T> {
-    SILENCED.fetch_add(1, Ordering::SeqCst);
-    let result = contained(work);
-    SILENCED.fetch_sub(1, Ordering::SeqCst);
-    result
-}
-
-/// Runs a dependency that answers some bad input with a panic. `None` if it did, and then nothing was printed.
-pub(crate) fn contained<T>(work: impl FnOnce() -> T) -> Option<T> {
-    thread_local!(static IS_CONTAINED: Cell<bool> = const { Cell::new(false) });
-    static HOOK: Once = Once::new();
-    HOOK.call_once(|| {
-        let report = panic::take_hook();
-        panic::set_hook(Box::new(move |info| {
-            if !IS_CONTAINED.get() && SILENCED.load(Ordering::SeqCst) == 0 {
-                report(info);
-            }
-        }));
-    });
-    let outer = IS_CONTAINED.replace(true);
-    let result = panic::catch_unwind(panic::AssertUnwindSafe(work));
-    IS_CONTAINED.set(outer);
-    result.ok()
 }

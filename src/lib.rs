@@ -36,6 +36,7 @@ mod limits;
 mod memory;
 mod model;
 mod monitor;
+mod panics;
 pub mod physics;
 mod plot;
 mod pretrained;

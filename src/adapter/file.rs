@@ -1,32 +1,31 @@
 //! An adapter as data, and its folder.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
 use super::critic::{CriticSpec, Decoding, StoredCritic};
-use super::{AdapterKind, Lora, Site, Slot, esft, peft};
+use super::fit::parts;
+use super::{AdapterKind, Lora, Site, Usage, esft, peft};
 use crate::checkpoint::vectors;
 use crate::error::{Error, Result};
 use crate::files::{check_version, read_json, write_json};
-use crate::monitor::Monitor;
 
 const VERSION: u64 = 1;
 const MANIFEST: &str = "adapter.json";
 const TENSORS: &str = "adapter.safetensors";
 /// The manifest's key for a critic.
 const HEADS: &str = "ilql";
-/// In a folder of experts, the one that picks among the others.
-pub const CLASSIFIER: &str = "classifier";
-const COPY_AGAIN: &str = "copy the adapter again, or have its run write it anew with `temper train --resume`";
+pub(super) const COPY_AGAIN: &str =
+    "copy the adapter again, or have its run write it anew with `temper train --resume`";
 
 /// What training made: an expert, a LoRA or a fully tuned model's tensors, and after ILQL its value heads. It works on any backend.
 #[derive(Debug, Clone)]
 pub struct Adapter {
     /// The files of its manifest and of its tensors, for messages.
-    origin: [PathBuf; 2],
+    pub(super) origin: [PathBuf; 2],
     pub(crate) manifest: Manifest,
     pub(crate) tensors: BTreeMap<String, Vec<f32>>,
     pub(crate) critic: Option<StoredCritic>,
@@ -59,39 +58,6 @@ pub struct BaseModel {
     /// A hash of all the weights. PEFT's folders have neither this nor the layers.
     pub fingerprint: Option<String>,
     pub layers: Option<usize>,
-}
-
-/// How a task turns an input into a prompt, and what replies it allows.
-#[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
-#[serde(default)]
-pub struct Usage {
-    pub system: Option<String>,
-    /// The user's turn, in which `{input}` stands for the input.
-    pub prompt: Option<String>,
-    pub prefill: String,
-    pub labels: Vec<String>,
-    pub stop: Vec<String>,
-    pub max_new_tokens: Option<usize>,
-}
-
-impl Usage {
-    pub const INPUT: &str = "{input}";
-
-    pub fn user_turn(&self, input: &str) -> String {
-        self.prompt.as_deref().unwrap_or(Self::INPUT).replace(Self::INPUT, input)
-    }
-}
-
-/// The names and lengths of a site's tensors, in the order of the flat parameters.
-fn parts(lora: Option<Lora>, site: &Site) -> Vec<(String, usize)> {
-    match lora {
-        None => vec![(site.name.clone(), site.rank())],
-        Some(lora) => ["A", "B"]
-            .map(|factor| format!("{}.lora_{factor}", site.name))
-            .into_iter()
-            .zip(lora.lengths(site))
-            .collect(),
-    }
 }
 
 impl Adapter {
@@ -140,50 +106,11 @@ impl Adapter {
         Ok(Self { origin: Default::default(), manifest, tensors, critic })
     }
 
-    /// Each under its folder's name, or under its whole path where that is taken.
-    pub(crate) fn load_named<'a>(folders: impl Iterator<Item = &'a Path>) -> Result<Vec<(String, Self)>> {
-        let (mut named, mut seen) = (Vec::<(String, Self)>::new(), BTreeSet::new());
-        for folder in folders {
-            let short = folder.iter().rfind(|part| *part != "adapter").unwrap_or_default().to_string_lossy();
-            if !seen.insert(Self::find(folder).and_then(|path| path.canonicalize().ok()).unwrap_or(folder.to_owned())) {
-                return Err(Error::input(folder.display(), "the expert is given more than once", "give it once"));
-            }
-            let is_free = named.iter().all(|(other, _)| *other != short);
-            let name = if is_free { short.into_owned() } else { folder.display().to_string() };
-            named.push((name, Self::load(folder)?));
-        }
-        Ok(named)
-    }
-
     /// The adapter folder that `folder` is or holds.
     pub(crate) fn find(folder: &Path) -> Option<PathBuf> {
         let is_adapter =
             |folder: &PathBuf| [MANIFEST, peft::CONFIG, esft::CONFIG].iter().any(|name| folder.join(name).exists());
         [folder.join("adapter"), folder.to_owned(), folder.join("hf_model")].into_iter().find(is_adapter)
-    }
-
-    /// The adapters and runs in a folder of experts, sorted, without its classifier.
-    pub(crate) fn list(folder: &Path, monitor: &dyn Monitor) -> Result<Vec<PathBuf>> {
-        const REMEDY: &str = "give a folder that holds a run or adapter folder for each expert";
-        if Self::find(folder).is_some() {
-            return Err(Error::input(folder.display(), "this is a single expert", REMEDY));
-        }
-        let entries = folder.read_dir().and_then(Iterator::collect::<std::io::Result<Vec<_>>>);
-        let entries =
-            entries.map_err(|cause| Error::input(folder.display(), format!("cannot be read: {cause}"), REMEDY))?;
-        let is_listed = |name: &str| !name.starts_with('.') && name != CLASSIFIER;
-        let listed =
-            entries.iter().filter(|entry| is_listed(&entry.file_name().to_string_lossy())).map(|entry| entry.path());
-        let (mut experts, others): (Vec<_>, Vec<_>) =
-            listed.filter(|path| !path.is_file()).partition(|path| Self::find(path).is_some());
-        others
-            .iter()
-            .for_each(|path| monitor.warning(&format!("{} holds no adapter, and is left out", path.display())));
-        if experts.is_empty() {
-            return Err(Error::input(folder.display(), "there is no expert here", REMEDY));
-        }
-        experts.sort();
-        Ok(experts)
     }
 
     /// From one flat vector in the order of `sites`: that of a LoRA, or else logits.
@@ -242,77 +169,5 @@ impl Adapter {
     /// An error placed at the manifest.
     pub(crate) fn fault(&self, problem: impl std::fmt::Display, remedy: &str) -> Error {
         Error::input(self.place(), problem, remedy)
-    }
-
-    pub(crate) fn adapts(&self, site: &Site) -> bool {
-        parts(self.manifest.lora, site).iter().all(|(name, _)| self.tensors.contains_key(name))
-    }
-
-    /// Its tensors for a site that it adapts: the logits, or `A` and `B`.
-    pub(crate) fn values(&self, site: &Site) -> Vec<&[f32]> {
-        parts(self.manifest.lora, site).iter().map(|(name, _)| &self.tensors[name][..]).collect()
-    }
-
-    /// Those of a model's `sites` that `adapters` need decomposed.
-    pub(crate) fn stretched(adapters: &[&Self], sites: impl Iterator<Item = Site>) -> Vec<Site> {
-        sites
-            .filter(|site| adapters.iter().any(|adapter| adapter.manifest.lora.is_none() && adapter.adapts(site)))
-            .collect()
-    }
-
-    /// The first tensor that is not that of one of `sites`, by name or by length.
-    pub(crate) fn misfit(&self, sites: &[Site]) -> Option<&str> {
-        let adapted = sites.iter().filter(|site| self.adapts(site));
-        let lengths: BTreeMap<_, _> = adapted.flat_map(|site| parts(self.manifest.lora, site)).collect();
-        self.tensors.iter().find(|(name, values)| lengths.get(*name) != Some(&values.len())).map(|(name, _)| &name[..])
-    }
-
-    pub(crate) fn check_model(&self, model: &BaseModel) -> Result<()> {
-        let own = &self.manifest.base_model;
-        if let (Some(made_for), Some(given)) = (&own.fingerprint, &model.fingerprint)
-            && made_for != given
-        {
-            return Err(self.fault(
-                format!(
-                    "the adapter was made for another model: {} (fingerprint {made_for}), not {} (fingerprint {given})",
-                    own.source, model.source
-                ),
-                "use it with the weights that it was trained on, or carry it to a model of the same shape with `temper transfer`",
-            ));
-        }
-        Ok(())
-    }
-
-    /// Refuses an adapter that was made for another `model`, or has a tensor that fits none of its `sites` and `slots`.
-    pub(crate) fn check_fit(&self, model: &BaseModel, sites: &[Site], slots: &[Slot]) -> Result<()> {
-        self.check_model(model)?;
-        let misfit = if self.manifest.kind.is_dense() {
-            let lengths = BTreeMap::from_iter(slots.iter().map(|slot| (&slot.name, slot.len())));
-            self.tensors
-                .iter()
-                .find(|(name, values)| lengths.get(name) != Some(&values.len()))
-                .map(|(name, _)| &name[..])
-        } else {
-            self.misfit(sites)
-        };
-        let Some(name) = misfit else { return Ok(()) };
-        let own = &self.manifest.base_model;
-        let remedy = match own.fingerprint {
-            Some(_) => COPY_AGAIN.to_owned(),
-            None if own.source.is_empty() => "use it with the model that it was trained on".to_owned(),
-            None => format!("use it with the model that it was trained on, which it names as {:?}", own.source),
-        };
-        let place = format!("{}, tensor `{name}`", self.origin[1].display());
-        Err(Error::input(place, "the model has no matrix of this name and size", remedy))
-    }
-
-    /// One flat vector in the order of `sites`, with zeros for those that it leaves alone, once it is sure that the
-    /// adapter was made for `model`.
-    pub(crate) fn flatten_for(&self, model: &BaseModel, sites: &[Site]) -> Result<Vec<f32>> {
-        self.check_fit(model, sites, &[])?;
-        let parts = sites.iter().flat_map(|site| parts(self.manifest.lora, site));
-        Ok(parts
-            .flat_map(|(name, length)| self.tensors.get(&name).cloned().unwrap_or_else(|| vec![0.0; length]))
-            .collect())
     }
 }

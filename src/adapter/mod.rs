@@ -5,6 +5,7 @@ mod decompose;
 mod dropout;
 pub mod esft;
 mod file;
+mod fit;
 mod full;
 pub mod import;
 mod lora;
@@ -12,22 +13,26 @@ mod merge;
 mod mix;
 mod overlay;
 pub mod peft;
+mod shelf;
 mod space;
 mod svf;
 mod targets;
+mod usage;
 
 pub use decompose::{Factors, Originals, decomposition_bytes};
 pub use dropout::Dropout;
-pub use file::{Adapter, BaseModel, CLASSIFIER, Usage};
+pub use file::{Adapter, BaseModel};
 pub use full::{Full, Slot};
 pub use lora::Lora;
 pub use merge::Update;
 pub use mix::{Blend, Mix};
 pub use overlay::{Callers, Overlay, Ruled};
 use serde::{Deserialize, Serialize};
+pub use shelf::CLASSIFIER;
 pub use space::{Form, Space, Spread};
 pub use svf::Svf;
 pub use targets::Targets;
+pub use usage::Usage;
 
 /// A matrix of the model that can be adapted.
 #[derive(Debug, Clone)]

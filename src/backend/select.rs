@@ -6,7 +6,8 @@ use burn_tensor::backend::Backend;
 
 use super::cpu::Isa;
 use crate::distributed::neighbours;
-use crate::error::{Error, Result, contained_everywhere};
+use crate::error::{Error, Result};
+use crate::panics::contained_everywhere;
 
 /// The tuned CPU path, which every build has.
 pub type Cpu = burn_flex::Flex;

@@ -7,7 +7,8 @@ use tokenizers::pre_tokenizers::byte_level::ByteLevel;
 use tokenizers::{AddedToken, Tokenizer};
 
 use super::FETCH_AGAIN;
-use crate::error::{Error, Result, contained};
+use crate::error::{Error, Result};
+use crate::panics::contained;
 
 pub const END_OF_TEXT: &str = "<|endoftext|>";
 

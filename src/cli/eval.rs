@@ -2,17 +2,48 @@
 
 use std::path::{Path, PathBuf};
 
+use clap::Args;
 use serde_json::{Value, json};
 
-use super::arguments::Eval;
-use super::runs::change;
+use super::flags::{ConfigArguments, DispatchArguments, Division, SteeringArguments, split};
 use super::terminal::Terminal;
+use super::text::change;
 use crate::adapter::Adapter;
 use crate::api::{self, Evaluation};
 use crate::distributed::is_writer;
 use crate::error::{Error, Result};
 use crate::monitor::Monitor;
 use crate::task::{Assessment, Split, Task};
+
+#[derive(Args)]
+pub struct Eval {
+    #[command(flatten)]
+    pub config: ConfigArguments,
+    /// An adapter folder, a run folder, or a folder of PEFT or ESFT
+    #[arg(long, value_name = "DIR")]
+    pub adapter: Option<PathBuf>,
+    #[command(flatten)]
+    pub dispatch: DispatchArguments,
+    /// The rows to score [default: test, or validation if there is none]
+    #[arg(long, value_parser = split())]
+    pub split: Option<Split>,
+    /// Grade the `text` of this file's rows, in the split's order, and load no model
+    #[arg(long, value_name = "FILE", conflicts_with_all = ["adapter", "experts"])]
+    pub predictions: Option<PathBuf>,
+    /// Save every reply with its verdict to this new file, as JSON lines [default: a new file in runs/]
+    #[arg(long, value_name = "FILE")]
+    pub outputs: Option<PathBuf>,
+    /// Compare with the saved outputs of another evaluation on the same rows
+    #[arg(long, value_name = "FILE")]
+    pub against: Option<PathBuf>,
+    /// Print JSON
+    #[arg(long)]
+    pub json: bool,
+    #[command(flatten)]
+    pub steering: SteeringArguments,
+    #[command(flatten)]
+    pub division: Division,
+}
 
 pub fn eval(arguments: &Eval, terminal: &Terminal) -> Result<String> {
     let config = arguments.config.load()?;

@@ -2,9 +2,9 @@
 
 use std::path::{Path, PathBuf};
 
+use clap::Args;
 use serde_json::json;
 
-use super::arguments::{Import, Mix, NewAdapter, Transfer};
 use super::terminal::Terminal;
 use crate::adapter::{Adapter, Blend, import};
 use crate::api::Model;
@@ -13,6 +13,57 @@ use crate::config::Precision;
 use crate::error::{Error, Result};
 use crate::files::check_unused;
 use crate::monitor::Monitor;
+
+#[derive(Args)]
+pub struct NewAdapter {
+    /// A Hugging Face name or a folder: the model that the new adapter is for
+    #[arg(long)]
+    pub model: String,
+    /// A new folder for it
+    #[arg(long, value_name = "DIR")]
+    pub out: PathBuf,
+    /// What it is good at, for dispatch
+    #[arg(long, value_name = "TEXT")]
+    pub description: Option<String>,
+}
+
+#[derive(Args)]
+pub struct Mix {
+    /// Adapter or run folders, each with a weight; without any, all weigh the same and add up to 1
+    #[arg(required = true, value_name = "EXPERT[=WEIGHT]", value_parser = weighted)]
+    pub experts: Vec<(PathBuf, Option<f32>)>,
+    /// Divide the weights by the sum of their sizes
+    #[arg(long)]
+    pub normalize: bool,
+    #[command(flatten)]
+    pub new: NewAdapter,
+}
+
+fn weighted(text: &str) -> std::result::Result<(PathBuf, Option<f32>), &'static str> {
+    match text.rsplit_once('=').filter(|_| !Path::new(text).exists()) {
+        None => Ok((text.into(), None)),
+        Some((folder, weight)) => match weight.parse::<f32>() {
+            Ok(weight) if weight.abs() <= 1e6 => Ok((folder.into(), Some(weight))),
+            _ => Err("write the weight as a number within a million of 0, as in runs/a=0.7"),
+        },
+    }
+}
+
+#[derive(Args)]
+pub struct Transfer {
+    /// An adapter folder or a run folder
+    pub adapter: PathBuf,
+    #[command(flatten)]
+    pub new: NewAdapter,
+}
+
+#[derive(Args)]
+pub struct Import {
+    /// A policy_params.pt or learnable_params.pt; no code in it is run
+    pub file: PathBuf,
+    #[command(flatten)]
+    pub new: NewAdapter,
+}
 
 pub fn mix(arguments: &Mix, terminal: &Terminal) -> Result<String> {
     let (folders, weights): (Vec<PathBuf>, Vec<Option<f32>>) = arguments.experts.iter().cloned().unzip();

@@ -1,6 +1,10 @@
 //! `export`.
 
-use super::arguments::{Export, Format};
+use std::path::PathBuf;
+
+use clap::{Args, ValueEnum, value_parser};
+
+use super::flags::ModelArguments;
 use super::terminal::Terminal;
 use crate::adapter::{Adapter, critic};
 use crate::config::Precision;
@@ -9,6 +13,32 @@ use crate::export::Exporter;
 use crate::files::check_unused;
 use crate::monitor::Monitor;
 use crate::pretrained::ModelFiles;
+
+#[derive(Args)]
+#[command(mut_arg("precision", |arg| arg.help("The number format of a merged model; auto is f32 if there is an adapter")))]
+pub struct Export {
+    #[command(flatten)]
+    pub model: ModelArguments,
+    /// What to write
+    #[arg(long)]
+    pub format: Format,
+    /// A new folder for it
+    #[arg(long, value_name = "DIR")]
+    pub out: PathBuf,
+    /// Cut an SVF expert to a LoRA of this rank [default: as high as is exact]
+    #[arg(long, value_name = "N", value_parser = value_parser!(u16).range(1..))]
+    pub rank: Option<u16>,
+}
+
+#[derive(Clone, Copy, ValueEnum)]
+pub enum Format {
+    /// A complete Hugging Face folder
+    Merged,
+    /// A LoRA that PEFT loads
+    Peft,
+    /// Trained experts, as the ESFT code loads them
+    Esft,
+}
 
 pub fn export(arguments: &Export, terminal: &Terminal) -> Result<String> {
     let Export { model, format, out, rank, .. } = arguments;

@@ -1,20 +1,74 @@
-//! `generate` and `score`.
+//! `generate`.
 
 use std::collections::BTreeMap;
+use std::path::PathBuf;
 
+use clap::Args;
 use serde::Serialize;
 
-use super::arguments::{Generate, Score, SteeringArguments};
+use super::flags::{DispatchArguments, Division, ModelArguments, SteeringArguments};
 use super::terminal::Terminal;
+use super::text::json_lines;
 use crate::adapter::critic::Decoding;
 use crate::adapter::{Adapter, Usage};
-use crate::api::{Asked, GenerateOptions, Model, Scored};
+use crate::api::{Asked, GenerateOptions, Model};
 use crate::data::{Conversation, Row, TURN_COLUMNS, Table, read_tools, read_turns};
 use crate::error::{Error, Result};
 use crate::generate::Reply;
 use crate::monitor::Monitor;
 use crate::task::Steering;
 use crate::task::dispatch::Group;
+
+#[derive(Args)]
+pub struct Generate {
+    #[command(flatten)]
+    pub model: ModelArguments,
+    #[command(flatten)]
+    pub dispatch: DispatchArguments,
+    /// The user's turn
+    #[arg(required_unless_present = "input", conflicts_with = "input")]
+    pub prompt: Option<String>,
+    /// Rows with `prompt` or `messages`
+    #[arg(long, value_name = "FILE")]
+    pub input: Option<PathBuf>,
+    /// Continue the text as it is, without the chat template
+    #[arg(long, conflicts_with_all = ["system", "as_trained"])]
+    pub raw: bool,
+    /// Use the system turn, prompt, prefill, labels, limits and temperature that the adapter was trained with
+    #[arg(long)]
+    pub as_trained: bool,
+    /// A system turn for conversations that have none
+    #[arg(long, value_name = "TEXT")]
+    pub system: Option<String>,
+    /// The start of the reply
+    #[arg(long, value_name = "TEXT", allow_hyphen_values = true)]
+    pub prefill: Option<String>,
+    /// Allow only these replies; repeat it for each
+    #[arg(long, value_name = "LABEL", allow_hyphen_values = true, conflicts_with_all = ["stop", "min_new_tokens", "max_new_tokens"])]
+    pub choice: Vec<String>,
+    /// End a reply before this text; may be repeated
+    #[arg(long, value_name = "TEXT", allow_hyphen_values = true)]
+    pub stop: Vec<String>,
+    /// The most tokens in a reply [default: 256]
+    #[arg(long, value_name = "N")]
+    pub max_new_tokens: Option<usize>,
+    /// Forbid end tokens until a reply has this many
+    #[arg(long, value_name = "N", default_value_t = 0)]
+    pub min_new_tokens: usize,
+    /// Print one JSON line for each reply
+    #[arg(long)]
+    pub json: bool,
+    #[command(flatten)]
+    pub steering: SteeringArguments,
+    /// Sample only from the likeliest tokens that reach this probability
+    #[arg(long, value_name = "P")]
+    pub top_p: Option<f32>,
+    /// The seed of the sampling
+    #[arg(long, value_name = "N", default_value_t = 0)]
+    pub seed: u64,
+    #[command(flatten)]
+    pub division: Division,
+}
 
 /// What the user gave for one reply.
 enum Input {
@@ -169,27 +223,4 @@ impl Input {
             }
         }
     }
-}
-
-pub fn score(arguments: &Score, terminal: &Terminal) -> Result<String> {
-    let adapter = arguments.model.adapter.as_ref().map(Adapter::load).transpose()?;
-    let rows = Table::read(&arguments.input, &["text"], terminal)?.rows;
-    let texts = rows.iter().map(|row| row.text("text")).collect::<Result<Vec<_>>>()?;
-    let texts: Vec<&str> = texts.iter().map(String::as_str).collect();
-    let model = Model::load(&arguments.model.model, arguments.model.precision, terminal)?;
-    let scored = model.score_at(&texts, &|index| rows[index].place.to_string(), adapter.as_ref(), terminal)?;
-    if arguments.json {
-        return Ok(json_lines(&scored));
-    }
-    let lines = (1..).zip(&scored).map(|(row, Scored { token_ids, logprobs })| {
-        let total = logprobs.iter().fold(0.0, |total, &logprob| total + f64::from(logprob));
-        let perplexity =
-            if logprobs.is_empty() { "-".into() } else { format!("{:.2}", (-total / logprobs.len() as f64).exp()) };
-        format!("{row:>5} {:>7} {total:>16.3} {perplexity:>11}\n", token_ids.len())
-    });
-    Ok(format!("  row  tokens  log-probability  perplexity\n{}", lines.collect::<String>()))
-}
-
-fn json_lines(rows: &[impl Serialize]) -> String {
-    rows.iter().map(|row| serde_json::to_string(row).expect("rows hold only text and numbers") + "\n").collect()
 }

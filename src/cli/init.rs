@@ -4,8 +4,8 @@ use std::path::PathBuf;
 
 use clap::Args;
 
-use super::runs::command;
 use super::terminal::Terminal;
+use super::text::{command, printable};
 use crate::config::{Config, ModelSettings};
 use crate::error::{Error, Result};
 use crate::files::write_atomically;
@@ -56,7 +56,7 @@ pub fn init(arguments: &Init, terminal: &Terminal) -> Result<String> {
     let (path, train) = (path.to_string_lossy(), if is_physics { &["physics", "train"][..] } else { &["train"] });
     Ok(format!(
         "Wrote {path} for {summary}:\n\n{}\nLook it over, and then:\n\n  {}\n",
-        super::inspect::printable(&text),
+        printable(&text),
         command(&[train, &[&path]].concat())
     ))
 }

@@ -5,14 +5,17 @@ mod doctor;
 mod eval;
 mod experts;
 mod export;
+mod flags;
 mod generate;
 mod init;
 mod inspect;
 mod physics;
 mod routing;
 mod runs;
+mod score;
 mod serve;
 mod terminal;
+mod text;
 
 use std::io::Write;
 use std::panic::{AssertUnwindSafe, catch_unwind};
@@ -94,7 +97,7 @@ fn run(arguments: Arguments, terminal: &Terminal) -> Result<String> {
         Command::Train(arguments) => runs::train(&arguments, terminal),
         Command::Eval(arguments) => eval::eval(&arguments, terminal),
         Command::Generate(arguments) => generate::generate(&arguments, terminal),
-        Command::Score(arguments) => generate::score(&arguments, terminal),
+        Command::Score(arguments) => score::score(&arguments, terminal),
         Command::Inspect(arguments) => inspect::inspect(&arguments, terminal),
         Command::Export(arguments) => export::export(&arguments, terminal),
         Command::Routing(command) => routing::routing(&command, terminal),

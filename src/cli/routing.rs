@@ -4,7 +4,7 @@ use std::path::PathBuf;
 
 use clap::{Args, Subcommand, value_parser};
 
-use super::arguments::{ConfigArguments, one_of};
+use super::flags::{ConfigArguments, one_of};
 use super::terminal::Terminal;
 use crate::adapter::esft;
 use crate::api;

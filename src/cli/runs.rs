@@ -2,15 +2,45 @@
 
 use std::path::{Path, PathBuf};
 
-use super::arguments::{Classifier, Train};
+use clap::Args;
+
+use super::flags::ConfigArguments;
 use super::terminal::Terminal;
+use super::text::{command, comparison};
 use crate::adapter::CLASSIFIER;
 use crate::api;
 use crate::config::{Config, Init, Precision, TaskKind};
 use crate::error::{Error, Result};
-use crate::task::{Difference, Split, Task};
+use crate::task::{Split, Task};
 use crate::train::folder::{ADAPTER, CONFIG, MODEL, RunFolder};
 use crate::train::{Start, Summary, classifier};
+
+#[derive(Args)]
+pub struct Train {
+    #[command(flatten)]
+    pub config: ConfigArguments,
+    /// The run's folder [default: runs/<the config's name>]
+    #[arg(long, value_name = "DIR")]
+    pub out: Option<PathBuf>,
+    /// Go on from the folder's checkpoint
+    #[arg(long)]
+    pub resume: bool,
+}
+
+#[derive(Args)]
+pub struct Classifier {
+    /// A folder with the run folder of each expert; the new run goes to its `classifier`
+    pub experts: PathBuf,
+    /// Rows with inputs that no expert is for [default: some everyday requests]
+    #[arg(long, value_name = "FILE", conflicts_with = "resume")]
+    pub other: Option<PathBuf>,
+    /// Override a key of the classifier's config, such as train.steps=100
+    #[arg(long, value_name = "KEY=VALUE")]
+    pub set: Vec<String>,
+    /// Go on from the classifier's checkpoint
+    #[arg(long)]
+    pub resume: bool,
+}
 
 fn run(config: &Config, out: &Path, resume: bool, terminal: &Terminal) -> Result<Summary> {
     terminal.catch_interrupts();
@@ -79,33 +109,6 @@ pub fn folder_for(arguments: &Train) -> PathBuf {
     }
 }
 
-pub fn change(Difference { mean, low, high }: &Difference) -> String {
-    format!("change {mean:+.3}  (95% interval {low:+.3} to {high:+.3})")
-}
-
-pub fn comparison(summary: &Summary) -> String {
-    let Summary { metric, split, base, tuned, difference, base_metrics, tuned_metrics, best_step, steps, seconds } =
-        summary;
-    let mut lines = vec![format!("The {metric} on {} {split} rows, after {steps} steps and {seconds:.0} s:", base.n)];
-    lines.push(format!("  base    {:.3}", base.score));
-    if *best_step == 0 {
-        lines.push(format!(
-            "  tuned   {:.3}  (no step beat the base model on validation, so the base is kept)",
-            tuned.score
-        ));
-    } else {
-        lines.push(format!("  tuned   {:.3}  (step {best_step}, the best on validation)", tuned.score));
-        lines.push(format!("  {}", change(difference)));
-        lines.extend(summary.caveats().into_iter().map(str::to_owned));
-    }
-    if !base_metrics.is_empty() {
-        lines.push(format!("\n  {:<15}{:>9}{:>9}", "", "base", "tuned"));
-        let pairs = base_metrics.iter().filter_map(|(name, base)| Some((name, base, tuned_metrics.get(name)?)));
-        lines.extend(pairs.map(|(name, base, tuned)| format!("  {name:<15} {base:>8.3} {tuned:>8.3}")));
-    }
-    lines.join("\n") + "\n"
-}
-
 /// A command that puts one of the task's inputs to the expert.
 fn try_command(config: &Config, flag: &str, out: &Path) -> Result<String> {
     let task = Task::load(config, &())?;
@@ -132,13 +135,4 @@ fn try_command(config: &Config, flag: &str, out: &Path) -> Result<String> {
     words.extend(input.starts_with('-').then_some("--"));
     words.push(&input);
     Ok(command(&words))
-}
-
-/// This program with these words, quoted so that a shell takes each as text.
-pub fn command(words: &[&str]) -> String {
-    let program = std::env::args_os().next().map_or("temper".into(), |program| program.to_string_lossy().into_owned());
-    shlex::Quoter::new()
-        .allow_nul(true)
-        .join([&program[..]].into_iter().chain(words.iter().copied()))
-        .unwrap_or_default()
 }

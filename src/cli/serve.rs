@@ -5,7 +5,7 @@ use std::path::PathBuf;
 
 use clap::{Args, value_parser};
 
-use super::arguments::precision;
+use super::flags::precision;
 use super::terminal::Terminal;
 use crate::adapter::Adapter;
 use crate::config::Precision;

@@ -1,13 +1,11 @@
 //! One split as prompts that a model can be put to.
 
-use std::fmt::Display;
-
-use super::{Example, Split, Task};
+use super::{Example, Split, Task, check_length};
+use crate::adapter::Overlay;
 use crate::adapter::critic::Decoding;
-use crate::adapter::{Overlay, Usage};
 use crate::backend::Kernels;
 use crate::config::TaskKind;
-use crate::data::{Conversation, Message, Sample, Tokenizer};
+use crate::data::Sample;
 use crate::error::{Error, Result};
 use crate::generate::{Choices, Reply, ReplyForm, Request, Rules, Sampling, generate};
 use crate::monitor::Monitor;
@@ -41,53 +39,6 @@ impl Draw {
     pub fn judged(row: usize, seed: u64) -> Self {
         Self { row, member: 0, stream: stream(seed, "judgement", &[row as u64]) }
     }
-}
-
-impl Usage {
-    pub fn conversation(&self, input: &str) -> Conversation {
-        let system = self.system.iter().map(|system| Message::new("system", system));
-        system.chain([Message::new("user", self.user_turn(input))]).collect::<Vec<_>>().into()
-    }
-
-    /// A user's conversation, with the system turn unless it has one, and its latest request in the prompt.
-    pub fn applied(&self, mut conversation: Conversation) -> Conversation {
-        conversation.default_system(self.system.as_deref());
-        if let Some(request) = conversation.messages.iter_mut().rfind(|message| message.role == "user") {
-            request.content = self.user_turn(&request.content);
-        }
-        conversation
-    }
-
-    /// The prefill as it goes into the prompt. A space before a label is part of the label's first token.
-    pub fn reply_start(&self) -> &str {
-        if self.labels.is_empty() { &self.prefill } else { self.prefill.trim_end_matches(' ') }
-    }
-
-    pub fn choices(
-        &self,
-        raw: bool,
-        tokenizer: &Tokenizer,
-        end_tokens: &[u32],
-        place: &str,
-    ) -> Result<Option<Choices>> {
-        let prefill = Some(&self.prefill[..]).filter(|_| !raw);
-        (!self.labels.is_empty()).then(|| Choices::new(&self.labels, prefill, tokenizer, end_tokens, place)).transpose()
-    }
-}
-
-/// Refuses a prompt that is empty, or leaves fewer than `reply` of `limit` tokens.
-pub fn check_length(prompt: &[u32], reply: usize, limit: usize, place: &dyn Display, remedy: &str) -> Result<()> {
-    if prompt.is_empty() {
-        return Err(Error::input(place, "the prompt has no tokens", "give it some text"));
-    }
-    if prompt.len().saturating_add(reply) > limit {
-        let problem = format!(
-            "the prompt is too long: it has {} tokens and its reply needs {reply}, but the limit is {limit}",
-            prompt.len()
-        );
-        return Err(Error::input(place, problem, remedy));
-    }
-    Ok(())
 }
 
 impl<'a> Exam<'a> {

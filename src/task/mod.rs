@@ -6,60 +6,37 @@ pub mod dispatch;
 mod exam;
 mod examples;
 mod graders;
+mod grading;
 mod interval;
 mod labels;
 mod layout;
-mod outputs;
+mod prompting;
 mod rated;
 pub mod references;
 mod sandbox;
+mod split;
 mod steering;
 mod talk;
 
-use std::fmt;
-
 pub use assessment::Assessment;
 pub use assessor::Assessor;
-pub use exam::{Draw, Exam, check_length};
+pub use exam::{Draw, Exam};
 use graders::Grader;
 pub use graders::Verdict;
+pub use grading::{Graded, Score};
 pub use interval::Difference;
 pub use layout::{Example, INPUTS, TARGETS};
-pub use outputs::{Graded, Score};
+pub use prompting::check_length;
 use rayon::prelude::*;
-use serde::{Deserialize, Serialize};
+pub use split::Split;
 pub use steering::Steering;
 
 use crate::adapter::Usage;
 use crate::config::{Config, MethodKind, Metric, TaskKind, TaskSettings};
-use crate::distributed::world;
 use crate::error::Result;
 use crate::generate::Choices;
-use crate::monitor::{Monitor, Stage, check_stop};
+use crate::monitor::Monitor;
 use crate::pretrained::ModelFiles;
-
-/// A part of a task's data.
-#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
-#[serde(rename_all = "snake_case")]
-#[non_exhaustive]
-pub enum Split {
-    /// Learned from.
-    Train,
-    /// Picks the best step.
-    Validation,
-    /// Looked at only once the best step is picked.
-    Test,
-}
-
-impl Split {
-    pub(crate) const ALL: [Self; 3] = [Self::Train, Self::Validation, Self::Test];
-}
-
-impl fmt::Display for Split {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.pad(["train", "validation", "test"][*self as usize])
-    }
-}
 
 pub struct Task<'a> {
     pub config: &'a Config,
@@ -203,49 +180,6 @@ impl<'a> Task<'a> {
         let (prefill, labels, stop) =
             (prefill.unwrap_or_default(), labels.unwrap_or_default(), stop.unwrap_or_default());
         Usage { system, prompt, prefill, labels, stop, max_new_tokens }
-    }
-
-    /// A verdict on each of this rank's own replies.
-    pub fn verdicts(&self, replies: &[(&Example, &str)], monitor: &dyn Monitor) -> Result<Vec<Verdict>> {
-        let grade = |&(example, text): &(&Example, &str)| {
-            check_stop(monitor).and_then(|()| self.grader.grade(example, text, monitor))
-        };
-        let mut verdicts = Vec::new();
-        for chunk in replies.chunks(if self.grader.is_serial() { 1 } else { 32 * rayon::current_num_threads() }) {
-            monitor.progress(Stage::Grade, verdicts.len() as u64, replies.len() as u64);
-            verdicts.extend(chunk.par_iter().with_max_len(1).map(grade).collect::<Result<Vec<_>>>()?);
-        }
-        monitor.progress(Stage::Grade, verdicts.len() as u64, replies.len() as u64);
-        Ok(verdicts)
-    }
-
-    /// A verdict on each reply. The ranks share them out. It is an error if the grader fails on all of them.
-    pub fn grade(&self, replies: &[(&'a Example, &str)], monitor: &dyn Monitor) -> Result<Vec<Graded<'a>>> {
-        let verdicts = world().share(replies, |own| self.verdicts(own, monitor))?;
-        let graded = Vec::from_iter(replies.iter().zip(verdicts).map(|(&(example, text), verdict)| Graded {
-            input: &example.input,
-            target: &example.target,
-            expert: None,
-            text: text.to_owned(),
-            verdict,
-        }));
-        let verdicts = graded.iter().map(|row| &row.verdict);
-        replies
-            .first()
-            .into_iter()
-            .try_for_each(|(example, _)| Verdict::check_some(example, verdicts.clone()))
-            .map(|()| graded)
-    }
-
-    /// Grades the replies, and warns if the grader failed on some.
-    pub fn evaluate<'b>(
-        &self,
-        replies: impl Iterator<Item = (&'a Example, &'b str)>,
-        monitor: &dyn Monitor,
-    ) -> Result<Vec<Graded<'a>>> {
-        let graded = self.grade(&replies.collect::<Vec<_>>(), monitor)?;
-        outputs::warn_of_failures(&graded, monitor);
-        Ok(graded)
     }
 
     /// A hash of the examples and of any mask, which tells whether a run's data has changed.

@@ -1,21 +1,18 @@
 //! A run's folder.
 
-use std::collections::BTreeMap;
 use std::fs::{self, File, TryLockError};
 use std::io::{Seek, SeekFrom, Write};
 use std::path::{Path, PathBuf};
 
-use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
 use super::state::{self, Subject};
-use crate::config::Metric;
+use super::summary::{SUMMARY, SUMMARY_VERSION, Summary};
 use crate::distributed::{is_writer, world};
 use crate::error::{Error, Result};
-use crate::files::{check_version, names_in, read_json, read_text, write_atomically, write_json};
+use crate::files::{names_in, read_text, write_atomically, write_json};
 use crate::monitor::Monitor;
 use crate::report::{self, Section, events};
-use crate::task::{Difference, Score, Split};
 
 pub const CHECKPOINT: &str = "checkpoint.safetensors";
 /// The one before it, in case that is damaged.
@@ -27,8 +24,6 @@ pub const MODEL: &str = "model";
 const METRICS: &str = "metrics.jsonl";
 const EVENTS: &str = "events.out.tfevents.temper";
 const LOCK: &str = ".lock";
-const SUMMARY: &str = "summary.json";
-const SUMMARY_VERSION: u64 = 1;
 
 /// Whether a run is new.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -38,71 +33,6 @@ pub enum Start {
     New,
     /// From the checkpoint in the folder.
     Resume,
-}
-
-/// How a run ended: the untouched model against the best adapter.
-#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
-#[non_exhaustive]
-pub struct Summary {
-    /// What the scores measure. Higher is better, except for `loss`, `value_error` and the `error` of column physics.
-    pub metric: String,
-    /// The test split, or validation if there is none. Validation also picked the adapter, so it flatters.
-    pub split: Split,
-    /// Without the adapter.
-    pub base: Score,
-    /// With it.
-    pub tuned: Score,
-    /// Tuned minus base.
-    pub difference: Difference,
-    /// Every metric of the base model by name, if more than one was measured.
-    #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
-    pub base_metrics: BTreeMap<String, f64>,
-    /// The same with the adapter.
-    #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
-    pub tuned_metrics: BTreeMap<String, f64>,
-    /// The step that scored best on validation. 0 is the untouched model.
-    pub best_step: usize,
-    /// The steps taken.
-    pub steps: usize,
-    /// The time taken, added up over resumptions.
-    pub seconds: f64,
-}
-
-impl Summary {
-    /// Whether less is better.
-    pub(crate) fn is_error(&self) -> bool {
-        self.metric == "error" || Metric::ERRORS.iter().any(|error| error.name() == self.metric)
-    }
-
-    /// What should temper the reading of its figures.
-    pub(crate) fn caveats(&self) -> Vec<&'static str> {
-        let Difference { low, high, .. } = self.difference;
-        let all = [
-            (low <= 0.0 && high >= 0.0, "The interval includes 0, so these rows do not prove a gain."),
-            (if self.is_error() { low > 0.0 } else { high < 0.0 }, "The tuned model is worse on these rows."),
-            (
-                self.split != Split::Test,
-                "These rows also picked the step, which flatters it. Set `task.test` for a fair figure.",
-            ),
-        ];
-        let all = all.into_iter().filter_map(|(applies, caveat)| applies.then_some(caveat));
-        all.map(|caveat| {
-            if self.metric == "error" { caveat.trim_end_matches(" Set `task.test` for a fair figure.") } else { caveat }
-        })
-        .collect()
-    }
-
-    /// `None` if the run has not finished.
-    pub(crate) fn read(folder: &Path) -> Result<Option<Self>> {
-        const REMEDY: &str = "delete it, and `temper train --resume` will write it again";
-        let path = folder.join(SUMMARY);
-        if !path.exists() {
-            return Ok(None);
-        }
-        let summary: Value = read_json(&path, REMEDY)?;
-        check_version(&path, summary["format_version"].as_u64(), SUMMARY_VERSION)?;
-        serde_json::from_value(summary).map_err(|cause| Error::input(path.display(), cause, REMEDY))
-    }
 }
 
 /// A folder that one process alone writes to. For the other ranks, its methods do nothing.

@@ -3,11 +3,11 @@
 use serde_json::json;
 
 use super::course::Course;
-use super::folder::{ADAPTER, MODEL, RunFolder, Summary};
+use super::folder::{ADAPTER, MODEL, RunFolder};
 use super::identity::Identity;
 use super::run::{Learner, Run, Step, Verdict};
 use super::state::State;
-use super::{Lesson, changes};
+use super::{Lesson, Summary, changes};
 use crate::adapter::{Adapter, Overlay, Space};
 use crate::backend::Kernels;
 use crate::config::{Init, Precision, Settings};

@@ -4,7 +4,8 @@ use std::path::PathBuf;
 
 use clap::{Args, Subcommand, value_parser};
 
-use crate::cli::arguments::{Train, split};
+use crate::cli::flags::split;
+use crate::cli::runs::Train;
 use crate::task::Split;
 
 #[derive(Subcommand)]

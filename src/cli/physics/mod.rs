@@ -8,8 +8,7 @@ pub use arguments::Physics;
 use arguments::{Eval, Prepare, Waves};
 use serde_json::json;
 
-use super::arguments::Train;
-use super::runs::{folder_for, start};
+use super::runs::{Train, folder_for, start};
 use super::terminal::Terminal;
 use crate::config::Document;
 use crate::error::{Error, Result};

@@ -10,8 +10,9 @@ use parquet::record::{Field, Row as Record};
 use serde_json::{Map, Value};
 
 use super::{Place, Row};
-use crate::error::{Error, Result, contained};
+use crate::error::{Error, Result};
 use crate::limits;
+use crate::panics::contained;
 
 pub fn read(path: &Path, content: Vec<u8>) -> Result<Vec<Row>> {
     let file = Arc::<Path>::from(path);

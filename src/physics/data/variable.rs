@@ -7,8 +7,9 @@ use netcdf_reader::NcFile;
 
 use super::Quantity;
 use super::mapping::{Sum, Term, arm_names};
-use crate::error::{Error, Result, contained, excerpt, suggest};
+use crate::error::{Error, Result, excerpt, suggest};
 use crate::limits;
+use crate::panics::contained;
 
 /// The most numbers in one variable: 8 GB as they are read.
 pub const MOST_VALUES: u64 = 1 << 30;

@@ -11,7 +11,8 @@ use rayon::prelude::*;
 use serde::Serialize;
 
 use crate::backend::{Kernels, Recorded, Rows, carry_back, from_host, to_host};
-use crate::error::{Error, Result, contained};
+use crate::error::{Error, Result};
+use crate::panics::contained;
 use crate::physics::data::{SURFACE, lift, widened};
 use crate::physics::network::Network;
 use crate::physics::{DAY, GAS_CONSTANT, GRAVITY};

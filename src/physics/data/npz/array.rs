@@ -8,8 +8,9 @@ use npyz::{AutoSerialize, DType, NpyFile, Order, TypeChar, WriteOptions, WriterB
 use zip::write::SimpleFileOptions;
 use zip::{ZipArchive, ZipWriter};
 
-use crate::error::{Error, Result, contained};
+use crate::error::{Error, Result};
 use crate::limits;
+use crate::panics::contained;
 use crate::physics::data::variable::MOST_VALUES;
 
 pub struct Archive<'a> {

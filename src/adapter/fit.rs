@@ -1,0 +1,93 @@
+//! An adapter's tensors, held against a model's matrices.
+
+use super::file::COPY_AGAIN;
+use super::{Adapter, BaseModel};
+use super::{Lora, Site, Slot};
+use crate::error::{Error, Result};
+use std::collections::BTreeMap;
+
+/// The names and lengths of a site's tensors, in the order of the flat parameters.
+pub(super) fn parts(lora: Option<Lora>, site: &Site) -> Vec<(String, usize)> {
+    match lora {
+        None => vec![(site.name.clone(), site.rank())],
+        Some(lora) => ["A", "B"]
+            .map(|factor| format!("{}.lora_{factor}", site.name))
+            .into_iter()
+            .zip(lora.lengths(site))
+            .collect(),
+    }
+}
+
+impl Adapter {
+    pub(crate) fn adapts(&self, site: &Site) -> bool {
+        parts(self.manifest.lora, site).iter().all(|(name, _)| self.tensors.contains_key(name))
+    }
+
+    /// Its tensors for a site that it adapts: the logits, or `A` and `B`.
+    pub(crate) fn values(&self, site: &Site) -> Vec<&[f32]> {
+        parts(self.manifest.lora, site).iter().map(|(name, _)| &self.tensors[name][..]).collect()
+    }
+
+    /// Those of a model's `sites` that `adapters` need decomposed.
+    pub(crate) fn stretched(adapters: &[&Self], sites: impl Iterator<Item = Site>) -> Vec<Site> {
+        sites
+            .filter(|site| adapters.iter().any(|adapter| adapter.manifest.lora.is_none() && adapter.adapts(site)))
+            .collect()
+    }
+
+    /// The first tensor that is not that of one of `sites`, by name or by length.
+    pub(crate) fn misfit(&self, sites: &[Site]) -> Option<&str> {
+        let adapted = sites.iter().filter(|site| self.adapts(site));
+        let lengths: BTreeMap<_, _> = adapted.flat_map(|site| parts(self.manifest.lora, site)).collect();
+        self.tensors.iter().find(|(name, values)| lengths.get(*name) != Some(&values.len())).map(|(name, _)| &name[..])
+    }
+
+    pub(crate) fn check_model(&self, model: &BaseModel) -> Result<()> {
+        let own = &self.manifest.base_model;
+        if let (Some(made_for), Some(given)) = (&own.fingerprint, &model.fingerprint)
+            && made_for != given
+        {
+            return Err(self.fault(
+                format!(
+                    "the adapter was made for another model: {} (fingerprint {made_for}), not {} (fingerprint {given})",
+                    own.source, model.source
+                ),
+                "use it with the weights that it was trained on, or carry it to a model of the same shape with `temper transfer`",
+            ));
+        }
+        Ok(())
+    }
+
+    /// Refuses an adapter that was made for another `model`, or has a tensor that fits none of its `sites` and `slots`.
+    pub(crate) fn check_fit(&self, model: &BaseModel, sites: &[Site], slots: &[Slot]) -> Result<()> {
+        self.check_model(model)?;
+        let misfit = if self.manifest.kind.is_dense() {
+            let lengths = BTreeMap::from_iter(slots.iter().map(|slot| (&slot.name, slot.len())));
+            self.tensors
+                .iter()
+                .find(|(name, values)| lengths.get(name) != Some(&values.len()))
+                .map(|(name, _)| &name[..])
+        } else {
+            self.misfit(sites)
+        };
+        let Some(name) = misfit else { return Ok(()) };
+        let own = &self.manifest.base_model;
+        let remedy = match own.fingerprint {
+            Some(_) => COPY_AGAIN.to_owned(),
+            None if own.source.is_empty() => "use it with the model that it was trained on".to_owned(),
+            None => format!("use it with the model that it was trained on, which it names as {:?}", own.source),
+        };
+        let place = format!("{}, tensor `{name}`", self.origin[1].display());
+        Err(Error::input(place, "the model has no matrix of this name and size", remedy))
+    }
+
+    /// One flat vector in the order of `sites`, with zeros for those that it leaves alone, once it is sure that the
+    /// adapter was made for `model`.
+    pub(crate) fn flatten_for(&self, model: &BaseModel, sites: &[Site]) -> Result<Vec<f32>> {
+        self.check_fit(model, sites, &[])?;
+        let parts = sites.iter().flat_map(|site| parts(self.manifest.lora, site));
+        Ok(parts
+            .flat_map(|(name, length)| self.tensors.get(&name).cloned().unwrap_or_else(|| vec![0.0; length]))
+            .collect())
+    }
+}

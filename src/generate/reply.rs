@@ -1,0 +1,29 @@
+//! A finished reply, as tokens and as text.
+
+use serde::Serialize;
+
+/// What a model answered to one prompt.
+#[derive(Debug, Clone, PartialEq, Serialize)]
+#[non_exhaustive]
+pub struct Reply {
+    /// The new text, without a prefilled start, the end token or a stop string.
+    pub text: String,
+    /// Every new token, the end token included.
+    pub token_ids: Vec<u32>,
+    /// Why there are no more.
+    pub finish_reason: FinishReason,
+    /// Of all its tokens, or 0 unless the rules ask for it.
+    #[serde(skip)]
+    pub(crate) log_prob: f64,
+}
+
+/// Why a reply ended.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize)]
+#[serde(rename_all = "snake_case")]
+#[non_exhaustive]
+pub enum FinishReason {
+    /// An end token, a stop string, or a complete choice.
+    Stop,
+    /// The limit on new tokens, or the end of the model's context.
+    Length,
+}

@@ -1,0 +1,211 @@
+//! From a config to a run of a language model. Everything is checked before the model is loaded.
+
+use super::course::Course;
+use super::folder::RunFolder;
+use super::footprint::of_training;
+use super::identity::Identity;
+use super::plan::Plan;
+use super::run::Run;
+use super::state::{Header, State};
+use super::tuning::Tuning;
+use super::{Start, Summary, ilql, selection, supervised};
+use crate::adapter::critic::CriticSpec;
+use crate::adapter::{Adapter, AdapterKind};
+use crate::backend::Kernels;
+use crate::config::{Config, MethodKind, Schedule, Settings, TaskKind, VERSION};
+use crate::distributed::Ranks;
+use crate::error::Result;
+use crate::memory::Estimate;
+use crate::model::Architecture;
+use crate::monitor::Monitor;
+use crate::pretrained::{HEADS_UNUSED, ModelFiles};
+use crate::task::{Assessor, Split, Task};
+use std::path::Path;
+use std::time::Instant;
+
+/// Validation rows that are answered during a run in which their replies pick nothing.
+const GLANCED_ROWS: usize = 32;
+
+pub fn train<B: Kernels>(
+    config: &Config,
+    out: &Path,
+    start: Start,
+    device: B::Device,
+    monitor: &dyn Monitor,
+) -> Result<Summary> {
+    let started = Instant::now();
+    RunFolder::check(out, start)?;
+    let checkpoint = (start == Start::Resume).then(|| RunFolder::checkpoint(out, monitor)).transpose()?;
+    let saved = checkpoint.as_deref().map(Header::<Identity>::read).transpose()?.map(|header| header.identity);
+    config.warn_of_oddities(monitor);
+    let task = Task::load(config, monitor)?;
+    task.require(Split::Train)?;
+    task.ready()?;
+
+    // A resumed run keeps the day on which it began, or its prompts would change at midnight.
+    let date = saved.as_ref().and_then(|saved| saved.settings.model.template_date.as_ref()?.parse().ok());
+    let mut files = ModelFiles::of(config, date, monitor)?;
+    files.ranks = ranks(config, &files.architecture)?;
+    let earlier = config.settings.adapter.start.as_ref().filter(|_| saved.is_none()).map(Adapter::load).transpose()?;
+    if config.settings.model.template.is_none() && config.settings.adapter.start.is_some() {
+        files.tokenizer = match saved.as_ref().and_then(|saved| saved.template.as_deref()) {
+            Some(template) => files.tokenizer.with_template("the run's checkpoint", template),
+            None => files.tokenizer.for_adapter(earlier.as_ref()),
+        };
+    }
+    // How the rows are opened follows from the rows alone.
+    files.tokenizer.opens_with_start = false;
+    let course = Course::new(&task, &files, monitor)?;
+    let validation = Assessor::new(&task, Split::Validation, &files, monitor)?;
+    let test =
+        (task.final_split() == Split::Test).then(|| Assessor::new(&task, Split::Test, &files, monitor)).transpose()?;
+    if task.settings.kind != TaskKind::Text {
+        files.tokenizer.warn_if_plain(monitor);
+    }
+    let kept = saved.as_ref().and_then(|saved| saved.selection.as_ref());
+    let given = selection::given(config, &files.architecture, kept, earlier.as_ref())?;
+    let mut plan = Plan::new(config, &files.architecture, out, monitor)?;
+    plan.critic = task.is_rated().then(|| ilql::critic(&task, &files)).transpose()?;
+    let (loaded, scores, selection) = match given {
+        None if config.settings.adapter.selects() => {
+            let (model, scores, selection) = selection::measured::<B>(config, &course, &mut files, &device, monitor)?;
+            (Some(model), Some(scores), Some(selection))
+        }
+        given => (None, None, given),
+    };
+    selection.into_iter().try_for_each(|selection| plan.select(selection, config))?;
+    earlier.into_iter().try_for_each(|earlier| plan.start_from(earlier, config, &files.architecture))?;
+
+    let (weights, storage) = files.weights(config.settings.model.precision, monitor)?;
+    if files.critic.is_some() {
+        monitor.warning(HEADS_UNUSED);
+    }
+    plan.take_tensors(&files.architecture);
+    let settings = filled_in(&task, &files, &plan, &course);
+    let assessors = Vec::from_iter(test.iter().chain([&validation]));
+    let needs = |recompute| {
+        let estimate = Estimate::new::<B>(&files.architecture, storage);
+        let estimate = if loaded.is_some() { estimate } else { estimate.loading(&files.ranks) };
+        let estimate = of_training(estimate, &plan, &files, &settings, &course, recompute);
+        let estimate = assessors.iter().fold(estimate, |estimate, assessor| estimate.assessing(assessor));
+        estimate.check(&config.place("model.source")).map(|memory| (memory, recompute))
+    };
+    let (memory, recompute) = settings.train.recompute.map_or_else(|| needs(false).or_else(|_| needs(true)), needs)?;
+    monitor.note(&format!(
+        "Model    {} in {} on {}{}",
+        files.source.name(),
+        storage.name(),
+        B::describe(),
+        files.ranks.describe()
+    ));
+    announce(&task, &course, &plan, monitor);
+    let beside = if loaded.is_some() { " beside the weights" } else { "" };
+    monitor.note(&format!("Needs    {memory}{beside}{}", if recompute { ", recomputing each layer" } else { "" }));
+
+    let model = loaded.map_or_else(|| files.load::<B>(weights, storage, device, monitor), Ok)?;
+    let identity = Identity {
+        settings,
+        model: model.identity.fingerprint.clone().unwrap_or_default(),
+        data: task.digest(),
+        experts: plan.digest(),
+        selection: plan.selection.clone(),
+        template: model
+            .tokenizer
+            .foreign_template()
+            .filter(|_| task.settings.kind != TaskKind::Text)
+            .map(str::to_owned),
+        backend: B::describe(),
+    };
+    warn_of_odd_course(&identity, saved.as_ref(), monitor);
+    let (space, initial) = plan.realise(&model, identity.settings.seed, monitor)?;
+    let (len, fixed) = (initial.len(), space.critic.as_ref().map_or(0, CriticSpec::target_len));
+    let folder = RunFolder::open(out, start)?;
+    let state = match checkpoint {
+        None => {
+            let base = space.base(len, &model.factors.originals)?;
+            State::new(identity.clone(), course.start(initial, fixed), base, space.partition())
+        }
+        Some(checkpoint) => {
+            drop(initial);
+            State::resume(&checkpoint, identity.clone(), [len, len - fixed], space.partition(), &config.document)?
+        }
+    };
+    let tuning = Tuning { task: &task, identity, model, space, course, recompute, validation, test, scores, monitor };
+    Run::new(folder, state, started, monitor).finish(&tuning)
+}
+
+/// As `train.ep_size` has them.
+fn ranks(config: &Config, architecture: &Architecture) -> Result<Ranks> {
+    let (Settings { train, adapter, .. }, key) = (&config.settings, "train.ep_size");
+    if train.ep_size == 1 {
+        return Ok(Ranks::current());
+    }
+    let experts = architecture.require_sparse(config.place(key))?.router.experts;
+    if train.ep_size > experts {
+        return Err(config.fault(key, format!("a layer has only {experts} experts"), "make it at most that"));
+    }
+    if adapter.kind == AdapterKind::Mix {
+        return Err(config.fault(key, "the weights of a mix cannot be divided by expert", "remove the key"));
+    }
+    Ranks::with_experts(train.ep_size, config.place(key))
+}
+
+fn announce(task: &Task, course: &Course, plan: &Plan, monitor: &dyn Monitor) {
+    let rows = Split::ALL.map(|split| format!("{} {split}", task.examples(split).len()));
+    monitor.note(&format!("Data     {} rows", rows.join(", ")));
+    if let Course::Supervised(packs, _) = course {
+        monitor.note(&format!("Learns   from {}", supervised::describe(packs)));
+    }
+    plan.selection.iter().for_each(|selection| monitor.note(&format!("Selects  {}", selection.describe())));
+    monitor.note(&format!("Adapter  {}", plan.describe()));
+}
+
+/// Of settings that work, but not as the user may think.
+fn warn_of_odd_course(identity: &Identity, saved: Option<&Identity>, monitor: &dyn Monitor) {
+    let train = &identity.settings.train;
+    if train.warmup_steps >= train.steps.max(1) {
+        monitor.warning(
+            "`train.warmup_steps` is not below the run's steps, so the learning rate never reaches its height",
+        );
+    }
+    if identity.settings.method.kind == MethodKind::Ilql {
+        ilql::warn_of_slow_targets(&identity.settings, monitor);
+    }
+    let Some(saved) = saved else { return };
+    if saved.backend != identity.backend {
+        let backend = &saved.backend;
+        monitor.warning(&format!("the run began on {backend}, so its bits will differ from those of an unbroken run"));
+    }
+    if saved.settings.train.steps != train.steps && train.schedule != Schedule::Constant {
+        monitor
+            .warning("the schedule is stretched to the new length, so the learning rate jumps where the run resumes");
+    }
+}
+
+/// The settings with nothing left to a default that depends on the data, the model or the day.
+fn filled_in(task: &Task, files: &ModelFiles, plan: &Plan, course: &Course) -> Settings {
+    let mut settings =
+        Settings { format_version: Some(VERSION), task: task.settings.clone(), ..task.config.settings.clone() };
+    let Settings { model, adapter, method, train, .. } = &mut settings;
+    model.template_date = files.tokenizer.template.uses_date().then(|| files.date.to_string());
+    // A full tuning of some layers leaves the embedding and the head alone, so there all layers are not no layers.
+    if matches!(adapter.kind, AdapterKind::Svf | AdapterKind::Lora) {
+        adapter.layers.insert(plan.sites.iter().map(|site| site.layer).collect()).dedup();
+    }
+    method.temperature = Some(method.temperature());
+    if let Some(CriticSpec { width, decoding, .. }) = &plan.critic {
+        method.head_size = Some(*width);
+        method.beta.get_or_insert(decoding.beta.into());
+        method.top_k = Some(decoding.top_k.unwrap_or(0));
+    }
+    method.baseline = Some(method.baseline());
+    method.entropy = Some(method.entropy(task.settings.kind));
+    if let Some(epochs) = train.epochs.take() {
+        train.steps = course.order(train).steps_in(epochs);
+    }
+    train.metric = Some(task.metric());
+    if task.is_supervised() && task.metric().is_teacher_forced() {
+        train.generate_rows.get_or_insert(GLANCED_ROWS);
+    }
+    settings
+}
