@@ -12,8 +12,6 @@ pub type Result<T> = std::result::Result<T, Error>;
 pub struct Error {
     kind: ErrorKind,
     message: String,
-    /// Whether numbers have stopped being finite, so that the state which gave them is not worth saving.
-    pub(crate) has_diverged: bool,
 }
 
 /// The broad cause of an [`Error`].
@@ -24,6 +22,8 @@ pub enum ErrorKind {
     Input,
     /// The machine or the network let the work down.
     Failure,
+    /// A loss, a gradient or the logits have stopped being finite. In training, a lower learning rate often helps.
+    Diverged,
     /// [`Monitor::should_stop`](crate::Monitor::should_stop) asked to stop.
     Interrupted,
 }
@@ -35,7 +35,7 @@ impl Error {
     }
 
     fn new(kind: ErrorKind, place: impl Display, problem: impl Display, remedy: impl Display) -> Self {
-        Self { kind, message: format!("{place}: {problem}\n  help: {remedy}"), has_diverged: false }
+        Self { kind, message: format!("{place}: {problem}\n  help: {remedy}") }
     }
 
     pub(crate) fn input(place: impl Display, problem: impl Display, remedy: impl Display) -> Self {
@@ -47,11 +47,11 @@ impl Error {
     }
 
     pub(crate) fn diverged(place: impl Display, problem: impl Display, remedy: impl Display) -> Self {
-        Self { has_diverged: true, ..Self::failure(place, problem, remedy) }
+        Self::new(ErrorKind::Diverged, place, problem, remedy)
     }
 
     pub(crate) fn interrupted(message: impl Into<String>) -> Self {
-        Self { kind: ErrorKind::Interrupted, message: message.into(), has_diverged: false }
+        Self { kind: ErrorKind::Interrupted, message: message.into() }
     }
 
     pub(crate) fn reading(path: &Path, cause: &io::Error) -> Self {
@@ -78,6 +78,20 @@ impl Display for Error {
 }
 
 impl std::error::Error for Error {}
+
+/// Refuses the first setting that is not valid. Each comes with its name, of which `place` makes a place, and with the values
+/// that it may have.
+pub(crate) fn check_ranges<'a>(
+    ranges: impl IntoIterator<Item = (&'a str, bool, &'a str)>,
+    place: impl Fn(&str) -> String,
+) -> Result<()> {
+    match ranges.into_iter().find(|(_, is_valid, _)| !is_valid) {
+        Some((name, _, range)) => {
+            Err(Error::input(place(name), "the value is out of range", format!("make it {range}")))
+        }
+        None => Ok(()),
+    }
+}
 
 /// A remedy for a misspelt name: the nearest of `known` if one is near, and the list.
 pub(crate) fn suggest<S: AsRef<str>>(name: &str, known: &[S]) -> String {

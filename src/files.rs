@@ -6,6 +6,7 @@ use std::path::{Path, PathBuf};
 
 use serde::Serialize;
 use serde::de::DeserializeOwned;
+use serde_json::Value;
 use tempfile::NamedTempFile;
 
 use crate::error::{Error, Result};
@@ -86,6 +87,20 @@ pub(crate) fn check_unused(folder: &Path) -> Result<()> {
 pub(crate) fn write_json(path: &Path, value: &impl Serialize) -> Result<()> {
     let text = serde_json::to_string_pretty(value).map_err(|cause| Error::writing(path, &cause.into()))?;
     write_atomically(path, (text + "\n").as_bytes())
+}
+
+/// Reads what [`write_versioned`] wrote. The version is checked first, since another may have other fields.
+pub(crate) fn read_versioned<T: DeserializeOwned>(path: &Path, supported: u64, remedy: &str) -> Result<T> {
+    let object: Value = read_json(path, remedy)?;
+    check_version(path, object["format_version"].as_u64(), supported)?;
+    serde_json::from_value(object).map_err(|cause| Error::input(path.display(), cause, remedy))
+}
+
+/// Writes a JSON object with its `format_version`.
+pub(crate) fn write_versioned(path: &Path, version: u64, object: &impl Serialize) -> Result<()> {
+    let mut object = serde_json::json!(object);
+    object["format_version"] = version.into();
+    write_json(path, &object)
 }
 
 /// Refuses a stored file whose format is not `supported`.

@@ -11,7 +11,7 @@ use super::fit::parts;
 use super::{AdapterKind, Lora, Site, Usage, esft, peft};
 use crate::checkpoint::vectors;
 use crate::error::{Error, Result};
-use crate::files::{check_version, read_json, write_json};
+use crate::files::{read_json, read_versioned, write_json};
 
 const VERSION: u64 = 1;
 const MANIFEST: &str = "adapter.json";
@@ -87,8 +87,7 @@ impl Adapter {
 
     fn read(folder: &Path) -> Result<Self> {
         let path = folder.join(MANIFEST);
-        let manifest: Value = read_json(&path, COPY_AGAIN)?;
-        check_version(&path, manifest["format_version"].as_u64(), VERSION)?;
+        let manifest: Value = read_versioned(&path, VERSION, COPY_AGAIN)?;
         let damaged = |cause| Error::input(path.display(), cause, COPY_AGAIN);
         let spec: Option<CriticSpec> = serde_json::from_value(manifest[HEADS].clone()).map_err(damaged)?;
         spec.iter().try_for_each(|spec| spec.check(&path))?;

@@ -81,13 +81,9 @@ impl Adapter {
         Err(Error::input(place, "the model has no matrix of this name and size", remedy))
     }
 
-    /// One flat vector in the order of `sites`, with zeros for those that it leaves alone, once it is sure that the
-    /// adapter was made for `model`.
-    pub(crate) fn flatten_for(&self, model: &BaseModel, sites: &[Site]) -> Result<Vec<f32>> {
-        self.check_fit(model, sites, &[])?;
+    /// One flat vector in the order of `sites`, with zeros for those that it leaves alone.
+    pub(crate) fn flatten(&self, sites: &[Site]) -> Vec<f32> {
         let parts = sites.iter().flat_map(|site| parts(self.manifest.lora, site));
-        Ok(parts
-            .flat_map(|(name, length)| self.tensors.get(&name).cloned().unwrap_or_else(|| vec![0.0; length]))
-            .collect())
+        parts.flat_map(|(name, length)| self.tensors.get(&name).cloned().unwrap_or_else(|| vec![0.0; length])).collect()
     }
 }

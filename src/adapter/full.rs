@@ -4,7 +4,7 @@ use std::ops::Range;
 
 use rayon::prelude::*;
 
-use super::Overlay;
+use super::{AdapterKind, Overlay};
 use crate::backend::{Kernels, Matrix, Part, Storage, from_host};
 use crate::distributed::{Group, Ranks};
 
@@ -31,6 +31,8 @@ impl Slot {
 
 /// The parameters are the tensors' values, one after another.
 pub struct Full {
+    /// One of the dense kinds.
+    pub kind: AdapterKind,
     pub slots: Vec<Slot>,
     pub storage: Storage,
 }

@@ -62,6 +62,11 @@ impl Site {
         self.role != Role::Attention
     }
 
+    /// Whether it is a matrix of a routed or a shared expert.
+    pub fn in_expert(&self) -> bool {
+        matches!(self.role, Role::Expert(_) | Role::SharedExpert)
+    }
+
     /// The number of singular values.
     pub fn rank(&self) -> usize {
         self.outputs.min(self.inputs)

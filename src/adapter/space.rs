@@ -1,5 +1,6 @@
 //! A kind of adapter on chosen matrices, as a space of flat vectors that any method can move in.
 
+use std::collections::HashMap;
 use std::ops::Range;
 
 use rayon::prelude::*;
@@ -7,9 +8,9 @@ use serde_json::{Value, json};
 
 use super::critic::{Critic, CriticSpec, StoredCritic};
 use super::overlay::Training;
-use super::{Adapter, AdapterKind, BaseModel, Dropout, Full, Lora, Mix, Originals, Overlay, Site, Slot, Svf};
+use super::{Adapter, BaseModel, Dropout, Full, Lora, Mix, Originals, Overlay, Site, Slot, Svf};
 use crate::backend::{Kernels, to_host};
-use crate::distributed::{Partition, Ranks};
+use crate::distributed::{Group, Partition, Ranks};
 use crate::error::Result;
 
 pub struct Space<B: Kernels> {
@@ -133,13 +134,15 @@ impl<B: Kernels> Space<B> {
         }
     }
 
-    /// The `ρ - 1` of each matrix whose singular values are changed.
-    pub fn stretches(&self, parameters: &[f32]) -> Vec<(&Site, Vec<f64>)> {
-        match &self.form {
+    /// The `ρ - 1` of each matrix whose singular values are changed, on whichever of the `ranks` that share the experts.
+    pub fn stretches(&self, parameters: &[f32], ranks: &Group) -> Vec<(&Site, Vec<f64>)> {
+        let own = match &self.form {
             Form::Svf(svf) => svf.deltas(parameters),
             Form::Mix(svf, mix) => svf.deltas(&mix.logits(self.split(parameters).0)),
             Form::Lora(_) | Form::Full(_) => Vec::new(),
-        }
+        };
+        let mut all: HashMap<String, Vec<f64>> = ranks.gather(own).into_iter().collect();
+        self.whole().0.iter().filter_map(|site| Some((site, all.remove(&site.name)?))).collect()
     }
 
     /// The experts' weights, if this is a mix.
@@ -155,9 +158,9 @@ impl<B: Kernels> Space<B> {
             Form::Svf(_) => Adapter::new(model, None, sites, parameters),
             Form::Mix(_, mix) => Adapter::new(model, None, sites, &mix.logits(parameters)),
             Form::Lora(lora) => Adapter::new(model, Some(*lora), sites, parameters),
-            Form::Full(_) => {
+            Form::Full(full) => {
                 let take = |slot: &Slot| Some((slot.name.clone(), parameters.split_off(..slot.len())?.to_vec()));
-                Adapter::of_tensors(model, AdapterKind::Full, None, slots.iter().filter_map(take).collect())
+                Adapter::of_tensors(model, full.kind, None, slots.iter().filter_map(take).collect())
             }
         };
         adapter.manifest.made_from = self.weights(all).map(|weights| json!({ "mix": weights }));

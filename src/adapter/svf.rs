@@ -14,7 +14,7 @@ use rayon::prelude::*;
 
 use super::decompose::Factor;
 use super::overlay::Stretch;
-use super::{Blend, Mix, Overlay, Site};
+use super::{Blend, Mix, Overlay};
 use crate::backend::{Kernels, from_host};
 
 /// The decomposed matrices that an expert adapts. Its logits are one flat vector, in this order.
@@ -28,10 +28,10 @@ impl<B: Kernels> Svf<B> {
         Mix::new(self.factors.iter().map(|factor| &factor.singular[..]), experts, blend)
     }
 
-    /// Each matrix with its `ρ - 1`.
-    pub(super) fn deltas<'a>(&'a self, logits: &[f32]) -> Vec<(&'a Site, Vec<f64>)> {
+    /// Each matrix's name with its `ρ - 1`.
+    pub(super) fn deltas(&self, logits: &[f32]) -> Vec<(String, Vec<f64>)> {
         let deltas = self.split(logits).map(|(factor, z)| Mask::new(&factor.singular, z).delta().collect());
-        self.factors.iter().map(|factor| &factor.site).zip(deltas).collect()
+        self.factors.iter().map(|factor| factor.site.name.clone()).zip(deltas).collect()
     }
 
     /// The gradient of the logits, from that of `ρ - 1`.

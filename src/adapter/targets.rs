@@ -4,7 +4,7 @@ use regex::Regex;
 use serde::de::Error;
 use serde::{Deserialize, Deserializer, Serialize};
 
-use super::{Role, Site};
+use super::Site;
 
 const GROUPS: &[&str] = &["mlp", "attention", "both", "selected"];
 
@@ -33,7 +33,7 @@ impl Targets {
             Self::Mlp => site.in_mlp(),
             Self::Attention => !site.in_mlp(),
             Self::Both => true,
-            Self::Selected => matches!(site.role, Role::Expert(_) | Role::SharedExpert),
+            Self::Selected => site.in_expert(),
             Self::Names(names) => names.iter().any(|name| site.is_called(name)),
             Self::Pattern(_) => pattern.as_ref().is_some_and(|pattern| pattern.is_match(&site.name)),
         };

@@ -2,6 +2,7 @@
 
 pub(crate) mod sealed {
     pub trait Sealed: 'static {
+        #[doc(hidden)]
         type Kernels: crate::backend::Kernels;
     }
 }
@@ -41,17 +42,17 @@ backend! {
 #[cfg(feature = "ndarray")]
 backend! {
     /// The processor, slowly and plainly.
-    NdArray = burn_ndarray::NdArray
+    NdArray = crate::backend::select::NdArray
 }
 
 #[cfg(feature = "wgpu")]
 backend! {
     /// Any GPU with Vulkan, Metal or DirectX 12.
-    Wgpu = burn_wgpu::Wgpu
+    Wgpu = crate::backend::select::Wgpu
 }
 
 #[cfg(feature = "cuda")]
 backend! {
     /// An NVIDIA GPU.
-    Cuda = burn_cuda::Cuda
+    Cuda = crate::backend::select::Cuda
 }

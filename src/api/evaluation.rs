@@ -59,9 +59,7 @@ fn prepare<'a>(
     let mut files = ModelFiles::of(config, None, monitor)?;
     let deciding =
         adapters.iter().find(|adapter| adapter.manifest.chat_template.is_some()).or(adapters.first()).copied();
-    if config.settings.model.template.is_none() {
-        files.tokenizer = files.tokenizer.for_adapter(deciding);
-    }
+    files.tokenizer = files.tokenizer.for_adapter(deciding);
     let assessor = Assessor::new(task, split, &files, monitor)?;
     if task.settings.kind != TaskKind::Text {
         files.tokenizer.warn_if_plain(monitor);

@@ -143,7 +143,7 @@ impl<B: Backend> Model<B> {
         in_pool(|| {
             let overlay =
                 if critic.is_some() { self.0.steering(adapter, monitor) } else { self.0.overlay(adapter, monitor) };
-            generate(decoder, tokenizer, &overlay?, &rules, requests, monitor)
+            generate(decoder, tokenizer, &overlay?, &rules, &requests, monitor)
         })
     }
 

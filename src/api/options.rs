@@ -1,7 +1,7 @@
 //! How replies are made.
 
 use crate::adapter::Usage;
-use crate::error::{Error, Result};
+use crate::error::{Error, Result, check_ranges};
 use crate::random::{Stream, stream};
 use std::path::PathBuf;
 
@@ -71,12 +71,7 @@ impl GenerateOptions {
             ("beta", self.beta.is_none_or(|beta| beta.abs() <= 1e6), "a number within a million of 0"),
             ("stop", self.stop.iter().all(|stop| !stop.is_empty()), "some text"),
         ];
-        match ranges.into_iter().find(|(_, holds, _)| !holds) {
-            Some((name, _, range)) => {
-                Err(Error::input(format!("option {name}"), "the value is out of range", format!("make it {range}")))
-            }
-            None => Ok(()),
-        }
+        check_ranges(ranges, |name| format!("option {name}"))
     }
 }
 

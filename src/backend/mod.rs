@@ -12,7 +12,7 @@ pub mod ops;
 mod part;
 #[cfg(any(test, feature = "ndarray", feature = "wgpu", feature = "cuda"))]
 mod portable;
-mod select;
+pub mod select;
 mod tape;
 #[cfg(test)]
 pub mod tests;

@@ -12,10 +12,17 @@ use crate::panics::contained_everywhere;
 /// The tuned CPU path, which every build has.
 pub type Cpu = burn_flex::Flex;
 
+#[cfg(feature = "cuda")]
+pub type Cuda = burn_cuda::Cuda;
+#[cfg(feature = "wgpu")]
+pub type Wgpu = burn_wgpu::Wgpu;
+#[cfg(any(test, feature = "ndarray"))]
+pub type NdArray = burn_ndarray::NdArray;
+
 cfg_select! {
-    feature = "cuda" => { pub type Selected = burn_cuda::Cuda; }
-    feature = "wgpu" => { pub type Selected = burn_wgpu::Wgpu; }
-    feature = "ndarray" => { pub type Selected = burn_ndarray::NdArray; }
+    feature = "cuda" => { pub type Selected = Cuda; }
+    feature = "wgpu" => { pub type Selected = Wgpu; }
+    feature = "ndarray" => { pub type Selected = NdArray; }
     _ => { pub type Selected = Cpu; }
 }
 
@@ -37,7 +44,7 @@ impl Hardware for Cpu {
 }
 
 #[cfg(any(test, feature = "ndarray"))]
-impl Hardware for burn_ndarray::NdArray {
+impl Hardware for NdArray {
     fn describe() -> String {
         "ndarray".to_owned()
     }
@@ -47,7 +54,7 @@ impl Hardware for burn_ndarray::NdArray {
 const FUSION: &str = if cfg!(feature = "fusion") { " (fusion)" } else { "" };
 
 #[cfg(feature = "cuda")]
-impl Hardware for burn_cuda::Cuda {
+impl Hardware for Cuda {
     fn describe() -> String {
         format!("cuda{FUSION}")
     }
@@ -58,7 +65,7 @@ impl Hardware for burn_cuda::Cuda {
 }
 
 #[cfg(feature = "wgpu")]
-impl Hardware for burn_wgpu::Wgpu {
+impl Hardware for Wgpu {
     fn describe() -> String {
         format!("wgpu{FUSION}")
     }

@@ -1,6 +1,5 @@
 //! Flags that several commands share.
 
-use crate::backend::Hardware;
 use crate::config::{Config, Precision};
 use crate::distributed::Ranks;
 use crate::error::Result;
@@ -8,7 +7,7 @@ use crate::monitor::Monitor;
 use crate::task::dispatch::{Dispatch, Experts};
 use crate::task::{Split, Steering};
 use clap::builder::{PossibleValuesParser, TypedValueParser};
-use clap::{Args, Parser, value_parser};
+use clap::{Args, value_parser};
 use std::path::PathBuf;
 
 #[derive(Args)]

@@ -60,9 +60,9 @@ pub fn routing(command: &Routing, terminal: &Terminal) -> Result<String> {
     let (by, (scores, selection)) = match command {
         Routing::Score { config, .. } => {
             // The keys of scoring count here, whatever adapter the config would train.
-            let overrides = ["adapter.selection=", "adapter.kind=svf", "adapter.targets=selected"];
+            let overrides = ["adapter.selection=", "adapter.start=", "adapter.kind=svf", "adapter.targets=selected"];
             let config =
-                config.load_with(&overrides[..if config.load()?.settings.adapter.selects() { 1 } else { 3 }])?;
+                config.load_with(&overrides[..if config.load()?.settings.adapter.selects() { 2 } else { 4 }])?;
             (config.settings.adapter.score, api::score_experts(&config, terminal)?)
         }
         Routing::Select(Select { scores, by, threshold, per_token, experts, .. }) => {

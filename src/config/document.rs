@@ -10,7 +10,7 @@ use toml::de::{DeTable, DeValue};
 use toml::{Table, Value};
 
 use super::VERSION;
-use crate::error::{Error, Result, suggest};
+use crate::error::{Error, Result, check_ranges, suggest};
 use crate::files::check_version;
 use crate::limits;
 use crate::text::{decode, stray_mark, unpacked};
@@ -127,10 +127,7 @@ impl Document {
 
     /// Refuses the first key that is not valid. Each comes with the values that it may have.
     pub fn check_ranges<'a>(&self, ranges: impl IntoIterator<Item = (&'a str, bool, &'a str)>) -> Result<()> {
-        match ranges.into_iter().find(|(_, is_valid, _)| !is_valid) {
-            Some((key, _, range)) => Err(self.fault(key, "the value is out of range", format!("make it {range}"))),
-            None => Ok(()),
-        }
+        check_ranges(ranges, |key| self.place(key))
     }
 
     /// A run lasts for steps or for epochs. An override of one puts the file's other aside.

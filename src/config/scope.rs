@@ -1,5 +1,7 @@
 //! Keys that belong to some kinds of adapter or method only, and defaults that depend on those kinds.
 
+use std::path::PathBuf;
+
 use toml::{Table, Value};
 
 use super::{Fitness, Init, MethodKind, Packing, Settings, TaskKind};
@@ -51,13 +53,13 @@ impl Settings {
             adapters.map(|(_, keys)| (keys, "adapter.kind")).chain(methods.map(|(_, keys)| (keys, "method.kind")));
         const OF_SELECTING: &[&str] = &["adapter.selection", "adapter.shared_experts"];
         const OF_SCORING: &[&str] = &["adapter.score", "adapter.threshold", "adapter.score_tokens"];
-        let of_experts: &[_] =
-            match (self.adapter.selects(), self.adapter.selection.as_ref().filter(|path| !path.as_os_str().is_empty()))
-            {
-                (false, _) => &[(OF_SELECTING, "adapter.targets"), (OF_SCORING, "adapter.targets")],
-                (true, Some(_)) => &[(OF_SCORING, "adapter.selection")],
-                (true, None) => &[],
-            };
+        let is_set = |path: &Option<PathBuf>| path.as_ref().is_some_and(|path| !path.as_os_str().is_empty());
+        let of_experts: &[_] = match &self.adapter {
+            adapter if !adapter.selects() => &[(OF_SELECTING, "adapter.targets"), (OF_SCORING, "adapter.targets")],
+            adapter if is_set(&adapter.selection) => &[(OF_SCORING, "adapter.selection")],
+            adapter if is_set(&adapter.start) => &[(OF_SCORING, "adapter.start")],
+            _ => &[],
+        };
         groups.chain(of_experts.iter().copied()).flat_map(|(keys, chooser)| keys.iter().map(move |&key| (key, chooser)))
     }
 

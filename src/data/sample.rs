@@ -26,6 +26,11 @@ impl Sample {
         Self::new(tokens, trained)
     }
 
+    /// With only the reply trained.
+    pub fn of_reply(prompt: &[u32], reply: &[u32]) -> Self {
+        Self::trained_from(prompt.len(), [prompt, reply].concat())
+    }
+
     pub fn len(&self) -> usize {
         self.tokens.len()
     }

@@ -110,6 +110,12 @@ impl Tokenizer {
         Self { template: self.template.replaced(origin.to_string(), source), choice: Choice::Asked, ..self.clone() }
     }
 
+    /// With the template that an adapter was trained with, unless one has been asked for.
+    pub fn inheriting(&self, source: Option<&str>) -> Self {
+        let source = source.filter(|_| self.choice != Choice::Asked);
+        source.map_or_else(|| self.clone(), |source| self.with_template("the adapter", source))
+    }
+
     pub fn with_plain_template(&self) -> Self {
         let start = if self.start_token.is_some() { "{{ bos_token }}" } else { "" };
         self.with_template("the plain format", &format!("{start}{PLAIN}"))

@@ -110,7 +110,12 @@ impl Group {
         pod_collect_to_vec(&link.broadcast(root, cast_slice(&values)))
     }
 
-    /// The first rank whose `digest` is not that of rank 0. No rank returns before all have called.
+    /// Returns once all ranks have called it.
+    pub fn wait(&self) {
+        self.gather_values::<u8>(&[]);
+    }
+
+    /// The first rank whose `digest` is not that of rank 0.
     pub fn dissenter(&self, digest: &[u8]) -> Option<usize> {
         let all = self.gather_values(digest);
         all.iter().position(|other| *other != all[0])

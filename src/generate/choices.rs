@@ -5,7 +5,7 @@
 
 use std::collections::BTreeSet;
 
-use super::{ReplyForm, Sampling};
+use super::{Decision, ReplyForm, Sampling};
 use crate::data::Tokenizer;
 use crate::error::{Error, Result, excerpt};
 use crate::random::Stream;
@@ -98,14 +98,11 @@ impl Choices {
         edges.iter().filter(|_| edges.len() > 1).map(|&(token, _)| self.column(token)).collect()
     }
 
-    /// Each position from `start` on at which a reply chooses, with the column that it took and those it could have.
-    pub fn decisions<'a>(
-        &'a self,
-        tokens: &'a [u32],
-        start: usize,
-    ) -> impl Iterator<Item = (usize, u32, Vec<u32>)> + 'a {
-        let all = (start..tokens.len()).map(move |at| (at, self.column(tokens[at]), self.branches(&tokens[start..at])));
-        all.filter(|(.., allowed)| !allowed.is_empty())
+    /// Each position from `start` on at which a reply chooses.
+    pub fn decisions<'a>(&'a self, tokens: &'a [u32], start: usize) -> impl Iterator<Item = Decision> + 'a {
+        let decision =
+            move |at| Decision { at, taken: self.column(tokens[at]), allowed: self.branches(&tokens[start..at]) };
+        (start..tokens.len()).map(decision).filter(|decision| !decision.allowed.is_empty())
     }
 
     /// Whether one decision tells all labels apart.

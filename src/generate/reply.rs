@@ -1,6 +1,6 @@
 //! A finished reply, as tokens and as text.
 
-use serde::Serialize;
+use serde::{Deserialize, Serialize};
 
 /// What a model answered to one prompt.
 #[derive(Debug, Clone, PartialEq, Serialize)]
@@ -12,13 +12,19 @@ pub struct Reply {
     pub token_ids: Vec<u32>,
     /// Why there are no more.
     pub finish_reason: FinishReason,
+}
+
+/// A reply as the scheduler gives it, without its text.
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+pub struct Completion {
+    pub token_ids: Vec<u32>,
+    pub finish_reason: FinishReason,
     /// Of all its tokens, or 0 unless the rules ask for it.
-    #[serde(skip)]
-    pub(crate) log_prob: f64,
+    pub log_prob: f64,
 }
 
 /// Why a reply ended.
-#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize)]
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 #[non_exhaustive]
 pub enum FinishReason {

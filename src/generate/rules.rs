@@ -37,7 +37,7 @@ impl Rules {
         &self,
         tokenizer: &Tokenizer,
         end_tokens: &[u32],
-        (token_ids, finish_reason, log_prob): Completion,
+        Completion { token_ids, finish_reason, .. }: Completion,
     ) -> Reply {
         let text = match &self.choices {
             Some(choices) => choices.label(&token_ids).to_owned(),
@@ -48,7 +48,7 @@ impl Rules {
                 text
             }
         };
-        Reply { text, token_ids, finish_reason, log_prob }
+        Reply { text, token_ids, finish_reason }
     }
 
     /// The start of an unfinished reply's text that no later token can change. Half a character, or what may yet become

@@ -6,7 +6,7 @@ use std::collections::VecDeque;
 use rayon::prelude::*;
 
 use super::sequence::{Sequence, Ticket};
-use super::{Choices, FinishReason, Rules};
+use super::{Choices, Completion, Rules};
 use crate::adapter::Overlay;
 use crate::backend::{Kernels, PAGE, Part, indices, to_host};
 use crate::error::Result;
@@ -46,9 +46,6 @@ impl Limits {
         tokens.saturating_add(2 * PAGE)
     }
 }
-
-/// A reply's tokens, why they end, and their log-probability if the rules ask for it.
-pub type Completion = (Vec<u32>, FinishReason, f64);
 
 /// Requests may come and go between any two steps.
 pub struct Scheduler<'a, B: Kernels, T> {
@@ -146,7 +143,11 @@ impl<'a, B: Kernels, T: Ticket> Scheduler<'a, B, T> {
                 self.flying.push(sequence);
                 continue;
             };
-            let completion = outcome.map(|reason| (sequence.reply().to_vec(), reason, sequence.log_prob));
+            let completion = outcome.map(|finish_reason| Completion {
+                token_ids: sequence.reply().to_vec(),
+                finish_reason,
+                log_prob: sequence.log_prob,
+            });
             ended.push((sequence.ticket, completion));
             if let Some((_, previous)) = self.retired.replace((sequence.tokens, sequence.context)) {
                 self.pages.release(previous);
@@ -218,21 +219,21 @@ pub fn complete<B: Kernels>(
     rules: &Rules,
     stops: &(dyn Fn(&[u32]) -> bool + Sync),
     limits: Limits,
-    requests: Vec<Request>,
+    requests: &[Request],
     monitor: &dyn Monitor,
 ) -> Result<Vec<Completion>> {
     let mut scheduler = Scheduler::new(decoder, overlay, rules.choices.as_ref(), rules.beta, limits);
-    let (total, mut done, mut rest) = (requests.len(), 0, requests.into_iter().enumerate());
-    let mut completions = vec![(Vec::new(), FinishReason::Length, 0.0); total];
+    let (total, mut done, mut rest) = (requests.len(), 0, requests.iter().cloned().enumerate());
+    let mut completions = vec![None; total];
     monitor.progress(Stage::Generate, 0, total as u64);
     while done < total {
         check_stop(monitor)?;
         let next = rest.by_ref().take(limits.sequences.saturating_sub(scheduler.waiting.len()));
         next.for_each(|(index, request)| scheduler.push(request, Numbered { index, rules, stops }));
         for (Numbered { index, .. }, completion) in scheduler.step() {
-            (completions[index], done) = (completion?, done + 1);
+            (completions[index], done) = (Some(completion?), done + 1);
         }
         monitor.progress(Stage::Generate, done as u64, total as u64);
     }
-    Ok(completions)
+    Ok(completions.into_iter().flatten().collect())
 }

@@ -1,9 +1,9 @@
 //! The probability of given tokens.
 
-use super::Choices;
+use super::{Choices, Decision, decisions, outcomes};
 use crate::adapter::Overlay;
-use crate::backend::Kernels;
-use crate::backend::head::{Outcomes, Scores};
+use crate::backend::head::Scores;
+use crate::backend::{Kernels, Rows};
 use crate::data::Sample;
 use crate::error::Result;
 use crate::model::{Batch, Decoder};
@@ -24,15 +24,6 @@ pub fn log_probs<B: Kernels>(
     Ok(scored.iter().map(|scores| scores.iter().map(|scores| scores.log_prob).collect()).collect())
 }
 
-/// What a sample's trained tokens decide: each one's position, its outcome, and the outcomes that were allowed.
-/// Without `choices` every token is a decision, and any outcome is allowed.
-pub fn decisions(sample: &Sample, choices: Option<&Choices>) -> Vec<(usize, u32, Vec<u32>)> {
-    match choices {
-        None => sample.targets().map(|at| (at, sample.tokens[at], Vec::new())).collect(),
-        Some(choices) => choices.decisions(&sample.tokens, sample.targets().next().unwrap_or(sample.len())).collect(),
-    }
-}
-
 /// For each sample, the scores of its [`decisions`]. The ranks share them out.
 pub fn teacher_forced<B: Kernels>(
     decoder: &Decoder<B>,
@@ -41,30 +32,24 @@ pub fn teacher_forced<B: Kernels>(
     choices: Option<&Choices>,
     monitor: &dyn Monitor,
 ) -> Result<Vec<Vec<Scores>>> {
-    decoder.share(overlay, samples, |samples| {
-        let mut scored = Vec::new();
-        while scored.len() < samples.len() {
-            check_stop(monitor)?;
-            monitor.progress(Stage::Score, scored.len() as u64, samples.len() as u64);
-            let rest = &samples[scored.len()..];
-            let (batch, rows) =
-                Batch::forest(rest.iter().take(SCORED_TOGETHER).map(|sample| sample.read()), SCORED_TOGETHER);
-            let decided = Vec::from_iter(rest[..rows.len()].iter().map(|sample| decisions(sample, choices)));
-            let all = decided.iter().zip(&rows).flat_map(|(decided, rows)| {
-                decided.iter().map(|(at, taken, allowed)| (rows[at - 1], *taken, allowed.clone()))
-            });
-            let (rows, taken, allowed): (Vec<u32>, Vec<u32>, Vec<_>) = all.collect();
-            let mut scores = Vec::new().into_iter();
-            if !taken.is_empty() {
-                let outcomes = Outcomes::new(decoder.head(choices.map(Choices::tokens), overlay), taken);
-                let outcomes = Outcomes { allowed: choices.map(|_| allowed), ..outcomes };
-                scores = outcomes.score(&decoder.forward(&batch, &rows, overlay)).into_iter();
-            }
-            scored.extend(decided.iter().map(|decided| scores.by_ref().take(decided.len()).collect()));
-        }
-        monitor.progress(Stage::Score, scored.len() as u64, samples.len() as u64);
-        Ok(scored)
-    })
+    let samples = Vec::from_iter(samples.iter().map(|&sample| (0, sample)));
+    decoder.share(overlay, &samples, |own| scores_by_member(decoder, overlay, own, choices, SCORED_TOGETHER, monitor))
+}
+
+/// The same for this rank's own samples, each under its member of the overlay, in passes of about `budget` tokens.
+pub fn scores_by_member<B: Kernels>(
+    decoder: &Decoder<B>,
+    overlay: &Overlay<B>,
+    samples: &[(u32, &Sample)],
+    choices: Option<&Choices>,
+    budget: usize,
+    monitor: &dyn Monitor,
+) -> Result<Vec<Vec<Scores>>> {
+    let score = |hidden: &Rows<B>, decided: &[&Decision]| {
+        let head = decoder.head(choices.map(Choices::tokens), overlay);
+        outcomes(head, decided.iter().copied(), choices.is_some()).score(hidden)
+    };
+    in_passes(decoder, overlay, samples, budget, |sample| decisions(sample, choices), score, monitor)
 }
 
 /// For each sample, what the overlay's critic expects of its last trained token. `None` without a critic.
@@ -74,18 +59,42 @@ pub fn final_values<B: Kernels>(
     samples: &[&Sample],
     monitor: &dyn Monitor,
 ) -> Result<Option<Vec<f32>>> {
-    let (Some(critic), mut values) = (&overlay.critic, Vec::new()) else { return Ok(None) };
-    let work = |samples: &[&Sample]| {
-        while values.len() < samples.len() {
-            check_stop(monitor)?;
-            let rest = &samples[values.len()..];
-            let (batch, rows) =
-                Batch::forest(rest.iter().take(SCORED_TOGETHER).map(|sample| sample.read()), SCORED_TOGETHER);
-            let last = rest.iter().zip(&rows).map(|(sample, rows)| (rows[rows.len() - 1], sample.tokens[rows.len()]));
-            let (rows, taken): (Vec<u32>, Vec<u32>) = last.unzip();
-            values.extend(critic.of_taken(&decoder.forward(&batch, &rows, overlay), &taken));
-        }
-        Ok(values)
+    let Some(critic) = &overlay.critic else { return Ok(None) };
+    let samples = Vec::from_iter(samples.iter().map(|&sample| (0, sample)));
+    let last = |sample: &Sample| Vec::from_iter(decisions(sample, None).pop());
+    let value = |hidden: &Rows<B>, decided: &[&Decision]| {
+        critic.of_taken(hidden, &Vec::from_iter(decided.iter().map(|decision| decision.taken)))
     };
-    decoder.share(overlay, samples, work).map(Some)
+    let work = |own: &[_]| in_passes(decoder, overlay, own, SCORED_TOGETHER, last, value, monitor);
+    Ok(Some(decoder.share(overlay, &samples, work)?.concat()))
+}
+
+/// For each sample, what `judge` makes of the hidden states at the decisions that `decide` finds in it.
+fn in_passes<B: Kernels, T>(
+    decoder: &Decoder<B>,
+    overlay: &Overlay<B>,
+    samples: &[(u32, &Sample)],
+    budget: usize,
+    decide: impl Fn(&Sample) -> Vec<Decision>,
+    judge: impl Fn(&Rows<B>, &[&Decision]) -> Vec<T>,
+    monitor: &dyn Monitor,
+) -> Result<Vec<Vec<T>>> {
+    let mut results = Vec::new();
+    while results.len() < samples.len() {
+        check_stop(monitor)?;
+        monitor.progress(Stage::Score, results.len() as u64, samples.len() as u64);
+        let mut decided = Vec::new();
+        let read = samples[results.len()..].iter().take(SCORED_TOGETHER).map(|&(member, sample)| {
+            (member, &sample.tokens[..decided.push_mut(decide(sample)).last().map_or(0, |last| last.at)])
+        });
+        let (batch, rows) = Batch::forests(read, budget);
+        decided.truncate(rows.len());
+        let all = decided.iter().zip(&rows).flat_map(|(own, rows)| own.iter().map(|one| (rows[one.at - 1], one)));
+        let (rows, all): (Vec<u32>, Vec<&Decision>) = all.unzip();
+        let judged = if all.is_empty() { Vec::new() } else { judge(&decoder.forward(&batch, &rows, overlay), &all) };
+        let mut judged = judged.into_iter();
+        results.extend(decided.iter().map(|own| judged.by_ref().take(own.len()).collect()));
+    }
+    monitor.progress(Stage::Score, results.len() as u64, samples.len() as u64);
+    Ok(results)
 }

@@ -67,13 +67,13 @@ impl<B: Kernels> Decoder<B> {
     /// The final hidden states at `rows` of a batch that holds its whole context.
     pub fn forward(&self, batch: &Batch, rows: &[u32], overlay: &Overlay<B>) -> Rows<B> {
         let pass = Pass::new(self, batch, rows, overlay);
-        pass.finish(pass.through(|layer, x| pass.block_among(layer, x, &mut B::Cache::default())))
+        pass.finish(pass.through(|layer, x| pass.block_cached(layer, x, &mut B::Cache::default())))
     }
 
     /// The same for a batch that continues earlier ones, whose keys and values are added to `cache`.
     pub fn forward_cached(&self, batch: &Batch, rows: &[u32], overlay: &Overlay<B>, cache: &mut Cache<B>) -> Rows<B> {
         let pass = Pass::new(self, batch, rows, overlay);
-        pass.finish(pass.through(|layer, x| pass.block_among(layer, x, &mut cache.0[layer])))
+        pass.finish(pass.through(|layer, x| pass.block_cached(layer, x, &mut cache.0[layer])))
     }
 
     /// Does `work`, all of whose passes are under `overlay` or of the untouched model. All ranks must call it together.
@@ -185,7 +185,7 @@ impl<'a, B: Kernels> Pass<'a, B> {
     }
 
     /// One layer, in which each rank attends with its own heads and caches only those.
-    fn block_among(&self, layer: usize, x: Rows<B>, cache: &mut B::Cache) -> Rows<B> {
+    fn block_cached(&self, layer: usize, x: Rows<B>, cache: &mut B::Cache) -> Rows<B> {
         let mut attend = |qkv| B::attend(qkv, &self.plan, self.decoder.architecture.windows[layer], cache);
         self.block_with::<B>(layer, x, |[q, k, v]| {
             let Some((first, own)) = self.decoder.own_heads() else { return attend([q, k, v]) };

@@ -20,21 +20,20 @@ impl Architecture {
         self.sites().filter_map(|site| Some((site.weight_name(), self.owner(&site, ranks)?))).collect()
     }
 
-    pub fn holds_layer(&self, layer: usize, ranks: &Ranks) -> bool {
-        ranks.pipeline.part(self.layers()).contains(&layer)
+    /// The one rule, for a tensor in this layer and with this [`Self::owner`].
+    fn is_held(&self, layer: Option<usize>, owner: Option<usize>, ranks: &Ranks) -> bool {
+        layer.is_none_or(|layer| ranks.pipeline.part(self.layers()).contains(&layer))
+            && owner.is_none_or(|owner| owner == ranks.experts.rank)
     }
 
     pub fn holds(&self, site: &Site, ranks: &Ranks) -> bool {
-        self.holds_layer(site.layer, ranks) && self.owner(site, ranks).is_none_or(|owner| owner == ranks.experts.rank)
+        self.is_held(Some(site.layer), self.owner(site, ranks), ranks)
     }
 
     /// Those of `slots` of which this rank holds some rows.
     pub fn held(&self, mut slots: Vec<Slot>, ranks: &Ranks) -> Vec<Slot> {
         let owners = self.owners(ranks);
-        slots.retain(|slot| {
-            slot.layer.is_none_or(|layer| self.holds_layer(layer, ranks))
-                && owners.get(&slot.name).is_none_or(|&owner| owner == ranks.experts.rank)
-        });
+        slots.retain(|slot| self.is_held(slot.layer, owners.get(&slot.name).copied(), ranks));
         slots
     }
 

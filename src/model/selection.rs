@@ -68,7 +68,7 @@ impl Architecture {
 
     /// The tensors that ESFT trains.
     pub fn selected(&self, selection: &Selection) -> Vec<Slot> {
-        let experts = self.sites().filter(|site| matches!(site.role, Role::Expert(_) | Role::SharedExpert));
+        let experts = self.sites().filter(|site| site.in_expert());
         let is_held = BTreeMap::from_iter(experts.map(|site| (site.weight_name(), selection.holds(&site))));
         let is_trained = |slot: &Slot| is_held.get(&slot.name).copied().unwrap_or(selection.non_expert_modules);
         self.tensors().into_iter().filter(is_trained).collect()

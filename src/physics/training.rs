@@ -56,8 +56,13 @@ impl Subject for Identity {
     }
 
     fn pace(&self) -> Pace {
-        let TrainSettings { steps, eval_every, checkpoint_every, patience, .. } = self.physics.train;
-        Pace { steps, eval_every, checkpoint_every, patience }
+        let TrainSettings { steps, eval_every, checkpoint_every, patience, schedule, warmup_steps, .. } =
+            self.physics.train;
+        Pace { steps, eval_every, checkpoint_every, patience, schedule, warmup_steps }
+    }
+
+    fn backend(&self) -> &str {
+        &self.backend
     }
 
     fn is_better(&self, score: f64, other: f64) -> bool {
@@ -121,6 +126,7 @@ pub fn train<B: Kernels>(
             [initial.len(); 2],
             Partition::default(),
             &config.document,
+            monitor,
         )?,
     };
     let training = Training::<B> { settings: &settings, design, splits, windows, order, device, monitor };
@@ -200,8 +206,8 @@ impl<B: Kernels> Learner for Training<'_, B> {
         Ok(Verdict { score, statistics, status: format!("error {error:.3} ({s:.2} K, {q:.2} g/kg), {stability}") })
     }
 
-    fn keep(&self, best: &[f32], folder: &RunFolder) -> Result<()> {
-        self.design.save(best, &folder.file(FILE))
+    fn keep(&self, best: &[f32], folder: &Path) -> Result<()> {
+        self.design.save(best, &folder.join(FILE))
     }
 
     fn conclude(&self, run: &Run<Identity>) -> Result<(Summary, Findings)> {

@@ -37,8 +37,7 @@ pub struct ModelFiles {
 impl Tokenizer {
     /// Set to prompt as `adapter` was trained.
     pub fn for_adapter(&self, adapter: Option<&Adapter>) -> Self {
-        let template = adapter.and_then(|adapter| adapter.manifest.chat_template.as_deref());
-        let mut tokenizer = template.map_or_else(|| self.clone(), |source| self.with_template("the adapter", source));
+        let mut tokenizer = self.inheriting(adapter.and_then(|adapter| adapter.manifest.chat_template.as_deref()));
         if let Some(adapter) = adapter {
             tokenizer.opens_with_start = adapter.decoding().is_some_and(|decoding| decoding.opens_with_start);
         }

@@ -7,7 +7,7 @@ use std::sync::OnceLock;
 pub use files::{HEADS_UNUSED, ModelFiles};
 
 use crate::adapter::critic::{Critic, StoredCritic};
-use crate::adapter::{Adapter, AdapterKind, BaseModel, Blend, Factors, Form, Full, Lora, Overlay, Site, Space};
+use crate::adapter::{Adapter, AdapterKind, BaseModel, Blend, Factors, Form, Full, Overlay, Site, Space};
 use crate::backend::{Kernels, Storage};
 use crate::data::Tokenizer;
 use crate::error::Result;
@@ -61,26 +61,18 @@ impl<B: Kernels> Pretrained<B> {
             let values: Vec<&[f32]> = slots.iter().map(|slot| &adapter.tensors[&slot.name][..]).collect();
             let mut overlay = Overlay::default();
             overlay.is_base = false;
-            Full { slots, storage: *storage }.cover(&mut overlay, &values, ranks, device);
+            Full { kind: adapter.manifest.kind, slots, storage: *storage }.cover(&mut overlay, &values, ranks, device);
             return Ok(overlay);
         }
-        let sites: Vec<Site> = architecture.sites().filter(|site| adapter.adapts(site)).collect();
-        let (sites, parameters) =
-            self.held(&sites, adapter.manifest.lora, &adapter.flatten_for(&self.identity, &sites)?);
+        let mut sites = Vec::from_iter(architecture.sites().filter(|site| adapter.adapts(site)));
+        adapter.check_fit(&self.identity, &sites, &[])?;
+        sites.retain(|site| architecture.holds(site, ranks));
+        let parameters = adapter.flatten(&sites);
         let form = match adapter.manifest.lora {
             Some(lora) => Form::Lora(lora),
             None => Form::Svf(self.factors.svf(&sites, monitor)?),
         };
         Ok(self.space(sites, form).overlay(&parameters))
-    }
-
-    /// The sites that this rank holds, with their stretches of the flat `parameters` of an expert or a LoRA.
-    fn held(&self, sites: &[Site], lora: Option<Lora>, mut parameters: &[f32]) -> (Vec<Site>, Vec<f32>) {
-        let parts =
-            sites.iter().filter_map(|site| Some((site.clone(), parameters.split_off(..site.parameters(lora))?)));
-        let (sites, parts): (_, Vec<_>) =
-            parts.filter(|(site, _)| self.decoder.architecture.holds(site, &self.decoder.ranks)).unzip();
-        (sites, parts.concat())
     }
 
     pub fn space(&self, sites: Vec<Site>, form: Form<B>) -> Space<B> {
@@ -97,7 +89,9 @@ impl<B: Kernels> Pretrained<B> {
             monitor.warning(&format!("the value heads of {name} are no part of the mix"));
         }
         let logits = experts.iter().map(|(name, expert)| match expert.manifest.kind {
-            AdapterKind::Svf => Ok((name.clone(), expert.flatten_for(&self.identity, &sites)?)),
+            AdapterKind::Svf => {
+                expert.check_fit(&self.identity, &sites, &[]).map(|()| (name.clone(), expert.flatten(&sites)))
+            }
             AdapterKind::Lora => Err(expert.fault("a LoRA cannot be mixed", "mix only experts of kind svf")),
             _ => Err(expert.fault("it replaces whole tensors, and cannot be mixed", "mix only experts of kind svf")),
         });

@@ -164,7 +164,7 @@ impl Experts {
             member: 0,
         });
         let overlay = model.overlay(self.classifier.as_ref(), monitor)?;
-        let replies = generate(decoder, tokenizer, &overlay, &question.rules, requests.collect(), monitor)?;
+        let replies = generate(decoder, tokenizer, &overlay, &question.rules, &Vec::from_iter(requests), monitor)?;
 
         let takers = self.all.iter().map(|expert| (&expert.name[..], Some(&expert.adapter))).chain([(OTHER, None)]);
         let chosen = |name: &str| (0..replies.len()).filter(|&index| replies[index].text == name).collect();

@@ -7,7 +7,7 @@ use crate::backend::Kernels;
 use crate::config::TaskKind;
 use crate::data::Sample;
 use crate::error::{Error, Result};
-use crate::generate::{Choices, Reply, ReplyForm, Request, Rules, Sampling, generate};
+use crate::generate::{Choices, Completion, Reply, ReplyForm, Request, Rules, Sampling, generate};
 use crate::monitor::Monitor;
 use crate::pretrained::{ModelFiles, Pretrained};
 use crate::random::{Stream, stream};
@@ -150,7 +150,12 @@ impl<'a> Exam<'a> {
         draws: &[Draw],
         monitor: &dyn Monitor,
     ) -> Result<Vec<Reply>> {
-        generate(&model.decoder, &model.tokenizer, overlay, &self.rules, self.requests(draws), monitor)
+        generate(&model.decoder, &model.tokenizer, overlay, &self.rules, &self.requests(draws), monitor)
+    }
+
+    /// As the grader reads it.
+    pub fn as_reply<B: Kernels>(&self, model: &Pretrained<B>, completion: Completion) -> Reply {
+        self.rules.reply(&model.tokenizer, &model.decoder.architecture.end_tokens, completion)
     }
 
     /// Each reply with the row that it answers.

@@ -27,7 +27,7 @@ pub use grading::{Graded, Score};
 pub use interval::Difference;
 pub use layout::{Example, INPUTS, TARGETS};
 pub use prompting::check_length;
-use rayon::prelude::*;
+
 pub use split::Split;
 pub use steering::Steering;
 

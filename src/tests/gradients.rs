@@ -5,7 +5,7 @@ use burn_ndarray::NdArray;
 
 use super::spaces::{episodes, spaces};
 use super::*;
-use crate::adapter::{Dropout, Full};
+use crate::adapter::{AdapterKind, Dropout, Full};
 use crate::backend::tests::noise;
 
 /// A point in a space, and a loss with every term and with dropout.
@@ -30,7 +30,7 @@ fn cases<B: Kernels>(fixture: &Fixture<B>) -> Vec<Case<'_, B>> {
 
     let slots = decoder.architecture.tensors();
     let length = slots.iter().map(|slot| slot.len()).sum();
-    let space = model.space(Vec::new(), Form::Full(Full { slots, storage: decoder.storage }));
+    let space = model.space(Vec::new(), Form::Full(Full { kind: AdapterKind::Full, slots, storage: decoder.storage }));
     let base = space.base(length, &model.factors.originals).unwrap();
     let parameters = base.iter().zip(noise(length, "x")).map(|(own, change)| own + 0.02 * change).collect();
     small.chain([Case { fixture, space, parameters, reach: 0.1 }]).collect()

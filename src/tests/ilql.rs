@@ -6,7 +6,7 @@ use serde_json::Value;
 
 use super::*;
 use crate::adapter::critic::CriticSpec;
-use crate::adapter::{Full, Slot};
+use crate::adapter::{AdapterKind, Full, Slot};
 use crate::backend::tests::assert_close;
 use crate::checkpoint::Weights;
 use crate::data::Sample;
@@ -49,8 +49,10 @@ pub fn check_terms<B: Kernels>(budget: usize) {
     let parameters =
         Vec::from_iter(tensors.flat_map(|(from, slot)| from.read(&slot.name, &slot.shape).unwrap().to_f32()));
     let model = files.load::<B>(weights, storage, Default::default(), &()).unwrap();
-    let space =
-        Space { critic: Some(spec), ..model.space(Vec::new(), Form::Full(Full { slots: slots.clone(), storage })) };
+    let space = Space {
+        critic: Some(spec),
+        ..model.space(Vec::new(), Form::Full(Full { kind: AdapterKind::Full, slots: slots.clone(), storage }))
+    };
 
     let batch = Vec::from_iter(expected["batch"].as_array().unwrap().iter().map(|row| {
         let (tokens, actions): (Vec<u32>, Vec<usize>) = (parsed(&row["tokens"]), parsed(&row["actions"]));

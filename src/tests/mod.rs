@@ -80,8 +80,9 @@ impl<B: Kernels> Fixture<B> {
             member: 0,
         });
         let overlay = self.svf.overlay(&self.logits);
-        let completions = complete(&self.model.decoder, &overlay, rules, &|_| false, limits, requests.collect(), &());
-        completions.unwrap().into_iter().map(|(tokens, ..)| tokens).collect()
+        let completions =
+            complete(&self.model.decoder, &overlay, rules, &|_| false, limits, &Vec::from_iter(requests), &());
+        completions.unwrap().into_iter().map(|completion| completion.token_ids).collect()
     }
 
     /// Prompts that share a long prefix, repeat each other, and are prefixes of each other.

@@ -33,8 +33,8 @@ fn check_forward<B: Kernels>(name: &str) {
     let request = Request { prompt: &tokens[..12], max_new_tokens: 24, stream: stream(0, "test", &[]), member: 0 };
     let limits = Limits::for_model(&decoder.architecture);
     let greedy =
-        complete(decoder, &Overlay::default(), &Rules::default(), &|_| false, limits, vec![request], &()).unwrap();
-    assert_eq!(greedy[0].0, fixture.ids("greedy"), "{name}");
+        complete(decoder, &Overlay::default(), &Rules::default(), &|_| false, limits, &[request], &()).unwrap();
+    assert_eq!(greedy[0].token_ids, fixture.ids("greedy"), "{name}");
 }
 
 /// The loss that `models/README.md` states.

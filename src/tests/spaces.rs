@@ -7,8 +7,8 @@ use super::twins::{CRAMPED, ROOMY};
 use super::*;
 use crate::adapter::{Adapter, Blend, Callers, Lora, Overlay, Role};
 use crate::backend::tests::{assert_close, noise};
-use crate::generate::{Completion, log_probs};
-use crate::train::objective::likelihoods;
+use crate::data::Sample;
+use crate::generate::{Completion, log_probs, scores_by_member};
 
 const LORA: Lora = Lora { rank: 3, alpha: 0.6 };
 
@@ -39,7 +39,8 @@ pub fn answers<B: Kernels>(
     members: u32,
     limits: Limits,
 ) -> (Vec<Completion>, Vec<f64>) {
-    let (decoder, prompts, episodes) = (&fixture.model.decoder, fixture.prompts(), episodes(fixture));
+    let (decoder, prompts) = (&fixture.model.decoder, fixture.prompts());
+    let samples = Vec::from_iter(prompts.iter().take(4).map(|(_, prompt)| Sample::of_reply(prompt, &[9, 8, 7])));
     let requests = (0..members).flat_map(|member| {
         prompts.iter().map(move |(_, prompt)| Request {
             prompt,
@@ -49,10 +50,11 @@ pub fn answers<B: Kernels>(
         })
     });
     let rules = Rules { with_log_probs: true, ..Rules::default() };
-    let all: Vec<_> = (0..members).flat_map(|member| episodes.iter().map(move |episode| (member, episode))).collect();
+    let all: Vec<_> = (0..members).flat_map(|member| samples.iter().map(move |sample| (member, sample))).collect();
+    let scores = scores_by_member(decoder, overlay, &all, None, limits.rows, &()).unwrap();
     (
-        complete(decoder, overlay, &rules, &|_| false, limits, requests.collect(), &()).unwrap(),
-        likelihoods(decoder, overlay, &all, None, limits.rows, &()).unwrap(),
+        complete(decoder, overlay, &rules, &|_| false, limits, &Vec::from_iter(requests), &()).unwrap(),
+        scores.iter().map(|own| own.iter().map(|one| f64::from(one.log_prob)).sum()).collect(),
     )
 }
 
@@ -73,7 +75,13 @@ pub fn together_and_alone<B: Kernels>(precision: Precision, limits: Limits) -> V
 
 pub fn assert_populations_agree<B: Kernels>() {
     for [together, alone] in together_and_alone::<B>(Precision::F32, ROOMY) {
-        assert!(together.0.iter().zip(&alone.0).all(|(a, b)| a.0 == b.0 && (a.2 - b.2).abs() < 1e-3));
+        assert!(
+            together
+                .0
+                .iter()
+                .zip(&alone.0)
+                .all(|(a, b)| a.token_ids == b.token_ids && (a.log_prob - b.log_prob).abs() < 1e-3)
+        );
         assert!(together.1.iter().zip(&alone.1).all(|(a, b)| (a - b).abs() < 1e-3));
     }
 }
@@ -94,7 +102,9 @@ fn a_candidate_scores_the_same_in_a_population_as_alone() {
 fn a_replys_own_log_probability_is_its_likelihood() {
     let fixture = Fixture::<Flex>::new("llama", Precision::F32);
     let overlay = fixture.svf.overlay(&fixture.logits);
-    for ((_, prompt), (reply, _, own)) in fixture.prompts().iter().zip(answers(&fixture, &overlay, 1, ROOMY).0) {
+    for ((_, prompt), Completion { token_ids: reply, log_prob: own, .. }) in
+        fixture.prompts().iter().zip(answers(&fixture, &overlay, 1, ROOMY).0)
+    {
         let scored = log_probs(&fixture.model.decoder, &overlay, &[[&prompt[..], &reply].concat()], &()).unwrap();
         assert_close(&[own as f32], &[scored[0][prompt.len() - 1..].iter().sum()], 1e-5, "log-probability");
     }

@@ -7,10 +7,10 @@ use std::path::{Path, PathBuf};
 use serde_json::Value;
 
 use super::state::{self, Subject};
-use super::summary::{SUMMARY, SUMMARY_VERSION, Summary};
+use super::summary::{SUMMARY, Summary};
 use crate::distributed::{is_writer, world};
 use crate::error::{Error, Result};
-use crate::files::{names_in, read_text, write_atomically, write_json};
+use crate::files::{names_in, read_text, write_atomically};
 use crate::monitor::Monitor;
 use crate::report::{self, Section, events};
 
@@ -38,8 +38,13 @@ pub enum Start {
 /// A folder that one process alone writes to. For the other ranks, its methods do nothing.
 pub struct RunFolder {
     path: PathBuf,
-    metrics: Option<File>,
-    _lock: Option<File>,
+    /// `None` on the other ranks.
+    held: Option<Held>,
+}
+
+struct Held {
+    metrics: File,
+    _lock: File,
 }
 
 impl RunFolder {
@@ -61,7 +66,8 @@ impl RunFolder {
         }
     }
 
-    /// The checkpoint to resume from: the newest that is whole.
+    /// The checkpoint to resume from: the newest that is whole. Its header decides what is loaded, so it is checked now; its
+    /// numbers are read again later, so that they take no memory beside the loading.
     pub fn checkpoint(path: &Path, monitor: &dyn Monitor) -> Result<PathBuf> {
         let [newest, previous] = [CHECKPOINT, PREVIOUS].map(|name| path.join(name));
         let Err(error) = state::verify(&newest) else { return Ok(newest) };
@@ -76,7 +82,7 @@ impl RunFolder {
     /// Has the newest checkpoint outlive its replacement. Where the file system has no links, there is only ever one.
     pub fn keep_previous(&self) {
         let link = self.file(".tmp-previous");
-        if is_writer()
+        if self.held.is_some()
             && fs::hard_link(self.file(CHECKPOINT), &link)
                 .and_then(|()| fs::rename(&link, self.file(PREVIOUS)))
                 .is_err()
@@ -87,16 +93,16 @@ impl RunFolder {
 
     /// Takes the newest checkpoint back, if there is one before it.
     pub fn restore_previous(&self) {
-        if is_writer() {
+        if self.held.is_some() {
             let _ = fs::rename(self.file(PREVIOUS), self.file(CHECKPOINT));
         }
     }
 
     pub fn open(path: &Path, start: Start) -> Result<Self> {
         // Every rank has checked the folder before anything is put there.
-        world().dissenter(&[]);
+        world().wait();
         if !is_writer() {
-            return Ok(Self { path: path.to_owned(), metrics: None, _lock: None });
+            return Ok(Self { path: path.to_owned(), held: None });
         }
         let open = |name: &str| {
             let file = fs::create_dir_all(path)
@@ -118,7 +124,7 @@ impl RunFolder {
             let leftovers = names_in(&folder).into_iter().filter(|name| name.starts_with(".tmp"));
             leftovers.for_each(|name| drop(fs::remove_file(folder.join(name))));
         }
-        Ok(Self { path: path.to_owned(), metrics: Some(open(METRICS)?), _lock: Some(lock) })
+        Ok(Self { path: path.to_owned(), held: Some(Held { metrics: open(METRICS)?, _lock: lock }) })
     }
 
     pub fn file(&self, name: &str) -> PathBuf {
@@ -127,7 +133,7 @@ impl RunFolder {
 
     /// Puts the folder as it was when the checkpoint was saved: later metrics and any summary are dropped.
     pub fn rewind(&self, metrics_bytes: u64, subject: &impl Subject) -> Result<()> {
-        let Some(mut metrics) = self.metrics.as_ref() else { return Ok(()) };
+        let Some(mut metrics) = self.held.as_ref().map(|held| &held.metrics) else { return Ok(()) };
         let length = self.sync_metrics()?.min(metrics_bytes);
         let cut = metrics.set_len(length).and_then(|()| metrics.seek(SeekFrom::End(0)));
         cut.map_err(|cause| Error::writing(&self.file(METRICS), &cause))?;
@@ -145,7 +151,7 @@ impl RunFolder {
     }
 
     pub fn log(&self, line: &Value) -> Result<()> {
-        let Some(mut metrics) = self.metrics.as_ref() else { return Ok(()) };
+        let Some(mut metrics) = self.held.as_ref().map(|held| &held.metrics) else { return Ok(()) };
         metrics
             .write_all(format!("{line}\n").as_bytes())
             .map_err(|cause| Error::writing(&self.file(METRICS), &cause))?;
@@ -163,7 +169,7 @@ impl RunFolder {
 
     /// Makes the metrics durable and returns their length.
     pub fn sync_metrics(&self) -> Result<u64> {
-        let Some(metrics) = &self.metrics else { return Ok(0) };
+        let Some(Held { metrics, .. }) = &self.held else { return Ok(0) };
         let synced = metrics.sync_data().and_then(|()| metrics.metadata());
         Ok(synced.map_err(|cause| Error::writing(&self.file(METRICS), &cause))?.len())
     }
@@ -175,13 +181,11 @@ impl RunFolder {
             let config = Section::new("Config", report::verbatim(&read_text(&self.file(CONFIG))?));
             write_atomically(path, report::page(title, &[sections, vec![config]].concat()).as_bytes())
         })?;
-        let mut summary = serde_json::json!(summary);
-        summary["format_version"] = SUMMARY_VERSION.into();
-        self.write(SUMMARY, |path| write_json(path, &summary))
+        self.write(SUMMARY, |path| summary.save(path))
     }
 
     pub fn write(&self, name: impl AsRef<Path>, write: impl FnOnce(&Path) -> Result<()>) -> Result<()> {
-        if is_writer() { write(&self.path.join(name)) } else { Ok(()) }
+        if self.held.is_some() { write(&self.path.join(name)) } else { Ok(()) }
     }
 }
 

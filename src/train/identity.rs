@@ -53,8 +53,13 @@ impl Subject for Identity {
     }
 
     fn pace(&self) -> Pace {
-        let TrainSettings { steps, eval_every, checkpoint_every, patience, .. } = self.settings.train;
-        Pace { steps, eval_every, checkpoint_every, patience }
+        let TrainSettings { steps, eval_every, checkpoint_every, patience, schedule, warmup_steps, .. } =
+            self.settings.train;
+        Pace { steps, eval_every, checkpoint_every, patience, schedule, warmup_steps }
+    }
+
+    fn backend(&self) -> &str {
+        &self.backend
     }
 
     fn is_better(&self, score: f64, other: f64) -> bool {

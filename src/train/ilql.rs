@@ -2,9 +2,10 @@
 //! `docs/ilql.md` has the losses.
 
 use serde::{Deserialize, Serialize};
-use serde_json::{Value, json};
+use serde_json::json;
 
 use super::descent::{descend, rate};
+use super::statistics::spread;
 use super::{Lesson, Step};
 use crate::adapter::Overlay;
 use crate::adapter::critic::{Critic, CriticSpec};
@@ -99,21 +100,14 @@ pub(super) fn step<B: Kernels>(
         "loss_v": v,
         "loss_cql": cql,
         "loss_awac": awac,
-        "v": spread(&record.values),
-        "q": Vec::from_iter(record.q_values.iter().map(|values| spread(values))),
-        "awac_weight": spread(&record.weights),
+        "v": spread(record.values.iter().copied()),
+        "q": Vec::from_iter(record.q_values.iter().map(|values| spread(values.iter().copied()))),
+        "awac_weight": spread(record.weights.iter().copied()),
         "tokens": record.values.len(),
         "learning_rate": rate(train, step),
         "grad_norm": norm,
     });
     Ok(Step { statistics, status: format!("loss {loss:.3}, of Q {q:.3}"), diagnosis: None })
-}
-
-fn spread(values: &[f32]) -> Value {
-    let (count, values) = (values.len() as f64, values.iter().copied().map(f64::from));
-    let mean = values.clone().sum::<f64>() / count;
-    let std = (values.clone().map(|value| (value - mean).powi(2)).sum::<f64>() / count).sqrt();
-    json!({ "mean": mean, "std": std, "min": values.clone().reduce(f64::min), "max": values.reduce(f64::max) })
 }
 
 /// The four terms, each a mean over all actions of a step. The gradient is left in the overlay, which has a critic.

@@ -12,7 +12,7 @@ use super::{Start, Summary, ilql, selection, supervised};
 use crate::adapter::critic::CriticSpec;
 use crate::adapter::{Adapter, AdapterKind};
 use crate::backend::Kernels;
-use crate::config::{Config, MethodKind, Schedule, Settings, TaskKind, VERSION};
+use crate::config::{Config, Settings, TaskKind, VERSION};
 use crate::distributed::Ranks;
 use crate::error::Result;
 use crate::memory::Estimate;
@@ -47,11 +47,10 @@ pub fn train<B: Kernels>(
     let mut files = ModelFiles::of(config, date, monitor)?;
     files.ranks = ranks(config, &files.architecture)?;
     let earlier = config.settings.adapter.start.as_ref().filter(|_| saved.is_none()).map(Adapter::load).transpose()?;
-    if config.settings.model.template.is_none() && config.settings.adapter.start.is_some() {
-        files.tokenizer = match saved.as_ref().and_then(|saved| saved.template.as_deref()) {
-            Some(template) => files.tokenizer.with_template("the run's checkpoint", template),
-            None => files.tokenizer.for_adapter(earlier.as_ref()),
-        };
+    if config.settings.adapter.start.is_some() {
+        let of_run = saved.as_ref().and_then(|saved| saved.template.as_deref());
+        files.tokenizer =
+            files.tokenizer.inheriting(of_run.or_else(|| earlier.as_ref()?.manifest.chat_template.as_deref()));
     }
     // How the rows are opened follows from the rows alone.
     files.tokenizer.opens_with_start = false;
@@ -116,7 +115,9 @@ pub fn train<B: Kernels>(
             .map(str::to_owned),
         backend: B::describe(),
     };
-    warn_of_odd_course(&identity, saved.as_ref(), monitor);
+    if task.is_rated() {
+        ilql::warn_of_slow_targets(&identity.settings, monitor);
+    }
     let (space, initial) = plan.realise(&model, identity.settings.seed, monitor)?;
     let (len, fixed) = (initial.len(), space.critic.as_ref().map_or(0, CriticSpec::target_len));
     let folder = RunFolder::open(out, start)?;
@@ -127,7 +128,14 @@ pub fn train<B: Kernels>(
         }
         Some(checkpoint) => {
             drop(initial);
-            State::resume(&checkpoint, identity.clone(), [len, len - fixed], space.partition(), &config.document)?
+            State::resume(
+                &checkpoint,
+                identity.clone(),
+                [len, len - fixed],
+                space.partition(),
+                &config.document,
+                monitor,
+            )?
         }
     };
     let tuning = Tuning { task: &task, identity, model, space, course, recompute, validation, test, scores, monitor };
@@ -158,28 +166,6 @@ fn announce(task: &Task, course: &Course, plan: &Plan, monitor: &dyn Monitor) {
     }
     plan.selection.iter().for_each(|selection| monitor.note(&format!("Selects  {}", selection.describe())));
     monitor.note(&format!("Adapter  {}", plan.describe()));
-}
-
-/// Of settings that work, but not as the user may think.
-fn warn_of_odd_course(identity: &Identity, saved: Option<&Identity>, monitor: &dyn Monitor) {
-    let train = &identity.settings.train;
-    if train.warmup_steps >= train.steps.max(1) {
-        monitor.warning(
-            "`train.warmup_steps` is not below the run's steps, so the learning rate never reaches its height",
-        );
-    }
-    if identity.settings.method.kind == MethodKind::Ilql {
-        ilql::warn_of_slow_targets(&identity.settings, monitor);
-    }
-    let Some(saved) = saved else { return };
-    if saved.backend != identity.backend {
-        let backend = &saved.backend;
-        monitor.warning(&format!("the run began on {backend}, so its bits will differ from those of an unbroken run"));
-    }
-    if saved.settings.train.steps != train.steps && train.schedule != Schedule::Constant {
-        monitor
-            .warning("the schedule is stretched to the new length, so the learning rate jumps where the run resumes");
-    }
 }
 
 /// The settings with nothing left to a default that depends on the data, the model or the day.

@@ -19,6 +19,7 @@ mod reinforce;
 pub mod run;
 pub mod selection;
 pub mod state;
+mod statistics;
 mod summary;
 pub mod supervised;
 mod tuning;

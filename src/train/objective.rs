@@ -1,4 +1,4 @@
-//! Replies as decisions: their likelihood, and the weighted log-likelihood loss of every gradient method.
+//! The weighted log-likelihood loss that REINFORCE and supervised tuning both follow.
 
 use crate::adapter::Overlay;
 use crate::backend::head::{Base, Loss, Outcomes};
@@ -7,7 +7,7 @@ use crate::config::MethodSettings;
 use crate::data::Sample;
 use crate::distributed::Group;
 use crate::error::Result;
-use crate::generate::{Choices, decisions};
+use crate::generate::{Choices, Decision, decisions, outcomes};
 use crate::model::{Batch, Decoder, Trace};
 use crate::monitor::{Monitor, check_stop};
 
@@ -16,25 +16,17 @@ pub struct Episode {
     /// Up to the last decision.
     tokens: Vec<u32>,
     decisions: Vec<Decision>,
-}
-
-struct Decision {
-    /// The position whose hidden state decides.
-    position: usize,
-    taken: u32,
-    allowed: Vec<u32>,
     advantage: f64,
 }
 
 impl Episode {
     pub fn new(prompt: &[u32], reply: &[u32], advantage: f64, choices: Option<&Choices>) -> Self {
-        Self::of_sample(&Sample::trained_from(prompt.len(), [prompt, reply].concat()), advantage, choices)
+        Self::of_sample(&Sample::of_reply(prompt, reply), advantage, choices)
     }
 
     pub fn of_sample(sample: &Sample, advantage: f64, choices: Option<&Choices>) -> Self {
-        let decision = |(at, taken, allowed): (usize, _, _)| Decision { position: at - 1, taken, allowed, advantage };
-        let decisions = Vec::from_iter(decisions(sample, choices).into_iter().map(decision));
-        Self { tokens: sample.tokens[..decisions.last().map_or(0, |last| last.position + 1)].to_vec(), decisions }
+        let decisions = decisions(sample, choices);
+        Self { tokens: sample.tokens[..decisions.last().map_or(0, |last| last.at)].to_vec(), decisions, advantage }
     }
 
     pub fn decisions(&self) -> usize {
@@ -46,42 +38,8 @@ impl Episode {
 fn deciding_rows<'a>(episodes: impl Iterator<Item = &'a Episode>, rows: &[Vec<u32>]) -> Vec<u32> {
     episodes
         .zip(rows)
-        .flat_map(|(episode, rows)| episode.decisions.iter().map(|decision| rows[decision.position]))
+        .flat_map(|(episode, rows)| episode.decisions.iter().map(|decision| rows[decision.at - 1]))
         .collect()
-}
-
-/// What was decided, to be scored at temperature 1 and with nothing else.
-fn outcomes<'a, B: Kernels>(
-    weight: Part<B, B::Weight>,
-    episodes: impl Iterator<Item = &'a Episode>,
-    is_choice: bool,
-) -> Outcomes<B> {
-    let decisions = episodes.flat_map(|episode| &episode.decisions);
-    let (taken, allowed) = decisions.map(|decision| (decision.taken, decision.allowed.clone())).unzip();
-    Outcomes { allowed: is_choice.then_some(allowed), ..Outcomes::new(weight, taken) }
-}
-
-/// The log-probability of each episode's reply under its member of the overlay, in passes of about `budget` tokens.
-pub fn likelihoods<B: Kernels>(
-    decoder: &Decoder<B>,
-    overlay: &Overlay<B>,
-    episodes: &[(u32, &Episode)],
-    choices: Option<&Choices>,
-    budget: usize,
-    monitor: &dyn Monitor,
-) -> Result<Vec<f64>> {
-    let (head, mut sums) = (decoder.head(choices.map(Choices::tokens), overlay), Vec::new());
-    while sums.len() < episodes.len() {
-        check_stop(monitor)?;
-        let rest = &episodes[sums.len()..];
-        let (batch, rows) = Batch::forests(rest.iter().map(|(member, episode)| (*member, &episode.tokens[..])), budget);
-        let taken = rest[..rows.len()].iter().map(|(_, episode)| *episode);
-        let hidden = decoder.forward(&batch, &deciding_rows(taken.clone(), &rows), overlay);
-        let scores = outcomes(head.clone(), taken.clone(), choices.is_some()).score(&hidden);
-        let mut log_probs = scores.iter().map(|scores| f64::from(scores.log_prob));
-        sums.extend(taken.map(|episode| log_probs.by_ref().take(episode.decisions.len()).sum::<f64>()));
-    }
-    Ok(sums)
 }
 
 /// `(1/count) Σ (-advantage · log-probability + kl · KL - entropy · H)` over all decisions. Its gradient is left in
@@ -173,10 +131,11 @@ impl<'a, B: Kernels> Objective<'a, B> {
             with_entropy: entropy_weight > 0.0,
             temperature: if method.temperature() == 0.0 { 1.0 } else { method.temperature() as f32 },
             base: pass.base.map(|hidden| Base { hidden, weight: base_head(), direction: method.kl_direction }),
-            ..outcomes(pass.head, episodes.iter(), self.choices.is_some())
+            ..outcomes(pass.head, episodes.iter().flat_map(|episode| &episode.decisions), self.choices.is_some())
         };
         let share = |factor: f64| (factor / self.count as f64) as f32;
-        let advantages = episodes.iter().flat_map(|episode| &episode.decisions).map(|decision| decision.advantage);
+        let advantages =
+            episodes.iter().flat_map(|episode| std::iter::repeat_n(episode.advantage, episode.decisions()));
         let log_probs = Vec::from_iter(advantages.clone().map(|advantage| share(-advantage)));
         let loss = Loss { log_probs: &log_probs, divergence: share(method.kl), entropy: share(-entropy_weight) };
         let (scores, of_hidden) = outcomes.differentiate(&pass.trace.hidden, &loss);
@@ -203,7 +162,7 @@ mod tests {
         const END: u32 = 4;
         let episode = Episode::new(&[0, 11, 12], &[20, 21, END], 1.0, None);
         assert_eq!(episode.tokens, [0, 11, 12, 20, 21]);
-        let decisions = episode.decisions.iter().map(|decision| (decision.position, decision.taken));
+        let decisions = episode.decisions.iter().map(|decision| (decision.at - 1, decision.taken));
         assert_eq!(Vec::from_iter(decisions), [(2, 20), (3, 21), (4, END)]);
     }
 }

@@ -8,7 +8,7 @@ use serde_json::json;
 
 use crate::adapter::critic::CriticSpec;
 use crate::adapter::esft::Selection;
-use crate::adapter::{Adapter, AdapterKind, Blend, Form, Full, Lora, Role, Site, Slot, Space, Spread, Targets};
+use crate::adapter::{Adapter, AdapterKind, Blend, Form, Full, Lora, Site, Slot, Space, Spread, Targets};
 use crate::backend::Kernels;
 use crate::config::{AdapterSettings, Config};
 use crate::distributed::{Partition, Ranks};
@@ -93,10 +93,7 @@ impl<'a> Plan<'a> {
             .iter_mut()
             .filter(|(layer, _)| !is_in_layers(&self.layers, Some(**layer)))
             .for_each(|(_, ids)| ids.clear());
-        self.sites.retain(|site| {
-            selection.holds(site)
-                || selection.non_expert_modules && !matches!(site.role, Role::Expert(_) | Role::SharedExpert)
-        });
+        self.sites.retain(|site| selection.holds(site) || selection.non_expert_modules && !site.in_expert());
         if self.sites.is_empty() {
             return Err(config.fault("adapter.layers", "no selected expert is in these layers", "choose other layers"));
         }
@@ -218,6 +215,7 @@ impl<'a> Plan<'a> {
     ) -> Result<(Space<B>, Vec<f32>)> {
         let &AdapterSettings { kind, init_mean, init_std, rank, alpha, per_matrix, normalize, .. } = self.settings;
         let Decoder { architecture, ranks, .. } = &model.decoder;
+        self.start.iter().try_for_each(|start| start.check_fit(&model.identity, &self.sites, &self.slots))?;
         let partition = self.partition(architecture, ranks);
         let sites = Vec::from_iter(self.sites.iter().filter(|site| architecture.holds(site, ranks)).cloned());
         let (form, mut initial) = match kind {
@@ -230,14 +228,14 @@ impl<'a> Plan<'a> {
             AdapterKind::Full | AdapterKind::Experts => {
                 let slots = architecture.held(self.slots.clone(), ranks);
                 let mut values = Vec::with_capacity(slots.iter().map(Slot::len).sum());
-                self.start.iter().try_for_each(|start| start.check_fit(&model.identity, &[], &self.slots))?;
+
                 for slot in &slots {
                     match self.start.as_ref().and_then(|start| start.tensors.get(&slot.name)) {
                         Some(tuned) => values.extend(tuned),
                         None => values.extend(model.factors.originals.read(&slot.name)?.to_f32()),
                     }
                 }
-                (Form::Full(Full { slots, storage: model.decoder.storage }), values)
+                (Form::Full(Full { kind, slots, storage: model.decoder.storage }), values)
             }
             AdapterKind::Mix => {
                 let weights = self
@@ -251,7 +249,7 @@ impl<'a> Plan<'a> {
             }
         };
         if let Some(start) = self.start.as_ref().filter(|_| !kind.is_dense()) {
-            initial = partition.own(start.flatten_for(&model.identity, &self.sites)?);
+            initial = start.flatten(&sites);
         }
         if let Some(spec) = &self.critic {
             let earlier = self.start.and_then(|start| start.critic);

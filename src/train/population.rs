@@ -1,15 +1,16 @@
 //! A step of a search: every candidate answers the same rows, all in one batch. Each rank takes some of the candidates.
 
 use rayon::prelude::*;
-use serde_json::{Value, json};
+use serde_json::json;
 
-use super::objective::{Episode, likelihoods};
+use super::statistics::{mean, spread};
 use super::{Lesson, Step};
 use crate::adapter::Overlay;
 use crate::backend::Kernels;
 use crate::config::{self, Config, MethodKind};
+use crate::data::Sample;
 use crate::error::{Error, Result};
-use crate::generate::generate_here;
+use crate::generate::{Limits, complete, scores_by_member};
 use crate::monitor::{Monitor, Nested};
 use crate::search::{Fitness, Position, Searcher, Selection, Strategy, ranking};
 use crate::task::{Draw, Exam, Verdict};
@@ -69,14 +70,14 @@ pub fn step<B: Kernels>(
     let best = fitness[winner].score;
     let tied = fitness.iter().filter(|fitness| fitness.score == best);
     let mut statistics = json!({
-        "fitness": summary(fitness.iter().map(|fitness| fitness.score)),
+        "fitness": spread(fitness.iter().map(|fitness| fitness.score)),
         "winner": winner,
-        "log_likelihood": summary(tied.filter_map(|fitness| fitness.tie_break)),
+        "log_likelihood": spread(tied.filter_map(|fitness| fitness.tie_break)),
         "ungraded": (ungraded > 0).then_some(ungraded),
     });
     if let Strategy::Cem { .. } = search.strategy {
-        statistics["cem_mean"] = summary(position.mean.iter().map(|&value| value.into()));
-        statistics["cem_deviation"] = summary(position.spread.iter().map(|&value| value.into()));
+        statistics["cem_mean"] = spread(position.mean.iter().copied());
+        statistics["cem_deviation"] = spread(position.spread.iter().copied());
     }
     let diagnosis = fitness.iter().all(|other| *other == fitness[0]).then(|| {
         format!("every candidate scored {best:.3}. Try `method.fitness = \"likelihood\"`, more rows in a step, or wider `method.bounds` or `method.sigma`.")
@@ -105,13 +106,14 @@ fn by_score<B: Kernels>(
     let draws: Vec<Draw> = (0..members as u32)
         .flat_map(|member| rows.iter().map(move |&row| Draw { member, ..Draw::judged(row, 0) }))
         .collect();
-    let replies =
-        generate_here(&model.decoder, &model.tokenizer, overlay, &exam.rules, exam.requests(&draws), &Nested(monitor))?;
+    let (limits, stops) =
+        (Limits::for_model(&model.decoder.architecture), |reply: &[u32]| exam.rules.stops(&model.tokenizer, reply));
+    let completions =
+        complete(&model.decoder, overlay, &exam.rules, &stops, limits, &exam.requests(&draws), &Nested(monitor))?;
+    let per_token = Vec::from_iter(completions.iter().map(|own| own.log_prob / own.token_ids.len() as f64));
+    let replies = Vec::from_iter(completions.into_iter().map(|completion| exam.as_reply(model, completion)));
     let verdicts = exam.task.verdicts(&exam.pairs(&draws, &replies), &Nested(monitor))?;
-    let own = verdicts
-        .iter()
-        .zip(&replies)
-        .map(|(verdict, reply)| (verdict.score, reply.log_prob / reply.token_ids.len() as f64));
+    let own = verdicts.iter().map(|verdict| verdict.score).zip(per_token);
     let (scores, likelihoods): (Vec<Option<f64>>, Vec<f64>) =
         model.decoder.ranks.data.gather(own.collect()).into_iter().unzip();
     if scores.iter().all(Option::is_none) {
@@ -137,12 +139,11 @@ fn by_likelihood<B: Kernels>(
     monitor: &dyn Monitor,
 ) -> Result<Vec<Fitness>> {
     let Lesson { model, rows, settings, .. } = *lesson;
-    let choices = exam.rules.choices.as_ref();
-    let episodes: Vec<Episode> =
-        rows.iter().map(|&row| Episode::new(&exam.prompts[row], &exam.references[row], 1.0, choices)).collect();
-    let all: Vec<_> =
-        (0..members as u32).flat_map(|member| episodes.iter().map(move |episode| (member, episode))).collect();
-    let log_probs = likelihoods(&model.decoder, overlay, &all, choices, settings.train.micro_batch_tokens, monitor)?;
+    let (choices, budget) = (exam.rules.choices.as_ref(), settings.train.micro_batch_tokens);
+    let samples = Vec::from_iter(rows.iter().map(|&row| Sample::of_reply(&exam.prompts[row], &exam.references[row])));
+    let all = Vec::from_iter((0..members as u32).flat_map(|member| samples.iter().map(move |sample| (member, sample))));
+    let scores = scores_by_member(&model.decoder, overlay, &all, choices, budget, &Nested(monitor))?;
+    let log_probs = Vec::from_iter(scores.iter().map(|own| own.iter().map(|one| f64::from(one.log_prob)).sum::<f64>()));
     if !log_probs.iter().all(|log_prob| log_prob.is_finite()) {
         let remedy = "start a new run with narrower `method.bounds` or a lower `method.sigma`";
         return Err(Error::diverged(format!("step {}", lesson.step), "a candidate's logits are not finite", remedy));
@@ -156,19 +157,4 @@ fn by_likelihood<B: Kernels>(
         .into_iter()
         .map(|score| Fitness { score, tie_break: None })
         .collect())
-}
-
-fn mean(values: impl Iterator<Item = f64>) -> Option<f64> {
-    let (count, sum) = values.fold((0, 0.0), |(count, sum), value| (count + 1, sum + value));
-    (count > 0).then(|| sum / f64::from(count))
-}
-
-/// Null if there are no values.
-fn summary(values: impl Iterator<Item = f64> + Clone) -> Value {
-    json!(mean(values.clone()).map(|centre| json!({
-        "mean": centre,
-        "std": mean(values.clone().map(|value| (value - centre).powi(2))).map(f64::sqrt),
-        "min": values.clone().reduce(f64::min),
-        "max": values.reduce(f64::max),
-    })))
 }

@@ -17,7 +17,7 @@ use super::{Lesson, Step};
 use crate::backend::Kernels;
 use crate::config::{Baseline, MethodSettings, Metric, TaskKind};
 use crate::error::{Result, excerpt};
-use crate::generate::{FinishReason, Reply, Sent};
+use crate::generate::{Completion, FinishReason, Reply};
 use crate::model::Batch;
 use crate::monitor::{Monitor, Nested};
 use crate::random::stream;
@@ -47,7 +47,7 @@ pub fn step<B: Kernels>(
     let drawn = decoder.serving(&overlay, || Ok(draw_while_recording(&objective, exam, ranks.own(&draws), budget)))?;
     let (pass, replies) = match (ranks.total([drawn.is_none().into()]), drawn) {
         ([0.0], Some((pass, own))) => {
-            (Some(pass), ranks.gather(own.into_iter().map(Sent::from).collect()).into_iter().map(Sent::reply).collect())
+            (Some(pass), ranks.gather(own).into_iter().map(|completion| exam.as_reply(model, completion)).collect())
         }
         _ => (None, exam.reply(model, &overlay, &draws, &Nested(monitor))?),
     };
@@ -101,7 +101,7 @@ fn draw_while_recording<'a, B: Kernels>(
     exam: &Exam,
     draws: &[Draw],
     budget: usize,
-) -> Option<(Pass<'a, B>, Vec<Reply>)> {
+) -> Option<(Pass<'a, B>, Vec<Completion>)> {
     let choices = objective.choices.filter(|choices| choices.branches_once() && !draws.is_empty())?;
     let start = choices.certain(&[]);
     let sequences: Vec<Vec<u32>> = draws.iter().map(|draw| [&exam.prompts[draw.row], &start[..]].concat()).collect();
@@ -111,13 +111,7 @@ fn draw_while_recording<'a, B: Kernels>(
     let logits = pass.logits();
     let replies = logits.chunks(choices.tokens().len()).zip(draws).map(|(logits, draw)| {
         let rest = choices.draw(&start, logits, exam.rules.sampling, &mut draw.stream.clone())?;
-        let token_ids = [&start[..], &rest].concat();
-        Some(Reply {
-            text: choices.label(&token_ids).to_owned(),
-            token_ids,
-            finish_reason: FinishReason::Stop,
-            log_prob: 0.0,
-        })
+        Some(Completion { token_ids: [&start[..], &rest].concat(), finish_reason: FinishReason::Stop, log_prob: 0.0 })
     });
     Some((pass, replies.collect::<Option<_>>()?))
 }

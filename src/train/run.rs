@@ -1,12 +1,13 @@
 //! The loop: steps, validation, checkpoints and stopping, for whatever is trained.
 
+use std::path::Path;
 use std::time::Instant;
 
 use serde_json::{Value, json};
 
 use super::folder::{CHECKPOINT, RunFolder};
 use super::state::{State, Subject};
-use crate::distributed::{is_writer, world};
+use crate::distributed::world;
 use crate::error::{Error, ErrorKind, Result};
 use crate::monitor::{Monitor, Stage, check_stop};
 use crate::search::Position;
@@ -22,7 +23,7 @@ pub trait Learner {
     type Outcome;
 
     /// Writes what belongs in the folder from the start. Like [`Self::keep`], it is called on one rank only.
-    fn begin(&self, _: &RunFolder) -> Result<()> {
+    fn begin(&self, _folder: &Path) -> Result<()> {
         Ok(())
     }
 
@@ -32,7 +33,7 @@ pub trait Learner {
     fn validate(&self, state: &mut State<Self::Subject>, folder: &RunFolder) -> Result<Verdict>;
 
     /// Saves the best parameters in the form in which they are used.
-    fn keep(&self, best: &[f32], folder: &RunFolder) -> Result<()>;
+    fn keep(&self, best: &[f32], folder: &Path) -> Result<()>;
 
     fn conclude(&self, run: &Run<Self::Subject>) -> Result<Self::Outcome>;
 }
@@ -76,16 +77,19 @@ impl<'a, S: Subject> Run<'a, S> {
         self.state.save(&self.folder.file(CHECKPOINT))?;
         self.folder.rewind(self.state.header.metrics_bytes, &self.state.header.identity)?;
         self.keep(learner)?;
-        let result = if is_writer() { learner.begin(&self.folder) } else { Ok(()) }
+        let result = self
+            .folder
+            .write("", |folder| learner.begin(folder))
             .and_then(|()| self.take_steps(learner))
             .and_then(|()| self.checkpoint())
             .and_then(|()| learner.conclude(&self));
         result.or_else(|error| {
-            if error.has_diverged && self.is_unproven {
+            let has_diverged = error.kind() == ErrorKind::Diverged;
+            if has_diverged && self.is_unproven {
                 self.folder.restore_previous();
             }
             // The latest checkpoint stands. Other ranks may be anywhere, and cannot be asked to save.
-            if world().size > 1 || error.has_diverged {
+            if world().size > 1 || has_diverged {
                 return Err(error);
             }
             let saved = self.checkpoint();
@@ -118,12 +122,17 @@ impl<'a, S: Subject> Run<'a, S> {
     }
 
     fn keep(&self, learner: &impl Learner) -> Result<()> {
-        self.state.whole_best().map_or(Ok(()), |best| learner.keep(&best, &self.folder))
+        self.state.whole_best().map_or(Ok(()), |best| self.folder.write("", |folder| learner.keep(&best, folder)))
     }
 
     /// The state changes only when a step or a validation is complete, so it can be saved wherever work is stopped.
     fn take_steps(&mut self, learner: &impl Learner<Subject = S>) -> Result<()> {
         let pace = self.state.header.identity.pace();
+        if pace.warmup_steps >= pace.steps.max(1) {
+            let warning =
+                "`train.warmup_steps` is not below the run's steps, so the learning rate never reaches its height";
+            self.monitor.warning(warning);
+        }
         let (mut flat_steps, mut warned, mut status) = (0, false, String::new());
         let first = self.state.header.step;
         loop {

@@ -8,9 +8,10 @@ use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
 use crate::checkpoint::vectors;
-use crate::config::Document;
+use crate::config::{Document, Schedule};
 use crate::distributed::Partition;
 use crate::error::Result;
+use crate::monitor::Monitor;
 use crate::search::Position;
 
 const VERSION: u64 = 1;
@@ -30,6 +31,9 @@ pub trait Subject: Serialize + DeserializeOwned {
 
     fn pace(&self) -> Pace;
 
+    /// As [`Hardware::describe`](crate::backend::Hardware::describe) gives it.
+    fn backend(&self) -> &str;
+
     fn is_better(&self, score: f64, other: f64) -> bool;
 
     /// What the run reads: for each the key that names it, a plural for messages, and a digest.
@@ -42,6 +46,8 @@ pub struct Pace {
     pub eval_every: usize,
     pub checkpoint_every: usize,
     pub patience: Option<usize>,
+    pub schedule: Schedule,
+    pub warmup_steps: usize,
 }
 
 pub struct State<S> {
@@ -128,6 +134,7 @@ impl<S: Subject> State<S> {
         [len, moved]: [usize; 2],
         partition: Partition,
         config: &Document,
+        monitor: &dyn Monitor,
     ) -> Result<Self> {
         let mut stored = vectors::read::<Header<S>>(path, VERSION, START_ANEW)?;
         let saved = &stored.header.identity;
@@ -145,6 +152,7 @@ impl<S: Subject> State<S> {
             let problem = format!("the run has already taken {} steps", stored.header.step);
             return Err(config.fault("train.steps", problem, "ask for at least as many"));
         }
+        warn_of_other_course(saved, &identity, monitor);
         let mut take = |name, len| stored.take(name, len + partition.elsewhere()).map(|whole| partition.own(whole));
         let position = Position {
             parameters: take("parameters", len)?,
@@ -152,6 +160,18 @@ impl<S: Subject> State<S> {
             spread: take("spread", moved)?,
         };
         Ok(Self { position, best: take("best", len)?, header: Header { identity, ..stored.header }, partition })
+    }
+}
+
+/// Of changes that a resumed run allows, but that keep it from ending as an unbroken one would.
+fn warn_of_other_course<S: Subject>(old: &S, new: &S, monitor: &dyn Monitor) {
+    if old.backend() != new.backend() {
+        let backend = old.backend();
+        monitor.warning(&format!("the run began on {backend}, so its bits will differ from those of an unbroken run"));
+    }
+    if old.pace().steps != new.pace().steps && new.pace().schedule != Schedule::Constant {
+        monitor
+            .warning("the schedule is stretched to the new length, so the learning rate jumps where the run resumes");
     }
 }
 

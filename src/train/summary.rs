@@ -1,17 +1,16 @@
 //! How a run ended, and the file that says so.
 
 use crate::config::Metric;
-use crate::error::{Error, Result};
-use crate::files::{check_version, read_json};
+use crate::error::Result;
+use crate::files::{read_versioned, write_versioned};
 use crate::task::{Difference, Score, Split};
 use serde::{Deserialize, Serialize};
-use serde_json::Value;
 use std::collections::BTreeMap;
 use std::path::Path;
 
 pub const SUMMARY: &str = "summary.json";
 
-pub const SUMMARY_VERSION: u64 = 1;
+const VERSION: u64 = 1;
 
 /// How a run ended: the untouched model against the best adapter.
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
@@ -44,7 +43,7 @@ pub struct Summary {
 impl Summary {
     /// Whether less is better.
     pub(crate) fn is_error(&self) -> bool {
-        self.metric == "error" || Metric::ERRORS.iter().any(|error| error.name() == self.metric)
+        Metric::is_error(&self.metric)
     }
 
     /// What should temper the reading of its figures.
@@ -55,25 +54,20 @@ impl Summary {
             (if self.is_error() { low > 0.0 } else { high < 0.0 }, "The tuned model is worse on these rows."),
             (
                 self.split != Split::Test,
-                "These rows also picked the step, which flatters it. Set `task.test` for a fair figure.",
+                "These rows also picked the step, which flatters it. Test data would give a fair figure.",
             ),
         ];
-        let all = all.into_iter().filter_map(|(applies, caveat)| applies.then_some(caveat));
-        all.map(|caveat| {
-            if self.metric == "error" { caveat.trim_end_matches(" Set `task.test` for a fair figure.") } else { caveat }
-        })
-        .collect()
+        all.into_iter().filter_map(|(applies, caveat)| applies.then_some(caveat)).collect()
     }
 
     /// `None` if the run has not finished.
     pub(crate) fn read(folder: &Path) -> Result<Option<Self>> {
         const REMEDY: &str = "delete it, and `temper train --resume` will write it again";
         let path = folder.join(SUMMARY);
-        if !path.exists() {
-            return Ok(None);
-        }
-        let summary: Value = read_json(&path, REMEDY)?;
-        check_version(&path, summary["format_version"].as_u64(), SUMMARY_VERSION)?;
-        serde_json::from_value(summary).map_err(|cause| Error::input(path.display(), cause, REMEDY))
+        path.exists().then(|| read_versioned(&path, VERSION, REMEDY)).transpose()
+    }
+
+    pub(super) fn save(&self, path: &Path) -> Result<()> {
+        write_versioned(path, VERSION, self)
     }
 }

@@ -1,5 +1,7 @@
 //! What the loop does for a language model: a method's steps, judged by the task and kept as an adapter.
 
+use std::path::Path;
+
 use serde_json::json;
 
 use super::course::Course;
@@ -37,12 +39,12 @@ impl<B: Kernels> Learner for Tuning<'_, B> {
     type Subject = Identity;
     type Outcome = Summary;
 
-    fn begin(&self, folder: &RunFolder) -> Result<()> {
+    fn begin(&self, folder: &Path) -> Result<()> {
         if let Some((scores, selection)) = self.scores.as_ref().zip(self.identity.selection.as_ref()) {
-            scores.save(&folder.file(""), self.settings().adapter.score, selection)?;
+            scores.save(folder, self.settings().adapter.score, selection)?;
         }
         // An adapter is of no use without the weights that it was trained on, and random ones exist nowhere else.
-        let folder = folder.file(MODEL);
+        let folder = folder.join(MODEL);
         if self.settings().model.init == Init::Random && !folder.exists() {
             let files = ModelFiles::of(self.task.config, None, self.monitor)?;
             Exporter::new(files, None, self.monitor)?.merged(Precision::Auto, &folder)?;
@@ -87,18 +89,16 @@ impl<B: Kernels> Learner for Tuning<'_, B> {
         Ok(Verdict { score, statistics, status: format!("{metric} {score:.3}{others}{remark}") })
     }
 
-    fn keep(&self, best: &[f32], folder: &RunFolder) -> Result<()> {
+    fn keep(&self, best: &[f32], folder: &Path) -> Result<()> {
         let mut adapter = self.space.adapter(&self.model.identity, best);
         // The user may have edited the description since it was last saved.
-        let edited = Adapter::description_in(&folder.file(ADAPTER));
+        let edited = Adapter::description_in(&folder.join(ADAPTER));
         adapter.manifest.description = edited.or(self.settings().adapter.description.clone());
         adapter.manifest.selection.clone_from(&self.identity.selection);
-        if self.settings().adapter.kind.is_dense() {
-            adapter.manifest.kind = self.settings().adapter.kind;
-        }
+
         adapter.manifest.usage = self.task.usage();
         adapter.manifest.chat_template.clone_from(&self.identity.template);
-        adapter.save(&folder.file(ADAPTER))
+        adapter.save(&folder.join(ADAPTER))
     }
 
     fn conclude(&self, run: &Run<Identity>) -> Result<Summary> {
@@ -135,10 +135,10 @@ impl<B: Kernels> Learner for Tuning<'_, B> {
         let Settings { model, task, adapter, method, .. } = self.settings();
         let [adapter, method] =
             [json!(adapter.kind), json!(method.kind)].map(|kind| kind.as_str().unwrap_or_default().replace('_', " "));
+        let stretches = self.space.stretches(&run.state.best, &self.model.decoder.ranks.experts);
         run.folder.conclude(&summary, &format!("{}: {adapter}, {method}", model.source), || {
             let confusion = changes::confusion(task.labels.as_deref().unwrap_or_default(), [&base, &tuned]);
-            let spectra =
-                changes::singular_values(&self.space.stretches(&run.state.best)).filter(|_| summary.best_step > 0);
+            let spectra = changes::singular_values(&stretches).filter(|_| summary.best_step > 0);
             confusion.into_iter().chain(changes::outputs([&base, &tuned])).chain(spectra).collect()
         })?;
         Ok(summary)

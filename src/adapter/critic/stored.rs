@@ -4,15 +4,13 @@ use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
-use serde_json::Value;
-
 use super::{Critic, CriticSpec, Decoding, Head, PREFIX};
 use crate::adapter::Slot;
 use crate::backend::{Kernels, Storage, Values};
 use crate::checkpoint::{Entry, Weights, Writer};
 use crate::distributed::Group;
-use crate::error::{Error, Result};
-use crate::files::{check_version, read_json, write_json};
+use crate::error::{Result, check_ranges};
+use crate::files::{read_versioned, write_versioned};
 
 /// The two files that stand beside an export. Other tools pass them by.
 pub const SETTINGS: &str = "ilql.json";
@@ -30,10 +28,7 @@ pub struct StoredCritic {
 impl CriticSpec {
     /// Reads [`SETTINGS`].
     pub fn read(path: &Path) -> Result<Self> {
-        let settings: Value = read_json(path, SAVE_AGAIN)?;
-        check_version(path, settings["format_version"].as_u64(), VERSION)?;
-        let spec: Self =
-            serde_json::from_value(settings).map_err(|cause| Error::input(path.display(), cause, SAVE_AGAIN))?;
+        let spec: Self = read_versioned(path, VERSION, SAVE_AGAIN)?;
         spec.check(path).map(|()| spec)
     }
 
@@ -55,14 +50,7 @@ impl CriticSpec {
             ("transitions", tokens.all(|&token| (token as usize) < self.vocabulary), "ids of the model's tokens"),
             ("transitions", !transitions.values().any(Vec::is_empty), "lists that are not empty"),
         ];
-        match rules.into_iter().find(|(_, holds, _)| !holds) {
-            None => Ok(()),
-            Some((key, _, rule)) => Err(Error::input(
-                format!("{}, key `{key}`", path.display()),
-                "the value is out of range",
-                format!("make it {rule}"),
-            )),
-        }
+        check_ranges(rules, |key| format!("{}, key `{key}`", path.display()))
     }
 }
 
@@ -138,9 +126,7 @@ impl StoredCritic {
             writer.write(self.weights.read(&slot.name, &slot.shape)?.cast(storage).values.bytes())?;
         }
         writer.finish()?;
-        let mut settings = serde_json::json!(self.spec);
-        settings["format_version"] = VERSION.into();
-        write_json(&folder.join(SETTINGS), &settings)
+        write_versioned(&folder.join(SETTINGS), VERSION, &self.spec)
     }
 
     /// Its tensors, flat.

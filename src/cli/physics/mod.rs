@@ -11,7 +11,7 @@ use serde_json::json;
 use super::runs::{Train, folder_for, start};
 use super::terminal::Terminal;
 use crate::config::Document;
-use crate::error::{Error, Result};
+use crate::error::{Error, Result, check_ranges};
 use crate::files::{check_unused, folder_of, write_atomically};
 use crate::monitor::Monitor;
 use crate::physics::config::DataSettings;
@@ -52,10 +52,7 @@ fn prepare(arguments: &Prepare, terminal: &Terminal) -> Result<String> {
         window: arguments.window.into(),
         ..DataSettings::default()
     };
-    if let Some((key, _, range)) = settings.ranges().into_iter().find(|(_, holds, _)| !holds) {
-        let flag = key.replace("data.train", "INPUT").replace("data.", "--").replace('_', "-");
-        return Err(Error::input(flag, "the value is out of range", format!("make it {range}")));
-    }
+    check_ranges(settings.ranges(), |key| key.replace("data.train", "INPUT").replace("data.", "--").replace('_', "-"))?;
     if let Some(path) = &arguments.mapping {
         let (mut document, text) = Document::open(path, "docs/physics-data.md")?;
         let mut table = document.parse_toml(&text)?;

@@ -84,10 +84,12 @@ impl Metric {
         matches!(self, Self::Loss | Self::TokenAccuracy | Self::ValueError)
     }
 
-    /// Those of which less is better.
-    pub const ERRORS: [Self; 2] = [Self::Loss, Self::ValueError];
+    /// Whether less is better of the metric with this name, which may also be that of column physics.
+    pub fn is_error(name: &str) -> bool {
+        name == "loss" || name.ends_with("error")
+    }
 
     pub fn is_better(self, score: f64, other: f64) -> bool {
-        if Self::ERRORS.contains(&self) { score < other } else { score > other }
+        if Self::is_error(self.name()) { score < other } else { score > other }
     }
 }
