@@ -67,10 +67,8 @@ fn generate(path: &str, precision: Precision, repeats: usize) -> Seconds {
         new_tokens: usize,
     }
     let rows = std::fs::read_to_string(path)?.lines().map(serde_json::from_str).collect::<Result<Vec<Row>, _>>()?;
-    let (first, prompts) = (
-        rows.first().ok_or("there are no prompts")?,
-        Vec::from_iter(rows.iter().map(|row| Prompt::Raw(row.prompt.clone()))),
-    );
+    let (first, prompts) =
+        (rows.first().ok_or("there are no prompts")?, Vec::from_iter(rows.iter().map(|row| Prompt::raw(&row.prompt))));
     let model = Model::load(&first.model, precision, &())?;
     let mut options = GenerateOptions::default();
     (options.min_new_tokens, options.max_new_tokens) = (first.new_tokens, first.new_tokens);

@@ -9,7 +9,8 @@
 //!
 //! let model = Model::load("HuggingFaceTB/SmolLM2-135M-Instruct", Precision::Auto, &())?;
 //! let expert = Adapter::load("runs/support")?;
-//! let replies = model.generate(&[Prompt::user("Hello")], Some(&expert), &GenerateOptions::default(), &())?;
+//! let prompt = Prompt::as_trained(&expert, "Where is my parcel?");
+//! let replies = model.generate(&[prompt], Some(&expert), &GenerateOptions::as_trained(&expert), &())?;
 //! println!("{}", replies[0].text);
 //! # Ok::<(), temper::Error>(())
 //! ```

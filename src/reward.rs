@@ -1,7 +1,5 @@
 //! A reward written in Rust.
 
-use std::fmt;
-
 use crate::data::Row;
 
 /// Grades replies in place of a task's own grader. [`Config::with_reward`](crate::Config::with_reward) attaches it.
@@ -29,12 +27,6 @@ pub trait Reward: Send + Sync {
 
 /// Why a reply could not be graded.
 pub type RewardError = Box<dyn std::error::Error + Send + Sync>;
-
-impl fmt::Debug for dyn Reward {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str("Reward")
-    }
-}
 
 /// A reply, and what it replies to.
 #[derive(Debug)]

@@ -13,8 +13,8 @@ pub use evaluation::{Evaluation, evaluate};
 pub(crate) use evaluation::{assess_dispatched, assess_model, assess_predictions};
 pub use model::{Model, Scored};
 pub use options::GenerateOptions;
-pub(crate) use prompt::Asked;
 pub use prompt::Prompt;
+pub(crate) use prompt::{Asked, is_raw};
 
 use crate::adapter::esft::Selection;
 use crate::backend::{Selected, in_pool, open_device};

@@ -1,5 +1,7 @@
 //! A loaded model, for generating and scoring.
 
+use std::fmt;
+
 use serde::Serialize;
 
 use super::backends::{Backend, Preferred};
@@ -22,6 +24,12 @@ use crate::task::dispatch::{Experts, Group};
 
 /// A frozen pretrained model. It exists once in memory, and any number of adapters can be used with it.
 pub struct Model<B: Backend = Preferred>(pub(crate) Pretrained<B::Kernels>);
+
+impl<B: Backend> fmt::Debug for Model<B> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Model").field("source", &self.0.identity.source).finish_non_exhaustive()
+    }
+}
 
 /// A text's tokens and how likely the model finds them.
 #[derive(Debug, Clone, PartialEq, Serialize)]
@@ -62,10 +70,7 @@ impl<B: Backend> Model<B> {
         options: &GenerateOptions,
         monitor: &dyn Monitor,
     ) -> Result<Vec<Reply>> {
-        let asked = prompts.iter().cloned().map(|prompt| match prompt {
-            Prompt::Chat(messages) => Asked::Chat(messages.into()),
-            Prompt::Raw(text) => Asked::Raw(text),
-        });
+        let asked = prompts.iter().map(|prompt| prompt.0.clone());
         let place = |index| format!("prompt {}", index + 1);
         self.generate_at(&Vec::from_iter(asked.enumerate()), &place, adapter, options, monitor)
     }
@@ -161,10 +166,11 @@ impl<B: Backend> Model<B> {
             return Err(no_heads());
         }
         let mask = options.mask.as_ref().map(|path| read_transitions(path, tokenizer, architecture.vocabulary));
+        let top_k = options.top_k.or(saved.and_then(|saved| saved.top_k)).filter(|&count| count > 0);
         Ok(Rules {
             beta: options.beta.or(saved.map(|saved| saved.beta)).unwrap_or(0.0),
             transitions: mask.transpose()?.or(saved.map(|saved| saved.transitions.clone())).unwrap_or_default(),
-            sampling: Sampling { temperature: options.temperature, top_k: options.top_k, top_p: options.top_p },
+            sampling: Sampling { temperature: options.temperature, top_k, top_p: options.top_p },
             min_new_tokens: options.min_new_tokens,
             stop: options.stop.clone(),
             choices: options.usage().choices(raw, tokenizer, &architecture.end_tokens, "option choices")?,

@@ -1,6 +1,7 @@
 //! How replies are made.
 
-use crate::adapter::Usage;
+use crate::adapter::critic::Decoding;
+use crate::adapter::{Adapter, Usage};
 use crate::error::{Error, Result, check_ranges};
 use crate::random::{Stream, stream};
 use std::path::PathBuf;
@@ -15,7 +16,7 @@ pub struct GenerateOptions {
     pub min_new_tokens: usize,
     /// 0 is greedy.
     pub temperature: f32,
-    /// Draws only from this many of the likeliest tokens.
+    /// Draws only from this many of the likeliest tokens; 0 is all. `None` is what was saved with any value heads, or else all.
     pub top_k: Option<usize>,
     /// Draws only from the likeliest tokens that together reach this probability.
     pub top_p: Option<f32>,
@@ -52,6 +53,25 @@ impl Default for GenerateOptions {
 }
 
 impl GenerateOptions {
+    /// With the prefill, labels, limits and temperature of the task that `adapter` was trained on. It goes with
+    /// [`Prompt::as_trained`](crate::Prompt::as_trained).
+    pub fn as_trained(adapter: &Adapter) -> Self {
+        Self::of(&adapter.manifest.usage, adapter.decoding())
+    }
+
+    /// What `usage` and the decoding that was `saved` with value heads ask for, and otherwise the defaults.
+    pub(crate) fn of(usage: &Usage, saved: Option<&Decoding>) -> Self {
+        let usual = Self::default();
+        Self {
+            max_new_tokens: usage.max_new_tokens.unwrap_or(usual.max_new_tokens),
+            temperature: saved.map_or(usual.temperature, |saved| saved.temperature),
+            stop: usage.stop.clone(),
+            prefill: usage.prefill.clone(),
+            choices: usage.labels.clone(),
+            ..usual
+        }
+    }
+
     /// The draws of the prompt with this number.
     pub(crate) fn stream(&self, index: usize) -> Stream {
         stream(self.seed, "generation", &[index as u64])
@@ -66,7 +86,6 @@ impl GenerateOptions {
             ("max-new-tokens", self.max_new_tokens > 0, "at least 1"),
             ("min-new-tokens", self.min_new_tokens <= self.max_new_tokens, "at most max-new-tokens"),
             ("temperature", self.temperature.is_finite() && self.temperature >= 0.0, "0 or more"),
-            ("top-k", self.top_k != Some(0), "at least 1"),
             ("top-p", self.top_p.is_none_or(|p| p > 0.0 && p <= 1.0), "above 0 and at most 1"),
             ("beta", self.beta.is_none_or(|beta| beta.abs() <= 1e6), "a number within a million of 0"),
             ("stop", self.stop.iter().all(|stop| !stop.is_empty()), "some text"),

@@ -11,7 +11,7 @@ use super::terminal::Terminal;
 use super::text::json_lines;
 use crate::adapter::critic::Decoding;
 use crate::adapter::{Adapter, Usage};
-use crate::api::{Asked, GenerateOptions, Model};
+use crate::api::{Asked, GenerateOptions, Model, is_raw};
 use crate::data::{Conversation, Row, TURN_COLUMNS, Table, read_tools, read_turns};
 use crate::error::{Error, Result};
 use crate::generate::Reply;
@@ -70,12 +70,6 @@ pub struct Generate {
     pub division: Division,
 }
 
-/// What the user gave for one reply.
-enum Input {
-    Text(String),
-    Conversation(Conversation),
-}
-
 #[derive(Serialize)]
 struct Answer<'a> {
     #[serde(flatten)]
@@ -96,14 +90,14 @@ pub fn generate(arguments: &Generate, terminal: &Terminal) -> Result<String> {
             adapter.filter(|_| arguments.as_trained).map(|adapter| adapter.manifest.usage.clone()).unwrap_or_default(),
         )
     };
-    options(arguments, usage_with(adapter.as_ref()), None).check()?;
+    options(arguments, &usage_with(adapter.as_ref()), None).check()?;
     let rows =
         arguments.input.as_deref().map(|path| Table::read(path, &["prompt", "messages"], terminal)).transpose()?;
     let rows = rows.map(|table| table.rows).unwrap_or_default();
-    let inputs = arguments.prompt.iter().map(|text| Ok(Input::Text(text.clone())));
-    let inputs = inputs.chain(rows.iter().map(|row| Input::read(row, arguments.raw))).collect::<Result<Vec<_>>>()?;
+    let inputs = arguments.prompt.iter().map(|text| Ok(Asked::Raw(text.clone())));
+    let inputs = inputs.chain(rows.iter().map(|row| read_input(row, arguments.raw))).collect::<Result<Vec<_>>>()?;
 
-    let is_answered = |input: &Input| matches!(input, Input::Conversation(talk) if talk.messages.last().is_some_and(|last| last.role == "assistant"));
+    let is_answered = |input: &Asked| matches!(input, Asked::Chat(talk) if talk.messages.last().is_some_and(|last| last.role == "assistant"));
     if let Some(index) = inputs.iter().position(is_answered) {
         terminal.warning(&format!(
             "{}: the conversation ends with a reply, so the model adds another after it",
@@ -120,7 +114,7 @@ pub fn generate(arguments: &Generate, terminal: &Terminal) -> Result<String> {
         ));
     }
     let groups = match &experts {
-        Some(experts) => model.sort(experts, &Vec::from_iter(inputs.iter().map(Input::request)), terminal)?,
+        Some(experts) => model.sort(experts, &Vec::from_iter(inputs.iter().map(Asked::request)), terminal)?,
         None => vec![Group { name: "", adapter: adapter.as_ref(), indices: (0..inputs.len()).collect() }],
     };
     let place = |index: usize| rows.get(index).map_or("PROMPT".into(), |row| row.place.to_string());
@@ -134,9 +128,9 @@ pub fn generate(arguments: &Generate, terminal: &Terminal) -> Result<String> {
             terminal.note("note: this expert was trained with a system turn; --as-trained prompts it in the same way");
         }
         let saved = model.decoding(adapter);
-        let is_raw = arguments.raw || (saved.is_some_and(|saved| saved.raw) && usage.system.is_none());
-        let numbered = Vec::from_iter(indices.iter().map(|&index| (index, inputs[index].prompt(&usage, is_raw))));
-        let (options, sweep) = (options(arguments, usage, saved), arguments.steering.sweep());
+        let stays_raw = arguments.raw || is_raw(&usage, saved);
+        let numbered = Vec::from_iter(indices.iter().map(|&index| (index, inputs[index].framed(&usage, stays_raw))));
+        let (options, sweep) = (options(arguments, &usage, saved), arguments.steering.sweep());
         if options.temperature == 0.0 && (arguments.steering.top_k.is_some() || arguments.top_p.is_some()) {
             terminal.warning("--top-k and --top-p change nothing while --temperature is 0");
         }
@@ -156,28 +150,6 @@ pub fn generate(arguments: &Generate, terminal: &Terminal) -> Result<String> {
     Ok(if arguments.json { json_lines(&answers) } else { answers.iter().map(line).collect() })
 }
 
-/// The flags, over what was `saved` with any value heads.
-fn options(arguments: &Generate, usage: Usage, saved: Option<&Decoding>) -> GenerateOptions {
-    let SteeringArguments { temperature, top_k, mask, .. } = &arguments.steering;
-    GenerateOptions {
-        max_new_tokens: usage
-            .max_new_tokens
-            .unwrap_or(GenerateOptions::default().max_new_tokens.max(arguments.min_new_tokens)),
-        min_new_tokens: arguments.min_new_tokens,
-        temperature: temperature
-            .or(saved.filter(|_| arguments.as_trained).map(|saved| saved.temperature))
-            .unwrap_or(0.0),
-        top_k: top_k.or(saved.and_then(|saved| saved.top_k)).filter(|&count| count > 0),
-        top_p: arguments.top_p,
-        seed: arguments.seed,
-        stop: usage.stop,
-        prefill: usage.prefill,
-        choices: usage.labels,
-        beta: None,
-        mask: mask.clone(),
-    }
-}
-
 /// `usage` with whatever the flags set.
 fn usage(arguments: &Generate, usage: Usage) -> Usage {
     let given = |flags: &[String], otherwise| if flags.is_empty() { otherwise } else { flags.to_vec() };
@@ -191,36 +163,34 @@ fn usage(arguments: &Generate, usage: Usage) -> Usage {
     }
 }
 
-impl Input {
-    /// What dispatch goes by: the text, or the user's latest turn.
-    fn request(&self) -> &str {
-        match self {
-            Self::Text(text) => text,
-            Self::Conversation(conversation) => conversation.request(),
-        }
+/// The flags, over `usage` and what was `saved` with any value heads.
+fn options(arguments: &Generate, usage: &Usage, saved: Option<&Decoding>) -> GenerateOptions {
+    let SteeringArguments { temperature, top_k, mask, .. } = &arguments.steering;
+    let usual = GenerateOptions::of(usage, saved.filter(|_| arguments.as_trained));
+    GenerateOptions {
+        max_new_tokens: usage.max_new_tokens.unwrap_or(usual.max_new_tokens.max(arguments.min_new_tokens)),
+        min_new_tokens: arguments.min_new_tokens,
+        temperature: temperature.unwrap_or(usual.temperature),
+        top_k: *top_k,
+        top_p: arguments.top_p,
+        seed: arguments.seed,
+        mask: mask.clone(),
+        ..usual
     }
+}
 
-    fn prompt(&self, usage: &Usage, raw: bool) -> Asked {
-        match self {
-            Self::Text(text) if raw => Asked::Raw(text.clone()),
-            Self::Text(text) => Asked::Chat(usage.conversation(text)),
-            Self::Conversation(conversation) => Asked::Chat(usage.applied(conversation.clone())),
+fn read_input(row: &Row, raw: bool) -> Result<Asked> {
+    let refuse = |problem: &str, remedy| Err(Error::input(&row.place, problem, remedy));
+    let has = |column: &&str| row.get(column).is_some_and(|value| !value.is_null());
+    match (has(&"prompt"), TURN_COLUMNS.into_iter().find(has)) {
+        (true, None) => row.text("prompt").map(Asked::Raw),
+        (false, None) => refuse("the row has neither `prompt` nor `messages`", "give it one of them"),
+        (true, Some(_)) => refuse("the row has both `prompt` and `messages`", "keep one of them"),
+        (false, Some(_)) if raw => {
+            refuse("`messages` need the chat template", "leave out --raw, or give the row a `prompt`")
         }
-    }
-
-    fn read(row: &Row, raw: bool) -> Result<Self> {
-        let refuse = |problem: &str, remedy| Err(Error::input(&row.place, problem, remedy));
-        let has = |column: &&str| row.get(column).is_some_and(|value| !value.is_null());
-        match (has(&"prompt"), TURN_COLUMNS.into_iter().find(has)) {
-            (true, None) => row.text("prompt").map(Self::Text),
-            (false, None) => refuse("the row has neither `prompt` nor `messages`", "give it one of them"),
-            (true, Some(_)) => refuse("the row has both `prompt` and `messages`", "keep one of them"),
-            (false, Some(_)) if raw => {
-                refuse("`messages` need the chat template", "leave out --raw, or give the row a `prompt`")
-            }
-            (false, Some(column)) => {
-                Ok(Self::Conversation(Conversation { messages: read_turns(row, column)?, tools: read_tools(row)? }))
-            }
+        (false, Some(column)) => {
+            Ok(Asked::Chat(Conversation { messages: read_turns(row, column)?, tools: read_tools(row)? }))
         }
     }
 }

@@ -5,7 +5,7 @@ mod document;
 mod scope;
 mod settings;
 
-use std::fmt::Display;
+use std::fmt::{self, Display};
 use std::path::Path;
 use std::sync::Arc;
 
@@ -18,7 +18,7 @@ use crate::reward::Reward;
 use crate::search::Search;
 
 /// What to train or evaluate: a TOML file, as described in `docs/configuration.md`.
-#[derive(Debug, Clone)]
+#[derive(Clone)]
 pub struct Config {
     pub(crate) settings: Settings,
     pub(crate) document: Document,
@@ -26,6 +26,12 @@ pub struct Config {
     unused: Vec<(&'static str, &'static str)>,
     pub(crate) reward: Option<Arc<dyn Reward>>,
     pub(crate) search: Option<Arc<dyn Search>>,
+}
+
+impl fmt::Debug for Config {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Config").field("settings", &self.settings).finish_non_exhaustive()
+    }
 }
 
 impl Config {

@@ -50,8 +50,13 @@ impl ChatTemplate {
         // These tags only mark the replies for a mask, and Jinja itself does not know them.
         static GENERATION: LazyLock<Regex> =
             LazyLock::new(|| Regex::new(r"(\{%[-+]?\s*(?:end)?)generation(\s*[-+]?%\})").expect("a valid pattern"));
+        // Fuel counts instructions and not bytes, so a variable that is fed on itself is weighed each time it is set.
+        static ASSIGNMENT: LazyLock<Regex> =
+            LazyLock::new(|| Regex::new(r"(\{%[-+]?\s*)set +([A-Za-z_][\w.]*) *=").expect("a valid pattern"));
+        const CHECKED_ASSIGNMENT: &str = "${1}if _is_within_limit(${2}) %}{% endif %}{% set ${2} =";
         let source = source.replace("\r\n", "\n");
-        let environment = compile(GENERATION.replace_all(&source, "${1}with${2}").into_owned(), date);
+        let runnable = GENERATION.replace_all(&source, "${1}with${2}");
+        let environment = compile(ASSIGNMENT.replace_all(&runnable, CHECKED_ASSIGNMENT).into_owned(), date);
         Self { origin, source, environment: environment.map_err(|cause| cause.to_string()), variables, date }
     }
 
@@ -82,10 +87,10 @@ impl ChatTemplate {
         let turn = |message: &Message| match message.calls_tools() && !self.shows_calls() {
             true => {
                 let marker = if self.source.contains(CALL_MARKER) { CALL_MARKER } else { "" };
-                json!(Message::new(&message.role, message.as_text(marker)))
+                Message::new(&message.role, message.as_text(marker)).to_json()
             }
             false => {
-                let mut turn = json!(message);
+                let mut turn = message.to_json();
                 if let Some(result) = message.result.clone().filter(|_| self.source.contains("content is mapping")) {
                     turn["content"] = result;
                 }
@@ -188,6 +193,11 @@ fn compile(source: String, date: Date) -> std::result::Result<Environment<'stati
     environment.set_unknown_method_callback(minijinja_contrib::pycompat::unknown_method_callback);
     environment.add_filter("tojson", tojson::filter);
     environment.add_function("raise_exception", move |message: String| Err::<String, _>(invalid(message)));
+    environment.add_function("_is_within_limit", move |value: &minijinja::Value| {
+        let size = value.as_str().map(str::len).or_else(|| value.len()).unwrap_or(0) as u64;
+        let is_within = size <= limits::RENDERED_BYTES;
+        is_within.then_some(true).ok_or_else(|| invalid("a variable has grown over the limit".into()))
+    });
     environment.add_function("strftime_now", move |format: String| {
         jiff::fmt::strtime::format(format, date.at(0, 0, 0, 0)).map_err(|cause| invalid(cause.to_string()))
     });
@@ -258,5 +268,16 @@ mod tests {
         assert!(render(source).unwrap_err().to_string().contains("fuel"));
         let flood = "{% set line = 'x' * 99999 %}{% for a in range(99999) %}{{ line }}{% endfor %}";
         assert!(render(flood).unwrap_err().to_string().contains("over the limit"));
+        let doubling =
+            "{% set ns = namespace(s='x') %}{% for a in range(60) %}{% set ns.s = ns.s ~ ns.s %}{% endfor %}";
+        assert!(render(doubling).unwrap_err().to_string().contains("over the limit"));
+    }
+
+    #[test]
+    fn weighing_a_variable_changes_no_white_space() {
+        assert_eq!(
+            render("a \n  {% set x = 1 %}\nb {%- set x = x + 1 -%} c {%+ set y=x %} {{ y }}").unwrap(),
+            "a \nbc  2"
+        );
     }
 }

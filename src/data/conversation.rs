@@ -1,6 +1,5 @@
 //! Turns of a conversation, as chat templates take them.
 
-use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value, json};
 
 use super::tojson::python_json;
@@ -8,18 +7,15 @@ use super::tojson::python_json;
 pub(super) const TOOL_CALLS: &str = "tool_calls";
 
 /// One turn of a conversation.
-#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Debug, Clone, PartialEq, Eq)]
 pub struct Message {
     pub(crate) role: String,
     pub(crate) content: String,
     /// Whatever else a template may read, such as `tool_calls` or `name`.
-    #[serde(flatten)]
     pub(super) more: Map<String, Value>,
     /// A tool's result that was not text, for templates that write it as JSON themselves.
-    #[serde(skip)]
     pub(super) result: Option<Value>,
     /// Read by the model, but not trained.
-    #[serde(skip)]
     pub(crate) is_masked: bool,
 }
 
@@ -27,6 +23,12 @@ impl Message {
     /// A turn by `system`, `user`, `assistant`, or any other role that the model's template knows.
     pub fn new(role: impl Into<String>, content: impl Into<String>) -> Self {
         Self { role: role.into(), content: content.into(), more: Map::new(), result: None, is_masked: false }
+    }
+
+    /// As a template reads it.
+    pub(super) fn to_json(&self) -> Value {
+        let named = [("role", &self.role), ("content", &self.content)].map(|(key, text)| (key.to_owned(), json!(text)));
+        named.into_iter().chain(self.more.clone()).collect()
     }
 
     pub(crate) fn masked(self) -> Self {

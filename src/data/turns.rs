@@ -125,7 +125,7 @@ mod tests {
         ] {
             let calls = json!([{ "type": "function", "function": { "name": "f", "arguments": { "x": 1 } } }]);
             assert_eq!(
-                json!(read_turn(&turn).unwrap()),
+                read_turn(&turn).unwrap().to_json(),
                 json!({ "role": "assistant", "content": "", "tool_calls": calls })
             );
         }

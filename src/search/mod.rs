@@ -8,7 +8,7 @@ pub mod adam;
 mod tests;
 
 use std::cmp::Ordering;
-use std::fmt;
+
 use std::sync::Arc;
 
 use rand::RngExt;
@@ -39,14 +39,9 @@ pub trait Search: Send + Sync {
     fn tell(&self, position: &mut Position, step: usize, fitness: &[f64]);
 }
 
-impl fmt::Debug for dyn Search {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str("Search")
-    }
-}
-
 impl Position {
-    pub(crate) fn new(parameters: Vec<f32>) -> Self {
+    /// Where a search starts, so that one can be tried on a function of your own.
+    pub fn new(parameters: Vec<f32>) -> Self {
         Self { mean: vec![0.0; parameters.len()], spread: vec![0.0; parameters.len()], parameters }
     }
 }
@@ -58,14 +53,14 @@ pub struct Fitness {
     pub tie_break: Option<f64>,
 }
 
-#[derive(Debug, Clone)]
+#[derive(Clone)]
 pub struct Searcher {
     pub strategy: Strategy,
     pub population: usize,
     pub seed: u64,
 }
 
-#[derive(Debug, Clone)]
+#[derive(Clone)]
 pub enum Strategy {
     Custom(Arc<dyn Search>),
     /// Uniform candidates. The parameters move to the winner.

@@ -42,17 +42,18 @@ fn least(strategy: &Strategy, function: fn(&[f64]) -> f64, dimensions: usize, se
 #[test]
 fn every_search_solves_the_toy_functions() {
     for seed in 0..3 {
-        for strategy in STRATEGIES {
-            assert!(least(&strategy, sphere, 2, seed) < 1e-3, "{strategy:?}");
+        for (index, strategy) in STRATEGIES.into_iter().enumerate() {
+            assert!(least(&strategy, sphere, 2, seed) < 1e-3, "strategy {index}");
             let valley = least(&strategy, rosenbrock, 2, seed);
-            assert!(valley < 0.05, "{strategy:?}: {valley}");
+            assert!(valley < 0.05, "strategy {index}: {valley}");
         }
         // Its nearest local minimum is 2.58. The noise of ES must be wide enough to see over the ripples.
-        for strategy in [STRATEGIES[0].clone(), SMOOTH_CEM, Strategy::Es { sigma: 0.7, rate: 0.02 }] {
-            assert!(least(&strategy, ackley, 2, seed) < 0.2, "{strategy:?}");
+        let wide = [STRATEGIES[0].clone(), SMOOTH_CEM, Strategy::Es { sigma: 0.7, rate: 0.02 }];
+        for (index, strategy) in wide.into_iter().enumerate() {
+            assert!(least(&strategy, ackley, 2, seed) < 0.2, "strategy {index}");
         }
-        for strategy in &STRATEGIES[1..] {
-            assert!(least(strategy, sphere, 20, seed) < 0.02, "{strategy:?}");
+        for (index, strategy) in STRATEGIES.iter().enumerate().skip(1) {
+            assert!(least(strategy, sphere, 20, seed) < 0.02, "strategy {index}");
         }
     }
 }
@@ -85,11 +86,11 @@ fn the_tie_break_picks_the_elites_too_and_none_loses_it() {
 
 #[test]
 fn equal_fitness_moves_no_search() {
-    for strategy in STRATEGIES {
-        let search = Searcher { strategy: strategy.clone(), population: 16, seed: 0 };
+    for (index, strategy) in STRATEGIES.into_iter().enumerate() {
+        let search = Searcher { strategy, population: 16, seed: 0 };
         let mut position = search.start(vec![0.3, -0.7]);
         search.tell(&mut position, 1, &[plain(0.5); 16]);
-        assert_eq!(position.parameters, [0.3, -0.7], "{strategy:?}");
+        assert_eq!(position.parameters, [0.3, -0.7], "strategy {index}");
     }
 }
 

@@ -101,13 +101,11 @@ impl Counter {
 
     async fn dispatch(&self, order: &Order, places: &Arc<OwnedSemaphorePermit>) -> Result<usize, Refusal> {
         let question = self.question.as_ref().map_err(|error| Refusal::from(error.clone()).about("model"))?;
-        let input = match &order.prompts[..] {
-            [Asked::Chat(conversation)] => conversation.request(),
-            [Asked::Raw(text)] => text,
-            _ => return Err(Refusal::of_field("prompt", "must be one text for `auto`")),
+        let [input] = &order.prompts[..] else {
+            return Err(Refusal::of_field("prompt", "must be one text for `auto`"));
         };
         let adapter = if self.experts.classifier.is_some() { self.experts.all.len() + 1 } else { 0 };
-        let prompts = vec![(question.prompt(&self.model.0, input)?, question.room)];
+        let prompts = vec![(question.prompt(&self.model.0, input.request())?, question.room)];
         let encoded = Encoded { adapter, rules: Arc::clone(&question.rules), prompts };
         let chosen = self.submit(encoded, 1, &order.options, false, places).reply().await?;
         Ok(chosen.and_then(|(_, reply)| self.expert(&reply.text)).unwrap_or(0))
@@ -117,21 +115,18 @@ impl Counter {
         let (adapter, tokenizer) = (adapters(&self.experts)[index], &self.tokenizers[index]);
         let (saved, trained) = (self.model.decoding(adapter), adapter.filter(|_| self.settings.as_trained));
         let usage = trained.map(|adapter| adapter.manifest.usage.clone()).unwrap_or_default();
-        let mut options =
-            GenerateOptions { prefill: usage.prefill.clone(), choices: usage.labels.clone(), ..order.options.clone() };
-        options.stop.extend(usage.stop.iter().cloned());
-        options.top_k = options.top_k.or(saved.and_then(|saved| saved.top_k)).filter(|&count| count > 0);
-        if let Some(trained) = usage.max_new_tokens.filter(|_| !order.has_length) {
-            options.max_new_tokens = trained.min(self.settings.max_tokens);
+        let (usual, mut options) = (GenerateOptions::of(&usage, saved), order.options.clone());
+        (options.prefill, options.choices) = (usual.prefill, usual.choices);
+        options.stop.extend(usual.stop);
+        if usage.max_new_tokens.is_some() && !order.has_length {
+            options.max_new_tokens = usual.max_new_tokens.min(self.settings.max_tokens);
         }
         if trained.is_some() && !order.has_temperature {
-            options.temperature = saved.map_or(0.0, |saved| saved.temperature);
+            options.temperature = usual.temperature;
         }
         let rules = self.model.rules(tokenizer, adapter, &options, matches!(order.prompts[0], Asked::Raw(_)))?;
-        let prompts = order.prompts.iter().cloned().map(|prompt| {
-            let prompt =
-                if let Asked::Chat(conversation) = prompt { Asked::Chat(usage.applied(conversation)) } else { prompt };
-            self.model.encode(tokenizer, &prompt, adapter, &options, &rules, "the request")
+        let prompts = order.prompts.iter().map(|prompt| {
+            self.model.encode(tokenizer, &prompt.framed(&usage, true), adapter, &options, &rules, "the request")
         });
         Ok(Encoded { adapter: index, prompts: prompts.collect::<Outcome<_>>()?, rules: Arc::new(rules) })
     }

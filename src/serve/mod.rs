@@ -1,6 +1,7 @@
 //! OpenAI's HTTP interface, over one model and many adapters.
 
 mod answer;
+mod connections;
 mod counter;
 mod engine;
 pub mod order;
@@ -10,7 +11,6 @@ mod routes;
 use std::net::{SocketAddr, TcpListener};
 use std::sync::{Arc, mpsc};
 
-use axum::serve::ListenerExt;
 pub use counter::{AUTO, BASE};
 use counter::{Counter, adapters};
 use engine::Engine;
@@ -71,10 +71,8 @@ pub fn serve(settings: Settings, experts: Experts, monitor: &dyn Monitor) -> Res
 
     in_pool(|| {
         let engine = Engine::new(&counter.model.0, &adapters(&counter.experts), monitor)?;
-        // Tokens are small, and should not wait for more.
-        let listener = listener.tap_io(|connection| drop(connection.set_nodelay(true)));
         let router = routes::router(Arc::clone(&counter));
-        std::thread::spawn(move || runtime.block_on(async { axum::serve(listener, router).await }));
+        std::thread::spawn(move || runtime.block_on(connections::accept(listener, router)));
         monitor.note(&format!("Serving {} at http://{address}/v1", counter.names().join(", ")));
         engine.run(queue, monitor);
         Ok(())

@@ -69,7 +69,12 @@ impl Fields {
             ("best_of", json!(1)),
             ("presence_penalty", json!(0)),
             ("frequency_penalty", json!(0)),
+            ("repetition_penalty", json!(1)),
+            ("min_p", json!(0)),
+            ("min_tokens", json!(0)),
             ("logit_bias", json!({})),
+            ("functions", json!([])),
+            ("modalities", json!(["text"])),
             ("response_format", json!({ "type": "text" })),
             ("tool_choice", json!("auto")),
         ];
@@ -117,7 +122,7 @@ impl Order {
         let options = GenerateOptions {
             max_new_tokens: length.unwrap_or(usual),
             temperature: temperature.unwrap_or(1.0),
-            top_k: fields.get("top_k", "a whole number")?.filter(|&count| count > 0),
+            top_k: fields.get("top_k", "a whole number, 0 for all")?,
             top_p: fields
                 .within("top_p", 0.0, 1.0)?
                 .filter(|&share| share < 1.0)
