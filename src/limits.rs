@@ -12,6 +12,8 @@ pub const HEADER_BYTES: u64 = 100_000_000;
 pub const RENDERED_BYTES: u64 = 2 * ROW_BYTES;
 /// Instructions that one rendering may take: room for thousands of turns, but not for an endless loop.
 pub const TEMPLATE_FUEL: u64 = 20_000_000;
+/// Numbers in one variable of a physics record: 8 GB as they are read.
+pub const MOST_VALUES: u64 = 1 << 30;
 
 /// What a compressed file of this size may unpack to. Text and weights shrink by a few times, and only bombs by hundreds.
 pub fn unpacked_bytes(packed: u64) -> u64 {

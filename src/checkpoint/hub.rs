@@ -9,6 +9,7 @@ use std::path::{Path, PathBuf};
 use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
+use ring::digest::{Context, SHA256};
 use ureq::http::Response;
 use ureq::tls::{RootCerts, TlsConfig};
 use ureq::{Agent, Body};
@@ -76,7 +77,15 @@ impl Repository {
     pub fn optional(&self, file: &str, monitor: &dyn Monitor) -> Result<Option<PathBuf>> {
         let has = |file| self.commit().is_some_and(|commit| self.snapshot(&commit, file).exists());
         match self.fetch(file, monitor) {
-            Err(error) if error.kind() == ErrorKind::Failure && WEIGHT_FILES.into_iter().any(has) => Ok(None),
+            Err(error) if error.kind() == ErrorKind::Failure && WEIGHT_FILES.into_iter().any(has) => {
+                if !self.offline {
+                    monitor.warning(&format!(
+                        "{} cannot be asked for, so the model is taken to have none",
+                        self.place(file)
+                    ));
+                }
+                Ok(None)
+            }
             result => result,
         }
     }
@@ -189,14 +198,24 @@ impl Repository {
             return Ok(());
         }
         let mut out = create(&partial).map_err(on_disk)?;
-        let mut attempts = 1;
-        while let Err(error) = self.append(file, remote, &mut out, &partial, monitor) {
-            if error.kind() != ErrorKind::Failure || attempts == ATTEMPTS {
-                return Err(error);
-            }
-            attempts += 1;
+        let is_inherited = out.metadata().is_ok_and(|metadata| metadata.len() > 0);
+        self.complete(file, remote, &mut out, &partial, monitor)?;
+        // After a crash, the part that was left may hold anything. A large file's tag is its SHA-256.
+        if is_inherited && sha256(&partial).map_err(on_disk)? != remote.etag {
+            out.set_len(0).map_err(on_disk)?;
+            self.complete(file, remote, &mut out, &partial, monitor)?;
         }
         out.sync_data().and_then(|()| fs::rename(&partial, blob)).map_err(on_disk)
+    }
+
+    fn complete(&self, file: &str, remote: &Remote, out: &mut File, path: &Path, monitor: &dyn Monitor) -> Result<()> {
+        let mut attempts = 1;
+        loop {
+            match self.append(file, remote, out, path, monitor) {
+                Err(error) if error.kind() == ErrorKind::Failure && attempts < ATTEMPTS => attempts += 1,
+                result => return result,
+            }
+        }
     }
 
     /// Fetches what `out` still lacks.
@@ -259,6 +278,14 @@ impl Repository {
 fn create(path: &Path) -> io::Result<File> {
     path.parent().map_or(Ok(()), fs::create_dir_all)?;
     File::options().create(true).write(true).truncate(false).open(path)
+}
+
+fn sha256(path: &Path) -> io::Result<String> {
+    let (mut file, mut hash, mut buffer) = (File::open(path)?, Context::new(&SHA256), vec![0; 1 << 18]);
+    while let count @ 1.. = file.read(&mut buffer)? {
+        hash.update(&buffer[..count]);
+    }
+    Ok(hash.finish().as_ref().iter().map(|byte| format!("{byte:02x}")).collect())
 }
 
 /// Makes a blob appear in a snapshot: by a symbolic link where there are such, or else by a copy.

@@ -23,6 +23,11 @@ const FETCH_AGAIN: &str = "delete the file and download or copy it again";
 /// How the text begins that Git leaves in place of a large file.
 const LFS_START: &[u8; 8] = b"version ";
 
+/// Whether a file is a whole model, or names one.
+pub fn is_model_file(path: &Path) -> bool {
+    path.is_file() && path.extension().is_some_and(|extension| extension == "nemo" || extension == "ckpt")
+}
+
 fn lfs_pointer(path: &Path) -> Error {
     Error::input(path.display(), "this is a Git LFS pointer, not the weights", "run `git lfs pull` there")
 }

@@ -16,13 +16,13 @@ use crate::backend::Values;
 use crate::error::{Error, Result};
 use crate::limits::HEADER_BYTES;
 
-/// Its tensors, once its header and its length are checked.
-pub fn entries(path: &Path) -> Result<BTreeMap<String, Entry>> {
+/// The file at the start of its numbers, that offset and its header, once the header and the length are checked.
+pub fn open(path: &Path, remedy: &str) -> Result<(File, u64, Metadata)> {
     let unreadable = |cause| Error::reading(path, &cause);
     let mut file = File::open(path).map_err(unreadable)?;
     let length = file.metadata().map_err(unreadable)?.len();
     let cut_off = |needed: u64| {
-        Error::input(path.display(), format!("the file is cut off at byte {length} of at least {needed}"), FETCH_AGAIN)
+        Error::input(path.display(), format!("it is damaged or cut off at byte {length} of at least {needed}"), remedy)
     };
     let mut prefix = [0; 8];
     file.read_exact(&mut prefix).map_err(|_| cut_off(8))?;
@@ -31,7 +31,11 @@ pub fn entries(path: &Path) -> Result<BTreeMap<String, Entry>> {
     }
     let header_length = u64::from_le_bytes(prefix);
     if header_length > HEADER_BYTES {
-        return Err(Error::input(path.display(), "its first bytes are not those of a safetensors file", FETCH_AGAIN));
+        return Err(Error::input(
+            path.display(),
+            "it is damaged: its first bytes are not those of a safetensors file",
+            remedy,
+        ));
     }
     let start = 8 + header_length;
     if length < start {
@@ -40,11 +44,16 @@ pub fn entries(path: &Path) -> Result<BTreeMap<String, Entry>> {
     let mut header = vec![0; header_length as usize];
     file.read_exact(&mut header).map_err(|_| cut_off(start))?;
     let header: Metadata = serde_json::from_slice(&header)
-        .map_err(|cause| Error::input(path.display(), format!("its header is damaged: {cause}"), FETCH_AGAIN))?;
+        .map_err(|cause| Error::input(path.display(), format!("its header is damaged: {cause}"), remedy))?;
     let end = start.saturating_add(header.data_len() as u64);
     if length < end {
         return Err(cut_off(end));
     }
+    Ok((file, start, header))
+}
+
+pub fn entries(path: &Path) -> Result<BTreeMap<String, Entry>> {
+    let (_, start, header) = open(path, FETCH_AGAIN)?;
     let located = |info: &TensorInfo| entry(path, start + info.data_offsets.0 as u64, info.dtype, info.shape.clone());
     Ok(header.tensors().into_iter().map(|(name, info)| (name, located(info))).collect())
 }

@@ -40,11 +40,6 @@ impl Source {
         Ok(Self { name: name.to_owned(), place })
     }
 
-    /// Whether a file is a whole model, or names one.
-    pub fn is_model_file(path: &Path) -> bool {
-        path.is_file() && path.extension().is_some_and(|extension| extension == "nemo" || extension == "ckpt")
-    }
-
     pub fn name(&self) -> &str {
         &self.name
     }

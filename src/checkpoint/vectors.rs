@@ -13,11 +13,10 @@ use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
-use super::Writer;
+use super::{Writer, reader};
 use crate::backend::Storage;
 use crate::error::{Error, Result};
 use crate::files::check_version;
-use crate::limits::HEADER_BYTES;
 
 /// The only metadata key.
 const KEY: &str = "temper";
@@ -79,15 +78,9 @@ fn damaged(path: &Path, cause: &dyn Display, remedy: &str) -> Error {
 /// without one, and are welcome where no header is needed.
 fn open(path: &Path, version: u64, remedy: &str) -> Result<(File, Metadata, Option<Envelope>)> {
     let damaged = |cause: &dyn Display| damaged(path, cause, remedy);
-    let mut file = File::open(path).map_err(|cause| Error::reading(path, &cause))?;
-    let (mut prefix, mut header) = ([0; 8], Vec::new());
-    let read = file
-        .read_exact(&mut prefix)
-        .and_then(|()| (&file).take(u64::from_le_bytes(prefix).min(HEADER_BYTES)).read_to_end(&mut header));
-    let length = read.and_then(|_| file.metadata()).map_err(|cause| damaged(&cause))?.len();
-    let metadata: Metadata = serde_json::from_slice(&header).map_err(|cause| damaged(&cause))?;
-    if length - 8 - header.len() as u64 != metadata.data_len() as u64 {
-        return Err(damaged(&"its length is not the one that its header gives"));
+    let (file, start, metadata) = reader::open(path, remedy)?;
+    if file.metadata().is_ok_and(|found| found.len() - start != metadata.data_len() as u64) {
+        return Err(damaged(&"it is longer than its header says"));
     }
     let envelope = metadata.metadata().as_ref().and_then(|metadata| metadata.get(KEY));
     let envelope =

@@ -1,4 +1,4 @@
-//! GPT-2's tokenizer from its two older files, for checkpoints that have no `tokenizer.json`.
+//! A tokenizer from its files.
 
 use std::path::Path;
 
@@ -8,10 +8,23 @@ use tokenizers::{AddedToken, Tokenizer};
 
 use super::FETCH_AGAIN;
 use crate::error::{Error, Result};
+use crate::files::read_text;
 use crate::panics::contained;
 
 pub const END_OF_TEXT: &str = "<|endoftext|>";
 
+/// From a `tokenizer.json`.
+pub fn read(path: &Path) -> Result<Tokenizer> {
+    let damaged = |cause: &dyn std::fmt::Display| Error::input(path.display(), cause, FETCH_AGAIN);
+    let text = read_text(path)?;
+    let parsed = contained(|| text.parse::<Tokenizer>()).ok_or_else(|| damaged(&"it describes no tokenizer"))?;
+    let mut tokenizer = parsed.map_err(|cause| damaged(&cause))?;
+    // Some files were saved with these on, and would cut or pad a prompt in silence.
+    tokenizer.with_padding(None).with_truncation(None).map_err(|cause| damaged(&cause))?;
+    Ok(tokenizer)
+}
+
+/// From GPT-2's two older files.
 pub fn byte_pairs(vocabulary: &Path, merges: &Path) -> Result<Tokenizer> {
     let damaged = |cause: &dyn std::fmt::Display| {
         let place = format!("{} and {}", vocabulary.display(), merges.display());

@@ -11,10 +11,11 @@ use tokenizers::Encoding;
 use super::chat::PLAIN;
 use super::{ChatTemplate, Conversation, Message, Sample};
 use crate::checkpoint::Source;
-use crate::checkpoint::vocabulary::byte_pairs;
+use crate::checkpoint::vocabulary::{self, byte_pairs};
 use crate::error::{Error, Result};
 use crate::files::{read_json, read_text};
 use crate::monitor::Monitor;
+use crate::panics::contained;
 
 const FETCH_AGAIN: &str = "download or copy the file again";
 
@@ -85,7 +86,7 @@ impl Tokenizer {
                 (config_path.unwrap_or(path), config.get("chat_template").and_then(default_template).map(str::to_owned))
             }
         };
-        let first = |add_special| inner.encode_fast("a", add_special).ok()?.get_ids().first().copied();
+        let first = |add_special| contained(|| inner.encode_fast("a", add_special))?.ok()?.get_ids().first().copied();
         let start_token = first(true).filter(|&token| Some(token) != first(false) && (token as usize) < vocabulary);
         let opening = start_token.or(begin).or(end_token);
         if let Some(token) = start_token.and_then(|token| inner.id_to_token(token)) {
@@ -184,7 +185,7 @@ impl Tokenizer {
         place: &dyn Display,
     ) -> Result<(Sample, Flaws)> {
         let text = self.template.render(conversation, false, place)?;
-        let encoding = self.checked(self.inner.encode(&text[..], false), place)?;
+        let encoding = self.checked(|| self.inner.encode(&text[..], false), place)?;
         let (tokens, offsets) = (encoding.get_ids(), encoding.get_offsets());
         let (mut trained, mut all_end) = (vec![!mask_prompt; tokens.len()], true);
         for (index, reply) in conversation.messages.iter().enumerate() {
@@ -209,11 +210,12 @@ impl Tokenizer {
     }
 
     fn encode_with(&self, text: &str, add_special: bool, place: &dyn Display) -> Result<Vec<u32>> {
-        Ok(self.checked(self.inner.encode_fast(text, add_special), place)?.get_ids().to_vec())
+        Ok(self.checked(|| self.inner.encode_fast(text, add_special), place)?.get_ids().to_vec())
     }
 
-    fn checked(&self, encoding: tokenizers::Result<Encoding>, place: &dyn Display) -> Result<Encoding> {
+    fn checked(&self, encode: impl FnOnce() -> tokenizers::Result<Encoding>, place: &dyn Display) -> Result<Encoding> {
         const REMEDY: &str = "change the text, or check that tokenizer.json belongs to this model";
+        let encoding = contained(encode).unwrap_or_else(|| Err("the tokenizer is faulty".into()));
         let encoding =
             encoding.map_err(|cause| Error::input(place, format!("it cannot be tokenised: {cause}"), REMEDY))?;
         match encoding.get_ids().iter().find(|&&token| token as usize >= self.vocabulary) {
@@ -228,12 +230,16 @@ impl Tokenizer {
 
     /// The text of a reply, without special tokens.
     pub fn decode(&self, tokens: &[u32]) -> String {
-        // Decoders replace what they cannot read; none of those that models use has a way to fail.
-        self.inner.decode(tokens, true).unwrap_or_default()
+        self.decoded(tokens, true)
     }
 
     pub fn decode_with_special(&self, tokens: &[u32]) -> String {
-        self.inner.decode(tokens, false).unwrap_or_default()
+        self.decoded(tokens, false)
+    }
+
+    /// Decoders replace what they cannot read, so only a faulty one fails, and then there is no text.
+    fn decoded(&self, tokens: &[u32], skips_special: bool) -> String {
+        contained(|| self.inner.decode(tokens, skips_special).ok()).flatten().unwrap_or_default()
     }
 }
 
@@ -255,11 +261,7 @@ fn read(source: &Source, monitor: &dyn Monitor) -> Result<(PathBuf, tokenizers::
             return byte_pairs(&vocabulary, &merges).map(|tokenizer| (vocabulary, tokenizer));
         }
     };
-    let damaged = |cause: tokenizers::Error| Error::input(path.display(), cause, FETCH_AGAIN);
-    let mut tokenizer: tokenizers::Tokenizer = read_text(&path)?.parse().map_err(damaged)?;
-    // Some files were saved with these on, and would cut or pad a prompt in silence.
-    tokenizer.with_padding(None).with_truncation(None).map_err(damaged)?;
-    Ok((path, tokenizer))
+    vocabulary::read(&path).map(|tokenizer| (path, tokenizer))
 }
 
 /// The entries such as `bos_token`, each a string or an object with `content`.

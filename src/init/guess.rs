@@ -13,7 +13,8 @@ const MOST_LABELS: usize = 200;
 const MOST_GRADES: usize = 11;
 /// The most characters in a label or a short answer.
 const SHORT: usize = 60;
-const RATINGS: &[&str] = &["reward", "rewards", "rating", "score"];
+/// The first two are never labels.
+const RATINGS: &[&str] = &["reward", "rewards", "rating", "score", "return", "stars"];
 const REPLIES: &[&str] = &["completion", "response", "output", "reply", "generation", "dialogue"];
 
 pub enum Guess {
@@ -105,9 +106,12 @@ pub fn guess(table: &Table, given: Columns) -> Result<(Guess, Columns)> {
         });
         found.transpose()
     };
-    let (input, target) = (named(&given.input, "--input")?, named(&given.target, "--target")?);
-    let rating =
-        called(RATINGS).filter(|rating| rating.is_numeric() && target.is_none_or(|target| target.name != rating.name));
+    let names_turns = given.input.as_ref().is_some_and(|name| first.get(name).is_some_and(|value| value.is_array()));
+    let input = if names_turns { None } else { named(&given.input, "--input")? };
+    let target = named(&given.target, "--target")?;
+    let rating = called(RATINGS).filter(|rating| {
+        rating.is_numeric() && target.is_none_or(|target| target.name != rating.name && !target.is_labels())
+    });
     if let Some(rating) = rating
         .filter(|rating| rating.distinct > MOST_GRADES || has(REPLIES) || has(&TURN_COLUMNS) || has(&RATINGS[..2]))
     {
@@ -120,7 +124,10 @@ pub fn guess(table: &Table, given: Columns) -> Result<(Guess, Columns)> {
                 || first.get("question").is_some_and(|question| question["choices"].is_array()),
             Guess::MultipleChoice,
         ),
-        ((has(&TURN_COLUMNS) || has(&["instruction"])) && input.is_none() && target.is_none(), Guess::Chat),
+        (
+            (names_turns || has(&TURN_COLUMNS) || has(&["instruction"])) && input.is_none() && target.is_none(),
+            Guess::Chat,
+        ),
     ];
     if let Some((_, guess)) = known.into_iter().find(|(holds, _)| *holds) {
         return Ok((guess, given));

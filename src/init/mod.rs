@@ -12,7 +12,9 @@ use crate::data::Table;
 use crate::error::{Error, Result};
 use crate::files::folder_of;
 use crate::monitor::Monitor;
-use crate::task::{INPUTS, TARGETS};
+use crate::physics::config::Settings;
+use crate::physics::data::file_of;
+use crate::task::{INPUTS, Split, TARGETS};
 
 /// The most labels that the system turn lists.
 const LISTED_LABELS: usize = 40;
@@ -63,6 +65,7 @@ fn has_columns_of_air(data: &Path) -> bool {
     let _ = std::fs::File::open(data).and_then(|file| file.take(4).read_to_end(&mut start));
     matches!(start[..], [b'C', b'D', b'F', 1..=5] | [0x89, b'H', b'D', b'F'])
         || data.extension().is_some_and(|end| end == "npz")
+        || file_of(data, Split::Train).is_file()
 }
 
 /// For a config at `out`.
@@ -85,8 +88,9 @@ pub fn draft(data: &Path, out: &Path, model: &str, given: Columns, monitor: &dyn
     if has_columns_of_air(data) {
         sheet.0 += "# Column physics. docs/physics.md describes every key, and docs/physics-data.md how to name a file's variables.\n";
         files(sheet.section("data"))?;
-        sheet.key("window", 20, "states in a training rollout; long ones make it stable");
-        sheet.section("train").key("steps", 600, "").key("learning_rate", 0.01, "");
+        let Settings { data, train, .. } = Settings::default();
+        sheet.key("window", data.window as i64, "states in a training rollout; long ones make it stable");
+        sheet.section("train").key("steps", train.steps as i64, "").key("learning_rate", train.learning_rate, "");
         return Ok(Draft { text: sheet.0, summary: "a record of atmospheric columns".into(), is_physics: true });
     }
 

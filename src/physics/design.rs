@@ -14,7 +14,7 @@ use crate::random::stream;
 
 /// In a run's folder or an export.
 pub const FILE: &str = "physics.safetensors";
-const VERSION: u64 = 1;
+pub const VERSION: u64 = 1;
 const REMEDY: &str = "give a run of `temper physics train`, or the physics.safetensors in it";
 /// Keeps a constant input from being divided by 0.
 const LEAST_SCALE: f64 = 1e-5;

@@ -22,6 +22,7 @@ mod network;
 #[cfg(test)]
 pub(crate) mod tests;
 pub(crate) mod training;
+pub(crate) mod units;
 
 use std::path::Path;
 

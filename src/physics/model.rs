@@ -1,12 +1,13 @@
 //! A trained network as a host model calls it: SI units in and out.
 
+use std::fmt;
 use std::path::Path;
 
 use super::DAY;
 use super::config::Limiter;
 use super::data::SURFACE;
 use super::design::Design;
-use super::eval::budget::rain;
+
 use super::network::Network;
 use crate::backend::{Selected, open_device, to_host};
 use crate::error::{Error, Result};
@@ -14,12 +15,21 @@ use crate::error::{Error, Result};
 /// Column physics that is ready to be called. Any number of threads may share one.
 pub struct Model(Network<Selected>);
 
+impl fmt::Debug for Model {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Model").field("levels", &self.0.design.levels()).finish_non_exhaustive()
+    }
+}
+
 /// The inputs for some columns. A profile has all levels of the first column, lowest first, then those of the next.
+///
+/// The state is the one after this step's advection, or the one before it if `model.scheme` was `euler`.
 #[derive(Debug, Clone, Copy)]
+#[non_exhaustive]
 pub struct Columns<'a> {
-    /// Static energy over the heat capacity, in K, after this step's advection.
+    /// Static energy over the heat capacity, in K.
     pub s: &'a [f64],
-    /// Water, in kg/kg, after this step's advection.
+    /// Water, in kg/kg.
     pub q: &'a [f64],
     /// The upward sensible heat flux at the surface of each column, in W/m².
     pub sensible: &'a [f64],
@@ -27,6 +37,13 @@ pub struct Columns<'a> {
     pub latent: &'a [f64],
     /// The sunlight at the top of the atmosphere, in W/m².
     pub insolation: &'a [f64],
+}
+
+impl<'a> Columns<'a> {
+    /// From the fields, in their order.
+    pub fn new(s: &'a [f64], q: &'a [f64], sensible: &'a [f64], latent: &'a [f64], insolation: &'a [f64]) -> Self {
+        Self { s, q, sensible, latent, insolation }
+    }
 }
 
 /// What the physics does to [`Columns`], in their order.
@@ -96,7 +113,7 @@ impl Model {
             found.q.extend(
                 tendency[levels..].iter().zip(q).map(|(&value, &q)| (f64::from(value) / DAY / 1e3).max(floor(q))),
             );
-            found.rain.push(rain(&network.design.grid, tendency, latent as f32) / DAY);
+            found.rain.push(network.design.grid.rain(tendency, latent as f32) / DAY);
         }
         Ok(found)
     }

@@ -11,11 +11,13 @@ use rand::seq::IndexedRandom;
 use super::*;
 use crate::adapter::Adapter;
 use crate::checkpoint::Weights;
-use crate::data::{Table, read_tools, read_turns};
+use crate::data::{Conversation, Row, Table, read_tools, read_turns};
 use crate::error::Result;
+use crate::files::read_text;
 use crate::physics::config::DataSettings;
-use crate::physics::data::{Quantity, Record};
+use crate::physics::data::Record;
 use crate::physics::design::Design;
+use crate::physics::units::Quantity;
 use crate::serve::order::{Order, Route};
 use crate::task::{Split, Task};
 use crate::{Config, init, physics};
@@ -124,18 +126,24 @@ fn file<'a>(folder: &Path, name: &str, read: &'a dyn Fn(&Path) -> Result<()>) ->
 fn tables_conversations_and_requests() {
     const TURNS: &str = r#"{"model": "m", "prompt": ["a"], "stop": "x", "max_tokens": 5, "tools": [{"name": "f"}], "messages": [{"role": "user", "content": [{"text": "Hi"}]},
         {"role": "assistant", "weight": 1, "tool_calls": [{"function": {"name": "f", "arguments": "{\"x\": 1}"}}]}, {"from": "observation", "value": {"y": 2}}]}"#;
-    with_copies(&[("tests/reference/rows.parquet", "rows.parquet")], |folder| {
+    let sources = [("tests/reference/rows.parquet", "rows.parquet"), ("models/qwen3/chat_template.jinja", "a.jinja")];
+    with_copies(&sources, |folder| {
         let table = |path: &Path| init::draft(path, path, "m", Default::default(), &()).map(drop);
         let parquet = |path: &Path| Table::read(path, &[], &()).map(drop);
+        let qwen = ModelFiles::open(super::folder("qwen3").to_str().unwrap(), None, &()).unwrap().tokenizer;
         let turns = |path: &Path| {
-            let tokenizer = ModelFiles::open(super::folder("qwen3").to_str().unwrap(), None, &())?.tokenizer;
-            let tokenizer = tokenizer.with_plain_template();
+            let tokenizer = qwen.with_plain_template();
             for row in Table::read(path, &[], &())?.rows {
-                let talk =
-                    crate::data::Conversation { messages: read_turns(&row, "messages")?, tools: read_tools(&row)? };
+                let talk = Conversation { messages: read_turns(&row, "messages")?, tools: read_tools(&row)? };
                 tokenizer.encode_sample(&talk, true, &[1], &row.place)?;
             }
             Ok(())
+        };
+
+        let template = |path: &Path| {
+            let row = Row::new("a row", serde_json::from_str(TURNS).unwrap());
+            let talk = Conversation { messages: read_turns(&row, "messages")?, tools: read_tools(&row)? };
+            qwen.with_template("a template", &read_text(path)?).encode_chat(&talk, "", &row.place).map(drop)
         };
         let request = |path: &Path| {
             let orders = [Route::Chat, Route::Text].map(|route| Order::read(&fs::read(path).unwrap(), route, 100, 0));
@@ -148,6 +156,7 @@ fn tables_conversations_and_requests() {
             (folder.join("a.jsonl"), TURNS.replace('\n', "").into(), &turns),
             (folder.join("request"), TURNS.into(), &request),
             file(folder, "rows.parquet", &parquet),
+file(folder, "a.jinja", &template),
         ]);
     });
 }
@@ -192,11 +201,15 @@ fn models_and_adapters() {
         ("tests/stored/1/run/adapter", "expert"),
     ];
     with_copies(&sources, |folder| {
-        let model = |path: &Path| {
-            let mut files = ModelFiles::open(path.parent().unwrap().to_str().unwrap(), None, &())?;
+        let whole = |path: &Path| {
+            let mut files = ModelFiles::open(path.to_str().unwrap(), None, &())?;
+            files.tokenizer.encode("A tést", &"a text").map(|tokens| files.tokenizer.decode(&tokens))?;
             let (weights, _) = files.weights(Precision::Auto, &())?;
             weights.names().take(5).try_for_each(|name| weights.read(name, weights.shape(name)).map(drop))
         };
+        let model = |path: &Path| whole(path.parent().unwrap());
+        let mut archive = tar::Builder::new(Vec::new());
+        archive.append_dir_all(".", folder.join("nemo")).unwrap();
         let pickled = |path: &Path| Weights::single(path.to_owned()).map(drop);
         let adapter = |path: &Path| Adapter::load(path.parent().unwrap()).map(drop);
         let selection = |path: &Path| crate::adapter::esft::Selection::read(path).map(drop);
@@ -207,6 +220,7 @@ fn models_and_adapters() {
         let of_models = [
             "sparse/config.json",
             "sparse/model.safetensors",
+            "sparse/tokenizer.json",
             "sparse/tokenizer_config.json",
             "trlx/pytorch_model.bin",
             "nemo/megatron.yaml",
@@ -221,6 +235,7 @@ fn models_and_adapters() {
         targets.extend(of_adapters.map(|name| file(folder, name, &adapter)));
         targets.extend([
             file(folder, "nemo/megatron_gpt-loss=3.10-step=200.ckpt", &model),
+            (folder.join("a.nemo"), archive.into_inner().unwrap(), &whole),
             file(folder, "legacy.bin", &pickled),
             (
                 folder.join("selection.json"),

@@ -4,6 +4,7 @@ mod fuzz;
 mod gpu;
 mod gradients;
 mod ilql;
+mod layers;
 mod parity;
 mod spaces;
 mod twins;

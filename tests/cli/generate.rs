@@ -123,3 +123,20 @@ fn every_instruction_set_trains_and_scores_alike() {
         }
     }
 }
+
+#[test]
+fn the_library_prompts_an_adapter_as_the_command_does() {
+    use temper::{Adapter, GenerateOptions, Model, Precision, Prompt};
+
+    let desk = Desk::new();
+    desk.ok("train task.toml --set train.steps=2 --set task.system=Judge. --out run");
+    let expected = desk.ok("generate --model model --adapter run --as-trained --json 'row 7'").json();
+    let (model, adapter) = (
+        Model::load(desk.path("model").to_str().unwrap(), Precision::Auto, &()).unwrap(),
+        Adapter::load(desk.path("run")).unwrap(),
+    );
+    let prompts = [Prompt::as_trained(&adapter, "row 7")];
+    let replies = model.generate(&prompts, Some(&adapter), &GenerateOptions::as_trained(&adapter), &()).unwrap();
+    assert_eq!(json!(replies[0]), expected);
+    assert!(["yes", "no", "maybe"].contains(&&replies[0].text[..]));
+}

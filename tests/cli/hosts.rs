@@ -14,13 +14,7 @@ fn c_and_fortran_get_the_librarys_own_tendencies() {
         Vec::from_iter((0..3 * 34).map(|at| value(f64::from(at / 34), f64::from(at % 34))))
     };
     let (s, q) = (&profile(|i, k| 300.0 + 1.5 * k + i), &profile(|i, k| (33.0 - k) * (i + 3.0) / 8192.0));
-    let columns = Columns {
-        s,
-        q,
-        sensible: &[10.0, 11.0, 12.0],
-        latent: &[100.0, 120.0, 140.0],
-        insolation: &[0.0, 400.0, 800.0],
-    };
+    let columns = Columns::new(s, q, &[10.0, 11.0, 12.0], &[100.0, 120.0, 140.0], &[0.0, 400.0, 800.0]);
     let own = Model::load(desk.path("run")).unwrap().tendencies(columns, 900.0).unwrap();
     assert!(
         own.s.iter().all(|&heating| heating != 0.0) && q.iter().zip(&own.q).all(|(q, rate)| q + 900.0 * rate >= 0.0)

@@ -46,6 +46,10 @@ impl Hub {
     }
 }
 
+fn tag(content: &[u8]) -> String {
+    ring::digest::digest(&ring::digest::SHA256, content).as_ref().iter().map(|byte| format!("{byte:02x}")).collect()
+}
+
 fn answer(request: &str, line: Line, mut stream: TcpStream) {
     let path = request.split(' ').nth(1).unwrap();
     let file = path.strip_prefix("/owner/tiny/resolve/").and_then(|rest| rest.rsplit('/').next());
@@ -53,7 +57,7 @@ fn answer(request: &str, line: Line, mut stream: TcpStream) {
     let range = request.split_once("range: bytes=").map(|(_, range)| range.split('-').next().unwrap().parse().unwrap());
     let status = if content.is_none() { 404 } else { range.map_or(200, |_: usize| 206) };
     let content = content.unwrap_or_default();
-    let (etag, body) = (blake3::hash(&content), &content[range.unwrap_or(0)..]);
+    let (etag, body) = (tag(&content), &content[range.unwrap_or(0)..]);
     let headers =
         format!("x-repo-commit: c0ffee\r\netag: \"{etag}\"\r\ncontent-length: {}\r\nconnection: close", body.len());
     write!(stream, "HTTP/1.1 {status} X\r\n{headers}\r\n\r\n").unwrap();
@@ -91,4 +95,18 @@ fn no_network_and_no_such_model_are_told_apart() {
         .fails(1, &["owner/tiny/config.json", "cannot be downloaded", "network"]);
     Hub::start(Line::Sound).run(&desk, "owner/typo").refused(&["owner/typo", "no such model", "HF_TOKEN"]);
     desk.run(&format!("{HELLO} owner/tiny")).fails(1, &["owner/tiny/config.json", "HF_HUB_OFFLINE"]);
+}
+
+#[test]
+fn what_a_crash_left_of_a_download_is_kept_only_if_it_is_sound() {
+    let weights = fs::read(project("models/mistral/model.safetensors")).unwrap();
+    let blob = format!("hf/hub/models--owner--tiny/blobs/{}", tag(&weights));
+    for (left, downloads) in [(weights[..5000].to_vec(), 1), ([&weights[..4900], &[7; 100]].concat(), 2)] {
+        let (desk, hub) = (Desk::empty(), Hub::start(Line::Sound));
+        desk.write(&format!("{blob}.incomplete"), left);
+        hub.run(&desk, "owner/tiny").ok();
+        let is_for_weights = |request: &&String| request.starts_with("get") && request.contains("model.safetensors");
+        assert_eq!(hub.requests.lock().unwrap().iter().filter(is_for_weights).count(), downloads);
+        assert!(desk.read(&blob) == weights);
+    }
 }

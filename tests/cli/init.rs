@@ -34,6 +34,7 @@ fn the_config_fits_the_file_and_trains() {
         ),
         ("g.jsonl", lines(&|i| json!({ "prompt": format!("Say {i}"), "completion": "so", "reward": i % 3 })), "text"),
         ("i.jsonl", lines(&|i| json!({ "text": format!("Film {i}"), "rating": i as f64 / 2.0 })), "text"),
+        ("j.jsonl", lines(&|i| json!({ "prompt": format!("Say {i}"), "reply": "so", "stars": i % 5 })), "text"),
         ("h.txt", rows(&|i| format!("A tale of {i} towns.\n")), "text"),
     ] {
         desk.write(name, content);
@@ -43,6 +44,15 @@ fn the_config_fits_the_file_and_trains() {
         desk.ok(&format!("train {config} --set train.steps=1 --set train.batch_size=1 --set task.test="));
     }
     assert!(desk.text("g.toml").contains("ilql") && desk.text("i.toml").contains("ilql"));
+    desk.write(
+        "k.jsonl",
+        lines(&|i| json!({ "text": format!("Film {i}"), "score": i, "kind": i % 2, "talk": turns(i) })),
+    );
+    assert!(desk.ok("init k.jsonl --target kind").out.contains("a choice among 2 labels"));
+    desk.write("l.jsonl", lines(&|i| json!({ "talk": turns(i) })));
+    assert!(desk.ok("init l.jsonl --input talk").out.contains("replies to imitate"));
+    desk.ok("physics prepare synthetic --stride 19 --out prepared");
+    assert!(desk.ok("init prepared").out.contains("physics train prepared.toml"));
     desk.run("init h.txt").refused(&["h.toml", "--out"]);
     desk.run("init d.jsonl --target anwser --out x.toml").refused(&["--target", "did you mean `answer`"]);
 

@@ -45,10 +45,19 @@ fn a_run_beats_its_baselines_and_is_stable() {
     assert_eq!(file.read_variable_as_f64("q_error_network").unwrap()[7], found["forecasts"]["network"]["error"][7][1]);
     assert_eq!(desk.ok("inspect runs/small --json").json()["best_step"], summary["best_step"]);
 
+    desk.run("physics eval runs/small --set model.limiter=off").refused(&["model.limiter", "[eval]"]);
+    desk.ok("physics eval runs/small --set data.test_share=0.5").warns("trained on");
+
     let tight = desk.ok("physics eval runs/small --json --set eval.bounds=[25,0.5]").json();
     let end = &tight["long_run"]["blow_up"];
     assert!(end["variable"] == "q" && number(&end["step"]) == number(&tight["long_run"]["steps"]) + 1.0, "{end}");
     assert!(end["cause"].as_str().unwrap().contains("driven by") && number(&end["level"]) < 34.0);
+}
+
+#[test]
+fn a_plot_does_not_replace_its_input() {
+    let desk = desk();
+    desk.run("physics waves small.toml --plot small.toml").refused(&["small.toml", ".svg"]);
 }
 
 #[test]
@@ -87,10 +96,11 @@ fn the_trainers_yaml_gives_the_same_run_as_toml() {
     desk.ok("physics prepare synthetic --window 4 --stride 3 --compress --out data");
     desk.write(
         "config.yaml",
-        "seed: 3\ndata: {root: data, window: 4}\nmodel:\n  hidden_size: 8\npaper_model: {hidden_size: 128}\n\
+        "format_version: 1\nseed: 3\ndata: {root: data, window: 4}\nmodel:\n  hidden_size: 8\npaper_model: {hidden_size: 128, rollout_steps: 7}\n\
          train:\n  epochs: 2\n  batch_size: 500\n  lr: 1e-3\n  loss_mode: paper\n  num_workers: 0\n",
     );
-    desk.ok("physics train config.yaml --out yaml").warns("paper_model.hidden_size, train.num_workers");
+    desk.ok("physics train config.yaml --out yaml")
+        .warns("effect: paper_model.hidden_size, paper_model.rollout_steps, train.num_workers");
     desk.write(
         "same.toml",
         "seed = 3\ndata = { train = 'data', window = 4 }\nmodel.hidden = 8\n\

@@ -75,6 +75,13 @@ fn arm_names_are_known_and_windows_are_written_in_si_from_the_surface_up() {
     desk.ok("physics prepare record.cdf --window 3 --f64 --mapping mapping.toml --out heated");
     let expected = 250.0 * (1004.0 + 287.0 * 3f64.ln());
     assert!((array(&desk, "heated/train.npz", "initial")[2] - expected).abs() < 0.1);
+    write_record(&desk, |edit| {
+        edit("s", &|s| s.name = "unused");
+        edit("T", &|own| own.name = "temperature");
+    });
+    desk.ok("physics prepare record.cdf --window 3 --f64 --units K,g/kg --out found")
+        .warns("`data.units` has no effect");
+    assert!(desk.read("found/train.npz") == desk.read("heated/train.npz"));
 }
 
 #[test]
@@ -101,6 +108,10 @@ fn a_faulty_record_is_refused_with_its_variable_and_place() {
     refused("lev", &|levels| levels.values.swap(0, 1), &["`lev`", "sort"]);
     refused("LH", &|flux| flux.name = "latent_flux", &["`latent`", "did you mean `latent_flux`"]);
 
+    refused("lev", &|levels| levels.units = "Pa", &["`lev`", "looks like hPa"]);
+
+    desk.write("mapping.toml", "s = 's'\ntemperature = 'T'");
+    desk.run("physics prepare record.cdf --mapping mapping.toml --out data").refused(&["both `s` and `temperature`"]);
     desk.write("mapping.toml", "\nlatnet = 'LH'");
     desk.run("physics prepare record.cdf --mapping mapping.toml --out data")
         .refused(&["line 2", "did you mean `latent`"]);

@@ -140,6 +140,10 @@ fn expert_parallel_gives_the_gradients_and_the_adapter_of_one_process() {
         &layouts[..1],
     );
 
+    let said =
+        |run| desk.text(&format!("{run}/report.html")).split_once("values changed by").unwrap().1[..60].to_owned();
+    assert_eq!(said("svf-0"), said("svf"));
+
     // Two tokens choose two experts each, so at least one of the five gets none.
     desk.write_rows("short.jsonl", [json!({ "text": "a" })]);
     desk.write("short.toml", "model.source = 'olmoe'\nadapter.kind = 'lora'\ntask = { kind = 'text', train = 'short.jsonl', validation = 'text.jsonl' }");

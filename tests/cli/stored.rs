@@ -42,7 +42,7 @@ fn a_checkpoint_of_version_1_resumes() {
 fn column_physics_of_version_1_gives_its_tendencies_and_resumes() {
     let (desk, expected) = desk();
     let (s, q) = (&[300.0, 306.0, 315.0, 327.0, 342.0], &[0.015, 0.01, 0.005, 0.0015, 5e-5]);
-    let columns = Columns { s, q, sensible: &[20.0], latent: &[100.0], insolation: &[500.0] };
+    let columns = Columns::new(s, q, &[20.0], &[100.0], &[500.0]);
     let found = Model::load(desk.path("physics.safetensors")).unwrap().tendencies(columns, 900.0).unwrap();
     assert!(
         largest_gap(&found.s, &numbers(&expected["heating"])) < 1e-9

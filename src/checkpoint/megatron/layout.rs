@@ -7,7 +7,7 @@ use std::sync::Arc;
 use tempfile::TempDir;
 
 use super::archive;
-use crate::checkpoint::Source;
+use crate::checkpoint::is_model_file;
 use crate::checkpoint::weights::WEIGHT_FILES;
 use crate::error::{Error, Result};
 use crate::files::{folder_of, names_in};
@@ -53,14 +53,14 @@ fn ending_in(folder: &Path, end: &str) -> Vec<String> {
 impl Layout {
     /// `path` is a folder of ranks or the one above it, an archive, or one rank's folder or file.
     pub fn find(path: &Path, monitor: &dyn Monitor) -> Result<Option<Self>> {
-        if Source::is_model_file(path) && path.extension().is_some_and(|extension| extension == "nemo") {
+        if is_model_file(path) && path.extension().is_some_and(|extension| extension == "nemo") {
             let layout = Self::within(path, Some(archive::unpack(path, monitor)?.into()), None, monitor)?;
             let remedy = "give an archive of a Megatron GPT, as NeMo 1 saves it";
             return layout
                 .map(Some)
                 .ok_or_else(|| Error::input(path.display(), "it holds no model_weights.ckpt", remedy));
         }
-        let (Ok(whole), is_file) = (std::path::absolute(path), Source::is_model_file(path)) else { return Ok(None) };
+        let (Ok(whole), is_file) = (std::path::absolute(path), is_model_file(path)) else { return Ok(None) };
         let (name, folder) = if is_file { (path.file_name(), folder_of(&whole)) } else { (None, &*whole) };
         let is_of_rank = folder.is_dir() && folder.file_name().and_then(|name| rank_of(name.to_str()?)).is_some();
         if is_file || is_of_rank {

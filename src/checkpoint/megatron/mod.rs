@@ -15,10 +15,11 @@ use tempfile::TempDir;
 use tokenizers::Tokenizer;
 use yaml::Yaml;
 
-use super::vocabulary::{END_OF_TEXT, byte_pairs};
-use super::{FETCH_AGAIN, Source, Weights};
+use super::hub::Repository;
+use super::vocabulary::{self, END_OF_TEXT, byte_pairs};
+use super::{FETCH_AGAIN, Weights};
 use crate::error::{Error, Result};
-use crate::files::{names_in, read_text, write_atomically, write_json};
+use crate::files::{names_in, write_atomically, write_json};
 use crate::monitor::Monitor;
 
 /// Where GPT-2's tokenizer comes from, if a checkpoint only names it.
@@ -74,8 +75,7 @@ impl Megatron {
 fn tokenizer(layout: &Layout, yaml: &Yaml, monitor: &dyn Monitor) -> Result<Tokenizer> {
     const REMEDY: &str = "put the model's tokenizer.json, or its vocab.json and merges.txt, beside its YAML file";
     let parse = |path: PathBuf| {
-        let tokenizer: Tokenizer =
-            read_text(&path)?.parse().map_err(|cause| Error::input(path.display(), cause, FETCH_AGAIN))?;
+        let tokenizer = vocabulary::read(&path)?;
         let problem = format!("it has no {END_OF_TEXT}, so it is no tokenizer of GPT-2's kind");
         tokenizer.token_to_id(END_OF_TEXT).ok_or_else(|| Error::input(path.display(), problem, REMEDY))?;
         Ok(tokenizer)
@@ -107,5 +107,6 @@ fn tokenizer(layout: &Layout, yaml: &Yaml, monitor: &dyn Monitor) -> Result<Toke
             "the vocabulary {name:?} is not here, so that of {GPT2} is used; if it is another, {REMEDY}"
         ));
     }
-    parse(Source::open(GPT2, monitor)?.required("tokenizer.json", REMEDY, monitor)?)
+    let fetched = Repository::named(GPT2).map(|hub| hub.fetch("tokenizer.json", monitor)).transpose()?.flatten();
+    parse(fetched.ok_or_else(|| Error::input(GPT2, "it has no tokenizer.json", REMEDY))?)
 }

@@ -13,7 +13,7 @@ use stored::{adapter, model, physics, run};
 use super::terminal::Terminal;
 use super::text::printable;
 use crate::adapter::{esft, peft};
-use crate::checkpoint::Source;
+use crate::checkpoint::is_model_file;
 use crate::config::{Document, is_of_physics};
 use crate::error::{Error, Result};
 use crate::physics::design::{self};
@@ -48,7 +48,7 @@ pub fn inspect(arguments: &Inspect, terminal: &Terminal) -> Result<String> {
         }
     } else if !arguments.set.is_empty() {
         return Err(Error::input("--set", "only a config has keys", "leave it out, or give a .toml file"));
-    } else if path.is_file() && !Source::is_model_file(path) {
+    } else if path.is_file() && !is_model_file(path) {
         return Err(Error::input(
             path.display(),
             "this file is not a .toml config",

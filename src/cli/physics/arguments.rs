@@ -1,6 +1,7 @@
 //! The physics commands and their flags.
 
 use std::path::PathBuf;
+use std::str::FromStr;
 
 use clap::{Args, Subcommand, value_parser};
 
@@ -37,6 +38,9 @@ pub struct Prepare {
     /// A TOML file with the names, units and signs of the variables; ARM's analyses need none
     #[arg(long, value_name = "FILE")]
     pub mapping: Option<PathBuf>,
+    /// The units of s and q in an .npz of another program, such as K,g/kg [default: told by their size]
+    #[arg(long, value_name = "S,Q", value_parser = pair::<String>)]
+    pub units: Option<[String; 2]>,
     /// The states in a window
     #[arg(long, value_name = "N", default_value_t = 20, value_parser = value_parser!(u16).range(2..=10_000))]
     pub window: u16,
@@ -86,7 +90,7 @@ pub struct Waves {
     /// A JSON file in uwnet's layout
     pub jacobian: PathBuf,
     /// Keep only this many of the lowest inputs of s and of q
-    #[arg(long, value_name = "S,Q", value_parser = pair)]
+    #[arg(long, value_name = "S,Q", value_parser = pair::<usize>)]
     pub input_levels: Option<[usize; 2]>,
     /// Draw the spectra in this SVG file
     #[arg(long, value_name = "FILE")]
@@ -96,9 +100,9 @@ pub struct Waves {
     pub json: bool,
 }
 
-fn pair(text: &str) -> Result<[usize; 2], &'static str> {
-    let numbers = text.split_once(',').and_then(|(s, q)| Some([s.trim().parse().ok()?, q.trim().parse().ok()?]));
-    numbers.ok_or("write two whole numbers, as in 19,15")
+fn pair<T: FromStr>(text: &str) -> Result<[T; 2], &'static str> {
+    let values = text.split_once(',').and_then(|(s, q)| Some([s.trim().parse().ok()?, q.trim().parse().ok()?]));
+    values.ok_or("write one value for s and one for q, with a comma between them")
 }
 
 #[derive(Args)]

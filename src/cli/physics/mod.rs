@@ -14,7 +14,7 @@ use crate::config::Document;
 use crate::error::{Error, Result, check_ranges};
 use crate::files::{check_unused, folder_of, write_atomically};
 use crate::monitor::Monitor;
-use crate::physics::config::DataSettings;
+use crate::physics::config::{DataSettings, Units};
 use crate::physics::data::{Splits, file_of, npz};
 use crate::physics::eval::{FORECASTS, Findings, Mode, PROPAGATING, Stability, figures, jacobian};
 use crate::physics::training::EVALUATION;
@@ -45,14 +45,18 @@ pub fn physics(command: &Physics, terminal: &Terminal) -> Result<String> {
 
 fn prepare(arguments: &Prepare, terminal: &Terminal) -> Result<String> {
     let &Prepare { validation_share, test_share, .. } = arguments;
+    let [s, q] = arguments.units.clone().map(|pair| pair.map(Some)).unwrap_or_default();
     let mut settings = DataSettings {
+        units: Units { s, q },
         train: arguments.input.clone(),
         validation_share,
         test_share,
         window: arguments.window.into(),
         ..DataSettings::default()
     };
-    check_ranges(settings.ranges(), |key| key.replace("data.train", "INPUT").replace("data.", "--").replace('_', "-"))?;
+    check_ranges(settings.ranges(), |key| {
+        key.replace("data.train", "INPUT").replace("data.", "--").replace('_', "-").replace('.', " for ")
+    })?;
     if let Some(path) = &arguments.mapping {
         let (mut document, text) = Document::open(path, "docs/physics-data.md")?;
         let mut table = document.parse_toml(&text)?;
@@ -97,6 +101,7 @@ fn train(arguments: &Train, terminal: &Terminal) -> Result<String> {
 fn eval(arguments: &Eval, terminal: &Terminal) -> Result<String> {
     let path = if arguments.run.is_dir() { arguments.run.join(CONFIG) } else { arguments.run.clone() };
     let (config, folder) = (load(&path, &arguments.set)?, folder_of(&path));
+    check_overrides(&arguments.set, terminal)?;
     let is_run = path.ends_with(CONFIG);
     let model = arguments.model.as_deref().or(is_run.then_some(folder)).ok_or_else(|| {
         Error::input(path.display(), "a config names no trained network", "give a run's folder, or add --model")
@@ -111,7 +116,25 @@ fn eval(arguments: &Eval, terminal: &Terminal) -> Result<String> {
     Ok(if arguments.json { format!("{}\n", json!(findings)) } else { describe(&findings) })
 }
 
+/// Of an evaluation, for which the network is already made.
+fn check_overrides(overrides: &[String], terminal: &Terminal) -> Result<()> {
+    let keys = Vec::from_iter(overrides.iter().filter_map(|text| Some(text.split_once('=')?.0.trim())));
+    if let Some(key) = keys.iter().find(|key| !key.starts_with("data") && !key.starts_with("eval")) {
+        let remedy = "set only keys of [data] and [eval], or train a network with this one";
+        return Err(Error::input(format!("--set {key}"), "it cannot change a network that is trained", remedy));
+    }
+    if keys.iter().any(|key| key.ends_with("_share")) && !keys.contains(&"data.train") {
+        terminal.warning("with other shares, the network may be judged on steps that it was trained on");
+    }
+    Ok(())
+}
+
 fn waves(arguments: &Waves) -> Result<String> {
+    if let Some(path) =
+        arguments.plot.as_ref().filter(|path| path.exists() && path.extension().is_none_or(|end| end != "svg"))
+    {
+        return Err(Error::input(path.display(), "it exists, and is no plot", "give --plot a name that ends in .svg"));
+    }
     let response = jacobian::read(&arguments.jacobian)?;
     let stability = response.seeing(arguments.input_levels.unwrap_or([usize::MAX; 2])).stability()?;
     if let Some(path) = &arguments.plot {

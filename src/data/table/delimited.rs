@@ -31,7 +31,12 @@ pub fn begins(text: &str, wanted: &[&str]) -> bool {
 }
 
 fn names(line: &str, delimiter: u8) -> Vec<String> {
-    let names = line.split(char::from(delimiter)).map(|name| folded(name.trim().trim_matches('"')));
+    let mut is_quoted = false;
+    let ends_name = |c: char| {
+        is_quoted ^= c == '"';
+        !is_quoted && c == char::from(delimiter)
+    };
+    let names = line.split(ends_name).map(|name| folded(name.trim().trim_matches('"')));
     names.filter(|name| !name.is_empty()).collect()
 }
 

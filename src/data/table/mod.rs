@@ -120,15 +120,9 @@ impl Table {
         if rows.is_empty() {
             return Err(Error::input(path.display(), "the file has no rows", "add rows, or give another file"));
         }
-        for Row { place, fields } in &rows {
-            let bytes = fields.values().map(text_bytes).sum();
-            limits::check(
-                place,
-                "the row",
-                bytes,
-                limits::ROW_BYTES,
-                "cut it into shorter rows; in a table, look for an unclosed quote",
-            )?;
+        for row in &rows {
+            let remedy = "cut it into shorter rows; in a table, look for an unclosed quote";
+            limits::check(&row.place, "the row", row.bytes(), limits::ROW_BYTES, remedy)?;
         }
         Ok(Self { rows })
     }
@@ -157,6 +151,10 @@ impl Row {
 
     pub fn fields(&self) -> &Map<String, Value> {
         &self.fields
+    }
+
+    fn bytes(&self) -> u64 {
+        self.fields.values().map(text_bytes).sum()
     }
 
     /// A column by its name, or else by a name that differs only in letter case and surrounding spaces.

@@ -29,10 +29,17 @@ pub fn read(path: &Path, content: Vec<u8>) -> Result<Vec<Row>> {
         }
         let records = RowIter::from_file_into(Box::new(reader)).enumerate();
         let place = |index| Place { file: Arc::clone(&file), line: None, index: Some(index) };
-        records
-            .map(|(index, record)| Ok(Row { place: place(index), fields: fields(&record?) }))
-            .collect::<std::result::Result<_, _>>()
-            .map(Ok)
+        // A dictionary can stand for far more text than the sizes above tell.
+        let (mut rows, mut bytes) = (Vec::new(), 0);
+        for (index, record) in records {
+            let row = Row { place: place(index), fields: fields(&record?) };
+            bytes += row.bytes();
+            if let Err(refusal) = limits::check_unpacked(path.display(), bytes, packed) {
+                return Ok(Err(refusal));
+            }
+            rows.push(row);
+        }
+        Ok(Ok(rows))
     };
     let cause = match contained(read) {
         Some(Ok(rows)) => return rows,

@@ -61,6 +61,8 @@ fn quotes_in_an_unquoted_tsv_are_text() {
 fn what_only_looks_like_structure_is_text() {
     assert_eq!(read("a.tsv", "text\tlabel\n\"so\t1\nsize 5\"\t2\n").unwrap().len(), 2);
     assert_eq!(read("a.csv", "label,text\n1,    return x\n").unwrap()[0].0, "    return x");
+    let listed = read("a.csv", "said,intent\n\"a, text, label, b\",c\n").unwrap_err().to_string();
+    assert!(listed.contains("line 2: `text` is missing"), "{listed}");
     assert!(!delimited::begins("It holds images, text, and video.", &["text"]));
     assert!(
         read("a.csv", "said,intent\nwho,label\na,b\n").unwrap_err().to_string().contains("line 2: `text` is missing")
@@ -97,4 +99,21 @@ fn a_bad_row_is_named_by_its_line() {
         let message = read(name, content).unwrap_err().to_string();
         assert!(message.contains(name) && message.contains(expected), "{message}");
     }
+}
+
+#[test]
+fn a_parquet_dictionary_cannot_stand_for_endless_text() {
+    use ::parquet::data_type::{ByteArray, ByteArrayType};
+    use ::parquet::file::writer::SerializedFileWriter;
+
+    let schema =
+        ::parquet::schema::parser::parse_message_type("message rows { required binary text (utf8); }").unwrap();
+    let mut writer = SerializedFileWriter::new(Vec::new(), schema.into(), Default::default()).unwrap();
+    let mut group = writer.next_row_group().unwrap();
+    let mut column = group.next_column().unwrap().unwrap();
+    let texts = vec![ByteArray::from(vec![b'a'; 500_000]); 600];
+    column.typed::<ByteArrayType>().write_batch(&texts, None, None).unwrap();
+    column.close().unwrap();
+    group.close().unwrap();
+    assert!(read("a.parquet", writer.into_inner().unwrap()).unwrap_err().to_string().contains("over the limit"));
 }

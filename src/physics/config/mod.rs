@@ -1,13 +1,14 @@
 //! The keys of a physics config and their defaults. `docs/physics.md` explains each.
 
+pub mod mapping;
 mod yaml;
 
 use std::path::{Path, PathBuf};
 
 use serde::{Deserialize, Serialize};
 
-use super::data::Quantity;
-use super::data::mapping::Mapping;
+use self::mapping::Mapping;
+use super::units::Quantity;
 use crate::config::{Document, Schedule, VERSION};
 use crate::error::Result;
 
@@ -72,6 +73,7 @@ pub struct Units {
     pub q: Option<String>,
 }
 
+/// Stored with every network, so a new key's default must leave the physics of older files as it is.
 #[derive(Debug, Clone, Serialize, Deserialize)]
 #[serde(default, deny_unknown_fields)]
 pub struct ModelSettings {

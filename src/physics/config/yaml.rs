@@ -10,7 +10,8 @@ use crate::config::Document;
 use crate::error::{Error, Result};
 
 /// Each key with the names under which it may stand in any section.
-const NAMES: [(&str, &[&str]); 14] = [
+const NAMES: [(&str, &[&str]); 15] = [
+    ("format_version", &["format_version"]),
     ("seed", &["seed"]),
     (
         "data.train",
@@ -46,10 +47,15 @@ pub fn table(path: &Path, text: &str, document: &mut Document) -> Result<Table> 
     for (section, name, value) in entries.filter(|(.., value)| !value.is_null()) {
         let written = if section.is_empty() { name.clone() } else { format!("{section}.{name}") };
         // Sections such as `paper_model` record the paper's values beside those that are used.
-        let is_live =
-            !section.starts_with("paper") && !["inference", "evaluation"].contains(&section) || name == "rollout_steps";
-        let is_for_data = |key: &str| key != "data.train" || ["", "data", "paths"].contains(&section);
-        let renamed = NAMES.iter().find(|(key, names)| is_live && names.contains(&&name[..]) && is_for_data(key));
+        let is_live = !section.starts_with("paper")
+            && (!["inference", "evaluation"].contains(&section) || name == "rollout_steps");
+        let is_in_place = |key: &str| match key {
+            "data.train" => ["", "data", "paths"].contains(&section),
+            // Under training it is the length of a window.
+            "eval.leads" => !section.starts_with("train"),
+            _ => true,
+        };
+        let renamed = NAMES.iter().find(|(key, names)| is_live && names.contains(&&name[..]) && is_in_place(key));
         let key = own[section].get(name).map(|_| &written[..]).or(renamed.map(|(key, _)| *key));
         match key.map(str::to_owned).filter(|key| !taken.contains(key)) {
             Some(key) => {

@@ -3,7 +3,7 @@
 use serde::{Deserialize, Serialize};
 
 use crate::error::{Error, Result};
-use crate::physics::{GAS_CONSTANT, GRAVITY, HEAT_CAPACITY};
+use crate::physics::{DAY, GAS_CONSTANT, GRAVITY, HEAT_CAPACITY, LATENT_HEAT};
 
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 pub struct Grid {
@@ -44,6 +44,15 @@ impl Grid {
         Err(Error::input(place, problem, "give each layer's thickness in Pa, divided by gravity"))
     }
 
+    pub fn check_pressure(values: &[f64], place: &str) -> Result<()> {
+        let problem = match values.windows(2).position(|pair| pair[1] >= pair[0] || pair[1] <= 0.0 || pair[0] > 2e5) {
+            Some(level) => format!("{} Pa is followed by {} Pa, going up", values[level], values[level + 1]),
+            None if values[0] < 2000.0 => format!("the lowest level is at {} Pa, which looks like hPa", values[0]),
+            None => return Ok(()),
+        };
+        Err(Error::input(place, problem, "check its units, and sort the levels by pressure"))
+    }
+
     pub fn levels(&self) -> usize {
         self.mass.len()
     }
@@ -61,6 +70,12 @@ impl Grid {
 
     pub fn mean(&self, profile: impl IntoIterator<Item = f64>) -> f64 {
         self.integral(profile) / self.mass.iter().sum::<f64>()
+    }
+
+    /// In mm/day: what evaporates and does not moisten the column.
+    pub fn rain(&self, tendency: &[f32], latent: f32) -> f64 {
+        DAY * f64::from(latent) / LATENT_HEAT
+            - self.integral(tendency[self.levels()..].iter().map(|&value| value.into())) / 1e3
     }
 
     /// Each level's hydrostatic height over the lowest, with its temperature, which `temperature` gives from the level and

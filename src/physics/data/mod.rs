@@ -3,12 +3,12 @@
 //! A state is `s` in K on every level, lowest first, and then `q` in g/kg. Tendencies are per day.
 
 mod grid;
-pub mod mapping;
+
 mod netcdf;
 pub mod npz;
 mod splits;
 mod synthetic;
-mod units;
+
 mod variable;
 
 use std::ops::Range;
@@ -16,7 +16,6 @@ use std::path::Path;
 
 pub use grid::{Grid, lift};
 pub use splits::{Splits, file_of};
-pub use units::Quantity;
 
 use super::DAY;
 use super::config::{DataSettings, SYNTHETIC, Scheme};
@@ -32,6 +31,8 @@ pub struct Record {
     pub grid: Grid,
     /// From one state to the next.
     pub seconds: f64,
+    /// The steps in each of the file's windows, if it has such.
+    pub window: Option<usize>,
     pub series: Vec<Series>,
 }
 
@@ -185,4 +186,9 @@ pub fn moments<'a>(rows: impl Iterator<Item = &'a Vec<f32>> + Clone) -> [Vec<f64
 
 pub fn widened(values: &[f32]) -> impl Iterator<Item = f64> + Clone {
     values.iter().copied().map(f64::from)
+}
+
+fn mean_row(values: &[f64], width: usize) -> Vec<f64> {
+    let rows = (values.len() / width) as f64;
+    (0..width).map(|index| values[index..].iter().step_by(width).sum::<f64>() / rows).collect()
 }

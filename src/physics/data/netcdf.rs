@@ -2,10 +2,11 @@
 
 use std::path::Path;
 
-use super::mapping::Mapping;
 use super::variable::{Axis, File, Variable};
-use super::{Grid, Quantity, Record, Series, lift};
+use super::{Grid, Record, Series, lift, mean_row};
 use crate::error::{Error, Result};
+use crate::physics::config::mapping::{Mapping, Sum};
+use crate::physics::units::Quantity;
 
 /// By how much of itself a time step may vary. Times that are stored as f32 days need that much.
 const JITTER: f64 = 0.01;
@@ -28,14 +29,14 @@ pub fn read(path: &Path, mapping: &Mapping) -> Result<Record> {
     let (levels, flat) = (level.1, &axes[..axes.len() - 1]);
     let profiles = |variable: &Variable| variable.along(&axes, &[time, level]);
     let water = profiles(&q)?;
-    let temperature = match mapping.s {
-        None if mapping.temperature.is_some() => file.optional("temperature", &mapping.temperature, Quantity::Heat)?,
-        _ => None,
-    };
-    let heat = match &temperature {
-        Some(temperature) => profiles(temperature)?,
-        None => profiles(&file.required("s", &mapping.s, Quantity::Heat)?)?,
-    };
+    let is_named = |given: &Option<Sum>| given.as_ref().is_some_and(|Sum(terms)| !terms.is_empty());
+    if is_named(&mapping.s) && is_named(&mapping.temperature) {
+        return Err(Error::input(path.display(), "the mapping names both `s` and `temperature`", "keep one of them"));
+    }
+    let s = if is_named(&mapping.temperature) { None } else { file.optional("s", &mapping.s, Quantity::Heat)? };
+    let temperature =
+        if s.is_none() { file.optional("temperature", &mapping.temperature, Quantity::Heat)? } else { None };
+    let heat = profiles(s.as_ref().or(temperature.as_ref()).ok_or_else(|| file.lacks("s"))?)?;
 
     let mean_profile = |variable: &Variable| Ok(mean_row(&variable.along(&axes, &[level])?, levels));
     let pressures = pressure.as_ref().map(mean_profile).transpose()?;
@@ -77,7 +78,7 @@ pub fn read(path: &Path, mapping: &Mapping) -> Result<Record> {
             rain: rain.iter().flat_map(|rain| &rain[own.clone()]).map(|&value| value as f32).collect(),
         }
     });
-    Ok(Record { grid, seconds, series: series.collect() })
+    Ok(Record { grid, seconds, window: None, series: series.collect() })
 }
 
 fn time_step(times: &Variable) -> Result<(&Axis, f64)> {
@@ -128,12 +129,7 @@ fn grid(
     mass: Option<(&Variable, Vec<f64>)>,
     ground: Option<&Variable>,
 ) -> Result<Grid> {
-    if let Some((variable, values)) = &pressure
-        && let Some(level) = values.windows(2).position(|pair| pair[1] >= pair[0] || pair[1] <= 0.0 || pair[0] > 2e5)
-    {
-        let problem = format!("{} Pa is followed by {} Pa, going up", values[level], values[level + 1]);
-        return Err(Error::input(&variable.place, problem, "check its units, and sort the levels by pressure"));
-    }
+    pressure.iter().try_for_each(|(variable, values)| Grid::check_pressure(values, &variable.place))?;
     let pressure = pressure.map(|(_, values)| values);
     if let Some((variable, mass)) = mass {
         Grid::check_mass(&mass, &variable.place)?;
@@ -152,11 +148,6 @@ fn grid(
         ));
     }
     Ok(Grid::from_pressure(pressure, surface))
-}
-
-pub fn mean_row(values: &[f64], width: usize) -> Vec<f64> {
-    let rows = (values.len() / width) as f64;
-    (0..width).map(|index| values[index..].iter().step_by(width).sum::<f64>() / rows).collect()
 }
 
 /// Rows that have `width` values of each of `parts` in turn.

@@ -1,10 +1,12 @@
 //! The training, validation and test parts of the data. What has no file of its own is cut off the end, by time.
 
+use std::collections::HashMap;
 use std::path::{Path, PathBuf};
 
 use bytemuck::cast_slice;
+use serde_json::json;
 
-use super::{Record, Series, npz};
+use super::{Record, Series};
 use crate::error::{Error, Result};
 use crate::monitor::Monitor;
 use crate::physics::config::{DataSettings, SYNTHETIC};
@@ -32,8 +34,12 @@ impl Splits {
         let share = |own: &Option<Record>, share| if own.is_some() || is_prepared { 0.0 } else { share };
         let shares = [share(&validation, settings.validation_share), share(&test, settings.test_share)];
 
-        let window = (path != Path::new(SYNTHETIC) && npz::is_npz(&path)?).then_some(settings.window);
-        let [first, second, third] = divide(std::mem::take(&mut train.series), shares, window);
+        let used = [Some(&train).filter(|_| path != Path::new(SYNTHETIC)), validation.as_ref(), test.as_ref()];
+        for key in unused_keys(settings, shares, used.into_iter().flatten()) {
+            monitor.warning(&format!("`data.{key}` has no effect on these data"));
+        }
+
+        let [first, second, third] = divide(std::mem::take(&mut train.series), shares, train.window);
         let with = |series| Record { series, ..train.clone() };
         let records = [with(first), validation.unwrap_or(with(second)), test.unwrap_or(with(third))];
         if records[0].longest() + 1 < settings.window {
@@ -70,7 +76,7 @@ impl Splits {
 
     pub fn digest(&self) -> String {
         let mut hasher = blake3::Hasher::new();
-        for Record { grid, seconds, series } in &self.records {
+        for Record { grid, seconds, series, .. } in &self.records {
             hasher.update(cast_slice(&grid.mass)).update(&seconds.to_le_bytes()).update(&series.len().to_le_bytes());
             for row in series.iter().flat_map(|series| [&series.states, &series.advection, &series.surface]).flatten() {
                 hasher.update(cast_slice(row));
@@ -91,26 +97,45 @@ pub fn file_of(folder: &Path, split: Split) -> PathBuf {
     folder.join(format!("{split}.npz"))
 }
 
-/// Cuts every series by time, so that neighbouring parts share one state and no step. Those of an `.npz` that are too
-/// short for that and a `window` are windows already, and are taken to stand in the order of time within each source.
+/// Those that were set, though the `records` of files and the `shares` that are cut off do not depend on them.
+fn unused_keys<'a>(
+    settings: &DataSettings,
+    shares: [f64; 2],
+    records: impl Iterator<Item = &'a Record> + Clone,
+) -> impl Iterator<Item = &'static str> {
+    let (given, usual) = (json!(settings), json!(DataSettings::default()));
+    let has = |is_npz| records.clone().any(|record| record.window.is_some() == is_npz);
+    let keys = [
+        ("units", has(true)),
+        ("variables", has(false)),
+        ("validation_share", shares[0] == settings.validation_share),
+        ("test_share", shares[1] == settings.test_share),
+    ];
+    keys.into_iter().filter(move |&(key, is_used)| !is_used && given[key] != usual[key]).map(|(key, _)| key)
+}
+
+/// Cuts every series by time, so that neighbouring parts share one state and no step. Those that would leave less than one
+/// of their file's windows for training stay whole, and are taken to stand in the order of time within their source.
 fn divide(all: Vec<Series>, [validation, test]: [f64; 2], window: Option<usize>) -> [Vec<Series>; 3] {
     let bounds = |count: usize| {
         let [first, second] = [validation + test, test].map(|later| (count as f64 * (1.0 - later) + 1e-9) as usize);
         [0..first, first..second, second..count]
     };
     let mut parts = [const { Vec::new() }; 3];
-    let is_long = |series: &Series| window.is_none_or(|window| bounds(series.steps())[0].len() + 1 >= window);
-    if all.iter().any(is_long) || all.windows(2).all(|pair| pair[0].source < pair[1].source) {
-        for series in &all {
-            for (part, steps) in parts.iter_mut().zip(bounds(series.steps())).filter(|(_, steps)| !steps.is_empty()) {
-                part.push(series.cut(steps));
+    let is_short = |series: &Series| window.is_some_and(|window| bounds(series.steps())[0].len() < window);
+    // For each source, how many are short, and how many of those have been placed.
+    let mut short = HashMap::<i64, [usize; 2]>::new();
+    all.iter().filter(|series| is_short(series)).for_each(|series| short.entry(series.source).or_default()[0] += 1);
+    for series in all {
+        match short.get_mut(&series.source) {
+            Some([count @ (2..), placed]) if is_short(&series) => {
+                parts[bounds(*count).partition_point(|part| part.end <= *placed)].push(series);
+                *placed += 1;
             }
-        }
-    } else {
-        let mut all = all;
-        all.sort_by_key(|series| series.source);
-        for group in all.chunk_by(|a, b| a.source == b.source) {
-            parts.iter_mut().zip(bounds(group.len())).for_each(|(part, some)| part.extend_from_slice(&group[some]));
+            _ => {
+                let cuts = parts.iter_mut().zip(bounds(series.steps())).filter(|(_, steps)| !steps.is_empty());
+                cuts.for_each(|(part, steps)| part.push(series.cut(steps)));
+            }
         }
     }
     parts
@@ -132,6 +157,8 @@ mod tests {
             [vec![series(0, 163)], vec![], vec![series(162, 71)]]
         );
         let windows = Vec::from_iter((0..10).map(|index| series(100 * index, 5)));
-        assert_eq!(divide(windows.clone(), [0.1, 0.2], Some(5)), [&windows[..7], &windows[7..8], &windows[8..]]);
+        assert_eq!(divide(windows.clone(), [0.1, 0.2], Some(4)), [&windows[..7], &windows[7..8], &windows[8..]]);
+        let [train, _, test] = divide([&[series(5000, 41)], &windows[..]].concat(), [0.0, 0.2], Some(4));
+        assert_eq!((&train[1..], &test[0], &test[1..]), (&windows[..8], &series(5032, 9), &windows[8..]));
     }
 }

@@ -41,7 +41,7 @@ pub fn record() -> Record {
             [1.7, 3.1, 5.3, 11.0].map(|days| [days * random.random_range(0.8..1.25), random.random_range(0.0..TAU)]);
         Column { grid: grid.clone(), heights: heights.clone(), rest: rest.clone(), waves }.simulate(source as i64)
     });
-    Record { series: series.collect(), grid, seconds: SECONDS }
+    Record { series: series.collect(), grid, seconds: SECONDS, window: None }
 }
 
 impl Column {

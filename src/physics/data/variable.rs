@@ -5,14 +5,12 @@ use std::path::Path;
 
 use netcdf_reader::NcFile;
 
-use super::Quantity;
-use super::mapping::{Sum, Term, arm_names};
 use crate::error::{Error, Result, excerpt, suggest};
-use crate::limits;
+use crate::limits::{self, MOST_VALUES};
 use crate::panics::contained;
+use crate::physics::config::mapping::{Sum, Term, arm_names};
+use crate::physics::units::Quantity;
 
-/// The most numbers in one variable: 8 GB as they are read.
-pub const MOST_VALUES: u64 = 1 << 30;
 /// netCDF fills what was never written with about 1e37.
 const UNWRITTEN: f64 = 1e30;
 
@@ -61,10 +59,12 @@ impl<'a> File<'a> {
     }
 
     pub fn required(&self, key: &str, given: &Option<Sum>, quantity: Quantity) -> Result<Variable> {
-        self.optional(key, given, quantity)?.ok_or_else(|| {
-            let remedy = format!("name one in the mapping, as `{key} = \"NAME\"`; {}", suggest(key, &self.names()));
-            Error::input(self.path.display(), format!("no variable is known to hold `{key}`"), remedy)
-        })
+        self.optional(key, given, quantity)?.ok_or_else(|| self.lacks(key))
+    }
+
+    pub fn lacks(&self, key: &str) -> Error {
+        let remedy = format!("name one in the mapping, as `{key} = \"NAME\"`; {}", suggest(key, &self.names()));
+        Error::input(self.path.display(), format!("no variable is known to hold `{key}`"), remedy)
     }
 
     fn names(&self) -> Vec<&str> {

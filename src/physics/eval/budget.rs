@@ -8,9 +8,8 @@ use super::Pairs;
 use super::forecast::OVERFLOW;
 use crate::backend::{Kernels, to_host};
 use crate::physics::config::Scheme;
-use crate::physics::data::{Forcing, Grid, Record, SURFACE, moments, widened};
+use crate::physics::data::{Forcing, Record, SURFACE, moments};
 use crate::physics::network::Network;
-use crate::physics::{DAY, LATENT_HEAT};
 
 /// Steps that are taken at once.
 const PASS: usize = 4096;
@@ -39,11 +38,6 @@ pub struct Rain {
     /// For each step of each series.
     #[serde(skip)]
     pub values: Vec<f64>,
-}
-
-/// In mm/day: what evaporates and does not moisten the column.
-pub fn rain(grid: &Grid, tendency: &[f32], latent: f32) -> f64 {
-    DAY * f64::from(latent) / LATENT_HEAT - grid.integral(widened(&tendency[grid.levels()..])) / 1e3
 }
 
 impl Budget {
@@ -92,7 +86,7 @@ impl Budget {
                 tendencies
                     .iter()
                     .zip(forcing.surface.chunks(SURFACE))
-                    .map(|(tendency, surface)| rain(grid, tendency, surface[1])),
+                    .map(|(tendency, surface)| grid.rain(tendency, surface[1])),
             )
         };
         let observed =

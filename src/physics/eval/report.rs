@@ -1,5 +1,7 @@
 //! An evaluation as sections of a run's report.
 
+use std::collections::BTreeMap;
+
 use super::{FORECASTS, Findings, figures};
 use crate::report::{self, Html, Section, note, table};
 
@@ -18,6 +20,7 @@ pub fn sections(findings: &Findings) -> Vec<Section> {
     let texts = [
         (
             "Forecasts",
+            "forecast.svg",
             vec![
                 note(format!(
                     "The mass-weighted mean absolute error over leads 1 to {leads}, on {windows} {split} windows. The base above is the network off."
@@ -27,30 +30,38 @@ pub fn sections(findings: &Findings) -> Vec<Section> {
         ),
         (
             "Sources",
+            "sources.svg",
             vec![note(format!(
                 "From observed states, the network's tendencies have an R² of {s} for s and {q} for q."
             ))],
         ),
-        ("Rain", vec![table("table", ["", "mm/day", "share below 0", "correlation with the last"], rain)]),
-        ("Sections", vec![note("One series, and the network run freely from its first state under the same forcing.")]),
+        ("Rain", "rain.svg", vec![table("table", ["", "mm/day", "share below 0", "correlation with the last"], rain)]),
+        (
+            "Sections",
+            "sections.svg",
+            vec![note("One series, and the network run freely from its first state under the same forcing.")],
+        ),
         (
             "Long runs",
+            "long_run.svg",
             vec![
                 note(format!("Under repeated forcing: {long_run}.")),
                 note(format!("Under mean forcing: {steady_run}.")),
             ],
         ),
-        ("Response", vec![note("How each tendency changes with each input, at the training mean.")]),
+        ("Response", "response.svg", vec![note("How each tendency changes with each input, at the training mean.")]),
         (
             "Waves",
+            "waves.svg",
             vec![note(format!(
                 "The column alone grows by at most {:+.3} a day. {wave}",
                 stability.column_growth_per_day
             ))],
         ),
     ];
-    let sections = texts.into_iter().zip(figures::all(findings));
-    sections
-        .map(|((title, parts), (_, figure))| Section::new(title, parts.into_iter().chain([Html::figure(&figure)])))
+    let figures = BTreeMap::from_iter(figures::all(findings));
+    texts
+        .into_iter()
+        .map(|(title, file, parts)| Section::new(title, parts.into_iter().chain([Html::figure(&figures[file])])))
         .collect()
 }

@@ -3,8 +3,9 @@
 
 use std::cell::RefCell;
 use std::ffi::{CStr, c_char, c_int};
-use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::panic::{AssertUnwindSafe, catch_unwind, set_hook};
 use std::slice;
+use std::sync::Once;
 
 use rayon::{ThreadPool, ThreadPoolBuilder};
 use temper::physics::{Columns, Model};
@@ -30,6 +31,9 @@ thread_local! {
 }
 
 fn status(work: impl FnOnce() -> Outcome) -> c_int {
+    // The header promises that nothing is printed.
+    static SILENCE: Once = Once::new();
+    SILENCE.call_once(|| set_hook(Box::new(|_| ())));
     let outcome = catch_unwind(AssertUnwindSafe(|| POOL.with(|_| work())));
     match outcome.unwrap_or_else(|_| Err((Fault::Internal, "Temper has a fault; please report it".into()))) {
         Ok(()) => 0,
@@ -145,7 +149,7 @@ pub unsafe extern "C" fn temper_physics_tendencies(
         // SAFETY: these have a value for each column, and are let go before anything is written.
         let [sensible, latent, insolation] =
             [sensible, latent, insolation].map(|array| unsafe { slice::from_raw_parts(array, columns) });
-        let found = model.tendencies(Columns { s: &s, q: &q, sensible, latent, insolation }, dt);
+        let found = model.tendencies(Columns::new(&s, &q, sensible, latent, insolation), dt);
         let found = found.map_err(|error| (Fault::Value, error.to_string()))?;
         for (array, values) in [(ds_dt, found.s), (dq_dt, found.q)] {
             // SAFETY: as for the profiles that were read.

@@ -1,17 +1,30 @@
 //! What a model in C or Fortran needs to call a network. `library.rs` is a crate of its own, which builds the library.
 
+use std::collections::BTreeMap;
 use std::path::Path;
 
-use super::design::{Design, FILE};
+use serde::Serialize;
+
+use super::design::{Design, FILE, VERSION};
 use crate::error::Result;
 use crate::files::{check_unused, write_atomically, write_json};
+
+#[derive(Serialize)]
+struct Description<'a> {
+    format_version: u64,
+    #[serde(flatten)]
+    design: &'a Design,
+    /// The rows and columns of each, which the weights' file holds flat.
+    tensors: BTreeMap<&'static str, [usize; 2]>,
+}
 
 /// The network without its optimiser, its description, and the declarations for both languages.
 pub fn export(model: &Path, out: &Path) -> Result<Design> {
     let (design, parameters) = Design::load(model)?;
     check_unused(out)?;
     design.save(&parameters, &out.join(FILE))?;
-    write_json(&out.join("physics.json"), &design)?;
+    let tensors = BTreeMap::from_iter(design.tensors());
+    write_json(&out.join("physics.json"), &Description { format_version: VERSION, design: &design, tensors })?;
     write_atomically(&out.join("temper_physics.h"), include_bytes!("temper_physics.h"))?;
     write_atomically(&out.join("temper_physics.f90"), include_bytes!("temper_physics.f90"))?;
     Ok(design)

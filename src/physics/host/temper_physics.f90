@@ -68,8 +68,12 @@ contains
     class(temper_model), intent(inout) :: self
     character(len=*), intent(in) :: path
     integer, intent(out) :: status
+    type(c_ptr) :: loaded
+    loaded = c_null_ptr
+    status = c_load(trim(path)//c_null_char, loaded)
+    if (status /= temper_ok) return
     call self%free()
-    status = c_load(trim(path)//c_null_char, self%handle)
+    self%handle = loaded
   end subroutine
 
   subroutine free(self)

@@ -41,7 +41,8 @@ double temper_physics_time_step(const temper_physics *model);
 /* Each level's pressure in Pa and its layer's mass in kg/m2, lowest first. */
 int temper_physics_grid(const temper_physics *model, int nlev, double *pressure, double *layer_mass);
 
-/* The tendencies of ncol columns for a step of dt seconds. The state is the one after the step's advection.
+/* The tendencies of ncol columns for a step of dt seconds. The state is the one after the step's advection,
+ * or the one before it if physics.json gives the scheme as euler.
  *
  *   s           profile  static energy over cp, K          ds_dt  profile  K/s
  *   q           profile  water, kg/kg                      dq_dt  profile  kg/kg/s

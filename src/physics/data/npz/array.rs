@@ -9,9 +9,8 @@ use zip::write::SimpleFileOptions;
 use zip::{ZipArchive, ZipWriter};
 
 use crate::error::{Error, Result};
-use crate::limits;
+use crate::limits::{self, MOST_VALUES};
 use crate::panics::contained;
-use crate::physics::data::variable::MOST_VALUES;
 
 pub struct Archive<'a> {
     path: &'a Path,

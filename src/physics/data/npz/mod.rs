@@ -1,6 +1,7 @@
 //! Training windows in the `.npz` layout of the StableNN-Phys trainer. Tendencies in it are per second.
 
 mod array;
+mod join;
 
 use std::fs::File;
 use std::io::{self, Read};
@@ -10,12 +11,12 @@ use array::{Archive, Array, add};
 use zip::write::SimpleFileOptions;
 use zip::{CompressionMethod, ZipWriter};
 
-use super::netcdf::mean_row;
-use super::{Grid, Quantity, Record, SURFACE, Series, Start, widened};
+use super::{Grid, Record, SURFACE, Series, Start, mean_row, widened};
 use crate::error::{Error, Result};
 use crate::files::{Replacement, check_version};
 use crate::monitor::Monitor;
 use crate::physics::config::Units;
+use crate::physics::units::Quantity;
 use crate::physics::{DAY, HEAT_CAPACITY};
 
 const VERSION: u64 = 1;
@@ -61,6 +62,16 @@ pub fn read(path: &Path, units: &Units, monitor: &dyn Monitor) -> Result<Record>
     };
     let (source, rain) = (shaped("source", &[windows])?, shaped("rain", &[windows, steps + 1])?);
     let pressure = shaped("pressure", &[width / 2])?;
+    if let Some(pressure) = &pressure {
+        Grid::check_pressure(pressure, &format!("{}, array `pressure`", path.display()))?;
+    }
+    let mean = mean_row(&initial.values, width);
+    if mean[0] > mean[width / 2 - 1] && mean[width / 2] < mean[width - 1] {
+        monitor.warning(&format!(
+            "{}: s falls and q rises from the first level to the last; the lowest level must come first",
+            path.display()
+        ));
+    }
     let grid = grid(&archive.required("layer_mass")?, pressure, width / 2)?;
     let seconds = archive.required("dt_seconds")?;
     let [seconds @ 1e-3..=1e7] = seconds.values[..] else {
@@ -73,22 +84,18 @@ pub fn read(path: &Path, units: &Units, monitor: &dyn Monitor) -> Result<Record>
         let row = |row: &[f64]| row.iter().zip(factors).map(|(value, factor)| (value * factor) as f32).collect();
         array.values[window * size..][..size].chunks(factors.len()).map(row).collect()
     };
-    let mut series: Vec<Series> = Vec::new();
-    for window in 0..windows {
+    let all = (0..windows).map(|window| {
         let start = if has_start { Vec::new() } else { rows(&initial, window, &of_state) };
         let rain = rain.iter().flat_map(|rain| &rain[window * (steps + 1)..][..=steps]);
-        let next = Series {
+        Series {
             source: source.as_ref().map_or(0, |source| source[window] as i64),
             states: [start, rows(&target, window, &of_state)].concat(),
             advection: rows(&advection, window, &of_tendency),
             surface: rows(&surface, window, &[1.0; SURFACE]),
             rain: rain.map(|rain| (rain * DAY) as f32).collect(),
-        };
-        if !series.last_mut().is_some_and(|last| extend(last, &next)) {
-            series.push(next);
         }
-    }
-    Ok(Record { grid, seconds, series })
+    });
+    Ok(Record { grid, seconds, window: Some(steps), series: join::series(all.collect()) })
 }
 
 fn grid(mass: &Array, pressure: Option<Vec<f64>>, levels: usize) -> Result<Grid> {
@@ -97,8 +104,7 @@ fn grid(mass: &Array, pressure: Option<Vec<f64>>, levels: usize) -> Result<Grid>
     }
     let profile = mean_row(&mass.values, levels);
     Grid::check_mass(&profile, &mass.place)?;
-    let is_sound = |pressure: &Vec<f64>| pressure.is_sorted_by(|lower, upper| lower > upper && *upper > 0.0);
-    Ok(match pressure.filter(is_sound) {
+    Ok(match pressure {
         Some(pressure) => Grid { mass: profile, pressure },
         None => Grid::from_mass(profile),
     })
@@ -122,31 +128,6 @@ fn factors(path: &Path, initial: &Array, units: &Units, is_own: bool, monitor: &
     let factors =
         [Quantity::Heat.conversion(&s), Quantity::Water.conversion(&q)].map(|found| found.map_or(1.0, |found| found.0));
     [1.0, DAY].map(|time| factors.iter().flat_map(|factor| vec![factor * time; levels]).collect())
-}
-
-/// Joins a window to the series that it continues, if it does. Windows that overlap could not be split by time.
-fn extend(series: &mut Series, window: &Series) -> bool {
-    let [long, short] = [series.steps(), window.steps()];
-    let agrees = |from: &usize| {
-        let pairs = [
-            (&series.states, &window.states),
-            (&series.advection, &window.advection),
-            (&series.surface, &window.surface),
-        ];
-        pairs.iter().all(|(own, new)| own[*from..].iter().zip(*new).all(|(own, new)| own == new))
-    };
-    let Some(from) = (long - short + 1..=long).find(agrees).filter(|_| series.source == window.source) else {
-        return false;
-    };
-    series.rain.extend(window.rain.iter().skip(long + 1 - from));
-    for (own, new) in [
-        (&mut series.states, &window.states),
-        (&mut series.advection, &window.advection),
-        (&mut series.surface, &window.surface),
-    ] {
-        own.extend_from_slice(&new[own.len() - from..]);
-    }
-    true
 }
 
 /// How windows are written.
