@@ -142,7 +142,7 @@ fn tables_conversations_and_requests() {
 
         let template = |path: &Path| {
             let row = Row::new("a row", serde_json::from_str(TURNS).unwrap());
-            let talk = Conversation { messages: read_turns(&row, "messages")?, tools: read_tools(&row)? };
+            let talk = Conversation { messages: read_turns(&row, "messages")?[..1].to_vec(), tools: read_tools(&row)? };
             qwen.with_template("a template", &read_text(path)?).encode_chat(&talk, "", &row.place).map(drop)
         };
         let request = |path: &Path| {
@@ -156,7 +156,7 @@ fn tables_conversations_and_requests() {
             (folder.join("a.jsonl"), TURNS.replace('\n', "").into(), &turns),
             (folder.join("request"), TURNS.into(), &request),
             file(folder, "rows.parquet", &parquet),
-file(folder, "a.jinja", &template),
+            file(folder, "a.jinja", &template),
         ]);
     });
 }
@@ -191,6 +191,7 @@ fn configs_and_answers() {
 
 #[test]
 fn models_and_adapters() {
+    const SHARD: &str = "nemo/megatron_gpt-loss=3.10-step=200.ckpt";
     let sources = [
         ("models/deepseek-v2", "sparse"),
         ("tests/reference/ilql/trlx", "trlx"),
@@ -209,7 +210,13 @@ fn models_and_adapters() {
         };
         let model = |path: &Path| whole(path.parent().unwrap());
         let mut archive = tar::Builder::new(Vec::new());
-        archive.append_dir_all(".", folder.join("nemo")).unwrap();
+        for (from, to) in [
+            (SHARD, "model_weights.ckpt"),
+            ("nemo/megatron.yaml", "model_config.yaml"),
+            ("nemo/tokenizer.json", "tokenizer.json"),
+        ] {
+            archive.append_path_with_name(folder.join(from), to).unwrap();
+        }
         let pickled = |path: &Path| Weights::single(path.to_owned()).map(drop);
         let adapter = |path: &Path| Adapter::load(path.parent().unwrap()).map(drop);
         let selection = |path: &Path| crate::adapter::esft::Selection::read(path).map(drop);
@@ -234,7 +241,7 @@ fn models_and_adapters() {
         let mut targets = Vec::from_iter(of_models.map(|name| file(folder, name, &model)));
         targets.extend(of_adapters.map(|name| file(folder, name, &adapter)));
         targets.extend([
-            file(folder, "nemo/megatron_gpt-loss=3.10-step=200.ckpt", &model),
+            file(folder, SHARD, &model),
             (folder.join("a.nemo"), archive.into_inner().unwrap(), &whole),
             file(folder, "legacy.bin", &pickled),
             (

@@ -99,13 +99,14 @@ fn no_network_and_no_such_model_are_told_apart() {
 
 #[test]
 fn what_a_crash_left_of_a_download_is_kept_only_if_it_is_sound() {
-    let weights = fs::read(project("models/mistral/model.safetensors")).unwrap();
+    let name = "model-00001-of-00003.safetensors";
+    let weights = fs::read(project("models/mistral").join(name)).unwrap();
     let blob = format!("hf/hub/models--owner--tiny/blobs/{}", tag(&weights));
     for (left, downloads) in [(weights[..5000].to_vec(), 1), ([&weights[..4900], &[7; 100]].concat(), 2)] {
         let (desk, hub) = (Desk::empty(), Hub::start(Line::Sound));
         desk.write(&format!("{blob}.incomplete"), left);
         hub.run(&desk, "owner/tiny").ok();
-        let is_for_weights = |request: &&String| request.starts_with("get") && request.contains("model.safetensors");
+        let is_for_weights = |request: &&String| request.starts_with("get") && request.contains(name);
         assert_eq!(hub.requests.lock().unwrap().iter().filter(is_for_weights).count(), downloads);
         assert!(desk.read(&blob) == weights);
     }

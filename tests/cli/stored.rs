@@ -8,20 +8,54 @@ fn desk() -> (Desk, Value) {
     let desk = Desk::empty();
     desk.copy(&project("tests/stored/1"), ".");
     desk.copy_model("llama", "model");
+    desk.copy_model("granitemoe", "sparse");
     let expected = desk.json("expected.json");
     (desk, expected)
+}
+
+fn last_step(desk: &Desk, run: &str) -> Value {
+    json_lines(&desk.text(&format!("{run}/metrics.jsonl"))).into_iter().rfind(|line| line["split"].is_null()).unwrap()
 }
 
 #[test]
 fn adapters_of_version_1_give_their_log_probabilities() {
     let (desk, expected) = desk();
-    for name in ["run", "lora"] {
-        let (found, expected) = (desk.logprobs(&format!("--model model --adapter {name}")), numbers(&expected[name]));
+    for (name, model) in [("run", "model"), ("lora", "model"), ("esft", "sparse")] {
+        let (found, expected) = (desk.logprobs(&format!("--model {model} --adapter {name}")), numbers(&expected[name]));
         assert!(
-            largest_gap(&found, &expected) < 1e-4 && largest_gap(&desk.logprobs("--model model"), &expected) > 1e-2,
+            largest_gap(&found, &expected) < 1e-4
+                && largest_gap(&desk.logprobs(&format!("--model {model}")), &expected) > 1e-2,
             "{name}"
         );
     }
+}
+
+#[test]
+fn value_heads_of_version_1_steer_from_a_run_and_from_an_export() {
+    let (desk, expected) = desk();
+    for name in ["ilql", "steered"] {
+        let reply = |beta: u32| {
+            let flags = "--model model --precision f32 --min-new-tokens 6 --max-new-tokens 6 --json";
+            desk.ok(&format!("generate {flags} --adapter {name} --beta {beta} row")).json()["token_ids"].take()
+        };
+        assert!(reply(10) == expected["steered"] && reply(0) != expected["steered"], "{name}");
+    }
+}
+
+#[test]
+fn expert_scores_of_version_1_give_their_selection() {
+    let (desk, _) = desk();
+    desk.ok("routing select esft --threshold 0.01 --out again");
+    assert_eq!(desk.json("again/expert_cfg.json"), desk.json("esft/expert_cfg.json"));
+}
+
+#[test]
+fn checkpoints_of_ilql_and_of_a_search_of_version_1_resume() {
+    let (desk, expected) = desk();
+    desk.ok("train ilql/config.toml --resume --set train.steps=14");
+    assert!((number(&last_step(&desk, "ilql")["loss"]) - number(&expected["ilql_loss"])).abs() < 1e-4);
+    desk.ok("train search/config.toml --resume --set train.steps=3");
+    assert!((number(&last_step(&desk, "search")["fitness"]["mean"]) - number(&expected["fitness"])).abs() < 1e-4);
 }
 
 #[test]
@@ -49,6 +83,5 @@ fn column_physics_of_version_1_gives_its_tendencies_and_resumes() {
             && found.s.iter().any(|heating| heating.abs() > 1e-6)
     );
     desk.ok("physics train column/config.toml --resume --set train.steps=6");
-    let lines = json_lines(&desk.text("column/metrics.jsonl"));
-    assert!((number(&lines[lines.len() - 2]["loss"]) - number(&expected["column_loss"])).abs() < 1e-4);
+    assert!((number(&last_step(&desk, "column")["loss"]) - number(&expected["column_loss"])).abs() < 1e-4);
 }

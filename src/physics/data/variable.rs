@@ -42,7 +42,7 @@ impl<'a> File<'a> {
     pub fn optional(&self, key: &str, given: &Option<Sum>, quantity: Quantity) -> Result<Option<Variable>> {
         let own = [key];
         let mut usual = self.arm.map(|set| arm_names(key)[set]).into_iter().chain([&own[..]]);
-        let usual = usual.find(|names| names.iter().all(|name| self.file.variable(name).is_ok()));
+        let usual = usual.find(|names| !names.is_empty() && names.iter().all(|name| self.file.variable(name).is_ok()));
         let Sum(terms) = given.clone().unwrap_or(Sum::of(usual.unwrap_or_default()));
         let mut sum: Option<Variable> = None;
         for term in &terms {
