@@ -48,8 +48,9 @@ pub struct Exporter<'a> {
 }
 
 /// The size of an error as a share of the size of the adapter's whole change, from the sums of their squares.
+/// An adapter that changes nothing has nothing to lose.
 fn share([error, change]: [f64; 2]) -> f64 {
-    if error > 0.0 { (error / change).sqrt() } else { 0.0 }
+    if change > 0.0 { (error / change).sqrt() } else { 0.0 }
 }
 
 impl<'a> Exporter<'a> {

@@ -11,6 +11,7 @@ use crate::adapter::CLASSIFIER;
 use crate::api;
 use crate::config::{Config, Init, Precision, TaskKind};
 use crate::error::{Error, Result};
+use crate::files::folder_of;
 use crate::task::{Split, Task};
 use crate::train::folder::{ADAPTER, CONFIG, MODEL, RunFolder};
 use crate::train::{Start, Summary, classifier};
@@ -98,14 +99,13 @@ pub fn classifier(arguments: &Classifier, terminal: &Terminal) -> Result<String>
 /// The one that is asked for, or else `runs/<name>`, unless a run is being resumed from its own config.
 pub fn folder_for(arguments: &Train) -> PathBuf {
     let config = &arguments.config.config;
-    match (&arguments.out, config.parent()) {
-        (Some(out), _) => out.clone(),
-        (_, Some(folder))
-            if arguments.resume && config.ends_with(CONFIG) && RunFolder::check(folder, Start::Resume).is_ok() =>
-        {
-            Path::new(".").join(folder)
+    let folder = folder_of(config);
+    match &arguments.out {
+        Some(out) => out.clone(),
+        None if arguments.resume && config.ends_with(CONFIG) && RunFolder::check(folder, Start::Resume).is_ok() => {
+            folder.to_owned()
         }
-        _ => Path::new("runs").join(config.file_stem().unwrap_or_default()),
+        None => Path::new("runs").join(config.file_stem().unwrap_or_default()),
     }
 }
 

@@ -123,3 +123,11 @@ fn an_export_that_cannot_be_made_is_refused_and_leaves_nothing() {
         desk.edit_json("peft/adapter_config.json", |config| config[key] = Value::Null);
     }
 }
+
+#[test]
+fn rounding_is_no_share_of_an_adapter_that_changes_nothing() {
+    let desk = Desk::new();
+    desk.ok("train task.toml --set train.steps=1 --set train.learning_rate=1e-9 --out run").warns("changes nothing");
+    let exported = desk.ok("export --model model --adapter run --format merged --precision bf16 --out merged");
+    assert_eq!(exported.out, "The model in bf16 is in merged.\n");
+}
