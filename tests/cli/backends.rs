@@ -36,7 +36,7 @@ fn a_build_for_one_process_refuses_to_be_several() {
 fn every_command_runs() {
     let desk = Desk::with_chats();
     desk.copy_model("olmoe", "sparse");
-    desk.write("small.toml", physics::SMALL);
+    physics_data::write_shallow_column(&desk);
     desk.copy(&project("tests/reference/policy_params.pt"), "expert.pt");
     let brief = "--set train.steps=1 --set train.learning_rate=0.1";
     for words in [
@@ -51,8 +51,8 @@ fn every_command_runs() {
         "export --model model --adapter moved --format merged --out merged",
         "inspect merged",
         "routing score chat.toml --set model.source=sparse --out scored",
-        "physics prepare synthetic --window 8 --out windows",
-        &format!("physics train small.toml {brief} --set data.train=windows --set eval.long_run=5 --out column"),
+        "physics prepare record.cdf --window 3 --validation-share 0 --test-share 0.3 --out windows",
+        &format!("physics train shallow.toml {brief} --set data.train=windows --out column"),
         "physics eval column",
         "physics export column --out exported",
     ] {

@@ -2,7 +2,7 @@
 
 use super::*;
 
-pub const SMALL: &str = "
+const SMALL: &str = "
 data = { train = 'synthetic', window = 8, stride = 5 }
 model = { hidden = 16 }
 train = { steps = 120, batch_size = 32, eval_every = 30, checkpoint_every = 7, noise = 0.05, l2 = 1e-5 }

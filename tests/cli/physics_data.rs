@@ -44,6 +44,18 @@ fn write_record(desk: &Desk, edit: impl FnOnce(&mut dyn FnMut(&str, &dyn Fn(&mut
     desk.write("record.cdf", file.to_vec(NcWriteOptions::classic()).unwrap().1);
 }
 
+/// `record.cdf` and `shallow.toml`. The waves of three levels are quickly found, even by an unoptimised build.
+pub fn write_shallow_column(desk: &Desk) {
+    write_record(desk, |_| ());
+    desk.write(
+        "shallow.toml",
+        "data = { train = 'record.cdf', window = 3, validation_share = 0, test_share = 0.3 }
+        model = { hidden = 16 }
+        train = { batch_size = 3, noise = 0.05, l2 = 1e-5 }
+        eval = { leads = 2, long_run = 5 }",
+    );
+}
+
 fn entry(desk: &Desk, file: &str, name: &str) -> Vec<u8> {
     let (mut zip, mut bytes) = (zip::ZipArchive::new(Cursor::new(desk.read(file))).unwrap(), Vec::new());
     zip.by_name(&format!("{name}.npy")).unwrap().read_to_end(&mut bytes).unwrap();

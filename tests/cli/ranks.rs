@@ -92,7 +92,8 @@ fn data_parallel_gives_the_gradients_of_one_process() {
         &format!("train ilql.toml {SMALL} --set method.head_learning_rate=1e-4"),
         &REPLICAS,
     );
-    assert_trains_alike(&physics::desk(), "physics", "physics train small.toml --set train.batch_size=3", &REPLICAS);
+    physics_data::write_shallow_column(&desk);
+    assert_trains_alike(&desk, "physics", "physics train shallow.toml", &REPLICAS);
 }
 
 #[test]
