@@ -10,7 +10,7 @@ pub const ROW_BYTES: u64 = 32 << 20;
 pub const HEADER_BYTES: u64 = 100_000_000;
 /// What a chat template may write for one conversation.
 pub const RENDERED_BYTES: u64 = 2 * ROW_BYTES;
-/// Instructions that one rendering may take: room for thousands of turns, but not for an endless loop.
+/// What one rendering may do, in instructions or in 64 bytes made: room for thousands of turns, but not for an endless loop.
 pub const TEMPLATE_FUEL: u64 = 20_000_000;
 /// Numbers in one variable of a physics record: 8 GB as they are read.
 pub const MOST_VALUES: u64 = 1 << 30;

@@ -7,7 +7,7 @@ use std::sync::LazyLock;
 use jiff::civil::Date;
 use minijinja::syntax::SyntaxConfig;
 use minijinja::value::Serde;
-use minijinja::{AutoEscape, Environment, ErrorKind};
+use minijinja::{AutoEscape, Environment, ErrorKind, State};
 use regex::Regex;
 use serde_json::{Map, Value, json};
 
@@ -50,13 +50,8 @@ impl ChatTemplate {
         // These tags only mark the replies for a mask, and Jinja itself does not know them.
         static GENERATION: LazyLock<Regex> =
             LazyLock::new(|| Regex::new(r"(\{%[-+]?\s*(?:end)?)generation(\s*[-+]?%\})").expect("a valid pattern"));
-        // Fuel counts instructions and not bytes, so a variable that is fed on itself is weighed each time it is set.
-        static ASSIGNMENT: LazyLock<Regex> =
-            LazyLock::new(|| Regex::new(r"(\{%[-+]?\s*)set +([A-Za-z_][\w.]*) *=").expect("a valid pattern"));
-        const CHECKED_ASSIGNMENT: &str = "${1}if _is_within_limit(${2}) %}{% endif %}{% set ${2} =";
         let source = source.replace("\r\n", "\n");
-        let runnable = GENERATION.replace_all(&source, "${1}with${2}");
-        let environment = compile(ASSIGNMENT.replace_all(&runnable, CHECKED_ASSIGNMENT).into_owned(), date);
+        let environment = compile(GENERATION.replace_all(&source, "${1}with${2}").into_owned(), date);
         Self { origin, source, environment: environment.map_err(|cause| cause.to_string()), variables, date }
     }
 
@@ -112,6 +107,9 @@ impl ChatTemplate {
         let remedy = format!("shorten the row, or correct the template in {}", self.origin);
         limits::check(place, "what the chat template writes", text.0.len() as u64, limits::RENDERED_BYTES, &remedy)?;
         rendered.map(|()| String::from_utf8_lossy(&text.0).into_owned()).map_err(|cause| {
+            if causes(&cause).any(|cause| cause.kind() == ErrorKind::OutOfFuel) {
+                return Error::input(place, "the chat template's work is over the limit", remedy);
+            }
             let problem = format!("the chat template in {} refuses this conversation: {cause}", self.origin);
             Error::input(place, problem, "change the turns to suit it; some models take no system turn")
         })
@@ -180,6 +178,10 @@ impl std::io::Write for Bounded {
     }
 }
 
+fn causes(error: &minijinja::Error) -> impl Iterator<Item = &minijinja::Error> {
+    std::iter::successors(Some(error), |&error| std::error::Error::source(error)?.downcast_ref())
+}
+
 fn shared_bytes(a: impl Iterator<Item = char>, b: impl Iterator<Item = char>) -> usize {
     a.zip(b).take_while(|(a, b)| a == b).map(|(same, _)| same.len_utf8()).sum()
 }
@@ -193,12 +195,9 @@ fn compile(source: String, date: Date) -> std::result::Result<Environment<'stati
     environment.set_unknown_method_callback(minijinja_contrib::pycompat::unknown_method_callback);
     environment.add_filter("tojson", tojson::filter);
     environment.add_function("raise_exception", move |message: String| Err::<String, _>(invalid(message)));
-    environment.add_function("_is_within_limit", move |value: &minijinja::Value| {
-        let size = value.as_str().map(str::len).or_else(|| value.len()).unwrap_or(0) as u64;
-        let is_within = size <= limits::RENDERED_BYTES;
-        is_within.then_some(true).ok_or_else(|| invalid("a variable has grown over the limit".into()))
-    });
-    environment.add_function("strftime_now", move |format: String| {
+    environment.add_function("strftime_now", move |state: &State, format: String| {
+        // A few bytes of format may pad to hundreds.
+        state.consume_fuel(format.len() as u64)?;
         jiff::fmt::strtime::format(format, date.at(0, 0, 0, 0)).map_err(|cause| invalid(cause.to_string()))
     });
     environment.add_template_owned("chat", source)?;
@@ -264,20 +263,33 @@ mod tests {
 
     #[test]
     fn a_runaway_template_is_stopped() {
-        let source = "{% for a in range(99999) %}{% for b in range(99999) %}{% endfor %}{% endfor %}";
-        assert!(render(source).unwrap_err().to_string().contains("fuel"));
-        let flood = "{% set line = 'x' * 99999 %}{% for a in range(99999) %}{{ line }}{% endfor %}";
-        assert!(render(flood).unwrap_err().to_string().contains("over the limit"));
-        let doubling =
-            "{% set ns = namespace(s='x') %}{% for a in range(60) %}{% set ns.s = ns.s ~ ns.s %}{% endfor %}";
-        assert!(render(doubling).unwrap_err().to_string().contains("over the limit"));
+        let repeated = |step: &str, end: &str| {
+            format!(
+                "{{% set ns = namespace(v='x') %}}{{% for a in range(300) %}}{{% set ns.v = {step} %}}{{% endfor %}}{end}"
+            )
+        };
+        for source in [
+            "{% for a in range(99999) %}{% for b in range(99999) %}{% endfor %}{% endfor %}",
+            "{% set line = 'x' * 99999 %}{% for a in range(99999) %}{{ line }}{% endfor %}",
+            "{% macro twice(s) %}{{ twice(s ~ s) }}{% endmacro %}{{ twice('x') }}",
+            "{{ ('x' * 999999).replace('x', 'x' * 999999) | length }}",
+            "{{ (['x' * 999999] * 999999) | tojson | length }}",
+            "{{ range(99999) | tojson(separators=['x' * 999999, '']) | length }}",
+            "{{ strftime_now('%255Y' * 9999999) | length }}",
+            &repeated("ns.v ~ ns.v", ""),
+            &repeated("[ns.v, ns.v] if a < 60 else ns.v", "{{ ns.v | tojson }}"),
+            &repeated("{'a': ns.v}", "{{ ns.v | tojson }}"),
+        ] {
+            let message = render(source).unwrap_err().to_string();
+            assert!(message.starts_with("row 1") && message.contains("over the limit"), "{source}: {message}");
+        }
     }
 
     #[test]
-    fn weighing_a_variable_changes_no_white_space() {
-        assert_eq!(
-            render("a \n  {% set x = 1 %}\nb {%- set x = x + 1 -%} c {%+ set y=x %} {{ y }}").unwrap(),
-            "a \nbc  2"
-        );
+    fn the_largest_row_is_within_the_limits() {
+        let text = "x".repeat(limits::ROW_BYTES as usize);
+        let source = "{% for m in messages %}{{ '<' + m.role + '>' + m.content | trim | tojson + '</s>' }}{% endfor %}";
+        let rendered = template(source).render(&vec![Message::new("user", &text)].into(), false, &"").unwrap();
+        assert!(rendered == format!("<user>\"{text}\"</s>"));
     }
 }

@@ -1,7 +1,11 @@
 //! JSON as Python's `json.dumps` writes it. Models were trained on that, down to its spaces.
 
-use minijinja::value::Kwargs;
+use minijinja::value::{Kwargs, ValueKind};
+use minijinja::{Error, ErrorKind, State};
 use serde_json::Value;
+
+/// Twice what a row may have, since a call's arguments are JSON within JSON.
+const MOST_LEVELS: usize = 256;
 
 struct Style {
     indent: Option<usize>,
@@ -15,6 +19,23 @@ impl Style {
     fn new(indent: Option<usize>) -> Self {
         let separators = [if indent.is_some() { "," } else { ", " }, ": "].map(str::to_owned);
         Self { indent, separators, sort_keys: false, ensure_ascii: false }
+    }
+
+    /// Takes the fuel for a value before any of it is written. A list can hold another many times over at no cost.
+    fn charge(&self, state: &State, value: &minijinja::Value, depth: usize) -> Result<(), Error> {
+        if depth > MOST_LEVELS {
+            return Err(Error::new(ErrorKind::InvalidOperation, "a value's nesting is over the limit"));
+        }
+        let around = self.separators.iter().map(String::len).sum::<usize>() + self.indent.unwrap_or(0) * depth;
+        state.consume_fuel(8 + (value.as_str().map_or(0, str::len) + around) as u64 / 4)?;
+        let charge = |inner: &minijinja::Value| self.charge(state, inner, depth + 1);
+        match value.kind() {
+            ValueKind::Seq | ValueKind::Iterable => value.try_iter()?.try_for_each(|item| charge(&item)),
+            ValueKind::Map => {
+                value.try_iter()?.try_for_each(|key| charge(&key).and_then(|()| charge(&value.get_item(&key)?)))
+            }
+            _ => Ok(()),
+        }
     }
 
     fn write(&self, value: &Value, depth: usize) -> String {
@@ -60,15 +81,16 @@ pub fn python_json(value: &Value) -> String {
 }
 
 /// The `tojson` of `transformers`, which unlike Jinja's own leaves `<`, `>`, `&` and `'` alone.
-pub fn filter(value: minijinja::Value, options: Kwargs) -> Result<String, minijinja::Error> {
+pub fn filter(state: &State, value: minijinja::Value, options: Kwargs) -> Result<String, Error> {
     let mut style = Style::new(options.get::<Option<u8>>("indent")?.map(usize::from));
     style.sort_keys = options.get::<Option<bool>>("sort_keys")?.unwrap_or(false);
     style.ensure_ascii = options.get::<Option<bool>>("ensure_ascii")?.unwrap_or(false);
     if let Some(Ok(separators)) = options.get::<Option<Vec<String>>>("separators")?.map(<[String; 2]>::try_from) {
         style.separators = separators;
     }
-    let value = serde_json::to_value(value)
-        .map_err(|cause| minijinja::Error::new(minijinja::ErrorKind::InvalidOperation, cause.to_string()))?;
+    style.charge(state, &value, 0)?;
+    let value =
+        serde_json::to_value(value).map_err(|cause| Error::new(ErrorKind::InvalidOperation, cause.to_string()))?;
     Ok(style.write(&value, 0))
 }
 
