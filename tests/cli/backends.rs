@@ -51,7 +51,7 @@ fn every_command_runs() {
         "export --model model --adapter moved --format merged --out merged",
         "inspect merged",
         "routing score chat.toml --set model.source=sparse --out scored",
-        "physics prepare record.cdf --window 3 --validation-share 0 --test-share 0.3 --out windows",
+        "physics prepare record.cdf --window 3 --validation-share 0.2 --test-share 0.2 --out windows",
         &format!("physics train shallow.toml {brief} --set data.train=windows --out column"),
         "physics eval column",
         "physics export column --out exported",

@@ -13,10 +13,10 @@ struct Variable {
     values: Vec<f64>,
 }
 
-/// A made-up record under ARM's names, of 12 times on 3 levels, top first.
-fn write_record(desk: &Desk, edit: impl FnOnce(&mut dyn FnMut(&str, &dyn Fn(&mut Variable)))) {
+/// A made-up record under ARM's names, on 3 levels, top first.
+fn write_record(desk: &Desk, times: u32, edit: impl FnOnce(&mut dyn FnMut(&str, &dyn Fn(&mut Variable)))) {
     let variable = |name, axes: &[&'static str], units, value: &dyn Fn(f64) -> f64| {
-        let count = axes.iter().map(|&axis| if axis == "time" { 12 } else { 3 }).product();
+        let count = axes.iter().map(|&axis| if axis == "time" { times } else { 3 }).product();
         Variable { name, axes: axes.to_vec(), units, values: (0..count).map(|index| value(f64::from(index))).collect() }
     };
     let mut all = vec![
@@ -32,8 +32,8 @@ fn write_record(desk: &Desk, edit: impl FnOnce(&mut dyn FnMut(&str, &dyn Fn(&mut
     edit(&mut |name, change| change(all.iter_mut().find(|variable| variable.name == name).unwrap()));
 
     let mut file = NcFileBuilder::new();
-    let axes =
-        [("time", 12), ("lev", 3), ("ilev", 4)].map(|(name, size)| (name, file.add_dimension(name, size).unwrap()));
+    let axes = [("time", times.into()), ("lev", 3), ("ilev", 4)]
+        .map(|(name, size)| (name, file.add_dimension(name, size).unwrap()));
     for Variable { name, axes: own, units, values } in all {
         let own = Vec::from_iter(own.iter().map(|own| axes.iter().find(|(name, _)| name == own).unwrap().1));
         let id = file.add_variable::<f64>(name, &own).unwrap();
@@ -46,10 +46,10 @@ fn write_record(desk: &Desk, edit: impl FnOnce(&mut dyn FnMut(&str, &dyn Fn(&mut
 
 /// `record.cdf` and `shallow.toml`. The waves of three levels are quickly found, even by an unoptimised build.
 pub fn write_shallow_column(desk: &Desk) {
-    write_record(desk, |_| ());
+    write_record(desk, 24, |_| ());
     desk.write(
         "shallow.toml",
-        "data = { train = 'record.cdf', window = 3, validation_share = 0, test_share = 0.3 }
+        "data = { train = 'record.cdf', window = 3, validation_share = 0.2, test_share = 0.2 }
         model = { hidden = 16 }
         train = { batch_size = 3, noise = 0.05, l2 = 1e-5 }
         eval = { leads = 2, long_run = 5 }",
@@ -69,7 +69,7 @@ fn array(desk: &Desk, file: &str, name: &str) -> Vec<f64> {
 #[test]
 fn arm_names_are_known_and_windows_are_written_in_si_from_the_surface_up() {
     let desk = Desk::empty();
-    write_record(&desk, |_| ());
+    write_record(&desk, 12, |_| ());
     let prepared =
         desk.ok("physics prepare record.cdf --window 3 --f64 --validation-share 0 --test-share 0.3 --out data");
     assert!(
@@ -87,7 +87,7 @@ fn arm_names_are_known_and_windows_are_written_in_si_from_the_surface_up() {
     desk.ok("physics prepare record.cdf --window 3 --f64 --mapping mapping.toml --out heated");
     let expected = 250.0 * (1004.0 + 287.0 * 3f64.ln());
     assert!((array(&desk, "heated/train.npz", "initial")[2] - expected).abs() < 0.1);
-    write_record(&desk, |edit| {
+    write_record(&desk, 12, |edit| {
         edit("s", &|s| s.name = "unused");
         edit("T", &|own| own.name = "temperature");
     });
@@ -100,7 +100,7 @@ fn arm_names_are_known_and_windows_are_written_in_si_from_the_surface_up() {
 fn a_faulty_record_is_refused_with_its_variable_and_place() {
     let desk = Desk::empty();
     let refused = |name: &str, change: &dyn Fn(&mut Variable), parts: &[&str]| {
-        write_record(&desk, |edit| edit(name, change));
+        write_record(&desk, 12, |edit| edit(name, change));
         desk.run("physics prepare record.cdf --window 3 --out data").refused(parts);
         assert!(!desk.path("data").exists());
     };
@@ -127,7 +127,7 @@ fn a_faulty_record_is_refused_with_its_variable_and_place() {
     desk.write("mapping.toml", "\nlatnet = 'LH'");
     desk.run("physics prepare record.cdf --mapping mapping.toml --out data")
         .refused(&["line 2", "did you mean `latent`"]);
-    write_record(&desk, |_| ());
+    write_record(&desk, 12, |_| ());
     let whole = desk.read("record.cdf");
     for length in [0, 3, 100, whole.len() - 20] {
         desk.write("cut.cdf", &whole[..length]);
@@ -138,7 +138,7 @@ fn a_faulty_record_is_refused_with_its_variable_and_place() {
 #[test]
 fn a_faulty_archive_is_refused_with_its_array() {
     let desk = physics::desk();
-    write_record(&desk, |_| ());
+    write_record(&desk, 12, |_| ());
     desk.ok("physics prepare record.cdf --window 3 --f64 --out data");
     let refused = |changed: &str, bytes: Option<Vec<u8>>, parts: &[&str]| {
         let mut zip = zip::ZipWriter::new(Cursor::new(Vec::new()));
