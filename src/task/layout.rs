@@ -1,12 +1,16 @@
 //! How each kind of task reads an example from a row, the published layouts of the usual data sets among them.
 
+mod choices;
+
 use serde_json::Value;
+
+pub use choices::options;
 
 use super::graders::letter;
 use super::{rated, talk};
 use crate::config::{TaskKind, TaskSettings};
 use crate::data::{Conversation, Row, TURN_COLUMNS, Table};
-use crate::error::{Error, Result, excerpt};
+use crate::error::{Error, Result};
 use crate::text::composed;
 
 /// The columns that are tried, in order, when the config names none.
@@ -82,9 +86,13 @@ pub fn read(table: Table, settings: &mut TaskSettings) -> Result<Vec<Example>> {
         Err(error) if is_required => return Err(error),
         found => found.ok(),
     };
-    let example = |row: Row| {
+    let right_options = match (settings.kind, &target) {
+        (TaskKind::MultipleChoice, Some(target)) => choices::right_options(&table, target, settings)?,
+        _ => Vec::new(),
+    };
+    let example = |(index, row): (usize, Row)| {
         let (input, target) = match (settings.kind, &target) {
-            (TaskKind::MultipleChoice, Some(target)) => question(&row, &input, target)?,
+            (TaskKind::MultipleChoice, _) => (choices::question(&row, &input)?, letter::at(right_options[index])),
             (TaskKind::Code, _) => exercise(&row, &input, target.as_deref())?,
             (_, Some(target)) if needs_target => (row.filled(&input)?, row.filled(target)?),
             (_, target) => (row.filled(&input)?, optional(&row, target.as_deref())),
@@ -94,7 +102,7 @@ pub fn read(table: Table, settings: &mut TaskSettings) -> Result<Vec<Example>> {
             [input, target].map(|text| if settings.kind == TaskKind::Code { text } else { composed(text.trim()) });
         Ok(Example { input, target, talk: None, rating: None, row })
     };
-    table.rows.into_iter().map(example).collect()
+    table.rows.into_iter().enumerate().map(example).collect()
 }
 
 fn optional(row: &Row, column: Option<&str>) -> String {
@@ -107,55 +115,6 @@ fn as_text(value: &Value) -> Option<String> {
         Value::Number(_) | Value::Bool(_) => Some(value.to_string()),
         _ => None,
     }
-}
-
-/// A row's options, each with its own label if it has one.
-pub fn options(row: &Row) -> Result<Vec<(Option<String>, String)>> {
-    let listed = row.get("choices").or(row.get("options")).or_else(|| row.get("question")?.get("choices"));
-    let options: Option<Vec<_>> = match listed {
-        Some(Value::Array(items)) => items
-            .iter()
-            .map(|item| Some((as_text(&item["label"]), as_text(item).or(as_text(&item["text"]))?)))
-            .collect(),
-        Some(columns) => columns["text"].as_array().and_then(|texts| {
-            texts
-                .iter()
-                .enumerate()
-                .map(|(index, text)| Some((as_text(&columns["label"][index]), as_text(text)?)))
-                .collect()
-        }),
-        None => None,
-    };
-    options.filter(|options| (2..=26).contains(&options.len())).ok_or_else(|| {
-        let remedy =
-            "write them as a list of texts, or as {\"text\": [...], \"label\": [...]}, in a JSON or JSONL file";
-        Error::input(&row.place, "the row has no `choices` with 2 to 26 options", remedy)
-    })
-}
-
-/// The question with its options lettered by position, whatever their own labels, and the right letter.
-fn question(row: &Row, input: &str, target: &str) -> Result<(String, String)> {
-    let stem = row.get(input).and_then(|question| as_text(&question["stem"])).map_or_else(|| row.filled(input), Ok)?;
-    let (options, key) = (options(row)?, row.filled(target)?);
-    let key = key.trim();
-    let has_labels = options.iter().all(|(label, _)| label.is_some());
-    let by_label = options.iter().position(|(label, _)| label.as_deref() == Some(key));
-    let by_number = row.get(target).and_then(Value::as_u64).map(|index| index as usize).filter(|_| !has_labels);
-    let by_letter = |key: &str| (0..options.len()).find(|&index| letter::at(index) == key);
-    let by_text = options.iter().position(|(_, text)| text == key);
-    let right = by_label.or(by_number).or(by_letter(key)).or(by_text).or(by_letter(&key.to_uppercase()));
-    let right = right.filter(|&index| index < options.len());
-    let right = right.ok_or_else(|| {
-        let remedy =
-            "give the option's label, its letter, its text, or its position counted from 0, as a number without quotes";
-        Error::input(
-            &row.place,
-            format!("the answer {} is none of the {} options", excerpt(key), options.len()),
-            remedy,
-        )
-    })?;
-    let lines = options.iter().enumerate().map(|(index, (_, text))| format!("\n{}. {text}", letter::at(index)));
-    Ok((format!("{stem}\nOptions:{}", lines.collect::<String>()), letter::at(right)))
 }
 
 /// What surrounds a reply to make a program that fails unless the reply is right.

@@ -7,6 +7,7 @@ mod errors;
 mod experts;
 mod exports;
 mod generate;
+mod graders;
 mod hosts;
 mod hub;
 mod ilql;

@@ -4,7 +4,7 @@ use super::*;
 
 /// Grades each reply against the target beside it, without a model, and checks the verdict.
 #[track_caller]
-fn assert_verdicts(task: &str, cases: &[(&str, &str, bool)]) {
+pub fn assert_verdicts(task: &str, cases: &[(&str, &str, bool)]) {
     let desk = Desk::empty();
     desk.write("task.toml", format!("[task]\ntest = 'test.jsonl'\n{task}"));
     desk.write_rows("test.jsonl", cases.iter().map(|(_, target, _)| json!({ "question": "?", "answer": target })));
@@ -74,7 +74,7 @@ fn options_are_lettered_by_position_in_every_layout() {
     let rows = [
         json!({ "question": "Q?", "choices": { "text": ["x", "y", "z"], "label": ["1", "2", "3"] }, "answerKey": "2" }),
         json!({ "question": { "stem": "Q?", "choices": [{ "text": "x", "label": "A" }, { "text": "y", "label": "B" }, { "text": "z", "label": "C" }] }, "answerKey": "B" }),
-        json!({ "question": "Q?", "choices": ["x", "y", "z"], "answerKey": 1 }),
+        json!({ "question": "Q?", "choices": ["x", "y", "z"], "answerKey": "y" }),
     ];
     desk.write_rows("test.jsonl", rows.clone());
     desk.write("arc.toml", "model.source = 'model'\ntask = { kind = 'multiple_choice', test = 'test.jsonl' }");

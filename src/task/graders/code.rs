@@ -12,11 +12,14 @@ use super::Verdict;
 use super::number::regex;
 use crate::config::{Config, TaskSettings};
 use crate::error::{Error, Result};
+use crate::monitor::{Monitor, check_stop};
 use crate::task::Example;
 use crate::task::layout::{Scaffold, scaffold};
 use crate::task::sandbox::{self, Sandbox};
 
 const HARNESS: &str = include_str!("harness.py");
+const STAND_INS: &str = include_str!("stand_ins.py");
+const COMPARISONS: &str = include_str!("comparisons.py");
 const FENCE: &str = "```";
 
 pub struct Tester {
@@ -75,20 +78,27 @@ impl Tester {
             readable.extend(
                 [&prefix, &base]
                     .into_iter()
-                    .flat_map(|prefix| ["lib", "lib64", "pyvenv.cfg"].map(|part| prefix.join(part))),
+                    .flat_map(|prefix| ["lib", "lib64", "share/zoneinfo", "pyvenv.cfg"].map(|part| prefix.join(part))),
             );
             readable.push(executable.clone());
         }
-        match run(&executable, &sandbox, ["", "right = True", "assert right"]) {
+        let trial = Scaffold { stub: String::new(), tests: "assert right".into() };
+        match run(&executable, &sandbox, &trial, "right = True", &()) {
             Ok(None) => Ok((executable, sandbox)),
             Ok(Some(cause)) | Err(cause) => Err(unusable(&cause)),
         }
     }
 
-    pub fn grade(&self, example: &Example, reply: &str) -> Result<Verdict> {
-        let ((python, sandbox), Scaffold { stub, tests }) = (self.ready()?, scaffold(&example.row, &example.input)?);
+    pub fn grade(&self, example: &Example, reply: &str, monitor: &dyn Monitor) -> Result<Verdict> {
+        let (python, sandbox) = self.ready()?;
         let code = extract(reply);
-        let (score, remark) = match run(python, sandbox, [&stub, &code, &tests]) {
+        let outcome = run(python, sandbox, &scaffold(&example.row, &example.input)?, &code, monitor);
+        // A program that was cut short has no verdict. A launcher may have signalled it along with Temper.
+        check_stop(monitor)?;
+        if outcome.as_ref().is_err_and(|cause| cause == sandbox::ON_REQUEST) {
+            return Err(Error::interrupted(sandbox::ON_REQUEST));
+        }
+        let (score, remark) = match outcome {
             Ok(fault) => (Some(f64::from(fault.is_none())), fault),
             Err(cause) => (None, Some(cause)),
         };
@@ -100,16 +110,29 @@ impl Tester {
 fn run(
     python: &Path,
     sandbox: &Sandbox,
-    [stub, code, tests]: [&str; 3],
+    Scaffold { stub, tests }: &Scaffold,
+    code: &str,
+    monitor: &dyn Monitor,
 ) -> std::result::Result<Option<String>, String> {
-    let proof = blake3::hash([code, tests].concat().as_bytes()).to_string();
+    let proof = blake3::hash(format!("{code}{tests}").as_bytes()).to_string();
     let mut command = Command::new(python);
     // The harness clears this too. It makes the order of sets, and so the verdict, repeatable.
     command.args(["-s", "-B", "-X", "utf8", "-c", HARNESS]).env_clear().env("PYTHONHASHSEED", "0");
-    let input = json!({ "stub": stub, "code": code, "tests": tests, "proof": proof }).to_string();
-    let ending =
-        sandbox.run(command, input.as_bytes()).map_err(|cause| format!("the program could not be started: {cause}"))?;
+    // Otherwise the C library reserves 64 MiB of the program's memory for each thread.
+    command.env("MALLOC_ARENA_MAX", "1");
+    let job = json!({
+        "stub": stub,
+        "code": code,
+        "tests": tests,
+        "proof": proof,
+        "stand_ins": STAND_INS,
+        "comparisons": COMPARISONS,
+    });
+    let ending = sandbox
+        .run(command, job.to_string().as_bytes(), monitor)
+        .map_err(|cause| format!("the program could not be started: {cause}"))?;
     match (ending.report.strip_prefix("started\n"), ending.stopped) {
+        (_, Some(sandbox::ON_REQUEST)) => Err(sandbox::ON_REQUEST.into()),
         (None, stopped) => Err(format!(
             "the tests could not be started: {}",
             stopped.map_or_else(|| ending.report.chars().take(300).collect(), str::to_owned)

@@ -2,13 +2,11 @@
 
 use std::sync::LazyLock;
 
-use regex::Regex;
+use regex::{Captures, Regex};
 
 use super::expression;
 use super::number::{self, regex};
-
-/// Longer answers are equal only if they are written alike.
-const LONGEST: usize = 400;
+use super::words::caseless;
 
 const FORMULA: &str = r"\$\$[^$]+\$\$|\$(?:\\\$|[^$\n.]|\.[0-9])+\$|(?s:\\\(.+?\\\)|\\\[.+?\\\])";
 
@@ -24,6 +22,9 @@ static NAME: LazyLock<Regex> =
     LazyLock::new(|| regex(r"^(?:[A-Za-z]|[A-Z]{2,3}|\\[A-Za-z]+)(?:_\{?\w+\}?|\([a-z]\))?$"));
 /// Words after a number that change its meaning.
 const NO_UNITS: &str = r"pi|hundred|thousand|million|billion|[ap]\.?m\.?";
+/// A whole answer that is one number with separators, and no list.
+static THOUSANDS: LazyLock<Regex> = LazyLock::new(|| regex(r"^\s*-?[0-9]{1,3}(?:,[0-9]{3})+(?:\.[0-9]+)?\s*$"));
+static LETTERS: LazyLock<Regex> = LazyLock::new(|| regex(r"^[\p{Alphabetic}\p{M}]*$"));
 static BARE_BOX: LazyLock<Regex> = LazyLock::new(|| regex(r"^\s*([^\s$]+)"));
 
 /// Applied in order. What they drop does not change an answer.
@@ -40,7 +41,13 @@ static SPELLINGS: LazyLock<Vec<(Regex, &str)>> = LazyLock::new(|| {
         (r"([^\s(=,])\s*\\(?:text|mbox|mathrm)\s*\{\s*[A-Za-z][A-Za-z ./]*\}(?:\^\{?[23]\}?)?\s*$", "$1"),
         (r"\\(?:text|textbf|mbox|mathrm|mathbf)\s*\{([^{}]*)\}", "$1"),
         (r"([0-9]) +([0-9]+)/([0-9]+)", r"$1\frac{$2}{$3}"),
-        (r"^\s*(-?[0-9]{1,3}),([0-9]{3})(?:,([0-9]{3}))?(?:,([0-9]{3}))?(\.[0-9]+)?\s*$", "$1$2$3$4$5"),
+    ];
+    rules.map(|(pattern, with)| (regex(pattern), with)).into()
+});
+
+/// Applied in order, after those and [`THOUSANDS`].
+static SYMBOLS: LazyLock<Vec<(Regex, &str)>> = LazyLock::new(|| {
+    let rules = [
         (r"_\{([0-9]+)\}", "_$1"),
         (r"\\(?:begin|end)\{[pb]matrix\}", "|"),
         ("−", "-"),
@@ -56,18 +63,29 @@ static SPELLINGS: LazyLock<Vec<(Regex, &str)>> = LazyLock::new(|| {
 /// The last box, else what follows the last "answer is", else the text if it is only a formula, else its last
 /// formula or number.
 pub fn find(text: &str) -> Option<String> {
-    let as_number = |text: &str| number::find(text).map(|number| number.to_string());
+    let text = &without_unclosed_formulas(text);
     let answer = boxed(text).map(str::to_owned).or_else(|| match STATED.captures_iter(text).last() {
         Some(groups) => {
             let first_formula = || FORMULAS.find(&groups[1]).map(|formula| formula.as_str().to_owned());
-            bare(&groups[1]).or_else(first_formula).or_else(|| as_number(&groups[0]))
+            bare(&groups[1]).or_else(first_formula).or_else(|| number::find(&groups[0]))
         }
         None => bare(text).or_else(|| match FORMULAS.find_iter(text).last() {
-            Some(formula) => as_number(&text[formula.end()..]).or(Some(formula.as_str().to_owned())),
-            None => as_number(text),
+            Some(formula) => number::find(&text[formula.end()..]).or(Some(formula.as_str().to_owned())),
+            None => number::find(text),
         }),
     });
     answer.filter(|answer| !plain(answer).is_empty())
+}
+
+/// The text with spaces for each `\(` and `\[` that nothing closes. A search would run from each of them to the end.
+fn without_unclosed_formulas(text: &str) -> String {
+    let mut text = text.to_owned();
+    for (open, close) in [(r"\(", r"\)"), (r"\[", r"\]")] {
+        let unclosed = text.split_off(text.rfind(close).unwrap_or(0));
+        // In a matrix, `\\` ends a row, whatever follows it.
+        text += &unclosed.replace(&format!(r"\{open}"), &format!(r"\\ {}", &open[1..])).replace(open, " ");
+    }
+    text
 }
 
 /// The text less any unit, unless it is prose.
@@ -101,13 +119,16 @@ fn closed(text: &str) -> Option<&str> {
 }
 
 fn plain(answer: &str) -> String {
-    number::respell(answer, &SPELLINGS)
+    let answer = number::respell(answer, &SPELLINGS);
+    let answer = THOUSANDS.replace(&answer, |number: &Captures| number[0].replace(',', ""));
+    number::respell(&answer, &SYMBOLS)
 }
 
+/// Answers that are too long to work out are equal only if they are written alike.
 pub fn equal(answer: &str, target: &str) -> bool {
     let (answer, target) = (plain(answer), plain(target));
-    !target.is_empty()
-        && (answer == target || (answer.len().max(target.len()) <= LONGEST && same_sets(&answer, &target)))
+    let are_tractable = expression::is_tractable(&answer) && expression::is_tractable(&target);
+    !target.is_empty() && (answer == target || (are_tractable && same_sets(&answer, &target)))
 }
 
 /// Solutions, which may come in any order, in braces or not, and with `\pm`.
@@ -163,8 +184,8 @@ fn same(a: &str, b: &str) -> bool {
 /// A word or an option's letter, in lower case. A lone letter is a variable, whose case matters.
 fn word(text: &str) -> Option<String> {
     let bare = text.trim_start_matches('(').trim_end_matches(')');
-    let is_word = bare.chars().all(char::is_alphabetic) && (bare.len() > 1 || bare.chars().all(char::is_uppercase));
-    is_word.then(|| bare.to_lowercase())
+    let is_word = LETTERS.is_match(bare) && (bare.chars().count() > 1 || bare.chars().all(|c| c.is_ascii_uppercase()));
+    is_word.then(|| caseless(bare))
 }
 
 /// The brackets and the content of a tuple, an interval or a matrix.
@@ -255,6 +276,42 @@ mod tests {
     }
 
     #[test]
+    fn rational_values_are_exact_and_others_are_compared_by_their_size() {
+        let long = format!("1{}", "0".repeat(1000));
+        for (value, same, other) in [
+            ("2^{53}+1", "9007199254740993", "2^{53}"),
+            ("10^{30}+1", "1,000,000,000,000,000,000,000,000,000,001", "10^{30}"),
+            ("10^{1000}", &long, "10^{1000}-1"),
+            ("1e-20", "10^{-20}", "2e-20"),
+            (r"1\times10^{-400}", "0.1^{400}", "0"),
+            (r"\frac{1}{3^{40}}", "3^{-40}", r"\frac{1}{3^{40}+1}"),
+            (r"\frac13", "2/6", "0.3333333333333333"),
+            ("25!", "15511210043330985984000000", "15511210043330985984000001"),
+            (r"\frac{100!}{98!}", "9900", "9901"),
+            ("2^{2^{10}}", "4^{512}", "2^{1024}+1"),
+            ("(-1)^{10^{30}+1}", "-1", "1"),
+            (r"\sqrt{10^{200}}+1", "10^{100}+1", "10^{100}"),
+            (r"(8/27)^{-2/3}", "2.25", "2.2500000000000000000001"),
+            ("x+10^{30}", "10^{30}+x", "x+10^{30}+1"),
+            ("2e-1", "-1+2e", "2e+1"),
+            (r"\sqrt2", r"2^{0.5}", "1.4142135623730951"),
+            (r"(2^{64}+1)\pi", r"2^{64}\pi+\pi", r"2^{64}\pi"),
+            (r"10^{-400}\sqrt8", r"2\sqrt2/10^{400}", r"10^{-400}\sqrt7"),
+            (r"(1+\sqrt2)^2", r"3+2\sqrt2", "0"),
+            (r"2^x\cdot2^x", "4^x", "2^x"),
+        ] {
+            assert!(equal(value, same) && equal(same, value), "{value} and {same}");
+            assert!(!equal(value, other) && !equal(other, value), "{value} and {other}");
+        }
+        assert!(equal(&find("So we get 1/3 of it").unwrap(), r"\frac13"));
+        for vast in
+            ["99999999!", "2^{10^{30}}", r"\pi^{10^{30}}", "2^{-10^{18}}", r"\sqrt[10^{9}]{-2}", "0^{-1}", "0.5!"]
+        {
+            assert!(!equal(vast, "1") && !equal(vast, "0"), "{vast}");
+        }
+    }
+
+    #[test]
     fn near_misses_are_not() {
         for (a, b) in [
             ("5", "500"),
@@ -274,6 +331,7 @@ mod tests {
             (r"5\text{ a.m.}", r"5\text{ p.m.}"),
             ("2x", "2y"),
             ("3r", "3R"),
+            ("ω", "Ω"),
             (r"\text{east}", r"\text{seat}"),
             ("1/0", "2/0"),
             ("9^{9^{9^9}}", "8^{9^{9^9}}"),

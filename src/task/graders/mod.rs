@@ -7,6 +7,9 @@ mod math;
 mod number;
 pub mod overlap;
 mod program;
+mod real;
+pub mod thinking;
+mod words;
 
 use std::sync::Arc;
 
@@ -19,6 +22,8 @@ use crate::error::{Error, Result, excerpt};
 use crate::monitor::Monitor;
 use crate::reward::{Attempt, Reward};
 use crate::text::composed;
+use thinking::Answer;
+use words::caseless;
 
 pub struct Grader {
     /// Narrows a reply to its first match, or to that match's first group.
@@ -136,9 +141,14 @@ impl Grader {
     }
 
     pub fn check_target(&self, example: &Example) -> Result<()> {
+        let target = thinking::answer(&example.target).unwrap_or_default().trim();
         let lack = match self.judge {
-            Judge::Number if number::find(&example.target).is_none() => "number",
-            Judge::Math if !math::equal(math_target(example), math_target(example)) => "answer",
+            Judge::Text { .. } | Judge::Number | Judge::Math if target.is_empty() => {
+                let problem = format!("the target {} has no answer after its thinking", excerpt(&example.target));
+                return Err(Error::input(&example.row.place, problem, "put `</think>` and then the answer at its end"));
+            }
+            Judge::Number if number::find(target).is_none() => "number",
+            Judge::Math if !math::equal(math_target(target), math_target(target)) => "answer",
             _ => return Ok(()),
         };
         let problem = format!("the target {} holds no {lack}", excerpt(&example.target));
@@ -148,42 +158,55 @@ impl Grader {
     /// An error means that the grader cannot go on at all.
     pub fn grade(&self, example: &Example, reply: &str, monitor: &dyn Monitor) -> Result<Verdict> {
         let Example { input, target, row, .. } = example;
-        let part = match &self.pattern {
-            None => Some(reply),
-            Some(pattern) => pattern
-                .captures(reply)
-                .and_then(|groups| Some(groups.iter().skip(1).flatten().next().or(groups.get(0))?.as_str())),
-        };
-        let whole =
-            part.map(|part| if self.pattern.is_some() { part.to_owned() } else { format!("{}{part}", self.prefill) });
-        let whole = whole.as_deref();
-        Ok(match &self.judge {
-            Judge::Text { ignore_case } => Verdict::of_answer(part.map(|part| composed(part.trim())), |answer| {
-                answer == target || (*ignore_case && answer.to_lowercase() == target.to_lowercase())
-            }),
-            Judge::Number => {
-                let answer = whole.and_then(number::find);
-                Verdict::of_answer(answer.map(|answer| answer.to_string()), |_| answer == number::find(target))
+        match &self.judge {
+            Judge::Program(program) => return program.grade(example, reply, monitor),
+            Judge::Custom(reward) => {
+                let reward = reward.reward(&Attempt { input, target, reply, row });
+                return Ok(Verdict::of_reward(reward.map_err(|cause| cause.to_string())));
             }
+            _ => {}
+        }
+        let Some(answer) = Answer::of(&self.prefill, reply) else {
+            return Ok(Verdict { answer: None, score: Some(0.0), remark: Some("its thinking never ends".into()) });
+        };
+        let target = thinking::answer(target).unwrap_or_default().trim();
+        let (reply, prefilled) = match &self.pattern {
+            None => (Some(answer.reply()), Some(answer.whole.as_str())),
+            Some(pattern) => {
+                let matched = first_match(pattern, answer.reply());
+                (matched, matched)
+            }
+        };
+        Ok(match &self.judge {
+            Judge::Text { ignore_case } => Verdict::of_answer(reply.map(|reply| composed(reply.trim())), |answer| {
+                answer == target || (*ignore_case && caseless(answer) == caseless(target))
+            }),
+            Judge::Number => Verdict::of_answer(prefilled.and_then(number::find), |answer| {
+                number::find(target).is_some_and(|target| number::equal(answer, &target))
+            }),
             Judge::Math => {
-                Verdict::of_answer(whole.and_then(math::find), |answer| math::equal(answer, math_target(example)))
+                Verdict::of_answer(prefilled.and_then(math::find), |answer| math::equal(answer, math_target(target)))
             }
             Judge::Letter => {
-                let options: Vec<String> = layout::options(row)?.into_iter().map(|(_, text)| text).collect();
-                let pick = [whole, part].into_iter().flatten().find_map(|text| letter::find(text, &options));
+                let options = Vec::from_iter(layout::options(row)?.into_iter().map(|option| option.text));
+                let pick = [prefilled, reply].into_iter().flatten().find_map(|text| letter::find(text, &options));
                 Verdict::of_answer(pick, |answer| answer == target)
             }
-            Judge::Overlap => Verdict::of_reward(Ok(overlap::token_f1(reply, target))),
-            Judge::Code(tester) => tester.grade(example, reply)?,
-            Judge::Program(program) => program.grade(example, reply, monitor)?,
-            Judge::Custom(reward) => Verdict::of_reward(
-                reward.reward(&Attempt { input, target, reply, row }).map_err(|cause| cause.to_string()),
-            ),
+            Judge::Overlap => Verdict::of_reward(Ok(overlap::token_f1(answer.reply(), &example.target))),
+            Judge::Code(tester) => tester.grade(example, answer.reply(), monitor)?,
+            Judge::Program(_) | Judge::Custom(_) => unreachable!("a user's own grader has had the whole reply"),
         })
     }
 }
 
+/// The first match, or that match's first group.
+fn first_match<'a>(pattern: &Regex, text: &'a str) -> Option<&'a str> {
+    let groups = pattern.captures(text)?;
+    let first_group = groups.iter().skip(1).flatten().next();
+    first_group.or(groups.get(0)).map(|found| found.as_str())
+}
+
 /// The target is a worked solution with a box, or else the answer itself.
-fn math_target(example: &Example) -> &str {
-    math::boxed(&example.target).unwrap_or(&example.target)
+fn math_target(target: &str) -> &str {
+    math::boxed(target).unwrap_or(target)
 }

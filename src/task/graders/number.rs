@@ -2,10 +2,14 @@
 //!
 //! A marker wins: the first `####`, else the first `\boxed{`, else the first "answer is", else the first "answer:". It
 //! is the first because small models run on into questions of their own. Without one, the answer is the last number.
+//!
+//! A number is kept as a formula that [`expression`] reads, so that none of its digits is lost.
 
 use std::sync::LazyLock;
 
 use regex::{Captures, Regex};
+
+use super::expression;
 
 pub fn regex(pattern: &str) -> Regex {
     Regex::new(pattern).expect("a valid pattern")
@@ -14,34 +18,44 @@ pub fn regex(pattern: &str) -> Regex {
 /// After each marker, the stretch that holds the answer. Headings and openings also use `####` and "answer:", so
 /// those count only if their line goes on with a number and at most its unit.
 static MARKERS: LazyLock<[Regex; 4]> = LazyLock::new(|| {
-    let alone = r"[\s*]*([-+$€£]*\.?[0-9][0-9,./ ]*)(?:%|[a-z]+(?: [a-z]+)?)?[.*\r ]*(?m:$)";
-    let stated = r"(?i)answer is\b(?:[\s:*$]|\\[\[(])*((?:[^.,;\n]|[.,]\S)*?)(?:[.,;]\s|[.,;]?$|\n| because | since )";
-    [&format!("####{alone}"), r"\\boxed\s*\{((?:[^{}]|\{[^{}]*\})*)", stated, &format!(r"(?i:answer)\**:{alone}")]
-        .map(regex)
+    let alone = r"[\s*]*([-+$€£]*\.?[0-9](?:[0-9,./ ]|[eE][-+]?[0-9]|\^[-0-9{][-+0-9{} ]*)*)(?:%|[a-z]+(?: [a-z]+)?)?[.*\r ]*(?m:$)";
+    let boxed = r"\\boxed\s*\{((?:[^{}]|\{(?:[^{}]|\{[^{}]*\})*\})*)";
+    let stated =
+        r"(?i)answer is(?-u:\b)(?:[\s:*$]|\\[\[(])*((?:[^.,;\n]|[.,]\S)*?)(?:[.,;]\s|[.,;]?$|\n| because | since )";
+    [&format!("####{alone}"), boxed, stated, &format!(r"(?i:answer)\**:{alone}")].map(regex)
 });
 
+/// Word boundaries are those of ASCII, since Chinese and Thai put no space between a number and a word.
 static NUMBER: LazyLock<Regex> = LazyLock::new(|| {
-    let whole = r"(?: [0-9]{1,3} (?: ,[0-9]{3} )+ \b | [0-9]+ )";
+    let whole = r"(?: [0-9]{1,3} (?: ,[0-9]{3} )+ (?-u:\b) | [0-9]+ )";
+    let power = r"(?: \^ (?: -?[0-9]+ | \{-?[0-9]+\} | \(-?[0-9]+\) ) )";
+    let scale = format!(r"(?: [eE][-+]?[0-9]+ (?-u:\b) | ×10{power} | {power} )");
     regex(&format!(
         r"(?x) (?<minus> -[$€£]? )?
-        (?<value> {whole} (?: \.[0-9]+ )? (?: [eE][-+]?[0-9]+ \b )? | \B\.[0-9]+ )
-        (?: (?: \x20 (?<numerator> [0-9]+ ) )? / (?<denominator> {whole} ) )?"
+        (?<value> (?: {whole} (?: \.[0-9]+ )? | (?-u:\B)\.[0-9]+ ) {scale}? )
+        (?: (?: \x20 (?<numerator> [0-9]+ ) )? / (?<denominator> {whole} (?: \.[0-9]+ )? {scale}? ) )?"
     ))
 });
+
+/// Digits in groups of three. A plain space may also part two numbers, unless there are several such or a 0 follows.
+static SPACED: LazyLock<Regex> = LazyLock::new(|| regex(r"(?-u:\b)[0-9]{1,3}(?:(?: [0-9]{3}){2,}| 0[0-9]{2})(?-u:\b)"));
+
+/// With the spaces around it. Any other space parts two numbers.
+static OPERATOR: LazyLock<Regex> = LazyLock::new(|| regex(r" *([-+*/×·]|\\times|\\cdot|\\div) *"));
 
 /// Applied in order, to leave only what [`NUMBER`] reads.
 static SPELLINGS: LazyLock<Vec<(Regex, &str)>> = LazyLock::new(|| {
     let rules = [
         (r"([0-9]) *(\\[dt]?frac|[½¼¾])", "$1 $2"),
-        (r"\\[dt]?frac\{(-?[0-9]+)\}\{([0-9]+)\}", "$1/$2"),
+        (r"\\[dt]frac", r"\frac"),
+        (r"(^|[^/^])\\frac\{(-?[0-9]+)\}\{([0-9]+)\}", "$1$2/$3"),
         ("½", "1/2"),
         ("¼", "1/4"),
         ("¾", "3/4"),
         ("[−–]", "-"),
         (r"\{,\}|,\\!", ","),
         (r"\\,|[\u{202f}\u{2009}]", ""),
-        // A plain space may also part two numbers, unless there are several such or a 0 follows.
-        (r"\b([0-9]{1,3}) (?:([0-9]{3}) ([0-9]{3})(?: ([0-9]{3}))?|(0[0-9]{2}))\b", "$1$2$3$4$5"),
+        (r" *(?:[x*×·]|\\times|\\cdot) *10\^", "×10^"),
         (r"([A-Za-z]\}?)\^\{?[23]\}?", "$1"),
         (r"\\\$", "$$"),
         (r"\.{2,}", " ; "),
@@ -54,38 +68,72 @@ pub fn respell(text: &str, rules: &[(Regex, &str)]) -> String {
     rules.iter().fold(text.to_owned(), |text, (pattern, with)| pattern.replace_all(&text, *with).into_owned())
 }
 
-pub fn find(text: &str) -> Option<f64> {
+pub fn find(text: &str) -> Option<String> {
     let text = respell(text, &SPELLINGS);
-    let mut marked = MARKERS.iter().flat_map(|marker| marker.captures_iter(&text)).filter_map(|groups| groups.get(1));
-    let after_marker = marked.find_map(|stretch| numbers(stretch.as_str().rsplit('=').next()?).next());
-    after_marker.or_else(|| numbers(&text).last())
+    let text = SPACED.replace_all(&text, |digits: &Captures| digits[0].replace(' ', ""));
+    for marker in MARKERS.iter() {
+        for groups in marker.captures_iter(&text) {
+            let result = groups[1].rsplit('=').next().unwrap_or_default();
+            if let Some(first) = numbers(result).next() {
+                let is_boxed = groups[0].starts_with(r"\boxed");
+                return Some(as_formula(result, is_boxed).unwrap_or(first));
+            }
+        }
+    }
+    as_formula(&text, false).or_else(|| numbers(&text).last())
 }
 
-fn numbers(text: &str) -> impl Iterator<Item = f64> {
+/// Whether two numbers that [`find`] gave have exactly the same value.
+pub fn equal(a: &str, b: &str) -> bool {
+    a == b || expression::equal(a, b)
+}
+
+/// All of `text`, if it is one formula such as `2^{64} - 1`. Outside a box, "3-4" and "5!" are prose.
+fn as_formula(text: &str, is_boxed: bool) -> Option<String> {
+    if !is_boxed && !text.contains(['^', '\\']) {
+        return None;
+    }
+    let formula = text.trim_matches(|c: char| c.is_whitespace() || c == '$');
+    let formula = OPERATOR.replace_all(formula, "$1");
+    expression::constant(&formula).map(|_| formula.into_owned())
+}
+
+fn numbers(text: &str) -> impl Iterator<Item = String> {
     NUMBER.captures_iter(text).filter_map(|groups| {
         // Straight after a term, as in "10-3", a dash is no sign.
-        let is_sign = |minus: regex::Match| !text[..minus.start()].ends_with(|c: char| c.is_alphanumeric() || c == ')');
-        let size = magnitude(&groups).filter(|size| size.is_finite())?;
-        Some(if groups.name("minus").is_some_and(is_sign) { -size } else { size })
+        let ends_term = |c: char| c.is_numeric() || c.is_lowercase() || c.is_uppercase() || c == ')';
+        let is_negative = groups.name("minus").is_some_and(|minus| !text[..minus.start()].ends_with(ends_term));
+        let size = magnitude(&groups)?;
+        Some(if is_negative { format!("-{size}") } else { size })
     })
 }
 
-fn magnitude(groups: &Captures) -> Option<f64> {
-    let part = |name| groups.name(name).and_then(|digits| digits.as_str().replace(',', "").parse::<f64>().ok());
+fn magnitude(groups: &Captures) -> Option<String> {
+    let part = |name| groups.name(name).map(|digits| digits.as_str().replace(',', ""));
     let value = part("value")?;
-    Some(match (part("numerator"), part("denominator")) {
-        (Some(numerator), Some(denominator)) if numerator < denominator => {
-            (value * denominator + numerator) / denominator
-        }
-        (Some(numerator), Some(denominator)) => numerator / denominator,
-        (None, Some(denominator)) => value / denominator,
-        (_, None) => value,
+    let Some(denominator) = part("denominator") else { return Some(value) };
+    if denominator.trim_matches(['0', '.']).is_empty() {
+        return None;
+    }
+    let is_below = |numerator: &str| {
+        let [above, below] = [numerator, &denominator].map(|digits| digits.trim_start_matches('0'));
+        above.len() < below.len() || (above.len() == below.len() && above < below)
+    };
+    let divisor = if denominator.contains('×') { format!("({denominator})") } else { denominator.clone() };
+    Some(match part("numerator") {
+        Some(numerator) if is_below(&numerator) => format!("({value}+{numerator}/{divisor})"),
+        Some(numerator) => format!("{numerator}/{divisor}"),
+        None => format!("{value}/{divisor}"),
     })
 }
 
 #[cfg(test)]
 mod tests {
-    use super::find;
+    use super::{equal, find};
+
+    fn agree(a: &str, b: &str) -> bool {
+        equal(&find(a).unwrap(), &find(b).unwrap())
+    }
 
     #[test]
     fn numbers_are_read_as_people_write_them() {
@@ -113,8 +161,13 @@ mod tests {
             ("1 000 000", 1e6),
             ("in 5 100-dollar bills", 100.0),
             ("3/1,000", 0.003),
+            ("-2 1/2", -2.5),
+            ("1/2.5", 0.4),
+            ("共有1,200个", 1200.0),
+            ("气温是-5度", -5.0),
+            ("The answer is 5!", 5.0),
         ] {
-            assert_eq!(find(text), Some(number), "{text}");
+            assert!(agree(text, &f64::to_string(&number)), "{text}: {:?}", find(text));
         }
         assert_eq!(find("no digits"), None);
     }
@@ -137,7 +190,32 @@ mod tests {
             ("The answer is:\n\\[\n9 + 9 = 18\n\\]\nfor 2 days", 18.0),
             (r"\boxed{\text{\$}18} for 9 eggs", 18.0),
         ] {
-            assert_eq!(find(text), Some(number), "{text}");
+            assert!(agree(text, &f64::to_string(&number)), "{text}: {:?}", find(text));
+        }
+    }
+
+    #[test]
+    fn numbers_of_any_size_are_compared_exactly() {
+        let long = "7".repeat(60_000);
+        for (number, same, other) in [
+            ("9007199254740993", "9,007,199,254,740,993", "9007199254740992"),
+            ("9007199254740993", "The answer is 2^53 + 1.", "#### 2^53"),
+            (
+                "123456789012345678901234567890",
+                "123 456 789 012 345 678 901 234 567 890",
+                "123456789012345678901234567891",
+            ),
+            ("1e-20", "0.00000000000000000001", "2e-20"),
+            ("#### 1e-400\nin 2 steps", r"It is 1 \times 10^{-400} m", "0"),
+            ("1e400", "10^400", "1e401"),
+            ("1/3^40", "1/12157665459056928801", "2/3^40"),
+            (r"\boxed{\frac{1}{3^{40}}}", "1/12157665459056928801", "1/12157665459056928802"),
+            (r"\boxed{25!}", "15511210043330985984000000", "25"),
+            ("1/3", "2/6", "0.3333333333333333"),
+            ("1e999999999999", "It is 1e999999999999.", "2e999999999999"),
+            (&long, &format!("It is {long}."), &format!("{long}7")),
+        ] {
+            assert!(agree(number, same) && !agree(number, other), "{number}");
         }
     }
 }

@@ -2,7 +2,7 @@
 
 use std::io::{BufRead, BufReader, Read, Write};
 use std::path::{Path, PathBuf};
-use std::process::{Child, Command, Stdio};
+use std::process::{Command, Stdio};
 use std::sync::mpsc::{Receiver, RecvTimeoutError, Sender, channel};
 use std::sync::{Mutex, PoisonError};
 use std::time::{Duration, Instant};
@@ -14,6 +14,7 @@ use crate::config::{Config, TaskSettings};
 use crate::error::{Error, Result, excerpt};
 use crate::monitor::{Monitor, check_stop};
 use crate::task::Example;
+use crate::task::sandbox::Family;
 
 const LONGEST_LINE: u64 = 1 << 20;
 const TICK: Duration = Duration::from_millis(20);
@@ -30,7 +31,7 @@ pub struct Program {
 
 /// The pipes belong to a thread of their own, so that a program that neither reads nor writes can be timed out.
 struct Running {
-    child: Child,
+    family: Family,
     requests: Option<Sender<String>>,
     answers: Receiver<String>,
 }
@@ -69,17 +70,14 @@ impl Program {
         let mut command =
             Command::new(if name.components().count() > 1 { self.directory.join(name) } else { name.to_owned() });
         command.args(&self.words[1..]).current_dir(&self.directory).stdin(Stdio::piped()).stdout(Stdio::piped());
-        // Ctrl-C should reach Temper alone, which then saves the run.
-        #[cfg(unix)]
-        std::os::unix::process::CommandExt::process_group(&mut command, 0);
-        let mut child = command.spawn().map_err(|cause| {
+        let mut family = Family::spawn(&mut command).map_err(|cause| {
             let remedy = format!(
                 "name a program on the PATH, or an executable file such as ./grade in {}",
                 self.directory.display()
             );
             Error::input(&self.place, format!("{} cannot be started: {cause}", excerpt(&self.words[0])), remedy)
         })?;
-        let (mut input, output) = child.stdin.take().zip(child.stdout.take()).expect("both were piped");
+        let (mut input, output) = family.child.stdin.take().zip(family.child.stdout.take()).expect("both were piped");
         let ((requests, asked), (answered, answers)) = (channel::<String>(), channel());
         std::thread::spawn(move || {
             let mut output = BufReader::new(output);
@@ -90,7 +88,7 @@ impl Program {
                 answered.send(String::from_utf8_lossy(&line).into_owned()).ok()
             })
         });
-        Ok(Running { child, requests: Some(requests), answers })
+        Ok(Running { family, requests: Some(requests), answers })
     }
 
     pub fn grade(&self, example: &Example, reply: &str, monitor: &dyn Monitor) -> Result<Verdict> {
@@ -104,16 +102,21 @@ impl Program {
             let _ = running.requests.as_ref().map(|requests| requests.send(format!("{request}\n")));
             let asked = Instant::now();
             let line = loop {
-                match running.answers.recv_timeout(TICK) {
+                let received = running.answers.recv_timeout(TICK);
+                // A launcher may signal the grader along with Temper. Its end is then no failure.
+                if received.is_err() {
+                    check_stop(monitor)?;
+                }
+                match received {
                     Ok(line) => break line,
                     Err(RecvTimeoutError::Disconnected) => return Err(broken("ended without an answer", REMEDY)),
-                    Err(_) if asked.elapsed() > self.timeout => {
+                    Err(RecvTimeoutError::Timeout) if asked.elapsed() > self.timeout => {
                         return Err(broken(
                             "gave no answer in time",
                             "have it flush its output after each line, or raise `task.timeout`",
                         ));
                     }
-                    Err(_) => check_stop(monitor)?,
+                    Err(RecvTimeoutError::Timeout) => {}
                 }
             };
             verdict(&line).ok_or_else(|| broken(&format!("answered {}", excerpt(line.trim_end())), REMEDY))
@@ -133,13 +136,12 @@ fn verdict(line: &str) -> Option<Verdict> {
 }
 
 impl Drop for Running {
-    /// Closes the program's input, and gives it a second to end by itself.
+    /// Closes the program's input, and gives it a second to end by itself before its family is killed.
     fn drop(&mut self) {
         self.requests = None;
         let closed = Instant::now();
-        while matches!(self.child.try_wait(), Ok(None)) && closed.elapsed() < Duration::from_secs(1) {
+        while matches!(self.family.child.try_wait(), Ok(None)) && closed.elapsed() < Duration::from_secs(1) {
             std::thread::sleep(TICK / 10);
         }
-        let _ = self.child.kill().and_then(|()| self.child.wait());
     }
 }
