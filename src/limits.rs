@@ -10,6 +10,8 @@ pub const ROW_BYTES: u64 = 32 << 20;
 pub const HEADER_BYTES: u64 = 100_000_000;
 /// What a chat template may write for one conversation.
 pub const RENDERED_BYTES: u64 = 2 * ROW_BYTES;
+/// Text that must be tokenised at once because it offers no place to cut, such as a run of whitespace.
+pub const UNBROKEN_BYTES: u64 = 2_000_000;
 /// What one rendering may do, in instructions or in 64 bytes made: room for thousands of turns, but not for an endless loop.
 pub const TEMPLATE_FUEL: u64 = 20_000_000;
 /// Numbers in one variable of a physics record: 8 GB as they are read.

@@ -174,7 +174,7 @@ impl<B: Backend> Model<B> {
             min_new_tokens: options.min_new_tokens,
             stop: options.stop.clone(),
             choices: options.usage().choices(raw, tokenizer, &architecture.end_tokens, "option choices")?,
-            with_log_probs: false,
+            ..Rules::default()
         })
     }
 

@@ -1,7 +1,6 @@
 //! A model's chat template, rendered as `transformers` renders it.
 
 use std::fmt::Display;
-use std::ops::Range;
 use std::sync::LazyLock;
 
 use jiff::civil::Date;
@@ -26,8 +25,12 @@ pub(super) const PLAIN: &str = "{% if tools %}{{ 'Tools: ' + tools | tojson + '\
     {% else %}{{ raise_exception('the plain format has no role ' + message.role) }}{% endif %}{% endfor %}\
     {% if add_generation_prompt %}Assistant:{% endif %}";
 
+/// The names that `transformers` gives to a model's templates.
+pub(super) const DEFAULT: &str = "default";
+pub(super) const TOOL_USE: &str = "tool_use";
+
 /// Characters for private use, which no conversation has.
-const STAND_IN: &str = "\u{10fffd}\u{10fffc}";
+pub(super) const STAND_IN: &str = "\u{10fffd}\u{10fffc}";
 
 /// Granite's template asks for calls that begin with this, but leaves it to the data to write them.
 const CALL_MARKER: &str = "<|tool_call|>";
@@ -42,6 +45,16 @@ pub struct ChatTemplate {
     /// Such as `bos_token`.
     variables: Map<String, Value>,
     date: Date,
+    /// The template that takes the place of this one in a conversation with tools.
+    tool_use: Option<Box<ChatTemplate>>,
+}
+
+/// One of a model's templates.
+#[derive(Debug, Clone, Copy, PartialEq)]
+pub struct NamedTemplate<'a> {
+    /// `default` or `tool_use`.
+    pub name: &'static str,
+    pub source: &'a str,
 }
 
 impl ChatTemplate {
@@ -52,34 +65,97 @@ impl ChatTemplate {
             LazyLock::new(|| Regex::new(r"(\{%[-+]?\s*(?:end)?)generation(\s*[-+]?%\})").expect("a valid pattern"));
         let source = source.replace("\r\n", "\n");
         let environment = compile(GENERATION.replace_all(&source, "${1}with${2}").into_owned(), date);
-        Self { origin, source, environment: environment.map_err(|cause| cause.to_string()), variables, date }
+        let environment = environment.map_err(|cause| cause.to_string());
+        Self { origin, source, environment, variables, date, tool_use: None }
     }
 
-    /// Another template for the same tokenizer and day.
+    /// With a second template, for conversations that have tools.
+    pub(super) fn with_tool_use(self, origin: String, source: &str) -> Self {
+        let tool_use = Self::new(origin, source, self.variables.clone(), self.date);
+        Self { tool_use: Some(Box::new(tool_use)), ..self }
+    }
+
+    /// Another template for the same tokenizer and day. Unless it is the same one, it serves for tools too.
     pub fn replaced(&self, origin: String, source: &str) -> Self {
-        Self::new(origin, source, self.variables.clone(), self.date)
+        let other = Self::new(origin, source, self.variables.clone(), self.date);
+        Self { tool_use: self.tool_use.clone().filter(|_| other.source == self.source), ..other }
+    }
+
+    /// The default template, and then the one for tools if there is one.
+    pub fn sources(&self) -> Vec<NamedTemplate<'_>> {
+        let mut sources = vec![NamedTemplate { name: DEFAULT, source: &self.source }];
+        if let Some(tool_use) = &self.tool_use {
+            sources.push(NamedTemplate { name: TOOL_USE, source: &tool_use.source });
+        }
+        sources
+    }
+
+    pub(super) fn variables(&self) -> &Map<String, Value> {
+        &self.variables
+    }
+
+    fn chosen(&self, has_tools: bool) -> &Self {
+        self.tool_use.as_deref().filter(|_| has_tools).unwrap_or(self)
+    }
+
+    pub(super) fn origin_for(&self, conversation: &Conversation) -> &str {
+        &self.chosen(conversation.tools.is_some()).origin
     }
 
     pub fn uses_date(&self) -> bool {
-        self.source.contains("strftime_now")
+        self.sources().iter().any(|named| named.source.contains("strftime_now"))
     }
 
+    /// A list of one tool with this name, and with every field that templates read.
+    pub(super) fn sample_tools(name: &str) -> Value {
+        let properties = json!({ "x": { "type": "string", "description": "A value." } });
+        let parameters = json!({ "type": "object", "properties": properties, "required": ["x"] });
+        json!([{ "type": "function", "function": { "name": name, "description": "A tool.", "parameters": parameters } }])
+    }
+
+    /// Whether the template that is chosen for a conversation with tools writes them out.
     pub fn shows_tools(&self) -> bool {
-        self.source.contains("tools")
+        const NAME: &str = "zq7tool";
+        let request = Message::new("user", "a");
+        // Some templates have a place for tools only in a system turn.
+        [vec![request.clone()], vec![Message::new("system", "b"), request]].into_iter().any(|messages| {
+            let conversation = Conversation { messages, tools: Some(Self::sample_tools(NAME)) };
+            self.render(&conversation, true, &"").is_ok_and(|text| text.to_lowercase().contains(NAME))
+        })
     }
 
-    /// If not, calls are written into the reply's text, or they would be lost.
+    /// Whether the template for a conversation with tools has a form for calls. If not, they are written into the
+    /// reply's text, or they would be lost.
     pub fn shows_calls(&self) -> bool {
+        self.chosen(true).reads_calls()
+    }
+
+    fn reads_calls(&self) -> bool {
         self.source.contains(TOOL_CALLS)
+    }
+
+    /// Whether `token` is markup that belongs in a turn's text: the template looks for it there, as for `</think>`, or
+    /// leaves it to the turns to write it.
+    pub(super) fn expects_in_turns(&self, token: &str) -> bool {
+        let is_call_marker = token == CALL_MARKER && !self.reads_calls();
+        let is_looked_for = |source: &str| {
+            let opening = |quote| ["split(", "startswith(", "endswith("].map(|call| format!("{call}{quote}{token}"));
+            ['\'', '"'].into_iter().flat_map(opening).any(|search| source.contains(&search))
+        };
+        is_call_marker || self.sources().iter().any(|named| is_looked_for(named.source))
     }
 
     /// The conversation as text, ending with the opening of the assistant's turn if `open_reply`.
     pub fn render(&self, conversation: &Conversation, open_reply: bool, place: &dyn Display) -> Result<String> {
+        self.chosen(conversation.tools.is_some()).render_own(conversation, open_reply, place)
+    }
+
+    fn render_own(&self, conversation: &Conversation, open_reply: bool, place: &dyn Display) -> Result<String> {
         let environment = self.environment.as_ref().map_err(|cause| {
             let problem = format!("the chat template cannot be read: {cause}");
             Error::input(&self.origin, problem, "correct it, or restore the model's original file")
         })?;
-        let turn = |message: &Message| match message.calls_tools() && !self.shows_calls() {
+        let turn = |message: &Message| match message.calls_tools() && !self.reads_calls() {
             true => {
                 let marker = if self.source.contains(CALL_MARKER) { CALL_MARKER } else { "" };
                 Message::new(&message.role, message.as_text(marker)).to_json()
@@ -114,55 +190,6 @@ impl ChatTemplate {
             Error::input(place, problem, "change the turns to suit it; some models take no system turn")
         })
     }
-
-    /// The bytes of the `whole` conversation that the model writes in turn `index`, before what closes the turn.
-    ///
-    /// They are what changes when the turn is replaced, so no text is searched for, and a template may write earlier
-    /// turns differently from the last. Anything between the prompt for the turn and its content counts too.
-    pub fn locate(
-        &self,
-        conversation: &Conversation,
-        index: usize,
-        whole: &str,
-        place: &dyn Display,
-    ) -> Result<Range<usize>> {
-        let (turn, mut probe) = (&conversation.messages[index], conversation.clone());
-        let prompt = self.render(&conversation.before(index), true, place).ok().filter(|_| turn.role == "assistant");
-        probe.messages[index] = Message::new(&turn.role, STAND_IN);
-        let probed = self.render(&probe, false, place);
-        if let (Err(_), Some(prompt), true) = (&probed, &prompt, turn.calls_tools()) {
-            return self.locate_call(conversation, index, prompt, whole, place);
-        }
-        let probed = probed?;
-        let (before, after) = probed.split_once(STAND_IN).ok_or_else(|| self.leaves_out(index, place))?;
-        let start = shared_bytes(whole.chars(), before.chars());
-        let end = whole.len() - shared_bytes(whole[start..].chars().rev(), after.chars().rev());
-        Ok(prompt.filter(|prompt| whole.starts_with(prompt)).map_or(start, |prompt| prompt.len().min(start))..end)
-    }
-
-    /// For a template that takes a tool's result only after a call: what the turn adds to its `prompt`, at the place
-    /// where another name for the call changes the `whole`.
-    fn locate_call(
-        &self,
-        conversation: &Conversation,
-        index: usize,
-        prompt: &str,
-        whole: &str,
-        place: &dyn Display,
-    ) -> Result<Range<usize>> {
-        let mut probe = conversation.clone();
-        probe.messages[index].more[TOOL_CALLS][0]["function"]["name"] = STAND_IN.into();
-        let name = shared_bytes(whole.chars(), self.render(&probe, false, place)?.chars());
-        let answered = self.render(&conversation.before(index + 1), false, place)?;
-        let own = answered[shared_bytes(answered.chars(), prompt.chars())..].trim_end();
-        let mut places = whole.match_indices(own).map(|(start, _)| start..start + own.len());
-        places.find(|bytes| bytes.contains(&name)).ok_or_else(|| self.leaves_out(index, place))
-    }
-
-    fn leaves_out(&self, index: usize, place: &dyn Display) -> Error {
-        let problem = format!("the chat template in {} leaves out turn {}", self.origin, index + 1);
-        Error::input(place, problem, "use a template that writes every turn, or remove this one")
-    }
 }
 
 /// Takes nothing more once it is over the limit.
@@ -180,10 +207,6 @@ impl std::io::Write for Bounded {
 
 fn causes(error: &minijinja::Error) -> impl Iterator<Item = &minijinja::Error> {
     std::iter::successors(Some(error), |&error| std::error::Error::source(error)?.downcast_ref())
-}
-
-fn shared_bytes(a: impl Iterator<Item = char>, b: impl Iterator<Item = char>) -> usize {
-    a.zip(b).take_while(|(a, b)| a == b).map(|(same, _)| same.len_utf8()).sum()
 }
 
 fn compile(source: String, date: Date) -> std::result::Result<Environment<'static>, minijinja::Error> {

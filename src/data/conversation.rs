@@ -6,6 +6,9 @@ use super::tojson::python_json;
 
 pub(super) const TOOL_CALLS: &str = "tool_calls";
 
+/// The keys under which a turn holds its calls.
+pub(super) const CALL_KEYS: [&str; 4] = [TOOL_CALLS, "function", "name", "arguments"];
+
 /// One turn of a conversation.
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub struct Message {
@@ -43,14 +46,14 @@ impl Message {
         self.more.contains_key(TOOL_CALLS)
     }
 
-    /// Whether its words stand in `text`, which is in lower case. A template may quote them or change their case, so
-    /// the longest stretch without punctuation speaks for each part.
-    pub(super) fn shows_in(&self, text: &str) -> bool {
+    /// Words that a rendering must have, in lower case and in the order in which templates write them. A template may
+    /// quote a turn or change its case, so the longest stretch without punctuation speaks for each part.
+    fn telling_words(&self) -> impl Iterator<Item = String> {
         let thoughts = ["reasoning_content", "thinking"].map(|key| self.more.get(key).and_then(Value::as_str));
-        let parts = self.content.split("</think>").chain(thoughts.into_iter().flatten());
+        let parts = thoughts.into_iter().flatten().chain(self.content.split("</think>"));
         let stretches = parts
             .filter_map(|part| part.split(|c: char| !c.is_alphanumeric() && c != ' ').max_by_key(|words| words.len()));
-        stretches.map(|words| words.trim().to_lowercase()).all(|words| words == "think" || text.contains(&words))
+        stretches.map(|words| words.trim().to_lowercase()).filter(|words| words != "think")
     }
 
     /// The content, and then any calls after `marker`, as a JSON list of their names and arguments.
@@ -64,7 +67,7 @@ impl Message {
 }
 
 /// Turns, and the tools that the assistant may call in them.
-#[derive(Debug, Clone, Default)]
+#[derive(Debug, Clone, Default, PartialEq)]
 pub struct Conversation {
     pub messages: Vec<Message>,
     pub tools: Option<Value>,
@@ -97,5 +100,49 @@ impl Conversation {
         if let Some(system) = system.filter(|_| self.messages.first().is_none_or(|first| first.role != "system")) {
             self.messages.insert(0, Message::new("system", system));
         }
+    }
+
+    /// The first turn of which some text is missing from the `rendered` conversation.
+    pub(super) fn first_unshown(&self, rendered: &str) -> Option<usize> {
+        let text = rendered.to_lowercase();
+        // Turns mostly come in order, so each search begins where the last one succeeded.
+        let mut cursor = 0;
+        for (index, message) in self.messages.iter().enumerate() {
+            for words in message.telling_words() {
+                let ahead = text[cursor..].find(&words).map(|at| cursor + at);
+                let Some(at) = ahead.or_else(|| text.find(&words)) else { return Some(index) };
+                cursor = at;
+            }
+        }
+        None
+    }
+
+    /// With `change` applied to every string that a template can read, except the usual roles.
+    pub(super) fn with_texts(&self, change: &dyn Fn(&str) -> String) -> Self {
+        let changed = |message: &Message| {
+            let is_usual = ["system", "user", "assistant", "tool"].contains(&message.role.as_str());
+            Message {
+                role: if is_usual { message.role.clone() } else { change(&message.role) },
+                content: change(&message.content),
+                more: changed_fields(&message.more, change),
+                result: message.result.as_ref().map(|result| changed_strings(result, change)),
+                is_masked: message.is_masked,
+            }
+        };
+        let tools = self.tools.as_ref().map(|tools| changed_strings(tools, change));
+        Self { messages: self.messages.iter().map(changed).collect(), tools }
+    }
+}
+
+fn changed_fields(fields: &Map<String, Value>, change: &dyn Fn(&str) -> String) -> Map<String, Value> {
+    fields.iter().map(|(key, value)| (change(key), changed_strings(value, change))).collect()
+}
+
+fn changed_strings(value: &Value, change: &dyn Fn(&str) -> String) -> Value {
+    match value {
+        Value::String(text) => change(text).into(),
+        Value::Array(items) => items.iter().map(|item| changed_strings(item, change)).collect(),
+        Value::Object(fields) => changed_fields(fields, change).into(),
+        other => other.clone(),
     }
 }

@@ -1,48 +1,60 @@
-//! A model's tokenizer together with its chat template.
+//! A model's tokenizer together with its chat template. This file has plain text, and `chat_tokens.rs` conversations.
 
 use std::fmt::Display;
-use std::path::PathBuf;
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 
 use jiff::civil::Date;
-use serde_json::{Map, Value};
-use tokenizers::Encoding;
+use serde_json::Value;
+use tokenizers::{Encoding, Token};
 
 use super::chat::PLAIN;
-use super::{ChatTemplate, Conversation, Message, Sample};
+use super::chat_tokens::Closing;
+use super::controls::Controls;
+use super::encoder::{Encoder, Text};
+use super::tokenizer_files::TokenizerFiles;
+use super::{ChatTemplate, Message, Sample};
 use crate::checkpoint::Source;
-use crate::checkpoint::vocabulary::{self, byte_pairs};
 use crate::error::{Error, Result};
-use crate::files::{read_json, read_text};
 use crate::monitor::Monitor;
 use crate::panics::contained;
 
-const FETCH_AGAIN: &str = "download or copy the file again";
+/// What a tokenizer must know of its model.
+pub struct ModelFacts<'a> {
+    /// Its `model_type`.
+    pub family: &'a str,
+    /// Rows of its embedding.
+    pub vocabulary: usize,
+    /// The longest sequence, in tokens.
+    pub context: usize,
+    /// Those that its configs name.
+    pub end_tokens: &'a [u32],
+}
 
 #[derive(Clone)]
 pub struct Tokenizer {
-    inner: Arc<tokenizers::Tokenizer>,
+    pub(super) encoder: Arc<Encoder>,
     pub template: ChatTemplate,
     choice: Choice,
+    /// Both follow from the template, and are worked out when they are first needed.
+    controls: Arc<OnceLock<Controls>>,
+    closing: Arc<OnceLock<Option<Closing>>>,
+    /// What the tokenizer puts around plain text.
+    frame: Frame,
     /// The token that goes before plain text, if any does.
     pub start_token: Option<u32>,
     /// The end token that `tokenizer_config.json` names, or else the model's first.
     pub end_token: Option<u32>,
+    /// The model's, then the tokenizer's, then the one with which the model's own template closes a reply.
+    pub(super) own_end_tokens: Vec<u32>,
+    /// Those with names such as `pad_token`.
+    named_tokens: Vec<u32>,
     /// What predicts the first token of a text that has no prompt: the start token if there is one, or else the end token.
     opening: Option<u32>,
     /// Whether that goes before raw prompts too.
     pub opens_with_start: bool,
-    /// Rows of the model's embedding.
-    vocabulary: usize,
-}
-
-/// What a template got wrong in a conversation.
-#[derive(Default)]
-pub struct Flaws {
-    /// A trained reply has no end token.
-    pub is_endless: bool,
-    /// The first turn of which some text was left out.
-    pub unshown: Option<usize>,
+    /// An ordinary token, which stands for the prompt when a reply is decoded.
+    lead_in: Option<u32>,
+    pub(super) context: usize,
 }
 
 /// How the template came to be the one in use.
@@ -54,61 +66,82 @@ enum Choice {
     Asked,
 }
 
-impl Tokenizer {
-    /// For a model with this many tokens, whose config names these `end_tokens`.
-    pub fn load(
-        source: &Source,
-        vocabulary: usize,
-        end_tokens: &[u32],
-        date: Date,
-        monitor: &dyn Monitor,
-    ) -> Result<Self> {
-        let (path, inner) = read(source, monitor)?;
-        let config_path = source.optional("tokenizer_config.json", monitor)?;
-        let config: Map<String, Value> =
-            config_path.as_ref().map_or(Ok(Map::new()), |path| read_json(path, FETCH_AGAIN))?;
-        let mut variables = special_tokens(&config);
-        if !variables.contains_key("eos_token")
-            && let Some(path) = source.optional("special_tokens_map.json", monitor)?
-        {
-            variables.extend(special_tokens(&read_json(&path, FETCH_AGAIN)?));
-        }
-        if let Some(token) = end_tokens.first().and_then(|&token| inner.id_to_token(token)) {
-            variables.entry("eos_token").or_insert(token.into());
-        }
-        let named = |name| variables.get(name).and_then(Value::as_str).and_then(|token| inner.token_to_id(token));
-        let [begin, end_token] =
-            ["bos_token", "eos_token"].map(|name| named(name).filter(|&token| (token as usize) < vocabulary));
+#[derive(Clone, Default)]
+struct Frame {
+    before: Vec<u32>,
+    after: Vec<u32>,
+}
 
-        let (origin, text) = match source.optional("chat_template.jinja", monitor)? {
-            Some(path) => (path.clone(), Some(read_text(&path)?)),
-            None => {
-                (config_path.unwrap_or(path), config.get("chat_template").and_then(default_template).map(str::to_owned))
+impl Frame {
+    fn of(library: &tokenizers::Tokenizer) -> Option<Self> {
+        const TEXT: u32 = u32::MAX;
+        let text = Encoding::from_tokens(vec![Token::new(TEXT, "a".to_owned(), (0, 1))], 0);
+        let framed = contained(|| library.post_process(text, None, true))?.ok()?;
+        let ids = framed.get_ids();
+        let at = ids.iter().position(|&id| id == TEXT)?;
+        Some(Self { before: ids[..at].to_vec(), after: ids[at + 1..].to_vec() })
+    }
+}
+
+impl Tokenizer {
+    /// A template that asks for the date is told `date`.
+    pub fn load(source: &Source, model: &ModelFacts, date: Date, monitor: &dyn Monitor) -> Result<Self> {
+        let files = TokenizerFiles::read(source, model.family, monitor)?;
+        let (library, mut variables) = (files.tokenizer, files.named_tokens);
+        let frame = Frame::of(&library).ok_or_else(|| {
+            let problem = "the `post_processor` in its tokenizer.json is faulty";
+            Error::input(source.name(), problem, "download or copy the file again")
+        })?;
+        let is_in_model = |token: &u32| (*token as usize) < model.vocabulary;
+        let start_token = frame.before.first().copied().filter(is_in_model);
+        for (name, token) in [("bos_token", start_token), ("eos_token", model.end_tokens.first().copied())] {
+            if let Some(text) = token.and_then(|token| library.id_to_token(token)) {
+                variables.entry(name).or_insert(text.into());
             }
-        };
-        let first = |add_special| contained(|| inner.encode_fast("a", add_special))?.ok()?.get_ids().first().copied();
-        let start_token = first(true).filter(|&token| Some(token) != first(false) && (token as usize) < vocabulary);
-        let opening = start_token.or(begin).or(end_token);
-        if let Some(token) = start_token.and_then(|token| inner.id_to_token(token)) {
-            variables.entry("bos_token").or_insert(token.into());
         }
-        let template =
-            ChatTemplate::new(origin.display().to_string(), text.as_deref().unwrap_or_default(), variables, date);
-        let own = Self {
+        let id_of = |text: &Value| library.token_to_id(text.as_str()?);
+        let named_tokens = variables.values().filter_map(id_of).collect();
+        let [begin, end_token] = ["bos_token", "eos_token"].map(|name| id_of(variables.get(name)?).filter(is_in_model));
+
+        let has_template = files.default_template.is_some();
+        let mut template = match files.default_template {
+            Some(file) => ChatTemplate::new(file.origin, &file.source, variables, date),
+            None => ChatTemplate::new(PLAIN_ORIGIN.to_owned(), &plain_template(start_token), variables, date),
+        };
+        if let Some(file) = files.tool_template {
+            template = template.with_tool_use(file.origin, &file.source);
+        }
+        let encoder = Encoder { library, vocabulary: model.vocabulary };
+        let lead_in = encoder.ids(Text::raw("a"), &"").ok().and_then(|tokens| tokens.last().copied());
+        let mut tokenizer = Self {
+            encoder: Arc::new(encoder),
             template,
-            choice: Choice::Own,
-            inner: Arc::new(inner),
+            choice: if has_template { Choice::Own } else { Choice::Fallback },
+            controls: Arc::default(),
+            closing: Arc::default(),
+            frame,
             start_token,
             end_token,
-            opening,
+            own_end_tokens: model.end_tokens.to_vec(),
+            named_tokens,
+            opening: start_token.or(begin).or(end_token),
             opens_with_start: false,
-            vocabulary,
+            lead_in,
+            context: model.context,
         };
-        Ok(if text.is_some() { own } else { Self { choice: Choice::Fallback, ..own.with_plain_template() } })
+        tokenizer.own_end_tokens.extend(end_token.filter(|token| !model.end_tokens.contains(token)));
+        tokenizer.own_end_tokens = tokenizer.end_tokens();
+        Ok(tokenizer)
     }
 
     pub fn with_template(&self, origin: impl Display, source: &str) -> Self {
-        Self { template: self.template.replaced(origin.to_string(), source), choice: Choice::Asked, ..self.clone() }
+        Self {
+            template: self.template.replaced(origin.to_string(), source),
+            choice: Choice::Asked,
+            controls: Arc::default(),
+            closing: Arc::default(),
+            ..self.clone()
+        }
     }
 
     /// With the template that an adapter was trained with, unless one has been asked for.
@@ -118,8 +151,7 @@ impl Tokenizer {
     }
 
     pub fn with_plain_template(&self) -> Self {
-        let start = if self.start_token.is_some() { "{{ bos_token }}" } else { "" };
-        self.with_template("the plain format", &format!("{start}{PLAIN}"))
+        self.with_template(PLAIN_ORIGIN, &plain_template(self.start_token))
     }
 
     /// The template, unless it is the model's own.
@@ -137,145 +169,163 @@ impl Tokenizer {
         }
     }
 
-    /// Plain text, with whatever special tokens the tokenizer adds by default.
+    /// Every token that ends a reply: the model's, the tokenizer's, and the one that closes a reply in the template in use.
+    pub fn end_tokens(&self) -> Vec<u32> {
+        let closing = self.closing().map(|closing| closing.token).filter(|token| !self.own_end_tokens.contains(token));
+        self.own_end_tokens.iter().copied().chain(closing).collect()
+    }
+
+    /// How the template in use closes a reply, if it does so with a token.
+    pub fn closing(&self) -> Option<&Closing> {
+        self.closing.get_or_init(|| self.find_closing()).as_ref()
+    }
+
+    pub(super) fn controls(&self) -> &Controls {
+        self.controls.get_or_init(|| {
+            let reserved = [&self.end_tokens()[..], &self.named_tokens, &self.frame.before, &self.frame.after].concat();
+            Controls::new(&self.encoder.library, &self.template, &reserved)
+        })
+    }
+
+    /// A `tokenizer.json` for the tokenizer in use, with all that the model's other files add to it or change.
+    pub fn to_json(&self, place: &dyn Display) -> Result<String> {
+        self.encoder.library.to_string(false).map_err(|cause| {
+            Error::input(place, format!("the tokenizer cannot be written: {cause}"), "check the model's tokenizer.json")
+        })
+    }
+
+    /// A digest of all that decides token ids, apart from the templates. How the files are formatted does not change it.
+    pub fn digest(&self, place: &dyn Display) -> Result<String> {
+        let mut named_tokens = Vec::from_iter(self.template.variables());
+        named_tokens.sort_by_key(|(name, _)| *name);
+        let splits_special_tokens = self.encoder.library.get_encode_special_tokens();
+        let settings = serde_json::json!([named_tokens, self.own_end_tokens, splits_special_tokens]);
+        let mut digest = blake3::Hasher::new();
+        digest.update(self.to_json(place)?.as_bytes()).update(settings.to_string().as_bytes());
+        Ok(digest.finalize().to_hex().to_string())
+    }
+
+    /// A raw prompt or a text to score, with whatever special tokens the tokenizer adds by default.
+    /// One that is far too long for the model's context is refused.
     pub fn encode(&self, text: &str, place: &dyn Display) -> Result<Vec<u32>> {
-        self.encode_with(text, true, place)
+        let Frame { before, after } = &self.frame;
+        before.iter().chain(after).try_for_each(|&token| self.encoder.check_id(token, place))?;
+        let tokens = self.encoder.ids_within(Text::raw(text), self.context, place)?;
+        Ok([&before[..], &tokens.ok_or_else(|| self.too_long(place))?, after].concat())
     }
 
-    /// Text to which nothing is added. A template writes its own start token, and a second one would harm the model.
+    /// Text of any length, to which nothing is added.
     pub fn encode_bare(&self, text: &str, place: &dyn Display) -> Result<Vec<u32>> {
-        self.encode_with(text, false, place)
+        self.encoder.ids(Text::raw(text), place)
     }
 
-    /// Turns with no template, each tokenised alone, so that a reply has the tokens which a model would write for it. The
-    /// replies are trained. With `opens`, or if there is no prompt, a start token comes first.
+    /// A text of any length to learn from. It gets the tokenizer's start token and an end token, unless it has them.
+    pub fn encode_document(&self, text: &str, place: &dyn Display) -> Result<Vec<u32>> {
+        let mut tokens = self.encode_bare(text, place)?;
+        if !tokens.starts_with(&self.frame.before) {
+            self.frame.before.iter().try_for_each(|&token| self.encoder.check_id(token, place))?;
+            tokens.splice(0..0, self.frame.before.iter().copied());
+        }
+        // Templates put a line break after the token that closes a turn.
+        let end_tokens = self.end_tokens();
+        let last = tokens.iter().rposition(|token| end_tokens.contains(token) || !self.is_blank(*token));
+        match last.filter(|&last| last > 0 && end_tokens.contains(&tokens[last])) {
+            Some(last) => tokens.truncate(last + 1),
+            None => tokens.extend(self.end_token.or(end_tokens.first().copied())),
+        }
+        Ok(tokens)
+    }
+
+    /// Turns with no template. No token spans two of them, so that a reply has the tokens which a model would write for
+    /// it. The replies are trained. With `opens`, or if there is no prompt, a start token comes first.
+    ///
+    /// Without a reply the turns are a prompt, and are refused if they are far too long for the model's context.
     pub fn encode_raw(&self, turns: &[Message], opens: bool, place: &dyn Display) -> Result<Sample> {
+        self.try_encode_raw(turns, opens, place)?.ok_or_else(|| self.too_long(place))
+    }
+
+    /// [`Self::encode_raw`], with `None` in place of the refusal of a prompt that is too long.
+    pub fn try_encode_raw(&self, turns: &[Message], opens: bool, place: &dyn Display) -> Result<Option<Sample>> {
         let has_prompt = turns.first().is_some_and(|first| !first.is_trained_reply() && !first.content.is_empty());
         let start = if opens || self.opens_with_start || !has_prompt { self.opening } else { self.start_token };
+        let limit = if turns.iter().any(Message::is_trained_reply) { usize::MAX } else { self.context };
         let (mut tokens, mut trained) = (Vec::new(), Vec::new());
         for turn in turns {
-            tokens.extend(self.encode_bare(&turn.content, place)?);
+            let room = limit.saturating_sub(tokens.len());
+            let more = match tokens.is_empty() {
+                true => self.encoder.ids_within(Text::raw(&turn.content), room, place)?,
+                false => self.continuation(Text::raw(&turn.content), room, place)?,
+            };
+            let Some(more) = more else { return Ok(None) };
+            tokens.extend(more);
             trained.resize(tokens.len(), turn.is_trained_reply());
         }
         if let Some(start) = start.filter(|start| tokens.first() != Some(start)) {
             tokens.insert(0, start);
             trained.insert(0, false);
         }
-        Ok(Sample::new(tokens, trained))
+        Ok(Some(Sample::new(tokens, trained)))
+    }
+
+    /// The tokens of a text that follows another, so without the space that some tokenizers put before a text.
+    pub(super) fn continuation(&self, text: Text, limit: usize, place: &dyn Display) -> Result<Option<Vec<u32>>> {
+        // It is tokenised after a character with which its start does not merge.
+        for opening in ["\n", "0", "."] {
+            let Ok(opening_tokens) = self.encode_bare(opening, place) else { continue };
+            let string = [opening, text.string].concat();
+            let typed = [&[false], text.typed].concat();
+            let limit = limit.saturating_add(opening_tokens.len());
+            let tokens = self.encoder.ids_within(Text { string: &string, typed: &typed, ..text }, limit, place)?;
+            let Some(tokens) = tokens else { return Ok(None) };
+            if let Some(own) = tokens.strip_prefix(&opening_tokens[..]) {
+                return Ok(Some(own.to_vec()));
+            }
+        }
+        self.encoder.ids_within(text, limit, place)
+    }
+
+    pub(super) fn too_long(&self, place: &dyn Display) -> Error {
+        let problem = format!("the text is too long: it has more tokens than the model's context of {}", self.context);
+        Error::input(place, problem, "shorten it, or use a model with a longer context")
     }
 
     /// The one token that is written as `text`, or that the vocabulary lists under it.
     pub fn token(&self, text: &str) -> Option<u32> {
         let written = self.encode_bare(text, &"").ok().filter(|tokens| tokens.len() == 1).map(|tokens| tokens[0]);
-        written.or_else(|| self.inner.token_to_id(text).filter(|&token| (token as usize) < self.vocabulary))
+        let listed = || self.encoder.library.token_to_id(text);
+        written.or_else(|| listed().filter(|&token| (token as usize) < self.encoder.vocabulary))
     }
 
-    /// A conversation, up to the point where the reply goes on from `prefill`.
-    pub fn encode_chat(&self, conversation: &Conversation, prefill: &str, place: &dyn Display) -> Result<Vec<u32>> {
-        self.encode_bare(&(self.template.render(conversation, true, place)? + prefill), place)
+    pub fn is_special(&self, token: u32) -> bool {
+        let added = self.encoder.library.get_added_vocabulary().get_added_tokens_decoder();
+        added.get(&token).is_some_and(|token| token.special)
     }
 
-    /// A whole conversation, in which each reply is trained with the end token that closes it. Without `mask_prompt` so
-    /// is everything but masked turns.
-    pub fn encode_sample(
-        &self,
-        conversation: &Conversation,
-        mask_prompt: bool,
-        end_tokens: &[u32],
-        place: &dyn Display,
-    ) -> Result<(Sample, Flaws)> {
-        let text = self.template.render(conversation, false, place)?;
-        let encoding = self.checked(|| self.inner.encode(&text[..], false), place)?;
-        let (tokens, offsets) = (encoding.get_ids(), encoding.get_offsets());
-        let (mut trained, mut all_end) = (vec![!mask_prompt; tokens.len()], true);
-        for (index, reply) in conversation.messages.iter().enumerate() {
-            let differs_from_rest = if reply.is_masked { !mask_prompt } else { reply.role == "assistant" };
-            if !differs_from_rest {
-                continue;
-            }
-            let bytes = self.template.locate(conversation, index, &text, place)?;
-            let first = offsets.partition_point(|&(_, end)| end <= bytes.start);
-            let after = first + offsets[first..].partition_point(|&(start, _)| start < bytes.end);
-            let is_blank = |&token: &usize| {
-                text.get(offsets[token].0..offsets[token].1).is_some_and(|text| text.trim().is_empty())
-            };
-            let closing = [(after..tokens.len()).find(|token| !is_blank(token)), (after > first).then(|| after - 1)];
-            let closing = closing.into_iter().flatten().find(|&token| end_tokens.contains(&tokens[token]));
-            trained[first..closing.map_or(after, |token| token + 1)].fill(!reply.is_masked);
-            all_end &= closing.is_some() || reply.is_masked;
-        }
-        let lower = text.to_lowercase();
-        let unshown = conversation.messages.iter().position(|turn| !turn.shows_in(&lower));
-        Ok((Sample::new(tokens.to_vec(), trained), Flaws { is_endless: !all_end, unshown }))
+    fn is_blank(&self, token: u32) -> bool {
+        self.decode(&[token]).trim().is_empty()
     }
 
-    fn encode_with(&self, text: &str, add_special: bool, place: &dyn Display) -> Result<Vec<u32>> {
-        Ok(self.checked(|| self.inner.encode_fast(text, add_special), place)?.get_ids().to_vec())
-    }
-
-    fn checked(&self, encode: impl FnOnce() -> tokenizers::Result<Encoding>, place: &dyn Display) -> Result<Encoding> {
-        const REMEDY: &str = "change the text, or check that tokenizer.json belongs to this model";
-        let encoding = contained(encode).unwrap_or_else(|| Err("the tokenizer is faulty".into()));
-        let encoding =
-            encoding.map_err(|cause| Error::input(place, format!("it cannot be tokenised: {cause}"), REMEDY))?;
-        match encoding.get_ids().iter().find(|&&token| token as usize >= self.vocabulary) {
-            None => Ok(encoding),
-            Some(token) => Err(Error::input(
-                place,
-                format!("it holds token {token}, but the model has only {}", self.vocabulary),
-                REMEDY,
-            )),
-        }
-    }
-
-    /// The text of a reply, without special tokens.
+    /// The text that `tokens` add to a prompt, special tokens included.
     pub fn decode(&self, tokens: &[u32]) -> String {
-        self.decoded(tokens, true)
-    }
-
-    pub fn decode_with_special(&self, tokens: &[u32]) -> String {
-        self.decoded(tokens, false)
-    }
-
-    /// Decoders replace what they cannot read, so only a faulty one fails, and then there is no text.
-    fn decoded(&self, tokens: &[u32], skips_special: bool) -> String {
-        contained(|| self.inner.decode(tokens, skips_special).ok()).flatten().unwrap_or_default()
-    }
-}
-
-/// From `tokenizer.json`, or else from GPT-2's older files. Also returns its file.
-fn read(source: &Source, monitor: &dyn Monitor) -> Result<(PathBuf, tokenizers::Tokenizer)> {
-    const FILE: &str = "tokenizer.json";
-    let remedy = "copy it from the model's repository; `save_pretrained` of a fast tokenizer writes it";
-    let path = match source.required(FILE, remedy, monitor) {
-        Ok(path) => path,
-        Err(missing) => {
-            let found = |name| source.optional(name, monitor).ok().flatten();
-            let config = found("tokenizer_config.json").and_then(|path| read_json::<Value>(&path, FETCH_AGAIN).ok());
-            // Other tokenizers have files of these names, and split their text differently.
-            let class = config.as_ref().and_then(|config| config["tokenizer_class"].as_str());
-            let files = found("vocab.json")
-                .zip(found("merges.txt"))
-                .filter(|_| class.is_none_or(|class| class.starts_with("GPT2")));
-            let (vocabulary, merges) = files.ok_or(missing)?;
-            return byte_pairs(&vocabulary, &merges).map(|tokenizer| (vocabulary, tokenizer));
+        // SentencePiece's decoders drop the space that opens a text, so the tokens must not come first.
+        if let Some(lead_in) = self.lead_in {
+            let text = self.decode_with_special(&[&[lead_in], tokens].concat());
+            if let Some(added) = text.strip_prefix(&self.decode_with_special(&[lead_in])) {
+                return added.to_owned();
+            }
         }
-    };
-    vocabulary::read(&path).map(|tokenizer| (path, tokenizer))
-}
-
-/// The entries such as `bos_token`, each a string or an object with `content`.
-fn special_tokens(config: &Map<String, Value>) -> Map<String, Value> {
-    let tokens = config.iter().filter(|(name, _)| name.ends_with("_token"));
-    tokens
-        .filter_map(|(name, token)| Some((name.clone(), token.get("content").unwrap_or(token).as_str()?.into())))
-        .collect()
-}
-
-/// The template itself, or the one named `default` in a list of them.
-fn default_template(entry: &Value) -> Option<&str> {
-    match entry {
-        Value::Array(named) => named.iter().find(|template| template["name"] == "default")?["template"].as_str(),
-        single => single.as_str(),
+        self.decode_with_special(tokens)
     }
+
+    /// A text from its first token on. Decoders replace what they cannot read, so only a faulty one gives no text.
+    pub fn decode_with_special(&self, tokens: &[u32]) -> String {
+        contained(|| self.encoder.library.decode(tokens, false).ok()).flatten().unwrap_or_default()
+    }
+}
+
+const PLAIN_ORIGIN: &str = "the plain format";
+
+fn plain_template(start_token: Option<u32>) -> String {
+    let start = if start_token.is_some() { "{{ bos_token }}" } else { "" };
+    format!("{start}{PLAIN}")
 }

@@ -6,7 +6,7 @@ use serde::{Deserialize, Serialize};
 #[derive(Debug, Clone, PartialEq, Serialize)]
 #[non_exhaustive]
 pub struct Reply {
-    /// The new text, without a prefilled start, the end token or a stop string.
+    /// The new text, without a prefilled start, the end token or a stop string. Other special tokens are in it.
     pub text: String,
     /// Every new token, the end token included.
     pub token_ids: Vec<u32>,

@@ -9,10 +9,13 @@ use crate::error::{Error, Result, excerpt};
 pub struct ReplyForm<'a> {
     tokenizer: &'a Tokenizer,
     end_tokens: &'a [u32],
-    /// A short prompt, as text and as tokens. A reply's first token can depend on how its prompt ends.
-    before: String,
-    context: Vec<u32>,
-    gap: &'static str,
+    /// A short prompt. A reply's first token can depend on how its prompt ends.
+    prompt: String,
+    /// The whitespace before an answer, and between it and the end token.
+    leading: String,
+    trailing: String,
+    /// Whether the template trims a reply.
+    trims: bool,
     end: u32,
 }
 
@@ -20,36 +23,43 @@ impl<'a> ReplyForm<'a> {
     /// For replies that follow `prefill`, or a raw prompt if that is `None`.
     /// A space before an answer belongs to its first token, so the prompt must leave out any that ends `prefill`.
     pub fn new(prefill: Option<&str>, tokenizer: &'a Tokenizer, end_tokens: &'a [u32], place: &str) -> Result<Self> {
-        let (before, spaced, ending) = match prefill {
-            None => ("a".to_owned(), true, Vec::new()),
-            Some(prefill) => {
-                let turns = Conversation::from(vec![Message::new("user", "a"), Message::new("assistant", "b")]);
-                let opening = tokenizer.template.render(&turns.before(1), true, &place)?;
-                let whole = tokenizer.template.render(&turns, false, &place).unwrap_or_default();
-                let spaced = match prefill.chars().next_back() {
-                    None => whole.strip_prefix(&opening).is_some_and(|reply| reply.starts_with(' ')),
-                    Some(last) => last.is_alphanumeric() || " :,.;!?".contains(last),
-                };
-                (opening + prefill.trim_end_matches(' '), spaced, tokenizer.encode_bare(&whole, &place)?)
-            }
-        };
-        let end = ending.iter().rfind(|token| end_tokens.contains(token)).or(end_tokens.first());
-        let &end = end.ok_or_else(|| {
+        let closing = prefill.and_then(|_| tokenizer.closing());
+        let end = closing.map(|closing| closing.token).or(end_tokens.first().copied()).ok_or_else(|| {
             Error::input(place, "the model has no end token", "set `eos_token_id` in its config.json")
         })?;
-        let context = tokenizer.encode_bare(&before, &place)?;
-        Ok(Self { tokenizer, end_tokens, before, context, gap: if spaced { " " } else { "" }, end })
+        let (prompt, leading, trailing) = ("a".to_owned(), " ".to_owned(), String::new());
+        let raw = Self { tokenizer, end_tokens, prompt, leading, trailing, trims: false, end };
+        let Some(prefill) = prefill else { return Ok(raw) };
+
+        let request = Message::new("user", "a");
+        let opening = tokenizer.template.render(&Conversation::from(vec![request.clone()]), true, &place)?;
+        if let Some(last) = prefill.chars().next_back() {
+            let is_spaced = last.is_alphanumeric() || " :,.;!?".contains(last);
+            let leading = if is_spaced { " " } else { "" }.to_owned();
+            return Ok(Self { prompt: opening + prefill.trim_end_matches(' '), leading, ..raw });
+        }
+
+        let answered = |answer: &str| {
+            let turns = vec![request.clone(), Message::new("assistant", answer)];
+            tokenizer.template.render(&turns.into(), false, &place).ok()
+        };
+        let whole = answered("b");
+        let reply = whole.as_deref().and_then(|whole| whole.strip_prefix(&opening)).unwrap_or_default();
+        let leading = reply.chars().take_while(|character| character.is_whitespace()).collect();
+        let gap = closing.map(|closing| closing.gap.clone());
+        let trailing = gap.filter(|gap| gap.trim().is_empty()).unwrap_or_default();
+        let trims = whole.is_some() && answered(" b ") == whole;
+        Ok(Self { prompt: opening, leading, trailing, trims, ..raw })
     }
 
     /// The whole reply that says `answer`, with its end token.
     pub fn reply(&self, answer: &str, place: &dyn Display) -> Result<Vec<u32>> {
-        let Self { tokenizer, before, context, gap, .. } = self;
-        let mut tokens =
-            match tokenizer.encode_bare(&format!("{before}{gap}{answer}"), place)?.strip_prefix(&context[..]) {
-                Some(in_context) => in_context.to_vec(),
-                None => tokenizer.encode_bare(&format!("{gap}{answer}"), place)?,
-            };
-        if answer.is_empty() || tokens.is_empty() || tokens.iter().any(|token| self.end_tokens.contains(token)) {
+        let written = if self.trims { answer.trim() } else { answer };
+        let text = [&self.leading, written, &self.trailing].concat();
+        let mut tokens = self.tokenizer.encode_reply(&self.prompt, &text, place)?;
+        // Only an end token that is also an ordinary token, such as a line break, can come from text.
+        let is_end = |token: &u32| *token == self.end || self.end_tokens.contains(token);
+        if written.is_empty() || tokens.is_empty() || tokens.iter().any(is_end) {
             let problem = format!("the answer {} is empty or holds an end token", excerpt(answer));
             return Err(Error::input(place, problem, "change it"));
         }

@@ -10,6 +10,10 @@ pub struct Rules {
     pub sampling: Sampling,
     pub min_new_tokens: usize,
     pub stop: Vec<String>,
+    /// Tokens that end a reply as the model's end tokens do, and like them are no part of its text. They do not bind choices.
+    pub stop_token_ids: Vec<u32>,
+    /// Whether special tokens are left out of a reply's text, where stop strings then do not find them.
+    pub skip_special_tokens: bool,
     pub choices: Option<Choices>,
     /// The factor with which an overlay's value heads are added to the logits.
     pub beta: f32,
@@ -24,13 +28,33 @@ impl Rules {
         self.stop.iter().filter_map(|stop| text.find(stop)).min()
     }
 
-    /// Whether a reply has just reached a stop string.
+    fn is_shown(&self, tokenizer: &Tokenizer, token: u32) -> bool {
+        !(self.skip_special_tokens && tokenizer.is_special(token))
+    }
+
+    fn text(&self, tokenizer: &Tokenizer, tokens: &[u32]) -> String {
+        let shown = tokens.iter().copied().filter(|&token| self.is_shown(tokenizer, token));
+        tokenizer.decode(&Vec::from_iter(shown))
+    }
+
+    /// Whether the last token is the one with which the template closes a reply. With an adapter's own template, that need
+    /// not be among the model's end tokens.
+    fn is_closed(&self, tokenizer: &Tokenizer, tokens: &[u32]) -> bool {
+        let closing = tokenizer.closing().filter(|_| tokens.len() > self.min_new_tokens);
+        closing.is_some_and(|closing| tokens.last() == Some(&closing.token))
+    }
+
+    /// Whether a reply has just reached a stop string, or has been closed as its template closes replies.
     pub fn stops(&self, tokenizer: &Tokenizer, tokens: &[u32]) -> bool {
-        // A token has at least one byte, so a new stop string lies within this many of the last ones.
-        let window = self.stop.iter().map(|stop| stop.len() + 2).max();
-        window.is_some_and(|window| {
-            self.first_stop(&tokenizer.decode(&tokens[tokens.len().saturating_sub(window)..])).is_some()
-        })
+        if self.is_closed(tokenizer, tokens) {
+            return true;
+        }
+        // A token that is shown has at least one byte, so a new stop string lies within this many of the last ones.
+        let Some(window) = self.stop.iter().map(|stop| stop.len() + 2).max() else { return false };
+        let shown = tokens.iter().rev().copied().filter(|&token| self.is_shown(tokenizer, token));
+        let mut latest = Vec::from_iter(shown.take(window));
+        latest.reverse();
+        self.first_stop(&tokenizer.decode(&latest)).is_some()
     }
 
     pub fn reply(
@@ -42,8 +66,9 @@ impl Rules {
         let text = match &self.choices {
             Some(choices) => choices.label(&token_ids).to_owned(),
             None => {
-                let ended = token_ids.last().is_some_and(|last| end_tokens.contains(last));
-                let mut text = tokenizer.decode(&token_ids[..token_ids.len() - usize::from(ended)]);
+                let is_end = |token| end_tokens.contains(token) || self.stop_token_ids.contains(token);
+                let ended = token_ids.last().is_some_and(is_end) || self.is_closed(tokenizer, &token_ids);
+                let mut text = self.text(tokenizer, &token_ids[..token_ids.len() - usize::from(ended)]);
                 text.truncate(self.first_stop(&text).unwrap_or(text.len()));
                 text
             }
@@ -54,7 +79,7 @@ impl Rules {
     /// The start of an unfinished reply's text that no later token can change. Half a character, or what may yet become
     /// a stop string, is held back.
     pub fn settled(&self, tokenizer: &Tokenizer, tokens: &[u32]) -> String {
-        let text = if self.choices.is_some() { String::new() } else { tokenizer.decode(tokens) };
+        let text = if self.choices.is_some() { String::new() } else { self.text(tokenizer, tokens) };
         let text = text.trim_end_matches(char::REPLACEMENT_CHARACTER);
         let is_open = |&(at, _): &(usize, char)| {
             self.stop.iter().any(|stop| stop.starts_with(&text[at..]) || text[at..].starts_with(stop))

@@ -77,16 +77,21 @@ impl<T: Ticket> Sequence<T> {
             allowed.iter().for_each(|&token| kept[token as usize] = logits[token as usize]);
             logits = kept.into();
         }
-        let can_go_on = allowed.is_none_or(|allowed| allowed.iter().any(|token| !end_tokens.contains(token)));
+        let is_end = |token: &u32| end_tokens.contains(token) || rules.stop_token_ids.contains(token);
+        let can_go_on = allowed.is_none_or(|allowed| !allowed.iter().all(is_end));
         if reply.len() < rules.min_new_tokens && can_go_on {
-            end_tokens.iter().for_each(|&token| logits.to_mut()[token as usize] = f32::NEG_INFINITY);
+            for &token in end_tokens.iter().chain(&rules.stop_token_ids) {
+                if let Some(logit) = logits.to_mut().get_mut(token as usize) {
+                    *logit = f32::NEG_INFINITY;
+                }
+            }
         }
         let token = rules.sampling.pick(&logits, &mut self.stream).ok_or_else(not_finite)? as u32;
         if rules.with_log_probs {
             self.log_prob += log_prob(logits[token as usize], logits.iter().copied());
         }
         self.tokens.push(token);
-        Ok(if end_tokens.contains(&token) || self.ticket.stops(self.reply()) {
+        Ok(if is_end(&token) || self.ticket.stops(self.reply()) {
             Some(FinishReason::Stop)
         } else {
             (self.tokens.len() >= self.longest).then_some(FinishReason::Length)
@@ -97,4 +102,34 @@ impl<T: Ticket> Sequence<T> {
 /// Of the outcome with logit `taken`, at temperature 1.
 fn log_prob(taken: f32, logits: impl Iterator<Item = f32>) -> f64 {
     -logits.map(|logit| f64::from((logit - taken).exp())).sum::<f64>().ln()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    impl Ticket for Rules {
+        fn rules(&self) -> &Rules {
+            self
+        }
+
+        fn stops(&self, _: &[u32]) -> bool {
+            false
+        }
+
+        fn place(&self) -> String {
+            "a prompt".to_owned()
+        }
+    }
+
+    #[test]
+    fn a_stop_token_ends_a_reply_once_it_is_long_enough() {
+        let rules = Rules { stop_token_ids: vec![2, 99], min_new_tokens: 1, ..Rules::default() };
+        let stream = crate::random::stream(0, "test", &[]);
+        let mut sequence = Sequence::new(Request { prompt: &[0], max_new_tokens: 9, stream, member: 0 }, rules);
+        let logits = [0.0, 1.0, 2.0];
+        assert_eq!(sequence.advance(&logits, &[0]).unwrap(), None);
+        assert_eq!(sequence.advance(&logits, &[0]).unwrap(), Some(FinishReason::Stop));
+        assert_eq!(sequence.reply(), [1, 2]);
+    }
 }

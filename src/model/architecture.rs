@@ -35,6 +35,7 @@ pub struct Architecture {
     pub tied_head: bool,
     /// The longest sequence, in tokens.
     pub context: usize,
+    /// Those of the configs. Opening a model adds the tokenizer's, and the one with which its template closes a reply.
     pub end_tokens: Vec<u32>,
 }
 

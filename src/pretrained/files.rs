@@ -6,7 +6,7 @@ use crate::adapter::{Adapter, BaseModel, Factors, Originals, peft};
 use crate::backend::{Kernels, Storage};
 use crate::checkpoint::{Digest, Source, Weights};
 use crate::config::{Config, Init, PLAIN, Precision};
-use crate::data::Tokenizer;
+use crate::data::{ModelFacts, Tokenizer, template_in_config};
 use crate::distributed::Ranks;
 use crate::error::{Error, Result};
 use crate::files::folder_of;
@@ -55,10 +55,14 @@ impl ModelFiles {
         let generation_config = source.optional("generation_config.json", monitor)?;
         let mut architecture = Architecture::read(&config, generation_config.as_deref())?;
         let date = date.unwrap_or_else(|| jiff::tz::Offset::UTC.to_datetime(jiff::Timestamp::now()).date());
-        let mut tokenizer = Tokenizer::load(&source, architecture.vocabulary, &architecture.end_tokens, date, monitor)?;
-        if let (Some(token), []) = (tokenizer.end_token, &architecture.end_tokens[..]) {
-            architecture.add_end_token(token);
-        }
+        let facts = ModelFacts {
+            family: &architecture.family,
+            vocabulary: architecture.vocabulary,
+            context: architecture.context,
+            end_tokens: &architecture.end_tokens,
+        };
+        let mut tokenizer = Tokenizer::load(&source, &facts, date, monitor)?;
+        architecture.end_tokens = tokenizer.end_tokens();
         let exported = source.optional(critic::SETTINGS, monitor)?.map(|path| CriticSpec::read(&path)).transpose()?;
         tokenizer.opens_with_start = exported.as_ref().is_some_and(|spec| spec.decoding.opens_with_start);
         Ok(Self { source, architecture, tokenizer, ranks: Ranks::current(), date, critic: None, exported, seed: None })
@@ -79,9 +83,8 @@ impl ModelFiles {
             Some(path) => {
                 let (source, guess) = decode(path, unpacked(path)?)?;
                 guess.iter().for_each(|guess| monitor.warning(guess));
-                let in_config = serde_json::from_str::<serde_json::Value>(&source).ok();
-                let in_config = in_config.as_ref().and_then(|config| config["chat_template"].as_str());
-                files.tokenizer = files.tokenizer.with_template(path.display(), in_config.unwrap_or(&source));
+                let source = template_in_config(&source).unwrap_or(source);
+                files.tokenizer = files.tokenizer.with_template(path.display(), &source);
             }
         }
         Ok(files)

@@ -48,12 +48,15 @@ impl<'a> Encoder<'a> {
             }
             (Some(talk), _) => tokenizer.encode_sample(talk, mask_prompt, &architecture.end_tokens, place),
             (None, None) => {
-                Ok((self.closed(Sample::trained_from(1, tokenizer.encode(&example.input, place)?)), Flaws::default()))
+                Ok((Sample::trained_from(1, tokenizer.encode_document(&example.input, place)?), Flaws::default()))
             }
             (None, Some(_)) if example.target.is_empty() => Ok((Sample::default(), Flaws::default())),
             (None, Some(form)) => {
-                let prompt =
-                    tokenizer.encode_chat(&self.usage.conversation(&example.input), self.usage.reply_start(), place)?;
+                let prompt = tokenizer.encode_long_chat(
+                    &self.usage.conversation(&example.input),
+                    self.usage.reply_start(),
+                    place,
+                )?;
                 let label = self.choices.as_ref().and_then(|choices| choices.reply(&example.target));
                 let reply = label.map_or_else(|| form.reply(&example.target, place), |label| Ok(label.to_vec()))?;
                 Ok((

@@ -29,6 +29,7 @@ mod steering;
 mod stored;
 mod supervised;
 mod tasks;
+mod tokens;
 
 use std::fs;
 use std::path::{Path, PathBuf};
