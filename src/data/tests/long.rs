@@ -70,7 +70,10 @@ fn random_conversation(seed: u64, has_calls: bool) -> Conversation {
     for _ in 0..10 {
         let mut text = || texts[stream.random_range(0..texts.len())];
         let (request, result, reply) = (text(), text(), text());
-        messages.push(json!({ "role": "user", "content": request, "mask": stream.random_bool(0.1) }));
+        // Replacing a request that repeats would move Mistral's tools, so one that is to be located stands only once.
+        let is_masked = stream.random_bool(0.15);
+        let request = if is_masked { format!("{request} {}", messages.len()) } else { request.to_owned() };
+        messages.push(json!({ "role": "user", "content": request, "mask": is_masked }));
         while has_calls && stream.random_bool(0.5) {
             let call = json!({ "name": "dig", "arguments": { "depth": stream.random_range(0..2) } });
             messages.push(json!({ "role": "assistant", "tool_calls": [call], "mask": stream.random_bool(0.2) }));
