@@ -20,6 +20,7 @@
 
 mod adapter;
 mod api;
+mod available;
 mod backend;
 mod checkpoint;
 #[doc(hidden)]

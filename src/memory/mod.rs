@@ -1,12 +1,9 @@
 //! An estimate of the memory that work will take, and a refusal if it cannot fit. Sizes are bytes in f64, which no
 //! config can overflow.
 
-mod available;
-
-use available::{LIMIT_VARIABLE, available};
-
 use crate::adapter::critic::StoredCritic;
 use crate::adapter::{Site, decomposition_bytes};
+use crate::available::{LIMIT_VARIABLE, available};
 use crate::backend::head::CHUNK;
 use crate::backend::{Kernels, Storage};
 use crate::distributed::Ranks;
