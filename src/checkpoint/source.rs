@@ -44,11 +44,21 @@ impl Source {
         &self.name
     }
 
+    /// The name as `from_pretrained` takes it: that of the repository without `@revision`, or the folder's as it is.
+    pub fn name_without_revision(&self) -> &str {
+        if let Place::Hub(hub) = &self.place { hub.name() } else { &self.name }
+    }
+
+    /// The branch, tag or commit after the `@` in a name on the hub.
+    pub fn revision(&self) -> Option<&str> {
+        if let Place::Hub(hub) = &self.place { hub.revision() } else { None }
+    }
+
     pub(super) fn megatron(&self) -> Option<&Megatron> {
         if let Place::Megatron(megatron) = &self.place { Some(megatron) } else { None }
     }
 
-    /// The path of a file that the model may lack, downloaded if need be.
+    /// The path of a file that the model may lack, downloaded if need be. It may lie in a subfolder.
     pub fn optional(&self, file: &str, monitor: &dyn Monitor) -> Result<Option<PathBuf>> {
         match &self.place {
             Place::Hub(hub) => hub.optional(file, monitor),
@@ -70,8 +80,15 @@ impl Source {
     }
 
     pub fn missing(&self, file: &str, remedy: &str) -> Error {
-        let folder = if let Place::Folder(folder) = &self.place { folder } else { Path::new(&self.name) };
-        Error::input(folder.join(file).display(), "the file is missing", remedy)
+        let folder = match &self.place {
+            Place::Folder(folder) => folder,
+            _ => Path::new(self.name_without_revision()),
+        };
+        let problem = match self.revision() {
+            Some(revision) => format!("the file is missing at revision `{revision}`"),
+            None => "the file is missing".to_owned(),
+        };
+        Error::input(folder.join(file).display(), problem, remedy)
     }
 }
 
