@@ -6,6 +6,7 @@ use std::path::Path;
 use encoding_rs::{Encoding, UTF_16BE, UTF_16LE, WINDOWS_1252};
 use unicode_normalization::UnicodeNormalization;
 
+use crate::available;
 use crate::error::{Error, Result};
 use crate::limits;
 
@@ -27,17 +28,27 @@ pub fn folded(text: &str) -> String {
 
 /// A file's bytes, unpacked if they are gzip.
 pub fn unpacked(path: &Path) -> Result<Vec<u8>> {
+    const SMALLER: &str = "give a smaller file";
+    const PIECE: u64 = 32 << 20;
+    let file_bytes = path.metadata().map_or(0, |metadata| metadata.len());
+    available::check(path.display(), "reading it", file_bytes as f64, SMALLER)?;
     let bytes = std::fs::read(path).map_err(|cause| Error::reading(path, &cause))?;
     if !bytes.starts_with(&[0x1f, 0x8b]) {
         return Ok(bytes);
     }
-    let (mut plain, packed) = (Vec::new(), bytes.len() as u64);
-    let read =
-        flate2::read::MultiGzDecoder::new(&bytes[..]).take(limits::unpacked_bytes(packed) + 1).read_to_end(&mut plain);
-    read.map_err(|cause| {
-        Error::input(path.display(), format!("it cannot be unpacked: {cause}"), "fetch or copy it again")
-    })?;
-    limits::check_unpacked(path.display(), plain.len() as u64, packed).map(|()| plain)
+    let mut decoder = flate2::read::MultiGzDecoder::new(&bytes[..]);
+    let mut plain = Vec::new();
+    loop {
+        let read = decoder.by_ref().take(PIECE).read_to_end(&mut plain).map_err(|cause| {
+            Error::input(path.display(), format!("it cannot be unpacked: {cause}"), "fetch or copy it again")
+        })?;
+        limits::check_unpacked(path.display(), plain.len() as u64, bytes.len() as u64)?;
+        if (read as u64) < PIECE {
+            return Ok(plain);
+        }
+        // The buffer grows by doubling.
+        available::check(path.display(), "unpacking more of it", 2.0 * plain.len() as f64, SMALLER)?;
+    }
 }
 
 /// The text in `bytes`, and a warning if its encoding was a guess.

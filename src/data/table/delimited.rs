@@ -3,9 +3,9 @@
 use std::collections::HashSet;
 use std::path::Path;
 
-use csv::StringRecord;
+use csv::{ByteRecord, ReaderBuilder, StringRecord};
 
-use super::{Lines, Place, Row};
+use super::{Allowance, Lines, Place, Row, Size};
 use crate::error::{Error, Result, excerpt};
 use crate::monitor::Monitor;
 use crate::text::{folded, stray_mark};
@@ -98,7 +98,34 @@ fn has_stray_quotes(table: &str) -> bool {
     tabs.len() == 1 && !tabs.contains(&0) && lines().any(|line| tidy(line, '\t').is_err())
 }
 
-pub fn read(path: &Path, text: &str, by_name: u8, wanted: &[&str], monitor: &dyn Monitor) -> Result<Vec<Row>> {
+fn size(reader: &ReaderBuilder, table: &str) -> Size {
+    let mut reader = reader.from_reader(table.as_bytes());
+    let mut record = ByteRecord::new();
+    let mut size = Size { text_bytes: table.len() as u64, ..Size::default() };
+    let mut header_bytes = None;
+    // Any error comes again when the rows are read.
+    while reader.read_byte_record(&mut record).unwrap_or(false) {
+        match header_bytes {
+            _ if record.as_slice().is_empty() => {}
+            None => header_bytes = Some(record.as_slice().len() as u64),
+            Some(header_bytes) => {
+                size.rows += 1;
+                size.values += record.len() as u64;
+                size.text_bytes += header_bytes;
+            }
+        }
+    }
+    size
+}
+
+pub fn read(
+    path: &Path,
+    text: &str,
+    by_name: u8,
+    wanted: &[&str],
+    allowance: &Allowance,
+    monitor: &dyn Monitor,
+) -> Result<Vec<Row>> {
     let Start { offset, delimiter } = find_header(text, by_name, wanted);
     let (above, table) = text.split_at(offset);
     let (table, quoting) = match tidy(table, delimiter.into()) {
@@ -120,8 +147,9 @@ pub fn read(path: &Path, text: &str, by_name: u8, wanted: &[&str], monitor: &dyn
         monitor.warning(&format!("{place}: this is taken as the header; {} above it is left out", excerpt(title)));
     }
 
-    let mut reader = csv::ReaderBuilder::new();
+    let mut reader = ReaderBuilder::new();
     reader.delimiter(delimiter).quoting(quoting).has_headers(false).flexible(true);
+    allowance.check(size(&reader, &table))?;
     let (mut header, mut rows) = (None::<StringRecord>, Vec::new());
     for record in reader.from_reader(table.as_bytes()).into_records() {
         let record = record.map_err(|cause| Error::input(path.display(), cause, "save the file as CSV again"))?;

@@ -5,7 +5,7 @@ use std::path::Path;
 use serde_json::Value;
 use serde_json::value::RawValue;
 
-use super::{Lines, Place, Row};
+use super::{Allowance, Lines, Place, Row, Size};
 use crate::error::{Error, Result};
 use crate::text::stray_mark;
 
@@ -17,7 +17,34 @@ pub fn begins(text: &str) -> bool {
     marks == "{\"" || marks == "[{"
 }
 
-pub fn read(path: &Path, text: &str) -> Result<Vec<Row>> {
+/// Counts the punctuation outside of strings. Text that is not valid JSON is left for the parser to refuse.
+pub fn size(text: &str) -> Size {
+    let row_depth = usize::from(text.trim_start().starts_with('['));
+    let mut size = Size { text_bytes: text.len() as u64, ..Size::default() };
+    let mut depth = 0usize;
+    let mut is_in_string = false;
+    let mut bytes = text.bytes();
+    while let Some(byte) = bytes.next() {
+        match byte {
+            b'"' => is_in_string = !is_in_string,
+            b'\\' if is_in_string => _ = bytes.next(),
+            _ if is_in_string => {}
+            b'{' | b'[' => {
+                size.rows += u64::from(depth == row_depth);
+                size.containers += u64::from(depth > row_depth);
+                size.values += u64::from(depth >= row_depth);
+                depth += 1;
+            }
+            b'}' | b']' => depth = depth.saturating_sub(1),
+            b',' if depth > row_depth => size.values += 1,
+            _ => {}
+        }
+    }
+    size
+}
+
+pub fn read(path: &Path, text: &str, allowance: &Allowance) -> Result<Vec<Row>> {
+    allowance.check(size(text))?;
     let (mut lines, first) = (Lines::new(path, text), text.trim_start().lines().next().unwrap_or_default().trim());
     let invalid = |cause: serde_json::Error| {
         let line = text.lines().nth(cause.line().saturating_sub(1)).unwrap_or_default();

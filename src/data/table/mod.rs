@@ -3,6 +3,7 @@
 mod delimited;
 mod json;
 mod parquet;
+mod size;
 #[cfg(test)]
 mod tests;
 
@@ -11,7 +12,9 @@ use std::path::Path;
 use std::sync::Arc;
 
 use serde_json::{Map, Value};
+use size::{Allowance, FEWER_ROWS, Size};
 
+use crate::available;
 use crate::error::{Error, Result, suggest};
 use crate::limits;
 use crate::monitor::Monitor;
@@ -74,14 +77,28 @@ impl<'a> Lines<'a> {
 }
 
 /// Each paragraph of plain text, as a row with `text`.
-fn paragraphs(path: &Path, text: &str) -> Vec<Row> {
-    let (mut lines, all) = (Lines::new(path, text), Vec::from_iter(text.lines()));
-    let paragraphs = all.split(|line| line.trim().is_empty()).filter(|paragraph| !paragraph.is_empty());
-    let row = |paragraph: &[&str]| Row {
-        place: lines.place_of(paragraph[0]),
-        fields: Map::from_iter([("text".to_owned(), paragraph.join("\n").into())]),
-    };
-    paragraphs.map(row).collect()
+fn paragraphs(path: &Path, text: &str, allowance: &Allowance) -> Result<Vec<Row>> {
+    let is_blank = |line: &&str| line.trim().is_empty();
+    let mut count = 0;
+    let mut follows_blank = true;
+    for line in text.lines() {
+        count += u64::from(follows_blank && !is_blank(&line));
+        follows_blank = is_blank(&line);
+    }
+    allowance.check(Size { rows: count, containers: 0, values: count, text_bytes: text.len() as u64 })?;
+
+    let mut places = Lines::new(path, text);
+    let mut lines = text.lines();
+    let mut rows = Vec::new();
+    while let Some(first) = lines.find(|line| !is_blank(line)) {
+        let mut paragraph = first.to_owned();
+        for line in lines.by_ref().take_while(|line| !is_blank(line)) {
+            paragraph.extend(["\n", line]);
+        }
+        let fields = Map::from_iter([("text".to_owned(), paragraph.into())]);
+        rows.push(Row { place: places.place_of(first), fields });
+    }
+    Ok(rows)
 }
 
 fn text_bytes(value: &Value) -> u64 {
@@ -96,24 +113,35 @@ fn text_bytes(value: &Value) -> u64 {
 impl Table {
     /// `wanted` are the columns that the caller may ask for. They tell a table's header from any title above it.
     pub fn read(path: &Path, wanted: &[&str], monitor: &dyn Monitor) -> Result<Self> {
+        Self::read_for(None, path, wanted, monitor)
+    }
+
+    /// As [`Self::read`], for the file that the setting `key` names.
+    pub fn read_for(key: Option<&str>, path: &Path, wanted: &[&str], monitor: &dyn Monitor) -> Result<Self> {
         const FORMATS: &str = "save the rows as .jsonl, .json, .csv, .tsv or .parquet";
         let name = path.file_name().unwrap_or_default().to_string_lossy().to_lowercase();
-        let (extension, bytes) = (name.trim_end_matches(".gz").rsplit('.').next().unwrap_or_default(), unpacked(path)?);
+        let extension = name.trim_end_matches(".gz").rsplit('.').next().unwrap_or_default();
+        let allowance = &Allowance::new(path, key)?;
+        let bytes = unpacked(path)?;
         let rows = if bytes.starts_with(b"PAR1") || (extension == "parquet" && !bytes.is_empty()) {
-            parquet::read(path, bytes)?
+            parquet::read(path, bytes, allowance)?
         } else if bytes.starts_with(b"PK\x03\x04") {
             return Err(Error::input(path.display(), "this is a workbook or a ZIP archive", FORMATS));
         } else {
+            // Decoding the text and tidying a CSV file each copy it, before its rows can be counted.
+            available::check(path.display(), "reading its text", 3.0 * bytes.len() as f64, FEWER_ROWS)?;
             let (text, guess) = decode(path, bytes)?;
             guess.iter().for_each(|guess| monitor.warning(guess));
             match (extension, text.trim_start().chars().next()) {
                 (_, None) => Vec::new(),
-                ("csv", _) => delimited::read(path, &text, b',', wanted, monitor)?,
-                ("tsv", _) => delimited::read(path, &text, b'\t', wanted, monitor)?,
-                ("jsonl" | "ndjson" | "json", _) => json::read(path, &text)?,
-                _ if json::begins(&text) => json::read(path, &text)?,
-                _ if delimited::begins(&text, wanted) => delimited::read(path, &text, b'\t', wanted, monitor)?,
-                ("txt" | "md", _) => paragraphs(path, &text),
+                ("csv", _) => delimited::read(path, &text, b',', wanted, allowance, monitor)?,
+                ("tsv", _) => delimited::read(path, &text, b'\t', wanted, allowance, monitor)?,
+                ("jsonl" | "ndjson" | "json", _) => json::read(path, &text, allowance)?,
+                _ if json::begins(&text) => json::read(path, &text, allowance)?,
+                _ if delimited::begins(&text, wanted) => {
+                    delimited::read(path, &text, b'\t', wanted, allowance, monitor)?
+                }
+                ("txt" | "md", _) => paragraphs(path, &text, allowance)?,
                 _ => return Err(Error::input(path.display(), "the file's format is not recognised", FORMATS)),
             }
         };

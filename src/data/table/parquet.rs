@@ -4,17 +4,18 @@ use std::path::Path;
 use std::sync::Arc;
 
 use parquet::errors::ParquetError;
+use parquet::file::metadata::ParquetMetaData;
 use parquet::file::reader::{FileReader, SerializedFileReader};
 use parquet::record::reader::RowIter;
 use parquet::record::{Field, Row as Record};
 use serde_json::{Map, Value};
 
-use super::{Place, Row};
+use super::{Allowance, Place, Row, Size};
 use crate::error::{Error, Result};
 use crate::limits;
 use crate::panics::contained;
 
-pub fn read(path: &Path, content: Vec<u8>) -> Result<Vec<Row>> {
+pub fn read(path: &Path, content: Vec<u8>, allowance: &Allowance) -> Result<Vec<Row>> {
     let file = Arc::<Path>::from(path);
     let packed = content.len() as u64;
     let read = || -> std::result::Result<Result<Vec<Row>>, ParquetError> {
@@ -27,6 +28,10 @@ pub fn read(path: &Path, content: Vec<u8>) -> Result<Vec<Row>> {
         if let Err(refusal) = limits::check_unpacked(path.display(), sizes.fold(0, u64::saturating_add), packed) {
             return Ok(Err(refusal));
         }
+        let declared = size(reader.metadata());
+        if let Err(refusal) = allowance.check(declared) {
+            return Ok(Err(refusal));
+        }
         let records = RowIter::from_file_into(Box::new(reader)).enumerate();
         let place = |index| Place { file: Arc::clone(&file), line: None, index: Some(index) };
         // A dictionary can stand for far more text than the sizes above tell.
@@ -34,7 +39,8 @@ pub fn read(path: &Path, content: Vec<u8>) -> Result<Vec<Row>> {
         for (index, record) in records {
             let row = Row { place: place(index), fields: fields(&record?) };
             bytes += row.bytes();
-            if let Err(refusal) = limits::check_unpacked(path.display(), bytes, packed) {
+            let found = Size { text_bytes: declared.text_bytes.max(bytes), ..declared };
+            if let Err(refusal) = limits::check_unpacked(path.display(), bytes, packed).and(allowance.check(found)) {
                 return Ok(Err(refusal));
             }
             rows.push(row);
@@ -48,6 +54,29 @@ pub fn read(path: &Path, content: Vec<u8>) -> Result<Vec<Row>> {
     };
     let remedy = "fetch or copy it again, or save the columns that you need as JSONL";
     Err(Error::input(path.display(), format!("it cannot be read as Parquet: {cause}"), remedy))
+}
+
+/// As the file's footer declares it.
+fn size(metadata: &ParquetMetaData) -> Size {
+    let add = |sum: &mut u64, term: u64| *sum = sum.saturating_add(term);
+    let mut size = Size::default();
+    for group in metadata.row_groups() {
+        add(&mut size.rows, group.num_rows().unsigned_abs());
+        for column in group.columns() {
+            let values = column.num_values().unsigned_abs();
+            let path = column.column_path().parts();
+            // A list takes three parts of a path, and a longer path is that of a field of the objects in one.
+            if path.len() > 3 {
+                add(&mut size.containers, values / 2);
+            }
+            let name_bytes = path.last().map_or(0, String::len) as u64;
+            let own_bytes = column.unencoded_byte_array_data_bytes().unwrap_or(column.uncompressed_size());
+            add(&mut size.values, values);
+            add(&mut size.text_bytes, values.saturating_mul(name_bytes));
+            add(&mut size.text_bytes, own_bytes.unsigned_abs());
+        }
+    }
+    size
 }
 
 fn fields(record: &Record) -> Map<String, Value> {

@@ -71,7 +71,8 @@ fn what_only_looks_like_structure_is_text() {
 
 #[test]
 fn plain_text_is_read_by_paragraph() {
-    let rows = paragraphs(Path::new("a.txt"), "[1] One\r\ntwo\r\n \r\n\r\nThree\n");
+    let path = Path::new("a.txt");
+    let rows = paragraphs(path, "[1] One\r\ntwo\r\n \r\n\r\nThree\n", &Allowance::new(path, None).unwrap()).unwrap();
     let found = Vec::from_iter(rows.iter().map(|row| format!("{}: {}", row.place, row.text("text").unwrap())));
     assert_eq!(found, ["a.txt, line 1: [1] One\ntwo", "a.txt, line 5: Three"]);
 }
@@ -116,4 +117,12 @@ fn a_parquet_dictionary_cannot_stand_for_endless_text() {
     column.close().unwrap();
     group.close().unwrap();
     assert!(read("a.parquet", writer.into_inner().unwrap()).unwrap_err().to_string().contains("over the limit"));
+}
+
+#[test]
+fn json_is_counted_alike_as_lines_and_as_an_array() {
+    let row = r#"{"text": "a, {b} \" [", "turns": [{"role": "user", "content": "c"}, 7]}"#;
+    for text in [format!("{row}\n{row}\n"), format!(" [{row},\n{row}]")] {
+        assert_eq!(json::size(&text), Size { rows: 2, containers: 4, values: 12, text_bytes: text.len() as u64 });
+    }
 }
