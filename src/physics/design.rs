@@ -7,7 +7,7 @@ use serde::{Deserialize, Serialize};
 
 use super::DAY;
 use super::config::{ModelSettings, Normalization};
-use super::data::{Grid, Record, SURFACE, VARIABLES, moments};
+use super::data::{Grid, Record, SURFACE, Seen, VARIABLES, moments};
 use crate::checkpoint::vectors;
 use crate::error::{Error, Result};
 use crate::random::stream;
@@ -31,6 +31,9 @@ pub struct Design {
     pub scale: Vec<f32>,
     /// The root of the mass-weighted mean variance of `s` and of `q`.
     pub deviation: [f64; 2],
+    /// By which an evaluation tells whether its data are new to the network.
+    #[serde(default, skip_serializing_if = "Seen::is_empty")]
+    pub seen: Seen,
 }
 
 impl Design {
@@ -54,6 +57,7 @@ impl Design {
             scale: scale.iter().map(|scale| scale.max(LEAST_SCALE) as f32).collect(),
             deviation: [0, levels]
                 .map(|first| record.grid.mean(variance[first..].iter().copied()).sqrt().max(LEAST_SCALE)),
+            seen: Seen::default(),
         }
     }
 

@@ -9,7 +9,7 @@ use super::network::Network;
 use crate::backend::{Kernels, Recorded, Rows, from_host, to_host};
 
 /// The windows in one backward pass. It bounds the memory, whatever the batch.
-const PASS: usize = 256;
+pub const PASS: usize = 256;
 
 pub struct Loss {
     pub mode: LossMode,

@@ -15,6 +15,7 @@ pub(crate) mod config;
 pub(crate) mod data;
 pub(crate) mod design;
 pub(crate) mod eval;
+pub(crate) mod footprint;
 pub(crate) mod host;
 mod loss;
 mod model;
@@ -34,7 +35,7 @@ pub use model::{Columns, Model, Tendencies};
 use network::Network;
 
 use crate::backend::{Selected, in_pool, open_device};
-use crate::error::Result;
+use crate::error::{Error, Result};
 use crate::monitor::Monitor;
 use crate::task::Split;
 use crate::train::{Start, Summary};
@@ -76,6 +77,16 @@ pub(crate) fn evaluate(config: &Config, model: &Path, split: Option<Split>, moni
     let splits = Splits::load(&config.settings.data, monitor)?;
     splits.train().check_fits(&design.grid, design.dt_seconds, &config.document.place("data.train"), "the model")?;
     let split = split.unwrap_or(splits.latest(Split::Test).0);
+    if let Some(record) = splits.get(split) {
+        if let Some(earlier) = design.seen.earlier_use(record, split) {
+            return Err(Error::input(
+                config.document.place(&format!("data.{split}")),
+                format!("the {split} data have steps that were among the network's {earlier} data"),
+                "keep the shares that it was trained with, give a file of other times, or choose --split train",
+            ));
+        }
+        footprint::check_evaluation(&design, record, &config.settings.eval, &config.document)?;
+    }
     in_pool(|| {
         Findings::of(
             &Network::<Selected>::new(&design, &parameters, false, &device),

@@ -134,7 +134,9 @@ impl<B: Kernels> Network<B> {
     }
 
     pub fn advance<T: Tape<B>>(&self, mut state: Rows<T>, forcing: Forcing) -> Advance<T> {
-        let (settings, mut tendencies, mut limited) = (&self.design.settings, Vec::new(), None);
+        let settings = &self.design.settings;
+        let mut total: Option<Rows<T>> = None;
+        let mut limited = None;
         let days = self.design.days() / settings.substeps as f64;
         let carried = from_host::<B>(forcing.advection, self.design.width(), &self.device) * days;
         let surface = self.surface(forcing.surface);
@@ -143,9 +145,12 @@ impl<B: Kernels> Network<B> {
             let seen = if settings.scheme == Scheme::Split { advected.clone() } else { state };
             let (tendency, rise) = self.limit(self.tendency(seen, surface.clone()), advected.clone(), days);
             (state, limited) = (advected + tendency.clone() * days, rise);
-            tendencies.push(tendency);
+            total = Some(match total {
+                Some(total) => total + tendency,
+                None => tendency,
+            });
         }
-        let tendency = tendencies.into_iter().reduce(|sum, term| sum + term).expect("there is at least one substep");
+        let tendency = total.expect("there is at least one substep");
         Advance {
             state,
             tendency: if settings.substeps > 1 { tendency / settings.substeps as f64 } else { tendency },

@@ -8,9 +8,10 @@ use serde::{Deserialize, Serialize};
 use serde_json::json;
 
 use super::config::{Config, Settings, TrainSettings};
-use super::data::{Splits, Start as Window};
+use super::data::{Seen, Splits, Start as Window};
 use super::design::{Design, FILE};
 use super::eval::{Findings, Forecast, LongRun, forecast};
+use super::footprint;
 use super::loss::Loss;
 use super::network::Network;
 use crate::backend::Kernels;
@@ -96,7 +97,7 @@ pub fn train<B: Kernels>(
     config.document.warnings.iter().for_each(|warning| monitor.warning(warning));
     let mut settings = config.settings.clone();
     let splits = &Splits::load(&settings.data, monitor)?;
-    let design = &Design::new(&settings.model, splits.train());
+    let design = &Design { seen: Seen::of(splits), ..Design::new(&settings.model, splits.train()) };
     let levels = design.levels();
     if settings.model.input_levels.is_some_and(|seen| seen.iter().any(|&seen| seen > levels)) {
         let problem = format!("the data have only {levels} levels");
@@ -107,6 +108,7 @@ pub fn train<B: Kernels>(
     if let Some(epochs) = settings.train.epochs.take() {
         settings.train.steps = order.steps_in(epochs);
     }
+    footprint::check_training(&settings, design, splits, order.size, &config.document)?;
 
     let initial = design.initial(settings.seed);
     monitor.note(&format!("Data     {}", splits.describe()));
@@ -189,11 +191,13 @@ impl<B: Kernels> Learner for Training<'_, B> {
 
     fn validate(&self, state: &mut State<Identity>, _: &RunFolder) -> Result<Verdict> {
         let network = Network::<B>::new(self.design, &state.position.parameters, false, &self.device);
-        let (eval, (_, record)) = (&self.settings.eval, self.splits.latest(Split::Validation));
+        let eval = &self.settings.eval;
+        let (split, record) = self.splits.latest(Split::Validation);
         let forecast = Forecast::of(&network, record, &forecast::windows(record, eval.leads));
         let run = LongRun::repeating(&network, &self.splits.up_to(Split::Validation), eval);
         let (error, [s, q]) = (forecast.score(), forecast.mean_error());
         let statistics = json!({
+            "split": split,
             "metric": "error",
             "score": error,
             "s_error": s,

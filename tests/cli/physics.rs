@@ -46,7 +46,6 @@ fn a_run_beats_its_baselines_and_is_stable() {
     assert_eq!(desk.ok("inspect runs/small --json").json()["best_step"], summary["best_step"]);
 
     desk.run("physics eval runs/small --set model.limiter=off").refused(&["model.limiter", "[eval]"]);
-    desk.ok("physics eval runs/small --set data.test_share=0.5").warns("trained on");
 
     let tight = desk.ok("physics eval runs/small --json --set eval.bounds=[25,0.5]").json();
     let end = &tight["long_run"]["blow_up"];
@@ -55,9 +54,52 @@ fn a_run_beats_its_baselines_and_is_stable() {
 }
 
 #[test]
-fn a_plot_does_not_replace_its_input() {
+fn a_plot_replaces_no_file() {
     let desk = desk();
     desk.run("physics waves small.toml --plot small.toml").refused(&["small.toml", ".svg"]);
+
+    let blocks = json!({ "s": [[-1e-5, 0], [0, -1e-5]], "q": [[0, 0], [0, 0]] });
+    let base = json!({ "SLI": [300, 310], "QT": [10, 5], "density": [1.1, 0.9], "height_center": [500, 2500] });
+    desk.write("jacobian.json", json!({ "panes": { "s": blocks, "q": blocks }, "base_state": base }).to_string());
+    desk.ok("physics waves jacobian.json --plot waves.svg");
+    let first = desk.text("waves.svg");
+    desk.run("physics waves jacobian.json --input-levels 1,1 --plot waves.svg").refused(&["waves.svg", "exists"]);
+    assert!(first.starts_with("<svg") && desk.text("waves.svg") == first);
+}
+
+#[test]
+fn no_step_stands_in_two_splits() {
+    let desk = Desk::empty();
+    physics_data::write_shallow_column(&desk);
+    desk.ok("physics prepare record.cdf --window 3 --validation-share 0.2 --test-share 0.2 --out data");
+    let train = "physics train shallow.toml --set train.steps=2";
+    desk.run(&format!("{train} --set data.validation=data/train.npz")).refused(&["`data.validation`", "train data"]);
+    desk.run(&format!("{train} --set data.train=data --set data.test=data/validation.npz")).refused(&[
+        "`data.test`",
+        "5 of the 5 test steps",
+        "validation data",
+    ]);
+
+    desk.ok(&format!("{train} --out run"));
+    desk.ok("physics export run --out exported");
+    for network in ["run", "shallow.toml --model exported"] {
+        let eval = |keys: &str| desk.run(&format!("physics eval {network} {keys}"));
+        eval("--set data.test_share=0.5").refused(&["data.test", "network's train data"]);
+        eval("--set data.test_share=0.3").refused(&["data.test", "network's validation data"]);
+        eval("--set data.validation_share=0.3 --split validation").refused(&["network's train data"]);
+        eval("--set data.test_share=0.1").ok();
+        eval("--split train").ok();
+    }
+}
+
+#[test]
+fn training_windows_that_pick_the_step_are_logged_as_such() {
+    let desk = Desk::empty();
+    physics_data::write_shallow_column(&desk);
+    desk.ok("physics train shallow.toml --set train.steps=2 --set data.validation_share=0 --out run");
+    let lines = json_lines(&desk.text("run/metrics.jsonl"));
+    let judged = Vec::from_iter(lines.iter().filter(|line| line["score"].is_number()).map(|line| &line["split"]));
+    assert_eq!(judged, ["train", "train"]);
 }
 
 #[test]

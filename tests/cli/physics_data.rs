@@ -162,3 +162,71 @@ fn a_faulty_archive_is_refused_with_its_array() {
     refused("target", Some(target), &["array `target` at [5, 2, 5]", "missing"]);
     desk.run("physics train small.toml --set data.test=data/test.npz").refused(&["test.npz", "3 levels", "has 34"]);
 }
+
+/// Writes `own.npz` from the prepared `data/train.npz`, as another program would, with these arrays in place of its own.
+fn write_archive(desk: &Desk, replaced: &[(&str, Vec<u8>)]) {
+    let mut zip = zip::ZipWriter::new(Cursor::new(Vec::new()));
+    for name in ["initial", "target", "surface", "advection", "layer_mass", "dt_seconds", "source"] {
+        let own = replaced.iter().find(|(own, _)| *own == name);
+        zip.start_file(format!("{name}.npy"), zip::write::SimpleFileOptions::default()).unwrap();
+        zip.write_all(&own.map_or_else(|| entry(desk, "data/train.npz", name), |(_, bytes)| bytes.clone())).unwrap();
+    }
+    desk.write("own.npz", zip.finish().unwrap().into_inner());
+}
+
+/// A file in NumPy's format, with this type, shape and content.
+fn npy(kind: &str, shape: &str, content: &[u8]) -> Vec<u8> {
+    let header = format!("{{'descr': '{kind}', 'fortran_order': False, 'shape': {shape}, }}\n");
+    [b"\x93NUMPY\x01\x00", &(header.len() as u16).to_le_bytes()[..], header.as_bytes(), content].concat()
+}
+
+#[test]
+fn sources_may_be_named() {
+    let desk = Desk::empty();
+    write_shallow_column(&desk);
+    desk.ok("physics prepare record.cdf --window 3 --stride 2 --validation-share 0 --test-share 0 --out data");
+    let names = "land".repeat(6) + &"sea\0".repeat(5);
+    let wide = Vec::from_iter(names.chars().flat_map(|letter| u32::from(letter).to_le_bytes()));
+    for (index, (source, expected)) in [
+        (npy("<U4", "(11,)", &wide), &["land", "sea"][..]),
+        (npy("|S4", "(11,)", names.as_bytes()), &["land", "sea"]),
+        (npy("<U4", "()", &wide[..16]), &["land"]),
+    ]
+    .into_iter()
+    .enumerate()
+    {
+        write_archive(&desk, &[("source", source)]);
+        desk.ok(&format!("physics prepare own.npz --window 3 --out again{index}"));
+        desk.ok(&format!("physics train shallow.toml --set train.steps=1 --set data.train=again{index} --out {index}"));
+        let found = desk.json(&format!("{index}/evaluation/evaluation.json"));
+        assert_eq!(Vec::from_iter(found["one_step"]["r2_by_source"].as_object().unwrap().keys()), expected);
+    }
+    write_archive(&desk, &[("source", npy("<U4", "(2,)", &wide[..32]))]);
+    desk.run("physics prepare own.npz --window 3 --out short").refused(&["array `source`", "2 labels for 11 windows"]);
+}
+
+#[test]
+fn a_file_that_holds_some_times_twice_is_not_split() {
+    let desk = Desk::empty();
+    let repeat_the_start = |variable: &mut Variable| variable.values.copy_within(..9, 27);
+    write_record(&desk, 12, |edit| ["s", "q"].into_iter().for_each(|name| edit(name, &repeat_the_start)));
+    desk.run("physics prepare record.cdf --window 3 --out data").refused(&["2 of the 2 test steps", "twice"]);
+}
+
+#[test]
+fn an_archive_that_is_upside_down_or_too_large_is_refused() {
+    let desk = Desk::empty();
+    write_record(&desk, 12, |_| ());
+    desk.ok("physics prepare record.cdf --window 3 --f64 --out data");
+    let reversed = |name, shape| {
+        let mut values = array(&desk, "data/train.npz", name);
+        values.chunks_mut(3).for_each(<[f64]>::reverse);
+        (name, npy("<f8", shape, bytemuck::cast_slice(&values)))
+    };
+    write_archive(&desk, &[reversed("initial", "(6, 6)"), reversed("target", "(6, 3, 6)")]);
+    desk.run("physics prepare own.npz --window 3 --out again").refused(&["own.npz", "from the top down"]);
+
+    write_archive(&desk, &[("target", npy("<f4", "(1000000, 100, 6)", &[]))]);
+    let mut command = desk.command("physics prepare own.npz --window 3 --out again");
+    Outcome::of(command.env("TEMPER_MEMORY_GB", "3")).refused(&["own.npz", "reading a record", "3.0 GB"]);
+}

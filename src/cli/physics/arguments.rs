@@ -92,7 +92,7 @@ pub struct Waves {
     /// Keep only this many of the lowest inputs of s and of q
     #[arg(long, value_name = "S,Q", value_parser = pair::<usize>)]
     pub input_levels: Option<[usize; 2]>,
-    /// Draw the spectra in this SVG file
+    /// Draw the spectra in this new SVG file
     #[arg(long, value_name = "FILE")]
     pub plot: Option<PathBuf>,
     /// Print JSON

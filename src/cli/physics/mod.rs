@@ -10,6 +10,7 @@ use serde_json::json;
 
 use super::runs::{Train, folder_for, start};
 use super::terminal::Terminal;
+use crate::available;
 use crate::config::Document;
 use crate::error::{Error, Result, check_ranges};
 use crate::files::{check_unused, folder_of, write_atomically};
@@ -66,6 +67,12 @@ fn prepare(arguments: &Prepare, terminal: &Terminal) -> Result<String> {
     let splits = Splits::load(&settings, terminal)?;
     let layout =
         npz::Layout { is_compressed: arguments.compress, is_double: arguments.f64, has_start: !arguments.per_step };
+    for (split, record) in splits.up_to(Split::Test) {
+        let steps = (settings.window - 1).min(record.longest());
+        let windows = record.windows(steps, arguments.stride.into()).len();
+        let work = format!("writing {windows} {split} windows of {} states", steps + 1);
+        available::check("--window", work, npz::bytes_to_write(record, windows, steps), "lower it, or raise --stride")?;
+    }
     let mut output = format!("{}\n", splits.describe());
     for (split, record) in splits.up_to(Split::Test) {
         let steps = (settings.window - 1).min(record.longest());
@@ -101,7 +108,7 @@ fn train(arguments: &Train, terminal: &Terminal) -> Result<String> {
 fn eval(arguments: &Eval, terminal: &Terminal) -> Result<String> {
     let path = if arguments.run.is_dir() { arguments.run.join(CONFIG) } else { arguments.run.clone() };
     let (config, folder) = (load(&path, &arguments.set)?, folder_of(&path));
-    check_overrides(&arguments.set, terminal)?;
+    check_overrides(&arguments.set)?;
     let is_run = path.ends_with(CONFIG);
     let model = arguments.model.as_deref().or(is_run.then_some(folder)).ok_or_else(|| {
         Error::input(path.display(), "a config names no trained network", "give a run's folder, or add --model")
@@ -117,23 +124,18 @@ fn eval(arguments: &Eval, terminal: &Terminal) -> Result<String> {
 }
 
 /// Of an evaluation, for which the network is already made.
-fn check_overrides(overrides: &[String], terminal: &Terminal) -> Result<()> {
+fn check_overrides(overrides: &[String]) -> Result<()> {
     let keys = Vec::from_iter(overrides.iter().filter_map(|text| Some(text.split_once('=')?.0.trim())));
     if let Some(key) = keys.iter().find(|key| !key.starts_with("data") && !key.starts_with("eval")) {
         let remedy = "set only keys of [data] and [eval], or train a network with this one";
         return Err(Error::input(format!("--set {key}"), "it cannot change a network that is trained", remedy));
     }
-    if keys.iter().any(|key| key.ends_with("_share")) && !keys.contains(&"data.train") {
-        terminal.warning("with other shares, the network may be judged on steps that it was trained on");
-    }
     Ok(())
 }
 
 fn waves(arguments: &Waves) -> Result<String> {
-    if let Some(path) =
-        arguments.plot.as_ref().filter(|path| path.exists() && path.extension().is_none_or(|end| end != "svg"))
-    {
-        return Err(Error::input(path.display(), "it exists, and is no plot", "give --plot a name that ends in .svg"));
+    if let Some(path) = arguments.plot.as_ref().filter(|path| path.symlink_metadata().is_ok()) {
+        return Err(Error::input(path.display(), "it exists already", "remove it, or give --plot a new .svg file"));
     }
     let response = jacobian::read(&arguments.jacobian)?;
     let stability = response.seeing(arguments.input_levels.unwrap_or([usize::MAX; 2])).stability()?;
@@ -167,7 +169,12 @@ fn describe(findings: &Findings) -> String {
     lines.extend(FORECASTS.map(|name| row(name, findings.mean_error[name])));
     lines.extend(["R² of the apparent sources:".to_owned(), r2("all", &one_step.r2)]);
     if (2..=LISTED_SOURCES).contains(&one_step.r2_by_source.len()) {
-        lines.extend(one_step.r2_by_source.iter().map(|(source, own)| r2(&format!("source {source}"), own)));
+        lines.extend(
+            one_step
+                .r2_by_source
+                .iter()
+                .map(|(source, own)| r2(&format!("source {}", source.to_string().escape_debug()), own)),
+        );
     }
     let reference = one_step.rain[one_step.rain.len() - 1].name;
     lines.push(format!("Rain in mm/day, its share of negative steps, and its correlation with the {reference} rain:"));

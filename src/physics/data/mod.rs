@@ -6,6 +6,8 @@ mod grid;
 
 mod netcdf;
 pub mod npz;
+mod seen;
+mod source;
 mod splits;
 mod synthetic;
 
@@ -15,10 +17,13 @@ use std::ops::Range;
 use std::path::Path;
 
 pub use grid::{Grid, lift};
+pub use seen::Seen;
+pub use source::Source;
 pub use splits::{Splits, file_of};
 
 use super::DAY;
 use super::config::{DataSettings, SYNTHETIC, Scheme};
+use crate::available;
 use crate::error::{Error, Result};
 use crate::monitor::Monitor;
 
@@ -39,8 +44,7 @@ pub struct Record {
 /// One column without a gap. Its forcings are given at each state, or once for each step.
 #[derive(Debug, Clone, Default, PartialEq)]
 pub struct Series {
-    /// The group in which it is scored.
-    pub source: i64,
+    pub source: Source,
     pub states: Vec<Vec<f32>>,
     pub advection: Vec<Vec<f32>>,
     pub surface: Vec<Vec<f32>>,
@@ -80,7 +84,7 @@ impl Series {
     pub fn cut(&self, steps: Range<usize>) -> Self {
         let part = |all: &[Vec<f32>]| all[steps.start..steps.end + all.len() - self.steps()].to_vec();
         Self {
-            source: self.source,
+            source: self.source.clone(),
             states: part(&self.states),
             advection: part(&self.advection),
             surface: part(&self.surface),
@@ -136,6 +140,11 @@ impl Record {
         self.seconds / DAY
     }
 
+    /// Of all series together.
+    pub fn steps(&self) -> usize {
+        self.series.iter().map(Series::steps).sum()
+    }
+
     pub fn longest(&self) -> usize {
         self.series.iter().map(Series::steps).max().unwrap_or(0)
     }
@@ -147,7 +156,7 @@ impl Record {
     }
 
     pub fn describe(&self) -> String {
-        let steps: usize = self.series.iter().map(Series::steps).sum();
+        let steps = self.steps();
         match self.series.len() {
             0 | 1 => format!("{steps} steps"),
             series => format!("{steps} steps in {series} series"),
@@ -167,6 +176,15 @@ impl Record {
         };
         Err(Error::input(place, problem, "interpolate it to the same levels and times"))
     }
+}
+
+/// Refuses a file whose variables have so many `values` that the record which is made of them cannot fit in memory.
+/// They make up about this many `rows`.
+fn check_memory(place: &str, values: f64, rows: f64) -> Result<()> {
+    // Each value is read as an f64 and copied while it is brought into order. Each row is an allocation of its own.
+    let bytes = 22.0 * values + 120.0 * rows;
+    let work = format!("reading a record of {values:.0} values");
+    available::check(place, work, bytes, "use a file with fewer times or columns")
 }
 
 /// The mean and the variance of each entry of some rows.

@@ -3,7 +3,7 @@
 use std::path::Path;
 
 use super::variable::{Axis, File, Variable};
-use super::{Grid, Record, Series, lift, mean_row};
+use super::{Grid, Record, Series, Source, lift, mean_row};
 use crate::error::{Error, Result};
 use crate::physics::config::mapping::{Mapping, Sum};
 use crate::physics::units::Quantity;
@@ -71,7 +71,7 @@ pub fn read(path: &Path, mapping: &Mapping) -> Result<Record> {
     let series = (0..states.len()).step_by(time.1).map(|first| {
         let own = first..first + time.1;
         Series {
-            source: 0,
+            source: Source::default(),
             states: states[own.clone()].to_vec(),
             advection: advection[own.clone()].to_vec(),
             surface: surface[own.clone()].to_vec(),

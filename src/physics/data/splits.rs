@@ -6,7 +6,8 @@ use std::path::{Path, PathBuf};
 use bytemuck::cast_slice;
 use serde_json::json;
 
-use super::{Record, Series};
+use super::seen::shared_steps;
+use super::{Record, Series, Source};
 use crate::error::{Error, Result};
 use crate::monitor::Monitor;
 use crate::physics::config::{DataSettings, SYNTHETIC};
@@ -39,6 +40,7 @@ impl Splits {
             monitor.warning(&format!("`data.{key}` has no effect on these data"));
         }
 
+        let has_own_file = [false, validation.is_some(), test.is_some()];
         let [first, second, third] = divide(std::mem::take(&mut train.series), shares, train.window);
         let with = |series| Record { series, ..train.clone() };
         let records = [with(first), validation.unwrap_or(with(second)), test.unwrap_or(with(third))];
@@ -53,7 +55,31 @@ impl Splits {
                 "use a shorter window, or smaller shares for validation and test",
             ));
         }
-        Ok(Self { records })
+        let splits = Self { records };
+        splits.check_apart(has_own_file)?;
+        Ok(splits)
+    }
+
+    /// Refuses splits that share steps: files that overlap, or parts of a file that holds some times twice.
+    fn check_apart(&self, has_own_file: [bool; 3]) -> Result<()> {
+        for (earlier, later) in
+            [(Split::Train, Split::Validation), (Split::Train, Split::Test), (Split::Validation, Split::Test)]
+        {
+            let (Some(first), Some(second)) = (self.get(earlier), self.get(later)) else { continue };
+            let shared = shared_steps(second, first);
+            if shared == 0 {
+                continue;
+            }
+            let problem = format!("{shared} of the {} {later} steps are also in the {earlier} data", second.steps());
+            return Err(match [later, earlier].into_iter().find(|&split| has_own_file[split as usize]) {
+                Some(split) => {
+                    let remedy = format!("give it times of its own, or use `data.{split}_share` in its place");
+                    Error::input(format!("`data.{split}`"), problem, remedy)
+                }
+                None => Error::input("`data.train`", problem, "remove the times that the file holds twice"),
+            });
+        }
+        Ok(())
     }
 
     pub fn train(&self) -> &Record {
@@ -124,8 +150,10 @@ fn divide(all: Vec<Series>, [validation, test]: [f64; 2], window: Option<usize>)
     let mut parts = [const { Vec::new() }; 3];
     let is_short = |series: &Series| window.is_some_and(|window| bounds(series.steps())[0].len() < window);
     // For each source, how many are short, and how many of those have been placed.
-    let mut short = HashMap::<i64, [usize; 2]>::new();
-    all.iter().filter(|series| is_short(series)).for_each(|series| short.entry(series.source).or_default()[0] += 1);
+    let mut short = HashMap::<Source, [usize; 2]>::new();
+    for series in all.iter().filter(|series| is_short(series)) {
+        short.entry(series.source.clone()).or_default()[0] += 1;
+    }
     for series in all {
         match short.get_mut(&series.source) {
             Some([count @ (2..), placed]) if is_short(&series) => {

@@ -7,7 +7,7 @@ use std::f64::consts::{PI, TAU};
 
 use rand::RngExt;
 
-use super::{Grid, Record, Series};
+use super::{Grid, Record, Series, Source};
 use crate::physics::{DAY, HEAT_CAPACITY, LATENT_HEAT};
 use crate::random::stream;
 
@@ -39,13 +39,14 @@ pub fn record() -> Record {
         let mut random = stream(0, "synthetic column", &[source]);
         let waves =
             [1.7, 3.1, 5.3, 11.0].map(|days| [days * random.random_range(0.8..1.25), random.random_range(0.0..TAU)]);
-        Column { grid: grid.clone(), heights: heights.clone(), rest: rest.clone(), waves }.simulate(source as i64)
+        Column { grid: grid.clone(), heights: heights.clone(), rest: rest.clone(), waves }
+            .simulate(Source::Number(source as i64))
     });
     Record { series: series.collect(), grid, seconds: SECONDS, window: None }
 }
 
 impl Column {
-    fn simulate(&self, source: i64) -> Series {
+    fn simulate(&self, source: Source) -> Series {
         let (mut series, mut state) = (Series { source, ..Series::default() }, self.rest.clone());
         let narrowed = |values: &[f64]| Vec::from_iter(values.iter().map(|&value| value as f32));
         let days = SECONDS / DAY / PARTS as f64;

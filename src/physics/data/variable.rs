@@ -5,6 +5,7 @@ use std::path::Path;
 
 use netcdf_reader::NcFile;
 
+use super::check_memory;
 use crate::error::{Error, Result, excerpt, suggest};
 use crate::limits::{self, MOST_VALUES};
 use crate::panics::contained;
@@ -93,6 +94,13 @@ impl<'a> File<'a> {
         }
         let packed = self.path.metadata().map_or(0, |metadata| metadata.len());
         limits::check_unpacked(&place, 4 * variable.num_elements().unwrap_or(0), packed)?;
+        let count = variable.num_elements().unwrap_or(0) as f64;
+        // `q` is the first profile that is read. Three more are as large, and each of their times has three rows.
+        let (values, rows) = match variable.dimensions().iter().map(|axis| axis.size).filter(|&size| size > 1).min() {
+            Some(levels) if key == "q" => (4.0 * count, 3.0 * count / levels as f64),
+            _ => (count, 0.0),
+        };
+        check_memory(&place, values, rows)?;
         let axes = Vec::from_iter(variable.dimensions().iter().map(|axis| (axis.name.clone(), axis.size as usize)));
         let values = guarded(&place, || self.file.read_variable_unpacked_masked(name))?;
         if !values.shape().iter().eq(axes.iter().map(|(_, size)| size)) {

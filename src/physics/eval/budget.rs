@@ -8,17 +8,17 @@ use super::Pairs;
 use super::forecast::OVERFLOW;
 use crate::backend::{Kernels, to_host};
 use crate::physics::config::Scheme;
-use crate::physics::data::{Forcing, Record, SURFACE, moments};
+use crate::physics::data::{Forcing, Record, SURFACE, Source, moments};
 use crate::physics::network::Network;
 
 /// Steps that are taken at once.
-const PASS: usize = 4096;
+pub const PASS: usize = 4096;
 
 #[derive(Debug, Clone, Serialize)]
 pub struct Budget {
     /// For `s` and `q`. A source that does not vary has none.
     pub r2: [Option<f64>; 2],
-    pub r2_by_source: BTreeMap<i64, [Option<f64>; 2]>,
+    pub r2_by_source: BTreeMap<Source, [Option<f64>; 2]>,
     #[serde(skip)]
     pub r2_by_level: Vec<f64>,
     /// The share of the humidity tendencies that the limiter raised.
@@ -77,8 +77,10 @@ impl Budget {
                 (variance > 0.0).then(|| 1.0 - error / variance)
             })
         };
-        let mut sources = BTreeMap::<i64, Vec<usize>>::new();
-        steps.iter().enumerate().for_each(|(row, (series, _))| sources.entry(series.source).or_default().push(row));
+        let mut sources = BTreeMap::<&Source, Vec<usize>>::new();
+        for (row, (series, _)) in steps.iter().enumerate() {
+            sources.entry(&series.source).or_default().push(row);
+        }
         let all = spread(&Vec::from_iter(0..steps.len()));
 
         let implied = |tendencies: &[Vec<f32>]| {
@@ -96,7 +98,7 @@ impl Budget {
         let reference = rains[rains.len() - 1].1.clone();
         Self {
             r2: r2(&all),
-            r2_by_source: sources.iter().map(|(&source, rows)| (source, r2(&spread(rows)))).collect(),
+            r2_by_source: sources.iter().map(|(&source, rows)| (source.clone(), r2(&spread(rows)))).collect(),
             r2_by_level: all[0].iter().zip(&all[1]).map(|(error, variance)| 1.0 - error / variance).collect(),
             limited: limited as f64 / (steps.len() * grid.levels()) as f64,
             rain: rains.into_iter().map(|(name, values)| Rain::new(name, values, &reference)).collect(),

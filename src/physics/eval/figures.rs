@@ -1,7 +1,7 @@
 //! The plots of an evaluation.
 
 use super::{FORECASTS, Findings, LongRun, Response, Stability};
-use crate::physics::data::{VARIABLES, widened};
+use crate::physics::data::{Source, VARIABLES, widened};
 use crate::physics::design::Design;
 use crate::plot::{Axis, Content, Field, Figure, Line, Panel};
 
@@ -59,10 +59,16 @@ fn sources(findings: &Findings, pressure: &[f64]) -> Figure {
         Line::new(name, r2.iter().zip(pressure).map(|(r2, &level)| [r2.clamp(-1.0, 1.0), level]))
     });
     let by_source = VARIABLES.iter().enumerate().map(|(variable, (name, _))| {
-        let sources = findings.one_step.r2_by_source.iter();
-        Line::new(name, sources.filter_map(|(&source, r2)| Some([source as f64, r2[variable]?])))
+        let mut points = Vec::new();
+        for (position, (source, r2)) in findings.one_step.r2_by_source.iter().enumerate() {
+            let x = if let Source::Number(number) = source { *number as f64 } else { position as f64 };
+            points.extend(r2[variable].map(|r2| [x, r2]));
+        }
+        Line::new(name, points)
     });
-    let (r2, source) = (Axis::new("R² (cut off at -1)"), Axis::new("source").whole());
+    let are_named = findings.one_step.r2_by_source.keys().any(|source| matches!(source, Source::Name(_)));
+    let source = Axis::new(if are_named { "source, counted in the order of their names" } else { "source" }).whole();
+    let r2 = Axis::new("R² (cut off at -1)");
     Figure::new(
         2,
         [

@@ -9,7 +9,7 @@ use crate::physics::design::Design;
 use crate::physics::network::Network;
 
 /// Beyond this many, windows are thinned out evenly.
-const MOST_WINDOWS: usize = 4096;
+pub const MOST_WINDOWS: usize = 4096;
 /// What an error that has overflowed counts as, so that means and files stay finite.
 pub const OVERFLOW: f64 = 1e30;
 

@@ -6,10 +6,13 @@ use faer::Mat;
 use serde::Deserialize;
 
 use super::Response;
+use crate::available;
 use crate::error::{Error, Result};
 use crate::files::read_json;
 use crate::physics::DAY;
+use crate::physics::footprint::wave_bytes;
 
+const FEWER_LEVELS: &str = "give a Jacobian on fewer levels";
 const REMEDY: &str = "give a JSON file with `panes` and `base_state`, as docs/physics.md describes it";
 
 #[derive(Deserialize)]
@@ -35,6 +38,9 @@ struct Base {
 }
 
 pub fn read(path: &Path) -> Result<Response> {
+    // A number takes as little as two bytes in the file, and eight in a list that grows by doubling and in the matrix.
+    let file_bytes = path.metadata().map_or(0, |metadata| metadata.len());
+    available::check(path.display(), "reading it", 13.0 * file_bytes as f64, FEWER_LEVELS)?;
     let Jacobian { panes, base_state: Base { s, q, density, height_center: height } } = read_json(path, REMEDY)?;
     let fault = |name: &str, problem: &str| Err(Error::input(format!("{}, `{name}`", path.display()), problem, REMEDY));
     let (levels, blocks) = (height.len(), [[panes.s.s, panes.s.q], [panes.q.s, panes.q.q]]);
@@ -49,6 +55,12 @@ pub fn read(path: &Path) -> Result<Response> {
     if blocks.as_flattened().iter().any(|block| block.len() != levels || block.iter().any(|row| row.len() != levels)) {
         return fault("panes", &format!("not every block is {levels} by {levels}"));
     }
+    available::check(
+        path.display(),
+        format!("finding the waves of {levels} levels"),
+        wave_bytes(levels),
+        FEWER_LEVELS,
+    )?;
     let entry = |row: usize, column: usize| blocks[row / levels][column / levels][row % levels][column % levels] * DAY;
     Ok(Response { matrix: Mat::from_fn(2 * levels, 2 * levels, entry), height, density, state: [s, q].concat() })
 }

@@ -5,6 +5,7 @@ use std::path::Path;
 
 use serde::Serialize;
 
+use super::data::Seen;
 use super::design::{Design, FILE, VERSION};
 use crate::error::Result;
 use crate::files::{check_unused, write_atomically, write_json};
@@ -24,7 +25,8 @@ pub fn export(model: &Path, out: &Path) -> Result<Design> {
     check_unused(out)?;
     design.save(&parameters, &out.join(FILE))?;
     let tensors = BTreeMap::from_iter(design.tensors());
-    write_json(&out.join("physics.json"), &Description { format_version: VERSION, design: &design, tensors })?;
+    let for_hosts = &Design { seen: Seen::default(), ..design.clone() };
+    write_json(&out.join("physics.json"), &Description { format_version: VERSION, design: for_hosts, tensors })?;
     write_atomically(&out.join("temper_physics.h"), include_bytes!("temper_physics.h"))?;
     write_atomically(&out.join("temper_physics.f90"), include_bytes!("temper_physics.f90"))?;
     Ok(design)

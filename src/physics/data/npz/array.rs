@@ -11,6 +11,9 @@ use zip::{ZipArchive, ZipWriter};
 use crate::error::{Error, Result};
 use crate::limits::{self, MOST_VALUES};
 use crate::panics::contained;
+use crate::physics::data::{Source, check_memory};
+
+const AS_NUMBERS: &str = "save it with numpy.savez, as float32, float64 or int64";
 
 pub struct Archive<'a> {
     path: &'a Path,
@@ -34,22 +37,61 @@ impl<'a> Archive<'a> {
         Ok(Self { path, zip })
     }
 
-    pub fn optional(&mut self, name: &str) -> Result<Option<Array>> {
+    /// Refuses arrays that cannot fit in memory together, going by their headers.
+    pub fn check_memory(&mut self, names: &[&str]) -> Result<()> {
+        let (mut values, mut rows) = (0.0, 0.0);
+        for name in names {
+            // A damaged array is refused when it is read.
+            let Ok(Some(shape)) = self.read(name, AS_NUMBERS, |file| Ok(file.shape().to_vec())) else { continue };
+            let count: f64 = shape.iter().map(|&size| size as f64).product();
+            values += count;
+            rows += count / shape.last().map_or(1.0, |&width| width.max(1) as f64);
+        }
+        check_memory(&self.path.display().to_string(), values, rows)
+    }
+
+    fn place(&self, name: &str) -> String {
+        format!("{}, array `{name}`", self.path.display())
+    }
+
+    /// What `decode` makes of an array, if the archive has it.
+    fn read<T>(
+        &mut self,
+        name: &str,
+        remedy: &str,
+        decode: impl FnOnce(NpyFile<&mut dyn Read>) -> io::Result<T>,
+    ) -> Result<Option<T>> {
         let Some(index) = self.zip.index_for_name(&format!("{name}.npy")) else { return Ok(None) };
-        let place = format!("{}, array `{name}`", self.path.display());
-        let (size, packed) = (
-            self.zip.by_index(index).map_or(0, |entry| entry.size()),
-            self.path.metadata().map_or(0, |metadata| metadata.len()),
-        );
-        limits::check_unpacked(&place, size, packed)?;
-        let read = contained(|| numbers(BufReader::new(self.zip.by_index(index)?.take(size))));
-        let (shape, values) = read.unwrap_or_else(|| Err(io::Error::other("it is damaged"))).map_err(|cause| {
-            Error::input(
-                &place,
-                format!("cannot be read: {cause}"),
-                "save it with numpy.savez, as float32, float64 or int64",
-            )
-        })?;
+        let place = self.place(name);
+        let size = self.zip.by_index(index).map_or(0, |entry| entry.size());
+        limits::check_unpacked(&place, size, self.path.metadata().map_or(0, |metadata| metadata.len()))?;
+        let decoded = contained(|| {
+            let mut reader = BufReader::new(self.zip.by_index(index)?.take(size));
+            decode(NpyFile::new(&mut reader as &mut dyn Read)?)
+        });
+        match decoded.unwrap_or_else(|| Err(io::Error::other("it is damaged"))) {
+            Ok(decoded) => Ok(Some(decoded)),
+            Err(cause) => Err(Error::input(place, format!("cannot be read: {cause}"), remedy)),
+        }
+    }
+
+    /// The label of each of this many windows. A single label stands for them all.
+    pub fn sources(&mut self, windows: usize) -> Result<Vec<Source>> {
+        let remedy = "save whole numbers or text in it; `source.astype(str)` turns Python's objects into text";
+        let labels = self.read("source", remedy, |file| labels(file))?.unwrap_or(vec![Source::default()]);
+        match &labels[..] {
+            [only] => Ok(vec![only.clone(); windows]),
+            _ if labels.len() == windows => Ok(labels),
+            _ => {
+                let problem = format!("it has {} labels for {windows} windows", labels.len());
+                Err(Error::input(self.place("source"), problem, "give one label for each window, or one for all"))
+            }
+        }
+    }
+
+    pub fn optional(&mut self, name: &str) -> Result<Option<Array>> {
+        let Some((shape, values)) = self.read(name, AS_NUMBERS, |file| numbers(file))? else { return Ok(None) };
+        let place = self.place(name);
         if let Some(mut index) = values.iter().position(|value| !value.is_finite()) {
             let mut position = Vec::new();
             for size in shape.iter().rev() {
@@ -79,7 +121,33 @@ impl Array {
     }
 }
 
-fn numbers(reader: impl Read) -> io::Result<(Vec<usize>, Vec<f64>)> {
+fn labels(file: NpyFile<impl Read>) -> io::Result<Vec<Source>> {
+    /// In characters. The reader reserves this much for each label.
+    const LONGEST: u64 = 4096;
+    let DType::Plain(kind) = file.dtype() else { return Err(io::Error::other("it holds records")) };
+    let mut labels = Vec::new();
+    match kind.type_char() {
+        TypeChar::UnicodeStr | TypeChar::ByteStr if !(1..=LONGEST).contains(&kind.size_field()) => {
+            return Err(io::Error::other(format!("its labels are empty, or longer than {LONGEST} characters")));
+        }
+        TypeChar::UnicodeStr | TypeChar::ByteStr => {
+            for name in file.data::<String>().map_err(io::Error::other)? {
+                labels.push(Source::Name(name?.into()));
+            }
+        }
+        _ => {
+            for number in numbers(file)?.1 {
+                if number.fract() != 0.0 {
+                    return Err(io::Error::other(format!("{number} is no whole number")));
+                }
+                labels.push(Source::Number(number as i64));
+            }
+        }
+    }
+    Ok(labels)
+}
+
+fn numbers(file: NpyFile<impl Read>) -> io::Result<(Vec<usize>, Vec<f64>)> {
     fn all<T: npyz::Deserialize>(file: NpyFile<impl Read>, widen: fn(T) -> f64) -> io::Result<Vec<f64>> {
         // Pushed one by one, so that a header's claim reserves no memory.
         let mut values = Vec::new();
@@ -88,7 +156,6 @@ fn numbers(reader: impl Read) -> io::Result<(Vec<usize>, Vec<f64>)> {
         }
         Ok(values)
     }
-    let file = NpyFile::new(reader)?;
     let count = file.shape().iter().try_fold(1u64, |count, &size| count.checked_mul(size));
     if count.is_none_or(|count| count > MOST_VALUES) {
         return Err(io::Error::other(format!("it has more than {MOST_VALUES} values")));
@@ -102,6 +169,12 @@ fn numbers(reader: impl Read) -> io::Result<(Vec<usize>, Vec<f64>)> {
         (TypeChar::Float, 8) => all::<f64>(file, f64::from),
         (TypeChar::Int, 4) => all::<i32>(file, f64::from),
         (TypeChar::Int, 8) => all::<i64>(file, |value| value as f64),
+        (TypeChar::Int, 2) => all::<i16>(file, f64::from),
+        (TypeChar::Int, 1) => all::<i8>(file, f64::from),
+        (TypeChar::Uint, 8) => all::<u64>(file, |value| value as f64),
+        (TypeChar::Uint, 4) => all::<u32>(file, f64::from),
+        (TypeChar::Uint, 2) => all::<u16>(file, f64::from),
+        (TypeChar::Uint, 1) => all::<u8>(file, f64::from),
         _ => Err(io::Error::other(format!("its type is {kind}"))),
     }?;
     if order == Order::C || values.is_empty() {
@@ -111,6 +184,30 @@ fn numbers(reader: impl Read) -> io::Result<(Vec<usize>, Vec<f64>)> {
         offsets.iter().flat_map(|offset| (0..size).map(move |index| offset + index * stride as usize)).collect()
     });
     Ok((shape, offsets.into_iter().map(|offset| values[offset]).collect()))
+}
+
+/// As whole numbers if they all are such, and else as text.
+pub fn add_sources(
+    zip: &mut ZipWriter<impl Write + Seek>,
+    options: SimpleFileOptions,
+    sources: &[&Source],
+) -> io::Result<()> {
+    let number = |source: &&Source| if let Source::Number(number) = source { Some(*number) } else { None };
+    if let Some(numbers) = sources.iter().map(number).collect::<Option<Vec<i64>>>() {
+        return add(zip, options, "source", &[sources.len()], numbers);
+    }
+    let names = Vec::from_iter(sources.iter().map(|source| source.to_string()));
+    let longest = names.iter().map(|name| name.chars().count()).max().unwrap_or(0).max(1);
+    let kind = DType::Plain(format!("<U{longest}").parse().map_err(io::Error::other)?);
+    zip.start_file("source.npy", options)?;
+    let mut buffered = io::BufWriter::new(zip);
+    let mut writer =
+        WriteOptions::<str>::new().dtype(kind).shape(&[names.len() as u64]).writer(&mut buffered).begin_nd()?;
+    for name in &names {
+        writer.push(name)?;
+    }
+    writer.finish()?;
+    buffered.flush()
 }
 
 pub fn add<T: AutoSerialize>(

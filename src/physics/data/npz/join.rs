@@ -8,7 +8,7 @@ use crate::physics::data::Series;
 
 /// The windows all have one length, and may come in any order. Copies are dropped.
 pub fn series(windows: Vec<Series>) -> Vec<Series> {
-    let key = |window: &Series, state: usize| (window.source, blake3::hash(cast_slice(&window.states[state])));
+    let key = |window: &Series, state: usize| (window.source.clone(), blake3::hash(cast_slice(&window.states[state])));
     let (mut starting, mut distinct) = (HashMap::new(), Vec::new());
     for window in windows {
         let first = *starting.entry(key(&window, 0)).or_insert(distinct.len());
@@ -70,9 +70,11 @@ fn append(series: &mut Series, window: &Series, steps: usize) {
 #[cfg(test)]
 mod tests {
     use super::*;
+    use crate::physics::data::Source;
 
     fn counting(source: i64, states: impl Iterator<Item = usize>) -> Series {
         let rows = Vec::from_iter(states.map(|time| vec![time as f32]));
+        let source = Source::Number(source);
         Series { source, rain: rows.concat(), advection: rows.clone(), surface: rows[1..].to_vec(), states: rows }
     }
 

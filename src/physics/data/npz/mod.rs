@@ -7,7 +7,7 @@ use std::fs::File;
 use std::io::{self, Read};
 use std::path::Path;
 
-use array::{Archive, Array, add};
+use array::{Archive, Array, add, add_sources};
 use zip::write::SimpleFileOptions;
 use zip::{CompressionMethod, ZipWriter};
 
@@ -31,6 +31,7 @@ pub fn is_npz(path: &Path) -> Result<bool> {
 
 pub fn read(path: &Path, units: &Units, monitor: &dyn Monitor) -> Result<Record> {
     let mut archive = Archive::open(path)?;
+    archive.check_memory(&["initial", "target", "advection", "surface", "rain", "source", "layer_mass", "pressure"])?;
     let version = archive.optional("format_version")?;
     version
         .iter()
@@ -60,18 +61,21 @@ pub fn read(path: &Path, units: &Units, monitor: &dyn Monitor) -> Result<Record>
         Some(array) if array.shape != shape => Err(array.misshapen(&format!("{shape:?}"))),
         array => Ok(array.map(|array| array.values)),
     };
-    let (source, rain) = (shaped("source", &[windows])?, shaped("rain", &[windows, steps + 1])?);
+    let rain = shaped("rain", &[windows, steps + 1])?;
     let pressure = shaped("pressure", &[width / 2])?;
     if let Some(pressure) = &pressure {
         Grid::check_pressure(pressure, &format!("{}, array `pressure`", path.display()))?;
     }
     let mean = mean_row(&initial.values, width);
-    if mean[0] > mean[width / 2 - 1] && mean[width / 2] < mean[width - 1] {
-        monitor.warning(&format!(
-            "{}: s falls and q rises from the first level to the last; the lowest level must come first",
-            path.display()
+    // Pressures show the order beyond doubt, and have been checked.
+    if pressure.is_none() && mean[0] > mean[width / 2 - 1] && mean[width / 2] < mean[width - 1] {
+        return Err(Error::input(
+            &initial.place,
+            "s falls and q rises from the first level to the last, so the levels run from the top down",
+            "reverse them in every array, so that the lowest comes first",
         ));
     }
+    let sources = archive.sources(windows)?;
     let grid = grid(&archive.required("layer_mass")?, pressure, width / 2)?;
     let seconds = archive.required("dt_seconds")?;
     let [seconds @ 1e-3..=1e7] = seconds.values[..] else {
@@ -88,7 +92,7 @@ pub fn read(path: &Path, units: &Units, monitor: &dyn Monitor) -> Result<Record>
         let start = if has_start { Vec::new() } else { rows(&initial, window, &of_state) };
         let rain = rain.iter().flat_map(|rain| &rain[window * (steps + 1)..][..=steps]);
         Series {
-            source: source.as_ref().map_or(0, |source| source[window] as i64),
+            source: sources[window].clone(),
             states: [start, rows(&target, window, &of_state)].concat(),
             advection: rows(&advection, window, &of_tendency),
             surface: rows(&surface, window, &[1.0; SURFACE]),
@@ -139,6 +143,12 @@ pub struct Layout {
     pub has_start: bool,
 }
 
+/// The memory that [`write`] takes for this many windows: each is copied, and then each array is laid out in f32 and f64.
+pub fn bytes_to_write(record: &Record, windows: usize, steps: usize) -> f64 {
+    let per_state = 28.0 * 2.0 * record.grid.levels() as f64 + 200.0;
+    windows as f64 * (steps + 1) as f64 * per_state
+}
+
 /// In SI units.
 pub fn write(path: &Path, record: &Record, starts: &[Start], steps: usize, layout: Layout) -> Result<()> {
     let windows = Vec::from_iter(starts.iter().map(|&(series, start)| series.cut(start..start + steps)));
@@ -154,7 +164,7 @@ fn write_windows(mut zip: ZipWriter<&File>, record: &Record, windows: &[Series],
     let (count, steps, levels) = (windows.len(), windows[0].steps(), record.grid.levels());
     add(&mut zip, options, "format_version", &[], [VERSION as i64])?;
     add(&mut zip, options, "dt_seconds", &[], [record.seconds])?;
-    add(&mut zip, options, "source", &[count], windows.iter().map(|window| window.source))?;
+    add_sources(&mut zip, options, &Vec::from_iter(windows.iter().map(|window| &window.source)))?;
     let mut numbers = |name: &str, shape: &[usize], values: Vec<f64>| match layout.is_double {
         true => add(&mut zip, options, name, shape, values),
         false => add(&mut zip, options, name, shape, values.into_iter().map(|value| value as f32)),
