@@ -14,6 +14,7 @@ mod routing;
 mod runs;
 mod score;
 mod serve;
+mod signals;
 mod terminal;
 mod text;
 
@@ -30,6 +31,7 @@ use terminal::Terminal;
 use crate::backend::{self, Hardware, Selected};
 use crate::distributed::{Job, is_writer, neighbours, world};
 use crate::error::{Error, ErrorKind, Result};
+use crate::monitor::Monitor;
 
 /// How long another rank keeps its error to itself. If rank 0 has the same one, it ends the job meanwhile, and it is told once.
 const GRACE: Duration = Duration::from_secs(3);
@@ -38,8 +40,11 @@ const GRACE: Duration = Duration::from_secs(3);
 pub fn main() -> ExitCode {
     let arguments = Arguments::parse();
     backend::keep_freed_memory();
-    let job = Job::join();
     let terminal = Terminal::new();
+    if let Err(cause) = signals::listen_if_first_process() {
+        terminal.warning(&format!("as process 1, Temper will not hear Ctrl-C or SIGTERM: {cause}"));
+    }
+    let job = join_job(&arguments.command);
     let (job, result) = match job {
         Ok(job) => (job, catch_unwind(AssertUnwindSafe(|| run(arguments, &terminal))).unwrap_or_else(|_| Err(fault()))),
         Err(error) => (None, Err(error)),
@@ -59,6 +64,19 @@ pub fn main() -> ExitCode {
     terminal.say(&format!("{label}{error}"));
     let status = if error.kind() == ErrorKind::Input { 2 } else { 1 };
     job.map_or(status.into(), |job| job.abort(status))
+}
+
+/// Joins the other processes that a launcher has started, unless each of them is to run `command` by itself.
+fn join_job(command: &Command) -> Result<Option<Job>> {
+    match command {
+        // These neither divide their work nor write a file.
+        Command::Inspect(_) | Command::Serve(_) | Command::Completions { .. } => Ok(None),
+        Command::Physics(Physics::Waves(arguments)) if arguments.plot.is_none() => Ok(None),
+        // These divide their work if they can. Their results are printed, or go to a file that is new for each process.
+        Command::Doctor { .. } | Command::Generate(_) | Command::Score(_) => Job::join_if_possible(),
+        Command::Eval(arguments) if arguments.outputs.is_none() => Job::join_if_possible(),
+        _ => Job::join(),
+    }
 }
 
 /// After a panic, whose own message has been printed.
@@ -89,7 +107,8 @@ fn run(arguments: Arguments, terminal: &Terminal) -> Result<String> {
         Command::Score(arguments) => arguments.division.arrange()?,
         Command::Train(_) | Command::Physics(Physics::Train(_)) | Command::Doctor { .. } => {}
         _ if world().size > 1 => {
-            return Err(Error::input("mpirun", "this command is the work of one process", "run it without a launcher"));
+            let problem = "this command is the work of one process, and several would write the same files";
+            return Err(Error::input("mpirun", problem, "run it without a launcher"));
         }
         _ => {}
     }

@@ -2,15 +2,13 @@
 
 use std::collections::HashMap;
 use std::io::Write;
-use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
 use indicatif::{MultiProgress, ProgressBar, ProgressStyle};
 
-use crate::distributed::{is_writer, world};
+use super::signals;
+use crate::distributed::is_writer;
 use crate::monitor::{Monitor, Stage};
-
-static STOP: AtomicBool = AtomicBool::new(false);
 
 /// By title.
 type Bars = HashMap<&'static str, ProgressBar>;
@@ -25,18 +23,9 @@ impl Terminal {
         Self { screen: MultiProgress::new(), bars: Mutex::default() }
     }
 
-    /// From now on Ctrl-C asks the work to stop, and a second one ends the process.
-    /// A launcher ends its ranks without waiting, so they rely on their checkpoints.
+    /// From now on Ctrl-C, SIGTERM or SIGHUP asks the work to stop, and a second one ends the process.
     pub fn catch_interrupts(&self) {
-        if world().size > 1 {
-            return;
-        }
-        let handler = || {
-            if STOP.swap(true, Ordering::Relaxed) {
-                std::process::exit(1);
-            }
-        };
-        if let Err(cause) = ctrlc::set_handler(handler) {
+        if let Err(cause) = signals::catch() {
             self.warning(&format!("Ctrl-C will end the work at once, without saving or tidying up: {cause}"));
         }
     }
@@ -115,6 +104,6 @@ impl Monitor for Terminal {
     }
 
     fn should_stop(&self) -> bool {
-        STOP.load(Ordering::Relaxed)
+        signals::should_stop()
     }
 }

@@ -14,8 +14,12 @@ pub use ranks::Ranks;
 
 use crate::error::{Error, Result};
 
-/// Where launchers say how many ranks they have started: Open MPI, MPICH, MVAPICH and Slurm's `srun`.
-const SIZE_VARIABLES: [&str; 4] = ["OMPI_COMM_WORLD_SIZE", "PMI_SIZE", "MV2_COMM_WORLD_SIZE", "SLURM_STEP_NUM_TASKS"];
+/// Where the launchers of Open MPI, MPICH and MVAPICH say how many ranks they have started.
+const MPI_VARIABLES: [&str; 3] = ["OMPI_COMM_WORLD_SIZE", "PMI_SIZE", "MV2_COMM_WORLD_SIZE"];
+/// Where Slurm's `srun` says how many tasks it has started. They need not be ranks of MPI.
+const SLURM_VARIABLE: &str = "SLURM_STEP_NUM_TASKS";
+/// Set by `srun --mpi=pmix`.
+const PMIX_VARIABLE: &str = "PMIX_RANK";
 
 /// All ranks, and those on this machine.
 static GROUPS: OnceLock<[Group; 2]> = OnceLock::new();
@@ -41,10 +45,19 @@ pub struct Job {
 }
 
 impl Job {
-    /// `None` for a process that is alone.
+    /// As [`Self::join`], but tasks of Slurm that cannot work together each work alone.
+    pub fn join_if_possible() -> Result<Option<Self>> {
+        let is_set = |name: &str| std::env::var_os(name).is_some();
+        let is_mpi_job = MPI_VARIABLES.into_iter().any(is_set) || is_set(PMIX_VARIABLE);
+        let can_join = cfg!(feature = "mpi") && is_mpi_job;
+        if is_set(SLURM_VARIABLE) && !can_join { Ok(None) } else { Self::join() }
+    }
+
+    /// `None` for a process that is alone. Several that cannot work together are refused.
     pub fn join() -> Result<Option<Self>> {
         let size = |name| Some((name, std::env::var(name).ok()?.parse::<usize>().ok()?));
-        let Some((name, size @ 2..)) = SIZE_VARIABLES.into_iter().find_map(size) else { return Ok(None) };
+        let launched = MPI_VARIABLES.into_iter().chain([SLURM_VARIABLE]).find_map(size);
+        let Some((name, size @ 2..)) = launched else { return Ok(None) };
         let refuse =
             |problem, remedy| Err(Error::input(name, format!("{size} ranks were started, but {problem}"), remedy));
         cfg_select! {
@@ -56,7 +69,11 @@ impl Job {
                 Ok(Some(Self { session }))
             }
             _ => {
-                refuse("this Temper was built for one", "build it with `cargo build --release --features mpi`, or start one process")
+                let remedy = format!(
+                    "build it with `cargo build --release --features mpi`, or start one process; \
+                     if each process has work and folders of its own, unset {name}"
+                );
+                refuse("this Temper was built for one", remedy.as_str())
             }
         }
     }

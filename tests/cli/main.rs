@@ -28,6 +28,7 @@ mod sparse;
 mod steering;
 mod stored;
 mod supervised;
+mod system;
 mod tasks;
 mod tokens;
 

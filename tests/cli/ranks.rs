@@ -195,6 +195,24 @@ fn a_killed_rank_ends_the_job_which_resumes_with_other_ranks() {
 }
 
 #[test]
+fn sigterm_to_every_rank_ends_the_job_which_resumes() {
+    let desk = Desk::new();
+    let words = "train task.toml --set model.precision=f32 --set train.steps=60 --set train.learning_rate=0.003";
+    desk.ok(&format!("{words} --out whole"));
+    let mut launcher = launch(&desk, 2, &format!("{words} --out stopped"));
+    let mut job = launcher.stdout(Stdio::null()).stderr(Stdio::piped()).spawn().unwrap();
+    while fs::read_to_string(desk.path("stopped/metrics.jsonl")).unwrap_or_default().lines().count() < 8 {
+        assert!(job.try_wait().unwrap().is_none(), "the job ended early");
+        std::thread::sleep(Duration::from_millis(1));
+    }
+    Outcome::of(Command::new("pkill").args(["-TERM", "--parent", &job.id().to_string()])).ok();
+    let ended = job.wait_with_output().unwrap();
+    assert!(!ended.status.success() && String::from_utf8_lossy(&ended.stderr).contains("stopped "));
+    together(&desk, 2, &format!("{words} --out stopped --resume"));
+    assert_same_course(&desk, "stopped", "whole");
+}
+
+#[test]
 fn an_error_on_any_rank_is_told_once_and_ends_the_job() {
     let fails = |desk: &Desk, words: &str, status: i32, part: &str| {
         let Outcome { status: found, err, .. } = Outcome::of(&mut launch(desk, 2, words));
@@ -212,5 +230,6 @@ fn an_error_on_any_rank_is_told_once_and_ends_the_job() {
     desk.write("bad.jsonl", "{\"text\": \"fine\", \"label\": \"no\"}\n{\"text\": ");
     fails(&desk, "train task.toml --set task.train=bad.jsonl", 2, "bad.jsonl, line 2");
     fails(&desk, "train task.toml --set train.ep_size=2", 2, "train.ep_size");
-    fails(&desk, "inspect model", 2, "one process");
+    fails(&desk, "init train.jsonl", 2, "one process");
+    together(&desk, 2, "inspect model");
 }
