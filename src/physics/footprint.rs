@@ -1,7 +1,7 @@
 //! What training and evaluating a network will need of memory, and a refusal that names the setting to blame.
 //!
-//! Sizes are bytes in f64. The factors count the copies that the code makes, and were checked against the peak memory
-//! of runs in which each term in turn was the largest.
+//! Sizes are bytes in f64. The factors count the copies that the code makes. `docs/physics.md` compares the estimates
+//! with the peak memory of some runs.
 
 use super::config::{DataSettings, EvalSettings, ModelSettings, Settings};
 use super::data::{Record, Splits};
