@@ -78,7 +78,7 @@ impl<'a> Archive<'a> {
     /// The label of each of this many windows. A single label stands for them all.
     pub fn sources(&mut self, windows: usize) -> Result<Vec<Source>> {
         let remedy = "save whole numbers or text in it; `source.astype(str)` turns Python's objects into text";
-        let labels = self.read("source", remedy, |file| labels(file))?.unwrap_or(vec![Source::default()]);
+        let labels = self.read("source", remedy, labels)?.unwrap_or(vec![Source::default()]);
         match &labels[..] {
             [only] => Ok(vec![only.clone(); windows]),
             _ if labels.len() == windows => Ok(labels),
@@ -90,7 +90,7 @@ impl<'a> Archive<'a> {
     }
 
     pub fn optional(&mut self, name: &str) -> Result<Option<Array>> {
-        let Some((shape, values)) = self.read(name, AS_NUMBERS, |file| numbers(file))? else { return Ok(None) };
+        let Some((shape, values)) = self.read(name, AS_NUMBERS, numbers)? else { return Ok(None) };
         let place = self.place(name);
         if let Some(mut index) = values.iter().position(|value| !value.is_finite()) {
             let mut position = Vec::new();
@@ -121,7 +121,7 @@ impl Array {
     }
 }
 
-fn labels(file: NpyFile<impl Read>) -> io::Result<Vec<Source>> {
+fn labels(file: NpyFile<&mut dyn Read>) -> io::Result<Vec<Source>> {
     /// In characters. The reader reserves this much for each label.
     const LONGEST: u64 = 4096;
     let DType::Plain(kind) = file.dtype() else { return Err(io::Error::other("it holds records")) };
@@ -147,7 +147,7 @@ fn labels(file: NpyFile<impl Read>) -> io::Result<Vec<Source>> {
     Ok(labels)
 }
 
-fn numbers(file: NpyFile<impl Read>) -> io::Result<(Vec<usize>, Vec<f64>)> {
+fn numbers(file: NpyFile<&mut dyn Read>) -> io::Result<(Vec<usize>, Vec<f64>)> {
     fn all<T: npyz::Deserialize>(file: NpyFile<impl Read>, widen: fn(T) -> f64) -> io::Result<Vec<f64>> {
         // Pushed one by one, so that a header's claim reserves no memory.
         let mut values = Vec::new();
