@@ -43,7 +43,7 @@ def main() -> None:
     prompts = [" ".join(json.loads(line)["text"].split()[:2]) for line in lines]
     judge, first = pipeline("text-classification", JUDGE), list[bool]()
     for beta in arguments.beta:
-        tuned = ["--model", SMALL, "--adapter", arguments.run, "--as-trained", f"--beta={beta}"]
+        tuned = ["--model", SMALL, "--adapter", arguments.run, f"--beta={beta}"]
         replies = run_on("prompt", prompts, "generate", *tuned)
         texts = [f"{prompt}{reply['text']}" for prompt, reply in zip(prompts, replies, strict=True)]
         positive = [verdict["label"] == "POSITIVE" for verdict in judge(texts)]

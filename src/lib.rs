@@ -9,8 +9,9 @@
 //!
 //! let model = Model::load("HuggingFaceTB/SmolLM2-135M-Instruct", Precision::Auto, &())?;
 //! let expert = Adapter::load("runs/support")?;
-//! let prompt = Prompt::as_trained(&expert, "Where is my parcel?");
-//! let replies = model.generate(&[prompt], Some(&expert), &GenerateOptions::as_trained(&expert), &())?;
+//! // The expert gets the system turn and the labels that it was trained with.
+//! let prompt = Prompt::user("Where is my parcel?");
+//! let replies = model.generate(&[prompt], Some(&expert), &GenerateOptions::default(), &())?;
 //! println!("{}", replies[0].text);
 //! # Ok::<(), temper::Error>(())
 //! ```
@@ -63,5 +64,5 @@ pub use generate::{FinishReason, Reply};
 pub use monitor::{Monitor, Stage};
 pub use reward::{Attempt, Reward, RewardError};
 pub use search::{Position, Search};
-pub use task::{Difference, Score, Split};
-pub use train::{Start, Summary};
+pub use task::{Difference, RepeatedRows, Score, Split};
+pub use train::{Diagnostics, ReplyCounts, Start, Summary};

@@ -78,8 +78,7 @@ pub(super) fn read(folder: &Path) -> Result<Adapter> {
     if tensors.is_empty() {
         return Err(Error::input(folder.display(), format!("there is an {CONFIG}, but no safetensors file"), REMEDY));
     }
-    let model = BaseModel { source: String::new(), fingerprint: None, layers: None };
-    let mut adapter = Adapter::of_tensors(&model, AdapterKind::Experts, None, tensors);
+    let mut adapter = Adapter::of_tensors(&BaseModel::default(), AdapterKind::Experts, None, tensors);
     adapter.manifest.selection = Some(selection);
     super::peft::with_companions(adapter, folder)
 }

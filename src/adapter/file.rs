@@ -9,9 +9,10 @@ use serde_json::Value;
 use super::critic::{CriticSpec, Decoding, StoredCritic};
 use super::fit::parts;
 use super::{AdapterKind, Lora, Site, Usage, esft, peft};
+use crate::backend::Matrix;
 use crate::checkpoint::vectors;
 use crate::error::{Error, Result};
-use crate::files::{read_json, read_versioned, write_json};
+use crate::files::{folder_of, read_json, read_versioned, write_json};
 
 const VERSION: u64 = 1;
 const MANIFEST: &str = "adapter.json";
@@ -29,6 +30,8 @@ pub struct Adapter {
     pub(crate) manifest: Manifest,
     pub(crate) tensors: BTreeMap<String, Vec<f32>>,
     pub(crate) critic: Option<StoredCritic>,
+    /// The copies of the model's embedding and head that PEFT may save beside a LoRA, by the model's names for them.
+    pub(crate) table_copies: BTreeMap<String, Matrix>,
 }
 
 #[derive(Debug, Clone, Serialize, Deserialize)]
@@ -52,12 +55,15 @@ pub struct Manifest {
     pub made_from: Option<Value>,
 }
 
-#[derive(Debug, Clone, Serialize, Deserialize)]
+#[derive(Debug, Clone, Default, Serialize, Deserialize)]
 pub struct BaseModel {
     pub source: String,
     /// A hash of all the weights. PEFT's folders have neither this nor the layers.
     pub fingerprint: Option<String>,
     pub layers: Option<usize>,
+    /// Of a loaded model: the digests of the adapters that exports have merged into it.
+    #[serde(skip)]
+    pub merged_adapters: Vec<String>,
 }
 
 impl Adapter {
@@ -102,7 +108,7 @@ impl Adapter {
         let mut tensors = vectors::read::<()>(&folder.join(TENSORS), VERSION, COPY_AGAIN)?.vectors;
         let critic =
             spec.map(|spec| StoredCritic::of_vectors(spec, &mut tensors, &folder.join(TENSORS))).transpose()?;
-        Ok(Self { origin: Default::default(), manifest, tensors, critic })
+        Ok(Self { origin: Default::default(), manifest, tensors, critic, table_copies: BTreeMap::new() })
     }
 
     /// The adapter folder that `folder` is or holds.
@@ -136,7 +142,7 @@ impl Adapter {
             chat_template: None,
             made_from: None,
         };
-        Self { origin: Default::default(), manifest, tensors, critic: None }
+        Self { origin: Default::default(), manifest, tensors, critic: None, table_copies: BTreeMap::new() }
     }
 
     /// The description in a folder's manifest, without reading its tensors.
@@ -155,9 +161,23 @@ impl Adapter {
         write_json(&folder.join(MANIFEST), &manifest)
     }
 
+    /// A hash of its tensors.
+    pub(crate) fn digest(&self) -> String {
+        let mut hasher = blake3::Hasher::new();
+        for (name, values) in &self.tensors {
+            hasher.update(name.as_bytes()).update(bytemuck::cast_slice(values));
+        }
+        hasher.finalize().to_hex()[..16].to_owned()
+    }
+
     /// That of its value heads.
     pub(crate) fn decoding(&self) -> Option<&Decoding> {
         self.critic.as_ref().map(|critic| &critic.spec.decoding)
+    }
+
+    /// The folder that it was read from.
+    pub(crate) fn folder(&self) -> &Path {
+        folder_of(&self.origin[0])
     }
 
     /// Its manifest, for messages.

@@ -44,6 +44,10 @@ impl Adapter {
 
     pub(crate) fn check_model(&self, model: &BaseModel) -> Result<()> {
         let own = &self.manifest.base_model;
+        if !model.merged_adapters.is_empty() && model.merged_adapters.contains(&self.digest()) {
+            let problem = format!("the adapter is already merged into {}, and would be applied twice", model.source);
+            return Err(self.fault(problem, "leave it out, or give the model that it was trained on"));
+        }
         if let (Some(made_for), Some(given)) = (&own.fingerprint, &model.fingerprint)
             && made_for != given
         {
@@ -77,8 +81,12 @@ impl Adapter {
             None if own.source.is_empty() => "use it with the model that it was trained on".to_owned(),
             None => format!("use it with the model that it was trained on, which it names as {:?}", own.source),
         };
-        let place = format!("{}, tensor `{name}`", self.origin[1].display());
-        Err(Error::input(place, "the model has no matrix of this name and size", remedy))
+        Err(self.tensor_fault(name, "the model has no matrix of this name and size", &remedy))
+    }
+
+    /// An error placed at one of its tensors.
+    pub(crate) fn tensor_fault(&self, name: &str, problem: &str, remedy: &str) -> Error {
+        Error::input(format!("{}, tensor `{name}`", self.origin[1].display()), problem, remedy)
     }
 
     /// One flat vector in the order of `sites`, with zeros for those that it leaves alone.

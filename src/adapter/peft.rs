@@ -3,13 +3,13 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::path::Path;
 
-use regex::Regex;
+use fancy_regex::Regex;
 use serde::Deserialize;
 use serde_json::{Map, Value, json};
 
 use super::critic::{self, CriticSpec, Decoding, StoredCritic};
-use super::{Adapter, AdapterKind, BaseModel, Lora, Site};
-use crate::checkpoint::Weights;
+use super::{Adapter, AdapterKind, BaseModel, ExportRecord, Lora, Site};
+use crate::checkpoint::{Source, Weights};
 use crate::error::{Error, Result};
 use crate::files::{read_json, read_text};
 
@@ -19,19 +19,40 @@ const PREFIX: &str = "base_model.model.";
 const MERGE: &str = "merge it with PEFT's `merge_and_unload`, and give the result as the model";
 const SAVE_AGAIN: &str = "save the adapter again with PEFT's `save_pretrained`";
 
-/// Keys that make an adapter more than a plain product of two factors, unless they are empty or off.
-const VARIANTS: [&str; 10] = [
-    "use_dora",
-    "use_qalora",
-    "use_bdlora",
-    "lora_bias",
-    "layer_replication",
-    "modules_to_save",
-    "trainable_token_indices",
-    "target_parameters",
-    "alora_invocation_tokens",
-    "arrow_config",
+/// The keys that are read, and those that decide nothing once the factors are trained. Any other makes an adapter more than
+/// a plain product of two factors, unless it is empty or off.
+const PLAIN_KEYS: &[&str] = &[
+    "alpha_pattern",
+    "auto_mapping",
+    "base_model_name_or_path",
+    "bias",
+    "ensure_weight_tying",
+    "eva_config",
+    "exclude_modules",
+    "fan_in_fan_out",
+    "inference_mode",
+    "init_lora_weights",
+    "layers_pattern",
+    "layers_to_transform",
+    "lora_alpha",
+    "lora_dropout",
+    "megatron_core",
+    "merge_weights",
+    "peft_type",
+    "peft_version",
+    "qalora_group_size",
+    "r",
+    "rank_pattern",
+    "revision",
+    "runtime_config",
+    "target_modules",
+    "task_type",
+    "use_rslora",
 ];
+
+/// The values of `init_lora_weights` that leave the base model's weights alone. After any other, the factors fit only the
+/// changed weights.
+const PLAIN_STARTS: [&str; 3] = ["gaussian", "eva", "orthogonal"];
 
 #[derive(Deserialize)]
 struct Config {
@@ -48,14 +69,15 @@ pub fn names(matrix: &str) -> [String; 2] {
 }
 
 /// For a LoRA on `sites` of `all`, which the checkpoint may hold as `[in, out]`.
-pub fn config(model: &str, Lora { rank, alpha }: Lora, sites: &[Site], all: &[Site], is_transposed: bool) -> Value {
+pub fn config(model: &Source, Lora { rank, alpha }: Lora, sites: &[Site], all: &[Site], is_transposed: bool) -> Value {
     let parts: BTreeSet<&str> = sites.iter().map(Site::part).collect();
     let is_everywhere = all.iter().filter(|site| parts.contains(site.part())).count() == sites.len();
     let targets = if is_everywhere { parts } else { sites.iter().map(|site| &site.name[..]).collect() };
     json!({
         "peft_type": "LORA",
         "task_type": "CAUSAL_LM",
-        "base_model_name_or_path": model,
+        "base_model_name_or_path": model.name_without_revision(),
+        "revision": model.revision(),
         "r": rank,
         "lora_alpha": if alpha.fract() == 0.0 { json!(alpha as i64) } else { json!(alpha) },
         "lora_dropout": 0.0,
@@ -69,29 +91,40 @@ pub fn config(model: &str, Lora { rank, alpha }: Lora, sites: &[Site], all: &[Si
 fn read_config(path: &Path) -> Result<Config> {
     let config: Value = read_json(path, SAVE_AGAIN)?;
     let is_off = |value: &Value| [json!(null), json!(false), json!([]), json!({})].contains(value);
-    // These starts change the base model's weights, and the factors then fit only the changed ones.
-    let start = config["init_lora_weights"].as_str().unwrap_or_default().to_lowercase();
-    let changes_base = ["pissa", "olora", "corda", "loftq", "lora_ga"].iter().any(|name| start.starts_with(name));
+    let start = config["init_lora_weights"].as_str().map(str::to_lowercase);
+    let changes_base = start.is_some_and(|start| !PLAIN_STARTS.contains(&start.as_str()));
     let odd = [
         ("peft_type", config["peft_type"] != "LORA"),
         ("bias", !is_off(&config["bias"]) && config["bias"] != "none"),
         ("init_lora_weights", changes_base),
     ];
-    let mut odd = odd.into_iter().chain(VARIANTS.map(|key| (key, !is_off(&config[key]))));
+    let others = config.as_object().into_iter().flatten().filter(|(key, _)| !PLAIN_KEYS.contains(&key.as_str()));
+    let mut odd = odd.into_iter().chain(others.map(|(key, value)| (key.as_str(), !is_off(value))));
     if let Some((key, _)) = odd.find(|(_, is_odd)| *is_odd) {
         let problem = format!("{} is not supported; Temper reads plain LoRAs", config[key]);
         return Err(Error::input(format!("{}, key `{key}`", path.display()), problem, MERGE));
     }
-    serde_json::from_value(config).map_err(|cause| Error::input(path.display(), cause, SAVE_AGAIN))
+    Config::deserialize(&config).map_err(|cause| Error::input(path.display(), cause, SAVE_AGAIN))
 }
 
 impl Config {
-    fn scale(&self, matrix: &str, rank: usize) -> f64 {
-        let fits =
-            |pattern: &str| Regex::new(&format!(r"^(?:.*\.)?(?:{pattern})$")).is_ok_and(|end| end.is_match(matrix));
-        let own = self.alpha_pattern.iter().flatten().find(|(pattern, _)| fits(pattern));
-        let alpha = own.and_then(|(_, alpha)| alpha.as_f64()).unwrap_or(self.lora_alpha);
-        alpha / if self.use_rslora == Some(true) { (rank as f64).sqrt() } else { rank as f64 }
+    /// The factor on a matrix's product. As in PEFT, the first pattern that matches the end of its name gives its alpha.
+    fn scale(&self, matrix: &str, rank: usize, path: &Path) -> Result<f64> {
+        let mut alpha = self.lora_alpha;
+        for (pattern, value) in self.alpha_pattern.iter().flatten() {
+            let matches = Regex::new(&format!(r"^(.*\.)?({pattern})$")).and_then(|regex| regex.is_match(matrix));
+            let problem = match (matches, value.as_f64()) {
+                (Ok(false), _) => continue,
+                (Ok(true), Some(own)) => {
+                    alpha = own;
+                    break;
+                }
+                (Ok(true), None) => format!("the alpha of {pattern:?} is not a number"),
+                (Err(cause), _) => format!("the pattern {pattern:?} cannot be read: {cause}"),
+            };
+            return Err(Error::input(format!("{}, key `alpha_pattern`", path.display()), problem, MERGE));
+        }
+        Ok(alpha / if self.use_rslora == Some(true) { (rank as f64).sqrt() } else { rank as f64 })
     }
 }
 
@@ -102,12 +135,16 @@ pub(super) fn read(folder: &Path) -> Result<Adapter> {
     let weights = Weights::single(
         path.ok_or_else(|| Error::input(folder.join(TENSORS).display(), "the file is missing", SAVE_AGAIN))?,
     )?;
-    let mut ranks = BTreeMap::new();
+    let (mut ranks, mut table_copies) = (BTreeMap::new(), BTreeMap::new());
     for name in weights.names() {
+        let is_in_block = [".layers.", ".h."].iter().any(|part| name.contains(part));
+        let table = name.strip_prefix(PREFIX).filter(|_| !is_in_block && !name.contains(".lora_"));
+        if let (Some(table), &[(1..), (1..)]) = (table, weights.shape(name)) {
+            table_copies.insert(table.to_owned(), weights.read(name, weights.shape(name))?);
+            continue;
+        }
         let matrix = name.strip_prefix(PREFIX).and_then(|name| name.rsplit_once(".lora_")).map(|(matrix, _)| matrix);
-        let matrix = matrix.filter(|matrix| {
-            [".layers.", ".h."].iter().any(|part| matrix.contains(part)) && names(matrix).iter().any(|own| own == name)
-        });
+        let matrix = matrix.filter(|matrix| is_in_block && names(matrix).iter().any(|own| own == name));
         let matrix = matrix.ok_or_else(|| weights.fault(name, "it is no LoRA factor of a block's matrix", MERGE))?;
         match names(matrix).map(|name| weights.shape(&name).to_vec()).each_ref().map(Vec::as_slice) {
             [&[rank, inputs], &[outputs, same]] if rank == same && rank.min(inputs).min(outputs) > 0 => {
@@ -122,7 +159,7 @@ pub(super) fn read(folder: &Path) -> Result<Adapter> {
     for (matrix, own) in ranks {
         let [down, up] = names(matrix).map(|name| weights.read(&name, weights.shape(&name)));
         let (down, up) = (down?, up?);
-        let factor = (config.scale(matrix, own) / (lora.alpha / rank as f64)) as f32;
+        let factor = (config.scale(matrix, own, &folder.join(CONFIG))? / (lora.alpha / rank as f64)) as f32;
         let row =
             |row: &[f32]| Vec::from_iter((0..rank).map(|column| row.get(column).map_or(0.0, |value| value * factor)));
         tensors.insert(format!("{matrix}.lora_B"), up.to_f32().chunks(own).flat_map(row).collect());
@@ -131,15 +168,24 @@ pub(super) fn read(folder: &Path) -> Result<Adapter> {
     if !(lora.alpha as f32).is_normal() {
         return Err(Error::input(folder.join(CONFIG).display(), "`lora_alpha` is 0 or out of range", SAVE_AGAIN));
     }
-    let model =
-        BaseModel { source: config.base_model_name_or_path.unwrap_or_default(), fingerprint: None, layers: None };
-    with_companions(Adapter::of_tensors(&model, AdapterKind::Lora, Some(lora), tensors), folder)
+    let model = BaseModel { source: config.base_model_name_or_path.unwrap_or_default(), ..BaseModel::default() };
+    let adapter = Adapter { table_copies, ..Adapter::of_tensors(&model, AdapterKind::Lora, Some(lora), tensors) };
+    with_companions(adapter, folder)
 }
 
-/// With the chat template and the value heads that may stand beside an adapter in another tool's format.
+/// With what may stand beside an adapter in another tool's format: Temper's record or a chat template, and value heads.
 pub(super) fn with_companions(mut adapter: Adapter, folder: &Path) -> Result<Adapter> {
-    let template = folder.join("chat_template.jinja");
-    adapter.manifest.chat_template = template.exists().then(|| read_text(&template)).transpose()?;
+    let (record, template) = (folder.join(ExportRecord::FILE), folder.join("chat_template.jinja"));
+    let manifest = &mut adapter.manifest;
+    if record.exists() {
+        let record = ExportRecord::read(&record)?;
+        manifest.usage = record.usage;
+        manifest.description = record.description;
+        manifest.chat_template = record.chat_template;
+        manifest.base_model = record.base_model.unwrap_or_default();
+    } else if template.exists() {
+        manifest.chat_template = Some(read_text(&template)?);
+    }
     adapter.critic = critic_beside(folder)?;
     Ok(adapter)
 }

@@ -2,23 +2,59 @@
 
 use serde::{Deserialize, Serialize};
 
+use crate::text::composed;
+
 /// How a task turns an input into a prompt, and what replies it allows.
 #[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default)]
 pub struct Usage {
     pub system: Option<String>,
-    /// The user's turn, in which `{input}` stands for the input.
+    /// The user's turn, in which `{input}` stands for the input. Conversations and plain texts have none.
     pub prompt: Option<String>,
     pub prefill: String,
     pub labels: Vec<String>,
     pub stop: Vec<String>,
     pub max_new_tokens: Option<usize>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub min_new_tokens: Option<usize>,
+    /// The column of the training rows that held the input, if the input was nothing but that column.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub input_column: Option<String>,
+    /// Whether inputs go into the prompt as they are written, as code does. Others are trimmed and brought to Unicode NFC.
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    pub verbatim: bool,
+    /// Whether it was trained on plain text, without a chat template.
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    pub raw: bool,
 }
 
 impl Usage {
     pub const INPUT: &str = "{input}";
+    /// In the system turn or the prompt of a `choice` task, this stands for the list of its labels.
+    pub const LABELS: &str = "{labels}";
+    /// The most tokens in a reply, where nothing else sets it.
+    pub const NEW_TOKENS: usize = 256;
+
+    /// `None` if nothing is known of the training, as for a LoRA that PEFT saved.
+    pub fn if_recorded(&self) -> Option<&Self> {
+        (*self != Self::default()).then_some(self)
+    }
 
     pub fn user_turn(&self, input: &str) -> String {
-        self.prompt.as_deref().unwrap_or(Self::INPUT).replace(Self::INPUT, input)
+        match &self.prompt {
+            None => input.to_owned(),
+            Some(prompt) if self.verbatim => prompt.replace(Self::INPUT, input),
+            Some(prompt) => prompt.replace(Self::INPUT, &composed(input.trim())),
+        }
+    }
+
+    /// The prefill as it goes into the prompt. A space before a label is part of the label's first token.
+    pub fn reply_start(&self) -> &str {
+        if self.labels.is_empty() { &self.prefill } else { self.prefill.trim_end_matches(' ') }
+    }
+
+    /// Whether both give a model the same prompts and allow it the same replies.
+    pub fn prompts_like(&self, other: &Self) -> bool {
+        Self { input_column: other.input_column.clone(), ..self.clone() } == *other
     }
 }

@@ -1,17 +1,17 @@
 //! Judging a model, its experts or a file of predictions on one split of a task.
 
 use super::options::no_heads;
-use crate::adapter::Adapter;
-use crate::adapter::critic::Decoding;
+use crate::adapter::{Adapter, Usage};
 use crate::backend::{Selected, in_pool, open_device};
 use crate::config::{Config, TaskKind};
-use crate::data::{Row, Table};
+use crate::data::Table;
 use crate::error::{Error, Result};
+use crate::generate::Sampling;
 use crate::memory::Estimate;
 use crate::monitor::Monitor;
 use crate::pretrained::{ModelFiles, Pretrained};
 use crate::task::dispatch::Experts;
-use crate::task::{Assessment, Assessor, Draw, Example, Score, Split, Steering, Task};
+use crate::task::{Assessment, Assessor, Draw, Exam, Purpose, Score, Split, Steering, Task};
 use serde::Serialize;
 use std::collections::BTreeMap;
 use std::path::Path;
@@ -24,138 +24,222 @@ pub struct Evaluation {
     pub metric: String,
     /// A share from 0 to 1, a mean reward, or a loss.
     pub score: f64,
-    /// The number of rows, less any on which the grader failed.
+    /// The number of rows.
     pub n: usize,
     /// Every metric by name, if more than one was measured.
     #[serde(skip_serializing_if = "BTreeMap::is_empty")]
     pub metrics: BTreeMap<String, f64>,
+    /// Whether the rows are ones that the adapter was trained on, so that the score says nothing of other rows.
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    pub on_training_rows: bool,
+    /// Rows of the split that were left out, because they repeat rows that were trained on or that belong to the test.
+    #[serde(skip_serializing_if = "is_zero")]
+    pub repeated_rows: usize,
+    /// Replies that reached the limit on their tokens. They are graded as they are.
+    #[serde(skip_serializing_if = "is_zero")]
+    pub cut_replies: usize,
+    /// Replies that broke the grader. They count as wrong.
+    #[serde(skip_serializing_if = "is_zero")]
+    pub ungraded_replies: usize,
 }
 
-impl Evaluation {
-    pub(crate) fn of(assessment: &Assessment) -> Self {
-        let Score { score, n } = assessment.score();
-        Self { metric: assessment.metric.name().to_owned(), score, n, metrics: assessment.metrics() }
-    }
+fn is_zero(count: &usize) -> bool {
+    *count == 0
 }
 
 /// Judges the model on one split of the task in `config`, as the end of a run does.
+///
+/// An adapter is used as it was trained: its system turn, prompt and labels take the place of the config's. Rows that its
+/// run trained on are left out.
 pub fn evaluate(config: &Config, adapter: Option<&Adapter>, split: Split, monitor: &dyn Monitor) -> Result<Evaluation> {
-    let task = Task::load(config, monitor)?;
-    Ok(Evaluation::of(&assess_model(&task, adapter, split, &[Steering::default()], monitor)?[0]))
+    let evaluator = Evaluator::new(config, adapter.as_slice(), Some(split), true, monitor)?;
+    Ok(evaluator.summarise(&evaluator.assess_model(adapter, &[Steering::default()])?[0]))
 }
 
-/// The split and the task's model, once it is known that `adapters` fit beside it. Unless the config names a chat
-/// template, the first of them that has one decides. Also returns how each of `steerings` decodes.
-fn prepare<'a>(
-    task: &'a Task,
-    adapters: &[&Adapter],
-    split: Split,
-    steerings: &[Steering],
-    monitor: &dyn Monitor,
-) -> Result<(Assessor<'a>, Pretrained<Selected>, Vec<Decoding>)> {
-    let (config, device) = (task.config, open_device::<Selected>()?);
-    task.require(split)?;
-    task.ready()?;
-    let mut files = ModelFiles::of(config, None, monitor)?;
-    let deciding =
-        adapters.iter().find(|adapter| adapter.manifest.chat_template.is_some()).or(adapters.first()).copied();
-    files.tokenizer = files.tokenizer.for_adapter(deciding);
-    let assessor = Assessor::new(task, split, &files, monitor)?;
-    if task.settings.kind != TaskKind::Text {
-        files.tokenizer.warn_if_plain(monitor);
-    }
-    let (weights, storage) = files.weights(config.settings.model.precision, monitor)?;
-    let sites = Adapter::stretched(adapters, files.architecture.sites());
-    let estimate = Estimate::new::<Selected>(&files.architecture, storage).loading(&files.ranks).adapting(&sites);
-    let critic = files.critic_with(deciding);
-    estimate.assessing(&assessor).steering(critic, deciding.is_some()).check(&config.place("model.source"))?;
-    if critic.is_none() && steerings.iter().any(|steering| steering.beta.is_some_and(|beta| beta != 0.0)) {
-        return Err(no_heads());
-    }
-    let usual = task.decoding(&files, critic.map(|critic| &critic.spec.decoding))?;
-    let decodings = steerings.iter().map(|steering| steering.apply(usual.clone(), &files)).collect::<Result<_>>()?;
-    Ok((assessor, files.load::<Selected>(weights, storage, device, monitor)?, decodings))
+/// One split of a task, loaded for judging some adapters.
+pub(crate) struct Evaluator<'a> {
+    pub task: Task<'a>,
+    pub split: Split,
+    as_trained: bool,
+    monitor: &'a dyn Monitor,
 }
 
-/// One assessment for each of `steerings`.
-pub(crate) fn assess_model(
-    task: &Task,
-    adapter: Option<&Adapter>,
-    split: Split,
-    steerings: &[Steering],
-    monitor: &dyn Monitor,
-) -> Result<Vec<Assessment>> {
-    in_pool(|| {
-        if task.settings.system.is_none() && adapter.is_some_and(|adapter| adapter.manifest.usage.system.is_some()) {
-            monitor.warning("the adapter was trained with a `task.system`, and this task has none");
-        }
-        let (mut assessor, model, decodings) = prepare(task, adapter.as_slice(), split, steerings, monitor)?;
-        let overlay = model.steering(adapter, monitor)?;
-        let assess = |decoding: Decoding| {
-            assessor.exam.iter_mut().for_each(|exam| exam.steer(&decoding));
-            assessor.assess(&model, &overlay, usize::MAX, monitor)
+impl<'a> Evaluator<'a> {
+    /// Without a `split`, it takes the one that a run reports on.
+    pub fn new(
+        config: &'a Config,
+        adapters: &[&Adapter],
+        split: Option<Split>,
+        as_trained: bool,
+        monitor: &'a dyn Monitor,
+    ) -> Result<Self> {
+        let seen = Task::seen_by(adapters.iter().copied())?;
+        let labels = match adapters {
+            [only] if as_trained => &only.manifest.usage.labels[..],
+            _ => &[],
         };
-        decodings.into_iter().map(assess).collect()
-    })
-}
+        let task = Task::load_for(config, Purpose::Evaluate { split, seen: &seen, labels }, monitor)?;
+        // Test rows that were all trained on have become the training split.
+        let is_renamed = split == Some(Split::Test) && config.settings.task.test.is_some();
+        let split = split.filter(|_| !is_renamed).unwrap_or(task.final_split());
+        task.require(split)?;
+        Ok(Self { task, split, as_trained, monitor })
+    }
 
-fn no_replies(task: &Task) -> Error {
-    task.config.fault(
-        "task.kind",
-        "this task is not judged by replies",
-        "evaluate a model, or an adapter with --adapter",
-    )
-}
-
-/// Each row is answered by the expert chosen for it, with the task's own prompt.
-pub(crate) fn assess_dispatched(
-    task: &Task,
-    experts: &Experts,
-    split: Split,
-    monitor: &dyn Monitor,
-) -> Result<Assessment> {
-    in_pool(|| {
-        let (assessor, model, _) = prepare(task, &experts.adapters(), split, &[], monitor)?;
-        let (mut exam, examples) = (assessor.exam.ok_or_else(|| no_replies(task))?, task.examples(split));
-        let inputs: Vec<&str> = examples.iter().map(|example| &example.input[..]).collect();
-        let mut answers = vec![("", String::new()); inputs.len()];
-        for group in experts.sort(&model, &inputs, monitor)? {
-            let saved = model.critic_with(group.adapter).map(|critic| critic.spec.decoding.clone()).unwrap_or_default();
-            (exam.rules.beta, exam.rules.transitions) = (saved.beta, saved.transitions);
-            let rows = group.indices.into_iter().filter(|&row| !exam.prompts[row].is_empty());
-            let draws: Vec<Draw> = rows.map(|row| Draw::judged(row, task.config.settings.seed)).collect();
-            let replies = exam.reply(&model, &model.steering(group.adapter, monitor)?, &draws, monitor)?;
-            draws.iter().zip(replies).for_each(|(draw, reply)| answers[draw.row] = (group.name, reply.text));
+    pub fn summarise(&self, assessment: &Assessment) -> Evaluation {
+        let (Score { score, n }, repeated) = (assessment.score(), self.task.repeated_rows());
+        Evaluation {
+            metric: assessment.metric.name().to_owned(),
+            score,
+            n,
+            metrics: assessment.metrics(),
+            on_training_rows: self.split == Split::Train,
+            repeated_rows: match self.split {
+                Split::Train => repeated.train,
+                Split::Validation => repeated.validation,
+                Split::Test => repeated.test,
+            },
+            cut_replies: assessment.cut_replies(),
+            ungraded_replies: assessment.ungraded_replies(),
         }
-        let mut graded = task.evaluate(examples.iter().zip(answers.iter().map(|(_, text)| &text[..])), monitor)?;
-        graded.iter_mut().zip(&answers).for_each(|(row, (name, _))| row.expert = Some((*name).to_owned()));
-        Ok(Assessment::of_replies(task, examples, &graded))
-    })
-}
+    }
 
-/// Grades the `text` of each row of a file, in the split's order.
-pub(crate) fn assess_predictions(task: &Task, split: Split, path: &Path, monitor: &dyn Monitor) -> Result<Assessment> {
-    if !task.has_replies() {
-        return Err(no_replies(task));
+    /// `trained`, but for the keys that `--set` gives, or the task's own usage if adapters are not used as trained.
+    fn usage(&self, trained: &Usage) -> Usage {
+        let (own, trained) = (self.task.usage(), trained.clone());
+        if !self.as_trained {
+            return own;
+        }
+        let is_set = |key: &str| self.task.config.document.is_overridden(key);
+        Usage {
+            system: if is_set("task.system") { own.system } else { trained.system },
+            prompt: if is_set("task.prompt") { own.prompt } else { trained.prompt },
+            prefill: if is_set("task.prefill") { own.prefill } else { trained.prefill },
+            labels: if is_set("task.labels") { own.labels } else { trained.labels },
+            stop: if is_set("task.stop") { own.stop } else { trained.stop },
+            max_new_tokens: if is_set("task.max_new_tokens") { own.max_new_tokens } else { trained.max_new_tokens },
+            min_new_tokens: if is_set("task.min_new_tokens") { own.min_new_tokens } else { trained.min_new_tokens },
+            ..trained
+        }
     }
-    let (examples, rows) = (task.require(split)?, Table::read(path, &["text"], monitor)?.rows);
-    if rows.len() != examples.len() {
-        let problem = format!("it has {} rows, but the {split} split has {}", rows.len(), examples.len());
-        return Err(Error::input(
-            path.display(),
-            problem,
-            "give one prediction for each row, in order, or choose another --split",
-        ));
+
+    /// The task's model. If `is_deployed`, the config's template makes way for the adapter's or the model's own.
+    fn files(&self, is_deployed: bool) -> Result<ModelFiles> {
+        let mut config = self.task.config.clone();
+        if is_deployed && !config.document.is_overridden("model.template") {
+            config.settings.model.template = None;
+        }
+        self.task.ready()?;
+        ModelFiles::of(&config, None, self.monitor)
     }
-    let is_astray = |(row, example): &(&Row, &Example)| row.text("input").is_ok_and(|input| input != example.input);
-    if let Some((row, example)) = rows.iter().zip(examples).find(is_astray) {
-        monitor.warning(&format!(
-            "{}: its `input` is not that of {}; predictions must be in the split's order",
-            row.place, example.row.place
-        ));
+
+    /// Loads the model, once it is known that `adapters` and the work of `assessor` fit beside it.
+    fn load(&self, files: &mut ModelFiles, adapters: &[&Adapter], assessor: &Assessor) -> Result<Pretrained<Selected>> {
+        let (config, device) = (self.task.config, open_device::<Selected>()?);
+        if self.task.settings.kind != TaskKind::Text {
+            files.tokenizer.warn_if_plain(self.monitor);
+        }
+        let (weights, storage) = files.weights(config.settings.model.precision, self.monitor)?;
+        let sites = Adapter::stretched(adapters, files.architecture.sites());
+        let steering = adapters.iter().find(|adapter| adapter.critic.is_some()).or(adapters.first()).copied();
+        Estimate::new::<Selected>(&files.architecture, storage)
+            .loading(&files.ranks)
+            .adapting(&sites)
+            .steering(files.critic_with(steering), steering.is_some())
+            .assessing(assessor, config)
+            .check(&config.place("model.source"))?;
+        files.load::<Selected>(weights, storage, device, self.monitor)
     }
-    let texts = rows.iter().map(|row| row.text("text")).collect::<Result<Vec<_>>>()?;
-    task.ready()?;
-    let graded = task.evaluate(examples.iter().zip(texts.iter().map(String::as_str)), monitor)?;
-    Ok(Assessment::of_replies(task, examples, &graded))
+
+    /// One assessment for each of `steerings`.
+    pub fn assess_model(&self, adapter: Option<&Adapter>, steerings: &[Steering]) -> Result<Vec<Assessment>> {
+        let trained = adapter.and_then(|adapter| adapter.manifest.usage.if_recorded());
+        let mut files = self.files(trained.is_some() && self.as_trained)?;
+        let usage = trained.or(files.usage.if_recorded()).map(|trained| self.usage(trained));
+        let usage = usage.filter(|usage| !usage.prompts_like(&self.task.usage()));
+        let deployed = usage.map(|usage| self.task.prompted_as(&usage)).transpose()?;
+        if deployed.is_some() {
+            self.monitor.note("The adapter is prompted as it was trained; --as-trained=false uses the config's prompt");
+        }
+        let task = deployed.as_ref().unwrap_or(&self.task);
+        in_pool(|| {
+            files.tokenizer = files.tokenizer.for_adapter(adapter);
+            let mut assessor = Assessor::new(task, self.split, &files, self.monitor)?;
+            let model = self.load(&mut files, adapter.as_slice(), &assessor)?;
+            let saved = model.critic_with(adapter).map(|critic| &critic.spec.decoding);
+            if saved.is_none() && steerings.iter().any(|steering| steering.beta.is_some_and(|beta| beta != 0.0)) {
+                return Err(no_heads());
+            }
+            let usual = task.decoding(&files, saved)?;
+            let decodings = steerings.iter().map(|steering| steering.apply(usual.clone(), &files));
+            let decodings = decodings.collect::<Result<Vec<_>>>()?;
+            let overlay = model.steering(adapter, self.monitor)?;
+            let mut assessments = Vec::new();
+            for decoding in decodings {
+                assessor.exam.iter_mut().for_each(|exam| exam.steer(&decoding));
+                assessments.push(assessor.assess(&model, &overlay, usize::MAX, self.monitor)?);
+            }
+            Ok(assessments)
+        })
+    }
+
+    /// As `generate` and `serve` dispatch: each row is answered by the expert that is chosen for it, with that expert's
+    /// prompt and labels, or by the base model with none.
+    pub fn assess_dispatched(&self, experts: &Experts) -> Result<Assessment> {
+        let (split, monitor, seed) = (self.split, self.monitor, self.task.config.settings.seed);
+        self.require_replies()?;
+        in_pool(|| {
+            let mut files = self.files(self.as_trained)?;
+            let assessor = Assessor::new(&self.task, split, &files, monitor)?;
+            let model = self.load(&mut files, &experts.adapters(), &assessor)?;
+            let examples = self.task.examples(split);
+            let inputs = Vec::from_iter(examples.iter().map(|example| &example.input[..]));
+            let mut assessment = Assessment::for_replies(&self.task, examples);
+            for group in experts.sort(&model, &inputs, monitor)? {
+                let trained = group.adapter.and_then(|adapter| adapter.manifest.usage.if_recorded());
+                let task =
+                    self.task.rows_prompted_as(split, &group.indices, &self.usage(trained.unwrap_or(&model.usage)))?;
+                files.tokenizer = model.tokenizer.for_adapter(group.adapter);
+                let mut exam = Exam::new(&task, split, &files, Sampling::default())?;
+                if let Some(critic) = model.critic_with(group.adapter) {
+                    exam.steer(&critic.spec.decoding);
+                }
+                let draws = exam.answerable().into_iter();
+                let draws = Vec::from_iter(draws.map(|row| Draw { row, ..Draw::judged(group.indices[row], seed) }));
+                let replies = exam.reply(&model, &model.steering(group.adapter, monitor)?, &draws, monitor)?;
+                let graded = task.evaluate(exam.pairs(&draws, &replies).into_iter(), monitor)?;
+                for ((draw, reply), mut graded) in draws.iter().zip(&replies).zip(graded) {
+                    graded.expert = Some(group.name.to_owned());
+                    assessment.add_reply(group.indices[draw.row], &graded, Some(reply.finish_reason));
+                }
+            }
+            Ok(assessment)
+        })
+    }
+
+    /// Grades the `text` of each row of a file against the example that it answers.
+    pub fn assess_predictions(&self, path: &Path) -> Result<Assessment> {
+        self.require_replies()?;
+        let (task, examples) = (&self.task, self.task.examples(self.split));
+        let rows = Table::read(path, &["text"], self.monitor)?.rows;
+        let rows =
+            task.match_rows(self.split, &rows, path, "give one prediction for each row, or choose another --split")?;
+        let texts = rows.iter().map(|row| row.text("text")).collect::<Result<Vec<_>>>()?;
+        task.ready()?;
+        let graded = task.evaluate(examples.iter().zip(texts.iter().map(String::as_str)), self.monitor)?;
+        let mut assessment = Assessment::for_replies(task, examples);
+        for (index, (graded, row)) in graded.iter().zip(rows).enumerate() {
+            let finish_reason = row.get("finish_reason").and_then(|reason| serde_json::from_value(reason.clone()).ok());
+            assessment.add_reply(index, graded, finish_reason);
+        }
+        Ok(assessment)
+    }
+
+    fn require_replies(&self) -> Result<()> {
+        if self.task.has_replies() {
+            return Ok(());
+        }
+        let place = self.task.config.place("task.kind");
+        Err(Error::input(place, "this task is not judged by replies", "evaluate a model, or an adapter with --adapter"))
+    }
 }

@@ -9,8 +9,8 @@ mod prompt;
 use std::path::Path;
 
 use backends::{Backend, Preferred};
+pub(crate) use evaluation::Evaluator;
 pub use evaluation::{Evaluation, evaluate};
-pub(crate) use evaluation::{assess_dispatched, assess_model, assess_predictions};
 pub use model::{Model, Scored};
 pub use options::GenerateOptions;
 pub use prompt::Prompt;

@@ -1,14 +1,15 @@
 //! A loaded model, for generating and scoring.
 
+use std::collections::BTreeMap;
 use std::fmt;
 
 use serde::Serialize;
 
 use super::backends::{Backend, Preferred};
 use super::options::no_heads;
-use super::{Asked, GenerateOptions, Prompt};
+use super::{Asked, GenerateOptions, Prompt, is_raw};
 use crate::adapter::critic::Decoding;
-use crate::adapter::{Adapter, BaseModel, Blend, Site};
+use crate::adapter::{Adapter, BaseModel, Blend, Site, Usage};
 use crate::backend::{in_pool, open_device};
 use crate::config::Precision;
 use crate::data::{Message, Tokenizer};
@@ -62,7 +63,8 @@ impl<B: Backend> Model<B> {
 
     /// One reply for each prompt, in order. On the CPU a reply does not depend on the other prompts.
     ///
-    /// An adapter that was trained with another chat template than the model's is prompted with that.
+    /// An adapter is used as it was trained, with its chat template, system turn, prompt and labels. [`GenerateOptions`]
+    /// can turn off all but the template.
     pub fn generate(
         &self,
         prompts: &[Prompt],
@@ -70,9 +72,28 @@ impl<B: Backend> Model<B> {
         options: &GenerateOptions,
         monitor: &dyn Monitor,
     ) -> Result<Vec<Reply>> {
-        let asked = prompts.iter().map(|prompt| prompt.0.clone());
         let place = |index| format!("prompt {}", index + 1);
-        self.generate_at(&Vec::from_iter(asked.enumerate()), &place, adapter, options, monitor)
+        let untrained = Usage::default();
+        let usage = self.usage(adapter).filter(|_| options.as_trained).unwrap_or(&untrained);
+        let stays_raw = options.as_trained && is_raw(usage, self.decoding(adapter));
+        // A raw prompt brings its own form, so it takes nothing from an adapter that was trained on turns.
+        let (mut trained, mut untouched) = (Vec::new(), Vec::new());
+        for (index, Prompt { asked, is_final }) in prompts.iter().enumerate() {
+            match asked {
+                Asked::Raw(_) if !stays_raw && usage.if_recorded().is_some() => untouched.push((index, asked.clone())),
+                _ if *is_final => trained.push((index, asked.clone())),
+                _ => trained.push((index, asked.framed(usage, stays_raw))),
+            }
+        }
+        options.check()?;
+        let mut replies = BTreeMap::new();
+        for (group, options) in [(trained, options.clone().filled_in(usage)), (untouched, options.clone())] {
+            if !group.is_empty() {
+                let indices = group.iter().map(|(index, _)| *index);
+                replies.extend(indices.zip(self.generate_at(&group, &place, adapter, &options, monitor)?));
+            }
+        }
+        Ok(replies.into_values().collect())
     }
 
     /// Scores each text, in order.
@@ -82,6 +103,11 @@ impl<B: Backend> Model<B> {
 
     pub(crate) fn identity(&self) -> &BaseModel {
         &self.0.identity
+    }
+
+    /// How `adapter` was prompted in training, or else the adapter that an export merged into the model, if that is known.
+    pub(crate) fn usage<'a>(&'a self, adapter: Option<&'a Adapter>) -> Option<&'a Usage> {
+        adapter.and_then(|adapter| adapter.manifest.usage.if_recorded()).or(self.0.usage.if_recorded())
     }
 
     /// That of the value heads which steer with `adapter`.
@@ -143,7 +169,10 @@ impl<B: Backend> Model<B> {
         let longest = requests.iter().map(|request| request.prompt.len() + request.max_new_tokens).max().unwrap_or(0);
         let critic = self.0.critic_with(adapter).filter(|_| rules.beta != 0.0);
         self.check_memory(adapter.as_slice(), |estimate| {
-            estimate.generating(prompts.len() as f64, longest).steering(critic, adapter.is_some())
+            let estimate = estimate.steering(critic, adapter.is_some());
+            let estimate =
+                estimate.due_to("option max-new-tokens".into(), "lower it, or give fewer or shorter prompts");
+            estimate.generating(prompts.len() as f64, longest)
         })?;
         in_pool(|| {
             let overlay =
@@ -161,6 +190,10 @@ impl<B: Backend> Model<B> {
         raw: bool,
     ) -> Result<Rules> {
         options.check()?;
+        if options.min_new_tokens > 0 && options.cuts_choices && !options.choices.is_empty() {
+            let remedy = "leave it out, or turn off as-trained";
+            return Err(Error::input("option min-new-tokens", "the adapter answers with one of its labels", remedy));
+        }
         let (architecture, saved) = (&self.0.decoder.architecture, self.decoding(adapter));
         if saved.is_none() && options.beta.is_some_and(|beta| beta != 0.0) {
             return Err(no_heads());
@@ -174,6 +207,7 @@ impl<B: Backend> Model<B> {
             min_new_tokens: options.min_new_tokens,
             stop: options.stop.clone(),
             choices: options.usage().choices(raw, tokenizer, &architecture.end_tokens, "option choices")?,
+            cut_choices_at: options.cuts_choices.then_some(options.max_new_tokens),
             ..Rules::default()
         })
     }
@@ -189,7 +223,19 @@ impl<B: Backend> Model<B> {
         place: &str,
     ) -> Result<(Vec<u32>, usize)> {
         let (usage, context) = (options.usage(), self.0.decoder.architecture.context);
+        let has_tools = prompt.conversation().is_some_and(|conversation| conversation.tools.is_some());
+        if has_tools && !tokenizer.template.shows_tools() {
+            let remedy = "leave them out, describe them in the system turn, or use a model whose template shows tools";
+            return Err(Error::input(place, "the chat template has no place for `tools`", remedy));
+        }
         let tokens = match prompt {
+            Asked::Continued(conversation) => {
+                let mut conversation = conversation.clone();
+                if let Some(last) = conversation.messages.last_mut().filter(|last| last.role == "assistant") {
+                    last.content.insert_str(0, usage.reply_start());
+                }
+                tokenizer.encode_continued(&conversation, &place)?
+            }
             Asked::Chat(conversation) => tokenizer.encode_chat(conversation, usage.reply_start(), &place)?,
             Asked::Raw(text) => {
                 let text = format!("{text}{}", usage.reply_start());
@@ -228,7 +274,10 @@ impl<B: Backend> Model<B> {
             sequences.push(tokens);
         }
         let rows = sequences.iter().map(Vec::len).fold(SCORED_TOGETHER, usize::max);
-        self.check_memory(adapter.as_slice(), |estimate| estimate.scoring(rows))?;
+        let longest = (0..sequences.len()).max_by_key(|&index| sequences[index].len());
+        self.check_memory(adapter.as_slice(), |estimate| {
+            estimate.due_to(longest.map(place).unwrap_or_default(), "split it into shorter texts").scoring(rows)
+        })?;
         let scores = in_pool(|| log_probs(decoder, &self.0.overlay(adapter, monitor)?, &sequences, monitor))?;
         Ok(sequences.into_iter().zip(scores).map(|(token_ids, logprobs)| Scored { token_ids, logprobs }).collect())
     }

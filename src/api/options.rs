@@ -7,6 +7,8 @@ use crate::random::{Stream, stream};
 use std::path::PathBuf;
 
 /// How replies are made. The default is greedy, for up to 256 tokens.
+///
+/// With an adapter, the prefill, choices, stop strings and limits that are left at their defaults are those of its training.
 #[derive(Debug, Clone, PartialEq)]
 #[non_exhaustive]
 pub struct GenerateOptions {
@@ -32,12 +34,18 @@ pub struct GenerateOptions {
     pub beta: Option<f32>,
     /// A JSON file that lists for a token those that may follow it. `None` is what was saved with the value heads.
     pub mask: Option<PathBuf>,
+    /// Whether an adapter is used as it was trained: with its system turn, prompt, prefill, labels, stop strings and limits.
+    pub as_trained: bool,
+    /// Whether the other fields already hold what an adapter's training asks for, so that all of them count as set.
+    pub(crate) is_filled_in: bool,
+    /// Whether `max_new_tokens` and `stop` cut a choice short too, as they must where a request sets them.
+    pub(crate) cuts_choices: bool,
 }
 
 impl Default for GenerateOptions {
     fn default() -> Self {
         Self {
-            max_new_tokens: 256,
+            max_new_tokens: Usage::NEW_TOKENS,
             min_new_tokens: 0,
             temperature: 0.0,
             top_k: None,
@@ -48,28 +56,49 @@ impl Default for GenerateOptions {
             choices: Vec::new(),
             beta: None,
             mask: None,
+            as_trained: true,
+            is_filled_in: false,
+            cuts_choices: false,
         }
     }
 }
 
 impl GenerateOptions {
-    /// With the prefill, labels, limits and temperature of the task that `adapter` was trained on. It goes with
-    /// [`Prompt::as_trained`](crate::Prompt::as_trained).
+    /// With the prefill, labels, limits and temperature of the task that `adapter` was trained on. Whatever is then changed
+    /// in them stands, even if it is changed to its default.
     pub fn as_trained(adapter: &Adapter) -> Self {
         Self::of(&adapter.manifest.usage, adapter.decoding())
     }
 
     /// What `usage` and the decoding that was `saved` with value heads ask for, and otherwise the defaults.
     pub(crate) fn of(usage: &Usage, saved: Option<&Decoding>) -> Self {
-        let usual = Self::default();
-        Self {
-            max_new_tokens: usage.max_new_tokens.unwrap_or(usual.max_new_tokens),
-            temperature: saved.map_or(usual.temperature, |saved| saved.temperature),
-            stop: usage.stop.clone(),
-            prefill: usage.prefill.clone(),
-            choices: usage.labels.clone(),
-            ..usual
+        let temperature = saved.map_or(0.0, |saved| saved.temperature);
+        Self { temperature, ..Self::default() }.filled_in(usage)
+    }
+
+    /// With what `usage` has for each field that is at its default.
+    pub(super) fn filled_in(mut self, usage: &Usage) -> Self {
+        if self.is_filled_in {
+            return self;
         }
+        if self.max_new_tokens == Usage::NEW_TOKENS {
+            self.max_new_tokens = usage.max_new_tokens.unwrap_or(Usage::NEW_TOKENS).max(self.min_new_tokens);
+        } else if self.choices.is_empty() {
+            self.cuts_choices = true;
+        }
+        if self.min_new_tokens == 0 {
+            self.min_new_tokens = usage.min_new_tokens.unwrap_or(0).min(self.max_new_tokens);
+        }
+        if self.stop.is_empty() {
+            self.stop.clone_from(&usage.stop);
+        }
+        if self.prefill.is_empty() {
+            self.prefill.clone_from(&usage.prefill);
+        }
+        if self.choices.is_empty() {
+            self.choices.clone_from(&usage.labels);
+        }
+        Self { is_filled_in: true, ..self }
     }
 
     /// The draws of the prompt with this number.

@@ -20,11 +20,6 @@ pub struct Headroom {
     pub limit: String,
 }
 
-/// `None` where the system does not tell.
-pub fn available() -> Result<Option<f64>> {
-    Ok(headroom()?.map(|headroom| headroom.bytes))
-}
-
 /// Refuses `work`, such as "reading 10 rows", if it needs more memory than there is.
 pub fn check(place: impl Display, work: impl Display, bytes: f64, remedy: impl Display) -> Result<()> {
     match headroom()? {

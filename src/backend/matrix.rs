@@ -26,14 +26,14 @@ impl Storage {
 }
 
 /// A row-major matrix. A vector is a matrix of one row.
-#[derive(Clone)]
+#[derive(Debug, Clone)]
 pub struct Matrix {
     pub rows: usize,
     pub columns: usize,
     pub values: Values,
 }
 
-#[derive(Clone)]
+#[derive(Debug, Clone)]
 pub enum Values {
     F32(Vec<f32>),
     Bf16(Vec<bf16>),

@@ -5,15 +5,16 @@ use std::path::{Path, PathBuf};
 use clap::Args;
 use serde_json::{Value, json};
 
-use super::flags::{ConfigArguments, DispatchArguments, Division, SteeringArguments, split};
+use super::flags::{AsTrained, ConfigArguments, DispatchArguments, Division, SteeringArguments, split};
 use super::terminal::Terminal;
 use super::text::change;
 use crate::adapter::Adapter;
-use crate::api::{self, Evaluation};
+use crate::api::{Evaluation, Evaluator};
 use crate::distributed::is_writer;
 use crate::error::{Error, Result};
+use crate::files::Replacement;
 use crate::monitor::Monitor;
-use crate::task::{Assessment, Split, Task};
+use crate::task::{Assessment, Exposure, Split};
 
 #[derive(Args)]
 pub struct Eval {
@@ -24,10 +25,12 @@ pub struct Eval {
     pub adapter: Option<PathBuf>,
     #[command(flatten)]
     pub dispatch: DispatchArguments,
+    #[command(flatten)]
+    pub prompting: AsTrained,
     /// The rows to score [default: test, or validation if there is none]
     #[arg(long, value_parser = split())]
     pub split: Option<Split>,
-    /// Grade the `text` of this file's rows, in the split's order, and load no model
+    /// Grade the `text` of this file's rows, and load no model; they are matched by `input` or `id`, or else by order
     #[arg(long, value_name = "FILE", conflicts_with_all = ["adapter", "experts"])]
     pub predictions: Option<PathBuf>,
     /// Save every reply with its verdict to this new file, as JSON lines [default: a new file in runs/]
@@ -49,33 +52,39 @@ pub fn eval(arguments: &Eval, terminal: &Terminal) -> Result<String> {
     let config = arguments.config.load()?;
     let (betas, sweep) = (&arguments.steering.beta, arguments.steering.sweep());
     let outputs = Vec::from_iter(sweep.iter().map(|steering| outputs(arguments, steering.beta)));
-    if let Some(path) = outputs.iter().flatten().find(|path| path.exists()) {
-        return Err(Error::input(path.display(), "it already exists", "give --outputs a new file"));
+    for path in outputs.iter().flatten() {
+        if path.exists() {
+            return Err(Error::input(path.display(), "it already exists", "give --outputs a new file"));
+        }
+        // So that a folder which cannot be written shows before the work, and not after it.
+        Replacement::new(path)?;
     }
-    let task = Task::load(&config, terminal)?;
-    let split = arguments.split.unwrap_or(task.final_split());
-    let against = arguments.against.as_ref().map(|path| Assessment::read(path, &task, task.require(split)?, terminal));
-    let (against, experts) = (against.transpose()?, arguments.dispatch.load(terminal)?);
+    let adapter = arguments.adapter.as_ref().map(Adapter::load).transpose()?;
+    let experts = arguments.dispatch.load(terminal)?;
+    let adapters = experts.as_ref().map_or_else(|| Vec::from_iter(&adapter), |experts| experts.adapters());
+    let evaluator = Evaluator::new(&config, &adapters, arguments.split, arguments.prompting.as_trained, terminal)?;
+    let (task, split) = (&evaluator.task, evaluator.split);
+    let mut against =
+        arguments.against.as_ref().map(|path| Assessment::read(path, task, split, terminal)).transpose()?;
     if arguments.steering.is_given() && (arguments.predictions.is_some() || experts.is_some() || !task.has_replies()) {
         let remedy =
             "use them on one model and a task with a grader, such as `task.command`; `temper generate` needs none";
         return Err(Error::input("--beta, --temperature, --top-k and --mask", "they have no effect here", remedy));
     }
-    let assessments = match (&arguments.predictions, experts) {
-        (Some(path), _) => vec![api::assess_predictions(&task, split, path, terminal)?],
-        (None, Some(experts)) => vec![api::assess_dispatched(&task, &experts, split, terminal)?],
-        (None, None) => {
-            let adapter = arguments.adapter.as_ref().map(Adapter::load).transpose()?;
-            api::assess_model(&task, adapter.as_ref(), split, &sweep, terminal)?
-        }
+    let mut assessments = match (&arguments.predictions, &experts) {
+        (Some(path), _) => vec![evaluator.assess_predictions(path)?],
+        (None, Some(experts)) => vec![evaluator.assess_dispatched(experts)?],
+        (None, None) => evaluator.assess_model(adapter.as_ref(), &sweep)?,
     };
+    let lowest = assessments.iter().chain(&against).map(Assessment::failure_score).fold(0.0, f64::min);
+    assessments.iter_mut().chain(&mut against).for_each(|assessment| assessment.lower_failure_score(lowest));
     let mut output = String::new();
     for (index, (assessment, path)) in assessments.iter().zip(outputs).enumerate() {
         if is_writer() {
             save(path, &arguments.config.config, split, assessment, terminal)?;
         }
         // Without other outputs, a sweep is compared with its first beta.
-        let (mut facts, mut text) = describe(assessment, split, against.as_ref().or(assessments[..index].first()));
+        let (mut facts, mut text) = describe(&evaluator, assessment, against.as_ref().or(assessments[..index].first()));
         if let Some(beta) = betas.get(index) {
             (facts["beta"], text) = (json!(beta.to_string().parse::<f64>().ok()), format!("beta {beta}: {text}"));
         }
@@ -92,12 +101,23 @@ fn outputs(arguments: &Eval, beta: Option<f32>) -> Option<PathBuf> {
 }
 
 /// As facts and as text.
-fn describe(assessment: &Assessment, split: Split, against: Option<&Assessment>) -> (Value, String) {
-    let evaluation @ Evaluation { metric, score, n, metrics } = &Evaluation::of(assessment);
+fn describe(evaluator: &Evaluator, assessment: &Assessment, against: Option<&Assessment>) -> (Value, String) {
+    let (evaluation, split) = (&evaluator.summarise(assessment), evaluator.split);
+    let Evaluation { metric, score, n, metrics, .. } = evaluation;
     let (mut facts, mut text) = (json!(evaluation), format!("{metric} {score:.3} on {n} {split} rows\n"));
     if let Some(other) = against {
-        let difference = assessment.against(other);
+        let exposure = if split == Split::Train { Exposure::TrainedOn } else { Exposure::HeldOut };
+        let difference = assessment.against(other, exposure);
         (facts["difference"], text) = (json!(difference), format!("{text}  {}\n", change(&difference)));
+    }
+    for (count, what) in [
+        (evaluation.repeated_rows, "further rows repeat those of another split, and are left out"),
+        (evaluation.cut_replies, "replies were cut at the limit on new tokens"),
+        (evaluation.ungraded_replies, "replies broke the grader, and count as wrong"),
+    ] {
+        if count > 0 {
+            text += &format!("  {count} {what}\n");
+        }
     }
     text.extend(
         metrics.iter().filter(|(name, _)| *name != metric).map(|(name, value)| format!("  {name:<15}{value:>8.3}\n")),

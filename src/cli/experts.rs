@@ -10,7 +10,7 @@ use crate::adapter::{Adapter, Blend, import};
 use crate::api::Model;
 use crate::checkpoint::pytorch;
 use crate::config::Precision;
-use crate::error::{Error, Result};
+use crate::error::{Error, Result, suggest};
 use crate::files::check_unused;
 use crate::monitor::Monitor;
 
@@ -35,6 +35,9 @@ pub struct Mix {
     /// Divide the weights by the sum of their sizes
     #[arg(long)]
     pub normalize: bool,
+    /// The expert whose system turn, prompt and labels the mix gets, or `none` [default: the heaviest's]
+    #[arg(long, value_name = "EXPERT")]
+    pub prompt_from: Option<PathBuf>,
     #[command(flatten)]
     pub new: NewAdapter,
 }
@@ -76,21 +79,62 @@ pub fn mix(arguments: &Mix, terminal: &Terminal) -> Result<String> {
     }
     let weights: Vec<f32> = weights.iter().map(|weight| weight.unwrap_or(1.0 / folders.len() as f32)).collect();
     let experts = Adapter::load_named(folders.iter().map(Path::new))?;
+    let lender = lender(arguments, &experts, &weights, terminal)?;
     make(&arguments.new, terminal, |model| {
         let mut adapter =
             model.mix(&experts, Blend { per_matrix: false, normalize: arguments.normalize }, &weights, terminal)?;
-        let mut usages = experts
-            .iter()
-            .zip(&weights)
-            .filter(|(_, weight)| **weight != 0.0)
-            .map(|((_, expert), _)| &expert.manifest.usage);
-        adapter.manifest.usage =
-            usages.next().filter(|first| usages.all(|other| other == *first)).cloned().unwrap_or_default();
-        let mut templates = experts.iter().map(|(_, expert)| &expert.manifest.chat_template);
-        adapter.manifest.chat_template =
-            templates.next().filter(|first| templates.all(|other| other == *first)).cloned().flatten();
+        if let Some(lender) = lender {
+            adapter.manifest.usage.clone_from(&lender.manifest.usage);
+            adapter.manifest.chat_template.clone_from(&lender.manifest.chat_template);
+        }
         Ok(adapter)
     })
+}
+
+/// The expert whose way of prompting a mix takes over, if any.
+fn lender<'a>(
+    arguments: &Mix,
+    experts: &'a [(String, Adapter)],
+    weights: &[f32],
+    terminal: &Terminal,
+) -> Result<Option<&'a Adapter>> {
+    let names = Vec::from_iter(experts.iter().map(|(name, _)| &name[..]));
+    if let Some(asked) = &arguments.prompt_from {
+        let is_asked = |&index: &usize| arguments.experts[index].0 == *asked || Path::new(names[index]) == asked;
+        return match (0..experts.len()).find(is_asked) {
+            Some(index) => Ok(Some(&experts[index].1)),
+            None if asked == Path::new("none") => Ok(None),
+            None => Err(Error::input(
+                "--prompt-from",
+                "it is none of the experts",
+                suggest(&asked.to_string_lossy(), &names),
+            )),
+        };
+    }
+    let mut ranked = Vec::from_iter((0..experts.len()).filter(|&index| weights[index] != 0.0));
+    ranked.sort_by(|&a, &b| weights[b].total_cmp(&weights[a]));
+    let Some(&heaviest) = ranked.first() else { return Ok(None) };
+    let first = &experts[heaviest].1.manifest;
+    let differs = |&&index: &&usize| {
+        let other = &experts[index].1.manifest;
+        !other.usage.prompts_like(&first.usage) || other.chat_template != first.chat_template
+    };
+    if let Some(&rival) = ranked.iter().find(differs) {
+        let (name, rival_name) = (names[heaviest], names[rival]);
+        if weights[rival] == weights[heaviest] {
+            let problem =
+                format!("{name} and {rival_name} weigh the same, and were trained with different prompts or labels");
+            return Err(Error::input(
+                "EXPERT",
+                problem,
+                "name the one whose prompt the mix gets with --prompt-from, or `none`",
+            ));
+        }
+        terminal.note(&format!(
+            "The mix gets the prompt and labels of {name}, which weighs most; --prompt-from names another"
+        ));
+    }
+    Ok(Some(&experts[heaviest].1))
 }
 
 pub fn transfer(arguments: &Transfer, terminal: &Terminal) -> Result<String> {

@@ -72,15 +72,11 @@ pub fn export(arguments: &Export, terminal: &Terminal) -> Result<String> {
         }
     };
     let usage = adapter.map(|adapter| adapter.manifest.usage).unwrap_or_default();
-    if usage.system.is_some()
-        || !usage.prefill.is_empty()
-        || !usage.labels.is_empty()
-        || !usage.user_turn("").is_empty()
-    {
-        terminal.note("note: prompt it as it was trained; `temper inspect` shows the adapter's usage");
-    }
-    if !usage.labels.is_empty() {
-        terminal.note("note: other tools do not hold it to its labels; `method.labels_only = false` teaches it to keep to them by itself");
+    if !usage.stop.is_empty() {
+        terminal.note(&format!(
+            "note: its replies were judged up to the stop strings {:?}; give them to other tools",
+            usage.stop
+        ));
     }
     if out.join(critic::TENSORS).exists() {
         terminal.note(&format!(

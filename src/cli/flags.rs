@@ -7,7 +7,7 @@ use crate::monitor::Monitor;
 use crate::task::dispatch::{Dispatch, Experts};
 use crate::task::{Split, Steering};
 use clap::builder::{PossibleValuesParser, TypedValueParser};
-use clap::{Args, value_parser};
+use clap::{ArgAction, Args, value_parser};
 use std::path::PathBuf;
 
 #[derive(Args)]
@@ -51,19 +51,28 @@ impl ConfigArguments {
 }
 
 #[derive(Args)]
+pub struct AsTrained {
+    /// Use an adapter with the system turn, prompt, labels, limits and temperature that it was trained with
+    #[arg(long, value_name = "BOOL", default_value_t = true, action = ArgAction::Set)]
+    #[arg(num_args = 0..=1, require_equals = true, default_missing_value = "true")]
+    pub as_trained: bool,
+}
+
+#[derive(Args)]
 pub struct DispatchArguments {
     /// A folder of experts, of which the model picks one or none for each input
     #[arg(long, value_name = "DIR", conflicts_with = "adapter")]
     experts: Option<PathBuf>,
-    /// How it picks [default: classifier if the folder has one, else prompt]
-    #[arg(long, value_name = "HOW", requires = "experts")]
-    #[arg(value_parser = one_of(&[("prompt", Dispatch::Prompt), ("classifier", Dispatch::Classifier)]))]
+    /// How it picks; a small model does worse than chance by prompt [default: classifier]
+    #[arg(long, value_name = "HOW", requires = "experts", value_parser = dispatch())]
     dispatch: Option<Dispatch>,
 }
 
 impl DispatchArguments {
     pub fn load(&self, monitor: &dyn Monitor) -> Result<Option<Experts>> {
-        self.experts.as_ref().map(|folder| Experts::load(folder, self.dispatch, monitor)).transpose()
+        let Some(folder) = &self.experts else { return Ok(None) };
+        let experts = Experts::load(folder, self.dispatch, monitor)?;
+        experts.check_picker().map(|()| Some(experts))
     }
 }
 
@@ -125,6 +134,10 @@ pub fn one_of<T: Copy + Send + Sync + 'static>(
 ) -> impl TypedValueParser<Value = T> {
     PossibleValuesParser::new(values.iter().map(|(name, _)| name))
         .try_map(|given| values.iter().find(|(name, _)| *name == given).map(|(_, value)| *value).ok_or("unknown value"))
+}
+
+pub fn dispatch() -> impl TypedValueParser<Value = Dispatch> {
+    one_of(&[("prompt", Dispatch::Prompt), ("classifier", Dispatch::Classifier)])
 }
 
 pub fn split() -> impl TypedValueParser<Value = Split> {

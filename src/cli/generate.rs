@@ -6,7 +6,7 @@ use std::path::PathBuf;
 use clap::Args;
 use serde::Serialize;
 
-use super::flags::{DispatchArguments, Division, ModelArguments, SteeringArguments};
+use super::flags::{AsTrained, DispatchArguments, Division, ModelArguments, SteeringArguments};
 use super::terminal::Terminal;
 use super::text::json_lines;
 use crate::adapter::critic::Decoding;
@@ -28,15 +28,14 @@ pub struct Generate {
     /// The user's turn
     #[arg(required_unless_present = "input", conflicts_with = "input")]
     pub prompt: Option<String>,
-    /// Rows with `prompt` or `messages`
+    /// Rows with `prompt`, `messages`, or the column that the adapter was trained on
     #[arg(long, value_name = "FILE")]
     pub input: Option<PathBuf>,
-    /// Continue the text as it is, without the chat template
+    /// Continue the text as it is, without the chat template or anything of the adapter's prompt
     #[arg(long, conflicts_with_all = ["system", "as_trained"])]
     pub raw: bool,
-    /// Use the system turn, prompt, prefill, labels, limits and temperature that the adapter was trained with
-    #[arg(long)]
-    pub as_trained: bool,
+    #[command(flatten)]
+    pub prompting: AsTrained,
     /// A system turn for conversations that have none
     #[arg(long, value_name = "TEXT")]
     pub system: Option<String>,
@@ -53,8 +52,8 @@ pub struct Generate {
     #[arg(long, value_name = "N")]
     pub max_new_tokens: Option<usize>,
     /// Forbid end tokens until a reply has this many
-    #[arg(long, value_name = "N", default_value_t = 0)]
-    pub min_new_tokens: usize,
+    #[arg(long, value_name = "N")]
+    pub min_new_tokens: Option<usize>,
     /// Print one JSON line for each reply
     #[arg(long)]
     pub json: bool,
@@ -84,18 +83,16 @@ struct Answer<'a> {
 pub fn generate(arguments: &Generate, terminal: &Terminal) -> Result<String> {
     let adapter = arguments.model.adapter.as_ref().map(Adapter::load).transpose()?;
     let experts = arguments.dispatch.load(terminal)?;
-    let usage_with = |adapter: Option<&Adapter>| {
-        usage(
-            arguments,
-            adapter.filter(|_| arguments.as_trained).map(|adapter| adapter.manifest.usage.clone()).unwrap_or_default(),
-        )
-    };
-    options(arguments, &usage_with(adapter.as_ref()), None).check()?;
-    let rows =
-        arguments.input.as_deref().map(|path| Table::read(path, &["prompt", "messages"], terminal)).transpose()?;
+    let as_trained = arguments.prompting.as_trained && !arguments.raw;
+    options(arguments, &usage(arguments, Usage::default()), None).check()?;
+    let adapters = adapter.iter().chain(experts.iter().flat_map(|experts| &experts.all).map(|expert| &expert.adapter));
+    let trained_columns = Vec::from_iter(adapters.filter_map(|adapter| adapter.manifest.usage.input_column.as_deref()));
+    let wanted = [&["prompt", "messages"], &trained_columns[..]].concat();
+    let rows = arguments.input.as_deref().map(|path| Table::read(path, &wanted, terminal)).transpose()?;
     let rows = rows.map(|table| table.rows).unwrap_or_default();
     let inputs = arguments.prompt.iter().map(|text| Ok(Asked::Raw(text.clone())));
-    let inputs = inputs.chain(rows.iter().map(|row| read_input(row, arguments.raw))).collect::<Result<Vec<_>>>()?;
+    let inputs = inputs.chain(rows.iter().map(|row| read_input(row, arguments.raw, &trained_columns)));
+    let inputs = inputs.collect::<Result<Vec<_>>>()?;
 
     let is_answered = |input: &Asked| matches!(input, Asked::Chat(talk) if talk.messages.last().is_some_and(|last| last.role == "assistant"));
     if let Some(index) = inputs.iter().position(is_answered) {
@@ -106,13 +103,6 @@ pub fn generate(arguments: &Generate, terminal: &Terminal) -> Result<String> {
     }
 
     let model = Model::load(&arguments.model.model, arguments.model.precision, terminal)?;
-    if arguments.as_trained && adapter.is_none() && experts.is_none() && model.decoding(None).is_none() {
-        return Err(Error::input(
-            "--as-trained",
-            "nothing was trained",
-            "give --adapter or --experts, or leave it out",
-        ));
-    }
     let groups = match &experts {
         Some(experts) => model.sort(experts, &Vec::from_iter(inputs.iter().map(Asked::request)), terminal)?,
         None => vec![Group { name: "", adapter: adapter.as_ref(), indices: (0..inputs.len()).collect() }],
@@ -120,17 +110,11 @@ pub fn generate(arguments: &Generate, terminal: &Terminal) -> Result<String> {
     let place = |index: usize| rows.get(index).map_or("PROMPT".into(), |row| row.place.to_string());
     let mut answers = BTreeMap::new();
     for Group { name, adapter, indices } in groups {
-        let usage = usage_with(adapter);
-        if arguments.prompt.is_some()
-            && usage.system.is_none()
-            && adapter.is_some_and(|adapter| adapter.manifest.usage.system.is_some())
-        {
-            terminal.note("note: this expert was trained with a system turn; --as-trained prompts it in the same way");
-        }
+        let usage = usage(arguments, model.usage(adapter).filter(|_| as_trained).cloned().unwrap_or_default());
         let saved = model.decoding(adapter);
         let stays_raw = arguments.raw || is_raw(&usage, saved);
         let numbered = Vec::from_iter(indices.iter().map(|&index| (index, inputs[index].framed(&usage, stays_raw))));
-        let (options, sweep) = (options(arguments, &usage, saved), arguments.steering.sweep());
+        let (options, sweep) = (options(arguments, &usage, saved.filter(|_| as_trained)), arguments.steering.sweep());
         if options.temperature == 0.0 && (arguments.steering.top_k.is_some() || arguments.top_p.is_some()) {
             terminal.warning("--top-k and --top-p change nothing while --temperature is 0");
         }
@@ -155,21 +139,24 @@ fn usage(arguments: &Generate, usage: Usage) -> Usage {
     let given = |flags: &[String], otherwise| if flags.is_empty() { otherwise } else { flags.to_vec() };
     Usage {
         system: arguments.system.clone().or(usage.system),
-        prompt: usage.prompt,
         prefill: arguments.prefill.clone().unwrap_or(usage.prefill),
         labels: given(&arguments.choice, usage.labels),
         stop: given(&arguments.stop, usage.stop),
         max_new_tokens: arguments.max_new_tokens.or(usage.max_new_tokens),
+        min_new_tokens: arguments.min_new_tokens.or(usage.min_new_tokens),
+        ..usage
     }
 }
 
 /// The flags, over `usage` and what was `saved` with any value heads.
 fn options(arguments: &Generate, usage: &Usage, saved: Option<&Decoding>) -> GenerateOptions {
     let SteeringArguments { temperature, top_k, mask, .. } = &arguments.steering;
-    let usual = GenerateOptions::of(usage, saved.filter(|_| arguments.as_trained));
+    let usual = GenerateOptions::of(usage, saved);
+    let min_new_tokens = arguments.min_new_tokens.unwrap_or(usual.min_new_tokens);
     GenerateOptions {
-        max_new_tokens: usage.max_new_tokens.unwrap_or(usual.max_new_tokens.max(arguments.min_new_tokens)),
-        min_new_tokens: arguments.min_new_tokens,
+        max_new_tokens: arguments.max_new_tokens.unwrap_or(usual.max_new_tokens.max(min_new_tokens)),
+        min_new_tokens,
+        cuts_choices: arguments.max_new_tokens.is_some() || min_new_tokens > 0 || !arguments.stop.is_empty(),
         temperature: temperature.unwrap_or(usual.temperature),
         top_k: *top_k,
         top_p: arguments.top_p,
@@ -179,12 +166,22 @@ fn options(arguments: &Generate, usage: &Usage, saved: Option<&Decoding>) -> Gen
     }
 }
 
-fn read_input(row: &Row, raw: bool) -> Result<Asked> {
+/// `trained_columns` are those that held the adapters' inputs in training.
+fn read_input(row: &Row, raw: bool, trained_columns: &[&str]) -> Result<Asked> {
     let refuse = |problem: &str, remedy| Err(Error::input(&row.place, problem, remedy));
     let has = |column: &&str| row.get(column).is_some_and(|value| !value.is_null());
+    // The file that an adapter was trained from may have a `prompt` column that was not its input.
+    if let [column] = trained_columns
+        && has(column)
+    {
+        return row.text(column).map(Asked::Raw);
+    }
     match (has(&"prompt"), TURN_COLUMNS.into_iter().find(has)) {
         (true, None) => row.text("prompt").map(Asked::Raw),
-        (false, None) => refuse("the row has neither `prompt` nor `messages`", "give it one of them"),
+        (false, None) => match trained_columns.iter().copied().find(has) {
+            Some(column) => row.text(column).map(Asked::Raw),
+            None => refuse("the row has neither `prompt` nor `messages`", "give it one of them"),
+        },
         (true, Some(_)) => refuse("the row has both `prompt` and `messages`", "keep one of them"),
         (false, Some(_)) if raw => {
             refuse("`messages` need the chat template", "leave out --raw, or give the row a `prompt`")

@@ -45,18 +45,17 @@ pub fn init(arguments: &Init, terminal: &Terminal) -> Result<String> {
     write_atomically(&out, text.as_bytes())?;
 
     // The config is kept either way, since a fault may be quicker to mend there than in the data.
-    let checked = match is_physics {
-        true => {
-            physics::Config::load(&out, &[]).and_then(|config| Splits::load(&config.settings.data, terminal).map(drop))
-        }
-        false => Config::load(&out, &[]).and_then(|config| Task::load(&config, terminal).map(drop)),
+    let checked = if is_physics {
+        let splits = physics::Config::load(&out, &[]).and_then(|config| Splits::load(&config.settings.data, terminal));
+        splits.map(|_| None)
+    } else {
+        Config::load(&out, &[]).and_then(|config| Ok(Task::load(&config, terminal)?.settings.labels))
     };
-    checked.inspect_err(|_| terminal.note(&format!("Wrote {}, but the data do not fit it yet.", out.display())))?;
+    let labels =
+        checked.inspect_err(|_| terminal.note(&format!("Wrote {}, but the data do not fit it yet.", out.display())))?;
+    let labels = labels.map(|labels| format!("The labels are {}.\n", labels.join(", "))).unwrap_or_default();
     let path = if out.to_string_lossy().starts_with('-') { PathBuf::from(".").join(&out) } else { out };
     let (path, train) = (path.to_string_lossy(), if is_physics { &["physics", "train"][..] } else { &["train"] });
-    Ok(format!(
-        "Wrote {path} for {summary}:\n\n{}\nLook it over, and then:\n\n  {}\n",
-        printable(&text),
-        command(&[train, &[&path]].concat())
-    ))
+    let command = command(&[train, &[&path]].concat());
+    Ok(printable(&format!("Wrote {path} for {summary}:\n\n{text}\n{labels}Look it over, and then:\n\n  {command}\n")))
 }

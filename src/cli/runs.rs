@@ -9,11 +9,12 @@ use super::terminal::Terminal;
 use super::text::{command, comparison};
 use crate::adapter::CLASSIFIER;
 use crate::api;
-use crate::config::{Config, Init, Precision, TaskKind};
+use crate::config::{Config, Init, Precision, RUN_CONFIG, TaskKind};
 use crate::error::{Error, Result};
 use crate::files::folder_of;
-use crate::task::{Split, Task};
-use crate::train::folder::{ADAPTER, CONFIG, MODEL, RunFolder};
+use crate::task::Task;
+use crate::task::dispatch::Experts;
+use crate::train::folder::{ADAPTER, MODEL, RunFolder};
 use crate::train::{Start, Summary, classifier};
 
 #[derive(Args)]
@@ -76,9 +77,12 @@ pub fn train(arguments: &Train, terminal: &Terminal) -> Result<String> {
 
 pub fn classifier(arguments: &Classifier, terminal: &Terminal) -> Result<String> {
     let out = arguments.experts.join(CLASSIFIER);
-    let path = match (arguments.resume, out.exists()) {
+    // A run that was killed before its first checkpoint starts anew either way.
+    let has_begun = RunFolder::check(&out, Start::New).is_err();
+    let path = match (arguments.resume, has_begun) {
+        (true, true) => out.join(RUN_CONFIG),
         (false, false) => classifier::prepare(&arguments.experts, arguments.other.as_deref(), terminal)?,
-        (true, true) => out.join(CONFIG),
+        (true, false) if out.exists() => classifier::config_path(&arguments.experts),
         (false, true) => {
             return Err(Error::input(
                 out.display(),
@@ -93,7 +97,11 @@ pub fn classifier(arguments: &Classifier, terminal: &Terminal) -> Result<String>
     let config = Config::load(path, &Vec::from_iter(arguments.set.iter().map(String::as_str)))?;
     let summary = run(&config, &out, arguments.resume, terminal)?;
     let command = try_command(&config, "--experts", &arguments.experts)?;
-    Ok(format!("\n{}\nDispatch now uses {}. Try it:\n\n  {command}\n", comparison(&summary), out.display()))
+    let verdict = match Experts::load(&arguments.experts, None, &())?.check_picker() {
+        Ok(()) => format!("Dispatch now uses {}. Try it:\n\n  {command}", out.display()),
+        Err(refusal) => format!("Dispatch will not use {refusal}"),
+    };
+    Ok(format!("\n{}\n{verdict}\n", comparison(&summary)))
 }
 
 /// The one that is asked for, or else `runs/<name>`, unless a run is being resumed from its own config.
@@ -102,7 +110,7 @@ pub fn folder_for(arguments: &Train) -> PathBuf {
     let folder = folder_of(config);
     match &arguments.out {
         Some(out) => out.clone(),
-        None if arguments.resume && config.ends_with(CONFIG) && RunFolder::check(folder, Start::Resume).is_ok() => {
+        None if arguments.resume && config.ends_with(RUN_CONFIG) && RunFolder::check(folder, Start::Resume).is_ok() => {
             folder.to_owned()
         }
         None => Path::new("runs").join(config.file_stem().unwrap_or_default()),
@@ -114,7 +122,7 @@ fn try_command(config: &Config, flag: &str, out: &Path) -> Result<String> {
     let task = Task::load(config, &())?;
     let is_text = task.settings.kind == TaskKind::Text;
     let opening = |text: &str, words| text.split_whitespace().take(words).collect::<Vec<_>>().join(" ");
-    let mut inputs = task.examples(Split::Validation).iter().map(|example| match is_text {
+    let mut inputs = task.examples(task.selection_split()).iter().map(|example| match is_text {
         true if !task.is_rated() => opening(&example.input, 6),
         true if example.input.is_empty() => opening(&example.target, 2),
         _ => example.opening(),
@@ -123,8 +131,8 @@ fn try_command(config: &Config, flag: &str, out: &Path) -> Result<String> {
         inputs.find(|input| input.len() < 200 && !input.contains(char::is_control)).unwrap_or("Your input".into());
     let (model, random) = (&config.settings.model, out.join(MODEL));
     let source = if model.init == Init::Random { random.to_string_lossy() } else { (&model.source).into() };
-    let (out, manner) = (out.to_string_lossy(), if is_text && !task.is_rated() { "--raw" } else { "--as-trained" });
-    let mut words = vec!["generate", "--model", &source, flag, &out, manner];
+    let out = out.to_string_lossy();
+    let mut words = vec!["generate", "--model", &source, flag, &out];
     words.extend(task.is_rated().then_some("--beta=0,1,4"));
     match model.precision {
         Precision::Auto => {}

@@ -5,13 +5,13 @@ use std::path::PathBuf;
 
 use clap::{Args, value_parser};
 
-use super::flags::precision;
+use super::flags::{AsTrained, dispatch, precision};
 use super::terminal::Terminal;
 use crate::adapter::Adapter;
 use crate::config::Precision;
 use crate::error::{Error, Result};
 use crate::serve::{self, AUTO, BASE, Settings};
-use crate::task::dispatch::{Expert, Experts};
+use crate::task::dispatch::{Dispatch, Expert, Experts};
 
 const KEY_VARIABLE: &str = "TEMPER_API_KEY";
 
@@ -26,13 +26,15 @@ pub struct Serve {
     /// A folder of experts, each served under its folder's name, with any classifier for `auto`
     #[arg(long, value_name = "DIR", conflicts_with = "adapter")]
     experts: Option<PathBuf>,
-    /// Give each adapter the system turn, prompt, labels and limits that it was trained with
-    #[arg(long)]
-    as_trained: bool,
+    /// How the model `auto` picks an adapter; a small model does worse than chance by prompt [default: classifier]
+    #[arg(long, value_name = "HOW", value_parser = dispatch())]
+    dispatch: Option<Dispatch>,
+    #[command(flatten)]
+    prompting: AsTrained,
     /// The weights' number format; auto keeps the checkpoint's values
     #[arg(long, value_name = "P", default_value = "auto", value_parser = precision())]
     precision: Precision,
-    /// The address to listen on
+    /// The address to listen on; any but loopback needs a key
     #[arg(long, value_name = "IP", default_value = "127.0.0.1")]
     host: IpAddr,
     /// 0 takes a free one
@@ -55,13 +57,18 @@ fn named(text: &str) -> std::result::Result<(String, PathBuf), &'static str> {
 }
 
 pub fn serve(arguments: Serve, terminal: &Terminal) -> Result<String> {
-    let Serve { model: source, adapter, experts, as_trained, precision, host, port, api_key, max_tokens, max_queue } =
-        arguments;
+    let Serve {
+        model: source, adapter, experts, dispatch, precision, host, port, api_key, max_tokens, max_queue, ..
+    } = arguments;
+    let as_trained = arguments.prompting.as_trained;
     let all = adapter.into_iter().map(|(name, folder)| Ok(Expert { name, adapter: Adapter::load(&folder)?, folder }));
     let experts = match experts {
-        Some(folder) => Experts::load(&folder, None, terminal)?,
-        None => Experts { all: all.collect::<Result<_>>()?, classifier: None },
+        Some(folder) => Experts::load(&folder, dispatch, terminal)?,
+        None => Experts::listed(all.collect::<Result<_>>()?, dispatch),
     };
+    if dispatch.is_some() {
+        experts.check_picker()?;
+    }
     let mut names = vec![AUTO, BASE, &source];
     for Expert { name, folder, .. } in &experts.all {
         if names.contains(&&name[..]) {

@@ -7,6 +7,7 @@ use std::sync::{Mutex, MutexGuard, PoisonError};
 use indicatif::{MultiProgress, ProgressBar, ProgressStyle};
 
 use super::signals;
+use super::text::printable;
 use crate::distributed::is_writer;
 use crate::monitor::{Monitor, Stage};
 
@@ -32,7 +33,7 @@ impl Terminal {
 
     pub fn say(&self, text: &str) {
         // With standard error closed there is nobody left to tell.
-        let _ = self.screen.suspend(|| writeln!(std::io::stderr(), "{text}"));
+        let _ = self.screen.suspend(|| writeln!(std::io::stderr(), "{}", printable(text)));
     }
 
     pub fn clear(&self) {

@@ -2,7 +2,7 @@
 
 use serde::Serialize;
 
-use crate::task::Difference;
+use crate::task::{Difference, Split};
 use crate::train::Summary;
 
 pub fn change(Difference { mean, low, high }: &Difference) -> String {
@@ -10,22 +10,25 @@ pub fn change(Difference { mean, low, high }: &Difference) -> String {
 }
 
 pub fn comparison(summary: &Summary) -> String {
-    let Summary { metric, split, base, tuned, difference, base_metrics, tuned_metrics, best_step, steps, seconds } =
-        summary;
+    let Summary { metric, split, base, tuned, base_metrics, tuned_metrics, best_step, steps, seconds, .. } = summary;
+    let base_name = summary.base_name();
+    let picked_on = if summary.diagnostics.picked_on_train { "the training rows" } else { "validation" };
     let mut lines = vec![format!("The {metric} on {} {split} rows, after {steps} steps and {seconds:.0} s:", base.n)];
-    lines.push(format!("  base    {:.3}", base.score));
+    lines.push(format!("  {base_name:<7} {:.3}", base.score));
     if *best_step == 0 {
         lines.push(format!(
-            "  tuned   {:.3}  (no step beat the base model on validation, so the base is kept)",
+            "  tuned   {:.3}  (no step beat the {base_name} model, so the {base_name} is kept)",
             tuned.score
         ));
     } else {
-        lines.push(format!("  tuned   {:.3}  (step {best_step}, the best on validation)", tuned.score));
-        lines.push(format!("  {}", change(difference)));
-        lines.extend(summary.caveats().into_iter().map(str::to_owned));
+        lines.push(format!("  tuned   {:.3}  (step {best_step}, the best on {picked_on})", tuned.score));
+        if *split != Split::Train {
+            lines.push(format!("  {}", change(&summary.difference)));
+        }
     }
+    lines.extend(summary.remarks());
     if !base_metrics.is_empty() {
-        lines.push(format!("\n  {:<15}{:>9}{:>9}", "", "base", "tuned"));
+        lines.push(format!("\n  {:<15}{base_name:>9}{:>9}", "", "tuned"));
         let pairs = base_metrics.iter().filter_map(|(name, base)| Some((name, base, tuned_metrics.get(name)?)));
         lines.extend(pairs.map(|(name, base, tuned)| format!("  {name:<15} {base:>8.3} {tuned:>8.3}")));
     }

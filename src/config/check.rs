@@ -2,7 +2,7 @@
 
 use jiff::civil::Date;
 
-use super::{Baseline, Config, Fitness, MethodKind, Packing, Precision, Settings, TaskKind, VERSION};
+use super::{Baseline, Config, Fitness, MethodKind, Packing, Precision, Settings, TaskKind, TooLong, VERSION};
 use crate::adapter::{AdapterKind, Usage};
 use crate::error::Result;
 
@@ -75,6 +75,7 @@ impl Config {
             ),
             ("method.reward_clip", method.reward_clip.is_none_or(positive), "above 0"),
             ("method.kl", at_least_zero(method.kl), "0 or more"),
+            ("method.format_weight", (0.0..=1e6).contains(&method.format_weight), "between 0 and a million"),
             ("method.entropy", method.entropy.is_none_or(at_least_zero), "0 or more"),
             ("adapter.dropout", (0.0..1.0).contains(&adapter.dropout), "at least 0 and below 1"),
             ("method.random_concat_ratio", (0.0..=1.0).contains(&method.random_concat_ratio), "between 0 and 1"),
@@ -180,6 +181,18 @@ impl Config {
         if method.labels_only && !(is_choice && method.keeps_replies_apart()) {
             let problem = "it needs a choice task whose prompts are masked and whose samples are not joined";
             return Err(self.fault("method.labels_only", problem, "remove it"));
+        }
+        if method.format_weight > 0.0 && !(is_choice && (method.kind == MethodKind::Reinforce || method.labels_only)) {
+            let problem = "it needs a choice task whose loss covers only the labels";
+            return Err(self.fault("method.format_weight", problem, "remove it"));
+        }
+        if is_ilql && method.too_long == TooLong::Split {
+            let remedy = "raise `train.max_length`, or use \"cut\", \"cut_start\" or \"drop\"";
+            return Err(self.fault(
+                "method.too_long",
+                "a rated row cannot be split: its rating is for all of it",
+                remedy,
+            ));
         }
         if method.random_concat_ratio > 0.0 && method.packing == Packing::None {
             let remedy = "set `method.packing` to \"whole\", or remove this key";

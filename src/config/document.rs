@@ -105,7 +105,8 @@ impl Document {
         }
     }
 
-    fn is_overridden(&self, key: &str) -> bool {
+    /// Whether `--set` gave the key.
+    pub fn is_overridden(&self, key: &str) -> bool {
         matches!(self.origins.get(key), Some(Origin::Override(_)))
     }
 

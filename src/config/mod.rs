@@ -1,6 +1,7 @@
 //! A config file and its overrides, read into settings that have been checked.
 
 mod check;
+mod defaults;
 mod document;
 mod scope;
 mod settings;
@@ -17,6 +18,11 @@ use crate::monitor::Monitor;
 use crate::reward::Reward;
 use crate::search::Search;
 
+/// In a run's folder: its config with every key filled in, its log, and its result.
+pub(crate) const RUN_CONFIG: &str = "config.toml";
+pub(crate) const RUN_METRICS: &str = "metrics.jsonl";
+pub(crate) const RUN_SUMMARY: &str = "summary.json";
+
 /// What to train or evaluate: a TOML file, as described in `docs/configuration.md`.
 #[derive(Clone)]
 pub struct Config {
@@ -24,6 +30,10 @@ pub struct Config {
     pub(crate) document: Document,
     /// Keys that were set but are of no use, each with the key that makes it so.
     unused: Vec<(&'static str, &'static str)>,
+    /// Keys that were left to a default which depends on other keys or on the data.
+    pub(crate) defaulted: Vec<&'static str>,
+    /// In a run's own config, the labels that the run found in its training rows.
+    pub(crate) recorded_labels: Option<Vec<String>>,
     pub(crate) reward: Option<Arc<dyn Reward>>,
     pub(crate) search: Option<Arc<dyn Search>>,
 }
@@ -45,7 +55,10 @@ impl Config {
             let remedy = "for column physics use `temper physics train`; a language model's rows go in [task]";
             return Err(document.fault("data", "only a config of column physics has this section", remedy));
         }
+        let is_run_config = path.as_ref().ends_with(RUN_CONFIG) && path.as_ref().with_file_name(RUN_METRICS).exists();
+        let recorded = defaults::release(&mut table, is_run_config);
         document.set(&mut table, overrides)?;
+        let defaulted = defaults::unset_keys(&table);
         Settings::prepare(&mut table);
         let mut unused = Vec::new();
         let settings = loop {
@@ -55,7 +68,14 @@ impl Config {
                 pruned => unused = pruned,
             }
         };
-        let mut config = Self { settings, document, unused, reward: None, search: None };
+        if recorded.is_some() {
+            // A run's config has every key of its adapter and method, whether or not the user chose it.
+            unused.retain(|(key, _)| document.is_overridden(key));
+        }
+        let recorded_labels = recorded
+            .filter(|_| !document.is_overridden("task.train"))
+            .and_then(|mut section| section.remove("task.labels")?.try_into().ok());
+        let mut config = Self { settings, document, unused, defaulted, recorded_labels, reward: None, search: None };
         config.settings.fit_defaults(&table);
         config.resolve_paths();
         config.check()?;

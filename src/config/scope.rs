@@ -4,7 +4,7 @@ use std::path::PathBuf;
 
 use toml::{Table, Value};
 
-use super::{Fitness, Init, MethodKind, Packing, Settings, TaskKind};
+use super::{Fitness, Init, MethodKind, Packing, Settings, TaskKind, TooLong, defaults};
 use crate::adapter::{AdapterKind, Targets};
 use crate::text::composed;
 
@@ -22,15 +22,13 @@ impl Settings {
             (&[Lora], &["adapter.rank", "adapter.alpha", "adapter.dropout"]),
             (&[Mix], &["adapter.experts", "adapter.weights", "adapter.per_matrix", "adapter.normalize"]),
         ];
-        const OF_METHODS: [(&[MethodKind], &[&str]); 17] = [
+        const OF_METHODS: [(&[MethodKind], &[&str]); 18] = [
             (&[Reinforce], &["method.samples", "method.baseline", "method.reward_clip"]),
             (&[Reinforce], &["method.kl", "method.kl_direction", "method.entropy"]),
             (&[Reinforce, Ilql], &["method.temperature", "method.normalize_rewards"]),
-            (
-                &[Supervised],
-                &["method.mask_prompt", "method.labels_only", "method.packing", "method.random_concat_ratio"],
-            ),
-            (&[Supervised], &["method.balance"]),
+            (&[Supervised], &["method.mask_prompt", "method.packing", "method.random_concat_ratio"]),
+            (&[Supervised], &["method.labels_only", "method.balance"]),
+            (&[Reinforce, Supervised], &["method.format_weight"]),
             (&[Supervised, Ilql], &["method.too_long", "adapter.dropout", "train.generate_rows"]),
             (&[Ilql], &["task.reward", "method.tau", "method.gamma", "method.cql_scale", "method.awac_scale"]),
             (&[Ilql], &["method.awac_beta", "method.alpha", "method.sync_every", "method.two_qs"]),
@@ -65,18 +63,14 @@ impl Settings {
 
     /// Removes the unused keys from `table`, and returns those that it had.
     pub(super) fn prune(&self, table: &mut Table) -> Vec<(&'static str, &'static str)> {
-        let mut remove = |key: &str| {
-            let (section, name) = key.split_once('.')?;
-            table.get_mut(section)?.as_table_mut()?.remove(name)
-        };
-        self.unused_keys().filter(|(key, _)| remove(key).is_some()).collect()
+        self.unused_keys().filter(|(key, _)| defaults::remove(table, key).is_some()).collect()
     }
 
-    /// A config that has every key in use, and no other.
-    pub fn to_toml(&self) -> Result<String, toml::ser::Error> {
+    /// A config that has every key in use, and no other. It lists the `defaulted` keys as such.
+    pub fn to_toml(&self, defaulted: &[&str]) -> Result<String, toml::ser::Error> {
         let mut table = Table::try_from(self)?;
         self.prune(&mut table);
-        toml::to_string(&table)
+        Ok(toml::to_string(&table)? + &defaults::to_toml(&table, defaulted)?)
     }
 
     /// Settles what must be known before the keys can be read: the kinds that follow from other keys, and a `packing`
@@ -104,6 +98,7 @@ impl Settings {
     }
 
     /// Sets what the `given` table leaves out, where the usual default does not suit the adapter or the method.
+    /// Each such key must be listed in `defaults.rs`.
     pub(super) fn fit_defaults(&mut self, given: &Table) {
         fn fit<T>(given: &Table, [section, name]: [&str; 2], setting: &mut T, default: T) {
             if given.get(section).and_then(|section| section.get(name)).is_none() {
@@ -148,9 +143,21 @@ impl Settings {
             // A checkpoint is several times the model, or the Q heads, in f32.
             fit(given, ["train", "checkpoint_every"], &mut train.checkpoint_every, 100);
         }
-        if method.kind == MethodKind::Supervised {
-            let is_possible = task.kind == TaskKind::Choice && method.keeps_replies_apart();
-            fit(given, ["method", "labels_only"], &mut method.labels_only, is_possible);
+        match method.kind {
+            MethodKind::Supervised => {
+                fit(given, ["method", "too_long"], &mut method.too_long, TooLong::Split);
+                let is_possible = task.kind == TaskKind::Choice && method.keeps_replies_apart();
+                fit(given, ["method", "labels_only"], &mut method.labels_only, is_possible);
+                if method.labels_only {
+                    fit(given, ["method", "format_weight"], &mut method.format_weight, 0.2);
+                }
+            }
+            MethodKind::Reinforce if task.kind == TaskKind::Choice => {
+                fit(given, ["method", "format_weight"], &mut method.format_weight, 0.1);
+            }
+            // A rating is for the whole row, so no part of it can stand alone.
+            MethodKind::Ilql => fit(given, ["method", "too_long"], &mut method.too_long, TooLong::Refuse),
+            _ => {}
         }
         if method.random_concat_ratio > 0.0 {
             fit(given, ["method", "packing"], &mut method.packing, Packing::Whole);

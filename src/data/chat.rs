@@ -81,6 +81,11 @@ impl ChatTemplate {
         Self { tool_use: self.tool_use.clone().filter(|_| other.source == self.source), ..other }
     }
 
+    pub(super) fn with_changed_sources(&self, change: &dyn Fn(&str) -> String) -> Self {
+        let changed = Self::new(self.origin.clone(), &change(&self.source), self.variables.clone(), self.date);
+        Self { tool_use: self.tool_use.as_ref().map(|other| Box::new(other.with_changed_sources(change))), ..changed }
+    }
+
     /// The default template, and then the one for tools if there is one.
     pub fn sources(&self) -> Vec<NamedTemplate<'_>> {
         let mut sources = vec![NamedTemplate { name: DEFAULT, source: &self.source }];
@@ -90,7 +95,8 @@ impl ChatTemplate {
         sources
     }
 
-    pub(super) fn variables(&self) -> &Map<String, Value> {
+    /// The named tokens, such as `bos_token`.
+    pub fn variables(&self) -> &Map<String, Value> {
         &self.variables
     }
 

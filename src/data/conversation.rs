@@ -20,12 +20,21 @@ pub struct Message {
     pub(super) result: Option<Value>,
     /// Read by the model, but not trained.
     pub(crate) is_masked: bool,
+    /// A system turn that the task or an adapter added, and that is no part of the conversation itself.
+    pub(crate) is_default: bool,
 }
 
 impl Message {
     /// A turn by `system`, `user`, `assistant`, or any other role that the model's template knows.
     pub fn new(role: impl Into<String>, content: impl Into<String>) -> Self {
-        Self { role: role.into(), content: content.into(), more: Map::new(), result: None, is_masked: false }
+        Self {
+            role: role.into(),
+            content: content.into(),
+            more: Map::new(),
+            result: None,
+            is_masked: false,
+            is_default: false,
+        }
     }
 
     /// As a template reads it.
@@ -98,7 +107,7 @@ impl Conversation {
     /// Opens it with this system turn, unless it has its own.
     pub fn default_system(&mut self, system: Option<&str>) {
         if let Some(system) = system.filter(|_| self.messages.first().is_none_or(|first| first.role != "system")) {
-            self.messages.insert(0, Message::new("system", system));
+            self.messages.insert(0, Message { is_default: true, ..Message::new("system", system) });
         }
     }
 
@@ -127,6 +136,7 @@ impl Conversation {
                 more: changed_fields(&message.more, change),
                 result: message.result.as_ref().map(|result| changed_strings(result, change)),
                 is_masked: message.is_masked,
+                is_default: message.is_default,
             }
         };
         let tools = self.tools.as_ref().map(|tools| changed_strings(tools, change));

@@ -144,6 +144,12 @@ impl Tokenizer {
         }
     }
 
+    /// With `change` applied to the source of each template. They count as the model's own if they did before.
+    pub fn with_changed_templates(&self, change: &dyn Fn(&str) -> String) -> Self {
+        let template = self.template.with_changed_sources(change);
+        Self { template, controls: Arc::default(), closing: Arc::default(), ..self.clone() }
+    }
+
     /// With the template that an adapter was trained with, unless one has been asked for.
     pub fn inheriting(&self, source: Option<&str>) -> Self {
         let source = source.filter(|_| self.choice != Choice::Asked);

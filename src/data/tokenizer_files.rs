@@ -91,14 +91,16 @@ impl TokenizerFiles {
     /// `family` is the model's `model_type`.
     pub fn read(source: &Source, family: &str, monitor: &dyn Monitor) -> Result<Self> {
         let remedy = "copy it from the model's repository; `save_pretrained` of a fast tokenizer writes it";
-        let tokenizer_json = source.required("tokenizer.json", remedy, monitor);
-        let has_tokenizer_json = tokenizer_json.is_ok();
+        let tokenizer_json = source.optional("tokenizer.json", monitor)?;
+        let has_tokenizer_json = tokenizer_json.is_some();
         let config_path = source.optional("tokenizer_config.json", monitor)?;
         let mut config = read_config(config_path.as_deref())?;
         let class = Class::of(&config, family, has_tokenizer_json);
         let (path, mut tokenizer) = match tokenizer_json {
-            Ok(path) => (path.clone(), vocabulary::read(&path)?),
-            Err(missing) => from_older_files(source, class, monitor)?.ok_or(missing)?,
+            Some(path) => (path.clone(), vocabulary::read(&path)?),
+            None => {
+                from_older_files(source, class, monitor)?.ok_or_else(|| source.missing("tokenizer.json", remedy))?
+            }
         };
         let origin = config_path.unwrap_or(path).display().to_string();
 

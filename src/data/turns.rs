@@ -77,7 +77,7 @@ fn read_turn(turn: &Value) -> Parsed<Message> {
         Some(other) => other.to_string(),
     };
     more.extend((!calls.is_empty()).then(|| (TOOL_CALLS.to_owned(), calls.into())));
-    Ok(Message { role: role.to_owned(), content, more, result, is_masked })
+    Ok(Message { role: role.to_owned(), content, more, result, is_masked, is_default: false })
 }
 
 fn flag(value: Option<Value>) -> Parsed<Option<bool>> {

@@ -82,6 +82,13 @@ impl Choices {
         self.sequences.iter().map(Vec::len).max().unwrap_or(0)
     }
 
+    /// Each label's whole reply, in the order of their tokens, so that the order of the labels decides nothing.
+    pub fn replies(&self) -> Vec<&[u32]> {
+        let mut replies = Vec::from_iter(self.sequences.iter().map(Vec::as_slice));
+        replies.sort_unstable();
+        replies
+    }
+
     /// The whole reply that says `label`.
     pub fn reply(&self, label: &str) -> Option<&[u32]> {
         self.labels.iter().position(|known| known == label).map(|index| &self.sequences[index][..])

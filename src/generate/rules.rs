@@ -1,6 +1,6 @@
 //! What a reply may be, and how its tokens become text.
 
-use super::{Choices, Completion, Reply, Sampling};
+use super::{Choices, Completion, FinishReason, Reply, Sampling};
 use crate::adapter::critic::Transitions;
 use crate::data::Tokenizer;
 
@@ -15,6 +15,8 @@ pub struct Rules {
     /// Whether special tokens are left out of a reply's text, where stop strings then do not find them.
     pub skip_special_tokens: bool,
     pub choices: Option<Choices>,
+    /// If set, a choice is cut to so many tokens and at stop strings, as a free reply would be. Otherwise it is whole.
+    pub cut_choices_at: Option<usize>,
     /// The factor with which an overlay's value heads are added to the logits.
     pub beta: f32,
     /// They do not bind choices.
@@ -61,10 +63,25 @@ impl Rules {
         &self,
         tokenizer: &Tokenizer,
         end_tokens: &[u32],
-        Completion { token_ids, finish_reason, .. }: Completion,
+        Completion { mut token_ids, mut finish_reason, .. }: Completion,
     ) -> Reply {
         let text = match &self.choices {
-            Some(choices) => choices.label(&token_ids).to_owned(),
+            Some(choices) => {
+                let mut label = choices.label(&token_ids).to_owned();
+                if let Some(most) = self.cut_choices_at {
+                    // The end token is no part of the label, and needs no room.
+                    if token_ids.len() - 1 > most {
+                        token_ids.truncate(most);
+                        label = self.text(tokenizer, &token_ids).trim_start().to_owned();
+                        finish_reason = FinishReason::Length;
+                    }
+                    if let Some(at) = self.first_stop(&label) {
+                        label.truncate(at);
+                        finish_reason = FinishReason::Stop;
+                    }
+                }
+                label
+            }
             None => {
                 let is_end = |token| end_tokens.contains(token) || self.stop_token_ids.contains(token);
                 let ended = token_ids.last().is_some_and(is_end) || self.is_closed(tokenizer, &token_ids);

@@ -48,7 +48,7 @@ impl Limits {
 }
 
 /// Requests may come and go between any two steps.
-pub struct Scheduler<'a, B: Kernels, T> {
+pub struct Scheduler<'a, B: Kernels, T: Ticket> {
     decoder: &'a Decoder<B>,
     overlay: &'a Overlay<B>,
     head: Part<B, B::Weight>,
@@ -60,8 +60,14 @@ pub struct Scheduler<'a, B: Kernels, T> {
     pages: Pages,
     waiting: VecDeque<Sequence<T>>,
     flying: Vec<Sequence<T>>,
-    /// The tokens of the sequence that ended last. It is kept so that a common prefix outlives the batch that computed it.
-    retired: Option<(Vec<u32>, Context)>,
+    /// The sequences that ended last, the oldest first, so that a prefix outlives the batch that computed it.
+    prefix_cache: VecDeque<CachedSequence<T::Owner>>,
+}
+
+struct CachedSequence<O> {
+    tokens: Vec<u32>,
+    context: Context,
+    owner: O,
 }
 
 impl<'a, B: Kernels, T: Ticket> Scheduler<'a, B, T> {
@@ -84,7 +90,7 @@ impl<'a, B: Kernels, T: Ticket> Scheduler<'a, B, T> {
             pages: Pages::default(),
             waiting: VecDeque::new(),
             flying: Vec::new(),
-            retired: None,
+            prefix_cache: VecDeque::new(),
         }
     }
 
@@ -148,12 +154,25 @@ impl<'a, B: Kernels, T: Ticket> Scheduler<'a, B, T> {
                 finish_reason,
                 log_prob: sequence.log_prob,
             });
+            let owner = sequence.ticket.owner(completion.as_ref().ok());
+            self.prefix_cache.push_back(CachedSequence { tokens: sequence.tokens, context: sequence.context, owner });
             ended.push((sequence.ticket, completion));
-            if let Some((_, previous)) = self.retired.replace((sequence.tokens, sequence.context)) {
-                self.pages.release(previous);
-            }
         }
+        self.evict();
         ended
+    }
+
+    /// Drops the oldest cached sequences until the rest fit beside those in flight. The newest always stays.
+    fn evict(&mut self) {
+        let reserved: usize = self.flying.iter().map(|sequence| Limits::slots_for(sequence.longest)).sum();
+        let mut cached: usize = self.prefix_cache.iter().map(|cached| Limits::slots_for(cached.tokens.len())).sum();
+        while self.prefix_cache.len() > 1
+            && (self.prefix_cache.len() > T::CACHED_SEQUENCES || reserved.saturating_add(cached) > self.limits.slots)
+            && let Some(oldest) = self.prefix_cache.pop_front()
+        {
+            cached -= Limits::slots_for(oldest.tokens.len());
+            self.pages.release(oldest.context);
+        }
     }
 
     /// The step's one read from the device.
@@ -170,10 +189,15 @@ impl<'a, B: Kernels, T: Ticket> Scheduler<'a, B, T> {
     }
 
     fn admit(&mut self, mut new: Sequence<T>, batch: &mut Batch) {
-        let donors = self.retired.iter().map(|(tokens, context)| (tokens, context));
-        let donors = donors.chain(self.flying.iter().map(|donor| (&donor.tokens, &donor.context)));
-        let donors = donors.filter(|(_, context)| context.member() == new.context.member());
-        let donors = donors.map(|(tokens, context)| (common_prefix(&new.tokens, &tokens[..context.len()]), context));
+        let cached =
+            self.prefix_cache.iter().map(|donor| (&donor.tokens, &donor.context, new.ticket.reusable(&donor.owner)));
+        let flying = self.flying.iter();
+        let flying =
+            flying.map(|donor| (&donor.tokens, &donor.context, new.ticket.reusable(&donor.ticket.owner(None))));
+        let donors = cached.chain(flying).filter(|(_, context, _)| context.member() == new.context.member());
+        let donors = donors.map(|(tokens, context, reusable)| {
+            (common_prefix(&new.tokens, &tokens[..context.len().min(reusable)]), context)
+        });
         if let Some((mut shared, donor)) = donors.max_by_key(|(shared, _)| *shared) {
             // The cache holds keys and not logits, so the last token is computed again unless this batch has it.
             if shared == new.tokens.len() && batch.row(donor, shared - 1).is_none() {
@@ -198,7 +222,18 @@ struct Numbered<'a> {
     stops: &'a (dyn Fn(&[u32]) -> bool + Sync),
 }
 
+/// One caller made all the requests, so each may reuse any prefix.
 impl Ticket for Numbered<'_> {
+    type Owner = ();
+
+    const CACHED_SEQUENCES: usize = 1;
+
+    fn owner(&self, _: Option<&Completion>) {}
+
+    fn reusable(&self, (): &()) -> usize {
+        usize::MAX
+    }
+
     fn rules(&self) -> &Rules {
         self.rules
     }

@@ -2,13 +2,25 @@
 
 use std::borrow::Cow;
 
-use super::{FinishReason, Limits, Request, Rules};
+use super::{Completion, FinishReason, Limits, Request, Rules};
 use crate::error::{Error, Result};
 use crate::model::{Batch, Context, Pages};
 use crate::random::Stream;
 
 /// What a request's owner attaches to it, and gets back with the reply.
 pub trait Ticket: Send {
+    /// Whose a cached prefix is.
+    type Owner;
+
+    /// How many finished sequences stay in the prefix cache, as far as there is room.
+    const CACHED_SEQUENCES: usize;
+
+    /// The owner of this request's tokens, while it runs or once it has ended with a `reply`.
+    fn owner(&self, reply: Option<&Completion>) -> Self::Owner;
+
+    /// The most tokens that this request may reuse of a prefix of `owner`.
+    fn reusable(&self, owner: &Self::Owner) -> usize;
+
     fn rules(&self) -> &Rules;
 
     /// Whether a reply has just reached a stop string.
@@ -109,6 +121,16 @@ mod tests {
     use super::*;
 
     impl Ticket for Rules {
+        type Owner = ();
+
+        const CACHED_SEQUENCES: usize = 1;
+
+        fn owner(&self, _: Option<&Completion>) {}
+
+        fn reusable(&self, (): &()) -> usize {
+            0
+        }
+
         fn rules(&self) -> &Rules {
             self
         }

@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 
 use crate::data::{Row, TURN_COLUMNS, Table};
 use crate::error::{Error, Result, suggest};
-use crate::task::{INPUTS, TARGETS};
+use crate::task::{INPUTS, TARGETS, label_key};
 use crate::text::folded;
 
 /// A target with more values than this is no label.
@@ -18,8 +18,8 @@ const RATINGS: &[&str] = &["reward", "rewards", "rating", "score", "return", "st
 const REPLIES: &[&str] = &["completion", "response", "output", "reply", "generation", "dialogue"];
 
 pub enum Guess {
-    /// With how often each label occurs, the commonest first.
-    Choice(Vec<(String, usize)>),
+    /// Among so many labels.
+    Choice(usize),
     Exact,
     Number,
     Math,
@@ -42,6 +42,7 @@ pub struct Columns {
 struct Profile<'a> {
     name: &'a str,
     values: Vec<String>,
+    /// Counted as training counts labels.
     distinct: usize,
 }
 
@@ -49,7 +50,7 @@ impl<'a> Profile<'a> {
     fn of(name: &'a str, rows: &[Row]) -> Option<Self> {
         let values =
             Vec::from_iter(rows.iter().filter_map(|row| row.filled(name).ok()).map(|value| value.trim().to_owned()));
-        let distinct = BTreeSet::from_iter(values.iter().map(|value| folded(value))).len();
+        let distinct = BTreeSet::from_iter(values.iter().map(|value| label_key(value))).len();
         (2 * values.len() > rows.len()).then_some(Self { name, values, distinct })
     }
 
@@ -78,15 +79,6 @@ impl<'a> Profile<'a> {
         ["", "id", "idx", "index", "url", "date", "time"].contains(&&name[..])
             || name.ends_with("_id")
             || name.starts_with("unnamed")
-    }
-
-    fn counts(&self) -> Vec<(String, usize)> {
-        let mut values = self.values.clone();
-        values.sort_by_cached_key(|value| folded(value));
-        let mut counts =
-            Vec::from_iter(values.chunk_by(|a, b| folded(a) == folded(b)).map(|same| (same[0].clone(), same.len())));
-        counts.sort_by_key(|(_, count)| std::cmp::Reverse(*count));
-        counts
     }
 }
 
@@ -167,7 +159,7 @@ pub fn guess(table: &Table, given: Columns) -> Result<(Guess, Columns)> {
             Guess::Math
         }
         Some(target) if target.is_labels() && !(target.is_numeric() && folded(target.name) == "answer") => {
-            Guess::Choice(target.counts())
+            Guess::Choice(target.distinct)
         }
         Some(target) if target.is_numeric() => Guess::Number,
         Some(target) if target.is_short() && target.length() < SHORT / 3 => Guess::Exact,

@@ -8,6 +8,7 @@ use std::path::{Path, PathBuf};
 pub use guess::Columns;
 use guess::{Guess, guess};
 
+use crate::adapter::Usage;
 use crate::data::Table;
 use crate::error::{Error, Result};
 use crate::files::folder_of;
@@ -102,7 +103,7 @@ pub fn draft(data: &Path, out: &Path, model: &str, given: Columns, monitor: &dyn
     }
     let (guess, columns) = guess(&table, given)?;
     let (kind, what) = match &guess {
-        Guess::Choice(labels) => ("choice", format!("a choice among {} labels", labels.len())),
+        Guess::Choice(labels) => ("choice", format!("a choice among {labels} labels")),
         Guess::Exact => ("exact", "short answers that must match".into()),
         Guess::Number => ("number", "problems whose answer is a number".into()),
         Guess::Math => ("math", "problems whose answer is a formula".into()),
@@ -129,9 +130,9 @@ pub fn draft(data: &Path, out: &Path, model: &str, given: Columns, monitor: &dyn
 fn recipe(sheet: &mut Sheet, guess: &Guess, rows: usize) {
     const ADVICE: &str = "a line on what the task is helps most";
     match guess {
-        Guess::Choice(labels) if labels.len() <= LISTED_LABELS => {
-            let labels = Vec::from_iter(labels.iter().map(|(label, _)| &label[..]));
-            sheet.key("system", format!("Name the label of the text: {}.", labels.join(", ")), ADVICE)
+        Guess::Choice(labels) if *labels <= LISTED_LABELS => {
+            let comment = format!("{ADVICE}; {} lists those of the training rows", Usage::LABELS);
+            sheet.key("system", format!("Name the label of the text: {}.", Usage::LABELS), &comment)
         }
         Guess::Choice(_) => sheet.key("system", "Name the label of the text.", ADVICE),
         Guess::Exact => sheet.key("system", "Reply with the answer alone.", ADVICE),

@@ -3,9 +3,10 @@
 
 use crate::adapter::critic::StoredCritic;
 use crate::adapter::{Site, decomposition_bytes};
-use crate::available::{LIMIT_VARIABLE, available};
+use crate::available::{LIMIT_VARIABLE, headroom};
 use crate::backend::head::CHUNK;
 use crate::backend::{Kernels, Storage};
+use crate::config::Config;
 use crate::distributed::Ranks;
 use crate::error::{Error, Result};
 use crate::generate::{Limits, SCORED_TOGETHER};
@@ -20,33 +21,62 @@ const OVERHEAD: f64 = 0.15e9;
 pub struct Estimate<'a> {
     architecture: &'a Architecture,
     weight_bytes: f64,
-    held: Vec<(&'static str, f64)>,
-    phases: Vec<(&'static str, f64)>,
+    held: Vec<Need>,
+    phases: Vec<Need>,
+    /// What sets the size of the needs that are added next. `None` is the model.
+    cause: Option<Cause>,
+}
+
+/// The key or flag that a refusal names if its part of the work is the largest.
+#[derive(Clone)]
+struct Cause {
+    place: String,
+    remedy: &'static str,
+}
+
+struct Need {
+    name: &'static str,
+    bytes: f64,
+    cause: Option<Cause>,
 }
 
 impl<'a> Estimate<'a> {
     pub fn new<B: Kernels>(architecture: &'a Architecture, storage: Storage) -> Self {
-        Self { architecture, weight_bytes: B::bytes_per_weight(storage) as f64, held: Vec::new(), phases: Vec::new() }
+        let weight_bytes = B::bytes_per_weight(storage) as f64;
+        Self { architecture, weight_bytes, held: Vec::new(), phases: Vec::new(), cause: None }
+    }
+
+    /// Puts what is added from here on down to the key or flag at `place`.
+    pub fn due_to(self, place: String, remedy: &'static str) -> Self {
+        Self { cause: Some(Cause { place, remedy }), ..self }
+    }
+
+    fn hold(&mut self, name: &'static str, bytes: f64) {
+        self.held.push(Need { name, bytes, cause: self.cause.clone() });
+    }
+
+    fn add_phase(&mut self, name: &'static str, bytes: f64) {
+        self.phases.push(Need { name, bytes, cause: self.cause.clone() });
     }
 
     pub fn loading(mut self, ranks: &Ranks) -> Self {
-        self.held.push(("weights", self.architecture.held_parameters(ranks) * self.weight_bytes + OVERHEAD));
-        self.phases.push(("loading", self.architecture.vocabulary as f64 * self.architecture.hidden as f64 * F32));
+        self.hold("weights", self.architecture.held_parameters(ranks) * self.weight_bytes + OVERHEAD);
+        self.add_phase("loading", self.architecture.vocabulary as f64 * self.architecture.hidden as f64 * F32);
         self
     }
 
     pub fn adapting(mut self, sites: &[Site]) -> Self {
         if !sites.is_empty() {
             let values: f64 = sites.iter().map(|site| (site.rank() as f64).powi(2)).sum();
-            self.held.push(("singular vectors", values * self.weight_bytes));
-            self.phases.push(("decomposing", decomposition_bytes(sites).1));
+            self.hold("singular vectors", values * self.weight_bytes);
+            self.add_phase("decomposing", decomposition_bytes(sites).1);
         }
         self
     }
 
     /// For this many trained numbers.
     pub fn holding(mut self, numbers: f64) -> Self {
-        self.held.push(("adapters", numbers * F32));
+        self.hold("adapters", numbers * F32);
         self
     }
 
@@ -54,7 +84,9 @@ impl<'a> Estimate<'a> {
     pub fn steering(mut self, critic: Option<&StoredCritic>, is_of_adapter: bool) -> Self {
         let bytes = if is_of_adapter { F32 } else { self.weight_bytes };
         let values = 3.0 * Limits::for_model(self.architecture).sequences as f64 * self.architecture.vocabulary as f64;
-        self.held.extend(critic.map(|critic| ("value heads", critic.spec.target_len() as f64 * bytes + values * F32)));
+        if let Some(critic) = critic {
+            self.hold("value heads", critic.spec.target_len() as f64 * bytes + values * F32);
+        }
         self
     }
 
@@ -66,25 +98,27 @@ impl<'a> Estimate<'a> {
         let rows = (count * longest as f64).min(limits.rows as f64);
         let logits = in_flight * architecture.vocabulary as f64 * F32;
         let requests = count * (1e3 + longest as f64 * 12.0);
-        self.phases.push((
+        self.add_phase(
             "generating",
             slots * architecture.cache_bytes_per_token() + self.one_layer(rows) + logits + requests,
-        ));
+        );
         self
     }
 
     pub fn scoring(mut self, rows: usize) -> Self {
-        self.phases.push(("scoring", self.one_layer(rows as f64) + self.head()));
+        self.add_phase("scoring", self.one_layer(rows as f64) + self.head());
         self
     }
 
-    pub fn assessing(self, assessor: &Assessor) -> Self {
-        let references = assessor.longest_reference().into_iter();
-        let estimate = references.fold(self, |estimate, longest| estimate.scoring(longest.max(SCORED_TOGETHER)));
-        assessor
-            .exam
-            .iter()
-            .fold(estimate, |estimate, exam| estimate.generating(exam.examples.len() as f64, exam.longest()))
+    pub fn assessing(mut self, assessor: &Assessor, config: &Config) -> Self {
+        if let Some(longest) = assessor.longest_reference() {
+            self = self.due_to(config.place("train.max_length"), "lower it").scoring(longest.max(SCORED_TOGETHER));
+        }
+        if let Some(exam) = &assessor.exam {
+            self = self.due_to(config.place("task.max_new_tokens"), "lower it, or use shorter rows");
+            self = self.generating(exam.examples.len() as f64, exam.longest());
+        }
+        self
     }
 
     /// For a backward pass over `rows` tokens. The gradient of a matrix or of its factors needs that matrix's inputs,
@@ -101,7 +135,7 @@ impl<'a> Estimate<'a> {
         };
         let in_layer = (2 * hidden + attention + 2 * intermediate) as f64 + for_adapter;
         let kept = if recompute { *hidden as f64 * layers + in_layer } else { in_layer * layers };
-        self.phases.push(("training", rows * kept * F32 + 2.0 * self.one_layer(rows) + self.head()));
+        self.add_phase("training", rows * kept * F32 + 2.0 * self.one_layer(rows) + self.head());
         self
     }
 
@@ -114,27 +148,28 @@ impl<'a> Estimate<'a> {
         6.0 * CHUNK as f64 * self.architecture.vocabulary as f64 * F32
     }
 
-    /// A line that states the estimate, or a refusal placed at `place`.
-    pub fn check(&self, place: &str) -> Result<String> {
-        let peak = self.phases.iter().max_by(|a, b| a.1.total_cmp(&b.1));
-        let parts: Vec<_> = self.held.iter().chain(peak).collect();
-        let total: f64 = parts.iter().map(|(_, bytes)| bytes).sum();
-        let parts: Vec<String> = parts
-            .iter()
-            .filter(|(_, bytes)| *bytes >= 0.005e9)
-            .map(|(name, bytes)| format!("{name} {:.2}", bytes / 1e9))
-            .collect();
+    /// A line that states the estimate, or a refusal. That names the cause of the largest need, unless the model, which is
+    /// given at `model_place`, is too large by itself.
+    pub fn check(&self, model_place: &str) -> Result<String> {
+        let peak = self.phases.iter().max_by(|a, b| a.bytes.total_cmp(&b.bytes));
+        let needs: Vec<&Need> = self.held.iter().chain(peak).collect();
+        let total: f64 = needs.iter().map(|need| need.bytes).sum();
+        let notable = needs.iter().filter(|need| need.bytes >= 0.005e9);
+        let parts = Vec::from_iter(notable.map(|need| format!("{} {:.2}", need.name, need.bytes / 1e9)));
         let statement = format!("about {:.1} GB of memory ({})", total / 1e9, parts.join(", "));
-        match available()? {
-            Some(available) if total > available => Err(Error::input(
-                place,
-                format!("the work needs {statement}, but only {:.1} GB is available", available / 1e9),
-                format!(
-                    "use a smaller model, precision bf16 or int8, fewer or shorter sequences, or a lower `train.micro_batch_tokens`; \
-                     {LIMIT_VARIABLE} overrides the amount available"
-                ),
-            )),
-            _ => Ok(statement),
-        }
+        let Some(headroom) = headroom()?.filter(|headroom| total > headroom.bytes) else { return Ok(statement) };
+        let available = headroom.bytes;
+
+        let of_model: f64 = needs.iter().filter(|need| need.cause.is_none()).map(|need| need.bytes).sum();
+        let largest = needs.iter().filter(|need| need.cause.is_some()).max_by(|a, b| a.bytes.total_cmp(&b.bytes));
+        let (place, remedy) = match largest.and_then(|need| need.cause.as_ref()) {
+            Some(cause) if of_model <= available => (&cause.place[..], cause.remedy),
+            _ => (model_place, "use a smaller model, or precision bf16 or int8"),
+        };
+        Err(Error::input(
+            place,
+            format!("the work needs {statement}, but only {:.1} GB is available {}", available / 1e9, headroom.limit),
+            format!("{remedy}; {LIMIT_VARIABLE} overrides the amount available"),
+        ))
     }
 }

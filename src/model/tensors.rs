@@ -7,7 +7,7 @@ use rand_distr::{Distribution, StandardNormal};
 
 use super::Architecture;
 use super::sparse::{ExpertNames, Sparse};
-use crate::adapter::Slot;
+use crate::adapter::{Adapter, Originals, Slot};
 use crate::backend::Values;
 use crate::checkpoint::{Digest, Entry, Weights};
 use crate::error::Result;
@@ -122,6 +122,25 @@ impl Architecture {
             (name, Entry::of_floats(source, shape, draw))
         };
         Weights::new(source, self.tensors().into_iter().map(entry).collect())
+    }
+
+    /// Refuses a LoRA whose copies of the embedding or the head are not this model's. PEFT saves them after
+    /// `resize_token_embeddings`, so they may have more or fewer rows.
+    pub fn check_table_copies(&self, adapter: &Adapter, originals: &Originals) -> Result<()> {
+        const REMEDY: &str = "merge it with PEFT's `merge_and_unload`, and give the result as the model";
+        let [embedding, head] = self.design.tables();
+        for (name, copy) in &adapter.table_copies {
+            if *name != embedding && *name != head {
+                return Err(adapter.tensor_fault(name, "it is no LoRA factor of a block's matrix", REMEDY));
+            }
+            let own = originals.read(if self.tied_head { &embedding } else { name })?;
+            // The model may have been loaded in 16 bits.
+            let is_same = |(a, b): (f32, f32)| (a - b).abs() <= b.abs() / 256.0 + 1e-7;
+            if copy.columns != own.columns || !copy.to_f32().into_iter().zip(own.to_f32()).all(is_same) {
+                return Err(adapter.tensor_fault(name, "it is not the model's own, so it was trained too", REMEDY));
+            }
+        }
+        Ok(())
     }
 
     /// A hash of all of a model's weights. A head that repeats the embedding adds nothing to it.

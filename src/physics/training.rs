@@ -93,7 +93,7 @@ pub fn train<B: Kernels>(
     monitor: &dyn Monitor,
 ) -> Result<(Summary, Findings)> {
     let started = Instant::now();
-    RunFolder::check(out, start)?;
+    let start = RunFolder::check(out, start)?;
     config.document.warnings.iter().for_each(|warning| monitor.warning(warning));
     let mut settings = config.settings.clone();
     let splits = &Splits::load(&settings.data, monitor)?;
@@ -192,12 +192,11 @@ impl<B: Kernels> Learner for Training<'_, B> {
     fn validate(&self, state: &mut State<Identity>, _: &RunFolder) -> Result<Verdict> {
         let network = Network::<B>::new(self.design, &state.position.parameters, false, &self.device);
         let eval = &self.settings.eval;
-        let (split, record) = self.splits.latest(Split::Validation);
+        let (_, record) = self.splits.latest(Split::Validation);
         let forecast = Forecast::of(&network, record, &forecast::windows(record, eval.leads));
         let run = LongRun::repeating(&network, &self.splits.up_to(Split::Validation), eval);
         let (error, [s, q]) = (forecast.score(), forecast.mean_error());
         let statistics = json!({
-            "split": split,
             "metric": "error",
             "score": error,
             "s_error": s,
@@ -214,6 +213,10 @@ impl<B: Kernels> Learner for Training<'_, B> {
         self.design.save(best, &folder.join(FILE))
     }
 
+    fn selection_split(&self) -> Split {
+        self.splits.latest(Split::Validation).0
+    }
+
     fn conclude(&self, run: &Run<Identity>) -> Result<(Summary, Findings)> {
         let (header, network) =
             (&run.state.header, Network::<B>::new(self.design, &run.state.best, false, &self.device));
@@ -226,7 +229,8 @@ impl<B: Kernels> Learner for Training<'_, B> {
         let split = self.splits.latest(Split::Test).0;
         let findings = Findings::of(&network, self.splits, split, &self.settings.eval, self.monitor)?;
         run.folder.write(EVALUATION, |path| findings.save(path))?;
-        let summary = findings.summary(header.best_step(), header.step, run.seconds());
+        let mut summary = findings.summary(header.exposure(split), header.best_step(), header.step, run.seconds());
+        summary.diagnostics.picked_on_train = header.picked_on_train;
         run.folder.conclude(&summary, "Column physics", || super::eval::sections(&findings))?;
         Ok((summary, findings))
     }

@@ -2,18 +2,19 @@
 
 use super::Pretrained;
 use crate::adapter::critic::{self, CriticSpec, Decoding, StoredCritic};
-use crate::adapter::{Adapter, BaseModel, Factors, Originals, peft};
+use crate::adapter::{Adapter, BaseModel, ExportRecord, Factors, Originals, Usage, peft, prompt_template};
 use crate::backend::{Kernels, Storage};
 use crate::checkpoint::{Digest, Source, Weights};
 use crate::config::{Config, Init, PLAIN, Precision};
 use crate::data::{ModelFacts, Tokenizer, template_in_config};
 use crate::distributed::Ranks;
 use crate::error::{Error, Result};
-use crate::files::folder_of;
+use crate::files::{folder_of, read_json};
 use crate::model::{Architecture, Decoder};
 use crate::monitor::Monitor;
 use crate::text::{decode, unpacked};
 use jiff::civil::Date;
+use serde_json::Value;
 use std::collections::HashMap;
 use std::sync::OnceLock;
 
@@ -28,6 +29,10 @@ pub struct ModelFiles {
     pub date: Date,
     /// The checkpoint's own value heads, once [`Self::weights`] has looked.
     pub critic: Option<StoredCritic>,
+    /// How the adapter that an export merged into this model was prompted.
+    pub usage: Usage,
+    /// The digests of all adapters that exports have merged into it.
+    pub merged_adapters: Vec<String>,
     /// That of heads which were exported with the model.
     exported: Option<CriticSpec>,
     /// The seed of random weights, if they are to stand for the checkpoint's.
@@ -65,7 +70,25 @@ impl ModelFiles {
         architecture.end_tokens = tokenizer.end_tokens();
         let exported = source.optional(critic::SETTINGS, monitor)?.map(|path| CriticSpec::read(&path)).transpose()?;
         tokenizer.opens_with_start = exported.as_ref().is_some_and(|spec| spec.decoding.opens_with_start);
-        Ok(Self { source, architecture, tokenizer, ranks: Ranks::current(), date, critic: None, exported, seed: None })
+        let (mut usage, mut merged_adapters) = (Usage::default(), Vec::new());
+        if let Some(path) = source.optional(ExportRecord::FILE, monitor)? {
+            ExportRecord { usage, merged_adapters, .. } = ExportRecord::read(&path)?;
+            // Temper applies the prompt itself, so that it can also keep to the labels, or leave the prompt out.
+            tokenizer = tokenizer.with_changed_templates(&prompt_template::without_prompt);
+        }
+        let ranks = Ranks::current();
+        Ok(Self {
+            source,
+            architecture,
+            tokenizer,
+            ranks,
+            date,
+            critic: None,
+            usage,
+            merged_adapters,
+            exported,
+            seed: None,
+        })
     }
 
     /// The model of a config, with the chat template that it asks for.
@@ -128,10 +151,28 @@ impl ModelFiles {
         adapter.map_or(self.critic.as_ref(), |adapter| adapter.critic.as_ref())
     }
 
+    /// A digest of the model's `config.json`, apart from the keys that only tell how it was saved.
+    pub fn config_digest(&self, monitor: &dyn Monitor) -> Result<String> {
+        const REMEDY: &str = "download or copy the file again";
+        let mut config: Value = read_json(&self.source.required("config.json", REMEDY, monitor)?, REMEDY)?;
+        if let Some(keys) = config.as_object_mut() {
+            keys.retain(|key, _| !["_name_or_path", "transformers_version", "use_cache"].contains(&key.as_str()));
+        }
+        config.sort_all_objects();
+        Ok(blake3::hash(config.to_string().as_bytes()).to_hex().to_string())
+    }
+
+    /// A digest of the chat templates in use.
+    pub fn template_digest(&self) -> String {
+        let sources = Vec::from_iter(self.tokenizer.template.sources().into_iter().map(|named| named.source));
+        blake3::hash(sources.join("\0").as_bytes()).to_hex().to_string()
+    }
+
     /// The model's identity, given the digest of each of its tensors.
     pub fn identity(&self, digests: &HashMap<String, Digest>) -> BaseModel {
         let (fingerprint, layers) = (Some(self.architecture.fingerprint(digests)), Some(self.architecture.layers()));
-        BaseModel { source: self.source.name().to_owned(), fingerprint, layers }
+        let merged_adapters = self.merged_adapters.clone();
+        BaseModel { source: self.source.name().to_owned(), fingerprint, layers, merged_adapters }
     }
 
     pub fn load<B: Kernels>(
@@ -148,6 +189,7 @@ impl ModelFiles {
             identity,
             decoder,
             tokenizer: self.tokenizer.clone(),
+            usage: self.usage.clone(),
             factors: Factors::new(originals, storage, device),
             critic: self.critic.clone().map(|stored| (stored, OnceLock::new())),
         })

@@ -7,7 +7,7 @@ use std::sync::OnceLock;
 pub use files::{HEADS_UNUSED, ModelFiles};
 
 use crate::adapter::critic::{Critic, StoredCritic};
-use crate::adapter::{Adapter, AdapterKind, BaseModel, Blend, Factors, Form, Full, Overlay, Site, Space};
+use crate::adapter::{Adapter, AdapterKind, BaseModel, Blend, Factors, Form, Full, Overlay, Site, Space, Usage};
 use crate::backend::{Kernels, Storage};
 use crate::data::Tokenizer;
 use crate::error::Result;
@@ -19,6 +19,8 @@ pub struct Pretrained<B: Kernels> {
     pub identity: BaseModel,
     pub decoder: Decoder<B>,
     pub tokenizer: Tokenizer,
+    /// As [`ModelFiles::usage`].
+    pub usage: Usage,
     pub factors: Factors<B>,
     /// The checkpoint's own value heads. They can be as large as the model, so they are loaded only to steer.
     critic: Option<(StoredCritic, OnceLock<Critic<B>>)>,
@@ -66,6 +68,7 @@ impl<B: Kernels> Pretrained<B> {
         }
         let mut sites = Vec::from_iter(architecture.sites().filter(|site| adapter.adapts(site)));
         adapter.check_fit(&self.identity, &sites, &[])?;
+        architecture.check_table_copies(adapter, &self.factors.originals)?;
         sites.retain(|site| architecture.holds(site, ranks));
         let parameters = adapter.flatten(&sites);
         let form = match adapter.manifest.lora {

@@ -21,7 +21,7 @@ pub struct Answer {
     pub events: UnboundedReceiver<(usize, Event)>,
     pub rules: Arc<Rules>,
     pub tokenizer: Arc<Tokenizer>,
-    pub end_tokens: Vec<u32>,
+    pub end_tokens: Arc<[u32]>,
     /// For each reply, the text that has been sent.
     pub sent: Vec<Option<String>>,
     pub unfinished: usize,

@@ -1,7 +1,6 @@
 //! Takes an order: finds its adapter, encodes its prompts, and hands them to the engine.
 
-use std::sync::Arc;
-use std::sync::mpsc::Sender;
+use std::sync::{Arc, mpsc};
 
 use axum::http::StatusCode;
 use serde_json::json;
@@ -12,12 +11,15 @@ use super::Settings;
 use super::answer::Answer;
 use super::engine::{Client, Job};
 use super::order::{Order, Route};
+use super::prefix_cache::{Owner, Sender};
 use super::refusal::Refusal;
-use crate::adapter::Adapter;
-use crate::api::{Asked, GenerateOptions, Model};
+use crate::adapter::critic::Decoding;
+use crate::adapter::{Adapter, Usage};
+use crate::api::{Asked, GenerateOptions, Model, is_raw};
 use crate::data::Tokenizer;
 use crate::error::{Result as Outcome, excerpt, suggest};
 use crate::generate::Rules;
+use crate::model::common_prefix;
 use crate::task::dispatch::{Experts, Question};
 
 /// The names that always mean the untouched model, and dispatch.
@@ -32,7 +34,7 @@ pub struct Counter {
     pub settings: Settings,
     /// For each of the [`adapters`].
     pub tokenizers: Vec<Arc<Tokenizer>>,
-    pub jobs: Sender<Job>,
+    pub jobs: mpsc::Sender<Job>,
     /// One for each reply that may be waiting or under way.
     pub places: Arc<Semaphore>,
 }
@@ -41,14 +43,28 @@ pub struct Counter {
 struct Encoded {
     adapter: usize,
     rules: Arc<Rules>,
-    /// Each with the most tokens in a reply.
-    prompts: Vec<(Vec<u32>, usize)>,
+    prompts: Vec<EncodedPrompt>,
+}
+
+struct EncodedPrompt {
+    tokens: Vec<u32>,
+    max_new_tokens: usize,
+    /// As [`Client::public_tokens`].
+    public_tokens: usize,
+    owner: Owner,
+}
+
+/// What `encode` writes before any input: the start that the prompts of two different inputs have in common.
+fn public_prefix(encode: impl Fn(&str) -> Outcome<Vec<u32>>) -> Vec<u32> {
+    let [mut first, second] = ["a", "0"].map(|input| encode(input).unwrap_or_default());
+    first.truncate(common_prefix(&first, &second));
+    first
 }
 
 /// The base model, the experts, and what picks among them.
 pub fn adapters(experts: &Experts) -> Vec<Option<&Adapter>> {
     let own = experts.all.iter().map(|expert| Some(&expert.adapter));
-    [None].into_iter().chain(own).chain(experts.classifier.as_ref().map(Some)).collect()
+    [None].into_iter().chain(own).chain(experts.classifier().map(Some)).collect()
 }
 
 impl Counter {
@@ -72,7 +88,7 @@ impl Counter {
         self.experts.all.iter().position(|expert| expert.name == name).map(|index| index + 1)
     }
 
-    pub async fn take(self: &Arc<Self>, order: Order, route: Route, id: u64) -> Result<Answer, Refusal> {
+    pub async fn take(self: &Arc<Self>, order: Order, route: Route, sender: Sender) -> Result<Answer, Refusal> {
         let places =
             Arc::clone(&self.places).try_acquire_many_owned((order.prompts.len() * order.n) as u32).map_err(|_| {
                 let message = format!(
@@ -83,12 +99,12 @@ impl Counter {
             })?;
         let (places, order) = (Arc::new(places), Arc::new(order));
         let adapter = match &order.model[..] {
-            AUTO => self.dispatch(&order, &places).await?,
+            AUTO => self.dispatch(&order, &sender, &places).await?,
             name if name == BASE || name == self.settings.source => 0,
             name => self.expert(name).ok_or_else(|| self.unknown(name))?,
         };
-        let (this, own) = (Arc::clone(self), Arc::clone(&order));
-        let encoded = tokio::task::spawn_blocking(move || this.encode(&own, adapter))
+        let (this, own, id) = (Arc::clone(self), Arc::clone(&order), sender.request);
+        let encoded = tokio::task::spawn_blocking(move || this.encode(&own, &sender, adapter))
             .await
             .map_err(|_| Refusal::stopping())??;
         let mut answer = self.submit(encoded, order.n, &order.options, order.is_streaming, &places);
@@ -99,36 +115,90 @@ impl Counter {
         Ok(answer)
     }
 
-    async fn dispatch(&self, order: &Order, places: &Arc<OwnedSemaphorePermit>) -> Result<usize, Refusal> {
+    async fn dispatch(
+        &self,
+        order: &Order,
+        sender: &Sender,
+        places: &Arc<OwnedSemaphorePermit>,
+    ) -> Result<usize, Refusal> {
         let question = self.question.as_ref().map_err(|error| Refusal::from(error.clone()).about("model"))?;
         let [input] = &order.prompts[..] else {
             return Err(Refusal::of_field("prompt", "must be one text for `auto`"));
         };
-        let adapter = if self.experts.classifier.is_some() { self.experts.all.len() + 1 } else { 0 };
-        let prompts = vec![(question.prompt(&self.model.0, input.request())?, question.room)];
+        let adapter = if self.experts.classifier().is_some() { self.experts.all.len() + 1 } else { 0 };
+        let encode = |input: &str| question.prompt(&self.model.0, input);
+        let tokens = encode(input.request())?;
+        let public_tokens = common_prefix(&tokens, &public_prefix(encode));
+        let owner = Owner::new(sender.clone(), &Asked::Raw(input.request().into()));
+        let prompts = vec![EncodedPrompt { tokens, max_new_tokens: question.room, public_tokens, owner }];
         let encoded = Encoded { adapter, rules: Arc::clone(&question.rules), prompts };
         let chosen = self.submit(encoded, 1, &order.options, false, places).reply().await?;
         Ok(chosen.and_then(|(_, reply)| self.expert(&reply.text)).unwrap_or(0))
     }
 
-    fn encode(&self, order: &Order, index: usize) -> Outcome<Encoded> {
+    fn encode(&self, order: &Order, sender: &Sender, index: usize) -> Result<Encoded, Refusal> {
         let (adapter, tokenizer) = (adapters(&self.experts)[index], &self.tokenizers[index]);
-        let (saved, trained) = (self.model.decoding(adapter), adapter.filter(|_| self.settings.as_trained));
-        let usage = trained.map(|adapter| adapter.manifest.usage.clone()).unwrap_or_default();
-        let (usual, mut options) = (GenerateOptions::of(&usage, saved), order.options.clone());
-        (options.prefill, options.choices) = (usual.prefill, usual.choices);
-        options.stop.extend(usual.stop);
-        if usage.max_new_tokens.is_some() && !order.has_length {
-            options.max_new_tokens = usual.max_new_tokens.min(self.settings.max_tokens);
+        let trained = self.model.usage(adapter).filter(|_| self.settings.as_trained);
+        let saved = self.model.decoding(adapter).filter(|_| self.settings.as_trained);
+        let usage = trained.cloned().unwrap_or_default();
+        let options = self.options(order, trained, saved);
+        // A text is the input of an adapter that was trained on turns. Without such training it is continued as it is.
+        let stays_raw = trained.is_none() || is_raw(&usage, saved);
+        let framed = Vec::from_iter(order.prompts.iter().map(|prompt| prompt.framed(&usage, stays_raw)));
+        let is_raw = matches!(framed[0], Asked::Raw(_));
+        let rules = Rules {
+            stop_token_ids: order.stop_token_ids.clone(),
+            skip_special_tokens: order.skip_special_tokens,
+            ..self.model.rules(tokenizer, adapter, &options, is_raw)?
+        };
+        Self::check_fields(&framed[0], &rules, tokenizer)?;
+        let encode = |prompt: &Asked| self.model.encode(tokenizer, prompt, adapter, &options, &rules, "the request");
+        let public = public_prefix(|input| Ok(encode(&Asked::Raw(input.into()).framed(&usage, is_raw))?.0));
+
+        let mut prompts = Vec::new();
+        for (given, framed) in order.prompts.iter().zip(&framed) {
+            let (tokens, max_new_tokens) = encode(framed)?;
+            let (public_tokens, owner) = (common_prefix(&tokens, &public), Owner::new(sender.clone(), given));
+            prompts.push(EncodedPrompt { tokens, max_new_tokens, public_tokens, owner });
         }
-        if trained.is_some() && !order.has_temperature {
+        Ok(Encoded { adapter: index, prompts, rules: Arc::new(rules) })
+    }
+
+    /// Refuses the fields that this adapter cannot honour.
+    fn check_fields(prompt: &Asked, rules: &Rules, tokenizer: &Tokenizer) -> Result<(), Refusal> {
+        const HAS_LABELS: &str = "cannot be used with an adapter that answers with one of its labels";
+        if prompt.conversation().is_some_and(|talk| talk.tools.is_some()) && !tokenizer.template.shows_tools() {
+            return Err(Refusal::of_field("tools", "have no place in this model's chat template; leave them out"));
+        }
+        let Some(choices) = &rules.choices else { return Ok(()) };
+        let label_tokens = || choices.replies().into_iter().flat_map(|reply| &reply[..reply.len() - 1]);
+        if matches!(prompt, Asked::Continued(_)) {
+            return Err(Refusal::of_field("continue_final_message", HAS_LABELS));
+        }
+        if label_tokens().any(|token| rules.stop_token_ids.contains(token)) {
+            return Err(Refusal::of_field("stop_token_ids", HAS_LABELS));
+        }
+        if rules.skip_special_tokens && label_tokens().any(|&token| tokenizer.is_special(token)) {
+            return Err(Refusal::of_field("skip_special_tokens", HAS_LABELS));
+        }
+        Ok(())
+    }
+
+    /// The request's options, and for what it leaves out those that an adapter was `trained` with or `saved` with value heads.
+    fn options(&self, order: &Order, trained: Option<&Usage>, saved: Option<&Decoding>) -> GenerateOptions {
+        let mut options = order.options.clone();
+        let usual = GenerateOptions::of(trained.unwrap_or(&Usage::default()), saved);
+        if !order.has_temperature && (trained.is_some() || saved.is_some()) {
             options.temperature = usual.temperature;
         }
-        let rules = self.model.rules(tokenizer, adapter, &options, matches!(order.prompts[0], Asked::Raw(_)))?;
-        let prompts = order.prompts.iter().map(|prompt| {
-            self.model.encode(tokenizer, &prompt.framed(&usage, true), adapter, &options, &rules, "the request")
-        });
-        Ok(Encoded { adapter: index, prompts: prompts.collect::<Outcome<_>>()?, rules: Arc::new(rules) })
+        if !order.has_length && trained.is_some_and(|usage| usage.max_new_tokens.is_some() || !usage.labels.is_empty())
+        {
+            options.max_new_tokens = usual.max_new_tokens.min(self.settings.max_tokens);
+        }
+        options.cuts_choices = order.has_length || !options.stop.is_empty();
+        options.min_new_tokens = usual.min_new_tokens.min(options.max_new_tokens);
+        options.stop.extend(usual.stop);
+        GenerateOptions { prefill: usual.prefill, choices: usual.choices, ..options }
     }
 
     fn submit(
@@ -141,11 +211,21 @@ impl Counter {
     ) -> Answer {
         let (Encoded { adapter, rules, prompts }, (sender, events)) = (encoded, unbounded_channel());
         let (tokenizer, count) = (&self.tokenizers[adapter], prompts.len() * n);
+        let end_tokens: Arc<[u32]> = self.model.0.decoder.architecture.end_tokens.clone().into();
         for index in 0..count {
-            let (prompt, max_new_tokens) = prompts[index / n].clone();
-            let (rules, tokenizer) = (Arc::clone(&rules), Arc::clone(tokenizer));
-            let client =
-                Client { index, rules, tokenizer, events: sender.clone(), is_streaming, _places: Arc::clone(places) };
+            let EncodedPrompt { tokens, max_new_tokens, public_tokens, owner } = &prompts[index / n];
+            let client = Client {
+                index,
+                rules: Arc::clone(&rules),
+                tokenizer: Arc::clone(tokenizer),
+                events: sender.clone(),
+                is_streaming,
+                end_tokens: Arc::clone(&end_tokens),
+                owner: owner.clone(),
+                public_tokens: *public_tokens,
+                _places: Arc::clone(places),
+            };
+            let (prompt, max_new_tokens) = (tokens.clone(), *max_new_tokens);
             // If the engine has stopped, the answer finds its events at an end.
             let _ = self.jobs.send(Job { adapter, prompt, max_new_tokens, stream: options.stream(index), client });
         }
@@ -155,10 +235,10 @@ impl Counter {
             events,
             rules,
             tokenizer: Arc::clone(tokenizer),
-            end_tokens: self.model.0.decoder.architecture.end_tokens.clone(),
+            end_tokens,
             sent: vec![None; count],
             unfinished: count,
-            tokens: [prompts.iter().map(|(prompt, _)| prompt.len()).sum(), 0],
+            tokens: [prompts.iter().map(|prompt| prompt.tokens.len()).sum(), 0],
         }
     }
 }

@@ -10,6 +10,7 @@ use std::time::Duration;
 use tokio::sync::OwnedSemaphorePermit;
 use tokio::sync::mpsc::UnboundedSender;
 
+use super::prefix_cache::{CACHED_SEQUENCES, Owner};
 use crate::adapter::{Adapter, Overlay};
 use crate::backend::Kernels;
 use crate::data::Tokenizer;
@@ -39,6 +40,10 @@ pub struct Client {
     pub tokenizer: Arc<Tokenizer>,
     pub events: UnboundedSender<(usize, Event)>,
     pub is_streaming: bool,
+    pub end_tokens: Arc<[u32]>,
+    pub owner: Owner,
+    /// The tokens at the start of the prompt that the server itself wrote, and that anyone may reuse.
+    pub public_tokens: usize,
     /// The request's places in the queue, which are free again when its last reply has gone.
     pub _places: Arc<OwnedSemaphorePermit>,
 }
@@ -50,6 +55,23 @@ pub enum Event {
 }
 
 impl Ticket for Client {
+    type Owner = Owner;
+
+    const CACHED_SEQUENCES: usize = CACHED_SEQUENCES;
+
+    fn owner(&self, reply: Option<&Completion>) -> Owner {
+        match reply {
+            Some(reply) => {
+                self.owner.with_reply(&self.rules.reply(&self.tokenizer, &self.end_tokens, reply.clone()).text)
+            }
+            None => self.owner.clone(),
+        }
+    }
+
+    fn reusable(&self, owner: &Owner) -> usize {
+        if self.owner.may_reuse(owner) { usize::MAX } else { self.public_tokens }
+    }
+
     fn rules(&self) -> &Rules {
         &self.rules
     }
@@ -98,15 +120,15 @@ impl<'a, B: Kernels> Engine<'a, B> {
         Ok(Self { model, batches, seats })
     }
 
-    /// Until it is told to stop, or no more jobs can come.
-    pub fn run(&self, jobs: Receiver<Job>, monitor: &dyn Monitor) {
+    /// Until no more jobs can come, or `goes_on` says no. That is told whether the engine is idle.
+    pub fn run(&self, jobs: Receiver<Job>, mut goes_on: impl FnMut(bool) -> bool) {
         let decoder = &self.model.decoder;
         let mut limits = Limits::for_model(&decoder.architecture);
         limits.slots /= self.batches.len();
         let mut schedulers = Vec::from_iter(
             self.batches.iter().map(|(overlay, beta)| Scheduler::new(decoder, overlay, None, *beta, limits)),
         );
-        while !monitor.should_stop() {
+        while goes_on(schedulers.iter().all(Scheduler::is_idle)) {
             let first = match schedulers.iter().all(Scheduler::is_idle).then(|| jobs.recv_timeout(POLL)) {
                 Some(Err(RecvTimeoutError::Disconnected)) => return,
                 first => first.and_then(|first| first.ok()),

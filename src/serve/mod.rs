@@ -5,16 +5,19 @@ mod connections;
 mod counter;
 mod engine;
 pub mod order;
+mod prefix_cache;
 mod refusal;
 mod routes;
 
 use std::net::{SocketAddr, TcpListener};
 use std::sync::{Arc, mpsc};
+use std::time::{Duration, Instant};
 
 pub use counter::{AUTO, BASE};
 use counter::{Counter, adapters};
 use engine::Engine;
-use tokio::sync::Semaphore;
+use prefix_cache::CACHED_SEQUENCES;
+use tokio::sync::{Semaphore, oneshot};
 
 use crate::api::Model;
 use crate::backend::in_pool;
@@ -22,6 +25,9 @@ use crate::config::Precision;
 use crate::error::{Error, Result};
 use crate::monitor::Monitor;
 use crate::task::dispatch::Experts;
+
+/// How long a server that is stopping, and has nothing left to compute, waits for its clients to take their replies.
+const LINGER: Duration = Duration::from_secs(30);
 
 pub struct Settings {
     pub source: String,
@@ -36,8 +42,12 @@ pub struct Settings {
     pub max_queue: usize,
 }
 
-/// Until the monitor says stop.
+/// Until the monitor says stop, and the requests under way have been answered.
 pub fn serve(settings: Settings, experts: Experts, monitor: &dyn Monitor) -> Result<()> {
+    if !settings.address.ip().to_canonical().is_loopback() && settings.api_key.is_none() {
+        let problem = "other machines can reach this address, so the server needs a key";
+        return Err(Error::input("--host", problem, "set TEMPER_API_KEY to a secret, or leave out --host"));
+    }
     let unavailable = |cause: std::io::Error| {
         Error::failure(
             settings.address,
@@ -50,14 +60,14 @@ pub fn serve(settings: Settings, experts: Experts, monitor: &dyn Monitor) -> Res
     let mut runtime = tokio::runtime::Builder::new_current_thread();
     let runtime = runtime.max_blocking_threads(2).enable_all().build().map_err(unavailable)?;
     let listener = runtime.block_on(async { tokio::net::TcpListener::from_std(listener) }).map_err(unavailable)?;
-    if !address.ip().is_loopback() && settings.api_key.is_none() {
-        monitor.warning("anyone who can reach this address may use the model; set TEMPER_API_KEY");
-    }
 
     let model = Model::load(&settings.source, settings.precision, monitor)?;
     model.0.tokenizer.warn_if_plain(monitor);
     let longest = model.0.decoder.architecture.context.min(2 * settings.max_tokens);
-    model.check_memory(&experts.adapters(), |estimate| estimate.generating(settings.max_queue as f64, longest))?;
+    model.check_memory(&experts.adapters(), |estimate| {
+        let estimate = estimate.due_to("--max-tokens and --max-queue".into(), "lower them");
+        estimate.generating((settings.max_queue + CACHED_SEQUENCES) as f64, longest)
+    })?;
     let question = match experts.all.is_empty() {
         true => {
             Err(Error::input(AUTO, "there are no experts to pick from", "start the server with --adapter or --experts"))
@@ -72,9 +82,20 @@ pub fn serve(settings: Settings, experts: Experts, monitor: &dyn Monitor) -> Res
     in_pool(|| {
         let engine = Engine::new(&counter.model.0, &adapters(&counter.experts), monitor)?;
         let router = routes::router(Arc::clone(&counter));
-        std::thread::spawn(move || runtime.block_on(connections::accept(listener, router)));
+        let (stop, stopped) = oneshot::channel();
+        let http = std::thread::spawn(move || runtime.block_on(connections::accept(listener, router, stopped)));
         monitor.note(&format!("Serving {} at http://{address}/v1", counter.names().join(", ")));
-        engine.run(queue, monitor);
+        let (mut stop, mut last_busy) = (Some(stop), Instant::now());
+        engine.run(queue, |is_idle| {
+            if !is_idle || stop.is_some() {
+                last_busy = Instant::now();
+            }
+            if let Some(stop) = stop.take_if(|_| monitor.should_stop()) {
+                monitor.note("Stopping once the replies under way are complete; another signal stops at once");
+                let _ = stop.send(());
+            }
+            !http.is_finished() && last_busy.elapsed() < LINGER
+        });
         Ok(())
     })
 }

@@ -1,5 +1,7 @@
 //! The body of a request for completions. A field is honoured or refused by name; only those that change no reply are passed over.
 
+use std::sync::Arc;
+
 use axum::http::StatusCode;
 use serde::de::DeserializeOwned;
 use serde_json::{Map, Value, json};
@@ -14,6 +16,39 @@ const MOST_STOPS: usize = 16;
 const LONGEST_STOP: usize = 256;
 /// A reply's tokens where the request names no limit, for each route.
 const USUAL_TOKENS: [usize; 2] = [1024, 16];
+
+/// The fields that are honoured on both routes, and on one alone.
+const HONOURED: &[&str] = &[
+    "model",
+    "n",
+    "stop",
+    "stop_token_ids",
+    "skip_special_tokens",
+    "max_tokens",
+    "max_completion_tokens",
+    "temperature",
+    "top_k",
+    "top_p",
+    "seed",
+    "stream",
+    "stream_options",
+    "cache_salt",
+];
+const OF_CHAT: &[&str] = &["messages", "tools", "continue_final_message", "add_generation_prompt"];
+const OF_TEXT: &[&str] = &["prompt"];
+/// Those that can change no reply.
+const PASSED_OVER: &[&str] = &[
+    "user",
+    "metadata",
+    "store",
+    "service_tier",
+    "safety_identifier",
+    "prompt_cache_key",
+    "prompt_cache_retention",
+    "prediction",
+    "request_id",
+    "priority",
+];
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum Route {
@@ -30,8 +65,11 @@ pub struct Order {
     /// Whether the request itself set these two.
     pub has_length: bool,
     pub has_temperature: bool,
+    pub stop_token_ids: Vec<u32>,
+    pub skip_special_tokens: bool,
     pub is_streaming: bool,
     pub streams_usage: bool,
+    pub cache_salt: Option<Arc<str>>,
 }
 
 struct Fields(Map<String, Value>);
@@ -60,37 +98,47 @@ impl Fields {
         self.get(name, KIND).map(Vec::from_iter).or_else(|_| self.get(name, KIND).map(Option::unwrap_or_default))
     }
 
-    fn refuse_unsupported(&self) -> Result<(), Refusal> {
-        let neutral = [
-            ("logprobs", json!(false)),
-            ("top_logprobs", json!(0)),
-            ("echo", json!(false)),
-            ("suffix", json!("")),
-            ("best_of", json!(1)),
-            ("presence_penalty", json!(0)),
-            ("frequency_penalty", json!(0)),
-            ("repetition_penalty", json!(1)),
-            ("min_p", json!(0)),
-            ("min_tokens", json!(0)),
-            ("logit_bias", json!({})),
-            ("functions", json!([])),
-            ("modalities", json!(["text"])),
-            ("response_format", json!({ "type": "text" })),
-            ("tool_choice", json!("auto")),
-        ];
-        let differs = |given: &Value, neutral: &Value| {
-            given != neutral && given.as_f64().zip(neutral.as_f64()).is_none_or(|(a, b)| a != b)
-        };
-        match neutral
-            .iter()
-            .find(|(name, neutral)| self.0.get(*name).is_some_and(|given| !given.is_null() && differs(given, neutral)))
-        {
-            Some((name, neutral)) => {
-                Err(Refusal::of_field(name, format!("is not supported; leave it out, or make it {neutral}")))
+    /// Refuses every field that is not honoured, unless its value asks for nothing.
+    fn refuse_unsupported(&self, route: Route) -> Result<(), Refusal> {
+        let has_tools = self.0.get("tools").and_then(Value::as_array).is_some_and(|tools| !tools.is_empty());
+        let of_route = if route == Route::Chat { OF_CHAT } else { OF_TEXT };
+        for (name, given) in &self.0 {
+            let name = &name[..];
+            let is_known = [HONOURED, of_route, PASSED_OVER].iter().any(|names| names.contains(&name));
+            let is_moot = !has_tools && (name == "parallel_tool_calls" || name == "tool_choice" && given == "none");
+            if given.is_null() || is_known || is_moot {
+                continue;
             }
-            None => Ok(()),
+            let problem = match neutral_value(name) {
+                Some(neutral)
+                    if *given == neutral || given.as_f64().is_some_and(|given| Some(given) == neutral.as_f64()) =>
+                {
+                    continue;
+                }
+                Some(neutral) => format!("is not supported; leave it out, or make it {neutral}"),
+                None => "is not supported on this route; leave it out".to_owned(),
+            };
+            return Err(Refusal::of_field(name, problem));
         }
+        Ok(())
     }
+}
+
+/// For a field of OpenAI's or vLLM's interface that is not supported, the value that asks for nothing.
+fn neutral_value(name: &str) -> Option<Value> {
+    Some(match name {
+        "logprobs" | "echo" | "ignore_eos" | "include_stop_str_in_output" | "use_beam_search" => json!(false),
+        "top_logprobs" | "presence_penalty" | "frequency_penalty" | "min_p" | "min_tokens" => json!(0),
+        "best_of" | "repetition_penalty" | "length_penalty" | "typical_p" => json!(1),
+        "logit_bias" | "chat_template_kwargs" => json!({}),
+        "functions" | "tools" | "bad_words" => json!([]),
+        "parallel_tool_calls" => json!(true),
+        "suffix" => json!(""),
+        "modalities" => json!(["text"]),
+        "response_format" => json!({ "type": "text" }),
+        "tool_choice" => json!("auto"),
+        _ => return None,
+    })
 }
 
 impl Order {
@@ -99,13 +147,22 @@ impl Order {
         let fields = Fields(serde_json::from_slice(body).map_err(|cause| {
             Refusal::new(StatusCode::BAD_REQUEST, "invalid_json", format!("the body is not a JSON object: {cause}"))
         })?);
-        fields.refuse_unsupported()?;
+        fields.refuse_unsupported(route)?;
         let prompts = match route {
             Route::Text => Vec::from_iter(fields.texts("prompt")?.into_iter().map(Asked::Raw)),
             Route::Chat => {
                 let row = Row::new("the request", fields.0.clone());
                 let messages = read_turns(&row, "messages").map_err(|error| Refusal::from(error).about("messages"))?;
-                vec![Asked::Chat(Conversation { messages, tools: read_tools(&row)? })]
+                let tools = read_tools(&row).map_err(|error| Refusal::from(error).about("tools"))?;
+                let continues = fields.get("continue_final_message", "true or false")?.unwrap_or(false);
+                if fields.get("add_generation_prompt", "true or false")? == Some(continues) {
+                    return Err(Refusal::of_field(
+                        "add_generation_prompt",
+                        "must be the opposite of `continue_final_message`",
+                    ));
+                }
+                let conversation = Conversation { messages, tools };
+                vec![if continues { Asked::Continued(conversation) } else { Asked::Chat(conversation) }]
             }
         };
         let (n, stop) = (fields.within("n", 1, MOST_CHOICES)?.unwrap_or(1), fields.texts("stop")?);
@@ -114,6 +171,10 @@ impl Order {
         }
         if stop.len() > MOST_STOPS || stop.iter().any(|stop| !(1..=LONGEST_STOP).contains(&stop.len())) {
             return Err(Refusal::of_field("stop", format!("may have {MOST_STOPS} texts of 1 to {LONGEST_STOP} bytes")));
+        }
+        let stop_token_ids: Vec<u32> = fields.get("stop_token_ids", "a list of token ids")?.unwrap_or_default();
+        if stop_token_ids.len() > MOST_STOPS {
+            return Err(Refusal::of_field("stop_token_ids", format!("may have {MOST_STOPS} ids")));
         }
         let length =
             fields.within("max_completion_tokens", 1, most_tokens)?.or(fields.within("max_tokens", 1, most_tokens)?);
@@ -140,7 +201,10 @@ impl Order {
             options,
             has_length: length.is_some(),
             has_temperature: temperature.is_some(),
+            stop_token_ids,
+            skip_special_tokens: fields.get("skip_special_tokens", "true or false")?.unwrap_or(false),
             is_streaming: fields.get("stream", "true or false")?.unwrap_or(false),
+            cache_salt: fields.get::<String>("cache_salt", "a text")?.filter(|salt| !salt.is_empty()).map(Arc::from),
             streams_usage: fields.0.get("stream_options").is_some_and(|options| options["include_usage"] == true),
         })
     }

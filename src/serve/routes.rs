@@ -14,13 +14,14 @@ use axum::middleware::{Next, from_fn_with_state};
 use axum::response::sse::Event;
 use axum::response::{IntoResponse, Response, Sse};
 use axum::routing::{get, post};
-use axum::{Json, Router};
+use axum::{Extension, Json, Router};
 use futures_util::stream::{self, StreamExt};
 use serde_json::{Value, json};
 
 use super::answer::Answer;
 use super::counter::Counter;
 use super::order::{Order, Route};
+use super::prefix_cache::Sender;
 use super::refusal::Refusal;
 
 const BODY_BYTES: usize = 4 << 20;
@@ -35,8 +36,8 @@ pub fn router(counter: Arc<Counter>) -> Router {
     Router::new()
         .route("/v1/models", get(models))
         .route("/v1/models/{*name}", get(model))
-        .route("/v1/chat/completions", post(|counter, request| complete(counter, request, Route::Chat)))
-        .route("/v1/completions", post(|counter, request| complete(counter, request, Route::Text)))
+        .route("/v1/chat/completions", post(|counter, peer, request| complete(counter, peer, request, Route::Chat)))
+        .route("/v1/completions", post(|counter, peer, request| complete(counter, peer, request, Route::Text)))
         .route_layer(from_fn_with_state(Arc::clone(&counter), guard))
         .route("/health", get(health))
         .fallback(move || absent(StatusCode::NOT_FOUND, "unknown_url"))
@@ -44,7 +45,7 @@ pub fn router(counter: Arc<Counter>) -> Router {
         .with_state(counter)
 }
 
-/// With a key, only those who have it get in. Without one, a server on loopback turns away what a web page from elsewhere has a browser send.
+/// With a key, only those who have it get in. Without one the server is on loopback, and turns away what a web page from elsewhere has a browser send.
 fn admit(counter: &Counter, headers: &HeaderMap) -> Result<(), Refusal> {
     let text = |name: HeaderName| headers.get(name).map(|value| value.to_str().unwrap_or_default());
     if let Some(key) = &counter.settings.api_key {
@@ -59,9 +60,7 @@ fn admit(counter: &Counter, headers: &HeaderMap) -> Result<(), Refusal> {
                 "send the server's key as `Authorization: Bearer KEY`",
             ));
         }
-    } else if counter.settings.address.ip().is_loopback()
-        && !text(header::HOST).into_iter().chain(text(header::ORIGIN)).all(is_local)
-    {
+    } else if !text(header::HOST).into_iter().chain(text(header::ORIGIN)).all(is_local) {
         let message =
             "without a key, the server answers only to localhost; start it with TEMPER_API_KEY to use another name";
         return Err(Refusal::new(StatusCode::FORBIDDEN, "foreign_host", message));
@@ -98,7 +97,12 @@ async fn model(State(counter): Shared, Path(name): Path<String>) -> Result<Json<
     if counter.names().contains(&&name[..]) { Ok(Json(card(&name))) } else { Err(counter.unknown(&name)) }
 }
 
-async fn complete(State(counter): Shared, request: Request, route: Route) -> Result<Response, Refusal> {
+async fn complete(
+    State(counter): Shared,
+    Extension(address): Extension<IpAddr>,
+    request: Request,
+    route: Route,
+) -> Result<Response, Refusal> {
     let body = tokio::time::timeout(BODY_TIME, to_bytes(request.into_body(), BODY_BYTES)).await;
     let body = body
         .map_err(|_| {
@@ -118,7 +122,8 @@ async fn complete(State(counter): Shared, request: Request, route: Route) -> Res
     let id = RandomState::new().hash_one(());
     let order = Order::read(&body, route, counter.settings.max_tokens, id)?;
     let (is_streaming, streams_usage) = (order.is_streaming, order.streams_usage);
-    let answer = counter.take(order, route, id).await?;
+    let sender = Sender { request: id, address, salt: order.cache_salt.clone() };
+    let answer = counter.take(order, route, sender).await?;
     if !is_streaming {
         return Ok(Json(answer.whole().await?).into_response());
     }

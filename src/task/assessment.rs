@@ -5,8 +5,11 @@ use std::path::Path;
 
 use serde_json::{Map, Value, json};
 
-use super::graders::overlap;
-use super::{Difference, Example, Graded, Score, Task};
+use super::graders::{overlap, thinking};
+use super::grading::failure_score;
+use super::interval::{RowChange, Scale};
+use super::repeats::RowKey;
+use super::{Difference, Example, Exposure, Graded, Score, Split, Task};
 use crate::backend::head::Scores;
 use crate::config::{Metric, TaskKind};
 use crate::data::Table;
@@ -33,6 +36,10 @@ pub struct Assessment {
     with_overlaps: bool,
     /// One for each example, as it is saved. A row lacks what was not measured on it.
     rows: Vec<Map<String, Value>>,
+    /// For each row, what it shares with the others of the same input.
+    clusters: Vec<RowKey>,
+    /// What a reply that broke the grader is worth. Its saved `score` is null.
+    failure_score: f64,
 }
 
 impl Assessment {
@@ -44,25 +51,41 @@ impl Assessment {
         };
         let is_free = task.is_supervised() && task.settings.kind != TaskKind::Choice;
         let with_overlaps = is_free || OVERLAPS.iter().any(|(overlap, _)| *overlap == metric);
-        Self { metric, graded_by: task.graded_by(), with_overlaps, rows: examples.iter().map(row).collect() }
+        Self {
+            metric,
+            graded_by: task.graded_by(),
+            with_overlaps,
+            rows: examples.iter().map(row).collect(),
+            clusters: examples.iter().map(Example::input_key).collect(),
+            failure_score: 0.0,
+        }
     }
 
-    /// Of replies alone, in the examples' order. A metric that they cannot give makes way for the grader's.
-    pub fn of_replies(task: &Task, examples: &[Example], graded: &[Graded]) -> Self {
+    /// For replies alone. A metric that they cannot give makes way for the grader's.
+    pub fn for_replies(task: &Task, examples: &[Example]) -> Self {
         let metric = Some(task.metric()).filter(|metric| !metric.is_teacher_forced()).unwrap_or(task.graded_by());
-        let mut assessment = Self::new(task, examples, metric);
-        graded.iter().enumerate().for_each(|(row, graded)| assessment.add_reply(row, graded, None));
-        assessment
+        Self::new(task, examples, metric)
+    }
+
+    pub fn failure_score(&self) -> f64 {
+        self.failure_score
+    }
+
+    /// Takes in a `score` that was seen. Assessments that are compared must have seen the same, or the one with the
+    /// better replies would lose less by breaking the grader.
+    pub fn lower_failure_score(&mut self, score: f64) {
+        self.failure_score = failure_score([self.failure_score, score]);
     }
 
     pub fn add_reply(&mut self, row: usize, graded: &Graded, finish_reason: Option<FinishReason>) {
+        self.lower_failure_score(graded.verdict.score.unwrap_or_default());
         let row = &mut self.rows[row];
         row.extend(json!(graded).as_object().cloned().unwrap_or_default());
         row.extend(finish_reason.map(|reason| ("finish_reason".into(), json!(reason))));
         if self.with_overlaps && !graded.target.is_empty() {
-            row.extend(
-                OVERLAPS.map(|(metric, measure)| (metric.name().into(), measure(&graded.text, graded.target).into())),
-            );
+            // A reply whose thinking never ends has no verdict on its words.
+            let text = if graded.verdict.remark.as_deref() == Some(thinking::UNCLOSED) { "" } else { &graded.text };
+            row.extend(OVERLAPS.map(|(metric, measure)| (metric.name().into(), measure(text, graded.target).into())));
         }
     }
 
@@ -93,7 +116,10 @@ impl Assessment {
         self.rows.iter().map(move |row| {
             let weight =
                 if matches!(metric, Metric::Loss | Metric::TokenAccuracy) { row.get("tokens")?.as_f64()? } else { 1.0 };
-            Some((row.get(self.column(metric))?.as_f64()?, weight))
+            match row.get(self.column(metric))? {
+                Value::Null if metric == self.graded_by => Some((self.failure_score, weight)),
+                value => Some((value.as_f64()?, weight)),
+            }
         })
     }
 
@@ -120,6 +146,16 @@ impl Assessment {
         if metrics.len() > 1 { metrics } else { BTreeMap::new() }
     }
 
+    /// The replies that reached the limit on their tokens.
+    pub fn cut_replies(&self) -> usize {
+        self.rows.iter().filter(|row| row.get("finish_reason") == Some(&json!(FinishReason::Length))).count()
+    }
+
+    /// The replies that broke the grader.
+    pub fn ungraded_replies(&self) -> usize {
+        self.rows.iter().filter(|row| row.get("score") == Some(&Value::Null)).count()
+    }
+
     /// How often dispatch chose each expert.
     pub fn experts(&self) -> BTreeMap<&str, usize> {
         let mut counts = BTreeMap::new();
@@ -141,16 +177,22 @@ impl Assessment {
     }
 
     /// This less `other`, over the rows that both have a value for.
-    pub fn against(&self, other: &Self) -> Difference {
-        let pairs = self.values(self.metric).zip(other.values(self.metric)).filter_map(|(own, other)| own.zip(other));
-        let changes = Vec::from_iter(pairs.map(|((own, weight), (other, _))| (own - other, weight)));
-        if matches!(self.metric, Metric::Accuracy | Metric::ExactMatch) {
-            return Difference::paired(changes.iter().map(|(change, _)| *change), false);
+    pub fn against(&self, other: &Self, exposure: Exposure) -> Difference {
+        let (mut changes, mut scores) = (Vec::new(), Vec::new());
+        for ((own, other), &cluster) in self.values(self.metric).zip(other.values(self.metric)).zip(&self.clusters) {
+            if let (Some((own, weight)), Some((other, _))) = (own, other) {
+                changes.push(RowChange { change: own - other, weight, cluster });
+                scores.extend([own, other]);
+            }
         }
-        // Rows are what was sampled, so each counts once, by how far it pulls the weighted mean.
-        let (mean, usual) =
-            (weighted_mean(&changes), changes.iter().map(|(_, weight)| weight).sum::<f64>() / changes.len() as f64);
-        Difference::paired(changes.iter().map(|(change, weight)| mean + (change - mean) * weight / usual), true)
+        let scale = if matches!(self.metric, Metric::Accuracy | Metric::ExactMatch) {
+            Scale::RightOrWrong
+        } else {
+            let highest = scores.iter().copied().fold(f64::MIN, f64::max);
+            let lowest = scores.iter().copied().fold(f64::MAX, f64::min);
+            Scale::Real { range: highest - lowest }
+        };
+        Difference::paired(&changes, scale, exposure)
     }
 
     /// Writes JSON lines that `temper eval --predictions` and `--against` read.
@@ -158,28 +200,14 @@ impl Assessment {
         write_atomically(path, self.rows.iter().map(|row| format!("{}\n", json!(row))).collect::<String>().as_bytes())
     }
 
-    /// The saved assessment of these very examples.
-    pub fn read(path: &Path, task: &Task, examples: &[Example], monitor: &dyn Monitor) -> Result<Self> {
+    /// The saved assessment of the very examples of `split`.
+    pub fn read(path: &Path, task: &Task, split: Split, monitor: &dyn Monitor) -> Result<Self> {
         const REMEDY: &str = "give the outputs of an evaluation on the same rows";
         let rows = Table::read(path, &["input", "score"], monitor)?.rows;
-        if rows.len() != examples.len() {
-            return Err(Error::input(
-                path.display(),
-                format!("it has {} rows, and not {}", rows.len(), examples.len()),
-                REMEDY,
-            ));
-        }
-        if let Some((row, example)) =
-            rows.iter().zip(examples).find(|(row, example)| row.text("input").ok().as_ref() != Some(&example.input))
-        {
-            return Err(Error::input(
-                &row.place,
-                format!("it does not have the input of {}", example.row.place),
-                REMEDY,
-            ));
-        }
-        let read =
-            Self { rows: rows.iter().map(|row| row.fields().clone()).collect(), ..Self::new(task, &[], task.metric()) };
+        let rows = task.match_rows(split, &rows, path, REMEDY)?;
+        let mut read = Self::new(task, task.examples(split), task.metric());
+        read.rows = rows.iter().map(|row| row.fields().clone()).collect();
+        read.failure_score = failure_score(read.rows.iter().filter_map(|row| row.get("score")?.as_f64()));
         if read.score().n == 0 {
             return Err(Error::input(
                 path.display(),
@@ -208,6 +236,8 @@ mod tests {
                 graded_by: Metric::TokenF1,
                 with_overlaps: false,
                 rows: vec![Map::new(); 4],
+                clusters: vec![0, 1, 2, 3],
+                failure_score: 0.0,
             };
             for (row, loss) in losses.into_iter().enumerate() {
                 new.add_forced(
@@ -220,8 +250,9 @@ mod tests {
         let (base, tuned) = (assessment([2.0; 3]), assessment([2.0, 0.5, 1.0]));
         assert_eq!((tuned.score(), tuned.metrics()["token_accuracy"]), (Score { score: 1.0, n: 3 }, 1.0 / 6.0));
         assert_eq!(tuned.metrics()["perplexity"], std::f64::consts::E);
-        // The rows pull by 0.5, -0.5 and 0, so the margin is 4.303 × 0.5 / √3.
-        let Difference { mean, low, .. } = tuned.against(&base);
-        assert!(mean == -1.0 && (low + 2.242).abs() < 1e-3, "{mean} {low}");
+        // The changes 0, -1.5 and -1 weigh 1, 2 and 3, which makes 18/7 rows. Their variance is 5/12, the largest is 1.5, and
+        // t at 11/7 degrees of freedom is 5.6477.
+        let Difference { mean, low, .. } = tuned.against(&base, Exposure::HeldOut);
+        assert!(mean == -1.0 && (low + 6.120).abs() < 1e-3, "{mean} {low}");
     }
 }

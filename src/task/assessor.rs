@@ -6,7 +6,7 @@ use crate::backend::Kernels;
 use crate::config::Metric;
 use crate::data::Sample;
 use crate::error::{Error, Result};
-use crate::generate::{Choices, Sampling, final_values, teacher_forced};
+use crate::generate::{Choices, FinishReason, Reply, Rules, Sampling, final_values, generate, teacher_forced};
 use crate::monitor::Monitor;
 use crate::pretrained::{ModelFiles, Pretrained};
 
@@ -18,6 +18,26 @@ pub struct Assessor<'a> {
     /// Those of each example, or none at all.
     references: Vec<Vec<Sample>>,
     choices: Option<Choices>,
+}
+
+/// Those of a run.
+pub struct Assessors<'a> {
+    /// Of the split that picks the best step.
+    pub selection: Assessor<'a>,
+    test: Option<Assessor<'a>>,
+}
+
+impl<'a> Assessors<'a> {
+    pub fn new(task: &'a Task<'a>, files: &ModelFiles, monitor: &dyn Monitor) -> Result<Self> {
+        let selection = Assessor::new(task, task.selection_split(), files, monitor)?;
+        let has_test = task.final_split() == Split::Test;
+        Ok(Self { selection, test: has_test.then(|| Assessor::new(task, Split::Test, files, monitor)).transpose()? })
+    }
+
+    /// That of the split which the result is reported on.
+    pub fn last(&self) -> &Assessor<'a> {
+        self.test.as_ref().unwrap_or(&self.selection)
+    }
 }
 
 impl<'a> Assessor<'a> {
@@ -100,6 +120,25 @@ impl<'a> Assessor<'a> {
             assessment.add_forced(row, &scores);
         }
         self.add_ratings(&mut assessment, model, overlay, monitor).map(|()| assessment)
+    }
+
+    /// In a `choice` task, the share of rows on which greedy decoding without the constraint gives the reply in `assessment`
+    /// and stops. That is how other programs decode an export.
+    pub fn unconstrained_agreement<B: Kernels>(
+        &self,
+        model: &Pretrained<B>,
+        overlay: &Overlay<B>,
+        assessment: &Assessment,
+        monitor: &dyn Monitor,
+    ) -> Result<Option<f64>> {
+        let Some(exam) = self.exam.as_ref().filter(|exam| exam.rules.choices.is_some()) else { return Ok(None) };
+        let draws = Vec::from_iter(exam.answerable().into_iter().map(|row| Draw::judged(row, 0)));
+        let requests = exam.requests(&draws);
+        let replies = generate(&model.decoder, &model.tokenizer, overlay, &Rules::default(), &requests, monitor)?;
+        let agrees = |&(draw, reply): &(&Draw, &Reply)| {
+            reply.finish_reason == FinishReason::Stop && assessment.rows()[draw.row]["text"] == reply.text.trim()
+        };
+        Ok(Some(draws.iter().zip(&replies).filter(agrees).count() as f64 / draws.len() as f64))
     }
 
     /// Beside each rating, what the critic expects at the row's end. A model without one expects the mean.

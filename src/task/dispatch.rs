@@ -5,10 +5,14 @@
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
+use serde_json::Value;
+
 use super::check_length;
 use crate::adapter::{Adapter, CLASSIFIER, Usage};
 use crate::backend::Kernels;
+use crate::config::{RUN_CONFIG, RUN_SUMMARY};
 use crate::error::{Error, Result};
+use crate::files::read_json;
 use crate::generate::{Choices, Request, Rules, generate};
 use crate::monitor::Monitor;
 use crate::pretrained::Pretrained;
@@ -36,7 +40,13 @@ pub struct Expert {
 
 pub struct Experts {
     pub all: Vec<Expert>,
-    pub classifier: Option<Adapter>,
+    /// What picks among them, or why nothing may.
+    picker: Result<Picker>,
+}
+
+enum Picker {
+    Prompt,
+    Classifier(Box<Adapter>),
 }
 
 /// The inputs that go to one expert, or to the base model.
@@ -46,6 +56,8 @@ pub struct Group<'a> {
     pub indices: Vec<usize>,
 }
 
+const TRAIN: &str =
+    "train one with `temper classifier`; `--dispatch prompt` asks the base model, which must be large to do well";
 const PLACE: &str = "the experts' names and descriptions";
 
 /// A greedy choice of an expert's name.
@@ -70,34 +82,70 @@ pub fn opening(input: &str) -> &str {
 }
 
 impl Experts {
-    /// Unless told how, it dispatches by the folder's classifier if there is one.
+    /// A folder of experts. Unless told otherwise, its classifier picks among them.
     pub fn load(folder: &Path, dispatch: Option<Dispatch>, monitor: &dyn Monitor) -> Result<Self> {
         let experts = Adapter::list(folder, monitor)?.into_iter().map(|folder| {
             let name = folder.file_name().unwrap_or_default().to_string_lossy().into_owned();
             Ok(Expert { name, adapter: Adapter::load(&folder)?, folder })
         });
-        let mut experts = Self { all: experts.collect::<Result<_>>()?, classifier: None };
+        let mut experts = Self { all: experts.collect::<Result<_>>()?, picker: Ok(Picker::Prompt) };
         experts.check()?;
-
-        let path = folder.join(CLASSIFIER);
-        const TRAIN: &str = "train one with `temper classifier`, or use --dispatch prompt";
-        match (dispatch, path.exists()) {
-            (Some(Dispatch::Prompt), _) | (None, false) => {}
-            (Some(Dispatch::Classifier), false) => {
-                return Err(Error::input(folder.display(), "it has no classifier", TRAIN));
-            }
-            (_, true) => {
-                let (classifier, names) = (Adapter::load(&path)?, experts.usage().labels);
-                let known = &classifier.manifest.usage.labels;
-                if *known != names {
-                    let problem =
-                        format!("it picks among {}, but the choices are now {}", known.join(", "), names.join(", "));
-                    return Err(Error::input(path.display(), problem, format!("remove it and {TRAIN}")));
-                }
-                experts.classifier = Some(classifier);
-            }
+        if dispatch != Some(Dispatch::Prompt) {
+            experts.picker = experts.read_classifier(folder).map(|classifier| Picker::Classifier(classifier.into()));
         }
         Ok(experts)
+    }
+
+    /// Experts that share no folder, and so have no classifier.
+    pub fn listed(all: Vec<Expert>, dispatch: Option<Dispatch>) -> Self {
+        let remedy = format!("put the runs in one folder, give that as --experts, and {TRAIN}");
+        let picker = match dispatch {
+            Some(Dispatch::Prompt) => Ok(Picker::Prompt),
+            _ => Err(Error::input("--adapter", "there is no classifier to pick among these", remedy)),
+        };
+        Self { all, picker }
+    }
+
+    /// The folder's classifier, if it is for these experts and has shown that it beats chance.
+    fn read_classifier(&self, folder: &Path) -> Result<Adapter> {
+        let path = folder.join(CLASSIFIER);
+        if !path.exists() {
+            return Err(Error::input(folder.display(), "it has no classifier", TRAIN));
+        }
+        let (classifier, names) = (Adapter::load(&path)?, self.usage().labels);
+        let known = &classifier.manifest.usage.labels;
+        if *known != names {
+            let problem = format!("it picks among {}, but the choices are now {}", known.join(", "), names.join(", "));
+            return Err(Error::input(path.display(), problem, format!("remove it and {TRAIN}")));
+        }
+        // An adapter that was copied out of its run has no figures to go by.
+        if !path.join(RUN_CONFIG).exists() {
+            return Ok(classifier);
+        }
+        const RESUME: &str = "go on with `temper classifier --resume`";
+        let summary = path.join(RUN_SUMMARY);
+        if !summary.exists() {
+            return Err(Error::input(path.display(), "its training has not finished", RESUME));
+        }
+        let accuracy = read_json::<Value>(&summary, RESUME)?["tuned"]["score"].as_f64().unwrap_or_default();
+        if accuracy <= 1.0 / names.len() as f64 {
+            let problem =
+                format!("its accuracy of {accuracy:.3} among {} choices is no better than chance", names.len());
+            return Err(Error::input(path.display(), problem, format!("{RESUME} and a higher `--set train.steps=N`")));
+        }
+        Ok(classifier)
+    }
+
+    pub fn classifier(&self) -> Option<&Adapter> {
+        match &self.picker {
+            Ok(Picker::Classifier(classifier)) => Some(classifier),
+            _ => None,
+        }
+    }
+
+    /// Refuses experts among which nothing may pick.
+    pub fn check_picker(&self) -> Result<()> {
+        self.picker.as_ref().map(drop).map_err(Error::clone)
     }
 
     /// Refuses experts that cannot be told apart.
@@ -117,8 +165,8 @@ impl Experts {
     /// The first pass, as this model is asked.
     pub fn question<B: Kernels>(&self, model: &Pretrained<B>) -> Result<Question> {
         self.all.iter().try_for_each(|expert| expert.adapter.check_model(&model.identity))?;
-        let usage =
-            self.classifier.as_ref().map_or_else(|| self.usage(), |classifier| classifier.manifest.usage.clone());
+        self.check_picker()?;
+        let usage = self.classifier().map_or_else(|| self.usage(), |classifier| classifier.manifest.usage.clone());
         let choices = usage.choices(false, &model.tokenizer, &model.decoder.architecture.end_tokens, PLACE)?;
         Ok(Question {
             usage,
@@ -128,7 +176,7 @@ impl Experts {
     }
 
     pub fn adapters(&self) -> Vec<&Adapter> {
-        self.all.iter().map(|expert| &expert.adapter).chain(&self.classifier).collect()
+        self.all.iter().map(|expert| &expert.adapter).chain(self.classifier()).collect()
     }
 
     /// The question of the first pass. Its labels are the experts' names, and then [`OTHER`].
@@ -163,7 +211,7 @@ impl Experts {
             stream: stream(0, "dispatch", &[]),
             member: 0,
         });
-        let overlay = model.overlay(self.classifier.as_ref(), monitor)?;
+        let overlay = model.overlay(self.classifier(), monitor)?;
         let replies = generate(decoder, tokenizer, &overlay, &question.rules, &Vec::from_iter(requests), monitor)?;
 
         let takers = self.all.iter().map(|expert| (&expert.name[..], Some(&expert.adapter))).chain([(OTHER, None)]);

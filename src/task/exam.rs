@@ -1,11 +1,12 @@
 //! One split as prompts that a model can be put to.
 
+use super::graders::thinking;
 use super::{Example, Split, Task, check_length};
 use crate::adapter::Overlay;
 use crate::adapter::critic::Decoding;
 use crate::backend::Kernels;
 use crate::config::TaskKind;
-use crate::data::Sample;
+use crate::data::{Sample, Tokenizer};
 use crate::error::{Error, Result};
 use crate::generate::{Choices, Completion, Reply, ReplyForm, Request, Rules, Sampling, generate};
 use crate::monitor::Monitor;
@@ -20,9 +21,13 @@ pub struct Exam<'a> {
     /// Each target as a reply, after [`Self::add_references`].
     pub references: Vec<Vec<u32>>,
     pub rules: Rules,
+    /// With the template that wrote the prompts, whose closing token also ends a reply.
+    tokenizer: Tokenizer,
     max_new_tokens: usize,
     /// Of a prompt and its reply together.
     max_length: usize,
+    /// Whether the chat template opens a thinking block for the reply to close.
+    opens_thinking: bool,
 }
 
 /// One reply that is wanted.
@@ -61,21 +66,36 @@ impl<'a> Exam<'a> {
                 Some(talk) => talk.before(talk.last_reply().unwrap_or(talk.messages.len())),
                 None => usage.conversation(&example.input),
             };
+            let place = &example.row.place;
             let prompt = match task.settings.kind {
                 TaskKind::Text => {
-                    tokenizer.encode_raw(&asked.messages, task.opens_with_start, &example.row.place)?.tokens
+                    tokenizer.try_encode_raw(&asked.messages, task.opens_with_start, place)?.map(|sample| sample.tokens)
                 }
-                _ if asked.messages.is_empty() && is_lenient => Vec::new(),
-                _ => tokenizer.encode_chat(&asked, usage.reply_start(), &example.row.place)?,
+                _ if asked.messages.is_empty() && is_lenient => Some(Vec::new()),
+                _ => tokenizer.try_encode_chat(&asked, usage.reply_start(), place)?,
             };
-            match check_length(&prompt, room, max_length, &example.row.place, remedy) {
+            let checked = match prompt {
+                Some(prompt) => check_length(&prompt, room, max_length, place, remedy).map(|()| prompt),
+                None => {
+                    let context = files.architecture.context;
+                    let problem =
+                        format!("the prompt is too long: it has more tokens than the model's context of {context}");
+                    Err(Error::input(place, problem, "shorten the row; `train.max_length` cannot raise that limit"))
+                }
+            };
+            match checked {
                 Err(_) if is_lenient => Ok(Vec::new()),
-                checked => checked.map(|()| prompt),
+                checked => checked,
             }
         };
         let prompts = Sample::of_all(examples, |example| Ok((Sample::trained_from(1, prompt(example)?), ())))?;
         let prompts = prompts.into_iter().map(|(sample, ())| sample.tokens).collect();
-        let min_new_tokens = task.settings.min_new_tokens.unwrap_or(0);
+        let opening = tokenizer.template.render(&usage.conversation("a"), true, &"").unwrap_or_default();
+        let opens_thinking = task.settings.kind != TaskKind::Text
+            && choices.is_none()
+            && opening.trim_end().ends_with(thinking::OPEN)
+            && !usage.prefill.contains(thinking::CLOSE);
+        let min_new_tokens = usage.min_new_tokens.unwrap_or(0);
         let rules = Rules { sampling, min_new_tokens, stop: usage.stop, choices, ..Rules::default() };
         Ok(Self {
             task,
@@ -83,8 +103,10 @@ impl<'a> Exam<'a> {
             prompts,
             references: Vec::new(),
             rules,
+            tokenizer: tokenizer.clone(),
             max_new_tokens: usage.max_new_tokens.unwrap_or(room),
             max_length,
+            opens_thinking,
         })
     }
 
@@ -150,12 +172,21 @@ impl<'a> Exam<'a> {
         draws: &[Draw],
         monitor: &dyn Monitor,
     ) -> Result<Vec<Reply>> {
-        generate(&model.decoder, &model.tokenizer, overlay, &self.rules, &self.requests(draws), monitor)
+        let replies = generate(&model.decoder, &self.tokenizer, overlay, &self.rules, &self.requests(draws), monitor)?;
+        Ok(replies.into_iter().map(|reply| self.with_open_tag(reply)).collect())
     }
 
     /// As the grader reads it.
     pub fn as_reply<B: Kernels>(&self, model: &Pretrained<B>, completion: Completion) -> Reply {
-        self.rules.reply(&model.tokenizer, &model.decoder.architecture.end_tokens, completion)
+        self.with_open_tag(self.rules.reply(&self.tokenizer, &model.decoder.architecture.end_tokens, completion))
+    }
+
+    /// A reply that never closes the template's thinking block gets that block's tag, or a grader would take it for an answer.
+    fn with_open_tag(&self, mut reply: Reply) -> Reply {
+        if self.opens_thinking && !reply.text.contains(thinking::CLOSE) {
+            reply.text.insert_str(0, thinking::OPEN);
+        }
+        reply
     }
 
     /// Each reply with the row that it answers.

@@ -28,15 +28,19 @@ pub struct Graded<'a> {
 pub struct Score {
     /// A share from 0 to 1, a mean reward, or a loss.
     pub score: f64,
-    /// The number of rows, less any on which the grader failed.
+    /// The number of rows.
     pub n: usize,
 }
 
-impl Score {
-    pub(crate) fn of<'a>(graded: impl IntoIterator<Item = &'a Graded<'a>>) -> Self {
-        let scores: Vec<f64> = graded.into_iter().filter_map(|row| row.verdict.score).collect();
-        Self { score: scores.iter().sum::<f64>() / scores.len() as f64, n: scores.len() }
-    }
+/// What a reply on which the grader failed is worth: 0, which is wrong, or the lowest of `scores` if that is less.
+pub(super) fn failure_score(scores: impl IntoIterator<Item = f64>) -> f64 {
+    scores.into_iter().fold(0.0, f64::min)
+}
+
+/// The scores of replies that are compared with each other, where `None` is a failure of the grader.
+pub fn scores_with_failures(scores: &[Option<f64>]) -> Vec<f64> {
+    let failure = failure_score(scores.iter().flatten().copied());
+    scores.iter().map(|score| score.unwrap_or(failure)).collect()
 }
 
 impl<'a> Task<'a> {
@@ -90,7 +94,7 @@ fn warn_of_failures(graded: &[Graded], monitor: &dyn Monitor) {
     if let Some(first) = failed.next() {
         let (count, remark) = (1 + failed.count(), first.verdict.remark.as_deref().unwrap_or_default());
         monitor.warning(&format!(
-            "the grader failed on {count} of {} replies, which are left out; the first time: {remark:?}",
+            "the grader failed on {count} of {} replies, which count as wrong; the first time: {remark:?}",
             graded.len()
         ));
     }

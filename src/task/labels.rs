@@ -1,8 +1,9 @@
 //! The labels of a `choice` task, however its rows spell them.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 
-use super::Example;
+use super::holdout::Splits;
+use super::{Example, Split};
 use crate::config::Config;
 use crate::error::{Error, Result, excerpt, suggest};
 use crate::monitor::Monitor;
@@ -16,15 +17,21 @@ fn plain(label: &str) -> String {
 }
 
 /// What spellings of one label have in common.
-fn key(label: &str) -> String {
+pub fn key(label: &str) -> String {
     let label = plain(&folded(label)).split_whitespace().collect::<Vec<_>>().join(" ");
     label.strip_suffix('.').filter(|word| word.ends_with(char::is_alphabetic)).unwrap_or(&label).to_owned()
 }
 
-/// The labels, with every target rewritten to its label's spelling.
-pub fn settle(config: &Config, splits: &mut [Vec<Example>; 3], monitor: &dyn Monitor) -> Result<Vec<String>> {
-    let first = splits.iter().find(|examples| !examples.is_empty()).map_or(&[][..], Vec::as_slice);
-    let labels = config.settings.task.labels.clone().unwrap_or_else(|| found_in(first, monitor));
+/// The labels, with every target rewritten to its label's spelling. Unless the config lists them, they are those that
+/// are `known` from an earlier run, and those of the first split.
+pub fn settle(config: &Config, known: &[String], splits: &mut Splits, monitor: &dyn Monitor) -> Result<Vec<String>> {
+    let labels = config.settings.task.labels.clone().unwrap_or_else(|| {
+        let first = Split::ALL.map(|split| splits.get(split)).into_iter().find(|examples| !examples.is_empty());
+        let found = found_in(first.unwrap_or_default(), if known.is_empty() { monitor } else { &() });
+        let known_keys = HashSet::<String>::from_iter(known.iter().map(|label| key(label)));
+        let new = found.into_iter().filter(|label| !known_keys.contains(&key(label)));
+        known.iter().cloned().chain(new).collect()
+    });
     if labels.len() < 2 {
         let problem = format!("a choice needs at least two labels, and there are {labels:?}");
         return Err(config.fault(
@@ -38,7 +45,7 @@ pub fn settle(config: &Config, splits: &mut [Vec<Example>; 3], monitor: &dyn Mon
         let problem = format!("{} is listed twice, letter case aside", excerpt(label));
         return Err(config.fault("task.labels", problem, "list each label once"));
     }
-    for example in splits.iter_mut().flatten() {
+    for example in splits.train.iter_mut().chain(&mut splits.validation).chain(&mut splits.test) {
         let label = by_key.get(&key(&example.target)).ok_or_else(|| {
             let remedy = format!("list it in `task.labels`, or correct the row: {}", suggest(&example.target, &labels));
             let problem = format!("{} is not one of the task's labels", excerpt(&example.target));

@@ -2,37 +2,45 @@
 
 mod assessment;
 mod assessor;
+mod deployed;
 pub mod dispatch;
 mod exam;
 mod examples;
 mod graders;
 mod grading;
+mod holdout;
 mod interval;
 mod labels;
 mod layout;
+mod matching;
 mod prompting;
 mod rated;
 pub mod references;
+mod repeats;
 mod sandbox;
+mod seen;
 mod split;
 mod steering;
 mod talk;
 
 pub use assessment::Assessment;
-pub use assessor::Assessor;
+pub use assessor::{Assessor, Assessors};
 pub use exam::{Draw, Exam};
 use graders::Grader;
 pub use graders::Verdict;
-pub use grading::{Graded, Score};
-pub use interval::Difference;
+pub use grading::{Graded, Score, scores_with_failures};
+pub use holdout::RepeatedRows;
+use holdout::Splits;
+pub use interval::{Difference, Exposure};
+pub use labels::key as label_key;
 pub use layout::{Example, INPUTS, TARGETS};
 pub use prompting::check_length;
-
+pub use seen::SeenRows;
 pub use split::Split;
 pub use steering::Steering;
 
-use crate::adapter::Usage;
-use crate::config::{Config, MethodKind, Metric, TaskKind, TaskSettings};
+use crate::adapter::{Adapter, Usage};
+use crate::config::{Config, MethodKind, Metric, RUN_CONFIG, TaskKind, TaskSettings};
 use crate::error::Result;
 use crate::generate::Choices;
 use crate::monitor::Monitor;
@@ -42,14 +50,32 @@ pub struct Task<'a> {
     pub config: &'a Config,
     /// The config's, with every default filled in.
     pub settings: TaskSettings,
-    splits: [Vec<Example>; 3],
+    splits: Splits,
     grader: Grader,
     /// Whether some rated texts have no prompt. They follow a start token, and then so does every prompt.
     opens_with_start: bool,
+    /// The digest of splits that were drawn by seed, from before their repeats were left out.
+    seeded_digest: Option<String>,
+}
+
+/// What a task is loaded for. It decides which files are read, and how their rows become splits.
+#[derive(Clone, Copy)]
+pub enum Purpose<'a> {
+    /// Training, or a look at the splits that it would use, from adapters that have `seen` some rows.
+    Train { seen: &'a SeenRows },
+    /// Resuming a run whose checkpoint says that its splits were drawn by its seed.
+    ResumeSeeded,
+    /// Judging adapters that have `seen` some rows, and were trained with `labels` if they have any.
+    Evaluate { split: Option<Split>, seen: &'a SeenRows, labels: &'a [String] },
 }
 
 impl<'a> Task<'a> {
+    /// As a run from the base model sees it.
     pub fn load(config: &'a Config, monitor: &dyn Monitor) -> Result<Self> {
+        Self::load_for(config, Purpose::Train { seen: &SeenRows::default() }, monitor)
+    }
+
+    pub fn load_for(config: &'a Config, purpose: Purpose, monitor: &dyn Monitor) -> Result<Self> {
         let mut settings = config.settings.task.clone();
         if settings.kind.has_inputs() {
             settings.prompt.get_or_insert_with(|| Usage::INPUT.to_owned());
@@ -65,14 +91,81 @@ impl<'a> Task<'a> {
             });
         }
         let grader = Grader::new(config, &mut settings)?;
-        let splits = examples::load(config, &mut settings, monitor)?;
-        splits.iter().flatten().try_for_each(|example| grader.check_target(example))?;
+
+        let (is_test, known_labels) = match purpose {
+            Purpose::Evaluate { split, labels, .. } => {
+                let labels =
+                    if labels.is_empty() { config.recorded_labels.as_deref().unwrap_or_default() } else { labels };
+                (settings.test.is_some() && split.is_none_or(|split| split == Split::Test), labels)
+            }
+            _ => (false, &[][..]),
+        };
+        // The test rows need the training rows only for their labels, their shots, or the scale of their ratings.
+        let lacks_labels = settings.kind == TaskKind::Choice && settings.labels.is_none() && known_labels.is_empty();
+        let needs_train = !is_test || lacks_labels || settings.shots.is_some() || is_rated;
+        let wanted = if needs_train { &Split::ALL[..] } else { &[Split::Test] };
+        let mut splits = examples::read(config, &mut settings, wanted, monitor)?;
+        if settings.kind == TaskKind::Choice {
+            settings.labels = Some(labels::settle(config, known_labels, &mut splits, monitor)?);
+        }
+        for split in Split::ALL {
+            splits.get(split).iter().try_for_each(|example| grader.check_target(example))?;
+        }
+
+        let mut seeded_digest = None;
+        match purpose {
+            Purpose::ResumeSeeded => {
+                splits.draw_by_seed(config)?;
+                seeded_digest = Some(digest(&splits, config));
+                splits.keep_training_rows();
+            }
+            Purpose::Evaluate { seen, .. } if is_test => {
+                if settings.shots.is_some() {
+                    splits.separate(config, &SeenRows::default())?;
+                }
+                splits.repeated = RepeatedRows::default();
+                splits.leave_out_of_test(&seen.train);
+            }
+            Purpose::Train { seen } | Purpose::Evaluate { seen, .. } => splits.separate(config, seen)?,
+        }
+        if let Some(left_out) = splits.repeated.describe() {
+            monitor.note(&left_out);
+        }
+
         let lacks_prompt = |example: &Example| {
             example.talk.as_ref().is_some_and(|talk| talk.messages.len() <= 2) && example.input.is_empty()
         };
-        let opens_with_start = is_rated && settings.kind == TaskKind::Text && splits[0].iter().any(lacks_prompt);
-        let task = Self { config, settings, splits, grader, opens_with_start };
+        let opens_with_start = is_rated && settings.kind == TaskKind::Text && splits.train.iter().any(lacks_prompt);
+        let task = Self { config, settings, splits, grader, opens_with_start, seeded_digest };
         task.check_aims().map(|()| task)
+    }
+
+    /// The rows that `adapters` have learned from, as far as their run folders tell.
+    pub fn seen_by<'b>(adapters: impl IntoIterator<Item = &'b Adapter>) -> Result<SeenRows> {
+        let mut all = SeenRows::default();
+        for run in adapters.into_iter().filter_map(|adapter| SeenRows::run_folder(adapter.folder())) {
+            if let Some(seen) = SeenRows::read(&run)? {
+                all.extend(seen);
+            } else if let Ok(config) = Config::load(run.join(RUN_CONFIG), &[])
+                && let Ok(task) = Task::load_for(&config, Purpose::ResumeSeeded, &())
+            {
+                // A run that was stored without the record names its files, which may still be there.
+                all.extend(task.seen());
+            }
+        }
+        Ok(all)
+    }
+
+    /// The rows that a run of this task learns from.
+    pub fn seen(&self) -> SeenRows {
+        SeenRows {
+            train: repeats::key_set(&self.splits.train, Example::taught_keys),
+            validation: repeats::key_set(&self.splits.validation, Example::taught_keys),
+        }
+    }
+
+    pub fn repeated_rows(&self) -> RepeatedRows {
+        self.splits.repeated
     }
 
     /// Refuses a method or a metric that needs what the task does not have.
@@ -103,11 +196,6 @@ impl<'a> Task<'a> {
             return Ok(());
         };
         Err(self.config.fault(key, problem, remedy))
-    }
-
-    /// The splits alone, with no grader.
-    pub fn rows(config: &Config) -> Result<[Vec<Example>; 3]> {
-        examples::load(config, &mut config.settings.task.clone(), &())
     }
 
     /// Starts any program that grading needs.
@@ -149,49 +237,87 @@ impl<'a> Task<'a> {
         self.usage().choices(false, &files.tokenizer, &files.architecture.end_tokens, &self.config.place("task.labels"))
     }
 
-    /// The same, if the loss of a reference answer covers only them.
+    /// The same, if the loss of a reference answer covers only them. That takes a label for every target.
     pub fn trained_choices(&self, files: &ModelFiles) -> Result<Option<Choices>> {
-        Ok(self.choices(files)?.filter(|_| self.config.settings.method.labels_only))
+        let labels = self.settings.labels.as_deref().unwrap_or_default();
+        let mut examples = Split::ALL.into_iter().flat_map(|split| self.examples(split));
+        if self.config.settings.method.labels_only && examples.all(|example| labels.contains(&example.target)) {
+            self.choices(files)
+        } else {
+            Ok(None)
+        }
     }
 
     /// Empty for a split that the task lacks.
     pub fn examples(&self, split: Split) -> &[Example] {
-        &self.splits[split as usize]
+        self.splits.get(split)
     }
 
     pub fn require(&self, split: Split) -> Result<&[Example]> {
-        match self.examples(split) {
-            [] => Err(self.config.fault(
-                &format!("task.{split}"),
-                format!("there are no {split} rows"),
-                "set this key to a file of them",
-            )),
-            examples => Ok(examples),
-        }
+        let (examples, key) = (self.examples(split), format!("task.{split}"));
+        let (problem, remedy) = match split {
+            _ if !examples.is_empty() => return Ok(examples),
+            Split::Train if self.splits.repeated.train > 0 => (
+                format!("all {} training rows repeat test rows, so none is left", self.splits.repeated.train),
+                "give `task.test` other rows, or remove that key",
+            ),
+            Split::Validation if !self.splits.train.is_empty() => (
+                "there are no validation rows apart from the training rows".to_owned(),
+                "set this key to a file of other rows, or use the split `train`",
+            ),
+            _ => (format!("there are no {split} rows"), "set this key to a file of them"),
+        };
+        Err(self.config.fault(&key, problem, remedy))
+    }
+
+    /// The split that picks the best step.
+    pub fn selection_split(&self) -> Split {
+        if self.splits.validation.is_empty() { Split::Train } else { Split::Validation }
     }
 
     /// The split that a result is reported on.
     pub fn final_split(&self) -> Split {
-        if self.examples(Split::Test).is_empty() { Split::Validation } else { Split::Test }
+        if self.splits.test.is_empty() { self.selection_split() } else { Split::Test }
     }
 
+    /// How the task prompts a model, as an adapter records it.
     pub fn usage(&self) -> Usage {
-        let TaskSettings { system, prompt, prefill, labels, stop, max_new_tokens, .. } = self.settings.clone();
-        let (prefill, labels, stop) =
-            (prefill.unwrap_or_default(), labels.unwrap_or_default(), stop.unwrap_or_default());
-        Usage { system, prompt, prefill, labels, stop, max_new_tokens }
+        let settings = self.settings.clone();
+        let labels = settings.labels.unwrap_or_default();
+        let with_labels = |text: String| {
+            if labels.is_empty() { text } else { text.replace(Usage::LABELS, &labels.join(", ")) }
+        };
+        // Options and tests are added to these kinds' inputs.
+        let is_one_column =
+            settings.kind.has_inputs() && !matches!(settings.kind, TaskKind::MultipleChoice | TaskKind::Code);
+        Usage {
+            system: settings.system.map(with_labels),
+            prompt: settings.prompt.map(with_labels),
+            prefill: settings.prefill.unwrap_or_default(),
+            stop: settings.stop.unwrap_or_default(),
+            max_new_tokens: settings.max_new_tokens,
+            min_new_tokens: settings.min_new_tokens,
+            input_column: settings.input.filter(|_| is_one_column),
+            verbatim: matches!(settings.kind, TaskKind::MultipleChoice | TaskKind::Code),
+            raw: settings.kind == TaskKind::Text,
+            labels,
+        }
     }
 
     /// A hash of the examples and of any mask, which tells whether a run's data has changed.
     pub fn digest(&self) -> String {
-        let mut hasher = blake3::Hasher::new();
-        for examples in &self.splits {
-            hasher.update(&(examples.len() as u64).to_le_bytes());
-            for example in examples {
-                hasher.update(serde_json::json!(example.row.fields()).to_string().as_bytes());
-            }
-        }
-        hasher.update(&self.config.settings.method.mask.iter().flat_map(std::fs::read).flatten().collect::<Vec<_>>());
-        hasher.finalize().to_hex()[..16].to_owned()
+        self.seeded_digest.clone().unwrap_or_else(|| digest(&self.splits, self.config))
     }
+}
+
+fn digest(splits: &Splits, config: &Config) -> String {
+    let mut hasher = blake3::Hasher::new();
+    for examples in Split::ALL.map(|split| splits.get(split)) {
+        hasher.update(&(examples.len() as u64).to_le_bytes());
+        for example in examples {
+            hasher.update(serde_json::json!(example.row.fields()).to_string().as_bytes());
+        }
+    }
+    hasher.update(&config.settings.method.mask.iter().flat_map(std::fs::read).flatten().collect::<Vec<_>>());
+    hasher.finalize().to_hex()[..16].to_owned()
 }

@@ -21,11 +21,6 @@ impl Usage {
         conversation
     }
 
-    /// The prefill as it goes into the prompt. A space before a label is part of the label's first token.
-    pub fn reply_start(&self) -> &str {
-        if self.labels.is_empty() { &self.prefill } else { self.prefill.trim_end_matches(' ') }
-    }
-
     pub fn choices(
         &self,
         raw: bool,

@@ -73,7 +73,7 @@ pub fn limit(task: &Task, files: &ModelFiles) -> usize {
     task.config.settings.train.max_length.min(files.architecture.context)
 }
 
-/// For each training example, its samples: one, none if it is left out, or the pieces of a long text.
+/// For each training example, its samples: one, none if it is left out, or the pieces of a long row.
 pub fn to_learn(task: &Task, files: &ModelFiles, monitor: &dyn Monitor) -> Result<Vec<Vec<Sample>>> {
     let (examples, method) = (task.require(Split::Train)?, &task.config.settings.method);
     if let Some(example) = examples.iter().find(|example| task.settings.kind.has_inputs() && example.target.is_empty())
@@ -101,9 +101,11 @@ pub fn to_learn(task: &Task, files: &ModelFiles, monitor: &dyn Monitor) -> Resul
     Ok(samples)
 }
 
-/// The same for a split that judges. Its rows are cut whatever the rule, so that runs with other rules can be compared.
+/// The same for a split that judges. One rule holds whatever the config's, so that runs with other rules can be compared.
 pub fn to_judge(task: &Task, split: Split, files: &ModelFiles, monitor: &dyn Monitor) -> Result<Vec<Vec<Sample>>> {
-    fitted(task, split, files, limit(task, files), TooLong::Cut, monitor)
+    // A rating is compared with the value at the row's very end.
+    let rule = if task.is_rated() { TooLong::CutStart } else { TooLong::Split };
+    fitted(task, split, files, limit(task, files), rule, monitor)
 }
 
 fn fitted(
@@ -116,7 +118,8 @@ fn fitted(
 ) -> Result<Vec<Vec<Sample>>> {
     let (examples, encoder) = (task.require(split)?, Encoder::new(task, files)?);
     // A part of a label may hold no choice.
-    let rule = if rule != TooLong::Refuse && task.config.settings.method.labels_only { TooLong::Drop } else { rule };
+    let labels_only = task.config.settings.method.labels_only;
+    let rule = if labels_only && matches!(rule, TooLong::Cut | TooLong::CutStart) { TooLong::Drop } else { rule };
     let encoded = Sample::of_all(examples, |example| encoder.encode(example))?;
     let (mut all, mut long, mut lost, mut flawed) = (Vec::new(), Vec::new(), 0, Vec::new());
     for (example, (sample, flaws)) in examples.iter().zip(encoded) {
@@ -128,10 +131,13 @@ fn fitted(
         let (needed, targets) = (sample.read().len() + 1, sample.targets().count());
         let mut pieces = match rule {
             _ if sample.len() <= limit => vec![sample],
-            TooLong::Cut if task.settings.kind == TaskKind::Text && !task.is_rated() => sample.pieces(limit),
+            TooLong::Split | TooLong::Cut if task.settings.kind == TaskKind::Text && !task.is_rated() => {
+                sample.pieces(limit)
+            }
+            TooLong::Split if !labels_only || targets <= limit / 2 => windows(&sample, limit),
             TooLong::CutStart if needed > limit => vec![sample.part(needed - limit..needed)],
             _ if needed <= limit || rule == TooLong::Cut => vec![sample.part(0..limit)],
-            TooLong::Refuse => {
+            TooLong::Refuse | TooLong::Split => {
                 let remedy = "shorten it, raise `train.max_length`, or set `method.too_long` to \"cut\" or \"drop\"";
                 return Err(Error::input(
                     place,
@@ -161,6 +167,23 @@ fn fitted(
         }
     }
     Ok(all)
+}
+
+/// The sample in windows of at most `limit` tokens, which overlap so that each trained token has at least half a window of
+/// context. Each is trained in exactly one window.
+fn windows(sample: &Sample, limit: usize) -> Vec<Sample> {
+    let targets = Vec::from_iter(sample.targets());
+    let (mut rest, mut windows) = (&targets[..], Vec::new());
+    while let Some(&first) = rest.first() {
+        let reach = limit.max(first + limit / 2);
+        let (taken, later) = rest.split_at(rest.partition_point(|&target| target < reach));
+        let end = taken[taken.len() - 1] + 1;
+        let start = end.saturating_sub(limit);
+        let trained = (start..end).map(|position| position >= first && sample.trained[position]);
+        windows.push(Sample::new(sample.tokens[start..end].to_vec(), trained.collect()));
+        rest = later;
+    }
+    windows
 }
 
 fn warn_of_flaws(flawed: &[(&Example, Flaws)], monitor: &dyn Monitor) {
@@ -197,5 +220,31 @@ fn warn_of_template(task: &Task, examples: &[Example], files: &ModelFiles, monit
         monitor.note(&format!(
             "The chat template has no form for tool calls, so {with_calls} rows have theirs written as JSON"
         ));
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use rand::RngExt;
+
+    use super::*;
+    use crate::random::stream;
+
+    #[test]
+    fn windows_train_each_token_once_with_its_context() {
+        for seed in 0..200 {
+            let mut random = stream(seed, "windows", &[]);
+            let (len, limit) = (random.random_range(2..300u32), random.random_range(2..40));
+            let share = random.random::<f64>();
+            // A token is its own position.
+            let sample = Sample::new((0..len).collect(), (0..len).map(|_| random.random_bool(share)).collect());
+            let mut trained = Vec::new();
+            for window in windows(&sample, limit) {
+                assert!(window.len() <= limit && window.tokens.windows(2).all(|pair| pair[1] == pair[0] + 1));
+                assert!(window.tokens[0] == 0 || window.targets().all(|at| at >= limit / 2));
+                trained.extend(window.targets().map(|at| window.tokens[at] as usize));
+            }
+            assert_eq!(trained, Vec::from_iter(sample.targets()), "seed {seed}");
+        }
     }
 }

@@ -155,7 +155,10 @@ pub fn conversation(
     }
     let mut talk = Conversation { messages, tools: read_tools(row)? };
     let own = filled(row, &["system", "system_prompt"]).map(|column| row.text(column)).transpose()?;
-    talk.default_system(own.as_deref().or(settings.system.as_deref()));
+    if let Some(own) = own.filter(|_| talk.messages.first().is_none_or(|first| first.role != "system")) {
+        talk.messages.insert(0, Message::new("system", own));
+    }
+    talk.default_system(settings.system.as_deref());
     Ok(talk)
 }
 

@@ -7,6 +7,7 @@ use super::spaces::{episodes, spaces};
 use super::*;
 use crate::adapter::{AdapterKind, Dropout, Full};
 use crate::backend::tests::noise;
+use crate::data::Sample;
 
 /// A point in a space, and a loss with every term and with dropout.
 struct Case<'a, B: Kernels> {
@@ -36,13 +37,17 @@ fn cases<B: Kernels>(fixture: &Fixture<B>) -> Vec<Case<'_, B>> {
     small.chain([Case { fixture, space, parameters, reach: 0.1 }]).collect()
 }
 
+const FORMAT_WEIGHT: f64 = 0.2;
+
 impl<B: Kernels> Case<'_, B> {
     fn at(&self, parameters: &[f32], budget: usize, recompute: bool, is_choice: bool) -> (f64, Vec<f32>) {
         let Pretrained { decoder, tokenizer, .. } = &self.fixture.model;
         let labels = ["card", "cart", "zebra"].map(str::to_owned);
         let choices = Choices::new(&labels, Some(""), tokenizer, &decoder.architecture.end_tokens, "test").unwrap();
-        let chosen =
-            |(_, prompt): &(u64, Vec<u32>)| Episode::new(prompt, choices.reply("cart").unwrap(), 1.0, Some(&choices));
+        let chosen = |(_, prompt): &(u64, Vec<u32>)| {
+            let sample = Sample::of_reply(prompt, choices.reply("cart").unwrap());
+            Episode::of_sample(&sample, 1.0, Some(&choices)).with_format_loss(&sample, FORMAT_WEIGHT)
+        };
         let episodes =
             if is_choice { self.fixture.prompts().iter().map(chosen).collect() } else { episodes(self.fixture) };
 
@@ -51,7 +56,8 @@ impl<B: Kernels> Case<'_, B> {
         let overlay = self.space.trainable(parameters, Some(Dropout { chance: 0.3, seed: 0, step: 1 }));
         let choices = is_choice.then_some(&choices);
         let objective = Objective { decoder, overlay: &overlay, method, count: 1, choices, recompute };
-        (objective.differentiate(&episodes, budget, &()).unwrap().loss, self.space.gradient(parameters, overlay))
+        let totals = objective.differentiate(&episodes, budget, &()).unwrap();
+        (totals.loss + FORMAT_WEIGHT * totals.format, self.space.gradient(parameters, overlay))
     }
 
     fn gradient(&self, budget: usize, recompute: bool) -> Vec<f32> {

@@ -23,7 +23,8 @@ fn text<'a>(row: &'a Row, key: &str) -> &'a str {
     row.get(key).and_then(Value::as_str).unwrap_or_default()
 }
 
-pub fn confusion(labels: &[String], [base, tuned]: [&Assessment; 2]) -> Option<Section> {
+/// `base_name` is what the report calls the model that the run started from.
+pub fn confusion(labels: &[String], [base, tuned]: [&Assessment; 2], base_name: &str) -> Option<Section> {
     let matrix = |assessment: &Assessment| {
         let rows = labels.iter().map(|truth| {
             let replies = Vec::from_iter(
@@ -41,9 +42,9 @@ pub fn confusion(labels: &[String], [base, tuned]: [&Assessment; 2]) -> Option<S
     let parts = match labels.len() {
         0 => return None,
         1..=MOST_LABELS => vec![
-            note("Each row is a true label, and each column a reply. Tuned:"),
+            note("Each row is a true label, and each column a reply. The tuned model:"),
             matrix(tuned),
-            note("Base:"),
+            note(format!("The {base_name} model:")),
             matrix(base),
         ],
         _ => {
@@ -70,7 +71,7 @@ fn cells(all: impl IntoIterator<Item = Html>) -> Html {
 }
 
 /// The rows that gained the most, and those that lost the most.
-pub fn outputs([base, tuned]: [&Assessment; 2]) -> [Section; 2] {
+pub fn outputs([base, tuned]: [&Assessment; 2], base_name: &str) -> [Section; 2] {
     let (metric, mut changed) = (tuned.metric, tuned.beside(base));
     changed.sort_by(|a, b| (b.1[1] - b.1[0]).abs().total_cmp(&(a.1[1] - a.1[0]).abs()));
     let is_graded = changed.iter().all(|(_, values)| values.iter().all(|value| [0.0, 1.0].contains(value)));
@@ -94,7 +95,7 @@ pub fn outputs([base, tuned]: [&Assessment; 2]) -> [Section; 2] {
             title,
             [said]
                 .into_iter()
-                .chain((!own.is_empty()).then(|| table(TEXTS, ["input", "target", "base", "tuned"], rows))),
+                .chain((!own.is_empty()).then(|| table(TEXTS, ["input", "target", base_name, "tuned"], rows))),
         )
     })
 }

@@ -5,16 +5,15 @@ use std::path::{Path, PathBuf};
 use rand::seq::SliceRandom;
 use serde_json::json;
 
-use super::folder::CONFIG;
 use crate::adapter::CLASSIFIER;
-use crate::config::Config;
+use crate::config::{Config, RUN_CONFIG};
 use crate::data::Table;
 use crate::error::{Error, Result};
 use crate::files::write_atomically;
 use crate::monitor::Monitor;
 use crate::random::stream;
 use crate::task::dispatch::{Dispatch, Expert, Experts, OTHER, opening};
-use crate::task::{INPUTS, Task};
+use crate::task::{INPUTS, Split, Task};
 
 /// Everyday requests, one on each line, for when the user gives none.
 const EVERYDAY: &str = include_str!("../../datasets/other/requests.txt");
@@ -29,9 +28,9 @@ pub fn prepare(folder: &Path, other: Option<&Path>, monitor: &dyn Monitor) -> Re
     for expert in &experts.all {
         expert.adapter.check_model(&experts.all[0].adapter.manifest.base_model)?;
         let config = config_of(expert)?;
-        let [train, validation, _] =
-            Task::rows(&config)?.map(|examples| Vec::from_iter(examples.into_iter().map(|example| example.input)));
-        kinds.push((&expert.name[..], [train, validation]));
+        let task = Task::load(&config, &())?;
+        let inputs = |split| Vec::from_iter(task.examples(split).iter().map(|example| example.input.clone()));
+        kinds.push((&expert.name[..], [Split::Train, Split::Validation].map(inputs)));
         model.get_or_insert(config.settings.model.clone());
     }
     let mut others = others(other, monitor)?;
@@ -39,7 +38,7 @@ pub fn prepare(folder: &Path, other: Option<&Path>, monitor: &dyn Monitor) -> Re
     let held_out = others.split_off(others.len() - others.len() / 5);
     kinds.push((OTHER, [others, held_out]));
 
-    let data = folder.join(format!(".{CLASSIFIER}"));
+    let path = config_path(folder);
     for (index, name) in ["train.jsonl", "validation.jsonl"].into_iter().enumerate() {
         let lines = kinds.iter_mut().flat_map(|(label, splits)| {
             let inputs = &mut splits[index];
@@ -51,10 +50,10 @@ pub fn prepare(folder: &Path, other: Option<&Path>, monitor: &dyn Monitor) -> Re
                 .take(count)
                 .map(|input| format!("{}\n", json!({ "text": opening(input), "label": *label })))
         });
-        write_atomically(&data.join(name), lines.collect::<String>().as_bytes())?;
+        write_atomically(&path.with_file_name(name), lines.collect::<String>().as_bytes())?;
     }
 
-    let (usage, path) = (experts.usage(), data.join(CONFIG));
+    let usage = experts.usage();
     let task = json!({
         "kind": "choice",
         "train": "train.jsonl",
@@ -65,18 +64,25 @@ pub fn prepare(folder: &Path, other: Option<&Path>, monitor: &dyn Monitor) -> Re
         "labels": usage.labels,
     });
     let model = model.map(|model| json!({ "source": model.source, "precision": model.precision }));
-    let config = json!({ "model": model, "task": task, "train": { "steps": 60, "learning_rate": 0.02 } });
+    // Dispatch always constrains the classifier to the names.
+    let (method, train) = (json!({ "format_weight": 0.0 }), json!({ "steps": 60, "learning_rate": 0.02 }));
+    let config = json!({ "model": model, "task": task, "method": method, "train": train });
     let text = toml::to_string(&config).map_err(|cause| Error::writing(&path, &std::io::Error::other(cause)))?;
     write_atomically(&path, text.as_bytes()).map(|()| path)
 }
 
+/// Where [`prepare`] writes the config for a `folder` of experts.
+pub fn config_path(folder: &Path) -> PathBuf {
+    folder.join(format!(".{CLASSIFIER}")).join(RUN_CONFIG)
+}
+
 fn config_of(expert: &Expert) -> Result<Config> {
-    let path = expert.folder.join(CONFIG);
+    let path = expert.folder.join(RUN_CONFIG);
     if !path.exists() {
         let remedy = "put its whole run folder here, or dispatch by prompt, which needs only descriptions";
         return Err(Error::input(
             expert.folder.display(),
-            format!("there is no {CONFIG} that names its training rows"),
+            format!("there is no {RUN_CONFIG} that names its training rows"),
             remedy,
         ));
     }

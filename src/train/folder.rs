@@ -7,7 +7,8 @@ use std::path::{Path, PathBuf};
 use serde_json::Value;
 
 use super::state::{self, Subject};
-use super::summary::{SUMMARY, Summary};
+use super::summary::Summary;
+use crate::config::{RUN_CONFIG, RUN_METRICS, RUN_SUMMARY};
 use crate::distributed::{is_writer, world};
 use crate::error::{Error, Result};
 use crate::files::{names_in, read_text, write_atomically};
@@ -17,11 +18,13 @@ use crate::report::{self, Section, events};
 pub const CHECKPOINT: &str = "checkpoint.safetensors";
 /// The one before it, in case that is damaged.
 const PREVIOUS: &str = "checkpoint.previous.safetensors";
-pub const CONFIG: &str = "config.toml";
+/// The first line of the run's config. It tells that file from one of the user's.
+const CONFIG_HEADING: &str = "# The config of this run, as Temper filled it in.\n";
 pub const ADAPTER: &str = "adapter";
 /// A model that was initialised at random.
 pub const MODEL: &str = "model";
-const METRICS: &str = "metrics.jsonl";
+/// A copy of the adapter that the run continues.
+pub const START: &str = "start";
 const EVENTS: &str = "events.out.tfevents.temper";
 const LOCK: &str = ".lock";
 
@@ -48,18 +51,25 @@ struct Held {
 }
 
 impl RunFolder {
+    fn has_checkpoint(path: &Path) -> bool {
+        [CHECKPOINT, PREVIOUS].iter().any(|name| path.join(name).exists())
+    }
+
     /// Refuses a start that would overwrite anything, or that has nothing to resume. Changes nothing.
-    pub fn check(path: &Path, start: Start) -> Result<()> {
+    ///
+    /// Returns how the run starts. One that was killed before its first checkpoint is resumed by starting it anew.
+    pub fn check(path: &Path, start: Start) -> Result<Start> {
         let refuse = |problem, remedy| Err(Error::input(path.display(), problem, remedy));
-        match (start, [CHECKPOINT, PREVIOUS].iter().any(|name| path.join(name).exists())) {
-            (Start::Resume, true) => Ok(()),
+        match (start, Self::has_checkpoint(path)) {
+            (Start::Resume, true) => Ok(Start::Resume),
+            (Start::Resume, false) if path.join(LOCK).exists() && is_unused(path) => Ok(Start::New),
             (Start::Resume, false) => {
                 refuse("there is no run here to resume", "check --out, or leave out --resume to start a new run")
             }
             (Start::New, true) => {
                 refuse("a run already exists here", "go on with it with --resume, or choose another folder with --out")
             }
-            (Start::New, false) if !path.exists() || is_unused(path) => Ok(()),
+            (Start::New, false) if !path.exists() || is_unused(path) => Ok(Start::New),
             (Start::New, false) => {
                 refuse("something other than an empty folder exists here", "choose another folder with --out")
             }
@@ -120,41 +130,47 @@ impl RunFolder {
         }
         Self::check(path, start)?;
         // Files that a killed run was still writing can be large, and are of no use.
-        for folder in ["", ADAPTER, "outputs"].map(|name| path.join(name)) {
-            let leftovers = names_in(&folder).into_iter().filter(|name| name.starts_with(".tmp"));
-            leftovers.for_each(|name| drop(fs::remove_file(folder.join(name))));
+        for folder in ["", ADAPTER, START, "outputs"].map(|name| path.join(name)) {
+            for name in names_in(&folder).into_iter().filter(|name| name.starts_with(".tmp")) {
+                let leftover = folder.join(name);
+                let _ = if leftover.is_dir() { fs::remove_dir_all(leftover) } else { fs::remove_file(leftover) };
+            }
         }
-        Ok(Self { path: path.to_owned(), held: Some(Held { metrics: open(METRICS)?, _lock: lock }) })
+        Ok(Self { path: path.to_owned(), held: Some(Held { metrics: open(RUN_METRICS)?, _lock: lock }) })
     }
 
     pub fn file(&self, name: &str) -> PathBuf {
         self.path.join(name)
     }
 
+    pub fn write_config(&self, subject: &impl Subject) -> Result<()> {
+        self.write(RUN_CONFIG, |path| {
+            let config = subject.to_toml().map_err(|cause| Error::writing(path, &std::io::Error::other(cause)))?;
+            write_atomically(path, format!("{CONFIG_HEADING}{config}").as_bytes())
+        })
+    }
+
     /// Puts the folder as it was when the checkpoint was saved: later metrics and any summary are dropped.
-    pub fn rewind(&self, metrics_bytes: u64, subject: &impl Subject) -> Result<()> {
+    pub fn rewind(&self, metrics_bytes: u64) -> Result<()> {
         let Some(mut metrics) = self.held.as_ref().map(|held| &held.metrics) else { return Ok(()) };
         let length = self.sync_metrics()?.min(metrics_bytes);
         let cut = metrics.set_len(length).and_then(|()| metrics.seek(SeekFrom::End(0)));
-        cut.map_err(|cause| Error::writing(&self.file(METRICS), &cause))?;
-        for path in [SUMMARY, report::FILE].map(|name| self.file(name)).iter().filter(|path| path.exists()) {
+        cut.map_err(|cause| Error::writing(&self.file(RUN_METRICS), &cause))?;
+        for path in [RUN_SUMMARY, report::FILE].map(|name| self.file(name)).iter().filter(|path| path.exists()) {
             fs::remove_file(path).map_err(|cause| Error::writing(path, &cause))?;
         }
         let lines = self.metrics()?;
         write_atomically(
             &self.file(EVENTS),
             &Vec::from_iter(events::opening().into_iter().chain(lines.iter().flat_map(events::of_line))),
-        )?;
-        let config =
-            subject.to_toml().map_err(|cause| Error::writing(&self.file(CONFIG), &std::io::Error::other(cause)))?;
-        write_atomically(&self.file(CONFIG), config.as_bytes())
+        )
     }
 
     pub fn log(&self, line: &Value) -> Result<()> {
         let Some(mut metrics) = self.held.as_ref().map(|held| &held.metrics) else { return Ok(()) };
         metrics
             .write_all(format!("{line}\n").as_bytes())
-            .map_err(|cause| Error::writing(&self.file(METRICS), &cause))?;
+            .map_err(|cause| Error::writing(&self.file(RUN_METRICS), &cause))?;
         let appended = File::options().append(true).create(true).open(self.file(EVENTS));
         appended
             .and_then(|mut file| file.write_all(&events::of_line(line)))
@@ -163,7 +179,8 @@ impl RunFolder {
 
     /// What has been logged.
     pub fn metrics(&self) -> Result<Vec<Value>> {
-        let bytes = fs::read(self.file(METRICS)).map_err(|cause| Error::reading(&self.file(METRICS), &cause))?;
+        let bytes =
+            fs::read(self.file(RUN_METRICS)).map_err(|cause| Error::reading(&self.file(RUN_METRICS), &cause))?;
         Ok(bytes.split(|&byte| byte == b'\n').filter_map(|line| serde_json::from_slice(line).ok()).collect())
     }
 
@@ -171,17 +188,17 @@ impl RunFolder {
     pub fn sync_metrics(&self) -> Result<u64> {
         let Some(Held { metrics, .. }) = &self.held else { return Ok(0) };
         let synced = metrics.sync_data().and_then(|()| metrics.metadata());
-        Ok(synced.map_err(|cause| Error::writing(&self.file(METRICS), &cause))?.len())
+        Ok(synced.map_err(|cause| Error::writing(&self.file(RUN_METRICS), &cause))?.len())
     }
 
     /// Writes the report with its further `sections`, and then the summary, which marks the run as finished.
     pub fn conclude(&self, summary: &Summary, title: &str, sections: impl FnOnce() -> Vec<Section>) -> Result<()> {
         self.write(report::FILE, |path| {
             let sections = [super::overview::sections(summary, &self.metrics()?), sections()].concat();
-            let config = Section::new("Config", report::verbatim(&read_text(&self.file(CONFIG))?));
+            let config = Section::new("Config", report::verbatim(&read_text(&self.file(RUN_CONFIG))?));
             write_atomically(path, report::page(title, &[sections, vec![config]].concat()).as_bytes())
         })?;
-        self.write(SUMMARY, |path| summary.save(path))
+        self.write(RUN_SUMMARY, |path| summary.save(path))
     }
 
     pub fn write(&self, name: impl AsRef<Path>, write: impl FnOnce(&Path) -> Result<()>) -> Result<()> {
@@ -195,7 +212,8 @@ fn is_unused(path: &Path) -> bool {
         let name = entry.file_name().to_string_lossy().into_owned();
         name == LOCK
             || name.starts_with(".tmp")
-            || (name == METRICS && entry.metadata().is_ok_and(|metadata| metadata.len() == 0))
+            || (name == RUN_CONFIG && read_text(&entry.path()).is_ok_and(|text| text.starts_with(CONFIG_HEADING)))
+            || (name == RUN_METRICS && entry.metadata().is_ok_and(|metadata| metadata.len() == 0))
     };
     fs::read_dir(path).is_ok_and(|mut entries| entries.all(|entry| entry.is_ok_and(is_leftover)))
 }

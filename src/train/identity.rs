@@ -4,7 +4,7 @@ use serde::{Deserialize, Serialize};
 
 use super::state::{Pace, Subject};
 use crate::adapter::esft::Selection;
-use crate::config::{Metric, Settings, TrainSettings};
+use crate::config::{Config, Metric, Settings, TrainSettings};
 
 #[derive(Debug, Clone, Serialize, Deserialize)]
 pub struct Identity {
@@ -16,6 +16,34 @@ pub struct Identity {
     /// The chat template, unless it is the model's own.
     pub template: Option<String>,
     pub backend: String,
+    /// Digests of the model's config, of the chat template in use, and of the tokenizer.
+    #[serde(default)]
+    pub model_config: Option<String>,
+    #[serde(default)]
+    pub chat_format: Option<String>,
+    #[serde(default)]
+    pub tokenizer: Option<String>,
+    /// If not, the seed drew the splits, and a resumed run must draw them in the same way.
+    #[serde(default)]
+    pub has_fixed_splits: bool,
+    /// The keys that the config left to their defaults.
+    #[serde(skip)]
+    pub defaulted: Vec<&'static str>,
+}
+
+impl Identity {
+    /// `config` for resuming this run. Where it leaves a key unset whose default has changed since, the run's value stands.
+    pub fn resuming(&self, config: &Config) -> Config {
+        let (mut config, saved) = (config.clone(), &self.settings);
+        let method = &mut config.settings.method;
+        if config.defaulted.contains(&"method.too_long") {
+            method.too_long = saved.method.too_long;
+        }
+        if config.defaulted.contains(&"method.format_weight") {
+            method.format_weight = saved.method.format_weight;
+        }
+        config
+    }
 }
 
 impl Subject for Identity {
@@ -23,6 +51,7 @@ impl Subject for Identity {
 
     const FREE_KEYS: &'static [&'static str] = &[
         "train.steps",
+        "train.epochs",
         "train.checkpoint_every",
         "train.patience",
         "train.recompute",
@@ -49,7 +78,7 @@ impl Subject for Identity {
     }
 
     fn to_toml(&self) -> Result<String, toml::ser::Error> {
-        self.settings.to_toml()
+        self.settings.to_toml(&self.defaulted)
     }
 
     fn pace(&self) -> Pace {
@@ -70,8 +99,11 @@ impl Subject for Identity {
         let rows = if self.settings.method.mask.is_some() { "rows or the mask" } else { "rows" };
         vec![
             ("model.source", "model's weights", Some(&self.model)),
+            ("model.source", "settings in the model's config.json", self.model_config.as_deref()),
+            ("model.source", "tokenizer's files", self.tokenizer.as_deref()),
             ("task", rows, Some(&self.data)),
-            ("model.template", "chat template's words", self.template.as_deref()),
+            ("model.template", "chat template's words", Some(self.template.as_deref().unwrap_or_default())),
+            ("model.template", "chat template's words", self.chat_format.as_deref()),
             ("adapter.experts", "experts", Some(&self.experts)),
         ]
     }

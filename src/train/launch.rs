@@ -1,5 +1,6 @@
 //! From a config to a run of a language model. Everything is checked before the model is loaded.
 
+use super::baseline::StartAdapter;
 use super::course::Course;
 use super::folder::RunFolder;
 use super::footprint::of_training;
@@ -9,8 +10,8 @@ use super::run::Run;
 use super::state::{Header, State};
 use super::tuning::Tuning;
 use super::{Start, Summary, ilql, selection, supervised};
+use crate::adapter::AdapterKind;
 use crate::adapter::critic::CriticSpec;
-use crate::adapter::{Adapter, AdapterKind};
 use crate::backend::Kernels;
 use crate::config::{Config, Settings, TaskKind, VERSION};
 use crate::distributed::Ranks;
@@ -19,7 +20,7 @@ use crate::memory::Estimate;
 use crate::model::Architecture;
 use crate::monitor::Monitor;
 use crate::pretrained::{HEADS_UNUSED, ModelFiles};
-use crate::task::{Assessor, Split, Task};
+use crate::task::{Assessors, Purpose, Split, Task};
 use std::path::Path;
 use std::time::Instant;
 
@@ -34,11 +35,23 @@ pub fn train<B: Kernels>(
     monitor: &dyn Monitor,
 ) -> Result<Summary> {
     let started = Instant::now();
-    RunFolder::check(out, start)?;
+    let start = RunFolder::check(out, start)?;
     let checkpoint = (start == Start::Resume).then(|| RunFolder::checkpoint(out, monitor)).transpose()?;
     let saved = checkpoint.as_deref().map(Header::<Identity>::read).transpose()?.map(|header| header.identity);
+    let config = &saved.as_ref().map_or_else(|| config.clone(), |saved| saved.resuming(config));
     config.warn_of_oddities(monitor);
-    let task = Task::load(config, monitor)?;
+
+    let has_fixed_splits = saved.as_ref().is_none_or(|saved| saved.has_fixed_splits);
+    let start_adapter = match StartAdapter::load(config, out) {
+        // A run that was stored without a copy of its start goes on without one, against the base model.
+        Err(_) if !has_fixed_splits => None,
+        loaded => loaded?,
+    };
+    let experts = Plan::experts(config, out, monitor)?;
+    let mut seen = Task::seen_by(experts.iter().map(|(_, expert)| expert))?;
+    seen.extend(start_adapter.as_ref().map(|start| start.seen.clone()).unwrap_or_default());
+    let purpose = if has_fixed_splits { Purpose::Train { seen: &seen } } else { Purpose::ResumeSeeded };
+    let task = Task::load_for(config, purpose, monitor)?;
     task.require(Split::Train)?;
     task.ready()?;
 
@@ -46,24 +59,24 @@ pub fn train<B: Kernels>(
     let date = saved.as_ref().and_then(|saved| saved.settings.model.template_date.as_ref()?.parse().ok());
     let mut files = ModelFiles::of(config, date, monitor)?;
     files.ranks = ranks(config, &files.architecture)?;
-    let earlier = config.settings.adapter.start.as_ref().filter(|_| saved.is_none()).map(Adapter::load).transpose()?;
+    let earlier = start_adapter.as_ref().map(|start| &start.adapter).filter(|_| saved.is_none());
     if config.settings.adapter.start.is_some() {
         let of_run = saved.as_ref().and_then(|saved| saved.template.as_deref());
-        files.tokenizer =
-            files.tokenizer.inheriting(of_run.or_else(|| earlier.as_ref()?.manifest.chat_template.as_deref()));
+        files.tokenizer = files.tokenizer.inheriting(of_run.or_else(|| earlier?.manifest.chat_template.as_deref()));
     }
     // How the rows are opened follows from the rows alone.
     files.tokenizer.opens_with_start = false;
     let course = Course::new(&task, &files, monitor)?;
-    let validation = Assessor::new(&task, Split::Validation, &files, monitor)?;
-    let test =
-        (task.final_split() == Split::Test).then(|| Assessor::new(&task, Split::Test, &files, monitor)).transpose()?;
+    let assessors = Assessors::new(&task, &files, monitor)?;
+    let start_task = start_adapter.as_ref().map(|start| start.own_task(&task, &files)).transpose()?.flatten();
+    let start_assessors = start_adapter.as_ref().zip(start_task.as_ref());
+    let start_assessors = start_assessors.map(|(start, task)| start.assessors(task, &files, monitor)).transpose()?;
     if task.settings.kind != TaskKind::Text {
         files.tokenizer.warn_if_plain(monitor);
     }
     let kept = saved.as_ref().and_then(|saved| saved.selection.as_ref());
-    let given = selection::given(config, &files.architecture, kept, earlier.as_ref())?;
-    let mut plan = Plan::new(config, &files.architecture, out, monitor)?;
+    let given = selection::given(config, &files.architecture, kept, earlier)?;
+    let mut plan = Plan::new(config, &files.architecture, experts)?;
     plan.critic = task.is_rated().then(|| ilql::critic(&task, &files)).transpose()?;
     let (loaded, scores, selection) = match given {
         None if config.settings.adapter.selects() => {
@@ -81,12 +94,11 @@ pub fn train<B: Kernels>(
     }
     plan.take_tensors(&files.architecture);
     let settings = filled_in(&task, &files, &plan, &course);
-    let assessors = Vec::from_iter(test.iter().chain([&validation]));
     let needs = |recompute| {
         let estimate = Estimate::new::<B>(&files.architecture, storage);
         let estimate = if loaded.is_some() { estimate } else { estimate.loading(&files.ranks) };
-        let estimate = of_training(estimate, &plan, &files, &settings, &course, recompute);
-        let estimate = assessors.iter().fold(estimate, |estimate, assessor| estimate.assessing(assessor));
+        let estimate = of_training(estimate, &plan, &files, config, &course, recompute);
+        let estimate = estimate.assessing(&assessors.selection, config).assessing(assessors.last(), config);
         estimate.check(&config.place("model.source")).map(|memory| (memory, recompute))
     };
     let (memory, recompute) = settings.train.recompute.map_or_else(|| needs(false).or_else(|_| needs(true)), needs)?;
@@ -114,6 +126,11 @@ pub fn train<B: Kernels>(
             .filter(|_| task.settings.kind != TaskKind::Text)
             .map(str::to_owned),
         backend: B::describe(),
+        model_config: Some(files.config_digest(monitor)?),
+        chat_format: (task.settings.kind != TaskKind::Text).then(|| files.template_digest()),
+        tokenizer: Some(files.tokenizer.digest(&config.place("model.source"))?),
+        has_fixed_splits,
+        defaulted: config.defaulted.clone(),
     };
     if task.is_rated() {
         ilql::warn_of_slow_targets(&identity.settings, monitor);
@@ -121,7 +138,7 @@ pub fn train<B: Kernels>(
     let (space, initial) = plan.realise(&model, identity.settings.seed, monitor)?;
     let (len, fixed) = (initial.len(), space.critic.as_ref().map_or(0, CriticSpec::target_len));
     let folder = RunFolder::open(out, start)?;
-    let state = match checkpoint {
+    let mut state = match checkpoint {
         None => {
             let base = space.base(len, &model.factors.originals)?;
             State::new(identity.clone(), course.start(initial, fixed), base, space.partition())
@@ -138,7 +155,26 @@ pub fn train<B: Kernels>(
             )?
         }
     };
-    let tuning = Tuning { task: &task, identity, model, space, course, recompute, validation, test, scores, monitor };
+    if let Some(score) = state.header.start_score.take_if(|_| start_adapter.is_some())
+        && let Some((0, of_base)) = state.header.scores.first_mut()
+    {
+        *of_base = score;
+    }
+    seen.extend(task.seen());
+    let tuning = Tuning {
+        task: &task,
+        identity,
+        model,
+        space,
+        course,
+        recompute,
+        assessors,
+        start: start_adapter.as_ref(),
+        start_assessors,
+        seen,
+        scores,
+        monitor,
+    };
     Run::new(folder, state, started, monitor).finish(&tuning)
 }
 
@@ -178,15 +214,13 @@ fn filled_in(task: &Task, files: &ModelFiles, plan: &Plan, course: &Course) -> S
     if matches!(adapter.kind, AdapterKind::Svf | AdapterKind::Lora) {
         adapter.layers.insert(plan.sites.iter().map(|site| site.layer).collect()).dedup();
     }
-    method.temperature = Some(method.temperature());
+    method.fill_in(task.settings.kind);
     if let Some(CriticSpec { width, decoding, .. }) = &plan.critic {
         method.head_size = Some(*width);
         method.beta.get_or_insert(decoding.beta.into());
         method.top_k = Some(decoding.top_k.unwrap_or(0));
     }
-    method.baseline = Some(method.baseline());
-    method.entropy = Some(method.entropy(task.settings.kind));
-    if let Some(epochs) = train.epochs.take() {
+    if let Some(epochs) = train.epochs {
         train.steps = course.order(train).steps_in(epochs);
     }
     train.metric = Some(task.metric());

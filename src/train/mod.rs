@@ -1,11 +1,13 @@
 //! Training: everything is checked first, and then one loop owns steps, validation, checkpoints and the final test.
 
+mod baseline;
 mod changes;
 pub mod classifier;
 mod course;
 pub mod descent;
 pub mod folder;
 mod footprint;
+mod format_loss;
 pub mod identity;
 pub mod ilql;
 mod launch;
@@ -28,4 +30,4 @@ pub use folder::Start;
 pub use launch::train;
 use lesson::Lesson;
 use run::Step;
-pub use summary::Summary;
+pub use summary::{Diagnostics, ReplyCounts, Summary};

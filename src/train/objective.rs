@@ -1,5 +1,7 @@
 //! The weighted log-likelihood loss that REINFORCE and supervised tuning both follow.
 
+use burn_tensor::Tensor;
+
 use crate::adapter::Overlay;
 use crate::backend::head::{Base, Loss, Outcomes};
 use crate::backend::{Kernels, Part, Rows, to_host};
@@ -12,11 +14,15 @@ use crate::model::{Batch, Decoder, Trace};
 use crate::monitor::{Monitor, check_stop};
 
 /// A prompt and its reply, as the tokens to read and the decisions that were taken on the way.
+#[derive(Default)]
 pub struct Episode {
-    /// Up to the last decision.
+    /// Up to the last decision or format target.
     tokens: Vec<u32>,
     decisions: Vec<Decision>,
     advantage: f64,
+    /// The tokens that the [format loss](super::format_loss) covers, and its weight on each.
+    format_targets: Vec<Decision>,
+    format_weight: f64,
 }
 
 impl Episode {
@@ -26,24 +32,44 @@ impl Episode {
 
     pub fn of_sample(sample: &Sample, advantage: f64, choices: Option<&Choices>) -> Self {
         let decisions = decisions(sample, choices);
-        Self { tokens: sample.tokens[..decisions.last().map_or(0, |last| last.at)].to_vec(), decisions, advantage }
+        let tokens = sample.tokens[..decisions.last().map_or(0, |last| last.at)].to_vec();
+        Self { tokens, decisions, advantage, ..Self::default() }
+    }
+
+    /// With the format loss on every trained token of `sample`, which is the episode's own if it has decisions.
+    pub fn with_format_loss(self, sample: &Sample, weight: f64) -> Self {
+        Self { tokens: sample.read().to_vec(), format_targets: decisions(sample, None), format_weight: weight, ..self }
     }
 
     pub fn decisions(&self) -> usize {
         self.decisions.len()
     }
+
+    pub fn tokens(&self) -> &[u32] {
+        &self.tokens
+    }
 }
 
 /// The rows at which `episodes` decide, given the row of each of their tokens.
-fn deciding_rows<'a>(episodes: impl Iterator<Item = &'a Episode>, rows: &[Vec<u32>]) -> Vec<u32> {
-    episodes
-        .zip(rows)
-        .flat_map(|(episode, rows)| episode.decisions.iter().map(|decision| rows[decision.at - 1]))
-        .collect()
+fn deciding_rows(episodes: &[Episode], token_rows: &[Vec<u32>]) -> Vec<u32> {
+    let mut rows = Vec::new();
+    for (episode, token_rows) in episodes.iter().zip(token_rows) {
+        rows.extend(episode.decisions.iter().map(|decision| token_rows[decision.at - 1]));
+    }
+    rows
 }
 
-/// `(1/count) Σ (-advantage · log-probability + kl · KL - entropy · H)` over all decisions. Its gradient is left in
-/// the overlay.
+/// The same for the rows that predict their format targets.
+pub fn format_rows(episodes: &[Episode], token_rows: &[Vec<u32>]) -> Vec<u32> {
+    let mut rows = Vec::new();
+    for (episode, token_rows) in episodes.iter().zip(token_rows) {
+        rows.extend(episode.format_targets.iter().map(|target| token_rows[target.at - 1]));
+    }
+    rows
+}
+
+/// `(1/count) Σ (-advantage · log-probability + kl · KL - entropy · H)` over all decisions, and the weighted format loss
+/// over the same count. Its gradient is left in the overlay.
 pub struct Objective<'a, B: Kernels> {
     pub decoder: &'a Decoder<B>,
     pub overlay: &'a Overlay<B>,
@@ -63,17 +89,19 @@ pub struct Totals {
     pub likeliest: usize,
     /// The term that keeps the experts evenly used. It is in the gradient, and not in `loss`.
     pub balance: f64,
+    /// The sum of the format loss, without its weight. It too is in the gradient, and not in `loss`.
+    pub format: f64,
 }
 
 impl Totals {
     pub fn of_all(self, ranks: &Group) -> Self {
-        let [loss, divergence, entropy, likeliest, balance] =
-            ranks.total([self.loss, self.divergence, self.entropy, self.likeliest as f64, self.balance]);
-        Self { loss, divergence, entropy, likeliest: likeliest as usize, balance }
+        let [loss, divergence, entropy, likeliest, balance, format] =
+            ranks.total([self.loss, self.divergence, self.entropy, self.likeliest as f64, self.balance, self.format]);
+        Self { loss, divergence, entropy, likeliest: likeliest as usize, balance, format }
     }
 }
 
-/// A traced forward pass, with one row for each decision.
+/// A traced forward pass, with one row for each decision and then one for each format target.
 pub struct Pass<'a, B: Kernels> {
     trace: Trace<'a, B>,
     /// The base model's rows, when the divergence is wanted.
@@ -112,7 +140,8 @@ impl<'a, B: Kernels> Objective<'a, B> {
                 if balance > 0.0 { Batch::apart(sequences, budget, balance) } else { Batch::forest(sequences, budget) };
             let taken;
             (taken, episodes) = episodes.split_at(rows.len());
-            totals = self.backward(self.forward(&batch, &deciding_rows(taken.iter(), &rows)), taken, totals);
+            let output_rows = [deciding_rows(taken, &rows), format_rows(taken, &rows)].concat();
+            totals = self.backward(self.forward(&batch, &output_rows), &Vec::from_iter(taken), totals);
         }
         Ok(totals)
     }
@@ -123,23 +152,48 @@ impl<'a, B: Kernels> Objective<'a, B> {
         Pass { trace, base, head: self.decoder.head(self.choices.map(Choices::tokens), self.overlay) }
     }
 
-    /// Adds the share of `episodes`, whose decisions are the rows of `pass`.
-    pub fn backward(&self, pass: Pass<B>, episodes: &[Episode], mut totals: Totals) -> Totals {
+    /// Adds the share of `episodes`, whose decisions and format targets are the rows of `pass`.
+    pub fn backward(&self, pass: Pass<B>, episodes: &[&Episode], mut totals: Totals) -> Totals {
+        let num_decisions: usize = episodes.iter().map(|episode| episode.decisions()).sum();
+        let mut grad_hidden = Vec::new();
+        if num_decisions > 0 {
+            grad_hidden.push(self.policy_gradient(&pass, num_decisions, episodes, &mut totals));
+        }
+        if pass.trace.hidden.dims()[0] > num_decisions {
+            grad_hidden.push(self.format_gradient(&pass, num_decisions, episodes, &mut totals));
+        }
+        totals.balance += pass.trace.backward(Tensor::cat(grad_hidden, 0));
+        totals
+    }
+
+    /// The gradient by the first `num_decisions` rows of `pass`. Their part of the loss is added to `totals`.
+    fn policy_gradient(
+        &self,
+        pass: &Pass<B>,
+        num_decisions: usize,
+        episodes: &[&Episode],
+        totals: &mut Totals,
+    ) -> Rows<B> {
         let (method, entropy_weight) = (self.method, self.method.entropy.unwrap_or(0.0));
-        let base_head = || self.decoder.head(self.choices.map(Choices::tokens), &Overlay::default());
+        let deciding = |hidden: &Rows<B>| hidden.clone().narrow(0, 0, num_decisions);
+        let base = pass.base.as_ref().map(|hidden| Base {
+            hidden: deciding(hidden),
+            weight: self.decoder.head(self.choices.map(Choices::tokens), &Overlay::default()),
+            direction: method.kl_direction,
+        });
+        let decisions = episodes.iter().flat_map(|episode| &episode.decisions);
         let outcomes = Outcomes {
             with_entropy: entropy_weight > 0.0,
             temperature: if method.temperature() == 0.0 { 1.0 } else { method.temperature() as f32 },
-            base: pass.base.map(|hidden| Base { hidden, weight: base_head(), direction: method.kl_direction }),
-            ..outcomes(pass.head, episodes.iter().flat_map(|episode| &episode.decisions), self.choices.is_some())
+            base,
+            ..outcomes(pass.head.clone(), decisions, self.choices.is_some())
         };
         let share = |factor: f64| (factor / self.count as f64) as f32;
         let advantages =
             episodes.iter().flat_map(|episode| std::iter::repeat_n(episode.advantage, episode.decisions()));
         let log_probs = Vec::from_iter(advantages.clone().map(|advantage| share(-advantage)));
         let loss = Loss { log_probs: &log_probs, divergence: share(method.kl), entropy: share(-entropy_weight) };
-        let (scores, of_hidden) = outcomes.differentiate(&pass.trace.hidden, &loss);
-        totals.balance += pass.trace.backward(of_hidden);
+        let (scores, grad_hidden) = outcomes.differentiate(&deciding(&pass.trace.hidden), &loss);
 
         for (scores, advantage) in scores.iter().zip(advantages) {
             let [log_prob, divergence, entropy] = [scores.log_prob, scores.divergence, scores.entropy].map(f64::from);
@@ -149,7 +203,28 @@ impl<'a, B: Kernels> Objective<'a, B> {
             totals.entropy += entropy;
             totals.likeliest += usize::from(scores.is_likeliest);
         }
-        totals
+        grad_hidden
+    }
+
+    /// The same for the rows after those, which predict the format targets.
+    fn format_gradient(
+        &self,
+        pass: &Pass<B>,
+        num_decisions: usize,
+        episodes: &[&Episode],
+        totals: &mut Totals,
+    ) -> Rows<B> {
+        let (mut targets, mut weights) = (Vec::new(), Vec::new());
+        for episode in episodes {
+            targets.extend(episode.format_targets.iter().map(|target| target.taken));
+            weights.resize(targets.len(), (-episode.format_weight / self.count as f64) as f32);
+        }
+        let hidden = pass.trace.hidden.clone().narrow(0, num_decisions, targets.len()); // [targets, hidden_size]
+        let loss = Loss { log_probs: &weights, divergence: 0.0, entropy: 0.0 };
+        let vocabulary = Outcomes::new(self.decoder.head(None, self.overlay), targets);
+        let (scores, grad_hidden) = vocabulary.differentiate(&hidden, &loss);
+        totals.format -= scores.iter().map(|score| f64::from(score.log_prob)).sum::<f64>();
+        grad_hidden
     }
 }
 

@@ -5,15 +5,16 @@ use serde_json::Value;
 use super::Summary;
 use crate::plot::{Axis, Content, Figure, Line, Panel};
 use crate::report::{Html, Section, figures, note, number, table};
-use crate::task::Difference;
+use crate::task::{Difference, Split};
 
 /// The most points in a curve. Beyond that, neighbours are averaged.
 const MOST_POINTS: usize = 400;
 /// Each panel's title, and where its curves are in a line of the metrics.
-const CURVES: [(&str, &[&str]); 9] = [
+const CURVES: [(&str, &[&str]); 10] = [
     ("Reward in training", &["reward"]),
     ("Fitness of the candidates", &["fitness/max", "fitness/mean"]),
     ("Loss in training", &["loss"]),
+    ("Loss on keeping to the labels", &["loss_format"]),
     ("Terms of the loss", &["loss_q", "loss_v", "loss_cql", "loss_awac"]),
     ("Divergence from the base model", &["kl"]),
     ("Entropy", &["entropy"]),
@@ -27,9 +28,8 @@ pub fn sections(summary: &Summary, metrics: &[Value]) -> Vec<Section> {
 }
 
 fn result(summary: &Summary) -> Section {
-    let Summary { metric, split, base, tuned, difference, base_metrics, tuned_metrics, best_step, steps, seconds } =
-        summary;
-    let Difference { mean, low, high } = *difference;
+    let Summary { metric, split, base, tuned, base_metrics, tuned_metrics, best_step, steps, seconds, .. } = summary;
+    let (Difference { mean, low, high }, base_name) = (summary.difference, summary.base_name());
     let tile = |tag, value: String, label: String| {
         Html::from_iter([Html::text(value).within("b"), Html::text(label).within("span")]).within(tag)
     };
@@ -39,22 +39,24 @@ fn result(summary: &Summary) -> Section {
         true => r#"div class="loss""#,
     };
     let signed = |value: f64| format!("{}{}", if value < 0.0 { "" } else { "+" }, number(value));
-    let tiles = [
-        tile("div", number(base.score), "base".into()),
+    let mut tiles = vec![
+        tile("div", number(base.score), base_name.into()),
         tile("div", number(tuned.score), format!("tuned, at step {best_step} of {steps}")),
-        tile(verdict, signed(mean), format!("change; 95% interval {} to {}", signed(low), signed(high))),
     ];
+    if *split != Split::Train {
+        tiles.push(tile(verdict, signed(mean), format!("change; 95% interval {} to {}", signed(low), signed(high))));
+    }
     let (name, better) = (metric.replace('_', " "), if summary.is_error() { "Less" } else { "More" });
     let mut parts = vec![
         Html::from_iter(tiles).within(r#"div class="tiles""#),
         note(format!("The {name} on {} {split} rows. {better} is better. The run took {seconds:.0} s.", base.n)),
     ];
-    match best_step {
-        0 => parts.push(note("No step beat the base on validation, so the base is kept.")),
-        _ => parts.extend(summary.caveats().into_iter().map(note)),
+    if *best_step == 0 {
+        parts.push(note(format!("No step beat the {base_name} model, so the {base_name} is kept.")));
     }
+    parts.extend(summary.remarks().into_iter().map(note));
     let rows = base_metrics.iter().filter_map(|(name, base)| Some(figures(name, [*base, *tuned_metrics.get(name)?])));
-    parts.extend((!base_metrics.is_empty()).then(|| table("table", ["", "base", "tuned"], rows)));
+    parts.extend((!base_metrics.is_empty()).then(|| table("table", ["", base_name, "tuned"], rows)));
     Section::new("Result", parts)
 }
 
@@ -73,8 +75,9 @@ fn curves(summary: &Summary, metrics: &[Value]) -> Figure {
         |title: String, lines| Panel::new(title, Axis::new("step").whole(), Axis::new(""), Content::Lines(lines));
     let scores = points("score", true);
     let kept = Line::new("kept", scores.iter().copied().filter(|[step, _]| *step == summary.best_step as f64));
+    let rows = if summary.diagnostics.picked_on_train { "Training" } else { "Validation" };
     let mut panels =
-        vec![panel(format!("Validation {}", summary.metric.replace('_', " ")), vec![Line::new("", scores), kept])];
+        vec![panel(format!("{rows} {}", summary.metric.replace('_', " ")), vec![Line::new("", scores), kept])];
     for (title, paths) in CURVES {
         let all = Vec::from_iter(paths.iter().map(|path| points(path, false)));
         if all.iter().any(|points| points.iter().any(|point| point[1] != points[0][1])) {

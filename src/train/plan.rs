@@ -27,7 +27,7 @@ pub struct Plan<'a> {
     /// The ingredients of a mix, by name.
     experts: Vec<(String, Adapter)>,
     /// The adapter that training goes on from.
-    start: Option<Adapter>,
+    start: Option<&'a Adapter>,
     /// The layers that are adapted, unless it is the whole model.
     layers: Option<Vec<usize>>,
     pub critic: Option<CriticSpec>,
@@ -35,8 +35,28 @@ pub struct Plan<'a> {
 }
 
 impl<'a> Plan<'a> {
-    /// The run's own folder, `out`, may lie among the experts, and is not one of them.
-    pub fn new(config: &'a Config, architecture: &Architecture, out: &Path, monitor: &dyn Monitor) -> Result<Self> {
+    /// The experts of a mix, by name. The run's own folder, `out`, may lie among them, and is not one of them.
+    pub fn experts(config: &Config, out: &Path, monitor: &dyn Monitor) -> Result<Vec<(String, Adapter)>> {
+        let settings = &config.settings.adapter;
+        let mut folders = Vec::new();
+        for folder in &settings.experts {
+            let holds_experts = folder.is_dir() && Adapter::find(folder).is_none();
+            folders.extend(if holds_experts { Adapter::list(folder, monitor)? } else { vec![folder.clone()] });
+        }
+        if let Ok(own) = out.canonicalize() {
+            folders.retain(|folder| folder.canonicalize().ok().as_ref() != Some(&own));
+        }
+        if settings.kind == AdapterKind::Mix && folders.is_empty() {
+            return Err(config.fault(
+                "adapter.experts",
+                "the run is its own only expert",
+                "list the folders of other experts",
+            ));
+        }
+        Adapter::load_named(folders.iter().map(Path::new))
+    }
+
+    pub fn new(config: &'a Config, architecture: &Architecture, experts: Vec<(String, Adapter)>) -> Result<Self> {
         let (settings, count) = (&config.settings.adapter, architecture.layers());
         if let Some(layer) = settings.layers.iter().flatten().find(|&&layer| layer >= count) {
             let remedy = format!("choose layers from 0 to {}", count - 1);
@@ -54,22 +74,6 @@ impl<'a> Plan<'a> {
                 ));
             }
         }
-        let mut folders = Vec::new();
-        for folder in &settings.experts {
-            let holds_experts = folder.is_dir() && Adapter::find(folder).is_none();
-            folders.extend(if holds_experts { Adapter::list(folder, monitor)? } else { vec![folder.clone()] });
-        }
-        if let Ok(own) = out.canonicalize() {
-            folders.retain(|folder| folder.canonicalize().ok().as_ref() != Some(&own));
-        }
-        if settings.kind == AdapterKind::Mix && folders.is_empty() {
-            return Err(config.fault(
-                "adapter.experts",
-                "the run is its own only expert",
-                "list the folders of other experts",
-            ));
-        }
-        let experts = Adapter::load_named(folders.iter().map(Path::new))?;
         if let Some(weights) = settings.weights.as_ref().filter(|weights| weights.len() != experts.len()) {
             let names: Vec<&str> = experts.iter().map(|(name, _)| &name[..]).collect();
             let remedy = format!("give one for each of {}, in this order", names.join(", "));
@@ -102,7 +106,7 @@ impl<'a> Plan<'a> {
     }
 
     /// Has training go on from `start`.
-    pub fn start_from(&mut self, start: Adapter, config: &Config, architecture: &Architecture) -> Result<()> {
+    pub fn start_from(&mut self, start: &'a Adapter, config: &Config, architecture: &Architecture) -> Result<()> {
         let (settings, is_full) = (self.settings, self.settings.kind == AdapterKind::Full);
         let adapted = architecture.sites().filter(|site| start.adapts(site)).map(|site| site.name);
         let has_same_sites = adapted.eq(self.sites.iter().map(|site| site.name.clone()));
@@ -133,7 +137,7 @@ impl<'a> Plan<'a> {
                 ("it has other experts", "leave out `adapter.selection` and its two flags, and it keeps its own".into())
             }
             _ => {
-                architecture.check_experts(&start)?;
+                architecture.check_experts(start)?;
                 self.start = Some(start);
                 return Ok(());
             }
@@ -252,7 +256,7 @@ impl<'a> Plan<'a> {
             initial = start.flatten(&sites);
         }
         if let Some(spec) = &self.critic {
-            let earlier = self.start.and_then(|start| start.critic);
+            let earlier = self.start.and_then(|start| start.critic.as_ref());
             initial.extend(earlier.map_or_else(|| Ok(spec.initial(seed)), |critic| critic.parameters())?);
         }
         let spread = (ranks.experts.size > 1).then_some(Spread { sites: self.sites, slots: self.slots, partition });

@@ -13,7 +13,7 @@ use crate::error::{Error, Result};
 use crate::generate::{Limits, complete, scores_by_member};
 use crate::monitor::{Monitor, Nested};
 use crate::search::{Fitness, Position, Searcher, Selection, Strategy, ranking};
-use crate::task::{Draw, Exam, Verdict};
+use crate::task::{Draw, Exam, Verdict, scores_with_failures};
 
 /// `None` for a method that follows gradients.
 pub fn search(config: &Config) -> Option<Searcher> {
@@ -53,14 +53,6 @@ pub fn step<B: Kernels>(
         config::Fitness::Score => by_score(lesson, exam, &overlay, members, monitor)?,
         config::Fitness::Likelihood => (by_likelihood(lesson, exam, &overlay, members, monitor)?, 0),
     };
-    if fitness.is_empty() {
-        let diagnosis = "the grader failed on every row for some candidate, so the step changes nothing. Mend the grader, or have it give a low reward.";
-        return Ok(Step {
-            statistics: json!({ "ungraded": ungraded }),
-            status: "no row graded".into(),
-            diagnosis: Some(diagnosis.into()),
-        });
-    }
     let mut next = position.clone();
     search.tell(&mut next, lesson.step, &fitness);
     check_vectors([&next.parameters, &next.mean, &next.spread], len, lesson.step)?;
@@ -93,8 +85,7 @@ fn check_vectors<'a>(vectors: impl IntoIterator<Item = &'a Vec<f32>>, len: usize
     Err(Error::failure(format!("step {step}"), problem, "correct the search, or take smaller steps"))
 }
 
-/// The mean score of greedy replies, and how many the grader failed on. A row that it failed on counts for no
-/// candidate, so that all are compared on the same rows. If none is left, there is no fitness.
+/// The mean score of greedy replies, and how many the grader failed on.
 fn by_score<B: Kernels>(
     lesson: &Lesson<B>,
     exam: &Exam,
@@ -119,15 +110,16 @@ fn by_score<B: Kernels>(
     if scores.iter().all(Option::is_none) {
         Verdict::check_some(&exam.examples[rows[0]], verdicts.iter())?;
     }
-    let counted: Vec<usize> =
-        (0..rows.len()).filter(|&row| scores.iter().skip(row).step_by(rows.len()).all(Option::is_some)).collect();
+    let ungraded = scores.iter().filter(|score| score.is_none()).count();
+    let scores = scores_with_failures(&scores);
 
-    let fitness = scores.chunks(rows.len()).zip(likelihoods.chunks(rows.len())).filter_map(|(scores, likelihoods)| {
-        let tie_break = mean(counted.iter().filter(|&&row| scores[row] > Some(0.0)).map(|&row| likelihoods[row]));
-        let score = mean(counted.iter().filter_map(|&row| scores[row]))?;
-        Some(Fitness { score, tie_break: tie_break.filter(|_| exam.rules.with_log_probs) })
-    });
-    Ok((fitness.collect(), scores.iter().filter(|score| score.is_none()).count()))
+    let mut fitness = Vec::new();
+    for (scores, likelihoods) in scores.chunks(rows.len()).zip(likelihoods.chunks(rows.len())) {
+        let of_right_replies = (0..rows.len()).filter(|&row| scores[row] > 0.0).map(|row| likelihoods[row]);
+        let tie_break = mean(of_right_replies).filter(|_| exam.rules.with_log_probs);
+        fitness.push(Fitness { score: scores.iter().sum::<f64>() / rows.len() as f64, tie_break });
+    }
+    Ok((fitness, ungraded))
 }
 
 /// The mean log-probability of the rows' reference answers.

@@ -35,6 +35,16 @@ pub trait Learner {
     /// Saves the best parameters in the form in which they are used.
     fn keep(&self, best: &[f32], folder: &Path) -> Result<()>;
 
+    /// The same while no step has beaten step 0.
+    fn keep_initial(&self, initial: &[f32], folder: &Path) -> Result<()> {
+        self.keep(initial, folder)
+    }
+
+    /// The rows that [`Self::validate`] scores.
+    fn selection_split(&self) -> Split {
+        Split::Validation
+    }
+
     fn conclude(&self, run: &Run<Self::Subject>) -> Result<Self::Outcome>;
 }
 
@@ -74,8 +84,10 @@ impl<'a, S: Subject> Run<'a, S> {
     /// Takes the run from its state to its end. If it must stop, it saves itself first.
     pub fn finish<L: Learner<Subject = S>>(mut self, learner: &L) -> Result<L::Outcome> {
         self.check_ranks()?;
+        // In this order, a folder with a checkpoint always has the config that resumes it.
+        self.folder.write_config(&self.state.header.identity)?;
         self.state.save(&self.folder.file(CHECKPOINT))?;
-        self.folder.rewind(self.state.header.metrics_bytes, &self.state.header.identity)?;
+        self.folder.rewind(self.state.header.metrics_bytes)?;
         self.keep(learner)?;
         let result = self
             .folder
@@ -122,7 +134,11 @@ impl<'a, S: Subject> Run<'a, S> {
     }
 
     fn keep(&self, learner: &impl Learner) -> Result<()> {
-        self.state.whole_best().map_or(Ok(()), |best| self.folder.write("", |folder| learner.keep(&best, folder)))
+        let Some(best) = self.state.whole_best() else { return Ok(()) };
+        self.folder.write("", |folder| match self.state.header.best_step() {
+            0 => learner.keep_initial(&best, folder),
+            _ => learner.keep(&best, folder),
+        })
     }
 
     /// The state changes only when a step or a validation is complete, so it can be saved wherever work is stopped.
@@ -149,7 +165,7 @@ impl<'a, S: Subject> Run<'a, S> {
             if self.state.header.has_stalled() {
                 self.monitor.progress(Stage::Train(""), step as u64, step as u64);
                 self.monitor.note(&format!(
-                    "Stopping early: validation has not improved since step {}",
+                    "Stopping early: the score has not improved since step {}",
                     self.state.header.best_step()
                 ));
                 return Ok(());
@@ -164,6 +180,7 @@ impl<'a, S: Subject> Run<'a, S> {
             (self.state.header.step, self.is_unproven) = (step + 1, false);
             self.log(json!({ "step": step + 1 }), outcome.statistics)?;
             status = outcome.status;
+            self.state.header.flat_steps += usize::from(outcome.diagnosis.is_some());
             flat_steps = if outcome.diagnosis.is_some() { flat_steps + 1 } else { 0 };
             if let Some(diagnosis) = outcome.diagnosis.filter(|_| !warned && (step == 0 || flat_steps == PATIENCE)) {
                 self.monitor.warning(&format!("the rewards do not vary at step {}: {diagnosis}", step + 1));
@@ -174,13 +191,14 @@ impl<'a, S: Subject> Run<'a, S> {
 
     fn validate(&mut self, learner: &impl Learner<Subject = S>) -> Result<()> {
         let Verdict { score, statistics, status } = learner.validate(&mut self.state, &self.folder)?;
-        let step = self.state.header.step;
-        self.log(json!({ "step": step, "split": Split::Validation }), statistics)?;
+        let (step, split) = (self.state.header.step, learner.selection_split());
+        self.log(json!({ "step": step, "split": split }), statistics)?;
         self.state.header.scores.push((step, score));
+        self.state.header.picked_on_train = split == Split::Train;
 
         let is_best = step > 0 && self.state.header.best_step() == step;
         let remark = if is_best { " (best so far)" } else { "" };
-        self.monitor.note(&format!("Step {step:<3} validation {status}{remark}"));
+        self.monitor.note(&format!("Step {step:<3} {split} {status}{remark}"));
         if is_best {
             self.state.best.clone_from(&self.state.position.parameters);
             self.keep(learner)?;

@@ -10,9 +10,10 @@ use serde_json::Value;
 use crate::checkpoint::vectors;
 use crate::config::{Document, Schedule};
 use crate::distributed::Partition;
-use crate::error::Result;
+use crate::error::{Error, Result};
 use crate::monitor::Monitor;
 use crate::search::Position;
+use crate::task::{Exposure, Split};
 
 const VERSION: u64 = 1;
 const START_ANEW: &str = "start a new run in another folder with --out";
@@ -36,7 +37,8 @@ pub trait Subject: Serialize + DeserializeOwned {
 
     fn is_better(&self, score: f64, other: f64) -> bool;
 
-    /// What the run reads: for each the key that names it, a plural for messages, and a digest.
+    /// What the run reads: for each the key that names it, a plural for messages, and a digest. A checkpoint
+    /// that was stored without one of the digests has `None` for it.
     fn inputs(&self) -> Vec<(&'static str, &'static str, Option<&str>)>;
 }
 
@@ -66,8 +68,18 @@ pub struct Header<S> {
     pub step: usize,
     /// Validation scores so far, as step and score.
     pub scores: Vec<(usize, f64)>,
-    /// That of `adapter.start`.
+    /// That of `adapter.start`, in a checkpoint whose step 0 has the base model's score in place of it.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
     pub start_score: Option<f64>,
+    /// What a reply that breaks the grader is worth: the lowest score of any validation so far, and at most 0.
+    #[serde(default)]
+    pub failure_score: f64,
+    /// Whether the scores are of training rows, for want of validation rows.
+    #[serde(default)]
+    pub picked_on_train: bool,
+    /// Steps in which the rewards did not vary.
+    #[serde(default)]
+    pub flat_steps: usize,
     /// How much of `metrics.jsonl` belongs to these steps.
     pub metrics_bytes: u64,
     pub seconds: f64,
@@ -90,19 +102,37 @@ impl<S: Subject> Header<S> {
         })
     }
 
+    /// What the rows of `split` had to do with the best step.
+    pub fn exposure(&self, split: Split) -> Exposure {
+        match split {
+            Split::Test => Exposure::HeldOut,
+            Split::Validation => Exposure::PickedAmong(self.scores.len().saturating_sub(1)),
+            Split::Train => Exposure::TrainedOn,
+        }
+    }
+
     pub fn best_step(&self) -> usize {
         self.best().map_or(0, |(step, _)| step)
     }
 
     pub fn read(path: &Path) -> Result<Self> {
-        vectors::read_header(path, VERSION, START_ANEW)
+        vectors::read_header(path, VERSION, START_ANEW).map_err(|error| of_other_subject(path).unwrap_or(error))
     }
 }
 
 impl<S: Subject> State<S> {
     pub fn new(identity: S, position: Position, base: Vec<f32>, partition: Partition) -> Self {
-        let header =
-            Header { identity, step: 0, scores: Vec::new(), start_score: None, metrics_bytes: 0, seconds: 0.0 };
+        let header = Header {
+            identity,
+            step: 0,
+            scores: Vec::new(),
+            start_score: None,
+            failure_score: 0.0,
+            picked_on_train: false,
+            flat_steps: 0,
+            metrics_bytes: 0,
+            seconds: 0.0,
+        };
         Self { header, best: base, position, partition }
     }
 
@@ -136,6 +166,7 @@ impl<S: Subject> State<S> {
         config: &Document,
         monitor: &dyn Monitor,
     ) -> Result<Self> {
+        Header::<S>::read(path)?;
         let mut stored = vectors::read::<Header<S>>(path, VERSION, START_ANEW)?;
         let saved = &stored.header.identity;
         if let Some((key, old, new)) = first_change(saved, &identity) {
@@ -143,7 +174,7 @@ impl<S: Subject> State<S> {
             return Err(config.fault(&key, format!("it is {new}, but the run was started with {old}"), remedy));
         }
         for ((key, what, old), (.., new)) in saved.inputs().into_iter().zip(identity.inputs()) {
-            if old != new {
+            if old.is_some() && old != new {
                 let problem = format!("the {what} are not those that {} was made with", path.display());
                 return Err(config.fault(key, problem, format!("restore them, or {START_ANEW}")));
             }
@@ -161,6 +192,20 @@ impl<S: Subject> State<S> {
         };
         Ok(Self { position, best: take("best", len)?, header: Header { identity, ..stored.header }, partition })
     }
+}
+
+/// A refusal, if a header that could not be read is whole, and so is that of the other kind of run.
+fn of_other_subject(path: &Path) -> Option<Error> {
+    verify(path).ok()?;
+    let header: Value = vectors::read_header(path, VERSION, START_ANEW).ok()?;
+    let settings = header["identity"]["settings"].as_object()?;
+    let (what, command) = if settings.contains_key("task") {
+        ("a language model", "temper train")
+    } else {
+        ("column physics", "temper physics train")
+    };
+    let remedy = format!("resume it with `{command}` and its own config.toml, or {START_ANEW}");
+    Some(Error::input(path.display(), format!("this is a checkpoint of {what}"), remedy))
 }
 
 /// Of changes that a resumed run allows, but that keep it from ending as an unbroken one would.

@@ -4,7 +4,7 @@ use serde_json::json;
 
 use super::descent::{descend, rate};
 use super::objective::{Episode, Objective};
-use super::{Lesson, Step};
+use super::{Lesson, Step, format_loss};
 use crate::backend::Kernels;
 use crate::config::{MethodSettings, Packing, Settings};
 use crate::data::Sample;
@@ -60,7 +60,12 @@ pub(super) fn step<B: Kernels>(
 ) -> Result<Step> {
     let Lesson { model, space, rows, settings, step, recompute } = *lesson;
     let samples = rows.iter().flat_map(|&row| &packs[row]);
-    let episodes = Vec::from_iter(samples.map(|sample| Episode::of_sample(sample, 1.0, choices)));
+    let format_weight = format_loss::weight(settings, step);
+    let episode = |sample: &Sample| {
+        let episode = Episode::of_sample(sample, 1.0, choices);
+        if format_weight > 0.0 { episode.with_format_loss(sample, format_weight) } else { episode }
+    };
+    let episodes = Vec::from_iter(samples.map(episode));
     let count = episodes.iter().map(Episode::decisions).sum();
 
     let overlay = space.trainable(&position.parameters, lesson.dropout());
@@ -72,6 +77,7 @@ pub(super) fn step<B: Kernels>(
     let statistics = json!({
         "loss": totals.loss,
         "token_accuracy": totals.likeliest as f64 / count as f64,
+        "loss_format": (format_weight > 0.0).then(|| totals.format / episodes.len() as f64),
         "loss_balance": (method.balance > 0.0).then_some(totals.balance),
         "tokens": count,
         "learning_rate": rate(&settings.train, step),

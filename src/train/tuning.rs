@@ -4,12 +4,13 @@ use std::path::Path;
 
 use serde_json::json;
 
+use super::baseline::StartAdapter;
 use super::course::Course;
 use super::folder::{ADAPTER, MODEL, RunFolder};
 use super::identity::Identity;
 use super::run::{Learner, Run, Step, Verdict};
-use super::state::State;
-use super::{Lesson, Summary, changes};
+use super::state::{Header, State};
+use super::{Diagnostics, Lesson, ReplyCounts, Summary, changes};
 use crate::adapter::{Adapter, Overlay, Space};
 use crate::backend::Kernels;
 use crate::config::{Init, Precision, Settings};
@@ -19,7 +20,7 @@ use crate::monitor::Monitor;
 use crate::pretrained::{ModelFiles, Pretrained};
 use crate::routing::Scores;
 use crate::search::Position;
-use crate::task::{Assessment, Assessor, Difference, Score, Split, Task};
+use crate::task::{Assessment, Assessors, Difference, Score, SeenRows, Split, Task};
 
 pub struct Tuning<'a, B: Kernels> {
     pub task: &'a Task<'a>,
@@ -28,8 +29,12 @@ pub struct Tuning<'a, B: Kernels> {
     pub space: Space<B>,
     pub course: Course<'a>,
     pub recompute: bool,
-    pub validation: Assessor<'a>,
-    pub test: Option<Assessor<'a>>,
+    pub assessors: Assessors<'a>,
+    pub start: Option<&'a StartAdapter>,
+    /// Those of the start, if it was trained with another prompt than this run's.
+    pub start_assessors: Option<Assessors<'a>>,
+    /// The rows that this run's adapter, or one that it is made from, learns from.
+    pub seen: SeenRows,
     /// Those that have just selected the run's experts.
     pub scores: Option<Scores>,
     pub monitor: &'a dyn Monitor,
@@ -40,6 +45,10 @@ impl<B: Kernels> Learner for Tuning<'_, B> {
     type Outcome = Summary;
 
     fn begin(&self, folder: &Path) -> Result<()> {
+        self.seen.save(folder)?;
+        if let Some(start) = self.start {
+            start.save_copy(folder)?;
+        }
         if let Some((scores, selection)) = self.scores.as_ref().zip(self.identity.selection.as_ref()) {
             scores.save(folder, self.settings().adapter.score, selection)?;
         }
@@ -64,20 +73,16 @@ impl<B: Kernels> Learner for Tuning<'_, B> {
     fn validate(&self, state: &mut State<Identity>, folder: &RunFolder) -> Result<Verdict> {
         let step = state.header.step;
         let most = self.settings().train.generate_rows.unwrap_or(usize::MAX);
-        if step == 0 && self.settings().adapter.start.is_some() {
-            let most = if self.task.metric().is_teacher_forced() { 0 } else { most };
-            let start = self.validation.assess(
-                &self.model,
-                &self.space.overlay(&state.position.parameters),
-                most,
-                self.monitor,
-            )?;
-            self.monitor.note(&format!("Start    validation {} {:.3}", start.metric.name(), start.score().score));
-            state.header.start_score = Some(start.score().score);
-        }
-        let overlay = if step == 0 { Overlay::default() } else { self.space.overlay(&state.position.parameters) };
-        let assessment = self.validation.assess(&self.model, &{ overlay }, most, self.monitor)?;
-        let Score { score, n } = record(folder, &assessment, Split::Validation, &format!("step-{step}"))?;
+        let mut assessment = if step == 0 {
+            let assessors = self.start_assessors.as_ref().unwrap_or(&self.assessors);
+            assessors.selection.assess(&self.model, &self.initial_overlay()?, most, self.monitor)?
+        } else {
+            let overlay = self.space.overlay(&state.position.parameters);
+            self.assessors.selection.assess(&self.model, &overlay, most, self.monitor)?
+        };
+        assessment.lower_failure_score(state.header.failure_score);
+        let Score { score, n } = record(folder, &assessment, self.selection_split(), &format!("step-{step}"))?;
+        state.header.failure_score = assessment.failure_score();
         let (metric, mut others) = (assessment.metric.name(), assessment.metrics());
         let mut statistics = json!({ "metric": metric, "score": score, "n": n });
         others.iter().for_each(|(name, value)| statistics[name] = json!(value));
@@ -85,41 +90,44 @@ impl<B: Kernels> Learner for Tuning<'_, B> {
             name != metric && ["accuracy", "reward", "value_error", "loss", "rouge_l", "finished"].contains(&&name[..])
         });
         let others: String = others.iter().map(|(name, value)| format!(", {name} {value:.3}")).collect();
-        let remark = if step == 0 { " (base model)" } else { "" };
+        let remark = if step == 0 { format!(" ({})", self.initial_name()) } else { String::new() };
         Ok(Verdict { score, statistics, status: format!("{metric} {score:.3}{others}{remark}") })
     }
 
     fn keep(&self, best: &[f32], folder: &Path) -> Result<()> {
         let mut adapter = self.space.adapter(&self.model.identity, best);
-        // The user may have edited the description since it was last saved.
-        let edited = Adapter::description_in(&folder.join(ADAPTER));
-        adapter.manifest.description = edited.or(self.settings().adapter.description.clone());
         adapter.manifest.selection.clone_from(&self.identity.selection);
+        self.save(adapter, folder)
+    }
 
-        adapter.manifest.usage = self.task.usage();
-        adapter.manifest.chat_template.clone_from(&self.identity.template);
-        adapter.save(&folder.join(ADAPTER))
+    fn keep_initial(&self, initial: &[f32], folder: &Path) -> Result<()> {
+        let Some(start) = self.start else { return self.keep(initial, folder) };
+        let mut adapter = start.adapter.clone();
+        adapter.manifest.base_model = self.model.identity.clone();
+        self.save(adapter, folder)
+    }
+
+    fn selection_split(&self) -> Split {
+        self.task.selection_split()
     }
 
     fn conclude(&self, run: &Run<Identity>) -> Result<Summary> {
         let (header, split) = (&run.state.header, self.task.final_split());
-        let assess = |overlay| {
-            self.test.as_ref().unwrap_or(&self.validation).assess(&self.model, &overlay, usize::MAX, self.monitor)
-        };
-        let base = assess(Overlay::default())?;
-        let (tuned, difference) = if header.best_step() == 0 {
-            self.warn_of_no_gain(&header.scores);
-            (base.clone(), Difference::default())
+        let initial_assessor = self.start_assessors.as_ref().unwrap_or(&self.assessors).last();
+        let mut base = initial_assessor.assess(&self.model, &self.initial_overlay()?, usize::MAX, self.monitor)?;
+        base.lower_failure_score(header.failure_score);
+        let (mut tuned, mut difference, mut unconstrained_agreement) = (base.clone(), Difference::default(), None);
+        if header.best_step() == 0 {
+            self.warn_of_no_gain(header);
         } else {
-            let tuned = assess(self.space.overlay(&run.state.best))?;
-            let difference = tuned.against(&base);
-            (tuned, difference)
-        };
-        if let Some((start, (_, best))) = header.start_score.zip(header.best())
-            && !self.task.metric().is_better(best, start)
-        {
-            self.monitor.warning(&format!("`adapter.start` scored {start:.3} on validation, and this run no better than {best:.3}; keep that adapter"));
+            let (assessor, overlay) = (self.assessors.last(), self.space.overlay(&run.state.best));
+            tuned = assessor.assess(&self.model, &overlay, usize::MAX, self.monitor)?;
+            tuned.lower_failure_score(base.failure_score());
+            base.lower_failure_score(tuned.failure_score());
+            difference = tuned.against(&base, header.exposure(split));
+            unconstrained_agreement = assessor.unconstrained_agreement(&self.model, &overlay, &tuned, self.monitor)?;
         }
+        let counts = |count: fn(&Assessment) -> usize| ReplyCounts { base: count(&base), tuned: count(&tuned) };
         let summary = Summary {
             metric: self.task.metric().name().to_owned(),
             split,
@@ -131,15 +139,24 @@ impl<B: Kernels> Learner for Tuning<'_, B> {
             best_step: header.best_step(),
             steps: header.step,
             seconds: run.seconds(),
+            diagnostics: Diagnostics {
+                base_is_start_adapter: self.start.is_some(),
+                picked_on_train: self.selection_split() == Split::Train,
+                repeated_rows: self.task.repeated_rows(),
+                cut_replies: counts(Assessment::cut_replies),
+                ungraded_replies: counts(Assessment::ungraded_replies),
+                unconstrained_agreement,
+            },
         };
         let Settings { model, task, adapter, method, .. } = self.settings();
         let [adapter, method] =
             [json!(adapter.kind), json!(method.kind)].map(|kind| kind.as_str().unwrap_or_default().replace('_', " "));
         let stretches = self.space.stretches(&run.state.best, &self.model.decoder.ranks.experts);
         run.folder.conclude(&summary, &format!("{}: {adapter}, {method}", model.source), || {
-            let confusion = changes::confusion(task.labels.as_deref().unwrap_or_default(), [&base, &tuned]);
+            let (labels, base_name) = (task.labels.as_deref().unwrap_or_default(), summary.base_name());
+            let confusion = changes::confusion(labels, [&base, &tuned], base_name);
             let spectra = changes::singular_values(&stretches).filter(|_| summary.best_step > 0);
-            confusion.into_iter().chain(changes::outputs([&base, &tuned])).chain(spectra).collect()
+            confusion.into_iter().chain(changes::outputs([&base, &tuned], base_name)).chain(spectra).collect()
         })?;
         Ok(summary)
     }
@@ -150,32 +167,58 @@ impl<B: Kernels> Tuning<'_, B> {
         &self.identity.settings
     }
 
-    fn warn_of_no_gain(&self, scores: &[(usize, f64)]) {
-        let [(_, base), .., (_, last)] = scores[..] else { return };
-        let (what, remedy) = if self.task.metric().is_better(base, last) {
-            (
-                format!("training only made the model worse (validation went from {base:.3} to {last:.3})"),
-                if self.task.is_rated() {
-                    "more rows, or a lower `train.learning_rate` and `method.head_learning_rate`"
-                } else if self.task.is_supervised() {
-                    "a lower `train.learning_rate`"
-                } else {
-                    "a lower `train.learning_rate` or some `method.kl`"
-                },
-            )
+    /// What step 0 is.
+    fn initial_name(&self) -> &'static str {
+        if self.start.is_some() { "start adapter" } else { "base model" }
+    }
+
+    fn initial_overlay(&self) -> Result<Overlay<B>> {
+        match self.start {
+            Some(start) => self.model.steering(Some(&start.adapter), self.monitor),
+            None => Ok(Overlay::default()),
+        }
+    }
+
+    /// Saves `adapter` with the prompt that it was judged with. A start that is kept already has its own.
+    fn save(&self, mut adapter: Adapter, folder: &Path) -> Result<()> {
+        let (folder, manifest) = (folder.join(ADAPTER), &mut adapter.manifest);
+        // The user may have edited the description since it was last saved.
+        let edited = Adapter::description_in(&folder);
+        manifest.description = edited.or(self.settings().adapter.description.clone()).or(manifest.description.take());
+        if manifest.usage.if_recorded().is_none() {
+            manifest.usage = self.task.usage();
+            manifest.chat_template.clone_from(&self.identity.template);
+        }
+        adapter.save(&folder)
+    }
+
+    fn warn_of_no_gain(&self, header: &Header<Identity>) {
+        let [(_, first), .., (_, last)] = header.scores[..] else { return };
+        let (initial, split) = (self.initial_name(), self.selection_split());
+        let is_flat = header.flat_steps == header.step;
+        let is_worse = self.task.metric().is_better(first, last);
+        let what = if is_flat {
+            "the rewards never varied, so training had nothing to learn from".to_owned()
+        } else if is_worse {
+            format!("training only made the model worse ({split} went from {first:.3} to {last:.3})")
         } else {
-            (
-                format!("no step beat the base model's {base:.3} on validation"),
-                "more `train.steps` or a higher `train.learning_rate`",
-            )
+            format!("no step beat the {initial}'s {first:.3} on {split}")
         };
         let remedy = if self.settings().method.kind.is_search() {
             "more rows in a step, a larger `method.population` or another `method.fitness`"
+        } else if is_flat {
+            "a grader that tells better replies from worse, or a prompt with which the model is sometimes right"
+        } else if !is_worse {
+            "more `train.steps` or a higher `train.learning_rate`"
+        } else if self.task.is_rated() {
+            "more rows, or a lower `train.learning_rate` and `method.head_learning_rate`"
+        } else if self.task.is_supervised() {
+            "a lower `train.learning_rate`"
         } else {
-            remedy
+            "a lower `train.learning_rate` or some `method.kl`"
         };
-        self.monitor
-            .warning(&format!("{what}, so the base model is kept: the saved adapter changes nothing. Try {remedy}."));
+        let saved = if self.start.is_some() { "is a copy of it" } else { "changes nothing" };
+        self.monitor.warning(&format!("{what}, so the {initial} is kept: the saved adapter {saved}. Try {remedy}."));
     }
 }
 

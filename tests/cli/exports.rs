@@ -131,3 +131,73 @@ fn rounding_is_no_share_of_an_adapter_that_changes_nothing() {
     let exported = desk.ok("export --model model --adapter run --format merged --precision bf16 --out merged");
     assert_eq!(exported.out, "The model in bf16 is in merged.\n");
 }
+
+#[test]
+fn an_alpha_pattern_with_lookaround_is_honoured() {
+    let desk = Desk::with_chats();
+    desk.copy(&project("tests/reference/peft-varied"), "lora");
+    let with = |pattern: Value| desk.edit_json("lora/adapter_config.json", |config| config["alpha_pattern"] = pattern);
+    let [plain, looking, none] =
+        [json!({ "down_proj": 9 }), json!({ "(?!q_)[a-z]+_proj": 9 }), json!({})].map(|pattern| {
+            with(pattern);
+            desk.logprobs("--model model --adapter lora")
+        });
+    assert!(looking == plain && largest_gap(&plain, &none) > 0.01);
+    with(json!({ "(open": 9 }));
+    desk.run("score --model model --adapter lora --input text.jsonl").refused(&["alpha_pattern", "(open"]);
+}
+
+#[test]
+fn a_lora_with_copies_of_the_embedding_and_the_head_loads_unless_they_were_trained() {
+    use safetensors::tensor::TensorView;
+    use safetensors::{Dtype, SafeTensors};
+
+    let desk = Desk::with_chats();
+    desk.copy(&project("tests/reference/peft-varied"), "lora");
+    let expected = desk.logprobs("--model model --adapter lora");
+    desk.ok("export --model model --format merged --precision f32 --out f32");
+    let (lora, model) = (desk.read("lora/adapter_model.safetensors"), desk.read("f32/model.safetensors"));
+    let (lora, model) = (SafeTensors::deserialize(&lora).unwrap(), SafeTensors::deserialize(&model).unwrap());
+    let embedding = model.tensor("model.embed_tokens.weight").unwrap();
+    let head = model.tensor("lm_head.weight").unwrap_or(embedding.clone());
+    let [rows, columns] = embedding.shape().try_into().unwrap();
+    let save_with = |change: f32| {
+        // Two tokens were added.
+        let tables = [&embedding, &head].map(|table| {
+            let mut values: Vec<f32> = bytemuck::pod_collect_to_vec(table.data());
+            values[0] += change;
+            values.resize((rows + 2) * columns, 0.5);
+            values
+        });
+        let mut tensors = lora.tensors();
+        for (name, values) in ["model.embed_tokens", "lm_head"].into_iter().zip(&tables) {
+            let view = TensorView::new(Dtype::F32, vec![rows + 2, columns], bytemuck::cast_slice(values)).unwrap();
+            tensors.push((format!("base_model.model.{name}.weight"), view));
+        }
+        desk.write("lora/adapter_model.safetensors", safetensors::serialize(tensors, None).unwrap());
+    };
+    save_with(0.0);
+    assert_eq!(desk.logprobs("--model model --adapter lora"), expected);
+    save_with(0.1);
+    desk.run("score --model model --adapter lora --input text.jsonl").refused(&["lm_head.weight", "trained too"]);
+}
+
+#[test]
+fn an_export_has_every_named_template_and_end_token() {
+    let desk = Desk::with_chats();
+    desk.write(
+        "model/generation_config.json",
+        r#"{ "eos_token_id": 5, "do_sample": true, "repetition_penalty": 1.1 }"#,
+    );
+    let own = desk.json("model/tokenizer_config.json")["chat_template"].as_str().unwrap().to_owned();
+    desk.write("model/chat_template.jinja", &own);
+    desk.write("model/additional_chat_templates/tool_use.jinja", format!("{{{{ tools | tojson }}}}{own}"));
+    desk.write("model/additional_chat_templates/rag.jinja", "{{ documents }}");
+    trained(&desk, "lora", "--set task.system=Calm.");
+    desk.ok("export --model model --adapter lora --format merged --out merged");
+    let tool_use = desk.text("merged/additional_chat_templates/tool_use.jinja");
+    assert!(tool_use.contains("tools | tojson") && tool_use.contains("Calm."));
+    assert_eq!(desk.text("merged/additional_chat_templates/rag.jinja"), "{{ documents }}");
+    let config = desk.json("merged/generation_config.json");
+    assert!(numbers(&config["eos_token_id"]).contains(&4.0) && config["repetition_penalty"].is_null(), "{config}");
+}

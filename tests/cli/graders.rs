@@ -173,3 +173,14 @@ pub mod processes {
         }
     }
 }
+
+#[test]
+fn an_integer_past_64_bits_keeps_its_digits_in_json() {
+    let desk = Desk::new();
+    desk.write("test.jsonl", r#"{"text": "Count.", "label": 1000000000000000000000000000001}"#);
+    for (reply, score) in [("1000000000000000000000000000001", 1.0), ("1000000000000000000000000000000", 0.0)] {
+        desk.write_rows("replies.jsonl", [json!({ "text": reply })]);
+        let outcome = desk.ok("eval task.toml --set task.kind=number --predictions replies.jsonl --json");
+        assert_eq!(outcome.json()["score"], score);
+    }
+}

@@ -84,3 +84,14 @@ fn every_command_has_an_example_and_a_completion() {
     }
     assert!(seen > 20);
 }
+
+#[test]
+fn labels_are_counted_as_training_counts_them_and_a_name_cannot_drive_the_terminal() {
+    let desk = Desk::new();
+    let labels = ["shipping", "shipping.", "SHIPPING", "shipping", "billing"];
+    let name = if cfg!(unix) { "a\u{1b}[2Jb.jsonl" } else { "ab.jsonl" };
+    desk.write_rows(name, (0..40).map(|row| json!({ "text": format!("Note {row}"), "label": labels[row % 5] })));
+    let outcome = desk.ok(&format!("init '{name}' --model model"));
+    assert!(outcome.out.contains("among 2 labels") && outcome.out.contains("The labels are billing, shipping."));
+    assert!(!outcome.out.contains('\u{1b}') && !outcome.err.contains('\u{1b}'));
+}

@@ -3,9 +3,12 @@
 mod backends;
 mod chats;
 mod code;
+mod continued;
+mod deployment;
 mod errors;
 mod experts;
 mod exports;
+mod figures;
 mod generate;
 mod graders;
 mod hosts;

@@ -71,8 +71,20 @@ fn train(name: &str) -> Value {
 
 #[test]
 #[ignore = "needs the real model"]
-fn quick_the_quickstart_proves_a_gain() {
-    assert!(number(&train("quickstart")["difference"]["low"]) > 0.1);
+fn quick_the_quickstart_proves_a_gain_and_ships_it() {
+    let desk = Desk::empty();
+    Outcome::of(desk.online("train --out run").arg(project("configs/quickstart.toml"))).ok();
+    let summary = desk.json("run/summary.json");
+    assert!(
+        number(&summary["difference"]["low"]) > 0.1 && number(&summary["unconstrained_agreement"]) >= 0.97,
+        "{summary}"
+    );
+
+    let rows = quoted("datasets/support/test.jsonl");
+    let generated =
+        Outcome::of(&mut desk.online(&format!("generate --model {MODEL} --adapter run --input {rows} --json")));
+    let texts = |rows: Vec<Value>| Vec::from_iter(rows.into_iter().map(|mut row| row["text"].take()));
+    assert_eq!(texts(generated.ok().rows()), texts(json_lines(&desk.text("run/outputs/test-tuned.jsonl"))));
 }
 
 #[test]
@@ -121,7 +133,7 @@ fn long_experts_are_searched_and_dispatched() {
     assert!(number(&desk.json("experts/topics/summary.json")["difference"]["mean"]) >= 0.15);
 
     run(&format!("train {} --set 'adapter.experts=[\"experts\"]' --out searched", config("few-shot")));
-    run(&format!("mix --model {MODEL} experts/arc experts/reviews experts/topics --out uniform"));
+    run(&format!("mix --model {MODEL} experts/arc experts/reviews experts/topics --prompt-from topics --out uniform"));
     let uniform = number(&run(&format!("eval {} --adapter uniform --json", config("few-shot"))).json()["score"]);
     println!("expert {}, searched mix {}, uniform mix {uniform}", tuned("experts/topics"), tuned("searched"));
     assert!(tuned("searched") > uniform && tuned("searched") >= tuned("experts/topics") - 0.05);

@@ -35,11 +35,11 @@ fn a_programs_reward_is_learned() {
 
 #[cfg(unix)]
 #[test]
-fn a_graders_failure_is_not_a_wrong_answer() {
+fn a_reply_that_breaks_the_grader_counts_as_wrong() {
     let desk =
         graded_by(r#"case "$line" in *'1","target"'*) echo '{"error": "no judge"}';; *) echo '{"reward": 1}';; esac"#);
     let outcome = desk.ok("eval task/own.toml --json --outputs out.jsonl");
-    assert_eq!(outcome.json(), json!({ "metric": "reward", "score": 1.0, "n": 27 }));
+    assert!(outcome.json()["score"] == 0.9 && outcome.json()["n"] == 30 && outcome.json()["ungraded_replies"] == 3);
     outcome.warns("failed on 3 of 30 replies");
     let row = &json_lines(&desk.text("out.jsonl"))[1];
     assert!(row["score"].is_null() && row["remark"] == "no judge");
@@ -49,20 +49,36 @@ fn a_graders_failure_is_not_a_wrong_answer() {
         json_lines(&desk.text(&format!("{method}/metrics.jsonl"))).remove(1)
     };
     let (reinforce, cem) = (first_step("reinforce"), first_step("cem"));
-    assert!(
-        number(&reinforce["ungraded"]) > 0.0 && reinforce["reward"] == 1.0 && reinforce["grad_norm"] == 0.0,
-        "{reinforce}"
-    );
-    assert!(number(&cem["ungraded"]) > 0.0 && cem["fitness"]["min"] == 1.0, "{cem}");
+    // A step has 36 rows, with eight samples or 32 candidates each.
+    let [of_reinforce, of_cem] =
+        [(&reinforce, 8.0), (&cem, 32.0)].map(|(step, each)| number(&step["ungraded"]) / each / 36.0);
+    assert!(of_reinforce > 0.0 && (number(&reinforce["reward"]) + of_reinforce - 1.0).abs() < 1e-9, "{reinforce}");
+    assert!(of_cem > 0.0 && (number(&cem["fitness"]["max"]) + of_cem - 1.0).abs() < 1e-9, "{cem}");
 }
 
 #[cfg(unix)]
 #[test]
-fn a_search_stands_still_while_no_row_is_graded_for_all() {
-    let desk = graded_by(r#"count=$((count + 1)); [ $((count % 3)) = 0 ] && echo '{"reward": null}' || echo -5"#);
-    desk.ok("train task/own.toml --set method.kind=cem --set train.steps=1 --out run")
-        .warns("the step changes nothing");
-    assert!(json_lines(&desk.text("run/metrics.jsonl"))[1]["fitness"].is_null());
+fn breaking_the_grader_is_no_better_than_the_worst_negative_reward() {
+    let desk = graded_by(
+        r#"case "$line" in *'"reply":"x'*) echo '{"error": "no"}';; *'"reply":"a'*) echo -1;; *) echo -5;; esac"#,
+    );
+    for (name, reply) in [("poor", "b"), ("broken", "x")] {
+        desk.write_rows(
+            &format!("{name}.jsonl"),
+            (0..30).map(|row| json!({ "text": if row < 3 { "a" } else { reply } })),
+        );
+    }
+    desk.ok("eval task/own.toml --predictions poor.jsonl --outputs poor-out.jsonl");
+    let judged = desk.ok("eval task/own.toml --predictions broken.jsonl --against poor-out.jsonl --json").json();
+    assert!(judged["score"] == -4.6 && judged["difference"]["mean"] == 0.0, "{judged}");
+}
+
+#[cfg(unix)]
+#[test]
+fn a_grader_that_always_gives_the_same_is_named_as_the_cause() {
+    let outcome = graded_by("echo 0").ok("train task/own.toml --set train.steps=2");
+    outcome.warns("the rewards never varied");
+    assert!(!outcome.err.contains("learning_rate"), "{}", outcome.err);
 }
 
 #[cfg(unix)]
@@ -111,7 +127,7 @@ fn a_reward_in_rust_replaces_the_tasks_grader() {
         .with_reward(Contrary);
     let summary = temper::train(&config, desk.path("run"), Start::New, &()).unwrap();
     assert!(
-        summary.metric == "reward" && summary.tuned.n == 28 && summary.tuned.score == 3.0 && summary.base.score < 1.0,
+        summary.metric == "reward" && summary.tuned.n == 30 && summary.tuned.score == 2.8 && summary.base.score < 1.0,
         "{summary:?}"
     );
     assert_eq!(temper::evaluate(&config, None, Split::Test, &()).unwrap().score, summary.base.score);

@@ -89,7 +89,7 @@ fn one_pass_draws_and_trains_as_separate_passes_do() {
         json_lines(&desk.text(&format!("{tokens}/metrics.jsonl"))).remove(1)
     };
     let (joint, separate) = (first_step(1024), first_step(1));
-    for key in ["reward", "length", "loss", "entropy", "kl", "grad_norm"] {
+    for key in ["reward", "length", "loss", "loss_format", "entropy", "kl", "grad_norm"] {
         assert!((number(&joint[key]) / number(&separate[key]) - 1.0).abs() < 1e-4, "{joint} against {separate}");
     }
 }

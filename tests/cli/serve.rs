@@ -146,11 +146,10 @@ fn auto_answers_as_dispatch_does() {
         desk.ok(&format!("train task.toml --set 'adapter.description={about}' --out experts/{name}"));
     }
     desk.ok("classifier experts --set train.steps=20 --set train.learning_rate=0.1");
-    let server = Server::start(&desk, "--experts experts --as-trained");
+    let server = Server::start(&desk, "--experts experts");
     for text in ["row 3", "Where is the station?"] {
-        let alone = desk
-            .ok(&format!("generate --model model --experts experts --as-trained --max-new-tokens 24 --json '{text}'"))
-            .json();
+        let alone =
+            desk.ok(&format!("generate --model model --experts experts --max-new-tokens 24 --json '{text}'")).json();
         let mut body = chat("auto", text, 0);
         body["temperature"] = 0.into();
         let reply = server.json(CHAT, &body);
@@ -181,6 +180,11 @@ fn wrong_requests_get_openais_errors() {
         ("temperature", json!("hot"), 400, "`temperature`"),
         ("stop", json!([""]), 400, "`stop`"),
         ("logprobs", json!(true), 400, "not supported"),
+        ("reasoning_effort", json!("low"), 400, "`reasoning_effort`"),
+        ("chat_template_kwargs", json!({ "enable_thinking": false }), 400, "`chat_template_kwargs`"),
+        ("some_new_field", json!(1), 400, "`some_new_field`"),
+        ("prompt", json!("Hi"), 400, "`prompt`"),
+        ("add_generation_prompt", json!(false), 400, "`continue_final_message`"),
         ("n", json!(4), 429, "queue"),
         ("user", json!("x".repeat(4 << 20)), 413, "bytes"),
     ] {
@@ -197,6 +201,8 @@ fn wrong_requests_get_openais_errors() {
     desk.run(&format!("serve --model model --port {}", server.address.split_once(':').unwrap().1))
         .fails(1, &["--port"]);
 
+    Outcome::of(desk.command("serve --model model --port 0 --host 0.0.0.0").env_remove("TEMPER_API_KEY"))
+        .refused(&["--host", "TEMPER_API_KEY"]);
     let server = Server::start(&desk, "--api-key secret");
     refused(&server, "/v1/models", "", "", 401, "key");
     refused(&server, CHAT, "Authorization: Bearer secre\r\n", &good.to_string(), 401, "key");
@@ -224,4 +230,62 @@ fn a_client_that_leaves_frees_its_place() {
         server.wait_for(0);
     }
     assert_eq!(server.json("/v1/completions", &greedy(2))["usage"]["completion_tokens"], 2);
+}
+
+#[test]
+fn fields_that_change_the_reply_are_honoured() {
+    let desk = Desk::new();
+    desk.edit_json("model/tokenizer_config.json", |config| {
+        config["chat_template"] = "{% for m in messages %}{{ m.role }}:{{ m.content }}{{ eos_token }}{% endfor %}\
+            {% if add_generation_prompt %}assistant:{% endif %}"
+            .into();
+    });
+    let server = Server::start(&desk, "");
+    let reply = |fields: Value| {
+        let mut body = chat("base", "Hi", 0);
+        body["temperature"] = 0.into();
+        body.as_object_mut().unwrap().extend(fields.as_object().unwrap().clone());
+        server.call(CHAT, "", &body.to_string())
+    };
+    let accepted = |fields: Value| serde_json::from_str::<Value>(&reply(fields).1).unwrap();
+    let tokens = desk.ok("generate --model model --max-new-tokens 24 --json Hi").json()["token_ids"].take();
+    let stopped = accepted(json!({ "stop_token_ids": [tokens[0]], "user": "someone", "frequency_penalty": 0.0 }));
+    assert!(
+        stopped["usage"]["completion_tokens"] == 1 && stopped["choices"][0]["finish_reason"] == "stop",
+        "{stopped}"
+    );
+
+    let turns = json!([{ "role": "user", "content": "Hi" }, { "role": "assistant", "content": "Well" }]);
+    let continued =
+        accepted(json!({ "messages": turns, "continue_final_message": true, "add_generation_prompt": false }));
+    let prefilled = desk.ok("generate --model model --max-new-tokens 24 --prefill Well --json Hi").json();
+    assert_eq!(continued["choices"][0]["message"]["content"], prefilled["text"]);
+
+    let (status, refusal) = reply(json!({ "tools": [{ "type": "function", "function": { "name": "f" } }] }));
+    assert!(status == 400 && refusal.contains("`tools`"), "{refusal}");
+}
+
+#[cfg(unix)]
+#[test]
+fn a_signal_lets_the_replies_under_way_finish() {
+    let desk = Desk::new();
+    for signal in ["TERM", "INT"] {
+        let mut server = Server::start(&desk, "");
+        let body = json!({ "model": "base", "prompt": "a", "temperature": 0, "max_tokens": 300, "stream": true });
+        let mut client = BufReader::new(server.send("/v1/completions", "", &body.to_string()));
+        let mut events = String::new();
+        while !events.contains("data: ") {
+            client.read_line(&mut events).unwrap();
+        }
+        assert!(
+            Command::new("kill")
+                .args([format!("-{signal}"), server.child.id().to_string()])
+                .status()
+                .unwrap()
+                .success()
+        );
+        client.read_to_string(&mut events).unwrap();
+        assert!(events.contains(r#""finish_reason":"length""#) && events.ends_with("data: [DONE]\n\n"), "{events}");
+        assert_eq!(server.child.wait().unwrap().code(), Some(0));
+    }
 }

@@ -35,7 +35,7 @@ fn value_heads_of_version_1_steer_from_a_run_and_from_an_export() {
     let (desk, expected) = desk();
     for name in ["ilql", "steered"] {
         let reply = |beta: u32| {
-            let flags = "--model model --precision f32 --min-new-tokens 6 --max-new-tokens 6 --json";
+            let flags = "--model model --precision f32 --min-new-tokens 6 --max-new-tokens 6 --temperature 0 --json";
             desk.ok(&format!("generate {flags} --adapter {name} --beta {beta} row")).json()["token_ids"].take()
         };
         assert!(reply(10) == expected["steered"] && reply(0) != expected["steered"], "{name}");
@@ -70,6 +70,22 @@ fn a_checkpoint_of_version_1_resumes() {
             .map(|line| number(&line["loss"])),
     );
     assert!(largest_gap(&losses, &numbers(&expected["losses"])) < 1e-4);
+}
+
+#[test]
+fn defaults_in_a_runs_config_of_version_1_follow_their_keys() {
+    let (desk, _) = desk();
+    desk.ok("train run/config.toml --set adapter.kind=lora --out again");
+    let config: Value = toml::from_str(&desk.text("again/config.toml")).unwrap();
+    // The rate was not the default, and so was the user's.
+    assert!(config["adapter"]["targets"] == "both" && config["train"]["learning_rate"] == 0.1, "{config}");
+}
+
+#[test]
+fn a_checkpoint_of_the_other_kind_of_run_is_named_for_what_it_is() {
+    let (desk, _) = desk();
+    desk.run("train run/config.toml --resume --out column").refused(&["column physics", "temper physics train"]);
+    desk.run("physics train column/config.toml --resume --out run").refused(&["a language model", "temper train"]);
 }
 
 #[test]

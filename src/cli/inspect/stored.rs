@@ -9,6 +9,7 @@ use crate::config::Precision;
 use crate::error::Result;
 use crate::physics::design::Design;
 use crate::pretrained::ModelFiles;
+use crate::task::Split;
 use crate::train::Summary;
 use crate::train::folder::CHECKPOINT;
 use crate::train::identity::Identity;
@@ -35,6 +36,7 @@ pub fn physics(path: &Path) -> Result<Description> {
 pub fn run(path: &Path) -> Result<Description> {
     let (header, summary) = (Header::<Identity>::read(&path.join(CHECKPOINT))?, Summary::read(path)?);
     let settings = &header.identity.settings;
+    let split = if header.picked_on_train { Split::Train } else { Split::Validation };
     let prose =
         summary.as_ref().map_or("Unless it is still running, go on with `temper train --resume`.\n".into(), comparison);
     let facts = json!({
@@ -45,7 +47,7 @@ pub fn run(path: &Path) -> Result<Description> {
         "step": header.step,
         "steps": settings.train.steps,
         "best_step": header.best_step(),
-        "validation": Map::from_iter(header.scores.iter().map(|&(step, score)| (step.to_string(), score.into()))),
+        (split.to_string()): Map::from_iter(header.scores.iter().map(|&(step, score)| (step.to_string(), score.into()))),
         "summary": summary,
     });
     Ok((facts, Some(("summary", format!("\n{prose}")))))

@@ -12,6 +12,7 @@ use super::runs::{Train, folder_for, start};
 use super::terminal::Terminal;
 use crate::available;
 use crate::config::Document;
+use crate::config::RUN_CONFIG;
 use crate::error::{Error, Result, check_ranges};
 use crate::files::{check_unused, folder_of, write_atomically};
 use crate::monitor::Monitor;
@@ -21,7 +22,6 @@ use crate::physics::eval::{FORECASTS, Findings, Mode, PROPAGATING, Stability, fi
 use crate::physics::training::EVALUATION;
 use crate::physics::{self, Config, host};
 use crate::task::Split;
-use crate::train::folder::CONFIG;
 
 /// Sources beyond this many are listed only in the files.
 const LISTED_SOURCES: usize = 8;
@@ -106,10 +106,10 @@ fn train(arguments: &Train, terminal: &Terminal) -> Result<String> {
 }
 
 fn eval(arguments: &Eval, terminal: &Terminal) -> Result<String> {
-    let path = if arguments.run.is_dir() { arguments.run.join(CONFIG) } else { arguments.run.clone() };
+    let path = if arguments.run.is_dir() { arguments.run.join(RUN_CONFIG) } else { arguments.run.clone() };
     let (config, folder) = (load(&path, &arguments.set)?, folder_of(&path));
     check_overrides(&arguments.set)?;
-    let is_run = path.ends_with(CONFIG);
+    let is_run = path.ends_with(RUN_CONFIG);
     let model = arguments.model.as_deref().or(is_run.then_some(folder)).ok_or_else(|| {
         Error::input(path.display(), "a config names no trained network", "give a run's folder, or add --model")
     })?;

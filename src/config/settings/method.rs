@@ -28,6 +28,7 @@ pub struct MethodSettings {
     pub sigma: f64,
     pub mask_prompt: bool,
     pub labels_only: bool,
+    pub format_weight: f64,
     pub too_long: TooLong,
     pub packing: Packing,
     pub random_concat_ratio: f64,
@@ -70,6 +71,7 @@ impl Default for MethodSettings {
             sigma: 0.1,
             mask_prompt: true,
             labels_only: false,
+            format_weight: 0.0,
             too_long: TooLong::Cut,
             packing: Packing::None,
             random_concat_ratio: 0.0,
@@ -99,6 +101,13 @@ impl MethodSettings {
 
     pub fn baseline(&self) -> Baseline {
         self.baseline.unwrap_or(if self.samples == 1 { Baseline::None } else { Baseline::LeaveOneOut })
+    }
+
+    /// Sets the keys whose defaults are worked out when they are asked for.
+    pub fn fill_in(&mut self, task: TaskKind) {
+        self.temperature = Some(self.temperature());
+        self.baseline = Some(self.baseline());
+        self.entropy = Some(self.entropy(task));
     }
 
     /// Whether every sample is one prompt and its reply, with only the reply trained.
@@ -140,6 +149,7 @@ impl MethodKind {
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum TooLong {
+    Split,
     Cut,
     CutStart,
     Drop,

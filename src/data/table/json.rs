@@ -1,9 +1,10 @@
 //! JSON: one array of objects, or objects one after another, usually each on its line.
 
+use std::collections::HashMap;
 use std::path::Path;
 
-use serde_json::Value;
 use serde_json::value::RawValue;
+use serde_json::{Map, Value};
 
 use super::{Allowance, Lines, Place, Row, Size};
 use crate::error::{Error, Result};
@@ -66,9 +67,26 @@ pub fn read(path: &Path, text: &str, allowance: &Allowance) -> Result<Vec<Row>> 
     }
 }
 
+/// Turns an integer of more than 64 bits into text, where a float would lose its last digits.
+fn keep_long_integers(json: &str, fields: &mut Map<String, Value>) {
+    let is_long = |value: &Value| value.is_f64() && value.as_f64().is_some_and(|number| number.abs() > 9e18);
+    if !fields.values().any(is_long) {
+        return;
+    }
+    let written: HashMap<String, &RawValue> = serde_json::from_str(json).unwrap_or_default();
+    for (name, value) in fields.iter_mut().filter(|(_, value)| is_long(value)) {
+        if let Some(digits) = written.get(name).map(|raw| raw.get()).filter(|text| !text.contains(['.', 'e', 'E'])) {
+            *value = digits.into();
+        }
+    }
+}
+
 fn parse(json: &str, place: Place) -> Result<Row> {
     let problem = match (serde_json::from_str(json), stray_mark(json)) {
-        (Ok(Value::Object(fields)), _) => return Ok(Row { place, fields }),
+        (Ok(Value::Object(mut fields)), _) => {
+            keep_long_integers(json, &mut fields);
+            return Ok(Row { place, fields });
+        }
         (Ok(_), _) => "the row is not a JSON object".into(),
         (Err(_), Some(mark)) => format!("the row is not valid JSON: {mark}"),
         (Err(_), None) if json.trim_end().ends_with("},") => "the row is not valid JSON: a comma follows it".into(),

@@ -27,7 +27,7 @@ use crate::backend::{Kernels, to_host};
 use crate::error::{Error, Result};
 use crate::files::{write_atomically, write_json};
 use crate::monitor::{Monitor, check_stop};
-use crate::task::{Difference, Score, Split};
+use crate::task::{Difference, Exposure, Score, Split};
 use crate::train::Summary;
 
 const VERSION: u64 = 1;
@@ -118,10 +118,10 @@ impl Findings {
     }
 
     /// The network against the scheme without it. Windows overlap, so the interval is taken over blocks of them that do not.
-    pub fn summary(&self, best_step: usize, steps: usize, seconds: f64) -> Summary {
+    pub fn summary(&self, exposure: Exposure, best_step: usize, steps: usize, seconds: f64) -> Summary {
         let [tuned, base] = ["network", "network_off"].map(|name| &self.forecasts[name]);
         let changes = Vec::from_iter(tuned.scores.iter().zip(&base.scores).map(|(tuned, base)| tuned - base));
-        let blocks = (self.windows / self.leads).max(2).min(self.windows);
+        let blocks = (self.windows / self.leads).max(1);
         let edge = |block: usize| block * self.windows / blocks;
         let block = |block: usize| {
             changes[edge(block)..edge(block + 1)].iter().sum::<f64>() * blocks as f64 / self.windows as f64
@@ -134,12 +134,13 @@ impl Findings {
             split: self.split,
             base: Score { score: base.score(), n: self.windows },
             tuned: Score { score: tuned.score(), n: self.windows },
-            difference: Difference::paired((0..blocks).map(block), true),
+            difference: Difference::of_samples((0..blocks).map(block), exposure),
             base_metrics: metrics(base),
             tuned_metrics: metrics(tuned),
             best_step,
             steps,
             seconds,
+            diagnostics: Default::default(),
         }
     }
 }

@@ -48,7 +48,7 @@ enum Judge {
 pub struct Verdict {
     /// What was read from the reply.
     pub answer: Option<String>,
-    /// 1 or 0, or a user's reward. `None` if the grader failed, which says nothing about the reply.
+    /// 1 or 0, or a user's reward. `None` if the grader failed on the reply, which then counts as wrong.
     pub score: Option<f64>,
     /// Why a program or the grader failed.
     #[serde(skip_serializing_if = "Option::is_none")]
@@ -167,7 +167,7 @@ impl Grader {
             _ => {}
         }
         let Some(answer) = Answer::of(&self.prefill, reply) else {
-            return Ok(Verdict { answer: None, score: Some(0.0), remark: Some("its thinking never ends".into()) });
+            return Ok(Verdict { answer: None, score: Some(0.0), remark: Some(thinking::UNCLOSED.into()) });
         };
         let target = thinking::answer(target).unwrap_or_default().trim();
         let (reply, prefilled) = match &self.pattern {

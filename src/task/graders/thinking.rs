@@ -1,7 +1,9 @@
 //! The part of a reply that follows its thinking block. Built-in graders read nothing else.
 
-const OPEN: &str = "<think>";
-const CLOSE: &str = "</think>";
+pub const OPEN: &str = "<think>";
+pub const CLOSE: &str = "</think>";
+/// The remark on a reply whose block never closes.
+pub const UNCLOSED: &str = "its thinking never ends";
 
 /// All after the last closing tag, whose opening tag may have been in the prompt. `None` if a block never closes.
 pub fn answer(text: &str) -> Option<&str> {

@@ -1,43 +1,32 @@
 //! A model and its adapter in the forms that other tools load. The model is never in memory whole.
 
+mod companions;
+
 use std::collections::HashMap;
 use std::fs;
 use std::path::Path;
 
 use rayon::prelude::*;
-use serde_json::{Map, Value, json};
 
 use crate::adapter::{
-    Adapter, AdapterKind, Lora, Originals, Role, Site, Slot, Update, decomposition_bytes, esft, peft,
+    Adapter, AdapterKind, BaseModel, ExportRecord, Lora, Originals, Role, Site, Slot, Update, Usage,
+    decomposition_bytes, esft, peft,
 };
 use crate::backend::{Matrix, Storage};
 use crate::checkpoint::{Digest, SINGLE, Writer};
 use crate::config::Precision;
 use crate::error::{Error, Result};
-use crate::files::{check_unused, folder_of, read_json, write_atomically, write_json};
+use crate::files::{check_unused, folder_of, write_json};
 use crate::model::Architecture;
 use crate::monitor::{Monitor, Stage, check_stop};
 use crate::pretrained::{HEADS_UNUSED, ModelFiles};
 
-const TEMPLATE: &str = "chat_template.jinja";
-/// What a model's folder may hold beside its weights and its config.
-const COMPANIONS: [&str; 10] = [
-    "generation_config.json",
-    "tokenizer.json",
-    "tokenizer_config.json",
-    "special_tokens_map.json",
-    "added_tokens.json",
-    "tokenizer.model",
-    "vocab.json",
-    "merges.txt",
-    TEMPLATE,
-    "LICENSE",
-];
 /// `transformers` asks for this in a safetensors file.
 const PYTORCH: (&str, &str) = ("format", "pt");
 
 pub struct Exporter<'a> {
     files: ModelFiles,
+    identity: BaseModel,
     originals: Originals,
     /// The checkpoint's own.
     storage: Storage,
@@ -59,15 +48,20 @@ impl<'a> Exporter<'a> {
         let (all, slots) = (Vec::from_iter(files.architecture.sites()), files.architecture.tensors());
         let digest = |slot: &Slot| Ok((slot.name.clone(), Digest::of(&weights.read(&slot.name, &slot.shape)?)));
         let digests = slots.iter().map(digest).collect::<Result<HashMap<_, _>>>()?;
-        adapter.iter().try_for_each(|adapter| files.architecture.check_experts(adapter))?;
-        adapter.iter().try_for_each(|adapter| adapter.check_fit(&files.identity(&digests), &all, &slots))?;
+        let identity = files.identity(&digests);
+        let originals = Originals::new(weights, digests);
+        if let Some(adapter) = adapter {
+            files.architecture.check_experts(adapter)?;
+            adapter.check_fit(&identity, &all, &slots)?;
+            files.architecture.check_table_copies(adapter, &originals)?;
+        }
         let Architecture { hidden, vocabulary, .. } = files.architecture;
         files.critic_with(adapter).map_or(Ok(()), |critic| critic.check_fit(hidden, vocabulary))?;
         if files.critic.is_some() && files.critic_with(adapter).is_none() {
             monitor.warning(HEADS_UNUSED);
         }
         let sites = all.into_iter().filter(|site| adapter.is_some_and(|adapter| adapter.adapts(site))).collect();
-        Ok(Self { files, originals: Originals::new(weights, digests), storage, adapter, sites, monitor })
+        Ok(Self { files, identity, originals, storage, adapter, sites, monitor })
     }
 
     /// Writes a whole Hugging Face folder, and returns its precision and the share of error that rounding to it adds.
@@ -76,7 +70,13 @@ impl<'a> Exporter<'a> {
     pub fn merged(&self, precision: Precision, out: &Path) -> Result<(Storage, f64)> {
         let storage = self.storage_for(precision)?;
         self.staged(out, |folder| {
-            self.copy_companions(storage, folder)?;
+            self.write_model_config(storage, folder)?;
+            self.write_text_files(folder)?;
+            let mut merged_adapters = self.files.merged_adapters.clone();
+            merged_adapters.extend(self.adapter.map(Adapter::digest));
+            if !merged_adapters.is_empty() {
+                ExportRecord { merged_adapters, ..self.record() }.save(folder)?;
+            }
             let all = self.files.architecture.stored();
             let shapes = all.iter().map(|stored| (&stored.name[..], stored.shape.clone()));
             let writer = Writer::new(&folder.join(SINGLE), PYTORCH, storage, shapes)?;
@@ -99,6 +99,7 @@ impl<'a> Exporter<'a> {
         let (storage, slots) = (self.storage_for(precision)?, self.files.architecture.selected(selection));
         self.staged(out, |folder| {
             write_json(&folder.join(esft::CONFIG), selection)?;
+            self.write_adapter_files(adapter, folder)?;
             let shapes = slots.iter().map(|slot| (&slot.name[..], slot.shape.clone()));
             let writer = Writer::new(&folder.join(esft::TENSORS), PYTORCH, storage, shapes)?;
             Ok((storage, self.write_all(writer, &slots, |slot| self.merge(slot, storage))?))
@@ -135,39 +136,6 @@ impl<'a> Exporter<'a> {
         Ok((merged, squares))
     }
 
-    fn copy_companions(&self, storage: Storage, folder: &Path) -> Result<()> {
-        const REMEDY: &str = "download or copy the file again";
-        let source = &self.files.source;
-        let mut config: Map<String, Value> = read_json(&source.required("config.json", REMEDY, self.monitor)?, REMEDY)?;
-        // A config may name classes in Python files beside it. They are copied, and never run.
-        let classes = config.get("auto_map").and_then(Value::as_object).into_iter().flat_map(Map::values);
-        let modules = classes.filter_map(|class| Some(class.as_str()?.split_once('.')?.0));
-        let code = modules
-            .filter(|module| module.chars().all(|c| c.is_ascii_alphanumeric() || c == '_'))
-            .map(|module| format!("{module}.py"));
-        for name in COMPANIONS.map(str::to_owned).into_iter().chain(code) {
-            let Some(path) = source.optional(&name, self.monitor)? else { continue };
-            write_atomically(&folder.join(name), &fs::read(&path).map_err(|cause| Error::reading(&path, &cause))?)?;
-        }
-        let dtype = json!(if storage == Storage::F32 { "float32" } else { "bfloat16" });
-        let stated = [
-            ("dtype", dtype.clone()),
-            ("torch_dtype", dtype),
-            ("tie_word_embeddings", self.files.architecture.tied_head.into()),
-        ];
-        config.extend(stated.map(|(key, value)| (key.to_owned(), value)));
-        write_json(&folder.join("config.json"), &config)?;
-
-        // Some tools look for the template only in the tokenizer's config.
-        let path = folder.join("tokenizer_config.json");
-        if let Some(template) = self.template().filter(|_| path.exists()) {
-            let mut config: Map<String, Value> = read_json(&path, REMEDY)?;
-            config.insert("chat_template".into(), template.into());
-            write_json(&path, &config)?;
-        }
-        Ok(())
-    }
-
     /// Writes a LoRA for PEFT, and returns its rank and the share of error in cutting an expert to the `most` allowed.
     pub fn peft(&self, adapter: &Adapter, most: Option<usize>, out: &Path) -> Result<(usize, f64)> {
         let lora = match (adapter.manifest.kind, adapter.manifest.lora, most) {
@@ -200,7 +168,8 @@ impl<'a> Exporter<'a> {
         };
         self.staged(out, |folder| {
             let all = Vec::from_iter(self.files.architecture.sites());
-            let (model, is_transposed) = (self.files.source.name(), self.files.architecture.design.is_transposed);
+            self.write_adapter_files(adapter, folder)?;
+            let (model, is_transposed) = (&self.files.source, self.files.architecture.design.is_transposed);
             write_json(&folder.join(peft::CONFIG), &peft::config(model, lora, &self.sites, &all, is_transposed))?;
             let names = Vec::from_iter(self.sites.iter().flat_map(|site| peft::names(&site.name)));
             let shapes =
@@ -211,8 +180,21 @@ impl<'a> Exporter<'a> {
         })
     }
 
-    fn template(&self) -> Option<&str> {
-        self.adapter?.manifest.chat_template.as_deref()
+    /// How the export is to be prompted.
+    fn usage(&self) -> &Usage {
+        self.adapter.and_then(|adapter| adapter.manifest.usage.if_recorded()).unwrap_or(&self.files.usage)
+    }
+
+    fn record(&self) -> ExportRecord {
+        let description = self.adapter.and_then(|adapter| adapter.manifest.description.clone());
+        ExportRecord { usage: self.usage().clone(), description, ..ExportRecord::default() }
+    }
+
+    /// What goes beside an adapter that is exported by itself.
+    fn write_adapter_files(&self, adapter: &Adapter, folder: &Path) -> Result<()> {
+        self.write_text_files(folder)?;
+        let (base_model, chat_template) = (Some(self.identity.clone()), adapter.manifest.chat_template.clone());
+        ExportRecord { base_model, chat_template, ..self.record() }.save(folder)
     }
 
     /// Writes the numbers that `make` gives for each item, a few side by side, and returns the [`share`] of its squares.
@@ -242,13 +224,14 @@ impl<'a> Exporter<'a> {
         let parent = if out.is_dir() { out } else { folder_of(out) };
         check_unused(out)?;
         let staging = fs::create_dir_all(parent).and_then(|()| tempfile::tempdir_in(parent)).map_err(on_disk)?;
-        let result = fill(staging.path())?;
-        self.files.critic_with(self.adapter).map_or(Ok(()), |critic| critic.export(staging.path()))?;
-        if let Some(template) = self.template() {
-            write_atomically(&staging.path().join(TEMPLATE), template.as_bytes())?;
+        let filled = staging.path().join("export");
+        fs::create_dir(&filled).map_err(on_disk)?;
+        let result = fill(&filled)?;
+        self.files.critic_with(self.adapter).map_or(Ok(()), |critic| critic.export(&filled))?;
+        if !out.exists() {
+            return fs::rename(&filled, out).map(|()| result).map_err(on_disk);
         }
-        let entries = fs::create_dir_all(out).and_then(|()| staging.path().read_dir()).map_err(on_disk)?;
-        for entry in entries {
+        for entry in filled.read_dir().map_err(on_disk)? {
             entry.and_then(|entry| fs::rename(entry.path(), out.join(entry.file_name()))).map_err(on_disk)?;
         }
         Ok(result)

@@ -1,0 +1,185 @@
+//! Figures that a leak, a repeat or a failure could flatter.
+
+use super::*;
+
+/// Can learn any rows by heart.
+const MEMORISE: &str = "train task.toml --set method.kind=supervised --set adapter.kind=full \
+    --set train.learning_rate=0.01 --set train.steps=80 --set train.batch_size=16 --set train.eval_every=10";
+
+/// Rows whose labels have nothing to do with their texts.
+fn random_rows(rows: std::ops::Range<u32>, text: fn(u32) -> String) -> impl Iterator<Item = Value> {
+    let label = |row: u32| ["no", "yes"][usize::from(blake3::hash(&row.to_le_bytes()).as_bytes()[0] % 2)];
+    rows.map(move |row| json!({ "text": text(row), "label": label(row) }))
+}
+
+fn plain(row: u32) -> String {
+    format!("row {row}")
+}
+
+#[track_caller]
+fn summary_without_gain(desk: &Desk, flags: &str) -> Value {
+    desk.ok(&format!("{MEMORISE} {flags} --out run"));
+    let summary = desk.json("run/summary.json");
+    assert!(number(&summary["difference"]["low"]) <= 0.0, "{summary}");
+    summary
+}
+
+#[test]
+fn rows_that_repeat_a_test_row_leave_training_and_are_counted() {
+    let desk = Desk::new();
+    desk.write_rows("train.jsonl", random_rows(0..80, plain));
+    desk.write_rows("validation.jsonl", random_rows(70..100, plain));
+    desk.write_rows("test.jsonl", random_rows(30..75, |row| format!("Row  {row}.")));
+    let summary = summary_without_gain(&desk, "");
+    assert_eq!(summary["repeated_rows"], json!({ "train": 50, "validation": 5, "test": 0 }));
+    assert!(summary["split"] == "test" && summary["tuned"]["n"] == 45);
+    assert!(desk.text("run/report.html").contains("50 training rows that repeat"));
+    desk.run("train task.toml --set task.test=train.jsonl")
+        .refused(&["task.train", "all 80 training rows repeat test rows"]);
+}
+
+#[test]
+fn test_rows_never_pick_the_step() {
+    let desk = Desk::new();
+    desk.write_rows("train.jsonl", random_rows(0..60, plain));
+    desk.write_rows("test.jsonl", random_rows(100..130, plain));
+    let summary = summary_without_gain(&desk, "--set task.validation=test.jsonl");
+    assert_eq!(summary["repeated_rows"]["validation"], 30);
+    let picked_on = json_lines(&desk.text("run/outputs/validation-step-0.jsonl"));
+    assert!(picked_on.len() == 6 && picked_on.iter().all(|row| row["input"].as_str().unwrap().len() <= "row 59".len()));
+}
+
+#[test]
+fn training_rows_are_never_called_validation() {
+    let desk = Desk::new();
+    desk.write_rows("train.jsonl", random_rows(0..16, plain));
+    for (out, flags) in
+        [("same", "--set task.validation=train.jsonl"), ("shots", "--set task.validation= --set task.shots=16")]
+    {
+        let outcome = desk.ok(&format!("{MEMORISE} --set task.test= {flags} --out {out}"));
+        let summary = desk.json(&format!("{out}/summary.json"));
+        assert!(summary["split"] == "train" && summary["tuned"]["score"] == 1.0, "{summary}");
+        assert!(number(&summary["difference"]["low"]) < 0.0 && outcome.out.contains("prove no gain"));
+        assert!(!outcome.out.contains("change") && !desk.text(&format!("{out}/metrics.jsonl")).contains("validation"));
+    }
+    desk.write_rows("train.jsonl", random_rows(0..76, plain));
+    let summary = summary_without_gain(&desk, "--set task.test= --set task.validation= --set task.shots=16");
+    assert!(
+        summary["split"] == "test" && summary["tuned"]["n"] == 60 && summary["picked_on_train"] == true,
+        "{summary}"
+    );
+}
+
+#[test]
+fn a_conversation_that_holds_a_test_conversation_leaves_training() {
+    let desk = Desk::with_chats();
+    let talk = |texts: &[&str]| {
+        let turns = ["user", "assistant"].into_iter().cycle().zip(texts);
+        json!({ "messages": Vec::from_iter(turns.map(|(role, text)| json!({ "role": role, "content": text }))) })
+    };
+    desk.write_rows("held.jsonl", [talk(&["Hi", "Good day"])]);
+    desk.write_rows(
+        "chat.jsonl",
+        [talk(&["hi!", "Good day", "Bye", "So long"]), talk(&["Hi", "Hello", "Bye", "So long"])],
+    );
+    let rows = desk.ok("inspect chat.toml --set task.test=held.jsonl --json").json()["rows"].clone();
+    assert_eq!(rows, json!({ "train": 1, "validation": 0, "test": 1 }));
+}
+
+#[test]
+fn the_split_does_not_move_with_the_seed() {
+    let desk = Desk::new();
+    for flags in ["--set task.validation=", "--set task.shots=5 --set task.train="] {
+        let [first, second] = [1, 2].map(|seed| {
+            let split = if flags.contains("shots") { "test" } else { "validation" };
+            let _ = fs::remove_file(desk.path("out.jsonl"));
+            desk.ok(&format!("eval task.toml {flags} --set seed={seed} --split {split} --outputs out.jsonl"));
+            desk.text("out.jsonl")
+        });
+        assert_eq!(first, second);
+    }
+}
+
+#[test]
+fn repeats_of_a_test_row_do_not_narrow_the_interval() {
+    let desk = Desk::new();
+    let difference = |repeats: usize| {
+        let rows = (0..5 * repeats).map(|row| row % 5);
+        desk.write_rows("test.jsonl", rows.clone().map(|row| json!({ "text": format!("item {row}"), "label": "no" })));
+        for (name, right) in [("before", 2), ("after", 3)] {
+            desk.write_rows(
+                "replies.jsonl",
+                rows.clone().map(|row| json!({ "text": if row < right { "no" } else { "yes" } })),
+            );
+            desk.ok(&format!("eval task.toml --predictions replies.jsonl --outputs {name}-{repeats}.jsonl"));
+        }
+        let flags = format!("--predictions after-{repeats}.jsonl --against before-{repeats}.jsonl");
+        let difference = desk.ok(&format!("eval task.toml {flags} --json")).json()["difference"].clone();
+        ["low", "mean", "high"].map(|key| number(&difference[key]))
+    };
+    assert!(
+        largest_gap(&difference(1), &[-0.2387, 0.2, 0.5244]) < 1e-3
+            && largest_gap(&difference(40), &difference(2)) < 1e-9
+    );
+    assert!(largest_gap(&difference(3), &[-0.2387, 0.2, 0.5244]) < 1e-3);
+}
+
+#[test]
+fn predictions_are_matched_to_their_rows_or_refused() {
+    let desk = Desk::new();
+    let rows = json_lines(&desk.text("test.jsonl"));
+    let mut replies =
+        Vec::from_iter(rows.iter().rev().map(|row| json!({ "input": row["text"], "text": row["label"] })));
+    desk.write_rows("replies.jsonl", replies.clone());
+    assert_eq!(desk.ok("eval task.toml --predictions replies.jsonl --json").json()["score"], 1.0);
+    replies[0]["input"] = "row 228".into();
+    desk.write_rows("replies.jsonl", replies);
+    desk.run("eval task.toml --predictions replies.jsonl").refused(&[
+        "replies.jsonl",
+        "`input` of",
+        "test.jsonl, line 30",
+    ]);
+}
+
+#[test]
+fn cut_replies_are_counted() {
+    let desk = Desk::new();
+    let task = "task.toml --set task.kind=exact --set task.min_new_tokens=2 --set task.max_new_tokens=2";
+    let outcome = desk.ok(&format!("train {task} --set train.steps=1 --out run"));
+    assert_eq!(desk.json("run/summary.json")["cut_replies"], json!({ "base": 30, "tuned": 30 }));
+    assert!(outcome.out.contains("base 30, tuned 30") && desk.text("run/report.html").contains("base 30, tuned 30"));
+    assert_eq!(desk.ok(&format!("eval {task} --json")).json()["cut_replies"], 30);
+}
+
+#[test]
+fn a_thinking_block_that_the_template_opens_must_be_closed() {
+    let desk = Desk::new();
+    let turns = "{% for m in messages %}{{ m.content }}{{ eos_token }}{% endfor %}";
+    for (name, opening, score) in [("plain", "", 1.0), ("thinking", "<think>\n", 0.0)] {
+        desk.write(name, format!("{turns}{{% if add_generation_prompt %}}{opening}{{% endif %}}"));
+        let task = format!("task.toml --set task.kind=exact --set task.max_new_tokens=3 --set model.template={name}");
+        // The pattern finds its target in any reply that counts as an answer.
+        desk.write_rows("test.jsonl", [json!({ "text": "row 1000", "label": "x" })]);
+        desk.ok(&format!("eval {task} --set 'task.pattern=(?s)^.*$' --outputs {name}.jsonl"));
+        let row = json_lines(&desk.text(&format!("{name}.jsonl"))).remove(0);
+        assert_eq!(f64::from(row["answer"].is_string()), score, "{row}");
+    }
+}
+
+#[test]
+fn a_long_conversation_loses_no_trained_token() {
+    let desk = Desk::with_chats();
+    let trained = |flags: &str| {
+        let facts = desk.ok(&format!("inspect chat.toml {flags} --json")).json();
+        facts["learns_from"].as_str().unwrap().split_once("of which").unwrap().1.to_owned()
+    };
+    assert_eq!(trained("--set train.max_length=12"), trained(""));
+    assert_ne!(trained("--set train.max_length=40 --set method.too_long=cut"), trained(""));
+}
+
+#[test]
+fn an_outputs_file_that_cannot_be_written_is_refused_before_the_work() {
+    let desk = Desk::new();
+    desk.run("eval task.toml --set model.source=./absent --outputs test.jsonl/out.jsonl")
+        .fails(1, &["cannot be written"]);
+}
