@@ -11,7 +11,7 @@ use crate::memory::Estimate;
 use crate::monitor::Monitor;
 use crate::pretrained::{ModelFiles, Pretrained};
 use crate::task::dispatch::Experts;
-use crate::task::{Assessment, Assessor, Draw, Exam, Purpose, Score, Split, Steering, Task};
+use crate::task::{Assessment, Assessor, Draw, Exam, Exposure, Purpose, Score, Split, Steering, Task};
 use serde::Serialize;
 use std::collections::BTreeMap;
 use std::path::Path;
@@ -60,6 +60,8 @@ pub fn evaluate(config: &Config, adapter: Option<&Adapter>, split: Split, monito
 pub(crate) struct Evaluator<'a> {
     pub task: Task<'a>,
     pub split: Split,
+    /// What its rows had to do with the adapters.
+    pub exposure: Exposure,
     as_trained: bool,
     monitor: &'a dyn Monitor,
 }
@@ -83,7 +85,7 @@ impl<'a> Evaluator<'a> {
         let is_renamed = split == Some(Split::Test) && config.settings.task.test.is_some();
         let split = split.filter(|_| !is_renamed).unwrap_or(task.final_split());
         task.require(split)?;
-        Ok(Self { task, split, as_trained, monitor })
+        Ok(Self { exposure: task.exposure(split, &seen), task, split, as_trained, monitor })
     }
 
     pub fn summarise(&self, assessment: &Assessment) -> Evaluation {

@@ -14,7 +14,7 @@ use crate::distributed::is_writer;
 use crate::error::{Error, Result};
 use crate::files::Replacement;
 use crate::monitor::Monitor;
-use crate::task::{Assessment, Exposure, Split};
+use crate::task::{Assessment, Split};
 
 #[derive(Args)]
 pub struct Eval {
@@ -106,8 +106,7 @@ fn describe(evaluator: &Evaluator, assessment: &Assessment, against: Option<&Ass
     let Evaluation { metric, score, n, metrics, .. } = evaluation;
     let (mut facts, mut text) = (json!(evaluation), format!("{metric} {score:.3} on {n} {split} rows\n"));
     if let Some(other) = against {
-        let exposure = if split == Split::Train { Exposure::TrainedOn } else { Exposure::HeldOut };
-        let difference = assessment.against(other, exposure);
+        let difference = assessment.against(other, evaluator.exposure);
         (facts["difference"], text) = (json!(difference), format!("{text}  {}\n", change(&difference)));
     }
     for (count, what) in [

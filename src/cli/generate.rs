@@ -110,11 +110,13 @@ pub fn generate(arguments: &Generate, terminal: &Terminal) -> Result<String> {
     let place = |index: usize| rows.get(index).map_or("PROMPT".into(), |row| row.place.to_string());
     let mut answers = BTreeMap::new();
     for Group { name, adapter, indices } in groups {
-        let usage = usage(arguments, model.usage(adapter).filter(|_| as_trained).cloned().unwrap_or_default());
+        let trained = model.usage(adapter).filter(|_| as_trained);
+        let usage = usage(arguments, trained.cloned().unwrap_or_default());
         let saved = model.decoding(adapter);
         let stays_raw = arguments.raw || is_raw(&usage, saved);
         let numbered = Vec::from_iter(indices.iter().map(|&index| (index, inputs[index].framed(&usage, stays_raw))));
-        let (options, sweep) = (options(arguments, &usage, saved.filter(|_| as_trained)), arguments.steering.sweep());
+        let (options, sweep) =
+            (options(arguments, &usage, saved.filter(|_| trained.is_some())), arguments.steering.sweep());
         if options.temperature == 0.0 && (arguments.steering.top_k.is_some() || arguments.top_p.is_some()) {
             terminal.warning("--top-k and --top-p change nothing while --temperature is 0");
         }

@@ -45,6 +45,8 @@ pub struct Identity {
 impl Subject for Identity {
     type Settings = Settings;
 
+    const COMMAND: &'static str = "temper physics train";
+
     const FREE_KEYS: &'static [&'static str] =
         &["train.steps", "train.checkpoint_every", "train.patience", "data.train", "data.validation", "data.test"];
 

@@ -106,7 +106,8 @@ impl Experts {
         Self { all, picker }
     }
 
-    /// The folder's classifier, if it is for these experts and has shown that it beats chance.
+    /// The folder's classifier, if it is for these experts and its run did not find it worse than chance. An untrained
+    /// one is dispatch by prompt under another name.
     fn read_classifier(&self, folder: &Path) -> Result<Adapter> {
         let path = folder.join(CLASSIFIER);
         if !path.exists() {
@@ -127,10 +128,12 @@ impl Experts {
         if !summary.exists() {
             return Err(Error::input(path.display(), "its training has not finished", RESUME));
         }
-        let accuracy = read_json::<Value>(&summary, RESUME)?["tuned"]["score"].as_f64().unwrap_or_default();
-        if accuracy <= 1.0 / names.len() as f64 {
-            let problem =
-                format!("its accuracy of {accuracy:.3} among {} choices is no better than chance", names.len());
+        let tuned = &read_json::<Value>(&summary, RESUME)?["tuned"];
+        let [accuracy, rows] = ["score", "n"].map(|key| tuned[key].as_f64().unwrap_or_default());
+        let chance = 1.0 / names.len() as f64;
+        let standard_error = (chance * (1.0 - chance) / rows).sqrt();
+        if accuracy < chance - 2.0 * standard_error {
+            let problem = format!("its accuracy of {accuracy:.3} among {} choices is worse than chance", names.len());
             return Err(Error::input(path.display(), problem, format!("{RESUME} and a higher `--set train.steps=N`")));
         }
         Ok(classifier)

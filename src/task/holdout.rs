@@ -110,13 +110,22 @@ impl Splits {
         if self.validation.is_empty() && shots.is_none() && !self.train.is_empty() {
             self.hold_out(Ranking::Fixed, &seen.train, config)?;
         }
-        let validated = key_set(&self.validation, Example::judged_keys);
-        let repeats = find_repeats(&self.train, Example::taught_keys, &validated);
-        if shots.is_none() && repeats.contains(&false) {
-            self.remove(Split::Train, &repeats);
-        } else {
-            self.leave_trained_rows_out_of_validation();
+        if self.validation.is_empty() {
+            return Ok(());
         }
+        // Validation makes way for training, unless that would take most of it and training can spare the rows.
+        let is_trained =
+            find_repeats(&self.validation, Example::judged_keys, &key_set(&self.train, Example::taught_keys));
+        let is_mostly_trained = 2 * count(&is_trained) > self.validation.len();
+        if is_mostly_trained && shots.is_none() {
+            let repeats =
+                find_repeats(&self.train, Example::taught_keys, &key_set(&self.validation, Example::judged_keys));
+            if repeats.contains(&false) {
+                self.remove(Split::Train, &repeats);
+                return Ok(());
+            }
+        }
+        self.remove_from_validation(&is_trained);
         Ok(())
     }
 
@@ -138,7 +147,8 @@ impl Splits {
 
     /// Separates the splits at the expense of validation and test alone.
     pub fn keep_training_rows(&mut self) {
-        self.leave_trained_rows_out_of_validation();
+        let trained = key_set(&self.train, Example::taught_keys);
+        self.remove_from_validation(&find_repeats(&self.validation, Example::judged_keys, &trained));
         for split in [Split::Train, Split::Validation] {
             let taught = key_set(self.get(split), Example::taught_keys);
             self.leave_out(Split::Test, Example::judged_keys, &taught);
@@ -157,12 +167,8 @@ impl Splits {
     }
 
     /// If they are all training rows, nothing is lost: the same rows pick the step under their right name.
-    fn leave_trained_rows_out_of_validation(&mut self) {
-        if self.validation.is_empty() {
-            return;
-        }
-        let repeats = find_repeats(&self.validation, Example::judged_keys, &key_set(&self.train, Example::taught_keys));
-        if repeats.contains(&false) { self.remove(Split::Validation, &repeats) } else { self.validation.clear() }
+    fn remove_from_validation(&mut self, is_trained: &[bool]) {
+        if is_trained.contains(&false) { self.remove(Split::Validation, is_trained) } else { self.validation.clear() }
     }
 
     fn leave_out(&mut self, split: Split, keys: fn(&Example) -> Vec<RowKey>, set: &HashSet<RowKey>) {
@@ -173,7 +179,7 @@ impl Splits {
     fn remove(&mut self, split: Split, repeats: &[bool]) {
         let mut flags = repeats.iter();
         self.get_mut(split).retain(|_| flags.next() != Some(&true));
-        let count = repeats.iter().filter(|&&is_repeat| is_repeat).count();
+        let count = count(repeats);
         match split {
             Split::Train => self.repeated.train += count,
             Split::Validation => self.repeated.validation += count,
@@ -224,6 +230,10 @@ impl Example {
     fn is_among(&self, taught: &HashSet<RowKey>) -> bool {
         !taught.is_empty() && self.judged_keys().iter().any(|key| taught.contains(key))
     }
+}
+
+fn count(flags: &[bool]) -> usize {
+    flags.iter().filter(|&&flag| flag).count()
 }
 
 fn draw(examples: Vec<Example>, count: usize, ranking: Ranking) -> Drawn {

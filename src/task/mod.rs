@@ -144,6 +144,7 @@ impl<'a> Task<'a> {
     pub fn seen_by<'b>(adapters: impl IntoIterator<Item = &'b Adapter>) -> Result<SeenRows> {
         let mut all = SeenRows::default();
         for run in adapters.into_iter().filter_map(|adapter| SeenRows::run_folder(adapter.folder())) {
+            all.candidates += SeenRows::count_candidates(&run);
             if let Some(seen) = SeenRows::read(&run)? {
                 all.extend(seen);
             } else if let Ok(config) = Config::load(run.join(RUN_CONFIG), &[])
@@ -161,6 +162,18 @@ impl<'a> Task<'a> {
         SeenRows {
             train: repeats::key_set(&self.splits.train, Example::taught_keys),
             validation: repeats::key_set(&self.splits.validation, Example::taught_keys),
+            candidates: 0,
+        }
+    }
+
+    /// What the rows of `split` had to do with adapters that have `seen` some rows.
+    pub fn exposure(&self, split: Split, seen: &SeenRows) -> Exposure {
+        if split == Split::Train {
+            Exposure::TrainedOn
+        } else if repeats::find_repeats(self.examples(split), Example::judged_keys, &seen.validation).contains(&true) {
+            Exposure::PickedAmong(seen.candidates)
+        } else {
+            Exposure::HeldOut
         }
     }
 

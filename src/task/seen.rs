@@ -6,8 +6,9 @@ use std::path::{Path, PathBuf};
 use serde::{Deserialize, Serialize};
 
 use super::repeats::RowKey;
+use crate::config::RUN_METRICS;
 use crate::error::Result;
-use crate::files::{read_versioned, write_versioned};
+use crate::files::{read_text, read_versioned, write_versioned};
 
 const VERSION: u64 = 1;
 
@@ -17,6 +18,8 @@ pub struct SeenRows {
     pub train: HashSet<RowKey>,
     /// Used to pick the step.
     pub validation: HashSet<RowKey>,
+    /// The steps that those rows picked among. They are counted in a run's log, and are no part of the record.
+    pub candidates: usize,
 }
 
 #[derive(Serialize, Deserialize)]
@@ -33,12 +36,20 @@ impl SeenRows {
     pub fn extend(&mut self, other: Self) {
         self.train.extend(other.train);
         self.validation.extend(other.validation);
+        self.candidates += other.candidates;
     }
 
     /// The run folder around an adapter's `folder`, if it lies in one.
     pub fn run_folder(folder: &Path) -> Option<PathBuf> {
         let folder = folder.canonicalize().ok().filter(|folder| folder.ends_with("adapter"))?;
         folder.parent().map(Path::to_owned)
+    }
+
+    /// The validations after step 0 in the log of the `run` folder.
+    pub fn count_candidates(run: &Path) -> usize {
+        let log = read_text(&run.join(RUN_METRICS)).unwrap_or_default();
+        let lines = log.lines().filter_map(|line| serde_json::from_str::<serde_json::Value>(line).ok());
+        lines.filter(|line| line["split"].is_string() && line["step"] != 0).count()
     }
 
     /// `None` if `folder` has no record.
@@ -49,7 +60,11 @@ impl SeenRows {
         }
         let remedy = "copy it again, or have its run write it anew with `temper train --resume`";
         let Stored { train, validation } = read_versioned(&path, VERSION, remedy)?;
-        Ok(Some(Self { train: train.into_iter().collect(), validation: validation.into_iter().collect() }))
+        Ok(Some(Self {
+            train: train.into_iter().collect(),
+            validation: validation.into_iter().collect(),
+            candidates: 0,
+        }))
     }
 
     pub fn save(&self, folder: &Path) -> Result<()> {

@@ -49,6 +49,8 @@ impl Identity {
 impl Subject for Identity {
     type Settings = Settings;
 
+    const COMMAND: &'static str = "temper train";
+
     const FREE_KEYS: &'static [&'static str] = &[
         "train.steps",
         "train.epochs",

@@ -22,6 +22,9 @@ const START_ANEW: &str = "start a new run in another folder with --out";
 pub trait Subject: Serialize + DeserializeOwned {
     type Settings: Serialize;
 
+    /// The command that trains it.
+    const COMMAND: &'static str;
+
     /// Keys that may change when a run is resumed. What the paths point to is compared by content.
     const FREE_KEYS: &'static [&'static str];
 
@@ -116,7 +119,7 @@ impl<S: Subject> Header<S> {
     }
 
     pub fn read(path: &Path) -> Result<Self> {
-        vectors::read_header(path, VERSION, START_ANEW).map_err(|error| of_other_subject(path).unwrap_or(error))
+        vectors::read_header(path, VERSION, START_ANEW).map_err(|error| of_other_subject::<S>(path).unwrap_or(error))
     }
 }
 
@@ -195,17 +198,14 @@ impl<S: Subject> State<S> {
 }
 
 /// A refusal, if a header that could not be read is whole, and so is that of the other kind of run.
-fn of_other_subject(path: &Path) -> Option<Error> {
-    verify(path).ok()?;
-    let header: Value = vectors::read_header(path, VERSION, START_ANEW).ok()?;
-    let settings = header["identity"]["settings"].as_object()?;
-    let (what, command) = if settings.contains_key("task") {
-        ("a language model", "temper train")
-    } else {
-        ("column physics", "temper physics train")
+fn of_other_subject<S: Subject>(path: &Path) -> Option<Error> {
+    let header: Value = vectors::read::<Value>(path, VERSION, START_ANEW).ok()?.header;
+    let (what, command) = match header["identity"]["settings"].get("task") {
+        Some(_) => ("a language model", "temper train"),
+        None => ("column physics", "temper physics train"),
     };
     let remedy = format!("resume it with `{command}` and its own config.toml, or {START_ANEW}");
-    Some(Error::input(path.display(), format!("this is a checkpoint of {what}"), remedy))
+    (command != S::COMMAND).then(|| Error::input(path.display(), format!("this is a checkpoint of {what}"), remedy))
 }
 
 /// Of changes that a resumed run allows, but that keep it from ending as an unbroken one would.

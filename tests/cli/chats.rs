@@ -138,8 +138,8 @@ fn branches_of_a_conversation_stay_in_one_split_and_repeats_are_noticed() {
         Vec::from_iter(shown["examples"].as_array().unwrap().iter().map(|example| example["text"].as_str().unwrap()));
     let branches = |tree: usize| texts.iter().filter(|text| text.contains(&format!("tree {tree}<"))).count();
     assert!(texts.len() < 46 && (0..16).all(|tree| branches(tree) % 3 == 0));
-    inspect(&desk, "rows.jsonl", "--set task.test=test.jsonl")
-        .warns("1 of the 2 test rows also stand in the training rows");
+    let outcome = inspect(&desk, "rows.jsonl", "--set task.test=test.jsonl");
+    assert!(outcome.err.contains("Left out: 1 training rows that repeat"), "{}", outcome.err);
 }
 
 #[test]

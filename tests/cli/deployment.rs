@@ -162,7 +162,7 @@ fn eval_judges_an_adapter_as_it_is_deployed_and_needs_no_training_file() {
     desk.write("later.toml", CONFIG.replace("So: ", "Thus").replace("test.jsonl", "later.jsonl"));
     fs::remove_file(desk.path("train.jsonl")).unwrap();
     let judged = desk.ok("eval later.toml --adapter run --json --outputs later-out.jsonl").json();
-    assert_eq!(judged, json!({ "metric": "accuracy", "score": tuned / 2.0, "n": 24 }));
+    assert!(judged["score"] == tuned / 2.0 && judged["n"] == 24, "{judged}");
     assert!(json_lines(&desk.text("later-out.jsonl")).iter().all(|row| row["text"] != "gas"));
     for flags in ["--adapter run", ""] {
         assert_eq!(

@@ -112,17 +112,44 @@ fn each_row_is_answered_as_its_expert_alone_would_and_other_is_the_base_model() 
 }
 
 #[test]
+fn dispatch_is_scored_as_it_is_served() {
+    let desk = Desk::with_experts();
+    // A row that goes to `words` can no longer get the task's label.
+    desk.edit_json("experts/words/adapter/adapter.json", |manifest| {
+        manifest["usage"]["labels"] = json!(["up", "down"])
+    });
+    desk.ok("classifier experts --set train.learning_rate=0.1");
+    desk.write(
+        "mixed.jsonl",
+        desk.text("digits/test.jsonl")
+            + &desk.text("words/test.jsonl")
+            + r#"{"text": "Tell me a joke", "label": "no"}"#,
+    );
+    desk.ok("eval task.toml --set task.test=mixed.jsonl --experts experts --outputs judged.jsonl");
+    let judged = json_lines(&desk.text("judged.jsonl"));
+    let served = desk.ok("generate --model model --experts experts --input mixed.jsonl --json").rows();
+    let answers = |rows: &[Value]| Vec::from_iter(rows.iter().map(|row| [row["expert"].clone(), row["text"].clone()]));
+    assert_eq!(answers(&judged), answers(&served));
+    assert!(judged.iter().any(|row| row["expert"] == "words"));
+    assert!(judged.iter().all(|row| row["expert"] != "words" || row["score"] == 0.0));
+}
+
+#[test]
 fn a_folder_of_experts_is_checked() {
     let desk = Desk::with_experts();
     let dispatch =
         |flags: &str| desk.run(&format!("generate --model model --max-new-tokens 1 Hello --experts {flags}"));
     dispatch("expert").refused(&["expert", "cannot be read"]);
     dispatch("experts/words").refused(&["a single expert"]);
-    dispatch("experts --dispatch classifier").refused(&["no classifier", "temper classifier"]);
+    for flags in ["experts", "experts --dispatch classifier"] {
+        dispatch(flags).refused(&["no classifier", "temper classifier"]);
+    }
 
     desk.ok("classifier experts --set train.steps=1");
     desk.run("classifier experts").refused(&["already exists", "--resume"]);
     desk.ok("classifier experts --set train.steps=2 --resume");
+    desk.edit_json("experts/classifier/summary.json", |summary| summary["tuned"] = json!({ "score": 0.05, "n": 90 }));
+    dispatch("experts").refused(&["classifier", "worse than chance"]);
     desk.ok("mix --model model experts/words --out experts/third");
     dispatch("experts").refused(&["third", "adapter.json", "no description"]);
     desk.edit_json("experts/third/adapter.json", |manifest| manifest["description"] = json!("More"));

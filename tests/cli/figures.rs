@@ -31,11 +31,23 @@ fn rows_that_repeat_a_test_row_leave_training_and_are_counted() {
     desk.write_rows("validation.jsonl", random_rows(70..100, plain));
     desk.write_rows("test.jsonl", random_rows(30..75, |row| format!("Row  {row}.")));
     let summary = summary_without_gain(&desk, "");
-    assert_eq!(summary["repeated_rows"], json!({ "train": 50, "validation": 5, "test": 0 }));
+    assert_eq!(summary["repeated_rows"], json!({ "train": 45, "validation": 10, "test": 0 }));
     assert!(summary["split"] == "test" && summary["tuned"]["n"] == 45);
-    assert!(desk.text("run/report.html").contains("50 training rows that repeat"));
+    assert!(desk.text("run/report.html").contains("45 training rows that repeat"));
     desk.run("train task.toml --set task.test=train.jsonl")
         .refused(&["task.train", "all 80 training rows repeat test rows"]);
+}
+
+#[test]
+fn validation_rows_that_were_copied_from_training_leave_it() {
+    let desk = Desk::new();
+    desk.write_rows("train.jsonl", random_rows(0..60, plain));
+    desk.write_rows("validation.jsonl", random_rows(0..30, plain));
+    let summary = summary_without_gain(&desk, "--set task.test=");
+    assert!(summary["split"] == "validation" && summary["repeated_rows"]["train"] == 30, "{summary}");
+    let judged =
+        desk.ok("eval run/config.toml --adapter run --against run/outputs/validation-base.jsonl --json").json();
+    assert!(summary["best_step"] != 0 && judged["difference"] == summary["difference"], "{judged} {summary}");
 }
 
 #[test]

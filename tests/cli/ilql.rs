@@ -73,7 +73,12 @@ fn every_layout_of_a_rated_row_is_recognised() {
             "--set train.max_length=3 --set method.too_long=cut_start",
             "7⟦8<|end|>⟧",
         ),
-        ("h.jsonl", r#"{"text": "12345678", "reward": -0.5}"#, "--set train.max_length=4", "<s>⟦1234⟧"),
+        (
+            "h.jsonl",
+            r#"{"text": "12345678", "reward": -0.5}"#,
+            "--set train.max_length=4 --set method.too_long=cut",
+            "<s>⟦1234⟧",
+        ),
     ] {
         assert_eq!(seen(&desk, name, content, flags), (expected.to_owned(), -0.5), "{name}");
     }
@@ -163,7 +168,8 @@ fn a_resumed_run_is_the_unbroken_one_on_any_threads_and_another_can_start_from_i
     }
     let (started, score) =
         ("train ilql.toml --set adapter.start=whole", number(&desk.json("whole/summary.json")["tuned"]["score"]));
-    assert!(desk.ok(started).err.contains(&format!("Start    validation value_error {score:.3}")));
+    desk.ok(&format!("{started} --out started"));
+    assert_eq!(desk.json("started/summary.json")["base"]["score"], score);
     desk.run(&format!("{started} --set method.two_qs=false --out one")).refused(&["value heads", "two_qs = true"]);
 }
 

@@ -83,9 +83,9 @@ fn shots_pick_the_step_and_are_kept_out_of_the_test() {
             json_lines(&desk.text(&format!("run/outputs/{name}.jsonl"))).iter().map(|row| row["input"].clone()),
         )
     };
-    let (shots, test) = (inputs("validation-step-3"), inputs("test-tuned"));
+    let (shots, test) = (inputs("train-step-3"), inputs("test-tuned"));
     assert!(shots.len() == 10 && test.len() == 20 && shots.iter().all(|shot| !test.contains(shot)));
-    assert_eq!(inputs("validation-step-0"), shots);
+    assert_eq!(inputs("train-step-0"), shots);
     desk.run("train few.toml --set task.shots=30").refused(&["task.shots", "only 30 rows"]);
 }
 

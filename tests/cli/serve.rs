@@ -83,7 +83,7 @@ fn every_kind_of_adapter_answers_in_company_as_generate_does_alone() {
         desk.ok(&format!("train task.toml --set train.learning_rate=0.03 --set adapter.kind={kind} --out {name}"));
         flags += &format!(" --adapter {name}={name}");
     }
-    let server = Server::start(&desk, &flags);
+    let server = Server::start(&desk, &format!("{flags} --as-trained=false"));
     let names = ["base", "svf", "top", "lora", "narrow", "full"];
     let listed = server.json("/v1/models", &Value::Null);
     assert!(names.iter().all(|name| listed["data"].as_array().unwrap().iter().any(|card| card["id"] == *name)));
@@ -99,7 +99,7 @@ fn every_kind_of_adapter_answers_in_company_as_generate_does_alone() {
         let adapter = if *name == "base" { String::new() } else { format!("--adapter {name}") };
         let alone = desk
             .ok(&format!(
-                "generate --model model {adapter} --temperature 1 --seed {seed} --max-new-tokens 24 --json '{text}'"
+                "generate --model model {adapter} --as-trained=false --temperature 1 --seed {seed} --max-new-tokens 24 --json '{text}'"
             ))
             .json();
         let choice = &reply["choices"][0];

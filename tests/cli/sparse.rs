@@ -47,7 +47,7 @@ fn a_run_scores_selects_and_trains_in_one_go_and_resumes_without_scoring() {
         assert!((row.as_object().unwrap().values().map(number).sum::<f64>() - 1.0).abs() < 1e-6, "{row}");
     }
     let summary = desk.json("whole/summary.json");
-    assert!(number(&summary["difference"]["high"]) < 0.0, "{summary}");
+    assert!(number(&summary["difference"]["mean"]) < -1.0, "{summary}");
     assert_eq!(desk.ok("eval chat.toml --adapter whole --json").json()["score"], summary["tuned"]["score"]);
     assert_eq!(desk.ok("inspect whole/adapter --json").json()["kind"], "experts");
 

@@ -70,13 +70,14 @@ fn what_was_saved_with_the_heads_steers_unless_a_flag_says_otherwise() {
     let desk = walked();
     let walks = |flags: &str| desk.ok(&format!("generate --input validation.jsonl --max-new-tokens 9 {flags}")).out;
     let tuned = |flags: &str| walks(&format!("--model run/model --adapter run {flags}"));
-    assert_eq!(tuned(""), tuned("--raw --beta 2 --temperature 0 --mask edges.json"));
-    assert_eq!(tuned("--as-trained"), tuned("--temperature 0.8 --top-k 5"));
-    assert!(tuned("--as-trained") != tuned("") && tuned("--as-trained") != tuned("--as-trained --beta 0"));
+    let greedy = tuned("--as-trained=false");
+    assert_eq!(greedy, tuned("--raw --beta 2 --temperature 0 --mask edges.json"));
+    assert_eq!(tuned(""), tuned("--as-trained=false --temperature 0.8 --top-k 5"));
+    assert!(tuned("") == tuned("--as-trained") && tuned("") != greedy && tuned("") != tuned("--beta 0"));
     desk.ok("export --model run/model --adapter run --format merged --out merged");
-    assert_eq!(walks("--model merged --as-trained"), tuned("--as-trained"));
+    assert_eq!(walks("--model merged"), tuned(""));
 
-    let swept = json_lines(&tuned("--as-trained --beta 0,2 --json"));
+    let swept = json_lines(&tuned("--beta 0,2 --json"));
     let second = swept.iter().skip(1).step_by(2).map(|row| format!("{}\n", row["text"].as_str().unwrap()));
     assert!(swept[1]["beta"] == 2.0 && second.collect::<String>() == tuned("--as-trained"));
 }

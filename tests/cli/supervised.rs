@@ -49,13 +49,13 @@ fn a_model_learns_its_replies_and_to_stop_and_is_judged_both_ways() {
 
     let reply = desk.ok("generate --model model --adapter run 'Is the world turning?' --json").json();
     assert!(reply["text"] == "Still." && reply["finish_reason"] == "stop");
-    let judged = desk.ok("eval chat.toml --adapter run --against run/outputs/validation-base.jsonl --json").json();
+    let judged = desk.ok("eval chat.toml --adapter run --against run/outputs/train-base.jsonl --json").json();
     assert!(
         judged["metric"] == "loss"
             && judged["metrics"] == summary["tuned_metrics"]
-            && number(&judged["difference"]["high"]) < 0.0
+            && number(&judged["difference"]["mean"]) < -1.0
     );
-    let graded = desk.ok("eval chat.toml --predictions run/outputs/validation-tuned.jsonl --json").json();
+    let graded = desk.ok("eval chat.toml --predictions run/outputs/train-tuned.jsonl --json").json();
     assert!(graded["metric"] == "token_f1" && graded["score"] == 1.0);
 }
 
@@ -211,7 +211,9 @@ fn plain_text_is_learned_whole_and_judged_by_its_loss() {
     assert_eq!(trained("--set train.max_length=16"), trained(""));
     let run = desk.ok(&format!("train {config} --set train.max_length=16 --set train.learning_rate=0.01 --out run"));
     let summary = desk.json("run/summary.json");
-    assert!(summary["metric"] == "loss" && number(&summary["difference"]["high"]) < 0.0 && run.out.contains("--raw"));
+    assert!(summary["metric"] == "loss" && number(&summary["difference"]["mean"]) < -1.0, "{summary}");
+    let (_, suggested) = run.out.split_once(" generate ").unwrap();
+    assert_eq!(desk.ok(&format!("generate {suggested}")).out, desk.ok(&format!("generate --raw {suggested}")).out);
     desk.ok("train run/config.toml --resume");
     desk.run(&format!("train {config} --set method.kind=reinforce")).refused(&["method.kind", "no prompts"]);
 }
@@ -244,7 +246,7 @@ fn a_run_that_goes_on_from_an_adapter_keeps_its_template_and_owns_up_to_harming_
     let (desk, train) = (Desk::with_chats(), "train chat.toml --set adapter.kind=lora");
     desk.ok(&format!("{train} --set model.template=plain --set train.learning_rate=0.02 --out first"));
     desk.ok(&format!("{train} --set adapter.start=first --set train.learning_rate=3 --out second"))
-        .warns("keep that adapter");
+        .warns("the start adapter is kept");
     let template = |run: &str| desk.json(&format!("{run}/adapter/adapter.json"))["chat_template"].clone();
     assert!(template("first").is_string() && template("second") == template("first"));
     fs::remove_dir_all(desk.path("first")).unwrap();
@@ -265,7 +267,7 @@ fn settings_that_cannot_work_are_refused() {
         ("adapter.start=lora --set adapter.kind=lora --set adapter.rank=4", ["adapter.start", "`adapter.rank = 8`"]),
         ("task.kind=choice --set 'task={train=\"chat.jsonl\"}'", ["line 1", "task.kind = \"chat\""]),
         ("model.template=missing.jinja", ["model.template", "no file"]),
-        ("train.max_length=5", ["train.max_length", "no training row"]),
+        ("train.max_length=5 --set method.too_long=cut", ["train.max_length", "no training row"]),
     ] {
         desk.run(&format!("train chat.toml --set {keys}")).refused(&parts);
     }

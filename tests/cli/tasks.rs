@@ -122,8 +122,7 @@ fn every_evaluation_keeps_its_outputs_and_can_be_compared_with() {
     desk.run("eval task.toml --split train --against runs/task-test-1.jsonl")
         .refused(&["task-test-1.jsonl", "30 rows"]);
     desk.write_rows("reversed.jsonl", json_lines(&desk.text("runs/task-test-1.jsonl")).into_iter().rev());
-    desk.ok("eval task.toml --predictions reversed.jsonl").warns("reversed.jsonl, line 1: its `input` is not");
-    desk.run("eval task.toml --against reversed.jsonl").refused(&["reversed.jsonl, line 1"]);
+    assert_eq!(desk.ok("eval task.toml --adapter runs/task --against reversed.jsonl --json").json(), compared);
 }
 
 #[test]
@@ -142,11 +141,6 @@ fn paths_are_relative_to_the_file_unless_they_are_set() {
     desk.write("inner/task.toml", "model.source = '../model'\ntask.test = '../test.jsonl'");
     assert_eq!(desk.ok("eval inner/task.toml --json").json()["n"], 30);
     assert_eq!(desk.ok("eval inner/task.toml --json --set task.test=train.jsonl").json()["n"], 40);
-}
-
-#[test]
-fn test_rows_that_were_trained_on_are_pointed_out() {
-    Desk::new().ok("eval task.toml --set task.test=train.jsonl").warns("40 of the 40 test rows");
 }
 
 #[test]
