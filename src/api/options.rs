@@ -81,10 +81,10 @@ impl GenerateOptions {
         if self.is_filled_in {
             return self;
         }
+        let sets_limits = self.max_new_tokens != Usage::NEW_TOKENS || self.min_new_tokens > 0 || !self.stop.is_empty();
+        self.cuts_choices = sets_limits && self.choices.is_empty();
         if self.max_new_tokens == Usage::NEW_TOKENS {
             self.max_new_tokens = usage.max_new_tokens.unwrap_or(Usage::NEW_TOKENS).max(self.min_new_tokens);
-        } else if self.choices.is_empty() {
-            self.cuts_choices = true;
         }
         if self.min_new_tokens == 0 {
             self.min_new_tokens = usage.min_new_tokens.unwrap_or(0).min(self.max_new_tokens);

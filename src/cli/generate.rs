@@ -16,8 +16,9 @@ use crate::data::{Conversation, Row, TURN_COLUMNS, Table, read_tools, read_turns
 use crate::error::{Error, Result};
 use crate::generate::Reply;
 use crate::monitor::Monitor;
+use crate::pretrained::ModelFiles;
 use crate::task::Steering;
-use crate::task::dispatch::Group;
+use crate::task::dispatch::{Experts, Group};
 
 #[derive(Args)]
 pub struct Generate {
@@ -85,13 +86,13 @@ pub fn generate(arguments: &Generate, terminal: &Terminal) -> Result<String> {
     let experts = arguments.dispatch.load(terminal)?;
     let as_trained = arguments.prompting.as_trained && !arguments.raw;
     options(arguments, &usage(arguments, Usage::default()), None).check()?;
-    let adapters = adapter.iter().chain(experts.iter().flat_map(|experts| &experts.all).map(|expert| &expert.adapter));
-    let trained_columns = Vec::from_iter(adapters.filter_map(|adapter| adapter.manifest.usage.input_column.as_deref()));
+    let trained_columns = trained_columns(arguments, adapter.as_ref(), experts.as_ref(), terminal)?;
+    let trained_columns = Vec::from_iter(trained_columns.iter().map(String::as_str));
     let wanted = [&["prompt", "messages"], &trained_columns[..]].concat();
     let rows = arguments.input.as_deref().map(|path| Table::read(path, &wanted, terminal)).transpose()?;
     let rows = rows.map(|table| table.rows).unwrap_or_default();
     let inputs = arguments.prompt.iter().map(|text| Ok(Asked::Raw(text.clone())));
-    let inputs = inputs.chain(rows.iter().map(|row| read_input(row, arguments.raw, &trained_columns)));
+    let inputs = inputs.chain(rows.iter().map(|row| read_input(row, arguments, &trained_columns)));
     let inputs = inputs.collect::<Result<Vec<_>>>()?;
 
     let is_answered = |input: &Asked| matches!(input, Asked::Chat(talk) if talk.messages.last().is_some_and(|last| last.role == "assistant"));
@@ -168,12 +169,29 @@ fn options(arguments: &Generate, usage: &Usage, saved: Option<&Decoding>) -> Gen
     }
 }
 
-/// `trained_columns` are those that held the adapters' inputs in training.
-fn read_input(row: &Row, raw: bool, trained_columns: &[&str]) -> Result<Asked> {
+/// The columns that held the inputs of the adapters in training, or of the one that is merged into the model.
+fn trained_columns(
+    arguments: &Generate,
+    adapter: Option<&Adapter>,
+    experts: Option<&Experts>,
+    terminal: &Terminal,
+) -> Result<Vec<String>> {
+    let adapters =
+        adapter.into_iter().chain(experts.iter().flat_map(|experts| &experts.all).map(|expert| &expert.adapter));
+    let mut columns = Vec::from_iter(adapters.filter_map(|adapter| adapter.manifest.usage.input_column.clone()));
+    if columns.is_empty() && arguments.input.is_some() {
+        columns.extend(ModelFiles::open(&arguments.model.model, None, terminal)?.usage.input_column);
+    }
+    Ok(columns)
+}
+
+fn read_input(row: &Row, arguments: &Generate, trained_columns: &[&str]) -> Result<Asked> {
     let refuse = |problem: &str, remedy| Err(Error::input(&row.place, problem, remedy));
     let has = |column: &&str| row.get(column).is_some_and(|value| !value.is_null());
     // The file that an adapter was trained from may have a `prompt` column that was not its input.
     if let [column] = trained_columns
+        && arguments.prompting.as_trained
+        && !arguments.raw
         && has(column)
     {
         return row.text(column).map(Asked::Raw);
@@ -185,7 +203,7 @@ fn read_input(row: &Row, raw: bool, trained_columns: &[&str]) -> Result<Asked> {
             None => refuse("the row has neither `prompt` nor `messages`", "give it one of them"),
         },
         (true, Some(_)) => refuse("the row has both `prompt` and `messages`", "keep one of them"),
-        (false, Some(_)) if raw => {
+        (false, Some(_)) if arguments.raw => {
             refuse("`messages` need the chat template", "leave out --raw, or give the row a `prompt`")
         }
         (false, Some(column)) => {

@@ -149,7 +149,7 @@ impl Settings {
                 let is_possible = task.kind == TaskKind::Choice && method.keeps_replies_apart();
                 fit(given, ["method", "labels_only"], &mut method.labels_only, is_possible);
                 if method.labels_only {
-                    fit(given, ["method", "format_weight"], &mut method.format_weight, 0.2);
+                    fit(given, ["method", "format_weight"], &mut method.format_weight, 0.3);
                 }
             }
             MethodKind::Reinforce if task.kind == TaskKind::Choice => {

@@ -106,8 +106,7 @@ impl Experts {
         Self { all, picker }
     }
 
-    /// The folder's classifier, if it is for these experts and its run did not find it worse than chance. An untrained
-    /// one is dispatch by prompt under another name.
+    /// The folder's classifier, if it is for these experts and its run did not find it worse than chance.
     fn read_classifier(&self, folder: &Path) -> Result<Adapter> {
         let path = folder.join(CLASSIFIER);
         if !path.exists() {

@@ -155,6 +155,19 @@ impl Splits {
         }
     }
 
+    /// A held-out conversation may go on from one that was trained on. Only its further replies can judge a model.
+    pub fn mask_taught_replies(&mut self, seen: &SeenRows) {
+        let is_conversation = |example: &Example| example.talk.is_some() && example.rating.is_none();
+        if !self.validation.iter().chain(&self.test).any(is_conversation) {
+            return;
+        }
+        let mut taught = key_set(&self.train, Example::taught_keys);
+        taught.extend(&seen.train);
+        for example in self.validation.iter_mut().chain(&mut self.test).filter(|example| is_conversation(example)) {
+            example.mask_taught_replies(&taught);
+        }
+    }
+
     /// For judging an adapter on the test rows alone. If it was trained on all of them, they are training rows.
     pub fn leave_out_of_test(&mut self, trained: &HashSet<RowKey>) {
         let repeats = find_repeats(&self.test, Example::judged_keys, trained);

@@ -1,6 +1,6 @@
 //! Pairing the rows of a file of predictions or outputs with the examples that they answer.
 
-use std::collections::{HashMap, VecDeque};
+use std::collections::{HashMap, HashSet, VecDeque};
 use std::path::Path;
 
 use super::{Example, Split, Task};
@@ -58,7 +58,11 @@ impl Task<'_> {
     fn link<'c>(&'c self, rows: &[Row], examples: &[Example]) -> Link<'c> {
         let has = |column: &str| rows.iter().any(|row| row.get(column).is_some());
         let is_shared = |column: &&str| has(column) && examples.iter().all(|example| example.row.text(column).is_ok());
-        if let Some(column) = ID_COLUMNS.into_iter().find(is_shared) {
+        let is_unique = |column: &&str| {
+            let ids = HashSet::<String>::from_iter(examples.iter().filter_map(|example| example.row.text(column).ok()));
+            ids.len() == examples.len()
+        };
+        if let Some(column) = ID_COLUMNS.into_iter().filter(is_shared).find(is_unique) {
             return Link::Column(column);
         }
         if has("input") {

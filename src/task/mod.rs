@@ -100,9 +100,9 @@ impl<'a> Task<'a> {
             }
             _ => (false, &[][..]),
         };
-        // The test rows need the training rows only for their labels, their shots, or the scale of their ratings.
+        // The test rows need the training rows only for their labels, or the scale of their ratings.
         let lacks_labels = settings.kind == TaskKind::Choice && settings.labels.is_none() && known_labels.is_empty();
-        let needs_train = !is_test || lacks_labels || settings.shots.is_some() || is_rated;
+        let needs_train = !is_test || lacks_labels || is_rated;
         let wanted = if needs_train { &Split::ALL[..] } else { &[Split::Test] };
         let mut splits = examples::read(config, &mut settings, wanted, monitor)?;
         if settings.kind == TaskKind::Choice {
@@ -120,13 +120,18 @@ impl<'a> Task<'a> {
                 splits.keep_training_rows();
             }
             Purpose::Evaluate { seen, .. } if is_test => {
-                if settings.shots.is_some() {
+                // Without training rows, the shots are drawn from the test rows.
+                if settings.shots.is_some() && settings.train.is_none() {
                     splits.separate(config, &SeenRows::default())?;
                 }
                 splits.repeated = RepeatedRows::default();
                 splits.leave_out_of_test(&seen.train);
             }
             Purpose::Train { seen } | Purpose::Evaluate { seen, .. } => splits.separate(config, seen)?,
+        }
+        match purpose {
+            Purpose::Train { seen } | Purpose::Evaluate { seen, .. } => splits.mask_taught_replies(seen),
+            Purpose::ResumeSeeded => splits.mask_taught_replies(&SeenRows::default()),
         }
         if let Some(left_out) = splits.repeated.describe() {
             monitor.note(&left_out);

@@ -52,7 +52,7 @@ pub fn text_key(text: &str) -> RowKey {
 struct Keys {
     /// Of all that the model is given before its last reply.
     prompt: RowKey,
-    /// For each trained reply, of the conversation up to and with that reply.
+    /// For each trained reply in order, of the conversation up to and with that reply.
     replies: Vec<RowKey>,
 }
 
@@ -95,6 +95,16 @@ impl Example {
             replies.push(prompt);
         }
         replies
+    }
+
+    /// Masks each reply before the last that a model was `taught` in the same context, so that no loss counts it.
+    pub fn mask_taught_replies(&mut self, taught: &HashSet<RowKey>) {
+        let mut keys = self.keys().replies;
+        keys.pop();
+        let turns = self.talk.iter_mut().flat_map(|talk| &mut talk.messages);
+        for (reply, key) in turns.filter(|turn| turn.is_trained_reply()).zip(keys) {
+            reply.is_masked = taught.contains(&key);
+        }
     }
 
     /// A model that has seen one of these cannot be judged on this row: its question, or its last reply in context.

@@ -1,4 +1,4 @@
-//! The adapter that a run continues. It is the run's step 0: what the run is judged against, and keeps unless it does better.
+//! Step 0 of a run that continues an adapter: what the run is judged against, and keeps unless it does better.
 
 use std::path::Path;
 
@@ -8,7 +8,7 @@ use crate::config::Config;
 use crate::error::Result;
 use crate::monitor::Monitor;
 use crate::pretrained::ModelFiles;
-use crate::task::{Assessors, SeenRows, Task};
+use crate::task::{Assessors, SeenRows, Task, label_key};
 
 pub struct StartAdapter {
     pub adapter: Adapter,
@@ -37,26 +37,35 @@ impl StartAdapter {
         self.adapter.save(&copy)?;
         self.seen.save(&copy)
     }
+}
 
-    /// The run's `task` as this adapter was prompted, if that differs from how the run prompts.
-    pub fn own_task<'a>(&self, task: &Task<'a>, files: &ModelFiles) -> Result<Option<Task<'a>>> {
-        let Some(usage) = self.adapter.manifest.usage.if_recorded() else { return Ok(None) };
-        let has_same_template = self.adapter.manifest.chat_template.as_deref() == files.tokenizer.foreign_template();
-        if usage.prompts_like(&task.usage()) && (has_same_template || usage.raw) {
+/// How step 0 is prompted when it is deployed: as its start adapter was trained, or else the adapter that is merged into its model.
+pub struct Deployed<'a> {
+    pub task: Task<'a>,
+    chat_template: Option<String>,
+}
+
+impl<'a> Deployed<'a> {
+    /// `None` if step 0 is judged with the run's own prompt. That is so if it has no other, or if it was trained for another task:
+    /// held to labels that no row has, it would lose to any run.
+    pub fn of(start: Option<&StartAdapter>, task: &Task<'a>, files: &ModelFiles) -> Result<Option<Self>> {
+        let manifest = start.map(|start| &start.adapter.manifest);
+        let of_start = manifest.and_then(|manifest| manifest.usage.if_recorded());
+        let Some(usage) = of_start.or(files.usage.if_recorded()) else { return Ok(None) };
+        let (own, chat_template) = (task.usage(), manifest.and_then(|manifest| manifest.chat_template.clone()));
+        let has_labels = !usage.labels.is_empty() || !own.labels.is_empty();
+        let shares_a_label =
+            usage.labels.iter().any(|label| own.labels.iter().any(|own| label_key(own) == label_key(label)));
+        let has_same_template = chat_template.as_deref() == files.tokenizer.foreign_template() || usage.raw;
+        if (has_labels && !shares_a_label) || (usage.prompts_like(&own) && has_same_template) {
             return Ok(None);
         }
-        task.prompted_as(usage).map(Some)
+        Ok(Some(Self { task: task.prompted_as(usage)?, chat_template }))
     }
 
-    /// For [`Self::own_task`], with the adapter's own chat template.
-    pub fn assessors<'a>(
-        &self,
-        task: &'a Task<'a>,
-        files: &ModelFiles,
-        monitor: &dyn Monitor,
-    ) -> Result<Assessors<'a>> {
-        let mut files = ModelFiles::open(&task.config.settings.model.source, Some(files.date), monitor)?;
-        files.tokenizer = files.tokenizer.inheriting(self.adapter.manifest.chat_template.as_deref());
-        Assessors::new(task, &files, &())
+    pub fn assessors(&'a self, files: &ModelFiles, monitor: &dyn Monitor) -> Result<Assessors<'a>> {
+        let mut files = ModelFiles::open(&self.task.config.settings.model.source, Some(files.date), monitor)?;
+        files.tokenizer = files.tokenizer.inheriting(self.chat_template.as_deref());
+        Assessors::new(&self.task, &files, &())
     }
 }

@@ -1,6 +1,6 @@
 //! From a config to a run of a language model. Everything is checked before the model is loaded.
 
-use super::baseline::StartAdapter;
+use super::baseline::{Deployed, StartAdapter};
 use super::course::Course;
 use super::folder::RunFolder;
 use super::footprint::of_training;
@@ -13,7 +13,7 @@ use super::{Start, Summary, ilql, selection, supervised};
 use crate::adapter::AdapterKind;
 use crate::adapter::critic::CriticSpec;
 use crate::backend::Kernels;
-use crate::config::{Config, Settings, TaskKind, VERSION};
+use crate::config::{Config, Settings, TaskKind, TaskSettings, VERSION};
 use crate::distributed::Ranks;
 use crate::error::Result;
 use crate::memory::Estimate;
@@ -53,6 +53,16 @@ pub fn train<B: Kernels>(
     let purpose = if has_fixed_splits { Purpose::Train { seen: &seen } } else { Purpose::ResumeSeeded };
     let task = Task::load_for(config, purpose, monitor)?;
     task.require(Split::Train)?;
+    let TaskSettings { validation, shots, .. } = &task.settings;
+    let is_new_start = start_adapter.is_some() && saved.is_none();
+    if is_new_start && task.selection_split() == Split::Train && validation.is_none() && shots.is_none() {
+        let problem = "`adapter.start` was trained on all the training rows, so none can be held out to judge the run";
+        return Err(config.fault(
+            "task.validation",
+            problem,
+            "set this key to a file of other rows, or add new training rows",
+        ));
+    }
     task.ready()?;
 
     // A resumed run keeps the day on which it began, or its prompts would change at midnight.
@@ -68,9 +78,8 @@ pub fn train<B: Kernels>(
     files.tokenizer.opens_with_start = false;
     let course = Course::new(&task, &files, monitor)?;
     let assessors = Assessors::new(&task, &files, monitor)?;
-    let start_task = start_adapter.as_ref().map(|start| start.own_task(&task, &files)).transpose()?.flatten();
-    let start_assessors = start_adapter.as_ref().zip(start_task.as_ref());
-    let start_assessors = start_assessors.map(|(start, task)| start.assessors(task, &files, monitor)).transpose()?;
+    let deployed = Deployed::of(start_adapter.as_ref(), &task, &files)?;
+    let start_assessors = deployed.as_ref().map(|deployed| deployed.assessors(&files, monitor)).transpose()?;
     if task.settings.kind != TaskKind::Text {
         files.tokenizer.warn_if_plain(monitor);
     }
@@ -155,10 +164,8 @@ pub fn train<B: Kernels>(
             )?
         }
     };
-    if let Some(score) = state.header.start_score.take_if(|_| start_adapter.is_some())
-        && let Some((0, of_base)) = state.header.scores.first_mut()
-    {
-        *of_base = score;
+    if start_adapter.is_some() {
+        state.header.make_start_step_0();
     }
     seen.extend(task.seen());
     let tuning = Tuning {

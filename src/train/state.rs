@@ -105,6 +105,18 @@ impl<S: Subject> Header<S> {
         })
     }
 
+    /// Puts any [`Self::start_score`] in the place of the base model's.
+    pub fn make_start_step_0(&mut self) {
+        let Some(score) = self.start_score.take() else { return };
+        // While the base model led, the parameters of no other step were kept.
+        if self.best_step() == 0 {
+            self.scores.truncate(1);
+        }
+        if let Some((_, first)) = self.scores.first_mut() {
+            *first = score;
+        }
+    }
+
     /// What the rows of `split` had to do with the best step.
     pub fn exposure(&self, split: Split) -> Exposure {
         match split {
@@ -237,4 +249,30 @@ fn first_change<S: Subject>(old: &S, new: &S) -> Option<(String, Value, Value)> 
 /// Refuses a checkpoint that is not whole.
 pub fn verify(path: &Path) -> Result<()> {
     vectors::read::<Value>(path, VERSION, START_ANEW).map(drop)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::train::identity::Identity;
+
+    #[test]
+    fn a_stored_start_score_never_makes_a_step_the_best_whose_parameters_were_not_kept() {
+        let stored = |base: f64| {
+            let identity = serde_json::json!({ "settings": {}, "model": "", "data": "", "experts": "", "backend": "" });
+            let header = serde_json::json!({
+                "identity": identity,
+                "step": 4,
+                "scores": [[0, base], [4, 0.6]],
+                "start_score": 0.55,
+                "metrics_bytes": 0,
+                "seconds": 0.0,
+            });
+            let mut header: Header<Identity> = serde_json::from_value(header).unwrap();
+            header.make_start_step_0();
+            header.best()
+        };
+        assert_eq!(stored(0.85), Some((0, 0.55)));
+        assert_eq!(stored(0.1), Some((4, 0.6)));
+    }
 }

@@ -31,7 +31,7 @@ pub struct Tuning<'a, B: Kernels> {
     pub recompute: bool,
     pub assessors: Assessors<'a>,
     pub start: Option<&'a StartAdapter>,
-    /// Those of the start, if it was trained with another prompt than this run's.
+    /// Those of step 0, if it is deployed with another prompt than this run's.
     pub start_assessors: Option<Assessors<'a>>,
     /// The rows that this run's adapter, or one that it is made from, learns from.
     pub seen: SeenRows,
@@ -95,15 +95,19 @@ impl<B: Kernels> Learner for Tuning<'_, B> {
     }
 
     fn keep(&self, best: &[f32], folder: &Path) -> Result<()> {
-        let mut adapter = self.space.adapter(&self.model.identity, best);
-        adapter.manifest.selection.clone_from(&self.identity.selection);
+        let mut adapter = self.adapter(best);
+        self.record_prompt(&mut adapter);
         self.save(adapter, folder)
     }
 
     fn keep_initial(&self, initial: &[f32], folder: &Path) -> Result<()> {
-        let Some(start) = self.start else { return self.keep(initial, folder) };
-        let mut adapter = start.adapter.clone();
+        let mut adapter = self.start.map_or_else(|| self.adapter(initial), |start| start.adapter.clone());
         adapter.manifest.base_model = self.model.identity.clone();
+        if self.start_assessors.is_none() {
+            self.record_prompt(&mut adapter);
+        } else if adapter.manifest.usage.if_recorded().is_none() {
+            adapter.manifest.usage = self.model.usage.clone();
+        }
         self.save(adapter, folder)
     }
 
@@ -179,16 +183,23 @@ impl<B: Kernels> Tuning<'_, B> {
         }
     }
 
-    /// Saves `adapter` with the prompt that it was judged with. A start that is kept already has its own.
+    fn adapter(&self, parameters: &[f32]) -> Adapter {
+        let mut adapter = self.space.adapter(&self.model.identity, parameters);
+        adapter.manifest.selection.clone_from(&self.identity.selection);
+        adapter
+    }
+
+    /// For an adapter that was judged with the run's own prompt.
+    fn record_prompt(&self, adapter: &mut Adapter) {
+        adapter.manifest.usage = self.task.usage();
+        adapter.manifest.chat_template.clone_from(&self.identity.template);
+    }
+
     fn save(&self, mut adapter: Adapter, folder: &Path) -> Result<()> {
         let (folder, manifest) = (folder.join(ADAPTER), &mut adapter.manifest);
         // The user may have edited the description since it was last saved.
         let edited = Adapter::description_in(&folder);
         manifest.description = edited.or(self.settings().adapter.description.clone()).or(manifest.description.take());
-        if manifest.usage.if_recorded().is_none() {
-            manifest.usage = self.task.usage();
-            manifest.chat_template.clone_from(&self.identity.template);
-        }
         adapter.save(&folder)
     }
 

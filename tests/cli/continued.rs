@@ -30,6 +30,28 @@ fn a_run_is_judged_against_its_start_and_never_saves_a_worse_adapter() {
 }
 
 #[test]
+fn a_merged_model_is_judged_with_its_own_prompt_and_a_start_for_other_labels_with_the_runs() {
+    let desk = Desk::new();
+    desk.ok("train task.toml --set task.system=Answer. --set task.prefill=So --out first");
+    desk.ok("export --model model --adapter first --format merged --out merged");
+    desk.ok("train task.toml --set model.source=merged --set train.steps=0 --out second");
+    assert_eq!(desk.text("second/outputs/test-base.jsonl"), desk.text("first/outputs/test-tuned.jsonl"));
+    assert_eq!(desk.json("second/adapter/adapter.json")["usage"], desk.json("first/adapter/adapter.json")["usage"]);
+    let generate = |flags: &str| desk.ok(&format!("generate --input test.jsonl --model {flags}")).out;
+    assert_eq!(generate("merged"), generate("model --adapter first"));
+
+    desk.run("train task.toml --set adapter.start=first --set task.validation=")
+        .refused(&["task.validation", "trained on all"]);
+    let colours = (500..540).map(|row| json!({ "text": format!("row {row}"), "label": (["red", "blue"][row % 2]) }));
+    desk.write_rows("colours.jsonl", colours);
+    let keys = "--set task.train=colours.jsonl --set task.validation= --set task.test= --set train.steps=0";
+    desk.ok(&format!("train task.toml --set adapter.start=first {keys} --out third"));
+    let replies = json_lines(&desk.text("third/outputs/validation-base.jsonl"));
+    assert!(replies.iter().all(|row| row["text"] == "red" || row["text"] == "blue"));
+    assert_eq!(desk.json("third/adapter/adapter.json")["usage"]["labels"], json!(["blue", "red"]));
+}
+
+#[test]
 fn a_continued_run_is_judged_on_rows_that_its_start_never_learned() {
     let desk = Desk::new();
     let rows = |count| {

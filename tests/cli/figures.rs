@@ -99,6 +99,19 @@ fn a_conversation_that_holds_a_test_conversation_leaves_training() {
 }
 
 #[test]
+fn a_reply_that_was_trained_on_does_not_count_in_a_longer_test_conversation() {
+    let desk = Desk::with_chats();
+    let turn = |role: &str, text: &str| json!({ "role": role, "content": text });
+    let opening = [turn("user", "Hi"), turn("assistant", "A long greeting, learned by heart")];
+    let longer = [&opening[..], &[turn("user", "Bye"), turn("assistant", "x")]].concat();
+    desk.write_rows("chat.jsonl", [json!({ "messages": opening })]);
+    desk.write_rows("held.jsonl", [json!({ "messages": longer })]);
+    desk.ok("train chat.toml --set task.test=held.jsonl --set train.steps=0 --out run");
+    // The last reply and its end token.
+    assert_eq!(json_lines(&desk.text("run/outputs/test-base.jsonl"))[0]["tokens"], 2);
+}
+
+#[test]
 fn the_split_does_not_move_with_the_seed() {
     let desk = Desk::new();
     for flags in ["--set task.validation=", "--set task.shots=5 --set task.train="] {
@@ -143,6 +156,15 @@ fn predictions_are_matched_to_their_rows_or_refused() {
     let mut replies =
         Vec::from_iter(rows.iter().rev().map(|row| json!({ "input": row["text"], "text": row["label"] })));
     desk.write_rows("replies.jsonl", replies.clone());
+    assert_eq!(desk.ok("eval task.toml --predictions replies.jsonl --json").json()["score"], 1.0);
+    // An id that all rows share tells nothing.
+    let with_id = |row: &Value| {
+        let mut row = row.clone();
+        row["id"] = "same".into();
+        row
+    };
+    desk.write_rows("test.jsonl", rows.iter().map(with_id));
+    desk.write_rows("replies.jsonl", replies.iter().map(with_id));
     assert_eq!(desk.ok("eval task.toml --predictions replies.jsonl --json").json()["score"], 1.0);
     replies[0]["input"] = "row 228".into();
     desk.write_rows("replies.jsonl", replies);
