@@ -139,7 +139,7 @@ pub fn train<B: Kernels>(
         chat_format: (task.settings.kind != TaskKind::Text).then(|| files.template_digest()),
         tokenizer: Some(files.tokenizer.digest(&config.place("model.source"))?),
         has_fixed_splits,
-        defaulted: config.defaulted.clone(),
+        defaulted: defaulted(&task),
     };
     if task.is_rated() {
         ilql::warn_of_slow_targets(&identity.settings, monitor);
@@ -183,6 +183,16 @@ pub fn train<B: Kernels>(
         monitor,
     };
     Run::new(folder, state, started, monitor).finish(&tuning)
+}
+
+/// The keys that the run's config lists as defaults. If the rows changed the task's kind, the limits on replies came from the
+/// kind that was asked for, and would not follow from the one that is saved.
+fn defaulted(task: &Task) -> Vec<&'static str> {
+    let mut keys = task.config.defaulted.clone();
+    if task.settings.kind != task.config.settings.task.kind {
+        keys.retain(|key| !["task.stop", "task.max_new_tokens"].contains(key));
+    }
+    keys
 }
 
 /// As `train.ep_size` has them.

@@ -102,13 +102,13 @@ fn a_program_passes_only_if_its_tests_run_to_their_end() {
 
 #[test]
 #[ignore = "needs Python"]
-fn tests_that_cannot_start_are_no_wrong_answer() {
+fn tests_that_cannot_start_are_the_graders_failure() {
     let desk = Desk::empty();
     let tests = ["assert double(1) == 2", "assert double(1) == (2", "import absent_module"];
     desk.write("code.toml", "task = { kind = 'code', test = 'code.jsonl' }");
     desk.write_rows("code.jsonl", tests.map(|test| json!({ "text": after(""), "test_list": [test] })));
     let outcome = desk.ok("eval code.toml --predictions code.jsonl --json");
-    assert_eq!(outcome.json(), json!({ "metric": "accuracy", "score": 1.0, "n": 1 }));
+    assert_eq!(outcome.json(), json!({ "metric": "accuracy", "score": 1.0 / 3.0, "n": 3, "ungraded_replies": 2 }));
     outcome.warns("SyntaxError");
 }
 

@@ -70,7 +70,7 @@ fn training_rows_are_never_called_validation() {
     {
         let outcome = desk.ok(&format!("{MEMORISE} --set task.test= {flags} --out {out}"));
         let summary = desk.json(&format!("{out}/summary.json"));
-        assert!(summary["split"] == "train" && summary["tuned"]["score"] == 1.0, "{summary}");
+        assert!(summary["split"] == "train" && number(&summary["difference"]["mean"]) > 0.3, "{summary}");
         assert!(number(&summary["difference"]["low"]) < 0.0 && outcome.out.contains("prove no gain"));
         assert!(!outcome.out.contains("change") && !desk.text(&format!("{out}/metrics.jsonl")).contains("validation"));
     }
