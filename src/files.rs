@@ -11,6 +11,9 @@ use tempfile::NamedTempFile;
 
 use crate::error::{Error, Result};
 
+/// The remedy for a model's config or tokenizer file that is damaged.
+pub const FETCH_AGAIN: &str = "download or copy the file again";
+
 /// The text of a file that a program wrote: UTF-8, with any byte order mark removed.
 pub(crate) fn read_text(path: &Path) -> Result<String> {
     let text = fs::read_to_string(path).map_err(|cause| Error::reading(path, &cause))?;

@@ -15,6 +15,7 @@ use super::tokenizer_files::TokenizerFiles;
 use super::{ChatTemplate, Message, Sample};
 use crate::checkpoint::Source;
 use crate::error::{Error, Result};
+use crate::files::FETCH_AGAIN;
 use crate::monitor::Monitor;
 use crate::panics::contained;
 
@@ -90,7 +91,7 @@ impl Tokenizer {
         let (library, mut variables) = (files.tokenizer, files.named_tokens);
         let frame = Frame::of(&library).ok_or_else(|| {
             let problem = "the `post_processor` in its tokenizer.json is faulty";
-            Error::input(source.name(), problem, "download or copy the file again")
+            Error::input(source.name(), problem, FETCH_AGAIN)
         })?;
         let is_in_model = |token: &u32| (*token as usize) < model.vocabulary;
         let start_token = frame.before.first().copied().filter(is_in_model);

@@ -18,11 +18,9 @@ use super::chat::{DEFAULT, TOOL_USE};
 use crate::checkpoint::Source;
 use crate::checkpoint::vocabulary::{self, END_OF_TEXT};
 use crate::error::{Error, Result};
-use crate::files::{read_json, read_text};
+use crate::files::{FETCH_AGAIN, read_json, read_text};
 use crate::monitor::Monitor;
 use crate::panics::contained;
-
-const FETCH_AGAIN: &str = "download or copy the file again";
 
 /// In the order in which `transformers` gives new ones their ids.
 const NAMED_TOKENS: [&str; 7] =

@@ -11,9 +11,7 @@ use crate::adapter::prompt_template::with_prompt;
 use crate::backend::Storage;
 use crate::data::Tokenizer;
 use crate::error::{Error, Result};
-use crate::files::{folder_of, names_in, read_json, read_text, write_atomically, write_json};
-
-const FETCH_AGAIN: &str = "download or copy the file again";
+use crate::files::{FETCH_AGAIN, folder_of, names_in, read_json, read_text, write_atomically, write_json};
 
 const TOKENIZER_CONFIG: &str = "tokenizer_config.json";
 const GENERATION_CONFIG: &str = "generation_config.json";

@@ -9,7 +9,7 @@ use crate::config::{Config, Init, PLAIN, Precision};
 use crate::data::{ModelFacts, Tokenizer, template_in_config};
 use crate::distributed::Ranks;
 use crate::error::{Error, Result};
-use crate::files::{folder_of, read_json};
+use crate::files::{FETCH_AGAIN, folder_of, read_json};
 use crate::model::{Architecture, Decoder};
 use crate::monitor::Monitor;
 use crate::text::{decode, unpacked};
@@ -153,8 +153,8 @@ impl ModelFiles {
 
     /// A digest of the model's `config.json`, apart from the keys that only tell how it was saved.
     pub fn config_digest(&self, monitor: &dyn Monitor) -> Result<String> {
-        const REMEDY: &str = "download or copy the file again";
-        let mut config: Value = read_json(&self.source.required("config.json", REMEDY, monitor)?, REMEDY)?;
+        let path = self.source.required("config.json", FETCH_AGAIN, monitor)?;
+        let mut config: Value = read_json(&path, FETCH_AGAIN)?;
         if let Some(keys) = config.as_object_mut() {
             keys.retain(|key, _| !["_name_or_path", "transformers_version", "use_cache"].contains(&key.as_str()));
         }

@@ -16,7 +16,7 @@ use super::architecture::{Architecture, Biases, Multipliers};
 use super::design::Design;
 use crate::backend::Heads;
 use crate::error::Result;
-use crate::files::read_json;
+use crate::files::{FETCH_AGAIN, read_json};
 
 const MOST_LAYERS: usize = 4096;
 
@@ -47,9 +47,7 @@ fn is_inert(name: &str) -> bool {
 impl Architecture {
     /// Reads `config.json`, and the end tokens of `generation_config.json`.
     pub fn read(config: &Path, generation_config: Option<&Path>) -> Result<Self> {
-        let object = |path| {
-            read_json::<Map<String, Value>>(path, "download or copy the file again").map(|map| Fields::new(path, map))
-        };
+        let object = |path| read_json::<Map<String, Value>>(path, FETCH_AGAIN).map(|map| Fields::new(path, map));
         let mut architecture = Self::from_fields(object(config)?)?;
         if let Some(path) = generation_config {
             for token in end_tokens(&mut object(path)?)? {
