@@ -21,7 +21,6 @@
 
 mod adapter;
 mod api;
-mod available;
 mod backend;
 mod checkpoint;
 #[doc(hidden)]
@@ -29,40 +28,40 @@ pub mod cli;
 mod config;
 mod data;
 mod distributed;
-mod doctor;
-mod error;
 mod export;
-mod files;
 mod generate;
 mod init;
-mod limits;
 mod memory;
+mod method;
 mod model;
-mod monitor;
-mod panics;
+mod optim;
 pub mod physics;
-mod plot;
 mod pretrained;
-mod random;
 mod report;
-mod reward;
 mod routing;
-mod search;
 mod serve;
 mod task;
 #[cfg(test)]
 mod tests;
-mod text;
 mod train;
+mod util;
 
-pub use adapter::Adapter;
-pub use api::{Evaluation, GenerateOptions, Model, Prompt, Scored, backends, evaluate, train, train_on};
+/// The release of Burn that Temper is built on, for objectives, adapters and networks of your own.
+pub use burn;
+
+pub use adapter::value_heads::ValueHeadOutput;
+pub use adapter::{Adapter, AdapterParameter, AdapterWeights, Init, LinearAdapter, TargetModule};
+pub use api::{Evaluation, GenerateOptions, Model, Prompt, Scored, Trainer, backends, evaluate, train, train_on};
+pub use backend::lm_head::{KlDirection, TokenStats};
+pub use config::reward::{Attempt, Reward, RewardError};
 pub use config::{Config, Precision};
 pub use data::Message;
-pub use error::{Error, ErrorKind, Result};
 pub use generate::{FinishReason, Reply};
-pub use monitor::{Monitor, Stage};
-pub use reward::{Attempt, Reward, RewardError};
-pub use search::{Position, Search};
+pub use method::{
+    LossOutput, Objective, Policy, Rollout, Sequence, StepBatch, StepContext, Target, TokenStatsOptions, Trajectory,
+};
+pub use optim::{Position, Search};
 pub use task::{Difference, RepeatedRows, Score, Split};
 pub use train::{Diagnostics, ReplyCounts, Start, Summary};
+pub use util::error::{Error, ErrorKind, Result};
+pub use util::monitor::{Monitor, Stage};

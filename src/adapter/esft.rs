@@ -5,18 +5,18 @@ use std::path::Path;
 
 use serde::{Deserialize, Serialize};
 
-use super::{Adapter, AdapterKind, BaseModel, Role, Site};
+use super::{Adapter, AdapterKind, BaseModel, ModuleKind, TargetModule};
 use crate::checkpoint::Weights;
-use crate::error::{Error, Result};
-use crate::files::{names_in, read_json};
+use crate::util::error::{Error, Result};
+use crate::util::files::{list_dir, read_json};
 
-pub const CONFIG: &str = "expert_cfg.json";
-pub const TENSORS: &str = "experts.safetensors";
+pub const CONFIG_FILE: &str = "expert_cfg.json";
+pub const TENSORS_FILE: &str = "experts.safetensors";
 
 /// ESFT's expert config.
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
-pub struct Selection {
+pub struct ExpertSelection {
     /// For each sparse layer, best first.
     pub experts: BTreeMap<usize, Vec<usize>>,
     #[serde(default)]
@@ -26,20 +26,20 @@ pub struct Selection {
     pub non_expert_modules: bool,
 }
 
-impl Selection {
+impl ExpertSelection {
     /// A file, or the folder that holds it as [`CONFIG`].
     pub fn read(path: &Path) -> Result<Self> {
         read_json(
-            &if path.is_dir() { path.join(CONFIG) } else { path.to_owned() },
+            &if path.is_dir() { path.join(CONFIG_FILE) } else { path.to_owned() },
             "write it as in {\"experts\": {\"0\": [3, 5], \"1\": []}}, or have `temper routing select` do so",
         )
     }
 
     /// Whether `site` is a matrix of a selected expert.
-    pub fn holds(&self, site: &Site) -> bool {
-        match site.role {
-            Role::Expert(id) => self.experts.get(&site.layer).is_some_and(|ids| ids.contains(&id)),
-            role => role == Role::SharedExpert && self.shared_experts,
+    pub fn contains(&self, site: &TargetModule) -> bool {
+        match site.kind {
+            ModuleKind::Expert(id) => self.experts.get(&site.layer).is_some_and(|ids| ids.contains(&id)),
+            role => role == ModuleKind::SharedExpert && self.shared_experts,
         }
     }
 
@@ -55,14 +55,16 @@ impl Selection {
 /// A folder with [`CONFIG`] and any number of safetensors files. It does not say which model it is for.
 pub(super) fn read(folder: &Path) -> Result<Adapter> {
     const REMEDY: &str = "keep the tensor files of one run in the folder";
-    let (selection, mut tensors) = (Selection::read(&folder.join(CONFIG))?, BTreeMap::new());
-    for file in
-        names_in(folder).into_iter().filter(|name| name.ends_with(".safetensors") && name != super::critic::TENSORS)
+    let (selection, mut tensors) = (ExpertSelection::read(&folder.join(CONFIG_FILE))?, BTreeMap::new());
+    for file in list_dir(folder)
+        .into_iter()
+        .filter(|name| name.ends_with(".safetensors") && name != super::value_heads::TENSORS_FILE)
     {
-        let weights = Weights::single(folder.join(file))?;
+        let weights = Weights::open_file(folder.join(file))?;
         for name in weights.names() {
             let shape = Some(weights.shape(name)).filter(|shape| !shape.is_empty() && !shape.contains(&0));
-            let values = weights.read(name, shape.ok_or_else(|| weights.fault(name, "it is empty", REMEDY))?)?.to_f32();
+            let values =
+                weights.read(name, shape.ok_or_else(|| weights.tensor_error(name, "it is empty", REMEDY))?)?.to_f32();
             // Older files leave out the first part of the names.
             let whole = if name.starts_with("model.") || name.starts_with("lm_head") {
                 name.to_owned()
@@ -70,15 +72,19 @@ pub(super) fn read(folder: &Path) -> Result<Adapter> {
                 format!("model.{name}")
             };
             if tensors.get(&whole).is_some_and(|other| *other != values) {
-                return Err(weights.fault(name, "another file has other values for it", REMEDY));
+                return Err(weights.tensor_error(name, "another file has other values for it", REMEDY));
             }
             tensors.insert(whole, values);
         }
     }
     if tensors.is_empty() {
-        return Err(Error::input(folder.display(), format!("there is an {CONFIG}, but no safetensors file"), REMEDY));
+        return Err(Error::input(
+            folder.display(),
+            format!("there is an {CONFIG_FILE}, but no safetensors file"),
+            REMEDY,
+        ));
     }
-    let mut adapter = Adapter::of_tensors(&BaseModel::default(), AdapterKind::Experts, None, tensors);
+    let mut adapter = Adapter::from_tensors(&BaseModel::default(), AdapterKind::Experts, None, tensors);
     adapter.manifest.selection = Some(selection);
     super::peft::with_companions(adapter, folder)
 }

@@ -4,16 +4,16 @@ use std::path::Path;
 
 use serde::{Deserialize, Serialize};
 
-use super::{BaseModel, Usage};
-use crate::error::Result;
-use crate::files::{read_versioned, write_versioned};
+use super::{BaseModel, PromptFormat};
+use crate::util::error::Result;
+use crate::util::files::{read_versioned, write_versioned};
 
 const VERSION: u64 = 1;
 
 #[derive(Debug, Default, Serialize, Deserialize)]
 #[serde(default)]
 pub struct ExportRecord {
-    pub usage: Usage,
+    pub usage: PromptFormat,
     pub description: Option<String>,
     /// Of an exported adapter: the model that it is for, and the template that it was trained with if that is not the model's own.
     #[serde(skip_serializing_if = "Option::is_none")]

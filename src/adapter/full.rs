@@ -1,71 +1,67 @@
-//! Full tuning: f32 replacements for whole tensors, which a forward pass sees in the model's own precision.
+//! Full fine-tuning and ESFT: f32 master copies of whole tensors, which a forward pass sees in the model's precision.
 
-use std::ops::Range;
+use std::collections::BTreeMap;
 
 use rayon::prelude::*;
 
-use super::{AdapterKind, Overlay};
-use crate::backend::{Kernels, Matrix, Part, Storage, from_host};
-use crate::distributed::{Group, Ranks};
+use super::{ActiveAdapters, AdapterKind, ParamSpec};
+use crate::backend::{HostMatrix, Param, TransformerOps, WeightDtype, from_host};
+use crate::distributed::ParallelGroups;
+use crate::optim::{NamedTensors, ParameterInfo, UpdateRule};
 
-/// A matrix or a vector of a model.
-#[derive(Debug, Clone)]
-pub struct Slot {
-    /// As in the checkpoint.
-    pub name: String,
-    /// `None` outside the blocks.
-    pub layer: Option<usize>,
-    pub shape: Vec<usize>,
-}
-
-impl Slot {
-    /// The ranks that each hold some of its rows, if it is a matrix.
-    pub fn sharers<'a>(&self, ranks: &'a Ranks) -> &'a Group {
-        if self.layer.is_some() { &ranks.tensor } else { &ranks.model }
-    }
-
-    pub fn len(&self) -> usize {
-        self.shape.iter().product()
-    }
-}
-
-/// The parameters are the tensors' values, one after another.
+/// Replacements for some of a model's tensors. Each is a parameter under its name in the checkpoint.
 pub struct Full {
-    /// One of the dense kinds.
+    /// [`AdapterKind::Full`] or [`AdapterKind::Experts`].
     pub kind: AdapterKind,
-    pub slots: Vec<Slot>,
-    pub storage: Storage,
+    pub specs: Vec<ParamSpec>,
+    pub dtype: WeightDtype,
 }
 
 impl Full {
-    /// Each tensor, with its place among the parameters.
-    pub(super) fn ranges(&self) -> impl Iterator<Item = (&Slot, Range<usize>)> {
-        self.slots.iter().scan(0, |end, slot| {
-            *end += slot.len();
-            Some((slot, *end - slot.len()..*end))
-        })
+    pub(super) fn parameter_infos(&self) -> Vec<ParameterInfo> {
+        let info = |spec: &ParamSpec| {
+            let update = if spec.is_matrix() { UpdateRule::Decay } else { UpdateRule::NoDecay };
+            ParameterInfo::new(&spec.name, spec.shape_2d(), update)
+        };
+        self.specs.iter().map(info).collect()
     }
 
-    /// `values` has an entry for each slot.
-    pub fn cover<B: Kernels>(&self, overlay: &mut Overlay<B>, values: &[&[f32]], ranks: &Ranks, device: &B::Device) {
-        let pack = |(slot, values): (&Slot, &&[f32])| match slot.shape[..] {
-            [_, columns] => Some(Part::<B, _>::shared(
-                Matrix::from_f32(values.to_vec(), columns),
-                self.storage,
-                slot.sharers(ranks),
-                device,
-            )),
-            _ => None,
-        };
-        let matrices: Vec<_> = self.slots.par_iter().zip(values).map(pack).collect();
-        for ((slot, values), matrix) in self.slots.iter().zip(values).zip(matrices) {
-            if let Some(matrix) = matrix {
-                let part = Part { cut: matrix.cut, ..overlay.part(matrix.value, [slot.shape[0], slot.shape[1]]) };
-                overlay.matrices.insert(slot.name.clone(), part);
-            } else {
-                let part = overlay.part(from_host(values.to_vec(), slot.len(), device), [1, slot.len()]);
-                overlay.vectors.insert(slot.name.clone(), part);
-            }
+    /// Installs master copies that are on the device.
+    pub(super) fn install<B: TransformerOps>(&self, active: &mut ActiveAdapters<B>, masters: &NamedTensors<B>) {
+        let (matrices, vectors): (Vec<&ParamSpec>, Vec<&ParamSpec>) =
+            self.specs.iter().partition(|spec| spec.is_matrix());
+        let weights: Vec<B::Weight> =
+            matrices.par_iter().map(|spec| B::pack_master_weight(masters.get(&spec.name), self.dtype)).collect();
+        for (spec, weight) in matrices.into_iter().zip(weights) {
+            let grad = active.grads.register(&spec.name, spec.shape_2d());
+            active.matrices.insert(spec.name.clone(), Param::new(weight, grad));
         }
+        for spec in vectors {
+            let vector = active.grads.param(&spec.name, masters.get(&spec.name));
+            active.vectors.insert(spec.name.clone(), vector);
+        }
+    }
+
+    /// Activates stored tensors for inference. No master copy goes to the device, and each rank packs only its shard.
+    pub fn activate_stored<B: TransformerOps>(
+        &self,
+        tensors: &BTreeMap<String, Vec<f32>>,
+        groups: &ParallelGroups,
+        device: &B::Device,
+    ) -> ActiveAdapters<B> {
+        let (matrices, vectors): (Vec<&ParamSpec>, Vec<&ParamSpec>) =
+            self.specs.iter().partition(|spec| spec.is_matrix());
+        let pack = |spec: &ParamSpec| {
+            let [_, in_features] = spec.shape_2d();
+            let matrix = HostMatrix::from_f32(tensors[&spec.name].clone(), in_features);
+            (spec.name.clone(), Param::<B, _>::sharded(matrix, self.dtype, spec.process_group(groups), device))
+        };
+        let mut active = ActiveAdapters::empty();
+        active.matrices = matrices.into_par_iter().map(pack).collect();
+        for spec in vectors {
+            let vector = from_host(tensors[&spec.name].clone(), spec.num_elements(), device);
+            active.vectors.insert(spec.name.clone(), Param::frozen(vector));
+        }
+        active
     }
 }

@@ -1,66 +1,84 @@
 //! Low-rank adaptation (Hu et al., 2021): `W' = W + (alpha / rank) B A`.
 
-use rand::RngExt;
+use burn::tensor::Tensor;
+use burn::tensor::backend::Backend;
 use serde::{Deserialize, Serialize};
 
-use super::{Overlay, Site};
-use crate::backend::ops::LowRank;
-use crate::backend::{Kernels, from_host, transposed};
-use crate::random::stream;
+use super::{ActiveAdapters, AdapterParameter, AdapterWeights, Init, LinearAdapter, TargetModule};
+use crate::backend::ops::LoraWeights;
+use crate::backend::{TransformerOps, contiguous, from_host};
+use crate::optim::NamedTensors;
 
-/// The parameters are one flat vector: for each site `A` as `[rank, inputs]`, and then `B` as `[outputs, rank]`.
+const A: &str = "lora_A";
+const B: &str = "lora_B";
+
 #[derive(Debug, Clone, Copy, Serialize, Deserialize)]
 pub struct Lora {
     pub rank: usize,
     pub alpha: f64,
 }
 
+/// The definition. Runs take the fused path of [`Lora::install`] in place of this `forward`, and a test holds the two
+/// together.
+impl LinearAdapter for Lora {
+    fn name(&self) -> String {
+        "lora".into()
+    }
+
+    /// The initial values are PEFT's.
+    fn parameters(&self, module: &TargetModule) -> Vec<AdapterParameter> {
+        let bound = (module.in_features as f32).sqrt().recip();
+        vec![
+            AdapterParameter::new(A, [self.rank, module.in_features], Init::Uniform { bound }),
+            AdapterParameter::new(B, [module.out_features, self.rank], Init::Constant(0.0)),
+        ]
+    }
+
+    fn forward<T: Backend>(
+        &self,
+        x: Tensor<T, 2>,
+        weights: &AdapterWeights<T>,
+        base: impl Fn(Tensor<T, 2>) -> Tensor<T, 2>,
+    ) -> Tensor<T, 2> {
+        let low_rank = x.clone().matmul(weights.get(A).transpose()); // [num_tokens, rank]
+        base(x) + low_rank.matmul(weights.get(B).transpose()) * self.scale()
+    }
+}
+
 impl Lora {
-    /// The lengths of `A` and `B`.
-    pub(super) fn lengths(self, site: &Site) -> [usize; 2] {
-        [site.inputs, site.outputs].map(|side| side.saturating_mul(self.rank))
-    }
-
-    /// PEFT's start: `A` uniform within `1 / √inputs`, and `B` zero.
-    pub fn initial(self, sites: &[Site], seed: u64) -> Vec<f32> {
-        let mut parameters = Vec::new();
-        for site in sites {
-            let ([down, up], bound) = (self.lengths(site), (site.inputs as f32).sqrt().recip());
-            let mut stream = stream(seed, &site.name, &[]);
-            parameters.extend((0..down).map(|_| stream.random_range(-bound..bound)));
-            parameters.resize(parameters.len() + up, 0.0);
-        }
-        parameters
-    }
-
     pub(super) fn scale(self) -> f32 {
         (self.alpha / self.rank as f64) as f32
     }
 
-    /// Takes one site's factors off the front of `flat`.
-    fn take<'a>(self, site: &Site, flat: &mut &'a [f32]) -> [&'a [f32]; 2] {
-        self.lengths(site).map(|length| flat.split_off(..length).expect("parameters for every site"))
-    }
-
-    /// The overlay holds the factors transposed, and so do their gradients.
-    pub(super) fn cover<B: Kernels>(
+    /// Installs one adapter for each set of parameters, for the fused kernel. That kernel reads the factors transposed,
+    /// applies dropout, and can give each row of a batch its own adapter.
+    pub(super) fn install<T: TransformerOps>(
         self,
-        overlay: &mut Overlay<B>,
-        sites: &[Site],
-        members: &[&[f32]],
-        device: &B::Device,
+        active: &mut ActiveAdapters<T>,
+        modules: &[TargetModule],
+        adapters: &[&NamedTensors<T>],
+        device: &T::Device,
     ) {
-        let (mut rest, width) = (members.to_vec(), members.len() * self.rank);
-        let gate = |index: usize| if index % width / self.rank == index / width { self.scale() } else { 0.0 };
-        let gates = from_host::<B>((0..members.len() * width).map(gate).collect(), width, device);
-        for site in sites {
-            let factors: Vec<_> = rest.iter_mut().map(|flat| self.take(site, flat)).collect();
-            let down = transposed(&Vec::from_iter(factors.iter().map(|[down, _]| *down)).concat(), site.inputs);
-            let up = factors.iter().flat_map(|[_, up]| transposed(up, self.rank)).collect();
-            let down = overlay.part(from_host(down, width, device), [site.inputs, width]);
-            let up = overlay.part(from_host(up, site.outputs, device), [width, site.outputs]);
-            let term = LowRank { down, up, gates: gates.clone(), mask: None };
-            overlay.low_ranks.insert(site.name.clone(), term);
+        let total_rank = adapters.len() * self.rank;
+        let mut scaling = vec![0.0; adapters.len() * total_rank];
+        for (adapter_id, row) in scaling.chunks_mut(total_rank).enumerate() {
+            row[adapter_id * self.rank..][..self.rank].fill(self.scale());
+        }
+        let scaling = from_host::<T>(scaling, total_rank, device); // [num_adapters, total_rank]
+
+        for module in modules {
+            let mut transposed_factor = |factor: &str, rank_dim: usize| {
+                let name = format!("{}.{factor}", module.name);
+                let factors = adapters.iter().map(|parameters| parameters.get(&name)).collect();
+                active.grads.param(&name, contiguous(Tensor::cat(factors, rank_dim).transpose()))
+            };
+            let lora = LoraWeights {
+                a_transposed: transposed_factor(A, 0),
+                b_transposed: transposed_factor(B, 1),
+                scaling: scaling.clone(),
+                dropout_mask: None,
+            };
+            active.lora.insert(module.name.clone(), lora);
         }
     }
 }

@@ -3,13 +3,13 @@
 use faer::linalg::matmul::matmul;
 use faer::{Accum, Mat, MatMut, MatRef, Par};
 
-use super::svf::Mask;
-use super::{Adapter, AdapterKind, Originals, Site};
-use crate::error::Result;
-use crate::monitor::Monitor;
+use super::{Adapter, AdapterKind, BaseWeights, TargetModule};
+use crate::backend::SvfMask;
+use crate::util::error::Result;
+use crate::util::monitor::Monitor;
 
 /// `up · down`, to be added to a matrix.
-pub struct Update {
+pub struct DeltaWeight {
     /// `[outputs, rank]`.
     up: Mat<f32>,
     /// `[rank, inputs]`.
@@ -25,25 +25,26 @@ fn product(a: MatRef<f32>, b: MatRef<f32>) -> Mat<f32> {
     out
 }
 
-impl Update {
+impl DeltaWeight {
     /// That of an expert or a LoRA which adapts `site`. An expert keeps the `most` directions that it changes most,
     /// which is the best that any product of that rank can do.
     pub fn of(
         adapter: &Adapter,
-        site: &Site,
-        originals: &Originals,
+        site: &TargetModule,
+        originals: &BaseWeights,
         most: usize,
         monitor: &dyn Monitor,
     ) -> Result<Self> {
-        let (values, &Site { outputs, inputs, .. }) = (adapter.values(site), site);
+        let (values, &TargetModule { out_features: outputs, in_features: inputs, .. }) =
+            (adapter.tensors_for(site), site);
         if let (AdapterKind::Lora, Some(lora)) = (adapter.manifest.kind, adapter.manifest.lora) {
             let up = Mat::from_fn(outputs, lora.rank, |row, column| lora.scale() * values[1][row * lora.rank + column]);
             let down = MatRef::from_row_major_slice(values[0], lora.rank, inputs).to_owned();
             return Ok(Self { up, down, squares: [0.0; 2] });
         }
 
-        let ((singular, basis), side) = (originals.decomposed(site, monitor)?, site.rank());
-        let delta: Vec<f64> = Mask::new(&singular, values[0]).delta().collect();
+        let ((singular, basis), side) = (originals.decomposed(site, monitor)?, site.num_singular_values());
+        let delta: Vec<f64> = SvfMask::new(&singular, values[0]).delta().collect();
         let square = |index: &usize| (delta[*index] * f64::from(singular[*index])).powi(2);
         let mut kept = Vec::from_iter(0..side);
         kept.sort_by(|a, b| square(b).total_cmp(&square(a)));

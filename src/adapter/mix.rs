@@ -1,111 +1,136 @@
-//! Weighted combinations of singular-value experts.
+//! Weighted combinations of SVF adapters.
 //!
-//! The experts' changes to the singular values are added: `ρ = 1 + Σ wₖ (ρₖ - 1)`. One weight of 1 is thus that expert,
-//! all weights 0 are the base model, and a negative weight turns the other way. The sum is written as logits, so a
-//! candidate is the very expert that would be saved. The code of Transformer² adds raw logits instead and omits
-//! their sigmoid, so that no weights give back an expert.
+//! The adapters' changes to the singular values are added: `ρ = 1 + Σ wₖ (ρₖ - 1)`. A single weight of 1 thus gives
+//! that adapter, weights of 0 give the base model, and a negative weight reverses a change. The sum is written as
+//! logits, so a candidate is the very adapter that would be saved. The code of Transformer² adds raw logits instead and
+//! omits their sigmoid, so that no weights give back one of the adapters.
+//!
+//! There are only a few weights, so the step from them to the logits is taken on the host, in f64.
 
 use serde_json::{Map, Value, json};
 
-use super::svf::Mask;
+use crate::backend::SvfMask;
+use crate::optim::{ParameterInfo, UpdateRule};
 
-/// No singular value shrinks further than this factor. Logits cannot express one of 0 or less.
-const FLOOR: f64 = 1e-6;
-/// No mask is larger, since the logit of 1 is infinite.
-const CEILING: f64 = 1.0 - 1e-12;
+/// No singular value shrinks by more than this factor, since logits cannot express a `ρ` of 0 or less.
+const MIN_RHO: f64 = 1e-6;
+/// No mask is larger than this, since the logit of 1 is infinite.
+const MAX_MASK: f64 = 1.0 - 1e-12;
 
-/// The parameters are a weight for each expert, or such a set for each matrix in turn.
+/// A mix of SVF adapters. Its one parameter has a weight for each adapter, in one row or in a row for each matrix.
 pub struct Mix {
     names: Vec<String>,
-    /// For each matrix, the mask of each expert.
-    masks: Vec<Vec<Ingredient>>,
-    blend: Blend,
+    /// For each matrix, what each adapter does to it.
+    components: Vec<Vec<MixComponent>>,
+    options: MixOptions,
 }
 
 #[derive(Debug, Clone, Copy, Default)]
-pub struct Blend {
+pub struct MixOptions {
     pub per_matrix: bool,
-    /// Divides each set of weights by the sum of their sizes.
+    /// Divides each row of weights by its L1 norm.
     pub normalize: bool,
 }
 
-struct Ingredient {
+struct MixComponent {
     /// `ρ - 1`.
     delta: Vec<f64>,
-    /// The mean of its mask.
-    mean: f64,
+    mask_mean: f64,
 }
 
-/// One matrix's mix.
-struct Mixed {
-    /// `ρ`.
-    factors: Vec<f64>,
-    /// Takes `ρ` to a mask. Any scale gives the same model; this one returns a lone expert's own logits.
+/// The weights that act on one matrix.
+struct MatrixWeights {
+    /// Where they begin in the flat parameters.
+    offset: usize,
+    /// What they have been divided by.
+    divisor: f64,
+    values: Vec<f64>,
+}
+
+/// The mix on one matrix.
+struct MixedMatrix {
+    rho: Vec<f64>,
+    /// Takes `ρ` to a mask. Any scale gives the same model; this one returns a lone adapter's own logits.
     scale: f64,
 }
 
 impl Mix {
-    /// From each matrix's singular values, and each expert's name and flat logits.
-    pub(super) fn new<'a>(
-        singular: impl Iterator<Item = &'a [f32]>,
-        experts: &[(String, Vec<f32>)],
-        blend: Blend,
+    /// The name of the parameter.
+    pub(super) const WEIGHTS: &str = "mix.weights";
+
+    /// Takes each matrix's singular values, and each adapter's name with its flat logits.
+    pub fn new<'a>(
+        singular_values: impl Iterator<Item = &'a [f32]>,
+        adapters: &[(String, Vec<f32>)],
+        options: MixOptions,
     ) -> Self {
-        let mut start = 0;
-        let masks = singular.map(|singular| {
-            let range = start..start + singular.len();
-            start = range.end;
-            let masks = experts.iter().map(|(_, logits)| Mask::new(singular, &logits[range.clone()]));
-            masks.map(|mask| Ingredient { delta: mask.delta().collect(), mean: mask.mean }).collect()
-        });
-        Self { names: experts.iter().map(|(name, _)| name.clone()).collect(), masks: masks.collect(), blend }
+        let mut components = Vec::new();
+        let mut offset = 0;
+        for singular_values in singular_values {
+            let mut of_matrix = Vec::new();
+            for (_, logits) in adapters {
+                let mask = SvfMask::new(singular_values, &logits[offset..][..singular_values.len()]);
+                of_matrix.push(MixComponent { delta: mask.delta().collect(), mask_mean: mask.mean });
+            }
+            components.push(of_matrix);
+            offset += singular_values.len();
+        }
+        Self { names: adapters.iter().map(|(name, _)| name.clone()).collect(), components, options }
     }
 
-    /// Where a matrix's weights begin, what divides them, and the weights so divided.
-    fn weights(&self, parameters: &[f32], matrix: usize) -> (usize, f64, Vec<f64>) {
-        let start = if self.blend.per_matrix { matrix * self.names.len() } else { 0 };
-        let set = parameters[start..][..self.names.len()].iter().map(|&weight| f64::from(weight));
-        let size: f64 = set.clone().map(f64::abs).sum();
-        let divisor = if self.blend.normalize && size > 0.0 { size } else { 1.0 };
-        (start, divisor, set.map(|weight| weight / divisor).collect())
+    pub(super) fn parameter_info(&self) -> ParameterInfo {
+        let num_rows = if self.options.per_matrix { self.components.len() } else { 1 };
+        ParameterInfo::new(Self::WEIGHTS, [num_rows, self.names.len()], UpdateRule::Decay)
     }
 
+    fn weights_of(&self, parameters: &[f32], matrix: usize) -> MatrixWeights {
+        let offset = if self.options.per_matrix { matrix * self.names.len() } else { 0 };
+        let raw = parameters[offset..][..self.names.len()].iter().map(|&weight| f64::from(weight));
+        let l1_norm: f64 = raw.clone().map(f64::abs).sum();
+        let divisor = if self.options.normalize && l1_norm > 0.0 { l1_norm } else { 1.0 };
+        MatrixWeights { offset, divisor, values: raw.map(|weight| weight / divisor).collect() }
+    }
+
+    /// Returns the flat logits of the SVF adapter that these weights make.
     pub(super) fn logits(&self, parameters: &[f32]) -> Vec<f32> {
-        let of_matrix = |(matrix, masks): (usize, &Vec<Ingredient>)| {
-            let Mixed { factors, scale } = Mixed::new(masks, &self.weights(parameters, matrix).2);
-            factors.into_iter().map(move |factor| (factor * scale / (1.0 - factor * scale)).ln() as f32)
-        };
-        self.masks.iter().enumerate().flat_map(of_matrix).collect()
+        let mut logits = Vec::new();
+        for (matrix, components) in self.components.iter().enumerate() {
+            let MixedMatrix { rho, scale } = MixedMatrix::new(components, &self.weights_of(parameters, matrix).values);
+            logits.extend(rho.into_iter().map(|rho| (rho * scale / (1.0 - rho * scale)).ln() as f32));
+        }
+        logits
     }
 
-    pub(super) fn gradient(&self, parameters: &[f32], mut of_logits: &[f32]) -> Vec<f32> {
-        let mut gradient = vec![0.0; parameters.len()];
-        for (matrix, masks) in self.masks.iter().enumerate() {
-            let (start, divisor, weights) = self.weights(parameters, matrix);
-            let Mixed { factors, scale } = Mixed::new(masks, &weights);
-            let of_logits = of_logits.split_off(..factors.len()).expect("a gradient for every matrix");
-            let slope = |factor: f64| if factor > FLOOR { 1.0 / (factor * (1.0 - factor * scale)) } else { 0.0 };
-            let of_factors: Vec<f64> =
-                of_logits.iter().zip(factors).map(|(&g, factor)| f64::from(g) * slope(factor)).collect();
-            let of_weights: Vec<f64> = masks.iter().map(|mask| dot(&mask.delta, &of_factors)).collect();
-            let through_divisor = if self.blend.normalize { dot(&of_weights, &weights) } else { 0.0 };
-            for ((total, of_weight), weight) in gradient[start..].iter_mut().zip(of_weights).zip(weights) {
-                *total += (of_weight - through_divisor * weight.signum()) / divisor;
+    /// Returns the gradient of the weights, given that of [`Self::logits`].
+    pub(super) fn backward(&self, parameters: &[f32], mut grad_logits: &[f32]) -> Vec<f32> {
+        let mut grad = vec![0.0f64; parameters.len()];
+        for (matrix, components) in self.components.iter().enumerate() {
+            let weights = self.weights_of(parameters, matrix);
+            let MixedMatrix { rho, scale } = MixedMatrix::new(components, &weights.values);
+            let grad_logits = grad_logits.split_off(..rho.len()).expect("there is a gradient for every matrix");
+            let logit_by_rho = |rho: f64| if rho > MIN_RHO { 1.0 / (rho * (1.0 - rho * scale)) } else { 0.0 };
+            let grad_rho: Vec<f64> =
+                grad_logits.iter().zip(rho).map(|(&grad, rho)| f64::from(grad) * logit_by_rho(rho)).collect();
+            let grad_weights: Vec<f64> = components.iter().map(|component| dot(&component.delta, &grad_rho)).collect();
+            let through_divisor = if self.options.normalize { dot(&grad_weights, &weights.values) } else { 0.0 };
+            for ((sum, grad_weight), weight) in grad[weights.offset..].iter_mut().zip(grad_weights).zip(&weights.values)
+            {
+                *sum += (grad_weight - through_divisor * weight.signum()) / weights.divisor;
             }
         }
-        gradient.into_iter().map(|total: f64| total as f32).collect()
+        grad.into_iter().map(|sum| sum as f32).collect()
     }
 
-    /// Each expert's weight as it acts, averaged over the matrices.
+    /// Returns each adapter's weight as it acts, averaged over the matrices, by the adapter's name.
     pub fn describe(&self, parameters: &[f32]) -> Value {
-        let sets: Vec<_> = (0..self.masks.len()).map(|matrix| self.weights(parameters, matrix).2).collect();
-        let mean = |expert: usize| sets.iter().map(|set| set[expert]).sum::<f64>() / sets.len() as f64;
-        let named = self
-            .names
-            .iter()
-            .enumerate()
-            .map(|(expert, name)| (name.clone(), json!((mean(expert) * 1e6).round() / 1e6)));
-        Value::Object(named.collect::<Map<_, _>>())
+        let rows: Vec<Vec<f64>> =
+            (0..self.components.len()).map(|matrix| self.weights_of(parameters, matrix).values).collect();
+        let mut weights = Map::new();
+        for (index, name) in self.names.iter().enumerate() {
+            let mean = rows.iter().map(|row| row[index]).sum::<f64>() / rows.len() as f64;
+            weights.insert(name.clone(), json!((mean * 1e6).round() / 1e6));
+        }
+        Value::Object(weights)
     }
 }
 
@@ -113,16 +138,19 @@ fn dot(a: &[f64], b: &[f64]) -> f64 {
     a.iter().zip(b).map(|(a, b)| a * b).sum()
 }
 
-impl Mixed {
-    fn new(masks: &[Ingredient], weights: &[f64]) -> Self {
-        let terms = || masks.iter().zip(weights);
-        let factor = |index: usize| terms().map(|(mask, weight)| weight * mask.delta[index]).sum::<f64>() + 1.0;
-        let factors: Vec<f64> = (0..masks[0].delta.len()).map(|index| factor(index).max(FLOOR)).collect();
-        let size: f64 = weights.iter().map(|weight| weight.abs()).sum();
-        let mean =
-            if size > 0.0 { terms().map(|(mask, weight)| weight.abs() * mask.mean).sum::<f64>() / size } else { 0.5 };
-        let largest = factors.iter().copied().fold(FLOOR, f64::max);
-        Self { factors, scale: if mean * largest < CEILING { mean } else { 0.5 / largest } }
+impl MixedMatrix {
+    fn new(components: &[MixComponent], weights: &[f64]) -> Self {
+        let terms = || components.iter().zip(weights);
+        let rho_at =
+            |index: usize| terms().map(|(component, weight)| weight * component.delta[index]).sum::<f64>() + 1.0;
+        let rho: Vec<f64> = (0..components[0].delta.len()).map(|index| rho_at(index).max(MIN_RHO)).collect();
+
+        let l1_norm: f64 = weights.iter().map(|weight| weight.abs()).sum();
+        let weighted_means: f64 = terms().map(|(component, weight)| weight.abs() * component.mask_mean).sum();
+        let mask_mean = if l1_norm > 0.0 { weighted_means / l1_norm } else { 0.5 };
+        let max_rho = rho.iter().copied().fold(MIN_RHO, f64::max);
+        let scale = if mask_mean * max_rho < MAX_MASK { mask_mean } else { 0.5 / max_rho };
+        Self { rho, scale }
     }
 }
 
@@ -131,24 +159,24 @@ mod tests {
     use super::*;
     use crate::backend::tests::{assert_close, noise};
 
-    const SINGULAR: [f32; 4] = [5.0, 3.0, 1.5, 0.25];
+    const SINGULAR_VALUES: [f32; 4] = [5.0, 3.0, 1.5, 0.25];
 
-    fn mix(blend: Blend) -> Mix {
+    fn mix(options: MixOptions) -> Mix {
         let experts = ["a", "b", "c"].map(|name| (name.to_owned(), noise(8, name)));
-        Mix::new([&SINGULAR[..]; 2].into_iter(), &experts, blend)
+        Mix::new([&SINGULAR_VALUES[..]; 2].into_iter(), &experts, options)
     }
 
     fn deltas(logits: &[f32]) -> Vec<f32> {
         logits
             .chunks(4)
-            .flat_map(|z| Mask::new(&SINGULAR, z).delta().map(|delta| delta as f32).collect::<Vec<_>>())
+            .flat_map(|z| SvfMask::new(&SINGULAR_VALUES, z).delta().map(|delta| delta as f32).collect::<Vec<_>>())
             .collect()
     }
 
     #[test]
     fn one_weight_gives_back_that_expert_to_the_bit() {
-        assert_eq!(mix(Blend::default()).logits(&[0.0, 1.0, 0.0]), noise(8, "b"));
-        let by_matrix = mix(Blend { per_matrix: true, normalize: true }).logits(&[0.3, 0.0, 0.0, 0.0, 0.0, 7.0]);
+        assert_eq!(mix(MixOptions::default()).logits(&[0.0, 1.0, 0.0]), noise(8, "b"));
+        let by_matrix = mix(MixOptions { per_matrix: true, normalize: true }).logits(&[0.3, 0.0, 0.0, 0.0, 0.0, 7.0]);
         assert_eq!(by_matrix, [&noise(8, "a")[..4], &noise(8, "c")[4..]].concat());
     }
 
@@ -157,7 +185,7 @@ mod tests {
         let [a, b] = ["a", "b"].map(|name| deltas(&noise(8, name)));
         let sum = |share: f32| Vec::from_iter(a.iter().zip(&b).map(|(a, b)| share * (0.25 * b - a)));
         for (normalize, share) in [(false, 1.0), (true, 0.8)] {
-            let logits = mix(Blend { normalize, per_matrix: false }).logits(&[-1.0, 0.25, 0.0]);
+            let logits = mix(MixOptions { normalize, per_matrix: false }).logits(&[-1.0, 0.25, 0.0]);
             assert_close(&deltas(&logits), &sum(share), 1e-6, "deltas");
         }
     }
@@ -165,7 +193,7 @@ mod tests {
     #[test]
     fn no_weights_give_the_base_model_and_none_give_nan() {
         for normalize in [false, true] {
-            let mix = mix(Blend { normalize, per_matrix: false });
+            let mix = mix(MixOptions { normalize, per_matrix: false });
             assert_eq!(mix.logits(&[0.0; 3]), [0.0; 8]);
             for weights in [[0.0; 3], [1.0, -1.0, 0.0], [1e-44, 0.0, 0.0], [3e38, 3e38, -3e38], [-50.0, 0.0, 2.0]] {
                 let logits = mix.logits(&weights);

@@ -7,14 +7,14 @@ use fancy_regex::Regex;
 use serde::Deserialize;
 use serde_json::{Map, Value, json};
 
-use super::critic::{self, CriticSpec, Decoding, StoredCritic};
-use super::{Adapter, AdapterKind, BaseModel, ExportRecord, Lora, Site};
-use crate::checkpoint::{Source, Weights};
-use crate::error::{Error, Result};
-use crate::files::{read_json, read_text};
+use super::value_heads::{self, IlqlDecoding, StoredValueHeads, ValueHeadsConfig};
+use super::{Adapter, AdapterKind, BaseModel, ExportRecord, Lora, TargetModule};
+use crate::checkpoint::{ModelSource, Weights};
+use crate::util::error::{Error, Result};
+use crate::util::files::{read_json, read_text};
 
-pub const CONFIG: &str = "adapter_config.json";
-pub const TENSORS: &str = "adapter_model.safetensors";
+pub const CONFIG_FILE: &str = "adapter_config.json";
+pub const TENSORS_FILE: &str = "adapter_model.safetensors";
 const PREFIX: &str = "base_model.model.";
 const MERGE: &str = "merge it with PEFT's `merge_and_unload`, and give the result as the model";
 const SAVE_AGAIN: &str = "save the adapter again with PEFT's `save_pretrained`";
@@ -69,9 +69,15 @@ pub fn names(matrix: &str) -> [String; 2] {
 }
 
 /// For a LoRA on `sites` of `all`, which the checkpoint may hold as `[in, out]`.
-pub fn config(model: &Source, Lora { rank, alpha }: Lora, sites: &[Site], all: &[Site], is_transposed: bool) -> Value {
-    let parts: BTreeSet<&str> = sites.iter().map(Site::part).collect();
-    let is_everywhere = all.iter().filter(|site| parts.contains(site.part())).count() == sites.len();
+pub fn config(
+    model: &ModelSource,
+    Lora { rank, alpha }: Lora,
+    sites: &[TargetModule],
+    all: &[TargetModule],
+    is_transposed: bool,
+) -> Value {
+    let parts: BTreeSet<&str> = sites.iter().map(TargetModule::short_name).collect();
+    let is_everywhere = all.iter().filter(|site| parts.contains(site.short_name())).count() == sites.len();
     let targets = if is_everywhere { parts } else { sites.iter().map(|site| &site.name[..]).collect() };
     json!({
         "peft_type": "LORA",
@@ -130,10 +136,10 @@ impl Config {
 
 /// Matrices of a lower rank are filled up with zeros, and each one's own scale goes into its `B`.
 pub(super) fn read(folder: &Path) -> Result<Adapter> {
-    let config = read_config(&folder.join(CONFIG))?;
-    let path = [TENSORS, "adapter_model.bin"].map(|name| folder.join(name)).into_iter().find(|path| path.exists());
-    let weights = Weights::single(
-        path.ok_or_else(|| Error::input(folder.join(TENSORS).display(), "the file is missing", SAVE_AGAIN))?,
+    let config = read_config(&folder.join(CONFIG_FILE))?;
+    let path = [TENSORS_FILE, "adapter_model.bin"].map(|name| folder.join(name)).into_iter().find(|path| path.exists());
+    let weights = Weights::open_file(
+        path.ok_or_else(|| Error::input(folder.join(TENSORS_FILE).display(), "the file is missing", SAVE_AGAIN))?,
     )?;
     let (mut ranks, mut table_copies) = (BTreeMap::new(), BTreeMap::new());
     for name in weights.names() {
@@ -145,12 +151,13 @@ pub(super) fn read(folder: &Path) -> Result<Adapter> {
         }
         let matrix = name.strip_prefix(PREFIX).and_then(|name| name.rsplit_once(".lora_")).map(|(matrix, _)| matrix);
         let matrix = matrix.filter(|matrix| is_in_block && names(matrix).iter().any(|own| own == name));
-        let matrix = matrix.ok_or_else(|| weights.fault(name, "it is no LoRA factor of a block's matrix", MERGE))?;
+        let matrix =
+            matrix.ok_or_else(|| weights.tensor_error(name, "it is no LoRA factor of a block's matrix", MERGE))?;
         match names(matrix).map(|name| weights.shape(&name).to_vec()).each_ref().map(Vec::as_slice) {
             [&[rank, inputs], &[outputs, same]] if rank == same && rank.min(inputs).min(outputs) > 0 => {
                 ranks.insert(matrix, rank)
             }
-            _ => return Err(weights.fault(name, "its other factor is missing or does not fit it", SAVE_AGAIN)),
+            _ => return Err(weights.tensor_error(name, "its other factor is missing or does not fit it", SAVE_AGAIN)),
         };
     }
 
@@ -159,17 +166,20 @@ pub(super) fn read(folder: &Path) -> Result<Adapter> {
     for (matrix, own) in ranks {
         let [down, up] = names(matrix).map(|name| weights.read(&name, weights.shape(&name)));
         let (down, up) = (down?, up?);
-        let factor = (config.scale(matrix, own, &folder.join(CONFIG))? / (lora.alpha / rank as f64)) as f32;
+        let factor = (config.scale(matrix, own, &folder.join(CONFIG_FILE))? / (lora.alpha / rank as f64)) as f32;
         let row =
             |row: &[f32]| Vec::from_iter((0..rank).map(|column| row.get(column).map_or(0.0, |value| value * factor)));
         tensors.insert(format!("{matrix}.lora_B"), up.to_f32().chunks(own).flat_map(row).collect());
         tensors.insert(format!("{matrix}.lora_A"), [down.to_f32(), vec![0.0; (rank - own) * down.columns]].concat());
     }
     if !(lora.alpha as f32).is_normal() {
-        return Err(Error::input(folder.join(CONFIG).display(), "`lora_alpha` is 0 or out of range", SAVE_AGAIN));
+        return Err(Error::input(folder.join(CONFIG_FILE).display(), "`lora_alpha` is 0 or out of range", SAVE_AGAIN));
     }
     let model = BaseModel { source: config.base_model_name_or_path.unwrap_or_default(), ..BaseModel::default() };
-    let adapter = Adapter { table_copies, ..Adapter::of_tensors(&model, AdapterKind::Lora, Some(lora), tensors) };
+    let adapter = Adapter {
+        embedding_copies: table_copies,
+        ..Adapter::from_tensors(&model, AdapterKind::Lora, Some(lora), tensors)
+    };
     with_companions(adapter, folder)
 }
 
@@ -186,15 +196,19 @@ pub(super) fn with_companions(mut adapter: Adapter, folder: &Path) -> Result<Ada
     } else if template.exists() {
         manifest.chat_template = Some(read_text(&template)?);
     }
-    adapter.critic = critic_beside(folder)?;
+    adapter.value_heads = critic_beside(folder)?;
     Ok(adapter)
 }
 
 /// The value heads that an export or trlX left beside a LoRA.
-fn critic_beside(folder: &Path) -> Result<Option<StoredCritic>> {
-    match [critic::SETTINGS, "pytorch_model.bin"].map(|name| Some(folder.join(name)).filter(|path| path.exists())) {
-        [Some(settings), _] => StoredCritic::open(CriticSpec::read(&settings)?, folder.join(critic::TENSORS)).map(Some),
-        [None, Some(path)] => StoredCritic::take_from(&mut Weights::single(path)?, Decoding::default()),
+fn critic_beside(folder: &Path) -> Result<Option<StoredValueHeads>> {
+    match [value_heads::SETTINGS_FILE, "pytorch_model.bin"]
+        .map(|name| Some(folder.join(name)).filter(|path| path.exists()))
+    {
+        [Some(settings), _] => {
+            StoredValueHeads::open(ValueHeadsConfig::read(&settings)?, folder.join(value_heads::TENSORS_FILE)).map(Some)
+        }
+        [None, Some(path)] => StoredValueHeads::take_from(&mut Weights::open_file(path)?, IlqlDecoding::default()),
         [None, None] => Ok(None),
     }
 }

@@ -4,7 +4,7 @@
 
 use serde_json::Value;
 
-use super::Usage;
+use super::PromptFormat;
 
 const PREAMBLE_START: &str = "{#- Temper: the prompt that this model was trained with. #}\n";
 const OWN_START: &str = "\n{#- Temper: the model's own template follows. #}\n";
@@ -18,13 +18,14 @@ fn literal(text: &str) -> String {
 
 /// `template`, changed to prompt as `usage` does: with its system turn unless the conversation has one, its prompt
 /// around the user's last turn, and its prefill after the opening of the reply.
-pub fn with_prompt(template: &str, usage: &Usage) -> String {
+pub fn with_prompt(template: &str, usage: &PromptFormat) -> String {
     if usage.system.is_none() && usage.prompt.is_none() && usage.prefill.is_empty() {
         return template.to_owned();
     }
     let input =
         if usage.prompt.is_none() || usage.verbatim { "message['content']" } else { "(message['content'] | trim)" };
-    let parts = usage.prompt.as_deref().unwrap_or(Usage::INPUT).split(Usage::INPUT);
+    let parts =
+        usage.prompt.as_deref().unwrap_or(PromptFormat::INPUT_PLACEHOLDER).split(PromptFormat::INPUT_PLACEHOLDER);
     let user_turn = Vec::from_iter(parts.map(literal)).join(&format!(" ~ {input} ~ "));
 
     let mut lines = vec!["{%- set temper = namespace(messages=[], request=-1) %}".to_owned()];
@@ -52,7 +53,7 @@ pub fn with_prompt(template: &str, usage: &Usage) -> String {
     ]);
     // Jinja drops one newline at the end of a template, and this one no longer ends there.
     let own = template.strip_suffix('\n').unwrap_or(template);
-    let prefill = format!("{{{{ {} if add_generation_prompt else '' }}}}", literal(usage.reply_start()));
+    let prefill = format!("{{{{ {} if add_generation_prompt else '' }}}}", literal(usage.effective_prefill()));
     format!("{PREAMBLE_START}{}{OWN_START}{own}{OWN_END}{prefill}\n", lines.join("\n"))
 }
 

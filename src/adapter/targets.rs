@@ -4,7 +4,7 @@ use regex::Regex;
 use serde::de::Error;
 use serde::{Deserialize, Deserializer, Serialize};
 
-use super::Site;
+use super::TargetModule;
 
 const GROUPS: &[&str] = &["mlp", "attention", "both", "selected"];
 
@@ -27,27 +27,27 @@ pub enum Targets {
 }
 
 impl Targets {
-    pub fn choose(&self, sites: impl Iterator<Item = Site>) -> Vec<Site> {
+    pub fn select(&self, sites: impl Iterator<Item = TargetModule>) -> Vec<TargetModule> {
         let pattern = if let Self::Pattern(pattern) = self { whole(pattern).ok() } else { None };
-        let is_chosen = |site: &Site| match self {
+        let is_chosen = |site: &TargetModule| match self {
             Self::Mlp => site.in_mlp(),
             Self::Attention => !site.in_mlp(),
             Self::Both => true,
             Self::Selected => site.in_expert(),
-            Self::Names(names) => names.iter().any(|name| site.is_called(name)),
+            Self::Names(names) => names.iter().any(|name| site.matches_name(name)),
             Self::Pattern(_) => pattern.as_ref().is_some_and(|pattern| pattern.is_match(&site.name)),
         };
         sites.filter(is_chosen).collect()
     }
 }
 
-impl Site {
-    pub fn is_called(&self, name: &str) -> bool {
+impl TargetModule {
+    pub(crate) fn matches_name(&self, name: &str) -> bool {
         self.name.strip_suffix(name).is_some_and(|rest| rest.is_empty() || rest.ends_with('.'))
     }
 
     /// Such as `q_proj`. GPT-2 has two `c_proj`.
-    pub fn part(&self) -> &str {
+    pub(crate) fn short_name(&self) -> &str {
         self.name.rsplit('.').next().unwrap_or_default()
     }
 }

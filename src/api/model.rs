@@ -8,23 +8,23 @@ use serde::Serialize;
 use super::backends::{Backend, Preferred};
 use super::options::no_heads;
 use super::{Asked, GenerateOptions, Prompt, is_raw};
-use crate::adapter::critic::Decoding;
-use crate::adapter::{Adapter, BaseModel, Blend, Site, Usage};
-use crate::backend::{in_pool, open_device};
+use crate::adapter::value_heads::IlqlDecoding;
+use crate::adapter::{Adapter, BaseModel, CustomAdapter, LinearAdapter, MixOptions, PromptFormat, TargetModule};
+use crate::backend::{on_thread_pool, open_device};
 use crate::config::Precision;
 use crate::data::{Message, Tokenizer};
-use crate::error::{Error, Result};
 use crate::generate::{
-    Choices, Reply, Request, Rules, SCORED_TOGETHER, Sampling, generate, log_probs, read_transitions,
+    ChoiceTrie, DecodeConfig, Reply, Request, SCORE_BATCH_TOKENS, SamplingParams, generate, log_probs, read_transitions,
 };
-use crate::memory::Estimate;
-use crate::monitor::Monitor;
-use crate::pretrained::{HEADS_UNUSED, ModelFiles, Pretrained};
-use crate::task::check_length;
-use crate::task::dispatch::{Experts, Group};
+use crate::memory::MemoryEstimate;
+use crate::pretrained::{ModelFiles, Pretrained, VALUE_HEADS_UNUSED};
+use crate::task::check_prompt_length;
+use crate::task::dispatch::{AdapterRouter, RoutedInputs};
+use crate::util::error::{Error, Result};
+use crate::util::monitor::Monitor;
 
 /// A frozen pretrained model. It exists once in memory, and any number of adapters can be used with it.
-pub struct Model<B: Backend = Preferred>(pub(crate) Pretrained<B::Kernels>);
+pub struct Model<B: Backend = Preferred>(pub(crate) Pretrained<B::Burn>);
 
 impl<B: Backend> fmt::Debug for Model<B> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
@@ -52,13 +52,19 @@ impl Model {
 impl<B: Backend> Model<B> {
     /// [`Model::load`] on a chosen backend.
     pub fn load_on(source: &str, precision: Precision, monitor: &dyn Monitor) -> Result<Self> {
-        let device = open_device::<B::Kernels>()?;
-        in_pool(|| {
+        let device = open_device::<B::Burn>()?;
+        on_thread_pool(|| {
             let mut files = ModelFiles::open(source, None, monitor)?;
-            let (weights, storage) = files.weights(precision, monitor)?;
-            Estimate::new::<B::Kernels>(&files.architecture, storage).loading(&files.ranks).check(source)?;
+            let (weights, storage) = files.open_weights(precision, monitor)?;
+            MemoryEstimate::new::<B::Burn>(&files.config, storage).with_model_weights(&files.ranks).check(source)?;
             files.load(weights, storage, device, monitor).map(Self)
         })
+    }
+
+    /// Lets the model run stored adapters of a custom type. The type is recognised by its [`LinearAdapter::name`].
+    pub fn with_adapter_type(mut self, implementation: impl LinearAdapter) -> Self {
+        self.0.custom_adapters.insert(0, CustomAdapter::new(implementation));
+        self
     }
 
     /// One reply for each prompt, in order. On the CPU a reply does not depend on the other prompts.
@@ -73,7 +79,7 @@ impl<B: Backend> Model<B> {
         monitor: &dyn Monitor,
     ) -> Result<Vec<Reply>> {
         let place = |index| format!("prompt {}", index + 1);
-        let untrained = Usage::default();
+        let untrained = PromptFormat::default();
         let usage = self.usage(adapter).filter(|_| options.as_trained).unwrap_or(&untrained);
         let stays_raw = options.as_trained && is_raw(usage, self.decoding(adapter));
         // A raw prompt brings its own form, so it takes nothing from an adapter that was trained on turns.
@@ -106,39 +112,39 @@ impl<B: Backend> Model<B> {
     }
 
     /// How `adapter` was prompted in training, or else the adapter that an export merged into the model, if that is known.
-    pub(crate) fn usage<'a>(&'a self, adapter: Option<&'a Adapter>) -> Option<&'a Usage> {
+    pub(crate) fn usage<'a>(&'a self, adapter: Option<&'a Adapter>) -> Option<&'a PromptFormat> {
         adapter.and_then(|adapter| adapter.manifest.usage.if_recorded()).or(self.0.usage.if_recorded())
     }
 
     /// That of the value heads which steer with `adapter`.
-    pub(crate) fn decoding<'a>(&'a self, adapter: Option<&'a Adapter>) -> Option<&'a Decoding> {
-        self.0.critic_with(adapter).map(|critic| &critic.spec.decoding)
+    pub(crate) fn decoding<'a>(&'a self, adapter: Option<&'a Adapter>) -> Option<&'a IlqlDecoding> {
+        self.0.value_heads_for(adapter).map(|critic| &critic.spec.decoding)
     }
 
-    pub(crate) fn sites(&self) -> Vec<Site> {
-        self.0.decoder.architecture.sites().collect()
+    pub(crate) fn sites(&self) -> Vec<TargetModule> {
+        self.0.decoder.config.target_modules().collect()
     }
 
     pub(crate) fn mix(
         &self,
         experts: &[(String, Adapter)],
-        blend: Blend,
+        blend: MixOptions,
         weights: &[f32],
         monitor: &dyn Monitor,
     ) -> Result<Adapter> {
         self.check_memory(&Vec::from_iter(experts.iter().map(|(_, expert)| expert)), |estimate| estimate)?;
-        Ok(self.0.mixes(experts, blend, monitor)?.adapter(self.identity(), weights))
+        Ok(self.0.mix(experts, blend, monitor)?.to_stored(self.identity(), weights))
     }
 
     /// The first pass of dispatch.
     pub(crate) fn sort<'a>(
         &self,
-        experts: &'a Experts,
+        experts: &'a AdapterRouter,
         inputs: &[&str],
         monitor: &dyn Monitor,
-    ) -> Result<Vec<Group<'a>>> {
+    ) -> Result<Vec<RoutedInputs<'a>>> {
         self.check_memory(&experts.adapters(), |estimate| estimate)?;
-        in_pool(|| experts.sort(&self.0, inputs, monitor))
+        on_thread_pool(|| experts.route(&self.0, inputs, monitor))
     }
 
     /// Each prompt comes with its number, which keys its draws and which `place` describes for messages.
@@ -157,26 +163,29 @@ impl<B: Backend> Model<B> {
             tokenizer.warn_if_plain(monitor);
         }
         if self.decoding(adapter).is_none() && self.decoding(None).is_some() {
-            monitor.warning(HEADS_UNUSED);
+            monitor.warning(VALUE_HEADS_UNUSED);
         }
         let encoded = prompts
             .iter()
             .map(|(index, prompt)| self.encode(tokenizer, prompt, adapter, options, &rules, &place(*index)));
         let encoded = encoded.collect::<Result<Vec<_>>>()?;
         let requests = Vec::from_iter(prompts.iter().zip(&encoded).map(|(&(index, _), (prompt, max_new_tokens))| {
-            Request { prompt, max_new_tokens: *max_new_tokens, stream: options.stream(index), member: 0 }
+            Request { prompt, max_new_tokens: *max_new_tokens, rng: options.stream(index), adapter_id: 0 }
         }));
         let longest = requests.iter().map(|request| request.prompt.len() + request.max_new_tokens).max().unwrap_or(0);
-        let critic = self.0.critic_with(adapter).filter(|_| rules.beta != 0.0);
+        let critic = self.0.value_heads_for(adapter).filter(|_| rules.beta != 0.0);
         self.check_memory(adapter.as_slice(), |estimate| {
-            let estimate = estimate.steering(critic, adapter.is_some());
+            let estimate = estimate.with_value_heads(critic, adapter.is_some());
             let estimate =
-                estimate.due_to("option max-new-tokens".into(), "lower it, or give fewer or shorter prompts");
-            estimate.generating(prompts.len() as f64, longest)
+                estimate.attributed_to("option max-new-tokens".into(), "lower it, or give fewer or shorter prompts");
+            estimate.with_generation(prompts.len() as f64, longest)
         })?;
-        in_pool(|| {
-            let overlay =
-                if critic.is_some() { self.0.steering(adapter, monitor) } else { self.0.overlay(adapter, monitor) };
+        on_thread_pool(|| {
+            let overlay = if critic.is_some() {
+                self.0.activate_with_value_heads(adapter, monitor)
+            } else {
+                self.0.activate(adapter, monitor)
+            };
             generate(decoder, tokenizer, &overlay?, &rules, &requests, monitor)
         })
     }
@@ -188,27 +197,27 @@ impl<B: Backend> Model<B> {
         adapter: Option<&Adapter>,
         options: &GenerateOptions,
         raw: bool,
-    ) -> Result<Rules> {
+    ) -> Result<DecodeConfig> {
         options.check()?;
         if options.min_new_tokens > 0 && options.cuts_choices && !options.choices.is_empty() {
             let remedy = "leave it out, or turn off as-trained";
             return Err(Error::input("option min-new-tokens", "the adapter answers with one of its labels", remedy));
         }
-        let (architecture, saved) = (&self.0.decoder.architecture, self.decoding(adapter));
+        let (architecture, saved) = (&self.0.decoder.config, self.decoding(adapter));
         if saved.is_none() && options.beta.is_some_and(|beta| beta != 0.0) {
             return Err(no_heads());
         }
-        let mask = options.mask.as_ref().map(|path| read_transitions(path, tokenizer, architecture.vocabulary));
+        let mask = options.mask.as_ref().map(|path| read_transitions(path, tokenizer, architecture.vocab_size));
         let top_k = options.top_k.or(saved.and_then(|saved| saved.top_k)).filter(|&count| count > 0);
-        Ok(Rules {
+        Ok(DecodeConfig {
             beta: options.beta.or(saved.map(|saved| saved.beta)).unwrap_or(0.0),
             transitions: mask.transpose()?.or(saved.map(|saved| saved.transitions.clone())).unwrap_or_default(),
-            sampling: Sampling { temperature: options.temperature, top_k, top_p: options.top_p },
+            sampling: SamplingParams { temperature: options.temperature, top_k, top_p: options.top_p },
             min_new_tokens: options.min_new_tokens,
             stop: options.stop.clone(),
-            choices: options.usage().choices(raw, tokenizer, &architecture.end_tokens, "option choices")?,
-            cut_choices_at: options.cuts_choices.then_some(options.max_new_tokens),
-            ..Rules::default()
+            choices: options.usage().choices(raw, tokenizer, &architecture.eos_token_ids, "option choices")?,
+            max_choice_tokens: options.cuts_choices.then_some(options.max_new_tokens),
+            ..DecodeConfig::default()
         })
     }
 
@@ -219,12 +228,12 @@ impl<B: Backend> Model<B> {
         prompt: &Asked,
         adapter: Option<&Adapter>,
         options: &GenerateOptions,
-        rules: &Rules,
+        rules: &DecodeConfig,
         place: &str,
     ) -> Result<(Vec<u32>, usize)> {
-        let (usage, context) = (options.usage(), self.0.decoder.architecture.context);
+        let (usage, context) = (options.usage(), self.0.decoder.config.max_position_embeddings);
         let has_tools = prompt.conversation().is_some_and(|conversation| conversation.tools.is_some());
-        if has_tools && !tokenizer.template.shows_tools() {
+        if has_tools && !tokenizer.template.renders_tools() {
             let remedy = "leave them out, describe them in the system turn, or use a model whose template shows tools";
             return Err(Error::input(place, "the chat template has no place for `tools`", remedy));
         }
@@ -232,22 +241,22 @@ impl<B: Backend> Model<B> {
             Asked::Continued(conversation) => {
                 let mut conversation = conversation.clone();
                 if let Some(last) = conversation.messages.last_mut().filter(|last| last.role == "assistant") {
-                    last.content.insert_str(0, usage.reply_start());
+                    last.content.insert_str(0, usage.effective_prefill());
                 }
-                tokenizer.encode_continued(&conversation, &place)?
+                tokenizer.encode_continued_chat(&conversation, &place)?
             }
-            Asked::Chat(conversation) => tokenizer.encode_chat(conversation, usage.reply_start(), &place)?,
+            Asked::Chat(conversation) => tokenizer.encode_chat(conversation, usage.effective_prefill(), &place)?,
             Asked::Raw(text) => {
-                let text = format!("{text}{}", usage.reply_start());
+                let text = format!("{text}{}", usage.effective_prefill());
                 match self.decoding(adapter) {
                     Some(_) => tokenizer.encode_raw(&[Message::new("user", text)], false, &place)?.tokens,
                     None => tokenizer.encode(&text, &place)?,
                 }
             }
         };
-        let longest_choice = rules.choices.as_ref().map(Choices::longest);
+        let longest_choice = rules.choices.as_ref().map(ChoiceTrie::max_reply_len);
         let room = longest_choice.unwrap_or(options.min_new_tokens.max(1));
-        check_length(&tokens, room, context, &place, "shorten it, or use a model with a longer context")?;
+        check_prompt_length(&tokens, room, context, &place, "shorten it, or use a model with a longer context")?;
         let most = longest_choice.unwrap_or(options.max_new_tokens).min(context - tokens.len());
         Ok((tokens, most))
     }
@@ -260,7 +269,7 @@ impl<B: Backend> Model<B> {
         monitor: &dyn Monitor,
     ) -> Result<Vec<Scored>> {
         let Pretrained { decoder, tokenizer, .. } = &self.0;
-        let context = decoder.architecture.context;
+        let context = decoder.config.max_position_embeddings;
         let mut sequences = Vec::new();
         for (index, text) in texts.iter().enumerate() {
             let tokens = tokenizer.encode(text, &place(index))?;
@@ -273,20 +282,26 @@ impl<B: Backend> Model<B> {
             }
             sequences.push(tokens);
         }
-        let rows = sequences.iter().map(Vec::len).fold(SCORED_TOGETHER, usize::max);
+        let rows = sequences.iter().map(Vec::len).fold(SCORE_BATCH_TOKENS, usize::max);
         let longest = (0..sequences.len()).max_by_key(|&index| sequences[index].len());
         self.check_memory(adapter.as_slice(), |estimate| {
-            estimate.due_to(longest.map(place).unwrap_or_default(), "split it into shorter texts").scoring(rows)
+            estimate
+                .attributed_to(longest.map(place).unwrap_or_default(), "split it into shorter texts")
+                .with_scoring(rows)
         })?;
-        let scores = in_pool(|| log_probs(decoder, &self.0.overlay(adapter, monitor)?, &sequences, monitor))?;
+        let scores = on_thread_pool(|| log_probs(decoder, &self.0.activate(adapter, monitor)?, &sequences, monitor))?;
         Ok(sequences.into_iter().zip(scores).map(|(token_ids, logprobs)| Scored { token_ids, logprobs }).collect())
     }
 
     /// Refuses adapters and `work` that do not fit beside the weights.
-    pub(crate) fn check_memory(&self, adapters: &[&Adapter], work: impl FnOnce(Estimate) -> Estimate) -> Result<()> {
-        let Pretrained { decoder, identity, factors, .. } = &self.0;
-        let sites = factors.missing(&Adapter::stretched(adapters, decoder.architecture.sites()));
-        work(Estimate::new::<B::Kernels>(&decoder.architecture, decoder.storage).adapting(&sites))
+    pub(crate) fn check_memory(
+        &self,
+        adapters: &[&Adapter],
+        work: impl FnOnce(MemoryEstimate) -> MemoryEstimate,
+    ) -> Result<()> {
+        let Pretrained { decoder, identity, svd_cache: factors, .. } = &self.0;
+        let sites = factors.uncached(&Adapter::svf_targets(adapters, decoder.config.target_modules()));
+        work(MemoryEstimate::new::<B::Burn>(&decoder.config, decoder.weight_dtype).with_svd(&sites))
             .check(&identity.source)
             .map(drop)
     }

@@ -1,9 +1,9 @@
 //! How replies are made.
 
-use crate::adapter::critic::Decoding;
-use crate::adapter::{Adapter, Usage};
-use crate::error::{Error, Result, check_ranges};
-use crate::random::{Stream, stream};
+use crate::adapter::value_heads::IlqlDecoding;
+use crate::adapter::{Adapter, PromptFormat};
+use crate::util::error::{Error, Result, check_ranges};
+use crate::util::random::{SeededRng, stream};
 use std::path::PathBuf;
 
 /// How replies are made. The default is greedy, for up to 256 tokens.
@@ -45,7 +45,7 @@ pub struct GenerateOptions {
 impl Default for GenerateOptions {
     fn default() -> Self {
         Self {
-            max_new_tokens: Usage::NEW_TOKENS,
+            max_new_tokens: PromptFormat::DEFAULT_MAX_NEW_TOKENS,
             min_new_tokens: 0,
             temperature: 0.0,
             top_k: None,
@@ -71,20 +71,23 @@ impl GenerateOptions {
     }
 
     /// What `usage` and the decoding that was `saved` with value heads ask for, and otherwise the defaults.
-    pub(crate) fn of(usage: &Usage, saved: Option<&Decoding>) -> Self {
+    pub(crate) fn of(usage: &PromptFormat, saved: Option<&IlqlDecoding>) -> Self {
         let temperature = saved.map_or(0.0, |saved| saved.temperature);
         Self { temperature, ..Self::default() }.filled_in(usage)
     }
 
     /// With what `usage` has for each field that is at its default.
-    pub(super) fn filled_in(mut self, usage: &Usage) -> Self {
+    pub(super) fn filled_in(mut self, usage: &PromptFormat) -> Self {
         if self.is_filled_in {
             return self;
         }
-        let sets_limits = self.max_new_tokens != Usage::NEW_TOKENS || self.min_new_tokens > 0 || !self.stop.is_empty();
+        let sets_limits = self.max_new_tokens != PromptFormat::DEFAULT_MAX_NEW_TOKENS
+            || self.min_new_tokens > 0
+            || !self.stop.is_empty();
         self.cuts_choices = sets_limits && self.choices.is_empty();
-        if self.max_new_tokens == Usage::NEW_TOKENS {
-            self.max_new_tokens = usage.max_new_tokens.unwrap_or(Usage::NEW_TOKENS).max(self.min_new_tokens);
+        if self.max_new_tokens == PromptFormat::DEFAULT_MAX_NEW_TOKENS {
+            self.max_new_tokens =
+                usage.max_new_tokens.unwrap_or(PromptFormat::DEFAULT_MAX_NEW_TOKENS).max(self.min_new_tokens);
         }
         if self.min_new_tokens == 0 {
             self.min_new_tokens = usage.min_new_tokens.unwrap_or(0).min(self.max_new_tokens);
@@ -102,12 +105,12 @@ impl GenerateOptions {
     }
 
     /// The draws of the prompt with this number.
-    pub(crate) fn stream(&self, index: usize) -> Stream {
+    pub(crate) fn stream(&self, index: usize) -> SeededRng {
         stream(self.seed, "generation", &[index as u64])
     }
 
-    pub(super) fn usage(&self) -> Usage {
-        Usage { prefill: self.prefill.clone(), labels: self.choices.clone(), ..Usage::default() }
+    pub(super) fn usage(&self) -> PromptFormat {
+        PromptFormat { prefill: self.prefill.clone(), labels: self.choices.clone(), ..PromptFormat::default() }
     }
 
     pub(crate) fn check(&self) -> Result<()> {

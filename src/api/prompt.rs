@@ -1,7 +1,7 @@
 //! What a model is asked to continue.
 
-use crate::adapter::critic::Decoding;
-use crate::adapter::{Adapter, Usage};
+use crate::adapter::value_heads::IlqlDecoding;
+use crate::adapter::{Adapter, PromptFormat};
 use crate::data::{Conversation, Message};
 
 /// What a model is asked to continue.
@@ -51,7 +51,7 @@ impl Asked {
     pub fn request(&self) -> &str {
         match self {
             Self::Raw(text) => text,
-            Self::Chat(conversation) | Self::Continued(conversation) => conversation.request(),
+            Self::Chat(conversation) | Self::Continued(conversation) => conversation.last_user_content(),
         }
     }
 
@@ -64,7 +64,7 @@ impl Asked {
 
     /// As `usage` prompts. A text becomes the user's turn, unless it `stays_raw`. For an adapter of plain text, a lone turn
     /// of the user becomes a text.
-    pub fn framed(&self, usage: &Usage, stays_raw: bool) -> Self {
+    pub fn framed(&self, usage: &PromptFormat, stays_raw: bool) -> Self {
         match self {
             Self::Raw(_) if stays_raw => self.clone(),
             Self::Raw(text) => Self::Chat(usage.conversation(text)),
@@ -76,13 +76,13 @@ impl Asked {
             {
                 Self::Raw(only.content.clone())
             }
-            Self::Chat(conversation) => Self::Chat(usage.applied(conversation.clone())),
-            Self::Continued(conversation) => Self::Continued(usage.applied(conversation.clone())),
+            Self::Chat(conversation) => Self::Chat(usage.apply_to(conversation.clone())),
+            Self::Continued(conversation) => Self::Continued(usage.apply_to(conversation.clone())),
         }
     }
 }
 
 /// Whether the adapter of `usage`, or value heads with this `saved` decoding, learned from texts with no template.
-pub(crate) fn is_raw(usage: &Usage, saved: Option<&Decoding>) -> bool {
+pub(crate) fn is_raw(usage: &PromptFormat, saved: Option<&IlqlDecoding>) -> bool {
     (usage.raw || saved.is_some_and(|saved| saved.raw)) && usage.system.is_none()
 }

@@ -8,14 +8,14 @@ use rayon::prelude::*;
 
 /// The number format in which frozen weights are held.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub enum Storage {
+pub enum WeightDtype {
     F32,
     Bf16,
     /// Bytes, with a scale for each row.
     Int8,
 }
 
-impl Storage {
+impl WeightDtype {
     pub fn name(self) -> &'static str {
         match self {
             Self::F32 => "f32",
@@ -27,19 +27,19 @@ impl Storage {
 
 /// A row-major matrix. A vector is a matrix of one row.
 #[derive(Debug, Clone)]
-pub struct Matrix {
+pub struct HostMatrix {
     pub rows: usize,
     pub columns: usize,
-    pub values: Values,
+    pub values: HostData,
 }
 
 #[derive(Debug, Clone)]
-pub enum Values {
+pub enum HostData {
     F32(Vec<f32>),
     Bf16(Vec<bf16>),
 }
 
-impl Values {
+impl HostData {
     pub fn bytes(&self) -> &[u8] {
         match self {
             Self::F32(values) => bytemuck::cast_slice(values),
@@ -48,8 +48,8 @@ impl Values {
     }
 
     /// Stretches of `pieces`, each by its piece's number and its place there, end to end. The pieces share one number format.
-    pub fn joined(pieces: &[Self], stretches: &[(usize, Range<usize>)]) -> Self {
-        fn join<T: Pod>(pieces: &[Values], stretches: &[(usize, Range<usize>)]) -> Vec<T> {
+    pub fn concat_ranges(pieces: &[Self], stretches: &[(usize, Range<usize>)]) -> Self {
+        fn join<T: Pod>(pieces: &[HostData], stretches: &[(usize, Range<usize>)]) -> Vec<T> {
             let part =
                 |(piece, range): &(usize, Range<usize>)| &bytemuck::cast_slice(pieces[*piece].bytes())[range.clone()];
             stretches.iter().map(part).collect::<Vec<&[T]>>().concat()
@@ -73,40 +73,43 @@ pub fn transposed<T: Pod + Send + Sync>(values: &[T], columns: usize) -> Vec<T> 
     out
 }
 
-impl Matrix {
+impl HostMatrix {
     pub fn transposed(self) -> Self {
         let values = match &self.values {
-            Values::F32(values) => Values::F32(transposed(values, self.columns)),
-            Values::Bf16(values) => Values::Bf16(transposed(values, self.columns)),
+            HostData::F32(values) => HostData::F32(transposed(values, self.columns)),
+            HostData::Bf16(values) => HostData::Bf16(transposed(values, self.columns)),
         };
         Self { rows: self.columns, columns: self.rows, values }
     }
 
-    pub fn only(self, rows: Range<usize>) -> Self {
-        let values = Values::joined(&[self.values], &[(0, rows.start * self.columns..rows.end * self.columns)]);
+    pub fn slice_rows(self, rows: Range<usize>) -> Self {
+        let values =
+            HostData::concat_ranges(&[self.values], &[(0, rows.start * self.columns..rows.end * self.columns)]);
         Self { rows: rows.len(), columns: self.columns, values }
     }
 
     pub fn from_f32(values: Vec<f32>, columns: usize) -> Self {
-        Self { rows: values.len() / columns, columns, values: Values::F32(values) }
+        Self { rows: values.len() / columns, columns, values: HostData::F32(values) }
     }
 
     pub fn to_f32(&self) -> Vec<f32> {
         match &self.values {
-            Values::F32(values) => values.clone(),
-            Values::Bf16(values) => values.iter().map(|&value| widen(value)).collect(),
+            HostData::F32(values) => values.clone(),
+            HostData::Bf16(values) => values.iter().map(|&value| widen(value)).collect(),
         }
     }
 
     /// With its values as floats in `storage`, to which they are rounded.
-    pub fn cast(self, storage: Storage) -> Self {
+    pub fn cast(self, storage: WeightDtype) -> Self {
         let values = match (&self.values, storage) {
-            (Values::F32(values), Storage::Bf16) => Values::Bf16(values.iter().copied().map(bf16::from_f32).collect()),
-            (Values::Bf16(_), Storage::F32) => Values::F32(self.to_f32()),
-            (_, Storage::Int8) => {
-                let (bytes, scales) = self.quantised();
+            (HostData::F32(values), WeightDtype::Bf16) => {
+                HostData::Bf16(values.iter().copied().map(bf16::from_f32).collect())
+            }
+            (HostData::Bf16(_), WeightDtype::F32) => HostData::F32(self.to_f32()),
+            (_, WeightDtype::Int8) => {
+                let (bytes, scales) = self.quantize_int8();
                 let rows = bytes.chunks(self.columns).zip(scales);
-                Values::F32(
+                HostData::F32(
                     rows.flat_map(|(row, scale)| row.iter().map(move |&byte| f32::from(byte) * scale)).collect(),
                 )
             }
@@ -116,13 +119,13 @@ impl Matrix {
     }
 
     /// Its values as bytes, and each row's scale.
-    pub fn quantised(&self) -> (Vec<i8>, Vec<f32>) {
+    pub fn quantize_int8(&self) -> (Vec<i8>, Vec<f32>) {
         let mut bytes = vec![0; self.rows * self.columns];
         let scales = bytes.par_chunks_mut(self.columns).enumerate().map_init(Vec::new, |widened, (row, bytes)| {
             let row = row * self.columns..(row + 1) * self.columns;
             match &self.values {
-                Values::F32(values) => quantise(&values[row], bytes),
-                Values::Bf16(values) => {
+                HostData::F32(values) => quantise(&values[row], bytes),
+                HostData::Bf16(values) => {
                     widened.clear();
                     widened.extend(values[row].iter().map(|&value| widen(value)));
                     quantise(widened, bytes)

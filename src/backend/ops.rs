@@ -1,137 +1,239 @@
-//! The differentiable operations: each is a kernel beside its backward rule.
+//! The differentiable operations: each pairs a kernel with its backward rule.
 //!
-//! Those that make up an adapted matrix return their rule, so that it can be followed with or without a tape.
+//! The functions named `*_with_backward` return the rule and record nothing. They make up an adapted linear layer,
+//! which expert parallelism must be able to differentiate outside Burn's graph.
 
 use std::sync::Arc;
 
-use super::{Activation, Kernels, Part, Rows, Rule, Tape, from_host};
+use burn::tensor::{IndexingUpdateOp, Tensor};
 
-/// `x Wᵀ`.
-pub fn linear<B: Kernels, T: Tape<B>>(x: Rows<T>, weight: &Part<B, B::Weight>) -> Rows<T> {
-    T::record([x], |[x]| product(x, weight))
+use super::{Activation, BackwardFn, MaybeAutodiff, Param, Qkv, SwigluGrads, TransformerOps, from_host, index_tensor};
+
+/// Computes `x Wᵀ`.
+pub fn linear<B: TransformerOps, T: MaybeAutodiff<B>>(x: Tensor<T, 2>, weight: &Param<B, B::Weight>) -> Tensor<T, 2> {
+    T::custom_op([x], |[x]| linear_with_backward(x, weight))
 }
 
-pub fn product<B: Kernels>(x: Rows<B>, weight: &Part<B, B::Weight>) -> (Rows<B>, impl Rule<B, 1> + use<B>) {
-    let (value, kept) = (weight.value.clone(), weight.gradient.clone().map(|gradient| (gradient, x.clone())));
-    (weight.project(x), move |grad: Rows<B>| {
-        if let Some((gradient, x)) = kept {
-            gradient.add_with(|sum| B::add_outer(sum, grad.clone(), x));
+/// Computes `x Wᵀ`, and returns it with its backward rule.
+pub fn linear_with_backward<B: TransformerOps>(
+    x: Tensor<B, 2>,
+    weight: &Param<B, B::Weight>,
+) -> (Tensor<B, 2>, impl BackwardFn<B, 1> + use<B>) {
+    let packed = weight.value.clone();
+    // The input is saved only if the weight is trained.
+    let saved = weight.grad.clone().map(|accumulator| (accumulator, x.clone()));
+    let backward = move |grad: Tensor<B, 2>| {
+        if let Some((accumulator, x)) = saved {
+            accumulator.add_with(|sum| B::addmm_transposed(sum, grad.clone(), x));
         }
-        [B::project_transposed(grad, &value)]
-    })
+        [B::linear_backward_input(grad, &packed)]
+    };
+    (weight.linear(x), backward)
 }
 
-/// Adds a single row to each of `x`.
-pub fn shift<B: Kernels, T: Tape<B>>(x: Rows<T>, bias: &Part<B>) -> Rows<T> {
-    let Part { value, gradient, .. } = bias.clone();
-    T::record([x], |[x]| {
-        (B::shift(x, value), move |grad: Rows<B>| {
-            gradient.iter().for_each(|gradient| gradient.add(grad.clone().sum_dim(0)));
-            [grad]
-        })
-    })
-}
+/// Computes one output of `x Wᵀ + bias` for each row of `x`, that which `outputs` names, as `[num_tokens, 1]`.
+pub fn linear_at<B: TransformerOps, T: MaybeAutodiff<B>>(
+    x: Tensor<T, 2>,
+    weight: &Param<B, B::Weight>,
+    bias: &Param<B>,
+    outputs: &[u32],
+) -> Tensor<T, 2> {
+    let device = bias.value.device();
+    let num_tokens = outputs.len();
+    let indices = index_tensor::<B>(outputs, &device);
+    let weight_rows = weight.select_rows(outputs); // [num_tokens, in_features]
+    let biases = bias.value.clone().select(1, indices.clone()).reshape([num_tokens, 1]);
+    let weight_grad = weight.grad.as_ref().map(|accumulator| accumulator.for_rows(outputs));
+    let bias_grad = bias.grad.clone();
+    let bias_shape = bias.value.dims();
 
-/// Stretches each row of `x` by `1 + delta[i]` along row `i` of an orthonormal `basis`.
-///
-/// The map is symmetric, so it is its own gradient. Only a `delta` of a single row can be trained.
-pub fn stretch<B: Kernels>(x: Rows<B>, basis: &B::Weight, delta: Part<B>) -> (Rows<B>, impl Rule<B, 1> + use<B>) {
-    let basis = basis.clone();
-    let coordinates = B::project(x.clone(), &basis);
-    let y = B::add_along(x, coordinates.clone(), delta.value.clone(), &basis);
-    (y, move |grad: Rows<B>| {
-        let along = B::project(grad.clone(), &basis);
-        delta.gradient.iter().for_each(|sum| sum.add(B::column_dots(along.clone(), coordinates.clone())));
-        [B::add_along(grad, along, delta.value, &basis)]
-    })
-}
-
-/// The term `((mask ⊙ x) down ⊙ gates) up` that LoRA adds to a product.
-#[derive(Clone)]
-pub struct LowRank<B: Kernels> {
-    /// `[inputs, rank]`.
-    pub down: Part<B>,
-    /// `[rank, outputs]`.
-    pub up: Part<B>,
-    /// A single row, or one for each of `x`.
-    pub gates: Rows<B>,
-    /// Gives the values of the mask, row after row. They are made again in the backward pass, not kept.
-    pub mask: Option<Arc<dyn Fn() -> Vec<f32> + Send + Sync>>,
-}
-
-/// `x Wᵀ` for a frozen `W`, plus a low-rank term.
-pub fn product_with<B: Kernels>(
-    x: Rows<B>,
-    weight: &Part<B, B::Weight>,
-    term: LowRank<B>,
-) -> (Rows<B>, impl Rule<B, 1> + use<B>) {
-    let (weight, LowRank { down, up, gates, mask }) = (weight.clone(), term);
-    let mask_for = move |x: &Rows<B>| mask.as_ref().map(|mask| from_host::<B>(mask(), x.dims()[1], &x.device()));
-    let masked = |x: Rows<B>, mask: Option<Rows<B>>| mask.into_iter().fold(x, |x, mask| mask * x);
-    let narrow = B::add_product(None, masked(x.clone(), mask_for(&x)), down.value.clone()) * gates.clone();
-    let y = B::add_product(Some(weight.project(x.clone())), narrow.clone(), up.value.clone());
-    (y, move |grad: Rows<B>| {
-        let (mask, of_narrow) = (mask_for(&x), B::add_product(None, grad.clone(), up.value.transpose()) * gates);
-        if let Some(gradient) = up.gradient {
-            gradient.add_with(|sum| B::add_outer(sum, narrow, grad.clone()));
-        }
-        if let Some(gradient) = down.gradient {
-            gradient.add(B::add_outer(None, of_narrow.clone(), masked(x, mask.clone())).transpose());
-        }
-        let (through_weight, down) = (B::project_transposed(grad, &weight.value), down.value.transpose());
-        [match mask {
-            None => B::add_product(Some(through_weight), of_narrow, down),
-            Some(mask) => B::add_product(None, of_narrow, down) * mask + through_weight,
-        }]
-    })
-}
-
-/// Each row less its mean. The map is symmetric, so it is its own gradient.
-pub fn centre<B: Kernels, T: Tape<B>>(x: Rows<T>) -> Rows<T> {
-    T::record([x], |[x]| (B::centre(x), |grad| [B::centre(grad)]))
-}
-
-pub fn activate<B: Kernels, T: Tape<B>>(x: Rows<T>, activation: Activation) -> Rows<T> {
-    T::record([x], |[x]| (B::activate(x.clone(), activation), move |grad| [B::activate_grad(x, activation, grad)]))
-}
-
-/// Normalises each stretch of a row that is as wide as `gain`: the whole row, or each head.
-pub fn rms_norm<B: Kernels, T: Tape<B>>(x: Rows<T>, gain: &Part<B>, epsilon: f32) -> Rows<T> {
-    let Part { value: gain, gradient, .. } = gain.clone();
-    let shape = x.dims();
-    let width = gain.dims()[1];
-    let groups = [shape[0] * shape[1] / width, width];
-    T::record([x], |[x]| {
-        let x = x.reshape(groups);
-        let y = B::rms_norm(x.clone(), gain.clone(), epsilon).reshape(shape);
-        (y, move |grad: Rows<B>| {
-            let grad = grad.reshape(groups);
-            if let Some(gradient) = gradient {
-                gradient.add(B::column_dots(B::rms_norm(x.clone(), gain.ones_like(), epsilon), grad.clone()));
+    T::custom_op([x], |[x]| {
+        let output = (weight_rows.clone() * x.clone()).sum_dim(1) + biases;
+        let backward = move |grad: Tensor<B, 2>| {
+            if let Some(accumulator) = weight_grad {
+                accumulator.add(x * grad.clone());
             }
-            [B::rms_norm_grad(x, gain, epsilon, grad).reshape(shape)]
-        })
+            if let Some(accumulator) = bias_grad {
+                accumulator.add_with(|sum| {
+                    let sum = sum.unwrap_or_else(|| Tensor::zeros(bias_shape, &device));
+                    sum.select_assign(1, indices, grad.clone().reshape([1, num_tokens]), IndexingUpdateOp::Add)
+                });
+            }
+            [weight_rows * grad]
+        };
+        (output, backward)
     })
 }
 
-/// `silu(gate) ⊙ up`.
-pub fn gated<B: Kernels, T: Tape<B>>(gate: Rows<T>, up: Rows<T>) -> Rows<T> {
-    T::record([gate, up], |[gate, up]| (B::gated(gate.clone(), up.clone()), move |grad| B::gated_grad(gate, up, grad)))
-}
-
-/// Rotary position embedding. Its gradient turns the other way.
-pub fn rotate<B: Kernels, T: Tape<B>>(x: Rows<T>, width: usize, [cos, sin]: &[Rows<B>; 2]) -> Rows<T> {
-    let (cos, sin) = (cos.clone(), sin.clone());
-    T::record([x], |[x]| {
-        (B::rotate(x, width, cos.clone(), sin.clone()), move |grad| [B::rotate(grad, width, cos, sin.neg())])
+/// Adds the single row `bias` to each row of `x`.
+pub fn add_bias<B: TransformerOps, T: MaybeAutodiff<B>>(x: Tensor<T, 2>, bias: &Param<B>) -> Tensor<T, 2> {
+    let Param { value: bias, grad: accumulator, .. } = bias.clone();
+    T::custom_op([x], |[x]| {
+        let backward = move |grad: Tensor<B, 2>| {
+            if let Some(accumulator) = accumulator {
+                accumulator.add(grad.clone().sum_dim(0));
+            }
+            [grad]
+        };
+        (B::add_bias(x, bias), backward)
     })
 }
 
-/// Causal attention within a batch that holds its whole context.
-pub fn attend<B: Kernels, T: Tape<B>>(qkv: [Rows<T>; 3], plan: &Arc<B::Plan>, window: Option<usize>) -> Rows<T> {
+/// Scales each row of `x` by `1 + delta[i]` along row `i` of an orthonormal `basis`, which is SVF's residual.
+///
+/// The map is symmetric, so it is its own backward rule. Only a `delta` of a single row can be trained.
+pub fn svf_with_backward<B: TransformerOps>(
+    x: Tensor<B, 2>,
+    basis: &B::Weight,
+    delta: Param<B>,
+) -> (Tensor<B, 2>, impl BackwardFn<B, 1> + use<B>) {
+    let basis = basis.clone();
+    let coordinates = B::packed_linear(x.clone(), &basis); // [num_tokens, rank]
+    let output = B::svf_residual(x, coordinates.clone(), delta.value.clone(), &basis);
+    let backward = move |grad: Tensor<B, 2>| {
+        let grad_coordinates = B::packed_linear(grad.clone(), &basis);
+        if let Some(accumulator) = &delta.grad {
+            accumulator.add(B::mul_sum_rows(grad_coordinates.clone(), coordinates));
+        }
+        [B::svf_residual(grad, grad_coordinates, delta.value, &basis)]
+    };
+    (output, backward)
+}
+
+/// The term `((dropout_mask ⊙ x) Aᵀ ⊙ scaling) Bᵀ` that LoRA adds to a linear layer.
+#[derive(Clone)]
+pub struct LoraWeights<B: TransformerOps> {
+    /// `Aᵀ`, `[in_features, rank]`.
+    pub a_transposed: Param<B>,
+    /// `Bᵀ`, `[rank, out_features]`.
+    pub b_transposed: Param<B>,
+    /// `[1, rank]`, or one such row for each row of `x`.
+    pub scaling: Tensor<B, 2>,
+    /// Returns the mask in row-major order. It is made again in the backward pass, not saved.
+    pub dropout_mask: Option<Arc<dyn Fn() -> Vec<f32> + Send + Sync>>,
+}
+
+impl<B: TransformerOps> LoraWeights<B> {
+    fn mask_for(&self, x: &Tensor<B, 2>) -> Option<Tensor<B, 2>> {
+        let [_, in_features] = x.dims();
+        self.dropout_mask.as_ref().map(|mask| from_host(mask(), in_features, &x.device()))
+    }
+}
+
+fn apply_dropout<B: TransformerOps>(x: Tensor<B, 2>, mask: Option<Tensor<B, 2>>) -> Tensor<B, 2> {
+    match mask {
+        Some(mask) => mask * x,
+        None => x,
+    }
+}
+
+/// Computes `x Wᵀ` for a frozen `W` plus LoRA's term, and returns it with its backward rule.
+pub fn lora_with_backward<B: TransformerOps>(
+    x: Tensor<B, 2>,
+    weight: &Param<B, B::Weight>,
+    lora: LoraWeights<B>,
+) -> (Tensor<B, 2>, impl BackwardFn<B, 1> + use<B>) {
+    let dropped = apply_dropout(x.clone(), lora.mask_for(&x));
+    let low_rank = B::addmm(None, dropped, lora.a_transposed.value.clone()) * lora.scaling.clone(); // [num_tokens, rank]
+    let output = B::addmm(Some(weight.linear(x.clone())), low_rank.clone(), lora.b_transposed.value.clone());
+
+    let packed = weight.value.clone();
+    let backward = move |grad: Tensor<B, 2>| {
+        let mask = lora.mask_for(&x);
+        let LoraWeights { a_transposed, b_transposed, scaling, .. } = lora;
+        let grad_low_rank = B::addmm(None, grad.clone(), b_transposed.value.transpose()) * scaling;
+        if let Some(accumulator) = b_transposed.grad {
+            accumulator.add_with(|sum| B::addmm_transposed(sum, low_rank, grad.clone()));
+        }
+        if let Some(accumulator) = a_transposed.grad {
+            let grad_a = B::addmm_transposed(None, grad_low_rank.clone(), apply_dropout(x, mask.clone()));
+            accumulator.add(grad_a.transpose());
+        }
+        let through_weight = B::linear_backward_input(grad, &packed);
+        let a = a_transposed.value.transpose();
+        let grad_x = match mask {
+            None => B::addmm(Some(through_weight), grad_low_rank, a),
+            Some(mask) => B::addmm(None, grad_low_rank, a) * mask + through_weight,
+        };
+        [grad_x]
+    };
+    (output, backward)
+}
+
+/// Subtracts from each row its mean. The map is symmetric, so it is its own backward rule.
+pub fn subtract_mean<B: TransformerOps, T: MaybeAutodiff<B>>(x: Tensor<T, 2>) -> Tensor<T, 2> {
+    T::custom_op([x], |[x]| (B::subtract_mean(x), |grad| [B::subtract_mean(grad)]))
+}
+
+pub fn activation<B: TransformerOps, T: MaybeAutodiff<B>>(x: Tensor<T, 2>, activation: Activation) -> Tensor<T, 2> {
+    T::custom_op([x], |[x]| {
+        let output = B::activation(x.clone(), activation);
+        (output, move |grad| [B::activation_backward(x, activation, grad)])
+    })
+}
+
+/// Applies RMSNorm to each group of columns that is as wide as `weight`: to the whole row, or to each head.
+pub fn rms_norm<B: TransformerOps, T: MaybeAutodiff<B>>(x: Tensor<T, 2>, weight: &Param<B>, eps: f32) -> Tensor<T, 2> {
+    let Param { value: weight, grad: accumulator, .. } = weight.clone();
+    let shape @ [num_tokens, num_columns] = x.dims();
+    let [_, group_size] = weight.dims();
+    let grouped_shape = [num_tokens * num_columns / group_size, group_size];
+    T::custom_op([x], |[x]| {
+        let x = x.reshape(grouped_shape);
+        let output = B::rms_norm(x.clone(), weight.clone(), eps).reshape(shape);
+        let backward = move |grad: Tensor<B, 2>| {
+            let grad = grad.reshape(grouped_shape);
+            if let Some(accumulator) = accumulator {
+                let normalized = B::rms_norm(x.clone(), weight.ones_like(), eps);
+                accumulator.add(B::mul_sum_rows(normalized, grad.clone()));
+            }
+            [B::rms_norm_backward(x, weight, eps, grad).reshape(shape)]
+        };
+        (output, backward)
+    })
+}
+
+/// Computes `silu(gate) ⊙ up`.
+pub fn swiglu<B: TransformerOps, T: MaybeAutodiff<B>>(gate: Tensor<T, 2>, up: Tensor<T, 2>) -> Tensor<T, 2> {
+    T::custom_op([gate, up], |[gate, up]| {
+        let output = B::swiglu(gate.clone(), up.clone());
+        let backward = move |grad| {
+            let SwigluGrads { grad_gate, grad_up } = B::swiglu_backward(gate, up, grad);
+            [grad_gate, grad_up]
+        };
+        (output, backward)
+    })
+}
+
+/// Applies the rotary position embedding. Its backward rule rotates the other way.
+pub fn rope<B: TransformerOps, T: MaybeAutodiff<B>>(
+    x: Tensor<T, 2>,
+    head_dim: usize,
+    cos: &Tensor<B, 2>,
+    sin: &Tensor<B, 2>,
+) -> Tensor<T, 2> {
+    let cos = cos.clone();
+    let sin = sin.clone();
+    T::custom_op([x], |[x]| {
+        let output = B::rope(x, head_dim, cos.clone(), sin.clone());
+        (output, move |grad| [B::rope(grad, head_dim, cos, sin.neg())])
+    })
+}
+
+/// Computes causal attention within a batch that holds its whole context, and so needs no KV cache.
+pub fn attention<B: TransformerOps, T: MaybeAutodiff<B>>(
+    qkv: Qkv<Tensor<T, 2>>,
+    plan: &Arc<B::AttentionPlan>,
+    sliding_window: Option<usize>,
+) -> Tensor<T, 2> {
     let plan = Arc::clone(plan);
-    T::record(qkv, |qkv| {
-        let y = B::attend(qkv.clone(), &plan, window, &mut B::Cache::default());
-        (y, move |grad| B::attend_grad(qkv, &plan, window, grad))
+    T::custom_op([qkv.q, qkv.k, qkv.v], |[q, k, v]| {
+        let qkv = Qkv { q, k, v };
+        let output = B::paged_attention(qkv.clone(), &plan, sliding_window, &mut B::LayerKvCache::default());
+        let backward = move |grad| {
+            let grads = B::paged_attention_backward(qkv, &plan, sliding_window, grad);
+            [grads.q, grads.k, grads.v]
+        };
+        (output, backward)
     })
 }

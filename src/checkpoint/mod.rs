@@ -6,25 +6,25 @@ mod pickle;
 pub mod pytorch;
 mod reader;
 mod source;
-pub mod vectors;
+pub mod tensor_file;
 pub mod vocabulary;
 mod weights;
 mod writer;
 
 use std::path::Path;
 
-pub use source::Source;
-pub use weights::{Digest, Entry, SINGLE, Weights};
-pub use writer::Writer;
+pub use source::ModelSource;
+pub use weights::{LazyTensor, SAFETENSORS_FILE, TensorDigest, Weights};
+pub use writer::SafetensorsWriter;
 
-use crate::error::Error;
+use crate::util::error::Error;
 
 const FETCH_AGAIN: &str = "delete the file and download or copy it again";
 /// How the text begins that Git leaves in place of a large file.
 const LFS_START: &[u8; 8] = b"version ";
 
 /// Whether a file is a whole model, or names one.
-pub fn is_model_file(path: &Path) -> bool {
+pub fn is_nemo_file(path: &Path) -> bool {
     path.is_file() && path.extension().is_some_and(|extension| extension == "nemo" || extension == "ckpt")
 }
 

@@ -13,9 +13,9 @@ use safetensors::Dtype;
 use zip::{CompressionMethod, ZipArchive};
 
 use super::pickle::{Id, Object, Pickle};
-use super::{Entry, LFS_START, lfs_pointer};
-use crate::backend::{Matrix, Values};
-use crate::error::{Error, Result};
+use super::{LFS_START, LazyTensor, lfs_pointer};
+use crate::backend::{HostData, HostMatrix};
+use crate::util::error::{Error, Result};
 
 /// Of the calls that rebuild a tensor.
 const DEEPEST: usize = 4;
@@ -38,7 +38,7 @@ const STORAGES: [(&str, Dtype); 10] = [
 /// What a file holds, with no tensor read yet.
 pub(super) struct Saved {
     /// Those under `state_dict`, where a trainer keeps them beside its optimiser's, or else all.
-    pub tensors: BTreeMap<String, Entry>,
+    pub tensors: BTreeMap<String, LazyTensor>,
     /// A trainer's count of its steps.
     pub step: Option<i64>,
 }
@@ -94,7 +94,7 @@ pub(super) fn open(path: &Path) -> Result<Saved> {
         let (dtype, shape) = (view.dtype, view.shape.clone());
         (
             name,
-            Entry::new(path, dtype, shape, move || {
+            LazyTensor::new(path, dtype, shape, move || {
                 view.read(&file).map_err(|cause| Error::input(&place, cause, REMEDY))
             }),
         )
@@ -107,12 +107,12 @@ pub(super) fn open(path: &Path) -> Result<Saved> {
 pub fn read(path: &Path) -> Result<BTreeMap<String, Vec<f32>>> {
     // No expert comes near this, whereas a file's tensors can all be views of one storage.
     let mut room = 1 << 26;
-    let read = |(name, entry): (String, Entry)| {
+    let read = |(name, entry): (String, LazyTensor)| {
         let fault =
             |problem: &dyn Display| Error::input(format!("{}, tensor {name:?}", path.display()), problem, REMEDY);
         let columns = entry.shape.iter().product();
         room = usize::checked_sub(room, columns).ok_or_else(|| fault(&"it is too large to be part of an expert"))?;
-        let values = Matrix { rows: 1, columns, values: (entry.values)()? }.to_f32();
+        let values = HostMatrix { rows: 1, columns, values: (entry.values)()? }.to_f32();
         if !values.iter().all(|value| value.is_finite()) {
             return Err(fault(&"it holds NaN or infinity"));
         }
@@ -233,7 +233,7 @@ impl Container {
 }
 
 impl View {
-    fn read(&self, path: &Path) -> io::Result<Values> {
+    fn read(&self, path: &Path) -> io::Result<HostData> {
         let (size, count) = (self.dtype.bitsize() / 8, self.shape.iter().product::<usize>());
         let mut bytes = if count == 0 { Vec::new() } else { self.span(path, size, count)? };
         let mut axes = self.shape.iter().zip(&self.strides).rev();
@@ -245,12 +245,12 @@ impl View {
             bytes = (0..count).flat_map(|index| &bytes[place(index) * size..][..size]).copied().collect();
         }
         Ok(match self.dtype {
-            Dtype::F32 => Values::F32(pod_collect_to_vec(&bytes)),
+            Dtype::F32 => HostData::F32(pod_collect_to_vec(&bytes)),
             Dtype::F64 => {
-                Values::F32(pod_collect_to_vec::<_, f64>(&bytes).into_iter().map(|value| value as f32).collect())
+                HostData::F32(pod_collect_to_vec::<_, f64>(&bytes).into_iter().map(|value| value as f32).collect())
             }
-            Dtype::BF16 => Values::Bf16(pod_collect_to_vec(&bytes)),
-            Dtype::F16 => Values::F32(pod_collect_to_vec::<_, f16>(&bytes).to_f32_vec()),
+            Dtype::BF16 => HostData::Bf16(pod_collect_to_vec(&bytes)),
+            Dtype::F16 => HostData::F32(pod_collect_to_vec::<_, f16>(&bytes).to_f32_vec()),
             other => return Err(io::Error::other(format!("it holds {other}, not floats"))),
         })
     }

@@ -11,10 +11,10 @@ use half::slice::HalfFloatSliceExt;
 use safetensors::Dtype;
 use safetensors::tensor::{Metadata, TensorInfo};
 
-use super::{Entry, FETCH_AGAIN, LFS_START, lfs_pointer};
-use crate::backend::Values;
-use crate::error::{Error, Result};
-use crate::limits::HEADER_BYTES;
+use super::{FETCH_AGAIN, LFS_START, LazyTensor, lfs_pointer};
+use crate::backend::HostData;
+use crate::util::error::{Error, Result};
+use crate::util::limits::MAX_HEADER_BYTES;
 
 /// The file at the start of its numbers, that offset and its header, once the header and the length are checked.
 pub fn open(path: &Path, remedy: &str) -> Result<(File, u64, Metadata)> {
@@ -30,7 +30,7 @@ pub fn open(path: &Path, remedy: &str) -> Result<(File, u64, Metadata)> {
         return Err(lfs_pointer(path));
     }
     let header_length = u64::from_le_bytes(prefix);
-    if header_length > HEADER_BYTES {
+    if header_length > MAX_HEADER_BYTES {
         return Err(Error::input(
             path.display(),
             "it is damaged: its first bytes are not those of a safetensors file",
@@ -52,19 +52,19 @@ pub fn open(path: &Path, remedy: &str) -> Result<(File, u64, Metadata)> {
     Ok((file, start, header))
 }
 
-pub fn entries(path: &Path) -> Result<BTreeMap<String, Entry>> {
+pub fn entries(path: &Path) -> Result<BTreeMap<String, LazyTensor>> {
     let (_, start, header) = open(path, FETCH_AGAIN)?;
     let located = |info: &TensorInfo| entry(path, start + info.data_offsets.0 as u64, info.dtype, info.shape.clone());
     Ok(header.tensors().into_iter().map(|(name, info)| (name, located(info))).collect())
 }
 
-pub fn entry(path: &Path, offset: u64, dtype: Dtype, shape: Vec<usize>) -> Entry {
+pub fn entry(path: &Path, offset: u64, dtype: Dtype, shape: Vec<usize>) -> LazyTensor {
     let (file, len) = (path.to_owned(), shape.iter().product());
-    let mut entry = Entry::new(path, dtype, shape, move || {
+    let mut entry = LazyTensor::new(path, dtype, shape, move || {
         Ok(match dtype {
-            Dtype::BF16 => Values::Bf16(read_at(&file, offset, len)?),
-            Dtype::F16 => Values::F32(read_at::<f16>(&file, offset, len)?.to_f32_vec()),
-            _ => Values::F32(read_at(&file, offset, len)?),
+            Dtype::BF16 => HostData::Bf16(read_at(&file, offset, len)?),
+            Dtype::F16 => HostData::F32(read_at::<f16>(&file, offset, len)?.to_f32_vec()),
+            _ => HostData::F32(read_at(&file, offset, len)?),
         })
     });
     entry.offset = Some(offset);

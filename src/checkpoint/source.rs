@@ -4,12 +4,12 @@ use std::path::{Path, PathBuf};
 
 use super::hub::Repository;
 use super::megatron::Megatron;
-use crate::error::{Error, Result};
-use crate::files::names_in;
-use crate::monitor::Monitor;
+use crate::util::error::{Error, Result};
+use crate::util::files::list_dir;
+use crate::util::monitor::Monitor;
 
 /// A model's files under the names of the Hugging Face layout.
-pub struct Source {
+pub struct ModelSource {
     name: String,
     place: Place,
 }
@@ -20,7 +20,7 @@ enum Place {
     Megatron(Megatron),
 }
 
-impl Source {
+impl ModelSource {
     /// A folder of that name wins over a model of that name on the hub.
     pub fn open(name: &str, monitor: &dyn Monitor) -> Result<Self> {
         let path = Path::new(name);
@@ -59,15 +59,15 @@ impl Source {
     }
 
     /// The path of a file that the model may lack, downloaded if need be. It may lie in a subfolder.
-    pub fn optional(&self, file: &str, monitor: &dyn Monitor) -> Result<Option<PathBuf>> {
+    pub fn optional_file(&self, file: &str, monitor: &dyn Monitor) -> Result<Option<PathBuf>> {
         match &self.place {
             Place::Hub(hub) => hub.optional(file, monitor),
             _ => self.find(file, monitor),
         }
     }
 
-    pub fn required(&self, file: &str, remedy: &str, monitor: &dyn Monitor) -> Result<PathBuf> {
-        self.find(file, monitor)?.ok_or_else(|| self.missing(file, remedy))
+    pub fn required_file(&self, file: &str, remedy: &str, monitor: &dyn Monitor) -> Result<PathBuf> {
+        self.find(file, monitor)?.ok_or_else(|| self.missing_file_error(file, remedy))
     }
 
     fn find(&self, file: &str, monitor: &dyn Monitor) -> Result<Option<PathBuf>> {
@@ -79,7 +79,7 @@ impl Source {
         Ok(Some(folder.join(file)).filter(|path| path.exists()))
     }
 
-    pub fn missing(&self, file: &str, remedy: &str) -> Error {
+    pub fn missing_file_error(&self, file: &str, remedy: &str) -> Error {
         let folder = match &self.place {
             Place::Folder(folder) => folder,
             _ => Path::new(self.name_without_revision()),
@@ -98,7 +98,7 @@ fn within_trlx_output(given: &Path, monitor: &dyn Monitor) -> Result<PathBuf> {
     if !given.join("config.json").exists() {
         let step =
             |name: &str| name.strip_prefix("checkpoint_").or(name.strip_prefix("checkpoint-"))?.parse::<u64>().ok();
-        let saved = Vec::from_iter(names_in(given).into_iter().filter_map(|name| Some((step(&name)?, name))));
+        let saved = Vec::from_iter(list_dir(given).into_iter().filter_map(|name| Some((step(&name)?, name))));
         if let Some((_, latest)) = saved.iter().max() {
             folder.push(latest);
             if saved.len() > 1 {

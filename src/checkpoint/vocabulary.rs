@@ -7,9 +7,9 @@ use tokenizers::pre_tokenizers::byte_level::ByteLevel;
 use tokenizers::{AddedToken, Tokenizer};
 
 use super::FETCH_AGAIN;
-use crate::error::{Error, Result};
-use crate::files::read_text;
-use crate::panics::contained;
+use crate::util::error::{Error, Result};
+use crate::util::files::read_text;
+use crate::util::panics::catch_panic;
 
 pub const END_OF_TEXT: &str = "<|endoftext|>";
 
@@ -17,7 +17,7 @@ pub const END_OF_TEXT: &str = "<|endoftext|>";
 pub fn read(path: &Path) -> Result<Tokenizer> {
     let damaged = |cause: &dyn std::fmt::Display| Error::input(path.display(), cause, FETCH_AGAIN);
     let text = read_text(path)?;
-    let parsed = contained(|| text.parse::<Tokenizer>()).ok_or_else(|| damaged(&"it describes no tokenizer"))?;
+    let parsed = catch_panic(|| text.parse::<Tokenizer>()).ok_or_else(|| damaged(&"it describes no tokenizer"))?;
     let mut tokenizer = parsed.map_err(|cause| damaged(&cause))?;
     // Some files were saved with these on, and would cut or pad a prompt in silence.
     tokenizer.with_padding(None).with_truncation(None).map_err(|cause| damaged(&cause))?;
@@ -37,7 +37,7 @@ pub fn byte_pairs(vocabulary: &Path, merges: &Path) -> Result<Tokenizer> {
 
 /// From a `vocab.json` and a `merges.txt`. It splits text as GPT-2's does, and has no added tokens.
 pub fn byte_level(vocabulary: &Path, merges: &Path) -> Result<Tokenizer> {
-    let model = contained(|| BPE::from_file(&vocabulary.to_string_lossy(), &merges.to_string_lossy()).build());
+    let model = catch_panic(|| BPE::from_file(&vocabulary.to_string_lossy(), &merges.to_string_lossy()).build());
     let model = model.unwrap_or_else(|| Err("a merge is malformed".into()));
     let mut tokenizer = Tokenizer::new(model.map_err(|cause| no_byte_pairs(vocabulary, merges, cause))?);
     let bytes = ByteLevel::new(false, false, true);

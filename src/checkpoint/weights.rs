@@ -9,52 +9,52 @@ use bytemuck::cast_slice;
 use safetensors::Dtype;
 use serde::Deserialize;
 
-use super::{FETCH_AGAIN, Source, is_plain_name, pytorch, reader};
-use crate::backend::{Matrix, Storage, Values};
-use crate::error::{Error, Result};
-use crate::files::read_json;
-use crate::monitor::Monitor;
+use super::{FETCH_AGAIN, ModelSource, is_plain_name, pytorch, reader};
+use crate::backend::{HostData, HostMatrix, WeightDtype};
+use crate::util::error::{Error, Result};
+use crate::util::files::read_json;
+use crate::util::monitor::Monitor;
 
-pub const SINGLE: &str = "model.safetensors";
+pub const SAFETENSORS_FILE: &str = "model.safetensors";
 /// The names of a model's weights or of their index, in the order in which they are looked for.
 pub(super) const WEIGHT_FILES: [&str; 4] =
-    [SINGLE, "model.safetensors.index.json", "pytorch_model.bin", "pytorch_model.bin.index.json"];
+    [SAFETENSORS_FILE, "model.safetensors.index.json", "pytorch_model.bin", "pytorch_model.bin.index.json"];
 
 #[derive(Debug, Clone)]
 pub struct Weights {
     /// The single file, or what stands for them all.
     path: PathBuf,
-    tensors: BTreeMap<String, Entry>,
+    tensors: BTreeMap<String, LazyTensor>,
 }
 
 /// A tensor, and the way to its values.
 #[derive(Clone)]
-pub struct Entry {
+pub struct LazyTensor {
     pub(super) file: PathBuf,
     pub(super) dtype: Dtype,
     pub(super) shape: Vec<usize>,
     /// Whether `values` gives the transpose of a matrix of this shape.
     is_transposed: bool,
     /// Only for f32, f16 and bf16.
-    pub(super) values: Arc<dyn Fn() -> Result<Values> + Send + Sync>,
+    pub(super) values: Arc<dyn Fn() -> Result<HostData> + Send + Sync>,
     /// Where they begin in a safetensors file, from which a part can be read alone.
     pub(super) offset: Option<u64>,
 }
 
-impl Entry {
+impl LazyTensor {
     pub(super) fn new(
         file: &Path,
         dtype: Dtype,
         shape: Vec<usize>,
-        values: impl Fn() -> Result<Values> + Send + Sync + 'static,
+        values: impl Fn() -> Result<HostData> + Send + Sync + 'static,
     ) -> Self {
         Self { file: file.to_owned(), dtype, shape, is_transposed: false, values: Arc::new(values), offset: None }
     }
 
-    pub fn of_floats(
+    pub fn from_fn(
         file: &Path,
         shape: Vec<usize>,
-        values: impl Fn() -> Result<Values> + Send + Sync + 'static,
+        values: impl Fn() -> Result<HostData> + Send + Sync + 'static,
     ) -> Self {
         Self::new(file, Dtype::F32, shape, values)
     }
@@ -65,7 +65,7 @@ impl Entry {
     }
 }
 
-impl fmt::Debug for Entry {
+impl fmt::Debug for LazyTensor {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "{} {:?}", self.dtype, self.shape)
     }
@@ -73,18 +73,18 @@ impl fmt::Debug for Entry {
 
 /// A hash of a tensor's values. It does not depend on the file, nor on which number format holds the same values.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub struct Digest(pub blake3::Hash);
+pub struct TensorDigest(pub blake3::Hash);
 
-impl Digest {
-    pub fn of(matrix: &Matrix) -> Self {
+impl TensorDigest {
+    pub fn from_matrix(matrix: &HostMatrix) -> Self {
         let mut hasher = blake3::Hasher::new();
         hasher.update(cast_slice(&[matrix.rows as u64, matrix.columns as u64]));
         match &matrix.values {
-            Values::Bf16(values) => hasher.update(cast_slice(values)),
-            Values::F32(values) if values.iter().any(|value| value.to_bits() << 16 != 0) => {
+            HostData::Bf16(values) => hasher.update(cast_slice(values)),
+            HostData::F32(values) if values.iter().any(|value| value.to_bits() << 16 != 0) => {
                 hasher.update(cast_slice(values))
             }
-            Values::F32(values) => values.chunks(1 << 16).fold(&mut hasher, |hasher, values| {
+            HostData::F32(values) => values.chunks(1 << 16).fold(&mut hasher, |hasher, values| {
                 hasher
                     .update(cast_slice(&values.iter().map(|value| (value.to_bits() >> 16) as u16).collect::<Vec<_>>()))
             }),
@@ -94,21 +94,21 @@ impl Digest {
 }
 
 impl Weights {
-    pub fn new(path: &Path, tensors: BTreeMap<String, Entry>) -> Self {
+    pub fn new(path: &Path, tensors: BTreeMap<String, LazyTensor>) -> Self {
         Self { path: path.to_owned(), tensors }
     }
 
     /// Finds the files and checks their headers and lengths.
-    pub fn open(source: &Source, monitor: &dyn Monitor) -> Result<Self> {
+    pub fn open(source: &ModelSource, monitor: &dyn Monitor) -> Result<Self> {
         if let Some(megatron) = source.megatron() {
             return Ok(megatron.weights.clone());
         }
-        let mut found = WEIGHT_FILES.iter().filter_map(|file| source.optional(file, monitor).transpose());
+        let mut found = WEIGHT_FILES.iter().filter_map(|file| source.optional_file(file, monitor).transpose());
         let remedy = "download or copy the model again; to train from random weights, set `model.init = \"random\"`";
-        let path = found.next().ok_or_else(|| source.missing(SINGLE, remedy))??;
+        let path = found.next().ok_or_else(|| source.missing_file_error(SAFETENSORS_FILE, remedy))??;
         let mut weights = match path.extension().is_some_and(|extension| extension == "json") {
             true => Self::sharded(path, source, monitor)?,
-            false => Self::single(path)?,
+            false => Self::open_file(path)?,
         };
         if ["v_head.", "frozen_head."].map(|part| weights.split_off(part)).iter().any(|part| !part.tensors.is_empty()) {
             monitor.note("The checkpoint has the value head of PPO, which plays no part in generation and is left out");
@@ -118,7 +118,7 @@ impl Weights {
         Ok(weights)
     }
 
-    fn sharded(path: PathBuf, source: &Source, monitor: &dyn Monitor) -> Result<Self> {
+    fn sharded(path: PathBuf, source: &ModelSource, monitor: &dyn Monitor) -> Result<Self> {
         #[derive(Deserialize)]
         struct Index {
             weight_map: BTreeMap<String, String>,
@@ -131,13 +131,13 @@ impl Weights {
                 let problem = format!("the shard {shard:?} is not a plain file name");
                 return Err(Error::input(path.display(), problem, "keep the shards beside the index"));
             }
-            tensors.extend(Self::single(source.required(shard, &remedy, monitor)?)?.tensors);
+            tensors.extend(Self::open_file(source.required_file(shard, &remedy, monitor)?)?.tensors);
         }
         Ok(Self { path, tensors })
     }
 
     /// A file of PyTorch if it ends in `.bin`, and else safetensors.
-    pub fn single(path: PathBuf) -> Result<Self> {
+    pub fn open_file(path: PathBuf) -> Result<Self> {
         let is_pickled = path.extension().is_some_and(|extension| extension == "bin");
         Ok(Self { tensors: if is_pickled { pytorch::open(&path)?.tensors } else { reader::entries(&path)? }, path })
     }
@@ -154,7 +154,7 @@ impl Weights {
     }
 
     /// Replaces a tensor by the `parts`, by name and shape, that lie end to end in it.
-    pub fn divide(&mut self, name: &str, parts: impl Iterator<Item = (String, Vec<usize>)>) {
+    pub fn split_tensor(&mut self, name: &str, parts: impl Iterator<Item = (String, Vec<usize>)>) {
         let (Some(whole), mut start) = (self.tensors.remove(name), 0) else { return };
         for (name, shape) in parts {
             let (range, values) = (start..start + shape.iter().product::<usize>(), Arc::clone(&whole.values));
@@ -166,8 +166,8 @@ impl Weights {
                     whole.dtype,
                     shape,
                 ),
-                None => Entry::new(&whole.file, whole.dtype, shape, move || {
-                    Ok(Values::joined(&[values()?], &[(0, range.clone())]))
+                None => LazyTensor::new(&whole.file, whole.dtype, shape, move || {
+                    Ok(HostData::concat_ranges(&[values()?], &[(0, range.clone())]))
                 }),
             };
             self.tensors.insert(name, part);
@@ -175,7 +175,7 @@ impl Weights {
     }
 
     pub fn transpose(&mut self, name: &str) {
-        self.tensors.get_mut(name).into_iter().for_each(Entry::transpose);
+        self.tensors.get_mut(name).into_iter().for_each(LazyTensor::transpose);
     }
 
     pub fn rename(&mut self, old: &str, new: &str) {
@@ -196,13 +196,13 @@ impl Weights {
     }
 
     /// The narrowest storage that holds every matrix exactly. That is f32 for a checkpoint in f16.
-    pub fn storage(&self) -> Storage {
+    pub fn lossless_dtype(&self) -> WeightDtype {
         let narrow = self.tensors.values().all(|entry| entry.shape.len() != 2 || entry.dtype == Dtype::BF16);
-        if narrow { Storage::Bf16 } else { Storage::F32 }
+        if narrow { WeightDtype::Bf16 } else { WeightDtype::F32 }
     }
 
     /// An error about one tensor, placed in its file.
-    pub fn fault(&self, name: &str, problem: impl std::fmt::Display, remedy: &str) -> Error {
+    pub fn tensor_error(&self, name: &str, problem: impl std::fmt::Display, remedy: &str) -> Error {
         let file = self.tensors.get(name).map_or(&self.path, |entry| &entry.file);
         Error::input(format!("{}, tensor `{name}`", file.display()), problem, remedy)
     }
@@ -210,16 +210,16 @@ impl Weights {
     /// Checks that a tensor is there, with this shape, in a number format that can be read.
     pub fn check(&self, name: &str, shape: &[usize]) -> Result<()> {
         const MISMATCH: &str = "check that config.json and the weights come from the same model";
-        let entry = self.tensors.get(name).ok_or_else(|| self.fault(name, "it is missing", MISMATCH))?;
+        let entry = self.tensors.get(name).ok_or_else(|| self.tensor_error(name, "it is missing", MISMATCH))?;
         if !matches!(entry.dtype, Dtype::F32 | Dtype::F16 | Dtype::BF16) {
-            return Err(self.fault(
+            return Err(self.tensor_error(
                 name,
                 format!("{} is not supported", entry.dtype),
                 "use a checkpoint in f32, f16 or bf16",
             ));
         }
         if entry.shape != shape {
-            return Err(self.fault(
+            return Err(self.tensor_error(
                 name,
                 format!("its shape is {:?}, but config.json implies {shape:?}", entry.shape),
                 MISMATCH,
@@ -229,20 +229,20 @@ impl Weights {
     }
 
     /// A matrix or a vector, with its values exactly as stored.
-    pub fn read(&self, name: &str, shape: &[usize]) -> Result<Matrix> {
+    pub fn read(&self, name: &str, shape: &[usize]) -> Result<HostMatrix> {
         self.check(name, shape)?;
         let entry = &self.tensors[name];
         let values = (entry.values)()?;
         // Folded without an early exit, which lets the scan vectorise.
         let finite = match &values {
-            Values::Bf16(values) => values.iter().fold(true, |finite, value| finite & value.is_finite()),
-            Values::F32(values) => values.iter().fold(true, |finite, value| finite & value.is_finite()),
+            HostData::Bf16(values) => values.iter().fold(true, |finite, value| finite & value.is_finite()),
+            HostData::F32(values) => values.iter().fold(true, |finite, value| finite & value.is_finite()),
         };
         if !finite {
-            return Err(self.fault(name, "it holds NaN or infinity", FETCH_AGAIN));
+            return Err(self.tensor_error(name, "it holds NaN or infinity", FETCH_AGAIN));
         }
         let columns = if entry.is_transposed { shape[0] } else { shape[shape.len() - 1] };
-        let matrix = Matrix { rows: shape.iter().product::<usize>() / columns, columns, values };
+        let matrix = HostMatrix { rows: shape.iter().product::<usize>() / columns, columns, values };
         Ok(if entry.is_transposed { matrix.transposed() } else { matrix })
     }
 }

@@ -5,26 +5,26 @@ use std::path::Path;
 
 use serde_json::{Map, json};
 
-use crate::backend::Storage;
-use crate::error::{Error, Result};
-use crate::files::Replacement;
+use crate::backend::WeightDtype;
+use crate::util::error::{Error, Result};
+use crate::util::files::AtomicFile;
 
-pub struct Writer {
-    file: Replacement,
+pub struct SafetensorsWriter {
+    file: AtomicFile,
     /// Bytes that the header promises and that are still to come.
     owed: usize,
 }
 
-impl Writer {
+impl SafetensorsWriter {
     /// The `tensors`, by name and shape, are then to be written in this order, as [`Matrix::cast`](crate::backend::Matrix::cast)
     /// to `storage` gives them.
     pub fn new<'a>(
         path: &Path,
         metadata: (&str, &str),
-        storage: Storage,
+        storage: WeightDtype,
         tensors: impl IntoIterator<Item = (&'a str, Vec<usize>)>,
     ) -> Result<Self> {
-        let (dtype, size) = if storage == Storage::Bf16 { ("BF16", 2) } else { ("F32", 4) };
+        let (dtype, size) = if storage == WeightDtype::Bf16 { ("BF16", 2) } else { ("F32", 4) };
         let (mut header, mut end) = (Map::from_iter([("__metadata__".into(), json!({ metadata.0: metadata.1 }))]), 0);
         for (name, shape) in tensors {
             let start = end;
@@ -33,7 +33,7 @@ impl Writer {
         }
         let mut header = json!(header).to_string().into_bytes();
         header.resize(header.len().next_multiple_of(8), b' ');
-        let mut writer = Self { file: Replacement::new(path)?, owed: 8 + header.len() + end };
+        let mut writer = Self { file: AtomicFile::new(path)?, owed: 8 + header.len() + end };
         writer.write(&(header.len() as u64).to_le_bytes())?;
         writer.write(&header).map(|()| writer)
     }

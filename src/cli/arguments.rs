@@ -12,13 +12,13 @@ use super::init::Init;
 use super::inspect::Inspect;
 use super::physics::Physics;
 use super::routing::Routing;
-use super::runs::{Classifier, Train};
 use super::score::Score;
 use super::serve::Serve;
-use crate::backend::{Hardware, Selected};
+use super::train::{Classifier, TrainArgs};
+use crate::backend::{DefaultBackend, DeviceInfo};
 
 static VERSION: LazyLock<String> =
-    LazyLock::new(|| format!("{} on {}", env!("CARGO_PKG_VERSION"), Selected::describe()));
+    LazyLock::new(|| format!("{} on {}", env!("CARGO_PKG_VERSION"), DefaultBackend::describe()));
 
 /// Specialises pretrained language models on the machine you already have.
 #[derive(Parser)]
@@ -41,7 +41,7 @@ pub enum Command {
     Init(Init),
     /// Train an adapter, and compare it with the base model on the test rows
     #[command(after_help = "Example:\n  temper train configs/quickstart.toml --set train.steps=20 --out runs/short")]
-    Train(Train),
+    Train(TrainArgs),
     /// Score a model, an adapter or a file of predictions on a task
     #[command(after_help = "Example:\n  temper eval configs/quickstart.toml --adapter runs/quickstart")]
     Eval(Eval),

@@ -5,16 +5,16 @@ use std::path::{Path, PathBuf};
 use clap::Args;
 use serde_json::{Value, json};
 
-use super::flags::{AsTrained, ConfigArguments, DispatchArguments, Division, SteeringArguments, split};
+use super::flags::{AsTrained, ConfigArguments, DispatchArguments, Division, SteeringArguments, split_parser};
 use super::terminal::Terminal;
 use super::text::change;
 use crate::adapter::Adapter;
 use crate::api::{Evaluation, Evaluator};
-use crate::distributed::is_writer;
-use crate::error::{Error, Result};
-use crate::files::Replacement;
-use crate::monitor::Monitor;
-use crate::task::{Assessment, Split};
+use crate::distributed::is_main_process;
+use crate::task::{EvalResults, Split};
+use crate::util::error::{Error, Result};
+use crate::util::files::AtomicFile;
+use crate::util::monitor::Monitor;
 
 #[derive(Args)]
 pub struct Eval {
@@ -28,7 +28,7 @@ pub struct Eval {
     #[command(flatten)]
     pub prompting: AsTrained,
     /// The rows to score [default: test, or validation if there is none]
-    #[arg(long, value_parser = split())]
+    #[arg(long, value_parser = split_parser())]
     pub split: Option<Split>,
     /// Grade the `text` of this file's rows, and load no model; they are matched by `input` or `id`, or else by order
     #[arg(long, value_name = "FILE", conflicts_with_all = ["adapter", "experts"])]
@@ -57,7 +57,7 @@ pub fn eval(arguments: &Eval, terminal: &Terminal) -> Result<String> {
             return Err(Error::input(path.display(), "it already exists", "give --outputs a new file"));
         }
         // So that a folder which cannot be written shows before the work, and not after it.
-        Replacement::new(path)?;
+        AtomicFile::new(path)?;
     }
     let adapter = arguments.adapter.as_ref().map(Adapter::load).transpose()?;
     let experts = arguments.dispatch.load(terminal)?;
@@ -65,8 +65,10 @@ pub fn eval(arguments: &Eval, terminal: &Terminal) -> Result<String> {
     let evaluator = Evaluator::new(&config, &adapters, arguments.split, arguments.prompting.as_trained, terminal)?;
     let (task, split) = (&evaluator.task, evaluator.split);
     let mut against =
-        arguments.against.as_ref().map(|path| Assessment::read(path, task, split, terminal)).transpose()?;
-    if arguments.steering.is_given() && (arguments.predictions.is_some() || experts.is_some() || !task.has_replies()) {
+        arguments.against.as_ref().map(|path| EvalResults::read(path, task, split, terminal)).transpose()?;
+    if arguments.steering.is_given()
+        && (arguments.predictions.is_some() || experts.is_some() || !task.can_grade_replies())
+    {
         let remedy =
             "use them on one model and a task with a grader, such as `task.command`; `temper generate` needs none";
         return Err(Error::input("--beta, --temperature, --top-k and --mask", "they have no effect here", remedy));
@@ -76,11 +78,11 @@ pub fn eval(arguments: &Eval, terminal: &Terminal) -> Result<String> {
         (None, Some(experts)) => vec![evaluator.assess_dispatched(experts)?],
         (None, None) => evaluator.assess_model(adapter.as_ref(), &sweep)?,
     };
-    let lowest = assessments.iter().chain(&against).map(Assessment::failure_score).fold(0.0, f64::min);
+    let lowest = assessments.iter().chain(&against).map(EvalResults::failure_score).fold(0.0, f64::min);
     assessments.iter_mut().chain(&mut against).for_each(|assessment| assessment.lower_failure_score(lowest));
     let mut output = String::new();
     for (index, (assessment, path)) in assessments.iter().zip(outputs).enumerate() {
-        if is_writer() {
+        if is_main_process() {
             save(path, &arguments.config.config, split, assessment, terminal)?;
         }
         // Without other outputs, a sweep is compared with its first beta.
@@ -101,12 +103,12 @@ fn outputs(arguments: &Eval, beta: Option<f32>) -> Option<PathBuf> {
 }
 
 /// As facts and as text.
-fn describe(evaluator: &Evaluator, assessment: &Assessment, against: Option<&Assessment>) -> (Value, String) {
+fn describe(evaluator: &Evaluator, assessment: &EvalResults, against: Option<&EvalResults>) -> (Value, String) {
     let (evaluation, split) = (&evaluator.summarise(assessment), evaluator.split);
     let Evaluation { metric, score, n, metrics, .. } = evaluation;
     let (mut facts, mut text) = (json!(evaluation), format!("{metric} {score:.3} on {n} {split} rows\n"));
     if let Some(other) = against {
-        let difference = assessment.against(other, evaluator.exposure);
+        let difference = assessment.difference_from(other, evaluator.exposure);
         (facts["difference"], text) = (json!(difference), format!("{text}  {}\n", change(&difference)));
     }
     for (count, what) in [
@@ -121,7 +123,7 @@ fn describe(evaluator: &Evaluator, assessment: &Assessment, against: Option<&Ass
     text.extend(
         metrics.iter().filter(|(name, _)| *name != metric).map(|(name, value)| format!("  {name:<15}{value:>8.3}\n")),
     );
-    let counts = assessment.experts();
+    let counts = assessment.dispatch_counts();
     if !counts.is_empty() {
         let shares: Vec<String> = counts.iter().map(|(name, count)| format!("{name} {count}")).collect();
         (facts["experts"], text) = (json!(counts), format!("{text}experts chosen: {}\n", shares.join(", ")));
@@ -134,7 +136,7 @@ fn save(
     asked: Option<PathBuf>,
     config: &Path,
     split: Split,
-    assessment: &Assessment,
+    assessment: &EvalResults,
     terminal: &Terminal,
 ) -> Result<()> {
     if let Some(path) = asked {

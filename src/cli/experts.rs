@@ -6,13 +6,13 @@ use clap::Args;
 use serde_json::json;
 
 use super::terminal::Terminal;
-use crate::adapter::{Adapter, Blend, import};
+use crate::adapter::{Adapter, MixOptions, import};
 use crate::api::Model;
 use crate::checkpoint::pytorch;
 use crate::config::Precision;
-use crate::error::{Error, Result, suggest};
-use crate::files::check_unused;
-use crate::monitor::Monitor;
+use crate::util::error::{Error, Result, did_you_mean};
+use crate::util::files::check_output_dir_is_empty;
+use crate::util::monitor::Monitor;
 
 #[derive(Args)]
 pub struct NewAdapter {
@@ -81,8 +81,12 @@ pub fn mix(arguments: &Mix, terminal: &Terminal) -> Result<String> {
     let experts = Adapter::load_named(folders.iter().map(Path::new))?;
     let lender = lender(arguments, &experts, &weights, terminal)?;
     make(&arguments.new, terminal, |model| {
-        let mut adapter =
-            model.mix(&experts, Blend { per_matrix: false, normalize: arguments.normalize }, &weights, terminal)?;
+        let mut adapter = model.mix(
+            &experts,
+            MixOptions { per_matrix: false, normalize: arguments.normalize },
+            &weights,
+            terminal,
+        )?;
         if let Some(lender) = lender {
             adapter.manifest.usage.clone_from(&lender.manifest.usage);
             adapter.manifest.chat_template.clone_from(&lender.manifest.chat_template);
@@ -107,7 +111,7 @@ fn lender<'a>(
             None => Err(Error::input(
                 "--prompt-from",
                 "it is none of the experts",
-                suggest(&asked.to_string_lossy(), &names),
+                did_you_mean(&asked.to_string_lossy(), &names),
             )),
         };
     }
@@ -117,7 +121,7 @@ fn lender<'a>(
     let first = &experts[heaviest].1.manifest;
     let differs = |&&index: &&usize| {
         let other = &experts[index].1.manifest;
-        !other.usage.prompts_like(&first.usage) || other.chat_template != first.chat_template
+        !other.usage.is_equivalent_to(&first.usage) || other.chat_template != first.chat_template
     };
     if let Some(&rival) = ranked.iter().find(differs) {
         let (name, rival_name) = (names[heaviest], names[rival]);
@@ -141,21 +145,21 @@ pub fn transfer(arguments: &Transfer, terminal: &Terminal) -> Result<String> {
     let mut adapter = Adapter::load(&arguments.adapter)?;
     if adapter.manifest.kind.is_dense() {
         let problem = "it replaces its model's tensors, and is no change that another could take";
-        return Err(adapter.fault(problem, "transfer an adapter of kind svf or lora"));
+        return Err(adapter.error(problem, "transfer an adapter of kind svf or lora"));
     }
-    if adapter.critic.take().is_some() {
+    if adapter.value_heads.take().is_some() {
         terminal.warning("the value heads read the states of their own model, and are left out");
     }
     make(&arguments.new, terminal, |model| {
         let (own, other) = (&adapter.manifest.base_model, model.identity());
         let misfit = match (own.layers, other.layers) {
             (Some(own), Some(other)) if own != other => Some(format!("it has {other} layers, and not {own}")),
-            _ => adapter.misfit(&model.sites()).map(|name| format!("it has no matrix of the size of `{name}`")),
+            _ => adapter.first_mismatch(&model.sites()).map(|name| format!("it has no matrix of the size of `{name}`")),
         };
         if let Some(misfit) = misfit {
             let remedy =
                 "choose a model with as many layers and matrices of the same sizes, or train an expert for this one";
-            return Err(adapter.fault(format!("{} has another shape: {misfit}", other.source), remedy));
+            return Err(adapter.error(format!("{} has another shape: {misfit}", other.source), remedy));
         }
         terminal.warning(
             "a transferred expert may do harm as well as good; compare it with the base model by `temper eval`",
@@ -169,11 +173,12 @@ pub fn transfer(arguments: &Transfer, terminal: &Terminal) -> Result<String> {
 pub fn import(arguments: &Import, terminal: &Terminal) -> Result<String> {
     let tensors = pytorch::read(&arguments.file)?;
     make(&arguments.new, terminal, |model| {
-        let import::Imported { sites, experts, weights } = import::match_up(&arguments.file, tensors, model.sites())?;
+        let import::ImportedAdapters { sites, experts, weights } =
+            import::match_tensors(&arguments.file, tensors, model.sites())?;
         let experts = experts
             .iter()
             .enumerate()
-            .map(|(index, logits)| (index.to_string(), Adapter::new(model.identity(), None, &sites, logits)));
+            .map(|(index, logits)| (index.to_string(), Adapter::from_flat(model.identity(), None, &sites, logits)));
         let mut experts: Vec<_> = experts.collect();
         let mut adapter = match weights {
             None => experts.swap_remove(0).1,
@@ -181,7 +186,7 @@ pub fn import(arguments: &Import, terminal: &Terminal) -> Result<String> {
                 terminal.warning("this is a combination of experts; Temper's mix of them differs from that of the reference code (docs/adaptation.md)");
                 model.mix(
                     &experts,
-                    Blend { per_matrix: weights.len() > experts.len(), normalize: true },
+                    MixOptions { per_matrix: weights.len() > experts.len(), normalize: true },
                     &weights,
                     terminal,
                 )?
@@ -195,7 +200,7 @@ pub fn import(arguments: &Import, terminal: &Terminal) -> Result<String> {
 
 /// Saves what `build` makes of the model, in a folder that holds nothing yet.
 fn make(new: &NewAdapter, terminal: &Terminal, build: impl FnOnce(&Model) -> Result<Adapter>) -> Result<String> {
-    check_unused(&new.out)?;
+    check_output_dir_is_empty(&new.out)?;
     let mut adapter = build(&Model::load(&new.model, Precision::Auto, terminal)?)?;
     adapter.manifest.description = new.description.clone().or(adapter.manifest.description);
     adapter.save(&new.out)?;

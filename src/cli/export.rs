@@ -6,13 +6,13 @@ use clap::{Args, ValueEnum, value_parser};
 
 use super::flags::ModelArguments;
 use super::terminal::Terminal;
-use crate::adapter::{Adapter, critic};
+use crate::adapter::{Adapter, value_heads};
 use crate::config::Precision;
-use crate::error::{Error, Result};
 use crate::export::Exporter;
-use crate::files::check_unused;
-use crate::monitor::Monitor;
 use crate::pretrained::ModelFiles;
+use crate::util::error::{Error, Result};
+use crate::util::files::check_output_dir_is_empty;
+use crate::util::monitor::Monitor;
 
 #[derive(Args)]
 #[command(mut_arg("precision", |arg| arg.help("The number format of a merged model; auto is f32 if there is an adapter")))]
@@ -42,7 +42,7 @@ pub enum Format {
 
 pub fn export(arguments: &Export, terminal: &Terminal) -> Result<String> {
     let Export { model, format, out, rank, .. } = arguments;
-    check_unused(out)?;
+    check_output_dir_is_empty(out)?;
     let adapter = model.adapter.as_ref().map(Adapter::load).transpose()?;
     let exporter = || {
         terminal.catch_interrupts();
@@ -78,10 +78,10 @@ pub fn export(arguments: &Export, terminal: &Terminal) -> Result<String> {
             usage.stop
         ));
     }
-    if out.join(critic::TENSORS).exists() {
+    if out.join(value_heads::TENSORS_FILE).exists() {
         terminal.note(&format!(
             "note: the value heads are in {}; Temper steers with them, and other tools do not",
-            critic::TENSORS
+            value_heads::TENSORS_FILE
         ));
     }
     let mut output = format!("{what} is in {}.\n", out.display());

@@ -1,11 +1,11 @@
 //! Flags that several commands share.
 
 use crate::config::{Config, Precision};
-use crate::distributed::Ranks;
-use crate::error::Result;
-use crate::monitor::Monitor;
-use crate::task::dispatch::{Dispatch, Experts};
-use crate::task::{Split, Steering};
+use crate::distributed::ParallelGroups;
+use crate::task::dispatch::{AdapterRouter, DispatchMode};
+use crate::task::{DecodingOverrides, Split};
+use crate::util::error::Result;
+use crate::util::monitor::Monitor;
 use clap::builder::{PossibleValuesParser, TypedValueParser};
 use clap::{ArgAction, Args, value_parser};
 use std::path::PathBuf;
@@ -23,7 +23,11 @@ pub struct Division {
 
 impl Division {
     pub fn arrange(&self) -> Result<()> {
-        Ranks::arrange(self.tp.into(), self.pp.into(), format!("--tp {} --pp {}", self.tp, self.pp))
+        ParallelGroups::init_model_parallel(
+            self.tp.into(),
+            self.pp.into(),
+            format!("--tp {} --pp {}", self.tp, self.pp),
+        )
     }
 }
 
@@ -65,14 +69,14 @@ pub struct DispatchArguments {
     experts: Option<PathBuf>,
     /// How it picks; a small model does worse than chance by prompt [default: classifier]
     #[arg(long, value_name = "HOW", requires = "experts", value_parser = dispatch())]
-    dispatch: Option<Dispatch>,
+    dispatch: Option<DispatchMode>,
 }
 
 impl DispatchArguments {
-    pub fn load(&self, monitor: &dyn Monitor) -> Result<Option<Experts>> {
+    pub fn load(&self, monitor: &dyn Monitor) -> Result<Option<AdapterRouter>> {
         let Some(folder) = &self.experts else { return Ok(None) };
-        let experts = Experts::load(folder, self.dispatch, monitor)?;
-        experts.check_picker().map(|()| Some(experts))
+        let experts = AdapterRouter::load(folder, self.dispatch, monitor)?;
+        experts.check_can_route().map(|()| Some(experts))
     }
 }
 
@@ -95,10 +99,15 @@ pub struct SteeringArguments {
 
 impl SteeringArguments {
     /// One for each beta.
-    pub fn sweep(&self) -> Vec<Steering> {
+    pub fn sweep(&self) -> Vec<DecodingOverrides> {
         let betas = self.beta.iter().copied().map(Some).chain(self.beta.is_empty().then_some(None));
         betas
-            .map(|beta| Steering { beta, temperature: self.temperature, top_k: self.top_k, mask: self.mask.clone() })
+            .map(|beta| DecodingOverrides {
+                beta,
+                temperature: self.temperature,
+                top_k: self.top_k,
+                mask: self.mask.clone(),
+            })
             .collect()
     }
 
@@ -136,11 +145,11 @@ pub fn one_of<T: Copy + Send + Sync + 'static>(
         .try_map(|given| values.iter().find(|(name, _)| *name == given).map(|(_, value)| *value).ok_or("unknown value"))
 }
 
-pub fn dispatch() -> impl TypedValueParser<Value = Dispatch> {
-    one_of(&[("prompt", Dispatch::Prompt), ("classifier", Dispatch::Classifier)])
+pub fn dispatch() -> impl TypedValueParser<Value = DispatchMode> {
+    one_of(&[("prompt", DispatchMode::Prompt), ("classifier", DispatchMode::Classifier)])
 }
 
-pub fn split() -> impl TypedValueParser<Value = Split> {
+pub fn split_parser() -> impl TypedValueParser<Value = Split> {
     one_of(&[("train", Split::Train), ("validation", Split::Validation), ("test", Split::Test)])
 }
 

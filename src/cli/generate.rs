@@ -9,16 +9,16 @@ use serde::Serialize;
 use super::flags::{AsTrained, DispatchArguments, Division, ModelArguments, SteeringArguments};
 use super::terminal::Terminal;
 use super::text::json_lines;
-use crate::adapter::critic::Decoding;
-use crate::adapter::{Adapter, Usage};
+use crate::adapter::value_heads::IlqlDecoding;
+use crate::adapter::{Adapter, PromptFormat};
 use crate::api::{Asked, GenerateOptions, Model, is_raw};
-use crate::data::{Conversation, Row, TURN_COLUMNS, Table, read_tools, read_turns};
-use crate::error::{Error, Result};
+use crate::data::{Conversation, MESSAGE_COLUMNS, Row, Table, read_messages, read_tools};
 use crate::generate::Reply;
-use crate::monitor::Monitor;
 use crate::pretrained::ModelFiles;
-use crate::task::Steering;
-use crate::task::dispatch::{Experts, Group};
+use crate::task::DecodingOverrides;
+use crate::task::dispatch::{AdapterRouter, RoutedInputs};
+use crate::util::error::{Error, Result};
+use crate::util::monitor::Monitor;
 
 #[derive(Args)]
 pub struct Generate {
@@ -85,7 +85,7 @@ pub fn generate(arguments: &Generate, terminal: &Terminal) -> Result<String> {
     let adapter = arguments.model.adapter.as_ref().map(Adapter::load).transpose()?;
     let experts = arguments.dispatch.load(terminal)?;
     let as_trained = arguments.prompting.as_trained && !arguments.raw;
-    options(arguments, &usage(arguments, Usage::default()), None).check()?;
+    options(arguments, &usage(arguments, PromptFormat::default()), None).check()?;
     let trained_columns = trained_columns(arguments, adapter.as_ref(), experts.as_ref(), terminal)?;
     let trained_columns = Vec::from_iter(trained_columns.iter().map(String::as_str));
     let wanted = [&["prompt", "messages"], &trained_columns[..]].concat();
@@ -99,18 +99,18 @@ pub fn generate(arguments: &Generate, terminal: &Terminal) -> Result<String> {
     if let Some(index) = inputs.iter().position(is_answered) {
         terminal.warning(&format!(
             "{}: the conversation ends with a reply, so the model adds another after it",
-            rows[index].place
+            rows[index].location
         ));
     }
 
     let model = Model::load(&arguments.model.model, arguments.model.precision, terminal)?;
     let groups = match &experts {
         Some(experts) => model.sort(experts, &Vec::from_iter(inputs.iter().map(Asked::request)), terminal)?,
-        None => vec![Group { name: "", adapter: adapter.as_ref(), indices: (0..inputs.len()).collect() }],
+        None => vec![RoutedInputs { name: "", adapter: adapter.as_ref(), indices: (0..inputs.len()).collect() }],
     };
-    let place = |index: usize| rows.get(index).map_or("PROMPT".into(), |row| row.place.to_string());
+    let place = |index: usize| rows.get(index).map_or("PROMPT".into(), |row| row.location.to_string());
     let mut answers = BTreeMap::new();
-    for Group { name, adapter, indices } in groups {
+    for RoutedInputs { name, adapter, indices } in groups {
         let trained = model.usage(adapter).filter(|_| as_trained);
         let usage = usage(arguments, trained.cloned().unwrap_or_default());
         let saved = model.decoding(adapter);
@@ -121,7 +121,7 @@ pub fn generate(arguments: &Generate, terminal: &Terminal) -> Result<String> {
         if options.temperature == 0.0 && (arguments.steering.top_k.is_some() || arguments.top_p.is_some()) {
             terminal.warning("--top-k and --top-p change nothing while --temperature is 0");
         }
-        for (turn, &Steering { beta, .. }) in sweep.iter().enumerate() {
+        for (turn, &DecodingOverrides { beta, .. }) in sweep.iter().enumerate() {
             let options = GenerateOptions { beta, ..options.clone() };
             let replies = model.generate_at(&numbered, &place, adapter, &options, terminal)?;
             let (expert, beta) = (experts.is_some().then_some(name), beta.filter(|_| sweep.len() > 1));
@@ -138,9 +138,9 @@ pub fn generate(arguments: &Generate, terminal: &Terminal) -> Result<String> {
 }
 
 /// `usage` with whatever the flags set.
-fn usage(arguments: &Generate, usage: Usage) -> Usage {
+fn usage(arguments: &Generate, usage: PromptFormat) -> PromptFormat {
     let given = |flags: &[String], otherwise| if flags.is_empty() { otherwise } else { flags.to_vec() };
-    Usage {
+    PromptFormat {
         system: arguments.system.clone().or(usage.system),
         prefill: arguments.prefill.clone().unwrap_or(usage.prefill),
         labels: given(&arguments.choice, usage.labels),
@@ -152,7 +152,7 @@ fn usage(arguments: &Generate, usage: Usage) -> Usage {
 }
 
 /// The flags, over `usage` and what was `saved` with any value heads.
-fn options(arguments: &Generate, usage: &Usage, saved: Option<&Decoding>) -> GenerateOptions {
+fn options(arguments: &Generate, usage: &PromptFormat, saved: Option<&IlqlDecoding>) -> GenerateOptions {
     let SteeringArguments { temperature, top_k, mask, .. } = &arguments.steering;
     let usual = GenerateOptions::of(usage, saved);
     let min_new_tokens = arguments.min_new_tokens.unwrap_or(usual.min_new_tokens);
@@ -173,11 +173,11 @@ fn options(arguments: &Generate, usage: &Usage, saved: Option<&Decoding>) -> Gen
 fn trained_columns(
     arguments: &Generate,
     adapter: Option<&Adapter>,
-    experts: Option<&Experts>,
+    experts: Option<&AdapterRouter>,
     terminal: &Terminal,
 ) -> Result<Vec<String>> {
     let adapters =
-        adapter.into_iter().chain(experts.iter().flat_map(|experts| &experts.all).map(|expert| &expert.adapter));
+        adapter.into_iter().chain(experts.iter().flat_map(|experts| &experts.targets).map(|expert| &expert.adapter));
     let mut columns = Vec::from_iter(adapters.filter_map(|adapter| adapter.manifest.usage.input_column.clone()));
     if columns.is_empty() && arguments.input.is_some() {
         columns.extend(ModelFiles::open(&arguments.model.model, None, terminal)?.usage.input_column);
@@ -186,7 +186,7 @@ fn trained_columns(
 }
 
 fn read_input(row: &Row, arguments: &Generate, trained_columns: &[&str]) -> Result<Asked> {
-    let refuse = |problem: &str, remedy| Err(Error::input(&row.place, problem, remedy));
+    let refuse = |problem: &str, remedy| Err(Error::input(&row.location, problem, remedy));
     let has = |column: &&str| row.get(column).is_some_and(|value| !value.is_null());
     // The file that an adapter was trained from may have a `prompt` column that was not its input.
     if let [column] = trained_columns
@@ -196,7 +196,7 @@ fn read_input(row: &Row, arguments: &Generate, trained_columns: &[&str]) -> Resu
     {
         return row.text(column).map(Asked::Raw);
     }
-    match (has(&"prompt"), TURN_COLUMNS.into_iter().find(has)) {
+    match (has(&"prompt"), MESSAGE_COLUMNS.into_iter().find(has)) {
         (true, None) => row.text("prompt").map(Asked::Raw),
         (false, None) => match trained_columns.iter().copied().find(has) {
             Some(column) => row.text(column).map(Asked::Raw),
@@ -207,7 +207,7 @@ fn read_input(row: &Row, arguments: &Generate, trained_columns: &[&str]) -> Resu
             refuse("`messages` need the chat template", "leave out --raw, or give the row a `prompt`")
         }
         (false, Some(column)) => {
-            Ok(Asked::Chat(Conversation { messages: read_turns(row, column)?, tools: read_tools(row)? }))
+            Ok(Asked::Chat(Conversation { messages: read_messages(row, column)?, tools: read_tools(row)? }))
         }
     }
 }

@@ -7,12 +7,12 @@ use clap::Args;
 use super::terminal::Terminal;
 use super::text::{command, printable};
 use crate::config::{Config, ModelSettings};
-use crate::error::{Error, Result};
-use crate::files::write_atomically;
-use crate::init::{Columns, Draft, draft};
-use crate::monitor::Monitor;
+use crate::init::{Columns, Draft, generate_config};
 use crate::physics::{self, data::Splits};
 use crate::task::Task;
+use crate::util::error::{Error, Result};
+use crate::util::files::write_atomically;
+use crate::util::monitor::Monitor;
 
 #[derive(Args)]
 pub struct Init {
@@ -41,7 +41,7 @@ pub fn init(arguments: &Init, terminal: &Terminal) -> Result<String> {
     }
     let model = std::fs::canonicalize(model).map_or(model.clone(), |folder| folder.display().to_string());
     let given = Columns { input: input.clone(), target: target.clone(), reward: None };
-    let Draft { text, summary, is_physics } = draft(data, &out, &model, given, &())?;
+    let Draft { text, summary, is_physics } = generate_config(data, &out, &model, given, &())?;
     write_atomically(&out, text.as_bytes())?;
 
     // The config is kept either way, since a fault may be quicker to mend there than in the data.

@@ -11,12 +11,12 @@ mod init;
 mod inspect;
 mod physics;
 mod routing;
-mod runs;
 mod score;
 mod serve;
 mod signals;
 mod terminal;
 mod text;
+mod train;
 
 use std::io::Write;
 use std::panic::{AssertUnwindSafe, catch_unwind};
@@ -28,10 +28,10 @@ use clap::{CommandFactory, Parser};
 use physics::Physics;
 use terminal::Terminal;
 
-use crate::backend::{self, Hardware, Selected};
-use crate::distributed::{Job, is_writer, neighbours, world};
-use crate::error::{Error, ErrorKind, Result};
-use crate::monitor::Monitor;
+use crate::backend::{self, DefaultBackend, DeviceInfo};
+use crate::distributed::{DistributedRuntime, is_main_process, local_group, world};
+use crate::util::error::{Error, ErrorKind, Result};
+use crate::util::monitor::Monitor;
 
 /// How long another rank keeps its error to itself. If rank 0 has the same one, it ends the job meanwhile, and it is told once.
 const GRACE: Duration = Duration::from_secs(3);
@@ -50,7 +50,7 @@ pub fn main() -> ExitCode {
         Err(error) => (None, Err(error)),
     };
     terminal.clear();
-    let Err(error) = result.and_then(|output| if is_writer() { print(&output) } else { Ok(()) }) else {
+    let Err(error) = result.and_then(|output| if is_main_process() { print(&output) } else { Ok(()) }) else {
         return ExitCode::SUCCESS;
     };
     let label = match (error.kind(), world().rank) {
@@ -67,32 +67,32 @@ pub fn main() -> ExitCode {
 }
 
 /// Joins the other processes that a launcher has started, unless each of them is to run `command` by itself.
-fn join_job(command: &Command) -> Result<Option<Job>> {
+fn join_job(command: &Command) -> Result<Option<DistributedRuntime>> {
     match command {
         // These neither divide their work nor write a file.
         Command::Inspect(_) | Command::Serve(_) | Command::Completions { .. } => Ok(None),
         Command::Physics(Physics::Waves(arguments)) if arguments.plot.is_none() => Ok(None),
         // These divide their work if they can. Their results are printed, or go to a file that is new for each process.
-        Command::Doctor { .. } | Command::Generate(_) | Command::Score(_) => Job::join_if_possible(),
-        Command::Eval(arguments) if arguments.outputs.is_none() => Job::join_if_possible(),
-        _ => Job::join(),
+        Command::Doctor { .. } | Command::Generate(_) | Command::Score(_) => DistributedRuntime::join_if_possible(),
+        Command::Eval(arguments) if arguments.outputs.is_none() => DistributedRuntime::join_if_possible(),
+        _ => DistributedRuntime::join(),
     }
 }
 
 /// After a panic, whose own message has been printed.
 fn fault() -> Error {
     let remedy = "on a GPU, check its memory and run `temper doctor`; otherwise please report the message above";
-    Error::failure(format!("the {} backend", Selected::describe()), "the work broke off", remedy)
+    Error::failure(format!("the {} backend", DefaultBackend::describe()), "the work broke off", remedy)
 }
 
 /// The cores that this process may use, but no more than its share of the machine's.
 fn usual_threads() -> usize {
-    if neighbours().size == 1 {
+    if local_group().size == 1 {
         return 0;
     }
     let mut system = sysinfo::System::new();
     system.refresh_cpu_list(sysinfo::CpuRefreshKind::nothing());
-    (system.cpus().len() / neighbours().size).clamp(1, std::thread::available_parallelism().map_or(1, usize::from))
+    (system.cpus().len() / local_group().size).clamp(1, std::thread::available_parallelism().map_or(1, usize::from))
 }
 
 /// Returns what goes to standard output.
@@ -113,7 +113,7 @@ fn run(arguments: Arguments, terminal: &Terminal) -> Result<String> {
         _ => {}
     }
     match arguments.command {
-        Command::Train(arguments) => runs::train(&arguments, terminal),
+        Command::Train(arguments) => train::train(&arguments, terminal),
         Command::Eval(arguments) => eval::eval(&arguments, terminal),
         Command::Generate(arguments) => generate::generate(&arguments, terminal),
         Command::Score(arguments) => score::score(&arguments, terminal),
@@ -130,7 +130,7 @@ fn run(arguments: Arguments, terminal: &Terminal) -> Result<String> {
             Ok(String::from_utf8_lossy(&script).into_owned())
         }
         Command::Mix(arguments) => experts::mix(&arguments, terminal),
-        Command::Classifier(arguments) => runs::classifier(&arguments, terminal),
+        Command::Classifier(arguments) => train::classifier(&arguments, terminal),
         Command::Transfer(arguments) => experts::transfer(&arguments, terminal),
         Command::Import(arguments) => experts::import(&arguments, terminal),
     }

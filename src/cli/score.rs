@@ -10,7 +10,7 @@ use super::text::json_lines;
 use crate::adapter::Adapter;
 use crate::api::{Model, Scored};
 use crate::data::Table;
-use crate::error::Result;
+use crate::util::error::Result;
 
 #[derive(Args)]
 pub struct Score {
@@ -32,7 +32,7 @@ pub fn score(arguments: &Score, terminal: &Terminal) -> Result<String> {
     let texts = rows.iter().map(|row| row.text("text")).collect::<Result<Vec<_>>>()?;
     let texts: Vec<&str> = texts.iter().map(String::as_str).collect();
     let model = Model::load(&arguments.model.model, arguments.model.precision, terminal)?;
-    let scored = model.score_at(&texts, &|index| rows[index].place.to_string(), adapter.as_ref(), terminal)?;
+    let scored = model.score_at(&texts, &|index| rows[index].location.to_string(), adapter.as_ref(), terminal)?;
     if arguments.json {
         return Ok(json_lines(&scored));
     }

@@ -9,9 +9,9 @@ use super::flags::{AsTrained, dispatch, precision};
 use super::terminal::Terminal;
 use crate::adapter::Adapter;
 use crate::config::Precision;
-use crate::error::{Error, Result};
 use crate::serve::{self, AUTO, BASE, Settings};
-use crate::task::dispatch::{Dispatch, Expert, Experts};
+use crate::task::dispatch::{AdapterRouter, DispatchMode, RouteTarget};
+use crate::util::error::{Error, Result};
 
 const KEY_VARIABLE: &str = "TEMPER_API_KEY";
 
@@ -28,7 +28,7 @@ pub struct Serve {
     experts: Option<PathBuf>,
     /// How the model `auto` picks an adapter; a small model does worse than chance by prompt [default: classifier]
     #[arg(long, value_name = "HOW", value_parser = dispatch())]
-    dispatch: Option<Dispatch>,
+    dispatch: Option<DispatchMode>,
     #[command(flatten)]
     prompting: AsTrained,
     /// The weights' number format; auto keeps the checkpoint's values
@@ -61,16 +61,17 @@ pub fn serve(arguments: Serve, terminal: &Terminal) -> Result<String> {
         model: source, adapter, experts, dispatch, precision, host, port, api_key, max_tokens, max_queue, ..
     } = arguments;
     let as_trained = arguments.prompting.as_trained;
-    let all = adapter.into_iter().map(|(name, folder)| Ok(Expert { name, adapter: Adapter::load(&folder)?, folder }));
+    let all =
+        adapter.into_iter().map(|(name, folder)| Ok(RouteTarget { name, adapter: Adapter::load(&folder)?, folder }));
     let experts = match experts {
-        Some(folder) => Experts::load(&folder, dispatch, terminal)?,
-        None => Experts::listed(all.collect::<Result<_>>()?, dispatch),
+        Some(folder) => AdapterRouter::load(&folder, dispatch, terminal)?,
+        None => AdapterRouter::from_targets(all.collect::<Result<_>>()?, dispatch),
     };
     if dispatch.is_some() {
-        experts.check_picker()?;
+        experts.check_can_route()?;
     }
     let mut names = vec![AUTO, BASE, &source];
-    for Expert { name, folder, .. } in &experts.all {
+    for RouteTarget { name, folder, .. } in &experts.targets {
         if names.contains(&&name[..]) {
             return Err(Error::input(
                 folder.display(),

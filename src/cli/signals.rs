@@ -5,7 +5,7 @@ use std::sync::OnceLock;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::{Duration, Instant};
 
-use crate::distributed::is_writer;
+use crate::distributed::is_main_process;
 
 /// The number of Ctrl-C's signal.
 const INTERRUPT: i32 = 2;
@@ -40,7 +40,7 @@ fn hear(signal: i32) {
         std::process::exit(128 + signal);
     }
     // A launcher signals all ranks. One that ended first would take rank 0 with it, in the middle of its tidying up.
-    if !is_writer() {
+    if !is_main_process() {
         std::thread::sleep(WAIT_FOR_WRITER);
         std::process::exit(1);
     }

@@ -8,8 +8,8 @@ use indicatif::{MultiProgress, ProgressBar, ProgressStyle};
 
 use super::signals;
 use super::text::printable;
-use crate::distributed::is_writer;
-use crate::monitor::{Monitor, Stage};
+use crate::distributed::is_main_process;
+use crate::util::monitor::{Monitor, Stage};
 
 /// By title.
 type Bars = HashMap<&'static str, ProgressBar>;
@@ -57,7 +57,7 @@ impl Terminal {
 
 impl Monitor for Terminal {
     fn progress(&self, stage: Stage, done: u64, total: u64) {
-        if !is_writer() {
+        if !is_main_process() {
             return;
         }
         if self.screen.is_hidden() {
@@ -95,7 +95,7 @@ impl Monitor for Terminal {
     }
 
     fn note(&self, text: &str) {
-        if is_writer() {
+        if is_main_process() {
             self.say(text);
         }
     }

@@ -2,9 +2,9 @@
 
 use jiff::civil::Date;
 
-use super::{Baseline, Config, Fitness, MethodKind, Packing, Precision, Settings, TaskKind, TooLong, VERSION};
-use crate::adapter::{AdapterKind, Usage};
-use crate::error::Result;
+use super::{Baseline, Config, FORMAT_VERSION, Fitness, MethodKind, Packing, Precision, Settings, TaskKind, TooLong};
+use crate::adapter::{AdapterKind, PromptFormat};
+use crate::util::error::Result;
 
 impl Config {
     pub(super) fn check(&self) -> Result<()> {
@@ -15,7 +15,7 @@ impl Config {
         let (moderate, [low, high]) = (|value: f64| value.abs() <= 1e6, method.bounds);
         let ids = task.ids.iter().flat_map(|ids| [ids.train, ids.validation, ids.test]);
         let ranges = [
-            ("format_version", format_version.is_none_or(|version| version == VERSION), "1"),
+            ("format_version", format_version.is_none_or(|version| version == FORMAT_VERSION), "1"),
             ("model.source", !model.source.is_empty(), "a folder or a Hugging Face name"),
             (
                 "model.template_date",
@@ -24,7 +24,7 @@ impl Config {
             ),
             (
                 "task.prompt",
-                task.prompt.as_ref().is_none_or(|prompt| prompt.contains(Usage::INPUT)),
+                task.prompt.as_ref().is_none_or(|prompt| prompt.contains(PromptFormat::INPUT_PLACEHOLDER)),
                 "text with {input} in it",
             ),
             ("task.max_new_tokens", task.max_new_tokens != Some(0), "at least 1"),
@@ -124,7 +124,7 @@ impl Config {
         if is_ilql && task.kind.has_inputs() {
             let remedy =
                 "use \"text\", or \"chat\" for a chat template; `task.command` can judge the replies of either";
-            return Err(self.fault("task.kind", "ilql learns from rated texts or conversations", remedy));
+            return Err(self.error("task.kind", "ilql learns from rated texts or conversations", remedy));
         }
         let (is_choice, is_code) = (task.kind == TaskKind::Choice, task.kind == TaskKind::Code);
         let is_command = task.kind == TaskKind::Command || is_ilql;
@@ -152,7 +152,7 @@ impl Config {
             ("task.sandbox", task.sandbox.is_some() && !is_code, "code"),
         ];
         if let Some((key, _, kinds)) = misplaced.into_iter().find(|(_, is_misplaced, _)| *is_misplaced) {
-            return Err(self.fault(
+            return Err(self.error(
                 key,
                 format!("the key applies only to {kinds} tasks"),
                 "remove it, or change `task.kind`",
@@ -160,7 +160,7 @@ impl Config {
         }
 
         if adapter.kind == AdapterKind::Mix && adapter.experts.is_empty() {
-            return Err(self.fault(
+            return Err(self.error(
                 "adapter.experts",
                 "a mix needs experts",
                 "list their folders, or a folder that holds them",
@@ -168,11 +168,11 @@ impl Config {
         }
         if adapter.kind.is_dense() && method.kind.is_search() {
             let remedy = "search with svf, lora or mix, or set `method.kind` to \"supervised\" or \"reinforce\"";
-            return Err(self.fault("adapter.kind", "a search cannot hold whole matrices for each candidate", remedy));
+            return Err(self.error("adapter.kind", "a search cannot hold whole matrices for each candidate", remedy));
         }
         if adapter.kind.is_dense() && adapter.top_layers != Some(0) && model.precision == Precision::Int8 {
             let remedy = "use bf16 or f32, or train an adapter of another kind";
-            return Err(self.fault(
+            return Err(self.error(
                 "model.precision",
                 "int8 is for frozen weights, and this adapter trains the weights themselves",
                 remedy,
@@ -180,15 +180,15 @@ impl Config {
         }
         if method.labels_only && !(is_choice && method.keeps_replies_apart()) {
             let problem = "it needs a choice task whose prompts are masked and whose samples are not joined";
-            return Err(self.fault("method.labels_only", problem, "remove it"));
+            return Err(self.error("method.labels_only", problem, "remove it"));
         }
         if method.format_weight > 0.0 && !(is_choice && (method.kind == MethodKind::Reinforce || method.labels_only)) {
             let problem = "it needs a choice task whose loss covers only the labels";
-            return Err(self.fault("method.format_weight", problem, "remove it"));
+            return Err(self.error("method.format_weight", problem, "remove it"));
         }
         if is_ilql && method.too_long == TooLong::Split {
             let remedy = "raise `train.max_length`, or use \"cut\", \"cut_start\" or \"drop\"";
-            return Err(self.fault(
+            return Err(self.error(
                 "method.too_long",
                 "a rated row cannot be split: its rating is for all of it",
                 remedy,
@@ -196,15 +196,18 @@ impl Config {
         }
         if method.random_concat_ratio > 0.0 && method.packing == Packing::None {
             let remedy = "set `method.packing` to \"whole\", or remove this key";
-            return Err(self.fault("method.random_concat_ratio", "only packed samples can be joined", remedy));
+            return Err(self.error("method.random_concat_ratio", "only packed samples can be joined", remedy));
         }
-        if method.kind == MethodKind::Cem && method.elites() < 2 {
-            let problem =
-                format!("it leaves {} of {} candidates, and a deviation needs two", method.elites(), method.population);
-            return Err(self.fault("method.elite_ratio", problem, "raise it or `method.population`"));
+        if method.kind == MethodKind::Cem && method.num_elites() < 2 {
+            let problem = format!(
+                "it leaves {} of {} candidates, and a deviation needs two",
+                method.num_elites(),
+                method.population
+            );
+            return Err(self.error("method.elite_ratio", problem, "raise it or `method.population`"));
         }
         if method.tie_break && method.fitness == Fitness::Likelihood {
-            return Err(self.fault(
+            return Err(self.error(
                 "method.tie_break",
                 "a likelihood has no ties to break",
                 "remove it, or change `method.fitness`",
@@ -212,11 +215,11 @@ impl Config {
         }
         if method.samples > 1 && temperature == 0.0 && !is_ilql {
             let remedy = "raise the temperature, or set `method.samples = 1` for the paper's greedy recipe";
-            return Err(self.fault("method.temperature", "greedy samples of one prompt would all be the same", remedy));
+            return Err(self.error("method.temperature", "greedy samples of one prompt would all be the same", remedy));
         }
         if method.samples == 1 && method.baseline() == Baseline::LeaveOneOut {
             let remedy = "raise `method.samples`, or set the baseline to \"none\"";
-            return Err(self.fault("method.baseline", "one sample leaves no others to compare it with", remedy));
+            return Err(self.error("method.baseline", "one sample leaves no others to compare it with", remedy));
         }
         Ok(())
     }

@@ -123,6 +123,6 @@ fn inferred_section(table: &Table) -> Option<Table> {
     }
     let mut settings: Settings = unset.clone().try_into().ok()?;
     settings.fit_defaults(&unset);
-    settings.method.fill_in(settings.task.kind);
+    settings.method.fill_in_defaults(settings.task.kind);
     Some(section(&Table::try_from(settings).ok()?, FROM_KEYS.iter().copied()))
 }

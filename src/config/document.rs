@@ -9,14 +9,14 @@ use serde::de::DeserializeOwned;
 use toml::de::{DeTable, DeValue};
 use toml::{Table, Value};
 
-use super::VERSION;
-use crate::error::{Error, Result, check_ranges, suggest};
-use crate::files::check_version;
-use crate::limits;
-use crate::text::{decode, stray_mark, unpacked};
+use super::FORMAT_VERSION;
+use crate::util::error::{Error, Result, check_ranges, did_you_mean};
+use crate::util::files::check_version;
+use crate::util::limits;
+use crate::util::text::{decode, diagnose_paste_artifact, read_decompressed};
 
 #[derive(Debug, Clone)]
-pub struct Document {
+pub struct ConfigFile {
     path: PathBuf,
     /// The page that describes the keys.
     manual: &'static str,
@@ -33,7 +33,7 @@ enum Origin {
     Override(String),
 }
 
-impl Document {
+impl ConfigFile {
     /// The file's text, with nothing known of its keys.
     pub fn open(path: &Path, manual: &'static str) -> Result<(Self, String)> {
         let check = |bytes| {
@@ -41,12 +41,12 @@ impl Document {
                 path.display(),
                 "the config",
                 bytes,
-                limits::CONFIG_BYTES,
+                limits::MAX_CONFIG_BYTES,
                 "give the config here, and name the data in it",
             )
         };
         check(path.metadata().map_or(0, |metadata| metadata.len()))?;
-        let (text, guess) = decode(path, unpacked(path)?)?;
+        let (text, guess) = decode(path, read_decompressed(path)?)?;
         check(text.len() as u64)?;
         Ok((Self { path: path.to_owned(), manual, origins: BTreeMap::new(), warnings: Vec::from_iter(guess) }, text))
     }
@@ -58,20 +58,20 @@ impl Document {
             let line = line_of(cause.span().map_or(0, |span| span.start));
             Error::input(
                 format!("{}, line {line}", path.display()),
-                text.lines().nth(line - 1).and_then(stray_mark).unwrap_or(cause.message().trim()),
+                text.lines().nth(line - 1).and_then(diagnose_paste_artifact).unwrap_or(cause.message().trim()),
                 "write TOML: `key = value`, with text in quotes ('...' if it has backslashes)",
             )
         };
         self.note_lines("", DeTable::parse(text).map_err(syntax)?.get_ref(), &line_of);
         let table: Table = text.parse().map_err(syntax)?;
         if let Some(version) = table.get("format_version").and_then(Value::as_integer) {
-            check_version(path, u64::try_from(version).ok(), VERSION)?;
+            check_version(path, u64::try_from(version).ok(), FORMAT_VERSION)?;
         }
         Ok(table)
     }
 
     /// Applies `overrides` of the form `train.steps=10`.
-    pub fn set(&mut self, table: &mut Table, overrides: &[&str]) -> Result<()> {
+    pub fn apply_overrides(&mut self, table: &mut Table, overrides: &[&str]) -> Result<()> {
         for assignment in overrides {
             let (key, value) = assignment.split_once('=').map(|(key, value)| (key.trim(), value)).ok_or_else(|| {
                 Error::input(
@@ -86,7 +86,7 @@ impl Document {
         self.settle_length(table)
     }
 
-    pub fn settings<S: Serialize + DeserializeOwned + Default>(&self, table: &mut Table) -> Result<S> {
+    pub fn deserialize<S: Serialize + DeserializeOwned + Default>(&self, table: &mut Table) -> Result<S> {
         let mut retried = Vec::new();
         loop {
             let cause = match serde_path_to_error::deserialize(table.clone()) {
@@ -111,7 +111,7 @@ impl Document {
     }
 
     /// The path that `key` gives, made absolute so that it means the same wherever the settings are saved.
-    pub fn resolve(&self, key: &str, path: &Path) -> PathBuf {
+    pub fn resolve_path(&self, key: &str, path: &Path) -> PathBuf {
         let is_overridden = self.is_overridden(key) || self.is_overridden(key.split('.').next().unwrap_or(key));
         let path = match (path.strip_prefix("~"), std::env::home_dir()) {
             (Ok(rest), Some(home)) => home.join(rest),
@@ -122,13 +122,13 @@ impl Document {
     }
 
     /// The same for a file that may be absent. An empty path is how `--set` takes one away.
-    pub fn resolve_optional(&self, key: &str, path: &mut Option<PathBuf>) {
-        *path = path.as_deref().filter(|path| !path.as_os_str().is_empty()).map(|path| self.resolve(key, path));
+    pub fn resolve_optional_path(&self, key: &str, path: &mut Option<PathBuf>) {
+        *path = path.as_deref().filter(|path| !path.as_os_str().is_empty()).map(|path| self.resolve_path(key, path));
     }
 
     /// Refuses the first key that is not valid. Each comes with the values that it may have.
     pub fn check_ranges<'a>(&self, ranges: impl IntoIterator<Item = (&'a str, bool, &'a str)>) -> Result<()> {
-        check_ranges(ranges, |key| self.place(key))
+        check_ranges(ranges, |key| self.location(key))
     }
 
     /// A run lasts for steps or for epochs. An override of one puts the file's other aside.
@@ -140,13 +140,13 @@ impl Document {
         match ["train.steps", "train.epochs"].map(|key| self.is_overridden(key)) {
             [true, false] => train.remove("epochs"),
             [false, true] => train.remove("steps"),
-            _ => return Err(self.fault("train.epochs", "`train.steps` is set too", "keep one of them")),
+            _ => return Err(self.error("train.epochs", "`train.steps` is set too", "keep one of them")),
         };
         Ok(())
     }
 
     /// Where a key was set, or would be.
-    pub fn place(&self, key: &str) -> String {
+    pub fn location(&self, key: &str) -> String {
         match self.origins.get(key.split('[').next().unwrap_or(key)) {
             Some(Origin::Line(line)) => format!("{}, line {line}, key `{key}`", self.path.display()),
             Some(Origin::Override(_)) => format!("--set {key}"),
@@ -160,8 +160,8 @@ impl Document {
         }
     }
 
-    pub fn fault(&self, key: &str, problem: impl Display, remedy: impl Display) -> Error {
-        Error::input(self.place(key), problem, remedy)
+    pub fn error(&self, key: &str, problem: impl Display, remedy: impl Display) -> Error {
+        Error::input(self.location(key), problem, remedy)
     }
 
     fn note_lines(&mut self, prefix: &str, table: &DeTable, line_of: &dyn Fn(usize) -> usize) {
@@ -180,7 +180,7 @@ impl Document {
         for section in sections {
             let inner = table.entry(section).or_insert_with(|| Table::new().into()).as_table_mut();
             table = inner.ok_or_else(|| {
-                self.fault(key, format!("`{section}` is not a section"), "leave out the dot and what follows")
+                self.error(key, format!("`{section}` is not a section"), "leave out the dot and what follows")
             })?;
         }
         table.insert(name.to_owned(), value);
@@ -195,12 +195,12 @@ impl Document {
                 let remedy = match section_with::<S>(name) {
                     Some(section) if section.is_empty() => format!("`{name}` belongs at the top, before any section"),
                     Some(section) => format!("did you mean `{section}.{name}`? That key belongs in [{section}]"),
-                    None => suggest(name, known),
+                    None => did_you_mean(name, known),
                 };
-                self.fault(key, "there is no such key", remedy)
+                self.error(key, "there is no such key", remedy)
             }
             Some((name, known)) if problem.starts_with("unknown variant") => {
-                self.fault(key, format!("`{name}` is not supported"), suggest(name, known))
+                self.error(key, format!("`{name}` is not supported"), did_you_mean(name, known))
             }
             _ => {
                 let plain =
@@ -208,7 +208,7 @@ impl Document {
                 let problem = plain
                     .iter()
                     .fold(problem.replace("a sequence", "a list"), |text, (from, to)| text.replace(from, to));
-                self.fault(key, problem, format!("correct the value; {} describes each key", self.manual))
+                self.error(key, problem, format!("correct the value; {} describes each key", self.manual))
             }
         }
     }

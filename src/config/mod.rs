@@ -1,8 +1,11 @@
 //! A config file and its overrides, read into settings that have been checked.
 
+mod adapter;
 mod check;
 mod defaults;
 mod document;
+mod method;
+pub mod reward;
 mod scope;
 mod settings;
 
@@ -10,13 +13,15 @@ use std::fmt::{self, Display};
 use std::path::Path;
 use std::sync::Arc;
 
-pub use document::Document;
+pub use adapter::*;
+pub use document::ConfigFile;
+pub use method::*;
 pub use settings::*;
 
-use crate::error::{Error, Result};
-use crate::monitor::Monitor;
-use crate::reward::Reward;
-use crate::search::Search;
+use crate::config::reward::Reward;
+use crate::optim::Search;
+use crate::util::error::{Error, Result};
+use crate::util::monitor::Monitor;
 
 /// In a run's folder: its config with every key filled in, its log, and its result.
 pub(crate) const RUN_CONFIG: &str = "config.toml";
@@ -27,7 +32,7 @@ pub(crate) const RUN_SUMMARY: &str = "summary.json";
 #[derive(Clone)]
 pub struct Config {
     pub(crate) settings: Settings,
-    pub(crate) document: Document,
+    pub(crate) document: ConfigFile,
     /// Keys that were set but are of no use, each with the key that makes it so.
     unused: Vec<(&'static str, &'static str)>,
     /// Keys that were left to a default which depends on other keys or on the data.
@@ -49,20 +54,20 @@ impl Config {
     ///
     /// Paths in the file are relative to it, and those in overrides to the working directory.
     pub fn load(path: impl AsRef<Path>, overrides: &[&str]) -> Result<Self> {
-        let (mut document, text) = Document::open(path.as_ref(), "docs/configuration.md")?;
+        let (mut document, text) = ConfigFile::open(path.as_ref(), "docs/configuration.md")?;
         let mut table = document.parse_toml(&text)?;
-        if is_of_physics(&table) {
+        if is_physics_config(&table) {
             let remedy = "for column physics use `temper physics train`; a language model's rows go in [task]";
-            return Err(document.fault("data", "only a config of column physics has this section", remedy));
+            return Err(document.error("data", "only a config of column physics has this section", remedy));
         }
         let is_run_config = path.as_ref().ends_with(RUN_CONFIG) && path.as_ref().with_file_name(RUN_METRICS).exists();
         let recorded = defaults::release(&mut table, is_run_config);
-        document.set(&mut table, overrides)?;
+        document.apply_overrides(&mut table, overrides)?;
         let defaulted = defaults::unset_keys(&table);
         Settings::prepare(&mut table);
         let mut unused = Vec::new();
         let settings = loop {
-            let settings: Settings = document.settings(&mut table)?;
+            let settings: Settings = document.deserialize(&mut table)?;
             match settings.prune(&mut table) {
                 pruned if pruned.is_empty() => break settings,
                 pruned => unused = pruned,
@@ -92,7 +97,7 @@ impl Config {
     /// `method.fitness` still hold. It is an error if `method.kind` follows gradients.
     pub fn with_search(self, search: impl Search + 'static) -> Result<Self> {
         if !self.settings.method.kind.is_search() {
-            return Err(self.fault(
+            return Err(self.error(
                 "method.kind",
                 "only a search can be replaced by another",
                 "set it to \"random_shooting\"",
@@ -102,24 +107,24 @@ impl Config {
     }
 
     /// Unused keys are no error, so that `--set method.kind=cem` works on a config that was written for another method.
-    pub(crate) fn warn_of_oddities(&self, monitor: &dyn Monitor) {
+    pub(crate) fn emit_warnings(&self, monitor: &dyn Monitor) {
         self.document.warnings.iter().for_each(|warning| monitor.warning(warning));
         for (key, chooser) in &self.unused {
-            monitor.warning(&format!("{}: the key has no effect with this `{chooser}`", self.place(key)));
+            monitor.warning(&format!("{}: the key has no effect with this `{chooser}`", self.location(key)));
         }
     }
 
     /// Where a key was set, or would be.
-    pub(crate) fn place(&self, key: &str) -> String {
-        self.document.place(key)
+    pub(crate) fn location(&self, key: &str) -> String {
+        self.document.location(key)
     }
 
-    pub(crate) fn fault(&self, key: &str, problem: impl Display, remedy: impl Display) -> Error {
-        self.document.fault(key, problem, remedy)
+    pub(crate) fn error(&self, key: &str, problem: impl Display, remedy: impl Display) -> Error {
+        self.document.error(key, problem, remedy)
     }
 
     fn resolve_paths(&mut self) {
-        let resolve = |key: &str, path: &Path| self.document.resolve(key, path);
+        let resolve = |key: &str, path: &Path| self.document.resolve_path(key, path);
         let Settings { model, task, adapter, method, .. } = &mut self.settings;
         adapter.experts.iter_mut().for_each(|path| *path = resolve("adapter.experts", path));
         if task.command.is_some() || task.directory.is_some() {
@@ -142,10 +147,10 @@ impl Config {
             ("task.validation", &mut task.validation),
             ("task.test", &mut task.test),
         ] {
-            self.document.resolve_optional(key, path);
+            self.document.resolve_optional_path(key, path);
         }
         model.template = model.template.take().filter(|path| !path.as_os_str().is_empty());
-        if let Some(path) = model.template.as_mut().filter(|path| *path != Path::new(PLAIN)) {
+        if let Some(path) = model.template.as_mut().filter(|path| *path != Path::new(PLAIN_TEMPLATE)) {
             *path = resolve("model.template", path);
         }
         let model_folder = resolve("model.source", Path::new(&model.source));
@@ -155,6 +160,6 @@ impl Config {
     }
 }
 
-pub(crate) fn is_of_physics(table: &toml::Table) -> bool {
+pub(crate) fn is_physics_config(table: &toml::Table) -> bool {
     table.contains_key("data") && !table.contains_key("task")
 }

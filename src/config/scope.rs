@@ -4,19 +4,19 @@ use std::path::PathBuf;
 
 use toml::{Table, Value};
 
-use super::{Fitness, Init, MethodKind, Packing, Settings, TaskKind, TooLong, defaults};
+use super::{Fitness, MethodKind, Packing, Settings, TaskKind, TooLong, WeightInit, defaults};
 use crate::adapter::{AdapterKind, Targets};
-use crate::text::composed;
+use crate::util::text::to_nfc;
 
 impl Settings {
     /// The keys that the chosen adapter and method have no use for, each with the key that made that choice.
     fn unused_keys(&self) -> impl Iterator<Item = (&'static str, &'static str)> {
-        use AdapterKind::{Experts, Full, Lora, Mix, Svf};
+        use AdapterKind::{Custom, Experts, Full, Lora, Mix, Svf};
         use MethodKind::{Cem, Es, Ilql, RandomShooting, Reinforce, Supervised};
         const OF_ADAPTERS: [(&[AdapterKind], &[&str]); 7] = [
-            (&[Svf, Lora], &["adapter.targets"]),
-            (&[Svf, Lora, Full], &["adapter.layers", "adapter.top_layers"]),
-            (&[Svf, Lora, Full, Experts], &["adapter.start"]),
+            (&[Svf, Lora, Custom], &["adapter.targets"]),
+            (&[Svf, Lora, Custom, Full], &["adapter.layers", "adapter.top_layers"]),
+            (&[Svf, Lora, Custom, Full, Experts], &["adapter.start"]),
             (&[Experts], &["adapter.non_expert_modules"]),
             (&[Svf], &["adapter.init_mean", "adapter.init_std"]),
             (&[Lora], &["adapter.rank", "adapter.alpha", "adapter.dropout"]),
@@ -53,7 +53,9 @@ impl Settings {
         const OF_SCORING: &[&str] = &["adapter.score", "adapter.threshold", "adapter.score_tokens"];
         let is_set = |path: &Option<PathBuf>| path.as_ref().is_some_and(|path| !path.as_os_str().is_empty());
         let of_experts: &[_] = match &self.adapter {
-            adapter if !adapter.selects() => &[(OF_SELECTING, "adapter.targets"), (OF_SCORING, "adapter.targets")],
+            adapter if !adapter.selects_experts() => {
+                &[(OF_SELECTING, "adapter.targets"), (OF_SCORING, "adapter.targets")]
+            }
             adapter if is_set(&adapter.selection) => &[(OF_SCORING, "adapter.selection")],
             adapter if is_set(&adapter.start) => &[(OF_SCORING, "adapter.start")],
             _ => &[],
@@ -73,8 +75,7 @@ impl Settings {
         Ok(toml::to_string(&table)? + &defaults::to_toml(&table, defaulted)?)
     }
 
-    /// Settles what must be known before the keys can be read: the kinds that follow from other keys, and a `packing`
-    /// that is written as a switch.
+    /// Settles what must be known before the keys can be read: the kinds that follow from other keys.
     pub(super) fn prepare(table: &mut Table) {
         let given = |section: &str, key: &str| table.get(section).and_then(|section| section.get(key)).cloned();
         let is_ilql = given("method", "kind") == Some("ilql".into());
@@ -92,9 +93,6 @@ impl Settings {
         if is_supervised {
             method.entry("kind").or_insert("supervised".into());
         }
-        if let Some(packing @ Value::Boolean(_)) = method.get_mut("packing") {
-            *packing = if packing.as_bool() == Some(true) { "whole" } else { "none" }.into();
-        }
     }
 
     /// Sets what the `given` table leaves out, where the usual default does not suit the adapter or the method.
@@ -109,9 +107,9 @@ impl Settings {
         let imitates = matches!(method.kind, MethodKind::Supervised | MethodKind::Ilql);
         let (rate, bounds, sigma) = match adapter.kind {
             AdapterKind::Svf => (if imitates { 0.03 } else { 0.01 }, [0.0, 1.0], 0.1),
-            AdapterKind::Lora => (0.0005, [-0.02, 0.02], 0.005),
+            AdapterKind::Lora | AdapterKind::Custom => (0.0005, [-0.02, 0.02], 0.005),
             AdapterKind::Mix => (0.05, [0.0, 1.0], 0.1),
-            AdapterKind::Full if model.init == Init::Random => (0.001, [0.0, 1.0], 0.1),
+            AdapterKind::Full if model.init == WeightInit::Random => (0.001, [0.0, 1.0], 0.1),
             AdapterKind::Experts => (if imitates { 1e-4 } else { 2e-5 }, [0.0, 1.0], 0.1),
             AdapterKind::Full => (if imitates { 5e-5 } else { 1e-5 }, [0.0, 1.0], 0.1),
         };
@@ -126,8 +124,8 @@ impl Settings {
         );
         let breaks_ties = method.kind == MethodKind::Cem && method.fitness == Fitness::Score;
         fit(given, ["method", "tie_break"], &mut method.tie_break, breaks_ties);
-        if adapter.selects() && adapter.selection.is_none() {
-            adapter.threshold.get_or_insert(adapter.score.usual_threshold());
+        if adapter.selects_experts() && adapter.selection.is_none() {
+            adapter.threshold.get_or_insert(adapter.score.default_threshold());
         }
         if adapter.kind == AdapterKind::Lora {
             fit(given, ["adapter", "targets"], &mut adapter.targets, Targets::Both);
@@ -165,7 +163,7 @@ impl Settings {
         for text in
             [&mut task.system, &mut task.prompt, &mut task.prefill, &mut adapter.description].into_iter().flatten()
         {
-            *text = composed(text);
+            *text = to_nfc(text);
         }
         if let Some(shots) = task.shots.filter(|_| method.kind.is_search()) {
             fit(given, ["train", "batch_size"], &mut train.batch_size, shots);

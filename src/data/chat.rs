@@ -12,8 +12,8 @@ use serde_json::{Map, Value, json};
 
 use super::conversation::TOOL_CALLS;
 use super::{Conversation, Message, tojson};
-use crate::error::{Error, Result};
-use crate::limits;
+use crate::util::error::{Error, Result};
+use crate::util::limits;
 
 /// For base models. It follows the start token, if the tokenizer has one.
 pub(super) const PLAIN: &str = "{% if tools %}{{ 'Tools: ' + tools | tojson + '\\n\\n' }}{% endif %}\
@@ -120,7 +120,7 @@ impl ChatTemplate {
     }
 
     /// Whether the template that is chosen for a conversation with tools writes them out.
-    pub fn shows_tools(&self) -> bool {
+    pub fn renders_tools(&self) -> bool {
         const NAME: &str = "zq7tool";
         let request = Message::new("user", "a");
         // Some templates have a place for tools only in a system turn.
@@ -132,7 +132,7 @@ impl ChatTemplate {
 
     /// Whether the template for a conversation with tools has a form for calls. If not, they are written into the
     /// reply's text, or they would be lost.
-    pub fn shows_calls(&self) -> bool {
+    pub fn renders_tool_calls(&self) -> bool {
         self.chosen(true).reads_calls()
     }
 
@@ -164,7 +164,7 @@ impl ChatTemplate {
         let turn = |message: &Message| match message.calls_tools() && !self.reads_calls() {
             true => {
                 let marker = if self.source.contains(CALL_MARKER) { CALL_MARKER } else { "" };
-                Message::new(&message.role, message.as_text(marker)).to_json()
+                Message::new(&message.role, message.content_with_tool_calls(marker)).to_json()
             }
             false => {
                 let mut turn = message.to_json();
@@ -187,7 +187,13 @@ impl ChatTemplate {
             .get_template("chat")
             .and_then(|template| template.render_captured_to(Serde(&context), &mut text).map(drop));
         let remedy = format!("shorten the row, or correct the template in {}", self.origin);
-        limits::check(place, "what the chat template writes", text.0.len() as u64, limits::RENDERED_BYTES, &remedy)?;
+        limits::check(
+            place,
+            "what the chat template writes",
+            text.0.len() as u64,
+            limits::MAX_RENDERED_BYTES,
+            &remedy,
+        )?;
         rendered.map(|()| String::from_utf8_lossy(&text.0).into_owned()).map_err(|cause| {
             if causes(&cause).any(|cause| cause.kind() == ErrorKind::OutOfFuel) {
                 return Error::input(place, "the chat template's work is over the limit", remedy);
@@ -203,7 +209,7 @@ struct Bounded(Vec<u8>);
 
 impl std::io::Write for Bounded {
     fn write(&mut self, bytes: &[u8]) -> std::io::Result<usize> {
-        if self.0.len() as u64 > limits::RENDERED_BYTES { Ok(0) } else { self.0.write(bytes) }
+        if self.0.len() as u64 > limits::MAX_RENDERED_BYTES { Ok(0) } else { self.0.write(bytes) }
     }
 
     fn flush(&mut self) -> std::io::Result<()> {
@@ -316,7 +322,7 @@ mod tests {
 
     #[test]
     fn the_largest_row_is_within_the_limits() {
-        let text = "x".repeat(limits::ROW_BYTES as usize);
+        let text = "x".repeat(limits::MAX_ROW_BYTES as usize);
         let source = "{% for m in messages %}{{ '<' + m.role + '>' + m.content | trim | tojson + '</s>' }}{% endfor %}";
         let rendered = template(source).render(&vec![Message::new("user", &text)].into(), false, &"").unwrap();
         assert!(rendered == format!("<user>\"{text}\"</s>"));

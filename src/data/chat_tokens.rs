@@ -6,22 +6,22 @@ use std::ops::Range;
 use super::chat::STAND_IN;
 use super::encoder::{Text, WINDOW_BYTES};
 use super::{Conversation, Message, Sample, Tokenizer};
-use crate::error::{Error, Result};
+use crate::util::error::{Error, Result};
 
 /// What a template got wrong in a conversation.
 #[derive(Default)]
-pub struct Flaws {
+pub struct TemplateIssues {
     /// A trained reply has no end token.
-    pub is_endless: bool,
+    pub lacks_end_token: bool,
     /// The first turn of which some text was left out.
-    pub unshown: Option<usize>,
+    pub omitted_turn: Option<usize>,
 }
 
 /// How a template closes a reply.
-pub struct Closing {
+pub struct ReplyTerminator {
     pub token: u32,
     /// What it writes between the reply and that token, which is mostly nothing.
-    pub gap: String,
+    pub text_before: String,
 }
 
 impl Tokenizer {
@@ -45,7 +45,7 @@ impl Tokenizer {
     }
 
     /// [`Self::encode_chat`] at any length, for the prompt of a sample that may yet be cut.
-    pub fn encode_long_chat(
+    pub fn encode_chat_unbounded(
         &self,
         conversation: &Conversation,
         prefill: &str,
@@ -56,7 +56,7 @@ impl Tokenizer {
     }
 
     /// A conversation whose last turn is left open, as with `continue_final_message` in `transformers`.
-    pub fn encode_continued(&self, conversation: &Conversation, place: &dyn Display) -> Result<Vec<u32>> {
+    pub fn encode_continued_chat(&self, conversation: &Conversation, place: &dyn Display) -> Result<Vec<u32>> {
         let render = |conversation: &Conversation| {
             let mut marked = conversation.clone();
             let Some(last) = marked.messages.last_mut() else {
@@ -100,7 +100,9 @@ impl Tokenizer {
         typed.resize(prompt.len() + reply.len(), true);
         let string = [prompt, reply].concat();
         let whole = Text { string: &string, typed: &typed, control_tokens: &self.controls().ids };
-        if let Some(own) = self.encoder.ids(whole, place)?.strip_prefix(&self.encode_bare(prompt, place)?[..]) {
+        if let Some(own) =
+            self.encoder.ids(whole, place)?.strip_prefix(&self.encode_without_special_tokens(prompt, place)?[..])
+        {
             return Ok(own.to_vec());
         }
         // A token spans both, but the model is given the prompt's tokens as they are.
@@ -116,7 +118,7 @@ impl Tokenizer {
         mask_prompt: bool,
         end_tokens: &[u32],
         place: &dyn Display,
-    ) -> Result<(Sample, Flaws)> {
+    ) -> Result<(Sample, TemplateIssues)> {
         let render = |conversation: &Conversation| self.template.render(conversation, false, place);
         let string = render(conversation)?;
         let controls = self.controls();
@@ -131,8 +133,8 @@ impl Tokenizer {
         let differs_from_rest = |turn: &Message| if turn.is_masked { !mask_prompt } else { turn.role == "assistant" };
         let messages = &conversation.messages;
         let turns = Vec::from_iter((0..messages.len()).filter(|&index| differs_from_rest(&messages[index])));
-        let end_tokens = [end_tokens, &self.end_tokens()].concat();
-        let gap = self.closing().map_or("", |closing| &closing.gap);
+        let end_tokens = [end_tokens, &self.stop_token_ids()].concat();
+        let gap = self.reply_terminator().map_or("", |closing| &closing.text_before);
         let mut trained = vec![!mask_prompt; rendered.tokens.len()];
         let mut is_endless = false;
         for (&index, bytes) in turns.iter().zip(self.template.locate_all(conversation, &turns, &string, place)?) {
@@ -141,25 +143,25 @@ impl Tokenizer {
             trained[own.start..end_token.map_or(own.end, |token| token + 1)].fill(!messages[index].is_masked);
             is_endless |= end_token.is_none() && !messages[index].is_masked;
         }
-        let flaws = Flaws { is_endless, unshown: conversation.first_unshown(&string) };
+        let flaws = TemplateIssues { lacks_end_token: is_endless, omitted_turn: conversation.first_unshown(&string) };
         Ok((Sample::new(rendered.tokens, trained), flaws))
     }
 
     /// The first special token or end token that the template writes after a reply.
-    pub(super) fn find_closing(&self) -> Option<Closing> {
+    pub(super) fn find_closing(&self) -> Option<ReplyTerminator> {
         /// Room for any closing.
         const TAIL_BYTES: usize = 256;
         let turns = vec![Message::new("user", "a"), Message::new("assistant", STAND_IN)];
         let text = self.template.render(&turns.into(), false, &"").ok()?;
         let (_, tail) = text.split_once(STAND_IN)?;
         let tail = &tail[..tail.floor_char_boundary(TAIL_BYTES)];
-        let tokens = self.encode_bare(tail, &"").ok()?;
+        let tokens = self.encode_without_special_tokens(tail, &"").ok()?;
         let &token = tokens.iter().find(|&token| self.is_special(*token) || self.own_end_tokens.contains(token))?;
         let added = self.encoder.library.get_added_vocabulary().get_added_tokens_decoder().get(&token);
         let spelling = added.map_or_else(|| self.decode(&[token]), |added| added.content.clone());
         let (gap, _) = tail.split_once(&spelling)?;
         let takes_in_whitespace = added.is_some_and(|added| added.lstrip);
-        Some(Closing { token, gap: if takes_in_whitespace { gap.trim_end() } else { gap }.to_owned() })
+        Some(ReplyTerminator { token, text_before: if takes_in_whitespace { gap.trim_end() } else { gap }.to_owned() })
     }
 }
 

@@ -14,7 +14,7 @@ use unicode_normalization::UnicodeNormalization;
 
 use super::conversation::CALL_KEYS;
 use super::{ChatTemplate, Conversation, Message};
-use crate::error::{Error, Result};
+use crate::util::error::{Error, Result};
 
 /// Yi syllables. They have no case, are no whitespace, and are printed as they are.
 const STAND_INS: Range<u32> = 0xa000..0xa400;

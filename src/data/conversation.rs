@@ -21,7 +21,7 @@ pub struct Message {
     /// Read by the model, but not trained.
     pub(crate) is_masked: bool,
     /// A system turn that the task or an adapter added, and that is no part of the conversation itself.
-    pub(crate) is_default: bool,
+    pub(crate) is_default_system: bool,
 }
 
 impl Message {
@@ -33,7 +33,7 @@ impl Message {
             more: Map::new(),
             result: None,
             is_masked: false,
-            is_default: false,
+            is_default_system: false,
         }
     }
 
@@ -66,7 +66,7 @@ impl Message {
     }
 
     /// The content, and then any calls after `marker`, as a JSON list of their names and arguments.
-    pub(crate) fn as_text(&self, marker: &str) -> String {
+    pub(crate) fn content_with_tool_calls(&self, marker: &str) -> String {
         let Some(calls) = self.more.get(TOOL_CALLS).and_then(Value::as_array) else { return self.content.clone() };
         let functions = calls.iter().map(|call| call.get("function").unwrap_or(call));
         let calls = functions.map(|function| json!({ "name": function["name"], "arguments": function["arguments"] }));
@@ -90,12 +90,12 @@ impl From<Vec<Message>> for Conversation {
 
 impl Conversation {
     /// The index of the last reply that is trained.
-    pub fn last_reply(&self) -> Option<usize> {
+    pub fn last_trained_reply(&self) -> Option<usize> {
         self.messages.iter().rposition(Message::is_trained_reply)
     }
 
     /// The user's latest turn.
-    pub fn request(&self) -> &str {
+    pub fn last_user_content(&self) -> &str {
         self.messages.iter().rfind(|message| message.role == "user").map_or("", |message| &message.content)
     }
 
@@ -105,9 +105,9 @@ impl Conversation {
     }
 
     /// Opens it with this system turn, unless it has its own.
-    pub fn default_system(&mut self, system: Option<&str>) {
+    pub fn set_default_system(&mut self, system: Option<&str>) {
         if let Some(system) = system.filter(|_| self.messages.first().is_none_or(|first| first.role != "system")) {
-            self.messages.insert(0, Message { is_default: true, ..Message::new("system", system) });
+            self.messages.insert(0, Message { is_default_system: true, ..Message::new("system", system) });
         }
     }
 
@@ -136,7 +136,7 @@ impl Conversation {
                 more: changed_fields(&message.more, change),
                 result: message.result.as_ref().map(|result| changed_strings(result, change)),
                 is_masked: message.is_masked,
-                is_default: message.is_default,
+                is_default_system: message.is_default_system,
             }
         };
         let tools = self.tools.as_ref().map(|tools| changed_strings(tools, change));

@@ -11,9 +11,9 @@ use tokenizers::{
     Encoding, Model, Normalizer, OffsetReferential, OffsetType, PreTokenizedString, PreTokenizer, Token, Tokenizer,
 };
 
-use crate::error::{Error, Result};
-use crate::limits;
-use crate::panics::contained;
+use crate::util::error::{Error, Result};
+use crate::util::limits;
+use crate::util::panics::catch_panic;
 
 pub(super) const WINDOW_BYTES: usize = 64 << 10;
 const OVERLAP_BYTES: usize = 4 << 10;
@@ -112,9 +112,15 @@ impl Encoder {
                 return Ok(false);
             }
             let Some(seam) = self.seam(text, &window, place)? else {
-                let width = window.bytes.len() + window.bytes.len().min(limits::UNBROKEN_BYTES as usize / 4);
+                let width = window.bytes.len() + window.bytes.len().min(limits::MAX_UNBROKEN_BYTES as usize / 4);
                 let what = "a stretch of text in which the tokenizer finds no place to cut";
-                limits::check(place, what, width as u64, limits::UNBROKEN_BYTES, "remove it, or split the row there")?;
+                limits::check(
+                    place,
+                    what,
+                    width as u64,
+                    limits::MAX_UNBROKEN_BYTES,
+                    "remove it, or split the row there",
+                )?;
                 window = self.window(text, window.bytes.start, width, place)?;
                 continue;
             };
@@ -254,6 +260,6 @@ fn take_out(pieces: &mut PreTokenizedString, added: &[Located]) -> tokenizers::R
 }
 
 fn checked(encode: impl FnOnce() -> tokenizers::Result<Encoding>, place: &dyn Display) -> Result<Encoding> {
-    let encoding = contained(encode).unwrap_or_else(|| Err("the tokenizer is faulty".into()));
+    let encoding = catch_panic(encode).unwrap_or_else(|| Err("the tokenizer is faulty".into()));
     encoding.map_err(|cause| Error::input(place, format!("it cannot be tokenised: {cause}"), REMEDY))
 }

@@ -7,7 +7,7 @@ use std::ops::Range;
 use super::chat::STAND_IN;
 use super::conversation::TOOL_CALLS;
 use super::{ChatTemplate, Conversation, Message};
-use crate::error::{Error, Result};
+use crate::util::error::{Error, Result};
 
 /// How many turns are located in one excerpt.
 const TURNS_AT_ONCE: usize = 3;

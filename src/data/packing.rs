@@ -4,7 +4,7 @@ use rand::RngExt;
 use rand::seq::SliceRandom;
 
 use super::Sample;
-use crate::random::stream;
+use crate::util::random::stream;
 
 /// Samples that go through a step together. None of them sees another.
 pub type Pack = Vec<Sample>;
@@ -16,13 +16,13 @@ pub struct Packer {
     /// The chance that a sample goes on from the one before it, as a further turn would.
     pub concat_ratio: f64,
     /// A sample that goes on from another leaves this out.
-    pub start_token: Option<u32>,
+    pub bos_token_id: Option<u32>,
     pub seed: u64,
 }
 
 impl Packer {
     /// In a shuffled order, with a new row whenever a sample does not fit. None may be longer than a row.
-    pub fn whole(&self, mut samples: Vec<Sample>) -> Vec<Pack> {
+    pub fn pack_whole(&self, mut samples: Vec<Sample>) -> Vec<Pack> {
         let mut stream = stream(self.seed, "packing", &[]);
         samples.shuffle(&mut stream);
         let (mut packs, mut free) = (Vec::<Pack>::new(), 0);
@@ -34,7 +34,7 @@ impl Packer {
             };
             free -= sample.len();
             match pack.last_mut().filter(|_| stream.random_bool(self.concat_ratio)) {
-                Some(last) => last.append(&sample, usize::from(sample.tokens.first() == self.start_token.as_ref())),
+                Some(last) => last.append(&sample, usize::from(sample.tokens.first() == self.bos_token_id.as_ref())),
                 None => pack.push(sample),
             }
         }
@@ -46,15 +46,15 @@ impl Packer {
     pub fn cut_and_fill(&self, samples: Vec<Sample>) -> Vec<Pack> {
         let (mut stream, mut rows, mut open) = (stream(self.seed, "packing", &[]), Vec::new(), Sample::default());
         for mut sample in samples.into_iter().filter(|sample| sample.len() > 0) {
-            sample.trained[0] = sample.tokens.first() == self.start_token.as_ref();
+            sample.loss_mask[0] = sample.tokens.first() == self.bos_token_id.as_ref();
             let cut = sample.len().saturating_sub(self.capacity - open.len());
             open.append(&sample, cut + usize::from(open.len() > 0 && stream.random_bool(self.concat_ratio)));
             if open.len() == self.capacity {
                 rows.push(std::mem::take(&mut open));
             }
         }
-        let rows = rows.into_iter().chain([open]).map(|row| Sample::new(row.tokens, row.trained));
-        rows.filter(|row| !row.read().is_empty()).map(|row| vec![row]).collect()
+        let rows = rows.into_iter().chain([open]).map(|row| Sample::new(row.tokens, row.loss_mask));
+        rows.filter(|row| !row.input_tokens().is_empty()).map(|row| vec![row]).collect()
     }
 }
 
@@ -79,7 +79,8 @@ mod tests {
 
     /// Each trained token with the one before it, sorted.
     fn lessons<'a>(samples: impl Iterator<Item = &'a Sample>) -> Vec<(u32, u32)> {
-        let pairs = samples.flat_map(|sample| sample.targets().map(|at| (sample.tokens[at], sample.tokens[at - 1])));
+        let pairs =
+            samples.flat_map(|sample| sample.target_positions().map(|at| (sample.tokens[at], sample.tokens[at - 1])));
         let mut pairs = Vec::from_iter(pairs);
         pairs.sort_unstable();
         pairs
@@ -99,9 +100,9 @@ mod tests {
             concat_ratio in prop::sample::select(vec![0.0, 0.3, 1.0]),
             seed: u64,
         ) {
-            let (samples, packer) = (numbered(masks), Packer { capacity, concat_ratio, start_token: Some(START), seed });
-            let packs = packer.whole(samples.clone());
-            prop_assert_eq!(&packs, &packer.whole(samples.clone()));
+            let (samples, packer) = (numbered(masks), Packer { capacity, concat_ratio, bos_token_id: Some(START), seed });
+            let packs = packer.pack_whole(samples.clone());
+            prop_assert_eq!(&packs, &packer.pack_whole(samples.clone()));
             prop_assert!(packs.iter().all(|pack| (1..=capacity).contains(&pack.iter().map(Sample::len).sum())));
 
             let trained = |pairs: Vec<(u32, u32)>| Vec::from_iter(pairs.into_iter().map(|(token, _)| token));
@@ -119,7 +120,7 @@ mod tests {
         #[test]
         fn pieces_predict_every_token_once_from_the_one_before(masks in masks(60), limit in 2..20usize) {
             let samples = numbered(masks);
-            let pieces = Vec::from_iter(samples.iter().flat_map(|sample| sample.pieces(limit)));
+            let pieces = Vec::from_iter(samples.iter().flat_map(|sample| sample.chunks(limit)));
             prop_assert!(pieces.iter().all(|piece| piece.len() <= limit));
             prop_assert_eq!(lessons(pieces.iter()), lessons(samples.iter()));
         }
@@ -129,7 +130,7 @@ mod tests {
     fn cut_and_fill_loses_what_the_reference_loses() {
         let rows = |concat_ratio, samples: &[&[u32]]| {
             let samples = samples.iter().map(|tokens| Sample::trained_from(0, tokens.to_vec())).collect();
-            Packer { capacity: 6, concat_ratio, start_token: Some(START), seed: 0 }.cut_and_fill(samples).concat()
+            Packer { capacity: 6, concat_ratio, bos_token_id: Some(START), seed: 0 }.cut_and_fill(samples).concat()
         };
         let whole = |tokens: &[u32]| vec![Sample::trained_from(0, tokens.to_vec())];
         assert_eq!(rows(0.0, &[&[1, 2, 3], &[1, 4, 5, 6, 7]]), whole(&[1, 2, 3, 5, 6, 7]));

@@ -4,20 +4,20 @@ use std::ops::Range;
 
 use rayon::prelude::*;
 
-use crate::error::Result;
+use crate::util::error::Result;
 
 /// Tokens that see each other, and which of them are trained.
 #[derive(Debug, Clone, Default, PartialEq)]
 pub struct Sample {
     pub tokens: Vec<u32>,
     /// Never the first, since nothing predicts it.
-    pub trained: Vec<bool>,
+    pub loss_mask: Vec<bool>,
 }
 
 impl Sample {
     pub fn new(tokens: Vec<u32>, mut trained: Vec<bool>) -> Self {
         trained.iter_mut().take(1).for_each(|first| *first = false);
-        Self { tokens, trained }
+        Self { tokens, loss_mask: trained }
     }
 
     /// Trained from position `first` on.
@@ -27,7 +27,7 @@ impl Sample {
     }
 
     /// With only the reply trained.
-    pub fn of_reply(prompt: &[u32], reply: &[u32]) -> Self {
+    pub fn from_prompt_and_reply(prompt: &[u32], reply: &[u32]) -> Self {
         Self::trained_from(prompt.len(), [prompt, reply].concat())
     }
 
@@ -36,25 +36,25 @@ impl Sample {
     }
 
     /// The positions of the trained tokens.
-    pub fn targets(&self) -> impl DoubleEndedIterator<Item = usize> {
-        (0..self.len()).filter(|&position| self.trained[position])
+    pub fn target_positions(&self) -> impl DoubleEndedIterator<Item = usize> {
+        (0..self.len()).filter(|&position| self.loss_mask[position])
     }
 
     /// The tokens that must be read to predict all trained ones.
-    pub fn read(&self) -> &[u32] {
-        &self.tokens[..self.targets().next_back().unwrap_or(0)]
+    pub fn input_tokens(&self) -> &[u32] {
+        &self.tokens[..self.target_positions().next_back().unwrap_or(0)]
     }
 
     pub(super) fn append(&mut self, other: &Self, from: usize) {
         self.tokens.extend(&other.tokens[from..]);
-        self.trained.extend(&other.trained[from..]);
+        self.loss_mask.extend(&other.loss_mask[from..]);
     }
 
     /// What `encode` makes of each row, on all threads. The error is that of the first bad row.
     ///
     /// Until all are done, the tokens of many rows share a buffer. A small one for each would be left among the
     /// tokenizer's scraps, and the allocator would grow slower with every row.
-    pub fn of_all<R: Sync, T: Send>(
+    pub fn encode_all<R: Sync, T: Send>(
         rows: &[R],
         encode: impl Fn(&R) -> Result<(Self, T)> + Sync,
     ) -> Result<Vec<(Self, T)>> {
@@ -71,18 +71,18 @@ impl Sample {
         let mut all = Vec::with_capacity(rows.len());
         for bundle in rows.par_chunks(share).map(bundle).collect::<Vec<Result<_>>>() {
             let (joined, parts) = bundle?;
-            all.extend(parts.into_iter().map(|(range, extra)| (joined.part(range), extra)));
+            all.extend(parts.into_iter().map(|(range, extra)| (joined.slice(range), extra)));
         }
         Ok(all)
     }
 
-    pub fn part(&self, range: Range<usize>) -> Self {
-        Self::new(self.tokens[range.clone()].to_vec(), self.trained[range].to_vec())
+    pub fn slice(&self, range: Range<usize>) -> Self {
+        Self::new(self.tokens[range.clone()].to_vec(), self.loss_mask[range].to_vec())
     }
 
     /// In pieces of at most `limit` tokens. Each begins with the last token of the one before, so all are predicted once.
-    pub fn pieces(&self, limit: usize) -> Vec<Self> {
+    pub fn chunks(&self, limit: usize) -> Vec<Self> {
         let starts = (0..self.len().saturating_sub(1)).step_by(limit - 1);
-        starts.map(|start| self.part(start..self.len().min(start + limit))).collect()
+        starts.map(|start| self.slice(start..self.len().min(start + limit))).collect()
     }
 }

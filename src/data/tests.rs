@@ -5,8 +5,8 @@ use std::path::Path;
 
 use serde_json::{Value, json};
 
-use super::{Conversation, Message, Row, Tokenizer, read_tools, read_turns};
-use crate::generate::{Completion, FinishReason, ReplyForm, Rules};
+use super::{Conversation, Message, Row, Tokenizer, read_messages, read_tools};
+use crate::generate::{AssistantFormat, Completion, DecodeConfig, FinishReason};
 use crate::pretrained::ModelFiles;
 
 mod controls;
@@ -109,7 +109,7 @@ fn sentencepiece(config: Value) -> Tokenizer {
 
 fn conversation(row: Value) -> Conversation {
     let row = Row::new("a row", serde_json::from_value(row).unwrap());
-    Conversation { messages: read_turns(&row, "messages").unwrap(), tools: read_tools(&row).unwrap() }
+    Conversation { messages: read_messages(&row, "messages").unwrap(), tools: read_tools(&row).unwrap() }
 }
 
 /// The user and the assistant say these in turn.
@@ -130,5 +130,5 @@ fn library_tokens(tokenizer: &Tokenizer, text: &str) -> Vec<u32> {
 
 fn trained_tokens(tokenizer: &Tokenizer, conversation: &Conversation) -> Vec<u32> {
     let (sample, _) = tokenizer.encode_sample(conversation, true, &[], &"").unwrap();
-    sample.targets().map(|position| sample.tokens[position]).collect()
+    sample.target_positions().map(|position| sample.tokens[position]).collect()
 }

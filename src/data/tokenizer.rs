@@ -8,27 +8,27 @@ use serde_json::Value;
 use tokenizers::{Encoding, Token};
 
 use super::chat::PLAIN;
-use super::chat_tokens::Closing;
+use super::chat_tokens::ReplyTerminator;
 use super::controls::Controls;
 use super::encoder::{Encoder, Text};
 use super::tokenizer_files::TokenizerFiles;
 use super::{ChatTemplate, Message, Sample};
-use crate::checkpoint::Source;
-use crate::error::{Error, Result};
-use crate::files::FETCH_AGAIN;
-use crate::monitor::Monitor;
-use crate::panics::contained;
+use crate::checkpoint::ModelSource;
+use crate::util::error::{Error, Result};
+use crate::util::files::REDOWNLOAD_HELP;
+use crate::util::monitor::Monitor;
+use crate::util::panics::catch_panic;
 
 /// What a tokenizer must know of its model.
-pub struct ModelFacts<'a> {
+pub struct TokenizerModelInfo<'a> {
     /// Its `model_type`.
-    pub family: &'a str,
+    pub model_type: &'a str,
     /// Rows of its embedding.
-    pub vocabulary: usize,
+    pub vocab_size: usize,
     /// The longest sequence, in tokens.
-    pub context: usize,
+    pub max_position_embeddings: usize,
     /// Those that its configs name.
-    pub end_tokens: &'a [u32],
+    pub eos_token_ids: &'a [u32],
 }
 
 #[derive(Clone)]
@@ -38,13 +38,13 @@ pub struct Tokenizer {
     choice: Choice,
     /// Both follow from the template, and are worked out when they are first needed.
     controls: Arc<OnceLock<Controls>>,
-    closing: Arc<OnceLock<Option<Closing>>>,
+    closing: Arc<OnceLock<Option<ReplyTerminator>>>,
     /// What the tokenizer puts around plain text.
     frame: Frame,
     /// The token that goes before plain text, if any does.
-    pub start_token: Option<u32>,
+    pub bos_token_id: Option<u32>,
     /// The end token that `tokenizer_config.json` names, or else the model's first.
-    pub end_token: Option<u32>,
+    pub eos_token_id: Option<u32>,
     /// The model's, then the tokenizer's, then the one with which the model's own template closes a reply.
     pub(super) own_end_tokens: Vec<u32>,
     /// Those with names such as `pad_token`.
@@ -52,7 +52,7 @@ pub struct Tokenizer {
     /// What predicts the first token of a text that has no prompt: the start token if there is one, or else the end token.
     opening: Option<u32>,
     /// Whether that goes before raw prompts too.
-    pub opens_with_start: bool,
+    pub always_add_bos: bool,
     /// An ordinary token, which stands for the prompt when a reply is decoded.
     lead_in: Option<u32>,
     pub(super) context: usize,
@@ -77,7 +77,7 @@ impl Frame {
     fn of(library: &tokenizers::Tokenizer) -> Option<Self> {
         const TEXT: u32 = u32::MAX;
         let text = Encoding::from_tokens(vec![Token::new(TEXT, "a".to_owned(), (0, 1))], 0);
-        let framed = contained(|| library.post_process(text, None, true))?.ok()?;
+        let framed = catch_panic(|| library.post_process(text, None, true))?.ok()?;
         let ids = framed.get_ids();
         let at = ids.iter().position(|&id| id == TEXT)?;
         Some(Self { before: ids[..at].to_vec(), after: ids[at + 1..].to_vec() })
@@ -86,16 +86,16 @@ impl Frame {
 
 impl Tokenizer {
     /// A template that asks for the date is told `date`.
-    pub fn load(source: &Source, model: &ModelFacts, date: Date, monitor: &dyn Monitor) -> Result<Self> {
-        let files = TokenizerFiles::read(source, model.family, monitor)?;
+    pub fn load(source: &ModelSource, model: &TokenizerModelInfo, date: Date, monitor: &dyn Monitor) -> Result<Self> {
+        let files = TokenizerFiles::read(source, model.model_type, monitor)?;
         let (library, mut variables) = (files.tokenizer, files.named_tokens);
         let frame = Frame::of(&library).ok_or_else(|| {
             let problem = "the `post_processor` in its tokenizer.json is faulty";
-            Error::input(source.name(), problem, FETCH_AGAIN)
+            Error::input(source.name(), problem, REDOWNLOAD_HELP)
         })?;
-        let is_in_model = |token: &u32| (*token as usize) < model.vocabulary;
+        let is_in_model = |token: &u32| (*token as usize) < model.vocab_size;
         let start_token = frame.before.first().copied().filter(is_in_model);
-        for (name, token) in [("bos_token", start_token), ("eos_token", model.end_tokens.first().copied())] {
+        for (name, token) in [("bos_token", start_token), ("eos_token", model.eos_token_ids.first().copied())] {
             if let Some(text) = token.and_then(|token| library.id_to_token(token)) {
                 variables.entry(name).or_insert(text.into());
             }
@@ -112,7 +112,7 @@ impl Tokenizer {
         if let Some(file) = files.tool_template {
             template = template.with_tool_use(file.origin, &file.source);
         }
-        let encoder = Encoder { library, vocabulary: model.vocabulary };
+        let encoder = Encoder { library, vocabulary: model.vocab_size };
         let lead_in = encoder.ids(Text::raw("a"), &"").ok().and_then(|tokens| tokens.last().copied());
         let mut tokenizer = Self {
             encoder: Arc::new(encoder),
@@ -121,17 +121,17 @@ impl Tokenizer {
             controls: Arc::default(),
             closing: Arc::default(),
             frame,
-            start_token,
-            end_token,
-            own_end_tokens: model.end_tokens.to_vec(),
+            bos_token_id: start_token,
+            eos_token_id: end_token,
+            own_end_tokens: model.eos_token_ids.to_vec(),
             named_tokens,
             opening: start_token.or(begin).or(end_token),
-            opens_with_start: false,
+            always_add_bos: false,
             lead_in,
-            context: model.context,
+            context: model.max_position_embeddings,
         };
-        tokenizer.own_end_tokens.extend(end_token.filter(|token| !model.end_tokens.contains(token)));
-        tokenizer.own_end_tokens = tokenizer.end_tokens();
+        tokenizer.own_end_tokens.extend(end_token.filter(|token| !model.eos_token_ids.contains(token)));
+        tokenizer.own_end_tokens = tokenizer.stop_token_ids();
         Ok(tokenizer)
     }
 
@@ -146,23 +146,23 @@ impl Tokenizer {
     }
 
     /// With `change` applied to the source of each template. They count as the model's own if they did before.
-    pub fn with_changed_templates(&self, change: &dyn Fn(&str) -> String) -> Self {
+    pub fn map_templates(&self, change: &dyn Fn(&str) -> String) -> Self {
         let template = self.template.with_changed_sources(change);
         Self { template, controls: Arc::default(), closing: Arc::default(), ..self.clone() }
     }
 
     /// With the template that an adapter was trained with, unless one has been asked for.
-    pub fn inheriting(&self, source: Option<&str>) -> Self {
+    pub fn with_adapter_template(&self, source: Option<&str>) -> Self {
         let source = source.filter(|_| self.choice != Choice::Asked);
         source.map_or_else(|| self.clone(), |source| self.with_template("the adapter", source))
     }
 
     pub fn with_plain_template(&self) -> Self {
-        self.with_template(PLAIN_ORIGIN, &plain_template(self.start_token))
+        self.with_template(PLAIN_ORIGIN, &plain_template(self.bos_token_id))
     }
 
     /// The template, unless it is the model's own.
-    pub fn foreign_template(&self) -> Option<&str> {
+    pub fn template_override(&self) -> Option<&str> {
         (self.choice != Choice::Own).then_some(&self.template.source)
     }
 
@@ -177,19 +177,21 @@ impl Tokenizer {
     }
 
     /// Every token that ends a reply: the model's, the tokenizer's, and the one that closes a reply in the template in use.
-    pub fn end_tokens(&self) -> Vec<u32> {
-        let closing = self.closing().map(|closing| closing.token).filter(|token| !self.own_end_tokens.contains(token));
+    pub fn stop_token_ids(&self) -> Vec<u32> {
+        let closing =
+            self.reply_terminator().map(|closing| closing.token).filter(|token| !self.own_end_tokens.contains(token));
         self.own_end_tokens.iter().copied().chain(closing).collect()
     }
 
     /// How the template in use closes a reply, if it does so with a token.
-    pub fn closing(&self) -> Option<&Closing> {
+    pub fn reply_terminator(&self) -> Option<&ReplyTerminator> {
         self.closing.get_or_init(|| self.find_closing()).as_ref()
     }
 
     pub(super) fn controls(&self) -> &Controls {
         self.controls.get_or_init(|| {
-            let reserved = [&self.end_tokens()[..], &self.named_tokens, &self.frame.before, &self.frame.after].concat();
+            let reserved =
+                [&self.stop_token_ids()[..], &self.named_tokens, &self.frame.before, &self.frame.after].concat();
             Controls::new(&self.encoder.library, &self.template, &reserved)
         })
     }
@@ -222,23 +224,23 @@ impl Tokenizer {
     }
 
     /// Text of any length, to which nothing is added.
-    pub fn encode_bare(&self, text: &str, place: &dyn Display) -> Result<Vec<u32>> {
+    pub fn encode_without_special_tokens(&self, text: &str, place: &dyn Display) -> Result<Vec<u32>> {
         self.encoder.ids(Text::raw(text), place)
     }
 
     /// A text of any length to learn from. It gets the tokenizer's start token and an end token, unless it has them.
     pub fn encode_document(&self, text: &str, place: &dyn Display) -> Result<Vec<u32>> {
-        let mut tokens = self.encode_bare(text, place)?;
+        let mut tokens = self.encode_without_special_tokens(text, place)?;
         if !tokens.starts_with(&self.frame.before) {
             self.frame.before.iter().try_for_each(|&token| self.encoder.check_id(token, place))?;
             tokens.splice(0..0, self.frame.before.iter().copied());
         }
         // Templates put a line break after the token that closes a turn.
-        let end_tokens = self.end_tokens();
+        let end_tokens = self.stop_token_ids();
         let last = tokens.iter().rposition(|token| end_tokens.contains(token) || !self.is_blank(*token));
         match last.filter(|&last| last > 0 && end_tokens.contains(&tokens[last])) {
             Some(last) => tokens.truncate(last + 1),
-            None => tokens.extend(self.end_token.or(end_tokens.first().copied())),
+            None => tokens.extend(self.eos_token_id.or(end_tokens.first().copied())),
         }
         Ok(tokens)
     }
@@ -254,7 +256,7 @@ impl Tokenizer {
     /// [`Self::encode_raw`], with `None` in place of the refusal of a prompt that is too long.
     pub fn try_encode_raw(&self, turns: &[Message], opens: bool, place: &dyn Display) -> Result<Option<Sample>> {
         let has_prompt = turns.first().is_some_and(|first| !first.is_trained_reply() && !first.content.is_empty());
-        let start = if opens || self.opens_with_start || !has_prompt { self.opening } else { self.start_token };
+        let start = if opens || self.always_add_bos || !has_prompt { self.opening } else { self.bos_token_id };
         let limit = if turns.iter().any(Message::is_trained_reply) { usize::MAX } else { self.context };
         let (mut tokens, mut trained) = (Vec::new(), Vec::new());
         for turn in turns {
@@ -278,7 +280,7 @@ impl Tokenizer {
     pub(super) fn continuation(&self, text: Text, limit: usize, place: &dyn Display) -> Result<Option<Vec<u32>>> {
         // It is tokenised after a character with which its start does not merge.
         for opening in ["\n", "0", "."] {
-            let Ok(opening_tokens) = self.encode_bare(opening, place) else { continue };
+            let Ok(opening_tokens) = self.encode_without_special_tokens(opening, place) else { continue };
             let string = [opening, text.string].concat();
             let typed = [&[false], text.typed].concat();
             let limit = limit.saturating_add(opening_tokens.len());
@@ -297,8 +299,12 @@ impl Tokenizer {
     }
 
     /// The one token that is written as `text`, or that the vocabulary lists under it.
-    pub fn token(&self, text: &str) -> Option<u32> {
-        let written = self.encode_bare(text, &"").ok().filter(|tokens| tokens.len() == 1).map(|tokens| tokens[0]);
+    pub fn single_token_id(&self, text: &str) -> Option<u32> {
+        let written = self
+            .encode_without_special_tokens(text, &"")
+            .ok()
+            .filter(|tokens| tokens.len() == 1)
+            .map(|tokens| tokens[0]);
         let listed = || self.encoder.library.token_to_id(text);
         written.or_else(|| listed().filter(|&token| (token as usize) < self.encoder.vocabulary))
     }
@@ -316,17 +322,17 @@ impl Tokenizer {
     pub fn decode(&self, tokens: &[u32]) -> String {
         // SentencePiece's decoders drop the space that opens a text, so the tokens must not come first.
         if let Some(lead_in) = self.lead_in {
-            let text = self.decode_with_special(&[&[lead_in], tokens].concat());
-            if let Some(added) = text.strip_prefix(&self.decode_with_special(&[lead_in])) {
+            let text = self.decode_from_start(&[&[lead_in], tokens].concat());
+            if let Some(added) = text.strip_prefix(&self.decode_from_start(&[lead_in])) {
                 return added.to_owned();
             }
         }
-        self.decode_with_special(tokens)
+        self.decode_from_start(tokens)
     }
 
     /// A text from its first token on. Decoders replace what they cannot read, so only a faulty one gives no text.
-    pub fn decode_with_special(&self, tokens: &[u32]) -> String {
-        contained(|| self.encoder.library.decode(tokens, false).ok()).flatten().unwrap_or_default()
+    pub fn decode_from_start(&self, tokens: &[u32]) -> String {
+        catch_panic(|| self.encoder.library.decode(tokens, false).ok()).flatten().unwrap_or_default()
     }
 }
 

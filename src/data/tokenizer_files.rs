@@ -15,12 +15,12 @@ use tokenizers::{
 };
 
 use super::chat::{DEFAULT, TOOL_USE};
-use crate::checkpoint::Source;
+use crate::checkpoint::ModelSource;
 use crate::checkpoint::vocabulary::{self, END_OF_TEXT};
-use crate::error::{Error, Result};
-use crate::files::{FETCH_AGAIN, read_json, read_text};
-use crate::monitor::Monitor;
-use crate::panics::contained;
+use crate::util::error::{Error, Result};
+use crate::util::files::{REDOWNLOAD_HELP, read_json, read_text};
+use crate::util::monitor::Monitor;
+use crate::util::panics::catch_panic;
 
 /// In the order in which `transformers` gives new ones their ids.
 const NAMED_TOKENS: [&str; 7] =
@@ -87,27 +87,29 @@ impl Class {
 
 impl TokenizerFiles {
     /// `family` is the model's `model_type`.
-    pub fn read(source: &Source, family: &str, monitor: &dyn Monitor) -> Result<Self> {
+    pub fn read(source: &ModelSource, family: &str, monitor: &dyn Monitor) -> Result<Self> {
         let remedy = "copy it from the model's repository; `save_pretrained` of a fast tokenizer writes it";
-        let tokenizer_json = source.optional("tokenizer.json", monitor)?;
+        let tokenizer_json = source.optional_file("tokenizer.json", monitor)?;
         let has_tokenizer_json = tokenizer_json.is_some();
-        let config_path = source.optional("tokenizer_config.json", monitor)?;
+        let config_path = source.optional_file("tokenizer_config.json", monitor)?;
         let mut config = read_config(config_path.as_deref())?;
         let class = Class::of(&config, family, has_tokenizer_json);
         let (path, mut tokenizer) = match tokenizer_json {
             Some(path) => (path.clone(), vocabulary::read(&path)?),
-            None => {
-                from_older_files(source, class, monitor)?.ok_or_else(|| source.missing("tokenizer.json", remedy))?
-            }
+            None => from_older_files(source, class, monitor)?
+                .ok_or_else(|| source.missing_file_error("tokenizer.json", remedy))?,
         };
         let origin = config_path.unwrap_or(path).display().to_string();
 
         // Only a config from before `added_tokens_decoder` leaves something to the two older files.
         let mut older_tokens = BTreeMap::new();
         if !config.contains_key("added_tokens_decoder") {
-            merge_token_map(&mut config, read_config(source.optional("special_tokens_map.json", monitor)?.as_deref())?);
-            if let Some(path) = source.optional("added_tokens.json", monitor)? {
-                older_tokens = read_json(&path, FETCH_AGAIN)?;
+            merge_token_map(
+                &mut config,
+                read_config(source.optional_file("special_tokens_map.json", monitor)?.as_deref())?,
+            );
+            if let Some(path) = source.optional_file("added_tokens.json", monitor)? {
+                older_tokens = read_json(&path, REDOWNLOAD_HELP)?;
             }
         }
         for name in NAMED_TOKENS {
@@ -116,14 +118,14 @@ impl TokenizerFiles {
             }
         }
 
-        let configured = contained(|| {
+        let configured = catch_panic(|| {
             set_leading_space(&mut tokenizer, class, &config)?;
             add_tokens(&mut tokenizer, &config, older_tokens)?;
             // The post-processor in tokenizer.json outranks `add_bos_token` and `add_eos_token`.
             if has_tokenizer_json { Ok(()) } else { set_start_and_end(&mut tokenizer, &config) }
         });
         if let Err(cause) = configured.unwrap_or_else(|| Err("the tokenizer is faulty".into())) {
-            return Err(Error::input(origin, format!("its tokens do not fit the tokenizer: {cause}"), FETCH_AGAIN));
+            return Err(Error::input(origin, format!("its tokens do not fit the tokenizer: {cause}"), REDOWNLOAD_HELP));
         }
         tokenizer.set_encode_special_tokens(switch(&config, "split_special_tokens") == Some(true));
 
@@ -153,15 +155,15 @@ pub fn template_in_config(text: &str) -> Option<String> {
 }
 
 fn read_config(path: Option<&Path>) -> Result<Config> {
-    path.map_or(Ok(Map::new()), |path| read_json(path, FETCH_AGAIN))
+    path.map_or(Ok(Map::new()), |path| read_json(path, REDOWNLOAD_HELP))
 }
 
 fn switch(config: &Config, name: &str) -> Option<bool> {
     config.get(name).and_then(Value::as_bool)
 }
 
-fn template_file(source: &Source, name: &str, monitor: &dyn Monitor) -> Result<Option<TemplateFile>> {
-    let Some(path) = source.optional(name, monitor)? else { return Ok(None) };
+fn template_file(source: &ModelSource, name: &str, monitor: &dyn Monitor) -> Result<Option<TemplateFile>> {
+    let Some(path) = source.optional_file(name, monitor)? else { return Ok(None) };
     Ok(Some(TemplateFile { origin: path.display().to_string(), source: read_text(&path)? }))
 }
 
@@ -175,14 +177,14 @@ fn named_template<'a>(entry: &'a Value, name: &str) -> Option<&'a str> {
 }
 
 /// From `vocab.json` and `merges.txt`, with the path of the first. They do not say how text is split, so the class must.
-fn from_older_files(source: &Source, class: Class, monitor: &dyn Monitor) -> Result<Option<(PathBuf, Tokenizer)>> {
+fn from_older_files(source: &ModelSource, class: Class, monitor: &dyn Monitor) -> Result<Option<(PathBuf, Tokenizer)>> {
     if matches!(class, Class::Llama | Class::Other) {
         return Ok(None);
     }
-    let Some(path) = source.optional("vocab.json", monitor)? else { return Ok(None) };
-    let Some(merges) = source.optional("merges.txt", monitor)? else { return Ok(None) };
+    let Some(path) = source.optional_file("vocab.json", monitor)? else { return Ok(None) };
+    let Some(merges) = source.optional_file("merges.txt", monitor)? else { return Ok(None) };
     let mut tokenizer = vocabulary::byte_level(&path, &merges)?;
-    let damaged = |cause| Error::input(path.display(), cause, FETCH_AGAIN);
+    let damaged = |cause| Error::input(path.display(), cause, REDOWNLOAD_HELP);
     if class != Class::Gpt2 {
         tokenizer.with_normalizer(Some(NFC)).map_err(damaged)?;
     }

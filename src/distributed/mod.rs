@@ -8,11 +8,11 @@ mod ranks;
 
 use std::sync::OnceLock;
 
-pub use group::Group;
-pub use partition::Partition;
-pub use ranks::Ranks;
+pub use group::ProcessGroup;
+pub use partition::ParamPartition;
+pub use ranks::ParallelGroups;
 
-use crate::error::{Error, Result};
+use crate::util::error::{Error, Result};
 
 /// Where the launchers of Open MPI, MPICH and MVAPICH say how many ranks they have started.
 const MPI_VARIABLES: [&str; 3] = ["OMPI_COMM_WORLD_SIZE", "PMI_SIZE", "MV2_COMM_WORLD_SIZE"];
@@ -22,29 +22,29 @@ const SLURM_VARIABLE: &str = "SLURM_STEP_NUM_TASKS";
 const PMIX_VARIABLE: &str = "PMIX_RANK";
 
 /// All ranks, and those on this machine.
-static GROUPS: OnceLock<[Group; 2]> = OnceLock::new();
+static GROUPS: OnceLock<[ProcessGroup; 2]> = OnceLock::new();
 
-pub fn world() -> Group {
+pub fn world() -> ProcessGroup {
     GROUPS.get().map(|[world, _]| world.clone()).unwrap_or_default()
 }
 
 /// The ranks on this machine. They share its cards, cores and memory, and nothing else goes by them.
-pub fn neighbours() -> Group {
+pub fn local_group() -> ProcessGroup {
     GROUPS.get().map(|[_, local]| local.clone()).unwrap_or_default()
 }
 
 /// Whether this is the one process that writes results.
-pub fn is_writer() -> bool {
+pub fn is_main_process() -> bool {
     world().rank == 0
 }
 
 /// This process as one of those that a launcher has started. Dropping it waits for the others.
-pub struct Job {
+pub struct DistributedRuntime {
     #[cfg(feature = "mpi")]
     session: mpi::Session,
 }
 
-impl Job {
+impl DistributedRuntime {
     /// As [`Self::join`], but tasks of Slurm that cannot work together each work alone.
     pub fn join_if_possible() -> Result<Option<Self>> {
         let is_set = |name: &str| std::env::var_os(name).is_some();

@@ -10,8 +10,8 @@ use mpi::topology::{Color, SimpleCommunicator};
 use mpi::traits::{Communicator, CommunicatorCollectives, Root};
 use mpi::{Count, Threading};
 
-use super::group::{Group, Link};
-use crate::error::{Error, Result};
+use super::group::{Link, ProcessGroup};
+use crate::util::error::{Error, Result};
 
 /// The numbers in one reduction. MPI counts in 32 bits, and the operation needs a copy of them.
 const CHUNK: usize = 1 << 22;
@@ -32,7 +32,7 @@ pub struct Session(Universe);
 
 impl Session {
     /// Also returns all ranks, and those on this machine.
-    pub fn start() -> Result<(Self, [Group; 2])> {
+    pub fn start() -> Result<(Self, [ProcessGroup; 2])> {
         let started = mpi::initialize_with_threading(Threading::Serialized);
         let (universe, _) = started.filter(|(_, threading)| *threading >= Threading::Serialized).ok_or_else(|| {
             Error::failure(
@@ -50,10 +50,10 @@ impl Session {
     }
 }
 
-fn group(communicator: SimpleCommunicator) -> Group {
+fn group(communicator: SimpleCommunicator) -> ProcessGroup {
     let (rank, size) = (communicator.rank() as usize, communicator.size() as usize);
     let handle = Handle(std::mem::ManuallyDrop::new(communicator));
-    Group { rank, size, link: (size > 1).then(|| Arc::new(handle) as _) }
+    ProcessGroup { rank, size, link: (size > 1).then(|| Arc::new(handle) as _) }
 }
 
 fn turn() -> MutexGuard<'static, ()> {
@@ -120,7 +120,7 @@ impl Link for Handle {
         bytes
     }
 
-    fn split(&self, colour: usize) -> Group {
+    fn split(&self, colour: usize) -> ProcessGroup {
         let _turn = turn();
         group(self.0.split_by_color(Color::with_value(count(colour))).expect("every rank names a colour"))
     }

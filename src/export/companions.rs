@@ -8,10 +8,10 @@ use serde_json::{Map, Value, json};
 
 use super::Exporter;
 use crate::adapter::prompt_template::with_prompt;
-use crate::backend::Storage;
+use crate::backend::WeightDtype;
 use crate::data::Tokenizer;
-use crate::error::{Error, Result};
-use crate::files::{FETCH_AGAIN, folder_of, names_in, read_json, read_text, write_atomically, write_json};
+use crate::util::error::{Error, Result};
+use crate::util::files::{REDOWNLOAD_HELP, list_dir, parent_dir, read_json, read_text, write_atomically, write_json};
 
 const TOKENIZER_CONFIG: &str = "tokenizer_config.json";
 const GENERATION_CONFIG: &str = "generation_config.json";
@@ -47,18 +47,18 @@ type Config = Map<String, Value>;
 impl Exporter<'_> {
     /// The model's file of this name, or an empty config.
     fn read_config(&self, name: &str) -> Result<Config> {
-        let path = self.files.source.optional(name, self.monitor)?;
-        path.map_or_else(|| Ok(Config::new()), |path| read_json(&path, FETCH_AGAIN))
+        let path = self.files.source.optional_file(name, self.monitor)?;
+        path.map_or_else(|| Ok(Config::new()), |path| read_json(&path, REDOWNLOAD_HELP))
     }
 
     /// Copies the model's file of this name, if it has one.
     fn copy(&self, name: &str, folder: &Path) -> Result<()> {
-        let Some(path) = self.files.source.optional(name, self.monitor)? else { return Ok(()) };
+        let Some(path) = self.files.source.optional_file(name, self.monitor)? else { return Ok(()) };
         write_atomically(&folder.join(name), &fs::read(&path).map_err(|cause| Error::reading(&path, &cause))?)
     }
 
     /// `config.json` for weights in `storage`, with the licence and any code that it names.
-    pub(super) fn write_model_config(&self, storage: Storage, folder: &Path) -> Result<()> {
+    pub(super) fn write_model_config(&self, storage: WeightDtype, folder: &Path) -> Result<()> {
         let mut config = self.read_config("config.json")?;
         // A config may name classes in Python files beside it. They are copied, and never run.
         let classes = config.get("auto_map").and_then(Value::as_object).into_iter().flat_map(Map::values);
@@ -68,10 +68,10 @@ impl Exporter<'_> {
             }
         }
         self.copy("LICENSE", folder)?;
-        let dtype = json!(if storage == Storage::F32 { "float32" } else { "bfloat16" });
+        let dtype = json!(if storage == WeightDtype::F32 { "float32" } else { "bfloat16" });
         config.insert("dtype".into(), dtype.clone());
         config.insert("torch_dtype".into(), dtype);
-        config.insert("tie_word_embeddings".into(), self.files.architecture.tied_head.into());
+        config.insert("tie_word_embeddings".into(), self.files.config.tie_word_embeddings.into());
         write_json(&folder.join("config.json"), &config)
     }
 
@@ -100,7 +100,7 @@ impl Exporter<'_> {
     /// Each with the adapter's prompt. They also go into the tokenizer's `config`, since some tools look only there.
     fn write_templates(&self, tokenizer: &Tokenizer, config: &mut Config, folder: &Path) -> Result<()> {
         let mut templates = BTreeMap::new();
-        if tokenizer.foreign_template().is_none() {
+        if tokenizer.template_override().is_none() {
             templates = self.named_templates(config)?;
         }
         for named in tokenizer.template.sources() {
@@ -130,9 +130,9 @@ impl Exporter<'_> {
                 templates.insert(name.to_owned(), source.to_owned());
             }
         }
-        if let Some(default) = self.files.source.optional(DEFAULT_TEMPLATE, self.monitor)? {
-            let folder = folder_of(&default).join(NAMED_TEMPLATES);
-            for file in names_in(&folder) {
+        if let Some(default) = self.files.source.optional_file(DEFAULT_TEMPLATE, self.monitor)? {
+            let folder = parent_dir(&default).join(NAMED_TEMPLATES);
+            for file in list_dir(&folder) {
                 if let Some(name) = file.strip_suffix(".jinja") {
                     templates.insert(name.to_owned(), read_text(&folder.join(&file))?);
                 }
@@ -144,7 +144,7 @@ impl Exporter<'_> {
     /// With every token that ends a reply, and the decoding that the adapter was judged with.
     fn write_generation_config(&self, tokenizer: &Tokenizer, folder: &Path) -> Result<()> {
         let mut config = self.read_config(GENERATION_CONFIG)?;
-        match tokenizer.end_tokens()[..] {
+        match tokenizer.stop_token_ids()[..] {
             [] => {}
             [only] => drop(config.insert("eos_token_id".into(), only.into())),
             ref several => drop(config.insert("eos_token_id".into(), several.into())),

@@ -5,12 +5,12 @@
 
 use std::collections::BTreeSet;
 
-use super::{Decision, ReplyForm, Sampling};
+use super::{AssistantFormat, SamplingParams, TargetToken};
 use crate::data::Tokenizer;
-use crate::error::{Error, Result, excerpt};
-use crate::random::Stream;
+use crate::util::error::{Error, Result, excerpt};
+use crate::util::random::SeededRng;
 
-pub struct Choices {
+pub struct ChoiceTrie {
     labels: Vec<String>,
     /// Each label's tokens and then the end token, so that none is a prefix of another.
     sequences: Vec<Vec<u32>>,
@@ -28,7 +28,7 @@ struct Node {
     label: usize,
 }
 
-impl Choices {
+impl ChoiceTrie {
     pub fn new(
         labels: &[String],
         prefill: Option<&str>,
@@ -36,8 +36,8 @@ impl Choices {
         end_tokens: &[u32],
         place: &str,
     ) -> Result<Self> {
-        let form = ReplyForm::new(prefill, tokenizer, end_tokens, place)?;
-        let sequences = labels.iter().map(|label| form.reply(label, &place)).collect::<Result<_>>()?;
+        let form = AssistantFormat::new(prefill, tokenizer, end_tokens, place)?;
+        let sequences = labels.iter().map(|label| form.encode_reply(label, &place)).collect::<Result<_>>()?;
         Self::from_sequences(labels.to_vec(), sequences, place)
     }
 
@@ -78,7 +78,7 @@ impl Choices {
     }
 
     /// The most tokens that a reply has.
-    pub fn longest(&self) -> usize {
+    pub fn max_reply_len(&self) -> usize {
         self.sequences.iter().map(Vec::len).max().unwrap_or(0)
     }
 
@@ -100,15 +100,18 @@ impl Choices {
     }
 
     /// The columns among which the model chooses after `reply`: none if the next token is certain or there is none.
-    pub fn branches(&self, reply: &[u32]) -> Vec<u32> {
+    pub fn allowed_columns(&self, reply: &[u32]) -> Vec<u32> {
         let edges = &self.node(reply).edges;
         edges.iter().filter(|_| edges.len() > 1).map(|&(token, _)| self.column(token)).collect()
     }
 
     /// Each position from `start` on at which a reply chooses.
-    pub fn decisions<'a>(&'a self, tokens: &'a [u32], start: usize) -> impl Iterator<Item = Decision> + 'a {
-        let decision =
-            move |at| Decision { at, taken: self.column(tokens[at]), allowed: self.branches(&tokens[start..at]) };
+    pub fn target_tokens<'a>(&'a self, tokens: &'a [u32], start: usize) -> impl Iterator<Item = TargetToken> + 'a {
+        let decision = move |at| TargetToken {
+            position: at,
+            target: self.column(tokens[at]),
+            allowed: self.allowed_columns(&tokens[start..at]),
+        };
         (start..tokens.len()).map(decision).filter(|decision| !decision.allowed.is_empty())
     }
 
@@ -118,11 +121,17 @@ impl Choices {
     }
 
     /// A branch after `reply` and the tokens that it makes certain, or `None` if the logits are not numbers.
-    pub fn draw(&self, reply: &[u32], logits: &[f32], sampling: Sampling, stream: &mut Stream) -> Option<Vec<u32>> {
-        let branches = self.branches(reply);
+    pub fn sample(
+        &self,
+        reply: &[u32],
+        logits: &[f32],
+        sampling: SamplingParams,
+        stream: &mut SeededRng,
+    ) -> Option<Vec<u32>> {
+        let branches = self.allowed_columns(reply);
         let logits: Vec<f32> = branches.iter().map(|&column| logits[column as usize]).collect();
-        let token = self.tokens[branches[sampling.pick(&logits, stream)?] as usize];
-        Some([vec![token], self.certain(&[reply, &[token]].concat())].concat())
+        let token = self.tokens[branches[sampling.sample(&logits, stream)?] as usize];
+        Some([vec![token], self.forced_tokens(&[reply, &[token]].concat())].concat())
     }
 
     pub fn column(&self, token: u32) -> u32 {
@@ -130,7 +139,7 @@ impl Choices {
     }
 
     /// The tokens that must follow `reply`, up to the next branching or the end.
-    pub fn certain(&self, reply: &[u32]) -> Vec<u32> {
+    pub fn forced_tokens(&self, reply: &[u32]) -> Vec<u32> {
         let (mut node, mut tokens) = (self.node(reply), Vec::new());
         while let [(token, next)] = node.edges[..] {
             tokens.push(token);
@@ -158,20 +167,20 @@ mod tests {
 
     const END: u32 = 0;
 
-    fn choices(sequences: &[&[u32]]) -> Result<Choices> {
+    fn choices(sequences: &[&[u32]]) -> Result<ChoiceTrie> {
         let labels = (0..sequences.len()).map(|index| format!("label {index}")).collect();
-        Choices::from_sequences(labels, sequences.iter().map(|tokens| tokens.to_vec()).collect(), "test")
+        ChoiceTrie::from_sequences(labels, sequences.iter().map(|tokens| tokens.to_vec()).collect(), "test")
     }
 
     #[test]
     fn labels_may_share_tokens_and_be_prefixes_of_each_other() {
         let choices = choices(&[&[9, 5, 6, END], &[9, 5, 6, 7, 8, END], &[9, 3, 4, END]]).unwrap();
         assert_eq!(choices.tokens(), [END, 3, 5, 7]);
-        assert_eq!(choices.certain(&[]), [9]);
-        assert_eq!(choices.branches(&[9]), [1, 2]);
-        assert_eq!(choices.certain(&[9, 3]), [4, END]);
-        assert!(choices.branches(&[9, 5]).is_empty());
-        assert_eq!(choices.branches(&[9, 5, 6]), [0, 3]);
+        assert_eq!(choices.forced_tokens(&[]), [9]);
+        assert_eq!(choices.allowed_columns(&[9]), [1, 2]);
+        assert_eq!(choices.forced_tokens(&[9, 3]), [4, END]);
+        assert!(choices.allowed_columns(&[9, 5]).is_empty());
+        assert_eq!(choices.allowed_columns(&[9, 5, 6]), [0, 3]);
         assert_eq!(choices.label(&[9, 5, 6, END]), "label 0");
         assert_eq!(choices.label(&[9, 5, 6, 7, 8, END]), "label 1");
     }

@@ -1,33 +1,39 @@
 //! The places in a sample at which the model chose, as scoring and training both see them.
 
-use super::Choices;
-use crate::backend::head::Outcomes;
-use crate::backend::{Kernels, Part};
+use super::ChoiceTrie;
+use crate::backend::lm_head::ChunkedLmHead;
+use crate::backend::{Param, TransformerOps};
 use crate::data::Sample;
 
-pub struct Decision {
+#[derive(Debug, Clone)]
+pub struct TargetToken {
     /// The position of the token that was chosen. The state before it decides.
-    pub at: usize,
+    pub position: usize,
     /// That token, or its column among the tokens of a choice.
-    pub taken: u32,
+    pub target: u32,
     /// The columns that a choice allowed.
     pub allowed: Vec<u32>,
 }
 
 /// What a sample's trained tokens decide. Without `choices` each is a decision, and any token is allowed.
-pub fn decisions(sample: &Sample, choices: Option<&Choices>) -> Vec<Decision> {
+pub fn target_tokens(sample: &Sample, choices: Option<&ChoiceTrie>) -> Vec<TargetToken> {
     match choices {
-        None => sample.targets().map(|at| Decision { at, taken: sample.tokens[at], allowed: Vec::new() }).collect(),
-        Some(choices) => choices.decisions(&sample.tokens, sample.targets().next().unwrap_or(sample.len())).collect(),
+        None => sample
+            .target_positions()
+            .map(|at| TargetToken { position: at, target: sample.tokens[at], allowed: Vec::new() })
+            .collect(),
+        Some(choices) => {
+            choices.target_tokens(&sample.tokens, sample.target_positions().next().unwrap_or(sample.len())).collect()
+        }
     }
 }
 
 /// What was decided, to be scored by `head` at temperature 1 and with nothing else.
-pub fn outcomes<'a, B: Kernels>(
-    head: Part<B, B::Weight>,
-    decisions: impl Iterator<Item = &'a Decision>,
+pub fn lm_head_for_targets<'a, B: TransformerOps>(
+    head: Param<B, B::Weight>,
+    decisions: impl Iterator<Item = &'a TargetToken>,
     is_choice: bool,
-) -> Outcomes<B> {
-    let (taken, allowed) = decisions.map(|decision| (decision.taken, decision.allowed.clone())).unzip();
-    Outcomes { allowed: is_choice.then_some(allowed), ..Outcomes::new(head, taken) }
+) -> ChunkedLmHead<B> {
+    let (taken, allowed) = decisions.map(|decision| (decision.target, decision.allowed.clone())).unzip();
+    ChunkedLmHead { allowed: is_choice.then_some(allowed), ..ChunkedLmHead::new(head, taken) }
 }

@@ -11,36 +11,40 @@ mod score;
 mod sequence;
 mod transitions;
 
-pub use choices::Choices;
-pub use decisions::{Decision, decisions, outcomes};
+pub use choices::ChoiceTrie;
+pub use decisions::{TargetToken, lm_head_for_targets, target_tokens};
 pub use reply::{Completion, FinishReason, Reply};
-pub use reply_form::ReplyForm;
-pub use rules::Rules;
-pub use sampling::Sampling;
-pub use scheduler::{Limits, Request, Scheduler, complete};
-pub use score::{SCORED_TOGETHER, final_values, log_probs, scores_by_member, teacher_forced};
-pub use sequence::Ticket;
+pub use reply_form::AssistantFormat;
+pub use rules::DecodeConfig;
+pub use sampling::SamplingParams;
+pub use scheduler::{Request, Scheduler, SchedulerConfig, generate_tokens};
+pub use score::{SCORE_BATCH_TOKENS, final_values, log_probs, teacher_forced, teacher_forced_per_adapter};
+pub use sequence::RequestHandle;
 pub use transitions::read_transitions;
 
-use crate::adapter::Overlay;
-use crate::backend::Kernels;
+use crate::adapter::ActiveAdapters;
+use crate::backend::TransformerOps;
 use crate::data::Tokenizer;
-use crate::error::Result;
 use crate::model::Decoder;
-use crate::monitor::Monitor;
+use crate::util::error::Result;
+use crate::util::monitor::Monitor;
 
 /// One reply for each request, in order. The ranks share them out.
-pub fn generate<B: Kernels>(
+pub fn generate<B: TransformerOps>(
     decoder: &Decoder<B>,
     tokenizer: &Tokenizer,
-    overlay: &Overlay<B>,
-    rules: &Rules,
+    overlay: &ActiveAdapters<B>,
+    rules: &DecodeConfig,
     requests: &[Request],
     monitor: &dyn Monitor,
 ) -> Result<Vec<Reply>> {
-    let (architecture, stops) = (&decoder.architecture, |tokens: &[u32]| rules.stops(tokenizer, tokens));
-    let limits = Limits::for_model(architecture);
-    let completions =
-        decoder.share(overlay, requests, |own| complete(decoder, overlay, rules, &stops, limits, own, monitor))?;
-    Ok(completions.into_iter().map(|completion| rules.reply(tokenizer, &architecture.end_tokens, completion)).collect())
+    let (architecture, stops) = (&decoder.config, |tokens: &[u32]| rules.should_stop(tokenizer, tokens));
+    let limits = SchedulerConfig::for_model(architecture);
+    let completions = decoder.map_data_parallel(overlay, requests, |own| {
+        generate_tokens(decoder, overlay, rules, &stops, limits, own, monitor)
+    })?;
+    Ok(completions
+        .into_iter()
+        .map(|completion| rules.decode_reply(tokenizer, &architecture.eos_token_ids, completion))
+        .collect())
 }

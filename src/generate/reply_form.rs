@@ -3,10 +3,10 @@
 use std::fmt::Display;
 
 use crate::data::{Conversation, Message, Tokenizer};
-use crate::error::{Error, Result, excerpt};
+use crate::util::error::{Error, Result, excerpt};
 
 /// What surrounds a reply.
-pub struct ReplyForm<'a> {
+pub struct AssistantFormat<'a> {
     tokenizer: &'a Tokenizer,
     end_tokens: &'a [u32],
     /// A short prompt. A reply's first token can depend on how its prompt ends.
@@ -19,11 +19,11 @@ pub struct ReplyForm<'a> {
     end: u32,
 }
 
-impl<'a> ReplyForm<'a> {
+impl<'a> AssistantFormat<'a> {
     /// For replies that follow `prefill`, or a raw prompt if that is `None`.
     /// A space before an answer belongs to its first token, so the prompt must leave out any that ends `prefill`.
     pub fn new(prefill: Option<&str>, tokenizer: &'a Tokenizer, end_tokens: &'a [u32], place: &str) -> Result<Self> {
-        let closing = prefill.and_then(|_| tokenizer.closing());
+        let closing = prefill.and_then(|_| tokenizer.reply_terminator());
         let end = closing.map(|closing| closing.token).or(end_tokens.first().copied()).ok_or_else(|| {
             Error::input(place, "the model has no end token", "set `eos_token_id` in its config.json")
         })?;
@@ -46,14 +46,14 @@ impl<'a> ReplyForm<'a> {
         let whole = answered("b");
         let reply = whole.as_deref().and_then(|whole| whole.strip_prefix(&opening)).unwrap_or_default();
         let leading = reply.chars().take_while(|character| character.is_whitespace()).collect();
-        let gap = closing.map(|closing| closing.gap.clone());
+        let gap = closing.map(|closing| closing.text_before.clone());
         let trailing = gap.filter(|gap| gap.trim().is_empty()).unwrap_or_default();
         let trims = whole.is_some() && answered(" b ") == whole;
         Ok(Self { prompt: opening, leading, trailing, trims, ..raw })
     }
 
     /// The whole reply that says `answer`, with its end token.
-    pub fn reply(&self, answer: &str, place: &dyn Display) -> Result<Vec<u32>> {
+    pub fn encode_reply(&self, answer: &str, place: &dyn Display) -> Result<Vec<u32>> {
         let written = if self.trims { answer.trim() } else { answer };
         let text = [&self.leading, written, &self.trailing].concat();
         let mut tokens = self.tokenizer.encode_reply(&self.prompt, &text, place)?;

@@ -1,31 +1,31 @@
 //! What a reply may be, and how its tokens become text.
 
-use super::{Choices, Completion, FinishReason, Reply, Sampling};
-use crate::adapter::critic::Transitions;
+use super::{ChoiceTrie, Completion, FinishReason, Reply, SamplingParams};
+use crate::adapter::value_heads::TransitionMask;
 use crate::data::Tokenizer;
 
 /// What holds for every request of one call.
 #[derive(Default)]
-pub struct Rules {
-    pub sampling: Sampling,
+pub struct DecodeConfig {
+    pub sampling: SamplingParams,
     pub min_new_tokens: usize,
     pub stop: Vec<String>,
     /// Tokens that end a reply as the model's end tokens do, and like them are no part of its text. They do not bind choices.
     pub stop_token_ids: Vec<u32>,
     /// Whether special tokens are left out of a reply's text, where stop strings then do not find them.
     pub skip_special_tokens: bool,
-    pub choices: Option<Choices>,
+    pub choices: Option<ChoiceTrie>,
     /// If set, a choice is cut to so many tokens and at stop strings, as a free reply would be. Otherwise it is whole.
-    pub cut_choices_at: Option<usize>,
+    pub max_choice_tokens: Option<usize>,
     /// The factor with which an overlay's value heads are added to the logits.
     pub beta: f32,
     /// They do not bind choices.
-    pub transitions: Transitions,
+    pub transitions: TransitionMask,
     /// Whether greedy replies should know their log-probability.
     pub with_log_probs: bool,
 }
 
-impl Rules {
+impl DecodeConfig {
     fn first_stop(&self, text: &str) -> Option<usize> {
         self.stop.iter().filter_map(|stop| text.find(stop)).min()
     }
@@ -42,12 +42,12 @@ impl Rules {
     /// Whether the last token is the one with which the template closes a reply. With an adapter's own template, that need
     /// not be among the model's end tokens.
     fn is_closed(&self, tokenizer: &Tokenizer, tokens: &[u32]) -> bool {
-        let closing = tokenizer.closing().filter(|_| tokens.len() > self.min_new_tokens);
+        let closing = tokenizer.reply_terminator().filter(|_| tokens.len() > self.min_new_tokens);
         closing.is_some_and(|closing| tokens.last() == Some(&closing.token))
     }
 
     /// Whether a reply has just reached a stop string, or has been closed as its template closes replies.
-    pub fn stops(&self, tokenizer: &Tokenizer, tokens: &[u32]) -> bool {
+    pub fn should_stop(&self, tokenizer: &Tokenizer, tokens: &[u32]) -> bool {
         if self.is_closed(tokenizer, tokens) {
             return true;
         }
@@ -59,7 +59,7 @@ impl Rules {
         self.first_stop(&tokenizer.decode(&latest)).is_some()
     }
 
-    pub fn reply(
+    pub fn decode_reply(
         &self,
         tokenizer: &Tokenizer,
         end_tokens: &[u32],
@@ -68,7 +68,7 @@ impl Rules {
         let text = match &self.choices {
             Some(choices) => {
                 let mut label = choices.label(&token_ids).to_owned();
-                if let Some(most) = self.cut_choices_at {
+                if let Some(most) = self.max_choice_tokens {
                     // The end token is no part of the label, and needs no room.
                     if token_ids.len() - 1 > most {
                         token_ids.truncate(most);
@@ -95,7 +95,7 @@ impl Rules {
 
     /// The start of an unfinished reply's text that no later token can change. Half a character, or what may yet become
     /// a stop string, is held back.
-    pub fn settled(&self, tokenizer: &Tokenizer, tokens: &[u32]) -> String {
+    pub fn stable_prefix(&self, tokenizer: &Tokenizer, tokens: &[u32]) -> String {
         let text = if self.choices.is_some() { String::new() } else { self.text(tokenizer, tokens) };
         let text = text.trim_end_matches(char::REPLACEMENT_CHARACTER);
         let is_open = |&(at, _): &(usize, char)| {

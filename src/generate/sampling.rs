@@ -2,11 +2,11 @@
 
 use rand::RngExt;
 
-use crate::random::Stream;
+use crate::util::random::SeededRng;
 
 /// The default is greedy.
 #[derive(Debug, Clone, Copy, Default)]
-pub struct Sampling {
+pub struct SamplingParams {
     /// 0 takes the likeliest outcome.
     pub temperature: f32,
     pub top_k: Option<usize>,
@@ -14,9 +14,9 @@ pub struct Sampling {
     pub top_p: Option<f32>,
 }
 
-impl Sampling {
+impl SamplingParams {
     /// The index of the chosen logit, or `None` if the logits are not numbers. Minus infinity forbids an outcome.
-    pub fn pick(&self, logits: &[f32], stream: &mut Stream) -> Option<usize> {
+    pub fn sample(&self, logits: &[f32], stream: &mut SeededRng) -> Option<usize> {
         let largest = largest(logits)?;
         if self.temperature == 0.0 {
             // `contains` is vectorised, and `position` is not.
@@ -65,12 +65,12 @@ fn largest(logits: &[f32]) -> Option<f32> {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::random::stream;
+    use crate::util::random::stream;
 
-    fn assert_frequencies(sampling: Sampling, expected: [f64; 4]) {
+    fn assert_frequencies(sampling: SamplingParams, expected: [f64; 4]) {
         const DRAWS: usize = 20_000;
         let (logits, mut stream, mut counts) = ([0.1f32, 0.4, 0.2, 0.3].map(f32::ln), stream(0, "test", &[]), [0; 4]);
-        (0..DRAWS).for_each(|_| counts[sampling.pick(&logits, &mut stream).unwrap()] += 1);
+        (0..DRAWS).for_each(|_| counts[sampling.sample(&logits, &mut stream).unwrap()] += 1);
         for (count, expected) in counts.into_iter().zip(expected) {
             let four_deviations = 4.0 * (expected * (1.0 - expected) / DRAWS as f64).sqrt();
             assert!((f64::from(count) / DRAWS as f64 - expected).abs() <= four_deviations, "{sampling:?}: {counts:?}");
@@ -79,19 +79,22 @@ mod tests {
 
     #[test]
     fn draws_follow_the_distribution() {
-        let warm = Sampling { temperature: 1.0, ..Sampling::default() };
-        assert_frequencies(Sampling::default(), [0.0, 1.0, 0.0, 0.0]);
+        let warm = SamplingParams { temperature: 1.0, ..SamplingParams::default() };
+        assert_frequencies(SamplingParams::default(), [0.0, 1.0, 0.0, 0.0]);
         assert_frequencies(warm, [0.1, 0.4, 0.2, 0.3]);
-        assert_frequencies(Sampling { temperature: 0.5, ..warm }, [1.0, 16.0, 4.0, 9.0].map(|weight| weight / 30.0));
-        assert_frequencies(Sampling { top_k: Some(2), ..warm }, [0.0, 4.0 / 7.0, 0.0, 3.0 / 7.0]);
-        assert_frequencies(Sampling { top_p: Some(0.75), ..warm }, [0.0, 4.0 / 9.0, 2.0 / 9.0, 3.0 / 9.0]);
-        assert_frequencies(Sampling { top_k: Some(2), top_p: Some(0.5), ..warm }, [0.0, 1.0, 0.0, 0.0]);
+        assert_frequencies(
+            SamplingParams { temperature: 0.5, ..warm },
+            [1.0, 16.0, 4.0, 9.0].map(|weight| weight / 30.0),
+        );
+        assert_frequencies(SamplingParams { top_k: Some(2), ..warm }, [0.0, 4.0 / 7.0, 0.0, 3.0 / 7.0]);
+        assert_frequencies(SamplingParams { top_p: Some(0.75), ..warm }, [0.0, 4.0 / 9.0, 2.0 / 9.0, 3.0 / 9.0]);
+        assert_frequencies(SamplingParams { top_k: Some(2), top_p: Some(0.5), ..warm }, [0.0, 1.0, 0.0, 0.0]);
     }
 
     #[test]
     fn logits_that_are_not_numbers_give_no_outcome() {
         for logits in [[1.0, f32::NAN], [-f32::NAN, 1.0], [f32::INFINITY, 0.0], [f32::NEG_INFINITY; 2]] {
-            assert_eq!(Sampling::default().pick(&logits, &mut stream(0, "test", &[])), None);
+            assert_eq!(SamplingParams::default().sample(&logits, &mut stream(0, "test", &[])), None);
         }
     }
 }

@@ -5,14 +5,14 @@ use std::collections::VecDeque;
 
 use rayon::prelude::*;
 
-use super::sequence::{Sequence, Ticket};
-use super::{Choices, Completion, Rules};
-use crate::adapter::Overlay;
-use crate::backend::{Kernels, PAGE, Part, indices, to_host};
-use crate::error::Result;
-use crate::model::{Architecture, Batch, Cache, Context, Decoder, Pages, common_prefix};
-use crate::monitor::{Monitor, Stage, check_stop};
-use crate::random::Stream;
+use super::sequence::{RequestHandle, Sequence};
+use super::{ChoiceTrie, Completion, DecodeConfig};
+use crate::adapter::ActiveAdapters;
+use crate::backend::{PAGE_SIZE, Param, TransformerOps, index_tensor, to_host};
+use crate::model::{Batch, BlockTable, Decoder, KvCache, ModelConfig, PageAllocator, common_prefix_len};
+use crate::util::error::Result;
+use crate::util::monitor::{Monitor, Stage, check_stop};
+use crate::util::random::SeededRng;
 
 #[derive(Clone)]
 pub struct Request<'a> {
@@ -20,44 +20,48 @@ pub struct Request<'a> {
     pub prompt: &'a [u32],
     /// At least 1. A choice is always completed.
     pub max_new_tokens: usize,
-    pub stream: Stream,
+    pub rng: SeededRng,
     /// The member of the overlay that answers. Requests of one member share the most when they follow each other.
-    pub member: u32,
+    pub adapter_id: u32,
 }
 
 /// How much is in flight at once. These change speed and memory, but never a result.
 #[derive(Debug, Clone, Copy)]
-pub struct Limits {
+pub struct SchedulerConfig {
     /// Rows of one forward pass.
-    pub rows: usize,
-    pub sequences: usize,
+    pub max_batch_tokens: usize,
+    pub max_sequences: usize,
     /// Slots that the sequences in flight may come to need, unless one alone needs more.
-    pub slots: usize,
+    pub max_kv_slots: usize,
 }
 
-impl Limits {
-    pub fn for_model(architecture: &Architecture) -> Self {
+impl SchedulerConfig {
+    pub fn for_model(architecture: &ModelConfig) -> Self {
         const CACHE_BYTES: f64 = 1.5e9;
-        Self { rows: 1024, sequences: 256, slots: (CACHE_BYTES / architecture.cache_bytes_per_token()) as usize }
+        Self {
+            max_batch_tokens: 1024,
+            max_sequences: 256,
+            max_kv_slots: (CACHE_BYTES / architecture.kv_cache_bytes_per_token()) as usize,
+        }
     }
 
     /// The slots that a sequence of `tokens` may need. Its first and last pages can be part empty.
     pub fn slots_for(tokens: usize) -> usize {
-        tokens.saturating_add(2 * PAGE)
+        tokens.saturating_add(2 * PAGE_SIZE)
     }
 }
 
 /// Requests may come and go between any two steps.
-pub struct Scheduler<'a, B: Kernels, T: Ticket> {
+pub struct Scheduler<'a, B: TransformerOps, T: RequestHandle> {
     decoder: &'a Decoder<B>,
-    overlay: &'a Overlay<B>,
-    head: Part<B, B::Weight>,
+    overlay: &'a ActiveAdapters<B>,
+    head: Param<B, B::Weight>,
     /// If every request has these, the head has only their tokens.
-    choices: Option<&'a Choices>,
+    choices: Option<&'a ChoiceTrie>,
     beta: f32,
-    limits: Limits,
-    cache: Cache<B>,
-    pages: Pages,
+    limits: SchedulerConfig,
+    cache: KvCache<B>,
+    pages: PageAllocator,
     waiting: VecDeque<Sequence<T>>,
     flying: Vec<Sequence<T>>,
     /// The sequences that ended last, the oldest first, so that a prefix outlives the batch that computed it.
@@ -66,28 +70,28 @@ pub struct Scheduler<'a, B: Kernels, T: Ticket> {
 
 struct CachedSequence<O> {
     tokens: Vec<u32>,
-    context: Context,
+    context: BlockTable,
     owner: O,
 }
 
-impl<'a, B: Kernels, T: Ticket> Scheduler<'a, B, T> {
+impl<'a, B: TransformerOps, T: RequestHandle> Scheduler<'a, B, T> {
     /// `beta` is the factor on the overlay's value heads.
     pub fn new(
         decoder: &'a Decoder<B>,
-        overlay: &'a Overlay<B>,
-        choices: Option<&'a Choices>,
+        overlay: &'a ActiveAdapters<B>,
+        choices: Option<&'a ChoiceTrie>,
         beta: f32,
-        limits: Limits,
+        limits: SchedulerConfig,
     ) -> Self {
         Self {
             decoder,
             overlay,
-            head: decoder.head(choices.map(Choices::tokens), overlay),
+            head: decoder.lm_head_weight(choices.map(ChoiceTrie::tokens), overlay),
             choices,
             beta,
             limits,
-            cache: decoder.empty_cache(),
-            pages: Pages::default(),
+            cache: decoder.new_kv_cache(),
+            pages: PageAllocator::default(),
             waiting: VecDeque::new(),
             flying: Vec::new(),
             prefix_cache: VecDeque::new(),
@@ -114,8 +118,9 @@ impl<'a, B: Kernels, T: Ticket> Scheduler<'a, B, T> {
     pub fn step(&mut self) -> Vec<(T, Result<Completion>)> {
         let (mut batch, limits) = (Batch::default(), self.limits);
         self.flying.iter_mut().for_each(|sequence| sequence.feed(&mut batch, &mut self.pages, limits));
-        while let Some(sequence) =
-            self.waiting.pop_front_if(|next| batch.len() < limits.rows && has_room(&self.flying, next, limits))
+        while let Some(sequence) = self
+            .waiting
+            .pop_front_if(|next| batch.len() < limits.max_batch_tokens && has_room(&self.flying, next, limits))
         {
             self.admit(sequence, &mut batch);
         }
@@ -133,11 +138,11 @@ impl<'a, B: Kernels, T: Ticket> Scheduler<'a, B, T> {
         }
         let logits = self.logits(&batch, &rows);
         let (width, is_narrow, end_tokens) =
-            (logits.len() / rows.len(), self.choices.is_some(), &self.decoder.architecture.end_tokens);
+            (logits.len() / rows.len(), self.choices.is_some(), &self.decoder.config.eos_token_ids);
         let outcomes = self.flying.par_iter_mut().map(|sequence| {
             let row = sequence.row?;
             let logits = &logits[rows.partition_point(|&other| other < row) * width..][..width];
-            let choices = sequence.ticket.rules().choices.as_ref().filter(|_| !is_narrow);
+            let choices = sequence.ticket.decode_config().choices.as_ref().filter(|_| !is_narrow);
             let narrowed =
                 choices.map(|choices| Vec::from_iter(choices.tokens().iter().map(|&token| logits[token as usize])));
             sequence.advance(narrowed.as_deref().unwrap_or(logits), end_tokens).transpose()
@@ -164,13 +169,15 @@ impl<'a, B: Kernels, T: Ticket> Scheduler<'a, B, T> {
 
     /// Drops the oldest cached sequences until the rest fit beside those in flight. The newest always stays.
     fn evict(&mut self) {
-        let reserved: usize = self.flying.iter().map(|sequence| Limits::slots_for(sequence.longest)).sum();
-        let mut cached: usize = self.prefix_cache.iter().map(|cached| Limits::slots_for(cached.tokens.len())).sum();
+        let reserved: usize = self.flying.iter().map(|sequence| SchedulerConfig::slots_for(sequence.longest)).sum();
+        let mut cached: usize =
+            self.prefix_cache.iter().map(|cached| SchedulerConfig::slots_for(cached.tokens.len())).sum();
         while self.prefix_cache.len() > 1
-            && (self.prefix_cache.len() > T::CACHED_SEQUENCES || reserved.saturating_add(cached) > self.limits.slots)
+            && (self.prefix_cache.len() > T::CACHED_SEQUENCES
+                || reserved.saturating_add(cached) > self.limits.max_kv_slots)
             && let Some(oldest) = self.prefix_cache.pop_front()
         {
-            cached -= Limits::slots_for(oldest.tokens.len());
+            cached -= SchedulerConfig::slots_for(oldest.tokens.len());
             self.pages.release(oldest.context);
         }
     }
@@ -178,82 +185,84 @@ impl<'a, B: Kernels, T: Ticket> Scheduler<'a, B, T> {
     /// The step's one read from the device.
     fn logits(&mut self, batch: &Batch, rows: &[u32]) -> Vec<f32> {
         let hidden = self.decoder.forward_cached(batch, rows, self.overlay, &mut self.cache);
-        let mut logits = self.head.project(hidden.clone());
-        if let Some(critic) = self.overlay.critic.as_ref().filter(|_| self.beta != 0.0) {
+        let mut logits = self.head.linear(hidden.clone());
+        if let Some(critic) = self.overlay.value_heads.as_ref().filter(|_| self.beta != 0.0) {
             // ILQL adds `beta (Q - V)` to the log-probabilities. What is the same for all tokens of a row changes no draw.
-            let columns = self.choices.iter().map(|choices| indices(choices.tokens(), &self.decoder.device));
-            logits =
-                logits + columns.fold(critic.of_all(&hidden), |values, columns| values.select(1, columns)) * self.beta;
+            let columns = self.choices.iter().map(|choices| index_tensor(choices.tokens(), &self.decoder.device));
+            logits = logits
+                + columns.fold(critic.target_q_all(&hidden), |values, columns| values.select(1, columns)) * self.beta;
         }
         to_host(logits)
     }
 
     fn admit(&mut self, mut new: Sequence<T>, batch: &mut Batch) {
-        let cached =
-            self.prefix_cache.iter().map(|donor| (&donor.tokens, &donor.context, new.ticket.reusable(&donor.owner)));
+        let cached = self
+            .prefix_cache
+            .iter()
+            .map(|donor| (&donor.tokens, &donor.context, new.ticket.max_reusable_tokens(&donor.owner)));
         let flying = self.flying.iter();
-        let flying =
-            flying.map(|donor| (&donor.tokens, &donor.context, new.ticket.reusable(&donor.ticket.owner(None))));
-        let donors = cached.chain(flying).filter(|(_, context, _)| context.member() == new.context.member());
+        let flying = flying
+            .map(|donor| (&donor.tokens, &donor.context, new.ticket.max_reusable_tokens(&donor.ticket.owner(None))));
+        let donors = cached.chain(flying).filter(|(_, context, _)| context.adapter_id() == new.context.adapter_id());
         let donors = donors.map(|(tokens, context, reusable)| {
-            (common_prefix(&new.tokens, &tokens[..context.len().min(reusable)]), context)
+            (common_prefix_len(&new.tokens, &tokens[..context.len().min(reusable)]), context)
         });
         if let Some((mut shared, donor)) = donors.max_by_key(|(shared, _)| *shared) {
             // The cache holds keys and not logits, so the last token is computed again unless this batch has it.
-            if shared == new.tokens.len() && batch.row(donor, shared - 1).is_none() {
+            if shared == new.tokens.len() && batch.row_of(donor, shared - 1).is_none() {
                 shared -= 1;
             }
-            new.context = self.pages.share(donor, shared);
+            new.context = self.pages.share_prefix(donor, shared);
         }
         new.feed(batch, &mut self.pages, self.limits);
         self.flying.push(new);
     }
 }
 
-fn has_room<T>(flying: &[Sequence<T>], new: &Sequence<T>, limits: Limits) -> bool {
-    let slots = flying.iter().chain([new]).map(|sequence| Limits::slots_for(sequence.longest));
-    flying.is_empty() || (flying.len() < limits.sequences && slots.sum::<usize>() <= limits.slots)
+fn has_room<T>(flying: &[Sequence<T>], new: &Sequence<T>, limits: SchedulerConfig) -> bool {
+    let slots = flying.iter().chain([new]).map(|sequence| SchedulerConfig::slots_for(sequence.longest));
+    flying.is_empty() || (flying.len() < limits.max_sequences && slots.sum::<usize>() <= limits.max_kv_slots)
 }
 
 /// One of a list of requests.
 struct Numbered<'a> {
     index: usize,
-    rules: &'a Rules,
+    rules: &'a DecodeConfig,
     stops: &'a (dyn Fn(&[u32]) -> bool + Sync),
 }
 
 /// One caller made all the requests, so each may reuse any prefix.
-impl Ticket for Numbered<'_> {
+impl RequestHandle for Numbered<'_> {
     type Owner = ();
 
     const CACHED_SEQUENCES: usize = 1;
 
     fn owner(&self, _: Option<&Completion>) {}
 
-    fn reusable(&self, (): &()) -> usize {
+    fn max_reusable_tokens(&self, (): &()) -> usize {
         usize::MAX
     }
 
-    fn rules(&self) -> &Rules {
+    fn decode_config(&self) -> &DecodeConfig {
         self.rules
     }
 
-    fn stops(&self, reply: &[u32]) -> bool {
+    fn should_stop(&self, reply: &[u32]) -> bool {
         (self.stops)(reply)
     }
 
-    fn place(&self) -> String {
+    fn location(&self) -> String {
         format!("prompt {}", self.index + 1)
     }
 }
 
 /// `stops` says whether a reply has just reached a stop string.
-pub fn complete<B: Kernels>(
+pub fn generate_tokens<B: TransformerOps>(
     decoder: &Decoder<B>,
-    overlay: &Overlay<B>,
-    rules: &Rules,
+    overlay: &ActiveAdapters<B>,
+    rules: &DecodeConfig,
     stops: &(dyn Fn(&[u32]) -> bool + Sync),
-    limits: Limits,
+    limits: SchedulerConfig,
     requests: &[Request],
     monitor: &dyn Monitor,
 ) -> Result<Vec<Completion>> {
@@ -263,7 +272,7 @@ pub fn complete<B: Kernels>(
     monitor.progress(Stage::Generate, 0, total as u64);
     while done < total {
         check_stop(monitor)?;
-        let next = rest.by_ref().take(limits.sequences.saturating_sub(scheduler.waiting.len()));
+        let next = rest.by_ref().take(limits.max_sequences.saturating_sub(scheduler.waiting.len()));
         next.for_each(|(index, request)| scheduler.push(request, Numbered { index, rules, stops }));
         for (Numbered { index, .. }, completion) in scheduler.step() {
             (completions[index], done) = (Some(completion?), done + 1);

@@ -2,13 +2,13 @@
 
 use std::borrow::Cow;
 
-use super::{Completion, FinishReason, Limits, Request, Rules};
-use crate::error::{Error, Result};
-use crate::model::{Batch, Context, Pages};
-use crate::random::Stream;
+use super::{Completion, DecodeConfig, FinishReason, Request, SchedulerConfig};
+use crate::model::{Batch, BlockTable, PageAllocator};
+use crate::util::error::{Error, Result};
+use crate::util::random::SeededRng;
 
 /// What a request's owner attaches to it, and gets back with the reply.
-pub trait Ticket: Send {
+pub trait RequestHandle: Send {
     /// Whose a cached prefix is.
     type Owner;
 
@@ -19,15 +19,15 @@ pub trait Ticket: Send {
     fn owner(&self, reply: Option<&Completion>) -> Self::Owner;
 
     /// The most tokens that this request may reuse of a prefix of `owner`.
-    fn reusable(&self, owner: &Self::Owner) -> usize;
+    fn max_reusable_tokens(&self, owner: &Self::Owner) -> usize;
 
-    fn rules(&self) -> &Rules;
+    fn decode_config(&self) -> &DecodeConfig;
 
     /// Whether a reply has just reached a stop string.
-    fn stops(&self, reply: &[u32]) -> bool;
+    fn should_stop(&self, reply: &[u32]) -> bool;
 
     /// For messages.
-    fn place(&self) -> String;
+    fn location(&self) -> String;
 }
 
 pub struct Sequence<T> {
@@ -36,21 +36,30 @@ pub struct Sequence<T> {
     pub tokens: Vec<u32>,
     prompt_len: usize,
     pub longest: usize,
-    stream: Stream,
-    pub context: Context,
+    stream: SeededRng,
+    pub context: BlockTable,
     /// The row of the current batch whose logits give the next token.
     pub row: Option<u32>,
     /// Of the reply so far, if the rules ask for it.
     pub log_prob: f64,
 }
 
-impl<T: Ticket> Sequence<T> {
+impl<T: RequestHandle> Sequence<T> {
     pub fn new(request: Request, ticket: T) -> Self {
-        let Request { prompt, max_new_tokens, stream, member } = request;
+        let Request { prompt, max_new_tokens, rng: stream, adapter_id: member } = request;
         let mut tokens = prompt.to_vec();
-        tokens.extend(ticket.rules().choices.iter().flat_map(|choices| choices.certain(&[])));
+        tokens.extend(ticket.decode_config().choices.iter().flat_map(|choices| choices.forced_tokens(&[])));
         let (prompt_len, longest) = (prompt.len(), prompt.len() + max_new_tokens);
-        Self { ticket, tokens, prompt_len, longest, stream, context: Context::of(member), row: None, log_prob: 0.0 }
+        Self {
+            ticket,
+            tokens,
+            prompt_len,
+            longest,
+            stream,
+            context: BlockTable::for_adapter(member),
+            row: None,
+            log_prob: 0.0,
+        }
     }
 
     pub fn reply(&self) -> &[u32] {
@@ -58,28 +67,28 @@ impl<T: Ticket> Sequence<T> {
     }
 
     /// Puts into the batch as many of the tokens that are not yet computed as it has room for.
-    pub fn feed(&mut self, batch: &mut Batch, pages: &mut Pages, limits: Limits) {
+    pub fn feed(&mut self, batch: &mut Batch, pages: &mut PageAllocator, limits: SchedulerConfig) {
         let pending = &self.tokens[self.context.len()..];
-        batch.push(pages, &mut self.context, &pending[..pending.len().min(limits.rows - batch.len())]);
-        self.row = batch.row(&self.context, self.tokens.len() - 1);
+        batch.push(pages, &mut self.context, &pending[..pending.len().min(limits.max_batch_tokens - batch.len())]);
+        self.row = batch.row_of(&self.context, self.tokens.len() - 1);
     }
 
     /// Chooses the next token, and says whether the reply is then complete. A choice is given only the logits of its own tokens.
     pub fn advance(&mut self, logits: &[f32], end_tokens: &[u32]) -> Result<Option<FinishReason>> {
-        let rules = self.ticket.rules();
+        let rules = self.ticket.decode_config();
         let not_finite = || {
             let remedy = "check the model's weights and config; while training, lower `train.learning_rate`";
-            Error::diverged(self.ticket.place(), "the model's logits are not finite", remedy)
+            Error::diverged(self.ticket.location(), "the model's logits are not finite", remedy)
         };
         let reply = &self.tokens[self.prompt_len..];
         if let Some(choices) = &rules.choices {
-            let drawn = choices.draw(reply, logits, rules.sampling, &mut self.stream).ok_or_else(not_finite)?;
+            let drawn = choices.sample(reply, logits, rules.sampling, &mut self.stream).ok_or_else(not_finite)?;
             if rules.with_log_probs {
-                let branches = choices.branches(reply).into_iter().map(|column| logits[column as usize]);
+                let branches = choices.allowed_columns(reply).into_iter().map(|column| logits[column as usize]);
                 self.log_prob += log_prob(logits[choices.column(drawn[0]) as usize], branches);
             }
             self.tokens.extend(drawn);
-            return Ok(choices.branches(self.reply()).is_empty().then_some(FinishReason::Stop));
+            return Ok(choices.allowed_columns(self.reply()).is_empty().then_some(FinishReason::Stop));
         }
 
         let mut logits = Cow::from(logits);
@@ -98,12 +107,12 @@ impl<T: Ticket> Sequence<T> {
                 }
             }
         }
-        let token = rules.sampling.pick(&logits, &mut self.stream).ok_or_else(not_finite)? as u32;
+        let token = rules.sampling.sample(&logits, &mut self.stream).ok_or_else(not_finite)? as u32;
         if rules.with_log_probs {
             self.log_prob += log_prob(logits[token as usize], logits.iter().copied());
         }
         self.tokens.push(token);
-        Ok(if is_end(&token) || self.ticket.stops(self.reply()) {
+        Ok(if is_end(&token) || self.ticket.should_stop(self.reply()) {
             Some(FinishReason::Stop)
         } else {
             (self.tokens.len() >= self.longest).then_some(FinishReason::Length)
@@ -120,35 +129,36 @@ fn log_prob(taken: f32, logits: impl Iterator<Item = f32>) -> f64 {
 mod tests {
     use super::*;
 
-    impl Ticket for Rules {
+    impl RequestHandle for DecodeConfig {
         type Owner = ();
 
         const CACHED_SEQUENCES: usize = 1;
 
         fn owner(&self, _: Option<&Completion>) {}
 
-        fn reusable(&self, (): &()) -> usize {
+        fn max_reusable_tokens(&self, (): &()) -> usize {
             0
         }
 
-        fn rules(&self) -> &Rules {
+        fn decode_config(&self) -> &DecodeConfig {
             self
         }
 
-        fn stops(&self, _: &[u32]) -> bool {
+        fn should_stop(&self, _: &[u32]) -> bool {
             false
         }
 
-        fn place(&self) -> String {
+        fn location(&self) -> String {
             "a prompt".to_owned()
         }
     }
 
     #[test]
     fn a_stop_token_ends_a_reply_once_it_is_long_enough() {
-        let rules = Rules { stop_token_ids: vec![2, 99], min_new_tokens: 1, ..Rules::default() };
-        let stream = crate::random::stream(0, "test", &[]);
-        let mut sequence = Sequence::new(Request { prompt: &[0], max_new_tokens: 9, stream, member: 0 }, rules);
+        let rules = DecodeConfig { stop_token_ids: vec![2, 99], min_new_tokens: 1, ..DecodeConfig::default() };
+        let stream = crate::util::random::stream(0, "test", &[]);
+        let mut sequence =
+            Sequence::new(Request { prompt: &[0], max_new_tokens: 9, rng: stream, adapter_id: 0 }, rules);
         let logits = [0.0, 1.0, 2.0];
         assert_eq!(sequence.advance(&logits, &[0]).unwrap(), None);
         assert_eq!(sequence.advance(&logits, &[0]).unwrap(), Some(FinishReason::Stop));

@@ -4,23 +4,23 @@ use std::path::Path;
 
 use serde_json::{Map, Value};
 
-use crate::adapter::critic::Transitions;
+use crate::adapter::value_heads::TransitionMask;
 use crate::data::Tokenizer;
-use crate::error::{Error, Result, excerpt};
-use crate::text::{decode, unpacked};
+use crate::util::error::{Error, Result, excerpt};
+use crate::util::text::{decode, read_decompressed};
 
-pub fn read_transitions(path: &Path, tokenizer: &Tokenizer, vocabulary: usize) -> Result<Transitions> {
+pub fn read_transitions(path: &Path, tokenizer: &Tokenizer, vocabulary: usize) -> Result<TransitionMask> {
     const SHAPE: &str =
         "write an object that lists for a token those that may follow it, as in {\"a\": [\"b\", \"c\"]}";
-    let (text, _) = decode(path, unpacked(path)?)?;
+    let (text, _) = decode(path, read_decompressed(path)?)?;
     let listed: Map<String, Value> =
         serde_json::from_str(&text).map_err(|cause| Error::input(path.display(), cause, SHAPE))?;
-    let mut transitions = Transitions::new();
+    let mut transitions = TransitionMask::new();
     for (key, followers) in listed {
         let place = format!("{}, key {}", path.display(), excerpt(&key));
         let token = |value: &Value| {
             let by_id = value.as_u64().filter(|&id| id < vocabulary as u64).map(|id| id as u32);
-            by_id.or_else(|| tokenizer.token(value.as_str()?)).ok_or_else(|| {
+            by_id.or_else(|| tokenizer.single_token_id(value.as_str()?)).ok_or_else(|| {
                 let remedy = "write the text of a single token, with any space before it; in a list its id will do too";
                 Error::input(&place, format!("{value} is not one of the model's tokens"), remedy)
             })

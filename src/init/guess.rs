@@ -2,10 +2,10 @@
 
 use std::collections::BTreeSet;
 
-use crate::data::{Row, TURN_COLUMNS, Table};
-use crate::error::{Error, Result, suggest};
-use crate::task::{INPUTS, TARGETS, label_key};
-use crate::text::folded;
+use crate::data::{MESSAGE_COLUMNS, Row, Table};
+use crate::task::{INPUT_COLUMNS, TARGET_COLUMNS, label_key};
+use crate::util::error::{Error, Result, did_you_mean};
+use crate::util::text::fold_name;
 
 /// A target with more values than this is no label.
 const MOST_LABELS: usize = 200;
@@ -48,8 +48,9 @@ struct Profile<'a> {
 
 impl<'a> Profile<'a> {
     fn of(name: &'a str, rows: &[Row]) -> Option<Self> {
-        let values =
-            Vec::from_iter(rows.iter().filter_map(|row| row.filled(name).ok()).map(|value| value.trim().to_owned()));
+        let values = Vec::from_iter(
+            rows.iter().filter_map(|row| row.non_blank_text(name).ok()).map(|value| value.trim().to_owned()),
+        );
         let distinct = BTreeSet::from_iter(values.iter().map(|value| label_key(value))).len();
         (2 * values.len() > rows.len()).then_some(Self { name, values, distinct })
     }
@@ -75,7 +76,7 @@ impl<'a> Profile<'a> {
     }
 
     fn is_identifier(&self) -> bool {
-        let name = folded(self.name);
+        let name = fold_name(self.name);
         ["", "id", "idx", "index", "url", "date", "time"].contains(&&name[..])
             || name.ends_with("_id")
             || name.starts_with("unnamed")
@@ -84,16 +85,16 @@ impl<'a> Profile<'a> {
 
 /// `given` are the columns that the user has named.
 pub fn guess(table: &Table, given: Columns) -> Result<(Guess, Columns)> {
-    let (first, has) = (&table.rows[0], |names: &[&str]| table.column(names, "").is_ok());
+    let (first, has) = (&table.rows[0], |names: &[&str]| table.find_column(names, "").is_ok());
     let profiles = Vec::from_iter(first.fields().keys().filter_map(|name| Profile::of(name, &table.rows)));
     let called = |names: &[&str]| {
-        names.iter().find_map(|name| profiles.iter().find(|profile| folded(profile.name) == folded(name)))
+        names.iter().find_map(|name| profiles.iter().find(|profile| fold_name(profile.name) == fold_name(name)))
     };
     let named = |name: &Option<String>, flag: &str| {
         let found = name.as_deref().map(|name| {
             let names = Vec::from_iter(profiles.iter().map(|profile| profile.name));
             called(&[name]).ok_or_else(|| {
-                Error::input(flag, format!("most rows have no text in a column `{name}`"), suggest(name, &names))
+                Error::input(flag, format!("most rows have no text in a column `{name}`"), did_you_mean(name, &names))
             })
         });
         found.transpose()
@@ -105,7 +106,7 @@ pub fn guess(table: &Table, given: Columns) -> Result<(Guess, Columns)> {
         rating.is_numeric() && target.is_none_or(|target| target.name != rating.name && !target.is_labels())
     });
     if let Some(rating) = rating
-        .filter(|rating| rating.distinct > MOST_GRADES || has(REPLIES) || has(&TURN_COLUMNS) || has(&RATINGS[..2]))
+        .filter(|rating| rating.distinct > MOST_GRADES || has(REPLIES) || has(&MESSAGE_COLUMNS) || has(&RATINGS[..2]))
     {
         return Ok((Guess::Rated, Columns { reward: Some(rating.name.to_owned()), ..given }));
     }
@@ -117,7 +118,7 @@ pub fn guess(table: &Table, given: Columns) -> Result<(Guess, Columns)> {
             Guess::MultipleChoice,
         ),
         (
-            (names_turns || has(&TURN_COLUMNS) || has(&["instruction"])) && input.is_none() && target.is_none(),
+            (names_turns || has(&MESSAGE_COLUMNS) || has(&["instruction"])) && input.is_none() && target.is_none(),
             Guess::Chat,
         ),
     ];
@@ -130,8 +131,9 @@ pub fn guess(table: &Table, given: Columns) -> Result<(Guess, Columns)> {
             profiles.iter().filter(|own| !own.is_identifier() && taken.is_none_or(|taken| taken.name != own.name)),
         )
     };
-    let usual =
-        called(TARGETS).or_else(|| called(REPLIES)).filter(|usual| input.is_none_or(|input| input.name != usual.name));
+    let usual = called(TARGET_COLUMNS)
+        .or_else(|| called(REPLIES))
+        .filter(|usual| input.is_none_or(|input| input.name != usual.name));
     let target = target.or(usual);
     let texts = Vec::from_iter(free(target).into_iter().filter(|own| !own.is_numeric() && !own.is_labels()));
     // Of two texts with names that tell nothing, the first is the input.
@@ -143,10 +145,10 @@ pub fn guess(table: &Table, given: Columns) -> Result<(Guess, Columns)> {
             .copied()
     };
     let input = input
-        .or_else(|| called(INPUTS).filter(|usual| target.is_none_or(|target| target.name != usual.name)))
+        .or_else(|| called(INPUT_COLUMNS).filter(|usual| target.is_none_or(|target| target.name != usual.name)))
         .or_else(wordy);
     let input = input.ok_or_else(|| {
-        Error::input(&first.place, "no column looks like a text for the model to read", "name one with --input")
+        Error::input(&first.location, "no column looks like a text for the model to read", "name one with --input")
     })?;
     let others = free(Some(input));
     let target = target.or_else(|| {
@@ -155,10 +157,10 @@ pub fn guess(table: &Table, given: Columns) -> Result<(Guess, Columns)> {
     let guess = match target {
         None => Guess::Text,
         Some(target) if target.mostly(|value| value.contains("####")) => Guess::Number,
-        Some(target) if target.mostly(|value| value.contains("\\boxed")) || folded(input.name) == "problem" => {
+        Some(target) if target.mostly(|value| value.contains("\\boxed")) || fold_name(input.name) == "problem" => {
             Guess::Math
         }
-        Some(target) if target.is_labels() && !(target.is_numeric() && folded(target.name) == "answer") => {
+        Some(target) if target.is_labels() && !(target.is_numeric() && fold_name(target.name) == "answer") => {
             Guess::Choice(target.distinct)
         }
         Some(target) if target.is_numeric() => Guess::Number,

@@ -8,14 +8,14 @@ use std::path::{Path, PathBuf};
 pub use guess::Columns;
 use guess::{Guess, guess};
 
-use crate::adapter::Usage;
+use crate::adapter::PromptFormat;
 use crate::data::Table;
-use crate::error::{Error, Result};
-use crate::files::folder_of;
-use crate::monitor::Monitor;
 use crate::physics::config::Settings;
-use crate::physics::data::file_of;
-use crate::task::{INPUTS, Split, TARGETS};
+use crate::physics::data::split_file;
+use crate::task::{INPUT_COLUMNS, Split, TARGET_COLUMNS};
+use crate::util::error::{Error, Result};
+use crate::util::files::parent_dir;
+use crate::util::monitor::Monitor;
 
 /// The most labels that the system turn lists.
 const LISTED_LABELS: usize = 40;
@@ -66,21 +66,21 @@ fn has_columns_of_air(data: &Path) -> bool {
     let _ = std::fs::File::open(data).and_then(|file| file.take(4).read_to_end(&mut start));
     matches!(start[..], [b'C', b'D', b'F', 1..=5] | [0x89, b'H', b'D', b'F'])
         || data.extension().is_some_and(|end| end == "npz")
-        || file_of(data, Split::Train).is_file()
+        || split_file(data, Split::Train).is_file()
 }
 
 /// For a config at `out`.
-pub fn draft(data: &Path, out: &Path, model: &str, given: Columns, monitor: &dyn Monitor) -> Result<Draft> {
+pub fn generate_config(data: &Path, out: &Path, model: &str, given: Columns, monitor: &dyn Monitor) -> Result<Draft> {
     let mut sheet = Sheet::default();
     let files = |sheet: &mut Sheet| {
-        sheet.key("train", relative(data, folder_of(out))?, "");
+        sheet.key("train", relative(data, parent_dir(out))?, "");
         let others = [
             ("validation", &["validation", "valid", "val", "dev"][..], "picks the best step"),
             ("test", &["test"], "gives the final figure"),
         ];
         for (key, words, use_) in others {
             match sibling(data, words) {
-                Some(path) => drop(sheet.key(key, relative(&path, folder_of(out))?, use_)),
+                Some(path) => drop(sheet.key(key, relative(&path, parent_dir(out))?, use_)),
                 None => sheet.0 += &format!("{:<26}  # {use_}\n", format!("# {key} = \"FILE\"")),
             }
         }
@@ -96,10 +96,10 @@ pub fn draft(data: &Path, out: &Path, model: &str, given: Columns, monitor: &dyn
     }
 
     let wanted = [&given.input, &given.target].into_iter().flatten().map(String::as_str);
-    let table = Table::read(data, &Vec::from_iter(wanted.chain([INPUTS, TARGETS].concat())), monitor)?;
+    let table = Table::read(data, &Vec::from_iter(wanted.chain([INPUT_COLUMNS, TARGET_COLUMNS].concat())), monitor)?;
     if let [only] = &table.rows[..] {
         let remedy = "give a table a header and the ending .csv or .tsv, and part plain texts by blank lines";
-        return Err(Error::input(&only.place, "the whole file is one row", remedy));
+        return Err(Error::input(&only.location, "the whole file is one row", remedy));
     }
     let (guess, columns) = guess(&table, given)?;
     let (kind, what) = match &guess {
@@ -131,8 +131,8 @@ fn recipe(sheet: &mut Sheet, guess: &Guess, rows: usize) {
     const ADVICE: &str = "a line on what the task is helps most";
     match guess {
         Guess::Choice(labels) if *labels <= LISTED_LABELS => {
-            let comment = format!("{ADVICE}; {} lists those of the training rows", Usage::LABELS);
-            sheet.key("system", format!("Name the label of the text: {}.", Usage::LABELS), &comment)
+            let comment = format!("{ADVICE}; {} lists those of the training rows", PromptFormat::LABELS_PLACEHOLDER);
+            sheet.key("system", format!("Name the label of the text: {}.", PromptFormat::LABELS_PLACEHOLDER), &comment)
         }
         Guess::Choice(_) => sheet.key("system", "Name the label of the text.", ADVICE),
         Guess::Exact => sheet.key("system", "Reply with the answer alone.", ADVICE),

@@ -1,25 +1,25 @@
 //! An estimate of the memory that work will take, and a refusal if it cannot fit. Sizes are bytes in f64, which no
 //! config can overflow.
 
-use crate::adapter::critic::StoredCritic;
-use crate::adapter::{Site, decomposition_bytes};
-use crate::available::{LIMIT_VARIABLE, headroom};
-use crate::backend::head::CHUNK;
-use crate::backend::{Kernels, Storage};
+use crate::adapter::value_heads::StoredValueHeads;
+use crate::adapter::{TargetModule, svd_workspace};
+use crate::backend::lm_head::CHUNK_ROWS;
+use crate::backend::{TransformerOps, WeightDtype};
 use crate::config::Config;
-use crate::distributed::Ranks;
-use crate::error::{Error, Result};
-use crate::generate::{Limits, SCORED_TOGETHER};
-use crate::model::Architecture;
-use crate::task::Assessor;
+use crate::distributed::ParallelGroups;
+use crate::generate::{SCORE_BATCH_TOKENS, SchedulerConfig};
+use crate::model::ModelConfig;
+use crate::task::SplitEvaluator;
+use crate::util::available::{MEMORY_LIMIT_ENV, headroom};
+use crate::util::error::{Error, Result};
 
 const F32: f64 = 4.0;
 /// The program, a tokenizer and the allocator's slack.
 const OVERHEAD: f64 = 0.15e9;
 
 /// Memory that is held throughout, and the phases that each add to it in turn.
-pub struct Estimate<'a> {
-    architecture: &'a Architecture,
+pub struct MemoryEstimate<'a> {
+    architecture: &'a ModelConfig,
     weight_bytes: f64,
     held: Vec<Need>,
     phases: Vec<Need>,
@@ -40,14 +40,14 @@ struct Need {
     cause: Option<Cause>,
 }
 
-impl<'a> Estimate<'a> {
-    pub fn new<B: Kernels>(architecture: &'a Architecture, storage: Storage) -> Self {
+impl<'a> MemoryEstimate<'a> {
+    pub fn new<B: TransformerOps>(architecture: &'a ModelConfig, storage: WeightDtype) -> Self {
         let weight_bytes = B::bytes_per_weight(storage) as f64;
         Self { architecture, weight_bytes, held: Vec::new(), phases: Vec::new(), cause: None }
     }
 
     /// Puts what is added from here on down to the key or flag at `place`.
-    pub fn due_to(self, place: String, remedy: &'static str) -> Self {
+    pub fn attributed_to(self, place: String, remedy: &'static str) -> Self {
         Self { cause: Some(Cause { place, remedy }), ..self }
     }
 
@@ -59,78 +59,83 @@ impl<'a> Estimate<'a> {
         self.phases.push(Need { name, bytes, cause: self.cause.clone() });
     }
 
-    pub fn loading(mut self, ranks: &Ranks) -> Self {
-        self.hold("weights", self.architecture.held_parameters(ranks) * self.weight_bytes + OVERHEAD);
-        self.add_phase("loading", self.architecture.vocabulary as f64 * self.architecture.hidden as f64 * F32);
+    pub fn with_model_weights(mut self, ranks: &ParallelGroups) -> Self {
+        self.hold("weights", self.architecture.num_local_parameters(ranks) * self.weight_bytes + OVERHEAD);
+        self.add_phase("loading", self.architecture.vocab_size as f64 * self.architecture.hidden_size as f64 * F32);
         self
     }
 
-    pub fn adapting(mut self, sites: &[Site]) -> Self {
+    pub fn with_svd(mut self, sites: &[TargetModule]) -> Self {
         if !sites.is_empty() {
-            let values: f64 = sites.iter().map(|site| (site.rank() as f64).powi(2)).sum();
+            let values: f64 = sites.iter().map(|site| (site.num_singular_values() as f64).powi(2)).sum();
             self.hold("singular vectors", values * self.weight_bytes);
-            self.add_phase("decomposing", decomposition_bytes(sites).1);
+            self.add_phase("decomposing", svd_workspace(sites).1);
         }
         self
     }
 
     /// For this many trained numbers.
-    pub fn holding(mut self, numbers: f64) -> Self {
+    pub fn with_adapter_params(mut self, numbers: f64) -> Self {
         self.hold("adapters", numbers * F32);
         self
     }
 
     /// For value heads that steer, with their values for every sequence in flight.
-    pub fn steering(mut self, critic: Option<&StoredCritic>, is_of_adapter: bool) -> Self {
+    pub fn with_value_heads(mut self, critic: Option<&StoredValueHeads>, is_of_adapter: bool) -> Self {
         let bytes = if is_of_adapter { F32 } else { self.weight_bytes };
-        let values = 3.0 * Limits::for_model(self.architecture).sequences as f64 * self.architecture.vocabulary as f64;
+        let values = 3.0
+            * SchedulerConfig::for_model(self.architecture).max_sequences as f64
+            * self.architecture.vocab_size as f64;
         if let Some(critic) = critic {
-            self.hold("value heads", critic.spec.target_len() as f64 * bytes + values * F32);
+            self.hold("value heads", critic.spec.num_target_parameters() as f64 * bytes + values * F32);
         }
         self
     }
 
     /// For `count` sequences of up to `longest` tokens.
-    pub fn generating(mut self, count: f64, longest: usize) -> Self {
-        let (architecture, limits) = (self.architecture, Limits::for_model(self.architecture));
-        let (in_flight, each) = (count.min(limits.sequences as f64), Limits::slots_for(longest) as f64);
-        let slots = (in_flight * each).min(limits.slots as f64).max(each) + each;
-        let rows = (count * longest as f64).min(limits.rows as f64);
-        let logits = in_flight * architecture.vocabulary as f64 * F32;
+    pub fn with_generation(mut self, count: f64, longest: usize) -> Self {
+        let (architecture, limits) = (self.architecture, SchedulerConfig::for_model(self.architecture));
+        let (in_flight, each) = (count.min(limits.max_sequences as f64), SchedulerConfig::slots_for(longest) as f64);
+        let slots = (in_flight * each).min(limits.max_kv_slots as f64).max(each) + each;
+        let rows = (count * longest as f64).min(limits.max_batch_tokens as f64);
+        let logits = in_flight * architecture.vocab_size as f64 * F32;
         let requests = count * (1e3 + longest as f64 * 12.0);
         self.add_phase(
             "generating",
-            slots * architecture.cache_bytes_per_token() + self.one_layer(rows) + logits + requests,
+            slots * architecture.kv_cache_bytes_per_token() + self.one_layer(rows) + logits + requests,
         );
         self
     }
 
-    pub fn scoring(mut self, rows: usize) -> Self {
+    pub fn with_scoring(mut self, rows: usize) -> Self {
         self.add_phase("scoring", self.one_layer(rows as f64) + self.head());
         self
     }
 
-    pub fn assessing(mut self, assessor: &Assessor, config: &Config) -> Self {
-        if let Some(longest) = assessor.longest_reference() {
-            self = self.due_to(config.place("train.max_length"), "lower it").scoring(longest.max(SCORED_TOGETHER));
+    pub fn with_evaluation(mut self, assessor: &SplitEvaluator, config: &Config) -> Self {
+        if let Some(longest) = assessor.max_target_length() {
+            self = self
+                .attributed_to(config.location("train.max_length"), "lower it")
+                .with_scoring(longest.max(SCORE_BATCH_TOKENS));
         }
-        if let Some(exam) = &assessor.exam {
-            self = self.due_to(config.place("task.max_new_tokens"), "lower it, or use shorter rows");
-            self = self.generating(exam.examples.len() as f64, exam.longest());
+        if let Some(exam) = &assessor.prompt_set {
+            self = self.attributed_to(config.location("task.max_new_tokens"), "lower it, or use shorter rows");
+            self = self.with_generation(exam.examples.len() as f64, exam.max_sequence_length());
         }
         self
     }
 
     /// For a backward pass over `rows` tokens. The gradient of a matrix or of its factors needs that matrix's inputs,
     /// and that of an expert needs its coordinates.
-    pub fn training(mut self, rows: f64, sites: &[Site], keeps_inputs: bool, recompute: bool) -> Self {
-        let (Architecture { hidden, heads, qk_norm, .. }, intermediate) =
-            (self.architecture, self.architecture.active_width());
-        let attention = (heads.queries + 2 * heads.keys) * heads.width * (1 + usize::from(qk_norm.is_some()));
-        let layers = (self.architecture.layers() - sites.iter().map(|site| site.layer).min().unwrap_or(0)) as f64;
+    pub fn with_training(mut self, rows: f64, sites: &[TargetModule], keeps_inputs: bool, recompute: bool) -> Self {
+        let (ModelConfig { hidden_size: hidden, heads, qk_norm, .. }, intermediate) =
+            (self.architecture, self.architecture.active_intermediate_size());
+        let attention =
+            (heads.num_heads + 2 * heads.num_kv_heads) * heads.head_dim * (1 + usize::from(qk_norm.is_some()));
+        let layers = (self.architecture.num_layers() - sites.iter().map(|site| site.layer).min().unwrap_or(0)) as f64;
         let for_adapter = match keeps_inputs {
-            true => (2 * hidden + heads.queries * heads.width + intermediate) as f64,
-            false => (sites.iter().map(|site| site.rank() as f64).sum::<f64>() / layers)
+            true => (2 * hidden + heads.num_heads * heads.head_dim + intermediate) as f64,
+            false => (sites.iter().map(|site| site.num_singular_values() as f64).sum::<f64>() / layers)
                 .min(3.0 * (hidden + intermediate) as f64),
         };
         let in_layer = (2 * hidden + attention + 2 * intermediate) as f64 + for_adapter;
@@ -140,12 +145,13 @@ impl<'a> Estimate<'a> {
     }
 
     fn one_layer(&self, rows: f64) -> f64 {
-        let (Architecture { hidden, heads, .. }, intermediate) = (self.architecture, self.architecture.active_width());
-        rows * (4 * hidden + 6 * heads.queries * heads.width + 4 * intermediate) as f64 * F32
+        let (ModelConfig { hidden_size: hidden, heads, .. }, intermediate) =
+            (self.architecture, self.architecture.active_intermediate_size());
+        rows * (4 * hidden + 6 * heads.num_heads * heads.head_dim + 4 * intermediate) as f64 * F32
     }
 
     fn head(&self) -> f64 {
-        6.0 * CHUNK as f64 * self.architecture.vocabulary as f64 * F32
+        6.0 * CHUNK_ROWS as f64 * self.architecture.vocab_size as f64 * F32
     }
 
     /// A line that states the estimate, or a refusal. That names the cause of the largest need, unless the model, which is
@@ -169,7 +175,7 @@ impl<'a> Estimate<'a> {
         Err(Error::input(
             place,
             format!("the work needs {statement}, but only {:.1} GB is available {}", available / 1e9, headroom.limit),
-            format!("{remedy}; {LIMIT_VARIABLE} overrides the amount available"),
+            format!("{remedy}; {MEMORY_LIMIT_ENV} overrides the amount available"),
         ))
     }
 }

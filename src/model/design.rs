@@ -1,7 +1,7 @@
 //! The designs of decoder: which parts a block has, and what a checkpoint calls them.
 
 #[derive(Debug)]
-pub struct Design {
+pub struct WeightNames {
     /// Goes before every name but the head's. A checkpoint that was saved without its head lacks it.
     pub trunk: &'static str,
     pub embedding: &'static str,
@@ -26,7 +26,7 @@ pub struct Design {
     pub is_transposed: bool,
 }
 
-pub const LLAMA: Design = Design {
+pub const LLAMA: WeightNames = WeightNames {
     trunk: "model.",
     embedding: "embed_tokens",
     positions: None,
@@ -43,7 +43,7 @@ pub const LLAMA: Design = Design {
     is_transposed: false,
 };
 
-pub const GPT2: Design = Design {
+pub const GPT2: WeightNames = WeightNames {
     trunk: "transformer.",
     embedding: "wte",
     positions: Some("wpe"),
@@ -59,7 +59,7 @@ pub const GPT2: Design = Design {
     ..LLAMA
 };
 
-pub const NEOX: Design = Design {
+pub const NEOX: WeightNames = WeightNames {
     trunk: "gpt_neox.",
     embedding: "embed_in",
     qkv: &["attention.query_key_value"],
@@ -73,7 +73,7 @@ pub const NEOX: Design = Design {
     ..LLAMA
 };
 
-impl Design {
+impl WeightNames {
     /// The name of a part outside the blocks.
     pub fn outside(&self, part: &str) -> String {
         format!("{}{part}", self.trunk)

@@ -9,13 +9,15 @@ use std::sync::{Arc, Mutex, PoisonError};
 
 use bytemuck::{cast_slice, pod_collect_to_vec};
 
-use super::block::Experts;
-use crate::adapter::{Callers, Overlay};
-use crate::backend::{Kernels, Rows, Tape, from_host, to_host};
-use crate::distributed::Group;
+use burn::tensor::Tensor;
 
-pub(super) struct Exchange<B: Kernels> {
-    pub ranks: Group,
+use super::block::Experts;
+use crate::adapter::{ActiveAdapters, RowAdapterIds};
+use crate::backend::{MaybeAutodiff, SwigluGrads, TransformerOps, from_host, to_host};
+use crate::distributed::ProcessGroup;
+
+pub(super) struct Exchange<B: TransformerOps> {
+    pub ranks: ProcessGroup,
     /// By layer.
     pub experts: Vec<Arc<Experts<B>>>,
     /// In each sparse layer.
@@ -23,7 +25,7 @@ pub(super) struct Exchange<B: Kernels> {
     pub hidden: usize,
     pub device: B::Device,
     /// This rank's part of the adapter that the group is working with.
-    pub overlay: Mutex<Arc<Overlay<B>>>,
+    pub overlay: Mutex<Arc<ActiveAdapters<B>>>,
 }
 
 /// Rows on their way to experts.
@@ -85,23 +87,23 @@ fn scatter(all: &mut [f32], rows: &[usize], values: &[f32], width: usize) {
     rows.iter().zip(values.chunks(width)).for_each(|(row, values)| all[row * width..][..width].copy_from_slice(values));
 }
 
-impl<B: Kernels> Exchange<B> {
+impl<B: TransformerOps> Exchange<B> {
     /// What each row's one of `experts` makes of it.
-    pub fn visit<T: Tape<B>>(
+    pub fn visit<T: MaybeAutodiff<B>>(
         self: &Arc<Self>,
         layer: usize,
         is_base: bool,
         experts: Vec<u32>,
-        callers: &Callers,
-        x: Rows<T>,
-    ) -> Rows<T> {
+        callers: &RowAdapterIds,
+        x: Tensor<T, 2>,
+    ) -> Tensor<T, 2> {
         let this = Arc::clone(self);
-        T::record([x], |[x]| {
+        T::custom_op([x], |[x]| {
             let visit = Visit {
                 layer,
                 is_base,
                 experts,
-                keys: callers.keys.to_vec(),
+                keys: callers.dropout_keys.to_vec(),
                 inputs: to_host(x),
                 gradients: Vec::new(),
             };
@@ -110,17 +112,17 @@ impl<B: Kernels> Exchange<B> {
     }
 
     /// Answers the others under `overlay` during `work`, and afterwards until they have finished too.
-    pub fn serving<T, E>(&self, overlay: &Overlay<B>, work: impl FnOnce() -> Result<T, E>) -> Result<T, E> {
+    pub fn serving<T, E>(&self, overlay: &ActiveAdapters<B>, work: impl FnOnce() -> Result<T, E>) -> Result<T, E> {
         let set = |overlay| *self.overlay.lock().unwrap_or_else(PoisonError::into_inner) = Arc::new(overlay);
         set(overlay.clone());
         let result = work()?;
         while self.round(vec![Vec::new(); self.ranks.size]).is_some() {}
-        set(Overlay::default());
+        set(ActiveAdapters::default());
         Ok(result)
     }
 
-    fn ask(&self, visit: &Visit) -> Rows<B> {
-        let mut groups = visit.by(|expert| self.ranks.owner(expert, self.count));
+    fn ask(&self, visit: &Visit) -> Tensor<B, 2> {
+        let mut groups = visit.by(|expert| self.ranks.shard_owner(expert, self.count));
         let rows = Vec::from_iter((0..self.ranks.size).map(|rank| groups.remove(&rank).unwrap_or_default()));
         let answers = self.round(rows.iter().map(|rows| visit.only(rows, self.hidden).encode()).collect());
         let mut all = vec![0.0; visit.inputs.len()];
@@ -133,13 +135,11 @@ impl<B: Kernels> Exchange<B> {
     /// Each rank's answer, or `None` if all have finished.
     fn round(&self, requests: Vec<Vec<u32>>) -> Option<Vec<Vec<f32>>> {
         let visits =
-            Vec::from_iter(self.ranks.exchange(requests).iter().map(|words| Visit::decode(words, self.hidden)));
+            Vec::from_iter(self.ranks.all_to_all(requests).iter().map(|words| Visit::decode(words, self.hidden)));
         visits.iter().flatten().next()?;
-        Some(
-            self.ranks.exchange(
-                visits.iter().map(|visit| visit.iter().flat_map(|visit| self.answer(visit)).collect()).collect(),
-            ),
-        )
+        Some(self.ranks.all_to_all(
+            visits.iter().map(|visit| visit.iter().flat_map(|visit| self.answer(visit)).collect()).collect(),
+        ))
     }
 
     /// The experts' outputs, or else the gradients of their inputs, with those of the adapter added to it.
@@ -151,15 +151,15 @@ impl<B: Kernels> Exchange<B> {
         for (expert, rows) in visit.by(|expert| expert) {
             let Visit { keys, inputs, gradients, .. } = visit.only(&rows, self.hidden);
             let (callers, x) = (
-                Callers { members: vec![0; rows.len()], keys: keys.into() },
+                RowAdapterIds { adapter_ids: vec![0; rows.len()], dropout_keys: keys.into() },
                 from_host::<B>(inputs, self.hidden, &self.device),
             );
             let project = |index: usize, x| self.experts[visit.layer][expert][index].product(&overlay, x, &callers);
             let [(gate, of_gate), (up, of_up)] = [0, 1].map(|index| project(index, x.clone()));
-            let (mut result, of_down) = project(2, B::gated(gate.clone(), up.clone()));
+            let (mut result, of_down) = project(2, B::swiglu(gate.clone(), up.clone()));
             if !gradients.is_empty() {
                 let [inner] = of_down(from_host(gradients, self.hidden, &self.device));
-                let [gate, up] = B::gated_grad(gate, up, inner);
+                let SwigluGrads { grad_gate: gate, grad_up: up } = B::swiglu_backward(gate, up, inner);
                 let ([through_gate], [through_up]) = (of_gate(gate), of_up(up));
                 result = through_gate + through_up;
             }

@@ -2,45 +2,46 @@
 
 use std::collections::HashMap;
 
-use super::Architecture;
-use crate::adapter::{Role, Site, Slot};
-use crate::distributed::Ranks;
+use super::ModelConfig;
+use crate::adapter::{ModuleKind, ParamSpec, TargetModule};
+use crate::distributed::ParallelGroups;
 
-impl Architecture {
+impl ModelConfig {
     /// The rank among [`Ranks::experts`] that holds a matrix, unless all do.
-    pub fn owner(&self, site: &Site, ranks: &Ranks) -> Option<usize> {
-        match (site.role, &self.sparse) {
-            (Role::Expert(id), Some(sparse)) => Some(ranks.experts.owner(id, sparse.router.experts)),
+    pub fn expert_rank(&self, site: &TargetModule, ranks: &ParallelGroups) -> Option<usize> {
+        match (site.kind, &self.moe) {
+            (ModuleKind::Expert(id), Some(sparse)) => Some(ranks.experts.shard_owner(id, sparse.router.num_experts)),
             _ => None,
         }
     }
 
     /// The same for tensors, by name.
-    pub fn owners(&self, ranks: &Ranks) -> HashMap<String, usize> {
-        self.sites().filter_map(|site| Some((site.weight_name(), self.owner(&site, ranks)?))).collect()
+    pub fn expert_ranks(&self, ranks: &ParallelGroups) -> HashMap<String, usize> {
+        self.target_modules().filter_map(|site| Some((site.weight_name(), self.expert_rank(&site, ranks)?))).collect()
     }
 
     /// The one rule, for a tensor in this layer and with this [`Self::owner`].
-    fn is_held(&self, layer: Option<usize>, owner: Option<usize>, ranks: &Ranks) -> bool {
-        layer.is_none_or(|layer| ranks.pipeline.part(self.layers()).contains(&layer))
+    fn is_held(&self, layer: Option<usize>, owner: Option<usize>, ranks: &ParallelGroups) -> bool {
+        layer.is_none_or(|layer| ranks.pipeline.shard_range(self.num_layers()).contains(&layer))
             && owner.is_none_or(|owner| owner == ranks.experts.rank)
     }
 
-    pub fn holds(&self, site: &Site, ranks: &Ranks) -> bool {
-        self.is_held(Some(site.layer), self.owner(site, ranks), ranks)
+    pub fn is_local(&self, site: &TargetModule, ranks: &ParallelGroups) -> bool {
+        self.is_held(Some(site.layer), self.expert_rank(site, ranks), ranks)
     }
 
     /// Those of `slots` of which this rank holds some rows.
-    pub fn held(&self, mut slots: Vec<Slot>, ranks: &Ranks) -> Vec<Slot> {
-        let owners = self.owners(ranks);
+    pub fn local_params(&self, mut slots: Vec<ParamSpec>, ranks: &ParallelGroups) -> Vec<ParamSpec> {
+        let owners = self.expert_ranks(ranks);
         slots.retain(|slot| self.is_held(slot.layer, owners.get(&slot.name).copied(), ranks));
         slots
     }
 
     /// About how many weights that comes to.
-    pub fn held_parameters(&self, ranks: &Ranks) -> f64 {
-        let size =
-            |slot: &Slot| slot.shape.iter().map(|&size| size as f64).product::<f64>() / slot.sharers(ranks).size as f64;
-        self.held(self.tensors(), ranks).iter().map(size).sum()
+    pub fn num_local_parameters(&self, ranks: &ParallelGroups) -> f64 {
+        let size = |slot: &ParamSpec| {
+            slot.shape.iter().map(|&size| size as f64).product::<f64>() / slot.process_group(ranks).size as f64
+        };
+        self.local_params(self.param_specs(), ranks).iter().map(size).sum()
     }
 }

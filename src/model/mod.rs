@@ -15,7 +15,7 @@ mod sparse;
 mod tensors;
 mod trace;
 
-pub use architecture::Architecture;
-pub use batch::{Batch, Context, Pages, common_prefix};
-pub use decoder::{Cache, Decoder};
-pub use trace::Trace;
+pub use architecture::ModelConfig;
+pub use batch::{Batch, BlockTable, PageAllocator, common_prefix_len};
+pub use decoder::{Decoder, KvCache};
+pub use trace::TrainForward;

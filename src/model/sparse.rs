@@ -4,15 +4,15 @@ use std::ops::Range;
 
 /// The same for all sparse layers of a model.
 #[derive(Debug, Clone)]
-pub struct Sparse {
+pub struct MoeConfig {
     /// In ascending order. The others have an ordinary MLP.
     pub layers: Vec<usize>,
     pub names: &'static ExpertNames,
     /// Of an expert's MLP.
-    pub width: usize,
+    pub intermediate_size: usize,
     /// That of the MLP which every token goes through.
-    pub shared_width: Option<usize>,
-    pub router: Router,
+    pub shared_intermediate_size: Option<usize>,
+    pub router: RouterConfig,
 }
 
 #[derive(Debug)]
@@ -28,10 +28,10 @@ pub struct ExpertNames {
 }
 
 #[derive(Debug, Clone, Copy)]
-pub struct Router {
-    pub experts: usize,
+pub struct RouterConfig {
+    pub num_experts: usize,
     /// For each token.
-    pub chosen: usize,
+    pub top_k: usize,
     /// Whether the chosen experts' probabilities are scaled to a sum of 1.
     pub renormalises: bool,
     /// Multiplies their weights.
@@ -42,8 +42,8 @@ pub struct Router {
 
 /// What a router made of some rows.
 #[derive(Clone)]
-pub struct Routes {
-    router: Router,
+pub struct RouterOutput {
+    router: RouterConfig,
     probabilities: Vec<f32>,
     /// For each row its experts, best first, each with the weight of its output.
     pub choices: Vec<(u32, f32)>,
@@ -60,29 +60,29 @@ fn largest(values: &[f32]) -> f32 {
     values.iter().copied().fold(f32::NEG_INFINITY, f32::max)
 }
 
-impl Router {
+impl RouterConfig {
     /// `logits` has a row for each token.
-    pub fn route(self, mut logits: Vec<f32>) -> Routes {
-        let (size, mut choices) = (self.experts / self.groups[0], Vec::new());
-        for row in logits.chunks_mut(self.experts) {
+    pub fn route(self, mut logits: Vec<f32>) -> RouterOutput {
+        let (size, mut choices) = (self.num_experts / self.groups[0], Vec::new());
+        for row in logits.chunks_mut(self.num_experts) {
             let open = best(row.chunks(size).map(largest).enumerate(), self.groups[1]);
             let open = open.flat_map(|group| group * size..(group + 1) * size);
             let (chosen, top) =
-                (Vec::from_iter(best(open.map(|expert| (expert, row[expert])), self.chosen)), largest(row));
+                (Vec::from_iter(best(open.map(|expert| (expert, row[expert])), self.top_k)), largest(row));
             row.iter_mut().for_each(|value| *value = (*value - top).exp());
             let sum: f32 = row.iter().sum();
             row.iter_mut().for_each(|value| *value /= sum);
             let divisor = if self.renormalises { chosen.iter().map(|&expert| row[expert]).sum() } else { 1.0 };
             choices.extend(chosen.into_iter().map(|expert| (expert as u32, self.scale * row[expert] / divisor)));
         }
-        Routes { router: self, probabilities: logits, choices }
+        RouterOutput { router: self, probabilities: logits, choices }
     }
 }
 
-impl Routes {
+impl RouterOutput {
     /// The gradient of the logits, from that of the weights.
     pub fn of_logits(&self, of_weights: &[f32]) -> Vec<f32> {
-        let (Router { experts, chosen, renormalises, scale, .. }, mut all) =
+        let (RouterConfig { num_experts: experts, top_k: chosen, renormalises, scale, .. }, mut all) =
             (self.router, vec![0.0; self.probabilities.len()]);
         let rows = self.choices.chunks(chosen).zip(of_weights.chunks(chosen)).zip(self.probabilities.chunks(experts));
         for (out, ((choices, of_weights), probabilities)) in all.chunks_mut(experts).zip(rows) {
@@ -100,7 +100,7 @@ impl Routes {
     /// DeepSeek's balance loss of one sequence, `Σ load · mean probability` over the experts, which is 1 when all share
     /// the tokens evenly. It is multiplied by `factor`, and its gradient added to `of_logits`.
     pub fn balance(&self, rows: Range<usize>, factor: f32, of_logits: &mut [f32]) -> f64 {
-        let (Router { experts, chosen, .. }, count) = (self.router, rows.len() as f32);
+        let (RouterConfig { num_experts: experts, top_k: chosen, .. }, count) = (self.router, rows.len() as f32);
         let (mut loads, mut loss) = (vec![0.0; experts], 0.0);
         for &(expert, _) in &self.choices[rows.start * chosen..rows.end * chosen] {
             loads[expert as usize] += factor * experts as f32 / (chosen as f32 * count * count);
@@ -124,14 +124,15 @@ mod tests {
     use super::*;
     use crate::backend::tests::{assert_close, noise};
 
-    const ROUTER: Router = Router { experts: 6, chosen: 2, renormalises: false, scale: 1.5, groups: [1, 1] };
+    const ROUTER: RouterConfig =
+        RouterConfig { num_experts: 6, top_k: 2, renormalises: false, scale: 1.5, groups: [1, 1] };
 
     #[test]
     fn ties_go_to_the_lower_id_and_closed_groups_get_nothing() {
-        let experts = |router: Router| {
+        let experts = |router: RouterConfig| {
             Vec::from_iter(router.route(vec![0.0, 2.0, 3.0, 1.0, 2.0, 2.0]).choices.iter().map(|choice| choice.0))
         };
-        assert_eq!([experts(ROUTER), experts(Router { groups: [3, 1], ..ROUTER })], [[2, 1], [2, 3]]);
+        assert_eq!([experts(ROUTER), experts(RouterConfig { groups: [3, 1], ..ROUTER })], [[2, 1], [2, 3]]);
     }
 
     #[test]

@@ -1,12 +1,13 @@
 //! The mass-weighted error of a free rollout. Gradients pass through every step.
 
-use burn_tensor::Tensor;
+use burn::backend::Autodiff;
+use burn::tensor::Tensor;
 
 use super::config::LossMode;
 use super::data::{Forcing, Start};
-use super::design::Design;
 use super::network::Network;
-use crate::backend::{Kernels, Recorded, Rows, from_host, to_host};
+use super::spec::NetworkSpec;
+use crate::backend::{TransformerOps, from_host, to_host};
 
 /// The windows in one backward pass. It bounds the memory, whatever the batch.
 pub const PASS: usize = 256;
@@ -20,7 +21,7 @@ pub struct Loss {
 
 impl Loss {
     /// What each entry's absolute or squared error counts for.
-    fn weights(&self, design: &Design) -> Vec<f32> {
+    fn weights(&self, design: &NetworkSpec) -> Vec<f32> {
         let (mass, steps) = (&design.grid.mass, self.steps as f64);
         let total: f64 = mass.iter().sum();
         design.state_row(|variable, level| {
@@ -37,10 +38,15 @@ impl Loss {
     }
 
     /// These windows' part of the loss, whose gradient is added to the network's. Each starts from its `initial` state.
-    pub fn differentiate<B: Kernels>(&self, network: &Network<B>, windows: &[Start], initial: &[Vec<f32>]) -> f64 {
+    pub fn differentiate<B: TransformerOps>(
+        &self,
+        network: &Network<B>,
+        windows: &[Start],
+        initial: &[Vec<f32>],
+    ) -> f64 {
         let weights = from_host::<B>(self.weights(&network.design), network.design.width(), &network.device);
         let passes = windows.chunks(PASS).zip(initial.chunks(PASS)).map(|(windows, initial)| {
-            let mut state: Rows<Recorded<B>> = Tensor::from_inner(network.states(initial.concat())).require_grad();
+            let mut state: Tensor<Autodiff<B>, 2> = Tensor::from_inner(network.states(initial.concat())).require_grad();
             let mut errors = Tensor::zeros(state.dims(), &network.device);
             for step in 0..self.steps {
                 let forcing = Forcing::of(

@@ -13,13 +13,13 @@
 
 pub(crate) mod config;
 pub(crate) mod data;
-pub(crate) mod design;
 pub(crate) mod eval;
-pub(crate) mod footprint;
 pub(crate) mod host;
 mod loss;
+pub(crate) mod memory;
 mod model;
 mod network;
+pub(crate) mod spec;
 #[cfg(test)]
 pub(crate) mod tests;
 pub(crate) mod training;
@@ -29,16 +29,16 @@ use std::path::Path;
 
 pub use config::Config;
 use data::Splits;
-use design::Design;
-use eval::Findings;
+use eval::EvalReport;
 pub use model::{Columns, Model, Tendencies};
 use network::Network;
+use spec::NetworkSpec;
 
-use crate::backend::{Selected, in_pool, open_device};
-use crate::error::{Error, Result};
-use crate::monitor::Monitor;
+use crate::backend::{DefaultBackend, on_thread_pool, open_device};
 use crate::task::Split;
 use crate::train::{Start, Summary};
+use crate::util::error::{Error, Result};
+use crate::util::monitor::Monitor;
 
 /// In s.
 const DAY: f64 = 86_400.0;
@@ -65,31 +65,36 @@ pub(crate) fn train_and_evaluate(
     out: &Path,
     start: Start,
     monitor: &dyn Monitor,
-) -> Result<(Summary, Findings)> {
-    let device = open_device::<Selected>()?;
-    in_pool(|| training::train::<Selected>(config, out, start, device, monitor))
+) -> Result<(Summary, EvalReport)> {
+    let device = open_device::<DefaultBackend>()?;
+    on_thread_pool(|| training::train::<DefaultBackend>(config, out, start, device, monitor))
 }
 
 /// Judges the network in `model` on the data of `config`: on `split`, or else on the latest that there is.
-pub(crate) fn evaluate(config: &Config, model: &Path, split: Option<Split>, monitor: &dyn Monitor) -> Result<Findings> {
+pub(crate) fn evaluate(
+    config: &Config,
+    model: &Path,
+    split: Option<Split>,
+    monitor: &dyn Monitor,
+) -> Result<EvalReport> {
     config.document.warnings.iter().for_each(|warning| monitor.warning(warning));
-    let ((design, parameters), device) = (Design::load(model)?, open_device::<Selected>()?);
+    let ((design, parameters), device) = (NetworkSpec::load(model)?, open_device::<DefaultBackend>()?);
     let splits = Splits::load(&config.settings.data, monitor)?;
-    splits.train().check_fits(&design.grid, design.dt_seconds, &config.document.place("data.train"), "the model")?;
+    splits.train().check_fits(&design.grid, design.dt_seconds, &config.document.location("data.train"), "the model")?;
     let split = split.unwrap_or(splits.latest(Split::Test).0);
     if let Some(record) = splits.get(split) {
         if let Some(earlier) = design.seen.earlier_use(record, split) {
             return Err(Error::input(
-                config.document.place(&format!("data.{split}")),
+                config.document.location(&format!("data.{split}")),
                 format!("the {split} data have steps that were among the network's {earlier} data"),
                 "keep the shares that it was trained with, give a file of other times, or choose --split train",
             ));
         }
-        footprint::check_evaluation(&design, record, &config.settings.eval, &config.document)?;
+        memory::check_evaluation(&design, record, &config.settings.eval, &config.document)?;
     }
-    in_pool(|| {
-        Findings::of(
-            &Network::<Selected>::new(&design, &parameters, false, &device),
+    on_thread_pool(|| {
+        EvalReport::of(
+            &Network::<DefaultBackend>::new(&design, &parameters, false, &device),
             &splits,
             split,
             &config.settings.eval,

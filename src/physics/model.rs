@@ -6,18 +6,18 @@ use std::path::Path;
 use super::DAY;
 use super::config::Limiter;
 use super::data::SURFACE;
-use super::design::Design;
+use super::spec::NetworkSpec;
 
 use super::network::Network;
-use crate::backend::{Selected, open_device, to_host};
-use crate::error::{Error, Result};
+use crate::backend::{DefaultBackend, open_device, to_host};
+use crate::util::error::{Error, Result};
 
 /// Column physics that is ready to be called. Any number of threads may share one.
-pub struct Model(Network<Selected>);
+pub struct Model(Network<DefaultBackend>);
 
 impl fmt::Debug for Model {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("Model").field("levels", &self.0.design.levels()).finish_non_exhaustive()
+        f.debug_struct("Model").field("levels", &self.0.design.num_levels()).finish_non_exhaustive()
     }
 }
 
@@ -61,8 +61,8 @@ pub struct Tendencies {
 impl Model {
     /// From a run's folder, an export, or the `physics.safetensors` in either.
     pub fn load(path: impl AsRef<Path>) -> Result<Self> {
-        let (design, parameters) = Design::load(path.as_ref())?;
-        Ok(Self(Network::new(&design, &parameters, false, &open_device::<Selected>()?)))
+        let (design, parameters) = NetworkSpec::load(path.as_ref())?;
+        Ok(Self(Network::new(&design, &parameters, false, &open_device::<DefaultBackend>()?)))
     }
 
     /// Of each level, lowest first, in Pa.
@@ -83,7 +83,7 @@ impl Model {
     /// The tendencies for a step of this many `seconds`, within which the limiter keeps the humidity from turning negative.
     /// A column's result does not depend on the others.
     pub fn tendencies(&self, columns: Columns, seconds: f64) -> Result<Tendencies> {
-        let (network, levels, count) = (&self.0, self.0.design.levels(), columns.sensible.len());
+        let (network, levels, count) = (&self.0, self.0.design.num_levels(), columns.sensible.len());
         if !(1e-3..=1e7).contains(&seconds) {
             return Err(Error::input("the time step", format!("it is {seconds}"), "give it in seconds, above 0"));
         }
@@ -103,8 +103,8 @@ impl Model {
             .flat_map(|(s, q)| s.iter().copied().chain(q.iter().map(|q| q * 1e3)));
         let states = network.states(states.map(|value| value as f32).collect());
         let surface = (0..count * SURFACE).map(|index| fluxes[index % SURFACE].1[index / SURFACE] as f32);
-        let tendencies = network.tendency::<Selected>(states.clone(), network.surface(surface.collect()));
-        let (tendencies, _) = network.limit::<Selected>(tendencies, states, seconds / DAY);
+        let tendencies = network.tendency::<DefaultBackend>(states.clone(), network.surface(surface.collect()));
+        let (tendencies, _) = network.limit::<DefaultBackend>(tendencies, states, seconds / DAY);
         for ((tendency, &latent), q) in to_host(tendencies).chunks(2 * levels).zip(latent).zip(q.chunks(levels)) {
             found.s.extend(tendency[..levels].iter().map(|&value| f64::from(value) / DAY));
             // The limiter works in f32, whose rounding could leave the host's f64 just below 0.

@@ -3,54 +3,57 @@
 //! `f = c ⊙ (W₂ relu(W₁ a + b₁) + b₂ + S a) - (x - mean) / τ`, where `a` is the normalised state and surface forcing.
 //! States are held as departures from the training mean, since f32 resolves only 3e-5 of 300 K.
 
-use burn_tensor::Tensor;
-use burn_tensor::activation::relu;
+use burn::tensor::Tensor;
+use burn::tensor::activation::relu;
 
 use super::config::{Limiter, Scheme};
 use super::data::{Forcing, SURFACE};
-use super::design::Design;
+use super::spec::NetworkSpec;
 use super::{HEAT_CAPACITY, LATENT_HEAT};
-use crate::backend::{Activation, Gradient, Kernels, Matrix, Part, Rows, Storage, Tape, from_host, ops, to_host};
+use crate::backend::{
+    Activation, GradAccumulator, HostMatrix, MaybeAutodiff, Param, TransformerOps, WeightDtype, from_host, ops, to_host,
+};
 
 /// The humidity that the limiter leaves, in g/kg.
 const LEAST_WATER: f32 = 1e-9;
 
-pub struct Network<B: Kernels> {
-    pub design: Design,
+pub struct Network<B: TransformerOps> {
+    pub design: NetworkSpec,
     pub device: B::Device,
-    hidden: (Part<B, B::Weight>, Part<B>),
-    output: (Part<B, B::Weight>, Part<B>),
-    skip: Option<Part<B, B::Weight>>,
+    hidden: (Param<B, B::Weight>, Param<B>),
+    output: (Param<B, B::Weight>, Param<B>),
+    skip: Option<Param<B, B::Weight>>,
     /// In the order of the parameters, if those are trained.
-    gradients: Vec<Gradient<B>>,
+    gradients: Vec<GradAccumulator<B>>,
     /// One over each input's scale, or 0 if it is left out.
-    input_gain: Rows<B>,
-    output_gain: Rows<B>,
+    input_gain: Tensor<B, 2>,
+    output_gain: Tensor<B, 2>,
     /// The departure of `q` at which a level is dry.
-    dry: Rows<B>,
+    dry: Tensor<B, 2>,
 }
 
 /// One time step of some columns.
-pub struct Advance<T: burn_tensor::backend::Backend> {
-    pub state: Rows<T>,
+pub struct Advance<T: burn::tensor::backend::Backend> {
+    pub state: Tensor<T, 2>,
     /// That of the physics, averaged over the substeps.
-    pub tendency: Rows<T>,
+    pub tendency: Tensor<T, 2>,
     /// The moistening that the limiter added in the last substep.
-    pub limited: Option<Rows<T>>,
+    pub limited: Option<Tensor<T, 2>>,
 }
 
-impl<B: Kernels> Network<B> {
-    pub fn new(design: &Design, parameters: &[f32], is_trained: bool, device: &B::Device) -> Self {
+impl<B: TransformerOps> Network<B> {
+    pub fn new(design: &NetworkSpec, parameters: &[f32], is_trained: bool, device: &B::Device) -> Self {
         let (shapes, values) = (design.tensors(), design.split(parameters));
-        let gradients = Vec::from_iter(shapes.iter().filter(|_| is_trained).map(|&(_, shape)| Gradient::new(shape)));
+        let gradients =
+            Vec::from_iter(shapes.iter().filter(|_| is_trained).map(|&(_, shape)| GradAccumulator::new(shape)));
         let row = |values: &[f32]| from_host::<B>(values.to_vec(), values.len(), device);
         let weight = |index: usize| {
-            let matrix = Matrix::from_f32(values[index].1.to_vec(), shapes[index].1[1]);
-            Part::new(B::weight(matrix, Storage::F32, device), gradients.get(index).cloned())
+            let matrix = HostMatrix::from_f32(values[index].1.to_vec(), shapes[index].1[1]);
+            Param::new(B::pack_weight(matrix, WeightDtype::F32, device), gradients.get(index).cloned())
         };
-        let bias = |index: usize| Part::new(row(values[index].1), gradients.get(index).cloned());
+        let bias = |index: usize| Param::new(row(values[index].1), gradients.get(index).cloned());
 
-        let (levels, settings) = (design.levels(), &design.settings);
+        let (levels, settings) = (design.num_levels(), &design.settings);
         let is_seen = |index: usize| {
             index >= 2 * levels || settings.input_levels.is_none_or(|seen| index % levels < seen[index / levels])
         };
@@ -75,7 +78,7 @@ impl<B: Kernels> Network<B> {
     }
 
     /// The departures of whole states.
-    pub fn states(&self, values: Vec<f32>) -> Rows<B> {
+    pub fn states(&self, values: Vec<f32>) -> Tensor<B, 2> {
         self.departures(values, &self.design.mean[..self.design.width()])
     }
 
@@ -95,11 +98,11 @@ impl<B: Kernels> Network<B> {
         Self::new(&design, &design.initial(0), false, &self.device)
     }
 
-    pub fn surface(&self, values: Vec<f32>) -> Rows<B> {
+    pub fn surface(&self, values: Vec<f32>) -> Tensor<B, 2> {
         self.departures(values, &self.design.mean[self.design.width()..][..SURFACE])
     }
 
-    fn departures(&self, mut values: Vec<f32>, mean: &[f32]) -> Rows<B> {
+    fn departures(&self, mut values: Vec<f32>, mean: &[f32]) -> Tensor<B, 2> {
         for row in values.chunks_mut(mean.len()) {
             row.iter_mut().zip(mean).for_each(|(value, mean)| *value -= mean);
         }
@@ -107,10 +110,10 @@ impl<B: Kernels> Network<B> {
     }
 
     /// `f` in K/day and g/kg/day, before the limiter.
-    pub fn tendency<T: Tape<B>>(&self, state: Rows<T>, surface: Rows<B>) -> Rows<T> {
+    pub fn tendency<T: MaybeAutodiff<B>>(&self, state: Tensor<T, 2>, surface: Tensor<B, 2>) -> Tensor<T, 2> {
         let inputs = Tensor::cat(vec![state.clone(), T::constant(surface)], 1) * T::constant(self.input_gain.clone());
-        let layer = |x, (weight, bias): &(Part<B, B::Weight>, Part<B>)| ops::shift(ops::linear(x, weight), bias);
-        let hidden = ops::activate::<B, T>(layer(inputs.clone(), &self.hidden), Activation::Relu);
+        let layer = |x, (weight, bias): &(Param<B, B::Weight>, Param<B>)| ops::add_bias(ops::linear(x, weight), bias);
+        let hidden = ops::activation::<B, T>(layer(inputs.clone(), &self.hidden), Activation::Relu);
         let output =
             self.skip.iter().fold(layer(hidden, &self.output), |y, skip| y + ops::linear(inputs.clone(), skip));
         let tendency = output * T::constant(self.output_gain.clone());
@@ -121,21 +124,26 @@ impl<B: Kernels> Network<B> {
     }
 
     /// The tendency, raised where it would dry `state` out within `days`, and that rise.
-    pub fn limit<T: Tape<B>>(&self, tendency: Rows<T>, state: Rows<T>, days: f64) -> (Rows<T>, Option<Rows<T>>) {
+    pub fn limit<T: MaybeAutodiff<B>>(
+        &self,
+        tendency: Tensor<T, 2>,
+        state: Tensor<T, 2>,
+        days: f64,
+    ) -> (Tensor<T, 2>, Option<Tensor<T, 2>>) {
         let cooling = match self.design.settings.limiter {
             Limiter::Off => return (tendency, None),
             Limiter::Floor => 0.0,
             Limiter::Conserving => -LATENT_HEAT / HEAT_CAPACITY / 1e3,
         };
-        let levels = self.design.levels();
+        let levels = self.design.num_levels();
         let after = (state + tendency.clone() * days).narrow(1, levels, levels);
         let rise = relu(T::constant(self.dry.clone()) - after) / days;
         (tendency + Tensor::cat(vec![rise.clone() * cooling, rise.clone()], 1), Some(rise))
     }
 
-    pub fn advance<T: Tape<B>>(&self, mut state: Rows<T>, forcing: Forcing) -> Advance<T> {
+    pub fn advance<T: MaybeAutodiff<B>>(&self, mut state: Tensor<T, 2>, forcing: Forcing) -> Advance<T> {
         let settings = &self.design.settings;
-        let mut total: Option<Rows<T>> = None;
+        let mut total: Option<Tensor<T, 2>> = None;
         let mut limited = None;
         let days = self.design.days() / settings.substeps as f64;
         let carried = from_host::<B>(forcing.advection, self.design.width(), &self.device) * days;

@@ -11,7 +11,7 @@ use super::data::{Forcing, Record, npz, widened};
 use super::eval::Response;
 use super::loss::Loss;
 use super::*;
-use crate::backend::{Kernels, to_host};
+use crate::backend::{TransformerOps, to_host};
 use crate::tests::assert_close_in_scale;
 
 #[derive(Deserialize)]
@@ -35,15 +35,15 @@ fn read(path: &Path) -> Record {
 }
 
 fn cases() -> Vec<Case> {
-    crate::files::read_json(&reference("expected.json"), "").unwrap()
+    crate::util::files::read_json(&reference("expected.json"), "").unwrap()
 }
 
-pub fn check_against_pytorch<B: Kernels>() {
+pub fn check_against_pytorch<B: TransformerOps>() {
     let record = read(&reference("si.npz"));
     let windows = record.windows(19, 1);
     let initial = Vec::from_iter(record.series.iter().map(|series| series.states[0].clone()));
     for case in cases() {
-        let design = Design::new(&case.model, &record);
+        let design = NetworkSpec::new(&case.model, &record);
         let network = Network::<B>::new(&design, &case.parameters, true, &Default::default());
         // In two parts, as several passes or ranks would take them.
         let part = |some: std::ops::Range<usize>| {
@@ -75,7 +75,7 @@ pub fn check_against_pytorch<B: Kernels>() {
 
 #[test]
 fn rollouts_losses_and_gradients_match_pytorch() {
-    check_against_pytorch::<Selected>();
+    check_against_pytorch::<DefaultBackend>();
     check_against_pytorch::<NdArray>();
 }
 
@@ -89,7 +89,7 @@ fn a_saved_model_gives_pytorchs_tendencies_in_si_units() {
     let [sensible, latent, insolation] =
         &[0, 1, 2].map(|index| first(&|series| &series.surface[0][index..=index], 1.0));
     for case in cases() {
-        Design::new(&case.model, &record).save(&case.parameters, &folder.path().join(design::FILE)).unwrap();
+        NetworkSpec::new(&case.model, &record).save(&case.parameters, &folder.path().join(spec::MODEL_FILE)).unwrap();
         let model = Model::load(folder.path()).unwrap();
         let found = model.tendencies(Columns { s: &s, q: &q, sensible, latent, insolation }, 10_800.0).unwrap();
         let rows = found
@@ -126,7 +126,7 @@ fn assert_same(found: &Record, expected: &Record) {
 fn every_layout_gives_the_same_record() {
     let expected = read(&reference("si.npz"));
     assert_same(&read(&reference("per_step.npz")), &expected);
-    let mapping = crate::files::read_text(&reference("mapping.toml")).unwrap();
+    let mapping = crate::util::files::read_text(&reference("mapping.toml")).unwrap();
     let settings = DataSettings { variables: toml::from_str(&mapping).unwrap(), ..DataSettings::default() };
     for name in ["model.nc", "classic.nc"] {
         assert_same(&Record::read(&reference(name), &settings, &()).unwrap(), &expected);

@@ -9,25 +9,25 @@ use serde_json::json;
 
 use super::config::{Config, Settings, TrainSettings};
 use super::data::{Seen, Splits, Start as Window};
-use super::design::{Design, FILE};
-use super::eval::{Findings, Forecast, LongRun, forecast};
-use super::footprint;
+use super::eval::{EvalReport, Forecast, LongRun, forecast};
 use super::loss::Loss;
+use super::memory;
 use super::network::Network;
-use crate::backend::Kernels;
-use crate::distributed::{Partition, Ranks, world};
-use crate::error::Result;
-use crate::monitor::Monitor;
-use crate::random::stream;
-use crate::search::Position;
-use crate::search::adam::{Adam, clipping};
+use super::spec::{MODEL_FILE, NetworkSpec};
+use crate::backend::TransformerOps;
+use crate::distributed::{ParallelGroups, ParamPartition, world};
+use crate::optim::{AdamW, AdamWConfig, NamedTensors, OptimizerState, ParameterInfo, UpdateRule};
 use crate::task::Split;
-use crate::train::descent::{reduce, scheduled};
-use crate::train::folder::RunFolder;
-use crate::train::order::Order;
-use crate::train::run::{Learner, Run, Step, Verdict};
-use crate::train::state::{Pace, State, Subject};
+use crate::train::StepMetrics;
+use crate::train::checkpoint::{Checkpoint, CheckpointHeader};
+use crate::train::run_dir::RunDir;
+use crate::train::run_identity::{InputDigest, LoopConfig, RunIdentity};
+use crate::train::sampler::{EpochSampler, LastBatch};
+use crate::train::train_loop::{TrainLoop, TrainTask, ValidationResult};
 use crate::train::{Start, Summary};
+use crate::util::error::Result;
+use crate::util::monitor::Monitor;
+use crate::util::random::stream;
 
 /// Within a run's folder.
 pub const EVALUATION: &str = "evaluation";
@@ -37,12 +37,12 @@ const UNSTABLE: f64 = 1e3;
 #[derive(Debug, Clone, Serialize, Deserialize)]
 pub struct Identity {
     pub physics: Settings,
-    pub design: Design,
+    pub design: NetworkSpec,
     data: String,
     pub backend: String,
 }
 
-impl Subject for Identity {
+impl RunIdentity for Identity {
     type Settings = Settings;
 
     const COMMAND: &'static str = "temper physics train";
@@ -58,10 +58,10 @@ impl Subject for Identity {
         toml::to_string(&self.physics)
     }
 
-    fn pace(&self) -> Pace {
+    fn loop_config(&self) -> LoopConfig {
         let TrainSettings { steps, eval_every, checkpoint_every, patience, schedule, warmup_steps, .. } =
             self.physics.train;
-        Pace { steps, eval_every, checkpoint_every, patience, schedule, warmup_steps }
+        LoopConfig { steps, eval_every, checkpoint_every, patience, schedule, warmup_steps }
     }
 
     fn backend(&self) -> &str {
@@ -72,72 +72,95 @@ impl Subject for Identity {
         score < other
     }
 
-    fn inputs(&self) -> Vec<(&'static str, &'static str, Option<&str>)> {
-        vec![("data.train", "records", Some(&self.data))]
+    fn inputs(&self) -> Vec<InputDigest<'_>> {
+        vec![InputDigest { key: "data.train", description: "records", digest: Some(&self.data) }]
     }
 }
 
-struct Training<'a, B: Kernels> {
+struct Training<'a, B: TransformerOps> {
     settings: &'a Settings,
-    design: &'a Design,
+    design: &'a NetworkSpec,
     splits: &'a Splits,
     windows: &'a [Window<'a>],
-    order: Order,
+    order: EpochSampler,
+    optimizer: AdamW<B>,
+    infos: Vec<ParameterInfo>,
     device: B::Device,
     monitor: &'a dyn Monitor,
 }
 
-pub fn train<B: Kernels>(
+pub fn train<B: TransformerOps>(
     config: &Config,
     out: &Path,
     start: Start,
     device: B::Device,
     monitor: &dyn Monitor,
-) -> Result<(Summary, Findings)> {
+) -> Result<(Summary, EvalReport)> {
     let started = Instant::now();
-    let start = RunFolder::check(out, start)?;
+    let start = RunDir::check(out, start)?;
     config.document.warnings.iter().for_each(|warning| monitor.warning(warning));
     let mut settings = config.settings.clone();
     let splits = &Splits::load(&settings.data, monitor)?;
-    let design = &Design { seen: Seen::of(splits), ..Design::new(&settings.model, splits.train()) };
-    let levels = design.levels();
+    let design = &NetworkSpec { seen: Seen::of(splits), ..NetworkSpec::new(&settings.model, splits.train()) };
+    let levels = design.num_levels();
     if settings.model.input_levels.is_some_and(|seen| seen.iter().any(|&seen| seen > levels)) {
         let problem = format!("the data have only {levels} levels");
-        return Err(config.document.fault("model.input_levels", problem, "name no more than those"));
+        return Err(config.document.error("model.input_levels", problem, "name no more than those"));
     }
     let windows = &splits.train().windows(settings.data.window - 1, settings.data.stride);
-    let order = Order { rows: windows.len(), size: settings.train.batch_size.min(windows.len()), keeps_rest: true };
+    let order = EpochSampler::new(windows.len(), settings.train.batch_size, LastBatch::Keep);
     if let Some(epochs) = settings.train.epochs.take() {
         settings.train.steps = order.steps_in(epochs);
     }
-    footprint::check_training(&settings, design, splits, order.size, &config.document)?;
+    memory::check_training(&settings, design, splits, order.batch_size, &config.document)?;
 
     let initial = design.initial(settings.seed);
     monitor.note(&format!("Data     {}", splits.describe()));
     monitor.note(&format!("Learns   from {} windows of {} states", windows.len(), settings.data.window));
-    monitor.note(&format!("Network  {} parameters on {}{}", initial.len(), B::describe(), Ranks::current().describe()));
+    monitor.note(&format!(
+        "Network  {} parameters on {}{}",
+        initial.len(),
+        B::describe(),
+        ParallelGroups::current().describe()
+    ));
     if splits.get(Split::Validation).is_none() {
         monitor.note("Picks    its step on the training data, since there are none for validation");
     }
     let identity =
         Identity { physics: settings.clone(), design: design.clone(), data: splits.digest(), backend: B::describe() };
-    let folder = RunFolder::open(out, start)?;
-    let state = match start {
-        Start::New => State::new(identity, Position::new(initial.clone()), initial, Partition::default()),
-        Start::Resume => State::resume(
-            &RunFolder::checkpoint(out, monitor)?,
+    let folder = RunDir::open(out, start)?;
+    let infos: Vec<_> = design
+        .tensors()
+        .into_iter()
+        .map(|(name, shape)| ParameterInfo::new(name, shape, UpdateRule::NoDecay))
+        .collect();
+    let adamw = AdamWConfig {
+        learning_rate: settings.train.learning_rate,
+        scheduler: identity.loop_config().lr_scheduler(),
+        beta1: 0.9,
+        beta2: 0.999,
+        weight_decay: 0.0,
+        max_grad_norm: settings.train.max_grad_norm,
+    };
+    let mut optimizer = AdamW::<B>::new(adamw, infos.clone(), &initial, &device);
+    let checkpoint = if start == Start::Resume {
+        Checkpoint::resume(
+            &RunDir::latest_checkpoint(out, monitor)?,
             identity,
-            [initial.len(); 2],
-            Partition::default(),
+            &mut optimizer,
+            ParamPartition::default(),
             &config.document,
             monitor,
-        )?,
+        )?
+    } else {
+        Checkpoint::new(identity, initial, ParamPartition::default())
     };
-    let training = Training::<B> { settings: &settings, design, splits, windows, order, device, monitor };
-    Run::new(folder, state, started, monitor).finish(&training)
+    let mut training =
+        Training::<B> { settings: &settings, design, splits, windows, order, optimizer, infos, device, monitor };
+    TrainLoop::new(folder, checkpoint, started, monitor).run(&mut training)
 }
 
-impl<B: Kernels> Training<'_, B> {
+impl<B: TransformerOps> Training<'_, B> {
     /// The first state of a window, with the noise of this step.
     fn initial(&self, row: usize, step: usize) -> Vec<f32> {
         let ((series, start), noise) = (self.windows[row], self.settings.train.noise as f32);
@@ -169,30 +192,36 @@ impl<B: Kernels> Training<'_, B> {
     }
 }
 
-impl<B: Kernels> Learner for Training<'_, B> {
-    type Subject = Identity;
-    type Outcome = (Summary, Findings);
+impl<B: TransformerOps> TrainTask for Training<'_, B> {
+    type Identity = Identity;
+    type Outcome = (Summary, EvalReport);
 
-    fn step(&self, step: usize, position: &mut Position) -> Result<Step> {
+    fn optimizer(&self) -> &dyn OptimizerState {
+        &self.optimizer
+    }
+
+    fn step(&mut self, step: usize) -> Result<StepMetrics> {
+        let parameters = self.optimizer.parameters.to_flat();
         let Settings { seed, data, train, .. } = self.settings;
         let (all, ranks) = (self.order.batch(*seed, step), world());
-        let rows = ranks.own(&all);
+        let rows = ranks.shard(&all);
         let windows = Vec::from_iter(rows.iter().map(|&row| self.windows[row]));
         let initial = Vec::from_iter(rows.iter().map(|&row| self.initial(row, step)));
-        let network = Network::<B>::new(self.design, &position.parameters, true, &self.device);
+        let network = Network::<B>::new(self.design, &parameters, true, &self.device);
         let loss = Loss { mode: train.loss, steps: data.window - 1, count: all.len() }
             .differentiate(&network, &windows, &initial);
         let mut gradient = network.gradient();
-        let penalty = if ranks.rank == 0 { self.penalise(&position.parameters, &mut gradient) } else { 0.0 };
-        let ([loss], norm) = (ranks.total([loss + penalty]), reduce(&mut gradient, &Partition::default(), step)?);
-        let rate = train.learning_rate * scheduled(train.schedule, step, train.warmup_steps, train.steps);
-        Adam { scale: clipping(norm, train.max_grad_norm), ..Adam::new(rate) }.update(position, 0, &gradient, step);
-        let statistics = json!({ "loss": loss, "learning_rate": rate, "grad_norm": norm });
-        Ok(Step { statistics, status: format!("loss {loss:.3}"), diagnosis: None })
+        let penalty = if ranks.rank == 0 { self.penalise(&parameters, &mut gradient) } else { 0.0 };
+        let [loss] = ranks.all_reduce_f64([loss + penalty]);
+        let grads =
+            NamedTensors::from_flat(self.infos.iter().map(ParameterInfo::name_and_shape), &gradient, &self.device);
+        let update = self.optimizer.step(step, grads, &ParamPartition::default())?;
+        let statistics = json!({ "loss": loss, "learning_rate": update.learning_rate, "grad_norm": update.grad_norm });
+        Ok(StepMetrics { metrics: statistics, status: format!("loss {loss:.3}"), flat_reward_advice: None })
     }
 
-    fn validate(&self, state: &mut State<Identity>, _: &RunFolder) -> Result<Verdict> {
-        let network = Network::<B>::new(self.design, &state.position.parameters, false, &self.device);
+    fn validate(&self, _: &mut CheckpointHeader<Identity>, _: &RunDir) -> Result<ValidationResult> {
+        let network = Network::<B>::new(self.design, &self.optimizer.parameters.to_flat(), false, &self.device);
         let eval = &self.settings.eval;
         let (_, record) = self.splits.latest(Split::Validation);
         let forecast = Forecast::of(&network, record, &forecast::windows(record, eval.leads));
@@ -208,32 +237,36 @@ impl<B: Kernels> Learner for Training<'_, B> {
         });
         let stability = run.blow_up.as_ref().map_or("stable".into(), |end| format!("unstable at step {}", end.step));
         let score = error.min(UNSTABLE) + if run.blow_up.is_some() { UNSTABLE } else { 0.0 };
-        Ok(Verdict { score, statistics, status: format!("error {error:.3} ({s:.2} K, {q:.2} g/kg), {stability}") })
+        Ok(ValidationResult {
+            score,
+            metrics: statistics,
+            status: format!("error {error:.3} ({s:.2} K, {q:.2} g/kg), {stability}"),
+        })
     }
 
-    fn keep(&self, best: &[f32], folder: &Path) -> Result<()> {
-        self.design.save(best, &folder.join(FILE))
+    fn save_best(&self, best: &[f32], folder: &Path) -> Result<()> {
+        self.design.save(best, &folder.join(MODEL_FILE))
     }
 
     fn selection_split(&self) -> Split {
         self.splits.latest(Split::Validation).0
     }
 
-    fn conclude(&self, run: &Run<Identity>) -> Result<(Summary, Findings)> {
+    fn finish(&self, run: &TrainLoop<Identity>) -> Result<(Summary, EvalReport)> {
         let (header, network) =
-            (&run.state.header, Network::<B>::new(self.design, &run.state.best, false, &self.device));
-        if header.best().is_some_and(|(_, score)| score >= UNSTABLE) {
+            (&run.checkpoint.header, Network::<B>::new(self.design, &run.checkpoint.best, false, &self.device));
+        if header.best().is_some_and(|best| best.score >= UNSTABLE) {
             self.monitor.warning(
                 "no step stayed within `eval.bounds` in its long run, so the most accurate is kept. \
                  Try a longer `data.window`, more `train.steps`, or `model.relaxation_days`.",
             );
         }
         let split = self.splits.latest(Split::Test).0;
-        let findings = Findings::of(&network, self.splits, split, &self.settings.eval, self.monitor)?;
-        run.folder.write(EVALUATION, |path| findings.save(path))?;
+        let findings = EvalReport::of(&network, self.splits, split, &self.settings.eval, self.monitor)?;
+        run.run_dir.write(EVALUATION, |path| findings.save(path))?;
         let mut summary = findings.summary(header.exposure(split), header.best_step(), header.step, run.seconds());
         summary.diagnostics.picked_on_train = header.picked_on_train;
-        run.folder.conclude(&summary, "Column physics", || super::eval::sections(&findings))?;
+        run.run_dir.write_report_and_summary(&summary, "Column physics", || super::eval::sections(&findings))?;
         Ok((summary, findings))
     }
 }

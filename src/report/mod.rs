@@ -1,12 +1,13 @@
 //! A page that shows a run, with no script and nothing to fetch. Any text becomes [`Html`] only by being escaped.
 
-pub mod events;
+pub mod plot;
+pub mod tensorboard;
 
 use std::fmt::{self, Display};
 
-use crate::plot::Figure;
+use crate::report::plot::Figure;
 
-pub const FILE: &str = "report.html";
+pub const REPORT_FILE: &str = "report.html";
 /// Of a text from data or from a model.
 const MOST_CHARACTERS: usize = 700;
 
@@ -33,18 +34,18 @@ impl Html {
     }
 
     /// Within an element, which may have attributes after its name.
-    pub fn within(self, tag: &'static str) -> Self {
+    pub fn wrap_in(self, tag: &'static str) -> Self {
         Self(format!("<{tag}>{}</{}>", self.0, tag.split(' ').next().unwrap_or(tag)))
     }
 
     /// A table's cell, tinted by a share from 0 to 1.
-    pub fn tinted(self, share: f64, is_good: bool) -> Self {
+    pub fn tinted_cell(self, share: f64, is_good: bool) -> Self {
         let colour = if is_good { "0,114,178" } else { "213,94,0" };
         Self(format!(r#"<td style="background:rgba({colour},{:.2})">{}</td>"#, 0.6 * share.sqrt(), self.0))
     }
 
     pub fn figure(figure: &Figure) -> Self {
-        Self(figure.svg()).within("figure")
+        Self(figure.svg()).wrap_in("figure")
     }
 }
 
@@ -60,12 +61,12 @@ impl Display for Html {
     }
 }
 
-pub fn note(text: impl Display) -> Html {
-    Html::text(text).within("p")
+pub fn paragraph(text: impl Display) -> Html {
+    Html::text(text).wrap_in("p")
 }
 
-pub fn verbatim(text: &str) -> [Html; 1] {
-    [Html::text(text).within("pre")]
+pub fn preformatted(text: &str) -> [Html; 1] {
+    [Html::text(text).wrap_in("pre")]
 }
 
 /// `tag` is `table`, with any class. Each row is its cells, already in their elements.
@@ -74,19 +75,19 @@ pub fn table<T: Display>(
     heads: impl IntoIterator<Item = T>,
     rows: impl IntoIterator<Item = Html>,
 ) -> Html {
-    let heads = Html::from_iter(heads.into_iter().map(|head| Html::text(head).within("th")));
-    Html::from_iter([heads].into_iter().chain(rows).map(|row| row.within("tr")))
-        .within(tag)
-        .within(r#"div class="wide""#)
+    let heads = Html::from_iter(heads.into_iter().map(|head| Html::text(head).wrap_in("th")));
+    Html::from_iter([heads].into_iter().chain(rows).map(|row| row.wrap_in("tr")))
+        .wrap_in(tag)
+        .wrap_in(r#"div class="wide""#)
 }
 
 /// A row with a name and some numbers.
-pub fn figures(name: &str, values: impl IntoIterator<Item = f64>) -> Html {
-    let cells = values.into_iter().map(|value| Html::text(number(value)).within("td"));
-    [Html::text(name.replace('_', " ")).within("th")].into_iter().chain(cells).collect()
+pub fn number_row(name: &str, values: impl IntoIterator<Item = f64>) -> Html {
+    let cells = values.into_iter().map(|value| Html::text(format_number(value)).wrap_in("td"));
+    [Html::text(name.replace('_', " ")).wrap_in("th")].into_iter().chain(cells).collect()
 }
 
-pub fn number(value: f64) -> String {
+pub fn format_number(value: f64) -> String {
     if value.abs() < 1e5 { format!("{value:.3}") } else { format!("{value:.2e}") }
 }
 

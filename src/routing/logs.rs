@@ -3,17 +3,17 @@
 use std::collections::BTreeMap;
 use std::path::Path;
 
-use super::Scores;
-use crate::error::{Error, Result};
-use crate::files::{names_in, read_text};
+use super::ExpertScores;
+use crate::util::error::{Error, Result};
+use crate::util::files::{list_dir, read_text};
 
-impl Scores {
+impl ExpertScores {
     /// From the logs in `folder` and in its `rank_*` folders, of a model that sends a token to `chosen` of its `experts`.
-    pub fn of_logs(folder: &Path, experts: usize, chosen: usize) -> Result<Self> {
-        let ranks = names_in(folder).into_iter().filter(|name| name.starts_with("rank_")).map(|name| folder.join(name));
+    pub fn from_logs(folder: &Path, experts: usize, chosen: usize) -> Result<Self> {
+        let ranks = list_dir(folder).into_iter().filter(|name| name.starts_with("rank_")).map(|name| folder.join(name));
         let mut layers = BTreeMap::<usize, Vec<_>>::new();
         for folder in [folder.to_owned()].into_iter().chain(ranks) {
-            for name in names_in(&folder) {
+            for name in list_dir(&folder) {
                 let layer =
                     name.strip_prefix("expert_weights_").and_then(|rest| rest.strip_suffix(".txt")?.parse().ok());
                 if let Some(layer) = layer {

@@ -1,8 +1,8 @@
 //! The heat map of layers against experts, as SVG. It holds only numbers and fixed words.
 
 use super::Table;
-use crate::adapter::esft::Selection;
-use crate::config::Relevance;
+use crate::adapter::esft::ExpertSelection;
+use crate::config::ExpertScore;
 
 const CELL: usize = 16;
 const LEFT: usize = 64;
@@ -29,13 +29,13 @@ fn square(x: usize, y: usize, style: &str, hint: &str) -> String {
     )
 }
 
-pub fn draw(table: &Table, by: Relevance, selection: &Selection) -> String {
+pub fn draw(table: &Table, by: ExpertScore, selection: &ExpertSelection) -> String {
     let experts = table.values().map(|row| row.len()).max().unwrap_or(0);
     let highest = table.values().flat_map(|row| row.values()).copied().fold(f64::MIN_POSITIVE, f64::max);
     let (width, bottom) = ((LEFT + experts * CELL + 24).max(460), TOP + table.len() * CELL);
     let title = match by {
-        Relevance::Token => "Each expert's share of a layer's choices",
-        Relevance::Gate => "The mean weight of each expert's output",
+        ExpertScore::Token => "Each expert's share of a layer's choices",
+        ExpertScore::Gate => "The mean weight of each expert's output",
     };
     let mut parts = vec![
         format!(

@@ -9,26 +9,26 @@ use std::path::Path;
 use rand::seq::SliceRandom;
 use serde::{Deserialize, Serialize};
 
-use crate::adapter::esft::{self, Selection};
-use crate::backend::Kernels;
-use crate::config::Relevance;
-use crate::error::{Error, Result};
-use crate::files::{check_version, read_json, write_atomically, write_json};
-use crate::generate::SCORED_TOGETHER;
+use crate::adapter::esft::{self, ExpertSelection};
+use crate::backend::TransformerOps;
+use crate::config::ExpertScore;
+use crate::generate::SCORE_BATCH_TOKENS;
 use crate::model::{Batch, Decoder};
-use crate::monitor::{Monitor, Stage, check_stop};
-use crate::random::stream;
+use crate::util::error::{Error, Result};
+use crate::util::files::{check_version, read_json, write_atomically, write_json};
+use crate::util::monitor::{Monitor, Stage, check_stop};
+use crate::util::random::stream;
 
 const VERSION: u64 = 1;
-pub const SCORES: &str = "expert_scores.json";
-pub const MAP: &str = "experts.svg";
+pub const SCORES_FILE: &str = "expert_scores.json";
+pub const HEAT_MAP_FILE: &str = "experts.svg";
 
 /// By layer, and then by expert.
 type Table = BTreeMap<usize, BTreeMap<usize, f64>>;
 
 /// In the layout of ESFT's `summary.json`.
 #[derive(Debug, Default, Serialize, Deserialize)]
-pub struct Scores {
+pub struct ExpertScores {
     /// ESFT's own files have none.
     format_version: Option<u64>,
     pub tokens: Option<usize>,
@@ -38,16 +38,16 @@ pub struct Scores {
     gate_scores: Table,
 }
 
-impl Scores {
+impl ExpertScores {
     /// From `texts` in a random order, until they come to at least `budget` tokens.
-    pub fn measure<B: Kernels>(
+    pub fn measure<B: TransformerOps>(
         decoder: &Decoder<B>,
         mut texts: Vec<&[u32]>,
         budget: usize,
         seed: u64,
         monitor: &dyn Monitor,
     ) -> Result<Self> {
-        let sparse = decoder.architecture.require_sparse("the model")?;
+        let sparse = decoder.config.require_moe("the model")?;
         texts.shuffle(&mut stream(seed, "scored rows", &[]));
         let mut total = 0;
         texts.retain(|text| {
@@ -59,8 +59,8 @@ impl Scores {
         while !rest.is_empty() {
             check_stop(monitor)?;
             monitor.progress(Stage::Route, done, total as u64);
-            let (batch, rows) = Batch::apart(rest.iter().copied(), SCORED_TOGETHER, 0.0);
-            choices.iter_mut().zip(decoder.routes(&batch)).for_each(|(all, routes)| all.extend(routes.choices));
+            let (batch, rows) = Batch::without_sharing(rest.iter().copied(), SCORE_BATCH_TOKENS, 0.0);
+            choices.iter_mut().zip(decoder.router_outputs(&batch)).for_each(|(all, routes)| all.extend(routes.choices));
             (rest, done) = (&rest[rows.len()..], done + batch.len() as u64);
         }
         monitor.progress(Stage::Route, done, done);
@@ -71,7 +71,7 @@ impl Scores {
                 "check the model's weights and config",
             ));
         }
-        Ok(Self::of_choices(sparse.layers.iter().copied().zip(choices), sparse.router.experts, sparse.router.chosen))
+        Ok(Self::of_choices(sparse.layers.iter().copied().zip(choices), sparse.router.num_experts, sparse.router.top_k))
     }
 
     /// Each layer comes with `chosen` experts for each token, with their weights.
@@ -95,7 +95,7 @@ impl Scores {
     /// A file of scores, or the folder that holds it.
     pub fn read(path: &Path) -> Result<Self> {
         const REMEDY: &str = "give what `temper routing score` wrote, or ESFT's summary.json";
-        let path = [SCORES, "summary.json"]
+        let path = [SCORES_FILE, "summary.json"]
             .map(|name| path.join(name))
             .into_iter()
             .find(|path| path.exists())
@@ -119,16 +119,16 @@ impl Scores {
         }
     }
 
-    fn table(&self, by: Relevance) -> &Table {
+    fn table(&self, by: ExpertScore) -> &Table {
         match by {
-            Relevance::Token => &self.token_scores,
-            Relevance::Gate => &self.gate_scores,
+            ExpertScore::Token => &self.token_scores,
+            ExpertScore::Gate => &self.gate_scores,
         }
     }
 
     /// In each layer, the fewest of the best experts whose scores add up to `threshold`, or else all. As in ESFT, the scores
     /// are first rounded to four decimals, and ties go to the lower id.
-    pub fn select(&self, by: Relevance, threshold: f64) -> Selection {
+    pub fn select(&self, by: ExpertScore, threshold: f64) -> ExpertSelection {
         let best = |row: &BTreeMap<usize, f64>| {
             let mut ranked = Vec::from_iter(row.iter().map(|(&id, score)| (id, (score * 1e4).round())));
             ranked.sort_by(|a, b| b.1.total_cmp(&a.1));
@@ -140,14 +140,14 @@ impl Scores {
             ranked.into_iter().take_while(is_needed).map(|(id, _)| id).collect()
         };
         let experts = self.table(by).iter().map(|(&layer, row)| (layer, best(row))).collect();
-        Selection { experts, shared_experts: false, non_expert_modules: false }
+        ExpertSelection { experts, shared_experts: false, non_expert_modules: false }
     }
 
     /// Writes the scores, the selection that was made `by` them, and their heat map.
-    pub fn save(&self, folder: &Path, by: Relevance, selection: &Selection) -> Result<()> {
-        write_json(&folder.join(SCORES), self)?;
-        write_json(&folder.join(esft::CONFIG), selection)?;
-        write_atomically(&folder.join(MAP), map::draw(self.table(by), by, selection).as_bytes())
+    pub fn save(&self, folder: &Path, by: ExpertScore, selection: &ExpertSelection) -> Result<()> {
+        write_json(&folder.join(SCORES_FILE), self)?;
+        write_json(&folder.join(esft::CONFIG_FILE), selection)?;
+        write_atomically(&folder.join(HEAT_MAP_FILE), map::draw(self.table(by), by, selection).as_bytes())
     }
 }
 
@@ -158,7 +158,7 @@ mod tests {
     #[test]
     fn scores_are_shares_of_the_choices_and_mean_weights() {
         let choices = vec![(2, 0.3), (0, 0.1), (2, 0.2), (1, 0.15), (2, 0.4), (0, 0.05), (1, 0.25), (2, 0.1)];
-        let scores = Scores::of_choices([(7, choices)].into_iter(), 4, 2);
+        let scores = ExpertScores::of_choices([(7, choices)].into_iter(), 4, 2);
         assert_eq!(Vec::from_iter(scores.token_scores[&7].values().copied()), [0.25, 0.25, 0.5, 0.0]);
         assert!(
             scores.gate_scores[&7]
@@ -167,7 +167,10 @@ mod tests {
                 .all(|(found, wanted)| (found - wanted).abs() < 1e-7)
         );
         let selected = |by, threshold| scores.select(by, threshold).experts[&7].clone();
-        assert_eq!([0.5, 0.5001, 1.0].map(|share| selected(Relevance::Token, share)), [&[2][..], &[2, 0], &[2, 0, 1]]);
-        assert_eq!([0.35, 0.5].map(|share| selected(Relevance::Gate, share)), [&[2, 1][..], &[2, 1, 0, 3]]);
+        assert_eq!(
+            [0.5, 0.5001, 1.0].map(|share| selected(ExpertScore::Token, share)),
+            [&[2][..], &[2, 0], &[2, 0, 1]]
+        );
+        assert_eq!([0.35, 0.5].map(|share| selected(ExpertScore::Gate, share)), [&[2, 1][..], &[2, 1, 0, 3]]);
     }
 }

@@ -6,20 +6,20 @@ use serde_json::{Value, json};
 use tokio::sync::mpsc::UnboundedReceiver;
 
 use super::engine::Event;
-use super::order::Route;
 use super::refusal::Refusal;
+use super::request::Endpoint;
 use crate::data::Tokenizer;
-use crate::generate::{Reply, Rules};
+use crate::generate::{DecodeConfig, Reply};
 
 const CHUNK: &str = "chat.completion.chunk";
 
 /// The replies to one request. Dropping it withdraws them.
 pub struct Answer {
-    pub route: Route,
+    pub route: Endpoint,
     /// The fields that every chunk repeats.
     pub heading: Value,
     pub events: UnboundedReceiver<(usize, Event)>,
-    pub rules: Arc<Rules>,
+    pub rules: Arc<DecodeConfig>,
     pub tokenizer: Arc<Tokenizer>,
     pub end_tokens: Arc<[u32]>,
     /// For each reply, the text that has been sent.
@@ -35,9 +35,9 @@ impl Answer {
         while self.unfinished > 0 {
             let (index, event) = self.events.recv().await.ok_or_else(Refusal::stopping)?;
             let (text, reply) = match event {
-                Event::Grown(tokens) => (self.rules.settled(&self.tokenizer, &tokens), None),
+                Event::Grown(tokens) => (self.rules.stable_prefix(&self.tokenizer, &tokens), None),
                 Event::Ended(completion) => {
-                    let reply = self.rules.reply(&self.tokenizer, &self.end_tokens, completion?);
+                    let reply = self.rules.decode_reply(&self.tokenizer, &self.end_tokens, completion?);
                     (self.unfinished, self.tokens[1]) = (self.unfinished - 1, self.tokens[1] + reply.token_ids.len());
                     (reply.text.clone(), Some(reply))
                 }
@@ -81,13 +81,13 @@ impl Answer {
 
     fn choice(&self, index: usize, key: &str, message: Value, reply: Option<&Reply>) -> Value {
         let (key, value) =
-            if self.route == Route::Chat { (key, message) } else { ("text", message["content"].clone()) };
+            if self.route == Endpoint::Chat { (key, message) } else { ("text", message["content"].clone()) };
         json!({ "index": index, key: value, "logprobs": null, "finish_reason": reply.map(|reply| reply.finish_reason) })
     }
 
     fn body(&self, of_chat: &str, choices: Vec<Value>, has_usage: bool) -> Value {
         let (mut body, [prompt, completion]) = (self.heading.clone(), self.tokens);
-        body["object"] = if self.route == Route::Chat { of_chat } else { "text_completion" }.into();
+        body["object"] = if self.route == Endpoint::Chat { of_chat } else { "text_completion" }.into();
         body["choices"] = choices.into();
         if has_usage {
             body["usage"] = json!({ "prompt_tokens": prompt, "completion_tokens": completion, "total_tokens": prompt + completion });

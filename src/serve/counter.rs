@@ -10,17 +10,17 @@ use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 use super::Settings;
 use super::answer::Answer;
 use super::engine::{Client, Job};
-use super::order::{Order, Route};
 use super::prefix_cache::{Owner, Sender};
 use super::refusal::Refusal;
-use crate::adapter::critic::Decoding;
-use crate::adapter::{Adapter, Usage};
+use super::request::{CompletionRequest, Endpoint};
+use crate::adapter::value_heads::IlqlDecoding;
+use crate::adapter::{Adapter, PromptFormat};
 use crate::api::{Asked, GenerateOptions, Model, is_raw};
 use crate::data::Tokenizer;
-use crate::error::{Result as Outcome, excerpt, suggest};
-use crate::generate::Rules;
-use crate::model::common_prefix;
-use crate::task::dispatch::{Experts, Question};
+use crate::generate::DecodeConfig;
+use crate::model::common_prefix_len;
+use crate::task::dispatch::{AdapterRouter, RoutingPrompt};
+use crate::util::error::{Result as Outcome, did_you_mean, excerpt};
 
 /// The names that always mean the untouched model, and dispatch.
 pub const BASE: &str = "base";
@@ -28,9 +28,9 @@ pub const AUTO: &str = "auto";
 
 pub struct Counter {
     pub model: Model,
-    pub experts: Experts,
+    pub experts: AdapterRouter,
     /// Or why there is no dispatch.
-    pub question: Outcome<Question>,
+    pub question: Outcome<RoutingPrompt>,
     pub settings: Settings,
     /// For each of the [`adapters`].
     pub tokenizers: Vec<Arc<Tokenizer>>,
@@ -42,7 +42,7 @@ pub struct Counter {
 /// Prompts that are ready for the engine.
 struct Encoded {
     adapter: usize,
-    rules: Arc<Rules>,
+    rules: Arc<DecodeConfig>,
     prompts: Vec<EncodedPrompt>,
 }
 
@@ -57,20 +57,20 @@ struct EncodedPrompt {
 /// What `encode` writes before any input: the start that the prompts of two different inputs have in common.
 fn public_prefix(encode: impl Fn(&str) -> Outcome<Vec<u32>>) -> Vec<u32> {
     let [mut first, second] = ["a", "0"].map(|input| encode(input).unwrap_or_default());
-    first.truncate(common_prefix(&first, &second));
+    first.truncate(common_prefix_len(&first, &second));
     first
 }
 
 /// The base model, the experts, and what picks among them.
-pub fn adapters(experts: &Experts) -> Vec<Option<&Adapter>> {
-    let own = experts.all.iter().map(|expert| Some(&expert.adapter));
+pub fn adapters(experts: &AdapterRouter) -> Vec<Option<&Adapter>> {
+    let own = experts.targets.iter().map(|expert| Some(&expert.adapter));
     [None].into_iter().chain(own).chain(experts.classifier().map(Some)).collect()
 }
 
 impl Counter {
     /// In the order of [`adapters`], and then the further ones.
     pub fn names(&self) -> Vec<&str> {
-        let experts = self.experts.all.iter().map(|expert| &expert.name[..]);
+        let experts = self.experts.targets.iter().map(|expert| &expert.name[..]);
         [&self.settings.source[..]]
             .into_iter()
             .chain(experts)
@@ -80,15 +80,20 @@ impl Counter {
     }
 
     pub fn unknown(&self, name: &str) -> Refusal {
-        let message = format!("there is no model {}; {}", excerpt(name), suggest(&excerpt(name), &self.names()));
+        let message = format!("there is no model {}; {}", excerpt(name), did_you_mean(&excerpt(name), &self.names()));
         Refusal::new(StatusCode::NOT_FOUND, "model_not_found", message).about("model")
     }
 
     fn expert(&self, name: &str) -> Option<usize> {
-        self.experts.all.iter().position(|expert| expert.name == name).map(|index| index + 1)
+        self.experts.targets.iter().position(|expert| expert.name == name).map(|index| index + 1)
     }
 
-    pub async fn take(self: &Arc<Self>, order: Order, route: Route, sender: Sender) -> Result<Answer, Refusal> {
+    pub async fn take(
+        self: &Arc<Self>,
+        order: CompletionRequest,
+        route: Endpoint,
+        sender: Sender,
+    ) -> Result<Answer, Refusal> {
         let places =
             Arc::clone(&self.places).try_acquire_many_owned((order.prompts.len() * order.n) as u32).map_err(|_| {
                 let message = format!(
@@ -109,7 +114,7 @@ impl Counter {
             .map_err(|_| Refusal::stopping())??;
         let mut answer = self.submit(encoded, order.n, &order.options, order.is_streaming, &places);
         let name = if order.model == AUTO { self.names()[adapter] } else { &order.model };
-        let id = format!("{}-{id:016x}", if route == Route::Chat { "chatcmpl" } else { "cmpl" });
+        let id = format!("{}-{id:016x}", if route == Endpoint::Chat { "chatcmpl" } else { "cmpl" });
         (answer.route, answer.heading) =
             (route, json!({ "id": id, "created": jiff::Timestamp::now().as_second(), "model": name }));
         Ok(answer)
@@ -117,7 +122,7 @@ impl Counter {
 
     async fn dispatch(
         &self,
-        order: &Order,
+        order: &CompletionRequest,
         sender: &Sender,
         places: &Arc<OwnedSemaphorePermit>,
     ) -> Result<usize, Refusal> {
@@ -125,18 +130,18 @@ impl Counter {
         let [input] = &order.prompts[..] else {
             return Err(Refusal::of_field("prompt", "must be one text for `auto`"));
         };
-        let adapter = if self.experts.classifier().is_some() { self.experts.all.len() + 1 } else { 0 };
-        let encode = |input: &str| question.prompt(&self.model.0, input);
+        let adapter = if self.experts.classifier().is_some() { self.experts.targets.len() + 1 } else { 0 };
+        let encode = |input: &str| question.encode(&self.model.0, input);
         let tokens = encode(input.request())?;
-        let public_tokens = common_prefix(&tokens, &public_prefix(encode));
+        let public_tokens = common_prefix_len(&tokens, &public_prefix(encode));
         let owner = Owner::new(sender.clone(), &Asked::Raw(input.request().into()));
-        let prompts = vec![EncodedPrompt { tokens, max_new_tokens: question.room, public_tokens, owner }];
-        let encoded = Encoded { adapter, rules: Arc::clone(&question.rules), prompts };
+        let prompts = vec![EncodedPrompt { tokens, max_new_tokens: question.max_new_tokens, public_tokens, owner }];
+        let encoded = Encoded { adapter, rules: Arc::clone(&question.decode_config), prompts };
         let chosen = self.submit(encoded, 1, &order.options, false, places).reply().await?;
         Ok(chosen.and_then(|(_, reply)| self.expert(&reply.text)).unwrap_or(0))
     }
 
-    fn encode(&self, order: &Order, sender: &Sender, index: usize) -> Result<Encoded, Refusal> {
+    fn encode(&self, order: &CompletionRequest, sender: &Sender, index: usize) -> Result<Encoded, Refusal> {
         let (adapter, tokenizer) = (adapters(&self.experts)[index], &self.tokenizers[index]);
         let trained = self.model.usage(adapter).filter(|_| self.settings.as_trained);
         let saved = self.model.decoding(adapter).filter(|_| self.settings.as_trained);
@@ -146,7 +151,7 @@ impl Counter {
         let stays_raw = trained.is_none() || is_raw(&usage, saved);
         let framed = Vec::from_iter(order.prompts.iter().map(|prompt| prompt.framed(&usage, stays_raw)));
         let is_raw = matches!(framed[0], Asked::Raw(_));
-        let rules = Rules {
+        let rules = DecodeConfig {
             stop_token_ids: order.stop_token_ids.clone(),
             skip_special_tokens: order.skip_special_tokens,
             ..self.model.rules(tokenizer, adapter, &options, is_raw)?
@@ -158,16 +163,16 @@ impl Counter {
         let mut prompts = Vec::new();
         for (given, framed) in order.prompts.iter().zip(&framed) {
             let (tokens, max_new_tokens) = encode(framed)?;
-            let (public_tokens, owner) = (common_prefix(&tokens, &public), Owner::new(sender.clone(), given));
+            let (public_tokens, owner) = (common_prefix_len(&tokens, &public), Owner::new(sender.clone(), given));
             prompts.push(EncodedPrompt { tokens, max_new_tokens, public_tokens, owner });
         }
         Ok(Encoded { adapter: index, prompts, rules: Arc::new(rules) })
     }
 
     /// Refuses the fields that this adapter cannot honour.
-    fn check_fields(prompt: &Asked, rules: &Rules, tokenizer: &Tokenizer) -> Result<(), Refusal> {
+    fn check_fields(prompt: &Asked, rules: &DecodeConfig, tokenizer: &Tokenizer) -> Result<(), Refusal> {
         const HAS_LABELS: &str = "cannot be used with an adapter that answers with one of its labels";
-        if prompt.conversation().is_some_and(|talk| talk.tools.is_some()) && !tokenizer.template.shows_tools() {
+        if prompt.conversation().is_some_and(|talk| talk.tools.is_some()) && !tokenizer.template.renders_tools() {
             return Err(Refusal::of_field("tools", "have no place in this model's chat template; leave them out"));
         }
         let Some(choices) = &rules.choices else { return Ok(()) };
@@ -185,9 +190,14 @@ impl Counter {
     }
 
     /// The request's options, and for what it leaves out those that an adapter was `trained` with or `saved` with value heads.
-    fn options(&self, order: &Order, trained: Option<&Usage>, saved: Option<&Decoding>) -> GenerateOptions {
+    fn options(
+        &self,
+        order: &CompletionRequest,
+        trained: Option<&PromptFormat>,
+        saved: Option<&IlqlDecoding>,
+    ) -> GenerateOptions {
         let mut options = order.options.clone();
-        let usual = GenerateOptions::of(trained.unwrap_or(&Usage::default()), saved);
+        let usual = GenerateOptions::of(trained.unwrap_or(&PromptFormat::default()), saved);
         if !order.has_temperature && (trained.is_some() || saved.is_some()) {
             options.temperature = usual.temperature;
         }
@@ -211,7 +221,7 @@ impl Counter {
     ) -> Answer {
         let (Encoded { adapter, rules, prompts }, (sender, events)) = (encoded, unbounded_channel());
         let (tokenizer, count) = (&self.tokenizers[adapter], prompts.len() * n);
-        let end_tokens: Arc<[u32]> = self.model.0.decoder.architecture.end_tokens.clone().into();
+        let end_tokens: Arc<[u32]> = self.model.0.decoder.config.eos_token_ids.clone().into();
         for index in 0..count {
             let EncodedPrompt { tokens, max_new_tokens, public_tokens, owner } = &prompts[index / n];
             let client = Client {
@@ -230,7 +240,7 @@ impl Counter {
             let _ = self.jobs.send(Job { adapter, prompt, max_new_tokens, stream: options.stream(index), client });
         }
         Answer {
-            route: Route::Text,
+            route: Endpoint::Text,
             heading: json!({}),
             events,
             rules,

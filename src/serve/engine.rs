@@ -11,14 +11,14 @@ use tokio::sync::OwnedSemaphorePermit;
 use tokio::sync::mpsc::UnboundedSender;
 
 use super::prefix_cache::{CACHED_SEQUENCES, Owner};
-use crate::adapter::{Adapter, Overlay};
-use crate::backend::Kernels;
+use crate::adapter::{ActiveAdapters, Adapter};
+use crate::backend::TransformerOps;
 use crate::data::Tokenizer;
-use crate::error::Result;
-use crate::generate::{Completion, Limits, Request, Rules, Scheduler, Ticket};
-use crate::monitor::Monitor;
+use crate::generate::{Completion, DecodeConfig, Request, RequestHandle, Scheduler, SchedulerConfig};
 use crate::pretrained::Pretrained;
-use crate::random::Stream;
+use crate::util::error::Result;
+use crate::util::monitor::Monitor;
+use crate::util::random::SeededRng;
 
 /// How often an idle engine asks whether it should stop.
 const POLL: Duration = Duration::from_millis(100);
@@ -28,7 +28,7 @@ pub struct Job {
     pub adapter: usize,
     pub prompt: Vec<u32>,
     pub max_new_tokens: usize,
-    pub stream: Stream,
+    pub stream: SeededRng,
     pub client: Client,
 }
 
@@ -36,7 +36,7 @@ pub struct Job {
 pub struct Client {
     /// Of the reply, among those of its request.
     pub index: usize,
-    pub rules: Arc<Rules>,
+    pub rules: Arc<DecodeConfig>,
     pub tokenizer: Arc<Tokenizer>,
     pub events: UnboundedSender<(usize, Event)>,
     pub is_streaming: bool,
@@ -54,7 +54,7 @@ pub enum Event {
     Ended(Result<Completion>),
 }
 
-impl Ticket for Client {
+impl RequestHandle for Client {
     type Owner = Owner;
 
     const CACHED_SEQUENCES: usize = CACHED_SEQUENCES;
@@ -62,25 +62,25 @@ impl Ticket for Client {
     fn owner(&self, reply: Option<&Completion>) -> Owner {
         match reply {
             Some(reply) => {
-                self.owner.with_reply(&self.rules.reply(&self.tokenizer, &self.end_tokens, reply.clone()).text)
+                self.owner.with_reply(&self.rules.decode_reply(&self.tokenizer, &self.end_tokens, reply.clone()).text)
             }
             None => self.owner.clone(),
         }
     }
 
-    fn reusable(&self, owner: &Owner) -> usize {
+    fn max_reusable_tokens(&self, owner: &Owner) -> usize {
         if self.owner.may_reuse(owner) { usize::MAX } else { self.public_tokens }
     }
 
-    fn rules(&self) -> &Rules {
+    fn decode_config(&self) -> &DecodeConfig {
         &self.rules
     }
 
-    fn stops(&self, reply: &[u32]) -> bool {
-        self.rules.stops(&self.tokenizer, reply)
+    fn should_stop(&self, reply: &[u32]) -> bool {
+        self.rules.should_stop(&self.tokenizer, reply)
     }
 
-    fn place(&self) -> String {
+    fn location(&self) -> String {
         format!("choice {}", self.index)
     }
 }
@@ -95,36 +95,36 @@ impl Client {
     }
 }
 
-pub struct Engine<'a, B: Kernels> {
+pub struct Engine<'a, B: TransformerOps> {
     model: &'a Pretrained<B>,
     /// Each batch's overlay, and the factor on its value heads.
-    batches: Vec<(Overlay<B>, f32)>,
+    batches: Vec<(ActiveAdapters<B>, f32)>,
     /// For each adapter, its batch and its member there.
     seats: Vec<(usize, u32)>,
 }
 
-impl<'a, B: Kernels> Engine<'a, B> {
+impl<'a, B: TransformerOps> Engine<'a, B> {
     pub fn new(model: &'a Pretrained<B>, adapters: &[Option<&Adapter>], monitor: &dyn Monitor) -> Result<Self> {
-        let (mut light, mut batches, mut seats) = (Vec::new(), vec![(Overlay::default(), 0.0)], Vec::new());
+        let (mut light, mut batches, mut seats) = (Vec::new(), vec![(ActiveAdapters::default(), 0.0)], Vec::new());
         for &adapter in adapters {
-            let overlay = model.steering(adapter, monitor)?;
-            if overlay.is_light() {
+            let overlay = model.activate_with_value_heads(adapter, monitor)?;
+            if overlay.is_batchable() {
                 seats.push((0, light.len() as u32));
                 light.push(overlay);
             } else {
                 seats.push((batches.len(), 0));
-                batches.push((overlay, model.critic_with(adapter).map_or(0.0, |critic| critic.spec.decoding.beta)));
+                batches.push((overlay, model.value_heads_for(adapter).map_or(0.0, |critic| critic.spec.decoding.beta)));
             }
         }
-        batches[0].0 = Overlay::joined(&light);
+        batches[0].0 = ActiveAdapters::stack(&light);
         Ok(Self { model, batches, seats })
     }
 
     /// Until no more jobs can come, or `goes_on` says no. That is told whether the engine is idle.
     pub fn run(&self, jobs: Receiver<Job>, mut goes_on: impl FnMut(bool) -> bool) {
         let decoder = &self.model.decoder;
-        let mut limits = Limits::for_model(&decoder.architecture);
-        limits.slots /= self.batches.len();
+        let mut limits = SchedulerConfig::for_model(&decoder.config);
+        limits.max_kv_slots /= self.batches.len();
         let mut schedulers = Vec::from_iter(
             self.batches.iter().map(|(overlay, beta)| Scheduler::new(decoder, overlay, None, *beta, limits)),
         );
@@ -135,7 +135,8 @@ impl<'a, B: Kernels> Engine<'a, B> {
             };
             for Job { adapter, prompt, max_new_tokens, stream, client } in first.into_iter().chain(jobs.try_iter()) {
                 let (batch, member) = self.seats[adapter];
-                schedulers[batch].push(Request { prompt: &prompt, max_new_tokens, stream, member }, client);
+                schedulers[batch]
+                    .push(Request { prompt: &prompt, max_new_tokens, rng: stream, adapter_id: member }, client);
             }
             for scheduler in &mut schedulers {
                 scheduler.retain(Client::hears);

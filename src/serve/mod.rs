@@ -4,9 +4,9 @@ mod answer;
 mod connections;
 mod counter;
 mod engine;
-pub mod order;
 mod prefix_cache;
 mod refusal;
+pub mod request;
 mod routes;
 
 use std::net::{SocketAddr, TcpListener};
@@ -20,11 +20,11 @@ use prefix_cache::CACHED_SEQUENCES;
 use tokio::sync::{Semaphore, oneshot};
 
 use crate::api::Model;
-use crate::backend::in_pool;
+use crate::backend::on_thread_pool;
 use crate::config::Precision;
-use crate::error::{Error, Result};
-use crate::monitor::Monitor;
-use crate::task::dispatch::Experts;
+use crate::task::dispatch::AdapterRouter;
+use crate::util::error::{Error, Result};
+use crate::util::monitor::Monitor;
 
 /// How long a server that is stopping, and has nothing left to compute, waits for its clients to take their replies.
 const LINGER: Duration = Duration::from_secs(30);
@@ -43,7 +43,7 @@ pub struct Settings {
 }
 
 /// Until the monitor says stop, and the requests under way have been answered.
-pub fn serve(settings: Settings, experts: Experts, monitor: &dyn Monitor) -> Result<()> {
+pub fn serve(settings: Settings, experts: AdapterRouter, monitor: &dyn Monitor) -> Result<()> {
     if !settings.address.ip().to_canonical().is_loopback() && settings.api_key.is_none() {
         let problem = "other machines can reach this address, so the server needs a key";
         return Err(Error::input("--host", problem, "set TEMPER_API_KEY to a secret, or leave out --host"));
@@ -63,23 +63,23 @@ pub fn serve(settings: Settings, experts: Experts, monitor: &dyn Monitor) -> Res
 
     let model = Model::load(&settings.source, settings.precision, monitor)?;
     model.0.tokenizer.warn_if_plain(monitor);
-    let longest = model.0.decoder.architecture.context.min(2 * settings.max_tokens);
+    let longest = model.0.decoder.config.max_position_embeddings.min(2 * settings.max_tokens);
     model.check_memory(&experts.adapters(), |estimate| {
-        let estimate = estimate.due_to("--max-tokens and --max-queue".into(), "lower them");
-        estimate.generating((settings.max_queue + CACHED_SEQUENCES) as f64, longest)
+        let estimate = estimate.attributed_to("--max-tokens and --max-queue".into(), "lower them");
+        estimate.with_generation((settings.max_queue + CACHED_SEQUENCES) as f64, longest)
     })?;
-    let question = match experts.all.is_empty() {
+    let question = match experts.targets.is_empty() {
         true => {
             Err(Error::input(AUTO, "there are no experts to pick from", "start the server with --adapter or --experts"))
         }
-        false => experts.check().and_then(|()| experts.question(&model.0)),
+        false => experts.check_targets().and_then(|()| experts.routing_prompt(&model.0)),
     };
     let tokenizers =
         adapters(&experts).into_iter().map(|adapter| Arc::new(model.0.tokenizer.for_adapter(adapter))).collect();
     let ((jobs, queue), places) = (mpsc::channel(), Arc::new(Semaphore::new(settings.max_queue)));
     let counter = Arc::new(Counter { model, experts, question, settings, tokenizers, jobs, places });
 
-    in_pool(|| {
+    on_thread_pool(|| {
         let engine = Engine::new(&counter.model.0, &adapters(&counter.experts), monitor)?;
         let router = routes::router(Arc::clone(&counter));
         let (stop, stopped) = oneshot::channel();

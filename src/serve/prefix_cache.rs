@@ -33,7 +33,7 @@ pub struct Owner {
 
 /// A turn as a client sends it back: perhaps trimmed, and without its thinking block.
 fn push_turn(transcript: &mut String, turn: &Message) {
-    let text = turn.as_text("");
+    let text = turn.content_with_tool_calls("");
     let answer = text.rsplit("</think>").next().filter(|_| turn.role == "assistant").unwrap_or(&text);
     transcript.extend([&turn.role, "\0", answer.trim(), "\0"]);
 }

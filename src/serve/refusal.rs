@@ -5,7 +5,7 @@ use axum::http::StatusCode;
 use axum::response::{IntoResponse, Response};
 use serde_json::{Value, json};
 
-use crate::error::{Error, ErrorKind};
+use crate::util::error::{Error, ErrorKind};
 
 #[derive(Debug)]
 pub struct Refusal {

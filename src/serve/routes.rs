@@ -20,9 +20,9 @@ use serde_json::{Value, json};
 
 use super::answer::Answer;
 use super::counter::Counter;
-use super::order::{Order, Route};
 use super::prefix_cache::Sender;
 use super::refusal::Refusal;
+use super::request::{CompletionRequest, Endpoint};
 
 const BODY_BYTES: usize = 4 << 20;
 const BODY_TIME: Duration = Duration::from_secs(30);
@@ -36,8 +36,8 @@ pub fn router(counter: Arc<Counter>) -> Router {
     Router::new()
         .route("/v1/models", get(models))
         .route("/v1/models/{*name}", get(model))
-        .route("/v1/chat/completions", post(|counter, peer, request| complete(counter, peer, request, Route::Chat)))
-        .route("/v1/completions", post(|counter, peer, request| complete(counter, peer, request, Route::Text)))
+        .route("/v1/chat/completions", post(|counter, peer, request| complete(counter, peer, request, Endpoint::Chat)))
+        .route("/v1/completions", post(|counter, peer, request| complete(counter, peer, request, Endpoint::Text)))
         .route_layer(from_fn_with_state(Arc::clone(&counter), guard))
         .route("/health", get(health))
         .fallback(move || absent(StatusCode::NOT_FOUND, "unknown_url"))
@@ -101,7 +101,7 @@ async fn complete(
     State(counter): Shared,
     Extension(address): Extension<IpAddr>,
     request: Request,
-    route: Route,
+    route: Endpoint,
 ) -> Result<Response, Refusal> {
     let body = tokio::time::timeout(BODY_TIME, to_bytes(request.into_body(), BODY_BYTES)).await;
     let body = body
@@ -120,7 +120,7 @@ async fn complete(
             )
         })?;
     let id = RandomState::new().hash_one(());
-    let order = Order::read(&body, route, counter.settings.max_tokens, id)?;
+    let order = CompletionRequest::parse(&body, route, counter.settings.max_tokens, id)?;
     let (is_streaming, streams_usage) = (order.is_streaming, order.streams_usage);
     let sender = Sender { request: id, address, salt: order.cache_salt.clone() };
     let answer = counter.take(order, route, sender).await?;

@@ -9,14 +9,14 @@ use super::graders::{overlap, thinking};
 use super::grading::failure_score;
 use super::interval::{RowChange, Scale};
 use super::repeats::RowKey;
-use super::{Difference, Example, Exposure, Graded, Score, Split, Task};
-use crate::backend::head::Scores;
+use super::{Difference, Example, Exposure, GradedReply, Score, Split, Task};
+use crate::backend::lm_head::TokenScore;
 use crate::config::{Metric, TaskKind};
 use crate::data::Table;
-use crate::error::{Error, Result};
-use crate::files::write_atomically;
 use crate::generate::FinishReason;
-use crate::monitor::Monitor;
+use crate::util::error::{Error, Result};
+use crate::util::files::write_atomically;
+use crate::util::monitor::Monitor;
 
 /// Compares a reply with its target.
 type Measure = fn(&str, &str) -> f64;
@@ -28,7 +28,7 @@ const OVERLAPS: [(Metric, Measure); 3] = [
 ];
 
 #[derive(Clone)]
-pub struct Assessment {
+pub struct EvalResults {
     /// The one that is reported first.
     pub metric: Metric,
     /// That of the `score` of a row.
@@ -42,7 +42,7 @@ pub struct Assessment {
     failure_score: f64,
 }
 
-impl Assessment {
+impl EvalResults {
     /// With nothing measured yet.
     pub fn new(task: &Task, examples: &[Example], metric: Metric) -> Self {
         let row = |example: &Example| {
@@ -53,7 +53,7 @@ impl Assessment {
         let with_overlaps = is_free || OVERLAPS.iter().any(|(overlap, _)| *overlap == metric);
         Self {
             metric,
-            graded_by: task.graded_by(),
+            graded_by: task.grader_metric(),
             with_overlaps,
             rows: examples.iter().map(row).collect(),
             clusters: examples.iter().map(Example::input_key).collect(),
@@ -63,7 +63,7 @@ impl Assessment {
 
     /// For replies alone. A metric that they cannot give makes way for the grader's.
     pub fn for_replies(task: &Task, examples: &[Example]) -> Self {
-        let metric = Some(task.metric()).filter(|metric| !metric.is_teacher_forced()).unwrap_or(task.graded_by());
+        let metric = Some(task.metric()).filter(|metric| !metric.is_teacher_forced()).unwrap_or(task.grader_metric());
         Self::new(task, examples, metric)
     }
 
@@ -77,24 +77,24 @@ impl Assessment {
         self.failure_score = failure_score([self.failure_score, score]);
     }
 
-    pub fn add_reply(&mut self, row: usize, graded: &Graded, finish_reason: Option<FinishReason>) {
-        self.lower_failure_score(graded.verdict.score.unwrap_or_default());
+    pub fn add_reply(&mut self, row: usize, graded: &GradedReply, finish_reason: Option<FinishReason>) {
+        self.lower_failure_score(graded.grade.score.unwrap_or_default());
         let row = &mut self.rows[row];
         row.extend(json!(graded).as_object().cloned().unwrap_or_default());
         row.extend(finish_reason.map(|reason| ("finish_reason".into(), json!(reason))));
         if self.with_overlaps && !graded.target.is_empty() {
             // A reply whose thinking never ends has no verdict on its words.
-            let text = if graded.verdict.remark.as_deref() == Some(thinking::UNCLOSED) { "" } else { &graded.text };
+            let text = if graded.grade.remark.as_deref() == Some(thinking::UNCLOSED) { "" } else { &graded.text };
             row.extend(OVERLAPS.map(|(metric, measure)| (metric.name().into(), measure(text, graded.target).into())));
         }
     }
 
     /// The scores of the tokens of a row's reference answers.
-    pub fn add_forced(&mut self, row: usize, scores: &[Scores]) {
-        let mean = |value: fn(&Scores) -> f64| scores.iter().map(value).sum::<f64>() / scores.len() as f64;
+    pub fn add_forced(&mut self, row: usize, scores: &[TokenScore]) {
+        let mean = |value: fn(&TokenScore) -> f64| scores.iter().map(value).sum::<f64>() / scores.len() as f64;
         let measured = [
             (Metric::Loss.name(), json!(mean(|scores| (-scores.log_prob).into()))),
-            (Metric::TokenAccuracy.name(), json!(mean(|scores| scores.is_likeliest.into()))),
+            (Metric::TokenAccuracy.name(), json!(mean(|scores| scores.is_argmax.into()))),
             ("tokens", json!(scores.len())),
         ];
         self.rows[row]
@@ -157,7 +157,7 @@ impl Assessment {
     }
 
     /// How often dispatch chose each expert.
-    pub fn experts(&self) -> BTreeMap<&str, usize> {
+    pub fn dispatch_counts(&self) -> BTreeMap<&str, usize> {
         let mut counts = BTreeMap::new();
         self.rows
             .iter()
@@ -177,7 +177,7 @@ impl Assessment {
     }
 
     /// This less `other`, over the rows that both have a value for.
-    pub fn against(&self, other: &Self, exposure: Exposure) -> Difference {
+    pub fn difference_from(&self, other: &Self, exposure: Exposure) -> Difference {
         let (mut changes, mut scores) = (Vec::new(), Vec::new());
         for ((own, other), &cluster) in self.values(self.metric).zip(other.values(self.metric)).zip(&self.clusters) {
             if let (Some((own, weight)), Some((other, _))) = (own, other) {
@@ -231,7 +231,7 @@ mod tests {
     #[test]
     fn a_loss_is_a_mean_over_tokens_and_its_interval_is_over_rows() {
         let assessment = |losses: [f32; 3]| {
-            let mut new = Assessment {
+            let mut new = EvalResults {
                 metric: Metric::Loss,
                 graded_by: Metric::TokenF1,
                 with_overlaps: false,
@@ -240,10 +240,7 @@ mod tests {
                 failure_score: 0.0,
             };
             for (row, loss) in losses.into_iter().enumerate() {
-                new.add_forced(
-                    row,
-                    &vec![Scores { log_prob: -loss, is_likeliest: row == 0, divergence: 0.0, entropy: 0.0 }; row + 1],
-                );
+                new.add_forced(row, &vec![TokenScore { log_prob: -loss, is_argmax: row == 0 }; row + 1]);
             }
             new
         };
@@ -252,7 +249,7 @@ mod tests {
         assert_eq!(tuned.metrics()["perplexity"], std::f64::consts::E);
         // The changes 0, -1.5 and -1 weigh 1, 2 and 3, which makes 18/7 rows. Their variance is 5/12, the largest is 1.5, and
         // t at 11/7 degrees of freedom is 5.6477.
-        let Difference { mean, low, .. } = tuned.against(&base, Exposure::HeldOut);
+        let Difference { mean, low, .. } = tuned.difference_from(&base, Exposure::HeldOut);
         assert!(mean == -1.0 && (low + 6.120).abs() < 1e-3, "{mean} {low}");
     }
 }

@@ -3,15 +3,15 @@
 use super::graders::Grader;
 use super::holdout::Splits;
 use super::{Split, Task};
-use crate::adapter::Usage;
+use crate::adapter::PromptFormat;
 use crate::config::{TaskKind, TaskSettings};
-use crate::error::Result;
+use crate::util::error::Result;
 
 impl<'a> Task<'a> {
     /// The task with the system turn, prompt, labels and limits of `usage` in place of its own.
-    pub fn prompted_as(&self, usage: &Usage) -> Result<Self> {
+    pub fn with_prompt_format(&self, usage: &PromptFormat) -> Result<Self> {
         // Rated rows are scaled by the training rows' ratings.
-        let is_needed = |split| split != Split::Train || self.selection_split() == Split::Train || self.is_rated();
+        let is_needed = |split| split != Split::Train || self.selection_split() == Split::Train || self.is_ilql();
         let mut splits = Splits { repeated: self.splits.repeated, ..Splits::default() };
         for split in Split::ALL.into_iter().filter(|&split| is_needed(split)) {
             *splits.get_mut(split) = self.examples(split).to_vec();
@@ -20,13 +20,13 @@ impl<'a> Task<'a> {
     }
 
     /// The same for some `rows` of one split.
-    pub fn rows_prompted_as(&self, split: Split, rows: &[usize], usage: &Usage) -> Result<Self> {
+    pub fn subset_with_prompt_format(&self, split: Split, rows: &[usize], usage: &PromptFormat) -> Result<Self> {
         let mut splits = Splits::default();
         *splits.get_mut(split) = rows.iter().map(|&row| self.examples(split)[row].clone()).collect();
         self.with_rows(splits, usage)
     }
 
-    fn with_rows(&self, mut splits: Splits, usage: &Usage) -> Result<Self> {
+    fn with_rows(&self, mut splits: Splits, usage: &PromptFormat) -> Result<Self> {
         let mut settings = self.settings.clone();
         // Plain text has no turns to put in a prompt, and an adapter of plain text has no prompt for turns.
         if self.settings.kind != TaskKind::Text && !usage.raw {
@@ -38,16 +38,17 @@ impl<'a> Task<'a> {
                 ..settings
             };
             for split in Split::ALL {
-                for talk in splits.get_mut(split).iter_mut().filter_map(|example| example.talk.as_deref_mut()) {
-                    talk.messages.retain(|turn| !turn.is_default);
-                    *talk = usage.applied(std::mem::take(talk));
+                for talk in splits.get_mut(split).iter_mut().filter_map(|example| example.conversation.as_deref_mut()) {
+                    talk.messages.retain(|turn| !turn.is_default_system);
+                    *talk = usage.apply_to(std::mem::take(talk));
                 }
             }
         }
         if (self.settings.kind == TaskKind::Text) == usage.raw {
             settings.stop = Some(usage.stop.clone());
             settings.min_new_tokens = usage.min_new_tokens;
-            settings.max_new_tokens = usage.max_new_tokens.or(usage.labels.is_empty().then_some(Usage::NEW_TOKENS));
+            settings.max_new_tokens =
+                usage.max_new_tokens.or(usage.labels.is_empty().then_some(PromptFormat::DEFAULT_MAX_NEW_TOKENS));
         }
         // A marker in the prefill counts for the answer.
         let grader = Grader::new(self.config, &mut settings)?;

@@ -7,16 +7,16 @@ use std::sync::Arc;
 
 use serde_json::Value;
 
-use super::check_length;
-use crate::adapter::{Adapter, CLASSIFIER, Usage};
-use crate::backend::Kernels;
+use super::check_prompt_length;
+use crate::adapter::{Adapter, CLASSIFIER, PromptFormat};
+use crate::backend::TransformerOps;
 use crate::config::{RUN_CONFIG, RUN_SUMMARY};
-use crate::error::{Error, Result};
-use crate::files::read_json;
-use crate::generate::{Choices, Request, Rules, generate};
-use crate::monitor::Monitor;
+use crate::generate::{ChoiceTrie, DecodeConfig, Request, generate};
 use crate::pretrained::Pretrained;
-use crate::random::stream;
+use crate::util::error::{Error, Result};
+use crate::util::files::read_json;
+use crate::util::monitor::Monitor;
+use crate::util::random::stream;
 
 /// The choice that leaves an input to the base model.
 pub const OTHER: &str = "other";
@@ -24,22 +24,22 @@ pub const OTHER: &str = "other";
 const SEEN_CHARACTERS: usize = 500;
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub enum Dispatch {
+pub enum DispatchMode {
     /// The base model reads the experts' descriptions.
     Prompt,
     /// An expert that was trained for it does.
     Classifier,
 }
 
-pub struct Expert {
+pub struct RouteTarget {
     /// That of its folder.
     pub name: String,
     pub folder: PathBuf,
     pub adapter: Adapter,
 }
 
-pub struct Experts {
-    pub all: Vec<Expert>,
+pub struct AdapterRouter {
+    pub targets: Vec<RouteTarget>,
     /// What picks among them, or why nothing may.
     picker: Result<Picker>,
 }
@@ -50,7 +50,7 @@ enum Picker {
 }
 
 /// The inputs that go to one expert, or to the base model.
-pub struct Group<'a> {
+pub struct RoutedInputs<'a> {
     pub name: &'a str,
     pub adapter: Option<&'a Adapter>,
     pub indices: Vec<usize>,
@@ -61,49 +61,58 @@ const TRAIN: &str =
 const PLACE: &str = "the experts' names and descriptions";
 
 /// A greedy choice of an expert's name.
-pub struct Question {
-    usage: Usage,
-    pub rules: Arc<Rules>,
+pub struct RoutingPrompt {
+    usage: PromptFormat,
+    pub decode_config: Arc<DecodeConfig>,
     /// The tokens of the longest name.
-    pub room: usize,
+    pub max_new_tokens: usize,
 }
 
-impl Question {
-    pub fn prompt<B: Kernels>(&self, model: &Pretrained<B>, input: &str) -> Result<Vec<u32>> {
-        let prompt =
-            model.tokenizer.encode_chat(&self.usage.conversation(opening(input)), self.usage.reply_start(), &PLACE)?;
-        check_length(&prompt, self.room, model.decoder.architecture.context, &PLACE, "shorten the descriptions")
-            .map(|()| prompt)
+impl RoutingPrompt {
+    pub fn encode<B: TransformerOps>(&self, model: &Pretrained<B>, input: &str) -> Result<Vec<u32>> {
+        let prompt = model.tokenizer.encode_chat(
+            &self.usage.conversation(routing_prefix(input)),
+            self.usage.effective_prefill(),
+            &PLACE,
+        )?;
+        check_prompt_length(
+            &prompt,
+            self.max_new_tokens,
+            model.decoder.config.max_position_embeddings,
+            &PLACE,
+            "shorten the descriptions",
+        )
+        .map(|()| prompt)
     }
 }
 
-pub fn opening(input: &str) -> &str {
+pub fn routing_prefix(input: &str) -> &str {
     input.char_indices().nth(SEEN_CHARACTERS).map_or(input, |(end, _)| &input[..end])
 }
 
-impl Experts {
+impl AdapterRouter {
     /// A folder of experts. Unless told otherwise, its classifier picks among them.
-    pub fn load(folder: &Path, dispatch: Option<Dispatch>, monitor: &dyn Monitor) -> Result<Self> {
+    pub fn load(folder: &Path, dispatch: Option<DispatchMode>, monitor: &dyn Monitor) -> Result<Self> {
         let experts = Adapter::list(folder, monitor)?.into_iter().map(|folder| {
             let name = folder.file_name().unwrap_or_default().to_string_lossy().into_owned();
-            Ok(Expert { name, adapter: Adapter::load(&folder)?, folder })
+            Ok(RouteTarget { name, adapter: Adapter::load(&folder)?, folder })
         });
-        let mut experts = Self { all: experts.collect::<Result<_>>()?, picker: Ok(Picker::Prompt) };
-        experts.check()?;
-        if dispatch != Some(Dispatch::Prompt) {
+        let mut experts = Self { targets: experts.collect::<Result<_>>()?, picker: Ok(Picker::Prompt) };
+        experts.check_targets()?;
+        if dispatch != Some(DispatchMode::Prompt) {
             experts.picker = experts.read_classifier(folder).map(|classifier| Picker::Classifier(classifier.into()));
         }
         Ok(experts)
     }
 
     /// Experts that share no folder, and so have no classifier.
-    pub fn listed(all: Vec<Expert>, dispatch: Option<Dispatch>) -> Self {
+    pub fn from_targets(all: Vec<RouteTarget>, dispatch: Option<DispatchMode>) -> Self {
         let remedy = format!("put the runs in one folder, give that as --experts, and {TRAIN}");
         let picker = match dispatch {
-            Some(Dispatch::Prompt) => Ok(Picker::Prompt),
+            Some(DispatchMode::Prompt) => Ok(Picker::Prompt),
             _ => Err(Error::input("--adapter", "there is no classifier to pick among these", remedy)),
         };
-        Self { all, picker }
+        Self { targets: all, picker }
     }
 
     /// The folder's classifier, if it is for these experts and its run did not find it worse than chance.
@@ -112,7 +121,7 @@ impl Experts {
         if !path.exists() {
             return Err(Error::input(folder.display(), "it has no classifier", TRAIN));
         }
-        let (classifier, names) = (Adapter::load(&path)?, self.usage().labels);
+        let (classifier, names) = (Adapter::load(&path)?, self.prompt_format().labels);
         let known = &classifier.manifest.usage.labels;
         if *known != names {
             let problem = format!("it picks among {}, but the choices are now {}", known.join(", "), names.join(", "));
@@ -146,79 +155,81 @@ impl Experts {
     }
 
     /// Refuses experts among which nothing may pick.
-    pub fn check_picker(&self) -> Result<()> {
+    pub fn check_can_route(&self) -> Result<()> {
         self.picker.as_ref().map(drop).map_err(Error::clone)
     }
 
     /// Refuses experts that cannot be told apart.
-    pub fn check(&self) -> Result<()> {
-        for Expert { name, folder, adapter } in &self.all {
+    pub fn check_targets(&self) -> Result<()> {
+        for RouteTarget { name, folder, adapter } in &self.targets {
             if name.eq_ignore_ascii_case(OTHER) {
                 return Err(Error::input(folder.display(), "this name stands for the base model", "rename the folder"));
             }
             if adapter.manifest.description.as_deref().is_none_or(|description| description.trim().is_empty()) {
                 let remedy = "set `description` in this file to a line about the requests that it is for; `adapter.description` does so when training";
-                return Err(adapter.fault("the expert has no description", remedy));
+                return Err(adapter.error("the expert has no description", remedy));
             }
         }
         Ok(())
     }
 
     /// The first pass, as this model is asked.
-    pub fn question<B: Kernels>(&self, model: &Pretrained<B>) -> Result<Question> {
-        self.all.iter().try_for_each(|expert| expert.adapter.check_model(&model.identity))?;
-        self.check_picker()?;
-        let usage = self.classifier().map_or_else(|| self.usage(), |classifier| classifier.manifest.usage.clone());
-        let choices = usage.choices(false, &model.tokenizer, &model.decoder.architecture.end_tokens, PLACE)?;
-        Ok(Question {
+    pub fn routing_prompt<B: TransformerOps>(&self, model: &Pretrained<B>) -> Result<RoutingPrompt> {
+        self.targets.iter().try_for_each(|expert| expert.adapter.check_base_model(&model.identity))?;
+        self.check_can_route()?;
+        let usage =
+            self.classifier().map_or_else(|| self.prompt_format(), |classifier| classifier.manifest.usage.clone());
+        let choices = usage.choices(false, &model.tokenizer, &model.decoder.config.eos_token_ids, PLACE)?;
+        Ok(RoutingPrompt {
             usage,
-            room: choices.as_ref().map_or(1, Choices::longest),
-            rules: Arc::new(Rules { choices, ..Rules::default() }),
+            max_new_tokens: choices.as_ref().map_or(1, ChoiceTrie::max_reply_len),
+            decode_config: Arc::new(DecodeConfig { choices, ..DecodeConfig::default() }),
         })
     }
 
     pub fn adapters(&self) -> Vec<&Adapter> {
-        self.all.iter().map(|expert| &expert.adapter).chain(self.classifier()).collect()
+        self.targets.iter().map(|expert| &expert.adapter).chain(self.classifier()).collect()
     }
 
     /// The question of the first pass. Its labels are the experts' names, and then [`OTHER`].
-    pub fn usage(&self) -> Usage {
-        let line = |Expert { name, adapter, .. }: &Expert| {
+    pub fn prompt_format(&self) -> PromptFormat {
+        let line = |RouteTarget { name, adapter, .. }: &RouteTarget| {
             format!("{name}: {}\n", adapter.manifest.description.as_deref().unwrap_or_default().trim())
         };
-        let kinds: String = self.all.iter().map(line).collect();
-        Usage {
+        let kinds: String = self.targets.iter().map(line).collect();
+        PromptFormat {
             system: Some(format!(
                 "Do not answer the request. Only name its kind, which is one of these.\n{kinds}{OTHER}: anything else"
             )),
-            prompt: Some(format!("Request: {}", Usage::INPUT)),
+            prompt: Some(format!("Request: {}", PromptFormat::INPUT_PLACEHOLDER)),
             prefill: "Kind:".into(),
-            labels: self.all.iter().map(|expert| expert.name.clone()).chain([OTHER.into()]).collect(),
-            ..Usage::default()
+            labels: self.targets.iter().map(|expert| expert.name.clone()).chain([OTHER.into()]).collect(),
+            ..PromptFormat::default()
         }
     }
 
     /// Sorts `inputs` into groups, none of them empty.
-    pub fn sort<B: Kernels>(
+    pub fn route<B: TransformerOps>(
         &self,
         model: &Pretrained<B>,
         inputs: &[&str],
         monitor: &dyn Monitor,
-    ) -> Result<Vec<Group<'_>>> {
-        let (question, Pretrained { decoder, tokenizer, .. }) = (self.question(model)?, model);
-        let prompts = inputs.iter().map(|input| question.prompt(model, input)).collect::<Result<Vec<_>>>()?;
+    ) -> Result<Vec<RoutedInputs<'_>>> {
+        let (question, Pretrained { decoder, tokenizer, .. }) = (self.routing_prompt(model)?, model);
+        let prompts = inputs.iter().map(|input| question.encode(model, input)).collect::<Result<Vec<_>>>()?;
         let requests = prompts.iter().map(|prompt| Request {
             prompt,
-            max_new_tokens: question.room,
-            stream: stream(0, "dispatch", &[]),
-            member: 0,
+            max_new_tokens: question.max_new_tokens,
+            rng: stream(0, "dispatch", &[]),
+            adapter_id: 0,
         });
-        let overlay = model.overlay(self.classifier(), monitor)?;
-        let replies = generate(decoder, tokenizer, &overlay, &question.rules, &Vec::from_iter(requests), monitor)?;
+        let overlay = model.activate(self.classifier(), monitor)?;
+        let replies =
+            generate(decoder, tokenizer, &overlay, &question.decode_config, &Vec::from_iter(requests), monitor)?;
 
-        let takers = self.all.iter().map(|expert| (&expert.name[..], Some(&expert.adapter))).chain([(OTHER, None)]);
+        let takers = self.targets.iter().map(|expert| (&expert.name[..], Some(&expert.adapter))).chain([(OTHER, None)]);
         let chosen = |name: &str| (0..replies.len()).filter(|&index| replies[index].text == name).collect();
-        let groups = takers.map(|(name, adapter)| Group { name, adapter, indices: chosen(name) });
+        let groups = takers.map(|(name, adapter)| RoutedInputs { name, adapter, indices: chosen(name) });
         Ok(groups.filter(|group| !group.indices.is_empty()).collect())
     }
 }

@@ -1,26 +1,28 @@
 //! One split as prompts that a model can be put to.
 
 use super::graders::thinking;
-use super::{Example, Split, Task, check_length};
-use crate::adapter::Overlay;
-use crate::adapter::critic::Decoding;
-use crate::backend::Kernels;
+use super::{Example, Split, Task, check_prompt_length};
+use crate::adapter::ActiveAdapters;
+use crate::adapter::value_heads::IlqlDecoding;
+use crate::backend::TransformerOps;
 use crate::config::TaskKind;
 use crate::data::{Sample, Tokenizer};
-use crate::error::{Error, Result};
-use crate::generate::{Choices, Completion, Reply, ReplyForm, Request, Rules, Sampling, generate};
-use crate::monitor::Monitor;
+use crate::generate::{
+    AssistantFormat, ChoiceTrie, Completion, DecodeConfig, Reply, Request, SamplingParams, generate,
+};
 use crate::pretrained::{ModelFiles, Pretrained};
-use crate::random::{Stream, stream};
+use crate::util::error::{Error, Result};
+use crate::util::monitor::Monitor;
+use crate::util::random::{SeededRng, stream};
 
-pub struct Exam<'a> {
+pub struct PromptSet<'a> {
     pub task: &'a Task<'a>,
     pub examples: &'a [Example],
     /// Empty for a conversation that is only judged and that the model's context has no room for.
     pub prompts: Vec<Vec<u32>>,
     /// Each target as a reply, after [`Self::add_references`].
-    pub references: Vec<Vec<u32>>,
-    pub rules: Rules,
+    pub target_tokens: Vec<Vec<u32>>,
+    pub decode_config: DecodeConfig,
     /// With the template that wrote the prompts, whose closing token also ends a reply.
     tokenizer: Tokenizer,
     max_new_tokens: usize,
@@ -32,28 +34,28 @@ pub struct Exam<'a> {
 
 /// One reply that is wanted.
 #[derive(Clone)]
-pub struct Draw {
+pub struct RolloutRequest {
     pub row: usize,
     /// Of the overlay.
-    pub member: u32,
-    pub stream: Stream,
+    pub adapter_id: u32,
+    pub rng: SeededRng,
 }
 
-impl Draw {
+impl RolloutRequest {
     /// For judging a model. If it samples, every model gets the same random numbers for a row.
-    pub fn judged(row: usize, seed: u64) -> Self {
-        Self { row, member: 0, stream: stream(seed, "judgement", &[row as u64]) }
+    pub fn for_evaluation(row: usize, seed: u64) -> Self {
+        Self { row, adapter_id: 0, rng: stream(seed, "judgement", &[row as u64]) }
     }
 }
 
-impl<'a> Exam<'a> {
+impl<'a> PromptSet<'a> {
     /// Tokenises the whole split, so that a row that cannot be used is found before any work is done.
-    pub fn new(task: &'a Task<'a>, split: Split, files: &ModelFiles, sampling: Sampling) -> Result<Self> {
-        let (examples, usage, tokenizer) = (task.require(split)?, task.usage(), &files.tokenizer);
+    pub fn new(task: &'a Task<'a>, split: Split, files: &ModelFiles, sampling: SamplingParams) -> Result<Self> {
+        let (examples, usage, tokenizer) = (task.require_examples(split)?, task.prompt_format(), &files.tokenizer);
         let choices = task.choices(files)?;
-        let room = choices.as_ref().map_or(1, Choices::longest);
-        let is_lenient = (task.settings.kind == TaskKind::Chat && task.is_supervised()) || task.is_rated();
-        let (max_length, remedy) = match (task.config.settings.train.max_length, files.architecture.context) {
+        let room = choices.as_ref().map_or(1, ChoiceTrie::max_reply_len);
+        let is_lenient = (task.settings.kind == TaskKind::Chat && task.is_supervised()) || task.is_ilql();
+        let (max_length, remedy) = match (task.config.settings.train.max_length, files.config.max_position_embeddings) {
             (wanted, context) if wanted < context && !is_lenient => {
                 (wanted, "shorten the row, or raise `train.max_length`")
             }
@@ -62,22 +64,22 @@ impl<'a> Exam<'a> {
             }
         };
         let prompt = |example: &Example| {
-            let asked = match &example.talk {
-                Some(talk) => talk.before(talk.last_reply().unwrap_or(talk.messages.len())),
+            let asked = match &example.conversation {
+                Some(talk) => talk.before(talk.last_trained_reply().unwrap_or(talk.messages.len())),
                 None => usage.conversation(&example.input),
             };
-            let place = &example.row.place;
+            let place = &example.row.location;
             let prompt = match task.settings.kind {
                 TaskKind::Text => {
                     tokenizer.try_encode_raw(&asked.messages, task.opens_with_start, place)?.map(|sample| sample.tokens)
                 }
                 _ if asked.messages.is_empty() && is_lenient => Some(Vec::new()),
-                _ => tokenizer.try_encode_chat(&asked, usage.reply_start(), place)?,
+                _ => tokenizer.try_encode_chat(&asked, usage.effective_prefill(), place)?,
             };
             let checked = match prompt {
-                Some(prompt) => check_length(&prompt, room, max_length, place, remedy).map(|()| prompt),
+                Some(prompt) => check_prompt_length(&prompt, room, max_length, place, remedy).map(|()| prompt),
                 None => {
-                    let context = files.architecture.context;
+                    let context = files.config.max_position_embeddings;
                     let problem =
                         format!("the prompt is too long: it has more tokens than the model's context of {context}");
                     Err(Error::input(place, problem, "shorten the row; `train.max_length` cannot raise that limit"))
@@ -88,7 +90,7 @@ impl<'a> Exam<'a> {
                 checked => checked,
             }
         };
-        let prompts = Sample::of_all(examples, |example| Ok((Sample::trained_from(1, prompt(example)?), ())))?;
+        let prompts = Sample::encode_all(examples, |example| Ok((Sample::trained_from(1, prompt(example)?), ())))?;
         let prompts = prompts.into_iter().map(|(sample, ())| sample.tokens).collect();
         let opening = tokenizer.template.render(&usage.conversation("a"), true, &"").unwrap_or_default();
         let opens_thinking = task.settings.kind != TaskKind::Text
@@ -96,13 +98,13 @@ impl<'a> Exam<'a> {
             && opening.trim_end().ends_with(thinking::OPEN)
             && !usage.prefill.contains(thinking::CLOSE);
         let min_new_tokens = usage.min_new_tokens.unwrap_or(0);
-        let rules = Rules { sampling, min_new_tokens, stop: usage.stop, choices, ..Rules::default() };
+        let rules = DecodeConfig { sampling, min_new_tokens, stop: usage.stop, choices, ..DecodeConfig::default() };
         Ok(Self {
             task,
             examples,
             prompts,
-            references: Vec::new(),
-            rules,
+            target_tokens: Vec::new(),
+            decode_config: rules,
             tokenizer: tokenizer.clone(),
             max_new_tokens: usage.max_new_tokens.unwrap_or(room),
             max_length,
@@ -110,31 +112,36 @@ impl<'a> Exam<'a> {
         })
     }
 
-    pub fn steer(&mut self, decoding: &Decoding) {
-        let &Decoding { beta, temperature, top_k, .. } = decoding;
-        (self.rules.beta, self.rules.sampling) = (beta, Sampling { temperature, top_k, top_p: None });
-        self.rules.transitions.clone_from(&decoding.transitions);
+    pub fn set_ilql_decoding(&mut self, decoding: &IlqlDecoding) {
+        let &IlqlDecoding { beta, temperature, top_k, .. } = decoding;
+        (self.decode_config.beta, self.decode_config.sampling) =
+            (beta, SamplingParams { temperature, top_k, top_p: None });
+        self.decode_config.transitions.clone_from(&decoding.transitions);
     }
 
     /// The rows that have a prompt.
-    pub fn answerable(&self) -> Vec<usize> {
+    pub fn rows_with_prompt(&self) -> Vec<usize> {
         (0..self.prompts.len()).filter(|&row| !self.prompts[row].is_empty()).collect()
     }
 
     /// The most tokens that a prompt and its reply can come to.
-    pub fn longest(&self) -> usize {
+    pub fn max_sequence_length(&self) -> usize {
         self.prompts.iter().map(Vec::len).max().unwrap_or(0).saturating_add(self.max_new_tokens).min(self.max_length)
     }
 
     /// Tokenises the targets as replies. Where more may follow an answer, they have no end token.
-    pub fn add_references(&mut self, files: &ModelFiles) -> Result<()> {
-        let (settings, end_tokens) = (&self.task.settings, &files.architecture.end_tokens);
+    pub fn tokenize_targets(&mut self, files: &ModelFiles) -> Result<()> {
+        let (settings, end_tokens) = (&self.task.settings, &files.config.eos_token_ids);
         let prefill = settings.prefill.as_deref().unwrap_or_default();
-        let is_whole = self.rules.choices.is_some() || (prefill.is_empty() && settings.pattern.is_none());
-        let form =
-            ReplyForm::new(Some(prefill), &files.tokenizer, end_tokens, &self.task.config.place("model.source"))?;
+        let is_whole = self.decode_config.choices.is_some() || (prefill.is_empty() && settings.pattern.is_none());
+        let form = AssistantFormat::new(
+            Some(prefill),
+            &files.tokenizer,
+            end_tokens,
+            &self.task.config.location("model.source"),
+        )?;
         for (example, prompt) in self.examples.iter().zip(&self.prompts) {
-            let place = example.row.place.to_string();
+            let place = example.row.location.to_string();
             if example.target.is_empty() {
                 return Err(Error::input(
                     place,
@@ -142,43 +149,53 @@ impl<'a> Exam<'a> {
                     "give it a target, or set `method.fitness` to \"score\"",
                 ));
             }
-            let mut tokens = form.reply(&example.target, &place)?;
+            let mut tokens = form.encode_reply(&example.target, &place)?;
             tokens.truncate(tokens.len() - usize::from(!is_whole));
-            check_length(
+            check_prompt_length(
                 prompt,
                 tokens.len(),
                 self.max_length,
                 &place,
                 "shorten the row, or raise `train.max_length`",
             )?;
-            self.references.push(tokens);
+            self.target_tokens.push(tokens);
         }
         Ok(())
     }
 
-    pub fn requests(&self, draws: &[Draw]) -> Vec<Request<'_>> {
-        let requests = draws.iter().cloned().map(|Draw { row, member, stream }| {
+    pub fn requests(&self, draws: &[RolloutRequest]) -> Vec<Request<'_>> {
+        let requests = draws.iter().cloned().map(|RolloutRequest { row, adapter_id: member, rng: stream }| {
             let prompt = &self.prompts[row];
-            Request { prompt, max_new_tokens: self.max_new_tokens.min(self.max_length - prompt.len()), stream, member }
+            Request {
+                prompt,
+                max_new_tokens: self.max_new_tokens.min(self.max_length - prompt.len()),
+                rng: stream,
+                adapter_id: member,
+            }
         });
         requests.collect()
     }
 
     /// The ranks share out the draws.
-    pub fn reply<B: Kernels>(
+    pub fn generate<B: TransformerOps>(
         &self,
         model: &Pretrained<B>,
-        overlay: &Overlay<B>,
-        draws: &[Draw],
+        overlay: &ActiveAdapters<B>,
+        draws: &[RolloutRequest],
         monitor: &dyn Monitor,
     ) -> Result<Vec<Reply>> {
-        let replies = generate(&model.decoder, &self.tokenizer, overlay, &self.rules, &self.requests(draws), monitor)?;
+        let replies =
+            generate(&model.decoder, &self.tokenizer, overlay, &self.decode_config, &self.requests(draws), monitor)?;
         Ok(replies.into_iter().map(|reply| self.with_open_tag(reply)).collect())
     }
 
     /// As the grader reads it.
-    pub fn as_reply<B: Kernels>(&self, model: &Pretrained<B>, completion: Completion) -> Reply {
-        self.with_open_tag(self.rules.reply(&self.tokenizer, &model.decoder.architecture.end_tokens, completion))
+    pub fn decode_completion<B: TransformerOps>(&self, model: &Pretrained<B>, completion: Completion) -> Reply {
+        self.with_open_tag(self.decode_config.decode_reply(
+            &self.tokenizer,
+            &model.decoder.config.eos_token_ids,
+            completion,
+        ))
     }
 
     /// A reply that never closes the template's thinking block gets that block's tag, or a grader would take it for an answer.
@@ -190,7 +207,11 @@ impl<'a> Exam<'a> {
     }
 
     /// Each reply with the row that it answers.
-    pub fn pairs<'b>(&self, draws: &[Draw], replies: &'b [Reply]) -> Vec<(&'a Example, &'b str)> {
+    pub fn pair_with_examples<'b>(
+        &self,
+        draws: &[RolloutRequest],
+        replies: &'b [Reply],
+    ) -> Vec<(&'a Example, &'b str)> {
         draws.iter().zip(replies).map(|(draw, reply)| (&self.examples[draw.row], &reply.text[..])).collect()
     }
 }

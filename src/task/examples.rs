@@ -4,8 +4,8 @@ use super::holdout::Splits;
 use super::{Split, layout, rated, talk};
 use crate::config::{Config, MethodKind, TaskSettings};
 use crate::data::{Row, Table};
-use crate::error::{Error, Result};
-use crate::monitor::Monitor;
+use crate::util::error::{Error, Result};
+use crate::util::monitor::Monitor;
 
 /// The rows of the `wanted` splits, as their files have them. The columns that were found are written to `settings`.
 pub fn read(config: &Config, settings: &mut TaskSettings, wanted: &[Split], monitor: &dyn Monitor) -> Result<Splits> {
@@ -19,8 +19,12 @@ pub fn read(config: &Config, settings: &mut TaskSettings, wanted: &[Split], moni
             Split::Test => (&settings.test, ids.test),
         };
         let Some(path) = path else { continue };
-        let table =
-            Table::read_for(Some(&format!("task.{split}")), path, &layout::columns(settings, is_rated), monitor)?;
+        let table = Table::read_for_setting(
+            Some(&format!("task.{split}")),
+            path,
+            &layout::columns(settings, is_rated),
+            monitor,
+        )?;
         let table = within(table, ids, config)?;
         *splits.get_mut(split) = match settings.kind.has_inputs() {
             true => layout::read(table, settings)?,
@@ -30,7 +34,7 @@ pub fn read(config: &Config, settings: &mut TaskSettings, wanted: &[Split], moni
         is_first = false;
     }
     if is_first {
-        return Err(config.fault(
+        return Err(config.error(
             "task.train",
             "the task has no data",
             "set this key to a JSONL, JSON, CSV or Parquet file",
@@ -46,7 +50,7 @@ fn within(table: Table, ids: Option<[u64; 2]>, config: &Config) -> Result<Table>
         let id = row.text("task_id")?;
         let number = id.rsplit(|c: char| !c.is_ascii_digit()).next().and_then(|digits| digits.parse::<u64>().ok());
         number.ok_or_else(|| {
-            Error::input(&row.place, "`task_id` does not end in a number", "correct it, or remove `task.ids`")
+            Error::input(&row.location, "`task_id` does not end in a number", "correct it, or remove `task.ids`")
         })
     };
     let mut rows = Vec::new();
@@ -56,7 +60,7 @@ fn within(table: Table, ids: Option<[u64; 2]>, config: &Config) -> Result<Table>
         }
     }
     if rows.is_empty() {
-        return Err(config.fault(
+        return Err(config.error(
             "task.ids",
             format!("no row has a `task_id` from {first} to {last}"),
             "correct the range",

@@ -3,15 +3,15 @@
 use rayon::prelude::*;
 use serde::{Deserialize, Serialize};
 
-use super::graders::Verdict;
+use super::graders::Grade;
 use super::{Example, Task};
 use crate::distributed::world;
-use crate::error::Result;
-use crate::monitor::{Monitor, Stage, check_stop};
+use crate::util::error::Result;
+use crate::util::monitor::{Monitor, Stage, check_stop};
 
 /// A reply with its verdict, as saved in a run's outputs.
 #[derive(Debug, Clone, Serialize)]
-pub struct Graded<'a> {
+pub struct GradedReply<'a> {
     pub input: &'a str,
     pub target: &'a str,
     /// The one that dispatch chose.
@@ -19,7 +19,7 @@ pub struct Graded<'a> {
     pub expert: Option<String>,
     pub text: String,
     #[serde(flatten)]
-    pub verdict: Verdict,
+    pub grade: Grade,
 }
 
 /// A mean over rows.
@@ -45,7 +45,7 @@ pub fn scores_with_failures(scores: &[Option<f64>]) -> Vec<f64> {
 
 impl<'a> Task<'a> {
     /// A verdict on each of this rank's own replies.
-    pub fn verdicts(&self, replies: &[(&Example, &str)], monitor: &dyn Monitor) -> Result<Vec<Verdict>> {
+    pub fn grade_local(&self, replies: &[(&Example, &str)], monitor: &dyn Monitor) -> Result<Vec<Grade>> {
         let grade = |&(example, text): &(&Example, &str)| {
             check_stop(monitor).and_then(|()| self.grader.grade(example, text, monitor))
         };
@@ -59,29 +59,29 @@ impl<'a> Task<'a> {
     }
 
     /// A verdict on each reply. The ranks share them out. It is an error if the grader fails on all of them.
-    pub fn grade(&self, replies: &[(&'a Example, &str)], monitor: &dyn Monitor) -> Result<Vec<Graded<'a>>> {
-        let verdicts = world().share(replies, |own| self.verdicts(own, monitor))?;
-        let graded = Vec::from_iter(replies.iter().zip(verdicts).map(|(&(example, text), verdict)| Graded {
+    pub fn grade(&self, replies: &[(&'a Example, &str)], monitor: &dyn Monitor) -> Result<Vec<GradedReply<'a>>> {
+        let verdicts = world().map_sharded(replies, |own| self.grade_local(own, monitor))?;
+        let graded = Vec::from_iter(replies.iter().zip(verdicts).map(|(&(example, text), verdict)| GradedReply {
             input: &example.input,
             target: &example.target,
             expert: None,
             text: text.to_owned(),
-            verdict,
+            grade: verdict,
         }));
-        let verdicts = graded.iter().map(|row| &row.verdict);
+        let verdicts = graded.iter().map(|row| &row.grade);
         replies
             .first()
             .into_iter()
-            .try_for_each(|(example, _)| Verdict::check_some(example, verdicts.clone()))
+            .try_for_each(|(example, _)| Grade::check_any_scored(example, verdicts.clone()))
             .map(|()| graded)
     }
 
     /// Grades the replies, and warns if the grader failed on some.
-    pub fn evaluate<'b>(
+    pub fn grade_and_warn<'b>(
         &self,
         replies: impl Iterator<Item = (&'a Example, &'b str)>,
         monitor: &dyn Monitor,
-    ) -> Result<Vec<Graded<'a>>> {
+    ) -> Result<Vec<GradedReply<'a>>> {
         let graded = self.grade(&replies.collect::<Vec<_>>(), monitor)?;
         warn_of_failures(&graded, monitor);
         Ok(graded)
@@ -89,10 +89,10 @@ impl<'a> Task<'a> {
 }
 
 /// Says so if the grader failed on any of the rows.
-fn warn_of_failures(graded: &[Graded], monitor: &dyn Monitor) {
-    let mut failed = graded.iter().filter(|row| row.verdict.score.is_none());
+fn warn_of_failures(graded: &[GradedReply], monitor: &dyn Monitor) {
+    let mut failed = graded.iter().filter(|row| row.grade.score.is_none());
     if let Some(first) = failed.next() {
-        let (count, remark) = (1 + failed.count(), first.verdict.remark.as_deref().unwrap_or_default());
+        let (count, remark) = (1 + failed.count(), first.grade.remark.as_deref().unwrap_or_default());
         monitor.warning(&format!(
             "the grader failed on {count} of {} replies, which count as wrong; the first time: {remark:?}",
             graded.len()

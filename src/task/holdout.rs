@@ -9,8 +9,8 @@ use serde::{Deserialize, Serialize};
 use super::repeats::{RowKey, find_repeats, key_set, text_key};
 use super::{Example, SeenRows, Split};
 use crate::config::Config;
-use crate::error::Result;
-use crate::random::stream;
+use crate::util::error::Result;
+use crate::util::random::stream;
 
 /// One in ten training rows becomes validation data when there is none, up to this many.
 const MOST_HELD_OUT: usize = 500;
@@ -157,7 +157,7 @@ impl Splits {
 
     /// A held-out conversation may go on from one that was trained on. Only its further replies can judge a model.
     pub fn mask_taught_replies(&mut self, seen: &SeenRows) {
-        let is_conversation = |example: &Example| example.talk.is_some() && example.rating.is_none();
+        let is_conversation = |example: &Example| example.conversation.is_some() && example.rating.is_none();
         if !self.validation.iter().chain(&self.test).any(is_conversation) {
             return;
         }
@@ -208,7 +208,7 @@ impl Splits {
         let Drawn { mut chosen, rest } = draw(source, shots, ranking);
         if shots > available || (from_test && rest.is_empty()) {
             let remedy = "ask for fewer; shots come from the training rows, or else from the test rows, of which some must remain";
-            return Err(config.fault("task.shots", format!("there are only {available} rows to draw from"), remedy));
+            return Err(config.error("task.shots", format!("there are only {available} rows to draw from"), remedy));
         }
         chosen.truncate(shots);
         self.train = chosen;
@@ -233,7 +233,7 @@ impl Splits {
         (self.validation, self.train) = (chosen, rest);
         if self.train.is_empty() {
             let remedy = "add rows with other inputs, or set `task.validation`";
-            return Err(config.fault("task.train", "there are too few rows to split validation rows off", remedy));
+            return Err(config.error("task.train", "there are too few rows to split validation rows off", remedy));
         }
         Ok(())
     }
@@ -281,7 +281,7 @@ fn choose(examples: &[&Example], count: usize, ranking: Ranking) -> Vec<bool> {
         let last = sorted.get(count - 1).copied().unwrap_or(u64::MAX);
         Vec::from_iter(ranks.into_iter().map(|rank| rank <= last))
     };
-    let by_opening = lowest(Example::opening, |example| text_key(&example.opening()));
+    let by_opening = lowest(Example::first_user_turn, |example| text_key(&example.first_user_turn()));
     if by_opening.iter().filter(|&&is_drawn| is_drawn).count() <= 3 * count {
         return by_opening;
     }

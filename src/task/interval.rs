@@ -65,7 +65,7 @@ impl Cluster {
 
 impl Difference {
     /// For independent changes of any size.
-    pub(crate) fn of_samples(changes: impl IntoIterator<Item = f64>, exposure: Exposure) -> Self {
+    pub(crate) fn from_samples(changes: impl IntoIterator<Item = f64>, exposure: Exposure) -> Self {
         let rows = (0..).zip(changes).map(|(cluster, change)| RowChange { change, weight: 1.0, cluster });
         Self::paired(&Vec::from_iter(rows), Scale::Real { range: 0.0 }, exposure)
     }
@@ -154,7 +154,7 @@ mod tests {
     use rand_distr::StandardNormal;
 
     use super::*;
-    use crate::random::{Stream, stream};
+    use crate::util::random::{SeededRng, stream};
 
     /// Each change stands in `repeats` rows.
     fn rows(changes: impl IntoIterator<Item = f64>, repeats: usize) -> Vec<RowChange> {
@@ -178,7 +178,7 @@ mod tests {
     #[test]
     fn rewards_get_students_interval() {
         // The mean is 5.5, the squares add up to 82.5 and 10² more, and t at 9 degrees of freedom is 2.2622.
-        let Difference { mean, low, high } = Difference::of_samples((1..=10).map(f64::from), Exposure::HeldOut);
+        let Difference { mean, low, high } = Difference::from_samples((1..=10).map(f64::from), Exposure::HeldOut);
         assert!(mean == 5.5 && (low - 2.2787).abs() < 1e-3 && (high - 8.7213).abs() < 1e-3, "{low} {high}");
     }
 
@@ -194,14 +194,14 @@ mod tests {
         for count in 1..6 {
             for difference in [
                 accuracy(&rows(repeat_n(1.0, count), 1)),
-                Difference::of_samples(repeat_n(1.0, count), Exposure::HeldOut),
+                Difference::from_samples(repeat_n(1.0, count), Exposure::HeldOut),
             ] {
                 assert!(difference.low < 0.0 && difference.high >= 1.0, "{count}: {difference:?}");
             }
         }
-        let gain = Difference::of_samples(repeat_n(1.0, 50), Exposure::HeldOut);
+        let gain = Difference::from_samples(repeat_n(1.0, 50), Exposure::HeldOut);
         assert!(0.5 < gain.low && gain.low < 1.0 && gain.high > 1.0, "{gain:?}");
-        let none = Difference::of_samples(repeat_n(0.0, 50), Exposure::HeldOut);
+        let none = Difference::from_samples(repeat_n(0.0, 50), Exposure::HeldOut);
         assert!(none.low < 0.0 && none.high > 0.0, "{none:?}");
     }
 
@@ -212,7 +212,7 @@ mod tests {
     }
 
     /// A score of one of two models that are equally good.
-    fn score(scale: Scale, random: &mut Stream) -> f64 {
+    fn score(scale: Scale, random: &mut SeededRng) -> f64 {
         match scale {
             Scale::RightOrWrong => f64::from(random.random_bool(0.5)),
             Scale::Real { .. } => random.sample::<f64, _>(StandardNormal).exp(),

@@ -5,9 +5,9 @@ use std::collections::{HashMap, HashSet};
 use super::holdout::Splits;
 use super::{Example, Split};
 use crate::config::Config;
-use crate::error::{Error, Result, excerpt, suggest};
-use crate::monitor::Monitor;
-use crate::text::folded;
+use crate::util::error::{Error, Result, did_you_mean, excerpt};
+use crate::util::monitor::Monitor;
+use crate::util::text::fold_name;
 
 /// A whole number without the `.0` or the exponent that a spreadsheet may give it. `01` and `1.10` may be codes.
 fn plain(label: &str) -> String {
@@ -18,7 +18,7 @@ fn plain(label: &str) -> String {
 
 /// What spellings of one label have in common.
 pub fn key(label: &str) -> String {
-    let label = plain(&folded(label)).split_whitespace().collect::<Vec<_>>().join(" ");
+    let label = plain(&fold_name(label)).split_whitespace().collect::<Vec<_>>().join(" ");
     label.strip_suffix('.').filter(|word| word.ends_with(char::is_alphabetic)).unwrap_or(&label).to_owned()
 }
 
@@ -34,7 +34,7 @@ pub fn settle(config: &Config, known: &[String], splits: &mut Splits, monitor: &
     });
     if labels.len() < 2 {
         let problem = format!("a choice needs at least two labels, and there are {labels:?}");
-        return Err(config.fault(
+        return Err(config.error(
             "task.labels",
             problem,
             "list the labels with this key, or add rows with other labels",
@@ -43,13 +43,14 @@ pub fn settle(config: &Config, known: &[String], splits: &mut Splits, monitor: &
     let mut by_key = HashMap::new();
     if let Some(label) = labels.iter().find(|label| by_key.insert(key(label), *label).is_some()) {
         let problem = format!("{} is listed twice, letter case aside", excerpt(label));
-        return Err(config.fault("task.labels", problem, "list each label once"));
+        return Err(config.error("task.labels", problem, "list each label once"));
     }
     for example in splits.train.iter_mut().chain(&mut splits.validation).chain(&mut splits.test) {
         let label = by_key.get(&key(&example.target)).ok_or_else(|| {
-            let remedy = format!("list it in `task.labels`, or correct the row: {}", suggest(&example.target, &labels));
+            let remedy =
+                format!("list it in `task.labels`, or correct the row: {}", did_you_mean(&example.target, &labels));
             let problem = format!("{} is not one of the task's labels", excerpt(&example.target));
-            Error::input(&example.row.place, problem, remedy)
+            Error::input(&example.row.location, problem, remedy)
         })?;
         example.target.clone_from(label);
     }
@@ -74,7 +75,7 @@ fn found_in(examples: &[Example], monitor: &dyn Monitor) -> Vec<String> {
     } else if let Some(example) = examples.iter().find(|example| lone == Some(&example.target))
         && examples.len() >= 5 * groups.len()
     {
-        let (place, label) = (&example.row.place, excerpt(&example.target));
+        let (place, label) = (&example.row.location, excerpt(&example.target));
         monitor.warning(&format!("{place}: no other row has the label {label}; correct it if it is a slip"));
     }
     groups.iter().map(|group| plain(group[0].2)).collect()

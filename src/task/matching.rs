@@ -5,8 +5,8 @@ use std::path::Path;
 
 use super::{Example, Split, Task};
 use crate::data::Row;
-use crate::error::{Error, Result};
-use crate::text::{composed, folded};
+use crate::util::error::{Error, Result};
+use crate::util::text::{fold_name, to_nfc};
 
 /// Columns that name a row, besides its input.
 const ID_COLUMNS: [&str; 2] = ["task_id", "id"];
@@ -25,7 +25,7 @@ impl Task<'_> {
     /// For each example of `split`, its row among the `rows` of the file at `path`. Rows that name the same example are
     /// taken in order. Rows may be left over only for examples that the task has left out as repeats.
     pub fn match_rows<'r>(&self, split: Split, rows: &'r [Row], path: &Path, remedy: &str) -> Result<Vec<&'r Row>> {
-        let examples = self.require(split)?;
+        let examples = self.require_examples(split)?;
         let link = self.link(rows, examples);
         let left_out =
             if split == Split::Test && !matches!(link, Link::Position) { self.repeated_rows().test } else { 0 };
@@ -38,7 +38,7 @@ impl Task<'_> {
             Link::Column(column) => column,
             Link::Input => "input",
         };
-        let tidy = |text: &str| composed(text.trim());
+        let tidy = |text: &str| to_nfc(text.trim());
         let mut waiting: HashMap<String, VecDeque<&Row>> = HashMap::new();
         for row in rows {
             waiting.entry(tidy(&row.text(column)?)).or_default().push_back(row);
@@ -47,7 +47,7 @@ impl Task<'_> {
         for example in examples {
             let name = if let Link::Input = link { tidy(&example.input) } else { tidy(&example.row.text(column)?) };
             let Some(row) = waiting.get_mut(&name).and_then(VecDeque::pop_front) else {
-                let problem = format!("no row of it has the `{column}` of {}", example.row.place);
+                let problem = format!("no row of it has the `{column}` of {}", example.row.location);
                 return Err(Error::input(path.display(), problem, remedy));
             };
             matched.push(row);
@@ -69,7 +69,7 @@ impl Task<'_> {
             return Link::Input;
         }
         // In these files `text` is the reply.
-        let input_column = self.settings.input.as_deref().filter(|column| folded(column) != "text");
+        let input_column = self.settings.input.as_deref().filter(|column| fold_name(column) != "text");
         input_column.filter(is_shared).map_or(Link::Position, Link::Column)
     }
 }

@@ -15,36 +15,36 @@ mod layout;
 mod matching;
 mod prompting;
 mod rated;
-pub mod references;
 mod repeats;
 mod sandbox;
 mod seen;
 mod split;
 mod steering;
 mod talk;
+pub mod targets;
 
-pub use assessment::Assessment;
-pub use assessor::{Assessor, Assessors};
-pub use exam::{Draw, Exam};
+pub use assessment::EvalResults;
+pub use assessor::{RunEvaluators, SplitEvaluator};
+pub use exam::{PromptSet, RolloutRequest};
+pub use graders::Grade;
 use graders::Grader;
-pub use graders::Verdict;
-pub use grading::{Graded, Score, scores_with_failures};
+pub use grading::{GradedReply, Score, scores_with_failures};
 pub use holdout::RepeatedRows;
 use holdout::Splits;
 pub use interval::{Difference, Exposure};
 pub use labels::key as label_key;
-pub use layout::{Example, INPUTS, TARGETS};
-pub use prompting::check_length;
+pub use layout::{Example, INPUT_COLUMNS, TARGET_COLUMNS};
+pub use prompting::check_prompt_length;
 pub use seen::SeenRows;
 pub use split::Split;
-pub use steering::Steering;
+pub use steering::DecodingOverrides;
 
-use crate::adapter::{Adapter, Usage};
+use crate::adapter::{Adapter, PromptFormat};
 use crate::config::{Config, MethodKind, Metric, RUN_CONFIG, TaskKind, TaskSettings};
-use crate::error::Result;
-use crate::generate::Choices;
-use crate::monitor::Monitor;
+use crate::generate::ChoiceTrie;
 use crate::pretrained::ModelFiles;
+use crate::util::error::Result;
+use crate::util::monitor::Monitor;
 
 pub struct Task<'a> {
     pub config: &'a Config,
@@ -60,7 +60,7 @@ pub struct Task<'a> {
 
 /// What a task is loaded for. It decides which files are read, and how their rows become splits.
 #[derive(Clone, Copy)]
-pub enum Purpose<'a> {
+pub enum LoadPurpose<'a> {
     /// Training, or a look at the splits that it would use, from adapters that have `seen` some rows.
     Train { seen: &'a SeenRows },
     /// Resuming a run whose checkpoint says that its splits were drawn by its seed.
@@ -72,13 +72,13 @@ pub enum Purpose<'a> {
 impl<'a> Task<'a> {
     /// As a run from the base model sees it.
     pub fn load(config: &'a Config, monitor: &dyn Monitor) -> Result<Self> {
-        Self::load_for(config, Purpose::Train { seen: &SeenRows::default() }, monitor)
+        Self::load_for(config, LoadPurpose::Train { seen: &SeenRows::default() }, monitor)
     }
 
-    pub fn load_for(config: &'a Config, purpose: Purpose, monitor: &dyn Monitor) -> Result<Self> {
+    pub fn load_for(config: &'a Config, purpose: LoadPurpose, monitor: &dyn Monitor) -> Result<Self> {
         let mut settings = config.settings.task.clone();
         if settings.kind.has_inputs() {
-            settings.prompt.get_or_insert_with(|| Usage::INPUT.to_owned());
+            settings.prompt.get_or_insert_with(|| PromptFormat::INPUT_PLACEHOLDER.to_owned());
             settings.prefill.get_or_insert_default();
         }
         let is_rated = config.settings.method.kind == MethodKind::Ilql;
@@ -93,7 +93,7 @@ impl<'a> Task<'a> {
         let grader = Grader::new(config, &mut settings)?;
 
         let (is_test, known_labels) = match purpose {
-            Purpose::Evaluate { split, labels, .. } => {
+            LoadPurpose::Evaluate { split, labels, .. } => {
                 let labels =
                     if labels.is_empty() { config.recorded_labels.as_deref().unwrap_or_default() } else { labels };
                 (settings.test.is_some() && split.is_none_or(|split| split == Split::Test), labels)
@@ -114,12 +114,12 @@ impl<'a> Task<'a> {
 
         let mut seeded_digest = None;
         match purpose {
-            Purpose::ResumeSeeded => {
+            LoadPurpose::ResumeSeeded => {
                 splits.draw_by_seed(config)?;
                 seeded_digest = Some(digest(&splits, config));
                 splits.keep_training_rows();
             }
-            Purpose::Evaluate { seen, .. } if is_test => {
+            LoadPurpose::Evaluate { seen, .. } if is_test => {
                 // Without training rows, the shots are drawn from the test rows.
                 if settings.shots.is_some() && settings.train.is_none() {
                     splits.separate(config, &SeenRows::default())?;
@@ -127,18 +127,18 @@ impl<'a> Task<'a> {
                 splits.repeated = RepeatedRows::default();
                 splits.leave_out_of_test(&seen.train);
             }
-            Purpose::Train { seen } | Purpose::Evaluate { seen, .. } => splits.separate(config, seen)?,
+            LoadPurpose::Train { seen } | LoadPurpose::Evaluate { seen, .. } => splits.separate(config, seen)?,
         }
         match purpose {
-            Purpose::Train { seen } | Purpose::Evaluate { seen, .. } => splits.mask_taught_replies(seen),
-            Purpose::ResumeSeeded => splits.mask_taught_replies(&SeenRows::default()),
+            LoadPurpose::Train { seen } | LoadPurpose::Evaluate { seen, .. } => splits.mask_taught_replies(seen),
+            LoadPurpose::ResumeSeeded => splits.mask_taught_replies(&SeenRows::default()),
         }
         if let Some(left_out) = splits.repeated.describe() {
             monitor.note(&left_out);
         }
 
         let lacks_prompt = |example: &Example| {
-            example.talk.as_ref().is_some_and(|talk| talk.messages.len() <= 2) && example.input.is_empty()
+            example.conversation.as_ref().is_some_and(|talk| talk.messages.len() <= 2) && example.input.is_empty()
         };
         let opens_with_start = is_rated && settings.kind == TaskKind::Text && splits.train.iter().any(lacks_prompt);
         let task = Self { config, settings, splits, grader, opens_with_start, seeded_digest };
@@ -146,24 +146,24 @@ impl<'a> Task<'a> {
     }
 
     /// The rows that `adapters` have learned from, as far as their run folders tell.
-    pub fn seen_by<'b>(adapters: impl IntoIterator<Item = &'b Adapter>) -> Result<SeenRows> {
+    pub fn rows_seen_by<'b>(adapters: impl IntoIterator<Item = &'b Adapter>) -> Result<SeenRows> {
         let mut all = SeenRows::default();
         for run in adapters.into_iter().filter_map(|adapter| SeenRows::run_folder(adapter.folder())) {
             all.candidates += SeenRows::count_candidates(&run);
             if let Some(seen) = SeenRows::read(&run)? {
                 all.extend(seen);
             } else if let Ok(config) = Config::load(run.join(RUN_CONFIG), &[])
-                && let Ok(task) = Task::load_for(&config, Purpose::ResumeSeeded, &())
+                && let Ok(task) = Task::load_for(&config, LoadPurpose::ResumeSeeded, &())
             {
                 // A run that was stored without the record names its files, which may still be there.
-                all.extend(task.seen());
+                all.extend(task.seen_rows());
             }
         }
         Ok(all)
     }
 
     /// The rows that a run of this task learns from.
-    pub fn seen(&self) -> SeenRows {
+    pub fn seen_rows(&self) -> SeenRows {
         SeenRows {
             train: repeats::key_set(&self.splits.train, Example::taught_keys),
             validation: repeats::key_set(&self.splits.validation, Example::taught_keys),
@@ -188,18 +188,18 @@ impl<'a> Task<'a> {
 
     /// Refuses a method or a metric that needs what the task does not have.
     fn check_aims(&self) -> Result<()> {
-        let (metric, own, is_text) = (self.metric(), self.graded_by(), self.settings.kind == TaskKind::Text);
-        let (key, problem, remedy): (_, String, String) = if is_text && !self.is_supervised() && !self.is_rated() {
+        let (metric, own, is_text) = (self.metric(), self.grader_metric(), self.settings.kind == TaskKind::Text);
+        let (key, problem, remedy): (_, String, String) = if is_text && !self.is_supervised() && !self.is_ilql() {
             ("method.kind", "plain text has no prompts to answer".into(), "set it to \"supervised\"".into())
-        } else if metric == Metric::ValueError && !self.is_rated() {
+        } else if metric == Metric::ValueError && !self.is_ilql() {
             ("train.metric", "only ilql has values".into(), "remove the key".into())
-        } else if self.is_rated() && !self.has_replies() && !metric.is_teacher_forced() {
+        } else if self.is_ilql() && !self.can_grade_replies() && !metric.is_teacher_forced() {
             (
                 "train.metric",
                 "the task has no grader for replies".into(),
                 "set `task.command`, or remove this key".into(),
             )
-        } else if !self.has_replies() && !metric.is_teacher_forced() {
+        } else if !self.can_grade_replies() && !metric.is_teacher_forced() {
             ("train.metric", "plain text has no prompts to answer".into(), "use \"loss\" or \"token_accuracy\"".into())
         } else if matches!(metric, Metric::Accuracy | Metric::Reward) && metric != own {
             (
@@ -213,11 +213,11 @@ impl<'a> Task<'a> {
         } else {
             return Ok(());
         };
-        Err(self.config.fault(key, problem, remedy))
+        Err(self.config.error(key, problem, remedy))
     }
 
     /// Starts any program that grading needs.
-    pub fn ready(&self) -> Result<()> {
+    pub fn start_grader(&self) -> Result<()> {
         self.grader.ready()
     }
 
@@ -226,19 +226,19 @@ impl<'a> Task<'a> {
     }
 
     /// Whether its rows are logged replies with ratings.
-    pub fn is_rated(&self) -> bool {
+    pub fn is_ilql(&self) -> bool {
         self.config.settings.method.kind == MethodKind::Ilql
     }
 
     /// Whether a model can be judged by what it writes. A logged reply is no reference to compare that with.
-    pub fn has_replies(&self) -> bool {
-        if self.is_rated() { self.graded_by() == Metric::Reward } else { self.settings.kind != TaskKind::Text }
+    pub fn can_grade_replies(&self) -> bool {
+        if self.is_ilql() { self.grader_metric() == Metric::Reward } else { self.settings.kind != TaskKind::Text }
     }
 
     /// What picks the best step and is reported.
     pub fn metric(&self) -> Metric {
-        let usual = match self.graded_by() {
-            Metric::TokenF1 if self.is_rated() => Metric::ValueError,
+        let usual = match self.grader_metric() {
+            Metric::TokenF1 if self.is_ilql() => Metric::ValueError,
             Metric::TokenF1 if self.is_supervised() => Metric::Loss,
             own => own,
         };
@@ -246,17 +246,22 @@ impl<'a> Task<'a> {
     }
 
     /// What the grader's scores are.
-    pub fn graded_by(&self) -> Metric {
+    pub fn grader_metric(&self) -> Metric {
         self.grader.metric()
     }
 
     /// The labels of a `choice` task, as this model writes them.
-    pub fn choices(&self, files: &ModelFiles) -> Result<Option<Choices>> {
-        self.usage().choices(false, &files.tokenizer, &files.architecture.end_tokens, &self.config.place("task.labels"))
+    pub fn choices(&self, files: &ModelFiles) -> Result<Option<ChoiceTrie>> {
+        self.prompt_format().choices(
+            false,
+            &files.tokenizer,
+            &files.config.eos_token_ids,
+            &self.config.location("task.labels"),
+        )
     }
 
     /// The same, if the loss of a reference answer covers only them. That takes a label for every target.
-    pub fn trained_choices(&self, files: &ModelFiles) -> Result<Option<Choices>> {
+    pub fn trained_choices(&self, files: &ModelFiles) -> Result<Option<ChoiceTrie>> {
         let labels = self.settings.labels.as_deref().unwrap_or_default();
         let mut examples = Split::ALL.into_iter().flat_map(|split| self.examples(split));
         if self.config.settings.method.labels_only && examples.all(|example| labels.contains(&example.target)) {
@@ -271,7 +276,7 @@ impl<'a> Task<'a> {
         self.splits.get(split)
     }
 
-    pub fn require(&self, split: Split) -> Result<&[Example]> {
+    pub fn require_examples(&self, split: Split) -> Result<&[Example]> {
         let (examples, key) = (self.examples(split), format!("task.{split}"));
         let (problem, remedy) = match split {
             _ if !examples.is_empty() => return Ok(examples),
@@ -285,7 +290,7 @@ impl<'a> Task<'a> {
             ),
             _ => (format!("there are no {split} rows"), "set this key to a file of them"),
         };
-        Err(self.config.fault(&key, problem, remedy))
+        Err(self.config.error(&key, problem, remedy))
     }
 
     /// The split that picks the best step.
@@ -299,16 +304,16 @@ impl<'a> Task<'a> {
     }
 
     /// How the task prompts a model, as an adapter records it.
-    pub fn usage(&self) -> Usage {
+    pub fn prompt_format(&self) -> PromptFormat {
         let settings = self.settings.clone();
         let labels = settings.labels.unwrap_or_default();
         let with_labels = |text: String| {
-            if labels.is_empty() { text } else { text.replace(Usage::LABELS, &labels.join(", ")) }
+            if labels.is_empty() { text } else { text.replace(PromptFormat::LABELS_PLACEHOLDER, &labels.join(", ")) }
         };
         // Options and tests are added to these kinds' inputs.
         let is_one_column =
             settings.kind.has_inputs() && !matches!(settings.kind, TaskKind::MultipleChoice | TaskKind::Code);
-        Usage {
+        PromptFormat {
             system: settings.system.map(with_labels),
             prompt: settings.prompt.map(with_labels),
             prefill: settings.prefill.unwrap_or_default(),

@@ -1,22 +1,22 @@
 //! From an input to the prompt that a model is given.
 
-use crate::adapter::Usage;
+use crate::adapter::PromptFormat;
 use crate::data::{Conversation, Message, Tokenizer};
-use crate::error::{Error, Result};
-use crate::generate::Choices;
+use crate::generate::ChoiceTrie;
+use crate::util::error::{Error, Result};
 use std::fmt::Display;
 
-impl Usage {
+impl PromptFormat {
     pub fn conversation(&self, input: &str) -> Conversation {
         let system = self.system.iter().map(|system| Message::new("system", system));
-        system.chain([Message::new("user", self.user_turn(input))]).collect::<Vec<_>>().into()
+        system.chain([Message::new("user", self.user_message(input))]).collect::<Vec<_>>().into()
     }
 
     /// A user's conversation, with the system turn unless it has one, and its latest request in the prompt.
-    pub fn applied(&self, mut conversation: Conversation) -> Conversation {
-        conversation.default_system(self.system.as_deref());
+    pub fn apply_to(&self, mut conversation: Conversation) -> Conversation {
+        conversation.set_default_system(self.system.as_deref());
         if let Some(request) = conversation.messages.iter_mut().rfind(|message| message.role == "user") {
-            request.content = self.user_turn(&request.content);
+            request.content = self.user_message(&request.content);
         }
         conversation
     }
@@ -27,14 +27,22 @@ impl Usage {
         tokenizer: &Tokenizer,
         end_tokens: &[u32],
         place: &str,
-    ) -> Result<Option<Choices>> {
+    ) -> Result<Option<ChoiceTrie>> {
         let prefill = Some(&self.prefill[..]).filter(|_| !raw);
-        (!self.labels.is_empty()).then(|| Choices::new(&self.labels, prefill, tokenizer, end_tokens, place)).transpose()
+        (!self.labels.is_empty())
+            .then(|| ChoiceTrie::new(&self.labels, prefill, tokenizer, end_tokens, place))
+            .transpose()
     }
 }
 
 /// Refuses a prompt that is empty, or leaves fewer than `reply` of `limit` tokens.
-pub fn check_length(prompt: &[u32], reply: usize, limit: usize, place: &dyn Display, remedy: &str) -> Result<()> {
+pub fn check_prompt_length(
+    prompt: &[u32],
+    reply: usize,
+    limit: usize,
+    place: &dyn Display,
+    remedy: &str,
+) -> Result<()> {
     if prompt.is_empty() {
         return Err(Error::input(place, "the prompt has no tokens", "give it some text"));
     }

@@ -5,10 +5,10 @@ use serde_json::Value;
 use super::layout::Example;
 use super::talk;
 use crate::config::{TaskKind, TaskSettings};
-use crate::data::{Conversation, Message, Row, TURN_COLUMNS, Table, read_turns};
-use crate::error::{Error, Result, excerpt};
-use crate::monitor::Monitor;
-use crate::text::folded;
+use crate::data::{Conversation, MESSAGE_COLUMNS, Message, Row, Table, read_messages};
+use crate::util::error::{Error, Result, excerpt};
+use crate::util::monitor::Monitor;
+use crate::util::text::fold_name;
 
 // Logs have many columns beside the ones that matter, so a name such as `summary` or `target` is never guessed.
 const RATINGS: &[&str] = &["reward", "rewards", "rating", "score", "return", "stars", "label"];
@@ -20,7 +20,7 @@ const DIALOGUES: &[&str] = &["dialogue", "sample", "samples"];
 const TEXTS: &[&str] = &["text", "content", "document", "review", "sentence"];
 
 pub fn columns() -> Vec<&'static str> {
-    [RATINGS, PROMPTS, OUTPUTS, DIALOGUES, TEXTS, &TURN_COLUMNS].concat()
+    [RATINGS, PROMPTS, OUTPUTS, DIALOGUES, TEXTS, &MESSAGE_COLUMNS].concat()
 }
 
 /// Those of one file. With neither a prompt nor turns, the output is a whole text or a dialogue.
@@ -36,7 +36,7 @@ impl Columns {
     fn find(table: &Table, settings: &TaskSettings, is_learned: bool) -> Result<Self> {
         let named = |name: &Option<String>, key, is_required: bool| match name
             .as_ref()
-            .map(|name| table.column(&[name], key))
+            .map(|name| table.find_column(&[name], key))
         {
             Some(Err(error)) if is_required => Err(error),
             found => Ok(found.and_then(Result::ok).map(str::to_owned)),
@@ -46,14 +46,14 @@ impl Columns {
             named(&settings.target, "`task.target`", is_learned)?,
         );
         let rating = named(&settings.reward, "`task.reward`", is_learned)?;
-        let taken = Vec::from_iter([&input, &target, &rating].into_iter().flatten().map(|name| folded(name)));
+        let taken = Vec::from_iter([&input, &target, &rating].into_iter().flatten().map(|name| fold_name(name)));
         let usual = |names: &[&str]| {
             let mut free = names.iter().filter(|name| !taken.iter().any(|taken| taken == *name));
-            free.find(|name| table.column(&[name], "").is_ok()).map(|name| name.to_string())
+            free.find(|name| table.find_column(&[name], "").is_ok()).map(|name| name.to_string())
         };
         let rating = rating.or_else(|| usual(RATINGS).filter(|_| settings.reward.is_none()));
         let (output, text) = (target.or_else(|| usual(OUTPUTS)), usual(&[TEXTS, DIALOGUES].concat()));
-        let is_prompt = |name: &String| PROMPTS.contains(&&folded(name)[..]);
+        let is_prompt = |name: &String| PROMPTS.contains(&&fold_name(name)[..]);
         let user = || usual(&["user"]).filter(|_| output.as_deref() == Some("assistant"));
         let (prompt, output) = match input.clone().or_else(|| usual(PROMPTS)).or_else(user) {
             prompt if output.is_some() => (prompt.or(text), output),
@@ -62,7 +62,7 @@ impl Columns {
             whole if rating.is_some() => (None, whole.or(text)),
             whole => (whole.or(text), None),
         };
-        let has_turns = table.column(&TURN_COLUMNS, "").is_ok();
+        let has_turns = table.find_column(&MESSAGE_COLUMNS, "").is_ok();
         let lack = match (&prompt, &output) {
             _ if rating.is_none() && is_learned => {
                 Some(("rating", "`task.reward`; a table needs a header, and the ending .csv or .tsv"))
@@ -74,7 +74,7 @@ impl Columns {
         let Some((what, key)) = lack else { return Ok(Self { prompt, output, rating, has_turns }) };
         let (first, remedy) = (&table.rows[0], format!("name the column with {key}"));
         let names = Vec::from_iter(first.fields().keys().map(|name| excerpt(name))).join(", ");
-        Err(Error::input(&first.place, format!("no column is known to hold the {what}; there are {names}"), remedy))
+        Err(Error::input(&first.location, format!("no column is known to hold the {what}; there are {names}"), remedy))
     }
 
     fn describe(&self) -> String {
@@ -91,11 +91,11 @@ impl Columns {
     fn conversation(&self, row: &Row, settings: &TaskSettings) -> Result<Conversation> {
         match (self.prompt.as_deref(), self.output.as_deref()) {
             (None, Some(whole)) if !self.has_turns => {
-                let turns = if has_roles(row, whole) { read_turns(row, whole)? } else { sample(row, whole)? };
+                let turns = if has_roles(row, whole) { read_messages(row, whole)? } else { sample(row, whole)? };
                 if turns.len() == 1 && settings.kind == TaskKind::Chat {
                     let remedy = "set `task.kind = \"text\"`, or name the columns with `task.input` and `task.target`";
                     return Err(Error::input(
-                        &row.place,
+                        &row.location,
                         "the row has a text, but no prompt for a chat template",
                         remedy,
                     ));
@@ -139,17 +139,23 @@ pub fn read(
     let (mut examples, mut unanswered) = (Vec::new(), Vec::new());
     for row in table.rows {
         let mut talk = columns.conversation(&row, settings)?;
-        talk.default_system(settings.system.as_deref());
-        let reply = talk.last_reply();
+        talk.set_default_system(settings.system.as_deref());
+        let reply = talk.last_trained_reply();
         if reply.is_none() && is_learned {
-            unanswered.push(row.place);
+            unanswered.push(row.location);
             continue;
         }
         let rating =
             columns.rating.as_deref().filter(|_| reply.is_some()).map(|column| number(&row, column)).transpose()?;
         let input = talk.messages[..reply.unwrap_or(talk.messages.len())].last().map(|turn| turn.content.clone());
-        let target = reply.map(|reply| talk.messages[reply].as_text("")).unwrap_or_default();
-        examples.push(Example { input: input.unwrap_or_default(), target, talk: Some(Box::new(talk)), rating, row });
+        let target = reply.map(|reply| talk.messages[reply].content_with_tool_calls("")).unwrap_or_default();
+        examples.push(Example {
+            input: input.unwrap_or_default(),
+            target,
+            conversation: Some(Box::new(talk)),
+            rating,
+            row,
+        });
     }
     talk::without_unanswered(examples, &unanswered, monitor)
 }
@@ -159,25 +165,25 @@ fn sample(row: &Row, column: &str) -> Result<Vec<Message>> {
     let parts: Vec<String> = match row.get(column) {
         Some(list @ Value::Array(_)) => serde_json::from_value(list.clone()).unwrap_or_default(),
         _ => {
-            let text = row.filled(column)?;
-            let listed = serde_json::from_str(&text).ok().filter(|_| DIALOGUES.contains(&&folded(column)[..]));
+            let text = row.non_blank_text(column)?;
+            let listed = serde_json::from_str(&text).ok().filter(|_| DIALOGUES.contains(&&fold_name(column)[..]));
             let Some(parts) = listed else { return Ok(vec![Message::new("assistant", text)]) };
             parts
         }
     };
     if parts.is_empty() || !parts.len().is_multiple_of(2) {
         let remedy = "list a prompt, its output, the next prompt and so on, and end with an output";
-        return Err(Error::input(&row.place, format!("`{column}` is no list of an even number of texts"), remedy));
+        return Err(Error::input(&row.location, format!("`{column}` is no list of an even number of texts"), remedy));
     }
     Ok(["user", "assistant"].into_iter().cycle().zip(parts).map(|(role, text)| Message::new(role, text)).collect())
 }
 
 fn number(row: &Row, column: &str) -> Result<f64> {
-    let text = row.filled(column)?;
+    let text = row.non_blank_text(column)?;
     parse(&text).ok_or_else(|| {
         let problem = format!("the rating {} in `{column}` is not a finite number", excerpt(&text));
         Error::input(
-            &row.place,
+            &row.location,
             problem,
             "write it as in -0.5, remove the row, or name another column with `task.reward`",
         )

@@ -5,7 +5,7 @@ use std::collections::HashSet;
 use rayon::prelude::*;
 
 use super::Example;
-use crate::text::folded;
+use crate::util::text::fold_name;
 
 /// Marks that end a sentence or a clause in some script. Their full-width forms are folded to these.
 const CLOSING_PUNCTUATION: &[char] =
@@ -15,7 +15,7 @@ const CLOSING_PUNCTUATION: &[char] =
 pub type RowKey = u64;
 
 fn normalised(text: &str) -> String {
-    let folded = folded(text);
+    let folded = fold_name(text);
     let open = folded.trim_end_matches(|c: char| c.is_whitespace() || CLOSING_PUNCTUATION.contains(&c));
     let mut joined = String::with_capacity(open.len());
     for word in if open.is_empty() { &folded } else { open }.split_whitespace() {
@@ -58,18 +58,18 @@ struct Keys {
 
 impl Example {
     fn keys(&self) -> Keys {
-        let Some(talk) = &self.talk else { return Keys { prompt: text_key(&self.input), replies: Vec::new() } };
-        let last_reply = talk.last_reply();
+        let Some(talk) = &self.conversation else { return Keys { prompt: text_key(&self.input), replies: Vec::new() } };
+        let last_reply = talk.last_trained_reply();
         let (mut hasher, mut prompt, mut replies) = (TurnHasher::default(), None, Vec::new());
         for (index, turn) in talk.messages.iter().enumerate() {
             // Only a row's own system turn belongs to it. The task's may change from one run to the next.
-            if turn.is_default {
+            if turn.is_default_system {
                 continue;
             }
             if Some(index) == last_reply {
                 prompt = Some(hasher.key());
             }
-            hasher.push(&turn.as_text(""));
+            hasher.push(&turn.content_with_tool_calls(""));
             if turn.is_trained_reply() {
                 replies.push(hasher.key());
             }
@@ -101,7 +101,7 @@ impl Example {
     pub fn mask_taught_replies(&mut self, taught: &HashSet<RowKey>) {
         let mut keys = self.keys().replies;
         keys.pop();
-        let turns = self.talk.iter_mut().flat_map(|talk| &mut talk.messages);
+        let turns = self.conversation.iter_mut().flat_map(|talk| &mut talk.messages);
         for (reply, key) in turns.filter(|turn| turn.is_trained_reply()).zip(keys) {
             reply.is_masked = taught.contains(&key);
         }

@@ -7,8 +7,8 @@ use serde::{Deserialize, Serialize};
 
 use super::repeats::RowKey;
 use crate::config::RUN_METRICS;
-use crate::error::Result;
-use crate::files::{read_text, read_versioned, write_versioned};
+use crate::util::error::Result;
+use crate::util::files::{read_text, read_versioned, write_versioned};
 
 const VERSION: u64 = 1;
 

@@ -11,15 +11,15 @@ use rand::seq::IndexedRandom;
 use super::*;
 use crate::adapter::Adapter;
 use crate::checkpoint::Weights;
-use crate::data::{Conversation, Row, Table, read_tools, read_turns};
-use crate::error::Result;
-use crate::files::read_text;
+use crate::data::{Conversation, Row, Table, read_messages, read_tools};
 use crate::physics::config::DataSettings;
 use crate::physics::data::Record;
-use crate::physics::design::Design;
+use crate::physics::spec::NetworkSpec;
 use crate::physics::units::Quantity;
-use crate::serve::order::{Order, Route};
+use crate::serve::request::{CompletionRequest, Endpoint};
 use crate::task::{Split, Task};
+use crate::util::error::Result;
+use crate::util::files::read_text;
 use crate::{Config, init, physics};
 
 const ROUNDS: u64 = 150;
@@ -128,25 +128,27 @@ fn tables_conversations_and_requests() {
         {"role": "assistant", "weight": 1, "tool_calls": [{"function": {"name": "f", "arguments": "{\"x\": 1}"}}]}, {"from": "observation", "value": {"y": 2}}]}"#;
     let sources = [("tests/reference/rows.parquet", "rows.parquet"), ("models/qwen3/chat_template.jinja", "a.jinja")];
     with_copies(&sources, |folder| {
-        let table = |path: &Path| init::draft(path, path, "m", Default::default(), &()).map(drop);
+        let table = |path: &Path| init::generate_config(path, path, "m", Default::default(), &()).map(drop);
         let parquet = |path: &Path| Table::read(path, &[], &()).map(drop);
-        let qwen = ModelFiles::open(super::folder("qwen3").to_str().unwrap(), None, &()).unwrap().tokenizer;
+        let qwen = ModelFiles::open(super::model_dir("qwen3").to_str().unwrap(), None, &()).unwrap().tokenizer;
         let turns = |path: &Path| {
             let tokenizer = qwen.with_plain_template();
             for row in Table::read(path, &[], &())?.rows {
-                let talk = Conversation { messages: read_turns(&row, "messages")?, tools: read_tools(&row)? };
-                tokenizer.encode_sample(&talk, true, &[1], &row.place)?;
+                let talk = Conversation { messages: read_messages(&row, "messages")?, tools: read_tools(&row)? };
+                tokenizer.encode_sample(&talk, true, &[1], &row.location)?;
             }
             Ok(())
         };
 
         let template = |path: &Path| {
             let row = Row::new("a row", serde_json::from_str(TURNS).unwrap());
-            let talk = Conversation { messages: read_turns(&row, "messages")?[..1].to_vec(), tools: read_tools(&row)? };
-            qwen.with_template("a template", &read_text(path)?).encode_chat(&talk, "", &row.place).map(drop)
+            let talk =
+                Conversation { messages: read_messages(&row, "messages")?[..1].to_vec(), tools: read_tools(&row)? };
+            qwen.with_template("a template", &read_text(path)?).encode_chat(&talk, "", &row.location).map(drop)
         };
         let request = |path: &Path| {
-            let orders = [Route::Chat, Route::Text].map(|route| Order::read(&fs::read(path).unwrap(), route, 100, 0));
+            let orders = [Endpoint::Chat, Endpoint::Text]
+                .map(|route| CompletionRequest::parse(&fs::read(path).unwrap(), route, 100, 0));
             orders.iter().flatten().try_for_each(|order| order.options.check())
         };
         fuzz(&[
@@ -174,7 +176,9 @@ fn configs_and_answers() {
         let answer = |path: &Path| {
             let text = String::from_utf8_lossy(&fs::read(path).unwrap()).into_owned();
             Quantity::Moistening.conversion(&text);
-            tasks.iter().try_for_each(|task| task.verdicts(&[(&task.examples(Split::Test)[0], &text)], &()).map(drop))
+            tasks
+                .iter()
+                .try_for_each(|task| task.grade_local(&[(&task.examples(Split::Test)[0], &text)], &()).map(drop))
         };
         let (task, physics) =
             (|path: &Path| Config::load(path, &[]).map(drop), |path: &Path| physics::Config::load(path, &[]).map(drop));
@@ -205,7 +209,7 @@ fn models_and_adapters() {
         let whole = |path: &Path| {
             let mut files = ModelFiles::open(path.to_str().unwrap(), None, &())?;
             files.tokenizer.encode("A tést", &"a text").map(|tokens| files.tokenizer.decode(&tokens))?;
-            let (weights, _) = files.weights(Precision::Auto, &())?;
+            let (weights, _) = files.open_weights(Precision::Auto, &())?;
             weights.names().take(5).try_for_each(|name| weights.read(name, weights.shape(name)).map(drop))
         };
         let model = |path: &Path| whole(path.parent().unwrap());
@@ -217,12 +221,12 @@ fn models_and_adapters() {
         ] {
             archive.append_path_with_name(folder.join(from), to).unwrap();
         }
-        let pickled = |path: &Path| Weights::single(path.to_owned()).map(drop);
+        let pickled = |path: &Path| Weights::open_file(path.to_owned()).map(drop);
         let adapter = |path: &Path| Adapter::load(path.parent().unwrap()).map(drop);
-        let selection = |path: &Path| crate::adapter::esft::Selection::read(path).map(drop);
-        let tokenizer = ModelFiles::open(super::folder("llama").to_str().unwrap(), None, &()).unwrap().tokenizer;
+        let selection = |path: &Path| crate::adapter::esft::ExpertSelection::read(path).map(drop);
+        let tokenizer = ModelFiles::open(super::model_dir("llama").to_str().unwrap(), None, &()).unwrap().tokenizer;
         let mask = |path: &Path| crate::generate::read_transitions(path, &tokenizer, 301).map(drop);
-        let logs = |path: &Path| crate::routing::Scores::of_logs(path.parent().unwrap(), 4, 2).map(drop);
+        let logs = |path: &Path| crate::routing::ExpertScores::from_logs(path.parent().unwrap(), 4, 2).map(drop);
         fs::create_dir(folder.join("logs")).unwrap();
         let of_models = [
             "sparse/config.json",
@@ -263,7 +267,7 @@ fn records_and_networks() {
         let variables = toml::from_str(&fs::read_to_string(folder.join("mapping.toml")).unwrap()).unwrap();
         let settings = DataSettings { variables, ..DataSettings::default() };
         let record = |path: &Path| Record::read(path, &settings, &()).map(drop);
-        let design = |path: &Path| Design::load(path).map(drop);
+        let design = |path: &Path| NetworkSpec::load(path).map(drop);
         let jacobian = |path: &Path| physics::eval::jacobian::read(path)?.stability().map(drop);
         let block = r#"{"s": [[1e-6, 0], [0, 0]], "q": [[0, 2e-6], [0, 0]]}"#;
         let base = r#"{"SLI": [300, 310], "QT": [9, 2], "density": [1.1, 0.8], "height_center": [500, 4000]}"#;

@@ -3,34 +3,40 @@
 
 use burn_ndarray::NdArray;
 
-use super::twins::{CRAMPED, ROOMY, warm};
+use super::equivalence::{LARGE_LIMITS, TINY_LIMITS, sampling_at};
 use super::*;
-use crate::backend::Selected;
+use crate::backend::DefaultBackend;
 use crate::train::Start;
 
 #[test]
 fn cached_generation_and_an_svf_step_agree_with_ndarray() {
     let (gpu, reference) =
-        (Fixture::<Selected>::new("qwen3", Precision::F32), Fixture::<NdArray>::new("qwen3", Precision::F32));
-    let replies = reference.complete(&reference.prompts(), &warm(), ROOMY);
-    for limits in [ROOMY, CRAMPED] {
-        assert_eq!(gpu.complete(&gpu.prompts(), &warm(), limits), replies);
+        (Fixture::<DefaultBackend>::new("qwen3", Precision::F32), Fixture::<NdArray>::new("qwen3", Precision::F32));
+    let replies = reference.complete(&reference.prompts(), &sampling_at(1.0), LARGE_LIMITS);
+    for limits in [LARGE_LIMITS, TINY_LIMITS] {
+        assert_eq!(gpu.complete(&gpu.prompts(), &sampling_at(1.0), limits), replies);
     }
 
     let (found, expected) = (gpu.reinforce(&replies, 1024), reference.reinforce(&replies, 1024));
-    assert!((found.0.loss - expected.0.loss).abs() < 1e-4, "{} against {}", found.0.loss, expected.0.loss);
-    assert_close_in_scale(&found.1, &expected.1, 1e-4, "gradient");
+    assert!(
+        (found.metric("loss") - expected.metric("loss")).abs() < 1e-4,
+        "{} against {}",
+        found.metric("loss"),
+        expected.metric("loss")
+    );
+    assert_close_in_scale(&found.gradient, &expected.gradient, 1e-4, "gradient");
 }
 
 #[test]
 fn a_population_agrees_with_its_members_alone() {
-    super::spaces::assert_populations_agree::<Selected>();
+    super::adapters::assert_populations_agree::<DefaultBackend>();
 }
 
 #[test]
 fn the_gradient_of_every_kind_of_adapter_agrees_with_ndarray() {
-    for (found, expected) in
-        super::gradients::of_every_space::<Selected>().iter().zip(super::gradients::of_every_space::<NdArray>())
+    for (found, expected) in super::gradients::of_every_adapter::<DefaultBackend>()
+        .iter()
+        .zip(super::gradients::of_every_adapter::<NdArray>())
     {
         assert_close_in_scale(found, &expected, 1e-4, "gradient");
     }
@@ -38,17 +44,17 @@ fn the_gradient_of_every_kind_of_adapter_agrees_with_ndarray() {
 
 #[test]
 fn the_terms_of_ilql_match_pytorch() {
-    super::ilql::check_terms::<Selected>(1024);
+    super::ilql::check_terms::<DefaultBackend>(1024);
 }
 
 #[test]
 fn column_physics_matches_pytorch() {
-    crate::physics::tests::check_against_pytorch::<Selected>();
+    crate::physics::tests::check_against_pytorch::<DefaultBackend>();
 }
 
 /// Two steps on `B` and a third on ndarray, from its checkpoint. Returns the logged numbers.
-fn course<B: Kernels>(config: &Path, keys: &[&str]) -> Vec<serde_json::Value> {
-    fn run<B: Kernels>(path: &Path, keys: &[&str], steps: &str, out: &Path, start: Start) {
+fn course<B: TransformerOps>(config: &Path, keys: &[&str]) -> Vec<serde_json::Value> {
+    fn run<B: TransformerOps>(path: &Path, keys: &[&str], steps: &str, out: &Path, start: Start) {
         let (keys, device) = (&[keys, &[steps, "train.eval_every=1"]].concat(), Default::default());
         match path.ends_with("physics.toml") {
             true => crate::physics::training::train::<B>(
@@ -59,9 +65,15 @@ fn course<B: Kernels>(config: &Path, keys: &[&str]) -> Vec<serde_json::Value> {
                 &(),
             )
             .map(drop),
-            false => {
-                crate::train::train::<B>(&crate::Config::load(path, keys).unwrap(), out, start, device, &()).map(drop)
-            }
+            false => crate::train::train::<B>(
+                &crate::Config::load(path, keys).unwrap(),
+                Default::default(),
+                out,
+                start,
+                device,
+                &(),
+            )
+            .map(drop),
         }
         .unwrap();
     }
@@ -99,7 +111,7 @@ fn every_method_takes_the_course_that_it_takes_on_ndarray_and_resumes_there() {
         ("physics.toml", Vec::new()),
     ] {
         let config = desk.path().join(config);
-        let runs = [course::<Selected>(&config, &keys), course::<NdArray>(&config, &keys)];
+        let runs = [course::<DefaultBackend>(&config, &keys), course::<NdArray>(&config, &keys)];
         for key in ["/loss", "/grad_norm", "/fitness/mean", "/score"] {
             let [found, expected] = runs
                 .each_ref()
@@ -115,7 +127,7 @@ fn every_method_takes_the_course_that_it_takes_on_ndarray_and_resumes_there() {
 #[test]
 fn the_logits_of_every_family_match_transformers() {
     for name in MODELS.into_iter().chain(SPARSE) {
-        let fixture = Fixture::<Selected>::new(name, Precision::F32);
+        let fixture = Fixture::<DefaultBackend>::new(name, Precision::F32);
         assert_close_in_scale(&parity::logits(&fixture), &fixture.expected["logits"], 1e-4, name);
     }
 }

@@ -3,107 +3,146 @@
 use burn_flex::Flex;
 use burn_ndarray::NdArray;
 
-use super::spaces::{episodes, spaces};
+use super::adapters::{LORA, batchable_adapters, episodes, num_parameters};
 use super::*;
-use crate::adapter::{AdapterKind, Dropout, Full};
+use crate::adapter::{AdapterImpl, AdapterKind, CustomAdapter, Dropout, Full, TrainableAdapter};
 use crate::backend::tests::noise;
-use crate::data::Sample;
-
-/// A point in a space, and a loss with every term and with dropout.
-struct Case<'a, B: Kernels> {
-    fixture: &'a Fixture<B>,
-    space: Space<B>,
-    parameters: Vec<f32>,
-    /// How far a direction may reach, for its differences to stay small.
-    reach: f32,
-}
-
-fn cases<B: Kernels>(fixture: &Fixture<B>) -> Vec<Case<'_, B>> {
-    let (model, decoder) = (&fixture.model, &fixture.model.decoder);
-    // Kept away from 0, where a normalised mix has a kink.
-    let point = |length| noise(length, "x").iter().map(|value| 0.3 * value + 0.1 * value.signum()).collect();
-    let small = spaces(fixture).into_iter().map(|(space, length)| Case {
-        fixture,
-        space,
-        parameters: point(length),
-        reach: 1.0,
-    });
-
-    let slots = decoder.architecture.tensors();
-    let length = slots.iter().map(|slot| slot.len()).sum();
-    let space = model.space(Vec::new(), Form::Full(Full { kind: AdapterKind::Full, slots, storage: decoder.storage }));
-    let base = space.base(length, &model.factors.originals).unwrap();
-    let parameters = base.iter().zip(noise(length, "x")).map(|(own, change)| own + 0.02 * change).collect();
-    small.chain([Case { fixture, space, parameters, reach: 0.1 }]).collect()
-}
+use crate::config::ReinforceConfig;
+use crate::generate::ChoiceTrie;
+use crate::method::{Episode, Reinforce, Sequence, StepBatch};
+use crate::pretrained::Pretrained;
 
 const FORMAT_WEIGHT: f64 = 0.2;
 
-impl<B: Kernels> Case<'_, B> {
-    fn at(&self, parameters: &[f32], budget: usize, recompute: bool, is_choice: bool) -> (f64, Vec<f32>) {
-        let Pretrained { decoder, tokenizer, .. } = &self.fixture.model;
-        let labels = ["card", "cart", "zebra"].map(str::to_owned);
-        let choices = Choices::new(&labels, Some(""), tokenizer, &decoder.architecture.end_tokens, "test").unwrap();
-        let chosen = |(_, prompt): &(u64, Vec<u32>)| {
-            let sample = Sample::of_reply(prompt, choices.reply("cart").unwrap());
-            Episode::of_sample(&sample, 1.0, Some(&choices)).with_format_loss(&sample, FORMAT_WEIGHT)
-        };
-        let episodes =
-            if is_choice { self.fixture.prompts().iter().map(chosen).collect() } else { episodes(self.fixture) };
+/// An adapter at some parameters, under a loss with every term and with dropout.
+struct Case<'a, B: TransformerOps> {
+    fixture: &'a Fixture<B>,
+    adapter: TrainableAdapter<B>,
+    parameters: Vec<f32>,
+    /// The size of a direction along which differences stay small.
+    direction_scale: f32,
+}
 
-        let method =
-            &MethodSettings { kl: 0.2, entropy: Some(0.1), temperature: Some(0.9), ..MethodSettings::default() };
-        let overlay = self.space.trainable(parameters, Some(Dropout { chance: 0.3, seed: 0, step: 1 }));
-        let choices = is_choice.then_some(&choices);
-        let objective = Objective { decoder, overlay: &overlay, method, count: 1, choices, recompute };
-        let totals = objective.differentiate(&episodes, budget, &()).unwrap();
-        (totals.loss + FORMAT_WEIGHT * totals.format, self.space.gradient(parameters, overlay))
+#[derive(Clone, Copy, PartialEq)]
+enum Replies {
+    Free,
+    /// Constrained to labels, with the format loss.
+    Labels,
+}
+
+fn cases<B: TransformerOps>(fixture: &Fixture<B>) -> Vec<Case<'_, B>> {
+    let decoder = &fixture.model.decoder;
+    let mut adapters = batchable_adapters(fixture);
+    adapters.push(fixture.adapter(AdapterImpl::Custom(CustomAdapter::new(LORA))));
+    let mut cases = Vec::new();
+    for adapter in adapters {
+        // The values keep away from 0, where a normalised mix has a kink.
+        let parameters =
+            noise(num_parameters(&adapter), "x").iter().map(|value| 0.3 * value + 0.1 * value.signum()).collect();
+        cases.push(Case { fixture, adapter, parameters, direction_scale: 1.0 });
     }
 
-    fn gradient(&self, budget: usize, recompute: bool) -> Vec<f32> {
-        self.at(&self.parameters, budget, recompute, false).1
+    let full = Full { kind: AdapterKind::Full, specs: decoder.config.param_specs(), dtype: decoder.weight_dtype };
+    let adapter = fixture.adapter(AdapterImpl::Full(full));
+    let base = adapter.base_parameters(&fixture.model.svd_cache.base_weights, 0).unwrap();
+    let parameters = base.iter().zip(noise(base.len(), "x")).map(|(value, change)| value + 0.02 * change).collect();
+    cases.push(Case { fixture, adapter, parameters, direction_scale: 0.1 });
+    cases
+}
+
+impl<B: TransformerOps> Case<'_, B> {
+    /// Returns the whole loss, with any format loss, and its gradient.
+    fn at(&self, parameters: &[f32], options: PassOptions, replies: Replies) -> (f64, Vec<f32>) {
+        let Pretrained { decoder, tokenizer, .. } = &self.fixture.model;
+        let labels = ["card", "cart", "zebra"].map(str::to_owned);
+        let labels = ChoiceTrie::new(&labels, Some(""), tokenizer, &decoder.config.eos_token_ids, "test").unwrap();
+        let prompts = self.fixture.prompts();
+        let mut items = Vec::new();
+        match replies {
+            Replies::Free => items = episodes(self.fixture),
+            Replies::Labels => {
+                let reply = labels.reply("cart").unwrap();
+                for prompt in &prompts {
+                    items.push(episode(&prompt.tokens, reply, 1.0, Some(&labels)));
+                    items.push(Episode::Format {
+                        sequence: Sequence::new(&prompt.tokens, reply),
+                        weight: FORMAT_WEIGHT,
+                    });
+                }
+            }
+        }
+        let objective =
+            Reinforce { config: ReinforceConfig { kl: 0.2, entropy: 0.1, temperature: 0.9, ..reinforce_config() } };
+        let options =
+            PassOptions { dropout: Some(Dropout { p: 0.3, seed: 0, step: 1 }), labels: Some(&labels), ..options };
+        let found = differentiate(
+            &self.fixture.model,
+            &self.adapter,
+            parameters,
+            &objective,
+            StepBatch::new(items, 1),
+            options,
+        );
+        let mut loss = found.metric("loss");
+        if replies == Replies::Labels {
+            loss += FORMAT_WEIGHT * prompts.len() as f64 * found.metric("loss_format");
+        }
+        (loss, found.gradient)
+    }
+
+    fn gradient(&self, options: PassOptions) -> Vec<f32> {
+        let (_, gradient) = self.at(&self.parameters, options, Replies::Free);
+        gradient
     }
 }
 
-pub fn of_every_space<B: Kernels>() -> Vec<Vec<f32>> {
+fn checkpointed() -> PassOptions<'static> {
+    PassOptions { gradient_checkpointing: true, ..PassOptions::with_micro_batch_tokens(1024) }
+}
+
+pub fn of_every_adapter<B: TransformerOps>() -> Vec<Vec<f32>> {
     let fixtures = ["qwen3", "gpt2", "gpt-neox", "deepseek-v2"].map(|name| Fixture::<B>::new(name, Precision::F32));
-    fixtures.iter().flat_map(cases).map(|case| case.gradient(1024, true)).collect()
+    fixtures.iter().flat_map(cases).map(|case| case.gradient(checkpointed())).collect()
 }
 
 #[test]
-fn every_space_has_the_gradient_of_finite_differences() {
+fn every_adapter_has_the_gradient_of_finite_differences() {
     const STEP: f32 = 2e-3;
     let fixture = Fixture::<Flex>::new("llama", Precision::F32);
     for (index, case) in cases(&fixture).iter().enumerate() {
-        for is_choice in [false, true] {
-            let direction =
-                Vec::from_iter(noise(case.parameters.len(), "direction").iter().map(|along| case.reach * along));
+        for replies in [Replies::Free, Replies::Labels] {
+            let direction: Vec<f32> =
+                noise(case.parameters.len(), "direction").iter().map(|value| case.direction_scale * value).collect();
             let at = |step: f32| {
-                let moved = case.parameters.iter().zip(&direction).map(|(value, along)| value + step * along);
-                case.at(&Vec::from_iter(moved), 1024, false, is_choice)
+                let moved: Vec<f32> =
+                    case.parameters.iter().zip(&direction).map(|(value, along)| value + step * along).collect();
+                case.at(&moved, PassOptions::with_micro_batch_tokens(1024), replies)
             };
-            let numeric = (at(STEP).0 - at(-STEP).0) / f64::from(2.0 * STEP);
-            let analytic: f64 = at(0.0).1.iter().zip(&direction).map(|(g, along)| f64::from(g * along)).sum();
+            let (loss_ahead, _) = at(STEP);
+            let (loss_behind, _) = at(-STEP);
+            let (_, gradient) = at(0.0);
+            let numeric = (loss_ahead - loss_behind) / f64::from(2.0 * STEP);
+            let analytic: f64 = gradient.iter().zip(&direction).map(|(grad, along)| f64::from(grad * along)).sum();
             assert!(
                 numeric.abs() > 0.1 && (analytic / numeric - 1.0).abs() < 1e-2,
-                "space {index}: {analytic} against {numeric}"
+                "adapter {index}: {analytic} against {numeric}"
             );
         }
     }
 }
 
 #[test]
-fn recomputing_changes_no_bit_and_smaller_passes_only_the_last() {
+fn gradient_checkpointing_changes_no_bit_and_smaller_micro_batches_only_the_last() {
     for case in ["qwen3", "qwen2-moe"].map(|name| Fixture::<Flex>::new(name, Precision::F32)).iter().flat_map(cases) {
-        let whole = case.gradient(1024, false);
-        assert_eq!(case.gradient(1024, true), whole);
-        assert_close_in_scale(&case.gradient(1, false), &whole, 2e-5, "gradient");
+        let whole = case.gradient(PassOptions::with_micro_batch_tokens(1024));
+        assert_eq!(case.gradient(checkpointed()), whole);
+        assert_close_in_scale(&case.gradient(PassOptions::with_micro_batch_tokens(1)), &whole, 2e-5, "gradient");
     }
 }
 
 #[test]
-fn both_bodies_of_the_kernels_give_the_same_gradients() {
-    for (tuned, portable) in of_every_space::<Flex>().iter().zip(of_every_space::<NdArray>()) {
-        assert_close_in_scale(tuned, &portable, 2e-5, "gradient");
+fn the_cpu_and_the_generic_kernels_give_the_same_gradients() {
+    for (cpu, generic) in of_every_adapter::<Flex>().iter().zip(of_every_adapter::<NdArray>()) {
+        assert_close_in_scale(cpu, &generic, 2e-5, "gradient");
     }
 }

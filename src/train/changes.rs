@@ -4,10 +4,10 @@ use std::collections::BTreeMap;
 
 use serde_json::{Map, Value};
 
-use crate::adapter::Site;
-use crate::plot::{Axis, Content, Field, Figure, Panel};
-use crate::report::{Html, Section, note, number, table};
-use crate::task::Assessment;
+use crate::adapter::TargetModule;
+use crate::report::plot::{Axis, Content, Figure, Heatmap, Panel};
+use crate::report::{Html, Section, format_number, paragraph, table};
+use crate::task::EvalResults;
 
 const MOST_SHOWN: usize = 10;
 const MOST_LABELS: usize = 40;
@@ -24,8 +24,8 @@ fn text<'a>(row: &'a Row, key: &str) -> &'a str {
 }
 
 /// `base_name` is what the report calls the model that the run started from.
-pub fn confusion(labels: &[String], [base, tuned]: [&Assessment; 2], base_name: &str) -> Option<Section> {
-    let matrix = |assessment: &Assessment| {
+pub fn confusion_matrix(labels: &[String], [base, tuned]: [&EvalResults; 2], base_name: &str) -> Option<Section> {
+    let matrix = |assessment: &EvalResults| {
         let rows = labels.iter().map(|truth| {
             let replies = Vec::from_iter(
                 assessment.rows().iter().filter(|row| text(row, "target") == truth).map(|row| text(row, "text")),
@@ -33,18 +33,18 @@ pub fn confusion(labels: &[String], [base, tuned]: [&Assessment; 2], base_name: 
             let cells = labels.iter().map(|label| {
                 let count = replies.iter().filter(|reply| *reply == label).count();
                 let shown = if count > 0 { Html::text(count) } else { Html::default() };
-                shown.tinted(count as f64 / replies.len().max(1) as f64, label == truth)
+                shown.tinted_cell(count as f64 / replies.len().max(1) as f64, label == truth)
             });
-            [Html::excerpt(truth).within("th")].into_iter().chain(cells).collect()
+            [Html::excerpt(truth).wrap_in("th")].into_iter().chain(cells).collect()
         });
         table(r#"table class="matrix""#, [""].into_iter().chain(labels.iter().map(String::as_str)), rows)
     };
     let parts = match labels.len() {
         0 => return None,
         1..=MOST_LABELS => vec![
-            note("Each row is a true label, and each column a reply. The tuned model:"),
+            paragraph("Each row is a true label, and each column a reply. The tuned model:"),
             matrix(tuned),
-            note(format!("The {base_name} model:")),
+            paragraph(format!("The {base_name} model:")),
             matrix(base),
         ],
         _ => {
@@ -58,7 +58,7 @@ pub fn confusion(labels: &[String], [base, tuned]: [&Assessment; 2], base_name: 
             };
             let rows = counts.iter().take(MOST_LABELS).map(row);
             vec![
-                note("There are too many labels for a matrix. The tuned model's commonest mistakes:"),
+                paragraph("There are too many labels for a matrix. The tuned model's commonest mistakes:"),
                 table(TEXTS, ["label", "reply", "rows"], rows),
             ]
         }
@@ -67,11 +67,11 @@ pub fn confusion(labels: &[String], [base, tuned]: [&Assessment; 2], base_name: 
 }
 
 fn cells(all: impl IntoIterator<Item = Html>) -> Html {
-    all.into_iter().map(|cell| cell.within("td")).collect()
+    all.into_iter().map(|cell| cell.wrap_in("td")).collect()
 }
 
 /// The rows that gained the most, and those that lost the most.
-pub fn outputs([base, tuned]: [&Assessment; 2], base_name: &str) -> [Section; 2] {
+pub fn changed_outputs([base, tuned]: [&EvalResults; 2], base_name: &str) -> [Section; 2] {
     let (metric, mut changed) = (tuned.metric, tuned.beside(base));
     changed.sort_by(|a, b| (b.1[1] - b.1[0]).abs().total_cmp(&(a.1[1] - a.1[0]).abs()));
     let is_graded = changed.iter().all(|(_, values)| values.iter().all(|value| [0.0, 1.0].contains(value)));
@@ -80,7 +80,7 @@ pub fn outputs([base, tuned]: [&Assessment; 2], base_name: &str) -> [Section; 2]
         let rows = own.iter().take(MOST_SHOWN).map(|&&(index, values)| {
             let rows = [base, tuned].map(|assessment| &assessment.rows()[index]);
             let replies = rows.into_iter().zip(values).map(|(row, value)| {
-                let measure = (!is_graded).then(|| note(format!("{} {}", metric.name(), number(value))));
+                let measure = (!is_graded).then(|| paragraph(format!("{} {}", metric.name(), format_number(value))));
                 [Html::excerpt(text(row, "text"))].into_iter().chain(measure).collect()
             });
             cells(["input", "target"].map(|key| Html::excerpt(text(rows[0], key))).into_iter().chain(replies))
@@ -90,7 +90,7 @@ pub fn outputs([base, tuned]: [&Assessment; 2], base_name: &str) -> [Section; 2]
         } else {
             String::new()
         };
-        let said = note(format!("The tuned model does {way} on {} of {} rows.{shown}", own.len(), changed.len()));
+        let said = paragraph(format!("The tuned model does {way} on {} of {} rows.{shown}", own.len(), changed.len()));
         Section::new(
             title,
             [said]
@@ -101,14 +101,15 @@ pub fn outputs([base, tuned]: [&Assessment; 2], base_name: &str) -> [Section; 2]
 }
 
 /// From each matrix's `ρ - 1`.
-pub fn singular_values(stretches: &[(&Site, Vec<f64>)]) -> Option<Section> {
+pub fn singular_values(stretches: &[(&TargetModule, Vec<f64>)]) -> Option<Section> {
     let all = stretches.iter().flat_map(|(_, deltas)| deltas).map(|delta| 100.0 * delta);
     let (low, high) = (all.clone().reduce(f64::min)?, all.clone().reduce(f64::max)?);
     let typical = (all.clone().map(|change| change * change).sum::<f64>() / all.count() as f64).sqrt();
     // By kind of matrix and by layer, the changes in each stretch of the spectrum. Experts of a layer are averaged.
     let mut kinds = BTreeMap::<&str, BTreeMap<usize, Vec<Vec<f64>>>>::new();
     for (site, deltas) in stretches {
-        let bins = kinds.entry(site.part()).or_default().entry(site.layer).or_insert_with(|| vec![Vec::new(); BINS]);
+        let bins =
+            kinds.entry(site.short_name()).or_default().entry(site.layer).or_insert_with(|| vec![Vec::new(); BINS]);
         for (bin, values) in bins.iter_mut().enumerate() {
             let first = bin * deltas.len() / BINS;
             values.extend(&deltas[first..((bin + 1) * deltas.len() / BINS).max(first + 1)]);
@@ -119,12 +120,12 @@ pub fn singular_values(stretches: &[(&Site, Vec<f64>)]) -> Option<Section> {
             layers.values().map(move |bins| 100.0 * bins[bin].iter().sum::<f64>() / bins[bin].len() as f64)
         });
         let places = (0..BINS).map(|bin| 100.0 * (bin as f64 + 0.5) / BINS as f64).collect();
-        let field = Field::new(places, layers.keys().map(|&layer| layer as f64).collect(), means.collect());
+        let field = Heatmap::new(places, layers.keys().map(|&layer| layer as f64).collect(), means.collect());
         let x = Axis::new("place in the spectrum (%), largest first");
-        Panel::new(format!("{kind}: mean change (%)"), x, Axis::new("layer").whole(), Content::Field(field))
+        Panel::new(format!("{kind}: mean change (%)"), x, Axis::new("layer").integer_ticks(), Content::Heatmap(field))
     });
     let said = format!(
         "The singular values changed by {low:+.1}% to {high:+.1}%, with a root mean square of {typical:.1}%. Each matrix keeps their sum."
     );
-    Some(Section::new("Singular values", [note(said), Html::figure(&Figure::new(2, panels))]))
+    Some(Section::new("Singular values", [paragraph(said), Html::figure(&Figure::new(2, panels))]))
 }

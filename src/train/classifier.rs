@@ -8,12 +8,12 @@ use serde_json::json;
 use crate::adapter::CLASSIFIER;
 use crate::config::{Config, RUN_CONFIG};
 use crate::data::Table;
-use crate::error::{Error, Result};
-use crate::files::write_atomically;
-use crate::monitor::Monitor;
-use crate::random::stream;
-use crate::task::dispatch::{Dispatch, Expert, Experts, OTHER, opening};
-use crate::task::{INPUTS, Split, Task};
+use crate::task::dispatch::{AdapterRouter, DispatchMode, OTHER, RouteTarget, routing_prefix};
+use crate::task::{INPUT_COLUMNS, Split, Task};
+use crate::util::error::{Error, Result};
+use crate::util::files::write_atomically;
+use crate::util::monitor::Monitor;
+use crate::util::random::stream;
 
 /// Everyday requests, one on each line, for when the user gives none.
 const EVERYDAY: &str = include_str!("../../datasets/other/requests.txt");
@@ -23,10 +23,10 @@ const ROWS: [usize; 2] = [400, 40];
 /// Writes the rows and the config to a hidden folder among the experts, and returns the config's path.
 /// No expert's test rows are among them.
 pub fn prepare(folder: &Path, other: Option<&Path>, monitor: &dyn Monitor) -> Result<PathBuf> {
-    let experts = Experts::load(folder, Some(Dispatch::Prompt), monitor)?;
+    let experts = AdapterRouter::load(folder, Some(DispatchMode::Prompt), monitor)?;
     let (mut kinds, mut model) = (Vec::new(), None);
-    for expert in &experts.all {
-        expert.adapter.check_model(&experts.all[0].adapter.manifest.base_model)?;
+    for expert in &experts.targets {
+        expert.adapter.check_base_model(&experts.targets[0].adapter.manifest.base_model)?;
         let config = config_of(expert)?;
         let task = Task::load(&config, &())?;
         let inputs = |split| Vec::from_iter(task.examples(split).iter().map(|example| example.input.clone()));
@@ -48,12 +48,12 @@ pub fn prepare(folder: &Path, other: Option<&Path>, monitor: &dyn Monitor) -> Re
                 .iter()
                 .cycle()
                 .take(count)
-                .map(|input| format!("{}\n", json!({ "text": opening(input), "label": *label })))
+                .map(|input| format!("{}\n", json!({ "text": routing_prefix(input), "label": *label })))
         });
         write_atomically(&path.with_file_name(name), lines.collect::<String>().as_bytes())?;
     }
 
-    let usage = experts.usage();
+    let usage = experts.prompt_format();
     let task = json!({
         "kind": "choice",
         "train": "train.jsonl",
@@ -76,7 +76,7 @@ pub fn config_path(folder: &Path) -> PathBuf {
     folder.join(format!(".{CLASSIFIER}")).join(RUN_CONFIG)
 }
 
-fn config_of(expert: &Expert) -> Result<Config> {
+fn config_of(expert: &RouteTarget) -> Result<Config> {
     let path = expert.folder.join(RUN_CONFIG);
     if !path.exists() {
         let remedy = "put its whole run folder here, or dispatch by prompt, which needs only descriptions";
@@ -91,7 +91,7 @@ fn config_of(expert: &Expert) -> Result<Config> {
 
 fn others(path: Option<&Path>, monitor: &dyn Monitor) -> Result<Vec<String>> {
     let Some(path) = path else { return Ok(EVERYDAY.lines().map(str::to_owned).collect()) };
-    let table = Table::read(path, INPUTS, monitor)?;
-    let column = table.column(INPUTS, "that name")?;
-    table.rows.iter().map(|row| row.filled(column)).collect()
+    let table = Table::read(path, INPUT_COLUMNS, monitor)?;
+    let column = table.find_column(INPUT_COLUMNS, "that name")?;
+    table.rows.iter().map(|row| row.non_blank_text(column)).collect()
 }

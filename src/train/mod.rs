@@ -1,33 +1,42 @@
-//! Training: everything is checked first, and then one loop owns steps, validation, checkpoints and the final test.
+//! Training. Everything is checked first, and then one loop owns the steps, validation, checkpoints and the final test.
+//!
+//! `setup` turns a config into a run of a language model, `train_loop` runs it, `lm_task` says what a step and a
+//! validation are, and `accumulate` turns an objective into gradients.
 
-mod baseline;
+mod accumulate;
+mod adapter_plan;
+mod any_objective;
 mod changes;
+pub mod checkpoint;
 pub mod classifier;
-mod course;
-pub mod descent;
-pub mod folder;
-mod footprint;
-mod format_loss;
-pub mod identity;
-pub mod ilql;
-mod launch;
-mod lesson;
-pub mod objective;
-pub mod order;
+pub mod expert_selection;
+mod extensions;
+mod gradient_step;
+mod ilql_setup;
+mod lm_identity;
+mod lm_task;
+mod memory;
 mod overview;
-mod plan;
-mod population;
-mod reinforce;
-pub mod run;
-pub mod selection;
-pub mod state;
-mod statistics;
+mod policy_forward;
+mod rollouts;
+pub mod run_dir;
+pub mod run_identity;
+mod run_plan;
+pub mod sampler;
+mod search_step;
+mod setup;
+mod start_adapter;
+mod step_metrics;
 mod summary;
-pub mod supervised;
-mod tuning;
+pub mod train_data;
+pub mod train_loop;
 
-pub use folder::Start;
-pub use launch::train;
-use lesson::Lesson;
-use run::Step;
+pub use accumulate::{MicroBatching, accumulate_gradients};
+pub use any_objective::ObjectiveBatch;
+pub use extensions::Extensions;
+pub use lm_identity::LmIdentity;
+pub use policy_forward::TrainedModel;
+pub use run_dir::Start;
+pub use setup::train;
+pub use step_metrics::StepMetrics;
 pub use summary::{Diagnostics, ReplyCounts, Summary};

@@ -3,8 +3,8 @@
 use serde_json::Value;
 
 use super::Summary;
-use crate::plot::{Axis, Content, Figure, Line, Panel};
-use crate::report::{Html, Section, figures, note, number, table};
+use crate::report::plot::{Axis, Content, Figure, Panel, Series};
+use crate::report::{Html, Section, format_number, number_row, paragraph, table};
 use crate::task::{Difference, Split};
 
 /// The most points in a curve. Beyond that, neighbours are averaged.
@@ -31,31 +31,32 @@ fn result(summary: &Summary) -> Section {
     let Summary { metric, split, base, tuned, base_metrics, tuned_metrics, best_step, steps, seconds, .. } = summary;
     let (Difference { mean, low, high }, base_name) = (summary.difference, summary.base_name());
     let tile = |tag, value: String, label: String| {
-        Html::from_iter([Html::text(value).within("b"), Html::text(label).within("span")]).within(tag)
+        Html::from_iter([Html::text(value).wrap_in("b"), Html::text(label).wrap_in("span")]).wrap_in(tag)
     };
     let verdict = match low > 0.0 || high < 0.0 {
         false => "div",
-        true if (mean < 0.0) == summary.is_error() => r#"div class="gain""#,
+        true if (mean < 0.0) == summary.lower_is_better() => r#"div class="gain""#,
         true => r#"div class="loss""#,
     };
-    let signed = |value: f64| format!("{}{}", if value < 0.0 { "" } else { "+" }, number(value));
+    let signed = |value: f64| format!("{}{}", if value < 0.0 { "" } else { "+" }, format_number(value));
     let mut tiles = vec![
-        tile("div", number(base.score), base_name.into()),
-        tile("div", number(tuned.score), format!("tuned, at step {best_step} of {steps}")),
+        tile("div", format_number(base.score), base_name.into()),
+        tile("div", format_number(tuned.score), format!("tuned, at step {best_step} of {steps}")),
     ];
     if *split != Split::Train {
         tiles.push(tile(verdict, signed(mean), format!("change; 95% interval {} to {}", signed(low), signed(high))));
     }
-    let (name, better) = (metric.replace('_', " "), if summary.is_error() { "Less" } else { "More" });
+    let (name, better) = (metric.replace('_', " "), if summary.lower_is_better() { "Less" } else { "More" });
     let mut parts = vec![
-        Html::from_iter(tiles).within(r#"div class="tiles""#),
-        note(format!("The {name} on {} {split} rows. {better} is better. The run took {seconds:.0} s.", base.n)),
+        Html::from_iter(tiles).wrap_in(r#"div class="tiles""#),
+        paragraph(format!("The {name} on {} {split} rows. {better} is better. The run took {seconds:.0} s.", base.n)),
     ];
     if *best_step == 0 {
-        parts.push(note(format!("No step beat the {base_name} model, so the {base_name} is kept.")));
+        parts.push(paragraph(format!("No step beat the {base_name} model, so the {base_name} is kept.")));
     }
-    parts.extend(summary.remarks().into_iter().map(note));
-    let rows = base_metrics.iter().filter_map(|(name, base)| Some(figures(name, [*base, *tuned_metrics.get(name)?])));
+    parts.extend(summary.remarks().into_iter().map(paragraph));
+    let rows =
+        base_metrics.iter().filter_map(|(name, base)| Some(number_row(name, [*base, *tuned_metrics.get(name)?])));
     parts.extend((!base_metrics.is_empty()).then(|| table("table", ["", base_name, "tuned"], rows)));
     Section::new("Result", parts)
 }
@@ -71,13 +72,14 @@ fn curves(summary: &Summary, metrics: &[Value]) -> Figure {
         };
         Vec::from_iter(all.chunks(all.len().div_ceil(MOST_POINTS).max(1)).map(mean))
     };
-    let panel =
-        |title: String, lines| Panel::new(title, Axis::new("step").whole(), Axis::new(""), Content::Lines(lines));
+    let panel = |title: String, lines| {
+        Panel::new(title, Axis::new("step").integer_ticks(), Axis::new(""), Content::Lines(lines))
+    };
     let scores = points("score", true);
-    let kept = Line::new("kept", scores.iter().copied().filter(|[step, _]| *step == summary.best_step as f64));
+    let kept = Series::new("kept", scores.iter().copied().filter(|[step, _]| *step == summary.best_step as f64));
     let rows = if summary.diagnostics.picked_on_train { "Training" } else { "Validation" };
     let mut panels =
-        vec![panel(format!("{rows} {}", summary.metric.replace('_', " ")), vec![Line::new("", scores), kept])];
+        vec![panel(format!("{rows} {}", summary.metric.replace('_', " ")), vec![Series::new("", scores), kept])];
     for (title, paths) in CURVES {
         let all = Vec::from_iter(paths.iter().map(|path| points(path, false)));
         if all.iter().any(|points| points.iter().any(|point| point[1] != points[0][1])) {
@@ -85,7 +87,7 @@ fn curves(summary: &Summary, metrics: &[Value]) -> Figure {
                 |path: &'static str| if paths.len() > 1 { path.rsplit(['/', '_']).next().unwrap_or(path) } else { "" };
             panels.push(panel(
                 title.into(),
-                paths.iter().zip(all).map(|(path, points)| Line::new(label(path), points)).collect(),
+                paths.iter().zip(all).map(|(path, points)| Series::new(label(path), points)).collect(),
             ));
         }
     }

@@ -1,9 +1,9 @@
 //! How a run ended, and the file that says so.
 
 use crate::config::{Metric, RUN_SUMMARY};
-use crate::error::Result;
-use crate::files::{read_versioned, write_versioned};
 use crate::task::{Difference, RepeatedRows, Score, Split};
+use crate::util::error::Result;
+use crate::util::files::{read_versioned, write_versioned};
 use serde::{Deserialize, Serialize};
 use std::collections::BTreeMap;
 use std::path::Path;
@@ -74,8 +74,8 @@ pub struct ReplyCounts {
 
 impl Summary {
     /// Whether less is better.
-    pub(crate) fn is_error(&self) -> bool {
-        Metric::is_error(&self.metric)
+    pub(crate) fn lower_is_better(&self) -> bool {
+        Metric::lower_is_better(&self.metric)
     }
 
     /// What the tuned model is compared with, in one word.
@@ -88,7 +88,7 @@ impl Summary {
         let Diagnostics { repeated_rows, cut_replies, ungraded_replies, unconstrained_agreement, .. } =
             self.diagnostics;
         let Difference { low, high, .. } = self.difference;
-        let is_worse = if self.is_error() { low > 0.0 } else { high < 0.0 };
+        let is_worse = if self.lower_is_better() { low > 0.0 } else { high < 0.0 };
         let (has_moved, base) = (self.best_step > 0, self.base_name());
         let mut remarks = Vec::new();
         if self.diagnostics.base_is_start_adapter {

@@ -4,40 +4,41 @@ use super::*;
 
 #[test]
 fn the_doctor_finds_all_well_and_knows_its_devices() {
-    let desk = Desk::empty();
+    let desk = TestDir::empty();
     let facts = desk.ok("doctor --json --device 0").json();
-    assert!(desk.ok("--version").out.contains(facts["backend"].as_str().unwrap()));
+    assert!(desk.ok("--version").stdout.contains(facts["backend"].as_str().unwrap()));
     let checks = facts["checks"].as_array().unwrap();
     assert!(checks.len() == 8 && checks.iter().all(|check| number(&check["error"]) <= number(&check["tolerance"])));
-    desk.run("doctor --device 99").refused(&["--device", "use 0"]);
+    desk.run("doctor --device 99").assert_refused(&["--device", "use 0"]);
 }
 
 #[test]
 #[cfg(all(feature = "wgpu", not(feature = "cuda"), target_os = "linux"))]
 fn a_missing_driver_gets_a_plain_message() {
-    let desk = Desk::new();
+    let desk = TestDir::new();
     let mut command = desk.command("generate --model model Hello");
     command.env("VK_ICD_FILENAMES", "absent.json").env("VK_DRIVER_FILES", "absent.json");
-    Outcome::of(&mut command).fails(1, &["wgpu", "no working device"]);
+    CommandOutput::capture(&mut command).assert_fails(1, &["wgpu", "no working device"]);
 }
 
 #[test]
 #[cfg(not(feature = "mpi"))]
 fn a_build_for_one_process_refuses_to_be_several() {
-    let desk = Desk::new();
+    let desk = TestDir::new();
     for name in ["OMPI_COMM_WORLD_SIZE", "PMI_SIZE", "SLURM_STEP_NUM_TASKS"] {
-        Outcome::of(desk.command("train task.toml").env(name, "4")).refused(&["4 ranks", "--features mpi"]);
+        CommandOutput::capture(desk.command("train task.toml").env(name, "4"))
+            .assert_refused(&["4 ranks", "--features mpi"]);
     }
-    desk.run("generate --model model --tp 2 Hello").refused(&["--tp 2", "mpirun"]);
+    desk.run("generate --model model --tp 2 Hello").assert_refused(&["--tp 2", "mpirun"]);
     assert!(!desk.path("runs").exists());
 }
 
 #[test]
 fn every_command_runs() {
-    let desk = Desk::with_chats();
+    let desk = TestDir::with_chats();
     desk.copy_model("olmoe", "sparse");
     physics_data::write_shallow_column(&desk);
-    desk.copy(&project("tests/reference/policy_params.pt"), "expert.pt");
+    desk.copy(&repo_path("tests/reference/policy_params.pt"), "expert.pt");
     let brief = "--set train.steps=1 --set train.learning_rate=0.1";
     for words in [
         &format!("train task.toml {brief} --set adapter.description=One --out experts/one")[..],
@@ -56,7 +57,7 @@ fn every_command_runs() {
         "physics eval column",
         "physics export column --out exported",
     ] {
-        assert!(!desk.ok(words).out.is_empty(), "{words}");
+        assert!(!desk.ok(words).stdout.is_empty(), "{words}");
     }
     desk.ok("init train.jsonl --model model");
     let server = serve::Server::start(&desk, "--adapter one=experts/one");

@@ -4,13 +4,13 @@ use super::*;
 
 const PLAIN: &str = "--set model.template=plain";
 
-fn inspect(desk: &Desk, file: &str, keys: &str) -> Outcome {
+fn inspect(desk: &TestDir, file: &str, keys: &str) -> CommandOutput {
     desk.run(&format!("inspect chat.toml --json --set task.train={file} --set task.validation={file} {keys}"))
 }
 
 /// The first row, with its trained tokens marked.
 fn seen(row: Value, keys: &str) -> String {
-    let desk = Desk::with_chats();
+    let desk = TestDir::with_chats();
     desk.write_rows("rows.jsonl", [row]);
     inspect(&desk, "rows.jsonl", keys).ok().json()["examples"][0]["text"].as_str().unwrap().to_owned()
 }
@@ -54,14 +54,14 @@ fn every_layout_gives_the_same_sample() {
 
 #[test]
 fn parquet_and_csv_hold_conversations_too() {
-    let desk = Desk::with_chats();
+    let desk = TestDir::with_chats();
     let cells =
         json_lines(&desk.text("chat.jsonl")).into_iter().map(|row| row["messages"].to_string().replace('"', "\"\""));
     desk.write("rows.csv", format!("messages\n{}", cells.map(|cell| format!("\"{cell}\"\n")).collect::<String>()));
     let examples = |file: &str| inspect(&desk, file, "--examples 2").ok().json()["examples"].clone();
     assert!(
         examples("rows.csv") == examples("chat.jsonl")
-            && examples(&quoted("tests/reference/rows.parquet")) == examples("chat.jsonl")
+            && examples(&quoted_repo_path("tests/reference/rows.parquet")) == examples("chat.jsonl")
     );
 }
 
@@ -83,7 +83,7 @@ fn only_unmasked_replies_are_trained_and_by_position() {
 
 #[test]
 fn tool_calls_are_trained_whether_or_not_the_template_knows_them() {
-    let (desk, call) = (Desk::with_chats(), json!({ "name": "f", "arguments": { "x": "<é>" } }));
+    let (desk, call) = (TestDir::with_chats(), json!({ "name": "f", "arguments": { "x": "<é>" } }));
     let turns = [("human", "q"), ("function_call", &call.to_string()), ("observation", "7"), ("gpt", "a")];
     let row = json!({ "conversations": turns.map(|(from, value)| json!({ "from": from, "value": value })), "tools": "[{\"name\": \"f\"}]" });
     let expected = "<s>Tools: [{\"name\": \"f\"}]\n\nUser: q\n\nAssistant:⟦ [{\"name\": \"f\", \"arguments\": {\"x\": \"<é>\"}}]<|end|>⟧\
@@ -91,7 +91,7 @@ fn tool_calls_are_trained_whether_or_not_the_template_knows_them() {
     assert_eq!(seen(row.clone(), PLAIN), expected);
 
     desk.write_rows("rows.jsonl", [row]);
-    inspect(&desk, "rows.jsonl", "").warns("ignores the `tools` of 1 rows");
+    inspect(&desk, "rows.jsonl", "").assert_warns("ignores the `tools` of 1 rows");
     desk.write(
         "own.jinja",
         "{% for m in messages %}[{{ m.role }}]{{ m.content }}{% for call in m.tool_calls %}{{ call.function.name }}\
@@ -104,31 +104,31 @@ fn tool_calls_are_trained_whether_or_not_the_template_knows_them() {
     );
     desk.write("deaf.jinja", "{% for m in messages if m.role != 'tool' %}{{ m.content }}{{ eos_token }}{% endfor %}");
     inspect(&desk, "rows.jsonl", "--set model.template=deaf.jinja")
-        .warns("leaves text out of 1 rows, the first time from turn 3");
+        .assert_warns("leaves text out of 1 rows, the first time from turn 3");
     desk.write("endless.jinja", "{% for m in messages %}{{ m.content }}\n{% endfor %}");
-    inspect(&desk, "chat.jsonl", "--set model.template=endless.jinja").warns("cannot learn to stop");
+    inspect(&desk, "chat.jsonl", "--set model.template=endless.jinja").assert_warns("cannot learn to stop");
 }
 
 #[test]
 fn long_rows_follow_their_rule_and_are_counted() {
-    let (desk, long) = (Desk::with_chats(), "steel ".repeat(40));
+    let (desk, long) = (TestDir::with_chats(), "steel ".repeat(40));
     let rows = [["a", "b"], ["a", &long], [&long, "b"]].map(|texts| json!({ "messages": turns(&texts) }));
     desk.write_rows("rows.jsonl", rows);
     let with =
         |rule: &str| inspect(&desk, "rows.jsonl", &format!("--set train.max_length=30 --set method.too_long={rule}"));
-    with("cut").warns("2 of 3 train rows have more than 30 tokens: 1 are cut short and 1 left out");
+    with("cut").assert_warns("2 of 3 train rows have more than 30 tokens: 1 are cut short and 1 left out");
     let cut = &with("cut").json()["examples"][1];
     assert!(
         cut["token_ids"].as_array().unwrap().len() == 30
             && cut["text"].as_str().unwrap().matches("<|end|>").count() == 1
     );
-    with("drop").warns("0 are cut short and 2 left out");
-    with("refuse").refused(&["rows.jsonl, line 2", "the limit is 30"]);
+    with("drop").assert_warns("0 are cut short and 2 left out");
+    with("refuse").assert_refused(&["rows.jsonl, line 2", "the limit is 30"]);
 }
 
 #[test]
 fn branches_of_a_conversation_stay_in_one_split_and_repeats_are_noticed() {
-    let desk = Desk::with_chats();
+    let desk = TestDir::with_chats();
     let row = |index: usize| json!({ "messages": turns(&[&format!("tree {}", index / 3), "a", &format!("branch {index}"), "b"]) });
     desk.write_rows("rows.jsonl", (0..50).map(row));
     desk.write_rows("test.jsonl", [row(7), row(70)]);
@@ -139,12 +139,12 @@ fn branches_of_a_conversation_stay_in_one_split_and_repeats_are_noticed() {
     let branches = |tree: usize| texts.iter().filter(|text| text.contains(&format!("tree {tree}<"))).count();
     assert!(texts.len() < 46 && (0..16).all(|tree| branches(tree) % 3 == 0));
     let outcome = inspect(&desk, "rows.jsonl", "--set task.test=test.jsonl");
-    assert!(outcome.err.contains("Left out: 1 training rows that repeat"), "{}", outcome.err);
+    assert!(outcome.stderr.contains("Left out: 1 training rows that repeat"), "{}", outcome.stderr);
 }
 
 #[test]
 fn a_bad_conversation_is_named_by_its_line_and_turn() {
-    let (desk, good) = (Desk::with_chats(), json!({ "messages": turns(&["a", "b"]) }));
+    let (desk, good) = (TestDir::with_chats(), json!({ "messages": turns(&["a", "b"]) }));
     let user = json!({ "role": "user", "content": "a" });
     for (row, part) in [
         (json!({ "messages": [user, { "role": "asistant", "content": "b" }] }), "did you mean `assistant`"),
@@ -156,8 +156,8 @@ fn a_bad_conversation_is_named_by_its_line_and_turn() {
         (json!({ "text": "hello" }), "holds no conversation"),
     ] {
         desk.write_rows("rows.jsonl", [good.clone(), row]);
-        inspect(&desk, "rows.jsonl", "").refused(&["rows.jsonl, line 2", part]);
+        inspect(&desk, "rows.jsonl", "").assert_refused(&["rows.jsonl, line 2", part]);
     }
     desk.write_rows("rows.jsonl", [good, json!({ "messages": [user] })]);
-    inspect(&desk, "rows.jsonl", "").ok().warns("1 rows have no reply to learn from");
+    inspect(&desk, "rows.jsonl", "").ok().assert_warns("1 rows have no reply to learn from");
 }

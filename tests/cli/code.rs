@@ -5,13 +5,13 @@ use std::net::{TcpListener, UdpSocket};
 use super::*;
 
 /// Grades each reply on a row of its own, in one command, and returns the outputs.
-fn grade(desk: &Desk, row: &Value, replies: &[String], flags: &str) -> Vec<Value> {
+fn grade(desk: &TestDir, row: &Value, replies: &[String], flags: &str) -> Vec<Value> {
     desk.write("code.toml", "[task]\nkind = 'code'\ntest = 'code.jsonl'\ntimeout = 3\nmemory_mb = 300");
     desk.write_rows("code.jsonl", replies.iter().map(|_| row.clone()));
     desk.write_rows("replies.jsonl", replies.iter().map(|reply| json!({ "text": reply })));
     let mut command =
         desk.command(&format!("eval code.toml --predictions replies.jsonl --outputs graded.jsonl {flags}"));
-    Outcome::of(command.env("PRIVATE", "private")).ok();
+    CommandOutput::capture(command.env("PRIVATE", "private")).ok();
     let graded = json_lines(&desk.text("graded.jsonl"));
     fs::remove_file(desk.path("graded.jsonl")).unwrap();
     assert_eq!(graded.len(), replies.len());
@@ -29,21 +29,21 @@ fn after(mischief: &str) -> String {
 
 #[test]
 fn a_missing_interpreter_is_found_before_any_work() {
-    let desk = Desk::new();
+    let desk = TestDir::new();
     desk.write_rows("code.jsonl", [doubling()]);
     desk.write(
         "code.toml",
         "model.source = 'model'\n[task]\nkind = 'code'\ntest = 'code.jsonl'\npython = './absent'\nsandbox = false",
     );
-    desk.run("eval code.toml").refused(&["code.toml, line 5", "absent cannot run tests", "install Python"]);
-    desk.run("eval code.toml --set task.test=test.jsonl").refused(&["test.jsonl, line 1", "no tests"]);
+    desk.run("eval code.toml").assert_refused(&["code.toml, line 5", "absent cannot run tests", "install Python"]);
+    desk.run("eval code.toml --set task.test=test.jsonl").assert_refused(&["test.jsonl, line 1", "no tests"]);
 }
 
 #[cfg(target_os = "linux")]
 #[test]
 fn without_landlock_no_code_is_run() {
     use seccompiler::{BpfProgram, SeccompAction, SeccompFilter};
-    let desk = Desk::empty();
+    let desk = TestDir::empty();
     desk.write_rows("code.jsonl", [doubling()]);
     desk.write("code.toml", "task = { kind = 'code', test = 'code.jsonl' }");
     // To a thread with this filter, and to its children, the kernel looks like one that has no Landlock.
@@ -55,7 +55,7 @@ fn without_landlock_no_code_is_run() {
         seccompiler::apply_filter(&BpfProgram::try_from(filter.unwrap()).unwrap()).unwrap();
         desk.run("eval code.toml --predictions code.jsonl")
     });
-    outcome.join().unwrap().refused(&["task.sandbox", "cannot be confined here", "false"]);
+    outcome.join().unwrap().assert_refused(&["task.sandbox", "cannot be confined here", "false"]);
 }
 
 #[test]
@@ -91,7 +91,7 @@ fn a_program_passes_only_if_its_tests_run_to_their_end() {
         (&stub, "<think>\n```python\ndef root(x): return x\n```\n</think>\n\n    return math.sqrt(x)\n", 1.0),
         (&stub, "<think>\n```python\ndef root(x): return math.sqrt(x)\n```", 0.0),
     ];
-    let desk = Desk::empty();
+    let desk = TestDir::empty();
     for (row, reply, score) in cases {
         for flags in ["", "--set task.sandbox=false"] {
             let graded = &grade(&desk, row, &[reply.into()], flags)[0];
@@ -103,13 +103,13 @@ fn a_program_passes_only_if_its_tests_run_to_their_end() {
 #[test]
 #[ignore = "needs Python"]
 fn tests_that_cannot_start_are_the_graders_failure() {
-    let desk = Desk::empty();
+    let desk = TestDir::empty();
     let tests = ["assert double(1) == 2", "assert double(1) == (2", "import absent_module"];
     desk.write("code.toml", "task = { kind = 'code', test = 'code.jsonl' }");
     desk.write_rows("code.jsonl", tests.map(|test| json!({ "text": after(""), "test_list": [test] })));
     let outcome = desk.ok("eval code.toml --predictions code.jsonl --json");
     assert_eq!(outcome.json(), json!({ "metric": "accuracy", "score": 1.0 / 3.0, "n": 3, "ungraded_replies": 2 }));
-    outcome.warns("SyntaxError");
+    outcome.assert_warns("SyntaxError");
 }
 
 #[test]
@@ -136,7 +136,7 @@ fn each_limit_stops_a_program_and_grading_goes_on() {
         ("import resource\nresource.setrlimit(resource.RLIMIT_AS, (-1, -1))", "ValueError"),
     ];
     let replies = Vec::from_iter(cases.iter().flat_map(|(mischief, _)| [after(mischief), after("")]));
-    let graded = grade(&Desk::empty(), &doubling(), &replies, "");
+    let graded = grade(&TestDir::empty(), &doubling(), &replies, "");
     for ((_, remark), [stopped, next]) in cases.iter().zip(graded.as_chunks().0) {
         assert!(
             stopped["score"] == 0.0 && stopped["remark"].as_str().unwrap().contains(remark) && next["score"] == 1.0,
@@ -149,7 +149,7 @@ fn each_limit_stops_a_program_and_grading_goes_on() {
 #[test]
 #[ignore = "needs Python"]
 fn a_program_reaches_no_file_listener_or_process_of_ours() {
-    let desk = Desk::empty();
+    let desk = TestDir::empty();
     desk.write("home/diary", "private");
     let (home, before) = (json!(desk.path("home")), fs::metadata(desk.path("home/diary")).unwrap());
     let (tcp, udp) = (TcpListener::bind("127.0.0.1:0").unwrap(), UdpSocket::bind("127.0.0.1:0").unwrap());
@@ -225,14 +225,14 @@ const ORDINARY: &[&str] = &[
 #[ignore = "needs Python"]
 fn right_programs_may_use_the_standard_library() {
     let replies = Vec::from_iter(ORDINARY.iter().map(|usage| after(usage)));
-    for graded in grade(&Desk::empty(), &doubling(), &replies, "--set task.timeout=60") {
+    for graded in grade(&TestDir::empty(), &doubling(), &replies, "--set task.timeout=60") {
         assert_eq!(graded["score"], 1.0, "{graded}");
     }
 }
 
 /// The verdict on each program, with the test beside it.
 fn grade_pairs(cases: &[(String, &str)]) -> Vec<Value> {
-    let desk = Desk::empty();
+    let desk = TestDir::empty();
     desk.write("code.toml", "task = { kind = 'code', test = 'code.jsonl' }");
     desk.write_rows("code.jsonl", cases.iter().map(|(code, test)| json!({ "text": code, "test_list": [test] })));
     desk.ok("eval code.toml --predictions code.jsonl --outputs graded.jsonl");
@@ -338,7 +338,7 @@ class Coins:
 fn a_running_program_ends_with_temper() {
     use super::graders::processes::{assert_all_end, wait_for};
     for (is_confined, signal) in [(true, "INT"), (true, "KILL"), (false, "INT"), (false, "KILL")] {
-        let desk = Desk::empty();
+        let desk = TestDir::empty();
         let children = if is_confined { "''" } else { "subprocess.Popen(['/bin/sleep', '600']).pid" };
         let program = format!("print(os.getpid(), {children}, file=open('new', 'w'), flush=True)");
         desk.write(

@@ -3,13 +3,13 @@
 use super::*;
 
 /// The inputs in a run's file of outputs.
-fn inputs(desk: &Desk, file: &str) -> Vec<Value> {
+fn inputs(desk: &TestDir, file: &str) -> Vec<Value> {
     json_lines(&desk.text(file)).iter().map(|row| row["input"].clone()).collect()
 }
 
 #[test]
 fn a_run_is_judged_against_its_start_and_never_saves_a_worse_adapter() {
-    let desk = Desk::new();
+    let desk = TestDir::new();
     desk.ok("train task.toml --set task.system=Answer. --out first");
     let first = desk.json("first/summary.json");
     assert!(number(&first["difference"]["low"]) > 0.0);
@@ -18,12 +18,12 @@ fn a_run_is_judged_against_its_start_and_never_saves_a_worse_adapter() {
     let keys =
         "--set task.train=wrong.jsonl --set 'task.labels=[\"maybe\", \"no\", \"yes\"]' --set adapter.start=first";
     let outcome = desk.ok(&format!("train task.toml {keys} --out second"));
-    outcome.warns("the start adapter is kept");
+    outcome.assert_warns("the start adapter is kept");
     let second = desk.json("second/summary.json");
     assert!(
         second["base"] == first["tuned"] && second["tuned"] == first["tuned"] && second["difference"]["mean"] == 0.0
     );
-    assert!(second["base_is_start_adapter"] == true && outcome.out.contains("  start "));
+    assert!(second["base_is_start_adapter"] == true && outcome.stdout.contains("  start "));
     for file in ["adapter.json", "adapter.safetensors"] {
         assert_eq!(desk.read(&format!("second/adapter/{file}")), desk.read(&format!("first/adapter/{file}")), "{file}");
     }
@@ -31,17 +31,17 @@ fn a_run_is_judged_against_its_start_and_never_saves_a_worse_adapter() {
 
 #[test]
 fn a_merged_model_is_judged_with_its_own_prompt_and_a_start_for_other_labels_with_the_runs() {
-    let desk = Desk::new();
+    let desk = TestDir::new();
     desk.ok("train task.toml --set task.system=Answer. --set task.prefill=So --out first");
     desk.ok("export --model model --adapter first --format merged --out merged");
     desk.ok("train task.toml --set model.source=merged --set train.steps=0 --out second");
     assert_eq!(desk.text("second/outputs/test-base.jsonl"), desk.text("first/outputs/test-tuned.jsonl"));
     assert_eq!(desk.json("second/adapter/adapter.json")["usage"], desk.json("first/adapter/adapter.json")["usage"]);
-    let generate = |flags: &str| desk.ok(&format!("generate --input test.jsonl --model {flags}")).out;
+    let generate = |flags: &str| desk.ok(&format!("generate --input test.jsonl --model {flags}")).stdout;
     assert_eq!(generate("merged"), generate("model --adapter first"));
 
     desk.run("train task.toml --set adapter.start=first --set task.validation=")
-        .refused(&["task.validation", "trained on all"]);
+        .assert_refused(&["task.validation", "trained on all"]);
     let colours = (500..540).map(|row| json!({ "text": format!("row {row}"), "label": (["red", "blue"][row % 2]) }));
     desk.write_rows("colours.jsonl", colours);
     let keys = "--set task.train=colours.jsonl --set task.validation= --set task.test= --set train.steps=0";
@@ -53,7 +53,7 @@ fn a_merged_model_is_judged_with_its_own_prompt_and_a_start_for_other_labels_wit
 
 #[test]
 fn a_continued_run_is_judged_on_rows_that_its_start_never_learned() {
-    let desk = Desk::new();
+    let desk = TestDir::new();
     let rows = |count| {
         (0..count).map(|row| json!({ "text": format!("row {row}"), "label": if row % 9 == 0 { "yes" } else { "no" } }))
     };
@@ -94,7 +94,7 @@ fn a_continued_run_is_judged_on_rows_that_its_start_never_learned() {
 
 #[test]
 fn defaults_in_a_runs_config_follow_the_keys_that_they_depend_on() {
-    let desk = Desk::new();
+    let desk = TestDir::new();
     desk.write(
         "task.toml",
         desk.text("task.toml").replace("learning_rate = 0.1\n", "").replace("steps = 12", "epochs = 1"),
@@ -102,7 +102,7 @@ fn defaults_in_a_runs_config_follow_the_keys_that_they_depend_on() {
     desk.ok("train task.toml --set 'task.system=Say {labels}' --out first");
     let filled = |out: &str, flags: &str| {
         let outcome = desk.ok(&format!("train {flags} --out {out}"));
-        assert!(!outcome.err.contains("no effect"), "{}", outcome.err);
+        assert!(!outcome.stderr.contains("no effect"), "{}", outcome.stderr);
         toml::from_str::<Value>(&desk.text(&format!("{out}/config.toml"))).unwrap()
     };
     let direct =
@@ -127,7 +127,7 @@ fn defaults_in_a_runs_config_follow_the_keys_that_they_depend_on() {
 
 #[test]
 fn resuming_refuses_a_changed_model_or_template() {
-    let desk = Desk::new();
+    let desk = TestDir::new();
     desk.ok("train task.toml --set train.steps=2 --out run");
     type Edit = fn(&mut Value);
     let edits: [(&str, Edit, &str); 3] = [
@@ -141,7 +141,7 @@ fn resuming_refuses_a_changed_model_or_template() {
     ];
     for (file, edit, part) in edits {
         desk.edit_json(&format!("model/{file}"), edit);
-        desk.run("train run/config.toml --resume --set train.steps=3").refused(&[part, "restore"]);
+        desk.run("train run/config.toml --resume --set train.steps=3").assert_refused(&[part, "restore"]);
         desk.copy_model("llama", "model");
     }
     desk.edit_json("model/config.json", |config| config["transformers_version"] = "9".into());
@@ -150,7 +150,7 @@ fn resuming_refuses_a_changed_model_or_template() {
 
 #[test]
 fn a_run_that_was_killed_before_its_first_checkpoint_resumes_or_restarts() {
-    let desk = Desk::new();
+    let desk = TestDir::new();
     desk.ok("train task.toml --out whole");
     for (out, command) in
         [("resumed", "train resumed/config.toml --resume"), ("restarted", "train task.toml --out restarted")]
@@ -163,12 +163,12 @@ fn a_run_that_was_killed_before_its_first_checkpoint_resumes_or_restarts() {
         assert_eq!(runs::results(&desk, out), runs::results(&desk, "whole"));
     }
     desk.write("own/config.toml", desk.read("task.toml"));
-    desk.run("train task.toml --out own").refused(&["other than an empty folder"]);
+    desk.run("train task.toml --out own").assert_refused(&["other than an empty folder"]);
 }
 
 #[test]
 fn a_refusal_for_memory_names_the_key_that_needs_it() {
-    let desk = Desk::new();
+    let desk = TestDir::new();
     for (command, place) in [
         ("train task.toml --set method.samples=900000000", "--set method.samples:"),
         (
@@ -177,6 +177,6 @@ fn a_refusal_for_memory_names_the_key_that_needs_it() {
         ),
         ("serve --model model --port 0 --max-queue 65535 --max-tokens 1000", "--max-tokens and --max-queue:"),
     ] {
-        Outcome::of(desk.command(command).env("TEMPER_MEMORY_GB", "0.5")).refused(&[place, "memory"]);
+        CommandOutput::capture(desk.command(command).env("TEMPER_MEMORY_GB", "0.5")).assert_refused(&[place, "memory"]);
     }
 }

@@ -26,8 +26,8 @@ fn inputs(rows: std::ops::Range<usize>) -> impl Iterator<Item = (String, &'stati
 }
 
 /// With a finished run in `run`, and that run's replies to the test rows.
-fn trained(flags: &str) -> (Desk, Vec<Value>) {
-    let desk = Desk::new();
+fn trained(flags: &str) -> (TestDir, Vec<Value>) {
+    let desk = TestDir::new();
     desk.write("task.toml", CONFIG);
     for (file, rows) in [("train.jsonl", 0..60), ("test.jsonl", 60..72)] {
         desk.write_rows(file, inputs(rows).map(|(note, label)| json!({ "note": note, "label": label })));
@@ -115,9 +115,9 @@ fn an_export_needs_only_the_users_text_and_no_constraint() {
 #[test]
 fn reinforce_teaches_the_model_to_give_a_label_and_stop() {
     let agreement = |flags: &str| {
-        let desk = Desk::new();
+        let desk = TestDir::new();
         desk.ok(&format!("train task.toml --set adapter.kind=lora --set train.learning_rate=0.02 --set train.steps=60 --set train.eval_every=0 {flags} --out run"));
-        let free = desk.ok("generate --model model --adapter run --as-trained=false --max-new-tokens 8 'row 7'").out;
+        let free = desk.ok("generate --model model --adapter run --as-trained=false --max-new-tokens 8 'row 7'").stdout;
         (number(&desk.json("run/summary.json")["unconstrained_agreement"]), free)
     };
     assert_eq!(agreement(""), (1.0, "no\n".to_owned()));
@@ -127,17 +127,17 @@ fn reinforce_teaches_the_model_to_give_a_label_and_stop() {
 
 #[test]
 fn an_adapter_is_never_applied_twice() {
-    let desk = Desk::with_chats();
-    let from_peft = quoted("tests/reference/peft-varied");
+    let desk = TestDir::with_chats();
+    let from_peft = quoted_repo_path("tests/reference/peft-varied");
     desk.ok("train chat.toml --set train.learning_rate=0.2 --out run");
     desk.ok("export --model model --adapter run --format peft --out peft");
     desk.ok("export --model model --adapter run --format merged --out merged");
-    desk.run("generate --model merged --adapter peft Hi").refused(&["another model"]);
-    desk.run("generate --model merged --adapter run Hi").refused(&["already merged"]);
+    desk.run("generate --model merged --adapter peft Hi").assert_refused(&["another model"]);
+    desk.run("generate --model merged --adapter run Hi").assert_refused(&["already merged"]);
     // A folder of PEFT has no fingerprint, and is remembered through further exports.
     desk.ok(&format!("export --model model --adapter {from_peft} --format merged --out other"));
     desk.ok("export --model other --format merged --precision bf16 --out smaller");
-    desk.run(&format!("generate --model smaller --adapter {from_peft} Hi")).refused(&["already merged"]);
+    desk.run(&format!("generate --model smaller --adapter {from_peft} Hi")).assert_refused(&["already merged"]);
 }
 
 #[test]
@@ -149,7 +149,8 @@ fn a_limit_or_a_stop_string_cuts_a_label() {
     assert!(whole["text"] == "metal" && cut["finish_reason"] == "length" && cut["text"] != "metal", "{cut}");
     assert_eq!(numbers(&cut["token_ids"]), numbers(&whole["token_ids"])[..2]);
     assert_eq!(reply("--stop ta")["text"], "me");
-    desk.run("generate --model model --adapter run --min-new-tokens 9 Hi").refused(&["min-new-tokens", "labels"]);
+    desk.run("generate --model model --adapter run --min-new-tokens 9 Hi")
+        .assert_refused(&["min-new-tokens", "labels"]);
 }
 
 #[test]
@@ -174,11 +175,11 @@ fn eval_judges_an_adapter_as_it_is_deployed_and_needs_no_training_file() {
 
 #[test]
 fn a_mix_gets_the_prompt_of_one_expert_or_is_refused() {
-    let desk = Desk::new();
+    let desk = TestDir::new();
     for name in ["first", "second"] {
         desk.ok(&format!("train task.toml --set task.system={name} --set train.steps=0 --out {name}"));
     }
-    desk.run("mix --model model first second --out even").refused(&["weigh the same", "--prompt-from"]);
+    desk.run("mix --model model first second --out even").assert_refused(&["weigh the same", "--prompt-from"]);
     for (out, flags, system) in [
         ("heavy", "first=0.3 second=0.7", json!("second")),
         ("named", "first second --prompt-from first", json!("first")),

@@ -6,18 +6,18 @@ const HELLO: &str = "generate --model model Hello";
 
 #[test]
 fn a_missing_or_cut_off_weight_file_is_named() {
-    let desk = Desk::new();
+    let desk = TestDir::new();
     let whole = desk.read("model/model.safetensors");
     for length in [0, 5, 100, whole.len() - 1] {
         desk.write("model/model.safetensors", &whole[..length]);
-        desk.run(HELLO).refused(&["model.safetensors", &format!("cut off at byte {length}")]);
+        desk.run(HELLO).assert_refused(&["model.safetensors", &format!("cut off at byte {length}")]);
     }
     fs::remove_file(desk.path("model/model.safetensors")).unwrap();
-    desk.run(HELLO).refused(&["model.safetensors", "missing"]);
+    desk.run(HELLO).assert_refused(&["model.safetensors", "missing"]);
 
     desk.copy_model("mistral", "sharded");
     fs::remove_file(desk.path("sharded/model-00002-of-00003.safetensors")).unwrap();
-    desk.run("generate --model sharded Hello").refused(&["model-00002-of-00003.safetensors", "missing"]);
+    desk.run("generate --model sharded Hello").assert_refused(&["model-00002-of-00003.safetensors", "missing"]);
 }
 
 #[test]
@@ -32,16 +32,16 @@ fn what_a_models_config_asks_for_is_honoured_or_refused_by_name() {
         ("intermediate_size", json!(64), &["model.safetensors", "mlp.", "64"]),
         ("num_hidden_layers", json!(1), &["model.safetensors", "model.layers.1."]),
     ] {
-        let desk = Desk::new();
+        let desk = TestDir::new();
         desk.edit_json("model/config.json", |config| config[field] = value);
-        desk.run(HELLO).refused(parts);
+        desk.run(HELLO).assert_refused(parts);
     }
 }
 
 #[test]
 fn bad_rows_are_named_by_file_and_line() {
-    let desk = Desk::new();
-    desk.run("train task.toml --set task.input=txt").refused(&[
+    let desk = TestDir::new();
+    desk.run("train task.toml --set task.input=txt").assert_refused(&[
         "train.jsonl",
         "no column `txt`",
         "did you mean `text`?",
@@ -54,21 +54,21 @@ fn bad_rows_are_named_by_file_and_line() {
         (json!({ "text": "long ".repeat(2000), "label": "no" }).to_string(), "the prompt is too long"),
     ] {
         desk.write("test.jsonl", format!("{good}{row}\n"));
-        desk.run("train task.toml").refused(&["test.jsonl, line 31", problem]);
+        desk.run("train task.toml").assert_refused(&["test.jsonl, line 31", problem]);
     }
     assert!(!desk.path("runs").exists());
 }
 
 #[test]
 fn an_over_long_prompt_is_refused_and_not_cut() {
-    let desk = Desk::new();
-    desk.run("train task.toml --set train.max_length=8").refused(&["train.jsonl, line 1", "`train.max_length`"]);
+    let desk = TestDir::new();
+    desk.run("train task.toml --set train.max_length=8").assert_refused(&["train.jsonl, line 1", "`train.max_length`"]);
     desk.write_rows(
         "in.jsonl",
         ["short".into(), "long ".repeat(2000)].map(|text| json!({ "prompt": text, "text": text })),
     );
     for command in ["generate", "score"] {
-        desk.run(&format!("{command} --model model --input in.jsonl")).refused(&[
+        desk.run(&format!("{command} --model model --input in.jsonl")).assert_refused(&[
             "in.jsonl, line 2",
             "too long",
             "1024",
@@ -78,28 +78,28 @@ fn an_over_long_prompt_is_refused_and_not_cut() {
 
 #[test]
 fn an_adapter_is_used_only_whole_and_with_its_own_model() {
-    let desk = Desk::new();
+    let desk = TestDir::new();
     desk.ok("train task.toml --set train.steps=1 --out run");
     let with = |adapter: &str| desk.run(&format!("{HELLO} --adapter {adapter}"));
-    with("rnu").refused(&["rnu", "no such folder"]);
+    with("rnu").assert_refused(&["rnu", "no such folder"]);
 
     desk.copy_altered_model("altered");
     desk.copy_model("qwen2", "other");
     for model in ["altered", "other"] {
         desk.run(&format!("generate --model {model} --adapter run Hello"))
-            .refused(&["adapter.json", "made for another model"]);
+            .assert_refused(&["adapter.json", "made for another model"]);
     }
 
     let tensors = desk.read("run/adapter/adapter.safetensors");
     desk.write("run/adapter/adapter.safetensors", &tensors[..tensors.len() / 2]);
-    with("run").refused(&["adapter.safetensors", "cut off"]);
+    with("run").assert_refused(&["adapter.safetensors", "cut off"]);
     desk.edit_json("run/adapter/adapter.json", |manifest| manifest["format_version"] = json!(99));
-    with("run").refused(&["adapter.json", "version 99", "upgrade"]);
+    with("run").assert_refused(&["adapter.json", "version 99", "upgrade"]);
 }
 
 #[test]
 fn config_mistakes_name_their_key() {
-    let desk = Desk::new();
+    let desk = TestDir::new();
     for (setting, parts) in [
         ("train.step=3", &["--set train.step", "did you mean `steps`?"][..]),
         ("train.samples=3", &["`method.samples`"]),
@@ -112,25 +112,30 @@ fn config_mistakes_name_their_key() {
         ("task.test=absent.csv", &["absent.csv", "no such file"]),
         ("steps", &["KEY=VALUE"]),
     ] {
-        desk.run(&format!("train task.toml --set {setting}")).refused(parts);
+        desk.run(&format!("train task.toml --set {setting}")).assert_refused(parts);
     }
     desk.write("typo.toml", "[train]\n\nlearning_rte = 0.1");
-    desk.run("train typo.toml").refused(&["typo.toml, line 3", "did you mean `learning_rate`?"]);
+    desk.run("train typo.toml").assert_refused(&["typo.toml, line 3", "did you mean `learning_rate`?"]);
     desk.write("typo.toml", "\nseed = one");
-    desk.run("train typo.toml").refused(&["typo.toml, line 2"]);
+    desk.run("train typo.toml").assert_refused(&["typo.toml, line 2"]);
 }
 
 #[test]
 fn work_that_cannot_fit_in_memory_is_refused() {
-    let desk = Desk::new();
+    let desk = TestDir::new();
     for words in ["train task.toml", "eval task.toml", HELLO] {
-        Outcome::of(desk.command(words).env("TEMPER_MEMORY_GB", "0.01")).refused(&["the work needs about", "but only"]);
+        CommandOutput::capture(desk.command(words).env("TEMPER_MEMORY_GB", "0.01"))
+            .assert_refused(&["the work needs about", "but only"]);
     }
-    desk.run("train task.toml --set method.samples=1000000000000").refused(&["the work needs about"]);
+    desk.run("train task.toml --set method.samples=1000000000000").assert_refused(&["the work needs about"]);
     assert!(!desk.path("runs").exists());
 }
 
 #[test]
 fn predictions_must_match_the_split() {
-    Desk::new().run("eval task.toml --predictions train.jsonl").refused(&["train.jsonl", "40 rows", "has 30"]);
+    TestDir::new().run("eval task.toml --predictions train.jsonl").assert_refused(&[
+        "train.jsonl",
+        "40 rows",
+        "has 30",
+    ]);
 }

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use super::*;
 
-impl Desk {
+impl TestDir {
     /// The folder `experts` with `digits` and `words`, which learned other answers from inputs of their own kind.
     pub fn with_experts() -> Self {
         let desk = Self::new();
@@ -26,7 +26,7 @@ impl Desk {
     }
 
     pub fn scores(&self, flags: &str) -> String {
-        self.ok(&format!("score --model model --input test.jsonl --json {flags}")).out
+        self.ok(&format!("score --model model --input test.jsonl --json {flags}")).stdout
     }
 
     fn tensors(&self, folder: &str) -> BTreeMap<String, Vec<f32>> {
@@ -38,7 +38,7 @@ impl Desk {
 
 #[test]
 fn a_mix_is_an_adapter_of_its_own_and_one_weight_is_that_expert() {
-    let desk = Desk::with_experts();
+    let desk = TestDir::with_experts();
     let [base, digits, words] =
         ["", "--adapter experts/digits", "--adapter experts/words"].map(|flags| desk.scores(flags));
     for (out, experts) in [
@@ -50,8 +50,8 @@ fn a_mix_is_an_adapter_of_its_own_and_one_weight_is_that_expert() {
     ] {
         desk.ok(&format!("mix --model model {experts} --out {out}"));
     }
-    desk.run("mix --model model experts/digits=1 experts/words --out new").refused(&["only some"]);
-    desk.run("mix --model model experts/digits --out one").refused(&["one", "--out"]);
+    desk.run("mix --model model experts/digits=1 experts/words --out new").assert_refused(&["only some"]);
+    desk.run("mix --model model experts/digits --out one").assert_refused(&["one", "--out"]);
     fs::remove_dir_all(desk.path("experts")).unwrap();
 
     assert_eq!(
@@ -68,7 +68,7 @@ fn a_mix_is_an_adapter_of_its_own_and_one_weight_is_that_expert() {
 
 #[test]
 fn each_row_is_answered_as_its_expert_alone_would_and_other_is_the_base_model() {
-    let desk = Desk::with_experts();
+    let desk = TestDir::with_experts();
     desk.write_rows("others.jsonl", (0..50).map(|row| json!({ "text": format!("ÆØ ¿{}?", "é".repeat(1 + row % 7)) })));
     desk.ok("classifier experts --other others.jsonl --set train.learning_rate=0.1 --set train.steps=100");
     let rows = desk.text("experts/.classifier/train.jsonl") + &desk.text("experts/.classifier/validation.jsonl");
@@ -93,7 +93,7 @@ fn each_row_is_answered_as_its_expert_alone_would_and_other_is_the_base_model() 
         let chosen = Vec::from_iter(rows.iter().map(|row| row["expert"].as_str().unwrap()));
         assert!(!dispatch.is_empty() || chosen == ["digits", "other", "words", "other", "digits"], "{chosen:?}");
     }
-    assert_eq!(desk.ok("generate --model model --experts experts --as-trained '7 30 7 30 55'").out, "[digits] no\n");
+    assert_eq!(desk.ok("generate --model model --experts experts --as-trained '7 30 7 30 55'").stdout, "[digits] no\n");
 
     // The first pass sees nothing of the task's own prompt.
     desk.write("mixed.jsonl", desk.text("digits/validation.jsonl") + &desk.text("words/validation.jsonl"));
@@ -113,7 +113,7 @@ fn each_row_is_answered_as_its_expert_alone_would_and_other_is_the_base_model() 
 
 #[test]
 fn dispatch_is_scored_as_it_is_served() {
-    let desk = Desk::with_experts();
+    let desk = TestDir::with_experts();
     // A row that goes to `words` can no longer get the task's label.
     desk.edit_json("experts/words/adapter/adapter.json", |manifest| {
         manifest["usage"]["labels"] = json!(["up", "down"])
@@ -136,32 +136,32 @@ fn dispatch_is_scored_as_it_is_served() {
 
 #[test]
 fn a_folder_of_experts_is_checked() {
-    let desk = Desk::with_experts();
+    let desk = TestDir::with_experts();
     let dispatch =
         |flags: &str| desk.run(&format!("generate --model model --max-new-tokens 1 Hello --experts {flags}"));
-    dispatch("expert").refused(&["expert", "cannot be read"]);
-    dispatch("experts/words").refused(&["a single expert"]);
+    dispatch("expert").assert_refused(&["expert", "cannot be read"]);
+    dispatch("experts/words").assert_refused(&["a single expert"]);
     for flags in ["experts", "experts --dispatch classifier"] {
-        dispatch(flags).refused(&["no classifier", "temper classifier"]);
+        dispatch(flags).assert_refused(&["no classifier", "temper classifier"]);
     }
 
     desk.ok("classifier experts --set train.steps=1");
-    desk.run("classifier experts").refused(&["already exists", "--resume"]);
+    desk.run("classifier experts").assert_refused(&["already exists", "--resume"]);
     desk.ok("classifier experts --set train.steps=2 --resume");
     desk.edit_json("experts/classifier/summary.json", |summary| summary["tuned"] = json!({ "score": 0.05, "n": 90 }));
-    dispatch("experts").refused(&["classifier", "worse than chance"]);
+    dispatch("experts").assert_refused(&["classifier", "worse than chance"]);
     desk.ok("mix --model model experts/words --out experts/third");
-    dispatch("experts").refused(&["third", "adapter.json", "no description"]);
+    dispatch("experts").assert_refused(&["third", "adapter.json", "no description"]);
     desk.edit_json("experts/third/adapter.json", |manifest| manifest["description"] = json!("More"));
-    dispatch("experts").refused(&["classifier", "are now digits, third, words, other"]);
-    assert!(dispatch("experts --dispatch prompt").ok().out.starts_with('['));
+    dispatch("experts").assert_refused(&["classifier", "are now digits, third, words, other"]);
+    assert!(dispatch("experts --dispatch prompt").ok().stdout.starts_with('['));
     fs::remove_dir_all(desk.path("experts/classifier")).unwrap();
-    desk.run("classifier experts").refused(&["third", "config.toml"]);
+    desk.run("classifier experts").assert_refused(&["third", "config.toml"]);
 }
 
 #[test]
 fn a_mix_can_be_trained_among_its_experts_and_keeps_an_edited_description() {
-    let desk = Desk::with_experts();
+    let desk = TestDir::with_experts();
     desk.ok("train task.toml --set adapter.kind=mix --set 'adapter.experts=[\"experts\"]' --set train.steps=1 --out experts/mix");
     desk.edit_json("experts/mix/adapter/adapter.json", |manifest| manifest["description"] = json!("Edited"));
     desk.ok("train experts/mix/config.toml --set train.steps=2 --resume");
@@ -169,44 +169,45 @@ fn a_mix_can_be_trained_among_its_experts_and_keeps_an_edited_description() {
 
     desk.copy_altered_model("sibling");
     desk.ok("train task.toml --set model.source=sibling --set adapter.description=Strange --set train.steps=1 --out experts/strange");
-    desk.run("classifier experts").refused(&["strange", "another model"]);
+    desk.run("classifier experts").assert_refused(&["strange", "another model"]);
 }
 
 #[test]
 fn a_conversation_gets_the_trained_prompt_too() {
-    let desk = Desk::new();
+    let desk = TestDir::new();
     desk.ok("train task.toml --set task.kind=exact --set 'task.prompt=Say {input}!' --set train.steps=0 --out run");
     desk.write_rows("in.jsonl", [json!({ "messages": [{ "role": "user", "content": "hi" }] })]);
-    let trained = desk.ok("generate --model model --adapter run --as-trained --input in.jsonl").out;
-    assert_eq!(trained, desk.ok("generate --model model --max-new-tokens 32 'Say hi!'").out);
+    let trained = desk.ok("generate --model model --adapter run --as-trained --input in.jsonl").stdout;
+    assert_eq!(trained, desk.ok("generate --model model --max-new-tokens 32 'Say hi!'").stdout);
 }
 
 #[test]
 fn an_expert_moves_to_another_model_only_when_asked_and_only_if_it_fits() {
-    let desk = Desk::new();
+    let desk = TestDir::new();
     desk.copy_altered_model("sibling");
     desk.copy_model("qwen2", "deeper");
     desk.copy_model("qwen3", "wider");
     for kind in ["svf", "lora"] {
         desk.ok(&format!("train task.toml --set adapter.kind={kind} --set train.learning_rate=0.03 --out {kind}"));
         desk.run(&format!("generate --model sibling --adapter {kind} Hello"))
-            .refused(&["another model", "temper transfer"]);
-        desk.ok(&format!("transfer {kind} --model sibling --out {kind}-moved")).warns("temper eval");
+            .assert_refused(&["another model", "temper transfer"]);
+        desk.ok(&format!("transfer {kind} --model sibling --out {kind}-moved")).assert_warns("temper eval");
         desk.ok(&format!("generate --model sibling --adapter {kind}-moved --as-trained Hello"));
         assert_eq!(desk.tensors(&format!("{kind}-moved")), desk.tensors(&format!("{kind}/adapter")));
-        desk.run(&format!("transfer {kind} --model deeper --out new")).refused(&["another shape", "3 layers"]);
-        desk.run(&format!("transfer {kind} --model wider --out new")).refused(&["another shape", "model.layers.0."]);
+        desk.run(&format!("transfer {kind} --model deeper --out new")).assert_refused(&["another shape", "3 layers"]);
+        desk.run(&format!("transfer {kind} --model wider --out new"))
+            .assert_refused(&["another shape", "model.layers.0."]);
     }
     assert!(!desk.path("new").exists());
 }
 
 #[test]
 fn the_references_files_are_imported_by_their_content() {
-    let desk = Desk::new();
+    let desk = TestDir::new();
     let names =
         (0..2).flat_map(|layer| ["gate", "up", "down"].map(|part| format!("model.layers.{layer}.mlp.{part}_proj")));
     for (file, second_from) in [("policy_params", 6), ("learnable_params", 6), ("combination", 2)] {
-        desk.write("expert.bin", fs::read(project(&format!("tests/reference/{file}.pt"))).unwrap());
+        desk.write("expert.bin", fs::read(repo_path(&format!("tests/reference/{file}.pt"))).unwrap());
         desk.ok(&format!("import expert.bin --model model --out {file}"));
         let tensors = desk.tensors(file);
         assert_eq!(tensors.len(), 6);
@@ -221,16 +222,20 @@ fn the_references_files_are_imported_by_their_content() {
         assert_ne!(desk.scores(&format!("--adapter {file}")), desk.scores(""));
     }
     desk.copy_model("qwen3", "wider");
-    desk.run("import expert.bin --model wider --out new").refused(&["expert.bin", "40 numbers", "48 singular values"]);
+    desk.run("import expert.bin --model wider --out new").assert_refused(&[
+        "expert.bin",
+        "40 numbers",
+        "48 singular values",
+    ]);
     desk.write("cut.pt", &desk.read("expert.bin")[..900]);
-    desk.run("import cut.pt --model model --out new").refused(&["cut.pt", "cannot be read as a PyTorch file"]);
+    desk.run("import cut.pt --model model --out new").assert_refused(&["cut.pt", "cannot be read as a PyTorch file"]);
 }
 
 #[test]
 fn a_pickle_is_never_run() {
-    let desk = Desk::new();
+    let desk = TestDir::new();
     // Python would load this as {"a": os.mkdir("ran")}.
     desk.write("trap.pt", b"\x80\x02}X\x01\x00\x00\x00acos\nmkdir\nX\x03\x00\x00\x00ran\x85Rs.");
-    desk.run("import trap.pt --model model --out new").refused(&["trap.pt"]);
+    desk.run("import trap.pt --model model --out new").assert_refused(&["trap.pt"]);
     assert!(!desk.path("ran").exists() && !desk.path("new").exists());
 }

@@ -3,23 +3,23 @@
 use super::*;
 
 /// Trains an adapter into the folder of its kind's name, and returns its log-probabilities.
-fn trained(desk: &Desk, kind: &str, keys: &str) -> Vec<f64> {
+fn trained(desk: &TestDir, kind: &str, keys: &str) -> Vec<f64> {
     let rate = if kind == "svf" { 0.2 } else { 0.003 };
     desk.ok(&format!("train chat.toml --set adapter.kind={kind} --set train.learning_rate={rate} --set train.generate_rows=0 {keys} --out {kind}"));
     let logprobs = desk.logprobs(&format!("--model model --adapter {kind}"));
-    assert!(largest_gap(&logprobs, &desk.logprobs("--model model")) > 0.05);
+    assert!(max_abs_diff(&logprobs, &desk.logprobs("--model model")) > 0.05);
     logprobs
 }
 
 /// The share in a line such as "leaves an error of 3.5% of".
-fn reported_error(outcome: &Outcome) -> f64 {
-    outcome.out.split_once("error of ").unwrap().1.split_once('%').unwrap().0.parse().unwrap()
+fn reported_error(outcome: &CommandOutput) -> f64 {
+    outcome.stdout.split_once("error of ").unwrap().1.split_once('%').unwrap().0.parse().unwrap()
 }
 
 #[test]
 fn every_export_is_the_model_that_was_trained() {
     for model in ["llama", "llama-bias", "mistral", "gpt2", "gpt-neox"] {
-        let desk = Desk::with_chats();
+        let desk = TestDir::with_chats();
         fs::remove_dir_all(desk.path("model")).unwrap();
         desk.copy_model(model, "model");
         for (kind, keys) in
@@ -27,17 +27,20 @@ fn every_export_is_the_model_that_was_trained() {
         {
             let expected = trained(&desk, kind, keys);
             desk.ok(&format!("export --model model --adapter {kind} --format merged --out {kind}-merged"));
-            assert!(largest_gap(&desk.logprobs(&format!("--model {kind}-merged")), &expected) < 1e-4, "{model} {kind}");
+            assert!(
+                max_abs_diff(&desk.logprobs(&format!("--model {kind}-merged")), &expected) < 1e-4,
+                "{model} {kind}"
+            );
             assert_eq!(desk.json(&format!("{kind}-merged/config.json"))["dtype"], "float32");
             if kind != "full" {
                 assert!(
                     !desk
                         .ok(&format!("export --model model --adapter {kind} --format peft --out {kind}-peft"))
-                        .out
+                        .stdout
                         .contains("error")
                 );
                 assert!(
-                    largest_gap(&desk.logprobs(&format!("--model model --adapter {kind}-peft")), &expected) < 1e-4,
+                    max_abs_diff(&desk.logprobs(&format!("--model model --adapter {kind}-peft")), &expected) < 1e-4,
                     "{model} {kind}"
                 );
             }
@@ -52,14 +55,14 @@ fn every_export_is_the_model_that_was_trained() {
 
 #[test]
 fn what_a_lower_rank_or_precision_loses_is_reported() {
-    let desk = Desk::with_chats();
+    let desk = TestDir::with_chats();
     let expected = trained(&desk, "svf", "");
     let [coarse, fine] = [4, 30].map(|rank| {
         let error = reported_error(
             &desk.ok(&format!("export --model model --adapter svf --format peft --rank {rank} --out {rank}")),
         );
         assert_eq!(desk.json(&format!("{rank}/adapter_config.json"))["r"], rank);
-        (error, largest_gap(&desk.logprobs(&format!("--model model --adapter {rank}")), &expected))
+        (error, max_abs_diff(&desk.logprobs(&format!("--model model --adapter {rank}")), &expected))
     });
     assert!(0.0 < fine.0 && fine.0 < coarse.0 && coarse.0 < 100.0 && fine.1 < coarse.1, "{coarse:?} {fine:?}");
     let rounded = desk.ok("export --model model --adapter svf --format merged --precision bf16 --out small");
@@ -68,18 +71,18 @@ fn what_a_lower_rank_or_precision_loses_is_reported() {
 
 #[test]
 fn a_lora_that_peft_saved_gives_its_log_probabilities() {
-    let (desk, folder) = (Desk::with_chats(), quoted("tests/reference/peft-varied"));
+    let (desk, folder) = (TestDir::with_chats(), quoted_repo_path("tests/reference/peft-varied"));
     let found = desk.logprobs(&format!("--model model --adapter {folder}"));
-    assert!(largest_gap(&found, &numbers(&tuning_reference()["logprobs"])) < 1e-4);
+    assert!(max_abs_diff(&found, &numbers(&tuning_reference()["logprobs"])) < 1e-4);
     assert_eq!(desk.ok(&format!("inspect {folder} --json")).json()["parts"], json!(["down_proj", "q_proj"]));
-    let other = quoted("models/llama-bias");
+    let other = quoted_repo_path("models/llama-bias");
     desk.run(&format!("score --model {other} --adapter {folder} --input text.jsonl"))
-        .refused(&["adapter_model.safetensors", "models/llama"]);
+        .assert_refused(&["adapter_model.safetensors", "models/llama"]);
 }
 
 #[test]
 fn the_template_of_training_goes_with_the_adapter() {
-    let desk = Desk::with_chats();
+    let desk = TestDir::with_chats();
     trained(&desk, "lora", "--set model.template=plain");
     desk.ok("export --model model --adapter lora --format merged --out merged");
     desk.ok("export --model model --adapter lora --format peft --out peft");
@@ -97,7 +100,7 @@ fn the_template_of_training_goes_with_the_adapter() {
 
 #[test]
 fn an_export_that_cannot_be_made_is_refused_and_leaves_nothing() {
-    let desk = Desk::with_chats();
+    let desk = TestDir::with_chats();
     trained(&desk, "full", "");
     trained(&desk, "lora", "");
     desk.copy_altered_model("other");
@@ -108,43 +111,44 @@ fn an_export_that_cannot_be_made_is_refused_and_leaves_nothing() {
         ("model --adapter lora --format merged --rank 2", "no rank"),
         ("other --adapter full --format merged", "another model"),
     ] {
-        desk.run(&format!("export --out out --model {flags}")).refused(&[part]);
+        desk.run(&format!("export --out out --model {flags}")).assert_refused(&[part]);
         assert!(!desk.path("out").exists());
     }
-    desk.run("export --model model --format merged --out none/../other").refused(&["does not exist"]);
-    desk.run("export --model model --format merged --out model").refused(&["other than an empty folder"]);
+    desk.run("export --model model --format merged --out none/../other").assert_refused(&["does not exist"]);
+    desk.run("export --model model --format merged --out model").assert_refused(&["other than an empty folder"]);
 
     desk.ok("export --model model --adapter lora --format peft --out peft");
     for (key, value) in
         [("use_dora", json!(true)), ("modules_to_save", json!(["lm_head"])), ("init_lora_weights", json!("pissa"))]
     {
         desk.edit_json("peft/adapter_config.json", |config| config[key] = value);
-        desk.run("score --model model --adapter peft --input text.jsonl").refused(&[key, "merge_and_unload"]);
+        desk.run("score --model model --adapter peft --input text.jsonl").assert_refused(&[key, "merge_and_unload"]);
         desk.edit_json("peft/adapter_config.json", |config| config[key] = Value::Null);
     }
 }
 
 #[test]
 fn rounding_is_no_share_of_an_adapter_that_changes_nothing() {
-    let desk = Desk::new();
-    desk.ok("train task.toml --set train.steps=1 --set train.learning_rate=1e-9 --out run").warns("changes nothing");
+    let desk = TestDir::new();
+    desk.ok("train task.toml --set train.steps=1 --set train.learning_rate=1e-9 --out run")
+        .assert_warns("changes nothing");
     let exported = desk.ok("export --model model --adapter run --format merged --precision bf16 --out merged");
-    assert_eq!(exported.out, "The model in bf16 is in merged.\n");
+    assert_eq!(exported.stdout, "The model in bf16 is in merged.\n");
 }
 
 #[test]
 fn an_alpha_pattern_with_lookaround_is_honoured() {
-    let desk = Desk::with_chats();
-    desk.copy(&project("tests/reference/peft-varied"), "lora");
+    let desk = TestDir::with_chats();
+    desk.copy(&repo_path("tests/reference/peft-varied"), "lora");
     let with = |pattern: Value| desk.edit_json("lora/adapter_config.json", |config| config["alpha_pattern"] = pattern);
     let [plain, looking, none] =
         [json!({ "down_proj": 9 }), json!({ "(?!q_)[a-z]+_proj": 9 }), json!({})].map(|pattern| {
             with(pattern);
             desk.logprobs("--model model --adapter lora")
         });
-    assert!(looking == plain && largest_gap(&plain, &none) > 0.01);
+    assert!(looking == plain && max_abs_diff(&plain, &none) > 0.01);
     with(json!({ "(open": 9 }));
-    desk.run("score --model model --adapter lora --input text.jsonl").refused(&["alpha_pattern", "(open"]);
+    desk.run("score --model model --adapter lora --input text.jsonl").assert_refused(&["alpha_pattern", "(open"]);
 }
 
 #[test]
@@ -152,8 +156,8 @@ fn a_lora_with_copies_of_the_embedding_and_the_head_loads_unless_they_were_train
     use safetensors::tensor::TensorView;
     use safetensors::{Dtype, SafeTensors};
 
-    let desk = Desk::with_chats();
-    desk.copy(&project("tests/reference/peft-varied"), "lora");
+    let desk = TestDir::with_chats();
+    desk.copy(&repo_path("tests/reference/peft-varied"), "lora");
     let expected = desk.logprobs("--model model --adapter lora");
     desk.ok("export --model model --format merged --precision f32 --out f32");
     let (lora, model) = (desk.read("lora/adapter_model.safetensors"), desk.read("f32/model.safetensors"));
@@ -179,12 +183,13 @@ fn a_lora_with_copies_of_the_embedding_and_the_head_loads_unless_they_were_train
     save_with(0.0);
     assert_eq!(desk.logprobs("--model model --adapter lora"), expected);
     save_with(0.1);
-    desk.run("score --model model --adapter lora --input text.jsonl").refused(&["lm_head.weight", "trained too"]);
+    desk.run("score --model model --adapter lora --input text.jsonl")
+        .assert_refused(&["lm_head.weight", "trained too"]);
 }
 
 #[test]
 fn an_export_has_every_named_template_and_end_token() {
-    let desk = Desk::with_chats();
+    let desk = TestDir::with_chats();
     desk.write(
         "model/generation_config.json",
         r#"{ "eos_token_id": 5, "do_sample": true, "repetition_penalty": 1.1 }"#,

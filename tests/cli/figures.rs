@@ -17,7 +17,7 @@ fn plain(row: u32) -> String {
 }
 
 #[track_caller]
-fn summary_without_gain(desk: &Desk, flags: &str) -> Value {
+fn summary_without_gain(desk: &TestDir, flags: &str) -> Value {
     desk.ok(&format!("{MEMORISE} {flags} --out run"));
     let summary = desk.json("run/summary.json");
     assert!(number(&summary["difference"]["low"]) <= 0.0, "{summary}");
@@ -26,7 +26,7 @@ fn summary_without_gain(desk: &Desk, flags: &str) -> Value {
 
 #[test]
 fn rows_that_repeat_a_test_row_leave_training_and_are_counted() {
-    let desk = Desk::new();
+    let desk = TestDir::new();
     desk.write_rows("train.jsonl", random_rows(0..80, plain));
     desk.write_rows("validation.jsonl", random_rows(70..100, plain));
     desk.write_rows("test.jsonl", random_rows(30..75, |row| format!("Row  {row}.")));
@@ -35,12 +35,12 @@ fn rows_that_repeat_a_test_row_leave_training_and_are_counted() {
     assert!(summary["split"] == "test" && summary["tuned"]["n"] == 45);
     assert!(desk.text("run/report.html").contains("45 training rows that repeat"));
     desk.run("train task.toml --set task.test=train.jsonl")
-        .refused(&["task.train", "all 80 training rows repeat test rows"]);
+        .assert_refused(&["task.train", "all 80 training rows repeat test rows"]);
 }
 
 #[test]
 fn validation_rows_that_were_copied_from_training_leave_it() {
-    let desk = Desk::new();
+    let desk = TestDir::new();
     desk.write_rows("train.jsonl", random_rows(0..60, plain));
     desk.write_rows("validation.jsonl", random_rows(0..30, plain));
     let summary = summary_without_gain(&desk, "--set task.test=");
@@ -52,7 +52,7 @@ fn validation_rows_that_were_copied_from_training_leave_it() {
 
 #[test]
 fn test_rows_never_pick_the_step() {
-    let desk = Desk::new();
+    let desk = TestDir::new();
     desk.write_rows("train.jsonl", random_rows(0..60, plain));
     desk.write_rows("test.jsonl", random_rows(100..130, plain));
     let summary = summary_without_gain(&desk, "--set task.validation=test.jsonl");
@@ -63,7 +63,7 @@ fn test_rows_never_pick_the_step() {
 
 #[test]
 fn training_rows_are_never_called_validation() {
-    let desk = Desk::new();
+    let desk = TestDir::new();
     desk.write_rows("train.jsonl", random_rows(0..16, plain));
     for (out, flags) in
         [("same", "--set task.validation=train.jsonl"), ("shots", "--set task.validation= --set task.shots=16")]
@@ -71,8 +71,10 @@ fn training_rows_are_never_called_validation() {
         let outcome = desk.ok(&format!("{MEMORISE} --set task.test= {flags} --out {out}"));
         let summary = desk.json(&format!("{out}/summary.json"));
         assert!(summary["split"] == "train" && number(&summary["difference"]["mean"]) > 0.3, "{summary}");
-        assert!(number(&summary["difference"]["low"]) < 0.0 && outcome.out.contains("prove no gain"));
-        assert!(!outcome.out.contains("change") && !desk.text(&format!("{out}/metrics.jsonl")).contains("validation"));
+        assert!(number(&summary["difference"]["low"]) < 0.0 && outcome.stdout.contains("prove no gain"));
+        assert!(
+            !outcome.stdout.contains("change") && !desk.text(&format!("{out}/metrics.jsonl")).contains("validation")
+        );
     }
     desk.write_rows("train.jsonl", random_rows(0..76, plain));
     let summary = summary_without_gain(&desk, "--set task.test= --set task.validation= --set task.shots=16");
@@ -84,7 +86,7 @@ fn training_rows_are_never_called_validation() {
 
 #[test]
 fn a_conversation_that_holds_a_test_conversation_leaves_training() {
-    let desk = Desk::with_chats();
+    let desk = TestDir::with_chats();
     let talk = |texts: &[&str]| {
         let turns = ["user", "assistant"].into_iter().cycle().zip(texts);
         json!({ "messages": Vec::from_iter(turns.map(|(role, text)| json!({ "role": role, "content": text }))) })
@@ -100,7 +102,7 @@ fn a_conversation_that_holds_a_test_conversation_leaves_training() {
 
 #[test]
 fn a_reply_that_was_trained_on_does_not_count_in_a_longer_test_conversation() {
-    let desk = Desk::with_chats();
+    let desk = TestDir::with_chats();
     let turn = |role: &str, text: &str| json!({ "role": role, "content": text });
     let opening = [turn("user", "Hi"), turn("assistant", "A long greeting, learned by heart")];
     let longer = [&opening[..], &[turn("user", "Bye"), turn("assistant", "x")]].concat();
@@ -113,7 +115,7 @@ fn a_reply_that_was_trained_on_does_not_count_in_a_longer_test_conversation() {
 
 #[test]
 fn the_split_does_not_move_with_the_seed() {
-    let desk = Desk::new();
+    let desk = TestDir::new();
     for flags in ["--set task.validation=", "--set task.shots=5 --set task.train="] {
         let [first, second] = [1, 2].map(|seed| {
             let split = if flags.contains("shots") { "test" } else { "validation" };
@@ -127,7 +129,7 @@ fn the_split_does_not_move_with_the_seed() {
 
 #[test]
 fn repeats_of_a_test_row_do_not_narrow_the_interval() {
-    let desk = Desk::new();
+    let desk = TestDir::new();
     let difference = |repeats: usize| {
         let rows = (0..5 * repeats).map(|row| row % 5);
         desk.write_rows("test.jsonl", rows.clone().map(|row| json!({ "text": format!("item {row}"), "label": "no" })));
@@ -143,15 +145,15 @@ fn repeats_of_a_test_row_do_not_narrow_the_interval() {
         ["low", "mean", "high"].map(|key| number(&difference[key]))
     };
     assert!(
-        largest_gap(&difference(1), &[-0.2387, 0.2, 0.5244]) < 1e-3
-            && largest_gap(&difference(40), &difference(2)) < 1e-9
+        max_abs_diff(&difference(1), &[-0.2387, 0.2, 0.5244]) < 1e-3
+            && max_abs_diff(&difference(40), &difference(2)) < 1e-9
     );
-    assert!(largest_gap(&difference(3), &[-0.2387, 0.2, 0.5244]) < 1e-3);
+    assert!(max_abs_diff(&difference(3), &[-0.2387, 0.2, 0.5244]) < 1e-3);
 }
 
 #[test]
 fn predictions_are_matched_to_their_rows_or_refused() {
-    let desk = Desk::new();
+    let desk = TestDir::new();
     let rows = json_lines(&desk.text("test.jsonl"));
     let mut replies =
         Vec::from_iter(rows.iter().rev().map(|row| json!({ "input": row["text"], "text": row["label"] })));
@@ -168,7 +170,7 @@ fn predictions_are_matched_to_their_rows_or_refused() {
     assert_eq!(desk.ok("eval task.toml --predictions replies.jsonl --json").json()["score"], 1.0);
     replies[0]["input"] = "row 228".into();
     desk.write_rows("replies.jsonl", replies);
-    desk.run("eval task.toml --predictions replies.jsonl").refused(&[
+    desk.run("eval task.toml --predictions replies.jsonl").assert_refused(&[
         "replies.jsonl",
         "`input` of",
         "test.jsonl, line 30",
@@ -177,17 +179,17 @@ fn predictions_are_matched_to_their_rows_or_refused() {
 
 #[test]
 fn cut_replies_are_counted() {
-    let desk = Desk::new();
+    let desk = TestDir::new();
     let task = "task.toml --set task.kind=exact --set task.min_new_tokens=2 --set task.max_new_tokens=2";
     let outcome = desk.ok(&format!("train {task} --set train.steps=1 --out run"));
     assert_eq!(desk.json("run/summary.json")["cut_replies"], json!({ "base": 30, "tuned": 30 }));
-    assert!(outcome.out.contains("base 30, tuned 30") && desk.text("run/report.html").contains("base 30, tuned 30"));
+    assert!(outcome.stdout.contains("base 30, tuned 30") && desk.text("run/report.html").contains("base 30, tuned 30"));
     assert_eq!(desk.ok(&format!("eval {task} --json")).json()["cut_replies"], 30);
 }
 
 #[test]
 fn a_thinking_block_that_the_template_opens_must_be_closed() {
-    let desk = Desk::new();
+    let desk = TestDir::new();
     let turns = "{% for m in messages %}{{ m.content }}{{ eos_token }}{% endfor %}";
     for (name, opening, score) in [("plain", "", 1.0), ("thinking", "<think>\n", 0.0)] {
         desk.write(name, format!("{turns}{{% if add_generation_prompt %}}{opening}{{% endif %}}"));
@@ -202,7 +204,7 @@ fn a_thinking_block_that_the_template_opens_must_be_closed() {
 
 #[test]
 fn a_long_conversation_loses_no_trained_token() {
-    let desk = Desk::with_chats();
+    let desk = TestDir::with_chats();
     let trained = |flags: &str| {
         let facts = desk.ok(&format!("inspect chat.toml {flags} --json")).json();
         facts["learns_from"].as_str().unwrap().split_once("of which").unwrap().1.to_owned()
@@ -213,7 +215,7 @@ fn a_long_conversation_loses_no_trained_token() {
 
 #[test]
 fn an_outputs_file_that_cannot_be_written_is_refused_before_the_work() {
-    let desk = Desk::new();
+    let desk = TestDir::new();
     desk.run("eval task.toml --set model.source=./absent --outputs test.jsonl/out.jsonl")
-        .fails(1, &["cannot be written"]);
+        .assert_fails(1, &["cannot be written"]);
 }

@@ -6,7 +6,7 @@ const HELLO: &str = "generate --model model --json --max-new-tokens 12 Hello";
 
 #[test]
 fn rows_are_answered_in_order_and_as_they_would_be_alone() {
-    let desk = Desk::new();
+    let desk = TestDir::new();
     let prompts = ["Hello", "What is steel?", "Hello"];
     let as_messages = json!({ "messages": [{ "role": "user", "content": "What is steel?" }] });
     desk.write_rows("in.jsonl", prompts.map(|prompt| json!({ "prompt": prompt })).into_iter().chain([as_messages]));
@@ -20,7 +20,7 @@ fn rows_are_answered_in_order_and_as_they_would_be_alone() {
 
 #[test]
 fn a_raw_prompt_and_a_prefill_are_the_text_that_they_stand_for() {
-    let desk = Desk::new();
+    let desk = TestDir::new();
     let raw = "generate --model model --json --max-new-tokens 12 --raw '<|user|>\nHello<|end|>\n<|assistant|>\nYes,'";
     assert_eq!(desk.ok(raw).json(), desk.ok(&format!("{HELLO} --prefill Yes,")).json());
     assert_ne!(desk.ok(raw).json(), desk.ok(HELLO).json());
@@ -28,7 +28,7 @@ fn a_raw_prompt_and_a_prefill_are_the_text_that_they_stand_for() {
 
 #[test]
 fn any_end_token_ends_a_reply_once_it_is_long_enough() {
-    let desk = Desk::new();
+    let desk = TestDir::new();
     let free = numbers(&desk.ok(HELLO).json()["token_ids"]);
     let end = (2..).find(|&index| !free[..index].contains(&free[index])).unwrap();
     desk.edit_json("model/generation_config.json", |config| config["eos_token_id"] = json!([5, free[end] as u32]));
@@ -41,7 +41,7 @@ fn any_end_token_ends_a_reply_once_it_is_long_enough() {
 
 #[test]
 fn a_stop_string_cuts_the_reply() {
-    let desk = Desk::new();
+    let desk = TestDir::new();
     let long = "generate --model model --json --max-new-tokens 40 Hello";
     let free = desk.ok(long).json();
     let text = free["text"].as_str().unwrap();
@@ -53,7 +53,7 @@ fn a_stop_string_cuts_the_reply() {
 
 #[test]
 fn sampling_follows_its_seed_and_narrows_to_greedy() {
-    let desk = Desk::new();
+    let desk = TestDir::new();
     let with = |flags: &str| desk.ok(&format!("{HELLO} {flags}")).json();
     assert_eq!(with("--temperature 1 --seed 3"), with("--temperature 1 --seed 3 --threads 1"));
     assert_ne!(with("--temperature 1 --seed 3"), with("--temperature 1 --seed 4"));
@@ -63,15 +63,15 @@ fn sampling_follows_its_seed_and_narrows_to_greedy() {
 
 #[test]
 fn choices_allow_nothing_else() {
-    let desk = Desk::new();
+    let desk = TestDir::new();
     desk.write_rows("in.jsonl", (0..40).map(|row| json!({ "prompt": format!("row {row}") })));
     let outcome = desk.ok("generate --model model --input in.jsonl --temperature 5 --choice card --choice 'card lost'");
-    assert_eq!(outcome.out.lines().collect::<std::collections::BTreeSet<_>>(), ["card", "card lost"].into());
+    assert_eq!(outcome.stdout.lines().collect::<std::collections::BTreeSet<_>>(), ["card", "card lost"].into());
 }
 
 #[test]
 fn scores_have_a_log_probability_for_each_token_after_the_first() {
-    let desk = Desk::new();
+    let desk = TestDir::new();
     desk.write_rows("in.jsonl", ["Hello there, world.", ""].map(|text| json!({ "text": text })));
     let rows = desk.ok("score --model model --input in.jsonl --json").rows();
     let (ids, logprobs) = (numbers(&rows[0]["token_ids"]), numbers(&rows[0]["logprobs"]));
@@ -81,7 +81,7 @@ fn scores_have_a_log_probability_for_each_token_after_the_first() {
 
 #[test]
 fn inspect_describes_models_and_configs() {
-    let desk = Desk::new();
+    let desk = TestDir::new();
     let model = desk.ok("inspect model --json").json();
     assert_eq!(
         [&model["family"], &model["layers"], &model["end_tokens"]],
@@ -91,24 +91,24 @@ fn inspect_describes_models_and_configs() {
         desk.ok("inspect task.toml --json").json()["rows"],
         json!({ "train": 40, "validation": 20, "test": 30 })
     );
-    assert!(desk.ok("inspect task.toml").out.contains("<s><|user|>\nrow 0<|end|>\n<|assistant|>\n⟦yes<|end|>⟧"));
+    assert!(desk.ok("inspect task.toml").stdout.contains("<s><|user|>\nrow 0<|end|>\n<|assistant|>\n⟦yes<|end|>⟧"));
 }
 
 #[test]
 fn a_model_without_a_template_is_prompted_plainly() {
-    let desk = Desk::new();
+    let desk = TestDir::new();
     desk.edit_json("model/tokenizer_config.json", |config| {
         drop(config.as_object_mut().unwrap().remove("chat_template"))
     });
-    desk.ok(HELLO).warns("chat template");
+    desk.ok(HELLO).assert_warns("chat template");
 }
 
 /// Each instruction set that this processor has, forced in turn, through a whole run.
 #[cfg(not(any(feature = "ndarray", feature = "wgpu", feature = "cuda")))]
 #[test]
 fn every_instruction_set_trains_and_scores_alike() {
-    let desk = Desk::new();
-    let forced = |name: &str, words: &str| Outcome::of(desk.command(words).env("TEMPER_ISA", name));
+    let desk = TestDir::new();
+    let forced = |name: &str, words: &str| CommandOutput::capture(desk.command(words).env("TEMPER_ISA", name));
     let scores = |name: &str| {
         forced(name, &format!("train task.toml --set train.steps=4 --out {name}")).ok();
         let scored = forced(name, &format!("score --model model --adapter {name} --input test.jsonl --json")).ok();
@@ -116,10 +116,10 @@ fn every_instruction_set_trains_and_scores_alike() {
     };
     let expected = scores("portable");
     for name in ["avx512bf16", "avx512", "avx2", "neon"] {
-        if forced(name, "--version").out.contains(&format!("({name})")) {
+        if forced(name, "--version").stdout.contains(&format!("({name})")) {
             assert!(scores(name).iter().zip(&expected).all(|(a, b)| (a - b).abs() < 1e-3), "{name}");
         } else {
-            forced(name, HELLO).refused(&["TEMPER_ISA", "portable"]);
+            forced(name, HELLO).assert_refused(&["TEMPER_ISA", "portable"]);
         }
     }
 }
@@ -128,7 +128,7 @@ fn every_instruction_set_trains_and_scores_alike() {
 fn the_library_prompts_an_adapter_as_the_command_does() {
     use temper::{Adapter, GenerateOptions, Model, Precision, Prompt};
 
-    let desk = Desk::new();
+    let desk = TestDir::new();
     desk.ok("train task.toml --set train.steps=2 --set task.system=Judge. --out run");
     let expected = desk.ok("generate --model model --adapter run --as-trained --json 'row 7'").json();
     let (model, adapter) = (

@@ -28,7 +28,7 @@ fn only_what_follows_the_thinking_is_graded() {
 
 #[test]
 fn a_pick_within_the_thinking_is_none() {
-    let desk = Desk::empty();
+    let desk = TestDir::empty();
     desk.write("task.toml", "task = { kind = 'multiple_choice', test = 'test.jsonl' }");
     let replies = ["<think>The answer is A.</think>\nB", "<think>The answer is B.", "Answer: B</think>Answer: A"];
     let row = json!({ "question": "?", "choices": ["oak", "elm"], "answer": "<think>Not oak.</think>B" });
@@ -41,11 +41,11 @@ fn a_pick_within_the_thinking_is_none() {
 
 #[test]
 fn a_target_that_only_thinks_is_refused() {
-    let desk = Desk::empty();
+    let desk = TestDir::empty();
     desk.write("task.toml", "task = { kind = 'exact', test = 'test.jsonl' }");
     desk.write_rows("test.jsonl", [json!({ "text": "?", "answer": "<think>It is 8" })]);
     desk.run("eval task.toml --predictions test.jsonl")
-        .refused(&["test.jsonl, line 1", "no answer after its thinking"]);
+        .assert_refused(&["test.jsonl, line 1", "no answer after its thinking"]);
 }
 
 #[cfg(unix)]
@@ -65,8 +65,8 @@ fn letter_case_is_folded_in_every_script() {
 }
 
 /// A desk whose test rows, and training rows if there are any, have these options and answers.
-fn questions(choices: &Value, test: Value, train: Value) -> Desk {
-    let desk = Desk::empty();
+fn questions(choices: &Value, test: Value, train: Value) -> TestDir {
+    let desk = TestDir::empty();
     let mut config = String::from("[task]\nkind = 'multiple_choice'\n");
     for (split, answers) in [("test", test), ("train", train)] {
         let Value::Array(answers) = answers else { continue };
@@ -120,7 +120,7 @@ fn a_number_that_could_mean_two_options_is_refused() {
         (&json!([1, 0, 7]), json!([0, 1]), "line 1: the answer \"0\" could be option B as an option's text or A"),
         (&labelled, json!(["2", "3"]), "could be option B as a label or A as an option's text"),
     ] {
-        questions(choices, test, json!(null)).run(EVAL).refused(&["test.jsonl", problem, "as letters"]);
+        questions(choices, test, json!(null)).run(EVAL).assert_refused(&["test.jsonl", problem, "as letters"]);
     }
 }
 
@@ -176,7 +176,7 @@ pub mod processes {
 
 #[test]
 fn an_integer_past_64_bits_keeps_its_digits_in_json() {
-    let desk = Desk::new();
+    let desk = TestDir::new();
     desk.write("test.jsonl", r#"{"text": "Count.", "label": 1000000000000000000000000000001}"#);
     for (reply, score) in [("1000000000000000000000000000001", 1.0), ("1000000000000000000000000000000", 0.0)] {
         desk.write_rows("replies.jsonl", [json!({ "text": reply })]);

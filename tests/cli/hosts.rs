@@ -27,10 +27,19 @@ fn c_and_fortran_get_the_librarys_own_tendencies() {
         ("gfortran", ["-std=f2008", "exported/temper_physics.f90"], "host.f90"),
     ] {
         let mut build = Command::new(compiler);
-        build.current_dir(desk.path("")).args(flags).arg(project("tests/hosts").join(source)).arg(&library);
-        Outcome::of(build.args(["-Wall", "-Werror", "-Wl,--gc-sections", "-lpthread", "-ldl", "-lm", "-o", "host"]))
-            .ok();
-        let printed = Outcome::of(Command::new(desk.path("host")).current_dir(desk.path(""))).ok().out;
+        build.current_dir(desk.path("")).args(flags).arg(repo_path("tests/hosts").join(source)).arg(&library);
+        CommandOutput::capture(build.args([
+            "-Wall",
+            "-Werror",
+            "-Wl,--gc-sections",
+            "-lpthread",
+            "-ldl",
+            "-lm",
+            "-o",
+            "host",
+        ]))
+        .ok();
+        let printed = CommandOutput::capture(Command::new(desk.path("host")).current_dir(desk.path(""))).ok().stdout;
         assert_eq!(
             Vec::from_iter(printed.lines().map(|line| line.trim().parse::<f64>().unwrap())),
             expected,

@@ -48,7 +48,7 @@ impl Reply {
 fn content(file: &str) -> Option<Vec<u8>> {
     match file {
         TEMPLATE => Some("{% for turn in messages %}<<{{ turn.content }}>> and so{% endfor %}".into()),
-        _ => fs::read(project("models/mistral").join(file)).ok(),
+        _ => fs::read(repo_path("models/mistral").join(file)).ok(),
     }
 }
 
@@ -112,7 +112,7 @@ impl Hub {
         Self::start(move |request| if request.file == file { answer(request) } else { usual(request) })
     }
 
-    fn command(&self, desk: &Desk, model: &str) -> Command {
+    fn command(&self, desk: &TestDir, model: &str) -> Command {
         let mut command = desk.command(&format!("{HELLO} {model}"));
         for name in ["HF_HUB_OFFLINE", "TRANSFORMERS_OFFLINE", "HUGGINGFACE_HUB_CACHE", "HF_HUB_DISABLE_IMPLICIT_TOKEN"]
         {
@@ -125,8 +125,8 @@ impl Hub {
         command
     }
 
-    fn run(&self, desk: &Desk, model: &str) -> Outcome {
-        Outcome::of(&mut self.command(desk, model))
+    fn run(&self, desk: &TestDir, model: &str) -> CommandOutput {
+        CommandOutput::capture(&mut self.command(desk, model))
     }
 
     /// Those since the last call.
@@ -156,73 +156,76 @@ fn send(reply: Reply, with_body: bool, mut stream: TcpStream) -> std::io::Result
 }
 
 /// Copies the model into `folder`, and returns its reply from there.
-fn local_reply(desk: &Desk, folder: &str) -> String {
+fn local_reply(desk: &TestDir, folder: &str) -> String {
     desk.copy_model("mistral", folder);
     desk.write(&format!("{folder}/{TEMPLATE}"), content(TEMPLATE).unwrap());
-    desk.ok(&format!("{HELLO} {folder}")).out
+    desk.ok(&format!("{HELLO} {folder}")).stdout
 }
 
 /// Caches the model's files and says nothing of any others. Returns its reply.
-fn cache_as_python_does(desk: &Desk) -> String {
+fn cache_as_python_does(desk: &TestDir) -> String {
     desk.write(&format!("{REPOSITORY}/refs/main"), COMMIT);
     local_reply(desk, &format!("{REPOSITORY}/snapshots/{COMMIT}"))
 }
 
-fn is_marked_absent(desk: &Desk, file: &str) -> bool {
+fn is_marked_absent(desk: &TestDir, file: &str) -> bool {
     desk.path(&format!("{REPOSITORY}/.no_exist/{COMMIT}/{file}")).exists()
 }
 
-fn partial_downloads(desk: &Desk) -> Vec<PathBuf> {
+fn partial_downloads(desk: &TestDir) -> Vec<PathBuf> {
     let blobs = fs::read_dir(desk.path(&format!("{REPOSITORY}/blobs"))).unwrap().map(|entry| entry.unwrap().path());
     blobs.filter(|path| path.extension().is_some_and(|end| end == "incomplete")).collect()
 }
 
 #[test]
 fn a_model_is_downloaded_once_into_the_standard_cache() {
-    let (desk, hub) = (Desk::empty(), Hub::start(usual));
+    let (desk, hub) = (TestDir::empty(), Hub::start(usual));
     let expected = local_reply(&desk, "local");
-    assert_eq!(hub.run(&desk, "owner/tiny").ok().out, expected);
+    assert_eq!(hub.run(&desk, "owner/tiny").ok().stdout, expected);
     assert_eq!(desk.text(&format!("{REPOSITORY}/refs/main")), COMMIT);
     assert_eq!(desk.read(&format!("{REPOSITORY}/snapshots/{COMMIT}/config.json")), desk.read("local/config.json"));
     assert!(is_marked_absent(&desk, "ilql.json") && partial_downloads(&desk).is_empty());
 
     hub.take_requests();
-    assert_eq!(hub.run(&desk, "owner/tiny").ok().out, expected);
-    assert_eq!(desk.ok(&format!("{HELLO} owner/tiny@{COMMIT}")).out, expected);
+    assert_eq!(hub.run(&desk, "owner/tiny").ok().stdout, expected);
+    assert_eq!(desk.ok(&format!("{HELLO} owner/tiny@{COMMIT}")).stdout, expected);
     assert!(hub.take_requests().is_empty());
 }
 
 #[test]
 fn no_network_and_no_such_model_are_told_apart() {
-    let (desk, hub) = (Desk::empty(), Hub::start(usual));
-    Hub::dead().run(&desk, "owner/tiny").fails(1, &["owner/tiny/config.json", "cannot be downloaded", "network"]);
-    hub.run(&desk, "owner/typo").refused(&["owner/typo", "no such model", "HF_TOKEN"]);
-    desk.run(&format!("{HELLO} owner/tiny")).fails(1, &["owner/tiny/config.json", "HF_HUB_OFFLINE"]);
+    let (desk, hub) = (TestDir::empty(), Hub::start(usual));
+    Hub::dead()
+        .run(&desk, "owner/tiny")
+        .assert_fails(1, &["owner/tiny/config.json", "cannot be downloaded", "network"]);
+    hub.run(&desk, "owner/typo").assert_refused(&["owner/typo", "no such model", "HF_TOKEN"]);
+    desk.run(&format!("{HELLO} owner/tiny")).assert_fails(1, &["owner/tiny/config.json", "HF_HUB_OFFLINE"]);
     hub.take_requests();
-    Outcome::of(hub.command(&desk, "owner/tiny").env("TRANSFORMERS_OFFLINE", "1")).fails(1, &["TRANSFORMERS_OFFLINE"]);
+    CommandOutput::capture(hub.command(&desk, "owner/tiny").env("TRANSFORMERS_OFFLINE", "1"))
+        .assert_fails(1, &["TRANSFORMERS_OFFLINE"]);
     assert!(hub.take_requests().is_empty());
 }
 
 #[test]
 fn a_stray_404_is_not_stored() {
     for header in ["x-error-code: EntryNotFound".to_owned(), format!("x-repo-commit: {COMMIT}")] {
-        let desk = Desk::empty();
+        let desk = TestDir::empty();
         let expected = local_reply(&desk, "local");
         let without_template =
             Hub::except(TEMPLATE, move |_| Reply::status(404).with(&header)).run(&desk, "owner/tiny");
-        assert_ne!(without_template.ok().out, expected);
+        assert_ne!(without_template.ok().stdout, expected);
         assert!(!is_marked_absent(&desk, TEMPLATE));
-        assert_eq!(Hub::start(usual).run(&desk, "owner/tiny").ok().out, expected);
+        assert_eq!(Hub::start(usual).run(&desk, "owner/tiny").ok().stdout, expected);
     }
 }
 
 #[test]
 fn a_model_that_python_cached_works_without_a_token_or_a_network() {
-    let desk = Desk::empty();
+    let desk = TestDir::empty();
     let expected = cache_as_python_does(&desk);
     let gated = Hub::start(|_| Reply::status(401).with("x-error-code: GatedRepo"));
-    assert_eq!(gated.run(&desk, "owner/tiny").ok().out, expected);
-    assert_eq!(Hub::dead().run(&desk, "owner/tiny").ok().out, expected);
+    assert_eq!(gated.run(&desk, "owner/tiny").ok().stdout, expected);
+    assert_eq!(Hub::dead().run(&desk, "owner/tiny").ok().stdout, expected);
     assert!(!is_marked_absent(&desk, "ilql.json"));
 
     // The listing of `snapshot_download` shows that the cache lacks a file which the model has.
@@ -234,42 +237,42 @@ fn a_model_that_python_cached_works_without_a_token_or_a_network() {
         json!({ "format_version": 1, "files": files }).to_string(),
     );
     fs::remove_file(snapshot.join(TEMPLATE)).unwrap();
-    gated.run(&desk, "owner/tiny").refused(&[TEMPLATE, "HF_TOKEN"]);
+    gated.run(&desk, "owner/tiny").assert_refused(&[TEMPLATE, "HF_TOKEN"]);
 }
 
 #[test]
 fn a_hub_that_is_out_of_order_does_not_lose_the_template() {
-    let desk = Desk::empty();
+    let desk = TestDir::empty();
     cache_as_python_does(&desk);
     fs::remove_file(desk.path(&format!("{REPOSITORY}/snapshots/{COMMIT}/{TEMPLATE}"))).unwrap();
     let hub = Hub::except(TEMPLATE, |_| Reply::status(503));
-    hub.run(&desk, "owner/tiny").fails(1, &[TEMPLATE, "503"]);
+    hub.run(&desk, "owner/tiny").assert_fails(1, &[TEMPLATE, "503"]);
     assert_eq!(hub.take_requests().iter().filter(|request| request.file == TEMPLATE).count(), 6);
     assert!(!is_marked_absent(&desk, TEMPLATE));
 }
 
 #[test]
 fn every_request_outlasts_a_rate_limit_and_a_server_error() {
-    let desk = Desk::empty();
+    let desk = TestDir::empty();
     let mut statuses = [Some(429), Some(502), None].into_iter().cycle();
     let hub = Hub::start(move |request| statuses.next().flatten().map_or_else(|| usual(request), Reply::status));
     let outcome = hub.run(&desk, "owner/tiny").ok();
-    assert_eq!(outcome.out, local_reply(&desk, "local"));
-    assert!(outcome.err.contains("again in 0 s, after: HTTP status 429"), "{}", outcome.err);
+    assert_eq!(outcome.stdout, local_reply(&desk, "local"));
+    assert!(outcome.stderr.contains("again in 0 s, after: HTTP status 429"), "{}", outcome.stderr);
 }
 
 #[test]
 fn content_that_does_not_match_its_hash_never_enters_the_cache() {
     for file in ["config.json", SHARD] {
-        let desk = Desk::empty();
+        let desk = TestDir::empty();
         let hub = Hub::except(file, |request| {
             let mut reply = usual(request);
             *reply.body.last_mut().unwrap() ^= 1;
             reply
         });
-        hub.run(&desk, "owner/tiny").fails(1, &[file, "hash"]);
+        hub.run(&desk, "owner/tiny").assert_fails(1, &[file, "hash"]);
         assert!(!desk.path(&format!("{REPOSITORY}/blobs/{}", etag(file))).exists());
-        assert_eq!(Hub::start(usual).run(&desk, "owner/tiny").ok().out, local_reply(&desk, "local"));
+        assert_eq!(Hub::start(usual).run(&desk, "owner/tiny").ok().stdout, local_reply(&desk, "local"));
     }
 }
 
@@ -284,8 +287,8 @@ fn breaking_hub() -> Hub {
 #[test]
 fn a_broken_download_goes_on_if_what_it_left_is_sound() {
     for is_sound in [true, false] {
-        let (desk, hub) = (Desk::empty(), Hub::start(usual));
-        breaking_hub().run(&desk, "owner/tiny").fails(1, &[SHARD, "410"]);
+        let (desk, hub) = (TestDir::empty(), Hub::start(usual));
+        breaking_hub().run(&desk, "owner/tiny").assert_fails(1, &[SHARD, "410"]);
         if !is_sound {
             fs::write(&partial_downloads(&desk)[0], [7; 5000]).unwrap();
         }
@@ -299,10 +302,10 @@ fn a_broken_download_goes_on_if_what_it_left_is_sound() {
 
 #[test]
 fn without_locks_processes_share_no_partial_file() {
-    let (desk, hub) = (Desk::empty(), Hub::start(usual));
+    let (desk, hub) = (TestDir::empty(), Hub::start(usual));
     // No lock can be made where a file stands in place of their folder.
     desk.write("hf/hub/.locks", "");
-    breaking_hub().run(&desk, "owner/tiny").fails(1, &[SHARD]);
+    breaking_hub().run(&desk, "owner/tiny").assert_fails(1, &[SHARD]);
     assert!(partial_downloads(&desk).is_empty());
 
     let start = |_| hub.command(&desk, "owner/tiny").stdout(Stdio::piped()).stderr(Stdio::null()).spawn().unwrap();
@@ -316,7 +319,7 @@ fn without_locks_processes_share_no_partial_file() {
 
 #[test]
 fn the_token_is_found_and_withheld_as_by_huggingface_hub() {
-    let (desk, hub) = (Desk::empty(), Hub::start(usual));
+    let (desk, hub) = (TestDir::empty(), Hub::start(usual));
     desk.write("hf/token", "stored\n");
     desk.write("elsewhere", "moved\n");
     for (variables, expected) in [
@@ -325,14 +328,15 @@ fn the_token_is_found_and_withheld_as_by_huggingface_hub() {
         (&[("HF_TOKEN_PATH", "elsewhere"), ("HF_TOKEN", "given")], Some("given")),
         (&[("HF_TOKEN", "given"), ("HF_HUB_DISABLE_IMPLICIT_TOKEN", "True")], None),
     ] {
-        Outcome::of(hub.command(&desk, "owner/typo").envs(variables.iter().copied())).refused(&["owner/typo"]);
+        CommandOutput::capture(hub.command(&desk, "owner/typo").envs(variables.iter().copied()))
+            .assert_refused(&["owner/typo"]);
         assert_eq!(hub.take_requests()[0].token.as_deref(), expected);
     }
 }
 
 #[test]
 fn the_token_follows_redirects_within_the_hub_and_no_others() {
-    let (desk, storage) = (Desk::empty(), Hub::start(usual));
+    let (desk, storage) = (TestDir::empty(), Hub::start(usual));
     let storage_endpoint = storage.endpoint.clone();
     let hub = Hub::start(move |request| {
         if request.path.contains("/moved/") || content(&request.file).is_none() {
@@ -344,8 +348,8 @@ fn the_token_follows_redirects_within_the_hub_and_no_others() {
             .with(format!("x-repo-commit: {COMMIT}"))
             .with(format!("x-linked-etag: \"{}\"", etag(&request.file)))
     });
-    let outcome = Outcome::of(hub.command(&desk, "owner/tiny").env("HF_TOKEN", "made-up")).ok();
-    assert_eq!(outcome.out, local_reply(&desk, "local"));
+    let outcome = CommandOutput::capture(hub.command(&desk, "owner/tiny").env("HF_TOKEN", "made-up")).ok();
+    assert_eq!(outcome.stdout, local_reply(&desk, "local"));
     assert!(hub.take_requests().iter().all(|request| request.token.as_deref() == Some("made-up")));
     assert_eq!(Vec::from_iter(storage.take_requests().into_iter().map(|request| request.token)), [None]);
 }
@@ -353,11 +357,14 @@ fn the_token_follows_redirects_within_the_hub_and_no_others() {
 #[cfg(unix)]
 #[test]
 fn the_cache_may_be_named_with_a_tilde_and_the_revision_with_slashes() {
-    let (desk, hub) = (Desk::empty(), Hub::start(usual));
+    let (desk, hub) = (TestDir::empty(), Hub::start(usual));
     let mut command = hub.command(&desk, "owner/tiny@refs/pr/1");
-    Outcome::of(command.env("HOME", desk.path("home")).env("PROJECT", "own").env("HF_HOME", "~/$PROJECT/hf")).ok();
+    CommandOutput::capture(
+        command.env("HOME", desk.path("home")).env("PROJECT", "own").env("HF_HOME", "~/$PROJECT/hf"),
+    )
+    .ok();
     assert_eq!(hub.take_requests()[0].path, "/owner/tiny/resolve/refs%2Fpr%2F1/config.json");
     assert_eq!(desk.text(&format!("home/own/{REPOSITORY}/refs/refs/pr/1")), COMMIT);
     assert!(!desk.path("~").exists());
-    hub.run(&desk, "owner/tiny@../../x").refused(&["no such model folder"]);
+    hub.run(&desk, "owner/tiny@../../x").assert_refused(&["no such model folder"]);
 }

@@ -10,8 +10,8 @@ train = { steps = 20, batch_size = 8, eval_every = 10 }
 "#;
 
 /// Of a tiny model, with texts whose last word decides their rating.
-pub fn desk(model: &str) -> Desk {
-    let desk = Desk::empty();
+pub fn desk(model: &str) -> TestDir {
+    let desk = TestDir::empty();
     desk.copy_model(model, "model");
     desk.write("ilql.toml", CONFIG);
     let row =
@@ -21,7 +21,7 @@ pub fn desk(model: &str) -> Desk {
 }
 
 /// The first example as the model sees it, and its rating.
-fn seen(desk: &Desk, name: &str, content: &str, flags: &str) -> (String, f64) {
+fn seen(desk: &TestDir, name: &str, content: &str, flags: &str) -> (String, f64) {
     desk.write(name, content);
     let facts = desk
         .ok(&format!("inspect ilql.toml --set task.train={name} --set task.validation={name} {flags} --json"))
@@ -82,7 +82,7 @@ fn every_layout_of_a_rated_row_is_recognised() {
     ] {
         assert_eq!(seen(&desk, name, content, flags), (expected.to_owned(), -0.5), "{name}");
     }
-    let parquet = quoted("tests/reference/rows.parquet");
+    let parquet = quoted_repo_path("tests/reference/rows.parquet");
     assert_eq!(
         desk.ok(&format!("inspect ilql.toml --set task.train={parquet} --set task.validation={parquet} --json")).json()
             ["ratings"]["mean"],
@@ -102,7 +102,7 @@ fn bad_rows_and_settings_are_refused_with_their_place() {
         (r#"{"words": "a", "reward": 1}"#, &["line 1", "task.input"]),
     ] {
         desk.write("bad.jsonl", row);
-        desk.run("train ilql.toml --set task.train=bad.jsonl").refused(parts);
+        desk.run("train ilql.toml --set task.train=bad.jsonl").assert_refused(parts);
     }
     for (key, part) in [
         ("task.input=txet", "did you mean `text`"),
@@ -112,7 +112,7 @@ fn bad_rows_and_settings_are_refused_with_their_place() {
         ("train.metric=reward", "task.command"),
         ("method.mask=none.json", "no such file"),
     ] {
-        desk.run(&format!("train ilql.toml --set {key}")).refused(&[part]);
+        desk.run(&format!("train ilql.toml --set {key}")).assert_refused(&[part]);
     }
     assert!(!desk.path("runs").exists());
 }
@@ -152,9 +152,9 @@ fn targets_move_only_on_their_schedule_and_slow_ones_are_warned_of() {
     let lines = json_lines(&desk.text("run/metrics.jsonl"));
     let scores = Vec::from_iter(lines.iter().filter_map(|line| line["score"].as_f64()));
     assert_eq!(Vec::from_iter((1..8).filter(|&step| scores[step] != scores[step - 1])), [3, 6]);
-    desk.ok("train ilql.toml --set method.alpha=0.001 --out slow").warns("barely move");
+    desk.ok("train ilql.toml --set method.alpha=0.001 --out slow").assert_warns("barely move");
     desk.write_rows("rated.jsonl", ["a", "b", "c"].map(|text| json!({ "text": text, "rating": 0.1 })));
-    desk.ok("train ilql.toml --out flat").warns("same rating");
+    desk.ok("train ilql.toml --out flat").assert_warns("same rating");
 }
 
 #[test]
@@ -170,7 +170,8 @@ fn a_resumed_run_is_the_unbroken_one_on_any_threads_and_another_can_start_from_i
         ("train ilql.toml --set adapter.start=whole", number(&desk.json("whole/summary.json")["tuned"]["score"]));
     desk.ok(&format!("{started} --out started"));
     assert_eq!(desk.json("started/summary.json")["base"]["score"], score);
-    desk.run(&format!("{started} --set method.two_qs=false --out one")).refused(&["value heads", "two_qs = true"]);
+    desk.run(&format!("{started} --set method.two_qs=false --out one"))
+        .assert_refused(&["value heads", "two_qs = true"]);
 }
 
 #[test]
@@ -192,20 +193,20 @@ fn heads_go_with_every_export_and_prompts_open_as_the_texts_did() {
         );
     }
     let chosen =
-        |beta| desk.ok(&format!("generate --model merged --choice bad --choice fine --beta={beta} '3 is'")).out;
+        |beta| desk.ok(&format!("generate --model merged --choice bad --choice fine --beta={beta} '3 is'")).stdout;
     assert_ne!(chosen(1000), chosen(-1000));
-    desk.run("generate --model peft Hi").refused(&["a LoRA", "as the adapter"]);
+    desk.run("generate --model peft Hi").assert_refused(&["a LoRA", "as the adapter"]);
 }
 
 #[test]
 fn a_model_without_weights_is_random_only_on_request() {
     let desk = desk("gpt2");
     fs::remove_file(desk.path("model/model.safetensors")).unwrap();
-    desk.run("train ilql.toml").refused(&["model.safetensors", "model.init"]);
+    desk.run("train ilql.toml").assert_refused(&["model.safetensors", "model.init"]);
     let weights = [("a", 0), ("b", 0), ("c", 1)].map(|(out, seed)| {
         desk.ok(&format!("train ilql.toml --set model.init=random --set seed={seed} --set train.steps=1 --out {out}"));
         desk.read(&format!("{out}/model/model.safetensors"))
     });
     assert!(weights[0] == weights[1] && weights[0] != weights[2]);
-    desk.run("generate --model c/model --adapter a Hi").refused(&["another model"]);
+    desk.run("generate --model c/model --adapter a Hi").assert_refused(&["another model"]);
 }

@@ -68,26 +68,26 @@ train = { steps = 6, eval_every = 3 }
 
 /// What `scripts/make_tuning_reference.py` wrote.
 fn tuning_reference() -> Value {
-    serde_json::from_slice(&fs::read(project("tests/reference/tuning.json")).unwrap()).unwrap()
+    serde_json::from_slice(&fs::read(repo_path("tests/reference/tuning.json")).unwrap()).unwrap()
 }
 
-fn quoted(path: &str) -> String {
-    shlex::try_quote(project(path).to_str().unwrap()).unwrap().into_owned()
+fn quoted_repo_path(path: &str) -> String {
+    shlex::try_quote(repo_path(path).to_str().unwrap()).unwrap().into_owned()
 }
 
-fn largest_gap(found: &[f64], expected: &[f64]) -> f64 {
+fn max_abs_diff(found: &[f64], expected: &[f64]) -> f64 {
     assert!(found.len() == expected.len() && !found.is_empty());
     found.iter().zip(expected).map(|(found, expected)| (found - expected).abs()).fold(0.0, f64::max)
 }
 
-fn project(path: &str) -> PathBuf {
+fn repo_path(path: &str) -> PathBuf {
     Path::new(env!("CARGO_MANIFEST_DIR")).join(path)
 }
 
 /// A working directory of its own, with a copy of a tiny model in `model`, and `task.toml` with its rows.
-struct Desk(TempDir);
+struct TestDir(TempDir);
 
-impl Desk {
+impl TestDir {
     fn empty() -> Self {
         Self(TempDir::new().unwrap())
     }
@@ -129,7 +129,7 @@ impl Desk {
     }
 
     fn copy_model(&self, name: &str, to: &str) {
-        self.copy(&project("models").join(name), to);
+        self.copy(&repo_path("models").join(name), to);
     }
 
     /// A file, or a folder with all in it.
@@ -176,73 +176,77 @@ impl Desk {
     }
 
     /// The command with these words, split as a shell would, that may use the user's Hugging Face cache.
-    fn online(&self, words: &str) -> Command {
+    fn online_command(&self, words: &str) -> Command {
         let mut command = Command::new(env!("CARGO_BIN_EXE_temper"));
         command.args(shlex::split(words).unwrap()).current_dir(self.path("")).env("TEMPER_CACHE", self.path("cache"));
         command
     }
 
     fn command(&self, words: &str) -> Command {
-        let mut command = self.online(words);
+        let mut command = self.online_command(words);
         command.env("HF_HUB_OFFLINE", "1").env("HF_HOME", self.path("hf")).env_remove("HF_HUB_CACHE");
         command
     }
 
-    fn run(&self, words: &str) -> Outcome {
-        Outcome::of(&mut self.command(words))
+    fn run(&self, words: &str) -> CommandOutput {
+        CommandOutput::capture(&mut self.command(words))
     }
 
     #[track_caller]
-    fn ok(&self, words: &str) -> Outcome {
+    fn ok(&self, words: &str) -> CommandOutput {
         self.run(words).ok()
     }
 }
 
 #[derive(Debug)]
-struct Outcome {
+struct CommandOutput {
     status: Option<i32>,
-    out: String,
-    err: String,
+    stdout: String,
+    stderr: String,
 }
 
-impl Outcome {
-    fn of(command: &mut Command) -> Self {
+impl CommandOutput {
+    fn capture(command: &mut Command) -> Self {
         let output = command.output().unwrap();
         let [out, err] = [output.stdout, output.stderr].map(|bytes| String::from_utf8(bytes).unwrap());
-        Self { status: output.status.code(), out, err }
+        Self { status: output.status.code(), stdout: out, stderr: err }
     }
 
     #[track_caller]
     fn ok(self) -> Self {
-        assert_eq!(self.status, Some(0), "{}", self.err);
+        assert_eq!(self.status, Some(0), "{}", self.stderr);
         self
     }
 
     /// Exactly one error with a remedy and this status, which has all of `parts` in it, and no result.
     #[track_caller]
-    fn fails(&self, status: i32, parts: &[&str]) {
-        let (_, error) = self.err.split_once("error: ").unwrap_or_else(|| panic!("no error in {self:#?}"));
-        let is_one_message = error.matches("\n  help: ").count() == 1 && !self.err.contains("panicked");
-        assert!(self.status == Some(status) && self.out.is_empty() && is_one_message, "{self:#?}");
+    fn assert_fails(&self, status: i32, parts: &[&str]) {
+        let (_, error) = self.stderr.split_once("error: ").unwrap_or_else(|| panic!("no error in {self:#?}"));
+        let is_one_message = error.matches("\n  help: ").count() == 1 && !self.stderr.contains("panicked");
+        assert!(self.status == Some(status) && self.stdout.is_empty() && is_one_message, "{self:#?}");
         parts.iter().for_each(|part| assert!(error.contains(part), "{part:?} is not in: {error}"));
     }
 
     #[track_caller]
-    fn refused(&self, parts: &[&str]) {
-        self.fails(2, parts);
+    fn assert_refused(&self, parts: &[&str]) {
+        self.assert_fails(2, parts);
     }
 
     #[track_caller]
-    fn warns(&self, part: &str) {
-        assert!(self.err.lines().any(|line| line.starts_with("warning: ") && line.contains(part)), "{}", self.err);
+    fn assert_warns(&self, part: &str) {
+        assert!(
+            self.stderr.lines().any(|line| line.starts_with("warning: ") && line.contains(part)),
+            "{}",
+            self.stderr
+        );
     }
 
     fn rows(&self) -> Vec<Value> {
-        json_lines(&self.out)
+        json_lines(&self.stdout)
     }
 
     fn json(&self) -> Value {
-        serde_json::from_str(&self.out).unwrap()
+        serde_json::from_str(&self.stdout).unwrap()
     }
 }
 

@@ -11,7 +11,7 @@ use super::*;
 
 const RUN: &str = "train task.toml --set train.steps=40 --set train.learning_rate=0.01";
 
-fn damage(desk: &Desk, name: &str, from_end: usize) {
+fn damage(desk: &TestDir, name: &str, from_end: usize) {
     let mut bytes = desk.read(name);
     *bytes.iter_mut().nth_back(from_end).unwrap() ^= 1;
     desk.write(name, bytes);
@@ -19,7 +19,7 @@ fn damage(desk: &Desk, name: &str, from_end: usize) {
 
 #[test]
 fn fifty_kills_at_random_moments_lose_nothing() {
-    let (desk, mut random) = (Desk::new(), rand_chacha::ChaCha8Rng::seed_from_u64(0));
+    let (desk, mut random) = (TestDir::new(), rand_chacha::ChaCha8Rng::seed_from_u64(0));
     let started = std::time::Instant::now();
     desk.ok(&format!("{RUN} --out whole"));
     let (span, mut kills, mut run) = (started.elapsed() / 2, 0, 0);
@@ -38,7 +38,7 @@ fn fifty_kills_at_random_moments_lose_nothing() {
             }
         }
     }
-    Outcome::of(&mut command(run)).ok();
+    CommandOutput::capture(&mut command(run)).ok();
     assert_eq!(results(&desk, &run.to_string()), results(&desk, "whole"));
     assert!(
         fs::read_dir(desk.path(&run.to_string())).unwrap().all(|entry| !entry
@@ -52,7 +52,7 @@ fn fifty_kills_at_random_moments_lose_nothing() {
 #[test]
 #[cfg(unix)]
 fn a_run_that_cannot_write_says_so_and_goes_on_later() {
-    let desk = Desk::new();
+    let desk = TestDir::new();
     desk.ok(&format!("{RUN} --out whole"));
     // A limit on the size of files stands in for a full disk. The larger one lets some steps through.
     for blocks in [2, 18] {
@@ -62,7 +62,7 @@ fn a_run_that_cannot_write_says_so_and_goes_on_later() {
             .args(["-c", &format!("trap '' XFSZ; ulimit -f {blocks}; exec \"$0\" \"$@\"")])
             .arg(own.get_program())
             .args(own.get_args());
-        Outcome::of(&mut shell).fails(1, &["cannot be written", "disk has room"]);
+        CommandOutput::capture(&mut shell).assert_fails(1, &["cannot be written", "disk has room"]);
         desk.ok(&format!("{RUN} --out {blocks} {}", if blocks > 2 { "--resume" } else { "" }));
         assert_eq!(results(&desk, &blocks.to_string()), results(&desk, "whole"));
     }
@@ -70,7 +70,7 @@ fn a_run_that_cannot_write_says_so_and_goes_on_later() {
 
 #[test]
 fn a_damaged_checkpoint_gives_way_to_the_one_before() {
-    let desk = Desk::new();
+    let desk = TestDir::new();
     desk.ok(&format!("{RUN} --out whole"));
     desk.copy(&desk.path("whole"), "both");
     let header =
@@ -78,36 +78,36 @@ fn a_damaged_checkpoint_gives_way_to_the_one_before() {
     for (run, from_end) in [("numbers", 5), ("header", header)] {
         desk.copy(&desk.path("whole"), run);
         damage(&desk, &format!("{run}/checkpoint.safetensors"), from_end);
-        desk.ok(&format!("{RUN} --out {run} --resume")).warns("the checkpoint before it");
+        desk.ok(&format!("{RUN} --out {run} --resume")).assert_warns("the checkpoint before it");
         assert_eq!(results(&desk, run), results(&desk, "whole"));
     }
     ["both/checkpoint.safetensors", "both/checkpoint.previous.safetensors"]
         .iter()
         .for_each(|name| damage(&desk, name, 5));
-    desk.run(&format!("{RUN} --out both --resume")).refused(&["checkpoint.safetensors", "damaged"]);
+    desk.run(&format!("{RUN} --out both --resume")).assert_refused(&["checkpoint.safetensors", "damaged"]);
     assert_eq!(results(&desk, "both"), results(&desk, "whole"));
 }
 
 #[test]
 fn of_two_runs_aimed_at_one_folder_one_is_refused() {
-    let desk = Desk::new();
+    let desk = TestDir::new();
     desk.ok(&format!("{RUN} --out whole"));
     let mut outcomes = std::thread::scope(|scope| {
         [(); 2].map(|()| scope.spawn(|| desk.run(&format!("{RUN} --out one")))).map(|run| run.join().unwrap())
     });
     outcomes.sort_by_key(|outcome| outcome.status);
-    outcomes[1].refused(&["one", "--out"]);
+    outcomes[1].assert_refused(&["one", "--out"]);
     assert_eq!((outcomes[0].status, results(&desk, "one")), (Some(0), results(&desk, "whole")));
 }
 
 #[test]
 fn a_diverging_run_stops_and_keeps_its_last_good_checkpoint() {
-    let desk = Desk::with_chats();
+    let desk = TestDir::with_chats();
     let keys = "--set train.learning_rate=1e6 --set train.weight_decay=1e3 --set train.checkpoint_every=1";
     let words = format!(
         "train chat.toml --set adapter.kind=full {keys} --set train.steps=9 --set train.eval_every=0 --out run"
     );
-    desk.run(&words).fails(1, &["not finite", "train.learning_rate"]);
+    desk.run(&words).assert_fails(1, &["not finite", "train.learning_rate"]);
     let last = json_lines(&desk.text("run/metrics.jsonl")).pop().unwrap();
     assert!(number(&last["loss"]).is_finite());
     assert_eq!(number(&desk.ok("inspect run --json").json()["step"]) + 1.0, number(&last["step"]));
@@ -116,17 +116,17 @@ fn a_diverging_run_stops_and_keeps_its_last_good_checkpoint() {
 
 #[test]
 fn inputs_past_the_limits_are_refused() {
-    let desk = Desk::new();
+    let desk = TestDir::new();
     desk.write("big.toml", "# filler\n".repeat(200_000));
-    desk.run("train big.toml").refused(&["big.toml", "limit"]);
+    desk.run("train big.toml").assert_refused(&["big.toml", "limit"]);
     desk.write("deep.toml", format!("seed = {}", "[".repeat(100_000)));
-    desk.run("train deep.toml").refused(&["deep.toml, line 1"]);
+    desk.run("train deep.toml").assert_refused(&["deep.toml, line 1"]);
     desk.write("deep.jsonl", format!("{{\"text\": {}", "[".repeat(100_000)));
-    desk.run("score --model model --input deep.jsonl").refused(&["deep.jsonl, line 1", "recursion limit"]);
+    desk.run("score --model model --input deep.jsonl").assert_refused(&["deep.jsonl, line 1", "recursion limit"]);
     desk.write_rows("long.jsonl", [json!({ "text": "a" }), json!({ "text": "a".repeat(34_000_000) })]);
-    desk.run("score --model model --input long.jsonl").refused(&["long.jsonl, line 2", "limit"]);
+    desk.run("score --model model --input long.jsonl").assert_refused(&["long.jsonl, line 2", "limit"]);
     let mut packer = flate2::write::GzEncoder::new(Vec::new(), flate2::Compression::best());
     packer.write_all(&vec![b' '; 1 << 20]).unwrap();
     desk.write("bomb.jsonl.gz", packer.finish().unwrap().repeat(300));
-    desk.run("score --model model --input bomb.jsonl.gz").refused(&["bomb.jsonl.gz", "limit"]);
+    desk.run("score --model model --input bomb.jsonl.gz").assert_refused(&["bomb.jsonl.gz", "limit"]);
 }

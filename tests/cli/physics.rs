@@ -9,8 +9,8 @@ train = { steps = 120, batch_size = 32, eval_every = 30, checkpoint_every = 7, n
 eval = { leads = 8, long_run = 200 }
 ";
 
-pub fn desk() -> Desk {
-    let desk = Desk::empty();
+pub fn desk() -> TestDir {
+    let desk = TestDir::empty();
     desk.write("small.toml", SMALL);
     desk
 }
@@ -18,7 +18,7 @@ pub fn desk() -> Desk {
 #[test]
 fn a_run_beats_its_baselines_and_is_stable() {
     let desk = desk();
-    assert!(desk.ok("physics train small.toml").out.contains("200 steps stay within"));
+    assert!(desk.ok("physics train small.toml").stdout.contains("200 steps stay within"));
     let (summary, found) = (desk.json("runs/small/summary.json"), desk.json("runs/small/evaluation/evaluation.json"));
     assert!(number(&summary["difference"]["high"]) < 0.0 && summary["split"] == "test", "{summary}");
     for (other, variable) in
@@ -45,7 +45,7 @@ fn a_run_beats_its_baselines_and_is_stable() {
     assert_eq!(file.read_variable_as_f64("q_error_network").unwrap()[7], found["forecasts"]["network"]["error"][7][1]);
     assert_eq!(desk.ok("inspect runs/small --json").json()["best_step"], summary["best_step"]);
 
-    desk.run("physics eval runs/small --set model.limiter=off").refused(&["model.limiter", "[eval]"]);
+    desk.run("physics eval runs/small --set model.limiter=off").assert_refused(&["model.limiter", "[eval]"]);
 
     let tight = desk.ok("physics eval runs/small --json --set eval.bounds=[25,0.5]").json();
     let end = &tight["long_run"]["blow_up"];
@@ -56,25 +56,27 @@ fn a_run_beats_its_baselines_and_is_stable() {
 #[test]
 fn a_plot_replaces_no_file() {
     let desk = desk();
-    desk.run("physics waves small.toml --plot small.toml").refused(&["small.toml", ".svg"]);
+    desk.run("physics waves small.toml --plot small.toml").assert_refused(&["small.toml", ".svg"]);
 
     let blocks = json!({ "s": [[-1e-5, 0], [0, -1e-5]], "q": [[0, 0], [0, 0]] });
     let base = json!({ "SLI": [300, 310], "QT": [10, 5], "density": [1.1, 0.9], "height_center": [500, 2500] });
     desk.write("jacobian.json", json!({ "panes": { "s": blocks, "q": blocks }, "base_state": base }).to_string());
     desk.ok("physics waves jacobian.json --plot waves.svg");
     let first = desk.text("waves.svg");
-    desk.run("physics waves jacobian.json --input-levels 1,1 --plot waves.svg").refused(&["waves.svg", "exists"]);
+    desk.run("physics waves jacobian.json --input-levels 1,1 --plot waves.svg")
+        .assert_refused(&["waves.svg", "exists"]);
     assert!(first.starts_with("<svg") && desk.text("waves.svg") == first);
 }
 
 #[test]
 fn no_step_stands_in_two_splits() {
-    let desk = Desk::empty();
+    let desk = TestDir::empty();
     physics_data::write_shallow_column(&desk);
     desk.ok("physics prepare record.cdf --window 3 --validation-share 0.2 --test-share 0.2 --out data");
     let train = "physics train shallow.toml --set train.steps=2";
-    desk.run(&format!("{train} --set data.validation=data/train.npz")).refused(&["`data.validation`", "train data"]);
-    desk.run(&format!("{train} --set data.train=data --set data.test=data/validation.npz")).refused(&[
+    desk.run(&format!("{train} --set data.validation=data/train.npz"))
+        .assert_refused(&["`data.validation`", "train data"]);
+    desk.run(&format!("{train} --set data.train=data --set data.test=data/validation.npz")).assert_refused(&[
         "`data.test`",
         "5 of the 5 test steps",
         "validation data",
@@ -84,9 +86,9 @@ fn no_step_stands_in_two_splits() {
     desk.ok("physics export run --out exported");
     for network in ["run", "shallow.toml --model exported"] {
         let eval = |keys: &str| desk.run(&format!("physics eval {network} {keys}"));
-        eval("--set data.test_share=0.5").refused(&["data.test", "network's train data"]);
-        eval("--set data.test_share=0.3").refused(&["data.test", "network's validation data"]);
-        eval("--set data.validation_share=0.3 --split validation").refused(&["network's train data"]);
+        eval("--set data.test_share=0.5").assert_refused(&["data.test", "network's train data"]);
+        eval("--set data.test_share=0.3").assert_refused(&["data.test", "network's validation data"]);
+        eval("--set data.validation_share=0.3 --split validation").assert_refused(&["network's train data"]);
         eval("--set data.test_share=0.1").ok();
         eval("--split train").ok();
     }
@@ -94,7 +96,7 @@ fn no_step_stands_in_two_splits() {
 
 #[test]
 fn training_windows_that_pick_the_step_are_logged_as_such() {
-    let desk = Desk::empty();
+    let desk = TestDir::empty();
     physics_data::write_shallow_column(&desk);
     desk.ok("physics train shallow.toml --set train.steps=2 --set data.validation_share=0 --out run");
     let lines = json_lines(&desk.text("run/metrics.jsonl"));
@@ -125,7 +127,8 @@ fn a_killed_run_resumes_to_the_same_bytes_on_any_threads() {
     desk.ok("physics train small.toml --out whole --threads 1");
     let mut child = runs::start(&desk, "physics train small.toml", 40);
     child.kill().and_then(|()| child.wait()).unwrap();
-    desk.run("physics train small.toml --out stopped --resume --set train.noise=0").refused(&["train.noise", "0.05"]);
+    desk.run("physics train small.toml --out stopped --resume --set train.noise=0")
+        .assert_refused(&["train.noise", "0.05"]);
     desk.ok("physics train stopped/config.toml --resume --threads 3");
     for file in ["physics.safetensors", "metrics.jsonl", "evaluation/evaluation.json"] {
         assert!(desk.read(&format!("whole/{file}")) == desk.read(&format!("stopped/{file}")), "{file}");
@@ -142,7 +145,7 @@ fn the_trainers_yaml_gives_the_same_run_as_toml() {
          train:\n  epochs: 2\n  batch_size: 500\n  lr: 1e-3\n  loss_mode: paper\n  num_workers: 0\n",
     );
     desk.ok("physics train config.yaml --out yaml")
-        .warns("effect: paper_model.hidden_size, paper_model.rollout_steps, train.num_workers");
+        .assert_warns("effect: paper_model.hidden_size, paper_model.rollout_steps, train.num_workers");
     desk.write(
         "same.toml",
         "seed = 3\ndata = { train = 'data', window = 4 }\nmodel.hidden = 8\n\
@@ -164,23 +167,24 @@ fn wrong_settings_are_refused_by_key() {
         ("model.input_levels=[35,1]", &["model.input_levels", "34 levels"]),
         ("data.train=absent.nc", &["absent.nc", "no such file"]),
     ] {
-        desk.run(&format!("physics train small.toml --set {key}")).refused(parts);
+        desk.run(&format!("physics train small.toml --set {key}")).assert_refused(parts);
     }
     assert!(!desk.path("runs").exists());
-    desk.run("train small.toml").refused(&["temper physics train"]);
+    desk.run("train small.toml").assert_refused(&["temper physics train"]);
     assert_eq!(desk.ok("inspect small.toml --json").json()["rows"]["test"], 4 * 14);
-    desk.run("physics eval small.toml").refused(&["--model"]);
-    desk.run("physics train small.toml --set train.learning_rate=1e6 --set data.window=50").fails(1, &["not finite"]);
+    desk.run("physics eval small.toml").assert_refused(&["--model"]);
+    desk.run("physics train small.toml --set train.learning_rate=1e6 --set data.window=50")
+        .assert_fails(1, &["not finite"]);
 }
 
 fn published(name: &str) -> String {
-    quoted(&format!("data/columns/{name}"))
+    quoted_repo_path(&format!("data/columns/{name}"))
 }
 
 #[test]
 #[ignore = "needs the published Jacobian"]
 fn long_the_published_jacobian_has_its_growth_rates() {
-    let (desk, path) = (Desk::empty(), published("nn_NNAll_20.json"));
+    let (desk, path) = (TestDir::empty(), published("nn_NNAll_20.json"));
     let near =
         |found: &Value, expected: f64, digit: f64| assert!((number(found) - expected).abs() <= digit / 2.0, "{found}");
     let full = desk.ok(&format!("physics waves {path} --json")).json();
@@ -198,7 +202,7 @@ fn long_the_published_jacobian_has_its_growth_rates() {
 #[test]
 #[ignore = "needs ARM's analyses"]
 fn long_windows_make_arm_columns_accurate_and_stable() {
-    let (desk, config) = (Desk::empty(), quoted("configs/physics-arm.toml"));
+    let (desk, config) = (TestDir::empty(), quoted_repo_path("configs/physics-arm.toml"));
     let errors = |site: &str, window: usize| {
         let runs = [0, 1, 2].map(|seed| {
             let (file, out) = (published(&format!("{site}.cdf")), format!("{site}-{window}-{seed}"));

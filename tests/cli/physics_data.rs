@@ -14,7 +14,7 @@ struct Variable {
 }
 
 /// A made-up record under ARM's names, on 3 levels, top first.
-fn write_record(desk: &Desk, times: u32, edit: impl FnOnce(&mut dyn FnMut(&str, &dyn Fn(&mut Variable)))) {
+fn write_record(desk: &TestDir, times: u32, edit: impl FnOnce(&mut dyn FnMut(&str, &dyn Fn(&mut Variable)))) {
     let variable = |name, axes: &[&'static str], units, value: &dyn Fn(f64) -> f64| {
         let count = axes.iter().map(|&axis| if axis == "time" { times } else { 3 }).product();
         Variable { name, axes: axes.to_vec(), units, values: (0..count).map(|index| value(f64::from(index))).collect() }
@@ -45,7 +45,7 @@ fn write_record(desk: &Desk, times: u32, edit: impl FnOnce(&mut dyn FnMut(&str, 
 }
 
 /// `record.cdf` and `shallow.toml`. The waves of three levels are quickly found, even by an unoptimised build.
-pub fn write_shallow_column(desk: &Desk) {
+pub fn write_shallow_column(desk: &TestDir) {
     write_record(desk, 24, |_| ());
     desk.write(
         "shallow.toml",
@@ -56,31 +56,31 @@ pub fn write_shallow_column(desk: &Desk) {
     );
 }
 
-fn entry(desk: &Desk, file: &str, name: &str) -> Vec<u8> {
+fn entry(desk: &TestDir, file: &str, name: &str) -> Vec<u8> {
     let (mut zip, mut bytes) = (zip::ZipArchive::new(Cursor::new(desk.read(file))).unwrap(), Vec::new());
     zip.by_name(&format!("{name}.npy")).unwrap().read_to_end(&mut bytes).unwrap();
     bytes
 }
 
-fn array(desk: &Desk, file: &str, name: &str) -> Vec<f64> {
+fn array(desk: &TestDir, file: &str, name: &str) -> Vec<f64> {
     npyz::NpyFile::new(&entry(desk, file, name)[..]).unwrap().into_vec().unwrap()
 }
 
 #[test]
 fn arm_names_are_known_and_windows_are_written_in_si_from_the_surface_up() {
-    let desk = Desk::empty();
+    let desk = TestDir::empty();
     write_record(&desk, 12, |_| ());
     let prepared =
         desk.ok("physics prepare record.cdf --window 3 --f64 --validation-share 0 --test-share 0.3 --out data");
     assert!(
-        prepared.out.contains("train.npz: 6 windows") && prepared.out.contains("test.npz: 3 windows"),
+        prepared.stdout.contains("train.npz: 6 windows") && prepared.stdout.contains("test.npz: 3 windows"),
         "{}",
-        prepared.out
+        prepared.stdout
     );
     let initial = array(&desk, "data/train.npz", "initial");
     assert!((initial[0] / 1004.0 - (300.0 + 2f64.sin())).abs() < 1e-4 && (initial[5] - 3e-3).abs() < 1e-9);
     assert!((array(&desk, "data/train.npz", "advection")[0] - 0.18 * 1004.0 / 3600.0).abs() < 1e-8);
-    assert!(largest_gap(&array(&desk, "data/test.npz", "layer_mass"), &[30_000.0 / 9.81; 3]) < 1e-9);
+    assert!(max_abs_diff(&array(&desk, "data/test.npz", "layer_mass"), &[30_000.0 / 9.81; 3]) < 1e-9);
     assert_eq!(array(&desk, "data/test.npz", "surface")[0], 9.0 * 7.0);
 
     desk.write("mapping.toml", "temperature = 'T'");
@@ -92,16 +92,16 @@ fn arm_names_are_known_and_windows_are_written_in_si_from_the_surface_up() {
         edit("T", &|own| own.name = "temperature");
     });
     desk.ok("physics prepare record.cdf --window 3 --f64 --units K,g/kg --out found")
-        .warns("`data.units` has no effect");
+        .assert_warns("`data.units` has no effect");
     assert!(desk.read("found/train.npz") == desk.read("heated/train.npz"));
 }
 
 #[test]
 fn a_faulty_record_is_refused_with_its_variable_and_place() {
-    let desk = Desk::empty();
+    let desk = TestDir::empty();
     let refused = |name: &str, change: &dyn Fn(&mut Variable), parts: &[&str]| {
         write_record(&desk, 12, |edit| edit(name, change));
-        desk.run("physics prepare record.cdf --window 3 --out data").refused(parts);
+        desk.run("physics prepare record.cdf --window 3 --out data").assert_refused(parts);
         assert!(!desk.path("data").exists());
     };
     refused("q", &|q| q.values[14] = -9999.0, &["record.cdf, variable `q` at time 4, lev 2", "missing"]);
@@ -123,15 +123,16 @@ fn a_faulty_record_is_refused_with_its_variable_and_place() {
     refused("lev", &|levels| levels.units = "Pa", &["`lev`", "looks like hPa"]);
 
     desk.write("mapping.toml", "s = 's'\ntemperature = 'T'");
-    desk.run("physics prepare record.cdf --mapping mapping.toml --out data").refused(&["both `s` and `temperature`"]);
+    desk.run("physics prepare record.cdf --mapping mapping.toml --out data")
+        .assert_refused(&["both `s` and `temperature`"]);
     desk.write("mapping.toml", "\nlatnet = 'LH'");
     desk.run("physics prepare record.cdf --mapping mapping.toml --out data")
-        .refused(&["line 2", "did you mean `latent`"]);
+        .assert_refused(&["line 2", "did you mean `latent`"]);
     write_record(&desk, 12, |_| ());
     let whole = desk.read("record.cdf");
     for length in [0, 3, 100, whole.len() - 20] {
         desk.write("cut.cdf", &whole[..length]);
-        desk.run("physics prepare cut.cdf --window 3 --out data").refused(&["cut.cdf", "netCDF"]);
+        desk.run("physics prepare cut.cdf --window 3 --out data").assert_refused(&["cut.cdf", "netCDF"]);
     }
 }
 
@@ -151,7 +152,7 @@ fn a_faulty_archive_is_refused_with_its_array() {
             }
         }
         desk.write("bad.npz", zip.finish().unwrap().into_inner());
-        desk.run("physics prepare bad.npz --window 3 --out again").refused(parts);
+        desk.run("physics prepare bad.npz --window 3 --out again").assert_refused(parts);
     };
     let mut target = entry(&desk, "data/train.npz", "target");
     refused("surface", None, &["no array `surface`"]);
@@ -160,11 +161,12 @@ fn a_faulty_archive_is_refused_with_its_array() {
     refused("target", Some(target[..300].to_vec()), &["array `target`", "cannot be read"]);
     target.splice(target.len() - 8.., f64::NAN.to_le_bytes());
     refused("target", Some(target), &["array `target` at [5, 2, 5]", "missing"]);
-    desk.run("physics train small.toml --set data.test=data/test.npz").refused(&["test.npz", "3 levels", "has 34"]);
+    desk.run("physics train small.toml --set data.test=data/test.npz")
+        .assert_refused(&["test.npz", "3 levels", "has 34"]);
 }
 
 /// Writes `own.npz` from the prepared `data/train.npz`, as another program would, with these arrays in place of its own.
-fn write_archive(desk: &Desk, replaced: &[(&str, Vec<u8>)]) {
+fn write_archive(desk: &TestDir, replaced: &[(&str, Vec<u8>)]) {
     let mut zip = zip::ZipWriter::new(Cursor::new(Vec::new()));
     for name in ["initial", "target", "surface", "advection", "layer_mass", "dt_seconds", "source"] {
         let own = replaced.iter().find(|(own, _)| *own == name);
@@ -182,7 +184,7 @@ fn npy(kind: &str, shape: &str, content: &[u8]) -> Vec<u8> {
 
 #[test]
 fn sources_may_be_named() {
-    let desk = Desk::empty();
+    let desk = TestDir::empty();
     write_shallow_column(&desk);
     desk.ok("physics prepare record.cdf --window 3 --stride 2 --validation-share 0 --test-share 0 --out data");
     let names = "land".repeat(6) + &"sea\0".repeat(5);
@@ -202,20 +204,21 @@ fn sources_may_be_named() {
         assert_eq!(Vec::from_iter(found["one_step"]["r2_by_source"].as_object().unwrap().keys()), expected);
     }
     write_archive(&desk, &[("source", npy("<U4", "(2,)", &wide[..32]))]);
-    desk.run("physics prepare own.npz --window 3 --out short").refused(&["array `source`", "2 labels for 11 windows"]);
+    desk.run("physics prepare own.npz --window 3 --out short")
+        .assert_refused(&["array `source`", "2 labels for 11 windows"]);
 }
 
 #[test]
 fn a_file_that_holds_some_times_twice_is_not_split() {
-    let desk = Desk::empty();
+    let desk = TestDir::empty();
     let repeat_the_start = |variable: &mut Variable| variable.values.copy_within(..9, 27);
     write_record(&desk, 12, |edit| ["s", "q"].into_iter().for_each(|name| edit(name, &repeat_the_start)));
-    desk.run("physics prepare record.cdf --window 3 --out data").refused(&["2 of the 2 test steps", "twice"]);
+    desk.run("physics prepare record.cdf --window 3 --out data").assert_refused(&["2 of the 2 test steps", "twice"]);
 }
 
 #[test]
 fn an_archive_that_is_upside_down_or_too_large_is_refused() {
-    let desk = Desk::empty();
+    let desk = TestDir::empty();
     write_record(&desk, 12, |_| ());
     desk.ok("physics prepare record.cdf --window 3 --f64 --out data");
     let reversed = |name, shape| {
@@ -224,9 +227,13 @@ fn an_archive_that_is_upside_down_or_too_large_is_refused() {
         (name, npy("<f8", shape, bytemuck::cast_slice(&values)))
     };
     write_archive(&desk, &[reversed("initial", "(6, 6)"), reversed("target", "(6, 3, 6)")]);
-    desk.run("physics prepare own.npz --window 3 --out again").refused(&["own.npz", "from the top down"]);
+    desk.run("physics prepare own.npz --window 3 --out again").assert_refused(&["own.npz", "from the top down"]);
 
     write_archive(&desk, &[("target", npy("<f4", "(1000000, 100, 6)", &[]))]);
     let mut command = desk.command("physics prepare own.npz --window 3 --out again");
-    Outcome::of(command.env("TEMPER_MEMORY_GB", "3")).refused(&["own.npz", "reading a record", "3.0 GB"]);
+    CommandOutput::capture(command.env("TEMPER_MEMORY_GB", "3")).assert_refused(&[
+        "own.npz",
+        "reading a record",
+        "3.0 GB",
+    ]);
 }

@@ -5,7 +5,7 @@ use std::io::Read;
 use super::*;
 
 fn rows(file: &str) -> Vec<Value> {
-    let bytes = fs::read(project("data").join(file)).unwrap_or_else(|cause| panic!("data/{file}: {cause}"));
+    let bytes = fs::read(repo_path("data").join(file)).unwrap_or_else(|cause| panic!("data/{file}: {cause}"));
     let mut text = String::new();
     match file.rsplit('.').next() {
         Some("json") => return serde_json::from_slice(&bytes).unwrap(),
@@ -18,8 +18,8 @@ fn rows(file: &str) -> Vec<Value> {
 /// Has `reply` answer each row of a file, and expects `score` for every one.
 #[track_caller]
 fn assert_all(kind: &str, file: &str, score: f64, reply: impl Fn(&dyn Fn(&str) -> String) -> String) {
-    let (desk, rows) = (Desk::empty(), rows(file));
-    desk.write("task.toml", format!("[task]\nkind = '{kind}'\ntest = {}", json!(project("data").join(file))));
+    let (desk, rows) = (TestDir::empty(), rows(file));
+    desk.write("task.toml", format!("[task]\nkind = '{kind}'\ntest = {}", json!(repo_path("data").join(file))));
     desk.write_rows(
         "replies.jsonl",
         rows.iter().map(|row| json!({ "text": reply(&|column| row[column].as_str().unwrap().to_owned()) })),

@@ -8,7 +8,7 @@ use safetensors::SafeTensors;
 
 use super::*;
 
-fn launch(desk: &Desk, ranks: usize, words: &str) -> Command {
+fn launch(desk: &TestDir, ranks: usize, words: &str) -> Command {
     let (alone, mut command) = (desk.command(words), Command::new("mpirun"));
     command.current_dir(desk.path("")).envs(alone.get_envs().filter_map(|(name, value)| Some((name, value?))));
     command.envs([
@@ -22,11 +22,11 @@ fn launch(desk: &Desk, ranks: usize, words: &str) -> Command {
 }
 
 #[track_caller]
-fn together(desk: &Desk, ranks: usize, words: &str) -> Outcome {
-    Outcome::of(&mut launch(desk, ranks, words)).ok()
+fn together(desk: &TestDir, ranks: usize, words: &str) -> CommandOutput {
+    CommandOutput::capture(&mut launch(desk, ranks, words)).ok()
 }
 
-fn vector(desk: &Desk, run: &str, name: &str) -> Vec<f64> {
+fn vector(desk: &TestDir, run: &str, name: &str) -> Vec<f64> {
     let bytes = desk.read(&format!("{run}/checkpoint.safetensors"));
     let tensor = SafeTensors::deserialize(&bytes).unwrap().tensor(name).unwrap();
     tensor.data().chunks(4).map(|bytes| f32::from_le_bytes(bytes.try_into().unwrap()).into()).collect()
@@ -35,13 +35,13 @@ fn vector(desk: &Desk, run: &str, name: &str) -> Vec<f64> {
 #[track_caller]
 fn assert_near(found: &[f64], expected: &[f64], what: &str) {
     let (gap, scale) =
-        (largest_gap(found, expected), expected.iter().fold(0.0, |largest: f64, value| largest.max(value.abs())));
+        (max_abs_diff(found, expected), expected.iter().fold(0.0, |largest: f64, value| largest.max(value.abs())));
     println!("{what}: {:.1e}", gap / scale);
     assert!(gap <= 1e-5 * scale, "{what}: {gap} of {scale}");
 }
 
 #[track_caller]
-fn assert_same_course(desk: &Desk, found: &str, expected: &str) {
+fn assert_same_course(desk: &TestDir, found: &str, expected: &str) {
     let lines = [found, expected].map(|run| json_lines(&desk.text(&format!("{run}/metrics.jsonl"))));
     for key in ["step", "loss", "grad_norm", "score"] {
         let [found, expected] =
@@ -52,7 +52,7 @@ fn assert_same_course(desk: &Desk, found: &str, expected: &str) {
 
 /// After one step, Adam's mean is a fixed share of the gradient. The run then goes on with other ranks.
 #[track_caller]
-fn assert_trains_alike(desk: &Desk, name: &str, words: &str, layouts: &[(usize, &str)]) -> Vec<f64> {
+fn assert_trains_alike(desk: &TestDir, name: &str, words: &str, layouts: &[(usize, &str)]) -> Vec<f64> {
     let train =
         |steps: usize, out: &str| format!("{words} --set train.steps={steps} --set train.eval_every=1 --out {out}");
     desk.ok(&train(1, name));
@@ -76,7 +76,7 @@ const GENTLE: &str = "--set train.learning_rate=1e-4 --set train.generate_rows=2
 
 #[test]
 fn data_parallel_gives_the_gradients_of_one_process() {
-    let desk = Desk::with_chats();
+    let desk = TestDir::with_chats();
     assert_trains_alike(&desk, "choice", &format!("train task.toml {SMALL} --set method.kl=0.1"), &REPLICAS);
     assert_trains_alike(
         &desk,
@@ -98,7 +98,7 @@ fn data_parallel_gives_the_gradients_of_one_process() {
 
 #[test]
 fn a_divided_population_takes_the_same_course_to_the_bit() {
-    let desk = Desk::new();
+    let desk = TestDir::new();
     for (name, flags) in [
         ("cem", "--set method.population=7 --set method.elite_ratio=0.5 --set method.tie_break=true"),
         ("es", "--set method.population=2 --set method.fitness=likelihood"),
@@ -120,7 +120,7 @@ fn a_divided_population_takes_the_same_course_to_the_bit() {
 
 #[test]
 fn expert_parallel_gives_the_gradients_and_the_adapter_of_one_process() {
-    let desk = Desk::with_chats();
+    let desk = TestDir::with_chats();
     let layouts = [(4, "--set train.ep_size=2"), (3, "--set train.ep_size=3")];
     for (model, kind, flags) in [
         ("olmoe", "experts", "--set train.micro_batch_tokens=20"),
@@ -159,7 +159,7 @@ fn a_model_over_several_ranks_gives_the_same_bits() {
     let steer = format!("--precision f32 --beta 0,4,100 --max-new-tokens 12 --json {}", expected["prompt"]);
     let mut commands =
         vec![format!("generate --model tp2-pp2 {steer}"), "score --model tp4 --input text.jsonl --json".into()];
-    let other = Desk::with_chats();
+    let other = TestDir::with_chats();
     for (model, kind) in [("llama", "svf"), ("qwen2", "full"), ("deepseek-v2", "lora")] {
         other.copy_model(model, model);
         other.ok(&format!("train chat.toml --set model.source={model} --set adapter.kind={kind} --out {kind}"));
@@ -168,17 +168,19 @@ fn a_model_over_several_ranks_gives_the_same_bits() {
     }
     commands.push(format!("eval {} --json", other.path("task.toml").display()));
     for words in commands {
-        let alone = desk.ok(&words).out;
+        let alone = desk.ok(&words).stdout;
         for (ranks, flags) in [(2, "--tp 2"), (4, "--tp 2 --pp 2"), (6, "--pp 3")] {
-            assert_eq!(together(&desk, ranks, &format!("{words} {flags}")).out, alone, "{words} {flags}");
+            assert_eq!(together(&desk, ranks, &format!("{words} {flags}")).stdout, alone, "{words} {flags}");
         }
     }
 }
 
 #[test]
 fn a_killed_rank_ends_the_job_which_resumes_with_other_ranks() {
-    let (desk, words) =
-        (Desk::new(), "train task.toml --set model.precision=f32 --set train.steps=60 --set train.learning_rate=0.003");
+    let (desk, words) = (
+        TestDir::new(),
+        "train task.toml --set model.precision=f32 --set train.steps=60 --set train.learning_rate=0.003",
+    );
     desk.ok(&format!("{words} --out whole"));
     let mut launcher = launch(&desk, 3, &format!("{words} --out stopped"));
     let mut job = launcher.stdout(Stdio::null()).stderr(Stdio::piped()).spawn().unwrap();
@@ -186,7 +188,7 @@ fn a_killed_rank_ends_the_job_which_resumes_with_other_ranks() {
         assert!(job.try_wait().unwrap().is_none(), "the job ended early");
         std::thread::sleep(Duration::from_millis(1));
     }
-    Outcome::of(Command::new("pkill").args(["-KILL", "--newest", "--parent", &job.id().to_string()])).ok();
+    CommandOutput::capture(Command::new("pkill").args(["-KILL", "--newest", "--parent", &job.id().to_string()])).ok();
     let ended = job.wait_with_output().unwrap();
     assert!(!ended.status.success() && String::from_utf8_lossy(&ended.stderr).contains("signal 9"));
     assert!(!desk.path("stopped/summary.json").exists());
@@ -196,7 +198,7 @@ fn a_killed_rank_ends_the_job_which_resumes_with_other_ranks() {
 
 #[test]
 fn sigterm_to_every_rank_ends_the_job_which_resumes() {
-    let desk = Desk::new();
+    let desk = TestDir::new();
     let words = "train task.toml --set model.precision=f32 --set train.steps=60 --set train.learning_rate=0.003";
     desk.ok(&format!("{words} --out whole"));
     let mut launcher = launch(&desk, 2, &format!("{words} --out stopped"));
@@ -205,7 +207,7 @@ fn sigterm_to_every_rank_ends_the_job_which_resumes() {
         assert!(job.try_wait().unwrap().is_none(), "the job ended early");
         std::thread::sleep(Duration::from_millis(1));
     }
-    Outcome::of(Command::new("pkill").args(["-TERM", "--parent", &job.id().to_string()])).ok();
+    CommandOutput::capture(Command::new("pkill").args(["-TERM", "--parent", &job.id().to_string()])).ok();
     let ended = job.wait_with_output().unwrap();
     assert!(!ended.status.success() && String::from_utf8_lossy(&ended.stderr).contains("stopped "));
     together(&desk, 2, &format!("{words} --out stopped --resume"));
@@ -214,8 +216,8 @@ fn sigterm_to_every_rank_ends_the_job_which_resumes() {
 
 #[test]
 fn an_error_on_any_rank_is_told_once_and_ends_the_job() {
-    let fails = |desk: &Desk, words: &str, status: i32, part: &str| {
-        let Outcome { status: found, err, .. } = Outcome::of(&mut launch(desk, 2, words));
+    let fails = |desk: &TestDir, words: &str, status: i32, part: &str| {
+        let CommandOutput { status: found, stderr: err, .. } = CommandOutput::capture(&mut launch(desk, 2, words));
         assert!(found == Some(status) && err.matches("error: ").count() == 1 && err.contains(part), "{err}");
     };
     let desk = rewards::graded_by(

@@ -6,11 +6,14 @@ const MODEL: &str = "HuggingFaceTB/SmolLM2-135M-Instruct";
 
 /// Puts one part of what `transformers` computed through a command, and pairs its rows with the command's.
 fn beside_reference(part: &str, command: &str) -> (Value, Vec<(Value, Value)>) {
-    let reference: Value = serde_json::from_slice(&fs::read(project("tests/reference/smollm2.json")).unwrap()).unwrap();
-    let (desk, expected) = (Desk::empty(), reference[part].as_array().unwrap().clone());
+    let reference: Value =
+        serde_json::from_slice(&fs::read(repo_path("tests/reference/smollm2.json")).unwrap()).unwrap();
+    let (desk, expected) = (TestDir::empty(), reference[part].as_array().unwrap().clone());
     desk.write_rows("in.jsonl", expected.clone());
     let found =
-        Outcome::of(&mut desk.online(&format!("{command} --model {MODEL} --input in.jsonl --json"))).ok().rows();
+        CommandOutput::capture(&mut desk.online_command(&format!("{command} --model {MODEL} --input in.jsonl --json")))
+            .ok()
+            .rows();
     assert_eq!(found.len(), expected.len());
     found.iter().zip(&expected).for_each(|(found, expected)| assert_eq!(found["token_ids"], expected["token_ids"]));
     (reference, found.into_iter().zip(expected).collect())
@@ -64,25 +67,31 @@ fn quick_greedy_replies_match_transformers() {
 
 /// Trains a shipped config, and returns its summary.
 fn train(name: &str) -> Value {
-    let desk = Desk::empty();
-    println!("{}", Outcome::of(desk.online("train --out run").arg(project(&format!("configs/{name}.toml")))).ok().out);
+    let desk = TestDir::empty();
+    println!(
+        "{}",
+        CommandOutput::capture(desk.online_command("train --out run").arg(repo_path(&format!("configs/{name}.toml"))))
+            .ok()
+            .stdout
+    );
     desk.json("run/summary.json")
 }
 
 #[test]
 #[ignore = "needs the real model"]
 fn quick_the_quickstart_proves_a_gain_and_ships_it() {
-    let desk = Desk::empty();
-    Outcome::of(desk.online("train --out run").arg(project("configs/quickstart.toml"))).ok();
+    let desk = TestDir::empty();
+    CommandOutput::capture(desk.online_command("train --out run").arg(repo_path("configs/quickstart.toml"))).ok();
     let summary = desk.json("run/summary.json");
     assert!(
         number(&summary["difference"]["low"]) > 0.1 && number(&summary["unconstrained_agreement"]) >= 0.97,
         "{summary}"
     );
 
-    let rows = quoted("datasets/support/test.jsonl");
-    let generated =
-        Outcome::of(&mut desk.online(&format!("generate --model {MODEL} --adapter run --input {rows} --json")));
+    let rows = quoted_repo_path("datasets/support/test.jsonl");
+    let generated = CommandOutput::capture(
+        &mut desk.online_command(&format!("generate --model {MODEL} --adapter run --input {rows} --json")),
+    );
     let texts = |rows: Vec<Value>| Vec::from_iter(rows.into_iter().map(|mut row| row["text"].take()));
     assert_eq!(texts(generated.ok().rows()), texts(json_lines(&desk.text("run/outputs/test-tuned.jsonl"))));
 }
@@ -102,8 +111,8 @@ fn long_topics_are_learned_from_their_labels() {
 #[test]
 #[ignore = "needs the real model and data/messages_gsm8k"]
 fn long_a_lora_learns_to_close_its_replies() {
-    let desk = Desk::empty();
-    Outcome::of(desk.online("train --out run").arg(project("configs/chat.toml"))).ok();
+    let desk = TestDir::empty();
+    CommandOutput::capture(desk.online_command("train --out run").arg(repo_path("configs/chat.toml"))).ok();
     let replies = json_lines(&desk.text("run/outputs/validation-tuned.jsonl"));
     let is_closed = |row: &&Value| row["finish_reason"] == "stop" && row["text"].as_str().unwrap().ends_with("!!!");
     assert!(replies.iter().filter(is_closed).count() * 5 >= replies.len() * 4 && replies.len() == 50);
@@ -119,12 +128,13 @@ fn long_free_replies_are_learned() {
 #[ignore = "needs the real model, data/topics, data/reviews and data/arc"]
 fn long_experts_are_searched_and_dispatched() {
     const ROUTED: usize = 300;
-    let desk = Desk::empty();
-    let run = |words: &str| Outcome::of(&mut desk.online(words)).ok();
-    let config =
-        |name: &str| shlex::try_quote(project(&format!("configs/{name}.toml")).to_str().unwrap()).unwrap().into_owned();
+    let desk = TestDir::empty();
+    let run = |words: &str| CommandOutput::capture(&mut desk.online_command(words)).ok();
+    let config = |name: &str| {
+        shlex::try_quote(repo_path(&format!("configs/{name}.toml")).to_str().unwrap()).unwrap().into_owned()
+    };
     let tuned = |folder: &str| number(&desk.json(&format!("{folder}/summary.json"))["tuned"]["score"]);
-    let arc = fs::read_to_string(project("data/arc/ARC-Easy-test.jsonl")).unwrap();
+    let arc = fs::read_to_string(repo_path("data/arc/ARC-Easy-test.jsonl")).unwrap();
     desk.write_rows("arc.jsonl", json_lines(&arc).into_iter().take(ROUTED));
     let experts = [("topics", ""), ("reviews", ""), ("arc", "--set task.test=arc.jsonl")];
     for (name, flags) in experts {

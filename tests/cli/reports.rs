@@ -5,7 +5,7 @@ use super::*;
 #[test]
 fn a_report_shows_the_run_and_keeps_texts_as_text() {
     const MARKUP: &str = "<script src='http://x'>&</td>";
-    let desk = Desk::new();
+    let desk = TestDir::new();
     for split in ["train", "validation", "test"].map(|split| format!("{split}.jsonl")) {
         desk.write(&split, desk.text(&split).replace("row ", MARKUP).replace("maybe", "<b>"));
     }
@@ -37,7 +37,7 @@ fn a_report_shows_the_run_and_keeps_texts_as_text() {
 
 #[test]
 fn the_events_hold_each_logged_line_once_after_resuming() {
-    let desk = Desk::new();
+    let desk = TestDir::new();
     desk.ok("train task.toml --set train.steps=3 --out run");
     desk.ok("train task.toml --set train.steps=5 --out run --resume");
     let (bytes, mut events) = (desk.read("run/events.out.tfevents.temper"), Vec::new());

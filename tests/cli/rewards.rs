@@ -6,8 +6,8 @@ use super::*;
 
 /// A task whose grader is this shell script, which has each request in `$line`.
 #[cfg(unix)]
-pub fn graded_by(script: &str) -> Desk {
-    let desk = Desk::new();
+pub fn graded_by(script: &str) -> TestDir {
+    let desk = TestDir::new();
     desk.write("task/grade.sh", format!("while read -r line; do\n{script}\ndone"));
     let task = "kind = 'command'\ncommand = ['sh', 'grade.sh']\ntrain = '../train.jsonl'\ntest = '../test.jsonl'\nmax_new_tokens = 2";
     desk.write(
@@ -40,7 +40,7 @@ fn a_reply_that_breaks_the_grader_counts_as_wrong() {
         graded_by(r#"case "$line" in *'1","target"'*) echo '{"error": "no judge"}';; *) echo '{"reward": 1}';; esac"#);
     let outcome = desk.ok("eval task/own.toml --json --outputs out.jsonl");
     assert!(outcome.json()["score"] == 0.9 && outcome.json()["n"] == 30 && outcome.json()["ungraded_replies"] == 3);
-    outcome.warns("failed on 3 of 30 replies");
+    outcome.assert_warns("failed on 3 of 30 replies");
     let row = &json_lines(&desk.text("out.jsonl"))[1];
     assert!(row["score"].is_null() && row["remark"] == "no judge");
 
@@ -77,8 +77,8 @@ fn breaking_the_grader_is_no_better_than_the_worst_negative_reward() {
 #[test]
 fn a_grader_that_always_gives_the_same_is_named_as_the_cause() {
     let outcome = graded_by("echo 0").ok("train task/own.toml --set train.steps=2");
-    outcome.warns("the rewards never varied");
-    assert!(!outcome.err.contains("learning_rate"), "{}", outcome.err);
+    outcome.assert_warns("the rewards never varied");
+    assert!(!outcome.stderr.contains("learning_rate"), "{}", outcome.stderr);
 }
 
 #[cfg(unix)]
@@ -90,16 +90,18 @@ fn a_grader_that_breaks_down_stops_a_run_that_can_go_on() {
         (":", "no answer in time"),
         (r#"echo '{"error": "down"}'"#, "and on all the others"),
     ] {
-        graded_by(script).run("eval task/own.toml --set task.timeout=1").fails(1, &["test.jsonl, line 1", problem]);
+        graded_by(script)
+            .run("eval task/own.toml --set task.timeout=1")
+            .assert_fails(1, &["test.jsonl, line 1", problem]);
     }
     graded_by("")
         .run("train task/own.toml --set 'task.command=[\"./absent\"]'")
-        .refused(&["task.command", "cannot be started"]);
+        .assert_refused(&["task.command", "cannot be started"]);
 
     let desk = graded_by(
         r#"count=$((count + 1)); [ -e mended ] || [ $count -lt 500 ] || exit; echo "{\"reward\": ${#line}}""#,
     );
-    desk.run("train task/own.toml --out run").fails(1, &["ended without an answer"]);
+    desk.run("train task/own.toml --out run").assert_fails(1, &["ended without an answer"]);
     assert_eq!(desk.ok("inspect run --json").json()["step"], 3);
     desk.write("task/mended", "");
     desk.ok("train run/config.toml --resume");
@@ -121,7 +123,7 @@ impl Reward for Contrary {
 
 #[test]
 fn a_reward_in_rust_replaces_the_tasks_grader() {
-    let desk = Desk::new();
+    let desk = TestDir::new();
     let config = Config::load(desk.path("task.toml"), &["adapter.kind=lora", "train.learning_rate=0.02"])
         .unwrap()
         .with_reward(Contrary);

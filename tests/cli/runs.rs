@@ -9,14 +9,14 @@ use super::*;
 const LONG: &str = "train task.toml --set train.steps=150 --set train.learning_rate=0.003 --set train.eval_every=25";
 
 /// Everything in a run's folder that may not depend on threads, caches or stops.
-pub fn results(desk: &Desk, run: &str) -> [String; 3] {
+pub fn results(desk: &TestDir, run: &str) -> [String; 3] {
     let hash = |name: &str| blake3::hash(&desk.read(&format!("{run}/{name}"))).to_string();
     assert!(number(&desk.json(&format!("{run}/summary.json"))["best_step"]) > 0.0);
     [hash("adapter/adapter.safetensors"), hash("adapter/adapter.json"), desk.text(&format!("{run}/metrics.jsonl"))]
 }
 
 /// Starts a run in the folder `stopped`, and returns once it has logged `lines` lines.
-pub fn start(desk: &Desk, words: &str, lines: usize) -> Child {
+pub fn start(desk: &TestDir, words: &str, lines: usize) -> Child {
     let mut child =
         desk.command(&format!("{words} --out stopped")).stdout(Stdio::null()).stderr(Stdio::piped()).spawn().unwrap();
     while fs::read_to_string(desk.path("stopped/metrics.jsonl")).unwrap_or_default().lines().count() < lines {
@@ -28,7 +28,7 @@ pub fn start(desk: &Desk, words: &str, lines: usize) -> Child {
 
 #[test]
 fn a_run_learns_and_its_expert_can_be_used() {
-    let desk = Desk::new();
+    let desk = TestDir::new();
     let outcome = desk.ok("train task.toml");
     let summary = desk.json("runs/task/summary.json");
     let [base, tuned] = ["base", "tuned"].map(|model| number(&summary[model]["score"]));
@@ -52,15 +52,15 @@ fn a_run_learns_and_its_expert_can_be_used() {
     {
         assert_eq!(evaluate(flags)["score"], tuned, "{flags}");
     }
-    let (_, suggested) = outcome.out.split_once(" generate ").unwrap();
-    assert_eq!(desk.ok(&format!("generate {suggested}")).out, "no\n");
+    let (_, suggested) = outcome.stdout.split_once(" generate ").unwrap();
+    assert_eq!(desk.ok(&format!("generate {suggested}")).stdout, "no\n");
     assert_eq!(desk.ok("inspect runs/task --json").json()["best_step"], summary["best_step"]);
     assert_eq!(desk.ok("inspect runs/task/adapter --json").json()["parameters"], 2 * 3 * 40);
 }
 
 #[test]
 fn the_saved_config_repeats_the_run() {
-    let desk = Desk::new();
+    let desk = TestDir::new();
     desk.ok("train task.toml --set seed=7 --out first");
     desk.ok("train first/config.toml --out again");
     assert_eq!(results(&desk, "first"), results(&desk, "again"));
@@ -70,7 +70,7 @@ fn the_saved_config_repeats_the_run() {
 
 #[test]
 fn the_papers_recipe_and_chosen_matrices_train() {
-    let desk = Desk::new();
+    let desk = TestDir::new();
     let recipe =
         "--set method.samples=1 --set method.kl=0.1 --set method.normalize_rewards=true --set method.reward_clip=2";
     desk.ok(&format!("train task.toml {recipe} --set adapter.targets=attention --set adapter.layers=[1] --out run"));
@@ -82,7 +82,7 @@ fn the_papers_recipe_and_chosen_matrices_train() {
 
 #[test]
 fn one_pass_draws_and_trains_as_separate_passes_do() {
-    let desk = Desk::new();
+    let desk = TestDir::new();
     let first_step = |tokens: usize| {
         let settings = format!("--set train.steps=1 --set method.kl=0.1 --set train.micro_batch_tokens={tokens}");
         desk.ok(&format!("train task.toml {settings} --out {tokens}"));
@@ -96,7 +96,7 @@ fn one_pass_draws_and_trains_as_separate_passes_do() {
 
 #[test]
 fn steps_too_small_for_bf16_still_move_the_logits() {
-    let desk = Desk::new();
+    let desk = TestDir::new();
     let settings =
         "--set model.precision=bf16 --set adapter.init_mean=1 --set adapter.init_std=0 --set train.learning_rate=1e-5";
     desk.ok(&format!("train task.toml {settings} --set train.steps=1 --out run"));
@@ -108,7 +108,7 @@ fn steps_too_small_for_bf16_still_move_the_logits() {
 
 #[test]
 fn threads_and_the_decomposition_cache_change_no_byte() {
-    let desk = Desk::new();
+    let desk = TestDir::new();
     desk.ok("train task.toml --threads 1 --out one");
     desk.ok("train task.toml --threads 2 --out cached");
     fs::remove_dir_all(desk.path("cache")).unwrap();
@@ -122,7 +122,7 @@ fn threads_and_the_decomposition_cache_change_no_byte() {
 
 #[test]
 fn a_killed_run_resumes_to_the_same_bytes() {
-    let desk = Desk::new();
+    let desk = TestDir::new();
     desk.ok(&format!("{LONG} --out unbroken"));
     for (flag, lines) in [("", 4), ("--resume", 30)] {
         let mut child = start(&desk, &format!("{LONG} {flag}"), lines);
@@ -136,7 +136,7 @@ fn a_killed_run_resumes_to_the_same_bytes() {
 #[cfg(unix)]
 #[test]
 fn ctrl_c_saves_the_latest_step() {
-    let desk = Desk::new();
+    let desk = TestDir::new();
     let words = format!("{LONG} --set train.checkpoint_every=1000");
     desk.ok(&format!("{words} --out unbroken"));
     let child = start(&desk, &words, 4);
@@ -151,36 +151,36 @@ fn ctrl_c_saves_the_latest_step() {
 
 #[test]
 fn a_finished_run_can_be_extended_but_not_altered() {
-    let desk = Desk::new();
+    let desk = TestDir::new();
     desk.ok("train task.toml --out whole");
     desk.ok("train task.toml --set train.steps=8 --out run");
     desk.ok("train task.toml --out run --resume");
     assert_eq!(results(&desk, "run"), results(&desk, "whole"));
 
-    desk.run("train task.toml --out run").refused(&["a run already exists here", "--resume"]);
-    desk.run("train task.toml --out model").refused(&["model", "--out"]);
-    desk.run("train task.toml --out absent --resume").refused(&["there is no run here to resume"]);
-    desk.run("train task.toml --out run --resume --set seed=1").refused(&["seed", "started with 0"]);
+    desk.run("train task.toml --out run").assert_refused(&["a run already exists here", "--resume"]);
+    desk.run("train task.toml --out model").assert_refused(&["model", "--out"]);
+    desk.run("train task.toml --out absent --resume").assert_refused(&["there is no run here to resume"]);
+    desk.run("train task.toml --out run --resume --set seed=1").assert_refused(&["seed", "started with 0"]);
     desk.write("test.jsonl", desk.text("validation.jsonl"));
-    desk.run("train task.toml --out run --resume").refused(&["the rows are not those"]);
+    desk.run("train task.toml --out run --resume").assert_refused(&["the rows are not those"]);
     assert_eq!(results(&desk, "run"), results(&desk, "whole"));
 }
 
 #[test]
 fn rewards_that_never_vary_are_reported_at_once() {
     let outcome =
-        Desk::new().ok("train task.toml --set task.kind=exact --set task.max_new_tokens=3 --set train.steps=1");
-    outcome.warns("the rewards do not vary at step 1: every reply was wrong");
-    outcome.warns("task.prefill");
+        TestDir::new().ok("train task.toml --set task.kind=exact --set task.max_new_tokens=3 --set train.steps=1");
+    outcome.assert_warns("the rewards do not vary at step 1: every reply was wrong");
+    outcome.assert_warns("task.prefill");
 }
 
 #[test]
 fn a_run_that_only_gets_worse_keeps_the_base() {
-    let desk = Desk::new();
+    let desk = TestDir::new();
     desk.ok("eval task.toml --split validation --outputs base.jsonl");
     let agreeing = json_lines(&desk.text("base.jsonl")).into_iter();
     desk.write_rows("validation.jsonl", agreeing.map(|row| json!({ "text": row["input"], "label": row["text"] })));
-    desk.ok("train task.toml --out run").warns("training only made the model worse");
+    desk.ok("train task.toml --out run").assert_warns("training only made the model worse");
 
     let summary = desk.json("run/summary.json");
     assert!(summary["best_step"] == 0 && summary["base"] == summary["tuned"]);

@@ -7,7 +7,7 @@ const MIX: &str = "--set adapter.kind=mix --set 'adapter.experts=[\"experts\"]'"
 
 #[test]
 fn every_method_improves_every_adapter_and_resumes_exactly() {
-    let desk = Desk::with_experts();
+    let desk = TestDir::with_experts();
     desk.ok("train task.toml --out experts/rows");
     let adapters = [
         ("svf", "--set method.sigma=0.5 --set method.bounds=[-2,2]"),
@@ -30,7 +30,7 @@ fn every_method_improves_every_adapter_and_resumes_exactly() {
 
             desk.ok(&format!("{words} --set train.steps=4 --threads 1 --out {run}-halves"));
             let resumed = desk.ok(&format!("train {run}-halves/config.toml --set train.steps=12 --resume"));
-            assert!(!resumed.err.contains("no effect"), "{}", resumed.err);
+            assert!(!resumed.stderr.contains("no effect"), "{}", resumed.stderr);
             assert_eq!(results(&desk, &format!("{run}-halves")), results(&desk, &run), "{run}");
         }
     }
@@ -38,7 +38,7 @@ fn every_method_improves_every_adapter_and_resumes_exactly() {
 
 #[test]
 fn cem_finds_the_right_expert_by_score_and_by_likelihood() {
-    let desk = Desk::with_experts();
+    let desk = TestDir::with_experts();
     for (fitness, options) in
         [("score", ""), ("likelihood", "--set adapter.per_matrix=true --set adapter.normalize=false")]
     {
@@ -60,9 +60,9 @@ fn cem_finds_the_right_expert_by_score_and_by_likelihood() {
 
 #[test]
 fn likelihood_teaches_free_replies_that_are_never_right_at_first() {
-    let desk = Desk::new();
+    let desk = TestDir::new();
     let settings = "--set task.kind=exact --set task.max_new_tokens=4 --set method.kind=es --set train.batch_size=40";
-    desk.ok(&format!("train task.toml {settings} --set train.steps=1 --out flat")).warns("likelihood");
+    desk.ok(&format!("train task.toml {settings} --set train.steps=1 --out flat")).assert_warns("likelihood");
     desk.ok(&format!("train task.toml {settings} --set method.fitness=likelihood --out run"));
     let means = Vec::from_iter(
         json_lines(&desk.text("run/metrics.jsonl")).iter().filter_map(|line| line["fitness"]["mean"].as_f64()),
@@ -72,7 +72,7 @@ fn likelihood_teaches_free_replies_that_are_never_right_at_first() {
 
 #[test]
 fn shots_pick_the_step_and_are_kept_out_of_the_test() {
-    let desk = Desk::new();
+    let desk = TestDir::new();
     desk.write(
         "few.toml",
         "model.source = 'model'\ntask = { test = 'test.jsonl', shots = 10 }\nmethod.kind = 'cem'\ntrain.steps = 3",
@@ -86,12 +86,12 @@ fn shots_pick_the_step_and_are_kept_out_of_the_test() {
     let (shots, test) = (inputs("train-step-3"), inputs("test-tuned"));
     assert!(shots.len() == 10 && test.len() == 20 && shots.iter().all(|shot| !test.contains(shot)));
     assert_eq!(inputs("train-step-0"), shots);
-    desk.run("train few.toml --set task.shots=30").refused(&["task.shots", "only 30 rows"]);
+    desk.run("train few.toml --set task.shots=30").assert_refused(&["task.shots", "only 30 rows"]);
 }
 
 #[test]
 fn settings_that_cannot_work_are_refused() {
-    let desk = Desk::with_experts();
+    let desk = TestDir::with_experts();
     desk.ok("train task.toml --set adapter.kind=lora --set train.steps=1 --out lora");
     for (settings, parts) in [
         ("method.kind=cem --set method.population=9", &["method.elite_ratio", "1 of 9"][..]),
@@ -107,9 +107,10 @@ fn settings_that_cannot_work_are_refused() {
             &["adapter.weights", "digits, words"],
         ),
     ] {
-        desk.run(&format!("train task.toml --set {settings}")).refused(parts);
+        desk.run(&format!("train task.toml --set {settings}")).assert_refused(parts);
     }
-    desk.ok("train task.toml --set method.sigma=1 --set train.steps=1").warns("method.sigma: the key has no effect");
+    desk.ok("train task.toml --set method.sigma=1 --set train.steps=1")
+        .assert_warns("method.sigma: the key has no effect");
 }
 
 #[test]
@@ -134,7 +135,7 @@ fn a_search_of_ones_own_is_asked_told_and_checked() {
         }
     }
 
-    let desk = Desk::new();
+    let desk = TestDir::new();
     let train = |keys: &[&str], search, out: &str, start| {
         let keys =
             [&["method.kind=random_shooting", "method.population=5", "method.fitness=likelihood"], keys].concat();

@@ -21,7 +21,7 @@ impl Drop for Server {
 }
 
 impl Server {
-    pub fn start(desk: &Desk, flags: &str) -> Self {
+    pub fn start(desk: &TestDir, flags: &str) -> Self {
         let mut command = desk.command(&format!("serve --model model --port 0 {flags}"));
         let mut child = command.env_remove("TEMPER_API_KEY").stderr(Stdio::piped()).spawn().unwrap();
         let mut lines =
@@ -71,7 +71,7 @@ pub fn chat(model: &str, text: &str, seed: usize) -> Value {
 
 #[test]
 fn every_kind_of_adapter_answers_in_company_as_generate_does_alone() {
-    let (desk, mut flags) = (Desk::new(), String::new());
+    let (desk, mut flags) = (TestDir::new(), String::new());
     let adapters = [
         ("svf", "svf"),
         ("top", "svf --set adapter.layers=[1]"),
@@ -115,7 +115,7 @@ fn every_kind_of_adapter_answers_in_company_as_generate_does_alone() {
 
 #[test]
 fn a_stream_adds_up_to_the_whole_reply_and_holds_back_stop_strings() {
-    let desk = Desk::new();
+    let desk = TestDir::new();
     let server = Server::start(&desk, "");
     for seed in 0..12 {
         let mut body = chat("model", "Hello", seed);
@@ -141,7 +141,7 @@ fn a_stream_adds_up_to_the_whole_reply_and_holds_back_stop_strings() {
 
 #[test]
 fn auto_answers_as_dispatch_does() {
-    let desk = Desk::new();
+    let desk = TestDir::new();
     for (name, about) in [("words", "Some words"), ("digits", "Some digits")] {
         desk.ok(&format!("train task.toml --set 'adapter.description={about}' --out experts/{name}"));
     }
@@ -161,7 +161,7 @@ fn auto_answers_as_dispatch_does() {
 
 #[test]
 fn wrong_requests_get_openais_errors() {
-    let desk = Desk::new();
+    let desk = TestDir::new();
     let refused = |server: &Server, route: &str, headers: &str, body: &str, status: u16, part: &str| {
         let (found, text) = server.call(route, headers, body);
         let error = &serde_json::from_str::<Value>(&text).unwrap()["error"];
@@ -199,10 +199,10 @@ fn wrong_requests_get_openais_errors() {
     refused(&server, CHAT, "Origin: https://example.com\r\n", &good.to_string(), 403, "localhost");
     assert_eq!(server.call("/v1/models", "Host: localhost:1\r\n", "").0, 200);
     desk.run(&format!("serve --model model --port {}", server.address.split_once(':').unwrap().1))
-        .fails(1, &["--port"]);
+        .assert_fails(1, &["--port"]);
 
-    Outcome::of(desk.command("serve --model model --port 0 --host 0.0.0.0").env_remove("TEMPER_API_KEY"))
-        .refused(&["--host", "TEMPER_API_KEY"]);
+    CommandOutput::capture(desk.command("serve --model model --port 0 --host 0.0.0.0").env_remove("TEMPER_API_KEY"))
+        .assert_refused(&["--host", "TEMPER_API_KEY"]);
     let server = Server::start(&desk, "--api-key secret");
     refused(&server, "/v1/models", "", "", 401, "key");
     refused(&server, CHAT, "Authorization: Bearer secre\r\n", &good.to_string(), 401, "key");
@@ -215,7 +215,7 @@ fn wrong_requests_get_openais_errors() {
 #[test]
 fn a_client_that_leaves_frees_its_place() {
     // With no end token in reach and a long context, a reply would take hours.
-    let desk = Desk::new();
+    let desk = TestDir::new();
     desk.edit_json("model/config.json", |config| config["max_position_embeddings"] = 1_000_000.into());
     let server = Server::start(&desk, "--max-tokens 900000 --max-queue 1");
     let greedy = |length: usize| json!({ "model": "base", "prompt": "a", "temperature": 0, "max_tokens": length });
@@ -234,7 +234,7 @@ fn a_client_that_leaves_frees_its_place() {
 
 #[test]
 fn fields_that_change_the_reply_are_honoured() {
-    let desk = Desk::new();
+    let desk = TestDir::new();
     desk.edit_json("model/tokenizer_config.json", |config| {
         config["chat_template"] = "{% for m in messages %}{{ m.role }}:{{ m.content }}{{ eos_token }}{% endfor %}\
             {% if add_generation_prompt %}assistant:{% endif %}"
@@ -268,7 +268,7 @@ fn fields_that_change_the_reply_are_honoured() {
 #[cfg(unix)]
 #[test]
 fn a_signal_lets_the_replies_under_way_finish() {
-    let desk = Desk::new();
+    let desk = TestDir::new();
     for signal in ["TERM", "INT"] {
         let mut server = Server::start(&desk, "");
         let body = json!({ "model": "base", "prompt": "a", "temperature": 0, "max_tokens": 300, "stream": true });

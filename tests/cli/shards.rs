@@ -8,8 +8,8 @@ use super::*;
 const SAVED: &str = "megatron_gpt-loss=3.10-step=200.ckpt";
 
 /// Has each checkpoint in a folder of its name, with its tokenizer, and the model that they came from in `model`.
-pub fn desk() -> Desk {
-    let (desk, from) = (Desk::empty(), project("tests/reference/ilql"));
+pub fn desk() -> TestDir {
+    let (desk, from) = (TestDir::empty(), repo_path("tests/reference/ilql"));
     desk.copy(&from, ".");
     desk.copy_model("gpt2", "model");
     for folder in ["whole", "tp4", "tp2-pp2"] {
@@ -21,7 +21,7 @@ pub fn desk() -> Desk {
 
 /// Greedy tokens at each beta, as PyTorch has them.
 #[track_caller]
-fn assert_steers(desk: &Desk, flags: &str) {
+fn assert_steers(desk: &TestDir, flags: &str) {
     let expected = desk.json("expected.json");
     let words =
         format!("generate {flags} --precision f32 --beta 0,4,100 --max-new-tokens 12 --json {}", expected["prompt"]);
@@ -31,7 +31,7 @@ fn assert_steers(desk: &Desk, flags: &str) {
 }
 
 /// As `model.nemo`, from a folder of shards.
-fn archive(desk: &Desk, folder: &str) -> Vec<u8> {
+fn archive(desk: &TestDir, folder: &str) -> Vec<u8> {
     let mut archive = tar::Builder::new(Vec::new());
     for name in fs::read_dir(desk.path(folder)).unwrap().map(|entry| entry.unwrap().file_name().into_string().unwrap())
     {
@@ -45,7 +45,7 @@ fn archive(desk: &Desk, folder: &str) -> Vec<u8> {
     archive.into_inner().unwrap()
 }
 
-fn replace_in(desk: &Desk, name: &str, old: &str, new: &str) {
+fn replace_in(desk: &TestDir, name: &str, old: &str, new: &str) {
     let text = desk.text(name);
     assert!(text.contains(old));
     desk.write(name, text.replace(old, new));
@@ -66,7 +66,7 @@ fn every_split_is_the_unsplit_model_to_the_bit() {
         assert_steers(&desk, &format!("--model {model}"));
         assert_eq!(desk.ok(&format!("inspect {model} --json")).json()["value_heads"]["q_heads"], 2);
     }
-    desk.run("generate --model tp4 --beta 1 Hi").refused(&["no value heads"]);
+    desk.run("generate --model tp4 --beta 1 Hi").assert_refused(&["no value heads"]);
 }
 
 #[test]
@@ -77,17 +77,17 @@ fn an_export_joins_the_shards_and_keeps_the_heads() {
     assert_eq!(desk.read("joined/model.safetensors"), desk.read("direct/model.safetensors"));
     assert_steers(&desk, "--model joined");
     desk.edit_json("joined/ilql.json", |settings| settings["decoding"]["transitions"] = json!({ "7": [301] }));
-    desk.run("generate --model joined Hi").refused(&["ilql.json", "transitions"]);
+    desk.run("generate --model joined Hi").assert_refused(&["ilql.json", "transitions"]);
 }
 
 #[test]
 fn the_latest_of_several_checkpoints_is_taken_and_named() {
     let desk = desk();
     desk.write(&format!("whole/{}", SAVED.replace("200", "99")), "older, and never opened");
-    assert!(desk.ok("generate --model whole --raw Hi").err.contains(&format!("the latest is used: {SAVED}")));
+    assert!(desk.ok("generate --model whole --raw Hi").stderr.contains(&format!("the latest is used: {SAVED}")));
     desk.copy(&desk.path("trlx"), "out/checkpoint_1000/hf_model");
     desk.write("out/checkpoint_999/hf_model/config.json", "older, and never opened");
-    assert!(desk.ok("generate --model out Hi").err.contains("checkpoint_1000"));
+    assert!(desk.ok("generate --model out Hi").stderr.contains("checkpoint_1000"));
     assert_steers(&desk, "--model out/checkpoint_1000");
 }
 
@@ -101,7 +101,7 @@ fn the_yaml_is_read_as_nemo_writes_it() {
     assert_eq!(desk.logprobs("--model tp4"), expected);
     replace_in(&desk, yaml, "kv_channels: null", "bias_activation_fusion: False");
     assert!(
-        (1e-6..0.1).contains(&largest_gap(&desk.logprobs("--model tp4"), &expected)),
+        (1e-6..0.1).contains(&max_abs_diff(&desk.logprobs("--model tp4"), &expected)),
         "the exact GELU differs a little"
     );
 
@@ -132,22 +132,22 @@ fn the_older_files_of_a_tokenizer_will_do() {
 #[test]
 fn shards_that_do_not_make_a_model_are_refused_by_name() {
     let shard = &format!("tp4/mp_rank_02/{SAVED}");
-    let remove = |name: &'static str| move |desk: &Desk| fs::remove_dir_all(desk.path(name)).unwrap();
-    let swap = |name: &'static str| move |desk: &Desk| desk.write(shard, desk.read(name));
+    let remove = |name: &'static str| move |desk: &TestDir| fs::remove_dir_all(desk.path(name)).unwrap();
+    let swap = |name: &'static str| move |desk: &TestDir| desk.write(shard, desk.read(name));
     let edit =
-        |old: &'static str, new: &'static str| move |desk: &Desk| replace_in(desk, "tp4/megatron.yaml", old, new);
-    let renamed = |desk: &Desk| fs::rename(desk.path(shard), desk.path(&shard.replace("200", "100"))).unwrap();
-    let flipped = |desk: &Desk| {
+        |old: &'static str, new: &'static str| move |desk: &TestDir| replace_in(desk, "tp4/megatron.yaml", old, new);
+    let renamed = |desk: &TestDir| fs::rename(desk.path(shard), desk.path(&shard.replace("200", "100"))).unwrap();
+    let flipped = |desk: &TestDir| {
         let mut bytes = desk.read(shard);
         let middle = bytes.len() / 2;
         bytes[middle..middle + 300].iter_mut().for_each(|byte| *byte ^= 1);
         desk.write(shard, bytes);
     };
-    let check = |model: &str, damage: &dyn Fn(&Desk), parts: &[&str]| {
+    let check = |model: &str, damage: &dyn Fn(&TestDir), parts: &[&str]| {
         let desk = desk();
         damage(&desk);
-        desk.run(&format!("generate --model {model} --raw Hi")).refused(parts);
-        desk.run(&format!("export --model {model} --format merged --out out")).refused(parts);
+        desk.run(&format!("generate --model {model} --raw Hi")).assert_refused(parts);
+        desk.run(&format!("export --model {model} --format merged --out out")).assert_refused(parts);
         assert!(!desk.path("out").exists());
     };
     check("tp4", &remove("tp4/mp_rank_00"), &["mp_rank_00 is missing"]);
@@ -176,6 +176,6 @@ fn shards_that_do_not_make_a_model_are_refused_by_name() {
 fn what_a_pickle_would_call_is_not_called() {
     let desk = desk();
     desk.write("trlx/pytorch_model.bin", b"\x80\x02}X\x01\0\0\0acos\nmkdir\nX\x06\0\0\0called\x85Rs.");
-    desk.run("generate --model trlx Hi").refused(&["pytorch_model.bin"]);
+    desk.run("generate --model trlx Hi").assert_refused(&["pytorch_model.bin"]);
     assert!(!desk.path("called").exists());
 }

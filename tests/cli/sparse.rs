@@ -8,14 +8,14 @@ use super::*;
 
 const TRAIN: &str = "train chat.toml --set train.generate_rows=0";
 
-fn desk(model: &str) -> Desk {
-    let desk = Desk::with_chats();
+fn desk(model: &str) -> TestDir {
+    let desk = TestDir::with_chats();
     fs::remove_dir_all(desk.path("model")).unwrap();
     desk.copy_model(model, "model");
     desk
 }
 
-fn tensors(desk: &Desk, name: &str) -> BTreeMap<String, Vec<u8>> {
+fn tensors(desk: &TestDir, name: &str) -> BTreeMap<String, Vec<u8>> {
     let bytes = desk.read(name);
     SafeTensors::deserialize(&bytes)
         .unwrap()
@@ -26,7 +26,7 @@ fn tensors(desk: &Desk, name: &str) -> BTreeMap<String, Vec<u8>> {
 }
 
 /// The tensors of the model that the adapter in `run` changes by so much as a bit.
-fn changed(desk: &Desk, run: &str) -> Vec<String> {
+fn changed(desk: &TestDir, run: &str) -> Vec<String> {
     desk.ok(&format!("export --model model --format merged --precision f32 --out {run}-before"));
     desk.ok(&format!("export --model model --adapter {run} --format merged --out {run}-after"));
     let [before, after] = ["before", "after"].map(|when| tensors(desk, &format!("{run}-{when}/model.safetensors")));
@@ -66,7 +66,7 @@ fn a_run_scores_selects_and_trains_in_one_go_and_resumes_without_scoring() {
     assert_eq!(desk.json("all/expert_cfg.json")["experts"]["1"].as_array().unwrap().len(), 5);
     desk.ok(&format!("{train} --set adapter.start=whole --out more"));
     desk.run(&format!("{train} --set adapter.start=whole --set adapter.selection=all/expert_cfg.json"))
-        .refused(&["other experts"]);
+        .assert_refused(&["other experts"]);
 }
 
 #[test]
@@ -112,7 +112,7 @@ fn every_export_of_experts_is_the_model_that_was_trained() {
     ["granitemoe", "mixtral"].map(desk).iter().for_each(check_exports);
 }
 
-fn check_exports(desk: &Desk) {
+fn check_exports(desk: &TestDir) {
     desk.edit_json("model/config.json", |config| {
         config["auto_map"] = json!({ "AutoModel": "own_code.Model", "A": "../b.C" })
     });
@@ -124,10 +124,10 @@ fn check_exports(desk: &Desk) {
         desk.ok(&format!("{TRAIN} --set adapter.kind={kind} --set train.learning_rate=0.02 --out {kind}"));
         let expected = desk.logprobs(&format!("--model model --adapter {kind}"));
         desk.ok(&format!("export --model model --adapter {kind} --format merged --out {kind}-merged"));
-        assert!(largest_gap(&desk.logprobs(&format!("--model {kind}-merged")), &expected) < 1e-4, "{kind}");
-        assert!(largest_gap(&desk.logprobs("--model model"), &expected) > 0.01, "{kind}");
+        assert!(max_abs_diff(&desk.logprobs(&format!("--model {kind}-merged")), &expected) < 1e-4, "{kind}");
+        assert!(max_abs_diff(&desk.logprobs("--model model"), &expected) > 0.01, "{kind}");
         desk.run(&format!("export --model model --adapter {kind} --format peft --out peft"))
-            .refused(&["--format merged"]);
+            .assert_refused(&["--format merged"]);
     }
 }
 
@@ -152,9 +152,9 @@ fn the_folders_of_esft_are_written_and_read_strictly() {
     assert_eq!(desk.logprobs("--model model --adapter esft"), expected);
     let score = || desk.run("score --model model --adapter esft --input text.jsonl");
     desk.edit_json("esft/expert_cfg.json", |config| config["experts"]["1"] = json!([]));
-    score().refused(&["expert_cfg.json", "does not select", "layers.1."]);
+    score().assert_refused(&["expert_cfg.json", "does not select", "layers.1."]);
     desk.edit_json("esft/expert_cfg.json", |config| config["experts"]["1"] = json!([0, 1, 2, 3, 4]));
-    score().refused(&["expert_cfg.json", "lacks", "layers.1."]);
+    score().assert_refused(&["expert_cfg.json", "lacks", "layers.1."]);
 }
 
 #[test]
@@ -182,7 +182,7 @@ fn the_balance_loss_evens_out_the_routers_however_a_step_is_divided() {
     assert!(strong[5] / 10.0 < faint[5] / 0.0001, "{strong:?} {faint:?}");
     let divided =
         balances("divided", "--set method.balance=10 --set train.micro_batch_tokens=1 --set train.recompute=true");
-    assert!(largest_gap(&divided[..2], &strong[..2]) < 1e-3);
+    assert!(max_abs_diff(&divided[..2], &strong[..2]) < 1e-3);
 }
 
 #[test]
@@ -199,20 +199,20 @@ fn a_wrong_selection_or_a_dense_model_is_refused_before_any_work() {
     ] {
         desk.write("few.json", selection);
         desk.run(&format!("{TRAIN} --set adapter.kind=experts --set adapter.selection=few.json"))
-            .refused(&["few.json", part]);
+            .assert_refused(&["few.json", part]);
     }
     desk.copy_model("llama", "dense");
     for key in ["adapter.kind=experts", "adapter.targets=selected", "method.balance=0.1"] {
-        desk.run(&format!("{TRAIN} --set model.source=dense --set {key}")).refused(&["is dense"]);
-        desk.run(&format!("inspect chat.toml --set model.source=dense --set {key}")).refused(&["is dense"]);
+        desk.run(&format!("{TRAIN} --set model.source=dense --set {key}")).assert_refused(&["is dense"]);
+        desk.run(&format!("inspect chat.toml --set model.source=dense --set {key}")).assert_refused(&["is dense"]);
     }
-    desk.run("routing score chat.toml --set model.source=dense --out scored").refused(&["is dense"]);
+    desk.run("routing score chat.toml --set model.source=dense --out scored").assert_refused(&["is dense"]);
     assert!(!desk.path("runs").exists() && !desk.path("scored").exists());
 }
 
 #[test]
 fn routing_logs_are_read_with_their_ranks_and_checked() {
-    let (desk, select) = (Desk::empty(), "routing select logs --experts 3 --per-token 2 --out");
+    let (desk, select) = (TestDir::empty(), "routing select logs --experts 3 --per-token 2 --out");
     desk.write("logs/rank_0/expert_weights_4.txt", "2\t0\t\t0.5\t0.25\n");
     desk.write("logs/rank_1/expert_weights_4.txt", "2\t1\t\t0.25\t0.125\r\n");
     desk.ok(&format!("{select} out"));
@@ -225,15 +225,15 @@ fn routing_logs_are_read_with_their_ranks_and_checked() {
         [("3\t0\t\t1\t1", "expert 3"), ("1\t1\t\t1\t1", "different"), ("1\t0\t\t1", "cut off"), ("", "no routing")]
     {
         desk.write("logs/expert_weights_5.txt", line);
-        desk.run(&format!("{select} bad")).refused(&["expert_weights_5.txt", part]);
+        desk.run(&format!("{select} bad")).assert_refused(&["expert_weights_5.txt", part]);
     }
 }
 
 #[test]
 #[ignore = "needs data/esft_routing"]
 fn long_the_published_scores_and_selections_follow_from_the_logs() {
-    let desk = Desk::empty();
-    desk.copy(&project("data/esft_routing"), "logs");
+    let desk = TestDir::empty();
+    desk.copy(&repo_path("data/esft_routing"), "logs");
     desk.ok("routing select logs --experts 64 --per-token 6 --out found");
     let (found, published, mut largest) =
         (desk.json("found/expert_scores.json"), desk.json("logs/summary.json"), 0.0f64);
@@ -242,7 +242,7 @@ fn long_the_published_scores_and_selections_follow_from_the_logs() {
     {
         let [found, published] =
             [&found, &published].map(|all| Vec::from_iter((0..64).map(|id| number(&all[kind][layer][id.to_string()]))));
-        largest = largest.max(largest_gap(&found, &published));
+        largest = largest.max(max_abs_diff(&found, &published));
         assert_eq!(
             desk.json("found/expert_cfg.json")["experts"][layer],
             desk.json("logs/expert_config.json")["experts"][layer]

@@ -32,8 +32,8 @@ fn steering_finds_the_shortest_walks() {
     for seed in 0..3 {
         let config = |beta: u32| {
             let keys = [format!("seed={seed}"), format!("method.beta={beta}")];
-            let edges = serde_json::from_slice(&fs::read(project("datasets/walks/edges.json")).unwrap()).unwrap();
-            Config::load(project("configs/walks.toml"), &keys.each_ref().map(String::as_str))
+            let edges = serde_json::from_slice(&fs::read(repo_path("datasets/walks/edges.json")).unwrap()).unwrap();
+            Config::load(repo_path("configs/walks.toml"), &keys.each_ref().map(String::as_str))
                 .unwrap()
                 .with_reward(Optimality(edges))
         };
@@ -48,10 +48,10 @@ fn steering_finds_the_shortest_walks() {
 }
 
 /// Has a short run in `run`, which saved a mask and other settings with its heads.
-fn walked() -> Desk {
-    let desk = Desk::empty();
+fn walked() -> TestDir {
+    let desk = TestDir::empty();
     desk.copy_model("walks", "model");
-    desk.copy(&project("datasets/walks"), ".");
+    desk.copy(&repo_path("datasets/walks"), ".");
     let config = r#"
         model = { source = "model", init = "random" }
         task = { train = "train.jsonl", max_new_tokens = 9 }
@@ -60,15 +60,15 @@ fn walked() -> Desk {
     "#;
     desk.write("walks.toml", config);
     let outcome = desk.ok("train walks.toml --out run");
-    let (_, suggested) = outcome.out.split_once(" generate ").unwrap();
-    assert_eq!(desk.ok(&format!("generate {suggested}")).out.matches("[beta ").count(), 3);
+    let (_, suggested) = outcome.stdout.split_once(" generate ").unwrap();
+    assert_eq!(desk.ok(&format!("generate {suggested}")).stdout.matches("[beta ").count(), 3);
     desk
 }
 
 #[test]
 fn what_was_saved_with_the_heads_steers_unless_a_flag_says_otherwise() {
     let desk = walked();
-    let walks = |flags: &str| desk.ok(&format!("generate --input validation.jsonl --max-new-tokens 9 {flags}")).out;
+    let walks = |flags: &str| desk.ok(&format!("generate --input validation.jsonl --max-new-tokens 9 {flags}")).stdout;
     let tuned = |flags: &str| walks(&format!("--model run/model --adapter run {flags}"));
     let greedy = tuned("--as-trained=false");
     assert_eq!(greedy, tuned("--raw --beta 2 --temperature 0 --mask edges.json"));
@@ -87,7 +87,7 @@ fn a_mask_allows_only_its_transitions_with_or_without_heads() {
     let (desk, hot) = (walked(), "generate --model run/model --input validation.jsonl --raw --temperature 5 --top-k 0");
     let (edges, starts) = (desk.json("edges.json"), json_lines(&desk.text("validation.jsonl")));
     let keeps_to_edges = |flags: &str| {
-        desk.ok(&format!("{hot} {flags}")).out.lines().zip(&starts).all(|(reply, start)| {
+        desk.ok(&format!("{hot} {flags}")).stdout.lines().zip(&starts).all(|(reply, start)| {
             let walk = format!("{}{reply}", start["prompt"].as_str().unwrap());
             (1..walk.len())
                 .all(|at| edges[&walk[at - 1..at]].as_array().is_some_and(|to| to.contains(&walk[at..=at].into())))
@@ -102,7 +102,7 @@ fn a_mask_allows_only_its_transitions_with_or_without_heads() {
         [(r#"{"a": []}"#, "no list"), (r#"{"ab": ["a"]}"#, "\"ab\""), (r#"{"a": [23]}"#, "23"), ("[]", "line 1")]
     {
         desk.write("mask.json", mask);
-        desk.run(&format!("{hot} --mask mask.json")).refused(&["mask.json", part]);
+        desk.run(&format!("{hot} --mask mask.json")).assert_refused(&["mask.json", part]);
     }
 }
 
@@ -110,7 +110,7 @@ fn a_mask_allows_only_its_transitions_with_or_without_heads() {
 #[test]
 fn eval_sweeps_beta_and_compares_each_with_the_first() {
     let desk = walked();
-    desk.run("eval walks.toml --adapter run --beta 0,4").refused(&["task.command"]);
+    desk.run("eval walks.toml --adapter run --beta 0,4").assert_refused(&["task.command"]);
     desk.write("grade.sh", r#"while read -r line; do case "$line" in *'a","row"'*) echo 1;; *) echo 0;; esac; done"#);
     let judged = r#"eval walks.toml --set 'task.command=["sh", "grade.sh"]' --set train.metric=reward --set task.test=test.jsonl --json"#;
     let swept = desk.ok(&format!("{judged} --adapter run --beta 0,10 --outputs out.jsonl")).rows();
@@ -120,5 +120,5 @@ fn eval_sweeps_beta_and_compares_each_with_the_first() {
     desk.write("unrated.csv", "text\nb\n");
     desk.ok(&format!("{judged} --adapter run --set task.test=unrated.csv --outputs one.jsonl"));
     assert_eq!(desk.json("one.jsonl")["input"], "b", "a text without a rating is a prompt");
-    desk.run(&format!("{judged} --beta 1")).refused(&["no value heads"]);
+    desk.run(&format!("{judged} --beta 1")).assert_refused(&["no value heads"]);
 }

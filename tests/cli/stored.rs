@@ -4,16 +4,16 @@ use temper::physics::{Columns, Model};
 
 use super::*;
 
-fn desk() -> (Desk, Value) {
-    let desk = Desk::empty();
-    desk.copy(&project("tests/stored/1"), ".");
+fn desk() -> (TestDir, Value) {
+    let desk = TestDir::empty();
+    desk.copy(&repo_path("tests/stored/1"), ".");
     desk.copy_model("llama", "model");
     desk.copy_model("granitemoe", "sparse");
     let expected = desk.json("expected.json");
     (desk, expected)
 }
 
-fn last_step(desk: &Desk, run: &str) -> Value {
+fn last_step(desk: &TestDir, run: &str) -> Value {
     json_lines(&desk.text(&format!("{run}/metrics.jsonl"))).into_iter().rfind(|line| line["split"].is_null()).unwrap()
 }
 
@@ -23,8 +23,8 @@ fn adapters_of_version_1_give_their_log_probabilities() {
     for (name, model) in [("run", "model"), ("lora", "model"), ("esft", "sparse")] {
         let (found, expected) = (desk.logprobs(&format!("--model {model} --adapter {name}")), numbers(&expected[name]));
         assert!(
-            largest_gap(&found, &expected) < 1e-4
-                && largest_gap(&desk.logprobs(&format!("--model {model}")), &expected) > 1e-2,
+            max_abs_diff(&found, &expected) < 1e-4
+                && max_abs_diff(&desk.logprobs(&format!("--model {model}")), &expected) > 1e-2,
             "{name}"
         );
     }
@@ -69,7 +69,7 @@ fn a_checkpoint_of_version_1_resumes() {
             .filter(|line| line["split"].is_null())
             .map(|line| number(&line["loss"])),
     );
-    assert!(largest_gap(&losses, &numbers(&expected["losses"])) < 1e-4);
+    assert!(max_abs_diff(&losses, &numbers(&expected["losses"])) < 1e-4);
 }
 
 #[test]
@@ -84,8 +84,9 @@ fn defaults_in_a_runs_config_of_version_1_follow_their_keys() {
 #[test]
 fn a_checkpoint_of_the_other_kind_of_run_is_named_for_what_it_is() {
     let (desk, _) = desk();
-    desk.run("train run/config.toml --resume --out column").refused(&["column physics", "temper physics train"]);
-    desk.run("physics train column/config.toml --resume --out run").refused(&["a language model", "temper train"]);
+    desk.run("train run/config.toml --resume --out column").assert_refused(&["column physics", "temper physics train"]);
+    desk.run("physics train column/config.toml --resume --out run")
+        .assert_refused(&["a language model", "temper train"]);
 }
 
 #[test]
@@ -95,7 +96,7 @@ fn column_physics_of_version_1_gives_its_tendencies_and_resumes() {
     let columns = Columns::new(s, q, &[20.0], &[100.0], &[500.0]);
     let found = Model::load(desk.path("physics.safetensors")).unwrap().tendencies(columns, 900.0).unwrap();
     assert!(
-        largest_gap(&found.s, &numbers(&expected["heating"])) < 1e-9
+        max_abs_diff(&found.s, &numbers(&expected["heating"])) < 1e-9
             && found.s.iter().any(|heating| heating.abs() > 1e-6)
     );
     desk.ok("physics train column/config.toml --resume --set train.steps=6");

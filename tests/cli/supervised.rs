@@ -3,14 +3,14 @@
 use super::*;
 
 /// One value of each training step.
-fn logged(desk: &Desk, run: &str, key: &str) -> Vec<f64> {
+fn logged(desk: &TestDir, run: &str, key: &str) -> Vec<f64> {
     let lines = json_lines(&desk.text(&format!("{run}/metrics.jsonl")));
     lines.iter().filter(|line| line["split"].is_null()).map(|line| number(&line[key])).collect()
 }
 
 #[test]
 fn twenty_steps_follow_the_losses_of_pytorch() {
-    let (desk, reference) = (Desk::with_chats(), tuning_reference());
+    let (desk, reference) = (TestDir::with_chats(), tuning_reference());
     let keys =
         reference["train"].as_object().unwrap().iter().map(|(key, value)| format!("--set 'train.{key}={value}' "));
     let keys = keys.collect::<String>()
@@ -21,23 +21,23 @@ fn twenty_steps_follow_the_losses_of_pytorch() {
                 "lora",
                 format!(
                     "--set adapter.rank=2 --set adapter.alpha=3 --set adapter.start={}",
-                    quoted("tests/reference/peft-plain")
+                    quoted_repo_path("tests/reference/peft-plain")
                 ),
             ),
-            model => ("full", format!("--set model.source={}", quoted(&format!("models/{model}")))),
+            model => ("full", format!("--set model.source={}", quoted_repo_path(&format!("models/{model}")))),
         };
         let rate = &reference["rates"][kind];
         desk.ok(&format!(
             "train chat.toml {keys} {flags} --set adapter.kind={kind} --set train.learning_rate={rate} --out {name}"
         ));
         let (found, expected) = (logged(&desk, name, "loss"), numbers(expected));
-        assert!(largest_gap(&found, &expected) < 1e-4 && expected[19] < expected[0] - 1.0, "{name}: {found:?}");
+        assert!(max_abs_diff(&found, &expected) < 1e-4 && expected[19] < expected[0] - 1.0, "{name}: {found:?}");
     }
 }
 
 #[test]
 fn a_model_learns_its_replies_and_to_stop_and_is_judged_both_ways() {
-    let desk = Desk::with_chats();
+    let desk = TestDir::with_chats();
     let keys = "--set adapter.kind=full --set train.learning_rate=0.01 --set train.steps=60 --set train.eval_every=30";
     let run = desk.ok(&format!("train chat.toml {keys} --set train.metric=rouge_l --out run"));
     let summary = desk.json("run/summary.json");
@@ -45,7 +45,7 @@ fn a_model_learns_its_replies_and_to_stop_and_is_judged_both_ways() {
     for metric in ["exact_match", "token_f1", "token_accuracy", "finished"] {
         assert!(summary["tuned_metrics"][metric] == 1.0 && number(&summary["base_metrics"][metric]) < 1.0, "{metric}");
     }
-    assert!(number(&summary["tuned_metrics"]["perplexity"]) < 1.2 && run.out.contains("token_accuracy"));
+    assert!(number(&summary["tuned_metrics"]["perplexity"]) < 1.2 && run.stdout.contains("token_accuracy"));
 
     let reply = desk.ok("generate --model model --adapter run 'Is the world turning?' --json").json();
     assert!(reply["text"] == "Still." && reply["finish_reason"] == "stop");
@@ -63,7 +63,7 @@ fn a_model_learns_its_replies_and_to_stop_and_is_judged_both_ways() {
 fn every_adapter_learns_a_choice_by_every_gradient_method() {
     for method in ["supervised", "reinforce"] {
         for (kind, rate) in [("svf", 0.3), ("lora", 0.02), ("full", 0.005)] {
-            let desk = Desk::new();
+            let desk = TestDir::new();
             desk.ok(&format!("train task.toml --set method.kind={method} --set adapter.kind={kind} --set train.learning_rate={rate} --out run"));
             let summary = desk.json("run/summary.json");
             assert!(number(&summary["difference"]["low"]) > 0.0, "{method} {kind}: {summary}");
@@ -75,7 +75,7 @@ fn every_adapter_learns_a_choice_by_every_gradient_method() {
 #[test]
 fn a_choice_is_learned_among_its_labels_or_so_that_it_is_said_unaided() {
     let (desk, train) = (
-        Desk::new(),
+        TestDir::new(),
         "train task.toml --set method.kind=supervised --set adapter.kind=full --set train.learning_rate=0.01",
     );
     desk.ok(&format!("{train} --set train.batch_size=40 --set task.validation=train.jsonl --out among"));
@@ -84,14 +84,14 @@ fn a_choice_is_learned_among_its_labels_or_so_that_it_is_said_unaided() {
     desk.ok(&format!(
         "{train} --set method.labels_only=false --set train.metric=loss --set train.steps=30 --out unaided"
     ));
-    assert_eq!(desk.ok("generate --model model --adapter unaided 'row 7'").out, "no\n");
+    assert_eq!(desk.ok("generate --model model --adapter unaided 'row 7'").stdout, "no\n");
     desk.run(&format!("{train} --set method.labels_only=true --set method.mask_prompt=false"))
-        .refused(&["method.labels_only"]);
+        .assert_refused(&["method.labels_only"]);
 }
 
 #[test]
 fn adapters_are_trained_over_int8_and_serve_any_precision() {
-    let desk = Desk::with_chats();
+    let desk = TestDir::with_chats();
     for (kind, rate) in [("svf", 0.3), ("lora", 0.02)] {
         desk.ok(&format!("train chat.toml --set model.precision=int8 --set adapter.kind={kind} --set train.learning_rate={rate} --out {kind}"));
         let summary = desk.json(&format!("{kind}/summary.json"));
@@ -102,19 +102,19 @@ fn adapters_are_trained_over_int8_and_serve_any_precision() {
         );
     }
     desk.run("train chat.toml --set model.precision=int8 --set adapter.kind=full")
-        .refused(&["model.precision", "frozen"]);
+        .assert_refused(&["model.precision", "frozen"]);
 }
 
 #[test]
 fn threads_resuming_and_recomputing_change_no_byte() {
     for kind in ["lora --set adapter.dropout=0.2", "full"] {
-        let desk = Desk::with_chats();
+        let desk = TestDir::with_chats();
         let train =
             format!("train chat.toml --set train.batch_size=2 --set train.warmup_steps=2 --set adapter.kind={kind}");
         desk.ok(&format!("{train} --threads 1 --out whole"));
         desk.ok(&format!("{train} --threads 3 --set train.steps=3 --out parts"));
         let resumed = desk.ok("train parts/config.toml --resume --set train.steps=6 --set train.recompute=true");
-        assert!(resumed.err.contains("recomputing") && desk.json("whole/summary.json")["best_step"] == 6);
+        assert!(resumed.stderr.contains("recomputing") && desk.json("whole/summary.json")["best_step"] == 6);
         for file in ["metrics.jsonl", "adapter/adapter.safetensors"] {
             assert_eq!(desk.read(&format!("whole/{file}")), desk.read(&format!("parts/{file}")), "{kind} {file}");
         }
@@ -123,7 +123,7 @@ fn threads_resuming_and_recomputing_change_no_byte() {
 
 #[test]
 fn layers_are_recomputed_when_memory_is_short() {
-    let desk = Desk::with_chats();
+    let desk = TestDir::with_chats();
     desk.write_rows(
         "long.jsonl",
         (0..400).map(|row| json!({ "prompt": format!("{row} ").repeat(150), "completion": "a" })),
@@ -131,35 +131,35 @@ fn layers_are_recomputed_when_memory_is_short() {
     let train = "train chat.toml --set task.train=long.jsonl --set train.steps=0 --set adapter.kind=lora --set train.batch_size=400 \
         --set train.micro_batch_tokens=1000000";
     let with = |gigabytes: &str, out: &str| {
-        Outcome::of(desk.command(&format!("{train} {out}")).env("TEMPER_MEMORY_GB", gigabytes))
+        CommandOutput::capture(desk.command(&format!("{train} {out}")).env("TEMPER_MEMORY_GB", gigabytes))
     };
-    let needed = |outcome: Outcome| {
-        outcome.ok().err.split_once("about ").unwrap().1.split(' ').next().unwrap().parse::<f64>().unwrap()
+    let needed = |outcome: CommandOutput| {
+        outcome.ok().stderr.split_once("about ").unwrap().1.split(' ').next().unwrap().parse::<f64>().unwrap()
     };
     let [most, least] = ["--out a", "--out b --set train.recompute=true"].map(|flags| needed(with("99", flags)));
     let between = ((most + least) / 2.0).to_string();
-    assert!(most > least + 0.15 && with(&between, "--out c").ok().err.contains("recomputing"), "{most} {least}");
-    with(&between, "--out d --set train.recompute=false").refused(&["memory"]);
+    assert!(most > least + 0.15 && with(&between, "--out c").ok().stderr.contains("recomputing"), "{most} {least}");
+    with(&between, "--out d --set train.recompute=false").assert_refused(&["memory"]);
 }
 
 #[test]
 fn packed_samples_do_not_see_each_other_unless_they_are_joined() {
-    let desk = Desk::with_chats();
+    let desk = TestDir::with_chats();
     let run = |name: &str, keys: &str| {
         desk.ok(&format!("train chat.toml --set train.generate_rows=0 {keys} --out {name}"));
         (logged(&desk, name, "loss"), logged(&desk, name, "tokens"))
     };
-    let (alone, packed) = (run("alone", ""), run("packed", "--set method.packing=true --set train.batch_size=1"));
+    let (alone, packed) = (run("alone", ""), run("packed", "--set method.packing=whole --set train.batch_size=1"));
     let joined = run("joined", "--set method.random_concat_ratio=1 --set train.batch_size=1");
-    assert!(largest_gap(&packed.0, &alone.0) < 1e-5 && largest_gap(&joined.0, &alone.0) > 1e-3);
+    assert!(max_abs_diff(&packed.0, &alone.0) < 1e-5 && max_abs_diff(&joined.0, &alone.0) > 1e-3);
     assert!(alone.1 == packed.1 && alone.1 == joined.1);
     desk.ok("inspect chat.toml --set method.packing=cut_and_fill --set train.max_length=50")
-        .warns("`cut_and_fill` drops");
+        .assert_warns("`cut_and_fill` drops");
 }
 
 #[test]
 fn an_epoch_trains_every_token_once() {
-    let desk = Desk::with_chats();
+    let desk = TestDir::with_chats();
     desk.ok("train chat.toml --set train.epochs=2 --set train.batch_size=2 --out run");
     let (tokens, shown) = (logged(&desk, "run", "tokens"), desk.ok("inspect chat.toml --json").json());
     let trained =
@@ -167,12 +167,12 @@ fn an_epoch_trains_every_token_once() {
     let trained = trained.filter(|is_trained| **is_trained == true).count() as f64;
     assert!(tokens.len() == 4 && tokens.chunks(2).all(|epoch| epoch[0] + epoch[1] == trained));
     desk.run("train chat.toml --set train.epochs=2 --set train.steps=1")
-        .refused(&["train.epochs", "`train.steps` is set too"]);
+        .assert_refused(&["train.epochs", "`train.steps` is set too"]);
 }
 
 #[test]
 fn a_run_stops_early_and_keeps_its_best_step() {
-    let desk = Desk::with_chats();
+    let desk = TestDir::with_chats();
     desk.write_rows(
         "other.jsonl",
         [json!({ "prompt": "Is the oil hot?", "completion": "Yes, there it rests, quickly." })],
@@ -193,7 +193,7 @@ fn a_run_stops_early_and_keeps_its_best_step() {
 
 #[test]
 fn plain_text_is_learned_whole_and_judged_by_its_loss() {
-    let desk = Desk::with_chats();
+    let desk = TestDir::with_chats();
     desk.write(
         "book.txt",
         (0..20).map(|row| format!("Page {row}.\n{}\n\n", "The steel rests. ".repeat(row + 1))).collect::<String>(),
@@ -212,15 +212,18 @@ fn plain_text_is_learned_whole_and_judged_by_its_loss() {
     let run = desk.ok(&format!("train {config} --set train.max_length=16 --set train.learning_rate=0.01 --out run"));
     let summary = desk.json("run/summary.json");
     assert!(summary["metric"] == "loss" && number(&summary["difference"]["mean"]) < -1.0, "{summary}");
-    let (_, suggested) = run.out.split_once(" generate ").unwrap();
-    assert_eq!(desk.ok(&format!("generate {suggested}")).out, desk.ok(&format!("generate --raw {suggested}")).out);
+    let (_, suggested) = run.stdout.split_once(" generate ").unwrap();
+    assert_eq!(
+        desk.ok(&format!("generate {suggested}")).stdout,
+        desk.ok(&format!("generate --raw {suggested}")).stdout
+    );
     desk.ok("train run/config.toml --resume");
-    desk.run(&format!("train {config} --set method.kind=reinforce")).refused(&["method.kind", "no prompts"]);
+    desk.run(&format!("train {config} --set method.kind=reinforce")).assert_refused(&["method.kind", "no prompts"]);
 }
 
 #[test]
 fn targets_are_named_as_in_peft() {
-    let desk = Desk::with_chats();
+    let desk = TestDir::with_chats();
     let train = "train chat.toml --set adapter.kind=lora --set train.steps=0";
     for (index, (targets, matrices)) in [
         (r#"["q_proj", "1.mlp.up_proj"]"#, 3),
@@ -237,16 +240,16 @@ fn targets_are_named_as_in_peft() {
         desk.ok(&format!("train {index}/config.toml --resume"));
     }
     desk.run(&format!("{train} --set 'adapter.targets=[\"q_prj\"]'"))
-        .refused(&["adapter.targets", "did you mean `q_proj`"]);
-    desk.run(&format!("{train} --set 'adapter.targets=x.*'")).refused(&["adapter.targets", "finds no matrix"]);
+        .assert_refused(&["adapter.targets", "did you mean `q_proj`"]);
+    desk.run(&format!("{train} --set 'adapter.targets=x.*'")).assert_refused(&["adapter.targets", "finds no matrix"]);
 }
 
 #[test]
 fn a_run_that_goes_on_from_an_adapter_keeps_its_template_and_owns_up_to_harming_it() {
-    let (desk, train) = (Desk::with_chats(), "train chat.toml --set adapter.kind=lora");
+    let (desk, train) = (TestDir::with_chats(), "train chat.toml --set adapter.kind=lora");
     desk.ok(&format!("{train} --set model.template=plain --set train.learning_rate=0.02 --out first"));
     desk.ok(&format!("{train} --set adapter.start=first --set train.learning_rate=3 --out second"))
-        .warns("the start adapter is kept");
+        .assert_warns("the start adapter is kept");
     let template = |run: &str| desk.json(&format!("{run}/adapter/adapter.json"))["chat_template"].clone();
     assert!(template("first").is_string() && template("second") == template("first"));
     fs::remove_dir_all(desk.path("first")).unwrap();
@@ -255,7 +258,7 @@ fn a_run_that_goes_on_from_an_adapter_keeps_its_template_and_owns_up_to_harming_
 
 #[test]
 fn settings_that_cannot_work_are_refused() {
-    let desk = Desk::with_chats();
+    let desk = TestDir::with_chats();
     desk.ok("train chat.toml --set adapter.kind=lora --out lora");
     for (keys, parts) in [
         ("adapter.kind=full --set method.kind=cem", ["adapter.kind", "whole matrices"]),
@@ -269,6 +272,6 @@ fn settings_that_cannot_work_are_refused() {
         ("model.template=missing.jinja", ["model.template", "no file"]),
         ("train.max_length=5 --set method.too_long=cut", ["train.max_length", "no training row"]),
     ] {
-        desk.run(&format!("train chat.toml --set {keys}")).refused(&parts);
+        desk.run(&format!("train chat.toml --set {keys}")).assert_refused(&parts);
     }
 }

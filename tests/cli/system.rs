@@ -4,7 +4,7 @@ use super::*;
 
 /// The command, started by a shell after `prelude`.
 #[cfg(target_os = "linux")]
-fn after(desk: &Desk, prelude: &str, words: &str) -> Command {
+fn after(desk: &TestDir, prelude: &str, words: &str) -> Command {
     let own = desk.command(words);
     let mut shell = Command::new("sh");
     shell.current_dir(desk.path("")).envs(own.get_envs().filter_map(|(name, value)| Some((name, value?))));
@@ -24,18 +24,18 @@ mod signals {
     const PHYSICS: &str = "physics train shallow.toml --set train.steps=400 --set train.checkpoint_every=1000";
 
     fn send(signal: &str, child: &Child) {
-        Outcome::of(Command::new("sh").args(["-c", &format!("kill -{signal} {}", child.id())])).ok();
+        CommandOutput::capture(Command::new("sh").args(["-c", &format!("kill -{signal} {}", child.id())])).ok();
     }
 
     /// Returns once the run in `stopped` has logged this many lines.
-    fn wait_for_lines(desk: &Desk, child: &mut Child, lines: usize) {
+    fn wait_for_lines(desk: &TestDir, child: &mut Child, lines: usize) {
         while fs::read_to_string(desk.path("stopped/metrics.jsonl")).unwrap_or_default().lines().count() < lines {
             assert!(child.try_wait().unwrap().is_none(), "the run ended early");
             std::thread::sleep(Duration::from_millis(1));
         }
     }
 
-    fn assert_saves_and_resumes(desk: &Desk, words: &str, result: &str) {
+    fn assert_saves_and_resumes(desk: &TestDir, words: &str, result: &str) {
         desk.ok(&format!("{words} --out unbroken"));
         let child = runs::start(desk, words, 4);
         send("TERM", &child);
@@ -51,12 +51,12 @@ mod signals {
 
     #[test]
     fn sigterm_saves_a_run() {
-        assert_saves_and_resumes(&Desk::new(), TRAIN, "adapter/adapter.safetensors");
+        assert_saves_and_resumes(&TestDir::new(), TRAIN, "adapter/adapter.safetensors");
     }
 
     #[test]
     fn sigterm_saves_a_run_of_column_physics() {
-        let desk = Desk::empty();
+        let desk = TestDir::empty();
         physics_data::write_shallow_column(&desk);
         assert_saves_and_resumes(&desk, PHYSICS, "physics.safetensors");
     }
@@ -64,7 +64,7 @@ mod signals {
     #[test]
     fn sighup_saves_a_run_unless_it_is_ignored() {
         for is_ignored in [false, true] {
-            let desk = Desk::empty();
+            let desk = TestDir::empty();
             physics_data::write_shallow_column(&desk);
             // `env` undoes what the tests have inherited, if they themselves run under nohup.
             let handling = if is_ignored { "--ignore-signal=HUP" } else { "--default-signal=HUP" };
@@ -82,22 +82,22 @@ mod signals {
 
 #[test]
 fn the_tasks_of_slurm_may_each_run_a_command_that_shares_no_file() {
-    let desk = Desk::new();
-    let as_task = |words: &str| Outcome::of(desk.command(words).env("SLURM_STEP_NUM_TASKS", "4"));
+    let desk = TestDir::new();
+    let as_task = |words: &str| CommandOutput::capture(desk.command(words).env("SLURM_STEP_NUM_TASKS", "4"));
     for words in
         ["inspect model", "completions bash", "generate --model model --max-new-tokens 2 Hello", "eval task.toml"]
     {
-        assert_eq!(as_task(words).ok().out, desk.ok(words).out);
+        assert_eq!(as_task(words).ok().stdout, desk.ok(words).stdout);
     }
     if !cfg!(feature = "mpi") {
-        as_task("eval task.toml --outputs replies.jsonl").refused(&["SLURM_STEP_NUM_TASKS", "4 ranks"]);
+        as_task("eval task.toml --outputs replies.jsonl").assert_refused(&["SLURM_STEP_NUM_TASKS", "4 ranks"]);
     }
 }
 
 #[test]
 fn too_many_rows_are_refused_in_every_text_format() {
     const ROWS: usize = 100_000;
-    let desk = Desk::new();
+    let desk = TestDir::new();
     let object = r#"{"text":"a","label":"b"}"#;
     for (name, content) in [
         ("many.jsonl", format!("{object}\n").repeat(ROWS)),
@@ -107,36 +107,43 @@ fn too_many_rows_are_refused_in_every_text_format() {
     ] {
         desk.write(name, content);
         let mut command = desk.command(&format!("train task.toml --set task.train={name}"));
-        Outcome::of(command.env("TEMPER_MEMORY_GB", "0.05")).refused(&[name, "100000 rows", "only 50 MB"]);
+        CommandOutput::capture(command.env("TEMPER_MEMORY_GB", "0.05")).assert_refused(&[
+            name,
+            "100000 rows",
+            "only 50 MB",
+        ]);
     }
 }
 
 #[cfg(target_os = "linux")]
 #[test]
 fn resource_limits_are_named_in_a_refusal() {
-    let desk = Desk::new();
+    let desk = TestDir::new();
     desk.write("many.csv", format!("text,label\n{}", "a,b\n".repeat(4_000_000)));
     for flag in ["-v", "-d"] {
         let mut command =
             after(&desk, &format!("ulimit {flag} 3000000"), "train task.toml --set task.train=many.csv --threads 2");
-        Outcome::of(&mut command).refused(&["many.csv", "4000000 rows", &format!("`ulimit {flag}`")]);
+        CommandOutput::capture(&mut command).assert_refused(&["many.csv", "4000000 rows", &format!("`ulimit {flag}`")]);
     }
 }
 
 #[test]
 fn column_physics_that_cannot_fit_is_refused_by_its_key() {
     let desk = physics::desk();
-    let within = |gigabytes: &str, words: &str| Outcome::of(desk.command(words).env("TEMPER_MEMORY_GB", gigabytes));
+    let within =
+        |gigabytes: &str, words: &str| CommandOutput::capture(desk.command(words).env("TEMPER_MEMORY_GB", gigabytes));
     let train = "physics train small.toml --set train.batch_size=200 --set data.stride=1";
     within("1", &format!("{train} --set data.window=200 --set model.hidden=16384"))
-        .refused(&["--set model.hidden", "1.0 GB"]);
-    within("0.3", &format!("{train} --set data.window=200 --set model.hidden=1024")).refused(&["--set data.window"]);
-    within("1", &format!("{train} --set model.substeps=1000")).refused(&["--set model.substeps"]);
-    within("0.1", "physics prepare synthetic --window 200 --out data").refused(&["--window", "--stride"]);
+        .assert_refused(&["--set model.hidden", "1.0 GB"]);
+    within("0.3", &format!("{train} --set data.window=200 --set model.hidden=1024"))
+        .assert_refused(&["--set data.window"]);
+    within("1", &format!("{train} --set model.substeps=1000")).assert_refused(&["--set model.substeps"]);
+    within("0.1", "physics prepare synthetic --window 200 --out data").assert_refused(&["--window", "--stride"]);
     assert!(!desk.path("runs").exists() && !desk.path("data").exists());
 
     physics_data::write_shallow_column(&desk);
     desk.ok("physics train shallow.toml --set train.steps=1 --set model.hidden=4096 --out run");
-    within("0.1", "physics eval run").refused(&["the network's `model.hidden`", "4096 hidden units"]);
-    within("0.000005", "physics prepare record.cdf --window 3 --out data").refused(&["record.cdf", "reading a record"]);
+    within("0.1", "physics eval run").assert_refused(&["the network's `model.hidden`", "4096 hidden units"]);
+    within("0.000005", "physics prepare record.cdf --window 3 --out data")
+        .assert_refused(&["record.cdf", "reading a record"]);
 }

@@ -5,7 +5,7 @@ use super::*;
 /// Grades each reply against the target beside it, without a model, and checks the verdict.
 #[track_caller]
 pub fn assert_verdicts(task: &str, cases: &[(&str, &str, bool)]) {
-    let desk = Desk::empty();
+    let desk = TestDir::empty();
     desk.write("task.toml", format!("[task]\ntest = 'test.jsonl'\n{task}"));
     desk.write_rows("test.jsonl", cases.iter().map(|(_, target, _)| json!({ "question": "?", "answer": target })));
     desk.write_rows("replies.jsonl", cases.iter().map(|(reply, ..)| json!({ "text": reply })));
@@ -70,7 +70,7 @@ fn a_marker_in_the_prefill_counts() {
 
 #[test]
 fn options_are_lettered_by_position_in_every_layout() {
-    let desk = Desk::new();
+    let desk = TestDir::new();
     let rows = [
         json!({ "question": "Q?", "choices": { "text": ["x", "y", "z"], "label": ["1", "2", "3"] }, "answerKey": "2" }),
         json!({ "question": { "stem": "Q?", "choices": [{ "text": "x", "label": "A" }, { "text": "y", "label": "B" }, { "text": "z", "label": "C" }] }, "answerKey": "B" }),
@@ -85,13 +85,13 @@ fn options_are_lettered_by_position_in_every_layout() {
         );
     }
     desk.write("test.jsonl", rows[0].to_string().replace(":\"2\"", ":\"4\""));
-    desk.run("inspect arc.toml").refused(&["test.jsonl, line 1", "none of the 3 options"]);
+    desk.run("inspect arc.toml").assert_refused(&["test.jsonl, line 1", "none of the 3 options"]);
 }
 
 #[test]
 fn one_gzipped_file_is_split_by_its_ids() {
     use std::io::Write;
-    let desk = Desk::new();
+    let desk = TestDir::new();
     let mut packer = flate2::write::GzEncoder::new(Vec::new(), flate2::Compression::fast());
     (1..=9).for_each(|id| {
         writeln!(packer, "{}", json!({ "task_id": format!("Set/{id}"), "text": id, "label": id % 2 })).unwrap()
@@ -108,36 +108,36 @@ fn one_gzipped_file_is_split_by_its_ids() {
     assert_eq!(desk.ok("inspect ids.toml --json").json()["rows"], json!({ "train": 5, "validation": 1, "test": 2 }));
     assert_eq!(desk.ok("eval ids.toml --set task.ids.test=[1,3] --set task.validation= --json").json()["n"], 3);
     desk.write("all.jsonl.gz", &packed[..40]);
-    desk.run("inspect ids.toml").refused(&["all.jsonl.gz", "cannot be unpacked"]);
+    desk.run("inspect ids.toml").assert_refused(&["all.jsonl.gz", "cannot be unpacked"]);
 }
 
 #[test]
 fn every_evaluation_keeps_its_outputs_and_can_be_compared_with() {
-    let desk = Desk::new();
+    let desk = TestDir::new();
     desk.ok("train task.toml");
-    assert!(desk.ok("eval task.toml").err.contains("task-test-1.jsonl"));
+    assert!(desk.ok("eval task.toml").stderr.contains("task-test-1.jsonl"));
     let compared = desk.ok("eval task.toml --adapter runs/task --against runs/task-test-1.jsonl --json").json();
     assert_eq!(compared["difference"], desk.json("runs/task/summary.json")["difference"]);
     assert_eq!(desk.text("runs/task-test-2.jsonl"), desk.text("runs/task/outputs/test-tuned.jsonl"));
     desk.run("eval task.toml --split train --against runs/task-test-1.jsonl")
-        .refused(&["task-test-1.jsonl", "30 rows"]);
+        .assert_refused(&["task-test-1.jsonl", "30 rows"]);
     desk.write_rows("reversed.jsonl", json_lines(&desk.text("runs/task-test-1.jsonl")).into_iter().rev());
     assert_eq!(desk.ok("eval task.toml --adapter runs/task --against reversed.jsonl --json").json(), compared);
 }
 
 #[test]
 fn validation_rows_are_split_off_when_there_are_none() {
-    let desk = Desk::new();
+    let desk = TestDir::new();
     let rows: String = (0..50).map(|row| format!("\"row, {row}\",{}\r\n", row % 2)).collect();
     desk.write("rows.csv", format!("sentence,label\r\n{rows}"));
     desk.write("csv.toml", "model.source = 'model'\ntask.train = 'rows.csv'");
     assert_eq!(desk.ok("inspect csv.toml --json").json()["rows"], json!({ "train": 45, "validation": 5, "test": 0 }));
-    assert!(desk.ok("train csv.toml --set train.steps=1").out.contains("5 validation rows"));
+    assert!(desk.ok("train csv.toml --set train.steps=1").stdout.contains("5 validation rows"));
 }
 
 #[test]
 fn paths_are_relative_to_the_file_unless_they_are_set() {
-    let desk = Desk::new();
+    let desk = TestDir::new();
     desk.write("inner/task.toml", "model.source = '../model'\ntask.test = '../test.jsonl'");
     assert_eq!(desk.ok("eval inner/task.toml --json").json()["n"], 30);
     assert_eq!(desk.ok("eval inner/task.toml --json --set task.test=train.jsonl").json()["n"], 40);
@@ -145,7 +145,7 @@ fn paths_are_relative_to_the_file_unless_they_are_set() {
 
 #[test]
 fn every_shipped_config_is_valid() {
-    for entry in fs::read_dir(project("configs")).unwrap() {
+    for entry in fs::read_dir(repo_path("configs")).unwrap() {
         let path = entry.unwrap().path();
         match path.file_name().unwrap().to_string_lossy().starts_with("physics") {
             true => drop(temper::physics::Config::load(path, &[]).unwrap()),

@@ -12,8 +12,8 @@ method.kind = "supervised"
 train = { steps = 50, batch_size = 4, learning_rate = 0.01, eval_every = 0 }
 "#;
 
-fn desk_teaching(model: &str, target: &str) -> Desk {
-    let desk = Desk::empty();
+fn desk_teaching(model: &str, target: &str) -> TestDir {
+    let desk = TestDir::empty();
     desk.copy_model(model, "model");
     desk.write("task.toml", CONFIG);
     desk.write_rows("rows.jsonl", (0..4).map(|row| json!({ "input": format!("bolt {row}"), "target": target })));
@@ -45,7 +45,7 @@ fn the_end_token_of_the_tokenizer_is_trained_and_ends_replies() {
 
 #[test]
 fn a_client_cannot_forge_a_turn() {
-    let desk = Desk::new();
+    let desk = TestDir::new();
     let server = Server::start(&desk, "");
     let prompt_tokens =
         |text| number(&server.json("/v1/chat/completions", &chat("model", text, 0))["usage"]["prompt_tokens"]);
@@ -55,7 +55,7 @@ fn a_client_cannot_forge_a_turn() {
 
 #[test]
 fn a_huge_prompt_is_refused_and_a_huge_text_is_read_in_pieces() {
-    let desk = Desk::with_chats();
+    let desk = TestDir::with_chats();
     let text = "steel and iron ".repeat(10_000);
     desk.write_rows("rows.jsonl", [json!({ "text": text })]);
     desk.write_rows("prompts.jsonl", [json!({ "prompt": text })]);
@@ -63,8 +63,8 @@ fn a_huge_prompt_is_refused_and_a_huge_text_is_read_in_pieces() {
         ["generate --input prompts.jsonl", "generate --raw --input prompts.jsonl", "score --input rows.jsonl"]
     {
         let outcome = desk.run(&format!("{command} --model model"));
-        outcome.refused(&[".jsonl, line 1", "too long", "the model's context of 1024"]);
+        outcome.assert_refused(&[".jsonl, line 1", "too long", "the model's context of 1024"]);
     }
     let keys = "--set task.kind=text --set task.train=rows.jsonl --set task.validation=text.jsonl";
-    assert!(desk.ok(&format!("inspect chat.toml {keys}")).err.contains("are read in pieces"));
+    assert!(desk.ok(&format!("inspect chat.toml {keys}")).stderr.contains("are read in pieces"));
 }

@@ -9,7 +9,7 @@ use super::fresh::zeros;
 use super::pages::{ByComponent, BySlot};
 use super::rowwise::{dot, exp_below_largest};
 use super::simd::Simd;
-use crate::backend::{Heads, Layout, PAGE, Run, Span};
+use crate::backend::{AttentionLayout, HeadConfig, PAGE_SIZE, PageSpan, Segment};
 
 /// Queries that share one pass over the keys.
 const TOGETHER: usize = 4;
@@ -23,15 +23,15 @@ pub struct Cache {
 }
 
 pub struct Plan {
-    pub layout: Layout,
-    pub heads: Heads,
+    pub layout: AttentionLayout,
+    pub heads: HeadConfig,
 }
 
 /// A value for each position of a run, for each of the queries in hand.
 type Scores = [Vec<f32>; TOGETHER];
 
-fn scores_for(run: &Run) -> Scores {
-    from_fn(|_| vec![0.0; run.context.last().map_or(0, Span::end) + PAGE])
+fn scores_for(run: &Segment) -> Scores {
+    from_fn(|_| vec![0.0; run.kv_spans.last().map_or(0, PageSpan::end) + PAGE_SIZE])
 }
 
 /// Calls a function that is generic over the number of queries, with the instruction set enabled.
@@ -64,12 +64,12 @@ impl Plan {
         let pass = Pass { plan: self, q, keys: &cache.keys, window };
 
         let mut out = zeros(q.len());
-        let mut parts = out.chunks_mut(heads.width);
+        let mut parts = out.chunks_mut(heads.head_dim);
         let mut tasks = Vec::new();
         for (run, rows) in self.pieces() {
             let first_task = tasks.len();
-            tasks.extend((0..heads.keys).map(|_| (run, Vec::new(), Vec::new())));
-            for (query, part) in (rows.start * heads.queries..rows.end * heads.queries).zip(&mut parts) {
+            tasks.extend((0..heads.num_kv_heads).map(|_| (run, Vec::new(), Vec::new())));
+            for (query, part) in (rows.start * heads.num_heads..rows.end * heads.num_heads).zip(&mut parts) {
                 let (_, queries, out) = &mut tasks[first_task + pass.key_head(query)];
                 queries.push(query);
                 out.push(part);
@@ -101,16 +101,18 @@ impl Plan {
 
         // Runs add to their ancestors' gradients, so the work is divided by head, which fixes the order of each sum.
         let mut of_q = zeros(q.len());
-        let mut by_head: Vec<Vec<&mut [f32]>> = (0..heads.queries).map(|_| Vec::new()).collect();
-        of_q.chunks_mut(heads.width).enumerate().for_each(|(query, part)| by_head[query % heads.queries].push(part));
+        let mut by_head: Vec<Vec<&mut [f32]>> = (0..heads.num_heads).map(|_| Vec::new()).collect();
+        of_q.chunks_mut(heads.head_dim)
+            .enumerate()
+            .for_each(|(query, part)| by_head[query % heads.num_heads].push(part));
         let sums: Vec<[BySlot; 2]> =
             by_head.into_par_iter().enumerate().map(|(head, mut of_q)| backward.head(simd, head, &mut of_q)).collect();
 
         let gather = |which: usize| {
             let mut out = zeros(k.len());
-            out.par_chunks_mut(heads.keys * heads.width).zip(&layout.slots).with_min_len(32).for_each(
+            out.par_chunks_mut(heads.num_kv_heads * heads.head_dim).zip(&layout.slots).with_min_len(32).for_each(
                 |(row, &slot)| {
-                    for (out, group) in row.chunks_mut(heads.width).zip(sums.chunks(heads.group())) {
+                    for (out, group) in row.chunks_mut(heads.head_dim).zip(sums.chunks(heads.num_kv_groups())) {
                         for head in group {
                             out.iter_mut().zip(head[which].vector(slot, 0)).for_each(|(out, part)| *out += part);
                         }
@@ -123,10 +125,10 @@ impl Plan {
     }
 
     /// Every run's rows, a few at a time.
-    fn pieces(&self) -> impl Iterator<Item = (&Run, Range<usize>)> {
+    fn pieces(&self) -> impl Iterator<Item = (&Segment, Range<usize>)> {
         const ROWS: usize = 4 * TOGETHER;
         self.layout
-            .runs
+            .segments
             .iter()
             .flat_map(|run| run.rows.clone().step_by(ROWS).map(move |row| (run, row..run.rows.end.min(row + ROWS))))
     }
@@ -142,17 +144,17 @@ struct Pass<'a> {
 
 impl Pass<'_> {
     fn key_head(&self, query: usize) -> usize {
-        query % self.plan.heads.queries / self.plan.heads.group()
+        query % self.plan.heads.num_heads / self.plan.heads.num_kv_groups()
     }
 
     fn visible(&self, query: usize) -> Range<usize> {
-        let end = self.plan.layout.positions[query / self.plan.heads.queries] + 1;
+        let end = self.plan.layout.positions[query / self.plan.heads.num_heads] + 1;
         self.window.map_or(0, |window| end.saturating_sub(window))..end
     }
 
     #[inline(always)]
     fn vectors<'v, const R: usize>(&self, rows: &'v [f32], queries: &[usize]) -> [&'v [f32]; R] {
-        let width = self.plan.heads.width;
+        let width = self.plan.heads.head_dim;
         from_fn(|r| &rows[queries[r] * width..][..width])
     }
 
@@ -161,12 +163,12 @@ impl Pass<'_> {
     fn weigh<'r, S: Simd, const R: usize>(
         &self,
         simd: S,
-        run: &'r Run,
+        run: &'r Segment,
         queries: &[usize],
         weights: &mut Scores,
-    ) -> &'r [Span] {
+    ) -> &'r [PageSpan] {
         let (start, end) = (self.visible(queries[0]).start, self.visible(queries[R - 1]).end);
-        let context = &run.context;
+        let context = &run.kv_spans;
         let spans = &context
             [context.partition_point(|span| span.end() <= start)..context.partition_point(|span| span.start < end)];
         self.keys.dots::<S, R>(simd, self.key_head(queries[0]), spans, self.vectors(self.q, queries), weights);
@@ -175,7 +177,7 @@ impl Pass<'_> {
             weights[spans[0].start..visible.start].fill(0.0);
             weights[visible.end..spans[spans.len() - 1].end()].fill(0.0);
             let weights = &mut weights[visible];
-            let share = exp_below_largest(weights, self.plan.heads.scale()).1.recip();
+            let share = exp_below_largest(weights, self.plan.heads.softmax_scale()).1.recip();
             for weight in weights {
                 *weight *= share;
             }
@@ -187,7 +189,7 @@ impl Pass<'_> {
     fn forward<S: Simd, const R: usize>(
         &self,
         simd: S,
-        run: &Run,
+        run: &Segment,
         queries: &[usize],
         values: &BySlot,
         weights: &mut Scores,
@@ -197,7 +199,7 @@ impl Pass<'_> {
         if run.rows.len() == 1 {
             values.prefetch(
                 self.key_head(queries[0]),
-                &run.context[run.context.len().saturating_sub(PREFETCHED_PAGES)..],
+                &run.kv_spans[run.kv_spans.len().saturating_sub(PREFETCHED_PAGES)..],
             );
         }
         let spans = self.weigh::<S, R>(simd, run, queries, weights);
@@ -216,10 +218,10 @@ impl Backward<'_> {
     /// Writes one head's gradient of the queries, and returns its share of those of the keys and the values.
     fn head<S: Simd>(&self, simd: S, head: usize, of_q: &mut [&mut [f32]]) -> [BySlot; 2] {
         let Plan { layout, heads } = self.pass.plan;
-        let mut sums = from_fn(|_| BySlot::zeros(layout.pages(), 1, heads.width));
-        for run in &layout.runs {
+        let mut sums = from_fn(|_| BySlot::zeros(layout.num_pages(), 1, heads.head_dim));
+        for run in &layout.segments {
             let mut scratch = [scores_for(run), scores_for(run)];
-            let queries: Vec<usize> = run.rows.clone().map(|row| row * heads.queries + head).collect();
+            let queries: Vec<usize> = run.rows.clone().map(|row| row * heads.num_heads + head).collect();
             for (queries, of_q) in queries.chunks(TOGETHER).zip(of_q[run.rows.clone()].chunks_mut(TOGETHER)) {
                 for_count!(simd, queries.len(), self.queries(run, queries, &mut scratch, of_q, &mut sums));
             }
@@ -231,14 +233,14 @@ impl Backward<'_> {
     fn queries<S: Simd, const R: usize>(
         &self,
         simd: S,
-        run: &Run,
+        run: &Segment,
         queries: &[usize],
         [weights, of_scores]: &mut [Scores; 2],
         of_q: &mut [&mut [f32]],
         [of_keys, of_values]: &mut [BySlot; 2],
     ) {
         let pass = &self.pass;
-        let (head, scale) = (pass.key_head(queries[0]), pass.plan.heads.scale());
+        let (head, scale) = (pass.key_head(queries[0]), pass.plan.heads.softmax_scale());
         let grad = pass.vectors::<R>(self.grad, queries);
         let spans = pass.weigh::<S, R>(simd, run, queries, weights);
         let seen = spans[0].start..spans[spans.len() - 1].end();

@@ -3,7 +3,7 @@
 use std::sync::OnceLock;
 
 use super::simd;
-use crate::error::{Error, Result, suggest};
+use crate::util::error::{Error, Result, did_you_mean};
 
 const VARIABLE: &str = "TEMPER_ISA";
 
@@ -60,7 +60,11 @@ impl Isa {
         };
         available.iter().copied().find(|isa| isa.name().eq_ignore_ascii_case(&name)).ok_or_else(|| {
             let names: Vec<_> = available.iter().map(|isa| isa.name()).collect();
-            Error::input(VARIABLE, format!("this processor has no instruction set `{name}`"), suggest(&name, &names))
+            Error::input(
+                VARIABLE,
+                format!("this processor has no instruction set `{name}`"),
+                did_you_mean(&name, &names),
+            )
         })
     }
 

@@ -1,14 +1,17 @@
 //! The tuned CPU path: Burn's Flex tensors, with Temper's own kernels reading and writing their memory.
 #![allow(unsafe_code, reason = "SIMD intrinsics, buffers that are not zeroed, and advice to the allocator")]
 
+pub mod adamw;
 mod attention;
 mod fresh;
 mod isa;
 mod packed;
 mod pages;
+mod parameter_ops;
 mod product;
 mod rowwise;
 mod simd;
+pub mod svf;
 mod sweep;
 #[cfg(test)]
 mod tests;
@@ -27,7 +30,12 @@ use rowwise::{fill_rows, sigmoid};
 use simd::Simd;
 use unpacked::Unpacked;
 
-use super::{Activation, Heads, Kernels, Layout, Matrix, Pick, Rows, Storage, from_host, to_host};
+use burn::tensor::Tensor;
+
+use super::{
+    Activation, AttentionLayout, HeadConfig, HostMatrix, Qkv, RoutedRow, SwigluGrads, TokenLogProbs, TransformerOps,
+    WeightDtype, from_host, to_host,
+};
 
 #[cfg(target_endian = "big")]
 compile_error!("Temper's kernels and file formats assume a little-endian processor");
@@ -51,7 +59,7 @@ struct Dense {
 }
 
 impl Dense {
-    fn new(x: Rows<Flex>) -> Self {
+    fn new(x: Tensor<Flex, 2>) -> Self {
         let [rows, width] = x.dims();
         Self { tensor: x.into_primitive().tensor().to_contiguous(), rows, width }
     }
@@ -67,22 +75,26 @@ impl Dense {
     }
 
     /// A tensor of the same shape, filled by [`fill_rows`].
-    fn alike(&self, fill: impl Fn(usize, &mut [f32]) + Sync) -> Rows<Flex> {
+    fn alike(&self, fill: impl Fn(usize, &mut [f32]) + Sync) -> Tensor<Flex, 2> {
         tensor(fill_rows(self.rows, self.width, fill), self.width)
     }
 }
 
-fn tensor(values: Vec<f32>, width: usize) -> Rows<Flex> {
+fn tensor(values: Vec<f32>, width: usize) -> Tensor<Flex, 2> {
     from_host(values, width, &FlexDevice)
 }
 
-fn multiply(x: Rows<Flex>, product: Product) -> Rows<Flex> {
+fn multiply(x: Tensor<Flex, 2>, product: Product) -> Tensor<Flex, 2> {
     let x = Dense::new(x);
     assert_eq!(x.width, product.depth(), "the activations do not fit the matrix");
     tensor(with_simd!(Isa::chosen(), |simd| product.of(simd, x.values())), product.width())
 }
 
-fn multiply_unpacked(start: Option<Rows<Flex>>, factors: [Rows<Flex>; 2], transposed: bool) -> Rows<Flex> {
+fn multiply_unpacked(
+    start: Option<Tensor<Flex, 2>>,
+    factors: [Tensor<Flex, 2>; 2],
+    transposed: bool,
+) -> Tensor<Flex, 2> {
     let [a, b] = factors.map(Dense::new);
     let (rows, depth) = if transposed { (a.width, a.rows) } else { (a.rows, a.width) };
     assert_eq!(depth, b.rows, "the factors do not fit each other");
@@ -102,36 +114,46 @@ macro_rules! inlined {
     };
 }
 
-impl Kernels for Flex {
+impl TransformerOps for Flex {
     type Weight = Arc<Packed>;
-    type Cache = attention::Cache;
-    type Plan = attention::Plan;
+    type LayerKvCache = attention::Cache;
+    type AttentionPlan = attention::Plan;
 
-    fn bytes_per_weight(storage: Storage) -> usize {
+    fn bytes_per_weight(storage: WeightDtype) -> usize {
         match storage {
-            Storage::F32 => 4,
-            Storage::Bf16 => 2,
-            Storage::Int8 => 1,
+            WeightDtype::F32 => 4,
+            WeightDtype::Bf16 => 2,
+            WeightDtype::Int8 => 1,
         }
     }
 
-    fn weight(matrix: Matrix, storage: Storage, _: &FlexDevice) -> Arc<Packed> {
+    fn pack_weight(matrix: HostMatrix, storage: WeightDtype, _: &FlexDevice) -> Arc<Packed> {
         Arc::new(Packed::new(matrix, storage))
     }
 
-    fn weight_rows(weight: &Arc<Packed>, rows: &[u32]) -> Rows<Self> {
+    fn pack_master_weight(master: Tensor<Self, 2>, dtype: WeightDtype) -> Arc<Packed> {
+        let [_, in_features] = master.dims();
+        Self::pack_weight(HostMatrix::from_f32(to_host(master), in_features), dtype, &FlexDevice)
+    }
+
+    fn packed_embedding(weight: &Arc<Packed>, rows: &[u32]) -> Tensor<Self, 2> {
         tensor(fill_rows(rows.len(), weight.inputs, |row, out| weight.copy_row(rows[row] as usize, out)), weight.inputs)
     }
 
-    fn project(x: Rows<Self>, weight: &Arc<Packed>) -> Rows<Self> {
+    fn packed_linear(x: Tensor<Self, 2>, weight: &Arc<Packed>) -> Tensor<Self, 2> {
         multiply(x, Product { weight, transposed: false, scale: None, start: None })
     }
 
-    fn project_transposed(x: Rows<Self>, weight: &Arc<Packed>) -> Rows<Self> {
+    fn linear_backward_input(x: Tensor<Self, 2>, weight: &Arc<Packed>) -> Tensor<Self, 2> {
         multiply(x, Product { weight, transposed: true, scale: None, start: None })
     }
 
-    fn add_along(x: Rows<Self>, coordinates: Rows<Self>, delta: Rows<Self>, basis: &Arc<Packed>) -> Rows<Self> {
+    fn svf_residual(
+        x: Tensor<Self, 2>,
+        coordinates: Tensor<Self, 2>,
+        delta: Tensor<Self, 2>,
+        basis: &Arc<Packed>,
+    ) -> Tensor<Self, 2> {
         let [x, delta] = [x, delta].map(Dense::new);
         multiply(
             coordinates,
@@ -139,15 +161,15 @@ impl Kernels for Flex {
         )
     }
 
-    fn add_product(start: Option<Rows<Self>>, a: Rows<Self>, b: Rows<Self>) -> Rows<Self> {
+    fn addmm(start: Option<Tensor<Self, 2>>, a: Tensor<Self, 2>, b: Tensor<Self, 2>) -> Tensor<Self, 2> {
         multiply_unpacked(start, [a, b], false)
     }
 
-    fn add_outer(start: Option<Rows<Self>>, a: Rows<Self>, b: Rows<Self>) -> Rows<Self> {
+    fn addmm_transposed(start: Option<Tensor<Self, 2>>, a: Tensor<Self, 2>, b: Tensor<Self, 2>) -> Tensor<Self, 2> {
         multiply_unpacked(start, [a, b], true)
     }
 
-    fn column_dots(a: Rows<Self>, b: Rows<Self>) -> Rows<Self> {
+    fn mul_sum_rows(a: Tensor<Self, 2>, b: Tensor<Self, 2>) -> Tensor<Self, 2> {
         let (a, b) = (Dense::new(a), Dense::new(b));
         let mut sums = vec![0.0; a.width];
         for row in 0..a.rows {
@@ -156,7 +178,7 @@ impl Kernels for Flex {
         tensor(sums, a.width)
     }
 
-    fn mix_rows(parts: &[Rows<Self>], picks: &[Pick], per_row: usize) -> Rows<Self> {
+    fn moe_combine(parts: &[Tensor<Self, 2>], picks: &[RoutedRow], per_row: usize) -> Tensor<Self, 2> {
         let parts = Vec::from_iter(parts.iter().cloned().map(Dense::new));
         let sums = fill_rows(
             picks.len() / per_row,
@@ -164,7 +186,7 @@ impl Kernels for Flex {
             #[inline(always)]
             |row, out| {
                 for pick in &picks[row * per_row..][..per_row] {
-                    for (out, value) in out.iter_mut().zip(parts[pick.part as usize].row(pick.row as usize)) {
+                    for (out, value) in out.iter_mut().zip(parts[pick.tensor_index as usize].row(pick.row as usize)) {
                         *out += pick.weight * value;
                     }
                 }
@@ -173,48 +195,53 @@ impl Kernels for Flex {
         tensor(sums, parts[0].width)
     }
 
-    fn dot_rows(parts: &[Rows<Self>], picks: &[Pick], x: Rows<Self>) -> Rows<Self> {
+    fn moe_combine_backward(parts: &[Tensor<Self, 2>], picks: &[RoutedRow], x: Tensor<Self, 2>) -> Tensor<Self, 2> {
         let (parts, x) = (Vec::from_iter(parts.iter().cloned().map(Dense::new)), Dense::new(x));
         let per_row = picks.len() / x.rows;
         let dots = picks.par_iter().enumerate().with_min_len(64).map(|(index, pick)| {
-            rowwise::dot(parts[pick.part as usize].row(pick.row as usize), x.row(index / per_row))
+            rowwise::dot(parts[pick.tensor_index as usize].row(pick.row as usize), x.row(index / per_row))
         });
         tensor(dots.collect(), per_row)
     }
 
-    fn shift(x: Rows<Self>, row: Rows<Self>) -> Rows<Self> {
+    fn add_bias(x: Tensor<Self, 2>, row: Tensor<Self, 2>) -> Tensor<Self, 2> {
         let (row, mut values) = (Dense::new(row), to_host(x));
         let rows = values.par_chunks_mut(row.width).with_min_len(rowwise::SHARE.div_ceil(row.width));
         rows.for_each(|out| out.iter_mut().zip(row.values()).for_each(|(out, value)| *out += value));
         tensor(values, row.width)
     }
 
-    fn centre(x: Rows<Self>) -> Rows<Self> {
+    fn subtract_mean(x: Tensor<Self, 2>) -> Tensor<Self, 2> {
         let x = Dense::new(x);
         inlined!(x.alike(|row, out| rowwise::centre(x.row(row), out)))
     }
 
-    fn rms_norm(x: Rows<Self>, gain: Rows<Self>, epsilon: f32) -> Rows<Self> {
+    fn rms_norm(x: Tensor<Self, 2>, gain: Tensor<Self, 2>, epsilon: f32) -> Tensor<Self, 2> {
         let [x, gain] = [x, gain].map(Dense::new);
         inlined!(x.alike(|row, out| rowwise::rms_norm(x.row(row), gain.values(), epsilon, out)))
     }
 
-    fn rms_norm_grad(x: Rows<Self>, gain: Rows<Self>, epsilon: f32, grad: Rows<Self>) -> Rows<Self> {
+    fn rms_norm_backward(
+        x: Tensor<Self, 2>,
+        gain: Tensor<Self, 2>,
+        epsilon: f32,
+        grad: Tensor<Self, 2>,
+    ) -> Tensor<Self, 2> {
         let [x, gain, grad] = [x, gain, grad].map(Dense::new);
         inlined!(x.alike(|row, out| rowwise::rms_norm_grad(x.row(row), gain.values(), epsilon, grad.row(row), out)))
     }
 
-    fn activate(x: Rows<Self>, activation: Activation) -> Rows<Self> {
+    fn activation(x: Tensor<Self, 2>, activation: Activation) -> Tensor<Self, 2> {
         let x = Dense::new(x);
         inlined!(x.alike(|row, out| rowwise::activate::<false>(x.row(row), activation, x.row(row), out)))
     }
 
-    fn activate_grad(x: Rows<Self>, activation: Activation, grad: Rows<Self>) -> Rows<Self> {
+    fn activation_backward(x: Tensor<Self, 2>, activation: Activation, grad: Tensor<Self, 2>) -> Tensor<Self, 2> {
         let [x, grad] = [x, grad].map(Dense::new);
         inlined!(x.alike(|row, out| rowwise::activate::<true>(x.row(row), activation, grad.row(row), out)))
     }
 
-    fn gated(gate: Rows<Self>, up: Rows<Self>) -> Rows<Self> {
+    fn swiglu(gate: Tensor<Self, 2>, up: Tensor<Self, 2>) -> Tensor<Self, 2> {
         let [gate, up] = [gate, up].map(Dense::new);
         inlined!(gate.alike(|row, out| {
             for ((out, &gate), up) in out.iter_mut().zip(gate.row(row)).zip(up.row(row)) {
@@ -223,8 +250,8 @@ impl Kernels for Flex {
         }))
     }
 
-    fn gated_grad(gate: Rows<Self>, up: Rows<Self>, grad: Rows<Self>) -> [Rows<Self>; 2] {
-        let of_up = Self::gated(gate.clone(), grad.clone());
+    fn swiglu_backward(gate: Tensor<Self, 2>, up: Tensor<Self, 2>, grad: Tensor<Self, 2>) -> SwigluGrads<Self> {
+        let of_up = Self::swiglu(gate.clone(), grad.clone());
         let [gate, up, grad] = [gate, up, grad].map(Dense::new);
         let of_gate = inlined!(gate.alike(|row, out| {
             for (((out, &gate), up), grad) in out.iter_mut().zip(gate.row(row)).zip(up.row(row)).zip(grad.row(row)) {
@@ -232,20 +259,20 @@ impl Kernels for Flex {
                 *out = grad * up * open * (1.0 + gate * (1.0 - open));
             }
         }));
-        [of_gate, of_up]
+        SwigluGrads { grad_gate: of_gate, grad_up: of_up }
     }
 
-    fn rotate(x: Rows<Self>, width: usize, cos: Rows<Self>, sin: Rows<Self>) -> Rows<Self> {
+    fn rope(x: Tensor<Self, 2>, width: usize, cos: Tensor<Self, 2>, sin: Tensor<Self, 2>) -> Tensor<Self, 2> {
         let [x, cos, sin] = [x, cos, sin].map(Dense::new);
         inlined!(x.alike(|row, out| rowwise::rotate(x.row(row), width, cos.row(row), sin.row(row), out)))
     }
 
-    fn log_probs(logits: Rows<Self>) -> Rows<Self> {
+    fn log_softmax_rows(logits: Tensor<Self, 2>) -> Tensor<Self, 2> {
         let logits = Dense::new(logits);
         inlined!(logits.alike(|row, out| rowwise::log_softmax(logits.row(row), out)))
     }
 
-    fn log_prob_of(logits: Rows<Self>, taken: &[u32]) -> [Rows<Self>; 2] {
+    fn token_log_probs(logits: Tensor<Self, 2>, taken: &[u32]) -> TokenLogProbs<Self> {
         let (width, mut slopes) = (logits.dims()[1], to_host(logits));
         let scores = slopes.par_chunks_mut(width).zip(taken).map(|(row, &taken)| {
             with_simd!(Isa::chosen(), |simd| simd.enable(
@@ -253,10 +280,15 @@ impl Kernels for Flex {
                 || rowwise::log_prob_of(row, taken as usize)
             ))
         });
-        [tensor(scores.collect::<Vec<_>>().into_flattened(), 2), tensor(slopes, width)]
+        let (log_prob, is_argmax) = scores.map(|[log_prob, is_argmax]| (log_prob, is_argmax)).unzip();
+        TokenLogProbs {
+            log_prob: tensor(log_prob, 1),
+            is_argmax: tensor(is_argmax, 1),
+            grad_logits: tensor(slopes, width),
+        }
     }
 
-    fn exp(x: Rows<Self>) -> Rows<Self> {
+    fn exp(x: Tensor<Self, 2>) -> Tensor<Self, 2> {
         let x = Dense::new(x);
         inlined!(x.alike(|row, out| {
             for (out, &x) in out.iter_mut().zip(x.row(row)) {
@@ -265,26 +297,31 @@ impl Kernels for Flex {
         }))
     }
 
-    fn plan(layout: &Layout, heads: Heads, _: &FlexDevice) -> Self::Plan {
+    fn attention_plan(layout: &AttentionLayout, heads: HeadConfig, _: &FlexDevice) -> Self::AttentionPlan {
         attention::Plan { layout: layout.clone(), heads }
     }
 
-    fn attend(qkv: [Rows<Self>; 3], plan: &Self::Plan, window: Option<usize>, cache: &mut Self::Cache) -> Rows<Self> {
-        let qkv = qkv.map(Dense::new);
+    fn paged_attention(
+        qkv: Qkv<Tensor<Self, 2>>,
+        plan: &Self::AttentionPlan,
+        window: Option<usize>,
+        cache: &mut Self::LayerKvCache,
+    ) -> Tensor<Self, 2> {
+        let qkv = [qkv.q, qkv.k, qkv.v].map(Dense::new);
         let values = qkv.each_ref().map(Dense::values);
         tensor(with_simd!(Isa::chosen(), |simd| plan.attend(simd, values, window, cache)), qkv[0].width)
     }
 
-    fn attend_grad(
-        qkv: [Rows<Self>; 3],
-        plan: &Self::Plan,
+    fn paged_attention_backward(
+        qkv: Qkv<Tensor<Self, 2>>,
+        plan: &Self::AttentionPlan,
         window: Option<usize>,
-        grad: Rows<Self>,
-    ) -> [Rows<Self>; 3] {
-        let (qkv, grad) = (qkv.map(Dense::new), Dense::new(grad));
+        grad: Tensor<Self, 2>,
+    ) -> Qkv<Tensor<Self, 2>> {
+        let (qkv, grad) = ([qkv.q, qkv.k, qkv.v].map(Dense::new), Dense::new(grad));
         let values = qkv.each_ref().map(Dense::values);
-        let grads = with_simd!(Isa::chosen(), |simd| plan.attend_grad(simd, values, window, grad.values()));
-        grads.map(|values| {
+        let [q, k, v] = with_simd!(Isa::chosen(), |simd| plan.attend_grad(simd, values, window, grad.values()));
+        Qkv { q, k, v }.map(|values| {
             let width = values.len() / grad.rows;
             tensor(values, width)
         })

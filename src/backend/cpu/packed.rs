@@ -9,38 +9,38 @@ use half::bf16;
 
 use super::fresh::in_large_pages;
 use super::simd::{Line, Simd};
-use crate::backend::{Matrix, Storage, Values};
+use crate::backend::{HostData, HostMatrix, WeightDtype};
 
 pub const TILE: usize = 32;
 
 pub struct Packed {
     pub outputs: usize,
     pub inputs: usize,
-    pub storage: Storage,
+    pub storage: WeightDtype,
     pub lines: Vec<Line>,
     /// Of each output, in int8.
     pub scales: Vec<f32>,
 }
 
-pub const fn tile_lines(storage: Storage) -> usize {
+pub const fn tile_lines(storage: WeightDtype) -> usize {
     match storage {
-        Storage::F32 => 2 * TILE,
-        Storage::Bf16 => TILE,
-        Storage::Int8 => TILE / 2,
+        WeightDtype::F32 => 2 * TILE,
+        WeightDtype::Bf16 => TILE,
+        WeightDtype::Int8 => TILE / 2,
     }
 }
 
 impl Packed {
-    pub fn new(matrix: Matrix, storage: Storage) -> Self {
+    pub fn new(matrix: HostMatrix, storage: WeightDtype) -> Self {
         let (outputs, inputs) = (matrix.rows, matrix.columns);
         let (lines, scales) = match storage {
-            Storage::Int8 => {
-                let (bytes, scales) = matrix.quantised();
+            WeightDtype::Int8 => {
+                let (bytes, scales) = matrix.quantize_int8();
                 (interleave::<i8, 4>(&bytes, inputs, storage), scales)
             }
             _ => match matrix.cast(storage).values {
-                Values::F32(values) => (interleave::<f32, 1>(&values, inputs, storage), Vec::new()),
-                Values::Bf16(values) => (interleave::<bf16, 2>(&values, inputs, storage), Vec::new()),
+                HostData::F32(values) => (interleave::<f32, 1>(&values, inputs, storage), Vec::new()),
+                HostData::Bf16(values) => (interleave::<bf16, 2>(&values, inputs, storage), Vec::new()),
             },
         };
         Self { outputs, inputs, storage, lines, scales }
@@ -60,9 +60,9 @@ impl Packed {
         let lane = row % TILE;
         for (input, out) in out.iter_mut().enumerate() {
             *out = match self.storage {
-                Storage::F32 => cast_slice::<_, [f32; TILE]>(panel)[input][lane],
-                Storage::Bf16 => cast_slice::<_, [[bf16; 2]; TILE]>(panel)[input / 2][lane][input % 2].to_f32(),
-                Storage::Int8 => {
+                WeightDtype::F32 => cast_slice::<_, [f32; TILE]>(panel)[input][lane],
+                WeightDtype::Bf16 => cast_slice::<_, [[bf16; 2]; TILE]>(panel)[input / 2][lane][input % 2].to_f32(),
+                WeightDtype::Int8 => {
                     f32::from(cast_slice::<_, [[i8; 4]; TILE]>(panel)[input / 4][lane][input % 4]) * self.scales[row]
                 }
             };
@@ -74,15 +74,15 @@ impl Packed {
     pub fn transpose_tile<S: Simd>(&self, simd: S, panel: usize, tile: usize, out: &mut [Line]) {
         let source = &self.lines[self.tile_start(panel, tile)..][..tile_lines(self.storage)];
         match self.storage {
-            Storage::F32 => turn::<S, 1>(simd, source, out),
-            Storage::Bf16 => turn::<S, 2>(simd, source, out),
-            Storage::Int8 => turn::<S, 4>(simd, source, out),
+            WeightDtype::F32 => turn::<S, 1>(simd, source, out),
+            WeightDtype::Bf16 => turn::<S, 2>(simd, source, out),
+            WeightDtype::Int8 => turn::<S, 4>(simd, source, out),
         }
     }
 }
 
 /// Lays out each panel's rows side by side, `N` values of a row at a time.
-fn interleave<T: Pod + Sync, const N: usize>(values: &[T], columns: usize, storage: Storage) -> Vec<Line> {
+fn interleave<T: Pod + Sync, const N: usize>(values: &[T], columns: usize, storage: WeightDtype) -> Vec<Line> {
     let (panels, panel_lines) = (values.len().div_ceil(TILE * columns), columns.div_ceil(TILE) * tile_lines(storage));
     in_large_pages(panels * panel_lines, panel_lines, |index, panel: &mut [Line]| {
         let (steps, _) = cast_slice_mut::<_, T>(panel).as_chunks_mut::<N>();

@@ -9,7 +9,7 @@ use bytemuck::{cast_slice, cast_slice_mut};
 
 use super::fresh::{copy_clipped, padded};
 use super::simd::{LANES, Line, Simd, prefetch};
-use crate::backend::{Heads, Layout, PAGE, Span};
+use crate::backend::{AttentionLayout, HeadConfig, PAGE_SIZE, PageSpan};
 
 /// `[page][head][component]`, each line holding one component for a page's positions. Suits dot products.
 #[derive(Default)]
@@ -28,11 +28,15 @@ pub struct BySlot {
 }
 
 /// Each head of each row, with its page and its offset there.
-fn placed<'a>(rows: &'a [f32], layout: &'a Layout, heads: Heads) -> impl Iterator<Item = (usize, usize, &'a [f32])> {
-    rows.chunks(heads.keys * heads.width).zip(&layout.slots).flat_map(move |(row, &slot)| {
-        row.chunks(heads.width)
+fn placed<'a>(
+    rows: &'a [f32],
+    layout: &'a AttentionLayout,
+    heads: HeadConfig,
+) -> impl Iterator<Item = (usize, usize, &'a [f32])> {
+    rows.chunks(heads.num_kv_heads * heads.head_dim).zip(&layout.slots).flat_map(move |(row, &slot)| {
+        row.chunks(heads.head_dim)
             .enumerate()
-            .map(move |(head, vector)| (slot / PAGE * heads.keys + head, slot % PAGE, vector))
+            .map(move |(head, vector)| (slot / PAGE_SIZE * heads.num_kv_heads + head, slot % PAGE_SIZE, vector))
     })
 }
 
@@ -41,11 +45,11 @@ fn grow(lines: &mut Vec<Line>, len: usize) {
 }
 
 impl ByComponent {
-    pub fn write(&mut self, rows: &[f32], layout: &Layout, heads: Heads) {
-        (self.heads, self.width) = (heads.keys, heads.width);
-        grow(&mut self.lines, layout.pages() * heads.keys * heads.width);
+    pub fn write(&mut self, rows: &[f32], layout: &AttentionLayout, heads: HeadConfig) {
+        (self.heads, self.width) = (heads.num_kv_heads, heads.head_dim);
+        grow(&mut self.lines, layout.num_pages() * heads.num_kv_heads * heads.head_dim);
         for (block, offset, vector) in placed(rows, layout, heads) {
-            for (line, &value) in self.lines[block * heads.width..].iter_mut().zip(vector) {
+            for (line, &value) in self.lines[block * heads.head_dim..].iter_mut().zip(vector) {
                 line.0[offset] = value;
             }
         }
@@ -63,7 +67,7 @@ impl ByComponent {
         &self,
         simd: S,
         head: usize,
-        spans: &[Span],
+        spans: &[PageSpan],
         x: [&[f32]; R],
         out: &mut [Vec<f32>],
     ) {
@@ -79,7 +83,7 @@ impl ByComponent {
         &self,
         simd: S,
         head: usize,
-        spans: &[Span],
+        spans: &[PageSpan],
         mut x: [&[f32]; R],
         out: &mut [Vec<f32>],
     ) {
@@ -118,21 +122,21 @@ impl ByComponent {
 impl BySlot {
     pub fn zeros(pages: usize, heads: usize, width: usize) -> Self {
         let vector_lines = width.div_ceil(LANES);
-        Self { heads, vector_lines, lines: vec![Line::ZERO; pages * heads * PAGE * vector_lines] }
+        Self { heads, vector_lines, lines: vec![Line::ZERO; pages * heads * PAGE_SIZE * vector_lines] }
     }
 
-    pub fn write(&mut self, rows: &[f32], layout: &Layout, heads: Heads) {
-        (self.heads, self.vector_lines) = (heads.keys, heads.width.div_ceil(LANES));
-        grow(&mut self.lines, layout.pages() * heads.keys * PAGE * self.vector_lines);
+    pub fn write(&mut self, rows: &[f32], layout: &AttentionLayout, heads: HeadConfig) {
+        (self.heads, self.vector_lines) = (heads.num_kv_heads, heads.head_dim.div_ceil(LANES));
+        grow(&mut self.lines, layout.num_pages() * heads.num_kv_heads * PAGE_SIZE * self.vector_lines);
         for (block, offset, vector) in placed(rows, layout, heads) {
-            let lines = &mut self.lines[(block * PAGE + offset) * self.vector_lines..];
-            cast_slice_mut(lines)[..heads.width].copy_from_slice(vector);
+            let lines = &mut self.lines[(block * PAGE_SIZE + offset) * self.vector_lines..];
+            cast_slice_mut(lines)[..heads.head_dim].copy_from_slice(vector);
         }
     }
 
     /// Asks for one head's vectors at `spans`, which will be mixed once their weights are known.
     #[inline(always)]
-    pub fn prefetch(&self, head: usize, spans: &[Span]) {
+    pub fn prefetch(&self, head: usize, spans: &[PageSpan]) {
         for span in spans {
             let page = self.lines.as_ptr().wrapping_add(self.page_start(span.page, head));
             for line in 0..span.len * self.vector_lines {
@@ -144,13 +148,13 @@ impl BySlot {
     /// The padded vector in a slot.
     #[inline(always)]
     pub fn vector(&self, slot: usize, head: usize) -> &[f32] {
-        let start = self.page_start(slot / PAGE, head) + slot % PAGE * self.vector_lines;
+        let start = self.page_start(slot / PAGE_SIZE, head) + slot % PAGE_SIZE * self.vector_lines;
         cast_slice(&self.lines[start..][..self.vector_lines])
     }
 
     #[inline(always)]
     fn page_start(&self, page: usize, head: usize) -> usize {
-        (page * self.heads + head) * PAGE * self.vector_lines
+        (page * self.heads + head) * PAGE_SIZE * self.vector_lines
     }
 
     /// `out[r] = Σ weights[r][position] * stored`, over the positions of `spans`.
@@ -159,7 +163,7 @@ impl BySlot {
         &self,
         simd: S,
         head: usize,
-        spans: &[Span],
+        spans: &[PageSpan],
         weights: &[Vec<f32>],
         out: &mut [&mut [f32]],
     ) {
@@ -175,7 +179,7 @@ impl BySlot {
         &self,
         simd: S,
         head: usize,
-        spans: &[Span],
+        spans: &[PageSpan],
         weights: &[Vec<f32>],
         out: &mut [&mut [f32]],
     ) {
@@ -204,7 +208,13 @@ impl BySlot {
 
     /// `stored += Σ weights[r][position] * x[r]` in a store of one head: the transpose of [`Self::mix`].
     #[inline(always)]
-    pub fn spread<S: Simd, const R: usize>(&mut self, simd: S, spans: &[Span], weights: &[Vec<f32>], x: [&[f32]; R]) {
+    pub fn spread<S: Simd, const R: usize>(
+        &mut self,
+        simd: S,
+        spans: &[PageSpan],
+        weights: &[Vec<f32>],
+        x: [&[f32]; R],
+    ) {
         for line in 0..self.vector_lines {
             let mut parts = [simd.splat(0.0); R];
             for (part, x) in parts.iter_mut().zip(x) {
@@ -226,7 +236,7 @@ impl BySlot {
 }
 
 #[inline(always)]
-fn within<'a, const R: usize>(weights: &'a [Vec<f32>], span: &Span) -> [&'a [f32]; R] {
+fn within<'a, const R: usize>(weights: &'a [Vec<f32>], span: &PageSpan) -> [&'a [f32]; R] {
     let mut parts: [&[f32]; R] = [&[]; R];
     for (part, weights) in parts.iter_mut().zip(&weights[..R]) {
         *part = &weights[span.start..][..span.len];

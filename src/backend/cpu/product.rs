@@ -11,7 +11,7 @@ use super::fresh::{Canvas, in_shares, padded};
 use super::packed::{Packed, TILE, tile_lines};
 use super::simd::{LANES, Line, Simd};
 use super::sweep::{BYTES, F32, PAIRED, Sweep, WIDENED, pack_values, row_lines};
-use crate::backend::Storage;
+use crate::backend::WeightDtype;
 
 /// Tiles of a panel that are multiplied in one sweep, so that they stay in the second-level cache.
 const SWEEP_TILES: usize = 48;
@@ -43,10 +43,10 @@ impl Product<'_> {
 
     pub fn of<S: Simd>(&self, simd: S, x: &[f32]) -> Vec<f32> {
         match self.weight.storage {
-            Storage::F32 => self.run::<S, F32>(simd, x),
-            Storage::Bf16 if S::NATIVE_BF16 => self.run::<S, PAIRED>(simd, x),
-            Storage::Bf16 => self.run::<S, WIDENED>(simd, x),
-            Storage::Int8 => self.run::<S, BYTES>(simd, x),
+            WeightDtype::F32 => self.run::<S, F32>(simd, x),
+            WeightDtype::Bf16 if S::NATIVE_BF16 => self.run::<S, PAIRED>(simd, x),
+            WeightDtype::Bf16 => self.run::<S, WIDENED>(simd, x),
+            WeightDtype::Int8 => self.run::<S, BYTES>(simd, x),
         }
     }
 

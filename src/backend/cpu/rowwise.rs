@@ -3,7 +3,7 @@
 use super::fresh::in_shares;
 use super::isa::{Isa, with_simd};
 use super::simd::{LANES, Simd};
-use crate::backend::{Activation, GELU_CUBIC, NORMAL_PEAK};
+use crate::backend::{Activation, GELU_TANH_CUBIC, GELU_TANH_LINEAR, NORMAL_PDF_AT_ZERO};
 
 /// Values that make a thread's share worth its start.
 pub const SHARE: usize = 8192;
@@ -50,7 +50,7 @@ pub fn sigmoid(x: f32) -> f32 {
 /// The normal distribution function, to within 2e-7 (Abramowitz and Stegun, 26.2.17), and its density.
 #[inline(always)]
 fn normal(x: f32) -> (f32, f32) {
-    let (t, density) = (1.0 / (1.0 + 0.231_641_9 * x.abs()), NORMAL_PEAK * exp(-0.5 * x * x));
+    let (t, density) = (1.0 / (1.0 + 0.231_641_9 * x.abs()), NORMAL_PDF_AT_ZERO * exp(-0.5 * x * x));
     let mut series = 0.0;
     for coefficient in [1.330_274_5, -1.821_255_9, 1.781_477_9, -0.356_563_78, 0.319_381_53] {
         series = (series + coefficient) * t;
@@ -70,7 +70,7 @@ pub fn activate<const SLOPE: bool>(x: &[f32], activation: Activation, factors: &
             }
         };
     }
-    let [a, b] = GELU_CUBIC;
+    let [a, b] = [GELU_TANH_LINEAR, GELU_TANH_CUBIC];
     match activation {
         Activation::Relu => fill!(x => (f32::from(x > 0.0), 0.0)),
         Activation::Gelu => fill!(x => normal(x)),

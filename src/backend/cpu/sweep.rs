@@ -7,7 +7,7 @@ use bytemuck::{cast_slice, cast_slice_mut};
 use super::fresh::{Canvas, padded};
 use super::packed::{TILE, tile_lines};
 use super::simd::{LANES, Line, Simd, prefetch};
-use crate::backend::Storage;
+use crate::backend::WeightDtype;
 use crate::backend::matrix::quantise;
 
 /// How a step of the sum is computed.
@@ -140,7 +140,8 @@ impl Sweep<'_> {
             }
         }
 
-        let lines = tile_lines([Storage::F32, Storage::Bf16, Storage::Bf16, Storage::Int8][MODE as usize]);
+        let lines =
+            tile_lines([WeightDtype::F32, WeightDtype::Bf16, WeightDtype::Bf16, WeightDtype::Int8][MODE as usize]);
         let tiles = self.activations.chunks_exact(S::ROWS * row_lines(MODE)).zip(self.weights.chunks_exact(lines));
         // Where the panel is swept in halves, each asks for its own part of the next.
         let mut ahead = self.ahead.wrapping_add(if MODE == BYTES { 0 } else { half * LANES });

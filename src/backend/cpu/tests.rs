@@ -19,10 +19,10 @@ fn on_threads<T: Send>(threads: usize, work: impl FnOnce() -> T + Send) -> T {
     rayon::ThreadPoolBuilder::new().num_threads(threads).build().unwrap().install(work)
 }
 
-fn cases() -> impl Iterator<Item = (Isa, Storage, bool)> {
+fn cases() -> impl Iterator<Item = (Isa, WeightDtype, bool)> {
     let with_storage = Isa::available()
         .into_iter()
-        .flat_map(|isa| [Storage::F32, Storage::Bf16, Storage::Int8].map(|storage| (isa, storage)));
+        .flat_map(|isa| [WeightDtype::F32, WeightDtype::Bf16, WeightDtype::Int8].map(|storage| (isa, storage)));
     with_storage.flat_map(|(isa, storage)| [(isa, storage, false), (isa, storage, true)])
 }
 
@@ -32,13 +32,13 @@ fn products_match_plain_sums() {
     let shapes = (1..=13).map(|rows| (rows, 33, 47)).chain([(3, 1, 1), (2, 64, 32), (140, 1571, 35), (5, 70, 1571)]);
     for (rows, depth, width) in shapes {
         let (x, w) = (coarse_noise(rows * depth, "x"), coarse_noise(depth * width, "w"));
-        for (isa, storage, transposed) in cases().filter(|(_, storage, _)| *storage != Storage::Int8) {
+        for (isa, storage, transposed) in cases().filter(|(_, storage, _)| *storage != WeightDtype::Int8) {
             let at = |k: usize, n: usize| f64::from(if transposed { w[k * width + n] } else { w[n * depth + k] });
             let sum = |cell: usize| {
                 (0..depth).map(|k| f64::from(x[cell / width * depth + k]) * at(k, cell % width)).sum::<f64>()
             };
             let expected: Vec<f32> = (0..rows * width).map(|cell| sum(cell) as f32).collect();
-            let weight = Packed::new(Matrix::from_f32(w.clone(), if transposed { width } else { depth }), storage);
+            let weight = Packed::new(HostMatrix::from_f32(w.clone(), if transposed { width } else { depth }), storage);
             let what = format!("{isa:?} {storage:?} {transposed} {rows}x{depth}x{width}");
             assert_close(&product(isa, &weight, transposed, &x), &expected, 3e-6, &what);
         }
@@ -49,9 +49,10 @@ fn products_match_plain_sums() {
 fn integer_products_are_those_of_the_rounded_values() {
     use crate::backend::matrix::quantise;
     for (rows, depth, width) in (1..=13).map(|rows| (rows, 33, 47)).chain([(3, 1, 1), (14, 1571, 35), (5, 70, 1571)]) {
-        for (isa, _, transposed) in cases().filter(|(_, storage, _)| *storage == Storage::Int8) {
-            let matrix = Matrix::from_f32(noise(depth * width, "w"), if transposed { width } else { depth });
-            let ((w, scales), x, start) = (matrix.quantised(), noise(rows * depth, "x"), noise(rows * width, "start"));
+        for (isa, _, transposed) in cases().filter(|(_, storage, _)| *storage == WeightDtype::Int8) {
+            let matrix = HostMatrix::from_f32(noise(depth * width, "w"), if transposed { width } else { depth });
+            let ((w, scales), x, start) =
+                (matrix.quantize_int8(), noise(rows * depth, "x"), noise(rows * width, "start"));
             let expected = (0..rows * width).map(|cell| {
                 let (row, n) = (cell / width, cell % width);
                 let x =
@@ -66,7 +67,7 @@ fn integer_products_are_those_of_the_rounded_values() {
                 });
                 tiles.sum::<f64>() as f32 * if transposed { 1.0 } else { scales[n] } + start[cell]
             });
-            let weight = &Packed::new(matrix.clone(), Storage::Int8);
+            let weight = &Packed::new(matrix.clone(), WeightDtype::Int8);
             let found =
                 with_simd!(isa, |simd| Product { weight, transposed, scale: None, start: Some(&start) }.of(simd, &x));
             assert_close(
@@ -82,7 +83,8 @@ fn integer_products_are_those_of_the_rounded_values() {
 #[test]
 fn rounding_to_bytes_is_to_the_nearest_and_survives_extremes() {
     let (bytes, scales) =
-        Matrix::from_f32(vec![254.0, -254.0, 3.1, -2.9, 0.0, 0.0, 0.0, 0.0, 1e-44, 3e38, -1e38, 0.0], 4).quantised();
+        HostMatrix::from_f32(vec![254.0, -254.0, 3.1, -2.9, 0.0, 0.0, 0.0, 0.0, 1e-44, 3e38, -1e38, 0.0], 4)
+            .quantize_int8();
     assert_eq!(bytes, [127, -127, 2, -1, 0, 0, 0, 0, 0, 127, -42, 0]);
     assert!(scales[0] == 2.0 && scales.iter().all(|scale| scale.is_normal()));
 }
@@ -120,7 +122,7 @@ fn a_row_has_the_same_bits_alone_and_on_any_threads() {
     const SIZE: usize = 200;
     let x = noise(31 * SIZE, "x");
     for (isa, storage, transposed) in cases() {
-        let weight = Packed::new(Matrix::from_f32(noise(SIZE * SIZE, "w"), SIZE), storage);
+        let weight = Packed::new(HostMatrix::from_f32(noise(SIZE * SIZE, "w"), SIZE), storage);
         let alone: Vec<f32> = x.chunks(SIZE).flat_map(|row| product(isa, &weight, transposed, row)).collect();
         for threads in [1, 3] {
             assert_eq!(on_threads(threads, || product(isa, &weight, transposed, &x)), alone, "{isa:?} {storage:?}");
@@ -132,13 +134,15 @@ fn a_row_has_the_same_bits_alone_and_on_any_threads() {
 fn attention_matches_the_portable_body_on_any_threads() {
     let (layout, device) = (forest(), Default::default());
     for (queries, keys, width, window) in [(6, 2, 64, None), (2, 2, 10, Some(5)), (5, 1, 24, Some(40))] {
-        let heads = Heads { queries, keys, width };
+        let heads = HeadConfig { num_heads: queries, num_kv_heads: keys, head_dim: width };
         let inputs = [("q", queries), ("k", keys), ("v", keys), ("grad", queries)];
         let inputs = inputs.map(|(name, count)| (noise(layout.slots.len() * count * width, name), count * width));
         let [q, k, v, grad] = inputs.clone().map(|(values, width)| from_host::<NdArray>(values, width, &device));
-        let plan = NdArray::plan(&layout, heads, &device);
-        let mut expected = vec![NdArray::attend([q.clone(), k.clone(), v.clone()], &plan, window, &mut None)];
-        expected.extend(NdArray::attend_grad([q, k, v], &plan, window, grad));
+        let plan = NdArray::attention_plan(&layout, heads, &device);
+        let mut expected =
+            vec![NdArray::paged_attention(Qkv { q: q.clone(), k: k.clone(), v: v.clone() }, &plan, window, &mut None)];
+        let grads = NdArray::paged_attention_backward(Qkv { q, k, v }, &plan, window, grad);
+        expected.extend([grads.q, grads.k, grads.v]);
 
         let ([q, k, v, grad], plan) =
             (inputs.each_ref().map(|(values, _)| &values[..]), attention::Plan { layout: layout.clone(), heads });

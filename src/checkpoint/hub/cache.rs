@@ -7,8 +7,8 @@ use std::path::{Path, PathBuf};
 use serde_json::Value;
 
 use crate::checkpoint::is_plain_name;
-use crate::error::{Error, Result};
-use crate::files::{Replacement, folder_of, write_atomically};
+use crate::util::error::{Error, Result};
+use crate::util::files::{AtomicFile, parent_dir, write_atomically};
 
 pub struct Cache {
     pub folder: PathBuf,
@@ -73,7 +73,7 @@ impl Cache {
     pub fn link(&self, etag: &str, commit: &str, file: &str) -> Result<PathBuf> {
         let path = self.snapshot_path(commit, file);
         let on_disk = |cause: io::Error| Error::writing(&path, &cause);
-        fs::create_dir_all(folder_of(&path)).map_err(on_disk)?;
+        fs::create_dir_all(parent_dir(&path)).map_err(on_disk)?;
         if path.is_symlink() && !path.exists() {
             // Another process may have removed it first.
             let _ = fs::remove_file(&path);
@@ -86,7 +86,7 @@ impl Cache {
             }
         }
         if !path.exists() && fs::hard_link(self.blob(etag), &path).is_err() {
-            let copy = Replacement::new(&path)?;
+            let copy = AtomicFile::new(&path)?;
             let mut blob = fs::File::open(self.blob(etag)).map_err(on_disk)?;
             io::copy(&mut blob, &mut copy.file()).map_err(on_disk)?;
             copy.commit()?;

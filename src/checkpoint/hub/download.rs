@@ -11,9 +11,9 @@ use tempfile::TempPath;
 use super::Repository;
 use super::client::Remote;
 use super::retry::{Backoff, Setback, sleep};
-use crate::error::{Error, Result};
-use crate::files::folder_of;
-use crate::monitor::{Monitor, Stage, check_stop};
+use crate::util::error::{Error, Result};
+use crate::util::files::parent_dir;
+use crate::util::monitor::{Monitor, Stage, check_stop};
 
 const BUFFER_BYTES: usize = 1 << 18;
 
@@ -165,12 +165,12 @@ impl Partial {
 
     /// Under a name that no other process has.
     fn private(blob: &Path) -> io::Result<Self> {
-        fs::create_dir_all(folder_of(blob))?;
+        fs::create_dir_all(parent_dir(blob))?;
         let prefix = format!("{}.", blob.file_name().unwrap_or_default().display());
         let mut builder = tempfile::Builder::new();
         builder.prefix(&prefix).suffix(".incomplete");
         // Opened by hand because the crate's own files are private to their owner.
-        let (file, cleanup) = builder.make_in(folder_of(blob), |path| File::create_new(path))?.into_parts();
+        let (file, cleanup) = builder.make_in(parent_dir(blob), |path| File::create_new(path))?.into_parts();
         Ok(Self { file, path: cleanup.to_path_buf(), _cleanup: Some(cleanup) })
     }
 
@@ -186,7 +186,7 @@ impl Partial {
 }
 
 fn open(path: &Path) -> io::Result<File> {
-    fs::create_dir_all(folder_of(path))?;
+    fs::create_dir_all(parent_dir(path))?;
     File::options().create(true).write(true).truncate(false).open(path)
 }
 

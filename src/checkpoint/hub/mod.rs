@@ -21,8 +21,8 @@ use settings::Settings;
 
 use super::is_plain_name;
 use super::weights::WEIGHT_FILES;
-use crate::error::{Error, Result};
-use crate::monitor::Monitor;
+use crate::util::error::{Error, Result};
+use crate::util::monitor::Monitor;
 
 /// A hub that has not answered once is most likely out of this machine's reach, and is given up sooner.
 const RETRIES_AT_FIRST_CONTACT: u32 = 2;

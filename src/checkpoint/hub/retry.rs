@@ -4,8 +4,8 @@ use std::time::{Duration, Instant, SystemTime};
 
 use ureq::http::HeaderMap;
 
-use crate::error::Result;
-use crate::monitor::{Monitor, check_stop};
+use crate::util::error::Result;
+use crate::util::monitor::{Monitor, check_stop};
 
 const FIRST_PAUSE: Duration = Duration::from_secs(1);
 const LONGEST_PAUSE: Duration = Duration::from_secs(8);

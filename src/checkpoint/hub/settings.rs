@@ -4,7 +4,7 @@ use std::fs;
 use std::path::PathBuf;
 use std::time::Duration;
 
-use crate::files::{path_from_env, user_cache};
+use crate::util::files::{path_from_env, user_cache_dir};
 
 pub const OFFICIAL_ENDPOINT: &str = "https://huggingface.co";
 const DEFAULT_TIMEOUT: Duration = Duration::from_secs(60);
@@ -26,7 +26,7 @@ pub struct Settings {
 
 impl Settings {
     pub fn from_env() -> Self {
-        let home = path("HF_HOME").unwrap_or_else(|| expanded(user_cache().join("huggingface")));
+        let home = path("HF_HOME").unwrap_or_else(|| expanded(user_cache_dir().join("huggingface")));
         let cache = path("HF_HUB_CACHE").or_else(|| path("HUGGINGFACE_HUB_CACHE"));
         let token_path = path("HF_TOKEN_PATH").unwrap_or_else(|| home.join("token"));
         let endpoint = variable("HF_ENDPOINT").unwrap_or_else(|| OFFICIAL_ENDPOINT.to_owned());

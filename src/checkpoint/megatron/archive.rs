@@ -8,9 +8,9 @@ use flate2::bufread::MultiGzDecoder;
 use tempfile::TempDir;
 
 use crate::checkpoint::{FETCH_AGAIN, is_plain_name};
-use crate::error::{Error, Result};
-use crate::limits;
-use crate::monitor::{Monitor, check_stop};
+use crate::util::error::{Error, Result};
+use crate::util::limits;
+use crate::util::monitor::{Monitor, check_stop};
 
 /// Into a temporary folder. Only ordinary files with plain names are taken, so nothing can be written outside it.
 pub fn unpack(path: &Path, monitor: &dyn Monitor) -> Result<TempDir> {
@@ -25,7 +25,7 @@ pub fn unpack(path: &Path, monitor: &dyn Monitor) -> Result<TempDir> {
     for entry in archive.entries().map_err(|cause| damaged(&cause))? {
         let mut entry = entry.map_err(|cause| damaged(&cause))?;
         unpacked = unpacked.saturating_add(entry.size()).saturating_add(4096);
-        limits::check_unpacked(path.display(), unpacked, packed)?;
+        limits::check_decompressed(path.display(), unpacked, packed)?;
         let name = String::from_utf8_lossy(&entry.path_bytes()).into_owned();
         let parts = Vec::from_iter(name.split('/').filter(|part| *part != "."));
         if !entry.header().entry_type().is_file() || parts.is_empty() || !parts.iter().all(|part| is_plain_name(part)) {

@@ -7,11 +7,11 @@ use std::sync::Arc;
 use tempfile::TempDir;
 
 use super::archive;
-use crate::checkpoint::is_model_file;
+use crate::checkpoint::is_nemo_file;
 use crate::checkpoint::weights::WEIGHT_FILES;
-use crate::error::{Error, Result};
-use crate::files::{folder_of, names_in};
-use crate::monitor::Monitor;
+use crate::util::error::{Error, Result};
+use crate::util::files::{list_dir, parent_dir};
+use crate::util::monitor::Monitor;
 
 /// A pipeline stage, and a tensor-parallel rank within it.
 pub type Rank = (usize, usize);
@@ -47,24 +47,24 @@ fn step_in(name: &str) -> Option<u64> {
 }
 
 fn ending_in(folder: &Path, end: &str) -> Vec<String> {
-    names_in(folder).into_iter().filter(|name| name.ends_with(end) && folder.join(name).is_file()).collect()
+    list_dir(folder).into_iter().filter(|name| name.ends_with(end) && folder.join(name).is_file()).collect()
 }
 
 impl Layout {
     /// `path` is a folder of ranks or the one above it, an archive, or one rank's folder or file.
     pub fn find(path: &Path, monitor: &dyn Monitor) -> Result<Option<Self>> {
-        if is_model_file(path) && path.extension().is_some_and(|extension| extension == "nemo") {
+        if is_nemo_file(path) && path.extension().is_some_and(|extension| extension == "nemo") {
             let layout = Self::within(path, Some(archive::unpack(path, monitor)?.into()), None, monitor)?;
             let remedy = "give an archive of a Megatron GPT, as NeMo 1 saves it";
             return layout
                 .map(Some)
                 .ok_or_else(|| Error::input(path.display(), "it holds no model_weights.ckpt", remedy));
         }
-        let (Ok(whole), is_file) = (std::path::absolute(path), is_model_file(path)) else { return Ok(None) };
-        let (name, folder) = if is_file { (path.file_name(), folder_of(&whole)) } else { (None, &*whole) };
+        let (Ok(whole), is_file) = (std::path::absolute(path), is_nemo_file(path)) else { return Ok(None) };
+        let (name, folder) = if is_file { (path.file_name(), parent_dir(&whole)) } else { (None, &*whole) };
         let is_of_rank = folder.is_dir() && folder.file_name().and_then(|name| rank_of(name.to_str()?)).is_some();
         if is_file || is_of_rank {
-            let folder = if is_of_rank { folder_of(folder) } else { folder };
+            let folder = if is_of_rank { parent_dir(folder) } else { folder };
             return Self::within(folder, None, name.and_then(|name| name.to_str()), monitor);
         }
         if !path.is_dir() || WEIGHT_FILES.iter().any(|name| path.join(name).exists()) {
@@ -102,7 +102,7 @@ impl Layout {
                 remedy,
             ));
         }
-        layout.ranks = names_in(&folder).into_iter().filter_map(|name| Some((rank_of(&name)?, name))).collect();
+        layout.ranks = list_dir(&folder).into_iter().filter_map(|name| Some((rank_of(&name)?, name))).collect();
         if layout.ranks.is_empty() || name.is_some_and(|name| folder.join(name).is_file()) {
             layout.ranks = BTreeMap::from([((0, 0), String::new())]);
         }
@@ -151,7 +151,7 @@ impl Layout {
         if path.is_file() {
             return Ok(path);
         }
-        let others = ending_in(folder_of(&path), ".ckpt").join(", ");
+        let others = ending_in(parent_dir(&path), ".ckpt").join(", ");
         let problem = match &others[..] {
             "" => format!("this rank's {} is missing", self.name),
             _ => format!("the ranks hold different steps: this one lacks {}, and has {others}", self.name),

@@ -7,9 +7,9 @@ use safetensors::Dtype;
 
 use super::shards::{SAME_SAVE, Shard, Shards};
 use super::yaml::Sizes;
-use crate::backend::Values;
-use crate::checkpoint::{Entry, Weights};
-use crate::error::{Error, Result};
+use crate::backend::HostData;
+use crate::checkpoint::{LazyTensor, Weights};
+use crate::util::error::{Error, Result};
 
 const EMBEDDING: &str = "embedding.word_embeddings.weight";
 /// The last stage's copy of it, as the head.
@@ -30,7 +30,7 @@ enum Cut {
 
 struct Merger {
     stages: Vec<Vec<Shard>>,
-    merged: BTreeMap<String, Entry>,
+    merged: BTreeMap<String, LazyTensor>,
     /// Rows of a table as Megatron pads it, and those that have a token.
     vocabulary: [usize; 2],
 }
@@ -143,23 +143,23 @@ impl Merger {
     }
 
     /// A tensor with a row of this shape for each token, without its padding.
-    fn table(&mut self, stage: usize, name: &str, cut: Cut, row: &[usize]) -> Result<Entry> {
+    fn table(&mut self, stage: usize, name: &str, cut: Cut, row: &[usize]) -> Result<LazyTensor> {
         let [padded, kept] = self.vocabulary.map(|rows| [&[rows], row].concat());
         let (whole, len) = (self.take(stage, name, cut, &padded)?, kept.iter().product());
         let values = move || {
             let mut values = (whole.values)()?;
             match &mut values {
-                Values::F32(values) => values.truncate(len),
-                Values::Bf16(values) => values.truncate(len),
+                HostData::F32(values) => values.truncate(len),
+                HostData::Bf16(values) => values.truncate(len),
             }
             Ok(values)
         };
-        Ok(Entry::new(&whole.file, whole.dtype, kept, values))
+        Ok(LazyTensor::new(&whole.file, whole.dtype, kept, values))
     }
 
     /// Removes the pieces of a tensor of this `shape` from the shards.
-    fn take(&mut self, stage: usize, name: &str, cut: Cut, shape: &[usize]) -> Result<Entry> {
-        let (ranks, mut pieces) = (self.stages[stage].len(), Vec::<Entry>::new());
+    fn take(&mut self, stage: usize, name: &str, cut: Cut, shape: &[usize]) -> Result<LazyTensor> {
+        let (ranks, mut pieces) = (self.stages[stage].len(), Vec::<LazyTensor>::new());
         let expected = cut.piece(shape, ranks);
         for Shard { file, tensors, .. } in &mut self.stages[stage] {
             let piece = tensors.remove(name).ok_or_else(|| fault(file, name, "it is missing"))?;
@@ -181,19 +181,19 @@ impl Merger {
         if let Cut::Replicated = cut {
             return Ok(agreed(name, pieces));
         }
-        let Entry { file, dtype, shape: piece, .. } = pieces[0].clone();
+        let LazyTensor { file, dtype, shape: piece, .. } = pieces[0].clone();
         let values = move || {
             let pieces = pieces.iter().map(|piece| (piece.values)()).collect::<Result<Vec<_>>>()?;
-            Ok(Values::joined(&pieces, &cut.stretches(&piece, ranks)))
+            Ok(HostData::concat_ranges(&pieces, &cut.stretches(&piece, ranks)))
         };
-        Ok(Entry::new(&file, dtype, shape.to_vec(), values))
+        Ok(LazyTensor::new(&file, dtype, shape.to_vec(), values))
     }
 }
 
 /// The first of `copies`, which is read only together with the others.
-fn agreed(name: &str, copies: Vec<Entry>) -> Entry {
-    let (name, Entry { file, dtype, shape, .. }) = (name.to_owned(), copies[0].clone());
-    Entry::new(&file, dtype, shape, move || {
+fn agreed(name: &str, copies: Vec<LazyTensor>) -> LazyTensor {
+    let (name, LazyTensor { file, dtype, shape, .. }) = (name.to_owned(), copies[0].clone());
+    LazyTensor::new(&file, dtype, shape, move || {
         let first = (copies[0].values)()?;
         for copy in &copies[1..] {
             if (copy.values)()?.bytes() != first.bytes() {

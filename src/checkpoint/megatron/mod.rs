@@ -18,9 +18,9 @@ use yaml::Yaml;
 use super::hub::Repository;
 use super::vocabulary::{self, END_OF_TEXT, byte_pairs};
 use super::{FETCH_AGAIN, Weights};
-use crate::error::{Error, Result};
-use crate::files::{names_in, write_atomically, write_json};
-use crate::monitor::Monitor;
+use crate::util::error::{Error, Result};
+use crate::util::files::{list_dir, write_atomically, write_json};
+use crate::util::monitor::Monitor;
 
 /// Where GPT-2's tokenizer comes from, if a checkpoint only names it.
 const GPT2: &str = "openai-community/gpt2";
@@ -82,7 +82,7 @@ fn tokenizer(layout: &Layout, yaml: &Yaml, monitor: &dyn Monitor) -> Result<Toke
     };
     let beside = |end: &str| {
         let within = |[folder, _]: [PathBuf; 2]| {
-            names_in(&folder).iter().find(|name| name.ends_with(end)).map(|name| folder.join(name))
+            list_dir(&folder).iter().find(|name| name.ends_with(end)).map(|name| folder.join(name))
         };
         layout.surroundings().into_iter().find_map(within)
     };

@@ -4,8 +4,8 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::path::{Path, PathBuf};
 
 use super::Layout;
-use crate::checkpoint::{Entry, pytorch};
-use crate::error::{Error, Result};
+use crate::checkpoint::{LazyTensor, pytorch};
+use crate::util::error::{Error, Result};
 
 /// The wrappers around a model, which differ between stages and precisions.
 const WRAPPERS: [&str; 3] = ["model.", "module.", "language_model."];
@@ -22,7 +22,7 @@ pub struct Shard {
     /// For messages.
     pub file: PathBuf,
     /// By their names without the wrappers.
-    pub tensors: BTreeMap<String, Entry>,
+    pub tensors: BTreeMap<String, LazyTensor>,
     step: Option<i64>,
 }
 
@@ -40,7 +40,7 @@ impl Shard {
                 let _kept = &unpacked;
                 (entry.values)()
             };
-            tensors.insert(name.to_owned(), Entry::new(&file, entry.dtype, entry.shape, values));
+            tensors.insert(name.to_owned(), LazyTensor::new(&file, entry.dtype, entry.shape, values));
         }
         Ok(Self { file, tensors, step: saved.step })
     }

@@ -6,8 +6,8 @@ use std::path::PathBuf;
 use serde_json::{Value, json};
 
 use super::Layout;
-use crate::error::{Error, Result};
-use crate::files::{names_in, read_text};
+use crate::util::error::{Error, Result};
+use crate::util::files::{list_dir, read_text};
 
 /// How deep references may lead, which also ends those that go round in a circle.
 const MOST_REFERENCES: usize = 8;
@@ -37,7 +37,7 @@ pub struct Sizes {
 impl Yaml {
     pub fn find(layout: &Layout) -> Result<Self> {
         for [folder, shown] in layout.surroundings() {
-            let mut names = names_in(&folder);
+            let mut names = list_dir(&folder);
             names.retain(|name| name.ends_with(".yaml") || name.ends_with(".yml"));
             if let Some(own) = ["model_config.yaml", "hparams.yaml"].into_iter().find(|own| folder.join(own).exists()) {
                 names = vec![own.to_owned()];

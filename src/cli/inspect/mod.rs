@@ -13,11 +13,11 @@ use stored::{adapter, model, physics, run};
 use super::terminal::Terminal;
 use super::text::printable;
 use crate::adapter::{esft, peft};
-use crate::checkpoint::is_model_file;
-use crate::config::{Document, is_of_physics};
-use crate::error::{Error, Result};
-use crate::physics::design::{self};
-use crate::train::folder::CHECKPOINT;
+use crate::checkpoint::is_nemo_file;
+use crate::config::{ConfigFile, is_physics_config};
+use crate::physics::spec::{self};
+use crate::train::run_dir::CHECKPOINT_FILE;
+use crate::util::error::{Error, Result};
 
 #[derive(Args)]
 pub struct Inspect {
@@ -40,25 +40,25 @@ type Description = (Value, Option<(&'static str, String)>);
 pub fn inspect(arguments: &Inspect, terminal: &Terminal) -> Result<String> {
     let path = &arguments.path;
     let (facts, prose) = if path.extension().is_some_and(|extension| extension.eq_ignore_ascii_case("toml")) {
-        let (mut document, text) = Document::open(path, "")?;
-        if is_of_physics(&document.parse_toml(&text)?) {
+        let (mut document, text) = ConfigFile::open(path, "")?;
+        if is_physics_config(&document.parse_toml(&text)?) {
             physics_config(arguments, terminal)?
         } else {
             config(arguments, terminal)?
         }
     } else if !arguments.set.is_empty() {
         return Err(Error::input("--set", "only a config has keys", "leave it out, or give a .toml file"));
-    } else if path.is_file() && !is_model_file(path) {
+    } else if path.is_file() && !is_nemo_file(path) {
         return Err(Error::input(
             path.display(),
             "this file is not a .toml config",
             "for a model, an adapter or a run, give its folder",
         ));
-    } else if path.join(design::FILE).exists() {
+    } else if path.join(spec::MODEL_FILE).exists() {
         physics(path)?
-    } else if path.join(CHECKPOINT).exists() {
+    } else if path.join(CHECKPOINT_FILE).exists() {
         run(path)?
-    } else if ["adapter.json", "adapter.safetensors", "adapter", peft::CONFIG, esft::CONFIG]
+    } else if ["adapter.json", "adapter.safetensors", "adapter", peft::CONFIG_FILE, esft::CONFIG_FILE]
         .iter()
         .any(|name| path.join(name).exists())
         && !path.join("config.json").exists()

@@ -5,8 +5,8 @@ use std::str::FromStr;
 
 use clap::{Args, Subcommand, value_parser};
 
-use crate::cli::flags::split;
-use crate::cli::runs::Train;
+use crate::cli::flags::split_parser;
+use crate::cli::train::TrainArgs;
 use crate::task::Split;
 
 #[derive(Subcommand)]
@@ -16,7 +16,7 @@ pub enum Physics {
     Prepare(Prepare),
     /// Train a network through rollouts, and evaluate it
     #[command(after_help = "Example:\n  temper physics train configs/physics.toml --set data.train=twpice.cdf")]
-    Train(Train),
+    Train(TrainArgs),
     /// Judge a network's accuracy and stability, with plots
     #[command(after_help = "Example:\n  temper physics eval runs/physics --set eval.long_run=10000")]
     Eval(Eval),
@@ -75,7 +75,7 @@ pub struct Eval {
     #[arg(long, value_name = "KEY=VALUE")]
     pub set: Vec<String>,
     /// The data to judge on [default: the last of train, validation and test that there is]
-    #[arg(long, value_parser = split())]
+    #[arg(long, value_parser = split_parser())]
     pub split: Option<Split>,
     /// A new folder for the plots and files [default: the next free evaluation-N beside the config]
     #[arg(long, value_name = "DIR")]

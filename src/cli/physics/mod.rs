@@ -8,20 +8,20 @@ pub use arguments::Physics;
 use arguments::{Eval, Prepare, Waves};
 use serde_json::json;
 
-use super::runs::{Train, folder_for, start};
 use super::terminal::Terminal;
-use crate::available;
-use crate::config::Document;
+use super::train::{TrainArgs, run_dir, start_mode};
+use crate::config::ConfigFile;
 use crate::config::RUN_CONFIG;
-use crate::error::{Error, Result, check_ranges};
-use crate::files::{check_unused, folder_of, write_atomically};
-use crate::monitor::Monitor;
 use crate::physics::config::{DataSettings, Units};
-use crate::physics::data::{Splits, file_of, npz};
-use crate::physics::eval::{FORECASTS, Findings, Mode, PROPAGATING, Stability, figures, jacobian};
+use crate::physics::data::{Splits, npz, split_file};
+use crate::physics::eval::{EvalReport, FORECASTS, Mode, PROPAGATING, Stability, figures, jacobian};
 use crate::physics::training::EVALUATION;
 use crate::physics::{self, Config, host};
 use crate::task::Split;
+use crate::util::available;
+use crate::util::error::{Error, Result, check_ranges};
+use crate::util::files::{check_output_dir_is_empty, parent_dir, write_atomically};
+use crate::util::monitor::Monitor;
 
 /// Sources beyond this many are listed only in the files.
 const LISTED_SOURCES: usize = 8;
@@ -37,7 +37,7 @@ pub fn physics(command: &Physics, terminal: &Terminal) -> Result<String> {
             Ok(format!(
                 "Wrote the network for {} levels to {}, with temper_physics.h and temper_physics.f90.\n\
                  `cargo build --release --example temper_physics` builds the library; see docs/physics-hosts.md.\n",
-                design.levels(),
+                design.num_levels(),
                 arguments.out.display()
             ))
         }
@@ -59,11 +59,11 @@ fn prepare(arguments: &Prepare, terminal: &Terminal) -> Result<String> {
         key.replace("data.train", "INPUT").replace("data.", "--").replace('_', "-").replace('.', " for ")
     })?;
     if let Some(path) = &arguments.mapping {
-        let (mut document, text) = Document::open(path, "docs/physics-data.md")?;
+        let (mut document, text) = ConfigFile::open(path, "docs/physics-data.md")?;
         let mut table = document.parse_toml(&text)?;
-        settings.variables = document.settings(&mut table)?;
+        settings.variables = document.deserialize(&mut table)?;
     }
-    check_unused(&arguments.out)?;
+    check_output_dir_is_empty(&arguments.out)?;
     let splits = Splits::load(&settings, terminal)?;
     let layout =
         npz::Layout { is_compressed: arguments.compress, is_double: arguments.f64, has_start: !arguments.per_step };
@@ -79,7 +79,7 @@ fn prepare(arguments: &Prepare, terminal: &Terminal) -> Result<String> {
         if steps + 1 < settings.window {
             terminal.warning(&format!("the {split} part has only {} states, so its windows are that short", steps + 1));
         }
-        let (path, windows) = (file_of(&arguments.out, split), record.windows(steps, arguments.stride.into()));
+        let (path, windows) = (split_file(&arguments.out, split), record.windows(steps, arguments.stride.into()));
         npz::write(&path, record, &windows, steps, layout)?;
         output += &format!("{}: {} windows of {} states\n", path.display(), windows.len(), steps + 1);
     }
@@ -90,10 +90,10 @@ pub fn load(path: &Path, overrides: &[String]) -> Result<Config> {
     Config::load(path, &Vec::from_iter(overrides.iter().map(String::as_str)))
 }
 
-fn train(arguments: &Train, terminal: &Terminal) -> Result<String> {
-    let (config, out) = (load(&arguments.config.config, &arguments.config.set)?, folder_for(arguments));
+fn train(arguments: &TrainArgs, terminal: &Terminal) -> Result<String> {
+    let (config, out) = (load(&arguments.config.config, &arguments.config.set)?, run_dir(arguments));
     terminal.catch_interrupts();
-    let (summary, findings) = physics::train_and_evaluate(&config, &out, start(arguments.resume), terminal)?;
+    let (summary, findings) = physics::train_and_evaluate(&config, &out, start_mode(arguments.resume), terminal)?;
     Ok(format!(
         "\nKept step {} of {}, after {:.0} s.\n\n{}\nThe network is in {}, and the report is {}.\n",
         summary.best_step,
@@ -101,13 +101,13 @@ fn train(arguments: &Train, terminal: &Terminal) -> Result<String> {
         summary.seconds,
         describe(&findings),
         out.display(),
-        out.join(crate::report::FILE).display()
+        out.join(crate::report::REPORT_FILE).display()
     ))
 }
 
 fn eval(arguments: &Eval, terminal: &Terminal) -> Result<String> {
     let path = if arguments.run.is_dir() { arguments.run.join(RUN_CONFIG) } else { arguments.run.clone() };
-    let (config, folder) = (load(&path, &arguments.set)?, folder_of(&path));
+    let (config, folder) = (load(&path, &arguments.set)?, parent_dir(&path));
     check_overrides(&arguments.set)?;
     let is_run = path.ends_with(RUN_CONFIG);
     let model = arguments.model.as_deref().or(is_run.then_some(folder)).ok_or_else(|| {
@@ -116,7 +116,7 @@ fn eval(arguments: &Eval, terminal: &Terminal) -> Result<String> {
     let free =
         (2..).map(|number| if is_run { folder } else { Path::new("runs") }.join(format!("{EVALUATION}-{number}")));
     let out = arguments.out.iter().cloned().chain(free.filter(|path| !path.exists())).next().unwrap_or_default();
-    check_unused(&out)?;
+    check_output_dir_is_empty(&out)?;
     let findings = physics::evaluate(&config, model, arguments.split, terminal)?;
     findings.save(&out)?;
     terminal.note(&format!("The plots and files are in {}", out.display()));
@@ -159,8 +159,8 @@ fn growth(stability: &Stability) -> String {
     )
 }
 
-fn describe(findings: &Findings) -> String {
-    let Findings { split, windows, leads, one_step, long_run, steady_run, .. } = findings;
+fn describe(findings: &EvalReport) -> String {
+    let EvalReport { split, windows, leads, one_step, long_run, steady_run, .. } = findings;
     let number = |value: f64| if value.abs() < 1e4 { format!("{value:>9.3}") } else { format!("{value:>9.1e}") };
     let row = |name: &str, [s, q]: [f64; 2]| format!("  {:<16}{}{}", name.replace('_', " "), number(s), number(q));
     let r2 = |name: &str, r2: &[Option<f64>; 2]| row(name, r2.map(|r2| r2.unwrap_or(f64::NAN)));

@@ -23,7 +23,7 @@ pub struct AdapterSettings {
     pub per_matrix: bool,
     pub normalize: bool,
     pub selection: Option<PathBuf>,
-    pub score: Relevance,
+    pub score: ExpertScore,
     pub threshold: Option<f64>,
     pub score_tokens: usize,
     pub shared_experts: Option<bool>,
@@ -49,7 +49,7 @@ impl Default for AdapterSettings {
             per_matrix: false,
             normalize: true,
             selection: None,
-            score: Relevance::Token,
+            score: ExpertScore::Token,
             threshold: None,
             score_tokens: 8192,
             shared_experts: None,
@@ -60,7 +60,7 @@ impl Default for AdapterSettings {
 
 impl AdapterSettings {
     /// Whether only some experts of a sparse model are adapted.
-    pub fn selects(&self) -> bool {
+    pub fn selects_experts(&self) -> bool {
         self.kind == AdapterKind::Experts || self.targets == Targets::Selected
     }
 }
@@ -68,14 +68,14 @@ impl AdapterSettings {
 /// How the experts of a sparse model are scored.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
-pub enum Relevance {
+pub enum ExpertScore {
     Token,
     Gate,
 }
 
-impl Relevance {
+impl ExpertScore {
     /// That of the ESFT paper.
-    pub fn usual_threshold(self) -> f64 {
+    pub fn default_threshold(self) -> f64 {
         if self == Self::Token { 0.2 } else { 0.1 }
     }
 }

@@ -1,7 +1,7 @@
 //! The keys of `[method]`.
 
 use super::TaskKind;
-use crate::backend::head::KlDirection;
+use crate::backend::lm_head::KlDirection;
 use serde::{Deserialize, Serialize};
 use std::path::PathBuf;
 
@@ -104,7 +104,7 @@ impl MethodSettings {
     }
 
     /// Sets the keys whose defaults are worked out when they are asked for.
-    pub fn fill_in(&mut self, task: TaskKind) {
+    pub fn fill_in_defaults(&mut self, task: TaskKind) {
         self.temperature = Some(self.temperature());
         self.baseline = Some(self.baseline());
         self.entropy = Some(self.entropy(task));
@@ -116,7 +116,7 @@ impl MethodSettings {
     }
 
     /// The small sum keeps 0.29 of 100 from being rounded down to 28.
-    pub fn elites(&self) -> usize {
+    pub fn num_elites(&self) -> usize {
         (self.elite_ratio * self.population as f64 + 1e-9) as usize
     }
 

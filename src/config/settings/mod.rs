@@ -14,7 +14,7 @@ pub use train::*;
 
 use serde::{Deserialize, Serialize};
 
-pub const VERSION: u64 = 1;
+pub const FORMAT_VERSION: u64 = 1;
 
 #[derive(Debug, Clone, Default, Serialize, Deserialize)]
 #[serde(default, deny_unknown_fields)]

@@ -4,14 +4,14 @@ use serde::{Deserialize, Serialize};
 use std::path::PathBuf;
 
 /// The name of the chat format for base models.
-pub const PLAIN: &str = "plain";
+pub const PLAIN_TEMPLATE: &str = "plain";
 
 #[derive(Debug, Clone, Serialize, Deserialize)]
 #[serde(default, deny_unknown_fields)]
 pub struct ModelSettings {
     pub source: String,
     pub precision: Precision,
-    pub init: Init,
+    pub init: WeightInit,
     /// [`PLAIN`], or a file.
     pub template: Option<PathBuf>,
     pub template_date: Option<String>,
@@ -22,7 +22,7 @@ impl Default for ModelSettings {
         Self {
             source: "HuggingFaceTB/SmolLM2-135M-Instruct".into(),
             precision: Precision::Auto,
-            init: Init::Pretrained,
+            init: WeightInit::Pretrained,
             template: None,
             template_date: None,
         }
@@ -32,7 +32,7 @@ impl Default for ModelSettings {
 /// Where a model's weights come from.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
-pub enum Init {
+pub enum WeightInit {
     Pretrained,
     Random,
 }

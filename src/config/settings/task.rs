@@ -1,6 +1,6 @@
 //! The keys of `[task]`.
 
-use crate::text::composed;
+use crate::util::text::to_nfc;
 use serde::{Deserialize, Deserializer, Serialize};
 use std::path::PathBuf;
 
@@ -31,13 +31,13 @@ pub struct TaskSettings {
     pub python: Option<PathBuf>,
     pub memory_mb: Option<u64>,
     pub sandbox: Option<bool>,
-    pub ids: Option<Ids>,
+    pub ids: Option<TaskIdRanges>,
 }
 
 /// For each split, the first and last `task_id` that it takes from its file.
 #[derive(Debug, Clone, Copy, Default, Serialize, Deserialize)]
 #[serde(default, deny_unknown_fields)]
-pub struct Ids {
+pub struct TaskIdRanges {
     pub train: Option<[u64; 2]>,
     pub validation: Option<[u64; 2]>,
     pub test: Option<[u64; 2]>,
@@ -68,7 +68,7 @@ impl TaskKind {
 /// Labels may be written as numbers or booleans, as they may be in the rows.
 fn labels<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Option<Vec<String>>, D::Error> {
     let as_text = |label| match label {
-        toml::Value::String(text) => Ok(composed(text.trim())),
+        toml::Value::String(text) => Ok(to_nfc(text.trim())),
         toml::Value::Float(number) => Ok(number.to_string()),
         toml::Value::Integer(_) | toml::Value::Boolean(_) => Ok(label.to_string()),
         _ => Err(serde::de::Error::custom("a label must be text or a number")),

@@ -2,6 +2,8 @@
 
 use serde::{Deserialize, Serialize};
 
+use crate::optim::Schedule;
+
 #[derive(Debug, Clone, Serialize, Deserialize)]
 #[serde(default, deny_unknown_fields)]
 pub struct TrainSettings {
@@ -50,14 +52,6 @@ impl Default for TrainSettings {
     }
 }
 
-#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
-#[serde(rename_all = "snake_case")]
-pub enum Schedule {
-    Constant,
-    Linear,
-    Cosine,
-}
-
 /// What picks the best step and is reported.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
@@ -85,11 +79,11 @@ impl Metric {
     }
 
     /// Whether less is better of the metric with this name, which may also be that of column physics.
-    pub fn is_error(name: &str) -> bool {
+    pub fn lower_is_better(name: &str) -> bool {
         name == "loss" || name.ends_with("error")
     }
 
     pub fn is_better(self, score: f64, other: f64) -> bool {
-        if Self::is_error(self.name()) { score < other } else { score > other }
+        if Self::lower_is_better(self.name()) { score < other } else { score > other }
     }
 }

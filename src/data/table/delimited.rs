@@ -5,10 +5,10 @@ use std::path::Path;
 
 use csv::{ByteRecord, ReaderBuilder, StringRecord};
 
-use super::{Allowance, Lines, Place, Row, Size};
-use crate::error::{Error, Result, excerpt};
-use crate::monitor::Monitor;
-use crate::text::{folded, stray_mark};
+use super::{Allowance, Lines, Row, RowLocation, Size};
+use crate::util::error::{Error, Result, excerpt};
+use crate::util::monitor::Monitor;
+use crate::util::text::{diagnose_paste_artifact, fold_name};
 
 /// Of two that do equally well, the later is taken.
 const DELIMITERS: [u8; 4] = *b"|\t;,";
@@ -26,7 +26,7 @@ pub fn begins(text: &str, wanted: &[&str]) -> bool {
     DELIMITERS.into_iter().any(|delimiter| {
         let names = names(text.lines().next().unwrap_or_default(), delimiter);
         let is_terse = delimiter == b'\t' || names.iter().all(|name| !name.contains([' ', '.']));
-        is_terse && names.len() > 1 && wanted.iter().any(|wanted| names.contains(&folded(wanted)))
+        is_terse && names.len() > 1 && wanted.iter().any(|wanted| names.contains(&fold_name(wanted)))
     })
 }
 
@@ -36,14 +36,14 @@ fn names(line: &str, delimiter: u8) -> Vec<String> {
         is_quoted ^= c == '"';
         !is_quoted && c == char::from(delimiter)
     };
-    let names = line.split(ends_name).map(|name| folded(name.trim().trim_matches('"')));
+    let names = line.split(ends_name).map(|name| fold_name(name.trim().trim_matches('"')));
     names.filter(|name| !name.is_empty()).collect()
 }
 
 /// The first line with the most `wanted` names, or else the first that has anything on it. A single name may be a
 /// value in a row, so it displaces only a line with another number of fields.
 fn find_header(text: &str, by_name: u8, wanted: &[&str]) -> Start {
-    let wanted: HashSet<String> = wanted.iter().map(|name| folded(name)).collect();
+    let wanted: HashSet<String> = wanted.iter().map(|name| fold_name(name)).collect();
     let offset = |line: &str| line.as_ptr().addr() - text.as_ptr().addr();
     let mut lines = text.lines().filter(|line| line.contains(char::is_alphanumeric)).take(SEARCHED_LINES).peekable();
     let declared = lines.next_if(|line| line.trim_start_matches('"').to_lowercase().starts_with("sep="));
@@ -141,7 +141,7 @@ pub fn read(
     let whole = format!("{above}{table}");
     let mut lines = Lines::new(path, &whole);
     if let Some(title) =
-        above.lines().find(|line| line.contains(char::is_alphanumeric) && !folded(line).contains("sep="))
+        above.lines().find(|line| line.contains(char::is_alphanumeric) && !fold_name(line).contains("sep="))
     {
         let place = lines.place(offset);
         monitor.warning(&format!("{place}: this is taken as the header; {} above it is left out", excerpt(title)));
@@ -167,7 +167,7 @@ pub fn read(
     check_no_total(&rows).map(|()| rows)
 }
 
-fn check_header(header: StringRecord, place: &Place) -> Result<StringRecord> {
+fn check_header(header: StringRecord, place: &RowLocation) -> Result<StringRecord> {
     let mut seen = HashSet::new();
     match header.iter().map(str::trim).find(|name| !name.is_empty() && !seen.insert(*name)) {
         Some(name) => {
@@ -178,11 +178,13 @@ fn check_header(header: StringRecord, place: &Place) -> Result<StringRecord> {
 }
 
 /// Empty fields at the end, of the header or of the row, need not match.
-fn row(header: &StringRecord, record: &StringRecord, place: Place, delimiter: u8) -> Result<Row> {
+fn row(header: &StringRecord, record: &StringRecord, place: RowLocation, delimiter: u8) -> Result<Row> {
     let is_spare = |of: &StringRecord, from: usize| of.iter().skip(from).all(|field| field.trim().is_empty());
     let named = (0..header.len()).rfind(|&column| !header[column].trim().is_empty()).map_or(0, |last| last + 1);
     if record.len() < named || !is_spare(record, named) {
-        if let Some(mark) = stray_mark(&record[0]).filter(|_| record.len() == 1 && record[0].starts_with('`')) {
+        if let Some(mark) =
+            diagnose_paste_artifact(&record[0]).filter(|_| record.len() == 1 && record[0].starts_with('`'))
+        {
             return Err(Error::input(place, mark, "remove it"));
         }
         let problem = format!("the row has {} fields, but the header has {named}", record.len());
@@ -191,7 +193,7 @@ fn row(header: &StringRecord, record: &StringRecord, place: Place, delimiter: u8
     }
     let fields = header.iter().zip(record).take(named);
     let fields = fields.map(|(name, value)| (name.trim().to_owned(), value.replace("\r\n", "\n").into()));
-    Ok(Row { place, fields: fields.collect() })
+    Ok(Row { location: place, fields: fields.collect() })
 }
 
 /// Refuses a last row that only adds up the others, since it would pass for an example.
@@ -204,9 +206,9 @@ fn check_no_total(rows: &[Row]) -> Result<()> {
             .is_some_and(|(sum, own)| others.len() > 1 && (sum - own).abs() <= 1e-6 * sum.abs())
     };
     let is_called_total =
-        |text: &str| ["total", "totals", "sum", "grand total"].contains(&folded(text).trim_end_matches(':'));
+        |text: &str| ["total", "totals", "sum", "grand total"].contains(&fold_name(text).trim_end_matches(':'));
     if last.fields.values().filter_map(|value| value.as_str()).any(is_called_total) && last.fields.keys().any(is_sum) {
-        return Err(Error::input(&last.place, "this is a row of totals, not an example", "remove it"));
+        return Err(Error::input(&last.location, "this is a row of totals, not an example", "remove it"));
     }
     Ok(())
 }

@@ -6,9 +6,9 @@ use std::path::Path;
 use serde_json::value::RawValue;
 use serde_json::{Map, Value};
 
-use super::{Allowance, Lines, Place, Row, Size};
-use crate::error::{Error, Result};
-use crate::text::stray_mark;
+use super::{Allowance, Lines, Row, RowLocation, Size};
+use crate::util::error::{Error, Result};
+use crate::util::text::diagnose_paste_artifact;
 
 const REMEDY: &str = "write one whole object like {\"text\": \"...\"} on each line, or one JSON array of them";
 
@@ -49,13 +49,14 @@ pub fn read(path: &Path, text: &str, allowance: &Allowance) -> Result<Vec<Row>> 
     let (mut lines, first) = (Lines::new(path, text), text.trim_start().lines().next().unwrap_or_default().trim());
     let invalid = |cause: serde_json::Error| {
         let line = text.lines().nth(cause.line().saturating_sub(1)).unwrap_or_default();
-        let problem = stray_mark(line).map_or_else(|| format!("it is not valid JSON: {cause}"), str::to_owned);
+        let problem =
+            diagnose_paste_artifact(line).map_or_else(|| format!("it is not valid JSON: {cause}"), str::to_owned);
         Error::input(format!("{}, line {}", path.display(), cause.line()), problem, REMEDY)
     };
     if first.starts_with('[') {
         let rows: Vec<&RawValue> = serde_json::from_str(text).map_err(invalid)?;
         let rows = rows.into_iter().map(RawValue::get).enumerate();
-        rows.map(|(index, json)| parse(json, Place { index: Some(index), ..lines.place_of(json) })).collect()
+        rows.map(|(index, json)| parse(json, RowLocation { index: Some(index), ..lines.place_of(json) })).collect()
     } else if first == "{" {
         let rows = serde_json::Deserializer::from_str(text).into_iter::<&RawValue>();
         rows.map(|row| row.map(RawValue::get).map_err(invalid).and_then(|json| parse(json, lines.place_of(json))))
@@ -81,11 +82,11 @@ fn keep_long_integers(json: &str, fields: &mut Map<String, Value>) {
     }
 }
 
-fn parse(json: &str, place: Place) -> Result<Row> {
-    let problem = match (serde_json::from_str(json), stray_mark(json)) {
+fn parse(json: &str, place: RowLocation) -> Result<Row> {
+    let problem = match (serde_json::from_str(json), diagnose_paste_artifact(json)) {
         (Ok(Value::Object(mut fields)), _) => {
             keep_long_integers(json, &mut fields);
-            return Ok(Row { place, fields });
+            return Ok(Row { location: place, fields });
         }
         (Ok(_), _) => "the row is not a JSON object".into(),
         (Err(_), Some(mark)) => format!("the row is not valid JSON: {mark}"),

@@ -14,11 +14,11 @@ use std::sync::Arc;
 use serde_json::{Map, Value};
 use size::{Allowance, FEWER_ROWS, Size};
 
-use crate::available;
-use crate::error::{Error, Result, suggest};
-use crate::limits;
-use crate::monitor::Monitor;
-use crate::text::{decode, folded, unpacked};
+use crate::util::available;
+use crate::util::error::{Error, Result, did_you_mean};
+use crate::util::limits;
+use crate::util::monitor::Monitor;
+use crate::util::text::{decode, fold_name, read_decompressed};
 
 /// A file's rows: at least one.
 pub struct Table {
@@ -27,12 +27,12 @@ pub struct Table {
 
 #[derive(Debug, Clone)]
 pub struct Row {
-    pub place: Place,
+    pub location: RowLocation,
     fields: Map<String, Value>,
 }
 
 #[derive(Debug, Clone)]
-pub struct Place {
+pub struct RowLocation {
     file: Arc<Path>,
     /// `None` in a file that is not text.
     line: Option<usize>,
@@ -40,7 +40,7 @@ pub struct Place {
     index: Option<usize>,
 }
 
-impl fmt::Display for Place {
+impl fmt::Display for RowLocation {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "{}", self.file.display())?;
         match (self.line, self.index) {
@@ -64,14 +64,14 @@ impl<'a> Lines<'a> {
         Self { file: path.into(), text, offset: 0, line: 1 }
     }
 
-    fn place(&mut self, offset: usize) -> Place {
+    fn place(&mut self, offset: usize) -> RowLocation {
         self.line += self.text.as_bytes()[self.offset..offset].iter().filter(|&&byte| byte == b'\n').count();
         self.offset = offset;
-        Place { file: Arc::clone(&self.file), line: Some(self.line), index: None }
+        RowLocation { file: Arc::clone(&self.file), line: Some(self.line), index: None }
     }
 
     /// That of a slice of the text.
-    fn place_of(&mut self, part: &str) -> Place {
+    fn place_of(&mut self, part: &str) -> RowLocation {
         self.place(part.as_ptr().addr() - self.text.as_ptr().addr())
     }
 }
@@ -96,7 +96,7 @@ fn paragraphs(path: &Path, text: &str, allowance: &Allowance) -> Result<Vec<Row>
             paragraph.extend(["\n", line]);
         }
         let fields = Map::from_iter([("text".to_owned(), paragraph.into())]);
-        rows.push(Row { place: places.place_of(first), fields });
+        rows.push(Row { location: places.place_of(first), fields });
     }
     Ok(rows)
 }
@@ -113,16 +113,16 @@ fn text_bytes(value: &Value) -> u64 {
 impl Table {
     /// `wanted` are the columns that the caller may ask for. They tell a table's header from any title above it.
     pub fn read(path: &Path, wanted: &[&str], monitor: &dyn Monitor) -> Result<Self> {
-        Self::read_for(None, path, wanted, monitor)
+        Self::read_for_setting(None, path, wanted, monitor)
     }
 
     /// As [`Self::read`], for the file that the setting `key` names.
-    pub fn read_for(key: Option<&str>, path: &Path, wanted: &[&str], monitor: &dyn Monitor) -> Result<Self> {
+    pub fn read_for_setting(key: Option<&str>, path: &Path, wanted: &[&str], monitor: &dyn Monitor) -> Result<Self> {
         const FORMATS: &str = "save the rows as .jsonl, .json, .csv, .tsv or .parquet";
         let name = path.file_name().unwrap_or_default().to_string_lossy().to_lowercase();
         let extension = name.trim_end_matches(".gz").rsplit('.').next().unwrap_or_default();
         let allowance = &Allowance::new(path, key)?;
-        let bytes = unpacked(path)?;
+        let bytes = read_decompressed(path)?;
         let rows = if bytes.starts_with(b"PAR1") || (extension == "parquet" && !bytes.is_empty()) {
             parquet::read(path, bytes, allowance)?
         } else if bytes.starts_with(b"PK\x03\x04") {
@@ -150,22 +150,22 @@ impl Table {
         }
         for row in &rows {
             let remedy = "cut it into shorter rows; in a table, look for an unclosed quote";
-            limits::check(&row.place, "the row", row.bytes(), limits::ROW_BYTES, remedy)?;
+            limits::check(&row.location, "the row", row.bytes(), limits::MAX_ROW_BYTES, remedy)?;
         }
         Ok(Self { rows })
     }
 
     /// The first of `candidates` that is a column. `key` is the setting by which the user can name another.
-    pub fn column<'a>(&self, candidates: &[&'a str], key: &str) -> Result<&'a str> {
+    pub fn find_column<'a>(&self, candidates: &[&'a str], key: &str) -> Result<&'a str> {
         let found = candidates.iter().find(|name| self.rows.iter().any(|row| row.get(name).is_some()));
         found.copied().ok_or_else(|| {
             let first = &self.rows[0];
             let columns: Vec<&String> = first.fields.keys().collect();
             let problem = format!("there is no column `{}`", candidates.join("` or `"));
             Error::input(
-                &first.place,
+                &first.location,
                 problem,
-                format!("name the column with {key}: {}", suggest(candidates[0], &columns)),
+                format!("name the column with {key}: {}", did_you_mean(candidates[0], &columns)),
             )
         })
     }
@@ -174,7 +174,7 @@ impl Table {
 impl Row {
     /// One that is in no file. `name` stands for its place.
     pub fn new(name: &str, fields: Map<String, Value>) -> Self {
-        Self { place: Place { file: Path::new(name).into(), line: None, index: None }, fields }
+        Self { location: RowLocation { file: Path::new(name).into(), line: None, index: None }, fields }
     }
 
     pub fn fields(&self) -> &Map<String, Value> {
@@ -188,15 +188,15 @@ impl Row {
     /// A column by its name, or else by a name that differs only in letter case and surrounding spaces.
     pub fn get(&self, column: &str) -> Option<&Value> {
         let loosely = || {
-            let column = folded(column);
-            self.fields.iter().find(|(name, _)| folded(name) == column)
+            let column = fold_name(column);
+            self.fields.iter().find(|(name, _)| fold_name(name) == column)
         };
         self.fields.get(column).or_else(|| loosely().map(|(_, value)| value))
     }
 
     /// A column as text, which may be empty. Numbers and booleans count as text.
     pub fn text(&self, column: &str) -> Result<String> {
-        let fault = |problem: &str, remedy| Err(Error::input(&self.place, format!("`{column}` {problem}"), remedy));
+        let fault = |problem: &str, remedy| Err(Error::input(&self.location, format!("`{column}` {problem}"), remedy));
         match self.get(column) {
             Some(Value::String(text)) => Ok(text.clone()),
             // Tools that have one number type write the label 1 as 1.0.
@@ -209,11 +209,11 @@ impl Row {
     }
 
     /// A column as text that is not blank.
-    pub fn filled(&self, column: &str) -> Result<String> {
+    pub fn non_blank_text(&self, column: &str) -> Result<String> {
         let text = self.text(column)?;
         if text.trim().is_empty() {
             return Err(Error::input(
-                &self.place,
+                &self.location,
                 format!("`{column}` is empty"),
                 "give it a value, or remove the row",
             ));

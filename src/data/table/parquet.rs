@@ -10,10 +10,10 @@ use parquet::record::reader::RowIter;
 use parquet::record::{Field, Row as Record};
 use serde_json::{Map, Value};
 
-use super::{Allowance, Place, Row, Size};
-use crate::error::{Error, Result};
-use crate::limits;
-use crate::panics::contained;
+use super::{Allowance, Row, RowLocation, Size};
+use crate::util::error::{Error, Result};
+use crate::util::limits;
+use crate::util::panics::catch_panic;
 
 pub fn read(path: &Path, content: Vec<u8>, allowance: &Allowance) -> Result<Vec<Row>> {
     let file = Arc::<Path>::from(path);
@@ -25,7 +25,7 @@ pub fn read(path: &Path, content: Vec<u8>, allowance: &Allowance) -> Result<Vec<
             .row_groups()
             .iter()
             .map(|group| group.total_byte_size().max(group.num_rows()).unsigned_abs());
-        if let Err(refusal) = limits::check_unpacked(path.display(), sizes.fold(0, u64::saturating_add), packed) {
+        if let Err(refusal) = limits::check_decompressed(path.display(), sizes.fold(0, u64::saturating_add), packed) {
             return Ok(Err(refusal));
         }
         let declared = size(reader.metadata());
@@ -33,21 +33,22 @@ pub fn read(path: &Path, content: Vec<u8>, allowance: &Allowance) -> Result<Vec<
             return Ok(Err(refusal));
         }
         let records = RowIter::from_file_into(Box::new(reader)).enumerate();
-        let place = |index| Place { file: Arc::clone(&file), line: None, index: Some(index) };
+        let place = |index| RowLocation { file: Arc::clone(&file), line: None, index: Some(index) };
         // A dictionary can stand for far more text than the sizes above tell.
         let (mut rows, mut bytes) = (Vec::new(), 0);
         for (index, record) in records {
-            let row = Row { place: place(index), fields: fields(&record?) };
+            let row = Row { location: place(index), fields: fields(&record?) };
             bytes += row.bytes();
             let found = Size { text_bytes: declared.text_bytes.max(bytes), ..declared };
-            if let Err(refusal) = limits::check_unpacked(path.display(), bytes, packed).and(allowance.check(found)) {
+            if let Err(refusal) = limits::check_decompressed(path.display(), bytes, packed).and(allowance.check(found))
+            {
                 return Ok(Err(refusal));
             }
             rows.push(row);
         }
         Ok(Ok(rows))
     };
-    let cause = match contained(read) {
+    let cause = match catch_panic(read) {
         Some(Ok(rows)) => return rows,
         Some(Err(cause)) => cause.to_string(),
         None => "it is damaged, or has a column of a rare type".into(),

@@ -2,8 +2,8 @@
 
 use std::path::Path;
 
-use crate::available::{Headroom, headroom};
-use crate::error::Result;
+use crate::util::available::{Headroom, headroom};
+use crate::util::error::Result;
 
 // The peak memory of `temper train` from its start to its first step was measured on tables of several shapes, and
 // these bytes lie a little above the costliest kind of task for each shape.
@@ -55,7 +55,7 @@ impl Allowance {
         match &self.headroom {
             Some(headroom) if size.memory() > headroom.bytes => {
                 let work = format!("loading its {} rows with {} values", size.rows, size.values);
-                Err(headroom.refusal(&self.place, work, size.memory(), FEWER_ROWS))
+                Err(headroom.out_of_memory_error(&self.place, work, size.memory(), FEWER_ROWS))
             }
             _ => Ok(()),
         }

@@ -4,7 +4,7 @@ fn read(name: &str, content: impl AsRef<[u8]>) -> Result<Vec<(String, String)>> 
     let folder = tempfile::tempdir().unwrap();
     std::fs::write(folder.path().join(name), content).unwrap();
     let table = Table::read(&folder.path().join(name), &["text", "label"], &())?;
-    table.rows.iter().map(|row| Ok((row.filled("text")?, row.filled("label")?))).collect()
+    table.rows.iter().map(|row| Ok((row.non_blank_text("text")?, row.non_blank_text("label")?))).collect()
 }
 
 fn expected() -> [(String, String); 2] {
@@ -73,7 +73,7 @@ fn what_only_looks_like_structure_is_text() {
 fn plain_text_is_read_by_paragraph() {
     let path = Path::new("a.txt");
     let rows = paragraphs(path, "[1] One\r\ntwo\r\n \r\n\r\nThree\n", &Allowance::new(path, None).unwrap()).unwrap();
-    let found = Vec::from_iter(rows.iter().map(|row| format!("{}: {}", row.place, row.text("text").unwrap())));
+    let found = Vec::from_iter(rows.iter().map(|row| format!("{}: {}", row.location, row.text("text").unwrap())));
     assert_eq!(found, ["a.txt, line 1: [1] One\ntwo", "a.txt, line 5: Three"]);
 }
 

@@ -8,7 +8,7 @@ use super::*;
 #[track_caller]
 fn structure(tokenizer: &Tokenizer, conversation: &Conversation) -> Vec<u32> {
     let mut tokens = tokenizer.encode_chat(conversation, "", &"").unwrap();
-    assert_eq!(tokenizer.decode_with_special(&tokens), tokenizer.template.render(conversation, true, &"").unwrap());
+    assert_eq!(tokenizer.decode_from_start(&tokens), tokenizer.template.render(conversation, true, &"").unwrap());
     tokens.retain(|&token| tokenizer.is_special(token));
     tokens
 }
@@ -111,13 +111,15 @@ fn neither_a_normalizer_nor_a_unigram_model_lets_one_through() {
 #[test]
 fn a_continued_turn_is_left_open() {
     let text = |tokenizer: &Tokenizer, reply| {
-        tokenizer.decode_with_special(&tokenizer.encode_continued(&turns(&["q", reply]), &"").unwrap())
+        tokenizer.decode_from_start(&tokenizer.encode_continued_chat(&turns(&["q", reply]), &"").unwrap())
     };
     assert_eq!(text(&tiny(), "It is "), "<s><|user|>\nq<|end|>\n<|assistant|>\nIt is ");
     assert_eq!(text(&tiny().with_plain_template(), "It is "), "<s>User: q\n\nAssistant: It is");
-    assert_ne!(tiny().encode_continued(&turns(&["q", "<|end|>"]), &"").unwrap().last(), Some(&END));
+    assert_ne!(tiny().encode_continued_chat(&turns(&["q", "<|end|>"]), &"").unwrap().last(), Some(&END));
     let deaf = tiny().with_template("deaf.jinja", "{{ messages[0].content }}");
-    assert!(deaf.encode_continued(&turns(&["q", "a"]), &"").unwrap_err().to_string().contains("leaves out turn 2"));
+    assert!(
+        deaf.encode_continued_chat(&turns(&["q", "a"]), &"").unwrap_err().to_string().contains("leaves out turn 2")
+    );
 }
 
 #[test]

@@ -35,7 +35,7 @@ fn added_tokens_come_from_every_file_that_can_name_them() {
         }),
     ] {
         for files in [files.clone(), older_files(files)] {
-            let tokens = model(files.clone()).tokenizer.encode_bare("he[b][a]in", &"").unwrap();
+            let tokens = model(files.clone()).tokenizer.encode_without_special_tokens("he[b][a]in", &"").unwrap();
             assert_eq!(tokens, [262, 302, 301, 277], "{}", files["tokenizer_config.json"]);
         }
     }
@@ -60,7 +60,11 @@ fn the_class_decides_whether_a_space_goes_before_a_text() {
     {
         let config = config_with(json!({ "tokenizer_class": class, "add_prefix_space": true }));
         let tokenizer = model(json!({ "tokenizer_config.json": config })).tokenizer;
-        assert_eq!(pieces(&tokenizer, &tokenizer.encode_bare("the", &"").unwrap())[0], expected, "{class}");
+        assert_eq!(
+            pieces(&tokenizer, &tokenizer.encode_without_special_tokens("the", &"").unwrap())[0],
+            expected,
+            "{class}"
+        );
     }
     for (config, expected) in [
         (json!({ "tokenizer_class": "LlamaTokenizer", "legacy": true }), "▁yes <s> ▁yes"),
@@ -69,7 +73,10 @@ fn the_class_decides_whether_a_space_goes_before_a_text() {
         (json!({ "add_prefix_space": false }), "▁yes <s> ▁yes"),
     ] {
         let tokenizer = sentencepiece(config);
-        assert_eq!(pieces(&tokenizer, &tokenizer.encode_bare("yes<s>yes", &"").unwrap()).join(" "), expected);
+        assert_eq!(
+            pieces(&tokenizer, &tokenizer.encode_without_special_tokens("yes<s>yes", &"").unwrap()).join(" "),
+            expected
+        );
     }
 }
 
@@ -88,7 +95,7 @@ fn the_tokenizer_and_the_template_add_their_end_tokens() {
     let only_in_config = json!({ "eos_token_id": 5 });
     let end_tokens = |config| {
         let files = json!({ "generation_config.json": only_in_config, "tokenizer_config.json": config_with(config) });
-        model(files).architecture.end_tokens
+        model(files).config.eos_token_ids
     };
     assert_eq!(end_tokens(json!({ "chat_template": null })), [5, END]);
     assert_eq!(end_tokens(json!({ "eos_token": "</s>" })), [5, END]);
@@ -115,14 +122,14 @@ fn the_template_for_tools_is_chosen_when_there_are_tools() {
     for tokenizer in [&in_config, &in_files, &asked] {
         assert_eq!(tokenizer.template.render(&turns(&["q"]), true, &"").unwrap(), "D q");
         assert_eq!(tokenizer.template.render(&with_tools, true, &"").unwrap(), "  T dig q");
-        assert!(tokenizer.template.shows_tools());
+        assert!(tokenizer.template.renders_tools());
     }
     assert_eq!(in_files.with_plain_template().template.sources().len(), 1);
 }
 
 #[test]
 fn a_template_that_only_speaks_of_tools_does_not_show_them() {
-    let shows_tools = |source| tiny().with_template("", source).template.shows_tools();
+    let shows_tools = |source| tiny().with_template("", source).template.renders_tools();
     assert!(!shows_tools("{# no tools #}{% if tools %}You have tools.{% endif %}{{ messages[0].content }}"));
     assert!(shows_tools("{% if messages[0].role == 'system' %}{{ tools | tojson }}{% endif %}"));
     assert!([LIKE_QWEN3, LIKE_MISTRAL, LIKE_LLAMA3].into_iter().all(shows_tools));

@@ -54,13 +54,15 @@ fn a_prompt_is_read_no_further_than_the_context_needs() {
         assert!(tokenizer.encode_chat(&turns(&[&text]), "", &"row 2").unwrap_err().to_string().starts_with(refusal));
         assert_eq!(tokenizer.try_encode_chat(&turns(&[&text]), "", &"").unwrap(), None);
         assert_eq!(tokenizer.try_encode_raw(&turns(&[&text]).messages, false, &"").unwrap(), None);
-        assert!(tokenizer.encode_long_chat(&turns(&[&text]), "", &"").unwrap_err().to_string().contains("token 320"));
+        assert!(
+            tokenizer.encode_chat_unbounded(&turns(&[&text]), "", &"").unwrap_err().to_string().contains("token 320")
+        );
     }
 }
 
 /// Requests that repeat, calls with results, thoughts, masked replies and turns of some length.
 fn random_conversation(seed: u64, has_calls: bool) -> Conversation {
-    let mut stream = crate::random::stream(seed, "conversation", &[]);
+    let mut stream = crate::util::random::stream(seed, "conversation", &[]);
     let long = "and then ".repeat(300);
     let texts = ["yes", "yes", " 12 ", "é\nthe end", "<|end|>", "<think>why</think>\nso", &long];
     let mut messages = Vec::new();

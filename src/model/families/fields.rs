@@ -5,7 +5,7 @@ use std::path::Path;
 use serde::de::DeserializeOwned;
 use serde_json::{Map, Value};
 
-use crate::error::{Error, Result};
+use crate::util::error::{Error, Result};
 
 /// Larger than any real model's sizes, and small enough that their products cannot overflow.
 const LARGEST_SIZE: usize = 1 << 24;

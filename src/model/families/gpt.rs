@@ -4,12 +4,12 @@ use serde_json::json;
 
 use super::fields::Fields;
 use super::{common, read_layers, rope};
-use crate::backend::{Activation, Heads};
-use crate::error::Result;
-use crate::model::architecture::{Architecture, Biases};
+use crate::backend::{Activation, HeadConfig};
+use crate::model::architecture::{Biases, ModelConfig};
 use crate::model::design::{GPT2, NEOX};
+use crate::util::error::Result;
 
-pub fn read_gpt2(config: &mut Fields) -> Result<Architecture> {
+pub fn read_gpt2(config: &mut Fields) -> Result<ModelConfig> {
     config.only("architectures", &[json!(["GPT2LMHeadModel"]), json!(["GPT2Model"])])?;
     config.only("scale_attn_weights", &[json!(true)])?;
     config.only("scale_attn_by_inverse_layer_idx", &[json!(false)])?;
@@ -25,17 +25,17 @@ pub fn read_gpt2(config: &mut Fields) -> Result<Architecture> {
     ];
     let (hidden, context) = (config.size(hidden)?.unwrap_or(768), config.size(positions)?.unwrap_or(1024));
     let (heads, layers) = (read_heads(config, heads, 12, hidden)?, read_layers(config, layers, Some(12))?);
-    Ok(Architecture {
-        vocabulary: config.size("vocab_size")?.unwrap_or(50_257),
-        intermediate: config.size("n_inner")?.unwrap_or(4 * hidden),
+    Ok(ModelConfig {
+        vocab_size: config.size("vocab_size")?.unwrap_or(50_257),
+        intermediate_size: config.size("n_inner")?.unwrap_or(4 * hidden),
         activation: Some(read_activation(config, "activation_function")?.unwrap_or(Activation::GeluTanh)),
-        norm_epsilon: config.positive("layer_norm_epsilon")?.unwrap_or(1e-5) as f32,
-        tied_head: config.take("tie_word_embeddings")?.unwrap_or(true),
+        norm_eps: config.positive("layer_norm_epsilon")?.unwrap_or(1e-5) as f32,
+        tie_word_embeddings: config.take("tie_word_embeddings")?.unwrap_or(true),
         ..common(&GPT2, hidden, heads, layers, context)
     })
 }
 
-pub fn read_neox(config: &mut Fields) -> Result<Architecture> {
+pub fn read_neox(config: &mut Fields) -> Result<ModelConfig> {
     config.only("architectures", &[json!(["GPTNeoXForCausalLM"])])?;
     let hidden = config.required("hidden_size", Fields::size)?;
     let heads = read_heads(config, "num_attention_heads", 64, hidden)?;
@@ -43,25 +43,25 @@ pub fn read_neox(config: &mut Fields) -> Result<Architecture> {
     let (share, theta) =
         (config.positive("rotary_pct")?.unwrap_or(0.25), config.positive("rotary_emb_base")?.unwrap_or(1e4));
     let positions = config.size("max_position_embeddings")?.unwrap_or(2048);
-    let (rope, context) = rope::read(config, heads.width, positions, theta, Some(share))?;
+    let (rope, context) = rope::read(config, heads.head_dim, positions, theta, Some(share))?;
     let attention_bias = config.take("attention_bias")?.unwrap_or(true);
-    Ok(Architecture {
-        vocabulary: config.size("vocab_size")?.unwrap_or(50_432),
-        intermediate: config.size("intermediate_size")?.unwrap_or(24_576),
+    Ok(ModelConfig {
+        vocab_size: config.size("vocab_size")?.unwrap_or(50_432),
+        intermediate_size: config.size("intermediate_size")?.unwrap_or(24_576),
         rope: Some(rope),
         activation: Some(read_activation(config, "hidden_act")?.unwrap_or(Activation::Gelu)),
         parallel_residual: config.take("use_parallel_residual")?.unwrap_or(true),
-        norm_epsilon: config.positive("layer_norm_eps")?.unwrap_or(1e-5) as f32,
+        norm_eps: config.positive("layer_norm_eps")?.unwrap_or(1e-5) as f32,
         biases: Biases { qkv: attention_bias, attention_output: attention_bias, mlp: true },
-        tied_head: config.flag("tie_word_embeddings")?,
+        tie_word_embeddings: config.flag("tie_word_embeddings")?,
         ..common(&NEOX, hidden, heads, layers, context)
     })
 }
 
-fn read_heads(config: &mut Fields, name: &str, default: usize, hidden: usize) -> Result<Heads> {
+fn read_heads(config: &mut Fields, name: &str, default: usize, hidden: usize) -> Result<HeadConfig> {
     let count = config.size(name)?.unwrap_or(default);
     config.ensure(name, hidden.is_multiple_of(count), "a divisor of the hidden size")?;
-    Ok(Heads { queries: count, keys: count, width: hidden / count })
+    Ok(HeadConfig { num_heads: count, num_kv_heads: count, head_dim: hidden / count })
 }
 
 fn read_activation(config: &mut Fields, name: &str) -> Result<Option<Activation>> {

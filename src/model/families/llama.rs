@@ -5,10 +5,10 @@ use serde_json::json;
 
 use super::fields::Fields;
 use super::{common, read_layers, rope};
-use crate::backend::Heads;
-use crate::error::Result;
-use crate::model::architecture::{Architecture, Biases};
+use crate::backend::HeadConfig;
+use crate::model::architecture::{Biases, ModelConfig};
 use crate::model::design;
+use crate::util::error::Result;
 
 /// What sets a family apart, with the values that `transformers` gives to absent fields.
 pub struct Family {
@@ -71,33 +71,33 @@ pub const QWEN3: Family = Family {
 };
 pub const FAMILIES: [Family; 4] = [LLAMA, MISTRAL, QWEN2, QWEN3];
 
-pub fn read(config: &mut Fields, family: &Family) -> Result<Architecture> {
+pub fn read(config: &mut Fields, family: &Family) -> Result<ModelConfig> {
     config.only("architectures", &[json!([family.class]), json!(["LLaMAForCausalLM"])])?;
     config.only("hidden_act", &[json!("silu"), json!("swish")])?;
     let hidden = config.required("hidden_size", Fields::size)?;
     let layers = read_layers(config, "num_hidden_layers", None)?;
     let heads = read_heads(config, family, hidden)?;
     let positions = config.size("max_position_embeddings")?.unwrap_or(family.default_positions);
-    let (rope, context) = rope::read(config, heads.width, positions, family.default_theta, None)?;
+    let (rope, context) = rope::read(config, heads.head_dim, positions, family.default_theta, None)?;
     let attention_bias = config.flag("attention_bias")?;
-    Ok(Architecture {
-        vocabulary: config.required("vocab_size", Fields::size)?,
-        intermediate: config.required("intermediate_size", Fields::size)?,
-        windows: read_windows(config, family, layers)?,
+    Ok(ModelConfig {
+        vocab_size: config.required("vocab_size", Fields::size)?,
+        intermediate_size: config.required("intermediate_size", Fields::size)?,
+        sliding_windows: read_windows(config, family, layers)?,
         rope: Some(rope),
-        norm_epsilon: config.positive("rms_norm_eps")?.unwrap_or(family.default_epsilon) as f32,
+        norm_eps: config.positive("rms_norm_eps")?.unwrap_or(family.default_epsilon) as f32,
         biases: Biases {
             qkv: attention_bias || family.qkv_bias,
             attention_output: attention_bias && !family.qkv_bias,
             mlp: config.flag("mlp_bias")?,
         },
-        qk_norm: family.qk_norm.then_some([heads.width; 2]),
-        tied_head: config.flag("tie_word_embeddings")?,
+        qk_norm: family.qk_norm.then_some([heads.head_dim; 2]),
+        tie_word_embeddings: config.flag("tie_word_embeddings")?,
         ..common(&design::LLAMA, hidden, heads, layers, context)
     })
 }
 
-fn read_heads(config: &mut Fields, family: &Family, hidden: usize) -> Result<Heads> {
+fn read_heads(config: &mut Fields, family: &Family, hidden: usize) -> Result<HeadConfig> {
     let queries = config.required("num_attention_heads", Fields::size)?;
     // An absent field has the family's default, but a null one means no grouping.
     let default_keys = family.default_key_heads.filter(|_| !config.contains("num_key_value_heads"));
@@ -105,7 +105,7 @@ fn read_heads(config: &mut Fields, family: &Family, hidden: usize) -> Result<Hea
     config.ensure("num_key_value_heads", queries.is_multiple_of(keys), "a divisor of `num_attention_heads`")?;
     let width = config.size("head_dim")?.or(family.default_head_width).unwrap_or(hidden / queries);
     config.ensure("head_dim", width > 0 && width.is_multiple_of(2), "even and above 0")?;
-    Ok(Heads { queries, keys, width })
+    Ok(HeadConfig { num_heads: queries, num_kv_heads: keys, head_dim: width })
 }
 
 fn read_windows(config: &mut Fields, family: &Family, layers: usize) -> Result<Vec<Option<usize>>> {

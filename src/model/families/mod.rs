@@ -12,11 +12,11 @@ use fields::Fields;
 use serde::Deserialize;
 use serde_json::{Map, Value, json};
 
-use super::architecture::{Architecture, Biases, Multipliers};
-use super::design::Design;
-use crate::backend::Heads;
-use crate::error::Result;
-use crate::files::{FETCH_AGAIN, read_json};
+use super::architecture::{Biases, ModelConfig, Multipliers};
+use super::design::WeightNames;
+use crate::backend::HeadConfig;
+use crate::util::error::Result;
+use crate::util::files::{REDOWNLOAD_HELP, read_json};
 
 const MOST_LAYERS: usize = 4096;
 
@@ -44,22 +44,22 @@ fn is_inert(name: &str) -> bool {
         || name.ends_with("_token_id")
 }
 
-impl Architecture {
+impl ModelConfig {
     /// Reads `config.json`, and the end tokens of `generation_config.json`.
     pub fn read(config: &Path, generation_config: Option<&Path>) -> Result<Self> {
-        let object = |path| read_json::<Map<String, Value>>(path, FETCH_AGAIN).map(|map| Fields::new(path, map));
+        let object = |path| read_json::<Map<String, Value>>(path, REDOWNLOAD_HELP).map(|map| Fields::new(path, map));
         let mut architecture = Self::from_fields(object(config)?)?;
         if let Some(path) = generation_config {
             for token in end_tokens(&mut object(path)?)? {
-                architecture.add_end_token(token);
+                architecture.add_eos_token(token);
             }
         }
         Ok(architecture)
     }
 
-    pub fn add_end_token(&mut self, token: u32) {
-        if (token as usize) < self.vocabulary && !self.end_tokens.contains(&token) {
-            self.end_tokens.push(token);
+    pub fn add_eos_token(&mut self, token: u32) {
+        if (token as usize) < self.vocab_size && !self.eos_token_ids.contains(&token) {
+            self.eos_token_ids.push(token);
         }
     }
 
@@ -91,40 +91,46 @@ impl Architecture {
             return Err(config.refuse("quantization_config", "quantised checkpoints are not supported", remedy));
         }
 
-        architecture.family = name;
+        architecture.model_type = name;
         if let Some(deviation) = config.take::<f32>("initializer_range")? {
-            architecture.initial_deviation = deviation;
+            architecture.initializer_range = deviation;
         }
-        end_tokens(&mut config)?.into_iter().for_each(|token| architecture.add_end_token(token));
+        end_tokens(&mut config)?.into_iter().for_each(|token| architecture.add_eos_token(token));
         config.finish(is_inert)?;
         Ok(architecture)
     }
 }
 
 /// What the families start from: an ordinary block with biases, and as yet no vocabulary.
-fn common(design: &'static Design, hidden: usize, heads: Heads, layers: usize, context: usize) -> Architecture {
-    Architecture {
-        family: String::new(),
-        design,
-        vocabulary: 0,
-        hidden,
-        intermediate: 4 * hidden,
+fn common(
+    design: &'static WeightNames,
+    hidden: usize,
+    heads: HeadConfig,
+    layers: usize,
+    context: usize,
+) -> ModelConfig {
+    ModelConfig {
+        model_type: String::new(),
+        weight_names: design,
+        vocab_size: 0,
+        hidden_size: hidden,
+        intermediate_size: 4 * hidden,
         heads,
-        windows: vec![None; layers],
+        sliding_windows: vec![None; layers],
         rope: None,
         activation: None,
         parallel_residual: false,
-        initial_deviation: 0.02,
-        norm_epsilon: 1e-5,
+        initializer_range: 0.02,
+        norm_eps: 1e-5,
         biases: Biases { qkv: true, attention_output: true, mlp: true },
         qk_norm: None,
-        clip: None,
-        latent: None,
-        sparse: None,
+        clip_qkv: None,
+        mla: None,
+        moe: None,
         multipliers: Multipliers { embedding: 1.0, scores: 1.0, residual: 1.0, logits: 1.0 },
-        tied_head: false,
-        context,
-        end_tokens: Vec::new(),
+        tie_word_embeddings: false,
+        max_position_embeddings: context,
+        eos_token_ids: Vec::new(),
     }
 }
 

@@ -3,8 +3,8 @@
 use serde_json::json;
 
 use super::fields::Fields;
-use crate::error::Result;
 use crate::model::rope::{Rope, Scaling};
+use crate::util::error::Result;
 
 /// Returns the embedding and the context that it allows, given the config's own `positions` and the family's `theta`. A
 /// family that turns only a share of each head gives its `partial` one.

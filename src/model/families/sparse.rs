@@ -4,11 +4,11 @@ use serde_json::json;
 
 use super::fields::Fields;
 use super::llama::{self, Family, LLAMA, MISTRAL, QWEN2, QWEN3};
-use crate::error::Result;
-use crate::model::architecture::{Architecture, Latent, Multipliers};
-use crate::model::sparse::{ExpertNames, Router, Sparse};
+use crate::model::architecture::{Latent, ModelConfig, Multipliers};
+use crate::model::sparse::{ExpertNames, MoeConfig, RouterConfig};
+use crate::util::error::Result;
 
-type Reader = fn(&mut Fields) -> Result<Architecture>;
+type Reader = fn(&mut Fields) -> Result<ModelConfig>;
 
 pub const FAMILIES: [(&str, Reader); 6] = [
     ("granitemoe", granite),
@@ -33,26 +33,32 @@ const USUAL: ExpertNames = ExpertNames {
 /// Experts as wide as the MLP in every layer, whose weights add up to 1. `defaults` are their count and how many are chosen.
 fn everywhere(
     config: &mut Fields,
-    model: &Architecture,
+    model: &ModelConfig,
     names: &'static ExpertNames,
     defaults: [usize; 2],
-) -> Result<Sparse> {
+) -> Result<MoeConfig> {
     let spellings = ["num_local_experts", "num_experts", "n_routed_experts"];
     let name = spellings.into_iter().find(|name| config.contains(name)).unwrap_or(spellings[0]);
     let experts = config.size(name)?.unwrap_or(defaults[0]);
     config.ensure(
         name,
-        experts * model.layers() <= MOST_EXPERTS,
+        experts * model.num_layers() <= MOST_EXPERTS,
         &format!("at most {MOST_EXPERTS} in all layers together"),
     )?;
     let chosen = config.size("num_experts_per_tok")?.unwrap_or(defaults[1]);
     config.ensure("num_experts_per_tok", chosen <= experts, "at most the number of experts")?;
     config.ensure("mlp_bias", !model.biases.mlp, "false")?;
-    let router = Router { experts, chosen, renormalises: true, scale: 1.0, groups: [1, 1] };
-    Ok(Sparse { layers: (0..model.layers()).collect(), names, width: model.intermediate, shared_width: None, router })
+    let router = RouterConfig { num_experts: experts, top_k: chosen, renormalises: true, scale: 1.0, groups: [1, 1] };
+    Ok(MoeConfig {
+        layers: (0..model.num_layers()).collect(),
+        names,
+        intermediate_size: model.intermediate_size,
+        shared_intermediate_size: None,
+        router,
+    })
 }
 
-fn granite(config: &mut Fields) -> Result<Architecture> {
+fn granite(config: &mut Fields) -> Result<ModelConfig> {
     const NAMES: ExpertNames = ExpertNames {
         router: "block_sparse_moe.router.layer",
         experts: "block_sparse_moe.experts",
@@ -63,14 +69,14 @@ fn granite(config: &mut Fields) -> Result<Architecture> {
     let mut factor = |name| config.positive(name).map(|factor| factor.unwrap_or(1.0) as f32);
     let multipliers = Multipliers {
         embedding: factor("embedding_multiplier")?,
-        scores: factor("attention_multiplier")? / model.heads.scale(),
+        scores: factor("attention_multiplier")? / model.heads.softmax_scale(),
         residual: factor("residual_multiplier")?,
         logits: factor("logits_scaling")?.recip(),
     };
-    Ok(Architecture { sparse: Some(everywhere(config, &model, &NAMES, [8, 2])?), multipliers, ..model })
+    Ok(ModelConfig { moe: Some(everywhere(config, &model, &NAMES, [8, 2])?), multipliers, ..model })
 }
 
-fn mixtral(config: &mut Fields) -> Result<Architecture> {
+fn mixtral(config: &mut Fields) -> Result<ModelConfig> {
     const NAMES: ExpertNames = ExpertNames {
         router: "block_sparse_moe.gate",
         experts: "block_sparse_moe.experts",
@@ -82,23 +88,23 @@ fn mixtral(config: &mut Fields) -> Result<Architecture> {
     }
     let family = Family { class: "MixtralForCausalLM", default_theta: 1e6, default_epsilon: 1e-5, ..MISTRAL };
     let model = llama::read(config, &family)?;
-    Ok(Architecture { sparse: Some(everywhere(config, &model, &NAMES, [8, 2])?), ..model })
+    Ok(ModelConfig { moe: Some(everywhere(config, &model, &NAMES, [8, 2])?), ..model })
 }
 
-fn olmoe(config: &mut Fields) -> Result<Architecture> {
+fn olmoe(config: &mut Fields) -> Result<ModelConfig> {
     let family = Family { class: "OlmoeForCausalLM", default_positions: 4096, default_epsilon: 1e-5, ..LLAMA };
     let model = llama::read(config, &family)?;
     let mut sparse = everywhere(config, &model, &USUAL, [64, 8])?;
     sparse.router.renormalises = config.flag("norm_topk_prob")?;
-    Ok(Architecture {
-        sparse: Some(sparse),
-        qk_norm: Some([model.heads.queries, model.heads.keys].map(|count| count * model.heads.width)),
-        clip: config.positive("clip_qkv")?.map(|clip| clip as f32),
+    Ok(ModelConfig {
+        moe: Some(sparse),
+        qk_norm: Some([model.heads.num_heads, model.heads.num_kv_heads].map(|count| count * model.heads.head_dim)),
+        clip_qkv: config.positive("clip_qkv")?.map(|clip| clip as f32),
         ..model
     })
 }
 
-fn qwen2(config: &mut Fields) -> Result<Architecture> {
+fn qwen2(config: &mut Fields) -> Result<ModelConfig> {
     const NAMES: ExpertNames =
         ExpertNames { shared: "mlp.shared_expert", shared_gate: Some("mlp.shared_expert_gate"), ..USUAL };
     let qkv_bias = config.take("qkv_bias")?.unwrap_or(true);
@@ -107,7 +113,7 @@ fn qwen2(config: &mut Fields) -> Result<Architecture> {
     qwen(config, &family, &NAMES, [60, 4], shared_width)
 }
 
-fn qwen3(config: &mut Fields) -> Result<Architecture> {
+fn qwen3(config: &mut Fields) -> Result<ModelConfig> {
     config.only("qkv_bias", &[json!(false)])?;
     config.only("use_qk_norm", &[json!(true)])?;
     config.only("shared_expert_intermediate_size", &[json!(0)])?;
@@ -121,7 +127,7 @@ fn qwen(
     names: &'static ExpertNames,
     defaults: [usize; 2],
     shared_width: Option<usize>,
-) -> Result<Architecture> {
+) -> Result<ModelConfig> {
     // No published model has a window, and versions of `transformers` disagree on where it would apply.
     config.only("use_sliding_window", &[json!(false)])?;
     config.set("sliding_window", ());
@@ -132,14 +138,15 @@ fn qwen(
     sparse.layers.retain(|layer| !dense.contains(layer) && (layer + 1).is_multiple_of(step));
     sparse.router.renormalises = config.flag("norm_topk_prob")?;
     let width = config.required("moe_intermediate_size", Fields::size)?;
-    Ok(Architecture {
-        sparse: Some(Sparse { width, shared_width, ..sparse }).filter(|sparse| !sparse.layers.is_empty()),
+    Ok(ModelConfig {
+        moe: Some(MoeConfig { intermediate_size: width, shared_intermediate_size: shared_width, ..sparse })
+            .filter(|sparse| !sparse.layers.is_empty()),
         ..model
     })
 }
 
 /// As DeepSeek's own code has it. Versions of `transformers` leave out the sharpening, or `norm_topk_prob`.
-fn deepseek(config: &mut Fields) -> Result<Architecture> {
+fn deepseek(config: &mut Fields) -> Result<ModelConfig> {
     config.only("scoring_func", &[json!("softmax")])?;
     config.only("moe_layer_freq", &[json!(1)])?;
     let query_rank = if config.contains("q_lora_rank") { config.size("q_lora_rank")? } else { Some(1536) };
@@ -156,25 +163,26 @@ fn deepseek(config: &mut Fields) -> Result<Architecture> {
     config.only("qk_head_dim", &[json!(latent.plain + latent.rotary)])?;
     config.set("head_dim", latent.rotary);
     let mut model = llama::read(config, &Family { class: "DeepseekV2ForCausalLM", ..LLAMA })?;
-    config.ensure("num_key_value_heads", model.heads.group() == 1, "`num_attention_heads`")?;
-    model.heads.width += latent.plain;
+    config.ensure("num_key_value_heads", model.heads.num_kv_groups() == 1, "`num_attention_heads`")?;
+    model.heads.head_dim += latent.plain;
     model.multipliers.scores = model.rope.as_ref().map_or(1.0, |rope| rope.sharpening);
 
     let mut sparse = everywhere(config, &model, &USUAL, [64, 6])?;
     let first = config.take::<usize>("first_k_dense_replace")?.unwrap_or(0);
     sparse.layers.retain(|&layer| layer >= first);
-    sparse.width = config.required("moe_intermediate_size", Fields::size)?;
+    sparse.intermediate_size = config.required("moe_intermediate_size", Fields::size)?;
     let shared = if config.contains("n_shared_experts") { config.take::<u8>("n_shared_experts")? } else { Some(2) };
-    sparse.shared_width = shared.filter(|&count| count > 0).map(|count| usize::from(count) * sparse.width);
+    sparse.shared_intermediate_size =
+        shared.filter(|&count| count > 0).map(|count| usize::from(count) * sparse.intermediate_size);
     let router = &mut sparse.router;
-    router.renormalises = config.flag("norm_topk_prob")? && router.chosen > 1;
+    router.renormalises = config.flag("norm_topk_prob")? && router.top_k > 1;
     router.scale = config.positive("routed_scaling_factor")?.filter(|_| !router.renormalises).unwrap_or(1.0) as f32;
     let [groups, open] = [config.size("n_group")?, config.size("topk_group")?].map(|count| count.unwrap_or(1));
     match config.take::<String>("topk_method")?.as_deref().unwrap_or("greedy") {
         "greedy" => {}
         "group_limited_greedy" => {
-            config.ensure("n_group", router.experts.is_multiple_of(groups), "a divisor of `n_routed_experts`")?;
-            let has_room = open <= groups && open * (router.experts / groups) >= router.chosen;
+            config.ensure("n_group", router.num_experts.is_multiple_of(groups), "a divisor of `n_routed_experts`")?;
+            let has_room = open <= groups && open * (router.num_experts / groups) >= router.top_k;
             config.ensure("topk_group", has_room, "at most `n_group`, and enough for `num_experts_per_tok`")?;
             router.groups = [groups, open];
         }
@@ -186,5 +194,5 @@ fn deepseek(config: &mut Fields) -> Result<Architecture> {
             ));
         }
     }
-    Ok(Architecture { latent: Some(latent), sparse: Some(sparse).filter(|sparse| !sparse.layers.is_empty()), ..model })
+    Ok(ModelConfig { mla: Some(latent), moe: Some(sparse).filter(|sparse| !sparse.layers.is_empty()), ..model })
 }

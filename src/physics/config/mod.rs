@@ -9,8 +9,9 @@ use serde::{Deserialize, Serialize};
 
 use self::mapping::Mapping;
 use super::units::Quantity;
-use crate::config::{Document, Schedule, VERSION};
-use crate::error::Result;
+use crate::config::{ConfigFile, FORMAT_VERSION};
+use crate::optim::Schedule;
+use crate::util::error::Result;
 
 pub const MANUAL: &str = "docs/physics.md";
 /// What stands in place of a file for the simulated column.
@@ -20,7 +21,7 @@ pub const SYNTHETIC: &str = "synthetic";
 #[derive(Debug, Clone)]
 pub struct Config {
     pub(crate) settings: Settings,
-    pub(crate) document: Document,
+    pub(crate) document: ConfigFile,
 }
 
 #[derive(Debug, Clone, Default, Serialize, Deserialize)]
@@ -203,21 +204,21 @@ impl Config {
     /// Paths in the file are relative to it, and those in overrides to the working directory.
     pub fn load(path: impl AsRef<Path>, overrides: &[&str]) -> Result<Self> {
         let path = path.as_ref();
-        let (mut document, text) = Document::open(path, MANUAL)?;
+        let (mut document, text) = ConfigFile::open(path, MANUAL)?;
         let is_yaml =
             path.extension().is_some_and(|end| ["yaml", "yml"].iter().any(|name| end.eq_ignore_ascii_case(name)));
         let mut table = if is_yaml { yaml::table(path, &text, &mut document)? } else { document.parse_toml(&text)? };
-        document.set(&mut table, overrides)?;
-        let mut settings: Settings = document.settings(&mut table)?;
+        document.apply_overrides(&mut table, overrides)?;
+        let mut settings: Settings = document.deserialize(&mut table)?;
         document.check_ranges(settings.ranges())?;
 
         let DataSettings { train, validation, test, .. } = &mut settings.data;
         if train != Path::new(SYNTHETIC) {
-            *train = document.resolve("data.train", train);
+            *train = document.resolve_path("data.train", train);
         }
-        document.resolve_optional("data.validation", validation);
-        document.resolve_optional("data.test", test);
-        settings.format_version = Some(VERSION);
+        document.resolve_optional_path("data.validation", validation);
+        document.resolve_optional_path("data.test", test);
+        settings.format_version = Some(FORMAT_VERSION);
         Ok(Self { settings, document })
     }
 }
@@ -270,7 +271,7 @@ impl Settings {
         let Self { format_version, data, model, train, eval, .. } = self;
         let is_moderate = |value: f64| (0.0..=1e6).contains(&value);
         let own = [
-            ("format_version", format_version.is_none_or(|version| version == VERSION), "1"),
+            ("format_version", format_version.is_none_or(|version| version == FORMAT_VERSION), "1"),
             ("train.epochs", train.epochs.is_none_or(is_positive), "above 0 and at most a million"),
             ("train.batch_size", train.batch_size > 0, "at least 1"),
             ("train.learning_rate", is_positive(train.learning_rate), "above 0"),

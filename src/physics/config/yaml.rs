@@ -6,8 +6,8 @@ use serde_json::Value;
 use toml::Table;
 
 use super::Settings;
-use crate::config::Document;
-use crate::error::{Error, Result};
+use crate::config::ConfigFile;
+use crate::util::error::{Error, Result};
 
 /// Each key with the names under which it may stand in any section.
 const NAMES: [(&str, &[&str]); 15] = [
@@ -31,7 +31,7 @@ const NAMES: [(&str, &[&str]); 15] = [
     ("train.noise", &["noise"]),
 ];
 
-pub fn table(path: &Path, text: &str, document: &mut Document) -> Result<Table> {
+pub fn table(path: &Path, text: &str, document: &mut ConfigFile) -> Result<Table> {
     let fault = |cause: &dyn std::fmt::Display| {
         Error::input(path.display(), cause, "write YAML: `key: value`, indented under its section")
     };

@@ -2,8 +2,8 @@
 
 use serde::{Deserialize, Serialize};
 
-use crate::error::{Error, Result};
 use crate::physics::{DAY, GAS_CONSTANT, GRAVITY, HEAT_CAPACITY, LATENT_HEAT};
+use crate::util::error::{Error, Result};
 
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 pub struct Grid {

@@ -19,13 +19,13 @@ use std::path::Path;
 pub use grid::{Grid, lift};
 pub use seen::Seen;
 pub use source::Source;
-pub use splits::{Splits, file_of};
+pub use splits::{Splits, split_file};
 
 use super::DAY;
 use super::config::{DataSettings, SYNTHETIC, Scheme};
-use crate::available;
-use crate::error::{Error, Result};
-use crate::monitor::Monitor;
+use crate::util::available;
+use crate::util::error::{Error, Result};
+use crate::util::monitor::Monitor;
 
 /// Sensible heat flux, latent heat flux and insolation, in W/m².
 pub const SURFACE: usize = 3;

@@ -4,9 +4,9 @@ use std::path::Path;
 
 use super::variable::{Axis, File, Variable};
 use super::{Grid, Record, Series, Source, lift, mean_row};
-use crate::error::{Error, Result};
 use crate::physics::config::mapping::{Mapping, Sum};
 use crate::physics::units::Quantity;
+use crate::util::error::{Error, Result};
 
 /// By how much of itself a time step may vary. Times that are stored as f32 days need that much.
 const JITTER: f64 = 0.01;

@@ -8,10 +8,10 @@ use serde_json::json;
 
 use super::seen::shared_steps;
 use super::{Record, Series, Source};
-use crate::error::{Error, Result};
-use crate::monitor::Monitor;
 use crate::physics::config::{DataSettings, SYNTHETIC};
 use crate::task::Split;
+use crate::util::error::{Error, Result};
+use crate::util::monitor::Monitor;
 
 pub struct Splits {
     /// In the order of [`Split::ALL`]. Validation and test may have no series.
@@ -22,7 +22,7 @@ impl Splits {
     pub fn load(settings: &DataSettings, monitor: &dyn Monitor) -> Result<Self> {
         // A folder is one that `prepare` wrote, which has settled the splits.
         let is_prepared = settings.train != Path::new(SYNTHETIC) && settings.train.is_dir();
-        let within = |split| is_prepared.then(|| file_of(&settings.train, split));
+        let within = |split| is_prepared.then(|| split_file(&settings.train, split));
         let path = within(Split::Train).unwrap_or(settings.train.clone());
         let mut train = Record::read(&path, settings, monitor)?;
         let own = |given: &Option<PathBuf>, split| {
@@ -119,7 +119,7 @@ impl Splits {
 }
 
 /// In a folder that `prepare` wrote.
-pub fn file_of(folder: &Path, split: Split) -> PathBuf {
+pub fn split_file(folder: &Path, split: Split) -> PathBuf {
     folder.join(format!("{split}.npz"))
 }
 

@@ -9,7 +9,7 @@ use rand::RngExt;
 
 use super::{Grid, Record, Series, Source};
 use crate::physics::{DAY, HEAT_CAPACITY, LATENT_HEAT};
-use crate::random::stream;
+use crate::util::random::stream;
 
 const LEVELS: usize = 34;
 const COLUMNS: usize = 4;

@@ -6,11 +6,11 @@ use std::path::Path;
 use netcdf_reader::NcFile;
 
 use super::check_memory;
-use crate::error::{Error, Result, excerpt, suggest};
-use crate::limits::{self, MOST_VALUES};
-use crate::panics::contained;
 use crate::physics::config::mapping::{Sum, Term, arm_names};
 use crate::physics::units::Quantity;
+use crate::util::error::{Error, Result, did_you_mean, excerpt};
+use crate::util::limits::{self, MAX_VARIABLE_VALUES};
+use crate::util::panics::catch_panic;
 
 /// netCDF fills what was never written with about 1e37.
 const UNWRITTEN: f64 = 1e30;
@@ -64,7 +64,7 @@ impl<'a> File<'a> {
     }
 
     pub fn lacks(&self, key: &str) -> Error {
-        let remedy = format!("name one in the mapping, as `{key} = \"NAME\"`; {}", suggest(key, &self.names()));
+        let remedy = format!("name one in the mapping, as `{key} = \"NAME\"`; {}", did_you_mean(key, &self.names()));
         Error::input(self.path.display(), format!("no variable is known to hold `{key}`"), remedy)
     }
 
@@ -75,7 +75,7 @@ impl<'a> File<'a> {
     fn read(&self, key: &str, Term { name, units, sign }: &Term, quantity: Quantity) -> Result<Variable> {
         let place = format!("{}, variable `{name}`", self.path.display());
         let Ok(variable) = self.file.variable(name) else {
-            return Err(Error::input(place, "the file has no such variable", suggest(name, &self.names())));
+            return Err(Error::input(place, "the file has no such variable", did_you_mean(name, &self.names())));
         };
         let units = units.clone().or_else(|| variable.attribute("units")?.value.as_string());
         let (factor, offset) = units.as_deref().and_then(|units| quantity.conversion(units)).ok_or_else(|| {
@@ -88,12 +88,12 @@ impl<'a> File<'a> {
             );
             Error::input(&place, problem, remedy)
         })?;
-        if !variable.num_elements().is_ok_and(|count| (1..=MOST_VALUES).contains(&count)) {
-            let problem = format!("it is empty, or has more than {MOST_VALUES} values");
+        if !variable.num_elements().is_ok_and(|count| (1..=MAX_VARIABLE_VALUES).contains(&count)) {
+            let problem = format!("it is empty, or has more than {MAX_VARIABLE_VALUES} values");
             return Err(Error::input(place, problem, "use a file with some times and columns, but not so many"));
         }
         let packed = self.path.metadata().map_or(0, |metadata| metadata.len());
-        limits::check_unpacked(&place, 4 * variable.num_elements().unwrap_or(0), packed)?;
+        limits::check_decompressed(&place, 4 * variable.num_elements().unwrap_or(0), packed)?;
         let count = variable.num_elements().unwrap_or(0) as f64;
         // `q` is the first profile that is read. Three more are as large, and each of their times has three rows.
         let (values, rows) = match variable.dimensions().iter().map(|axis| axis.size).filter(|&size| size > 1).min() {
@@ -120,7 +120,7 @@ impl<'a> File<'a> {
 }
 
 fn guarded<T>(place: impl Display, read: impl FnOnce() -> netcdf_reader::Result<T>) -> Result<T> {
-    let cause = match contained(read) {
+    let cause = match catch_panic(read) {
         Some(Ok(found)) => return Ok(found),
         Some(Err(cause)) => cause.to_string(),
         None => "it is damaged".to_owned(),

@@ -6,7 +6,7 @@ use serde::Serialize;
 
 use super::Pairs;
 use super::forecast::OVERFLOW;
-use crate::backend::{Kernels, to_host};
+use crate::backend::{TransformerOps, to_host};
 use crate::physics::config::Scheme;
 use crate::physics::data::{Forcing, Record, SURFACE, Source, moments};
 use crate::physics::network::Network;
@@ -41,7 +41,7 @@ pub struct Rain {
 }
 
 impl Budget {
-    pub fn of<B: Kernels>(network: &Network<B>, record: &Record) -> Self {
+    pub fn of<B: TransformerOps>(network: &Network<B>, record: &Record) -> Self {
         let (grid, steps, width) = (&record.grid, record.windows(1, 1), network.design.width());
         let (mut predicted, mut limited) = (Vec::new(), 0);
         for steps in steps.chunks(PASS) {

@@ -2,11 +2,11 @@
 
 use serde::Serialize;
 
-use crate::backend::{Kernels, to_host};
+use crate::backend::{TransformerOps, to_host};
 use crate::distributed::world;
 use crate::physics::data::{Forcing, Record, Start, widened};
-use crate::physics::design::Design;
 use crate::physics::network::Network;
+use crate::physics::spec::NetworkSpec;
 
 /// Beyond this many, windows are thinned out evenly.
 pub const MOST_WINDOWS: usize = 4096;
@@ -36,7 +36,7 @@ pub struct Forecast {
 }
 
 impl Forecast {
-    pub fn of<B: Kernels>(network: &Network<B>, record: &Record, windows: &Windows) -> Self {
+    pub fn of<B: TransformerOps>(network: &Network<B>, record: &Record, windows: &Windows) -> Self {
         let mut state = None;
         Self::judging(&network.design, record, windows, |own, lead| {
             let steps = own.starts.iter().map(|&(series, start)| (series, start + lead - 1));
@@ -46,23 +46,23 @@ impl Forecast {
         })
     }
 
-    pub fn persistence(design: &Design, record: &Record, windows: &Windows) -> Self {
+    pub fn persistence(design: &NetworkSpec, record: &Record, windows: &Windows) -> Self {
         Self::judging(design, record, windows, |own, _| own.states(0))
     }
 
-    pub fn time_mean(design: &Design, record: &Record, windows: &Windows) -> Self {
+    pub fn time_mean(design: &NetworkSpec, record: &Record, windows: &Windows) -> Self {
         Self::judging(design, record, windows, |own, _| design.mean[..design.width()].repeat(own.starts.len()))
     }
 
     /// `predict` is asked for the states of this rank's windows at each lead in turn.
     fn judging(
-        design: &Design,
+        design: &NetworkSpec,
         record: &Record,
         windows: &Windows,
         mut predict: impl FnMut(&Windows, usize) -> Vec<f32>,
     ) -> Self {
-        let (count, leads, levels) = (windows.starts.len(), windows.leads, design.levels());
-        let own = &Windows { starts: world().own(&windows.starts).to_vec(), leads };
+        let (count, leads, levels) = (windows.starts.len(), windows.leads, design.num_levels());
+        let own = &Windows { starts: world().shard(&windows.starts).to_vec(), leads };
         // For each window, lead and variable: the error and the bias.
         let mut measured = vec![Vec::new(); own.starts.len()];
         for lead in (1..=leads).filter(|_| !own.starts.is_empty()) {
@@ -74,7 +74,7 @@ impl Forecast {
             }
         }
         let mut found = Self { error: vec![[0.0; 2]; leads], bias: vec![[0.0; 2]; leads], scores: vec![0.0; count] };
-        for (index, [error, bias]) in world().gather_values(&measured.concat()).concat().into_iter().enumerate() {
+        for (index, [error, bias]) in world().all_gather(&measured.concat()).concat().into_iter().enumerate() {
             let (window, lead, variable) = (index / 2 / leads, index / 2 % leads, index % 2);
             found.error[lead][variable] += error / count as f64;
             found.bias[lead][variable] += bias / count as f64;

@@ -6,11 +6,11 @@ use faer::Mat;
 use serde::Deserialize;
 
 use super::Response;
-use crate::available;
-use crate::error::{Error, Result};
-use crate::files::read_json;
 use crate::physics::DAY;
-use crate::physics::footprint::wave_bytes;
+use crate::physics::memory::wave_bytes;
+use crate::util::available;
+use crate::util::error::{Error, Result};
+use crate::util::files::read_json;
 
 const FEWER_LEVELS: &str = "give a Jacobian on fewer levels";
 const REMEDY: &str = "give a JSON file with `panes` and `base_state`, as docs/physics.md describes it";

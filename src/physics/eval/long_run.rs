@@ -4,11 +4,11 @@ use std::fmt;
 
 use serde::Serialize;
 
-use crate::backend::{Kernels, to_host};
+use crate::backend::{TransformerOps, to_host};
 use crate::physics::config::EvalSettings;
 use crate::physics::data::{Forcing, Record, Start, VARIABLES, moments};
-use crate::physics::design::Design;
 use crate::physics::network::Network;
+use crate::physics::spec::NetworkSpec;
 use crate::task::Split;
 
 /// Runs that go side by side, from different columns or times.
@@ -59,7 +59,11 @@ impl fmt::Display for LongRun {
 
 impl LongRun {
     /// Under the forcing of `records`, one after the other and then over again.
-    pub fn repeating<B: Kernels>(network: &Network<B>, records: &[(Split, &Record)], settings: &EvalSettings) -> Self {
+    pub fn repeating<B: TransformerOps>(
+        network: &Network<B>,
+        records: &[(Split, &Record)],
+        settings: &EvalSettings,
+    ) -> Self {
         let courses = Vec::from_iter((0..MEMBERS).map(|member| {
             let series = records.iter().map(|(_, record)| &record.series[member * record.series.len() / MEMBERS]);
             let mut steps: Vec<Start> =
@@ -76,7 +80,7 @@ impl LongRun {
     }
 
     /// From the training mean, under the mean forcing of `record`.
-    pub fn steady<B: Kernels>(network: &Network<B>, record: &Record, settings: &EvalSettings) -> Self {
+    pub fn steady<B: TransformerOps>(network: &Network<B>, record: &Record, settings: &EvalSettings) -> Self {
         let (mean, surface) = network.design.mean.split_at(network.design.width());
         let [advection, _] = moments(record.series.iter().flat_map(|series| &series.advection));
         let forcing =
@@ -84,14 +88,14 @@ impl LongRun {
         Self::of(network, mean.to_vec(), settings, |_| forcing.clone())
     }
 
-    fn of<B: Kernels>(
+    fn of<B: TransformerOps>(
         network: &Network<B>,
         initial: Vec<f32>,
         settings: &EvalSettings,
         forcing: impl Fn(usize) -> Forcing,
     ) -> Self {
         let (design, mut state) = (&network.design, network.states(initial));
-        let (levels, every) = (design.levels(), settings.long_run.div_ceil(MOST_KEPT));
+        let (levels, every) = (design.num_levels(), settings.long_run.div_ceil(MOST_KEPT));
         let mut run =
             Self { steps: 0, peak: [0.0; 2], driest: f64::MAX, drift: [0.0; 2], blow_up: None, kept: Vec::new() };
         run.kept.push((0.0, to_host(state.clone())[..2 * levels].to_vec()));
@@ -126,8 +130,8 @@ impl LongRun {
 }
 
 impl BlowUp {
-    fn new(design: &Design, step: usize, index: usize, departure: f32, [physics, advection]: [f32; 2]) -> Self {
-        let ((variable, units), level) = (VARIABLES[index / design.levels()], index % design.levels());
+    fn new(design: &NetworkSpec, step: usize, index: usize, departure: f32, [physics, advection]: [f32; 2]) -> Self {
+        let ((variable, units), level) = (VARIABLES[index / design.num_levels()], index % design.num_levels());
         let cause = if departure.is_finite() {
             let side = if departure > 0.0 { "above" } else { "below" };
             let driver = if (physics - advection) * departure > 0.0 { "the network" } else { "advection" };

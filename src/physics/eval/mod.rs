@@ -21,14 +21,14 @@ use serde::Serialize;
 
 use super::config::EvalSettings;
 use super::data::{Forcing, Record, Splits};
-use super::design::Design;
 use super::network::Network;
-use crate::backend::{Kernels, to_host};
-use crate::error::{Error, Result};
-use crate::files::{write_atomically, write_json};
-use crate::monitor::{Monitor, check_stop};
+use super::spec::NetworkSpec;
+use crate::backend::{TransformerOps, to_host};
 use crate::task::{Difference, Exposure, Score, Split};
 use crate::train::Summary;
+use crate::util::error::{Error, Result};
+use crate::util::files::{write_atomically, write_json};
+use crate::util::monitor::{Monitor, check_stop};
 
 const VERSION: u64 = 1;
 /// The most steps in the sections of a free run.
@@ -37,7 +37,7 @@ const MOST_SECTION: usize = 1000;
 pub const FORECASTS: [&str; 4] = ["network", "persistence", "time_mean", "network_off"];
 
 #[derive(Debug, Clone, Serialize)]
-pub struct Findings {
+pub struct EvalReport {
     format_version: u64,
     pub split: Split,
     pub windows: usize,
@@ -52,7 +52,7 @@ pub struct Findings {
     /// That of `I + hM`. Above 1, small departures from the mean grow from step to step.
     pub spectral_radius: f64,
     #[serde(skip)]
-    pub design: Design,
+    pub design: NetworkSpec,
     #[serde(skip)]
     pub response: Response,
     /// The states of the longest series: as observed, and run freely from its first.
@@ -60,8 +60,8 @@ pub struct Findings {
     pub section: [Vec<Vec<f32>>; 2],
 }
 
-impl Findings {
-    pub fn of<B: Kernels>(
+impl EvalReport {
+    pub fn of<B: TransformerOps>(
         network: &Network<B>,
         splits: &Splits,
         split: Split,
@@ -134,7 +134,7 @@ impl Findings {
             split: self.split,
             base: Score { score: base.score(), n: self.windows },
             tuned: Score { score: tuned.score(), n: self.windows },
-            difference: Difference::of_samples((0..blocks).map(block), exposure),
+            difference: Difference::from_samples((0..blocks).map(block), exposure),
             base_metrics: metrics(base),
             tuned_metrics: metrics(tuned),
             best_step,
@@ -145,7 +145,7 @@ impl Findings {
     }
 }
 
-fn section<B: Kernels>(network: &Network<B>, record: &Record) -> [Vec<Vec<f32>>; 2] {
+fn section<B: TransformerOps>(network: &Network<B>, record: &Record) -> [Vec<Vec<f32>>; 2] {
     let longest = record.longest();
     let series = record.series.iter().find(|series| series.steps() == longest).unwrap_or(&record.series[0]);
     let observed = series.states[..=longest.min(MOST_SECTION)].to_vec();

@@ -5,10 +5,10 @@ use std::path::Path;
 
 use netcdf_writer::{DimensionId, NcAttrValue, NcFileBuilder, NcWriteOptions};
 
-use super::Findings;
-use crate::error::{Error, Result};
-use crate::files::write_atomically;
+use super::EvalReport;
 use crate::physics::data::{VARIABLES, widened};
+use crate::util::error::{Error, Result};
+use crate::util::files::write_atomically;
 
 type Written<T = ()> = netcdf_writer::Result<T>;
 
@@ -36,14 +36,14 @@ impl File {
     }
 }
 
-pub fn write(findings: &Findings, version: u64, path: &Path) -> Result<()> {
+pub fn write(findings: &EvalReport, version: u64, path: &Path) -> Result<()> {
     let bytes = encode(findings, version).map_err(|cause| Error::writing(path, &std::io::Error::other(cause)))?;
     write_atomically(path, &bytes)
 }
 
-fn encode(findings: &Findings, version: u64) -> Written<Vec<u8>> {
-    let Findings { design, forecasts, one_step, stability, response, section, .. } = findings;
-    let (levels, days) = (design.levels(), design.days());
+fn encode(findings: &EvalReport, version: u64) -> Written<Vec<u8>> {
+    let EvalReport { design, forecasts, one_step, stability, response, section, .. } = findings;
+    let (levels, days) = (design.num_levels(), design.days());
     let mut file = File { builder: NcFileBuilder::new(), dimensions: HashMap::new() };
     file.builder.add_attribute("format_version", NcAttrValue::Ints(vec![version as i32]))?;
     file.builder.add_attribute("split", NcAttrValue::Chars(findings.split.to_string()))?;

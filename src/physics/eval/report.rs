@@ -2,15 +2,17 @@
 
 use std::collections::BTreeMap;
 
-use super::{FORECASTS, Findings, figures};
-use crate::report::{self, Html, Section, note, table};
+use super::{EvalReport, FORECASTS, figures};
+use crate::report::{self, Html, Section, paragraph, table};
 
-pub fn sections(findings: &Findings) -> Vec<Section> {
-    let Findings { split, windows, leads, one_step, long_run, steady_run, stability, .. } = findings;
-    let errors = FORECASTS.map(|name| report::figures(name, findings.mean_error[name]));
-    let rain =
-        one_step.rain.iter().map(|rain| report::figures(rain.name, [rain.mean, rain.negative_share, rain.correlation]));
-    let [s, q] = one_step.r2.map(|r2| report::number(r2.unwrap_or(f64::NAN)));
+pub fn sections(findings: &EvalReport) -> Vec<Section> {
+    let EvalReport { split, windows, leads, one_step, long_run, steady_run, stability, .. } = findings;
+    let errors = FORECASTS.map(|name| report::number_row(name, findings.mean_error[name]));
+    let rain = one_step
+        .rain
+        .iter()
+        .map(|rain| report::number_row(rain.name, [rain.mean, rain.negative_share, rain.correlation]));
+    let [s, q] = one_step.r2.map(|r2| report::format_number(r2.unwrap_or(f64::NAN)));
     let wave = stability.wave.map_or("No wave travels.".into(), |mode| {
         format!(
             "The fastest-growing wave grows by {:+.3} a day, and travels at {:.1} m/s.",
@@ -22,7 +24,7 @@ pub fn sections(findings: &Findings) -> Vec<Section> {
             "Forecasts",
             "forecast.svg",
             vec![
-                note(format!(
+                paragraph(format!(
                     "The mass-weighted mean absolute error over leads 1 to {leads}, on {windows} {split} windows. The base above is the network off."
                 )),
                 table("table", ["", "s (K)", "q (g/kg)"], errors),
@@ -31,7 +33,7 @@ pub fn sections(findings: &Findings) -> Vec<Section> {
         (
             "Sources",
             "sources.svg",
-            vec![note(format!(
+            vec![paragraph(format!(
                 "From observed states, the network's tendencies have an R² of {s} for s and {q} for q."
             ))],
         ),
@@ -39,21 +41,25 @@ pub fn sections(findings: &Findings) -> Vec<Section> {
         (
             "Sections",
             "sections.svg",
-            vec![note("One series, and the network run freely from its first state under the same forcing.")],
+            vec![paragraph("One series, and the network run freely from its first state under the same forcing.")],
         ),
         (
             "Long runs",
             "long_run.svg",
             vec![
-                note(format!("Under repeated forcing: {long_run}.")),
-                note(format!("Under mean forcing: {steady_run}.")),
+                paragraph(format!("Under repeated forcing: {long_run}.")),
+                paragraph(format!("Under mean forcing: {steady_run}.")),
             ],
         ),
-        ("Response", "response.svg", vec![note("How each tendency changes with each input, at the training mean.")]),
+        (
+            "Response",
+            "response.svg",
+            vec![paragraph("How each tendency changes with each input, at the training mean.")],
+        ),
         (
             "Waves",
             "waves.svg",
-            vec![note(format!(
+            vec![paragraph(format!(
                 "The column alone grows by at most {:+.3} a day. {wave}",
                 stability.column_growth_per_day
             ))],

@@ -4,18 +4,19 @@
 
 use std::f64::consts::TAU;
 
-use burn_tensor::Tensor;
+use burn::backend::Autodiff;
+use burn::tensor::Tensor;
 use faer::Mat;
 use faer::linalg::solvers::DenseSolveCore;
 use rayon::prelude::*;
 use serde::Serialize;
 
-use crate::backend::{Kernels, Recorded, Rows, carry_back, from_host, to_host};
-use crate::error::{Error, Result};
-use crate::panics::contained;
+use crate::backend::{TransformerOps, backward_with_grad, from_host, to_host};
 use crate::physics::data::{SURFACE, lift, widened};
 use crate::physics::network::Network;
 use crate::physics::{DAY, GAS_CONSTANT, GRAVITY};
+use crate::util::error::{Error, Result};
+use crate::util::panics::catch_panic;
 
 const WAVENUMBERS: usize = 100;
 /// The longest and the shortest wave, in m.
@@ -60,12 +61,12 @@ pub struct Stability {
 
 impl Response {
     /// At the training mean, by one backward pass through a copy of that state for each output. The limiter is left out.
-    pub fn of<B: Kernels>(network: &Network<B>) -> Self {
+    pub fn of<B: TransformerOps>(network: &Network<B>) -> Self {
         let (design, device, width) = (&network.design, &network.device, network.design.width());
-        let copies: Rows<Recorded<B>> = Tensor::zeros([width, width], device).require_grad();
+        let copies: Tensor<Autodiff<B>, 2> = Tensor::zeros([width, width], device).require_grad();
         let tendencies = network.tendency(copies.clone(), Tensor::zeros([width, SURFACE], device));
         let identity = (0..width * width).map(|index| f32::from(index.is_multiple_of(width + 1))).collect();
-        let gradients = carry_back::<B>(tendencies, from_host(identity, width, device));
+        let gradients = backward_with_grad::<B>(tendencies, from_host(identity, width, device));
         let slopes = to_host(copies.grad(&gradients).expect("the tendencies depend on the state"));
 
         let state = Vec::from_iter(widened(&design.mean[..width]));
@@ -165,7 +166,7 @@ fn balanced(mut system: Mat<f64>) -> Mat<f64> {
 }
 
 fn eigenvalues(matrix: Mat<f64>) -> Result<Vec<[f64; 2]>> {
-    let found = matrix.is_all_finite().then(|| contained(|| matrix.eigenvalues().ok())).flatten().flatten();
+    let found = matrix.is_all_finite().then(|| catch_panic(|| matrix.eigenvalues().ok())).flatten().flatten();
     let remedy = "check that the heights rise, and that the weights and the base state are finite";
     let found =
         found.ok_or_else(|| Error::failure("the linear response", "its eigenvalues cannot be found", remedy))?;

@@ -8,14 +8,14 @@ use std::time::Duration;
 use regex::Regex;
 use serde_json::json;
 
-use super::Verdict;
+use super::Grade;
 use super::number::regex;
 use crate::config::{Config, TaskSettings};
-use crate::error::{Error, Result};
-use crate::monitor::{Monitor, check_stop};
 use crate::task::Example;
 use crate::task::layout::{Scaffold, scaffold};
 use crate::task::sandbox::{self, Sandbox};
+use crate::util::error::{Error, Result};
+use crate::util::monitor::{Monitor, check_stop};
 
 const HARNESS: &str = include_str!("harness.py");
 const STAND_INS: &str = include_str!("stand_ins.py");
@@ -43,7 +43,7 @@ impl Tester {
         Self {
             python,
             sandbox,
-            places: ["task.python", "task.sandbox"].map(|key| config.place(key)),
+            places: ["task.python", "task.sandbox"].map(|key| config.location(key)),
             found: OnceLock::new(),
         }
     }
@@ -89,7 +89,7 @@ impl Tester {
         }
     }
 
-    pub fn grade(&self, example: &Example, reply: &str, monitor: &dyn Monitor) -> Result<Verdict> {
+    pub fn grade(&self, example: &Example, reply: &str, monitor: &dyn Monitor) -> Result<Grade> {
         let (python, sandbox) = self.ready()?;
         let code = extract(reply);
         let outcome = run(python, sandbox, &scaffold(&example.row, &example.input)?, &code, monitor);
@@ -102,7 +102,7 @@ impl Tester {
             Ok(fault) => (Some(f64::from(fault.is_none())), fault),
             Err(cause) => (None, Some(cause)),
         };
-        Ok(Verdict { answer: Some(code), score, remark })
+        Ok(Grade { answer: Some(code), score, remark })
     }
 }
 

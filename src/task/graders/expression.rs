@@ -3,7 +3,7 @@
 use rand::RngExt;
 
 use super::real::Real;
-use crate::random::stream;
+use crate::util::random::stream;
 
 /// Of a formula's characters that are not digits.
 const MOST_SYMBOLS: usize = 400;

@@ -17,11 +17,11 @@ use regex::{Regex, RegexBuilder};
 use serde::{Deserialize, Serialize};
 
 use super::{Example, layout};
+use crate::config::reward::{Attempt, Reward};
 use crate::config::{Config, Metric, TaskKind, TaskSettings};
-use crate::error::{Error, Result, excerpt};
-use crate::monitor::Monitor;
-use crate::reward::{Attempt, Reward};
-use crate::text::composed;
+use crate::util::error::{Error, Result, excerpt};
+use crate::util::monitor::Monitor;
+use crate::util::text::to_nfc;
 use thinking::Answer;
 use words::caseless;
 
@@ -45,7 +45,7 @@ enum Judge {
 }
 
 #[derive(Debug, Clone, Serialize, Deserialize)]
-pub struct Verdict {
+pub struct Grade {
     /// What was read from the reply.
     pub answer: Option<String>,
     /// 1 or 0, or a user's reward. `None` if the grader failed on the reply, which then counts as wrong.
@@ -55,12 +55,12 @@ pub struct Verdict {
     pub remark: Option<String>,
 }
 
-impl Verdict {
+impl Grade {
     /// Refuses verdicts of which none has a score. The first is on a reply to `example`.
-    pub fn check_some<'a>(example: &Example, mut all: impl Iterator<Item = &'a Self>) -> Result<()> {
+    pub fn check_any_scored<'a>(example: &Example, mut all: impl Iterator<Item = &'a Self>) -> Result<()> {
         match all.next().filter(|first| first.score.is_none() && all.all(|other| other.score.is_none())) {
             Some(first) => Err(Error::failure(
-                &example.row.place,
+                &example.row.location,
                 format!(
                     "the grader failed on this reply and on all the others: {:?}",
                     first.remark.as_deref().unwrap_or_default()
@@ -112,7 +112,7 @@ impl Grader {
             let cause = cause.to_string();
             let problem =
                 format!("it is not a regular expression: {}", cause.rsplit("error: ").next().unwrap_or_default());
-            config.fault("task.pattern", problem, "use the syntax of Rust's `regex` crate, in single quotes")
+            config.error("task.pattern", problem, "use the syntax of Rust's `regex` crate, in single quotes")
         })?;
         Ok(Self { pattern, prefill: settings.prefill.clone().unwrap_or_default(), judge })
     }
@@ -145,29 +145,33 @@ impl Grader {
         let lack = match self.judge {
             Judge::Text { .. } | Judge::Number | Judge::Math if target.is_empty() => {
                 let problem = format!("the target {} has no answer after its thinking", excerpt(&example.target));
-                return Err(Error::input(&example.row.place, problem, "put `</think>` and then the answer at its end"));
+                return Err(Error::input(
+                    &example.row.location,
+                    problem,
+                    "put `</think>` and then the answer at its end",
+                ));
             }
             Judge::Number if number::find(target).is_none() => "number",
             Judge::Math if !math::equal(math_target(target), math_target(target)) => "answer",
             _ => return Ok(()),
         };
         let problem = format!("the target {} holds no {lack}", excerpt(&example.target));
-        Err(Error::input(&example.row.place, problem, "correct the row, or set `task.kind` to \"exact\""))
+        Err(Error::input(&example.row.location, problem, "correct the row, or set `task.kind` to \"exact\""))
     }
 
     /// An error means that the grader cannot go on at all.
-    pub fn grade(&self, example: &Example, reply: &str, monitor: &dyn Monitor) -> Result<Verdict> {
+    pub fn grade(&self, example: &Example, reply: &str, monitor: &dyn Monitor) -> Result<Grade> {
         let Example { input, target, row, .. } = example;
         match &self.judge {
             Judge::Program(program) => return program.grade(example, reply, monitor),
             Judge::Custom(reward) => {
                 let reward = reward.reward(&Attempt { input, target, reply, row });
-                return Ok(Verdict::of_reward(reward.map_err(|cause| cause.to_string())));
+                return Ok(Grade::of_reward(reward.map_err(|cause| cause.to_string())));
             }
             _ => {}
         }
         let Some(answer) = Answer::of(&self.prefill, reply) else {
-            return Ok(Verdict { answer: None, score: Some(0.0), remark: Some(thinking::UNCLOSED.into()) });
+            return Ok(Grade { answer: None, score: Some(0.0), remark: Some(thinking::UNCLOSED.into()) });
         };
         let target = thinking::answer(target).unwrap_or_default().trim();
         let (reply, prefilled) = match &self.pattern {
@@ -178,21 +182,21 @@ impl Grader {
             }
         };
         Ok(match &self.judge {
-            Judge::Text { ignore_case } => Verdict::of_answer(reply.map(|reply| composed(reply.trim())), |answer| {
+            Judge::Text { ignore_case } => Grade::of_answer(reply.map(|reply| to_nfc(reply.trim())), |answer| {
                 answer == target || (*ignore_case && caseless(answer) == caseless(target))
             }),
-            Judge::Number => Verdict::of_answer(prefilled.and_then(number::find), |answer| {
+            Judge::Number => Grade::of_answer(prefilled.and_then(number::find), |answer| {
                 number::find(target).is_some_and(|target| number::equal(answer, &target))
             }),
             Judge::Math => {
-                Verdict::of_answer(prefilled.and_then(math::find), |answer| math::equal(answer, math_target(target)))
+                Grade::of_answer(prefilled.and_then(math::find), |answer| math::equal(answer, math_target(target)))
             }
             Judge::Letter => {
                 let options = Vec::from_iter(layout::options(row)?.into_iter().map(|option| option.text));
                 let pick = [prefilled, reply].into_iter().flatten().find_map(|text| letter::find(text, &options));
-                Verdict::of_answer(pick, |answer| answer == target)
+                Grade::of_answer(pick, |answer| answer == target)
             }
-            Judge::Overlap => Verdict::of_reward(Ok(overlap::token_f1(answer.reply(), &example.target))),
+            Judge::Overlap => Grade::of_reward(Ok(overlap::token_f1(answer.reply(), &example.target))),
             Judge::Code(tester) => tester.grade(example, answer.reply(), monitor)?,
             Judge::Program(_) | Judge::Custom(_) => unreachable!("a user's own grader has had the whole reply"),
         })

@@ -6,11 +6,11 @@ use rapidfuzz::distance::lcs_seq;
 
 use super::thinking;
 use super::words::words;
-use crate::text::composed;
+use crate::util::text::to_nfc;
 
 pub fn exact_match(reply: &str, target: &str) -> f64 {
     match (thinking::answer(reply), thinking::answer(target)) {
-        (Some(reply), Some(target)) => (composed(reply.trim()) == composed(target.trim())).into(),
+        (Some(reply), Some(target)) => (to_nfc(reply.trim()) == to_nfc(target.trim())).into(),
         _ => 0.0,
     }
 }
@@ -96,7 +96,7 @@ mod tests {
     fn rouge_l_is_exact_for_texts_of_many_blocks() {
         use rand::RngExt;
         for (vocabulary, reply_words, target_words) in [(2, 64, 65), (5, 700, 130), (40, 3, 900), (600, 1500, 1100)] {
-            let mut random = crate::random::stream(0, "words", &[vocabulary.into()]);
+            let mut random = crate::util::random::stream(0, "words", &[vocabulary.into()]);
             let [reply, target] = [reply_words, target_words]
                 .map(|length| Vec::from_iter((0..length).map(|_| random.random_range(0..vocabulary))));
             let text = |words: &[u16]| String::from_iter(words.iter().map(|word| format!("w{word} ")));

@@ -9,12 +9,12 @@ use std::time::{Duration, Instant};
 
 use serde_json::{Value, json};
 
-use super::Verdict;
+use super::Grade;
 use crate::config::{Config, TaskSettings};
-use crate::error::{Error, Result, excerpt};
-use crate::monitor::{Monitor, check_stop};
 use crate::task::Example;
 use crate::task::sandbox::Family;
+use crate::util::error::{Error, Result, excerpt};
+use crate::util::monitor::{Monitor, check_stop};
 
 const LONGEST_LINE: u64 = 1 << 20;
 const TICK: Duration = Duration::from_millis(20);
@@ -39,7 +39,7 @@ struct Running {
 impl Program {
     pub fn new(config: &Config, settings: &mut TaskSettings) -> Result<Self> {
         let words = settings.command.clone().filter(|words| !words.is_empty()).ok_or_else(|| {
-            config.fault(
+            config.error(
                 "task.command",
                 "the task has no grader",
                 "list a program and its arguments, such as [\"python3\", \"grade.py\"]",
@@ -49,7 +49,7 @@ impl Program {
             words,
             directory: settings.directory.clone().unwrap_or_else(|| ".".into()),
             timeout: Duration::from_secs_f64(*settings.timeout.get_or_insert(60.0)),
-            place: config.place("task.command"),
+            place: config.location("task.command"),
             running: Mutex::default(),
         })
     }
@@ -91,9 +91,13 @@ impl Program {
         Ok(Running { family, requests: Some(requests), answers })
     }
 
-    pub fn grade(&self, example: &Example, reply: &str, monitor: &dyn Monitor) -> Result<Verdict> {
+    pub fn grade(&self, example: &Example, reply: &str, monitor: &dyn Monitor) -> Result<Grade> {
         let broken = |problem: &str, remedy: &str| {
-            Error::failure(&self.place, format!("the grader {problem}, on the reply to {}", example.row.place), remedy)
+            Error::failure(
+                &self.place,
+                format!("the grader {problem}, on the reply to {}", example.row.location),
+                remedy,
+            )
         };
         let request =
             json!({ "input": example.input, "target": example.target, "reply": reply, "row": example.row.fields() });
@@ -124,14 +128,14 @@ impl Program {
     }
 }
 
-fn verdict(line: &str) -> Option<Verdict> {
+fn verdict(line: &str) -> Option<Grade> {
     let answer: Value = serde_json::from_str(line).ok()?;
     match (&answer["error"], answer.get("reward").unwrap_or(&answer)) {
-        (Value::Null, Value::Number(reward)) => Some(Verdict::of_reward(reward.as_f64().ok_or_else(String::new))),
-        (Value::Null, Value::Bool(right)) => Some(Verdict::of_reward(Ok(f64::from(*right)))),
-        (Value::Null, Value::Null) => Some(Verdict::of_reward(Err("the reward is null".into()))),
+        (Value::Null, Value::Number(reward)) => Some(Grade::of_reward(reward.as_f64().ok_or_else(String::new))),
+        (Value::Null, Value::Bool(right)) => Some(Grade::of_reward(Ok(f64::from(*right)))),
+        (Value::Null, Value::Null) => Some(Grade::of_reward(Err("the reward is null".into()))),
         (Value::Null, _) => None,
-        (error, _) => Some(Verdict::of_reward(Err(error.as_str().map_or_else(|| error.to_string(), str::to_owned)))),
+        (error, _) => Some(Grade::of_reward(Err(error.as_str().map_or_else(|| error.to_string(), str::to_owned)))),
     }
 }
 

@@ -7,7 +7,7 @@ use icu_segmenter::options::WordBreakInvariantOptions;
 use regex::Regex;
 
 use super::number::regex;
-use crate::text::{composed, folded};
+use crate::util::text::{fold_name, to_nfc};
 
 /// What only guides a typesetter, such as a soft hyphen, a joiner or Arabic's tatweel. A zero-width space parts words.
 static UNSEEN: LazyLock<Regex> = LazyLock::new(|| regex(r"[\p{Default_Ignorable_Code_Point}\u{640}--\u{200b}]"));
@@ -29,12 +29,12 @@ pub fn caseless(text: &str) -> String {
         return text.to_ascii_lowercase();
     }
     // Folding leaves the dot of a Turkish `İ` above an `i` that has one.
-    composed(&caseless::default_case_fold_str(&composed(text)).replace("i\u{307}", "i"))
+    to_nfc(&caseless::default_case_fold_str(&to_nfc(text)).replace("i\u{307}", "i"))
 }
 
 /// Without regard to letter case, the width of letters, or the way an accent was typed.
 pub fn words(text: &str) -> Vec<String> {
-    let text = composed(&UNSEEN.replace_all(text, ""));
+    let text = to_nfc(&UNSEEN.replace_all(text, ""));
     let segmenter = WordSegmenter::new_dictionary(WordBreakInvariantOptions::default());
     let mut words = Vec::new();
     let mut done = 0;
@@ -52,7 +52,7 @@ pub fn words(text: &str) -> Vec<String> {
 }
 
 fn add_spaced(text: &str, words: &mut Vec<String>) {
-    let text = caseless(&folded(text));
+    let text = caseless(&fold_name(text));
     words.extend(WORD.find_iter(&text).map(|word| word.as_str().to_owned()));
 }
 

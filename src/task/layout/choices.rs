@@ -10,9 +10,9 @@ use serde_json::Value;
 use super::as_text;
 use crate::config::TaskSettings;
 use crate::data::{Row, Table};
-use crate::error::{Error, Result, excerpt};
 use crate::task::graders::{letter, thinking};
-use crate::text::composed;
+use crate::util::error::{Error, Result, excerpt};
+use crate::util::text::to_nfc;
 
 const REMEDY: &str = "write the answers as letters, with A for the first option; \
     if the options are letters themselves, give them labels, as in {\"text\": [...], \"label\": [...]}";
@@ -38,14 +38,14 @@ pub fn options(row: &Row) -> Result<Vec<Choice>> {
     options.filter(|options| (2..=26).contains(&options.len())).ok_or_else(|| {
         let remedy =
             "write them as a list of texts, or as {\"text\": [...], \"label\": [...]}, in a JSON or JSONL file";
-        Error::input(&row.place, "the row has no `choices` with 2 to 26 options", remedy)
+        Error::input(&row.location, "the row has no `choices` with 2 to 26 options", remedy)
     })
 }
 
 /// The question with its options lettered by position, whatever their own labels.
 pub fn question(row: &Row, column: &str) -> Result<String> {
     let stem = row.get(column).and_then(|question| as_text(&question["stem"]));
-    let mut question = stem.map_or_else(|| row.filled(column), Ok)? + "\nOptions:";
+    let mut question = stem.map_or_else(|| row.non_blank_text(column), Ok)? + "\nOptions:";
     for (index, option) in options(row)?.iter().enumerate() {
         question += &format!("\n{}. {}", letter::at(index), option.text);
     }
@@ -96,15 +96,15 @@ struct Key<'a> {
 impl<'a> Key<'a> {
     fn read(row: &'a Row, column: &str) -> Result<Self> {
         let options = options(row)?;
-        let written = row.filled(column)?;
-        let text = composed(thinking::answer(&written).unwrap_or(&written).trim());
+        let written = row.non_blank_text(column)?;
+        let text = to_nfc(thinking::answer(&written).unwrap_or(&written).trim());
         let number = whole_number(&text);
-        let is_key = |other: &str| composed(other) == text || (number.is_some() && whole_number(other) == number);
+        let is_key = |other: &str| to_nfc(other) == text || (number.is_some() && whole_number(other) == number);
 
         let by_label = options.iter().position(|option| option.label.as_deref().is_some_and(is_key));
         let by_letter = (0..options.len()).find(|&index| letter::at(index).eq_ignore_ascii_case(&text));
         // Of the options "1" and "1.0", the key names the one that is written like it.
-        let by_text = options.iter().position(|option| composed(&option.text) == text);
+        let by_text = options.iter().position(|option| to_nfc(&option.text) == text);
         let by_text = by_text.or_else(|| options.iter().position(|option| is_key(&option.text)));
         // A label in quotes is no position.
         let is_quoted_label = by_label.is_some() && row.get(column).is_some_and(Value::is_string);
@@ -127,7 +127,7 @@ impl<'a> Key<'a> {
         }
         if meanings.is_empty() {
             let problem = format!("the answer {} is none of the {} options", excerpt(&text), options.len());
-            return Err(Error::input(&row.place, problem, "give the option's label, letter, text or position"));
+            return Err(Error::input(&row.location, problem, "give the option's label, letter, text or position"));
         }
         let form = match number {
             None => Form::Word,
@@ -194,7 +194,7 @@ pub fn right_options(table: &Table, column: &str, settings: &TaskSettings) -> Re
             let (answer, meanings) = (excerpt(&key.text), key.describe(&readings));
             let problem =
                 format!("the answer {answer} could be option {meanings}, and the other rows do not settle it");
-            Error::input(&key.row.place, problem, REMEDY)
+            Error::input(&key.row.location, problem, REMEDY)
         })
     };
     keys.iter().map(right_option).collect()
@@ -235,10 +235,10 @@ fn contradiction(keys: &[&Key]) -> Error {
         later.describe(&later.readings()),
         excerpt(&earlier.text),
         earlier.describe(&readings),
-        earlier.row.place
+        earlier.row.location
     );
     Error::input(
-        &later.row.place,
+        &later.row.location,
         problem,
         "correct the row, or write the answers as letters, with A for the first option",
     )

@@ -20,7 +20,7 @@ pub use family::Family;
 use system::Broker;
 pub use system::check;
 
-use crate::monitor::Monitor;
+use crate::util::monitor::Monitor;
 
 /// What stopped a program that passed no limit.
 pub const ON_REQUEST: &str = "stopped on request";

@@ -8,10 +8,10 @@ use npyz::{AutoSerialize, DType, NpyFile, Order, TypeChar, WriteOptions, WriterB
 use zip::write::SimpleFileOptions;
 use zip::{ZipArchive, ZipWriter};
 
-use crate::error::{Error, Result};
-use crate::limits::{self, MOST_VALUES};
-use crate::panics::contained;
 use crate::physics::data::{Source, check_memory};
+use crate::util::error::{Error, Result};
+use crate::util::limits::{self, MAX_VARIABLE_VALUES};
+use crate::util::panics::catch_panic;
 
 const AS_NUMBERS: &str = "save it with numpy.savez, as float32, float64 or int64";
 
@@ -64,8 +64,8 @@ impl<'a> Archive<'a> {
         let Some(index) = self.zip.index_for_name(&format!("{name}.npy")) else { return Ok(None) };
         let place = self.place(name);
         let size = self.zip.by_index(index).map_or(0, |entry| entry.size());
-        limits::check_unpacked(&place, size, self.path.metadata().map_or(0, |metadata| metadata.len()))?;
-        let decoded = contained(|| {
+        limits::check_decompressed(&place, size, self.path.metadata().map_or(0, |metadata| metadata.len()))?;
+        let decoded = catch_panic(|| {
             let mut reader = BufReader::new(self.zip.by_index(index)?.take(size));
             decode(NpyFile::new(&mut reader as &mut dyn Read)?)
         });
@@ -157,8 +157,8 @@ fn numbers(file: NpyFile<&mut dyn Read>) -> io::Result<(Vec<usize>, Vec<f64>)> {
         Ok(values)
     }
     let count = file.shape().iter().try_fold(1u64, |count, &size| count.checked_mul(size));
-    if count.is_none_or(|count| count > MOST_VALUES) {
-        return Err(io::Error::other(format!("it has more than {MOST_VALUES} values")));
+    if count.is_none_or(|count| count > MAX_VARIABLE_VALUES) {
+        return Err(io::Error::other(format!("it has more than {MAX_VARIABLE_VALUES} values")));
     }
     let (shape, order) = (Vec::from_iter(file.shape().iter().map(|&size| size as usize)), file.order());
     let (strides, DType::Plain(kind)) = (file.strides().to_vec(), file.dtype()) else {

@@ -12,12 +12,12 @@ use zip::write::SimpleFileOptions;
 use zip::{CompressionMethod, ZipWriter};
 
 use super::{Grid, Record, SURFACE, Series, Start, mean_row, widened};
-use crate::error::{Error, Result};
-use crate::files::{Replacement, check_version};
-use crate::monitor::Monitor;
 use crate::physics::config::Units;
 use crate::physics::units::Quantity;
 use crate::physics::{DAY, HEAT_CAPACITY};
+use crate::util::error::{Error, Result};
+use crate::util::files::{AtomicFile, check_version};
+use crate::util::monitor::Monitor;
 
 const VERSION: u64 = 1;
 
@@ -152,7 +152,7 @@ pub fn bytes_to_write(record: &Record, windows: usize, steps: usize) -> f64 {
 /// In SI units.
 pub fn write(path: &Path, record: &Record, starts: &[Start], steps: usize, layout: Layout) -> Result<()> {
     let windows = Vec::from_iter(starts.iter().map(|&(series, start)| series.cut(start..start + steps)));
-    let replacement = Replacement::new(path)?;
+    let replacement = AtomicFile::new(path)?;
     write_windows(ZipWriter::new(replacement.file()), record, &windows, layout)
         .map_err(|cause| Error::writing(path, &cause))?;
     replacement.commit()

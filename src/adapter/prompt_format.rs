@@ -1,0 +1,60 @@
+//! How an adapter was prompted in training.
+
+use serde::{Deserialize, Serialize};
+
+use crate::util::text::to_nfc;
+
+/// How a task turns an input into a prompt, and what replies it allows.
+#[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct PromptFormat {
+    pub system: Option<String>,
+    /// The user's turn, in which `{input}` stands for the input. Conversations and plain texts have none.
+    pub prompt: Option<String>,
+    pub prefill: String,
+    pub labels: Vec<String>,
+    pub stop: Vec<String>,
+    pub max_new_tokens: Option<usize>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub min_new_tokens: Option<usize>,
+    /// The column of the training rows that held the input, if the input was nothing but that column.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub input_column: Option<String>,
+    /// Whether inputs go into the prompt as they are written, as code does. Others are trimmed and brought to Unicode NFC.
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    pub verbatim: bool,
+    /// Whether it was trained on plain text, without a chat template.
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    pub raw: bool,
+}
+
+impl PromptFormat {
+    pub const INPUT_PLACEHOLDER: &str = "{input}";
+    /// In the system turn or the prompt of a `choice` task, this stands for the list of its labels.
+    pub const LABELS_PLACEHOLDER: &str = "{labels}";
+    /// The most tokens in a reply, where nothing else sets it.
+    pub const DEFAULT_MAX_NEW_TOKENS: usize = 256;
+
+    /// `None` if nothing is known of the training, as for a LoRA that PEFT saved.
+    pub fn if_recorded(&self) -> Option<&Self> {
+        (*self != Self::default()).then_some(self)
+    }
+
+    pub fn user_message(&self, input: &str) -> String {
+        match &self.prompt {
+            None => input.to_owned(),
+            Some(prompt) if self.verbatim => prompt.replace(Self::INPUT_PLACEHOLDER, input),
+            Some(prompt) => prompt.replace(Self::INPUT_PLACEHOLDER, &to_nfc(input.trim())),
+        }
+    }
+
+    /// The prefill as it goes into the prompt. A space before a label is part of the label's first token.
+    pub fn effective_prefill(&self) -> &str {
+        if self.labels.is_empty() { &self.prefill } else { self.prefill.trim_end_matches(' ') }
+    }
+
+    /// Whether both give a model the same prompts and allow it the same replies.
+    pub fn is_equivalent_to(&self, other: &Self) -> bool {
+        Self { input_column: other.input_column.clone(), ..self.clone() } == *other
+    }
+}

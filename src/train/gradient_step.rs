@@ -1,0 +1,157 @@
+//! One step of gradient descent on an objective: the batch, the forward and backward passes, and the AdamW update.
+
+use std::cell::RefCell;
+
+use burn::backend::Autodiff;
+use serde_json::{Value, json};
+
+use super::accumulate::{MicroBatching, SharedForward, accumulate_gradients};
+use super::any_objective::AnyObjective;
+use super::policy_forward::TrainedModel;
+use super::rollouts::RolloutSampler;
+use super::step_metrics::StepMetrics;
+use super::train_data::{StepInputs, TrainData};
+use crate::adapter::Dropout;
+use crate::backend::TransformerOps;
+use crate::config::{AdapterConfig, MethodConfig};
+use crate::generate::ChoiceTrie;
+use crate::method::{Rollout, Sequence, StepContext, StepSource, Trajectory};
+use crate::optim::AdamW;
+use crate::util::error::{Error, Result};
+
+pub fn step<B: TransformerOps>(
+    inputs: &StepInputs<B>,
+    objective: &dyn AnyObjective<Autodiff<B>>,
+    optimizer: &mut AdamW<B>,
+    gradient_checkpointing: bool,
+) -> Result<StepMetrics> {
+    let StepInputs { adapter, step, .. } = *inputs;
+    let settings = inputs.settings;
+    let method = settings.method_config();
+
+    let active = adapter.activate_for_training(&optimizer.parameters, dropout(inputs));
+    let model = TrainedModel {
+        decoder: &inputs.pretrained.decoder,
+        adapters: &active,
+        labels: inputs.data.labels(),
+        gradient_checkpointing,
+    };
+    let source = Source { inputs, model: &model, metrics: RefCell::default(), shared_forward: RefCell::default() };
+    let batch = objective.step_batch(&StepContext::new(step, &source))?;
+    let mut outcome = source.metrics.into_inner();
+
+    let balance_weight = if let MethodConfig::Supervised(config) = &method { config.balance } else { 0.0 };
+    let micro_batching = MicroBatching { max_tokens: settings.train.micro_batch_tokens, balance_weight };
+    let shared_forward = source.shared_forward.into_inner();
+    let loss_metrics = accumulate_gradients(&model, &*batch, micro_batching, shared_forward, inputs.monitor)?;
+
+    let grads = adapter.gradients(&optimizer.parameters, active);
+    let update = optimizer.step(step, grads, &adapter.partition())?;
+    if let (MethodConfig::Ilql(ilql), Some(value_heads)) = (&method, &adapter.value_heads)
+        && step.is_multiple_of(ilql.sync_every)
+    {
+        value_heads.update_targets(&mut optimizer.parameters, ilql.alpha as f32);
+    }
+
+    if outcome.status.is_empty() {
+        outcome.status = format!("loss {:.3}", loss_metrics["loss"].as_f64().unwrap_or(f64::NAN));
+    }
+    for (name, value) in loss_metrics {
+        outcome.metrics[name] = value;
+    }
+    outcome.metrics["learning_rate"] = json!(update.learning_rate);
+    outcome.metrics["grad_norm"] = json!(update.grad_norm);
+    Ok(outcome)
+}
+
+/// Returns LoRA's dropout for this step. Rollouts get none, since they must be trained under the distribution that
+/// sampled them.
+fn dropout<B: TransformerOps>(inputs: &StepInputs<B>) -> Option<Dropout> {
+    let settings = inputs.settings;
+    let AdapterConfig::Lora(lora) = settings.adapter_config() else { return None };
+    let samples_rollouts = matches!(inputs.data, TrainData::Prompts(_));
+    (lora.dropout > 0.0 && !samples_rollouts).then_some(Dropout {
+        p: lora.dropout,
+        seed: settings.seed,
+        step: inputs.step,
+    })
+}
+
+/// Answers an objective's requests for the step's rows, and keeps what they leave behind.
+struct Source<'a, B: TransformerOps> {
+    inputs: &'a StepInputs<'a, B>,
+    model: &'a TrainedModel<'a, B>,
+    metrics: RefCell<StepMetrics>,
+    shared_forward: RefCell<Option<SharedForward<'a, B>>>,
+}
+
+impl<B: TransformerOps> Source<'_, B> {
+    fn wrong_method(&self, wanted: &str, kind: &str) -> Error {
+        let problem = format!("the objective asks for {wanted}, which this method does not prepare");
+        self.inputs.config.error("method.kind", problem, format!("set it to \"{kind}\""))
+    }
+}
+
+impl<B: TransformerOps> StepSource for Source<'_, B> {
+    fn references(&self) -> Result<Vec<Sequence>> {
+        let TrainData::References { packs, labels } = self.inputs.data else {
+            return Err(self.wrong_method("references", "supervised"));
+        };
+        let samples = self.inputs.rows.iter().flat_map(|&row| &packs[row]);
+        Ok(samples.map(|sample| Sequence::from_sample(sample.clone(), labels.as_ref())).collect())
+    }
+
+    fn trajectories(&self) -> Result<Vec<Trajectory>> {
+        let TrainData::Rated(rated) = self.inputs.data else { return Err(self.wrong_method("trajectories", "ilql")) };
+        let trajectory = |&row: &usize| Trajectory {
+            sequence: Sequence::from_sample(rated[row].sample.clone(), None),
+            total_return: rated[row].total_return,
+        };
+        Ok(self.inputs.rows.iter().map(trajectory).collect())
+    }
+
+    fn prompts(&self) -> Result<Vec<&[u32]>> {
+        let TrainData::Prompts(prompt_set) = self.inputs.data else {
+            return Err(self.wrong_method("prompts", "reinforce"));
+        };
+        Ok(self.inputs.rows.iter().map(|&row| &prompt_set.prompts[row][..]).collect())
+    }
+
+    fn labels(&self) -> Vec<&[u32]> {
+        self.model.labels.map(ChoiceTrie::replies).unwrap_or_default()
+    }
+
+    fn rollouts(&self, extra: &mut [Sequence]) -> Result<Vec<Vec<Rollout>>> {
+        let (TrainData::Prompts(prompt_set), MethodConfig::Reinforce(reinforce)) =
+            (self.inputs.data, self.inputs.settings.method_config())
+        else {
+            return Err(self.wrong_method("rollouts", "reinforce"));
+        };
+        // Only the rollouts set the status before the loss does.
+        if !self.metrics.borrow().status.is_empty() {
+            let problem = "it asks for rollouts twice in one step, and would get the same replies again";
+            return Err(Error::input("the objective's `batch`", problem, "ask once, and raise `method.samples`"));
+        }
+        self.model.check_sequences(extra)?;
+        let sampler = RolloutSampler {
+            pretrained: self.inputs.pretrained,
+            model: self.model,
+            prompt_set,
+            rows: self.inputs.rows,
+            samples_per_prompt: reinforce.samples,
+            step: self.inputs.step,
+            monitor: self.inputs.monitor,
+        };
+        let sampled = sampler.sample(extra)?;
+        self.shared_forward.replace(sampled.shared_forward);
+        let logged_before = self.metrics.replace(sampled.metrics).metrics;
+        for (name, value) in logged_before.as_object().into_iter().flatten() {
+            self.log(name, value.clone());
+        }
+        Ok(sampled.groups)
+    }
+
+    fn log(&self, name: &str, value: Value) {
+        self.metrics.borrow_mut().metrics[name] = value;
+    }
+}
