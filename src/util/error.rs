@@ -1,4 +1,4 @@
-//! The one error type. Its constructors ask for a place, a problem and a remedy, so no message can lack one.
+//! The one error type. Its constructors ask for a location, a problem and a line of help, so no message can lack one.
 
 use std::fmt::{self, Display};
 use std::io;
@@ -8,6 +8,8 @@ use std::path::Path;
 pub type Result<T> = std::result::Result<T, Error>;
 
 /// What went wrong, where, and what to do about it.
+///
+/// It is displayed as `location: problem`, with a second line that starts with `help:`.
 #[derive(Debug, Clone)]
 pub struct Error {
     kind: ErrorKind,
@@ -20,7 +22,7 @@ pub struct Error {
 pub enum ErrorKind {
     /// A call, config or file is wrong, and the same call will fail again.
     Input,
-    /// The machine or the network let the work down.
+    /// The machine or the network failed.
     Failure,
     /// A loss, a gradient or the logits have stopped being finite. In training, a lower learning rate often helps.
     Diverged,
@@ -29,39 +31,46 @@ pub enum ErrorKind {
 }
 
 impl Error {
-    /// The broad cause.
+    /// Returns the broad cause of the error.
     pub fn kind(&self) -> ErrorKind {
         self.kind
     }
 
-    fn new(kind: ErrorKind, place: impl Display, problem: impl Display, remedy: impl Display) -> Self {
-        Self { kind, message: format!("{place}: {problem}\n  help: {remedy}") }
+    /// Builds an error. `location` is what the user should look at, such as a file and line, a config key or a flag.
+    fn new(kind: ErrorKind, location: impl Display, problem: impl Display, help: impl Display) -> Self {
+        Self { kind, message: format!("{location}: {problem}\n  help: {help}") }
     }
 
-    pub(crate) fn input(place: impl Display, problem: impl Display, remedy: impl Display) -> Self {
-        Self::new(ErrorKind::Input, place, problem, remedy)
+    /// Returns an error of the kind [`ErrorKind::Input`].
+    pub(crate) fn input(location: impl Display, problem: impl Display, help: impl Display) -> Self {
+        Self::new(ErrorKind::Input, location, problem, help)
     }
 
-    pub(crate) fn failure(place: impl Display, problem: impl Display, remedy: impl Display) -> Self {
-        Self::new(ErrorKind::Failure, place, problem, remedy)
+    /// Returns an error of the kind [`ErrorKind::Failure`].
+    pub(crate) fn failure(location: impl Display, problem: impl Display, help: impl Display) -> Self {
+        Self::new(ErrorKind::Failure, location, problem, help)
     }
 
-    pub(crate) fn diverged(place: impl Display, problem: impl Display, remedy: impl Display) -> Self {
-        Self::new(ErrorKind::Diverged, place, problem, remedy)
+    /// Returns an error of the kind [`ErrorKind::Diverged`].
+    pub(crate) fn diverged(location: impl Display, problem: impl Display, help: impl Display) -> Self {
+        Self::new(ErrorKind::Diverged, location, problem, help)
     }
 
+    /// Returns an error of the kind [`ErrorKind::Interrupted`]. Nothing is wrong, so it has no location and no help.
     pub(crate) fn interrupted(message: impl Into<String>) -> Self {
         Self { kind: ErrorKind::Interrupted, message: message.into() }
     }
 
+    /// Returns the error for a file that could not be read.
     pub(crate) fn reading(path: &Path, cause: &io::Error) -> Self {
-        let place = path.display();
-        match cause.kind() {
-            io::ErrorKind::NotFound => Self::input(place, "there is no such file", "check the path"),
-            _ => Self::input(place, format!("cannot be read: {cause}"), "check that it is a file which you may read"),
+        let location = path.display();
+        if cause.kind() == io::ErrorKind::NotFound {
+            return Self::input(location, "there is no such file", "check the path");
         }
+        Self::input(location, format!("cannot be read: {cause}"), "check that it is a file which you may read")
     }
 
+    /// Returns the error for a file that could not be written.
     pub(crate) fn writing(path: &Path, cause: &io::Error) -> Self {
         Self::failure(
             path.display(),
@@ -79,42 +88,46 @@ impl Display for Error {
 
 impl std::error::Error for Error {}
 
-/// Refuses the first setting that is not valid. Each comes with its name, of which `place` makes a place, and with the values
-/// that it may have.
+/// Refuses the first setting whose value is out of range.
+///
+/// Each check is the setting's name, whether its value is valid, and the valid values in words, such as "at least 1".
+/// `location` turns a name into the location of the error.
 pub(crate) fn check_ranges<'a>(
-    ranges: impl IntoIterator<Item = (&'a str, bool, &'a str)>,
-    place: impl Fn(&str) -> String,
+    checks: impl IntoIterator<Item = (&'a str, bool, &'a str)>,
+    location: impl Fn(&str) -> String,
 ) -> Result<()> {
-    match ranges.into_iter().find(|(_, is_valid, _)| !is_valid) {
-        Some((name, _, range)) => {
-            Err(Error::input(place(name), "the value is out of range", format!("make it {range}")))
+    for (name, is_valid, valid_values) in checks {
+        if !is_valid {
+            return Err(Error::input(location(name), "the value is out of range", format!("make it {valid_values}")));
         }
-        None => Ok(()),
     }
+    Ok(())
 }
 
-/// A remedy for a misspelt name: the nearest of `known` if one is near, and the list.
+/// Returns the help for a misspelt `name`: the list of `known` names, led by the most similar one if any is close.
 pub(crate) fn did_you_mean<S: AsRef<str>>(name: &str, known: &[S]) -> String {
-    const LISTED: usize = 20;
-    let name = name.to_lowercase();
+    const MAX_LISTED: usize = 20;
+    const MIN_SIMILARITY: f64 = 0.7;
+
     let known: Vec<&str> = known.iter().map(AsRef::as_ref).collect();
-    let mut list = known[..known.len().min(LISTED)].join(", ");
-    if known.len() > LISTED {
-        list += &format!(" and {} more", known.len() - LISTED);
+    let mut list = known[..known.len().min(MAX_LISTED)].join(", ");
+    if known.len() > MAX_LISTED {
+        list += &format!(" and {} more", known.len() - MAX_LISTED);
     }
-    let nearest = known
-        .iter()
-        .map(|candidate| (strsim::jaro_winkler(&name, &candidate.to_lowercase()), candidate))
-        .max_by(|a, b| a.0.total_cmp(&b.0));
-    match nearest {
-        Some((likeness, candidate)) if likeness > 0.7 => format!("did you mean `{candidate}`? The choices are {list}"),
+    let name = name.to_lowercase();
+    let similarity = |candidate: &str| strsim::jaro_winkler(&name, &candidate.to_lowercase());
+    match known.iter().max_by(|a, b| similarity(a).total_cmp(&similarity(b))) {
+        Some(closest) if similarity(closest) > MIN_SIMILARITY => {
+            format!("did you mean `{closest}`? The choices are {list}")
+        }
         _ => format!("use one of {list}"),
     }
 }
 
-/// The start of a user's text, quoted and escaped so that it cannot disturb a message or a terminal.
+/// Returns the start of a user's text, quoted and escaped so that it cannot disturb a message or a terminal.
 pub(crate) fn excerpt(text: &str) -> String {
-    match text.char_indices().nth(60) {
+    const MAX_CHARS: usize = 60;
+    match text.char_indices().nth(MAX_CHARS) {
         Some((end, _)) => format!("{:?}...", &text[..end]),
         None => format!("{text:?}"),
     }

@@ -1,4 +1,4 @@
-//! Reading and writing whole files, with errors that name them.
+//! Reading and writing whole files, atomically and with errors that name them.
 
 use std::fs;
 use std::io::Write;
@@ -9,104 +9,94 @@ use serde::de::DeserializeOwned;
 use serde_json::Value;
 use tempfile::NamedTempFile;
 
-use crate::util::error::{Error, Result};
+use super::error::{Error, Result};
 
-/// The remedy for a model's config or tokenizer file that is damaged.
+/// The help for a model's config or tokenizer file that is damaged.
 pub const REDOWNLOAD_HELP: &str = "download or copy the file again";
 
-/// The text of a file that a program wrote: UTF-8, with any byte order mark removed.
+/// Reads a UTF-8 file that a program wrote, and removes any byte order mark.
+///
+/// A file that a person saved may have another encoding, and goes through `text::decode`.
 pub(crate) fn read_text(path: &Path) -> Result<String> {
     let text = fs::read_to_string(path).map_err(|cause| Error::reading(path, &cause))?;
-    Ok(text.strip_prefix('\u{feff}').map(str::to_owned).unwrap_or(text))
+    match text.strip_prefix('\u{feff}') {
+        Some(without_bom) => Ok(without_bom.to_owned()),
+        None => Ok(text),
+    }
 }
 
-pub(crate) fn read_json<T: DeserializeOwned>(path: &Path, remedy: &str) -> Result<T> {
-    serde_json::from_str(&read_text(path)?).map_err(|cause| Error::input(path.display(), cause, remedy))
+/// Reads a JSON file. `help` goes into the error if the content is wrong.
+pub(crate) fn read_json<T: DeserializeOwned>(path: &Path, help: &str) -> Result<T> {
+    serde_json::from_str(&read_text(path)?).map_err(|cause| Error::input(path.display(), cause, help))
 }
 
-/// New content for a path. It takes the place of the old in one step, so that a crash leaves one or the other.
+/// A temporary file that replaces its destination in one step, so that a crash leaves the old content or the new.
+///
+/// Dropping it without [`Self::commit`] deletes it.
 pub(crate) struct AtomicFile {
-    path: PathBuf,
-    file: NamedTempFile,
+    destination: PathBuf,
+    temporary: NamedTempFile,
 }
 
 impl AtomicFile {
+    /// Creates the temporary file beside `path`, and any folders that are missing.
     pub fn new(path: &Path) -> Result<Self> {
-        let folder = parent_dir(path);
-        // Opened by hand because the crate's own files are private to their owner.
-        let file = fs::create_dir_all(folder)
-            .and_then(|()| tempfile::Builder::new().make_in(folder, |path| fs::File::create_new(path)));
-        Ok(Self { path: path.to_owned(), file: file.map_err(|cause| Error::writing(path, &cause))? })
+        let write_error = |cause| Error::writing(path, &cause);
+        let dir = parent_dir(path);
+        fs::create_dir_all(dir).map_err(write_error)?;
+        // The file is opened here, because those that `tempfile` opens can be read only by their owner.
+        let temporary =
+            tempfile::Builder::new().make_in(dir, |path| fs::File::create_new(path)).map_err(write_error)?;
+        Ok(Self { destination: path.to_owned(), temporary })
     }
 
+    /// Returns the path of the destination.
     pub fn path(&self) -> &Path {
-        &self.path
+        &self.destination
     }
 
+    /// Returns the temporary file, to which the new content is written.
     pub fn file(&self) -> &fs::File {
-        self.file.as_file()
+        self.temporary.as_file()
     }
 
+    /// Flushes the new content to the disk, and renames it to the destination.
     pub fn commit(self) -> Result<()> {
-        let persisted = self.file().sync_data().and_then(|()| Ok(self.file.persist(&self.path)?));
-        persisted.map(drop).map_err(|cause| Error::writing(&self.path, &cause))
+        let Self { destination, temporary } = self;
+        temporary.as_file().sync_data().map_err(|cause| Error::writing(&destination, &cause))?;
+        temporary.persist(&destination).map_err(|failure| Error::writing(&destination, &failure.error))?;
+        Ok(())
     }
 }
 
-/// The names in a folder, sorted. None if it cannot be read.
-pub(crate) fn list_dir(folder: &Path) -> Vec<String> {
-    let entries = folder.read_dir().into_iter().flatten().flatten();
-    let mut names = Vec::from_iter(entries.filter_map(|entry| entry.file_name().into_string().ok()));
-    names.sort();
-    names
-}
-
-pub(crate) fn parent_dir(path: &Path) -> &Path {
-    path.parent().filter(|folder| !folder.as_os_str().is_empty()).unwrap_or(Path::new("."))
-}
-
+/// Writes a whole file through an [`AtomicFile`].
 pub(crate) fn write_atomically(path: &Path, content: &[u8]) -> Result<()> {
-    let replacement = AtomicFile::new(path)?;
-    replacement.file().write_all(content).map_err(|cause| Error::writing(path, &cause))?;
-    replacement.commit()
+    let atomic_file = AtomicFile::new(path)?;
+    atomic_file.file().write_all(content).map_err(|cause| Error::writing(path, &cause))?;
+    atomic_file.commit()
 }
 
-/// Refuses a folder for new files that would overwrite anything.
-pub(crate) fn check_output_dir_is_empty(folder: &Path) -> Result<()> {
-    if folder.ancestors().any(|path| path.ends_with("..") && !path.exists()) {
-        return Err(Error::input(
-            folder.display(),
-            "it leads back out of a folder that does not exist",
-            "write it without `..`",
-        ));
-    }
-    if folder.exists() && !folder.read_dir().is_ok_and(|mut entries| entries.next().is_none()) {
-        let problem = "something other than an empty folder exists here";
-        return Err(Error::input(folder.display(), problem, "choose another folder with --out"));
-    }
-    Ok(())
-}
-
+/// Writes indented JSON atomically.
 pub(crate) fn write_json(path: &Path, value: &impl Serialize) -> Result<()> {
     let text = serde_json::to_string_pretty(value).map_err(|cause| Error::writing(path, &cause.into()))?;
     write_atomically(path, (text + "\n").as_bytes())
 }
 
-/// Reads what [`write_versioned`] wrote. The version is checked first, since another may have other fields.
-pub(crate) fn read_versioned<T: DeserializeOwned>(path: &Path, supported: u64, remedy: &str) -> Result<T> {
-    let object: Value = read_json(path, remedy)?;
-    check_version(path, object["format_version"].as_u64(), supported)?;
-    serde_json::from_value(object).map_err(|cause| Error::input(path.display(), cause, remedy))
-}
-
-/// Writes a JSON object with its `format_version`.
+/// Writes a JSON object with the added key `format_version`.
 pub(crate) fn write_versioned(path: &Path, version: u64, object: &impl Serialize) -> Result<()> {
     let mut object = serde_json::json!(object);
     object["format_version"] = version.into();
     write_json(path, &object)
 }
 
-/// Refuses a stored file whose format is not `supported`.
+/// Reads what [`write_versioned`] wrote. The version is checked first, since another version may have other fields.
+pub(crate) fn read_versioned<T: DeserializeOwned>(path: &Path, supported: u64, help: &str) -> Result<T> {
+    let object: Value = read_json(path, help)?;
+    check_version(path, object["format_version"].as_u64(), supported)?;
+    serde_json::from_value(object).map_err(|cause| Error::input(path.display(), cause, help))
+}
+
+/// Refuses a stored file whose format version is missing or is not the `supported` one.
 pub(crate) fn check_version(path: &Path, found: Option<u64>, supported: u64) -> Result<()> {
     match found {
         Some(version) if version == supported => Ok(()),
@@ -119,12 +109,43 @@ pub(crate) fn check_version(path: &Path, found: Option<u64>, supported: u64) -> 
     }
 }
 
-/// The path in an environment variable, unless that is unset or empty.
+/// Returns the sorted names in a folder, without any that is not Unicode. It is empty if the folder cannot be read.
+pub(crate) fn list_dir(dir: &Path) -> Vec<String> {
+    let Ok(entries) = dir.read_dir() else { return Vec::new() };
+    let mut names: Vec<String> = entries.filter_map(|entry| entry.ok()?.file_name().into_string().ok()).collect();
+    names.sort();
+    names
+}
+
+/// Returns the folder that contains `path`, which is `.` for a bare file name.
+pub(crate) fn parent_dir(path: &Path) -> &Path {
+    match path.parent() {
+        Some(parent) if !parent.as_os_str().is_empty() => parent,
+        _ => Path::new("."),
+    }
+}
+
+/// Refuses an output folder in which new files could overwrite anything. It must be empty, or not exist yet.
+pub(crate) fn check_output_dir_is_empty(dir: &Path) -> Result<()> {
+    // A path such as `missing/../full` does not exist now, but names a full folder once `missing` has been created.
+    if dir.ancestors().any(|ancestor| ancestor.ends_with("..") && !ancestor.exists()) {
+        let problem = "it leads back out of a folder that does not exist";
+        return Err(Error::input(dir.display(), problem, "write it without `..`"));
+    }
+    let is_empty_dir = dir.read_dir().is_ok_and(|mut entries| entries.next().is_none());
+    if dir.exists() && !is_empty_dir {
+        let problem = "something other than an empty folder exists here";
+        return Err(Error::input(dir.display(), problem, "choose another folder with --out"));
+    }
+    Ok(())
+}
+
+/// Returns the path in an environment variable, unless that is unset or empty.
 pub(crate) fn path_from_env(name: &str) -> Option<PathBuf> {
     std::env::var_os(name).filter(|value| !value.is_empty()).map(PathBuf::from)
 }
 
-/// The user's folder for caches, found as the Hugging Face tools find it on every platform.
+/// Returns the user's folder for caches, which is found as the Hugging Face tools find it on every platform.
 pub(crate) fn user_cache_dir() -> PathBuf {
     path_from_env("XDG_CACHE_HOME").unwrap_or_else(|| std::env::home_dir().unwrap_or_default().join(".cache"))
 }

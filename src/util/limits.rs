@@ -1,42 +1,44 @@
-//! What an input may come to. Each limit lies far above real inputs, and turns a faulty one away before it costs much.
+//! Limits on the size of inputs. Each lies far above real inputs, and refuses a faulty one before it costs much.
 
 use std::fmt::Display;
 
-use crate::util::error::{Error, Result};
+use super::error::{Error, Result};
 
+/// The largest config file.
 pub const MAX_CONFIG_BYTES: u64 = 1 << 20;
+/// The largest row of a data set.
 pub const MAX_ROW_BYTES: u64 = 32 << 20;
-/// Of a safetensors file. It is the format's own limit.
+/// The largest header of a safetensors file. This is the format's own limit.
 pub const MAX_HEADER_BYTES: u64 = 100_000_000;
-/// What a chat template may write for one conversation.
+/// The most text that a chat template may write for one conversation.
 pub const MAX_RENDERED_BYTES: u64 = 2 * MAX_ROW_BYTES;
-/// Text that must be tokenised at once because it offers no place to cut, such as a run of whitespace.
+/// The most text that is tokenised at once because it offers no place to cut, such as a long run of whitespace.
 pub const MAX_UNBROKEN_BYTES: u64 = 2_000_000;
-/// What one rendering may do, in instructions or in 64 bytes made: room for thousands of turns, but not for an endless loop.
+/// The work that one rendering of a chat template may do, where an instruction or 64 bytes of new text count as one.
+/// That leaves room for thousands of turns, but not for an endless loop.
 pub const TEMPLATE_FUEL: u64 = 20_000_000;
-/// Numbers in one variable of a physics record: 8 GB as they are read.
+/// The most values in one variable of a physics record, which take 8 GB as they are read.
 pub const MAX_VARIABLE_VALUES: u64 = 1 << 30;
 
-/// What a compressed file of this size may unpack to. Text and weights shrink by a few times, and only bombs by hundreds.
-pub fn max_decompressed_bytes(packed: u64) -> u64 {
-    packed.saturating_mul(200).max(256 << 20)
+/// Returns the most bytes to which a compressed file of this size may expand.
+///
+/// Text and weights compress by a factor of a few. Only a decompression bomb reaches hundreds.
+pub fn max_decompressed_bytes(compressed_bytes: u64) -> u64 {
+    const MAX_RATIO: u64 = 200;
+    const ALWAYS_ALLOWED_BYTES: u64 = 256 << 20;
+    compressed_bytes.saturating_mul(MAX_RATIO).max(ALWAYS_ALLOWED_BYTES)
 }
 
-/// Refuses `what` if it has more than `limit` bytes.
-pub fn check(place: impl Display, what: &str, bytes: u64, limit: u64, remedy: &str) -> Result<()> {
+/// Refuses `what`, such as "the row", if it has more than `limit` bytes.
+pub fn check(location: impl Display, what: &str, bytes: u64, limit: u64, help: &str) -> Result<()> {
     if bytes <= limit {
         return Ok(());
     }
-    Err(Error::input(place, format!("{what} is over the limit of {:.0} MB", limit as f64 / 1e6), remedy))
+    Err(Error::input(location, format!("{what} is over the limit of {:.0} MB", limit as f64 / 1e6), help))
 }
 
-/// The same for the content of a compressed file.
-pub fn check_decompressed(place: impl Display, bytes: u64, packed: u64) -> Result<()> {
-    check(
-        place,
-        "its content",
-        bytes,
-        max_decompressed_bytes(packed),
-        "if that is really its size, save it without compression",
-    )
+/// Refuses the content of a compressed file if it has more bytes than [`max_decompressed_bytes`] allows.
+pub fn check_decompressed(location: impl Display, bytes: u64, compressed_bytes: u64) -> Result<()> {
+    let help = "if that is really its size, save it without compression";
+    check(location, "its content", bytes, max_decompressed_bytes(compressed_bytes), help)
 }

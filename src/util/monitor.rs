@@ -1,20 +1,23 @@
-//! How long work reports on itself and learns that it should stop. The library never prints.
+//! The callback through which long work reports its progress and learns that it should stop. The library never prints.
 
-use crate::util::error::{Error, Result};
+use super::error::{Error, Result};
 
-/// Receives news of long work. Every method does nothing by default, and `()` is the silent monitor.
+/// A callback for long work. Every method does nothing by default, and `()` is the silent monitor.
+#[doc(alias = "Callback", alias = "TrainerCallback", alias = "Progress")]
 pub trait Monitor: Sync {
-    /// `done` of `total` units of `stage` are complete. A stage starts at 0 and ends at `total`.
+    /// Reports that `done` of `total` units of `stage` are complete. A stage starts at 0 and ends at `total`.
     fn progress(&self, _stage: Stage<'_>, _done: u64, _total: u64) {}
 
-    /// Something worth showing, such as a validation score.
+    /// Reports something worth showing, such as a validation score.
     fn note(&self, _text: &str) {}
 
-    /// Something that may spoil the result, with what to try.
+    /// Reports something that may spoil the result, with what to try.
     fn warning(&self, _text: &str) {}
 
-    /// Asked between small pieces of work. On `true`, training saves itself and the call returns
-    /// an error of kind [`Interrupted`](crate::ErrorKind::Interrupted).
+    /// Returns whether the work should stop. It is asked between small pieces of work.
+    ///
+    /// On `true`, training saves a checkpoint, and the call returns an error of the kind
+    /// [`Interrupted`](crate::ErrorKind::Interrupted).
     fn should_stop(&self) -> bool {
         false
     }
@@ -26,31 +29,35 @@ impl Monitor for () {}
 #[derive(Debug, Clone, Copy, PartialEq)]
 #[non_exhaustive]
 pub enum Stage<'a> {
-    /// Bytes of the named file.
+    /// Downloading the named file, counted in bytes.
     Download(&'a str),
-    /// Layers of the model.
+    /// Loading the model, counted in layers.
     Load,
-    /// Weight matrices.
+    /// Computing singular value decompositions, counted in weight matrices.
     Decompose,
-    /// Steps, with a line about the latest one.
+    /// Training, counted in steps. The text is a line about the latest step.
     Train(&'a str),
-    /// Prompts.
+    /// Generating replies, counted in prompts.
     Generate,
-    /// Texts.
+    /// Computing log-probabilities, counted in texts.
     Score,
-    /// Replies.
+    /// Grading, counted in replies.
     Grade,
-    /// Tokens whose experts are counted.
+    /// Recording which experts an MoE model's routers choose, counted in tokens.
     Route,
-    /// Tensors that are written.
+    /// Exporting, counted in tensors written.
     Export,
 }
 
+/// Returns an error of the kind `Interrupted` if the monitor asks to stop.
 pub(crate) fn check_stop(monitor: &dyn Monitor) -> Result<()> {
-    if monitor.should_stop() { Err(Error::interrupted("stopped on request")) } else { Ok(()) }
+    if monitor.should_stop() {
+        return Err(Error::interrupted("stopped on request"));
+    }
+    Ok(())
 }
 
-/// Hides the progress of work that is only a small part of a stage.
+/// Passes on only [`Monitor::should_stop`]. It hides the progress of work that is a small part of a larger stage.
 pub(crate) struct StopOnlyMonitor<'a>(pub &'a dyn Monitor);
 
 impl Monitor for StopOnlyMonitor<'_> {

@@ -1,16 +1,22 @@
-//! Random numbers keyed by their use. There is no generator state to save, and no draw depends on another's turn.
+//! Random number generators that are keyed by their use.
+//!
+//! Each use derives a generator of its own from the seed. So a checkpoint has no generator state to save, and no draw
+//! depends on the order in which other draws were made.
 
 use rand::SeedableRng;
 use rand_chacha::ChaCha8Rng;
 
 pub(crate) type SeededRng = ChaCha8Rng;
 
-/// The numbers for one `purpose` at one `place`, such as a step, a row and a sample.
-pub(crate) fn stream(seed: u64, purpose: &str, place: &[u64]) -> SeededRng {
-    let mut key = blake3::Hasher::new();
-    key.update(purpose.as_bytes());
-    for number in [seed].iter().chain(place) {
-        key.update(&number.to_le_bytes());
+/// Returns the generator for one `purpose`, such as "dropout", at one set of `indices`, such as a step, a row and a sample.
+///
+/// The text of `purpose` is part of the key, so changing it changes the results of every run.
+pub(crate) fn stream(seed: u64, purpose: &str, indices: &[u64]) -> SeededRng {
+    let mut hasher = blake3::Hasher::new();
+    hasher.update(purpose.as_bytes());
+    hasher.update(&seed.to_le_bytes());
+    for index in indices {
+        hasher.update(&index.to_le_bytes());
     }
-    SeededRng::from_seed(key.finalize().into())
+    SeededRng::from_seed(hasher.finalize().into())
 }

@@ -1,122 +1,141 @@
-//! The memory limits of Linux's control groups, which Slurm, systemd and containers set.
+//! The memory limits of Linux's control groups (cgroups), which Slurm, systemd and containers set.
 
 use std::fs;
 use std::path::{Path, PathBuf};
 
-use super::{Headroom, number_after};
+use super::headroom::Headroom;
+use super::proc_file::number_after;
 
-/// The names that one version of the interface uses.
-struct Version {
+/// The names that one version of the cgroup interface uses.
+struct CgroupVersion {
     file_system: &'static str,
-    /// What marks the hierarchy that has memory. The second version has only one, without a name.
+    /// The controller that marks the hierarchy for memory. Version 2 has a single hierarchy, without a name.
     controller: Option<&'static str>,
     limit_files: &'static [&'static str],
     usage_file: &'static str,
     /// The entries of `memory.stat` for the caches that the kernel drops before it refuses memory.
-    reclaimable: &'static [&'static str],
+    reclaimable_stats: &'static [&'static str],
 }
 
-const VERSIONS: [Version; 2] = [
-    Version {
-        file_system: "cgroup",
-        controller: Some("memory"),
-        limit_files: &["memory.limit_in_bytes"],
-        usage_file: "memory.usage_in_bytes",
-        reclaimable: &["total_active_file", "total_inactive_file"],
-    },
-    Version {
-        file_system: "cgroup2",
-        controller: None,
-        // Beyond `memory.high` a process is not killed, but slowed to a halt.
-        limit_files: &["memory.max", "memory.high"],
-        usage_file: "memory.current",
-        reclaimable: &["active_file", "inactive_file", "slab_reclaimable"],
-    },
-];
+const CGROUP_V1: CgroupVersion = CgroupVersion {
+    file_system: "cgroup",
+    controller: Some("memory"),
+    limit_files: &["memory.limit_in_bytes"],
+    usage_file: "memory.usage_in_bytes",
+    reclaimable_stats: &["total_active_file", "total_inactive_file"],
+};
 
-/// What is left in a process's group and in each one above it that has a limit, from the texts of its `cgroup` and
-/// `mountinfo` under `/proc`.
-pub fn headrooms(memberships: &str, mounts: &str) -> Vec<Headroom> {
-    let mut all = Vec::new();
-    for version in &VERSIONS {
-        let Some(group) = version.group(memberships) else { continue };
-        for mount in mounts.lines().filter_map(|line| version.mount(line)) {
+const CGROUP_V2: CgroupVersion = CgroupVersion {
+    file_system: "cgroup2",
+    controller: None,
+    // Beyond `memory.high` a process is not killed, but slowed to a halt.
+    limit_files: &["memory.max", "memory.high"],
+    usage_file: "memory.current",
+    reclaimable_stats: &["active_file", "inactive_file", "slab_reclaimable"],
+};
+
+/// A mount of a cgroup hierarchy.
+struct Mount {
+    /// The cgroup that appears at `mount_point`.
+    root: PathBuf,
+    mount_point: PathBuf,
+}
+
+/// Returns the memory that is left in a process's cgroup and in each of its ancestors, for those that have a limit.
+///
+/// The arguments are the texts of `/proc/self/cgroup` and `/proc/self/mountinfo`.
+pub fn headrooms(memberships: &str, mountinfo: &str) -> Vec<Headroom> {
+    let mut headrooms = Vec::new();
+    for version in [CGROUP_V1, CGROUP_V2] {
+        let Some(cgroup) = version.find_cgroup(memberships) else { continue };
+        for mount in mountinfo.lines().filter_map(|line| version.parse_mount(line)) {
             // A container often sees only its own part of the hierarchy.
-            let Ok(below_root) = group.strip_prefix(&mount.root) else { continue };
+            let Ok(below_root) = cgroup.strip_prefix(&mount.root) else { continue };
             for ancestor in below_root.ancestors() {
-                if let Some(bytes) = version.left_in(&mount.point.join(ancestor)) {
-                    let name = PathBuf::from_iter(mount.root.join(ancestor).components());
-                    all.push(Headroom { bytes: bytes as f64, limit: format!("in the cgroup {}", name.display()) });
-                }
+                let Some(bytes) = version.available_bytes(&mount.mount_point.join(ancestor)) else { continue };
+                // Collecting the components drops a trailing slash.
+                let name: PathBuf = mount.root.join(ancestor).components().collect();
+                headrooms.push(Headroom { bytes: bytes as f64, limit: format!("in the cgroup {}", name.display()) });
             }
         }
     }
-    all
+    headrooms
 }
 
-struct Mount {
-    /// The group that appears at `point`.
-    root: PathBuf,
-    point: PathBuf,
-}
-
-impl Version {
-    /// From lines of the form `4:memory:/slurm/job_7`.
-    fn group<'a>(&self, memberships: &'a str) -> Option<&'a Path> {
+impl CgroupVersion {
+    /// Returns the process's cgroup for memory, given lines of the form `4:memory:/slurm/job_7`.
+    fn find_cgroup<'a>(&self, memberships: &'a str) -> Option<&'a Path> {
+        let wanted = self.controller.unwrap_or_default();
         for line in memberships.lines() {
-            let (_number, rest) = line.split_once(':')?;
-            let (controllers, group) = rest.split_once(':')?;
-            if controllers.split(',').any(|name| name == self.controller.unwrap_or_default()) {
-                return Some(Path::new(group));
+            let (_hierarchy_id, rest) = line.split_once(':')?;
+            let (controllers, cgroup) = rest.split_once(':')?;
+            if controllers.split(',').any(|controller| controller == wanted) {
+                return Some(Path::new(cgroup));
             }
         }
         None
     }
 
-    /// From a line of the form `40 36 0:36 ROOT POINT rw - FILE_SYSTEM SOURCE OPTIONS`.
-    fn mount(&self, line: &str) -> Option<Mount> {
-        let (place, kind) = line.split_once(" - ")?;
-        let [_, _, _, root, point, ..] = Vec::from_iter(place.split(' '))[..] else { return None };
-        let [file_system, _, options] = Vec::from_iter(kind.split(' '))[..] else { return None };
-        let has_memory = self.controller.is_none_or(|name| options.split(',').any(|option| option == name));
-        let unescaped = |path: &str| PathBuf::from(path.replace("\\040", " ").replace("\\134", "\\"));
-        (file_system == self.file_system && has_memory)
-            .then(|| Mount { root: unescaped(root), point: unescaped(point) })
+    /// Parses a line of the form `40 36 0:36 ROOT MOUNT_POINT rw - FILE_SYSTEM SOURCE OPTIONS`.
+    ///
+    /// Returns `None` unless it mounts this version's hierarchy for memory.
+    fn parse_mount(&self, line: &str) -> Option<Mount> {
+        let (mount_fields, file_system_fields) = line.split_once(" - ")?;
+        let mount_fields: Vec<&str> = mount_fields.split(' ').collect();
+        let file_system_fields: Vec<&str> = file_system_fields.split(' ').collect();
+        let [_id, _parent_id, _device, root, mount_point, ..] = mount_fields[..] else { return None };
+        let [file_system, _source, options] = file_system_fields[..] else { return None };
+
+        let controls_memory = self.controller.is_none_or(|name| options.split(',').any(|option| option == name));
+        if file_system != self.file_system || !controls_memory {
+            return None;
+        }
+        Some(Mount { root: unescape_path(root), mount_point: unescape_path(mount_point) })
     }
 
-    /// `None` for a group without a limit.
-    fn left_in(&self, folder: &Path) -> Option<u64> {
-        let text = |name: &str| fs::read_to_string(folder.join(name)).unwrap_or_default();
-        let number = |name: &str| text(name).trim().parse::<u64>().ok();
-        let statistics = text("memory.stat");
-        // The first version also tells of a limit on a group that lies above the mount.
-        let inherited = number_after(&statistics, "hierarchical_memory_limit");
-        let limit = self.limit_files.iter().filter_map(|name| number(name)).chain(inherited).min()?;
-        let reclaimable: u64 = self.reclaimable.iter().filter_map(|name| number_after(&statistics, name)).sum();
-        let used = number(self.usage_file).unwrap_or(0).saturating_sub(reclaimable);
+    /// Returns the bytes that are left in the cgroup at `dir`, or `None` if it has no limit.
+    fn available_bytes(&self, dir: &Path) -> Option<u64> {
+        let read_text = |name: &str| fs::read_to_string(dir.join(name)).unwrap_or_default();
+        let read_number = |name: &str| read_text(name).trim().parse::<u64>().ok();
+        let stats = read_text("memory.stat");
+
+        let mut limits: Vec<u64> = self.limit_files.iter().filter_map(|name| read_number(name)).collect();
+        // Version 1 also tells of a limit on a cgroup that lies above the mount.
+        if let Some(inherited_limit) = number_after(&stats, "hierarchical_memory_limit") {
+            limits.push(inherited_limit);
+        }
+        let limit = limits.into_iter().min()?;
+        let reclaimable: u64 = self.reclaimable_stats.iter().filter_map(|name| number_after(&stats, name)).sum();
+        let used = read_number(self.usage_file).unwrap_or(0).saturating_sub(reclaimable);
         Some(limit.saturating_sub(used))
     }
+}
+
+/// Undoes the octal escapes of spaces and backslashes in `mountinfo`.
+fn unescape_path(path: &str) -> PathBuf {
+    PathBuf::from(path.replace("\\040", " ").replace("\\134", "\\"))
 }
 
 #[cfg(test)]
 mod tests {
     use super::*;
+    use crate::util::files::write_atomically;
 
-    /// The tightest headroom in a hierarchy with these files. `mount` has `POINT` in place of its folder.
+    const V2_MOUNT: &str = "30 25 0:26 / POINT rw shared:4 - cgroup2 cgroup2 rw,nsdelegate";
+
+    /// Returns the tightest headroom in a hierarchy with these files. `mount` has `POINT` in place of its folder.
     fn tightest(memberships: &str, mount: &str, files: &[(&str, &str)]) -> Option<Headroom> {
-        let folder = tempfile::tempdir().unwrap();
+        let dir = tempfile::tempdir().unwrap();
         for (name, content) in files {
-            crate::util::files::write_atomically(&folder.path().join(name), content.as_bytes()).unwrap();
+            write_atomically(&dir.path().join(name), content.as_bytes()).unwrap();
         }
-        let mounts = mount.replace("POINT", &folder.path().to_str().unwrap().replace(' ', "\\040"));
-        headrooms(memberships, &mounts).into_iter().min_by(|a, b| a.bytes.total_cmp(&b.bytes))
+        let mountinfo = mount.replace("POINT", &dir.path().to_str().unwrap().replace(' ', "\\040"));
+        headrooms(memberships, &mountinfo).into_iter().min_by(|a, b| a.bytes.total_cmp(&b.bytes))
     }
 
-    fn left(bytes: f64, group: &str) -> Option<Headroom> {
-        Some(Headroom { bytes, limit: format!("in the cgroup {group}") })
+    fn in_cgroup(bytes: f64, cgroup: &str) -> Option<Headroom> {
+        Some(Headroom { bytes, limit: format!("in the cgroup {cgroup}") })
     }
-
-    const UNIFIED: &str = "30 25 0:26 / POINT rw shared:4 - cgroup2 cgroup2 rw,nsdelegate";
 
     #[test]
     fn the_limit_of_a_job_binds_its_tasks_and_its_caches_count_as_free() {
@@ -130,18 +149,18 @@ mod tests {
             ("job/task/memory.max", "max\n"),
             ("job/other/memory.max", "10\n"),
         ];
-        assert_eq!(tightest("0::/job/task\n", UNIFIED, &files), left(2450.0, "/job"));
-        assert_eq!(tightest("0::/elsewhere\n", UNIFIED, &files), None);
+        assert_eq!(tightest("0::/job/task\n", V2_MOUNT, &files), in_cgroup(2450.0, "/job"));
+        assert_eq!(tightest("0::/elsewhere\n", V2_MOUNT, &files), None);
     }
 
     #[test]
-    fn a_full_group_leaves_nothing() {
+    fn a_full_cgroup_leaves_nothing() {
         let files = [("unit/memory.max", "max"), ("unit/memory.high", "500"), ("unit/memory.current", "520")];
-        assert_eq!(tightest("0::/unit", UNIFIED, &files), left(0.0, "/unit"));
+        assert_eq!(tightest("0::/unit", V2_MOUNT, &files), in_cgroup(0.0, "/unit"));
     }
 
     #[test]
-    fn the_first_version_is_read_below_the_root_of_a_containers_mount() {
+    fn version_1_is_read_below_the_root_of_a_containers_mount() {
         let memberships = "5:cpu,cpuacct:/other\n4:memory:/docker/7/step\n0::/\n";
         let mount = "40 36 0:36 /docker/7 POINT ro - cgroup cgroup rw,memory";
         let mut files = vec![
@@ -150,8 +169,8 @@ mod tests {
             ("step/memory.usage_in_bytes", "4000"),
             ("step/memory.stat", "inactive_file 1\ntotal_inactive_file 2500\ntotal_active_file 500\n"),
         ];
-        assert_eq!(tightest(memberships, mount, &files), left(4000.0, "/docker/7/step"));
+        assert_eq!(tightest(memberships, mount, &files), in_cgroup(4000.0, "/docker/7/step"));
         files.push(("memory.stat", "hierarchical_memory_limit 3500\n"));
-        assert_eq!(tightest(memberships, mount, &files), left(3500.0, "/docker/7"));
+        assert_eq!(tightest(memberships, mount, &files), in_cgroup(3500.0, "/docker/7"));
     }
 }
