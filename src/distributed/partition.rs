@@ -1,89 +1,127 @@
-//! A flat vector of which every rank holds what is common, and its own experts' stretches.
+//! How a flat vector of trained parameters is divided under expert parallelism.
+//!
+//! The *full* vector has all parameters. A rank's *local* vector has the replicated ones and those of its own experts,
+//! in the same order.
 
 use std::borrow::Cow;
 use std::ops::Range;
 
-use super::ParallelGroups;
+use super::parallel_groups::ParallelGroups;
+use super::runtime::is_main_process;
 
-/// What follows the listed stretches is common. So by default every rank holds everything.
+/// Which rank holds each block of a flat parameter vector. By default every rank holds everything.
 #[derive(Debug, Clone)]
 pub struct ParamPartition {
-    ranks: ParallelGroups,
-    /// Each one's length, and its rank among [`Ranks::experts`] unless it is common.
-    stretches: Vec<(usize, Option<usize>)>,
+    groups: ParallelGroups,
+    /// The blocks at the start of the full vector. Whatever follows them is replicated.
+    blocks: Vec<Block>,
+}
+
+/// Consecutive parameters of the full vector.
+#[derive(Debug, Clone, Copy)]
+struct Block {
+    len: usize,
+    /// The rank in [`ParallelGroups::experts`] that holds the block, or `None` if it is replicated on all.
+    owner: Option<usize>,
+}
+
+/// A block as it lies in this rank's local vector.
+struct LocalBlock {
+    /// The range is empty if another rank holds the block.
+    range: Range<usize>,
+    owner: Option<usize>,
 }
 
 impl Default for ParamPartition {
     fn default() -> Self {
-        Self { ranks: ParallelGroups::current(), stretches: Vec::new() }
+        Self { groups: ParallelGroups::current(), blocks: Vec::new() }
     }
 }
 
 impl ParamPartition {
-    pub fn new(ranks: &ParallelGroups, stretches: impl Iterator<Item = (usize, Option<usize>)>) -> Self {
-        Self { ranks: ranks.clone(), stretches: stretches.filter(|_| ranks.experts.size > 1).collect() }
+    /// Takes the length of each block, with its owner among the expert-parallel ranks, or `None` if it is replicated.
+    pub fn new(groups: &ParallelGroups, blocks: impl Iterator<Item = (usize, Option<usize>)>) -> Self {
+        let blocks = if groups.experts.size > 1 {
+            blocks.map(|(len, owner)| Block { len, owner }).collect()
+        } else {
+            Vec::new()
+        };
+        Self { groups: groups.clone(), blocks }
     }
 
-    /// Whether some parameters live on only some of the ranks. All ranks get the same answer.
-    pub fn is_sharded(&self) -> bool {
-        !self.stretches.is_empty()
+    fn is_local(&self, block: &Block) -> bool {
+        block.owner.is_none_or(|owner| owner == self.groups.experts.rank)
     }
 
-    fn holds(&self, owner: Option<usize>) -> bool {
-        owner.is_none_or(|owner| owner == self.ranks.experts.rank)
-    }
-
-    /// The numbers that only other ranks hold.
+    /// Returns the number of parameters that only other ranks hold.
     pub fn num_remote_params(&self) -> usize {
-        self.stretches.iter().filter(|(_, owner)| !self.holds(*owner)).map(|(len, _)| len).sum()
+        self.blocks.iter().filter(|block| !self.is_local(block)).map(|block| block.len).sum()
     }
 
-    /// Each stretch's place in a rank's own vector of `len` numbers, which is empty if it lacks it, and its owner.
-    fn places(&self, len: usize) -> Vec<(Range<usize>, Option<usize>)> {
-        let (mut places, mut end) = (Vec::new(), 0);
-        for &(len, owner) in &self.stretches {
-            let start = end;
-            end += if self.holds(owner) { len } else { 0 };
-            places.push((start..end, owner));
+    /// Locates every block, and then the replicated rest, in a local vector of `local_len` parameters.
+    fn local_blocks(&self, local_len: usize) -> Vec<LocalBlock> {
+        let mut local_blocks = Vec::new();
+        let mut start = 0;
+        for block in &self.blocks {
+            let end = if self.is_local(block) { start + block.len } else { start };
+            local_blocks.push(LocalBlock { range: start..end, owner: block.owner });
+            start = end;
         }
-        places.push((end..len, None));
-        places
+        local_blocks.push(LocalBlock { range: start..local_len, owner: None });
+        local_blocks
     }
 
-    pub fn local_shard(&self, mut whole: Vec<f32>) -> Vec<f32> {
-        let mut kept = self.stretches.iter().flat_map(|&(len, owner)| std::iter::repeat_n(self.holds(owner), len));
-        whole.retain(|_| kept.next().unwrap_or(true));
-        whole
+    /// Turns the full vector into this rank's local vector, in place.
+    pub fn local_shard(&self, mut full: Vec<f32>) -> Vec<f32> {
+        let mut is_kept = self.blocks.iter().flat_map(|block| std::iter::repeat_n(self.is_local(block), block.len));
+        full.retain(|_| is_kept.next().unwrap_or(true));
+        full
     }
 
-    /// The whole vector for the writer, and `None` for the others, who must call too.
-    pub fn gather_to_main<'a>(&self, own: &'a [f32]) -> Option<Cow<'a, [f32]>> {
-        let ParallelGroups { experts, expert_replicas: expert_copies, .. } = &self.ranks;
-        if self.stretches.is_empty() || expert_copies.rank > 0 {
-            return super::is_main_process().then_some(own.into());
+    /// Returns the full vector on the main process, and `None` on the others. This is a collective.
+    pub fn gather_to_main<'a>(&self, local: &'a [f32]) -> Option<Cow<'a, [f32]>> {
+        let ParallelGroups { experts, expert_replicas, .. } = &self.groups;
+        // Only the first replica of the experts, which includes the main process, has anything to send.
+        if self.blocks.is_empty() || expert_replicas.rank > 0 {
+            return is_main_process().then_some(Cow::Borrowed(local));
         }
-        let mut whole = Vec::new();
-        for (place, owner) in self.places(own.len()) {
-            let mut parcels = vec![Vec::new(); experts.size];
-            if owner.unwrap_or(0) == experts.rank {
-                parcels[0] = own[place].to_vec();
+        let is_root = experts.rank == 0;
+        let mut full = Vec::new();
+        for LocalBlock { range, owner } in self.local_blocks(local.len()) {
+            if owner.is_some() {
+                // The block goes to rank 0. On every rank but its owner, the range is empty.
+                let mut messages = vec![Vec::new(); experts.size];
+                messages[0] = local[range].to_vec();
+                full.extend(experts.all_to_all(messages).into_iter().flatten());
+            } else if is_root {
+                full.extend_from_slice(&local[range]);
             }
-            whole.extend(if owner.is_some() { experts.all_to_all(parcels) } else { parcels }.into_iter().flatten());
         }
-        (experts.rank == 0).then_some(whole.into())
+        is_root.then_some(Cow::Owned(full))
     }
 
-    /// Adds up the ranks' gradients: the common parts over all, and an expert's over those that hold it. Each is already a
-    /// share of the global mean. Returns the norm of the whole, given the `norm` of a stretch.
+    /// Sums the local `gradient` over the ranks, and returns the L2 norm of the full gradient. This is a collective.
+    ///
+    /// Replicated blocks are summed over the data-parallel group, and an expert's blocks over that expert's replicas.
+    /// Nothing is divided, since each rank's gradient is already its part of the global mean. `norm` computes the L2
+    /// norm of one block.
     pub fn all_reduce_gradient(&self, gradient: &mut [f32], norm: impl Fn(&[f32]) -> f64) -> f64 {
-        let mut places = self.places(gradient.len());
-        places.retain(|(place, _)| !place.is_empty());
-        let mut squares = [0.0; 2];
-        for (place, owner) in places {
-            let group = if owner.is_some() { &self.ranks.expert_replicas } else { &self.ranks.data };
-            group.all_reduce(&mut gradient[place.clone()]);
-            squares[usize::from(owner.is_some())] += norm(&gradient[place]).powi(2);
+        let mut replicated_squared_norm = 0.0;
+        let mut local_expert_squared_norm = 0.0;
+        for LocalBlock { range, owner } in self.local_blocks(gradient.len()) {
+            if range.is_empty() {
+                continue;
+            }
+            let block = &mut gradient[range];
+            if owner.is_some() {
+                self.groups.expert_replicas.all_reduce(block);
+                local_expert_squared_norm += norm(block).powi(2);
+            } else {
+                self.groups.data.all_reduce(block);
+                replicated_squared_norm += norm(block).powi(2);
+            }
         }
-        (squares[0] + self.ranks.experts.all_reduce_f64([squares[1]])[0]).sqrt()
+        let [expert_squared_norm] = self.groups.experts.all_reduce_f64([local_expert_squared_norm]);
+        (replicated_squared_norm + expert_squared_norm).sqrt()
     }
 }
