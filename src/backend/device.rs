@@ -1,15 +1,17 @@
-//! The backend of this build, and its device.
+//! The backend that this build's Cargo features select, and the choice of its device.
 
 use std::sync::OnceLock;
 
+use burn::tensor::Tensor;
 use burn::tensor::backend::Backend;
 
 use super::cpu::Isa;
+pub use super::cpu::with_portable_isa;
 use crate::distributed::local_group;
 use crate::util::error::{Error, Result};
 use crate::util::panics::catch_panic_with_threads;
 
-/// The tuned CPU path, which every build has.
+/// Burn's Flex backend with Temper's SIMD kernels. Every build has it.
 pub type Cpu = burn_flex::Flex;
 
 #[cfg(feature = "cuda")]
@@ -19,6 +21,7 @@ pub type Wgpu = burn_wgpu::Wgpu;
 #[cfg(any(test, feature = "ndarray"))]
 pub type NdArray = burn_ndarray::NdArray;
 
+// The backend on which the command line and the easy layer of the library run.
 cfg_select! {
     feature = "cuda" => { pub type DefaultBackend = Cuda; }
     feature = "wgpu" => { pub type DefaultBackend = Wgpu; }
@@ -26,20 +29,20 @@ cfg_select! {
     _ => { pub type DefaultBackend = Cpu; }
 }
 
-/// What a backend runs on.
+/// What a backend is called, and which devices it can run on.
 pub trait DeviceInfo: Backend {
-    /// In a few words, such as `cpu (avx2)`.
+    /// Returns the backend's name in a few words, such as `cpu (avx2)`.
     fn describe() -> String;
 
-    /// The best first, each with what it is. It may panic without a driver.
-    fn find() -> Vec<(String, Self::Device)> {
+    /// Returns the devices, the best first, each with its kind, such as `discrete GPU`. It may panic without a driver.
+    fn detect_devices() -> Vec<(String, Self::Device)> {
         vec![("processor".to_owned(), Default::default())]
     }
 }
 
 impl DeviceInfo for Cpu {
     fn describe() -> String {
-        format!("cpu ({})", Isa::chosen().name())
+        format!("cpu ({})", Isa::current().name())
     }
 }
 
@@ -51,15 +54,15 @@ impl DeviceInfo for NdArray {
 }
 
 #[cfg(any(feature = "cuda", feature = "wgpu"))]
-const FUSION: &str = if cfg!(feature = "fusion") { " (fusion)" } else { "" };
+const FUSION_SUFFIX: &str = if cfg!(feature = "fusion") { " (fusion)" } else { "" };
 
 #[cfg(feature = "cuda")]
 impl DeviceInfo for Cuda {
     fn describe() -> String {
-        format!("cuda{FUSION}")
+        format!("cuda{FUSION_SUFFIX}")
     }
 
-    fn find() -> Vec<(String, Self::Device)> {
+    fn detect_devices() -> Vec<(String, Self::Device)> {
         (0..Self::device_count(0)).map(|index| ("NVIDIA GPU".to_owned(), burn_cuda::CudaDevice::new(index))).collect()
     }
 }
@@ -67,49 +70,62 @@ impl DeviceInfo for Cuda {
 #[cfg(feature = "wgpu")]
 impl DeviceInfo for Wgpu {
     fn describe() -> String {
-        format!("wgpu{FUSION}")
+        format!("wgpu{FUSION_SUFFIX}")
     }
 
-    fn find() -> Vec<(String, Self::Device)> {
+    fn detect_devices() -> Vec<(String, Self::Device)> {
         use burn::tensor::backend::{Device, DeviceId};
-        let kinds = (0..).zip(["discrete GPU", "integrated GPU", "virtual GPU", "software renderer"]);
-        let of_kind = |(kind, name): (u16, &'static str)| {
-            (0..Self::device_count(kind) as u16)
-                .map(move |index| (name.to_owned(), Device::from_id(DeviceId::new(kind, index))))
-        };
-        kinds.flat_map(of_kind).collect()
+        // The kinds are in the order of Burn's type ids.
+        const KINDS: [&str; 4] = ["discrete GPU", "integrated GPU", "virtual GPU", "software renderer"];
+        let mut devices: Vec<(String, Self::Device)> = Vec::new();
+        for (type_id, kind) in (0u16..).zip(KINDS) {
+            for index in 0..Self::device_count(type_id) as u16 {
+                devices.push((kind.to_owned(), Device::from_id(DeviceId::new(type_id, index))));
+            }
+        }
+        devices
     }
 }
 
-static CHOSEN: OnceLock<usize> = OnceLock::new();
+/// The index that [`choose_device`] was given.
+static CHOSEN_INDEX: OnceLock<usize> = OnceLock::new();
 
-fn no_device<B: DeviceInfo>() -> Error {
-    let remedy = "install the GPU's driver, and for cuda the toolkit; or build without `--features` to run on the CPU";
-    Error::failure(format!("the {} backend", B::describe()), "no working device was found", remedy)
-}
-
-/// The best first, each with what it is.
+/// Returns the backend's devices, the best first, each with its kind. It is an error if there is none.
 pub fn list_devices<B: DeviceInfo>() -> Result<Vec<(String, B::Device)>> {
     // Burn's GPU backends report a missing driver by panicking at first use, on a thread of their own.
-    catch_panic_with_threads(B::find).filter(|found| !found.is_empty()).ok_or_else(no_device::<B>)
+    match catch_panic_with_threads(B::detect_devices) {
+        Some(devices) if !devices.is_empty() => Ok(devices),
+        _ => Err(no_device_error::<B>()),
+    }
 }
 
-/// Has [`open_device`] take this one of the [`devices`].
+/// Makes [`open_device`] use the device with this index in [`list_devices`]. Only the first call has an effect.
 pub fn choose_device(index: usize) {
-    CHOSEN.get_or_init(|| index);
+    CHOSEN_INDEX.get_or_init(|| index);
 }
 
-/// The chosen device, once it has shown that it works. Unless one was chosen, the ranks of a machine take the best kind in turn.
+/// Returns the chosen device, once a small computation has shown that it works.
+///
+/// If none was chosen, the ranks of a machine take the devices of the best kind in turn.
 pub fn open_device<B: DeviceInfo>() -> Result<B::Device> {
-    Isa::requested()?;
-    let all = list_devices::<B>()?;
-    let best = all.iter().take_while(|(name, _)| *name == all[0].0).count();
-    let index = CHOSEN.get().copied().unwrap_or(local_group().rank % best);
-    let (_, device) = all.get(index).ok_or_else(|| {
-        let names = Vec::from_iter(all.iter().enumerate().map(|(index, (name, _))| format!("{index} ({name})")));
-        Error::input("--device", format!("there is no device {index}"), format!("use {}", names.join(" or ")))
-    })?;
-    catch_panic_with_threads(|| super::to_host(super::from_host::<B>(vec![1.0], 1, device) + 1.0))
-        .ok_or_else(no_device::<B>)?;
+    // The kernels cannot report a wrong `TEMPER_ISA`, so it is refused here.
+    Isa::from_env()?;
+    let (kinds, devices): (Vec<String>, Vec<B::Device>) = list_devices::<B>()?.into_iter().unzip();
+    let num_best = kinds.iter().take_while(|kind| **kind == kinds[0]).count();
+    let index = CHOSEN_INDEX.get().copied().unwrap_or(local_group().rank % num_best);
+    let Some(device) = devices.get(index) else {
+        let choices: Vec<String> = kinds.iter().enumerate().map(|(index, kind)| format!("{index} ({kind})")).collect();
+        let help = format!("use {}", choices.join(" or "));
+        return Err(Error::input("--device", format!("there is no device {index}"), help));
+    };
+    let probe = || (Tensor::<B, 2>::from_floats([[1.0]], device) + 1.0).into_data();
+    if catch_panic_with_threads(probe).is_none() {
+        return Err(no_device_error::<B>());
+    }
     Ok(device.clone())
+}
+
+fn no_device_error<B: DeviceInfo>() -> Error {
+    let help = "install the GPU's driver, and for cuda the toolkit; or build without `--features` to run on the CPU";
+    Error::failure(format!("the {} backend", B::describe()), "no working device was found", help)
 }

@@ -1,4 +1,4 @@
-//! A weight matrix on the host, on its way from a file to a backend.
+//! A weight matrix in the host's memory, on its way from a file to a backend, and the rounding of its values.
 
 use std::ops::Range;
 
@@ -6,12 +6,15 @@ use bytemuck::Pod;
 use half::bf16;
 use rayon::prelude::*;
 
-/// The number format in which frozen weights are held.
+/// Adding this, 1.5 · 2²³, rounds a small f32 to the nearest integer, and leaves that integer in the low bits of the sum.
+pub const ROUND_TO_INTEGER: f32 = 12_582_912.0;
+
+/// The number format in which a backend stores frozen weights.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum WeightDtype {
     F32,
     Bf16,
-    /// Bytes, with a scale for each row.
+    /// Symmetric 8-bit quantization with one scale for each row.
     Int8,
 }
 
@@ -25,14 +28,7 @@ impl WeightDtype {
     }
 }
 
-/// A row-major matrix. A vector is a matrix of one row.
-#[derive(Debug, Clone)]
-pub struct HostMatrix {
-    pub rows: usize,
-    pub columns: usize,
-    pub values: HostData,
-}
-
+/// The values of a tensor in the host's memory.
 #[derive(Debug, Clone)]
 pub enum HostData {
     F32(Vec<f32>),
@@ -47,33 +43,52 @@ impl HostData {
         }
     }
 
-    /// Stretches of `pieces`, each by its piece's number and its place there, end to end. The pieces share one number format.
-    pub fn concat_ranges(pieces: &[Self], stretches: &[(usize, Range<usize>)]) -> Self {
-        fn join<T: Pod>(pieces: &[HostData], stretches: &[(usize, Range<usize>)]) -> Vec<T> {
-            let part =
-                |(piece, range): &(usize, Range<usize>)| &bytemuck::cast_slice(pieces[*piece].bytes())[range.clone()];
-            stretches.iter().map(part).collect::<Vec<&[T]>>().concat()
+    /// Concatenates ranges of `sources`, which must all have the same dtype.
+    ///
+    /// Each of `ranges` is the index of a source and a range of that source's values.
+    pub fn concat_ranges(sources: &[Self], ranges: &[(usize, Range<usize>)]) -> Self {
+        fn concat<T: Pod>(sources: &[HostData], ranges: &[(usize, Range<usize>)]) -> Vec<T> {
+            let mut values = Vec::with_capacity(ranges.iter().map(|(_, range)| range.len()).sum());
+            for (source, range) in ranges {
+                values.extend_from_slice(&bytemuck::cast_slice(sources[*source].bytes())[range.clone()]);
+            }
+            values
         }
-        match pieces[0] {
-            Self::F32(_) => Self::F32(join(pieces, stretches)),
-            Self::Bf16(_) => Self::Bf16(join(pieces, stretches)),
+        match sources[0] {
+            Self::F32(_) => Self::F32(concat(sources, ranges)),
+            Self::Bf16(_) => Self::Bf16(concat(sources, ranges)),
         }
     }
 }
 
-/// Of row-major `values`. A band of columns at a time, so that no cache line is fetched twice.
-pub fn transposed<T: Pod + Send + Sync>(values: &[T], columns: usize) -> Vec<T> {
-    const BAND: usize = 32;
-    let (rows, mut out) = (values.len() / columns, bytemuck::zeroed_vec(values.len()));
-    out.par_chunks_mut(BAND * rows).enumerate().for_each(|(band, out)| {
-        for (row, values) in values.chunks(columns).enumerate() {
-            out.chunks_mut(rows).zip(&values[band * BAND..]).for_each(|(column, value)| column[row] = *value);
-        }
-    });
-    out
+/// A row-major `[rows, columns]` matrix. A vector is a matrix of one row.
+#[derive(Debug, Clone)]
+pub struct HostMatrix {
+    pub rows: usize,
+    pub columns: usize,
+    pub values: HostData,
+}
+
+/// A matrix in int8. An element stands for its value times the scale of its row.
+pub struct QuantizedMatrix {
+    /// `[rows, columns]`.
+    pub values: Vec<i8>,
+    /// `[rows]`.
+    pub scales: Vec<f32>,
 }
 
 impl HostMatrix {
+    pub fn from_f32(values: Vec<f32>, columns: usize) -> Self {
+        Self { rows: values.len() / columns, columns, values: HostData::F32(values) }
+    }
+
+    pub fn to_f32(&self) -> Vec<f32> {
+        match &self.values {
+            HostData::F32(values) => values.clone(),
+            HostData::Bf16(values) => values.iter().map(|&value| bf16_to_f32(value)).collect(),
+        }
+    }
+
     pub fn transposed(self) -> Self {
         let values = match &self.values {
             HostData::F32(values) => HostData::F32(transposed(values, self.columns)),
@@ -82,77 +97,89 @@ impl HostMatrix {
         Self { rows: self.columns, columns: self.rows, values }
     }
 
+    /// Returns a matrix with only these rows.
     pub fn slice_rows(self, rows: Range<usize>) -> Self {
-        let values =
-            HostData::concat_ranges(&[self.values], &[(0, rows.start * self.columns..rows.end * self.columns)]);
+        let range = rows.start * self.columns..rows.end * self.columns;
+        let values = match &self.values {
+            HostData::F32(values) => HostData::F32(values[range].to_vec()),
+            HostData::Bf16(values) => HostData::Bf16(values[range].to_vec()),
+        };
         Self { rows: rows.len(), columns: self.columns, values }
     }
 
-    pub fn from_f32(values: Vec<f32>, columns: usize) -> Self {
-        Self { rows: values.len() / columns, columns, values: HostData::F32(values) }
-    }
-
-    pub fn to_f32(&self) -> Vec<f32> {
-        match &self.values {
-            HostData::F32(values) => values.clone(),
-            HostData::Bf16(values) => values.iter().map(|&value| widen(value)).collect(),
-        }
-    }
-
-    /// With its values as floats in `storage`, to which they are rounded.
-    pub fn cast(self, storage: WeightDtype) -> Self {
-        let values = match (&self.values, storage) {
+    /// Rounds the values to `dtype`. They remain floats: for int8 they are quantized, and dequantized again to f32.
+    pub fn cast(self, dtype: WeightDtype) -> Self {
+        let values = match (&self.values, dtype) {
+            (HostData::F32(_), WeightDtype::F32) | (HostData::Bf16(_), WeightDtype::Bf16) => return self,
             (HostData::F32(values), WeightDtype::Bf16) => {
                 HostData::Bf16(values.iter().copied().map(bf16::from_f32).collect())
             }
             (HostData::Bf16(_), WeightDtype::F32) => HostData::F32(self.to_f32()),
             (_, WeightDtype::Int8) => {
-                let (bytes, scales) = self.quantize_int8();
-                let rows = bytes.chunks(self.columns).zip(scales);
-                HostData::F32(
-                    rows.flat_map(|(row, scale)| row.iter().map(move |&byte| f32::from(byte) * scale)).collect(),
-                )
+                let quantized = self.quantize_int8();
+                let mut dequantized = Vec::with_capacity(quantized.values.len());
+                for (row, scale) in quantized.values.chunks(self.columns).zip(quantized.scales) {
+                    dequantized.extend(row.iter().map(|&value| f32::from(value) * scale));
+                }
+                HostData::F32(dequantized)
             }
-            _ => return self,
         };
         Self { values, ..self }
     }
 
-    /// Its values as bytes, and each row's scale.
-    pub fn quantize_int8(&self) -> (Vec<i8>, Vec<f32>) {
-        let mut bytes = vec![0; self.rows * self.columns];
-        let scales = bytes.par_chunks_mut(self.columns).enumerate().map_init(Vec::new, |widened, (row, bytes)| {
-            let row = row * self.columns..(row + 1) * self.columns;
+    /// Quantizes each row with [`quantize_symmetric`].
+    pub fn quantize_int8(&self) -> QuantizedMatrix {
+        let mut quantized = vec![0; self.rows * self.columns];
+        let rows = quantized.par_chunks_mut(self.columns).enumerate();
+        let scales = rows.map_init(Vec::new, |row_in_f32, (row, out)| {
+            let range = row * self.columns..(row + 1) * self.columns;
             match &self.values {
-                HostData::F32(values) => quantise(&values[row], bytes),
+                HostData::F32(values) => quantize_symmetric(&values[range], out),
                 HostData::Bf16(values) => {
-                    widened.clear();
-                    widened.extend(values[row].iter().map(|&value| widen(value)));
-                    quantise(widened, bytes)
+                    row_in_f32.clear();
+                    row_in_f32.extend(values[range].iter().map(|&value| bf16_to_f32(value)));
+                    quantize_symmetric(row_in_f32, out)
                 }
             }
         });
         let scales = scales.collect();
-        (bytes, scales)
+        QuantizedMatrix { values: quantized, scales }
     }
 }
 
-/// Unlike `half`'s conversion it has no branch, so it vectorises.
-fn widen(value: bf16) -> f32 {
+/// Returns the transpose of row-major `values` with this many `columns`.
+pub fn transposed<T: Pod + Send + Sync>(values: &[T], columns: usize) -> Vec<T> {
+    // A task takes a band of this many columns, so that no cache line is fetched twice.
+    const BAND: usize = 32;
+    let rows = values.len() / columns;
+    let mut out = bytemuck::zeroed_vec(values.len());
+    out.par_chunks_mut(BAND * rows).enumerate().for_each(|(band, out_band)| {
+        for (row, row_values) in values.chunks(columns).enumerate() {
+            for (out_row, value) in out_band.chunks_mut(rows).zip(&row_values[band * BAND..]) {
+                out_row[row] = *value;
+            }
+        }
+    });
+    out
+}
+
+/// Converts to f32. Unlike `half`'s conversion it has no branch, so it vectorises.
+fn bf16_to_f32(value: bf16) -> f32 {
     f32::from_bits(u32::from(value.to_bits()) << 16)
 }
 
-/// Rounds `values` to whole multiples, from -127 to 127, of the scale that it returns. A NaN makes the scale NaN.
+/// Quantizes `values` to integers from -127 to 127, and returns their scale, `absmax / 127`. A NaN makes the scale NaN.
 #[inline(always)]
-pub fn quantise(values: &[f32], bytes: &mut [i8]) -> f32 {
-    // Adding this rounds to a whole number and leaves that number in the low bits.
-    const ROUNDER: f32 = 12_582_912.0;
-    // Compared as integers, which vectorises. The floor keeps the inverse finite, and the products normal.
-    let largest =
-        values.iter().fold(1e-20f32.to_bits() as i32, |largest, value| largest.max(value.abs().to_bits() as i32));
-    let (scale, inverse) = (f32::from_bits(largest as u32) / 127.0, 127.0 / f32::from_bits(largest as u32));
-    for (byte, value) in bytes.iter_mut().zip(values) {
-        *byte = (value * inverse + ROUNDER).to_bits() as i8;
+pub fn quantize_symmetric(values: &[f32], out: &mut [i8]) -> f32 {
+    // This floor keeps the inverse of the scale finite, and the products normal.
+    const MIN_ABSMAX: f32 = 1e-20;
+    // Magnitudes are compared by their bits, as integers, because that vectorises.
+    let absmax_bits =
+        values.iter().fold(MIN_ABSMAX.to_bits() as i32, |max, value| max.max(value.abs().to_bits() as i32));
+    let absmax = f32::from_bits(absmax_bits as u32);
+    let inverse_scale = 127.0 / absmax;
+    for (out, value) in out.iter_mut().zip(values) {
+        *out = (value * inverse_scale + ROUND_TO_INTEGER).to_bits() as i8;
     }
-    scale
+    absmax / 127.0
 }

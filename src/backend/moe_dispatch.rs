@@ -1,120 +1,211 @@
-//! Rows that each go to a few of many groups, and come back as a weighted sum. This is how tokens visit their experts.
+//! Dispatch and combine for a mixture of experts (MoE): each token goes to its `top_k` experts, and their outputs come
+//! back as a weighted sum.
+//!
+//! An expert's batch is never padded to the size of the input. That does not fit Burn's autodiff graph, where a node has
+//! one output and a fixed number of inputs. So the experts' tensors pass between nodes through a [`SideChannel`], and
+//! the edges carry `[1, 1]` *ordering tensors*, whose only purpose is to make the backward pass visit the nodes in the
+//! right order:
+//!
+//! ```text
+//! x ─ fork ┬ gather ─ expert ─ deposit ┬ join ─ combine ─ output
+//!          └ gather ─ expert ─ deposit ┘           └ router scores
+//! ```
 
-use std::sync::{Arc, Mutex, PoisonError};
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 use burn::tensor::Tensor;
 
 use super::{MaybeAutodiff, RoutedRow, TransformerOps, from_host, to_host};
 
-/// Which rows go where. Only groups that get any rows count as parts.
-pub struct ExpertDispatch {
-    /// For each part, its group and its rows in ascending order.
-    parts: Vec<(usize, Vec<u32>)>,
-    /// For each row, its places in the parts, in the order in which they are added up.
-    picks: Vec<RoutedRow>,
-    per_row: usize,
+/// The tokens that one expert receives.
+struct ExpertBatch {
+    expert: usize,
+    /// The tokens' rows in the input, in ascending order.
+    token_rows: Vec<u32>,
 }
 
-/// Tensors that pass between the steps of a graph outside its edges, one for each part.
-struct Shelf<B: TransformerOps>(Mutex<Vec<Option<Tensor<B, 2>>>>);
-
-impl<B: TransformerOps> Shelf<B> {
-    fn new(len: usize) -> Arc<Self> {
-        Arc::new(Self(Mutex::new(vec![None; len])))
-    }
-
-    fn put(&self, part: usize, rows: Tensor<B, 2>) {
-        self.0.lock().unwrap_or_else(PoisonError::into_inner)[part] = Some(rows);
-    }
-
-    fn take(&self, part: usize) -> Tensor<B, 2> {
-        self.0.lock().unwrap_or_else(PoisonError::into_inner)[part].take().expect("an earlier step left it there")
-    }
+/// The routing of one MoE layer: which tokens go to which experts, with what weights.
+pub struct ExpertDispatch {
+    /// One batch for each expert that receives any token, in the order of the experts.
+    batches: Vec<ExpertBatch>,
+    /// `[tokens, top_k]`: where each token lies in `batches`, in the order in which the outputs are added up.
+    routes: Vec<RoutedRow>,
+    top_k: usize,
 }
 
 impl ExpertDispatch {
-    /// `choices` has `per_row` groups for each row, each with its weight.
-    pub fn new(choices: &[(u32, f32)], per_row: usize, groups: usize) -> Self {
-        let mut rows = vec![Vec::new(); groups];
-        let place = |(index, &(group, weight)): (usize, &(u32, f32))| {
-            rows[group as usize].push((index / per_row) as u32);
-            RoutedRow { tensor_index: group, row: rows[group as usize].len() as u32 - 1, weight }
-        };
-        let mut picks = Vec::from_iter(choices.iter().enumerate().map(place));
-        let parts = Vec::from_iter(rows.into_iter().enumerate().filter(|(_, rows)| !rows.is_empty()));
-        for pick in &mut picks {
-            pick.tensor_index = parts.partition_point(|(group, _)| *group < pick.tensor_index as usize) as u32;
+    /// Groups the tokens by expert. `choices` is `[tokens, top_k]`, and each is an expert with its routing weight.
+    pub fn new(choices: &[(u32, f32)], top_k: usize, num_experts: usize) -> Self {
+        let mut batches: Vec<ExpertBatch> =
+            (0..num_experts).map(|expert| ExpertBatch { expert, token_rows: Vec::new() }).collect();
+        let mut routes = Vec::with_capacity(choices.len());
+        for (index, &(expert, weight)) in choices.iter().enumerate() {
+            let token_rows = &mut batches[expert as usize].token_rows;
+            routes.push(RoutedRow { tensor_index: expert, row: token_rows.len() as u32, weight });
+            token_rows.push((index / top_k) as u32);
         }
-        Self { parts, picks, per_row }
+        // Without the idle experts, an expert's number is no longer the index of its batch.
+        batches.retain(|batch| !batch.token_rows.is_empty());
+        for route in &mut routes {
+            let expert = route.tensor_index as usize;
+            route.tensor_index = batches.partition_point(|batch| batch.expert < expert) as u32;
+        }
+        Self { batches, routes, top_k }
     }
 
-    /// A part's rows of `all`, each times its one of `weights`.
-    fn gather<B: TransformerOps>(
-        &self,
-        all: &Tensor<B, 2>,
-        part: usize,
-        weights: impl Iterator<Item = f32>,
-    ) -> Tensor<B, 2> {
-        let picks =
-            self.parts[part].1.iter().zip(weights).map(|(&row, weight)| RoutedRow { tensor_index: 0, row, weight });
-        B::moe_combine(std::slice::from_ref(all), &Vec::from_iter(picks), 1)
-    }
-
-    /// For each row of `x`, the weighted sum of what `each` makes of it in its groups. `each` is given a group, its rows'
-    /// numbers and their values. The weights were made from `scores`, and `of_scores` takes their gradient back to those.
+    /// Runs the experts on `x`, `[tokens, hidden]`, and returns the weighted sum of their outputs for each token.
     ///
-    /// A step of Burn's graph has one output and a fixed number of inputs. So the parts travel on shelves, and the edges
-    /// carry single numbers that only put the steps in order. No part is ever padded to the size of `x`.
+    /// `run_expert(expert, token_rows, input)` computes one expert on its batch. The routing weights were derived from
+    /// `router_scores`, and `router_backward` takes their gradient, `[tokens, top_k]`, to that of the scores.
     pub fn apply<B: TransformerOps, T: MaybeAutodiff<B>>(
         self,
-        [x, scores]: [Tensor<T, 2>; 2],
-        each: impl Fn(usize, &[u32], Tensor<T, 2>) -> Tensor<T, 2>,
-        of_scores: impl FnOnce(&[f32]) -> Vec<f32> + Send + 'static,
+        [x, router_scores]: [Tensor<T, 2>; 2],
+        run_expert: impl Fn(usize, &[u32], Tensor<T, 2>) -> Tensor<T, 2>,
+        router_backward: impl FnOnce(&[f32]) -> Vec<f32> + Send + 'static,
     ) -> Tensor<T, 2> {
-        let (this, count) = (Arc::new(self), |this: &Self| 0..this.parts.len());
-        let [entering, leaving] = [(); 2].map(|()| Shelf::<B>::new(this.parts.len()));
-        let signal = |beside: &Tensor<B, 2>| Tensor::<B, 2>::zeros([1, 1], &beside.device());
-        let mut whole = None;
-        let start = T::custom_op([x], |[x]| {
-            let (this, shelf) = (Arc::clone(&this), Arc::clone(&entering));
-            let back = move |_| {
-                let plain = Vec::from_iter(this.picks.iter().map(|&pick| RoutedRow { weight: 1.0, ..pick }));
-                [B::moe_combine(&Vec::from_iter(count(&this).map(|part| shelf.take(part))), &plain, this.per_row)]
-            };
-            (signal(whole.insert(x)), back)
-        });
-        let whole = whole.expect("the first step has run");
-        let mut ends = Vec::new();
-        for (part, (group, rows)) in this.parts.iter().enumerate() {
-            let shelf = Arc::clone(&entering);
-            let input = T::custom_op([start.clone()], |[signal]| {
-                (this.gather(&whole, part, std::iter::repeat(1.0)), move |grad| {
-                    shelf.put(part, grad);
-                    [signal]
+        let dispatch = Arc::new(self);
+        // This carries the gradients of the experts' inputs.
+        let input_channel = SideChannel::<B>::new(dispatch.batches.len());
+        // This carries the experts' outputs forward, and later their gradients back.
+        let output_channel = SideChannel::<B>::new(dispatch.batches.len());
+
+        let (forked, x) = dispatch.fork::<B, T>(x, &input_channel);
+        let mut deposited = Vec::new();
+        for (index, batch) in dispatch.batches.iter().enumerate() {
+            let channel = input_channel.clone();
+            let input = T::custom_op([forked.clone()], |[ordering]| {
+                let input = batch.gather(&x, std::iter::repeat(1.0));
+                (input, move |grad_input| {
+                    channel.put(index, grad_input);
+                    [ordering]
                 })
             });
-            let shelf = Arc::clone(&leaving);
-            ends.push(T::custom_op([each(*group, rows, input)], |[output]| {
-                let signal = signal(&output);
-                shelf.put(part, output);
-                (signal, move |_| [shelf.take(part)])
-            }));
+            let output = run_expert(batch.expert, &batch.token_rows, input);
+            deposited.push(deposit::<B, T>(output, index, output_channel.clone()));
         }
-        let end = ends
-            .into_iter()
-            .reduce(|a, b| T::custom_op([a, b], |[a, _]| (a, |grad: Tensor<B, 2>| [grad.clone(), grad])));
-        T::custom_op([end.expect("every row has a group"), scores], |[signal, scores]| {
-            let (outputs, width) = (Vec::from_iter(count(&this).map(|part| leaving.take(part))), scores.dims()[1]);
-            (B::moe_combine(&outputs, &this.picks, this.per_row), move |grad: Tensor<B, 2>| {
-                let of_weights = to_host(B::moe_combine_backward(&outputs, &this.picks, grad.clone()));
-                let mut weights = vec![Vec::new(); outputs.len()];
-                drop(outputs);
-                this.picks.iter().for_each(|pick| weights[pick.tensor_index as usize].push(pick.weight));
-                for (part, weights) in weights.into_iter().enumerate() {
-                    leaving.put(part, this.gather(&grad, part, weights.into_iter()));
+        let joined = deposited.into_iter().reduce(join::<B, T>).expect("every token has an expert");
+        dispatch.combine::<B, T>(joined, router_scores, output_channel, router_backward)
+    }
+
+    /// Records the node from which all experts start. Returns its ordering tensor, and `x` outside the graph.
+    ///
+    /// In the backward pass it adds up, for each token, the gradients that its experts have left in `channel`.
+    fn fork<B: TransformerOps, T: MaybeAutodiff<B>>(
+        self: &Arc<Self>,
+        x: Tensor<T, 2>,
+        channel: &SideChannel<B>,
+    ) -> (Tensor<T, 2>, Tensor<B, 2>) {
+        let dispatch = Arc::clone(self);
+        let channel = channel.clone();
+        let mut detached_x = None;
+        let ordering = T::custom_op([x], |[x]| {
+            let ordering = ordering_tensor::<B>(&x.device());
+            detached_x = Some(x);
+            (ordering, move |_| {
+                let unweighted: Vec<RoutedRow> =
+                    dispatch.routes.iter().map(|&route| RoutedRow { weight: 1.0, ..route }).collect();
+                [B::moe_combine(&channel.take_all(), &unweighted, dispatch.top_k)]
+            })
+        });
+        (ordering, detached_x.expect("a custom op runs its forward pass at once"))
+    }
+
+    /// Records the node that takes the experts' outputs from `channel` and returns their weighted sum.
+    ///
+    /// In the backward pass it leaves the gradient of each expert's output in `channel`.
+    fn combine<B: TransformerOps, T: MaybeAutodiff<B>>(
+        self: Arc<Self>,
+        joined: Tensor<T, 2>,
+        router_scores: Tensor<T, 2>,
+        channel: SideChannel<B>,
+        router_backward: impl FnOnce(&[f32]) -> Vec<f32> + Send + 'static,
+    ) -> Tensor<T, 2> {
+        T::custom_op([joined, router_scores], |[ordering, router_scores]| {
+            let [_, score_columns] = router_scores.dims();
+            let expert_outputs = channel.take_all();
+            let output = B::moe_combine(&expert_outputs, &self.routes, self.top_k);
+            (output, move |grad_output: Tensor<B, 2>| {
+                let grad_weights = to_host(B::moe_combine_backward(&expert_outputs, &self.routes, grad_output.clone()));
+                drop(expert_outputs);
+                for (index, weights) in self.weights_by_batch().into_iter().enumerate() {
+                    channel.put(index, self.batches[index].gather(&grad_output, weights.into_iter()));
                 }
-                [signal, from_host(of_scores(&of_weights), width, &grad.device())]
+                let grad_scores = from_host(router_backward(&grad_weights), score_columns, &grad_output.device());
+                [ordering, grad_scores]
             })
         })
+    }
+
+    /// Returns the routing weight of each token of each batch.
+    fn weights_by_batch(&self) -> Vec<Vec<f32>> {
+        let mut weights = vec![Vec::new(); self.batches.len()];
+        for route in &self.routes {
+            weights[route.tensor_index as usize].push(route.weight);
+        }
+        weights
+    }
+}
+
+impl ExpertBatch {
+    /// Returns this batch's rows of `all_tokens`, `[tokens, hidden]`, each multiplied by its entry in `weights`.
+    fn gather<B: TransformerOps>(&self, all_tokens: &Tensor<B, 2>, weights: impl Iterator<Item = f32>) -> Tensor<B, 2> {
+        let routes: Vec<RoutedRow> = self
+            .token_rows
+            .iter()
+            .zip(weights)
+            .map(|(&row, weight)| RoutedRow { tensor_index: 0, row, weight })
+            .collect();
+        B::moe_combine(std::slice::from_ref(all_tokens), &routes, 1)
+    }
+}
+
+/// Records the node that moves an expert's output into `channel`, and that takes its gradient from there.
+fn deposit<B: TransformerOps, T: MaybeAutodiff<B>>(
+    expert_output: Tensor<T, 2>,
+    index: usize,
+    channel: SideChannel<B>,
+) -> Tensor<T, 2> {
+    T::custom_op([expert_output], |[output]| {
+        let ordering = ordering_tensor::<B>(&output.device());
+        channel.put(index, output);
+        (ordering, move |_| [channel.take(index)])
+    })
+}
+
+/// Records a node that depends on two ordering tensors.
+fn join<B: TransformerOps, T: MaybeAutodiff<B>>(first: Tensor<T, 2>, second: Tensor<T, 2>) -> Tensor<T, 2> {
+    T::custom_op([first, second], |[first, _]| (first, |grad: Tensor<B, 2>| [grad.clone(), grad]))
+}
+
+fn ordering_tensor<B: TransformerOps>(device: &B::Device) -> Tensor<B, 2> {
+    Tensor::zeros([1, 1], device)
+}
+
+/// Passes one tensor for each expert batch between nodes of the autodiff graph, outside its edges. Clones share them.
+#[derive(Clone)]
+struct SideChannel<B: TransformerOps> {
+    tensors: Arc<Mutex<Vec<Option<Tensor<B, 2>>>>>,
+}
+
+impl<B: TransformerOps> SideChannel<B> {
+    fn new(num_batches: usize) -> Self {
+        Self { tensors: Arc::new(Mutex::new(vec![None; num_batches])) }
+    }
+
+    fn lock(&self) -> MutexGuard<'_, Vec<Option<Tensor<B, 2>>>> {
+        self.tensors.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    fn put(&self, index: usize, tensor: Tensor<B, 2>) {
+        self.lock()[index] = Some(tensor);
+    }
+
+    fn take(&self, index: usize) -> Tensor<B, 2> {
+        self.lock()[index].take().expect("an earlier node has put the tensor there")
+    }
+
+    fn take_all(&self) -> Vec<Tensor<B, 2>> {
+        let num_batches = self.lock().len();
+        (0..num_batches).map(|index| self.take(index)).collect()
     }
 }

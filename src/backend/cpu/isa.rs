@@ -1,13 +1,20 @@
-//! The choice of instruction set, made at run time.
+//! Run-time dispatch on the processor's instruction set (ISA).
 
+use std::cell::Cell;
 use std::sync::OnceLock;
 
 use super::simd;
 use crate::util::error::{Error, Result, did_you_mean};
 
-const VARIABLE: &str = "TEMPER_ISA";
+/// The environment variable that forces an instruction set.
+const ISA_ENV: &str = "TEMPER_ISA";
 
-/// An instruction set that this processor has.
+thread_local! {
+    /// Whether this thread belongs to the pool of [`with_portable_isa`].
+    static IS_PORTABLE_THREAD: Cell<bool> = const { Cell::new(false) };
+}
+
+/// An instruction set that this processor has. Each variant holds the token that proves it.
 #[derive(Debug, Clone, Copy)]
 pub enum Isa {
     #[cfg(target_arch = "x86_64")]
@@ -22,7 +29,7 @@ pub enum Isa {
 }
 
 impl Isa {
-    /// The fastest first.
+    /// Returns the instruction sets of this processor, the fastest first. The last is always the portable one.
     pub fn available() -> Vec<Self> {
         let detected = [
             #[cfg(target_arch = "x86_64")]
@@ -38,6 +45,7 @@ impl Isa {
         detected.into_iter().flatten().collect()
     }
 
+    /// Returns the name by which `TEMPER_ISA` selects this instruction set.
     pub fn name(self) -> &'static str {
         match self {
             #[cfg(target_arch = "x86_64")]
@@ -52,30 +60,46 @@ impl Isa {
         }
     }
 
-    /// The set that `TEMPER_ISA` forces, or else the fastest.
-    pub fn requested() -> Result<Self> {
+    /// Returns the instruction set that `TEMPER_ISA` names, or the fastest if it is unset or empty.
+    pub fn from_env() -> Result<Self> {
         let available = Self::available();
-        let Some(name) = std::env::var(VARIABLE).ok().filter(|name| !name.is_empty()) else {
+        let requested = std::env::var(ISA_ENV).unwrap_or_default();
+        if requested.is_empty() {
             return Ok(available[0]);
-        };
-        available.iter().copied().find(|isa| isa.name().eq_ignore_ascii_case(&name)).ok_or_else(|| {
-            let names: Vec<_> = available.iter().map(|isa| isa.name()).collect();
-            Error::input(
-                VARIABLE,
-                format!("this processor has no instruction set `{name}`"),
-                did_you_mean(&name, &names),
-            )
-        })
+        }
+        if let Some(&isa) = available.iter().find(|isa| isa.name().eq_ignore_ascii_case(&requested)) {
+            return Ok(isa);
+        }
+        let names: Vec<&str> = available.iter().map(|isa| isa.name()).collect();
+        let problem = format!("this processor has no instruction set `{requested}`");
+        Err(Error::input(ISA_ENV, problem, did_you_mean(&requested, &names)))
     }
 
-    /// The set that this process uses. A bad request has been refused by the time a model is loaded.
-    pub fn chosen() -> Self {
-        static CHOSEN: OnceLock<Isa> = OnceLock::new();
-        *CHOSEN.get_or_init(|| Self::requested().unwrap_or(Self::Portable(simd::Portable)))
+    /// Returns the instruction set that the kernels use on this thread.
+    ///
+    /// It cannot fail, since opening the device has refused a wrong `TEMPER_ISA` before any model is loaded.
+    pub fn current() -> Self {
+        static PROCESS_ISA: OnceLock<Isa> = OnceLock::new();
+        let portable = Self::Portable(simd::Portable);
+        if IS_PORTABLE_THREAD.get() {
+            return portable;
+        }
+        *PROCESS_ISA.get_or_init(|| Self::from_env().unwrap_or(portable))
     }
 }
 
-/// Compiles `$body` once for each instruction set, with `$simd` bound to its proof, and runs the one for `$isa`.
+/// Runs `work` with CPU kernels that use no SIMD intrinsics, as a reference for those that do.
+///
+/// The work gets a `rayon` pool of its own with a single thread, so the rest of the process is not affected.
+pub fn with_portable_isa<T: Send>(work: impl FnOnce() -> T + Send) -> Result<T> {
+    let pool = rayon::ThreadPoolBuilder::new().num_threads(1).start_handler(|_| IS_PORTABLE_THREAD.set(true)).build();
+    match pool {
+        Ok(pool) => Ok(pool.install(work)),
+        Err(error) => Err(Error::failure("starting a thread", error, "raise `ulimit -u`, or lower --threads")),
+    }
+}
+
+/// Compiles `$body` once for each instruction set, with `$simd` bound to its token, and runs the one for `$isa`.
 macro_rules! with_simd {
     ($isa:expr, |$simd:ident| $body:expr) => {
         match $isa {
@@ -92,3 +116,19 @@ macro_rules! with_simd {
     };
 }
 pub(super) use with_simd;
+
+#[cfg(test)]
+mod tests {
+    use rayon::prelude::*;
+
+    use super::*;
+
+    #[test]
+    fn the_portable_isa_holds_for_nested_tasks_and_for_no_other_thread() {
+        let outside = Isa::current().name();
+        let inside: Vec<&str> =
+            with_portable_isa(|| (0..64).into_par_iter().map(|_| Isa::current().name()).collect()).unwrap();
+        assert_eq!(inside, ["portable"; 64]);
+        assert_eq!(Isa::current().name(), outside);
+    }
+}

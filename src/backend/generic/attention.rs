@@ -1,7 +1,8 @@
-//! Attention over runs in dense tensors.
+//! Causal grouped-query attention over a paged KV cache, in dense tensors.
 //!
-//! The host cuts runs into pieces and sorts those into buckets of like size. Each bucket gathers its queries and keys
-//! into one padded batch, so the cost follows the runs and not the square of the whole batch, and few shapes occur.
+//! The host cuts the segments into chunks of queries, and sorts the chunks into buckets of similar size. Each bucket
+//! gathers its queries and keys into one padded batch. So the cost follows the segments and not the square of the
+//! whole batch, and few distinct shapes occur.
 
 use std::collections::BTreeMap;
 use std::ops::Range;
@@ -10,190 +11,271 @@ use burn::tensor::activation::softmax;
 use burn::tensor::backend::Backend;
 use burn::tensor::{IndexingUpdateOp, Int, Tensor};
 
-use crate::backend::{AttentionLayout, HeadConfig, PAGE_SIZE, Segment, from_host, index_tensor};
+use crate::backend::{AttentionLayout, HeadConfig, PAGE_SIZE, Qkv, Segment, from_host, index_tensor};
 
-/// The most queries in a piece.
-const PIECE: usize = 128;
-/// The most values in a bucket's scores or gathered keys, unless one piece alone has more.
-const BUCKET_VALUES: usize = 1 << 24;
+/// The largest number of rows in a chunk.
+const MAX_CHUNK_ROWS: usize = 128;
+/// The largest number of values in a bucket's scores or gathered keys, unless one chunk alone has more.
+const MAX_BUCKET_VALUES: usize = 1 << 24;
+/// What is added to the score of a masked position.
+const MASKED_SCORE: f64 = -1e30;
 
-/// Keys and values, one row for each slot.
-pub type Cache<B> = [Tensor<B, 2>; 2];
+/// One layer's KV cache. Both tensors are `[slots, num_kv_heads * head_dim]`.
+pub struct LayerKvCache<B: Backend> {
+    keys: Tensor<B, 2>,
+    values: Tensor<B, 2>,
+}
 
-pub struct Plan<B: Backend> {
+/// The indices that attention needs for one batch. They are uploaded once and serve every layer.
+pub struct AttentionPlan<B: Backend> {
     heads: HeadConfig,
-    pages: usize,
+    num_pages: usize,
+    /// `[tokens]`: each row's slot in the KV cache.
     slots: Tensor<B, 1, Int>,
     buckets: Vec<Bucket<B>>,
-    /// Where each row of the batch is found among the buckets' joined outputs.
-    order: Tensor<B, 1, Int>,
+    /// `[tokens]`: where each row of the batch lies among the buckets' concatenated outputs.
+    output_rows: Tensor<B, 1, Int>,
 }
 
-/// Pieces padded to one size. Padding repeats a real row or slot, and is masked or dropped later.
+/// Consecutive rows of one segment.
+struct QueryChunk<'a> {
+    segment: &'a Segment,
+    rows: Range<usize>,
+}
+
+/// The size to which the chunks of a bucket are padded. Both lengths are powers of two.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+struct PaddedSize {
+    query_len: usize,
+    kv_len: usize,
+}
+
+/// Chunks that are padded to one size. Padding repeats a real row or slot, and is masked or dropped later.
 struct Bucket<B: Backend> {
-    pieces: usize,
-    rows: Tensor<B, 1, Int>,
-    slots: Tensor<B, 1, Int>,
-    /// Each query's position, as a column.
-    positions: Tensor<B, 2>,
-    /// 1 for a real query and 0 for padding, as a column.
-    real: Tensor<B, 2>,
+    heads: HeadConfig,
+    num_chunks: usize,
+    /// `[chunks * query_len]`: the rows of the batch that hold the queries.
+    query_rows: Tensor<B, 1, Int>,
+    /// `[chunks * kv_len]`: the slots of the KV cache, in the order of their positions.
+    kv_slots: Tensor<B, 1, Int>,
+    /// `[chunks * query_len, 1]`: each query's position in its sequence.
+    query_positions: Tensor<B, 2>,
+    /// `[chunks * query_len, 1]`: 1 for a real query and 0 for padding.
+    query_mask: Tensor<B, 2>,
 }
 
-type Piece<'a> = (&'a Segment, Range<usize>);
-
-impl<B: Backend> Plan<B> {
+impl<B: Backend> AttentionPlan<B> {
     pub fn new(layout: &AttentionLayout, heads: HeadConfig, device: &B::Device) -> Self {
-        let mut by_size: BTreeMap<(usize, usize), Vec<Piece>> = BTreeMap::new();
-        for run in &layout.segments {
-            for start in run.rows.clone().step_by(PIECE) {
-                let rows = start..run.rows.end.min(start + PIECE);
-                let keys = (layout.positions[rows.end - 1] + 1).max(PAGE_SIZE);
-                by_size
-                    .entry((rows.len().next_power_of_two(), keys.next_power_of_two()))
-                    .or_default()
-                    .push((run, rows));
-            }
-        }
-        let (mut buckets, mut order, mut joined) = (Vec::new(), vec![0; layout.slots.len()], 0);
-        for ((queries, keys), pieces) in by_size {
-            let values = keys * (queries * heads.num_heads).max(heads.num_kv_heads * heads.head_dim);
-            for pieces in pieces.chunks((BUCKET_VALUES / values).max(1)) {
-                for (_, rows) in pieces {
-                    rows.clone().zip(joined..).for_each(|(row, place)| order[row] = place);
-                    joined += queries as u32;
+        let mut buckets = Vec::new();
+        let mut output_rows = vec![0; layout.slots.len()];
+        let mut next_output_row = 0;
+        for (size, chunks) in chunks_by_size(layout) {
+            let scores_per_key = size.query_len * heads.num_heads;
+            let values_per_chunk = size.kv_len * scores_per_key.max(heads.num_kv_heads * heads.head_dim);
+            for bucket_chunks in chunks.chunks((MAX_BUCKET_VALUES / values_per_chunk).max(1)) {
+                for chunk in bucket_chunks {
+                    for (row, output_row) in chunk.rows.clone().zip(next_output_row..) {
+                        output_rows[row] = output_row;
+                    }
+                    next_output_row += size.query_len as u32;
                 }
-                buckets.push(Bucket::new(layout, pieces, queries, keys, device));
+                buckets.push(Bucket::new(layout, heads, bucket_chunks, size, device));
             }
         }
         let slots: Vec<u32> = layout.slots.iter().map(|&slot| slot as u32).collect();
         Self {
             heads,
-            pages: layout.num_pages(),
+            num_pages: layout.num_pages(),
             slots: index_tensor(&slots, device),
             buckets,
-            order: index_tensor(&order, device),
+            output_rows: index_tensor(&output_rows, device),
         }
     }
 
-    pub fn attend(
+    /// Writes the keys and values to `cache`, and returns the attention output, `[tokens, num_heads * head_dim]`.
+    pub fn attention(
         &self,
-        [q, k, v]: [Tensor<B, 2>; 3],
-        window: Option<usize>,
-        cache: &mut Option<Cache<B>>,
+        Qkv { q, k, v }: Qkv<Tensor<B, 2>>,
+        sliding_window: Option<usize>,
+        cache: &mut Option<LayerKvCache<B>>,
     ) -> Tensor<B, 2> {
-        let written = self.write(cache.take(), [k, v]);
-        let [keys, values] = &*cache.insert(written);
-        self.join(self.buckets.iter().map(|bucket| {
-            let [q, k, v] = bucket.gather(self.heads, &q, keys, values);
-            unfold(bucket.weights(self.heads, q, k, window).matmul(v), self.heads, self.heads.num_kv_groups())
-        }))
-    }
-
-    pub fn attend_grad(
-        &self,
-        [q, k, v]: [Tensor<B, 2>; 3],
-        window: Option<usize>,
-        grad: Tensor<B, 2>,
-    ) -> [Tensor<B, 2>; 3] {
-        let heads = self.heads;
-        let [keys, values] = self.write(None, [k, v]);
-        let (mut of_queries, mut of_keys, mut of_values) = (Vec::new(), keys.zeros_like(), values.zeros_like());
+        let updated = self.write_cache(cache.take(), k, v);
+        let cache = cache.insert(updated);
+        let mut outputs = Vec::new();
         for bucket in &self.buckets {
-            let [q, k, v] = bucket.gather(heads, &q, &keys, &values);
-            let grad = grad.clone().select(0, bucket.rows.clone()) * bucket.real.clone();
-            let grad = fold(grad, bucket.pieces, heads, heads.num_kv_groups());
-            let weights = bucket.weights(heads, q.clone(), k.clone(), window);
-            let terms = grad.clone().matmul(v.transpose()) * weights.clone();
-            let of_scores = (terms.clone() - weights.clone() * terms.sum_dim(2)) * heads.softmax_scale();
-            let add = |sum: Tensor<B, 2>, part| {
-                sum.select_assign(0, bucket.slots.clone(), unfold(part, heads, 1), IndexingUpdateOp::Add)
-            };
-            of_queries.push(unfold(of_scores.clone().matmul(k), heads, heads.num_kv_groups()));
-            of_keys = add(of_keys, of_scores.transpose().matmul(q));
-            of_values = add(of_values, weights.transpose().matmul(grad));
+            let q = bucket.gather_queries(&q);
+            let k = bucket.gather_kv(&cache.keys);
+            let v = bucket.gather_kv(&cache.values);
+            let output = bucket.attention_weights(q, k, sliding_window).matmul(v);
+            outputs.push(merge_heads(output, self.heads, self.heads.num_kv_groups()));
         }
-        [self.join(of_queries), of_keys.select(0, self.slots.clone()), of_values.select(0, self.slots.clone())]
+        self.restore_row_order(outputs)
     }
 
-    /// The cache with this batch's rows in their slots, grown if need be.
-    fn write(&self, cache: Option<Cache<B>>, new: [Tensor<B, 2>; 2]) -> Cache<B> {
-        let (needed, width, device) = (self.pages * PAGE_SIZE, new[0].dims()[1], new[0].device());
-        let mut old = cache.into_iter().flatten();
-        new.map(|new| {
-            let store = match old.next() {
-                None => Tensor::zeros([needed, width], &device),
-                Some(store) if store.dims()[0] >= needed => store,
-                Some(store) => {
-                    let more = needed.next_power_of_two() - store.dims()[0];
-                    Tensor::cat(vec![store, Tensor::zeros([more, width], &device)], 0)
-                }
-            };
-            // ndarray scatters only rows that lie in order, which those of a selection of columns do not until they are reshaped.
-            let new = new.flatten::<1>(0, 1).reshape([-1, width as i32]);
-            store.scatter_nd(self.slots.clone().unsqueeze_dim::<2>(1), new, IndexingUpdateOp::Assign)
-        })
+    /// Returns the gradients of `q`, `k` and `v` for attention from an empty cache. The weights are computed again.
+    pub fn attention_backward(
+        &self,
+        Qkv { q, k, v }: Qkv<Tensor<B, 2>>,
+        sliding_window: Option<usize>,
+        grad_output: Tensor<B, 2>,
+    ) -> Qkv<Tensor<B, 2>> {
+        let heads = self.heads;
+        let cache = self.write_cache(None, k, v);
+        let mut grad_q_by_bucket = Vec::new();
+        let mut grad_k_by_slot = cache.keys.zeros_like();
+        let mut grad_v_by_slot = cache.values.zeros_like();
+        for bucket in &self.buckets {
+            let q = bucket.gather_queries(&q);
+            let k = bucket.gather_kv(&cache.keys);
+            let v = bucket.gather_kv(&cache.values);
+            // A padding query repeats a real one, and must not add its gradient a second time.
+            let grad_output = grad_output.clone().select(0, bucket.query_rows.clone()) * bucket.query_mask.clone();
+            let grad_output = split_heads(grad_output, bucket.num_chunks, heads, heads.num_kv_groups());
+
+            // The softmax's backward rule: grad_scores = weights ⊙ (grad_weights - Σ weights ⊙ grad_weights).
+            let weights = bucket.attention_weights(q.clone(), k.clone(), sliding_window);
+            let weighted_grad = grad_output.clone().matmul(v.transpose()) * weights.clone();
+            let grad_scores =
+                (weighted_grad.clone() - weights.clone() * weighted_grad.sum_dim(2)) * heads.softmax_scale();
+
+            grad_q_by_bucket.push(merge_heads(grad_scores.clone().matmul(k), heads, heads.num_kv_groups()));
+            grad_k_by_slot = bucket.scatter_add_kv(grad_k_by_slot, grad_scores.transpose().matmul(q));
+            grad_v_by_slot = bucket.scatter_add_kv(grad_v_by_slot, weights.transpose().matmul(grad_output));
+        }
+        let grad_q = self.restore_row_order(grad_q_by_bucket);
+        let grad_k = grad_k_by_slot.select(0, self.slots.clone());
+        let grad_v = grad_v_by_slot.select(0, self.slots.clone());
+        Qkv { q: grad_q, k: grad_k, v: grad_v }
     }
 
-    fn join(&self, outputs: impl IntoIterator<Item = Tensor<B, 2>>) -> Tensor<B, 2> {
-        Tensor::cat(outputs.into_iter().collect(), 0).select(0, self.order.clone())
+    /// Returns the cache with this batch's keys and values in their slots.
+    fn write_cache(&self, cache: Option<LayerKvCache<B>>, k: Tensor<B, 2>, v: Tensor<B, 2>) -> LayerKvCache<B> {
+        match cache {
+            Some(LayerKvCache { keys, values }) => {
+                LayerKvCache { keys: self.write_slots(Some(keys), k), values: self.write_slots(Some(values), v) }
+            }
+            None => LayerKvCache { keys: self.write_slots(None, k), values: self.write_slots(None, v) },
+        }
     }
+
+    /// Writes `rows`, `[tokens, width]`, to their slots of `stored`, which is first allocated or grown if need be.
+    fn write_slots(&self, stored: Option<Tensor<B, 2>>, rows: Tensor<B, 2>) -> Tensor<B, 2> {
+        let num_slots = self.num_pages * PAGE_SIZE;
+        let [_, width] = rows.dims();
+        let device = rows.device();
+        let stored = match stored {
+            None => Tensor::zeros([num_slots, width], &device),
+            Some(stored) if stored.dims()[0] >= num_slots => stored,
+            Some(stored) => {
+                let extra_slots = num_slots.next_power_of_two() - stored.dims()[0];
+                Tensor::cat(vec![stored, Tensor::zeros([extra_slots, width], &device)], 0)
+            }
+        };
+        // ndarray scatters only contiguous rows. A slice of columns is not contiguous until it has been reshaped.
+        let rows = rows.flatten::<1>(0, 1).reshape([-1, width as i32]);
+        stored.scatter_nd(self.slots.clone().unsqueeze_dim::<2>(1), rows, IndexingUpdateOp::Assign)
+    }
+
+    /// Concatenates one tensor for each bucket, drops the padding, and puts the rows in the order of the batch.
+    fn restore_row_order(&self, by_bucket: Vec<Tensor<B, 2>>) -> Tensor<B, 2> {
+        Tensor::cat(by_bucket, 0).select(0, self.output_rows.clone())
+    }
+}
+
+/// Cuts every segment into chunks, and groups those by the size to which they will be padded.
+fn chunks_by_size(layout: &AttentionLayout) -> BTreeMap<PaddedSize, Vec<QueryChunk<'_>>> {
+    let mut by_size: BTreeMap<PaddedSize, Vec<QueryChunk>> = BTreeMap::new();
+    for segment in &layout.segments {
+        for first_row in segment.rows.clone().step_by(MAX_CHUNK_ROWS) {
+            let rows = first_row..segment.rows.end.min(first_row + MAX_CHUNK_ROWS);
+            let kv_len = (layout.positions[rows.end - 1] + 1).max(PAGE_SIZE);
+            let size = PaddedSize { query_len: rows.len().next_power_of_two(), kv_len: kv_len.next_power_of_two() };
+            by_size.entry(size).or_default().push(QueryChunk { segment, rows });
+        }
+    }
+    by_size
 }
 
 impl<B: Backend> Bucket<B> {
-    fn new(layout: &AttentionLayout, pieces: &[Piece], queries: usize, keys: usize, device: &B::Device) -> Self {
-        let (mut rows, mut slots, mut real) = (Vec::new(), Vec::new(), Vec::new());
-        for (run, piece) in pieces {
-            rows.extend((piece.start..).take(queries).map(|row| row.min(piece.end - 1) as u32));
-            real.extend((0..queries).map(|query| f32::from(query < piece.len())));
-            let context = run.kv_spans.iter().flat_map(|span| (span.page * PAGE_SIZE..).take(span.len));
-            slots.extend(context.cycle().take(keys).map(|slot| slot as u32));
-        }
-        let positions = rows.iter().map(|&row| layout.positions[row as usize] as f32).collect();
-        Self {
-            pieces: pieces.len(),
-            rows: index_tensor(&rows, device),
-            slots: index_tensor(&slots, device),
-            positions: from_host(positions, 1, device),
-            real: from_host(real, 1, device),
-        }
-    }
-
-    fn gather(
-        &self,
+    fn new(
+        layout: &AttentionLayout,
         heads: HeadConfig,
-        q: &Tensor<B, 2>,
-        keys: &Tensor<B, 2>,
-        values: &Tensor<B, 2>,
-    ) -> [Tensor<B, 3>; 3] {
-        [(q, &self.rows, heads.num_kv_groups()), (keys, &self.slots, 1), (values, &self.slots, 1)]
-            .map(|(source, rows, group)| fold(source.clone().select(0, rows.clone()), self.pieces, heads, group))
+        chunks: &[QueryChunk],
+        size: PaddedSize,
+        device: &B::Device,
+    ) -> Self {
+        let mut query_rows = Vec::new();
+        let mut query_mask = Vec::new();
+        let mut kv_slots = Vec::new();
+        for QueryChunk { segment, rows } in chunks {
+            for row in rows.start..rows.start + size.query_len {
+                query_rows.push(row.min(rows.end - 1) as u32);
+                query_mask.push(f32::from(row < rows.end));
+            }
+            let slots = segment.kv_spans.iter().flat_map(|span| (span.page * PAGE_SIZE..).take(span.len));
+            kv_slots.extend(slots.cycle().take(size.kv_len).map(|slot| slot as u32));
+        }
+        let query_positions = query_rows.iter().map(|&row| layout.positions[row as usize] as f32).collect();
+        Self {
+            heads,
+            num_chunks: chunks.len(),
+            query_rows: index_tensor(&query_rows, device),
+            kv_slots: index_tensor(&kv_slots, device),
+            query_positions: from_host(query_positions, 1, device),
+            query_mask: from_host(query_mask, 1, device),
+        }
     }
 
-    /// The attention weights, `[pieces * key heads, group * queries, keys]`.
-    fn weights(&self, heads: HeadConfig, q: Tensor<B, 3>, k: Tensor<B, 3>, window: Option<usize>) -> Tensor<B, 3> {
-        let scores = q.matmul(k.transpose()) * heads.softmax_scale();
-        let shape @ [_, rows, keys] = scores.dims();
-        let queries = rows / heads.num_kv_groups();
-        let key_positions = Tensor::<B, 1, Int>::arange(0..keys as i64, &scores.device()).float().reshape([1, keys]);
-        let age = self.positions.clone() - key_positions;
-        let hidden =
-            age.clone().lower_elem(0.0).bool_or(age.greater_equal_elem(window.unwrap_or(keys).min(keys) as f32));
-        let mask = (hidden.float() * -1e30).reshape([self.pieces, 1, queries, keys]);
-        softmax((scores.reshape([self.pieces, heads.num_heads, queries, keys]) + mask).reshape(shape), 2)
+    /// Returns the bucket's queries, `[chunks * num_kv_heads, num_kv_groups * query_len, head_dim]`.
+    fn gather_queries(&self, q: &Tensor<B, 2>) -> Tensor<B, 3> {
+        let rows = q.clone().select(0, self.query_rows.clone());
+        split_heads(rows, self.num_chunks, self.heads, self.heads.num_kv_groups())
+    }
+
+    /// Returns the bucket's keys or values from the cache, `[chunks * num_kv_heads, kv_len, head_dim]`.
+    fn gather_kv(&self, by_slot: &Tensor<B, 2>) -> Tensor<B, 3> {
+        split_heads(by_slot.clone().select(0, self.kv_slots.clone()), self.num_chunks, self.heads, 1)
+    }
+
+    /// Adds `grad`, in the shape that [`Self::gather_kv`] returns, to the slots from which that gathers.
+    fn scatter_add_kv(&self, by_slot: Tensor<B, 2>, grad: Tensor<B, 3>) -> Tensor<B, 2> {
+        by_slot.select_assign(0, self.kv_slots.clone(), merge_heads(grad, self.heads, 1), IndexingUpdateOp::Add)
+    }
+
+    /// Returns `softmax(q kᵀ / √head_dim + mask)`, `[chunks * num_kv_heads, num_kv_groups * query_len, kv_len]`.
+    fn attention_weights(&self, q: Tensor<B, 3>, k: Tensor<B, 3>, sliding_window: Option<usize>) -> Tensor<B, 3> {
+        let scores = q.matmul(k.transpose()) * self.heads.softmax_scale();
+        let shape = scores.dims();
+        let [_, grouped_query_len, kv_len] = shape;
+        let query_len = grouped_query_len / self.heads.num_kv_groups();
+
+        let key_positions = Tensor::<B, 1, Int>::arange(0..kv_len as i64, &scores.device()).float();
+        let distance = self.query_positions.clone() - key_positions.reshape([1, kv_len]); // [chunks * query_len, kv_len]
+        let is_future = distance.clone().lower_elem(0.0);
+        let is_outside_window = distance.greater_equal_elem(sliding_window.unwrap_or(kv_len).min(kv_len) as f32);
+        let mask = is_future.bool_or(is_outside_window).float() * MASKED_SCORE;
+        let mask = mask.reshape([self.num_chunks, 1, query_len, kv_len]);
+
+        let masked_scores = scores.reshape([self.num_chunks, self.heads.num_heads, query_len, kv_len]) + mask;
+        softmax(masked_scores.reshape(shape), 2)
     }
 }
 
-/// `[pieces * tokens, key heads * group * width]` to `[pieces * key heads, group * tokens, width]`.
-fn fold<B: Backend>(x: Tensor<B, 2>, pieces: usize, heads: HeadConfig, group: usize) -> Tensor<B, 3> {
-    let tokens = x.dims()[0] / pieces;
-    let by_head = x.reshape([pieces, tokens, heads.num_kv_heads * group, heads.head_dim]).swap_dims(1, 2);
-    by_head.reshape([pieces * heads.num_kv_heads, group * tokens, heads.head_dim])
+/// Reshapes `[chunks * len, num_kv_heads * group_size * head_dim]` to `[chunks * num_kv_heads, group_size * len, head_dim]`.
+///
+/// `group_size` is `num_kv_groups` for queries, and 1 for keys and values. The query heads that share a KV head thus
+/// become rows of one matrix, and the keys need not be repeated.
+fn split_heads<B: Backend>(x: Tensor<B, 2>, num_chunks: usize, heads: HeadConfig, group_size: usize) -> Tensor<B, 3> {
+    let len = x.dims()[0] / num_chunks;
+    let by_head = x.reshape([num_chunks, len, heads.num_kv_heads * group_size, heads.head_dim]).swap_dims(1, 2);
+    by_head.reshape([num_chunks * heads.num_kv_heads, group_size * len, heads.head_dim])
 }
 
-/// The inverse of [`fold`].
-fn unfold<B: Backend>(x: Tensor<B, 3>, heads: HeadConfig, group: usize) -> Tensor<B, 2> {
-    let (pieces, tokens) = (x.dims()[0] / heads.num_kv_heads, x.dims()[1] / group);
-    let by_token = x.reshape([pieces, heads.num_kv_heads * group, tokens, heads.head_dim]).swap_dims(1, 2);
-    by_token.reshape([pieces * tokens, heads.num_kv_heads * group * heads.head_dim])
+/// Undoes [`split_heads`].
+fn merge_heads<B: Backend>(x: Tensor<B, 3>, heads: HeadConfig, group_size: usize) -> Tensor<B, 2> {
+    let [num_matrices, grouped_len, _] = x.dims();
+    let num_chunks = num_matrices / heads.num_kv_heads;
+    let len = grouped_len / group_size;
+    let by_token = x.reshape([num_chunks, heads.num_kv_heads * group_size, len, heads.head_dim]).swap_dims(1, 2);
+    by_token.reshape([num_chunks * len, heads.num_kv_heads * group_size * heads.head_dim])
 }

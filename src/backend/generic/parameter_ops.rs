@@ -4,11 +4,11 @@ use burn::tensor::Tensor;
 use burn::tensor::activation::sigmoid;
 use burn::tensor::backend::Backend;
 
-use super::Portable;
+use super::marker::GenericBackend;
 use crate::backend::parameter_ops::MIN_SVF_LOGIT;
 use crate::backend::{AdamWStep, AdamWTensors, ParameterOps, to_host};
 
-impl<B: Portable> ParameterOps for B {
+impl<B: GenericBackend> ParameterOps for B {
     fn adamw_step(
         tensors: AdamWTensors<Tensor<B, 2>>,
         grad: Tensor<B, 2>,

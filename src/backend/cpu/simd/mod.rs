@@ -1,0 +1,23 @@
+//! Vectors of sixteen f32 lanes on each instruction set.
+//!
+//! Each instruction set has a token type that implements [`Simd`]. A value of that type proves that the processor has
+//! the instructions, since only its `detect` makes one. That proof justifies every `unsafe` block around an intrinsic,
+//! and lets the kernels themselves be safe code.
+
+#[cfg(any(target_arch = "x86_64", target_arch = "aarch64"))]
+mod instruction_set;
+#[cfg(target_arch = "aarch64")]
+mod neon;
+mod portable;
+mod prefetch;
+mod vector;
+#[cfg(target_arch = "x86_64")]
+mod x86;
+
+#[cfg(target_arch = "aarch64")]
+pub use neon::Neon;
+pub use portable::Portable;
+pub use prefetch::{prefetch_l1, prefetch_l2};
+pub use vector::{CacheLine, LANES, Simd};
+#[cfg(target_arch = "x86_64")]
+pub use x86::{Avx2, Avx512, Avx512Bf16};

@@ -1,0 +1,51 @@
+//! NEON, on 64-bit Arm.
+
+use std::arch::aarch64::*;
+
+use super::instruction_set::instruction_set;
+use super::vector::{HIGH_BF16_MASK, Simd};
+
+instruction_set! {
+    /// NEON: thirty-two registers of 128 bits.
+    Neon: [float32x4_t; 4], detected by is_aarch64_feature_detected("neon");
+    const GEMM_ROWS: usize = 4;
+    splat: vdupq_n_f32,
+    mul_add: mul_add,
+    low_bf16: low_bf16,
+    high_bf16: high_bf16,
+    dot_i8: dot_i8,
+    i32_to_f32: i32_to_f32,
+}
+
+#[inline]
+#[target_feature(enable = "neon")]
+fn mul_add(a: float32x4_t, b: float32x4_t, sum: float32x4_t) -> float32x4_t {
+    vfmaq_f32(sum, a, b)
+}
+
+#[inline]
+#[target_feature(enable = "neon")]
+fn low_bf16(pairs: float32x4_t) -> float32x4_t {
+    vreinterpretq_f32_u32(vshlq_n_u32::<16>(vreinterpretq_u32_f32(pairs)))
+}
+
+#[inline]
+#[target_feature(enable = "neon")]
+fn high_bf16(pairs: float32x4_t) -> float32x4_t {
+    vreinterpretq_f32_u32(vandq_u32(vreinterpretq_u32_f32(pairs), vdupq_n_u32(HIGH_BF16_MASK)))
+}
+
+#[inline]
+#[target_feature(enable = "neon")]
+fn dot_i8(weights: float32x4_t, x: float32x4_t, sum: float32x4_t) -> float32x4_t {
+    let weights = vreinterpretq_s8_f32(weights);
+    let x = vreinterpretq_s8_f32(x);
+    let pair_sums = vpaddq_s16(vmull_s8(vget_low_s8(weights), vget_low_s8(x)), vmull_high_s8(weights, x));
+    vreinterpretq_f32_s32(vpadalq_s16(vreinterpretq_s32_f32(sum), pair_sums))
+}
+
+#[inline]
+#[target_feature(enable = "neon")]
+fn i32_to_f32(integers: float32x4_t) -> float32x4_t {
+    vcvtq_f32_s32(vreinterpretq_s32_f32(integers))
+}

@@ -1,0 +1,154 @@
+//! AVX2 and AVX-512.
+
+use std::arch::x86_64::*;
+use std::mem::transmute;
+
+use super::instruction_set::instruction_set;
+use super::vector::{HIGH_BF16_MASK, Simd};
+
+instruction_set! {
+    /// AVX2 with FMA: sixteen registers of 256 bits.
+    Avx2: [__m256; 2], detected by is_x86_feature_detected("avx2", "fma");
+    const GEMM_ROWS: usize = 6;
+    splat: _mm256_set1_ps,
+    mul_add: _mm256_fmadd_ps,
+    low_bf16: low_bf16_256,
+    high_bf16: high_bf16_256,
+    dot_i8: dot_i8_256,
+    i32_to_f32: i32_to_f32_256,
+    transpose_4x4: transpose_4x4,
+}
+
+instruction_set! {
+    /// AVX-512: thirty-two registers of 512 bits.
+    Avx512: [__m512; 1], detected by is_x86_feature_detected("avx512f", "avx512bw", "avx512dq", "avx512vl");
+    const GEMM_ROWS: usize = 12;
+    const WIDE_REGISTERS: bool = true;
+    splat: _mm512_set1_ps,
+    mul_add: _mm512_fmadd_ps,
+    low_bf16: low_bf16_512,
+    high_bf16: high_bf16_512,
+    dot_i8: dot_i8_512,
+    i32_to_f32: i32_to_f32_512,
+    transpose_4x4: transpose_4x4,
+}
+
+instruction_set! {
+    /// AVX-512 with the dot products of bf16 and of 8-bit integers (VNNI).
+    Avx512Bf16: [__m512; 1],
+    detected by is_x86_feature_detected("avx512f", "avx512bw", "avx512dq", "avx512vl", "avx512bf16", "avx512vnni");
+    const GEMM_ROWS: usize = 12;
+    const WIDE_REGISTERS: bool = true;
+    const NATIVE_BF16: bool = true;
+    const UNSIGNED_WEIGHTS: bool = true;
+    splat: _mm512_set1_ps,
+    mul_add: _mm512_fmadd_ps,
+    low_bf16: low_bf16_512,
+    high_bf16: high_bf16_512,
+    dot_i8: dot_i8_vnni,
+    i32_to_f32: i32_to_f32_512,
+    transpose_4x4: transpose_4x4,
+    dot_bf16: dot_bf16_512,
+}
+
+#[inline]
+#[target_feature(enable = "avx2")]
+fn low_bf16_256(pairs: __m256) -> __m256 {
+    _mm256_castsi256_ps(_mm256_slli_epi32::<16>(_mm256_castps_si256(pairs)))
+}
+
+#[inline]
+#[target_feature(enable = "avx2")]
+fn high_bf16_256(pairs: __m256) -> __m256 {
+    _mm256_and_ps(pairs, _mm256_set1_ps(f32::from_bits(HIGH_BF16_MASK)))
+}
+
+#[inline]
+#[target_feature(enable = "avx512f")]
+fn low_bf16_512(pairs: __m512) -> __m512 {
+    _mm512_castsi512_ps(_mm512_slli_epi32::<16>(_mm512_castps_si512(pairs)))
+}
+
+#[inline]
+#[target_feature(enable = "avx512dq")]
+fn high_bf16_512(pairs: __m512) -> __m512 {
+    _mm512_and_ps(pairs, _mm512_set1_ps(f32::from_bits(HIGH_BF16_MASK)))
+}
+
+#[inline]
+#[target_feature(enable = "avx512f,avx512bf16")]
+fn dot_bf16_512(a: __m512, b: __m512, sum: __m512) -> __m512 {
+    // SAFETY: both types are 64 bytes in which every bit pattern is valid.
+    unsafe { _mm512_dpbf16_ps(sum, transmute::<__m512, __m512bh>(a), transmute::<__m512, __m512bh>(b)) }
+}
+
+/// `vpmaddubsw` takes one operand unsigned, so the signs of `x` move to the weights.
+#[inline]
+#[target_feature(enable = "avx2")]
+fn dot_i8_256(weights: __m256, x: __m256, sum: __m256) -> __m256 {
+    let weights = _mm256_castps_si256(weights);
+    let x = _mm256_castps_si256(x);
+    let pair_sums = _mm256_maddubs_epi16(_mm256_abs_epi8(x), _mm256_sign_epi8(weights, x));
+    let quad_sums = _mm256_madd_epi16(pair_sums, _mm256_set1_epi16(1));
+    _mm256_castsi256_ps(_mm256_add_epi32(_mm256_castps_si256(sum), quad_sums))
+}
+
+/// `vpmaddubsw` takes one operand unsigned, so the weights are negated where `x` is negative.
+#[inline]
+#[target_feature(enable = "avx512bw")]
+fn dot_i8_512(weights: __m512, x: __m512, sum: __m512) -> __m512 {
+    let weights = _mm512_castps_si512(weights);
+    let x = _mm512_castps_si512(x);
+    let signed_weights = _mm512_mask_sub_epi8(weights, _mm512_movepi8_mask(x), _mm512_setzero_si512(), weights);
+    let pair_sums = _mm512_maddubs_epi16(_mm512_abs_epi8(x), signed_weights);
+    let quad_sums = _mm512_madd_epi16(pair_sums, _mm512_set1_epi16(1));
+    _mm512_castsi512_ps(_mm512_add_epi32(_mm512_castps_si512(sum), quad_sums))
+}
+
+/// `vpdpbusd` takes one operand unsigned, so 128 is added to the weights. The caller cancels that offset.
+#[inline]
+#[target_feature(enable = "avx512f,avx512vnni")]
+fn dot_i8_vnni(weights: __m512, x: __m512, sum: __m512) -> __m512 {
+    let unsigned_weights = _mm512_xor_si512(_mm512_castps_si512(weights), _mm512_set1_epi8(i8::MIN));
+    _mm512_castsi512_ps(_mm512_dpbusd_epi32(_mm512_castps_si512(sum), unsigned_weights, _mm512_castps_si512(x)))
+}
+
+#[inline]
+#[target_feature(enable = "avx2")]
+fn i32_to_f32_256(integers: __m256) -> __m256 {
+    _mm256_cvtepi32_ps(_mm256_castps_si256(integers))
+}
+
+#[inline]
+#[target_feature(enable = "avx512f")]
+fn i32_to_f32_512(integers: __m512) -> __m512 {
+    _mm512_cvtepi32_ps(_mm512_castps_si512(integers))
+}
+
+/// Implements [`Simd::transpose_4x4`] for 32-bit (`N = 1`), 16-bit (`N = 2`) and 8-bit (`N = 4`) values.
+#[inline]
+#[target_feature(enable = "avx2")]
+fn transpose_4x4<const N: usize>([a, b, c, d]: [__m128i; 4]) -> [__m128i; 4] {
+    match N {
+        1 => {
+            let ab_low = _mm_unpacklo_epi32(a, b);
+            let cd_low = _mm_unpacklo_epi32(c, d);
+            let ab_high = _mm_unpackhi_epi32(a, b);
+            let cd_high = _mm_unpackhi_epi32(c, d);
+            [
+                _mm_unpacklo_epi64(ab_low, cd_low),
+                _mm_unpackhi_epi64(ab_low, cd_low),
+                _mm_unpacklo_epi64(ab_high, cd_high),
+                _mm_unpackhi_epi64(ab_high, cd_high),
+            ]
+        }
+        2 => {
+            let order = _mm_setr_epi8(0, 1, 4, 5, 2, 3, 6, 7, 8, 9, 12, 13, 10, 11, 14, 15);
+            [_mm_shuffle_epi8(_mm_unpacklo_epi64(a, b), order), _mm_shuffle_epi8(_mm_unpackhi_epi64(a, b), order), c, d]
+        }
+        _ => {
+            let order = _mm_setr_epi8(0, 4, 8, 12, 1, 5, 9, 13, 2, 6, 10, 14, 3, 7, 11, 15);
+            [_mm_shuffle_epi8(a, order), b, c, d]
+        }
+    }
+}
