@@ -1,0 +1,121 @@
+//! Adding up needs for memory, and deciding which setting to name when they do not fit.
+
+use crate::util::available::headroom;
+use crate::util::error::Result;
+
+/// The summary leaves out a need that is smaller than this, since it would be shown as 0.00 GB.
+const MIN_LISTED_BYTES: f64 = 0.005e9;
+const MODEL_TOO_LARGE_HELP: &str = "use a smaller model, or precision bf16 or int8";
+
+/// A config key or flag that sets the size of a need, and how to change it.
+#[derive(Clone)]
+pub struct Setting {
+    pub location: String,
+    pub help: &'static str,
+}
+
+struct Need {
+    name: &'static str,
+    bytes: f64,
+    /// This is `None` if the size follows from the model alone.
+    setting: Option<Setting>,
+}
+
+/// A list of needs for memory. Its peak is the sum of the resident needs and of the largest phase.
+#[derive(Default)]
+pub struct MemoryBudget {
+    /// What is allocated throughout the work.
+    resident: Vec<Need>,
+    /// What is allocated only during one phase of the work. No two phases overlap.
+    phases: Vec<Need>,
+    /// The setting to which the needs that are added next are attributed.
+    pub current_setting: Option<Setting>,
+}
+
+impl MemoryBudget {
+    pub fn add_resident(&mut self, name: &'static str, bytes: f64) {
+        self.resident.push(Need { name, bytes, setting: self.current_setting.clone() });
+    }
+
+    pub fn add_phase(&mut self, name: &'static str, bytes: f64) {
+        self.phases.push(Need { name, bytes, setting: self.current_setting.clone() });
+    }
+
+    /// Returns a summary of the peak, or an error if the peak is more than is available.
+    ///
+    /// The error names the setting behind the largest need. If the model is too large by itself, it names
+    /// `model_location`, the key or flag that gave the model.
+    pub fn check(&self, model_location: &str) -> Result<String> {
+        let needs = self.needs_at_peak();
+        let total_bytes: f64 = needs.iter().map(|need| need.bytes).sum();
+        let summary = summarize(total_bytes, &needs);
+        let headroom = match headroom()? {
+            Some(headroom) if total_bytes > headroom.bytes => headroom,
+            _ => return Ok(summary),
+        };
+        Err(match setting_to_lower(&needs, headroom.bytes) {
+            Some(setting) => headroom.error_for_need(&setting.location, "the work", summary, setting.help),
+            None => headroom.error_for_need(model_location, "the work", summary, MODEL_TOO_LARGE_HELP),
+        })
+    }
+
+    fn needs_at_peak(&self) -> Vec<&Need> {
+        let mut needs: Vec<&Need> = self.resident.iter().collect();
+        if let Some(largest_phase) = self.phases.iter().max_by(|a, b| a.bytes.total_cmp(&b.bytes)) {
+            needs.push(largest_phase);
+        }
+        needs
+    }
+}
+
+/// Returns a phrase such as "about 1.2 GB of memory (weights 0.42, training 0.80)".
+fn summarize(total_bytes: f64, needs: &[&Need]) -> String {
+    let listed: Vec<String> = needs
+        .iter()
+        .filter(|need| need.bytes >= MIN_LISTED_BYTES)
+        .map(|need| format!("{} {:.2}", need.name, need.bytes / 1e9))
+        .collect();
+    format!("about {:.1} GB of memory ({})", total_bytes / 1e9, listed.join(", "))
+}
+
+/// Returns the setting behind the largest need that has one, or `None` if the model does not fit by itself.
+fn setting_to_lower<'a>(needs: &[&'a Need], available_bytes: f64) -> Option<&'a Setting> {
+    let model_bytes: f64 = needs.iter().filter(|need| need.setting.is_none()).map(|need| need.bytes).sum();
+    if model_bytes > available_bytes {
+        return None;
+    }
+    let largest = needs.iter().filter(|need| need.setting.is_some()).max_by(|a, b| a.bytes.total_cmp(&b.bytes))?;
+    largest.setting.as_ref()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn budget() -> MemoryBudget {
+        let mut budget = MemoryBudget::default();
+        budget.add_resident("weights", 1e9);
+        budget.current_setting = Some(Setting { location: "adapter.rank".into(), help: "lower it" });
+        budget.add_resident("adapters", 1e6);
+        budget.add_phase("scoring", 2e9);
+        budget.current_setting = Some(Setting { location: "train.max_length".into(), help: "lower it" });
+        budget.add_phase("training", 3e9);
+        budget
+    }
+
+    #[test]
+    fn the_peak_counts_only_the_largest_phase() {
+        let budget = budget();
+        let needs = budget.needs_at_peak();
+        let total_bytes = needs.iter().map(|need| need.bytes).sum();
+        assert_eq!(summarize(total_bytes, &needs), "about 4.0 GB of memory (weights 1.00, training 3.00)");
+    }
+
+    #[test]
+    fn the_largest_need_is_blamed_unless_the_model_alone_is_too_large() {
+        let budget = budget();
+        let needs = budget.needs_at_peak();
+        assert_eq!(setting_to_lower(&needs, 2e9).unwrap().location, "train.max_length");
+        assert!(setting_to_lower(&needs, 0.5e9).is_none());
+    }
+}
