@@ -1,165 +1,243 @@
-//! Whether this build computes what it should on this machine, tried on tiny models with random weights.
+//! The checks of `temper doctor`: whether this build computes what it should on this machine.
+//!
+//! Tiny models with random weights run on the build's backend, and again on the CPU without SIMD intrinsics. That
+//! reference is other code than the backend's even where the backend is the CPU, so a wrong SIMD kernel fails a check.
 
 use serde::Serialize;
 use serde_json::{Value, json};
 
-use crate::adapter::{ActiveAdapters, AdapterDefinition, AdapterImpl, Lora, TrainableAdapter};
-use crate::backend::squared_norm_on_host;
+use crate::adapter::{ActiveAdapters, Form, Lora, Space};
+use crate::backend::device::with_portable_isa;
 use crate::backend::{Cpu, DefaultBackend, TransformerOps, WeightDtype, on_thread_pool, open_device, to_host};
-use crate::distributed::{ParallelGroups, world};
-use crate::method::{Sequence, StepBatch, Supervised};
+use crate::config::MethodSettings;
+use crate::distributed::{ParallelGroups, ProcessGroup, world};
 use crate::model::{Batch, BlockTable, Decoder, ModelConfig, PageAllocator};
 use crate::train::{MicroBatching, ObjectiveBatch, TrainedModel, accumulate_gradients};
 use crate::util::error::{Error, Result};
 use crate::util::files::write_json;
 
-const TOKENS: usize = 40;
-const PROMPT: usize = 33;
+const VOCAB_SIZE: usize = 96;
+/// The length of the one sequence on which the models run.
+const NUM_TOKENS: usize = 40;
+/// The tokens that the check of the KV cache prefills. It decodes the others one at a time.
+const NUM_PROMPT_TOKENS: usize = 33;
 const LORA: Lora = Lora { rank: 2, alpha: 2.0 };
 
+/// The comparison of one result with its reference.
 #[derive(Debug, Serialize)]
 pub struct Check {
     pub name: String,
-    /// The largest difference, as a share of the largest expected value.
+    /// The largest difference, divided by the largest magnitude in the reference.
     pub error: f64,
+    /// The largest `error` that passes.
     pub tolerance: f64,
     pub passed: bool,
 }
 
 impl Check {
     fn new(name: String, found: &[f32], expected: &[f32], tolerance: f64) -> Self {
-        let largest =
-            |values: &mut dyn Iterator<Item = f32>| values.map(f32::abs).max_by(f32::total_cmp).unwrap_or(f32::NAN);
-        let gap = largest(&mut found.iter().zip(expected).map(|(found, expected)| found - expected));
-        let error = f64::from(gap / largest(&mut expected.iter().copied()));
+        let max_difference = max_magnitude(found.iter().zip(expected).map(|(found, expected)| found - expected));
+        let error = f64::from(max_difference / max_magnitude(expected.iter().copied()));
         Self { name, error, tolerance, passed: found.len() == expected.len() && error <= tolerance }
     }
 }
 
+/// Returns the largest absolute value. It is NaN if any value is NaN, or if there is none.
+fn max_magnitude(values: impl Iterator<Item = f32>) -> f32 {
+    values.map(f32::abs).max_by(f32::total_cmp).unwrap_or(f32::NAN)
+}
+
+/// Runs every check on the chosen device. A check that fails is reported in the list, and is not an error.
 pub fn run_checks() -> Result<Vec<Check>> {
-    let (device, ranks, mut checks) = (open_device::<DefaultBackend>()?, world(), Vec::new());
-    let sparse = json!({ "model_type": "mixtral", "num_local_experts": 4, "num_experts_per_tok": 2 });
-    for (name, config) in [("dense", json!({ "model_type": "llama" })), ("sparse", sparse)] {
-        let architecture = tiny(config)?;
-        checks.extend(on_thread_pool(|| -> Result<_> {
-            let cpu = Patient::<Cpu>::new(&architecture, WeightDtype::F32, Default::default())?;
-            let [own, half] = [WeightDtype::F32, WeightDtype::Bf16]
-                .map(|storage| Patient::<DefaultBackend>::new(&architecture, storage, Clone::clone(&device)));
-            let (own, expected, start) = (own?, cpu.logits(), cpu.start());
-            let (gradient, slope) = (own.loss(&start)?.1, cpu.slope(&start)?);
-            let check = |what: &str, found: &[f32], expected: &[f32], tolerance| {
-                Check::new(format!("{name} model, {what}"), found, expected, tolerance)
-            };
-            let mut checks = vec![
-                check("logits against the CPU", &own.logits(), &expected, 1e-3),
-                check(
-                    "decoding with the cache",
-                    &own.decoded(),
-                    &expected[expected.len() / TOKENS * (PROMPT - 1)..],
-                    1e-3,
-                ),
-                check("gradient against the CPU", &gradient, &cpu.loss(&start)?.1, 1e-3),
-            ];
-            // Rounding or a small step can send a token of a sparse model to another expert.
-            if architecture.moe.is_none() {
-                checks.push(check(
-                    "gradient against differences",
-                    &[squared_norm_on_host(&gradient).sqrt() as f32],
-                    &[slope],
-                    1e-2,
-                ));
-                checks.push(check("logits in bf16", &half?.logits(), &expected, 5e-2));
-            }
-            Ok(checks)
-        })?);
-    }
-    if ranks.size > 1 {
-        let mut sum = [ranks.rank as f32 + 1.0];
-        ranks.all_reduce(&mut sum);
-        checks.push(Check::new(
-            format!("a sum over {} ranks", ranks.size),
-            &sum,
-            &[(ranks.size * (ranks.size + 1) / 2) as f32],
-            1e-6,
-        ));
+    let device = open_device::<DefaultBackend>()?;
+    let dense = tiny_config(json!({ "model_type": "llama" }))?;
+    let sparse = tiny_config(json!({ "model_type": "mixtral", "num_local_experts": 4, "num_experts_per_tok": 2 }))?;
+
+    let mut checks = check_model::<DefaultBackend>("dense model", &dense, &device)?;
+    checks.extend(check_model::<DefaultBackend>("sparse model", &sparse, &device)?);
+    let world = world();
+    if world.size > 1 {
+        checks.push(check_all_reduce(&world));
     }
     Ok(checks)
 }
 
-fn tiny(mut config: Value) -> Result<ModelConfig> {
-    let sizes = [("vocab_size", 96), ("hidden_size", 64), ("intermediate_size", 80), ("num_hidden_layers", 2)];
-    let heads = [("num_attention_heads", 4), ("num_key_value_heads", 2), ("max_position_embeddings", 64)];
-    sizes.into_iter().chain(heads).for_each(|(key, size)| config[key] = size.into());
-    config["initializer_range"] = 0.1.into();
-    let folder = tempfile::tempdir().map_err(|cause| Error::writing(&std::env::temp_dir(), &cause))?;
-    let path = folder.path().join("config.json");
-    write_json(&path, &config).and_then(|()| ModelConfig::read(&path, None))
+fn check_model<B: TransformerOps>(name: &str, config: &ModelConfig, device: &B::Device) -> Result<Vec<Check>> {
+    let check = |what: &str, found: &[f32], expected: &[f32], tolerance| {
+        Check::new(format!("{name}, {what}"), found, expected, tolerance)
+    };
+    let reference = with_portable_isa(|| Reference::compute(config))??;
+    on_thread_pool(|| {
+        let model = TestModel::<B>::new(config, WeightDtype::F32, device)?;
+        let gradient = model.forward_backward(&model.initial_parameters())?.gradient;
+        let logits_after_prompt = &reference.logits[(NUM_PROMPT_TOKENS - 1) * VOCAB_SIZE..];
+        let mut checks = vec![
+            check("logits against the CPU", &model.logits(), &reference.logits, 1e-3),
+            check("decoding with the cache", &model.logits_with_kv_cache(), logits_after_prompt, 1e-3),
+            check("gradient against the CPU", &gradient, &reference.gradient, 1e-3),
+        ];
+        // Rounding or a small step can send a token of an MoE model to another expert, which would fail these.
+        if config.moe.is_none() {
+            let grad_norm = norm(&gradient) as f32;
+            checks.push(check("gradient against differences", &[grad_norm], &[reference.numeric_grad_norm], 1e-2));
+            let bf16_model = TestModel::<B>::new(config, WeightDtype::Bf16, device)?;
+            checks.push(check("logits in bf16", &bf16_model.logits(), &reference.logits, 5e-2));
+        }
+        Ok(checks)
+    })
 }
 
-/// A model with a LoRA on all its matrices, and one text.
-struct Patient<B: TransformerOps> {
+/// Has the ranks add up the numbers from 1 to the size of the group.
+fn check_all_reduce(group: &ProcessGroup) -> Check {
+    let mut sum = [group.rank as f32 + 1.0];
+    group.all_reduce(&mut sum);
+    let expected = (group.size * (group.size + 1) / 2) as f32;
+    Check::new(format!("a sum over {} ranks", group.size), &sum, &[expected], 1e-6)
+}
+
+/// Completes a family's `config.json` with tiny sizes, and reads it as that of a checkpoint is read.
+fn tiny_config(mut config: Value) -> Result<ModelConfig> {
+    config["vocab_size"] = VOCAB_SIZE.into();
+    config["hidden_size"] = 64.into();
+    config["intermediate_size"] = 80.into();
+    config["num_hidden_layers"] = 2.into();
+    config["num_attention_heads"] = 4.into();
+    config["num_key_value_heads"] = 2.into();
+    config["max_position_embeddings"] = 64.into();
+    config["initializer_range"] = 0.1.into();
+    let dir = tempfile::tempdir().map_err(|cause| Error::writing(&std::env::temp_dir(), &cause))?;
+    let path = dir.path().join("config.json");
+    write_json(&path, &config)?;
+    ModelConfig::read(&path, None)
+}
+
+/// The expected results, from the CPU in f32.
+struct Reference {
+    /// `[NUM_TOKENS, VOCAB_SIZE]`.
+    logits: Vec<f32>,
+    gradient: Vec<f32>,
+    /// The derivative of the loss along the gradient, from a central difference. It should be the gradient's norm.
+    numeric_grad_norm: f32,
+}
+
+impl Reference {
+    fn compute(config: &ModelConfig) -> Result<Self> {
+        const STEP: f32 = 1e-2;
+        let model = TestModel::<Cpu>::new(config, WeightDtype::F32, &Default::default())?;
+        let parameters = model.initial_parameters();
+        let gradient = model.forward_backward(&parameters)?.gradient;
+        let grad_norm = norm(&gradient) as f32;
+        let loss_at = |step: f32| -> Result<f64> {
+            let moved: Vec<f32> =
+                parameters.iter().zip(&gradient).map(|(parameter, grad)| parameter + step / grad_norm * grad).collect();
+            Ok(model.forward_backward(&moved)?.loss)
+        };
+        let numeric_grad_norm = (loss_at(STEP)? - loss_at(-STEP)?) as f32 / (2.0 * STEP);
+        Ok(Self { logits: model.logits(), gradient, numeric_grad_norm })
+    }
+}
+
+struct LossAndGradient {
+    loss: f64,
+    /// The gradient of the LoRA's parameters, as a flat vector.
+    gradient: Vec<f32>,
+}
+
+/// A model with random weights and a LoRA on all its matrices, and one sequence of tokens.
+struct TestModel<B: TransformerOps> {
     decoder: Decoder<B>,
     space: TrainableAdapter<B>,
     tokens: Vec<u32>,
 }
 
-impl<B: TransformerOps> Patient<B> {
-    fn new(architecture: &ModelConfig, storage: WeightDtype, device: B::Device) -> Result<Self> {
-        let weights = architecture.random_weights("a tiny model".as_ref(), 0);
+impl<B: TransformerOps> TestModel<B> {
+    fn new(config: &ModelConfig, dtype: WeightDtype, device: &B::Device) -> Result<Self> {
+        let weights = config.random_weights("a tiny model".as_ref(), 0);
         let (decoder, _) =
-            Decoder::load(architecture.clone(), &weights, storage, ParallelGroups::default(), device.clone(), &())?;
-        let space = TrainableAdapter::new(architecture.target_modules().collect(), AdapterImpl::Lora(LORA), &device);
-        Ok(Self { decoder, space, tokens: (0..TOKENS as u32).map(|index| index * index % 89).collect() })
+            Decoder::load(config.clone(), &weights, dtype, ParallelGroups::default(), device.clone(), &())?;
+        let space = Space {
+            sites: config.target_modules().collect(),
+            form: Form::Lora(LORA),
+            spread: None,
+            critic: None,
+            device: device.clone(),
+        };
+        let tokens = (0..NUM_TOKENS as u32).map(|index| index * index % 89).collect();
+        Ok(Self { decoder, space, tokens })
     }
 
-    fn start(&self) -> Vec<f32> {
-        LORA.initial_values(&self.space.modules, 0)
+    fn initial_parameters(&self) -> Vec<f32> {
+        LORA.initial(&self.space.sites, 0)
     }
 
+    /// Returns the base model's logits, `[NUM_TOKENS, VOCAB_SIZE]`, from a single forward pass.
     fn logits(&self) -> Vec<f32> {
-        let (overlay, (batch, rows)) =
-            (ActiveAdapters::default(), Batch::with_shared_prefixes([&self.tokens[..]], TOKENS));
-        to_host(self.decoder.lm_head_weight(None, &overlay).linear(self.decoder.forward(&batch, &rows[0], &overlay)))
+        let no_adapters = ActiveAdapters::default();
+        let (batch, rows_by_sequence) = Batch::with_shared_prefixes([&self.tokens[..]], NUM_TOKENS);
+        let hidden = self.decoder.forward(&batch, &rows_by_sequence[0], &no_adapters);
+        to_host(self.decoder.lm_head_weight(None, &no_adapters).linear(hidden))
     }
 
-    /// The logits at the end of the prompt, and then after each further token.
-    fn decoded(&self) -> Vec<f32> {
-        let (overlay, mut cache) = (ActiveAdapters::default(), self.decoder.new_kv_cache());
-        let (mut pages, mut context, (prompt, reply)) =
-            (PageAllocator::default(), BlockTable::for_adapter(0), self.tokens.split_at(PROMPT));
-        let step = |tokens: &[u32]| {
+    /// Returns the base model's logits at the end of the prompt, and then after each further token, as decoding does.
+    fn logits_with_kv_cache(&self) -> Vec<f32> {
+        let no_adapters = ActiveAdapters::default();
+        let mut kv_cache = self.decoder.new_kv_cache();
+        let mut page_allocator = PageAllocator::default();
+        let mut block_table = BlockTable::for_adapter(0);
+        let (prompt, reply) = self.tokens.split_at(NUM_PROMPT_TOKENS);
+        let mut logits = Vec::new();
+        for tokens in std::iter::once(prompt).chain(reply.chunks(1)) {
             let mut batch = Batch::default();
-            batch.push(&mut pages, &mut context, tokens);
-            let hidden = self.decoder.forward_cached(&batch, &[tokens.len() as u32 - 1], &overlay, &mut cache);
-            to_host(self.decoder.lm_head_weight(None, &overlay).linear(hidden))
-        };
-        [prompt].into_iter().chain(reply.chunks(1)).flat_map(step).collect()
+            batch.push(&mut page_allocator, &mut block_table, tokens);
+            let last_row = tokens.len() as u32 - 1;
+            let hidden = self.decoder.forward_cached(&batch, &[last_row], &no_adapters, &mut kv_cache);
+            logits.extend(to_host(self.decoder.lm_head_weight(None, &no_adapters).linear(hidden)));
+        }
+        logits
     }
 
-    /// With its gradient.
-    fn loss(&self, parameters: &[f32]) -> Result<(f64, Vec<f32>)> {
-        let parameters = self.space.upload(parameters);
-        let active = self.space.activate_for_training(&parameters, None);
-        let model =
-            TrainedModel { decoder: &self.decoder, adapters: &active, labels: None, gradient_checkpointing: false };
-        let items = vec![Sequence::new(&self.tokens[..1], &self.tokens[1..]).into()];
-        let batch =
-            ObjectiveBatch { objective: &Supervised { format_weight: 0.0 }, batch: StepBatch::per_token(items) };
-        let micro_batching = MicroBatching { max_tokens: TOKENS, balance_weight: 0.0 };
-        let metrics = accumulate_gradients(&model, &batch, micro_batching, None, &())?;
-        Ok((metrics["loss"].as_f64().unwrap_or(f64::NAN), self.space.gradients(&parameters, active).to_flat()))
+    /// Returns the cross-entropy of the sequence and its gradient, with these `parameters` in the LoRA.
+    fn forward_backward(&self, parameters: &[f32]) -> Result<LossAndGradient> {
+        let (overlay, method) = (self.space.trainable(parameters, None), &MethodSettings::default());
+        let objective = Objective {
+            decoder: &self.decoder,
+            overlay: &overlay,
+            method,
+            count: NUM_TOKENS - 1,
+            choices: None,
+            recompute: false,
+        };
+        let totals = objective.differentiate(
+            &[Episode::new(&self.tokens[..1], &self.tokens[1..], 1.0, None)],
+            NUM_TOKENS,
+            &(),
+        )?;
+        Ok(LossAndGradient { loss: totals.loss, gradient: self.space.gradient(parameters, overlay) })
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::backend::DeviceInfo;
+
+    #[test]
+    fn a_check_fails_on_a_wrong_value_a_nan_or_a_missing_value() {
+        let passes = |found: &[f32]| Check::new(String::new(), found, &[1e-4, -2e-4], 1e-3).passed;
+        assert!(passes(&[1e-4, -2.001e-4]));
+        assert!(!passes(&[1e-4, -2.01e-4]));
+        assert!(!passes(&[f32::NAN, -2e-4]));
+        assert!(!passes(&[1e-4]));
     }
 
-    /// Of the loss along its gradient, from two losses.
-    fn slope(&self, parameters: &[f32]) -> Result<f32> {
-        const STEP: f32 = 1e-2;
-        let gradient = self.loss(parameters)?.1;
-        let factor = STEP / squared_norm_on_host(&gradient).sqrt() as f32;
-        let moved = |sign: f32| {
-            self.loss(&Vec::from_iter(
-                parameters.iter().zip(&gradient).map(|(value, slope)| value + sign * factor * slope),
-            ))
-        };
-        Ok((moved(1.0)?.0 - moved(-1.0)?.0) as f32 / (2.0 * STEP))
+    #[test]
+    fn the_cpu_is_not_compared_with_itself() {
+        let config = tiny_config(json!({ "model_type": "llama" })).unwrap();
+        let checks = check_model::<Cpu>("dense model", &config, &Default::default()).unwrap();
+        assert!(checks.iter().all(|check| check.passed), "{checks:?}");
+        // SIMD kernels fuse each multiplication with its addition and the reference does not, so their rounding differs.
+        if !Cpu::describe().contains("portable") {
+            assert!(checks.iter().all(|check| check.error > 0.0), "{checks:?}");
+        }
     }
 }
