@@ -5,7 +5,7 @@
 //! and lets the kernels themselves be safe code.
 
 #[cfg(any(target_arch = "x86_64", target_arch = "aarch64"))]
-mod instruction_set;
+mod impl_simd;
 #[cfg(target_arch = "aarch64")]
 mod neon;
 mod portable;

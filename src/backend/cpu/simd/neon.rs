@@ -2,10 +2,10 @@
 
 use std::arch::aarch64::*;
 
-use super::instruction_set::instruction_set;
+use super::impl_simd::impl_simd;
 use super::vector::{HIGH_BF16_MASK, Simd};
 
-instruction_set! {
+impl_simd! {
     /// NEON: thirty-two registers of 128 bits.
     Neon: [float32x4_t; 4], detected by is_aarch64_feature_detected("neon");
     const GEMM_ROWS: usize = 4;

@@ -3,10 +3,10 @@
 use std::arch::x86_64::*;
 use std::mem::transmute;
 
-use super::instruction_set::instruction_set;
+use super::impl_simd::impl_simd;
 use super::vector::{HIGH_BF16_MASK, Simd};
 
-instruction_set! {
+impl_simd! {
     /// AVX2 with FMA: sixteen registers of 256 bits.
     Avx2: [__m256; 2], detected by is_x86_feature_detected("avx2", "fma");
     const GEMM_ROWS: usize = 6;
@@ -19,7 +19,7 @@ instruction_set! {
     transpose_4x4: transpose_4x4,
 }
 
-instruction_set! {
+impl_simd! {
     /// AVX-512: thirty-two registers of 512 bits.
     Avx512: [__m512; 1], detected by is_x86_feature_detected("avx512f", "avx512bw", "avx512dq", "avx512vl");
     const GEMM_ROWS: usize = 12;
@@ -33,7 +33,7 @@ instruction_set! {
     transpose_4x4: transpose_4x4,
 }
 
-instruction_set! {
+impl_simd! {
     /// AVX-512 with the dot products of bf16 and of 8-bit integers (VNNI).
     Avx512Bf16: [__m512; 1],
     detected by is_x86_feature_detected("avx512f", "avx512bw", "avx512dq", "avx512vl", "avx512bf16", "avx512vnni");

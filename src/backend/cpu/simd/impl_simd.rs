@@ -3,7 +3,7 @@
 /// Defines a token type whose vector is `$count` registers, given what each operation does to one register.
 ///
 /// `Simd` must be in scope where it is used. `transpose_4x4` and `dot_bf16` are optional, since the trait has defaults.
-macro_rules! instruction_set {
+macro_rules! impl_simd {
     (
         $(#[$doc:meta])*
         $name:ident: [$register:ty; $count:literal], detected by $detected:ident($($feature:tt),+);
@@ -48,11 +48,11 @@ macro_rules! instruction_set {
                 [unsafe { $splat(value) }; $count]
             }
 
-            instruction_set!(@each_register mul_add(sum; a, b), $count, $mul_add);
-            instruction_set!(@each_register low_bf16(pairs;), $count, $low_bf16);
-            instruction_set!(@each_register high_bf16(pairs;), $count, $high_bf16);
-            instruction_set!(@each_register dot_i8(sum; weights, x), $count, $dot_i8);
-            instruction_set!(@each_register i32_to_f32(integers;), $count, $i32_to_f32);
+            impl_simd!(@each_register mul_add(sum; a, b), $count, $mul_add);
+            impl_simd!(@each_register low_bf16(pairs;), $count, $low_bf16);
+            impl_simd!(@each_register high_bf16(pairs;), $count, $high_bf16);
+            impl_simd!(@each_register dot_i8(sum; weights, x), $count, $dot_i8);
+            impl_simd!(@each_register i32_to_f32(integers;), $count, $i32_to_f32);
             $(
                 #[inline(always)]
                 fn transpose_4x4<const N: usize>(self, words: [[u32; 4]; 4]) -> [[u32; 4]; 4] {
@@ -60,7 +60,7 @@ macro_rules! instruction_set {
                     bytemuck::cast(unsafe { $transpose_4x4::<N>(bytemuck::cast(words)) })
                 }
             )?
-            $(instruction_set!(@each_register dot_bf16(sum; a, b), $count, $dot_bf16);)?
+            $(impl_simd!(@each_register dot_bf16(sum; a, b), $count, $dot_bf16);)?
         }
     };
     // Defines `fn $method(self, $other.., $last)`, which applies `$operation` register by register.
@@ -75,4 +75,4 @@ macro_rules! instruction_set {
         }
     };
 }
-pub(super) use instruction_set;
+pub(super) use impl_simd;
