@@ -6,12 +6,12 @@
 use serde::Serialize;
 use serde_json::{Value, json};
 
-use crate::adapter::{ActiveAdapters, Form, Lora, Space};
+use crate::adapter::{ActiveAdapters, AdapterDefinition, AdapterImpl, Lora, TrainableAdapter};
 use crate::backend::device::with_portable_isa;
-use crate::backend::{Cpu, DefaultBackend, TransformerOps, WeightDtype, on_thread_pool, open_device, to_host};
-use crate::config::MethodSettings;
+use crate::backend::{Cpu, DefaultBackend, TransformerOps, WeightDtype, on_thread_pool, open_device, squared_norm_on_host, to_host};
 use crate::distributed::{ParallelGroups, ProcessGroup, world};
 use crate::model::{Batch, BlockTable, Decoder, ModelConfig, PageAllocator};
+use crate::method::{Sequence, StepBatch, Supervised};
 use crate::train::{MicroBatching, ObjectiveBatch, TrainedModel, accumulate_gradients};
 use crate::util::error::{Error, Result};
 use crate::util::files::write_json;
@@ -47,6 +47,10 @@ fn max_magnitude(values: impl Iterator<Item = f32>) -> f32 {
     values.map(f32::abs).max_by(f32::total_cmp).unwrap_or(f32::NAN)
 }
 
+fn l2_norm(values: &[f32]) -> f32 {
+    squared_norm_on_host(values).sqrt() as f32
+}
+
 /// Runs every check on the chosen device. A check that fails is reported in the list, and is not an error.
 pub fn run_checks() -> Result<Vec<Check>> {
     let device = open_device::<DefaultBackend>()?;
@@ -78,7 +82,7 @@ fn check_model<B: TransformerOps>(name: &str, config: &ModelConfig, device: &B::
         ];
         // Rounding or a small step can send a token of an MoE model to another expert, which would fail these.
         if config.moe.is_none() {
-            let grad_norm = norm(&gradient) as f32;
+            let grad_norm = l2_norm(&gradient);
             checks.push(check("gradient against differences", &[grad_norm], &[reference.numeric_grad_norm], 1e-2));
             let bf16_model = TestModel::<B>::new(config, WeightDtype::Bf16, device)?;
             checks.push(check("logits in bf16", &bf16_model.logits(), &reference.logits, 5e-2));
@@ -126,7 +130,7 @@ impl Reference {
         let model = TestModel::<Cpu>::new(config, WeightDtype::F32, &Default::default())?;
         let parameters = model.initial_parameters();
         let gradient = model.forward_backward(&parameters)?.gradient;
-        let grad_norm = norm(&gradient) as f32;
+        let grad_norm = l2_norm(&gradient);
         let loss_at = |step: f32| -> Result<f64> {
             let moved: Vec<f32> =
                 parameters.iter().zip(&gradient).map(|(parameter, grad)| parameter + step / grad_norm * grad).collect();
@@ -146,7 +150,7 @@ struct LossAndGradient {
 /// A model with random weights and a LoRA on all its matrices, and one sequence of tokens.
 struct TestModel<B: TransformerOps> {
     decoder: Decoder<B>,
-    space: TrainableAdapter<B>,
+    lora: TrainableAdapter<B>,
     tokens: Vec<u32>,
 }
 
@@ -155,19 +159,13 @@ impl<B: TransformerOps> TestModel<B> {
         let weights = config.random_weights("a tiny model".as_ref(), 0);
         let (decoder, _) =
             Decoder::load(config.clone(), &weights, dtype, ParallelGroups::default(), device.clone(), &())?;
-        let space = Space {
-            sites: config.target_modules().collect(),
-            form: Form::Lora(LORA),
-            spread: None,
-            critic: None,
-            device: device.clone(),
-        };
+        let lora = TrainableAdapter::new(config.target_modules().collect(), AdapterImpl::Lora(LORA), device);
         let tokens = (0..NUM_TOKENS as u32).map(|index| index * index % 89).collect();
-        Ok(Self { decoder, space, tokens })
+        Ok(Self { decoder, lora, tokens })
     }
 
     fn initial_parameters(&self) -> Vec<f32> {
-        LORA.initial(&self.space.sites, 0)
+        LORA.initial_values(&self.lora.modules, 0)
     }
 
     /// Returns the base model's logits, `[NUM_TOKENS, VOCAB_SIZE]`, from a single forward pass.
@@ -198,21 +196,16 @@ impl<B: TransformerOps> TestModel<B> {
 
     /// Returns the cross-entropy of the sequence and its gradient, with these `parameters` in the LoRA.
     fn forward_backward(&self, parameters: &[f32]) -> Result<LossAndGradient> {
-        let (overlay, method) = (self.space.trainable(parameters, None), &MethodSettings::default());
-        let objective = Objective {
-            decoder: &self.decoder,
-            overlay: &overlay,
-            method,
-            count: NUM_TOKENS - 1,
-            choices: None,
-            recompute: false,
-        };
-        let totals = objective.differentiate(
-            &[Episode::new(&self.tokens[..1], &self.tokens[1..], 1.0, None)],
-            NUM_TOKENS,
-            &(),
-        )?;
-        Ok(LossAndGradient { loss: totals.loss, gradient: self.space.gradient(parameters, overlay) })
+        let parameters = self.lora.upload(parameters);
+let adapters = self.lora.activate_for_training(&parameters, None);
+let model = TrainedModel { decoder: &self.decoder, adapters: &adapters, labels: None, gradient_checkpointing: false };
+let (first_token, targets) = self.tokens.split_at(1);
+let items = vec![Sequence::new(first_token, targets).into()];
+let batch = ObjectiveBatch { objective: &Supervised { format_weight: 0.0 }, batch: StepBatch::per_token(items) };
+let micro_batching = MicroBatching { max_tokens: NUM_TOKENS, balance_weight: 0.0 };
+let metrics = accumulate_gradients(&model, &batch, micro_batching, None, &())?;
+let loss = metrics["loss"].as_f64().unwrap_or(f64::NAN);
+Ok(LossAndGradient { loss, gradient: self.lora.gradients(&parameters, adapters).to_flat() })
     }
 }
 

@@ -148,7 +148,7 @@ impl HostMatrix {
 }
 
 /// Returns the transpose of row-major `values` with this many `columns`.
-pub fn transposed<T: Pod + Send + Sync>(values: &[T], columns: usize) -> Vec<T> {
+fn transposed<T: Pod + Send + Sync>(values: &[T], columns: usize) -> Vec<T> {
     // A task takes a band of this many columns, so that no cache line is fetched twice.
     const BAND: usize = 32;
     let rows = values.len() / columns;

@@ -49,6 +49,11 @@ impl ParamPartition {
         Self { groups: groups.clone(), blocks }
     }
 
+    /// Returns whether some parameters live on only some of the ranks. All ranks get the same answer.
+    pub fn is_sharded(&self) -> bool {
+        !self.blocks.is_empty()
+    }
+
     fn is_local(&self, block: &Block) -> bool {
         block.owner.is_none_or(|owner| owner == self.groups.experts.rank)
     }
@@ -82,7 +87,7 @@ impl ParamPartition {
     pub fn gather_to_main<'a>(&self, local: &'a [f32]) -> Option<Cow<'a, [f32]>> {
         let ParallelGroups { experts, expert_replicas, .. } = &self.groups;
         // Only the first replica of the experts, which includes the main process, has anything to send.
-        if self.blocks.is_empty() || expert_replicas.rank > 0 {
+        if !self.is_sharded() || expert_replicas.rank > 0 {
             return is_main_process().then_some(Cow::Borrowed(local));
         }
         let is_root = experts.rank == 0;
