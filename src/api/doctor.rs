@@ -8,10 +8,12 @@ use serde_json::{Value, json};
 
 use crate::adapter::{ActiveAdapters, AdapterDefinition, AdapterImpl, Lora, TrainableAdapter};
 use crate::backend::device::with_portable_isa;
-use crate::backend::{Cpu, DefaultBackend, TransformerOps, WeightDtype, on_thread_pool, open_device, squared_norm_on_host, to_host};
+use crate::backend::{
+    Cpu, DefaultBackend, TransformerOps, WeightDtype, on_thread_pool, open_device, squared_norm_on_host, to_host,
+};
 use crate::distributed::{ParallelGroups, ProcessGroup, world};
-use crate::model::{Batch, BlockTable, Decoder, ModelConfig, PageAllocator};
 use crate::method::{Sequence, StepBatch, Supervised};
+use crate::model::{Batch, BlockTable, Decoder, ModelConfig, PageAllocator};
 use crate::train::{MicroBatching, ObjectiveBatch, TrainedModel, accumulate_gradients};
 use crate::util::error::{Error, Result};
 use crate::util::files::write_json;
@@ -197,15 +199,17 @@ impl<B: TransformerOps> TestModel<B> {
     /// Returns the cross-entropy of the sequence and its gradient, with these `parameters` in the LoRA.
     fn forward_backward(&self, parameters: &[f32]) -> Result<LossAndGradient> {
         let parameters = self.lora.upload(parameters);
-let adapters = self.lora.activate_for_training(&parameters, None);
-let model = TrainedModel { decoder: &self.decoder, adapters: &adapters, labels: None, gradient_checkpointing: false };
-let (first_token, targets) = self.tokens.split_at(1);
-let items = vec![Sequence::new(first_token, targets).into()];
-let batch = ObjectiveBatch { objective: &Supervised { format_weight: 0.0 }, batch: StepBatch::per_token(items) };
-let micro_batching = MicroBatching { max_tokens: NUM_TOKENS, balance_weight: 0.0 };
-let metrics = accumulate_gradients(&model, &batch, micro_batching, None, &())?;
-let loss = metrics["loss"].as_f64().unwrap_or(f64::NAN);
-Ok(LossAndGradient { loss, gradient: self.lora.gradients(&parameters, adapters).to_flat() })
+        let adapters = self.lora.activate_for_training(&parameters, None);
+        let model =
+            TrainedModel { decoder: &self.decoder, adapters: &adapters, labels: None, gradient_checkpointing: false };
+        let (first_token, targets) = self.tokens.split_at(1);
+        let items = vec![Sequence::new(first_token, targets).into()];
+        let batch =
+            ObjectiveBatch { objective: &Supervised { format_weight: 0.0 }, batch: StepBatch::per_token(items) };
+        let micro_batching = MicroBatching { max_tokens: NUM_TOKENS, balance_weight: 0.0 };
+        let metrics = accumulate_gradients(&model, &batch, micro_batching, None, &())?;
+        let loss = metrics["loss"].as_f64().unwrap_or(f64::NAN);
+        Ok(LossAndGradient { loss, gradient: self.lora.gradients(&parameters, adapters).to_flat() })
     }
 }
 
