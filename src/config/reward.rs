@@ -1,4 +1,6 @@
-//! A reward written in Rust.
+//! The trait for a reward function that is written in Rust.
+
+use serde_json::Value;
 
 use crate::data::Row;
 
@@ -20,20 +22,23 @@ use crate::data::Row;
 /// # Ok::<(), temper::Error>(())
 /// ```
 pub trait Reward: Send + Sync {
-    /// Higher is better. An error leaves the reply ungraded: it counts neither for nor against the model.
-    /// Replies are graded on several threads, in no fixed order.
+    /// Returns the reward of one reply. Higher is better.
+    ///
+    /// An error leaves the reply ungraded: it counts neither for nor against the model. Replies are graded on several
+    /// threads, in no fixed order.
     fn reward(&self, attempt: &Attempt) -> Result<f64, RewardError>;
 }
 
 /// Why a reply could not be graded.
 pub type RewardError = Box<dyn std::error::Error + Send + Sync>;
 
-/// A reply, and what it replies to.
+/// A reply of the model, with the row of data that it replies to.
 #[derive(Debug)]
+#[doc(alias = "Rollout")]
 pub struct Attempt<'a> {
     /// The row's input.
     pub input: &'a str,
-    /// The row's target, or nothing if it has none.
+    /// The row's target, which is empty if it has none.
     pub target: &'a str,
     /// What the model wrote.
     pub reply: &'a str,
@@ -41,9 +46,12 @@ pub struct Attempt<'a> {
 }
 
 impl Attempt<'_> {
-    /// Any column of the row as text. A list or an object is given as JSON.
+    /// Returns any column of the row as text, or `None` if it is missing or null. A list or an object is given as JSON.
     pub fn column(&self, name: &str) -> Option<String> {
-        let value = self.row.get(name).filter(|value| !value.is_null())?;
-        Some(value.as_str().map_or_else(|| value.to_string(), str::to_owned))
+        match self.row.get(name)? {
+            Value::Null => None,
+            Value::String(text) => Some(text.clone()),
+            other => Some(other.to_string()),
+        }
     }
 }

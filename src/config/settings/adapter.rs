@@ -1,27 +1,44 @@
 //! The keys of `[adapter]`.
 
-use crate::adapter::{AdapterKind, Targets};
-use serde::{Deserialize, Serialize};
 use std::path::PathBuf;
 
+use serde::{Deserialize, Serialize};
+
+use crate::adapter::{AdapterKind, Targets};
+
+/// The keys of every kind of adapter. Those of one kind are documented on its own type, in `config/adapter.rs`.
 #[derive(Debug, Clone, Serialize, Deserialize)]
 #[serde(default, deny_unknown_fields)]
 pub struct AdapterSettings {
+    /// What is trained.
     pub kind: AdapterKind,
+    /// The requests that the adapter is for, which dispatch reads.
     pub description: Option<String>,
+    /// The folder of an adapter to go on training from.
     pub start: Option<PathBuf>,
+    /// The matrices of a layer that are adapted, like PEFT's `target_modules`.
     pub targets: Targets,
+    /// The layers that are adapted, counted from 0. `None` is all.
     pub layers: Option<Vec<usize>>,
+    /// Limits the adapted layers to so many of the last. Under ILQL, 0 trains only the value heads.
     pub top_layers: Option<usize>,
+
+    // The keys of `SvfConfig`.
     pub init_mean: f64,
     pub init_std: f64,
+
+    // The keys of `LoraConfig`.
     pub rank: usize,
     pub alpha: f64,
     pub dropout: f64,
+
+    // The keys of `MixConfig`.
     pub experts: Vec<PathBuf>,
     pub weights: Option<Vec<f64>>,
     pub per_matrix: bool,
     pub normalize: bool,
+
+    // The keys of `EsftConfig`.
     pub selection: Option<PathBuf>,
     pub score: ExpertScore,
     pub threshold: Option<f64>,
@@ -59,23 +76,28 @@ impl Default for AdapterSettings {
 }
 
 impl AdapterSettings {
-    /// Whether only some experts of a sparse model are adapted.
+    /// Returns whether only some experts of a mixture-of-experts model are adapted.
     pub fn selects_experts(&self) -> bool {
         self.kind == AdapterKind::Experts || self.targets == Targets::Selected
     }
 }
 
-/// How the experts of a sparse model are scored.
+/// How ESFT scores the experts of a mixture-of-experts model.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum ExpertScore {
+    /// The token selection ratio: the share of the routing choices that go to the expert.
     Token,
+    /// The average gate score: the expert's share of the routing weights.
     Gate,
 }
 
 impl ExpertScore {
-    /// That of the ESFT paper.
+    /// Returns the threshold that the ESFT paper uses with this score.
     pub fn default_threshold(self) -> f64 {
-        if self == Self::Token { 0.2 } else { 0.1 }
+        match self {
+            Self::Token => 0.2,
+            Self::Gate => 0.1,
+        }
     }
 }

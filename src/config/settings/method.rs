@@ -1,14 +1,20 @@
 //! The keys of `[method]`.
 
-use super::TaskKind;
-use crate::backend::lm_head::KlDirection;
-use serde::{Deserialize, Serialize};
 use std::path::PathBuf;
 
+use serde::{Deserialize, Serialize};
+
+use super::TaskKind;
+use crate::backend::lm_head::KlDirection;
+
+/// The keys of every method. Each is documented on its method's own type, in `config/method.rs`.
 #[derive(Debug, Clone, Serialize, Deserialize)]
 #[serde(default, deny_unknown_fields)]
 pub struct MethodSettings {
+    /// How the adapter is trained.
     pub kind: MethodKind,
+
+    // The keys of `ReinforceConfig`. ILQL shares `temperature` and `normalize_rewards`.
     pub samples: usize,
     pub temperature: Option<f64>,
     pub baseline: Option<Baseline>,
@@ -17,6 +23,8 @@ pub struct MethodSettings {
     pub kl: f64,
     pub kl_direction: KlDirection,
     pub entropy: Option<f64>,
+
+    // The keys of the searches: `SearchConfig`, `RandomShootingConfig`, `CemConfig` and `EsConfig`.
     pub population: usize,
     pub fitness: Fitness,
     pub tie_break: bool,
@@ -26,6 +34,8 @@ pub struct MethodSettings {
     pub elite_ratio: f64,
     pub min_deviation: f64,
     pub sigma: f64,
+
+    // The keys of `SupervisedConfig`. REINFORCE shares `format_weight`, and ILQL `too_long`.
     pub mask_prompt: bool,
     pub labels_only: bool,
     pub format_weight: f64,
@@ -33,6 +43,8 @@ pub struct MethodSettings {
     pub packing: Packing,
     pub random_concat_ratio: f64,
     pub balance: f64,
+
+    // The keys of `IlqlConfig`.
     pub tau: f64,
     pub gamma: f64,
     pub cql_scale: f64,
@@ -93,33 +105,38 @@ impl Default for MethodSettings {
     }
 }
 
-/// One sample for each prompt selects the paper's recipe: greedy, and without a baseline.
 impl MethodSettings {
+    /// Returns REINFORCE's sampling temperature. One sample for each prompt selects the greedy recipe of the
+    /// Transformer² paper.
     pub fn temperature(&self) -> f64 {
         self.temperature.unwrap_or(if self.samples == 1 { 0.0 } else { 1.0 })
     }
 
+    /// Returns REINFORCE's baseline. One sample for each prompt has none, as in the Transformer² paper.
     pub fn baseline(&self) -> Baseline {
         self.baseline.unwrap_or(if self.samples == 1 { Baseline::None } else { Baseline::LeaveOneOut })
     }
 
-    /// Sets the keys whose defaults are worked out when they are asked for.
+    /// Sets `temperature`, `baseline` and `entropy` to their resolved values, so that they are saved.
     pub fn fill_in_defaults(&mut self, task: TaskKind) {
         self.temperature = Some(self.temperature());
         self.baseline = Some(self.baseline());
         self.entropy = Some(self.entropy(task));
     }
 
-    /// Whether every sample is one prompt and its reply, with only the reply trained.
+    /// Returns whether every sample is one prompt and its reply, with only the reply trained.
     pub fn keeps_replies_apart(&self) -> bool {
         self.mask_prompt && self.random_concat_ratio == 0.0 && self.packing != Packing::CutAndFill
     }
 
-    /// The small sum keeps 0.29 of 100 from being rounded down to 28.
+    /// Returns the number of elite candidates of CEM, rounded down.
     pub fn num_elites(&self) -> usize {
+        // The epsilon keeps 0.29 of 100 from being rounded down to 28.
         (self.elite_ratio * self.population as f64 + 1e-9) as usize
     }
 
+    /// Returns the weight of the entropy bonus.
+    ///
     /// Without a bonus, sampled choices soon settle on a few labels and stop trying the others. Free replies get
     /// none, since it would pay them for rambling.
     pub fn entropy(&self, task: TaskKind) -> f64 {
@@ -127,53 +144,75 @@ impl MethodSettings {
     }
 }
 
+/// The training methods.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum MethodKind {
+    /// The REINFORCE policy gradient.
     Reinforce,
+    /// Supervised fine-tuning.
     Supervised,
+    /// Implicit language Q-learning.
     Ilql,
+    /// Random search.
     RandomShooting,
+    /// The cross-entropy method.
     Cem,
+    /// Evolution strategies.
     Es,
 }
 
 impl MethodKind {
-    /// Whether it compares candidates, and takes no gradient of the model.
+    /// Returns whether the method compares candidates, and takes no gradient of the model.
     pub fn is_search(self) -> bool {
         matches!(self, Self::RandomShooting | Self::Cem | Self::Es)
     }
 }
 
-/// What becomes of a training sample that has more than `train.max_length` tokens.
+/// What happens to a training sample that has more than `train.max_length` tokens.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum TooLong {
+    /// It is split into several samples.
     Split,
+    /// It is truncated, and keeps its start.
     Cut,
+    /// It is truncated, and keeps its end.
     CutStart,
+    /// It is left out.
     Drop,
+    /// It is an error.
     Refuse,
 }
 
+/// How training samples are packed into rows of up to `train.max_length` tokens.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Packing {
+    /// Each sample is a row.
     None,
+    /// A row holds as many whole samples as fit.
     Whole,
+    /// Every row is filled, and a sample that does not fit goes on in the next row.
     CutAndFill,
 }
 
+/// What a search ranks its candidates by.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Fitness {
+    /// The grader's mean score of the candidate's replies.
     Score,
+    /// The log-likelihood of the targets under the candidate, with nothing generated.
     Likelihood,
 }
 
+/// What REINFORCE subtracts from a reward to make its advantage.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Baseline {
+    /// The mean reward of the other samples of the same prompt, as in RLOO.
     LeaveOneOut,
+    /// Nothing: the advantage is the reward.
     None,
 }

@@ -1,29 +1,19 @@
-//! The keys of a config and their defaults. `docs/configuration.md` explains each, and `scope.rs` fits some to others.
+//! The flat settings that TOML files and checkpoints hold: one struct for each section, and one field for each key.
+//!
+//! The `Default` impls give the plain defaults. Those that depend on other keys are in `dependent_defaults.rs`. A new
+//! key needs a field here, a range in `ranges.rs`, a row in `docs/configuration.md`, and an entry in `unused_keys.rs` if
+//! only some adapters or methods use it.
 
 mod adapter;
 mod method;
 mod model;
 mod task;
+mod top_level;
 mod train;
 
-pub use adapter::*;
-pub use method::*;
-pub use model::*;
-pub use task::*;
-pub use train::*;
-
-use serde::{Deserialize, Serialize};
-
-pub const FORMAT_VERSION: u64 = 1;
-
-#[derive(Debug, Clone, Default, Serialize, Deserialize)]
-#[serde(default, deny_unknown_fields)]
-pub struct Settings {
-    pub format_version: Option<u64>,
-    pub seed: u64,
-    pub model: ModelSettings,
-    pub task: TaskSettings,
-    pub adapter: AdapterSettings,
-    pub method: MethodSettings,
-    pub train: TrainSettings,
-}
+pub use adapter::{AdapterSettings, ExpertScore};
+pub use method::{Baseline, Fitness, MethodKind, MethodSettings, Packing, TooLong};
+pub use model::{ModelSettings, PLAIN_TEMPLATE, Precision, WeightInit};
+pub use task::{TaskKind, TaskSettings};
+pub use top_level::{FORMAT_VERSION, Settings};
+pub use train::{Metric, TrainSettings};

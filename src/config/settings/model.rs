@@ -1,19 +1,25 @@
 //! The keys of `[model]`.
 
-use serde::{Deserialize, Serialize};
 use std::path::PathBuf;
 
-/// The name of the chat format for base models.
+use serde::{Deserialize, Serialize};
+
+/// The value of `model.template` that selects the built-in chat template for base models.
 pub const PLAIN_TEMPLATE: &str = "plain";
 
+/// The model to start from, and how it is loaded.
 #[derive(Debug, Clone, Serialize, Deserialize)]
 #[serde(default, deny_unknown_fields)]
 pub struct ModelSettings {
+    /// A folder, or a name on the Hugging Face Hub.
     pub source: String,
+    /// The number format of the frozen weights.
     pub precision: Precision,
+    /// Where the weights come from.
     pub init: WeightInit,
-    /// [`PLAIN`], or a file.
+    /// The chat template: [`PLAIN_TEMPLATE`] or a Jinja file. `None` is the model's own.
     pub template: Option<PathBuf>,
+    /// The date for chat templates that print one, such as `2026-01-31`. `None` is the day that the run begins.
     pub template_date: Option<String>,
 }
 
@@ -33,7 +39,9 @@ impl Default for ModelSettings {
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum WeightInit {
+    /// From its checkpoint.
     Pretrained,
+    /// From a random initialisation, with only its config and tokenizer read.
     Random,
 }
 

@@ -1,40 +1,67 @@
 //! The keys of `[task]`.
 
-use crate::util::text::to_nfc;
-use serde::{Deserialize, Deserializer, Serialize};
 use std::path::PathBuf;
 
+use serde::{Deserialize, Deserializer, Serialize};
+
+use crate::util::text::to_nfc;
+
+/// The data, the prompt and the grader. Most keys that are `None` get a default once the rows have been read.
 #[derive(Debug, Clone, Default, Serialize, Deserialize)]
 #[serde(default, deny_unknown_fields)]
 pub struct TaskSettings {
+    /// How rows are read and replies are graded.
     pub kind: TaskKind,
+    /// The rows to learn from.
     pub train: Option<PathBuf>,
+    /// The rows that pick the best step. Without them, some training rows are held out.
     pub validation: Option<PathBuf>,
+    /// The rows that the final score is measured on.
     pub test: Option<PathBuf>,
+    /// The column of the input.
     pub input: Option<String>,
+    /// The column of the right answer.
     pub target: Option<String>,
+    /// The column of the rating, under ILQL.
     pub reward: Option<String>,
+    /// The system message.
     pub system: Option<String>,
+    /// The user message, in which `{input}` stands for the input.
     pub prompt: Option<String>,
+    /// The start of the reply, which the model goes on from.
     pub prefill: Option<String>,
-    #[serde(deserialize_with = "labels")]
+    /// The replies that a `choice` task allows.
+    #[serde(deserialize_with = "deserialize_labels")]
     pub labels: Option<Vec<String>>,
+    /// A regular expression that extracts the answer from a reply.
     pub pattern: Option<String>,
+    /// Whether an `exact` task ignores upper and lower case.
     pub ignore_case: Option<bool>,
+    /// The strings that end a reply.
     pub stop: Option<Vec<String>>,
+    /// The fewest tokens in a reply.
     pub min_new_tokens: Option<usize>,
+    /// The most tokens in a reply.
     pub max_new_tokens: Option<usize>,
+    /// Limits training to this many rows.
     pub shots: Option<usize>,
+    /// The program that grades replies, with its arguments.
     pub command: Option<Vec<String>>,
+    /// The working directory of `command`.
     pub directory: Option<PathBuf>,
+    /// The time limit of `command`, or of a `code` task's tests, in seconds.
     pub timeout: Option<f64>,
+    /// The interpreter of a `code` task.
     pub python: Option<PathBuf>,
+    /// The memory limit of a `code` task's tests.
     pub memory_mb: Option<u64>,
+    /// Whether a `code` task's tests run in the sandbox.
     pub sandbox: Option<bool>,
+    /// The rows of each split, where the splits share a file.
     pub ids: Option<TaskIdRanges>,
 }
 
-/// For each split, the first and last `task_id` that it takes from its file.
+/// For each split, the `task_id`s that it takes from its file, as `[first, last]`.
 #[derive(Debug, Clone, Copy, Default, Serialize, Deserialize)]
 #[serde(default, deny_unknown_fields)]
 pub struct TaskIdRanges {
@@ -43,35 +70,49 @@ pub struct TaskIdRanges {
     pub test: Option<[u64; 2]>,
 }
 
+/// The kinds of task, which `docs/tasks.md` describes.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum TaskKind {
+    /// Classification: the reply is constrained to one of the labels.
     #[default]
     Choice,
+    /// The reply must equal the target.
     Exact,
+    /// The reply must give the target number.
     Number,
+    /// The reply must give an expression that is equivalent to the target.
     Math,
+    /// The reply must name the right one of a row's options.
     MultipleChoice,
+    /// The reply is Python that must pass the row's tests.
     Code,
+    /// Another program grades the reply.
     Command,
+    /// Each row is a conversation to learn.
     Chat,
+    /// Each row is a plain text to learn.
     Text,
 }
 
 impl TaskKind {
-    /// Whether a row is one input with its target, and not a conversation or a text.
+    /// Returns whether a row is one input with its target, and not a conversation or a text.
     pub fn has_inputs(self) -> bool {
         !matches!(self, Self::Chat | Self::Text)
     }
 }
 
-/// Labels may be written as numbers or booleans, as they may be in the rows.
-fn labels<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Option<Vec<String>>, D::Error> {
-    let as_text = |label| match label {
-        toml::Value::String(text) => Ok(to_nfc(text.trim())),
-        toml::Value::Float(number) => Ok(number.to_string()),
-        toml::Value::Integer(_) | toml::Value::Boolean(_) => Ok(label.to_string()),
-        _ => Err(serde::de::Error::custom("a label must be text or a number")),
-    };
-    Option::<Vec<_>>::deserialize(deserializer)?.map(|labels| labels.into_iter().map(as_text).collect()).transpose()
+/// Reads the labels as text. They may be written as numbers or booleans, as they may be in the rows.
+fn deserialize_labels<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Option<Vec<String>>, D::Error> {
+    let Some(values) = Option::<Vec<toml::Value>>::deserialize(deserializer)? else { return Ok(None) };
+    let mut labels = Vec::new();
+    for value in values {
+        labels.push(match value {
+            toml::Value::String(text) => to_nfc(text.trim()),
+            toml::Value::Float(number) => number.to_string(),
+            toml::Value::Integer(_) | toml::Value::Boolean(_) => value.to_string(),
+            _ => return Err(serde::de::Error::custom("a label must be text or a number")),
+        });
+    }
+    Ok(Some(labels))
 }

@@ -1,0 +1,51 @@
+//! Makes the paths of a config absolute, so that they mean the same wherever the settings are saved.
+
+use std::path::Path;
+
+use super::file::ConfigFile;
+use super::settings::{ModelSettings, PLAIN_TEMPLATE, Settings, TaskSettings};
+
+/// Resolves every path in `settings` against the file or the working directory, whichever set it.
+pub fn make_absolute(settings: &mut Settings, file: &ConfigFile) {
+    let Settings { model, task, adapter, method, .. } = settings;
+    resolve_model_paths(model, file);
+    resolve_task_paths(task, file);
+    for folder in &mut adapter.experts {
+        *folder = file.resolve_path("adapter.experts", folder);
+    }
+    file.resolve_optional_path("adapter.start", &mut adapter.start);
+    file.resolve_optional_path("adapter.selection", &mut adapter.selection);
+    file.resolve_optional_path("method.mask", &mut method.mask);
+}
+
+fn resolve_model_paths(model: &mut ModelSettings, file: &ConfigFile) {
+    if model.template.as_deref() != Some(Path::new(PLAIN_TEMPLATE)) {
+        file.resolve_optional_path("model.template", &mut model.template);
+    }
+    // A source that neither exists nor looks like a path is a name on the Hugging Face Hub.
+    let folder = file.resolve_path("model.source", Path::new(&model.source));
+    if !model.source.is_empty() && (folder.exists() || model.source.starts_with(['.', '~'])) {
+        model.source = folder.display().to_string();
+    }
+}
+
+fn resolve_task_paths(task: &mut TaskSettings, file: &ConfigFile) {
+    file.resolve_optional_path("task.train", &mut task.train);
+    file.resolve_optional_path("task.validation", &mut task.validation);
+    file.resolve_optional_path("task.test", &mut task.test);
+
+    if let Some(directory) = &mut task.directory {
+        *directory = file.resolve_path("task.directory", directory);
+    } else if task.command.is_some() {
+        task.directory = Some(file.resolve_path("task.command", Path::new(".")));
+    }
+
+    // Only the folder is resolved. Following the link would turn a virtual environment's Python into the system's.
+    if let Some(python) = &mut task.python
+        && let Some(folder) = python.parent()
+        && !folder.as_os_str().is_empty()
+        && let Some(name) = python.file_name()
+    {
+        *python = file.resolve_path("task.python", folder).join(name);
+    }
+}
