@@ -1,4 +1,4 @@
-//! What an export keeps for Temper beside the files of another tool's format.
+//! `temper.json`: what an export keeps for Temper beside the files of another tool's format.
 
 use std::path::Path;
 
@@ -8,31 +8,38 @@ use super::{BaseModel, PromptFormat};
 use crate::util::error::Result;
 use crate::util::files::{read_versioned, write_versioned};
 
-const VERSION: u64 = 1;
+const FORMAT_VERSION: u64 = 1;
 
+/// What Temper knows of an exported adapter or model, and the other tool's format has no room for.
 #[derive(Debug, Default, Serialize, Deserialize)]
 #[serde(default)]
 pub struct ExportRecord {
+    /// How the export is to be prompted.
     pub usage: PromptFormat,
+    /// The requests that it is for, which dispatch reads.
     pub description: Option<String>,
-    /// Of an exported adapter: the model that it is for, and the template that it was trained with if that is not the model's own.
+    /// For an exported adapter, the model that it was trained on.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub base_model: Option<BaseModel>,
+    /// For an exported adapter, the chat template that it was trained with, if that is not the model's own.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub chat_template: Option<String>,
-    /// Of a merged model: the digests of the adapters that are in its weights.
+    /// For a merged model, the digests of the adapters that are in its weights.
     #[serde(skip_serializing_if = "Vec::is_empty")]
     pub merged_adapters: Vec<String>,
 }
 
 impl ExportRecord {
+    /// The name of the record in an export's folder.
     pub const FILE: &str = "temper.json";
 
+    /// Reads the record from the file at `path`.
     pub fn read(path: &Path) -> Result<Self> {
-        read_versioned(path, VERSION, "export the model again")
+        read_versioned(path, FORMAT_VERSION, "export the model again")
     }
 
+    /// Writes the record to [`Self::FILE`] in `folder`.
     pub fn save(&self, folder: &Path) -> Result<()> {
-        write_versioned(&folder.join(Self::FILE), VERSION, self)
+        write_versioned(&folder.join(Self::FILE), FORMAT_VERSION, self)
     }
 }

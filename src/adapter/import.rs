@@ -1,4 +1,4 @@
-//! The files of the Transformer² reference code, told apart by the names of their tensors.
+//! Imports the SVF checkpoints of the Transformer² reference code. Their three layouts differ in the tensors' names.
 
 use std::collections::BTreeMap;
 use std::path::Path;
@@ -6,89 +6,96 @@ use std::path::Path;
 use super::TargetModule;
 use crate::util::error::{Error, Result};
 
-const REMEDY: &str = "give the policy_params.pt or learnable_params.pt of a run on this --model";
+const HELP: &str = "give the policy_params.pt or learnable_params.pt of a run on this --model";
+/// In a saved `ParameterList`, the tensors have this prefix and an index, but no name of a matrix.
+const LIST_PREFIX: &str = "learnable_params_module_list.";
+/// A weighted combination of several adapters has its weights in this tensor.
+const MIX_WEIGHTS: &str = "adaptive_weights";
 
-/// Experts on the same matrices.
+/// One or more SVF adapters on the same matrices.
 pub struct ImportedAdapters {
+    /// The matrices that they adapt, in the model's order.
     pub sites: Vec<TargetModule>,
-    /// Flat logits. There is one expert unless there are `weights`.
+    /// The flat logits of each adapter. There is one adapter unless there are `weights`.
     pub experts: Vec<Vec<f32>>,
-    /// Those of a combination, as the parameters of a mix.
+    /// The weights of a combination, as the parameters of a mix: `[1 or num_matrices, num_adapters]`.
     pub weights: Option<Vec<f32>>,
 }
 
-/// Finds the experts among the `tensors` of the file at `path`. `all` is every matrix of the model, in its order.
+/// Finds the adapters among the `tensors` of the file at `path`. `all_modules` is every matrix of the model, in order.
 pub fn match_tensors(
     path: &Path,
     mut tensors: BTreeMap<String, Vec<f32>>,
-    all: Vec<TargetModule>,
+    all_modules: Vec<TargetModule>,
 ) -> Result<ImportedAdapters> {
-    let weights = tensors.remove("adaptive_weights");
-    let is_listed = tensors.keys().any(|name| name.starts_with("learnable_params_module_list."));
-    let (sites, experts) = if is_listed {
-        // The list has no names, and the reference adapts every MLP matrix.
-        let sites: Vec<TargetModule> = all.into_iter().filter(|site| site.in_mlp()).collect();
-        let logits = take(path, &mut tensors, &sites, |index, _| format!("learnable_params_module_list.{index}"))?;
-        (sites, vec![logits])
+    let mix_weights = tensors.remove(MIX_WEIGHTS);
+    let mut modules = all_modules;
+    let mut adapters = Vec::new();
+    if tensors.keys().any(|name| name.starts_with(LIST_PREFIX)) {
+        // The list does not say which matrices it is for, but the reference adapts every matrix of the MLPs.
+        modules.retain(TargetModule::in_mlp);
+        let names: Vec<String> = (0..modules.len()).map(|index| format!("{LIST_PREFIX}{index}")).collect();
+        adapters.push(take_logits(path, &mut tensors, &modules, &names)?);
     } else {
-        let name = |expert: usize, site: &TargetModule| match weights {
-            Some(_) => format!("weights_{expert}_k_{}", site.weight_name().replace('.', "_")),
-            None => site.weight_name(),
+        let tensor_name = |adapter: usize, module: &TargetModule| match mix_weights {
+            Some(_) => format!("weights_{adapter}_k_{}", module.weight_name().replace('.', "_")),
+            None => module.weight_name(),
         };
-        let sites: Vec<TargetModule> = all.into_iter().filter(|site| tensors.contains_key(&name(0, site))).collect();
-        let mut experts = Vec::new();
-        while sites.first().is_some_and(|first| tensors.contains_key(&name(experts.len(), first))) {
-            experts.push(take(path, &mut tensors, &sites, |_, site| name(experts.len(), site))?);
+        modules.retain(|module| tensors.contains_key(&tensor_name(0, module)));
+        loop {
+            let names: Vec<String> = modules.iter().map(|module| tensor_name(adapters.len(), module)).collect();
+            if !names.first().is_some_and(|name| tensors.contains_key(name)) {
+                break;
+            }
+            adapters.push(take_logits(path, &mut tensors, &modules, &names)?);
         }
-        (sites, experts)
-    };
-    let refuse = |problem: String| Err(Error::input(path.display(), problem, REMEDY));
+    }
+
     if let Some(name) = tensors.keys().next() {
-        return refuse(format!("the model has no matrix for its tensor {name:?}"));
+        return Err(Error::input(path.display(), format!("the model has no matrix for its tensor {name:?}"), HELP));
     }
-    if experts.is_empty() {
-        return refuse("it holds no expert".into());
+    if adapters.is_empty() {
+        return Err(Error::input(path.display(), "it holds no expert", HELP));
     }
-    let weights = match weights {
-        Some(weights) if ![experts.len(), experts.len() * sites.len()].contains(&weights.len()) => {
-            return refuse(format!(
-                "it has {} weights for {} experts on {} matrices",
-                weights.len(),
-                experts.len(),
-                sites.len()
-            ));
-        }
-        // The file has a row for each expert, and a mix has a set for each matrix.
-        Some(weights) => {
-            let sets = weights.len() / experts.len();
-            Some((0..sets).flat_map(|set| weights.iter().skip(set).step_by(sets)).copied().collect())
-        }
+    let weights = match mix_weights {
+        Some(weights) => Some(transpose_mix_weights(path, &weights, adapters.len(), modules.len())?),
         None => None,
     };
-    Ok(ImportedAdapters { sites, experts, weights })
+    Ok(ImportedAdapters { sites: modules, experts: adapters, weights })
 }
 
-/// Removes one expert's tensors, and joins them.
-fn take(
+/// Removes one adapter's tensors, which have these `names`, and concatenates them.
+fn take_logits(
     path: &Path,
     tensors: &mut BTreeMap<String, Vec<f32>>,
-    sites: &[TargetModule],
-    name: impl Fn(usize, &TargetModule) -> String,
+    modules: &[TargetModule],
+    names: &[String],
 ) -> Result<Vec<f32>> {
     let mut flat = Vec::new();
-    for (index, site) in sites.iter().enumerate() {
-        let name = name(index, site);
-        let logits = tensors.remove(&name).unwrap_or_default();
-        if logits.len() != site.num_singular_values() {
-            let problem = format!(
-                "it has {} numbers, but {} has {} singular values",
-                logits.len(),
-                site.name,
-                site.num_singular_values()
-            );
-            return Err(Error::input(format!("{}, tensor `{name}`", path.display()), problem, REMEDY));
+    for (module, name) in modules.iter().zip(names) {
+        let logits = tensors.remove(name).unwrap_or_default();
+        let expected = module.num_singular_values();
+        if logits.len() != expected {
+            let problem =
+                format!("it has {} numbers, but {} has {expected} singular values", logits.len(), module.name);
+            return Err(Error::input(format!("{}, tensor `{name}`", path.display()), problem, HELP));
         }
         flat.extend(logits);
     }
     Ok(flat)
+}
+
+/// Turns the file's `[num_adapters, num_sets]` into a mix's `[num_sets, num_adapters]`. There is one set of weights for
+/// the whole model, or one for each matrix.
+fn transpose_mix_weights(path: &Path, weights: &[f32], num_adapters: usize, num_modules: usize) -> Result<Vec<f32>> {
+    if weights.len() != num_adapters && weights.len() != num_adapters * num_modules {
+        let problem = format!("it has {} weights for {num_adapters} experts on {num_modules} matrices", weights.len());
+        return Err(Error::input(path.display(), problem, HELP));
+    }
+    let num_sets = weights.len() / num_adapters;
+    let mut transposed = Vec::with_capacity(weights.len());
+    for set in 0..num_sets {
+        transposed.extend((0..num_adapters).map(|adapter| weights[adapter * num_sets + set]));
+    }
+    Ok(transposed)
 }

@@ -1,20 +1,26 @@
-//! How an adapter was prompted in training.
+//! How an adapter was prompted in training. It is saved with the adapter, so that inference can prompt it the same way.
 
 use serde::{Deserialize, Serialize};
 
 use crate::util::text::to_nfc;
 
-/// How a task turns an input into a prompt, and what replies it allows.
+/// How a task turns an input into a prompt, and what replies it allows. Stored files have it under the key `usage`.
 #[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default)]
 pub struct PromptFormat {
+    /// The system message. `None` leaves it to the chat template.
     pub system: Option<String>,
-    /// The user's turn, in which `{input}` stands for the input. Conversations and plain texts have none.
+    /// The user message, in which `{input}` stands for the input. Conversations and plain texts have none.
     pub prompt: Option<String>,
+    /// The start of the reply, which the model goes on from.
     pub prefill: String,
+    /// The only replies that are allowed. If there are none, any reply is.
     pub labels: Vec<String>,
+    /// The strings that end a reply.
     pub stop: Vec<String>,
+    /// The most tokens in a reply.
     pub max_new_tokens: Option<usize>,
+    /// The fewest tokens in a reply.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub min_new_tokens: Option<usize>,
     /// The column of the training rows that held the input, if the input was nothing but that column.
@@ -23,23 +29,25 @@ pub struct PromptFormat {
     /// Whether inputs go into the prompt as they are written, as code does. Others are trimmed and brought to Unicode NFC.
     #[serde(skip_serializing_if = "std::ops::Not::not")]
     pub verbatim: bool,
-    /// Whether it was trained on plain text, without a chat template.
+    /// Whether the adapter was trained on plain text, without a chat template.
     #[serde(skip_serializing_if = "std::ops::Not::not")]
     pub raw: bool,
 }
 
 impl PromptFormat {
+    /// In the prompt, this stands for the input.
     pub const INPUT_PLACEHOLDER: &str = "{input}";
-    /// In the system turn or the prompt of a `choice` task, this stands for the list of its labels.
+    /// In the system message or the prompt of a `choice` task, this stands for the list of its labels.
     pub const LABELS_PLACEHOLDER: &str = "{labels}";
-    /// The most tokens in a reply, where nothing else sets it.
+    /// The most tokens in a reply, where nothing else sets a limit.
     pub const DEFAULT_MAX_NEW_TOKENS: usize = 256;
 
-    /// `None` if nothing is known of the training, as for a LoRA that PEFT saved.
+    /// Returns the format, or `None` if nothing is known of the training, as for a LoRA that PEFT saved.
     pub fn if_recorded(&self) -> Option<&Self> {
-        (*self != Self::default()).then_some(self)
+        if *self == Self::default() { None } else { Some(self) }
     }
 
+    /// Returns the content of the user message for `input`.
     pub fn user_message(&self, input: &str) -> String {
         match &self.prompt {
             None => input.to_owned(),
@@ -48,12 +56,12 @@ impl PromptFormat {
         }
     }
 
-    /// The prefill as it goes into the prompt. A space before a label is part of the label's first token.
+    /// Returns the prefill as it goes into the prompt. A space before a label is part of the label's first token.
     pub fn effective_prefill(&self) -> &str {
         if self.labels.is_empty() { &self.prefill } else { self.prefill.trim_end_matches(' ') }
     }
 
-    /// Whether both give a model the same prompts and allow it the same replies.
+    /// Returns whether both formats give a model the same prompts and allow it the same replies.
     pub fn is_equivalent_to(&self, other: &Self) -> bool {
         Self { input_column: other.input_column.clone(), ..self.clone() } == *other
     }

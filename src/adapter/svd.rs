@@ -1,11 +1,17 @@
-//! Singular values and the small square factor of each matrix, cached in memory and on disk.
+//! The singular value decompositions that SVF needs, cached in memory and on disk.
+//!
+//! For `W = U diag(σ) Vᵀ`, only `σ` and the small square factor are kept: `V` for a tall matrix, and `U` for a wide one.
 
 use std::collections::HashMap;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Arc, Mutex, MutexGuard, Once, PoisonError};
 
-use faer::Mat;
+use faer::diag::Diag;
+use faer::dyn_stack::{MemBuffer, MemStack};
+use faer::linalg::evd::{ComputeEigenvectors, self_adjoint_evd, self_adjoint_evd_scratch};
+use faer::linalg::matmul::triangular::{BlockStructure, matmul};
+use faer::{Accum, Mat, MatRef, Par};
 use rayon::prelude::*;
 
 use super::TargetModule;
@@ -15,160 +21,213 @@ use crate::util::error::Result;
 use crate::util::files::{path_from_env, user_cache_dir};
 use crate::util::monitor::{Monitor, Stage, check_stop};
 
-const VERSION: u64 = 1;
-/// Matrices are decomposed side by side as long as their working memory stays under this.
-const WORKING_BYTES: f64 = 2e9;
+/// The version of the cache's files, which is also in the name of their folder.
+const CACHE_VERSION: u64 = 1;
+/// Matrices are decomposed in parallel as long as their working memory stays under this many bytes.
+const MAX_WORKSPACE_BYTES: f64 = 2e9;
 
+/// The decomposition of one matrix, on the device.
 pub struct Svd<B: TransformerOps> {
     pub site: TargetModule,
-    /// In descending order.
+    /// The singular values in descending order: `[rank]`.
     pub singular_values: Vec<f32>,
-    /// The singular vectors on the matrix's short side, as rows.
+    /// The singular vectors on the matrix's short side, one in each row: `[rank, rank]`.
     pub singular_vectors: B::Weight,
 }
 
-/// A model's tensors as its checkpoint has them, read again when they are needed.
+/// The decomposition of one matrix, on the host.
+pub(super) struct HostSvd {
+    /// The singular values in descending order: `[rank]`.
+    pub singular_values: Vec<f32>,
+    /// The singular vectors on the matrix's short side, one in each row: `[rank, rank]`, row-major.
+    pub singular_vectors: Vec<f32>,
+}
+
+/// A model's tensors as its checkpoint has them. They are read from disk again whenever they are needed.
 pub struct BaseWeights {
     weights: Weights,
+    /// The digest that each tensor had when the model was loaded. It also names the tensor's file in the cache.
     digests: HashMap<String, TensorDigest>,
-    /// Of cached decompositions.
-    folder: PathBuf,
-    unwritable: Once,
+    /// The folder of the cached decompositions.
+    cache_dir: PathBuf,
+    /// The warning that this folder cannot be written is given only once.
+    cache_warning: Once,
 }
 
-/// The decompositions of one model, made when they are first needed and shared by all its experts.
+/// The decompositions of one model. Each is made when it is first needed, and shared by all of the model's SVF adapters.
 pub struct SvdCache<B: TransformerOps> {
     pub base_weights: BaseWeights,
-    storage: WeightDtype,
+    dtype: WeightDtype,
     device: B::Device,
-    known: Mutex<HashMap<String, Arc<Svd<B>>>>,
+    by_module_name: Mutex<HashMap<String, Arc<Svd<B>>>>,
 }
 
-/// How many matrices are decomposed at once, and the memory that takes.
-pub fn svd_workspace(sites: &[TargetModule]) -> (usize, f64) {
-    let each = sites.iter().map(|site| {
-        14.0 * site.out_features as f64 * site.in_features as f64 + 48.0 * (site.num_singular_values() as f64).powi(2)
-    });
-    let largest = each.fold(1.0, f64::max);
-    let workers = ((WORKING_BYTES / largest) as usize).clamp(1, rayon::current_num_threads());
-    (workers, workers as f64 * largest)
+/// Returns how many of `modules` are decomposed at once, and the bytes of working memory that this takes.
+pub fn svd_workspace(modules: &[TargetModule]) -> (usize, f64) {
+    let largest = modules.iter().map(workspace_bytes).fold(1.0, f64::max);
+    let num_workers = ((MAX_WORKSPACE_BYTES / largest) as usize).clamp(1, rayon::current_num_threads());
+    (num_workers, num_workers as f64 * largest)
+}
+
+/// Estimates the peak memory of one decomposition: the matrix as stored, in f32 and in f64, and six square f64 matrices.
+fn workspace_bytes(module: &TargetModule) -> f64 {
+    14.0 * module.out_features as f64 * module.in_features as f64 + 48.0 * (module.num_singular_values() as f64).powi(2)
 }
 
 impl<B: TransformerOps> SvdCache<B> {
-    pub fn new(originals: BaseWeights, storage: WeightDtype, device: B::Device) -> Self {
-        Self { base_weights: originals, storage, device, known: Mutex::default() }
+    /// Creates an empty cache, which will put singular vectors on `device` in `dtype`.
+    pub fn new(base_weights: BaseWeights, dtype: WeightDtype, device: B::Device) -> Self {
+        Self { base_weights, dtype, device, by_module_name: Mutex::default() }
     }
 
     #[cfg(test)]
-    pub fn set_cache_dir(&mut self, folder: &std::path::Path) {
-        self.base_weights.folder = folder.to_owned();
+    pub fn set_cache_dir(&mut self, folder: &Path) {
+        self.base_weights.cache_dir = folder.to_owned();
     }
 
-    fn known(&self) -> MutexGuard<'_, HashMap<String, Arc<Svd<B>>>> {
-        self.known.lock().unwrap_or_else(PoisonError::into_inner)
+    fn lock(&self) -> MutexGuard<'_, HashMap<String, Arc<Svd<B>>>> {
+        self.by_module_name.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
-    /// Those of `sites` whose factors are not in memory yet.
-    pub fn uncached(&self, sites: &[TargetModule]) -> Vec<TargetModule> {
-        sites.iter().filter(|site| !self.known().contains_key(&site.name)).cloned().collect()
+    /// Returns the `modules` whose decompositions are not in memory yet.
+    pub fn uncached(&self, modules: &[TargetModule]) -> Vec<TargetModule> {
+        let cached = self.lock();
+        modules.iter().filter(|module| !cached.contains_key(&module.name)).cloned().collect()
     }
 
-    pub fn get_or_compute(&self, sites: &[TargetModule], monitor: &dyn Monitor) -> Result<Vec<Arc<Svd<B>>>> {
-        let new = self.uncached(sites);
-        if !new.is_empty() {
-            let done = AtomicU64::new(0);
-            monitor.progress(Stage::Decompose, 0, new.len() as u64);
-            new.par_chunks(new.len().div_ceil(svd_workspace(sites).0)).try_for_each(|share| {
-                share.iter().try_for_each(|site| {
-                    check_stop(monitor)?;
-                    let (singular, basis) = self.base_weights.decomposed(site, monitor)?;
-                    let basis = B::pack_weight(
-                        HostMatrix::from_f32(basis, site.num_singular_values()),
-                        self.storage,
-                        &self.device,
-                    );
-                    let factor = Svd { site: site.clone(), singular_values: singular, singular_vectors: basis };
-                    let mut known = self.known();
-                    known.insert(site.name.clone(), Arc::new(factor));
-                    monitor.progress(Stage::Decompose, done.fetch_add(1, Ordering::Relaxed) + 1, new.len() as u64);
-                    Ok(())
-                })
-            })?;
+    /// Returns the decompositions of `modules`, after loading or computing those that are not in memory yet.
+    pub fn get_or_compute(&self, modules: &[TargetModule], monitor: &dyn Monitor) -> Result<Vec<Arc<Svd<B>>>> {
+        let uncached = self.uncached(modules);
+        if !uncached.is_empty() {
+            let (num_workers, _) = svd_workspace(modules);
+            self.load_all(&uncached, num_workers, monitor)?;
         }
-        let factors = sites.iter().map(|site| Arc::clone(&self.known()[&site.name])).collect();
-        Ok(factors)
+        let cached = self.lock();
+        Ok(modules.iter().map(|module| Arc::clone(&cached[&module.name])).collect())
+    }
+
+    /// Puts the decompositions of `modules` on the device, with at most `num_workers` of them under way at once.
+    fn load_all(&self, modules: &[TargetModule], num_workers: usize, monitor: &dyn Monitor) -> Result<()> {
+        let total = modules.len() as u64;
+        let num_done = AtomicU64::new(0);
+        monitor.progress(Stage::Decompose, 0, total);
+        modules.par_chunks(modules.len().div_ceil(num_workers)).try_for_each(|chunk| {
+            for module in chunk {
+                check_stop(monitor)?;
+                let svd = self.load(module, monitor)?;
+                // Progress is reported under the lock, so that the counts arrive in order.
+                let mut cached = self.lock();
+                cached.insert(module.name.clone(), Arc::new(svd));
+                monitor.progress(Stage::Decompose, num_done.fetch_add(1, Ordering::Relaxed) + 1, total);
+            }
+            Ok(())
+        })
+    }
+
+    fn load(&self, module: &TargetModule, monitor: &dyn Monitor) -> Result<Svd<B>> {
+        let HostSvd { singular_values, singular_vectors } = self.base_weights.svd(module, monitor)?;
+        let singular_vectors = HostMatrix::from_f32(singular_vectors, module.num_singular_values());
+        let singular_vectors = B::pack_weight(singular_vectors, self.dtype, &self.device);
+        Ok(Svd { site: module.clone(), singular_values, singular_vectors })
     }
 }
 
 impl BaseWeights {
+    /// Wraps a checkpoint whose tensors have these `digests`. Decompositions are cached under `TEMPER_CACHE`.
     pub fn new(weights: Weights, digests: HashMap<String, TensorDigest>) -> Self {
-        let folder = path_from_env("TEMPER_CACHE")
-            .unwrap_or_else(|| user_cache_dir().join("temper"))
-            .join(format!("svd-{VERSION}"));
-        Self { weights, digests, folder, unwritable: Once::new() }
+        let cache_root = path_from_env("TEMPER_CACHE").unwrap_or_else(|| user_cache_dir().join("temper"));
+        let cache_dir = cache_root.join(format!("svd-{CACHE_VERSION}"));
+        Self { weights, digests, cache_dir, cache_warning: Once::new() }
     }
 
+    /// Reads a tensor. It is an error if the tensor has changed on disk since the model was loaded.
     pub fn read(&self, name: &str) -> Result<HostMatrix> {
         let matrix = self.weights.read(name, self.weights.shape(name))?;
         if TensorDigest::from_matrix(&matrix) != self.digests[name] {
-            return Err(self.weights.tensor_error(
-                name,
-                "it changed after the model was loaded",
-                "load the model again",
-            ));
+            let problem = "it changed after the model was loaded";
+            return Err(self.weights.tensor_error(name, problem, "load the model again"));
         }
         Ok(matrix)
     }
 
-    /// The singular values, and the singular vectors on the short side as rows.
-    pub(super) fn decomposed(&self, site: &TargetModule, monitor: &dyn Monitor) -> Result<(Vec<f32>, Vec<f32>)> {
-        let (name, rank) = (site.weight_name(), site.num_singular_values());
-        let path = self.folder.join(format!("{}.safetensors", self.digests[&name].0.to_hex()));
-        let cached = tensor_file::read::<()>(&path, VERSION, "delete it")
-            .and_then(|mut stored| Ok((stored.take("singular", rank)?, stored.take("basis", rank * rank)?)));
+    /// Returns the decomposition of a module's weight: from the cache on disk, or else computed and added to that cache.
+    pub(super) fn svd(&self, module: &TargetModule, monitor: &dyn Monitor) -> Result<HostSvd> {
+        let name = module.weight_name();
+        let path = self.cache_dir.join(format!("{}.safetensors", self.digests[&name].0.to_hex()));
         // A missing entry and a damaged one are both made anew.
-        cached.or_else(|_| {
-            let (singular, basis) = decompose(&self.read(&name)?, site.is_tall()).ok_or_else(|| {
-                self.weights.tensor_error(&name, "its decomposition failed", "leave its layer out of `adapter.layers`")
-            })?;
-            if let Err(error) = tensor_file::write(&path, VERSION, &(), &[("singular", &singular), ("basis", &basis)]) {
-                self.unwritable.call_once(|| {
-                    let problem = "decompositions will not be cached (TEMPER_CACHE names another folder)";
-                    monitor.warning(&format!("{problem}. {error}"));
-                });
-            }
-            Ok((singular, basis))
-        })
+        if let Ok(svd) = HostSvd::read(&path, module.num_singular_values()) {
+            return Ok(svd);
+        }
+        let Some(svd) = HostSvd::compute(&self.read(&name)?, module) else {
+            let help = "leave its layer out of `adapter.layers`";
+            return Err(self.weights.tensor_error(&name, "its decomposition failed", help));
+        };
+        if let Err(error) = svd.write(&path) {
+            self.cache_warning.call_once(|| {
+                let problem = "decompositions will not be cached (TEMPER_CACHE names another folder)";
+                monitor.warning(&format!("{problem}. {error}"));
+            });
+        }
+        Ok(svd)
     }
 }
 
-/// The eigenpairs of the small Gram matrix, in f64 and on one thread, so that the bits do not depend on the pool.
-fn decompose(matrix: &HostMatrix, tall: bool) -> Option<(Vec<f32>, Vec<f32>)> {
-    use faer::linalg::evd::{ComputeEigenvectors, self_adjoint_evd, self_adjoint_evd_scratch};
-    use faer::linalg::matmul::triangular::{BlockStructure, matmul};
+impl HostSvd {
+    fn read(path: &Path, rank: usize) -> Result<Self> {
+        let mut file = tensor_file::read::<()>(path, CACHE_VERSION, "delete it")?;
+        Ok(Self { singular_values: file.take("singular", rank)?, singular_vectors: file.take("basis", rank * rank)? })
+    }
 
-    let values: Vec<f64> = matrix.to_f32().into_iter().map(f64::from).collect();
-    let matrix = faer::MatRef::from_row_major_slice(&values, matrix.rows, matrix.columns);
-    let long = if tall { matrix } else { matrix.transpose() };
-    let rank = long.ncols();
-    let (mut gram, mut vectors, mut squares) =
-        (Mat::zeros(rank, rank), Mat::zeros(rank, rank), faer::diag::Diag::zeros(rank));
-    let (lower, full) = (BlockStructure::TriangularLower, BlockStructure::Rectangular);
-    matmul(&mut gram, lower, faer::Accum::Replace, long.transpose(), full, long, full, 1.0, faer::Par::Seq);
-    let scratch = self_adjoint_evd_scratch::<f64>(rank, ComputeEigenvectors::Yes, faer::Par::Seq, Default::default());
-    let mut scratch = faer::dyn_stack::MemBuffer::new(scratch);
-    let scratch = faer::dyn_stack::MemStack::new(&mut scratch);
-    self_adjoint_evd(
-        gram.as_ref(),
-        squares.as_mut(),
-        Some(vectors.as_mut()),
-        faer::Par::Seq,
-        scratch,
-        Default::default(),
-    )
-    .ok()?;
+    fn write(&self, path: &Path) -> Result<()> {
+        let tensors = [("singular", &self.singular_values[..]), ("basis", &self.singular_vectors[..])];
+        tensor_file::write(path, CACHE_VERSION, &(), &tensors)
+    }
 
-    let singular = (0..rank).rev().map(|i| f64::max(squares[i], 0.0).sqrt() as f32).collect();
-    let basis = (0..rank).rev().flat_map(|i| vectors.col(i).iter().map(|&value| value as f32)).collect();
-    Some((singular, basis))
+    /// Decomposes a module's `weight` through the eigenpairs of its small Gram matrix, `WᵀW` or `WWᵀ`.
+    ///
+    /// The work is in f64 and on one thread, so that the bits do not depend on the thread pool. Returns `None` if the
+    /// eigensolver does not converge.
+    fn compute(weight: &HostMatrix, module: &TargetModule) -> Option<Self> {
+        let values: Vec<f64> = weight.to_f32().into_iter().map(f64::from).collect();
+        let weight = MatRef::from_row_major_slice(&values, weight.rows, weight.columns);
+        let tall = if module.is_tall() { weight } else { weight.transpose() }; // [long side, rank]
+        let rank = tall.ncols();
+
+        // The eigensolver reads only the lower triangle.
+        let mut gram = Mat::zeros(rank, rank);
+        matmul(
+            &mut gram,
+            BlockStructure::TriangularLower,
+            Accum::Replace,
+            tall.transpose(),
+            BlockStructure::Rectangular,
+            tall,
+            BlockStructure::Rectangular,
+            1.0,
+            Par::Seq,
+        );
+
+        let mut eigenvalues = Diag::zeros(rank);
+        let mut eigenvectors = Mat::zeros(rank, rank);
+        let scratch_size =
+            self_adjoint_evd_scratch::<f64>(rank, ComputeEigenvectors::Yes, Par::Seq, Default::default());
+        self_adjoint_evd(
+            gram.as_ref(),
+            eigenvalues.as_mut(),
+            Some(eigenvectors.as_mut()),
+            Par::Seq,
+            MemStack::new(&mut MemBuffer::new(scratch_size)),
+            Default::default(),
+        )
+        .ok()?;
+
+        // The eigenvalues are the squared singular values in ascending order. Rounding can leave one below 0.
+        let mut singular_values = Vec::with_capacity(rank);
+        let mut singular_vectors = Vec::with_capacity(rank * rank);
+        for index in (0..rank).rev() {
+            singular_values.push(f64::max(eigenvalues[index], 0.0).sqrt() as f32);
+            singular_vectors.extend(eigenvectors.col(index).iter().map(|&value| value as f32));
+        }
+        Some(Self { singular_values, singular_vectors })
+    }
 }

@@ -1,4 +1,4 @@
-//! Which of a block's matrices an adapter changes.
+//! `adapter.targets`: which matrices of a layer an adapter changes, like PEFT's `target_modules`.
 
 use regex::Regex;
 use serde::de::Error;
@@ -6,53 +6,60 @@ use serde::{Deserialize, Deserializer, Serialize};
 
 use super::TargetModule;
 
-const GROUPS: &[&str] = &["mlp", "attention", "both", "selected"];
+const GROUP_NAMES: &[&str] = &["mlp", "attention", "both", "selected"];
 
-/// A group by its name, or what PEFT takes as `target_modules`.
+/// A named group of matrices, or anything that PEFT takes as `target_modules`.
 #[derive(Debug, Clone, Default, PartialEq, Eq, Serialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Targets {
+    /// Every matrix of the MLPs, with the routers and experts of a mixture-of-experts layer.
     #[default]
     Mlp,
+    /// Every matrix of the attention.
     Attention,
+    /// Every matrix of the layers, which PEFT calls `all-linear`.
     Both,
-    /// The experts that ESFT would train.
+    /// The matrices of the experts that ESFT would train.
     Selected,
-    /// Each is the end of a matrix's name, from a dot on.
+    /// The matrices whose names end in one of these, such as `q_proj` or `mlp.c_proj`.
     #[serde(untagged)]
     Names(Vec<String>),
-    /// A regular expression for the whole name.
+    /// The matrices whose whole names match this regular expression.
     #[serde(untagged)]
     Pattern(String),
 }
 
 impl Targets {
-    pub fn select(&self, sites: impl Iterator<Item = TargetModule>) -> Vec<TargetModule> {
-        let pattern = if let Self::Pattern(pattern) = self { whole(pattern).ok() } else { None };
-        let is_chosen = |site: &TargetModule| match self {
-            Self::Mlp => site.in_mlp(),
-            Self::Attention => !site.in_mlp(),
-            Self::Both => true,
-            Self::Selected => site.in_expert(),
-            Self::Names(names) => names.iter().any(|name| site.matches_name(name)),
-            Self::Pattern(_) => pattern.as_ref().is_some_and(|pattern| pattern.is_match(&site.name)),
-        };
-        sites.filter(is_chosen).collect()
+    /// Returns the `modules` that are targeted. For [`Self::Selected`] these are all experts, which the caller narrows.
+    pub fn select(&self, modules: impl Iterator<Item = TargetModule>) -> Vec<TargetModule> {
+        match self {
+            Self::Mlp => modules.filter(TargetModule::in_mlp).collect(),
+            Self::Attention => modules.filter(|module| !module.in_mlp()).collect(),
+            Self::Both => modules.collect(),
+            Self::Selected => modules.filter(TargetModule::in_expert).collect(),
+            Self::Names(names) => modules.filter(|module| names.iter().any(|name| module.matches_name(name))).collect(),
+            Self::Pattern(pattern) => {
+                let Ok(regex) = full_match_regex(pattern) else { return Vec::new() };
+                modules.filter(|module| regex.is_match(&module.name)).collect()
+            }
+        }
     }
 }
 
 impl TargetModule {
-    pub(crate) fn matches_name(&self, name: &str) -> bool {
-        self.name.strip_suffix(name).is_some_and(|rest| rest.is_empty() || rest.ends_with('.'))
+    /// Returns whether `name` is the module's whole name, or its end from a dot on.
+    pub fn matches_name(&self, name: &str) -> bool {
+        self.name.strip_suffix(name).is_some_and(|prefix| prefix.is_empty() || prefix.ends_with('.'))
     }
 
-    /// Such as `q_proj`. GPT-2 has two `c_proj`.
-    pub(crate) fn short_name(&self) -> &str {
+    /// Returns the last part of the name, such as `q_proj`. It need not be unique in a layer: GPT-2 has two `c_proj`.
+    pub fn short_name(&self) -> &str {
         self.name.rsplit('.').next().unwrap_or_default()
     }
 }
 
-fn whole(pattern: &str) -> Result<Regex, regex::Error> {
+/// Compiles `pattern` so that it matches only a whole text, as Python's `re.fullmatch` does.
+fn full_match_regex(pattern: &str) -> Result<Regex, regex::Error> {
     Regex::new(&format!("^(?:{pattern})$"))
 }
 
@@ -60,26 +67,31 @@ impl<'de> Deserialize<'de> for Targets {
     fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
         #[derive(Deserialize)]
         #[serde(untagged, expecting = "it is neither text nor a list of texts")]
-        enum Written {
-            One(String),
-            Many(Vec<String>),
+        enum TextOrList {
+            Text(String),
+            List(Vec<String>),
         }
-        let word = match Written::deserialize(deserializer)? {
-            // No matrix has the name of a group.
-            Written::Many(mut names) if names.len() == 1 && GROUPS.contains(&&names[0][..]) => names.remove(0),
-            Written::Many(names) => return Ok(Self::Names(names)),
-            Written::One(word) => word,
+
+        let text = match TextOrList::deserialize(deserializer)? {
+            TextOrList::Text(text) => text,
+            TextOrList::List(names) => match names.as_slice() {
+                // No matrix has the name of a group, so `["mlp"]` means `"mlp"`.
+                [name] if GROUP_NAMES.contains(&name.as_str()) => name.clone(),
+                _ => return Ok(Self::Names(names)),
+            },
         };
-        match &word[..] {
+        match text.as_str() {
             "mlp" => Ok(Self::Mlp),
             "attention" => Ok(Self::Attention),
             "selected" => Ok(Self::Selected),
             "both" | "all" | "all-linear" => Ok(Self::Both),
-            _ if word.contains(['*', '+', '(', '[', '|', '\\']) => {
-                whole(&word).map(|_| Self::Pattern(word)).map_err(|_| Error::custom("it is not a regular expression"))
-            }
-            _ if word.contains(['_', '.']) => Ok(Self::Names(vec![word])),
-            _ => Err(Error::unknown_variant(&word, GROUPS)),
+            _ if text.contains(['*', '+', '(', '[', '|', '\\']) => match full_match_regex(&text) {
+                Ok(_) => Ok(Self::Pattern(text)),
+                Err(_) => Err(Error::custom("it is not a regular expression")),
+            },
+            _ if text.contains(['_', '.']) => Ok(Self::Names(vec![text])),
+            // A plain word is more likely a misspelt group than the name of a matrix.
+            _ => Err(Error::unknown_variant(&text, GROUP_NAMES)),
         }
     }
 }

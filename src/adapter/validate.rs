@@ -1,10 +1,10 @@
-//! An adapter's tensors, held against a model's matrices.
+//! Matches an adapter's tensors with a model's matrices, and checks that the adapter is for that model.
+
+use std::collections::BTreeMap;
 
 use super::stored::COPY_AGAIN;
-use super::{Adapter, AdapterDefinition, BaseModel};
-use super::{Lora, ParamSpec, TargetModule};
+use super::{Adapter, BaseModel, Lora, ParamSpec, TargetModule};
 use crate::util::error::{Error, Result};
-use std::collections::BTreeMap;
 
 /// The names and lengths of a site's tensors, in the order of the flat parameters.
 pub(super) fn parts(lora: Option<Lora>, site: &TargetModule) -> Vec<(String, usize)> {
@@ -18,84 +18,109 @@ pub(super) fn parts(lora: Option<Lora>, site: &TargetModule) -> Vec<(String, usi
 }
 
 impl Adapter {
-    pub(crate) fn adapts(&self, site: &TargetModule) -> bool {
-        parts(self.manifest.lora, site).iter().all(|(name, _)| self.tensors.contains_key(name))
+    /// Returns whether the adapter has the SVF logits, or both LoRA factors, of `module`.
+    pub(crate) fn adapts(&self, module: &TargetModule) -> bool {
+        parts(self.manifest.lora, module).iter().all(|(name, _)| self.tensors.contains_key(name))
     }
 
-    /// Its tensors for a site that it adapts: the logits, or `A` and `B`.
-    pub(crate) fn tensors_for(&self, site: &TargetModule) -> Vec<&[f32]> {
-        parts(self.manifest.lora, site).iter().map(|(name, _)| &self.tensors[name][..]).collect()
+    /// Returns the flat tensors for a `module` that the adapter [adapts](Self::adapts): the logits, or `A` and then `B`.
+    pub(crate) fn tensors_for(&self, module: &TargetModule) -> Vec<&[f32]> {
+        parts(self.manifest.lora, module).iter().map(|(name, _)| self.tensors[name].as_slice()).collect()
     }
 
-    /// Those of a model's `sites` that `adapters` need decomposed.
-    pub(crate) fn svf_targets(adapters: &[&Self], sites: impl Iterator<Item = TargetModule>) -> Vec<TargetModule> {
-        sites
-            .filter(|site| adapters.iter().any(|adapter| adapter.manifest.lora.is_none() && adapter.adapts(site)))
-            .collect()
+    /// Returns the adapter as one flat vector in the order of `modules`, with zeros for those that it does not adapt.
+    pub(crate) fn flatten(&self, modules: &[TargetModule]) -> Vec<f32> {
+        let mut flat = Vec::new();
+        for module in modules {
+            for (name, length) in parts(self.manifest.lora, module) {
+                match self.tensors.get(&name) {
+                    Some(values) => flat.extend(values),
+                    None => flat.resize(flat.len() + length, 0.0),
+                }
+            }
+        }
+        flat
     }
 
-    /// The first tensor that is not that of one of `sites`, by name or by length.
-    pub(crate) fn first_mismatch(&self, sites: &[TargetModule]) -> Option<&str> {
-        let adapted = sites.iter().filter(|site| self.adapts(site));
-        let lengths: BTreeMap<_, _> = adapted.flat_map(|site| parts(self.manifest.lora, site)).collect();
-        self.tensors.iter().find(|(name, values)| lengths.get(*name) != Some(&values.len())).map(|(name, _)| &name[..])
+    /// Returns the `modules` that any of `adapters` adapts by SVF, and that therefore need a decomposition.
+    pub(crate) fn svf_targets(adapters: &[&Self], modules: impl Iterator<Item = TargetModule>) -> Vec<TargetModule> {
+        let needs_svd = |module: &TargetModule| {
+            adapters.iter().any(|adapter| adapter.manifest.lora.is_none() && adapter.adapts(module))
+        };
+        modules.filter(needs_svd).collect()
     }
 
+    /// Returns the name of the first tensor that belongs to none of `modules`, or has the wrong length for its module.
+    pub(crate) fn first_mismatch(&self, modules: &[TargetModule]) -> Option<&str> {
+        let adapted = modules.iter().filter(|module| self.adapts(module));
+        self.first_unexpected_tensor(&adapted.flat_map(|module| parts(self.manifest.lora, module)).collect())
+    }
+
+    fn first_unexpected_tensor(&self, expected_lengths: &BTreeMap<String, usize>) -> Option<&str> {
+        for (name, values) in &self.tensors {
+            if expected_lengths.get(name) != Some(&values.len()) {
+                return Some(name);
+            }
+        }
+        None
+    }
+
+    /// Returns an error if the adapter was trained on other weights than those of `model`, or is already merged into them.
     pub(crate) fn check_base_model(&self, model: &BaseModel) -> Result<()> {
-        let own = &self.manifest.base_model;
+        // The digest reads every tensor, so it is computed only for a merged model.
         if !model.merged_adapters.is_empty() && model.merged_adapters.contains(&self.digest()) {
             let problem = format!("the adapter is already merged into {}, and would be applied twice", model.source);
             return Err(self.error(problem, "leave it out, or give the model that it was trained on"));
         }
-        if let (Some(made_for), Some(given)) = (&own.fingerprint, &model.fingerprint)
-            && made_for != given
+        let trained_on = &self.manifest.base_model;
+        if let Some(expected) = &trained_on.fingerprint
+            && let Some(found) = &model.fingerprint
+            && expected != found
         {
-            return Err(self.error(
-                format!(
-                    "the adapter was made for another model: {} (fingerprint {made_for}), not {} (fingerprint {given})",
-                    own.source, model.source
-                ),
-                "use it with the weights that it was trained on, or carry it to a model of the same shape with `temper transfer`",
-            ));
+            let problem = format!(
+                "the adapter was made for another model: {} (fingerprint {expected}), not {} (fingerprint {found})",
+                trained_on.source, model.source
+            );
+            let help = "use it with the weights that it was trained on, or carry it to a model of the same shape with \
+                `temper transfer`";
+            return Err(self.error(problem, help));
         }
         Ok(())
     }
 
-    /// Refuses an adapter that was made for another `model`, or has a tensor that fits none of its `sites` and `slots`.
+    /// Returns an error if the adapter is for another `model`, or has a tensor that fits nothing in it.
+    ///
+    /// An adapter that replaces whole tensors is held against the model's `params`, and any other against its `modules`.
     pub(crate) fn check_compatible(
         &self,
         model: &BaseModel,
-        sites: &[TargetModule],
-        slots: &[ParamSpec],
+        modules: &[TargetModule],
+        params: &[ParamSpec],
     ) -> Result<()> {
         self.check_base_model(model)?;
-        let misfit = if self.manifest.kind.is_dense() {
-            let lengths = BTreeMap::from_iter(slots.iter().map(|slot| (&slot.name, slot.num_elements())));
-            self.tensors
-                .iter()
-                .find(|(name, values)| lengths.get(name) != Some(&values.len()))
-                .map(|(name, _)| &name[..])
+        let mismatch = if self.manifest.kind.is_dense() {
+            self.first_unexpected_tensor(
+                &params.iter().map(|param| (param.name.clone(), param.num_elements())).collect(),
+            )
         } else {
-            self.first_mismatch(sites)
+            self.first_mismatch(modules)
         };
-        let Some(name) = misfit else { return Ok(()) };
-        let own = &self.manifest.base_model;
-        let remedy = match own.fingerprint {
-            Some(_) => COPY_AGAIN.to_owned(),
-            None if own.source.is_empty() => "use it with the model that it was trained on".to_owned(),
-            None => format!("use it with the model that it was trained on, which it names as {:?}", own.source),
+        let Some(name) = mismatch else { return Ok(()) };
+        let trained_on = &self.manifest.base_model;
+        let help = if trained_on.fingerprint.is_some() {
+            // It is the right model, so the adapter's files are damaged.
+            COPY_AGAIN.to_owned()
+        } else if trained_on.source.is_empty() {
+            "use it with the model that it was trained on".to_owned()
+        } else {
+            format!("use it with the model that it was trained on, which it names as {:?}", trained_on.source)
         };
-        Err(self.tensor_error(name, "the model has no matrix of this name and size", &remedy))
+        Err(self.tensor_error(name, "the model has no matrix of this name and size", &help))
     }
 
-    /// An error placed at one of its tensors.
-    pub(crate) fn tensor_error(&self, name: &str, problem: &str, remedy: &str) -> Error {
-        Error::input(format!("{}, tensor `{name}`", self.origin[1].display()), problem, remedy)
-    }
-
-    /// One flat vector in the order of `sites`, with zeros for those that it leaves alone.
-    pub(crate) fn flatten(&self, sites: &[TargetModule]) -> Vec<f32> {
-        let parts = sites.iter().flat_map(|site| parts(self.manifest.lora, site));
-        parts.flat_map(|(name, length)| self.tensors.get(&name).cloned().unwrap_or_else(|| vec![0.0; length])).collect()
+    /// Returns an input error that is located at one of the adapter's tensors.
+    pub(crate) fn tensor_error(&self, name: &str, problem: &str, help: &str) -> Error {
+        let [_manifest_file, tensors_file] = &self.origin;
+        Error::input(format!("{}, tensor `{name}`", tensors_file.display()), problem, help)
     }
 }
