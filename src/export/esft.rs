@@ -1,0 +1,34 @@
+//! Exports the trained experts of a mixture-of-experts model as a folder that ESFT's own code loads.
+
+use std::path::Path;
+
+use super::exporter::Exporter;
+use super::tensors::PYTORCH_METADATA;
+use crate::adapter::{Adapter, AdapterKind, esft};
+use crate::backend::WeightDtype;
+use crate::checkpoint::SafetensorsWriter;
+use crate::config::Precision;
+use crate::util::error::Result;
+use crate::util::files::write_json;
+
+impl Exporter<'_> {
+    /// Writes the selection and its tensors to `out`. Returns the tensors' dtype, and the relative error that rounding
+    /// to this dtype adds to the adapter's change.
+    pub fn esft(&self, adapter: &Adapter, precision: Precision, out: &Path) -> Result<(WeightDtype, f64)> {
+        let selection = match &adapter.manifest.selection {
+            Some(selection) if adapter.manifest.kind == AdapterKind::Experts => selection,
+            _ => return Err(adapter.error("it is not of the kind experts", "use --format merged")),
+        };
+        let dtype = self.output_dtype(precision)?;
+        let params = self.files.config.esft_params(selection);
+        let relative_error = self.write_folder(out, |folder| {
+            write_json(&folder.join(esft::CONFIG_FILE), selection)?;
+            self.write_tokenizer_files(folder)?;
+            self.write_adapter_record(adapter, folder)?;
+            let shapes = params.iter().map(|param| (param.name.as_str(), param.shape.clone()));
+            let writer = SafetensorsWriter::new(&folder.join(esft::TENSORS_FILE), PYTORCH_METADATA, dtype, shapes)?;
+            self.write_tensors(writer, &params, |param| self.merged_tensor(param, dtype))
+        })?;
+        Ok((dtype, relative_error))
+    }
+}

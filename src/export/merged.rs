@@ -1,0 +1,98 @@
+//! Exports a whole Hugging Face model folder, with the adapter merged into its weights.
+
+use std::path::Path;
+
+use serde_json::{Value, json};
+
+use super::exporter::{Exporter, JsonObject};
+use super::tensors::PYTORCH_METADATA;
+use crate::adapter::{ExportRecord, ParamSpec};
+use crate::backend::WeightDtype;
+use crate::checkpoint::{SAFETENSORS_FILE, SafetensorsWriter};
+use crate::config::Precision;
+use crate::util::error::Result;
+use crate::util::files::write_json;
+
+const MODEL_CONFIG: &str = "config.json";
+
+/// One of the decoder's parameters, as a part of a tensor of the checkpoint. A fused QKV tensor has three such parts.
+struct TensorPart<'a> {
+    param: &'a ParamSpec,
+    /// Whether the checkpoint holds it as `[in_features, out_features]`.
+    is_transposed: bool,
+}
+
+impl Exporter<'_> {
+    /// Writes the model to `out`. Returns the dtype of its weights, and the relative error that rounding to this dtype
+    /// adds to the adapter's change.
+    pub fn merged(&self, precision: Precision, out: &Path) -> Result<(WeightDtype, f64)> {
+        let dtype = self.output_dtype(precision)?;
+        let relative_error = self.write_folder(out, |folder| {
+            self.write_model_config(dtype, folder)?;
+            self.write_tokenizer_files(folder)?;
+            self.write_merge_record(folder)?;
+            self.write_merged_weights(dtype, folder)
+        })?;
+        Ok((dtype, relative_error))
+    }
+
+    /// Writes `config.json` for weights in `dtype`, and copies the licence and any code that the config names.
+    fn write_model_config(&self, dtype: WeightDtype, folder: &Path) -> Result<()> {
+        let mut config = self.read_model_json(MODEL_CONFIG)?;
+        for file in remote_code_files(&config) {
+            self.copy_model_file(&file, folder)?;
+        }
+        self.copy_model_file("LICENSE", folder)?;
+        let dtype_name = if dtype == WeightDtype::F32 { "float32" } else { "bfloat16" };
+        config.insert("dtype".into(), json!(dtype_name));
+        config.insert("torch_dtype".into(), json!(dtype_name));
+        config.insert("tie_word_embeddings".into(), json!(self.files.config.tie_word_embeddings));
+        write_json(&folder.join(MODEL_CONFIG), &config)
+    }
+
+    /// Records which adapters are in the weights, if any, so that none of them is applied a second time.
+    fn write_merge_record(&self, folder: &Path) -> Result<()> {
+        let mut merged_adapters = self.files.merged_adapters.clone();
+        if let Some(adapter) = self.adapter {
+            merged_adapters.push(adapter.digest());
+        }
+        if merged_adapters.is_empty() {
+            return Ok(());
+        }
+        ExportRecord { merged_adapters, ..self.common_record() }.save(folder)
+    }
+
+    /// Writes the tensors in the checkpoint's own layout, and returns their relative error.
+    fn write_merged_weights(&self, dtype: WeightDtype, folder: &Path) -> Result<f64> {
+        let tensors = self.files.config.checkpoint_tensors();
+        let shapes = tensors.iter().map(|tensor| (tensor.name.as_str(), tensor.shape.clone()));
+        let writer = SafetensorsWriter::new(&folder.join(SAFETENSORS_FILE), PYTORCH_METADATA, dtype, shapes)?;
+
+        let mut parts = Vec::new();
+        for tensor in &tensors {
+            parts.extend(tensor.params.iter().map(|param| TensorPart { param, is_transposed: tensor.is_transposed }));
+        }
+        self.write_tensors(writer, &parts, |part| {
+            let mut merged = self.merged_tensor(part.param, dtype)?;
+            if part.is_transposed {
+                merged.matrix = merged.matrix.transposed();
+            }
+            Ok(merged)
+        })
+    }
+}
+
+/// Returns the Python files beside a config that its `auto_map` names classes in. They are copied, and never run.
+fn remote_code_files(config: &JsonObject) -> Vec<String> {
+    let Some(auto_map) = config.get("auto_map").and_then(Value::as_object) else { return Vec::new() };
+    let mut files = Vec::new();
+    for class in auto_map.values().filter_map(Value::as_str) {
+        // Only a plain name is taken, so that no path leads out of the folder.
+        if let Some((module, _class_name)) = class.split_once('.')
+            && module.chars().all(|c| c.is_ascii_alphanumeric() || c == '_')
+        {
+            files.push(format!("{module}.py"));
+        }
+    }
+    files
+}

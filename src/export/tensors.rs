@@ -1,0 +1,89 @@
+//! Computes an export's tensors a few at a time, streams them to a file, and measures what the export loses.
+
+use rayon::prelude::*;
+
+use super::exporter::Exporter;
+use crate::adapter::{DeltaWeight, ParamSpec, svd_workspace};
+use crate::backend::{HostMatrix, WeightDtype};
+use crate::checkpoint::SafetensorsWriter;
+use crate::util::error::Result;
+use crate::util::monitor::{Stage, check_stop};
+
+/// The key and value that `transformers` wants in the metadata of a safetensors file.
+pub const PYTORCH_METADATA: (&str, &str) = ("format", "pt");
+
+/// The next values of a safetensors file, with the squared Frobenius norms that say how exact they are.
+pub struct ExportedTensor {
+    pub matrix: HostMatrix,
+    /// The squared norm of what rounding, or a truncation in rank, loses of the adapter's change.
+    pub squared_error: f64,
+    /// The squared norm of the adapter's whole change.
+    pub squared_change: f64,
+}
+
+impl ExportedTensor {
+    /// Wraps values that add nothing to either norm.
+    pub fn unmeasured(matrix: HostMatrix) -> Self {
+        Self { matrix, squared_error: 0.0, squared_change: 0.0 }
+    }
+}
+
+impl Exporter<'_> {
+    /// Returns one of the model's tensors with the adapter merged into it, rounded to `dtype`.
+    pub(super) fn merged_tensor(&self, param: &ParamSpec, dtype: WeightDtype) -> Result<ExportedTensor> {
+        let base = self.base_weights.read(&param.name)?;
+        let Some(exact) = self.adapted_values(param, &base)? else {
+            return Ok(ExportedTensor::unmeasured(base.cast(dtype)));
+        };
+        let matrix = HostMatrix::from_f32(exact.clone(), base.columns).cast(dtype);
+        let squared_error = squared_distance(&matrix, &exact);
+        let squared_change = squared_distance(&base, &exact);
+        Ok(ExportedTensor { matrix, squared_error, squared_change })
+    }
+
+    /// Returns the values that the adapter turns the tensor `base` into, or `None` if it leaves the tensor alone.
+    fn adapted_values(&self, param: &ParamSpec, base: &HostMatrix) -> Result<Option<Vec<f32>>> {
+        let Some(adapter) = self.adapter else { return Ok(None) };
+        let module_name = param.name.strip_suffix(".weight");
+        let Some(module) = self.adapted_modules.iter().find(|module| module_name == Some(&module.name)) else {
+            // Full fine-tuning and ESFT replace whole tensors.
+            return Ok(adapter.tensors.get(&param.name).cloned());
+        };
+        let mut values = base.to_f32();
+        DeltaWeight::new(adapter, module, &self.base_weights, usize::MAX, self.monitor)?.add_to(&mut values);
+        Ok(Some(values))
+    }
+
+    /// Writes the tensor that `compute` gives for each of `items`, in order, and finishes the file.
+    ///
+    /// Returns the relative error: the norm of all errors over the norm of all changes. It is 0 if nothing changes.
+    pub(super) fn write_tensors<Item: Sync>(
+        &self,
+        mut writer: SafetensorsWriter,
+        items: &[Item],
+        compute: impl Fn(&Item) -> Result<ExportedTensor> + Sync,
+    ) -> Result<f64> {
+        // A tensor may need a decomposition, so only as many are computed in parallel as there is memory for.
+        let (num_workers, _) = svd_workspace(&self.adapted_modules);
+        let mut squared_error = 0.0;
+        let mut squared_change = 0.0;
+        let mut num_done = 0;
+        for chunk in items.chunks(num_workers) {
+            check_stop(self.monitor)?;
+            self.monitor.progress(Stage::Export, num_done, items.len() as u64);
+            for tensor in chunk.par_iter().map(&compute).collect::<Result<Vec<_>>>()? {
+                writer.write(tensor.matrix.values.bytes())?;
+                squared_error += tensor.squared_error;
+                squared_change += tensor.squared_change;
+                num_done += 1;
+            }
+        }
+        self.monitor.progress(Stage::Export, num_done, num_done);
+        writer.finish()?;
+        Ok(if squared_change > 0.0 { f64::sqrt(squared_error / squared_change) } else { 0.0 })
+    }
+}
+
+fn squared_distance(matrix: &HostMatrix, values: &[f32]) -> f64 {
+    matrix.to_f32().iter().zip(values).map(|(left, right)| f64::from(left - right).powi(2)).sum()
+}
