@@ -1,5 +1,6 @@
-//! The sections of a report that show what an adapter changed: in the outputs, and in the singular values.
+//! The sections of the HTML report that show what an adapter changed: in the replies, and in the singular values.
 
+use std::cmp::Reverse;
 use std::collections::BTreeMap;
 
 use serde_json::{Map, Value};
@@ -9,123 +10,203 @@ use crate::report::plot::{Axis, Content, Figure, Heatmap, Panel};
 use crate::report::{Html, Section, format_number, paragraph, table};
 use crate::task::EvalResults;
 
-const MOST_SHOWN: usize = 10;
-const MOST_LABELS: usize = 40;
-/// Of the heat maps: how many there are, and their columns.
-const MOST_MAPS: usize = 8;
-const BINS: usize = 48;
+/// The most rows in each of the tables of changed replies.
+const MAX_CHANGED_ROWS: usize = 10;
+/// The most labels in a confusion matrix, and the most rows in the table that stands in for a larger one.
+const MAX_LABELS: usize = 40;
+const MAX_HEATMAPS: usize = 8;
+/// The number of columns of a heat map. Each covers an equal part of a matrix's singular values.
+const SPECTRUM_BINS: usize = 48;
 
-const TEXTS: &str = r#"table class="texts""#;
+/// The element of a table whose cells hold prose.
+const TEXT_TABLE: &str = r#"table class="texts""#;
 
-type Row = Map<String, Value>;
-
-fn text<'a>(row: &'a Row, key: &str) -> &'a str {
+/// Returns the text in a column of an evaluated row, which is empty if the row has none.
+fn column<'a>(row: &'a Map<String, Value>, key: &str) -> &'a str {
     row.get(key).and_then(Value::as_str).unwrap_or_default()
 }
 
+fn table_row(cells: impl IntoIterator<Item = Html>) -> Html {
+    cells.into_iter().map(|cell| cell.wrap_in("td")).collect()
+}
+
+/// Returns the confusion matrices of the tuned and the base model, or `None` for a task without labels.
+///
 /// `base_name` is what the report calls the model that the run started from.
 pub fn confusion_matrix(labels: &[String], [base, tuned]: [&EvalResults; 2], base_name: &str) -> Option<Section> {
-    let matrix = |assessment: &EvalResults| {
-        let rows = labels.iter().map(|truth| {
-            let replies = Vec::from_iter(
-                assessment.rows().iter().filter(|row| text(row, "target") == truth).map(|row| text(row, "text")),
-            );
-            let cells = labels.iter().map(|label| {
-                let count = replies.iter().filter(|reply| *reply == label).count();
-                let shown = if count > 0 { Html::text(count) } else { Html::default() };
-                shown.tinted_cell(count as f64 / replies.len().max(1) as f64, label == truth)
-            });
-            [Html::excerpt(truth).wrap_in("th")].into_iter().chain(cells).collect()
-        });
-        table(r#"table class="matrix""#, [""].into_iter().chain(labels.iter().map(String::as_str)), rows)
-    };
-    let parts = match labels.len() {
-        0 => return None,
-        1..=MOST_LABELS => vec![
+    if labels.is_empty() {
+        return None;
+    }
+    let parts = if labels.len() <= MAX_LABELS {
+        vec![
             paragraph("Each row is a true label, and each column a reply. The tuned model:"),
-            matrix(tuned),
+            confusion_table(labels, tuned),
             paragraph(format!("The {base_name} model:")),
-            matrix(base),
-        ],
-        _ => {
-            let mut counts = BTreeMap::<_, usize>::new();
-            let pairs = tuned.rows().iter().map(|row| [text(row, "target"), text(row, "text")]);
-            pairs.filter(|[truth, reply]| truth != reply).for_each(|pair| *counts.entry(pair).or_default() += 1);
-            let mut counts = Vec::from_iter(counts);
-            counts.sort_by_key(|&(_, count)| std::cmp::Reverse(count));
-            let row = |&([truth, reply], count): &([&str; 2], usize)| {
-                cells([Html::excerpt(truth), Html::excerpt(reply), Html::text(count)])
-            };
-            let rows = counts.iter().take(MOST_LABELS).map(row);
-            vec![
-                paragraph("There are too many labels for a matrix. The tuned model's commonest mistakes:"),
-                table(TEXTS, ["label", "reply", "rows"], rows),
-            ]
-        }
+            confusion_table(labels, base),
+        ]
+    } else {
+        vec![
+            paragraph("There are too many labels for a matrix. The tuned model's commonest mistakes:"),
+            commonest_mistakes_table(tuned),
+        ]
     };
     Some(Section::new("Confusion", parts))
 }
 
-fn cells(all: impl IntoIterator<Item = Html>) -> Html {
-    all.into_iter().map(|cell| cell.wrap_in("td")).collect()
+fn confusion_table(labels: &[String], results: &EvalResults) -> Html {
+    let mut rows = Vec::new();
+    for target in labels {
+        let with_target = results.rows().iter().filter(|row| column(row, "target") == target);
+        let replies: Vec<&str> = with_target.map(|row| column(row, "text")).collect();
+        let mut cells = vec![Html::excerpt(target).wrap_in("th")];
+        for label in labels {
+            let count = replies.iter().filter(|reply| *reply == label).count();
+            let content = if count > 0 { Html::text(count) } else { Html::default() };
+            let is_right = label == target;
+            cells.push(content.tinted_cell(count as f64 / replies.len().max(1) as f64, is_right));
+        }
+        rows.push(cells.into_iter().collect());
+    }
+    let header = [""].into_iter().chain(labels.iter().map(String::as_str));
+    table(r#"table class="matrix""#, header, rows)
 }
 
-/// The rows that gained the most, and those that lost the most.
-pub fn changed_outputs([base, tuned]: [&EvalResults; 2], base_name: &str) -> [Section; 2] {
-    let (metric, mut changed) = (tuned.metric, tuned.beside(base));
-    changed.sort_by(|a, b| (b.1[1] - b.1[0]).abs().total_cmp(&(a.1[1] - a.1[0]).abs()));
-    let is_graded = changed.iter().all(|(_, values)| values.iter().all(|value| [0.0, 1.0].contains(value)));
-    [("Mended", [1, 0], "better"), ("Broken", [0, 1], "worse")].map(|(title, [winner, loser], way)| {
-        let own = Vec::from_iter(changed.iter().filter(|(_, values)| metric.is_better(values[winner], values[loser])));
-        let rows = own.iter().take(MOST_SHOWN).map(|&&(index, values)| {
-            let rows = [base, tuned].map(|assessment| &assessment.rows()[index]);
-            let replies = rows.into_iter().zip(values).map(|(row, value)| {
-                let measure = (!is_graded).then(|| paragraph(format!("{} {}", metric.name(), format_number(value))));
-                [Html::excerpt(text(row, "text"))].into_iter().chain(measure).collect()
-            });
-            cells(["input", "target"].map(|key| Html::excerpt(text(rows[0], key))).into_iter().chain(replies))
-        });
-        let shown = if own.len() > MOST_SHOWN {
-            format!(" Here are {MOST_SHOWN}; the folder outputs has all.")
-        } else {
-            String::new()
-        };
-        let said = paragraph(format!("The tuned model does {way} on {} of {} rows.{shown}", own.len(), changed.len()));
-        Section::new(
-            title,
-            [said]
-                .into_iter()
-                .chain((!own.is_empty()).then(|| table(TEXTS, ["input", "target", base_name, "tuned"], rows))),
-        )
-    })
-}
+fn commonest_mistakes_table(results: &EvalResults) -> Html {
+    #[derive(PartialEq, Eq, PartialOrd, Ord)]
+    struct Mistake<'a> {
+        target: &'a str,
+        reply: &'a str,
+    }
 
-/// From each matrix's `ρ - 1`.
-pub fn singular_values(stretches: &[(&TargetModule, Vec<f64>)]) -> Option<Section> {
-    let all = stretches.iter().flat_map(|(_, deltas)| deltas).map(|delta| 100.0 * delta);
-    let (low, high) = (all.clone().reduce(f64::min)?, all.clone().reduce(f64::max)?);
-    let typical = (all.clone().map(|change| change * change).sum::<f64>() / all.count() as f64).sqrt();
-    // By kind of matrix and by layer, the changes in each stretch of the spectrum. Experts of a layer are averaged.
-    let mut kinds = BTreeMap::<&str, BTreeMap<usize, Vec<Vec<f64>>>>::new();
-    for (site, deltas) in stretches {
-        let bins =
-            kinds.entry(site.short_name()).or_default().entry(site.layer).or_insert_with(|| vec![Vec::new(); BINS]);
-        for (bin, values) in bins.iter_mut().enumerate() {
-            let first = bin * deltas.len() / BINS;
-            values.extend(&deltas[first..((bin + 1) * deltas.len() / BINS).max(first + 1)]);
+    let mut counts = BTreeMap::<Mistake, usize>::new();
+    for row in results.rows() {
+        let mistake = Mistake { target: column(row, "target"), reply: column(row, "text") };
+        if mistake.target != mistake.reply {
+            *counts.entry(mistake).or_default() += 1;
         }
     }
-    let panels = kinds.iter().take(MOST_MAPS).map(|(kind, layers)| {
-        let means = (0..BINS).flat_map(|bin| {
-            layers.values().map(move |bins| 100.0 * bins[bin].iter().sum::<f64>() / bins[bin].len() as f64)
-        });
-        let places = (0..BINS).map(|bin| 100.0 * (bin as f64 + 0.5) / BINS as f64).collect();
-        let field = Heatmap::new(places, layers.keys().map(|&layer| layer as f64).collect(), means.collect());
-        let x = Axis::new("place in the spectrum (%), largest first");
-        Panel::new(format!("{kind}: mean change (%)"), x, Axis::new("layer").integer_ticks(), Content::Heatmap(field))
+    let mut counts: Vec<_> = counts.into_iter().collect();
+    counts.sort_by_key(|&(_, count)| Reverse(count));
+    let rows = counts.iter().take(MAX_LABELS).map(|(mistake, count)| {
+        table_row([Html::excerpt(mistake.target), Html::excerpt(mistake.reply), Html::text(count)])
     });
-    let said = format!(
-        "The singular values changed by {low:+.1}% to {high:+.1}%, with a root mean square of {typical:.1}%. Each matrix keeps their sum."
+    table(TEXT_TABLE, ["label", "reply", "rows"], rows)
+}
+
+/// A row's value of the run's metric under both models.
+struct RowScores {
+    index: usize,
+    base: f64,
+    tuned: f64,
+}
+
+/// The results of both models on the rows that both have a value for.
+struct Comparison<'a> {
+    base: &'a EvalResults,
+    tuned: &'a EvalResults,
+    base_name: &'a str,
+    /// The rows, with the largest change first.
+    rows: Vec<RowScores>,
+}
+
+/// Returns one section with the rows that gained the most, and one with those that lost the most.
+pub fn changed_outputs([base, tuned]: [&EvalResults; 2], base_name: &str) -> [Section; 2] {
+    let mut rows: Vec<RowScores> =
+        tuned.beside(base).into_iter().map(|(index, [base, tuned])| RowScores { index, base, tuned }).collect();
+    let change = |row: &RowScores| (row.tuned - row.base).abs();
+    rows.sort_by(|left, right| change(right).total_cmp(&change(left)));
+    let comparison = Comparison { base, tuned, base_name, rows };
+    let metric = tuned.metric;
+    [
+        comparison.section("Mended", "better", |row| metric.is_better(row.tuned, row.base)),
+        comparison.section("Broken", "worse", |row| metric.is_better(row.base, row.tuned)),
+    ]
+}
+
+impl Comparison<'_> {
+    /// Returns a section on the rows for which `belongs` holds, on which the tuned model does "better" or "worse".
+    fn section(&self, title: &str, direction: &str, belongs: impl Fn(&RowScores) -> bool) -> Section {
+        let rows: Vec<&RowScores> = self.rows.iter().filter(|row| belongs(row)).collect();
+        let mut intro = format!("The tuned model does {direction} on {} of {} rows.", rows.len(), self.rows.len());
+        if rows.len() > MAX_CHANGED_ROWS {
+            intro += &format!(" Here are {MAX_CHANGED_ROWS}; the folder outputs has all.");
+        }
+        let mut parts = vec![paragraph(intro)];
+        if !rows.is_empty() {
+            parts.push(self.replies_table(&rows[..rows.len().min(MAX_CHANGED_ROWS)]));
+        }
+        Section::new(title, parts)
+    }
+
+    fn replies_table(&self, rows: &[&RowScores]) -> Html {
+        // Where every reply is just right or wrong, the section's title says all that a score would.
+        let is_binary = |score: f64| score == 0.0 || score == 1.0;
+        let shows_scores = !self.rows.iter().all(|row| is_binary(row.base) && is_binary(row.tuned));
+        let reply_cell = |results: &EvalResults, index: usize, score: f64| -> Html {
+            let mut parts = vec![Html::excerpt(column(&results.rows()[index], "text"))];
+            if shows_scores {
+                parts.push(paragraph(format!("{} {}", self.tuned.metric.name(), format_number(score))));
+            }
+            parts.into_iter().collect()
+        };
+        let rows = rows.iter().map(|scores| {
+            let row = &self.base.rows()[scores.index];
+            table_row([
+                Html::excerpt(column(row, "input")),
+                Html::excerpt(column(row, "target")),
+                reply_cell(self.base, scores.index, scores.base),
+                reply_cell(self.tuned, scores.index, scores.tuned),
+            ])
+        });
+        table(TEXT_TABLE, ["input", "target", self.base_name, "tuned"], rows)
+    }
+}
+
+/// For each layer and each of the [`SPECTRUM_BINS`], the relative changes of the singular values that fall into it.
+type BinsByLayer = BTreeMap<usize, Vec<Vec<f64>>>;
+
+/// Returns heat maps of what SVF did to the singular values, or `None` if there are none.
+///
+/// Each matrix comes with the relative change `ρ - 1` of each of its singular values, the largest singular value first.
+pub fn singular_values(changes: &[(&TargetModule, Vec<f64>)]) -> Option<Section> {
+    let percents: Vec<f64> = changes.iter().flat_map(|(_, deltas)| deltas).map(|delta| 100.0 * delta).collect();
+    let min = percents.iter().copied().reduce(f64::min)?;
+    let max = percents.iter().copied().reduce(f64::max)?;
+    let rms = (percents.iter().map(|percent| percent * percent).sum::<f64>() / percents.len() as f64).sqrt();
+    let intro = format!(
+        "The singular values changed by {min:+.1}% to {max:+.1}%, with a root mean square of {rms:.1}%. Each matrix keeps \
+         their sum."
     );
-    Some(Section::new("Singular values", [paragraph(said), Html::figure(&Figure::new(2, panels))]))
+
+    // There is one heat map for each kind of matrix, such as `up_proj`. The experts of a layer share their bins.
+    let mut by_short_name = BTreeMap::<&str, BinsByLayer>::new();
+    for (module, deltas) in changes {
+        let layers = by_short_name.entry(module.short_name()).or_default();
+        let bins = layers.entry(module.layer).or_insert_with(|| vec![Vec::new(); SPECTRUM_BINS]);
+        for (index, bin) in bins.iter_mut().enumerate() {
+            let start = index * deltas.len() / SPECTRUM_BINS;
+            let end = (index + 1) * deltas.len() / SPECTRUM_BINS;
+            // With fewer singular values than bins, neighbouring bins repeat a value.
+            bin.extend(&deltas[start..end.max(start + 1)]);
+        }
+    }
+    let panels = by_short_name.iter().take(MAX_HEATMAPS).map(|(short_name, layers)| spectrum_panel(short_name, layers));
+    Some(Section::new("Singular values", [paragraph(intro), Html::figure(&Figure::new(2, panels))]))
+}
+
+fn spectrum_panel(short_name: &str, layers: &BinsByLayer) -> Panel {
+    let mut mean_percents = Vec::new(); // [SPECTRUM_BINS, num_layers]
+    for index in 0..SPECTRUM_BINS {
+        for bins in layers.values() {
+            mean_percents.push(100.0 * bins[index].iter().sum::<f64>() / bins[index].len() as f64);
+        }
+    }
+    let bin_centres = (0..SPECTRUM_BINS).map(|index| 100.0 * (index as f64 + 0.5) / SPECTRUM_BINS as f64).collect();
+    let layer_indices = layers.keys().map(|&layer| layer as f64).collect();
+    Panel::new(
+        format!("{short_name}: mean change (%)"),
+        Axis::new("place in the spectrum (%), largest first"),
+        Axis::new("layer").integer_ticks(),
+        Content::Heatmap(Heatmap::new(bin_centres, layer_indices, mean_percents)),
+    )
 }

@@ -1,12 +1,14 @@
-//! The task of a classifier expert, made from the rows that the other experts learned from.
+//! Prepares the training task of a classifier: the adapter that routes each request to one of a folder's other adapters.
+//!
+//! Its rows are the inputs that those adapters learned from, each labelled with its adapter's name.
 
 use std::path::{Path, PathBuf};
 
 use rand::seq::SliceRandom;
 use serde_json::json;
 
-use crate::adapter::CLASSIFIER;
-use crate::config::{Config, RUN_CONFIG};
+use crate::adapter::{CLASSIFIER, PromptFormat};
+use crate::config::{Config, ModelSettings, RUN_CONFIG};
 use crate::data::Table;
 use crate::task::dispatch::{AdapterRouter, DispatchMode, OTHER, RouteTarget, routing_prefix};
 use crate::task::{INPUT_COLUMNS, Split, Task};
@@ -15,83 +17,112 @@ use crate::util::files::write_atomically;
 use crate::util::monitor::Monitor;
 use crate::util::random::stream;
 
-/// Everyday requests, one on each line, for when the user gives none.
-const EVERYDAY: &str = include_str!("../../datasets/other/requests.txt");
-/// Rows of each kind in the training split, where a kind with fewer repeats them, and at most in validation.
-const ROWS: [usize; 2] = [400, 40];
+/// Everyday requests, one on each line. They are the examples of the label [`OTHER`], unless the user gives some.
+const EVERYDAY_REQUESTS: &str = include_str!("../../datasets/other/requests.txt");
+/// The number of training rows of each label. A label with fewer inputs repeats them.
+const TRAIN_ROWS_PER_LABEL: usize = 400;
+const MAX_VALIDATION_ROWS_PER_LABEL: usize = 40;
 
-/// Writes the rows and the config to a hidden folder among the experts, and returns the config's path.
-/// No expert's test rows are among them.
-pub fn prepare(folder: &Path, other: Option<&Path>, monitor: &dyn Monitor) -> Result<PathBuf> {
-    let experts = AdapterRouter::load(folder, Some(DispatchMode::Prompt), monitor)?;
-    let (mut kinds, mut model) = (Vec::new(), None);
-    for expert in &experts.targets {
-        expert.adapter.check_base_model(&experts.targets[0].adapter.manifest.base_model)?;
-        let config = config_of(expert)?;
-        let task = Task::load(&config, &())?;
-        let inputs = |split| Vec::from_iter(task.examples(split).iter().map(|example| example.input.clone()));
-        kinds.push((&expert.name[..], [Split::Train, Split::Validation].map(inputs)));
-        model.get_or_insert(config.settings.model.clone());
-    }
-    let mut others = others(other, monitor)?;
-    others.shuffle(&mut stream(0, OTHER, &[]));
-    let held_out = others.split_off(others.len() - others.len() / 5);
-    kinds.push((OTHER, [others, held_out]));
+const TRAIN_FILE: &str = "train.jsonl";
+const VALIDATION_FILE: &str = "validation.jsonl";
 
-    let path = config_path(folder);
-    for (index, name) in ["train.jsonl", "validation.jsonl"].into_iter().enumerate() {
-        let lines = kinds.iter_mut().flat_map(|(label, splits)| {
-            let inputs = &mut splits[index];
-            inputs.shuffle(&mut stream(0, label, &[index as u64]));
-            let count = if index == 0 { ROWS[0] } else { ROWS[1].min(inputs.len()) };
-            inputs
-                .iter()
-                .cycle()
-                .take(count)
-                .map(|input| format!("{}\n", json!({ "text": routing_prefix(input), "label": *label })))
-        });
-        write_atomically(&path.with_file_name(name), lines.collect::<String>().as_bytes())?;
-    }
-
-    let usage = experts.prompt_format();
-    let task = json!({
-        "kind": "choice",
-        "train": "train.jsonl",
-        "validation": "validation.jsonl",
-        "system": usage.system,
-        "prompt": usage.prompt,
-        "prefill": usage.prefill,
-        "labels": usage.labels,
-    });
-    let model = model.map(|model| json!({ "source": model.source, "precision": model.precision }));
-    // Dispatch always constrains the classifier to the names.
-    let (method, train) = (json!({ "format_weight": 0.0 }), json!({ "steps": 60, "learning_rate": 0.02 }));
-    let config = json!({ "model": model, "task": task, "method": method, "train": train });
-    let text = toml::to_string(&config).map_err(|cause| Error::writing(&path, &std::io::Error::other(cause)))?;
-    write_atomically(&path, text.as_bytes()).map(|()| path)
+/// The inputs that the classifier is to give one label.
+struct LabelledInputs<'a> {
+    label: &'a str,
+    train: Vec<String>,
+    validation: Vec<String>,
 }
 
-/// Where [`prepare`] writes the config for a `folder` of experts.
+/// Writes the classifier's rows and config to a hidden folder in the `folder` of adapters, and returns the config's path.
+///
+/// `other_requests` is a table of requests that no adapter is for. No adapter's test rows are used.
+pub fn prepare(folder: &Path, other_requests: Option<&Path>, monitor: &dyn Monitor) -> Result<PathBuf> {
+    let router = AdapterRouter::load(folder, Some(DispatchMode::Prompt), monitor)?;
+    let mut classes = Vec::new();
+    let mut model = None;
+    for target in &router.targets {
+        target.adapter.check_base_model(&router.targets[0].adapter.manifest.base_model)?;
+        let config = run_config(target)?;
+        let task = Task::load(&config, &())?;
+        let inputs = |split| task.examples(split).iter().map(|example| example.input.clone()).collect();
+        classes.push(LabelledInputs {
+            label: &target.name,
+            train: inputs(Split::Train),
+            validation: inputs(Split::Validation),
+        });
+        model.get_or_insert(config.settings.model.clone());
+    }
+    classes.push(other_class(other_requests, monitor)?);
+
+    let path = config_path(folder);
+    write_rows(classes, &path)?;
+    write_config(model.as_ref(), &router.prompt_format(), &path)?;
+    Ok(path)
+}
+
+/// Returns where [`prepare`] writes the config for a `folder` of adapters.
 pub fn config_path(folder: &Path) -> PathBuf {
     folder.join(format!(".{CLASSIFIER}")).join(RUN_CONFIG)
 }
 
-fn config_of(expert: &RouteTarget) -> Result<Config> {
-    let path = expert.folder.join(RUN_CONFIG);
+/// Loads the config of the run that trained an adapter.
+fn run_config(target: &RouteTarget) -> Result<Config> {
+    let path = target.folder.join(RUN_CONFIG);
     if !path.exists() {
-        let remedy = "put its whole run folder here, or dispatch by prompt, which needs only descriptions";
-        return Err(Error::input(
-            expert.folder.display(),
-            format!("there is no {RUN_CONFIG} that names its training rows"),
-            remedy,
-        ));
+        let problem = format!("there is no {RUN_CONFIG} that names its training rows");
+        let help = "put its whole run folder here, or dispatch by prompt, which needs only descriptions";
+        return Err(Error::input(target.folder.display(), problem, help));
     }
     Config::load(path, &[])
 }
 
-fn others(path: Option<&Path>, monitor: &dyn Monitor) -> Result<Vec<String>> {
-    let Some(path) = path else { return Ok(EVERYDAY.lines().map(str::to_owned).collect()) };
-    let table = Table::read(path, INPUT_COLUMNS, monitor)?;
-    let column = table.find_column(INPUT_COLUMNS, "that name")?;
-    table.rows.iter().map(|row| row.non_blank_text(column)).collect()
+/// Returns the requests that no adapter is for, with a fifth of them held out for validation.
+fn other_class(path: Option<&Path>, monitor: &dyn Monitor) -> Result<LabelledInputs<'static>> {
+    let mut train: Vec<String> = match path {
+        Some(path) => {
+            let table = Table::read(path, INPUT_COLUMNS, monitor)?;
+            let column = table.find_column(INPUT_COLUMNS, "that name")?;
+            table.rows.iter().map(|row| row.non_blank_text(column)).collect::<Result<_>>()?
+        }
+        None => EVERYDAY_REQUESTS.lines().map(str::to_owned).collect(),
+    };
+    train.shuffle(&mut stream(0, OTHER, &[]));
+    let validation = train.split_off(train.len() - train.len() / 5);
+    Ok(LabelledInputs { label: OTHER, train, validation })
+}
+
+/// Writes a random sample of each class to the two files of rows beside `config_path`.
+fn write_rows(classes: Vec<LabelledInputs>, config_path: &Path) -> Result<()> {
+    let mut train_lines = String::new();
+    let mut validation_lines = String::new();
+    for LabelledInputs { label, mut train, mut validation } in classes {
+        let line = |input: &String| format!("{}\n", json!({ "text": routing_prefix(input), "label": label }));
+        train.shuffle(&mut stream(0, label, &[0]));
+        train_lines.extend(train.iter().cycle().take(TRAIN_ROWS_PER_LABEL).map(line));
+        validation.shuffle(&mut stream(0, label, &[1]));
+        validation_lines.extend(validation.iter().take(MAX_VALIDATION_ROWS_PER_LABEL).map(line));
+    }
+    write_atomically(&config_path.with_file_name(TRAIN_FILE), train_lines.as_bytes())?;
+    write_atomically(&config_path.with_file_name(VALIDATION_FILE), validation_lines.as_bytes())
+}
+
+/// Writes the config of a `choice` task on the adapters' `model`, with the prompt that dispatch will use.
+fn write_config(model: Option<&ModelSettings>, format: &PromptFormat, path: &Path) -> Result<()> {
+    let config = json!({
+        "model": model.map(|model| json!({ "source": model.source, "precision": model.precision })),
+        "task": {
+            "kind": "choice",
+            "train": TRAIN_FILE,
+            "validation": VALIDATION_FILE,
+            "system": format.system,
+            "prompt": format.prompt,
+            "prefill": format.prefill,
+            "labels": format.labels,
+        },
+        // Dispatch always constrains the classifier to the labels, so it need not learn to keep to them.
+        "method": { "format_weight": 0.0 },
+        "train": { "steps": 60, "learning_rate": 0.02 },
+    });
+    let text = toml::to_string(&config).map_err(|error| Error::writing(path, &std::io::Error::other(error)))?;
+    write_atomically(path, text.as_bytes())
 }

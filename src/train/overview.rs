@@ -1,95 +1,161 @@
-//! The sections that open the report of any run: its result, and its curves.
+//! The sections that open the HTML report of any run: its result, and its learning curves.
 
 use serde_json::Value;
 
-use super::Summary;
+use super::summary::Summary;
 use crate::report::plot::{Axis, Content, Figure, Panel, Series};
 use crate::report::{Html, Section, format_number, number_row, paragraph, table};
 use crate::task::{Difference, Split};
 
-/// The most points in a curve. Beyond that, neighbours are averaged.
-const MOST_POINTS: usize = 400;
-/// Each panel's title, and where its curves are in a line of the metrics.
-const CURVES: [(&str, &[&str]); 10] = [
-    ("Reward in training", &["reward"]),
-    ("Fitness of the candidates", &["fitness/max", "fitness/mean"]),
-    ("Loss in training", &["loss"]),
-    ("Loss on keeping to the labels", &["loss_format"]),
-    ("Terms of the loss", &["loss_q", "loss_v", "loss_cql", "loss_awac"]),
-    ("Divergence from the base model", &["kl"]),
-    ("Entropy", &["entropy"]),
-    ("Tokens in a reply", &["length"]),
-    ("Norm of the gradient", &["grad_norm"]),
-    ("Learning rate", &["learning_rate"]),
-];
+/// The most points in a curve. Beyond that, neighbouring points are averaged.
+const MAX_POINTS: usize = 400;
 
-pub fn sections(summary: &Summary, metrics: &[Value]) -> Vec<Section> {
-    vec![result(summary), Section::new("Curves", [Html::figure(&curves(summary, metrics))])]
+/// A panel of curves over the training steps.
+struct CurvePanel {
+    title: &'static str,
+    /// For each curve, its key in a line of `metrics.jsonl`. A `/` leads into a nested object.
+    keys: &'static [&'static str],
 }
 
-fn result(summary: &Summary) -> Section {
-    let Summary { metric, split, base, tuned, base_metrics, tuned_metrics, best_step, steps, seconds, .. } = summary;
-    let (Difference { mean, low, high }, base_name) = (summary.difference, summary.base_name());
-    let tile = |tag, value: String, label: String| {
-        Html::from_iter([Html::text(value).wrap_in("b"), Html::text(label).wrap_in("span")]).wrap_in(tag)
-    };
-    let verdict = match low > 0.0 || high < 0.0 {
-        false => "div",
-        true if (mean < 0.0) == summary.lower_is_better() => r#"div class="gain""#,
-        true => r#"div class="loss""#,
-    };
-    let signed = |value: f64| format!("{}{}", if value < 0.0 { "" } else { "+" }, format_number(value));
-    let mut tiles = vec![
-        tile("div", format_number(base.score), base_name.into()),
-        tile("div", format_number(tuned.score), format!("tuned, at step {best_step} of {steps}")),
-    ];
-    if *split != Split::Train {
-        tiles.push(tile(verdict, signed(mean), format!("change; 95% interval {} to {}", signed(low), signed(high))));
-    }
-    let (name, better) = (metric.replace('_', " "), if summary.lower_is_better() { "Less" } else { "More" });
+/// A run gets those of these panels whose values it logged, and that are not constant.
+const CURVE_PANELS: &[CurvePanel] = &[
+    CurvePanel { title: "Reward in training", keys: &["reward"] },
+    CurvePanel { title: "Fitness of the candidates", keys: &["fitness/max", "fitness/mean"] },
+    CurvePanel { title: "Loss in training", keys: &["loss"] },
+    CurvePanel { title: "Loss on keeping to the labels", keys: &["loss_format"] },
+    CurvePanel { title: "Terms of the loss", keys: &["loss_q", "loss_v", "loss_cql", "loss_awac"] },
+    CurvePanel { title: "Divergence from the base model", keys: &["kl"] },
+    CurvePanel { title: "Entropy", keys: &["entropy"] },
+    CurvePanel { title: "Tokens in a reply", keys: &["length"] },
+    CurvePanel { title: "Norm of the gradient", keys: &["grad_norm"] },
+    CurvePanel { title: "Learning rate", keys: &["learning_rate"] },
+];
+
+#[derive(Clone, Copy)]
+struct Point {
+    step: f64,
+    value: f64,
+}
+
+/// Returns the two sections for a run that logged these lines of `metrics`.
+pub fn sections(summary: &Summary, metrics: &[Value]) -> Vec<Section> {
+    vec![result_section(summary), Section::new("Curves", [Html::figure(&curves(summary, metrics))])]
+}
+
+fn result_section(summary: &Summary) -> Section {
+    let Summary { split, seconds, .. } = summary;
+    let base_name = summary.base_name();
+    let metric = summary.metric.replace('_', " ");
+    let direction = if summary.lower_is_better() { "Less" } else { "More" };
+    let num_rows = summary.base.n;
     let mut parts = vec![
-        Html::from_iter(tiles).wrap_in(r#"div class="tiles""#),
-        paragraph(format!("The {name} on {} {split} rows. {better} is better. The run took {seconds:.0} s.", base.n)),
+        score_tiles(summary),
+        paragraph(format!(
+            "The {metric} on {num_rows} {split} rows. {direction} is better. The run took {seconds:.0} s."
+        )),
     ];
-    if *best_step == 0 {
+    if summary.best_step == 0 {
         parts.push(paragraph(format!("No step beat the {base_name} model, so the {base_name} is kept.")));
     }
     parts.extend(summary.remarks().into_iter().map(paragraph));
-    let rows =
-        base_metrics.iter().filter_map(|(name, base)| Some(number_row(name, [*base, *tuned_metrics.get(name)?])));
-    parts.extend((!base_metrics.is_empty()).then(|| table("table", ["", base_name, "tuned"], rows)));
+    if !summary.base_metrics.is_empty() {
+        let mut rows = Vec::new();
+        for (name, &base) in &summary.base_metrics {
+            if let Some(&tuned) = summary.tuned_metrics.get(name) {
+                rows.push(number_row(name, [base, tuned]));
+            }
+        }
+        parts.push(table("table", ["", base_name, "tuned"], rows));
+    }
     Section::new("Result", parts)
 }
 
-fn curves(summary: &Summary, metrics: &[Value]) -> Figure {
-    let points = |path: &str, is_validation: bool| {
-        let lines = metrics.iter().filter(|line| line.get("split").is_some() == is_validation);
-        let all = Vec::from_iter(
-            lines.filter_map(|line| Some([line["step"].as_f64()?, line.pointer(&format!("/{path}"))?.as_f64()?])),
-        );
-        let mean = |some: &[[f64; 2]]| {
-            [0, 1].map(|side| some.iter().map(|point| point[side]).sum::<f64>() / some.len() as f64)
+/// Returns the large figures at the top: the two scores, and their difference unless it is on the training rows.
+fn score_tiles(summary: &Summary) -> Html {
+    let tuned_label = format!("tuned, at step {} of {}", summary.best_step, summary.steps);
+    let mut tiles = vec![
+        tile("div", &format_number(summary.base.score), summary.base_name()),
+        tile("div", &format_number(summary.tuned.score), &tuned_label),
+    ];
+    if summary.split != Split::Train {
+        let Difference { mean, low, high } = summary.difference;
+        let is_significant = low > 0.0 || high < 0.0;
+        let tag = if !is_significant {
+            "div"
+        } else if (mean < 0.0) == summary.lower_is_better() {
+            r#"div class="gain""#
+        } else {
+            r#"div class="loss""#
         };
-        Vec::from_iter(all.chunks(all.len().div_ceil(MOST_POINTS).max(1)).map(mean))
-    };
-    let panel = |title: String, lines| {
-        Panel::new(title, Axis::new("step").integer_ticks(), Axis::new(""), Content::Lines(lines))
-    };
-    let scores = points("score", true);
-    let kept = Series::new("kept", scores.iter().copied().filter(|[step, _]| *step == summary.best_step as f64));
-    let rows = if summary.diagnostics.picked_on_train { "Training" } else { "Validation" };
-    let mut panels =
-        vec![panel(format!("{rows} {}", summary.metric.replace('_', " ")), vec![Series::new("", scores), kept])];
-    for (title, paths) in CURVES {
-        let all = Vec::from_iter(paths.iter().map(|path| points(path, false)));
-        if all.iter().any(|points| points.iter().any(|point| point[1] != points[0][1])) {
-            let label =
-                |path: &'static str| if paths.len() > 1 { path.rsplit(['/', '_']).next().unwrap_or(path) } else { "" };
-            panels.push(panel(
-                title.into(),
-                paths.iter().zip(all).map(|(path, points)| Series::new(label(path), points)).collect(),
-            ));
+        let label = format!("change; 95% interval {} to {}", with_sign(low), with_sign(high));
+        tiles.push(tile(tag, &with_sign(mean), &label));
+    }
+    tiles.into_iter().collect::<Html>().wrap_in(r#"div class="tiles""#)
+}
+
+fn tile(tag: &'static str, value: &str, label: &str) -> Html {
+    [Html::text(value).wrap_in("b"), Html::text(label).wrap_in("span")].into_iter().collect::<Html>().wrap_in(tag)
+}
+
+fn with_sign(value: f64) -> String {
+    let plus = if value < 0.0 { "" } else { "+" };
+    format!("{plus}{}", format_number(value))
+}
+
+fn curves(summary: &Summary, metrics: &[Value]) -> Figure {
+    // Only the line of a validation names a split.
+    let (validation_lines, step_lines): (Vec<&Value>, Vec<&Value>) =
+        metrics.iter().partition(|line| line.get("split").is_some());
+    let mut panels = vec![validation_panel(summary, &validation_lines)];
+    for CurvePanel { title, keys } in CURVE_PANELS {
+        let curves: Vec<Vec<Point>> = keys.iter().map(|key| curve(&step_lines, key)).collect();
+        if curves.iter().all(|points| is_constant(points)) {
+            continue;
         }
+        let mut all_series = Vec::new();
+        for (key, points) in keys.iter().zip(curves) {
+            // Only a panel with several curves has a legend, in which `loss_q` is `q` and `fitness/max` is `max`.
+            let label = if keys.len() > 1 { key.rsplit(['/', '_']).next().unwrap_or(key) } else { "" };
+            all_series.push(series(label, &points));
+        }
+        panels.push(panel_over_steps(title, all_series));
     }
     Figure::new(2, panels)
+}
+
+/// Returns the panel of the score that picks the best step, with that step marked.
+fn validation_panel(summary: &Summary, validation_lines: &[&Value]) -> Panel {
+    let scores = curve(validation_lines, "score");
+    let best: Vec<Point> = scores.iter().copied().filter(|point| point.step == summary.best_step as f64).collect();
+    let split = if summary.diagnostics.picked_on_train { "Training" } else { "Validation" };
+    let title = format!("{split} {}", summary.metric.replace('_', " "));
+    panel_over_steps(&title, vec![series("", &scores), series("kept", &best)])
+}
+
+fn panel_over_steps(title: &str, series: Vec<Series>) -> Panel {
+    Panel::new(title, Axis::new("step").integer_ticks(), Axis::new(""), Content::Lines(series))
+}
+
+fn series(label: &str, points: &[Point]) -> Series {
+    Series::new(label, points.iter().map(|point| [point.step, point.value]))
+}
+
+/// Returns the values of `key` in the `lines` that have it, averaged down to at most [`MAX_POINTS`].
+fn curve(lines: &[&Value], key: &str) -> Vec<Point> {
+    let pointer = format!("/{key}");
+    let point = |line: &&Value| Some(Point { step: line["step"].as_f64()?, value: line.pointer(&pointer)?.as_f64()? });
+    let points: Vec<Point> = lines.iter().filter_map(point).collect();
+    points.chunks(points.len().div_ceil(MAX_POINTS).max(1)).map(mean_point).collect()
+}
+
+fn mean_point(points: &[Point]) -> Point {
+    let count = points.len() as f64;
+    Point {
+        step: points.iter().map(|point| point.step).sum::<f64>() / count,
+        value: points.iter().map(|point| point.value).sum::<f64>() / count,
+    }
+}
+
+fn is_constant(points: &[Point]) -> bool {
+    points.iter().all(|point| point.value == points[0].value)
 }

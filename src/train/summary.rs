@@ -1,14 +1,16 @@
-//! How a run ended, and the file that says so.
+//! The result of a finished run, which `summary.json` holds.
+
+use std::collections::BTreeMap;
+use std::path::Path;
+
+use serde::{Deserialize, Serialize};
 
 use crate::config::{Metric, RUN_SUMMARY};
 use crate::task::{Difference, RepeatedRows, Score, Split};
 use crate::util::error::Result;
 use crate::util::files::{read_versioned, write_versioned};
-use serde::{Deserialize, Serialize};
-use std::collections::BTreeMap;
-use std::path::Path;
 
-const VERSION: u64 = 1;
+const FORMAT_VERSION: u64 = 1;
 
 /// How a run ended: the model that it started from against the best adapter.
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
@@ -16,45 +18,47 @@ const VERSION: u64 = 1;
 pub struct Summary {
     /// What the scores measure. Higher is better, except for `loss`, `value_error` and the `error` of column physics.
     pub metric: String,
-    /// The test split; without one, validation; and without that, the training rows, which prove nothing.
+    /// The rows that the scores are measured on: the test split; without one, validation; and without that, the training
+    /// rows, which prove nothing.
     pub split: Split,
-    /// Before the run: the untouched model, or the adapter that the run continued.
+    /// The score before the run: that of the untouched model, or of the adapter that the run continued.
     pub base: Score,
-    /// With the run's adapter.
+    /// The score with the adapter of the best step.
     pub tuned: Score,
-    /// Tuned minus base. On validation rows its interval allows for their having picked the step.
+    /// The tuned score minus the base score, with its paired 95% interval. On validation rows the interval is widened,
+    /// because those rows also picked the best step.
     pub difference: Difference,
     /// Every metric of the base model by name, if more than one was measured.
     #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
     pub base_metrics: BTreeMap<String, f64>,
-    /// The same with the adapter.
+    /// Every metric of the tuned model by name, if more than one was measured.
     #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
     pub tuned_metrics: BTreeMap<String, f64>,
     /// The step that scored best on validation. 0 is the model that the run started from.
     pub best_step: usize,
-    /// The steps taken.
+    /// The number of steps that were taken.
     pub steps: usize,
-    /// The time taken, added up over resumptions.
+    /// The wall-clock time of the run, added up over all its resumptions.
     pub seconds: f64,
-    /// What else bears on the figures.
+    /// What else a reader of the scores should know.
     #[serde(flatten)]
     pub diagnostics: Diagnostics,
 }
 
-/// What bears on the figures of a [`Summary`]. In `summary.json` these fields stand beside its own.
+/// What a reader of the scores in a [`Summary`] should know. In `summary.json` these fields stand beside the summary's.
 #[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default)]
 #[non_exhaustive]
 pub struct Diagnostics {
     /// Whether `base` is the adapter of `adapter.start`.
     pub base_is_start_adapter: bool,
-    /// Whether the training rows picked the best step, for want of validation rows.
+    /// Whether the training rows picked the best step, because there are no validation rows.
     pub picked_on_train: bool,
-    /// Rows that were left out of their split.
+    /// The repeated rows that were left out of their split.
     pub repeated_rows: RepeatedRows,
-    /// Replies that reached the limit on their tokens. They are graded as they are.
+    /// The replies that reached `task.max_new_tokens`. They are graded as they are.
     pub cut_replies: ReplyCounts,
-    /// Replies that broke the grader. They count as wrong.
+    /// The replies on which the grader failed. They count as wrong.
     pub ungraded_replies: ReplyCounts,
     /// In a `choice` task, the share of rows on which the tuned model gives the same label and stops when it is decoded
     /// without the constraint, as an export is.
@@ -66,59 +70,48 @@ pub struct Diagnostics {
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[non_exhaustive]
 pub struct ReplyCounts {
-    /// Of the model that the run started from.
+    /// The count for the model that the run started from.
     pub base: usize,
-    /// Of the tuned model.
+    /// The count for the tuned model.
     pub tuned: usize,
 }
 
 impl Summary {
-    /// Whether less is better.
+    /// Returns whether a lower score is the better one.
     pub(crate) fn lower_is_better(&self) -> bool {
         Metric::lower_is_better(&self.metric)
     }
 
-    /// What the tuned model is compared with, in one word.
+    /// Returns one word for the model that the tuned model is compared with.
     pub(crate) fn base_name(&self) -> &'static str {
         if self.diagnostics.base_is_start_adapter { "start" } else { "base" }
     }
 
-    /// Sentences on how to read its figures.
+    /// Returns sentences on how to read the scores, for the terminal and the report.
     pub(crate) fn remarks(&self) -> Vec<String> {
-        let Diagnostics { repeated_rows, cut_replies, ungraded_replies, unconstrained_agreement, .. } =
-            self.diagnostics;
-        let Difference { low, high, .. } = self.difference;
-        let is_worse = if self.lower_is_better() { low > 0.0 } else { high < 0.0 };
-        let (has_moved, base) = (self.best_step > 0, self.base_name());
-        let mut remarks = Vec::new();
-        if self.diagnostics.base_is_start_adapter {
-            remarks.push("The start is the adapter that this run continued, used as it was trained.".to_owned());
+        let diagnostics = &self.diagnostics;
+        let mut remarks: Vec<String> = Vec::new();
+        if diagnostics.base_is_start_adapter {
+            remarks.push("The start is the adapter that this run continued, used as it was trained.".into());
         }
-        match self.split {
-            Split::Train => {
-                remarks.push("These rows were trained on, so they prove no gain. Give `task.test` others.".into())
-            }
-            _ if !has_moved => {}
-            _ if is_worse => remarks.push("The tuned model is worse on these rows.".into()),
-            _ if low <= 0.0 && high >= 0.0 => {
-                remarks.push("The interval includes 0, so these rows do not prove a gain.".into());
-            }
-            _ => {}
+        if let Some(caveat) = self.why_no_gain_is_proven() {
+            remarks.push(caveat.into());
         }
-        if has_moved && self.split == Split::Validation {
+        if self.best_step > 0 && self.split == Split::Validation {
             remarks.push("These rows also picked the step, and the interval is widened for that.".into());
         }
-        remarks.extend(repeated_rows.describe());
-        for (counts, what) in [
-            (cut_replies, "cut at `task.max_new_tokens`"),
-            (ungraded_replies, "that broke the grader, and count as wrong"),
-        ] {
+        remarks.extend(diagnostics.repeated_rows.describe());
+
+        let mut remark_on_replies = |what: &str, counts: ReplyCounts| {
             if counts != ReplyCounts::default() {
-                remarks.push(format!("Replies {what}: {base} {}, tuned {}.", counts.base, counts.tuned));
+                remarks.push(format!("Replies {what}: {} {}, tuned {}.", self.base_name(), counts.base, counts.tuned));
             }
-        }
-        if let Some(share) = unconstrained_agreement {
-            let percent = 100.0 * share;
+        };
+        remark_on_replies("cut at `task.max_new_tokens`", diagnostics.cut_replies);
+        remark_on_replies("that broke the grader, and count as wrong", diagnostics.ungraded_replies);
+
+        if let Some(agreement) = diagnostics.unconstrained_agreement {
+            let percent = 100.0 * agreement;
             remarks.push(format!(
                 "Decoded freely, as an export is, it gives the same label on {percent:.1}% of the rows."
             ));
@@ -126,14 +119,37 @@ impl Summary {
         remarks
     }
 
-    /// `None` if the run has not finished.
-    pub(crate) fn read(folder: &Path) -> Result<Option<Self>> {
-        const REMEDY: &str = "delete it, and `temper train --resume` will write it again";
-        let path = folder.join(RUN_SUMMARY);
-        path.exists().then(|| read_versioned(&path, VERSION, REMEDY)).transpose()
+    /// Returns why the scores prove no gain. It is `None` if they prove one, or if the run kept step 0 and so claims none.
+    fn why_no_gain_is_proven(&self) -> Option<&'static str> {
+        if self.split == Split::Train {
+            return Some("These rows were trained on, so they prove no gain. Give `task.test` others.");
+        }
+        if self.best_step == 0 {
+            return None;
+        }
+        let Difference { low, high, .. } = self.difference;
+        let is_worse = if self.lower_is_better() { low > 0.0 } else { high < 0.0 };
+        if is_worse {
+            Some("The tuned model is worse on these rows.")
+        } else if low <= 0.0 && high >= 0.0 {
+            Some("The interval includes 0, so these rows do not prove a gain.")
+        } else {
+            None
+        }
     }
 
+    /// Reads the summary of the run in `folder`. Returns `None` if the run has not finished.
+    pub(crate) fn read(folder: &Path) -> Result<Option<Self>> {
+        let path = folder.join(RUN_SUMMARY);
+        if !path.exists() {
+            return Ok(None);
+        }
+        let help = "delete it, and `temper train --resume` will write it again";
+        Ok(Some(read_versioned(&path, FORMAT_VERSION, help)?))
+    }
+
+    /// Writes the summary to the file at `path`.
     pub(super) fn save(&self, path: &Path) -> Result<()> {
-        write_versioned(path, VERSION, self)
+        write_versioned(path, FORMAT_VERSION, self)
     }
 }
