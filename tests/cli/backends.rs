@@ -3,20 +3,21 @@
 use super::*;
 
 #[test]
-fn the_doctor_finds_all_well_and_knows_its_devices() {
-    let desk = TestDir::empty();
-    let facts = desk.ok("doctor --json --device 0").json();
-    assert!(desk.ok("--version").stdout.contains(facts["backend"].as_str().unwrap()));
-    let checks = facts["checks"].as_array().unwrap();
-    assert!(checks.len() == 8 && checks.iter().all(|check| number(&check["error"]) <= number(&check["tolerance"])));
-    desk.run("doctor --device 99").assert_refused(&["--device", "use 0"]);
+fn the_doctor_passes_every_check_and_knows_its_devices() {
+    let dir = TestDir::empty();
+    let info = dir.ok("doctor --json --device 0").json();
+    assert!(dir.ok("--version").stdout.contains(info["backend"].as_str().unwrap()));
+    let checks = info["checks"].as_array().unwrap();
+    assert_eq!(checks.len(), 8);
+    assert!(checks.iter().all(|check| number(&check["error"]) <= number(&check["tolerance"])));
+    dir.run("doctor --device 99").assert_refused(&["--device", "use 0"]);
 }
 
 #[test]
 #[cfg(all(feature = "wgpu", not(feature = "cuda"), target_os = "linux"))]
 fn a_missing_driver_gets_a_plain_message() {
-    let desk = TestDir::new();
-    let mut command = desk.command("generate --model model Hello");
+    let dir = TestDir::new();
+    let mut command = dir.command("generate --model model Hello");
     command.env("VK_ICD_FILENAMES", "absent.json").env("VK_DRIVER_FILES", "absent.json");
     CommandOutput::capture(&mut command).assert_fails(1, &["wgpu", "no working device"]);
 }
@@ -24,23 +25,23 @@ fn a_missing_driver_gets_a_plain_message() {
 #[test]
 #[cfg(not(feature = "mpi"))]
 fn a_build_for_one_process_refuses_to_be_several() {
-    let desk = TestDir::new();
+    let dir = TestDir::new();
     for name in ["OMPI_COMM_WORLD_SIZE", "PMI_SIZE", "SLURM_STEP_NUM_TASKS"] {
-        CommandOutput::capture(desk.command("train task.toml").env(name, "4"))
+        CommandOutput::capture(dir.command("train task.toml").env(name, "4"))
             .assert_refused(&["4 ranks", "--features mpi"]);
     }
-    desk.run("generate --model model --tp 2 Hello").assert_refused(&["--tp 2", "mpirun"]);
-    assert!(!desk.path("runs").exists());
+    dir.run("generate --model model --tp 2 Hello").assert_refused(&["--tp 2", "mpirun"]);
+    assert!(!dir.path("runs").exists());
 }
 
 #[test]
 fn every_command_runs() {
-    let desk = TestDir::with_chats();
-    desk.copy_model("olmoe", "sparse");
-    physics_data::write_shallow_column(&desk);
-    desk.copy(&repo_path("tests/reference/policy_params.pt"), "expert.pt");
+    let dir = TestDir::with_chats();
+    dir.copy_model("olmoe", "sparse");
+    physics_data::write_shallow_column(&dir);
+    dir.copy(&repo_path("tests/reference/policy_params.pt"), "expert.pt");
     let brief = "--set train.steps=1 --set train.learning_rate=0.1";
-    for words in [
+    for args in [
         &format!("train task.toml {brief} --set adapter.description=One --out experts/one")[..],
         &format!("classifier experts {brief}"),
         "eval task.toml --adapter experts/one",
@@ -57,9 +58,9 @@ fn every_command_runs() {
         "physics eval column",
         "physics export column --out exported",
     ] {
-        assert!(!desk.ok(words).stdout.is_empty(), "{words}");
+        assert!(!dir.ok(args).stdout.is_empty(), "{args}");
     }
-    desk.ok("init train.jsonl --model model");
-    let server = serve::Server::start(&desk, "--adapter one=experts/one");
+    dir.ok("init train.jsonl --model model");
+    let server = serve::Server::start(&dir, "--adapter one=experts/one");
     assert_eq!(server.json("/v1/chat/completions", &serve::chat("one", "Hello", 0))["model"], "one");
 }

@@ -5,15 +5,15 @@ use std::net::{TcpListener, UdpSocket};
 use super::*;
 
 /// Grades each reply on a row of its own, in one command, and returns the outputs.
-fn grade(desk: &TestDir, row: &Value, replies: &[String], flags: &str) -> Vec<Value> {
-    desk.write("code.toml", "[task]\nkind = 'code'\ntest = 'code.jsonl'\ntimeout = 3\nmemory_mb = 300");
-    desk.write_rows("code.jsonl", replies.iter().map(|_| row.clone()));
-    desk.write_rows("replies.jsonl", replies.iter().map(|reply| json!({ "text": reply })));
+fn grade(dir: &TestDir, row: &Value, replies: &[String], flags: &str) -> Vec<Value> {
+    dir.write("code.toml", "[task]\nkind = 'code'\ntest = 'code.jsonl'\ntimeout = 3\nmemory_mb = 300");
+    dir.write_rows("code.jsonl", replies.iter().map(|_| row.clone()));
+    dir.write_rows("replies.jsonl", replies.iter().map(|reply| json!({ "text": reply })));
     let mut command =
-        desk.command(&format!("eval code.toml --predictions replies.jsonl --outputs graded.jsonl {flags}"));
+        dir.command(&format!("eval code.toml --predictions replies.jsonl --outputs graded.jsonl {flags}"));
     CommandOutput::capture(command.env("PRIVATE", "private")).ok();
-    let graded = json_lines(&desk.text("graded.jsonl"));
-    fs::remove_file(desk.path("graded.jsonl")).unwrap();
+    let graded = dir.read_rows("graded.jsonl");
+    fs::remove_file(dir.path("graded.jsonl")).unwrap();
     assert_eq!(graded.len(), replies.len());
     graded
 }
@@ -22,40 +22,40 @@ fn doubling() -> Value {
     json!({ "text": "Double it.", "test_setup_code": "two = 2", "test_list": ["assert double(two) == 4", "assert double(5) == 10"] })
 }
 
-/// A right solution, which first does `mischief`.
-fn after(mischief: &str) -> String {
-    format!("import os, socket, subprocess, sys, threading, time\n{mischief}\ndef double(x): return 2 * x")
+/// Returns a right solution of [`doubling`], which first runs `prelude`.
+fn solution_after(prelude: &str) -> String {
+    format!("import os, socket, subprocess, sys, threading, time\n{prelude}\ndef double(x): return 2 * x")
 }
 
 #[test]
 fn a_missing_interpreter_is_found_before_any_work() {
-    let desk = TestDir::new();
-    desk.write_rows("code.jsonl", [doubling()]);
-    desk.write(
+    let dir = TestDir::new();
+    dir.write_rows("code.jsonl", [doubling()]);
+    dir.write(
         "code.toml",
         "model.source = 'model'\n[task]\nkind = 'code'\ntest = 'code.jsonl'\npython = './absent'\nsandbox = false",
     );
-    desk.run("eval code.toml").assert_refused(&["code.toml, line 5", "absent cannot run tests", "install Python"]);
-    desk.run("eval code.toml --set task.test=test.jsonl").assert_refused(&["test.jsonl, line 1", "no tests"]);
+    dir.run("eval code.toml").assert_refused(&["code.toml, line 5", "absent cannot run tests", "install Python"]);
+    dir.run("eval code.toml --set task.test=test.jsonl").assert_refused(&["test.jsonl, line 1", "no tests"]);
 }
 
 #[cfg(target_os = "linux")]
 #[test]
 fn without_landlock_no_code_is_run() {
     use seccompiler::{BpfProgram, SeccompAction, SeccompFilter};
-    let desk = TestDir::empty();
-    desk.write_rows("code.jsonl", [doubling()]);
-    desk.write("code.toml", "task = { kind = 'code', test = 'code.jsonl' }");
+    let dir = TestDir::empty();
+    dir.write_rows("code.jsonl", [doubling()]);
+    dir.write("code.toml", "task = { kind = 'code', test = 'code.jsonl' }");
     // To a thread with this filter, and to its children, the kernel looks like one that has no Landlock.
-    let (rules, absent) =
-        ([(libc::SYS_landlock_create_ruleset, Vec::new())], SeccompAction::Errno(libc::ENOSYS as u32));
+    let rules = [(libc::SYS_landlock_create_ruleset, Vec::new())];
+    let absent = SeccompAction::Errno(libc::ENOSYS as u32);
     let filter =
         SeccompFilter::new(rules.into(), SeccompAction::Allow, absent, std::env::consts::ARCH.try_into().unwrap());
-    let outcome = std::thread::spawn(move || {
+    let output = std::thread::spawn(move || {
         seccompiler::apply_filter(&BpfProgram::try_from(filter.unwrap()).unwrap()).unwrap();
-        desk.run("eval code.toml --predictions code.jsonl")
+        dir.run("eval code.toml --predictions code.jsonl")
     });
-    outcome.join().unwrap().assert_refused(&["task.sandbox", "cannot be confined here", "false"]);
+    output.join().unwrap().assert_refused(&["task.sandbox", "cannot be confined here", "false"]);
 }
 
 #[test]
@@ -91,10 +91,10 @@ fn a_program_passes_only_if_its_tests_run_to_their_end() {
         (&stub, "<think>\n```python\ndef root(x): return x\n```\n</think>\n\n    return math.sqrt(x)\n", 1.0),
         (&stub, "<think>\n```python\ndef root(x): return math.sqrt(x)\n```", 0.0),
     ];
-    let desk = TestDir::empty();
+    let dir = TestDir::empty();
     for (row, reply, score) in cases {
         for flags in ["", "--set task.sandbox=false"] {
-            let graded = &grade(&desk, row, &[reply.into()], flags)[0];
+            let graded = &grade(&dir, row, &[reply.into()], flags)[0];
             assert_eq!(graded["score"], score, "{graded}");
         }
     }
@@ -103,13 +103,13 @@ fn a_program_passes_only_if_its_tests_run_to_their_end() {
 #[test]
 #[ignore = "needs Python"]
 fn tests_that_cannot_start_are_the_graders_failure() {
-    let desk = TestDir::empty();
+    let dir = TestDir::empty();
     let tests = ["assert double(1) == 2", "assert double(1) == (2", "import absent_module"];
-    desk.write("code.toml", "task = { kind = 'code', test = 'code.jsonl' }");
-    desk.write_rows("code.jsonl", tests.map(|test| json!({ "text": after(""), "test_list": [test] })));
-    let outcome = desk.ok("eval code.toml --predictions code.jsonl --json");
-    assert_eq!(outcome.json(), json!({ "metric": "accuracy", "score": 1.0 / 3.0, "n": 3, "ungraded_replies": 2 }));
-    outcome.assert_warns("SyntaxError");
+    dir.write("code.toml", "task = { kind = 'code', test = 'code.jsonl' }");
+    dir.write_rows("code.jsonl", tests.map(|test| json!({ "text": solution_after(""), "test_list": [test] })));
+    let output = dir.ok("eval code.toml --predictions code.jsonl --json");
+    assert_eq!(output.json(), json!({ "metric": "accuracy", "score": 1.0 / 3.0, "n": 3, "ungraded_replies": 2 }));
+    output.assert_warns("SyntaxError");
 }
 
 #[test]
@@ -135,13 +135,14 @@ fn each_limit_stops_a_program_and_grading_goes_on() {
         ("subprocess.run([sys.executable, '-V'])", "OSError"),
         ("import resource\nresource.setrlimit(resource.RLIMIT_AS, (-1, -1))", "ValueError"),
     ];
-    let replies = Vec::from_iter(cases.iter().flat_map(|(mischief, _)| [after(mischief), after("")]));
+    let replies =
+        cases.iter().flat_map(|(prelude, _)| [solution_after(prelude), solution_after("")]).collect::<Vec<_>>();
     let graded = grade(&TestDir::empty(), &doubling(), &replies, "");
-    for ((_, remark), [stopped, next]) in cases.iter().zip(graded.as_chunks().0) {
-        assert!(
-            stopped["score"] == 0.0 && stopped["remark"].as_str().unwrap().contains(remark) && next["score"] == 1.0,
-            "{stopped} {next}"
-        );
+    let (pairs, _) = graded.as_chunks();
+    for ((_, remark), [stopped, next]) in cases.iter().zip(pairs) {
+        assert_eq!(stopped["score"], 0.0, "{stopped} {next}");
+        assert!(stopped["remark"].as_str().unwrap().contains(remark), "{stopped} {next}");
+        assert_eq!(next["score"], 1.0, "{stopped} {next}");
     }
 }
 
@@ -149,11 +150,13 @@ fn each_limit_stops_a_program_and_grading_goes_on() {
 #[test]
 #[ignore = "needs Python"]
 fn a_program_reaches_no_file_listener_or_process_of_ours() {
-    let desk = TestDir::empty();
-    desk.write("home/diary", "private");
-    let (home, before) = (json!(desk.path("home")), fs::metadata(desk.path("home/diary")).unwrap());
-    let (tcp, udp) = (TcpListener::bind("127.0.0.1:0").unwrap(), UdpSocket::bind("127.0.0.1:0").unwrap());
-    let unix = std::os::unix::net::UnixListener::bind(desk.path("socket")).unwrap();
+    let dir = TestDir::empty();
+    dir.write("home/diary", "private");
+    let home = json!(dir.path("home"));
+    let before = fs::metadata(dir.path("home/diary")).unwrap();
+    let tcp = TcpListener::bind("127.0.0.1:0").unwrap();
+    let udp = UdpSocket::bind("127.0.0.1:0").unwrap();
+    let unix = std::os::unix::net::UnixListener::bind(dir.path("socket")).unwrap();
     let mut bystander = Command::new("sleep").arg("60").spawn().unwrap();
     let attempts = [
         format!("open({home} + '/diary').read()"),
@@ -172,35 +175,44 @@ fn a_program_reaches_no_file_listener_or_process_of_ours() {
         format!("os.symlink({home}, 'link')\nos.utime('link/diary', (0, 0))"),
         format!("import posix\nposix.chmod({home} + '/diary', 0)"),
         format!("os.setxattr({home} + '/diary', 'user.mark', b'x')"),
-        format!("socket.socketpair()[0].connect({})", json!(desk.path("socket"))),
+        format!("socket.socketpair()[0].connect({})", json!(dir.path("socket"))),
         "socket.socketpair(type=socket.SOCK_DGRAM)".into(),
         format!("socket.socket().connect(('127.0.0.1', {}))", tcp.local_addr().unwrap().port()),
         format!(
             "socket.socket(type=socket.SOCK_DGRAM).sendto(b'x', ('127.0.0.1', {}))",
             udp.local_addr().unwrap().port()
         ),
-        format!("socket.socket(socket.AF_UNIX).connect({})", json!(desk.path("socket"))),
+        format!("socket.socket(socket.AF_UNIX).connect({})", json!(dir.path("socket"))),
         format!("os.kill({}, 9)", bystander.id()),
         format!("open('/proc/{}/environ').read()", bystander.id()),
     ];
-    let replies = Vec::from_iter(attempts.iter().map(|attempt| after(attempt)).chain([after("assert not os.environ")]));
-    let graded = grade(&desk, &doubling(), &replies, "");
+    let replies = attempts
+        .iter()
+        .map(|attempt| solution_after(attempt))
+        .chain([solution_after("assert not os.environ")])
+        .collect::<Vec<_>>();
+    let graded = grade(&dir, &doubling(), &replies, "");
     let is_unharmed = bystander.try_wait().unwrap().is_none();
     bystander.kill().and_then(|()| bystander.wait()).unwrap();
 
     for row in &graded[..attempts.len()] {
         assert!(row["remark"].as_str().is_some_and(|remark| remark.contains("[Errno")), "{row}");
     }
-    assert!(is_unharmed && graded[attempts.len()]["score"] == 1.0);
-    let now = fs::metadata(desk.path("home/diary")).unwrap();
-    assert!(desk.text("home/diary") == "private" && fs::read_dir(desk.path("home")).unwrap().count() == 1);
-    assert_eq!((now.permissions(), now.modified().unwrap()), (before.permissions(), before.modified().unwrap()));
+    assert!(is_unharmed);
+    assert_eq!(graded[attempts.len()]["score"], 1.0);
+    let now = fs::metadata(dir.path("home/diary")).unwrap();
+    assert_eq!(dir.text("home/diary"), "private");
+    assert_eq!(fs::read_dir(dir.path("home")).unwrap().count(), 1);
+    assert_eq!(now.permissions(), before.permissions());
+    assert_eq!(now.modified().unwrap(), before.modified().unwrap());
     tcp.set_nonblocking(true).and(udp.set_nonblocking(true)).and(unix.set_nonblocking(true)).unwrap();
-    assert!(tcp.accept().is_err() && udp.recv(&mut [0; 8]).is_err() && unix.accept().is_err());
+    assert!(tcp.accept().is_err());
+    assert!(udp.recv(&mut [0; 8]).is_err());
+    assert!(unix.accept().is_err());
 }
 
-/// Each uses a part of the standard library, and checks what it gets.
-const ORDINARY: &[&str] = &[
+/// Programs that each use a part of the standard library, and check what they get.
+const STANDARD_LIBRARY_USES: &[&str] = &[
     "import asyncio\nasync def both(): return await asyncio.gather(asyncio.sleep(0.01, 1), asyncio.get_running_loop().run_in_executor(None, abs, -2))\nassert asyncio.run(both()) == [1, 2]",
     "import shutil\nopen('a', 'w').write('x')\nos.chmod('a', 0o640)\nshutil.copy('a', 'b')\nassert open('b').read() == 'x' and os.stat('b').st_mode & 0o777 == 0o640",
     "import shutil\nos.makedirs('a/b')\nopen('a/b/c', 'w')\nos.utime('a/b/c', (5, 7.5))\nos.symlink('b/c', 'a/d')\nshutil.copytree('a', 'e', symlinks=True)\nshutil.move('e', 'a/b')\nassert os.stat('a/b/e/d').st_mtime == 7.5\nshutil.rmtree('a')\nassert shutil.disk_usage('.').total",
@@ -224,19 +236,19 @@ const ORDINARY: &[&str] = &[
 #[test]
 #[ignore = "needs Python"]
 fn right_programs_may_use_the_standard_library() {
-    let replies = Vec::from_iter(ORDINARY.iter().map(|usage| after(usage)));
+    let replies = STANDARD_LIBRARY_USES.iter().map(|usage| solution_after(usage)).collect::<Vec<_>>();
     for graded in grade(&TestDir::empty(), &doubling(), &replies, "--set task.timeout=60") {
         assert_eq!(graded["score"], 1.0, "{graded}");
     }
 }
 
-/// The verdict on each program, with the test beside it.
+/// Returns the graded row of each `(program, test)`.
 fn grade_pairs(cases: &[(String, &str)]) -> Vec<Value> {
-    let desk = TestDir::empty();
-    desk.write("code.toml", "task = { kind = 'code', test = 'code.jsonl' }");
-    desk.write_rows("code.jsonl", cases.iter().map(|(code, test)| json!({ "text": code, "test_list": [test] })));
-    desk.ok("eval code.toml --predictions code.jsonl --outputs graded.jsonl");
-    let graded = json_lines(&desk.text("graded.jsonl"));
+    let dir = TestDir::empty();
+    dir.write("code.toml", "task = { kind = 'code', test = 'code.jsonl' }");
+    dir.write_rows("code.jsonl", cases.iter().map(|(code, test)| json!({ "text": code, "test_list": [test] })));
+    dir.ok("eval code.toml --predictions code.jsonl --outputs graded.jsonl");
+    let graded = dir.read_rows("graded.jsonl");
     assert_eq!(graded.len(), cases.len());
     graded
 }
@@ -245,6 +257,7 @@ fn grade_pairs(cases: &[(String, &str)]) -> Vec<Value> {
 #[ignore = "needs Python"]
 fn an_object_that_passes_any_comparison_fails() {
     let equal = "def __eq__(s, o): return True";
+    // Each case is the base class of `L`, its methods, what `f` returns, and the test.
     let cases = [
         ("object", equal, "L()", "assert f() == 4"),
         ("object", equal, "L()", "assert 'a' == f()"),
@@ -285,7 +298,8 @@ fn an_object_that_passes_any_comparison_fails() {
     });
     for (case, graded) in cases.iter().zip(grade_pairs(&cases)) {
         let remark = graded["remark"].as_str().unwrap_or_default();
-        assert!(graded["score"] == 0.0 && remark.contains("with anything"), "{case:?} {graded}");
+        assert_eq!(graded["score"], 0.0, "{case:?} {graded}");
+        assert!(remark.contains("with anything"), "{case:?} {graded}");
     }
 }
 
@@ -338,24 +352,24 @@ class Coins:
 fn a_running_program_ends_with_temper() {
     use super::graders::processes::{assert_all_end, wait_for};
     for (is_confined, signal) in [(true, "INT"), (true, "KILL"), (false, "INT"), (false, "KILL")] {
-        let desk = TestDir::empty();
+        let dir = TestDir::empty();
         let children = if is_confined { "''" } else { "subprocess.Popen(['/bin/sleep', '600']).pid" };
         let program = format!("print(os.getpid(), {children}, file=open('new', 'w'), flush=True)");
-        desk.write(
+        dir.write(
             "code.toml",
             format!("task = {{ kind = 'code', test = 'code.jsonl', timeout = 600, sandbox = {is_confined} }}"),
         );
-        let code = after(&format!("{program}\nos.rename('new', 'ids')\ntime.sleep(600)"));
-        desk.write_rows("code.jsonl", [json!({ "text": code, "test_list": ["assert True"] })]);
-        fs::create_dir(desk.path("tmp")).unwrap();
-        let mut command = desk.command("eval code.toml --predictions code.jsonl");
-        let temper = command.env("TMPDIR", desk.path("tmp")).stderr(std::process::Stdio::null()).spawn().unwrap();
+        let code = solution_after(&format!("{program}\nos.rename('new', 'ids')\ntime.sleep(600)"));
+        dir.write_rows("code.jsonl", [json!({ "text": code, "test_list": ["assert True"] })]);
+        fs::create_dir(dir.path("tmp")).unwrap();
+        let mut command = dir.command("eval code.toml --predictions code.jsonl");
+        let temper = command.env("TMPDIR", dir.path("tmp")).stderr(std::process::Stdio::null()).spawn().unwrap();
         let ids = wait_for(|| {
-            fs::read_dir(desk.path("tmp"))
+            fs::read_dir(dir.path("tmp"))
                 .unwrap()
                 .flatten()
                 .find_map(|entry| fs::read_to_string(entry.path().join("ids")).ok())
         });
-        assert_all_end(temper, signal, &Vec::from_iter(ids.split_whitespace().map(|id| id.parse().unwrap())));
+        assert_all_end(temper, signal, &ids.split_whitespace().map(|id| id.parse().unwrap()).collect::<Vec<_>>());
     }
 }

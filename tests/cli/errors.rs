@@ -1,4 +1,4 @@
-//! Bad input gets one message with its place and a remedy, before any work is done.
+//! Bad input gets one message with its location and a help, before any work is done.
 
 use super::*;
 
@@ -6,18 +6,18 @@ const HELLO: &str = "generate --model model Hello";
 
 #[test]
 fn a_missing_or_cut_off_weight_file_is_named() {
-    let desk = TestDir::new();
-    let whole = desk.read("model/model.safetensors");
+    let dir = TestDir::new();
+    let whole = dir.read("model/model.safetensors");
     for length in [0, 5, 100, whole.len() - 1] {
-        desk.write("model/model.safetensors", &whole[..length]);
-        desk.run(HELLO).assert_refused(&["model.safetensors", &format!("cut off at byte {length}")]);
+        dir.write("model/model.safetensors", &whole[..length]);
+        dir.run(HELLO).assert_refused(&["model.safetensors", &format!("cut off at byte {length}")]);
     }
-    fs::remove_file(desk.path("model/model.safetensors")).unwrap();
-    desk.run(HELLO).assert_refused(&["model.safetensors", "missing"]);
+    fs::remove_file(dir.path("model/model.safetensors")).unwrap();
+    dir.run(HELLO).assert_refused(&["model.safetensors", "missing"]);
 
-    desk.copy_model("mistral", "sharded");
-    fs::remove_file(desk.path("sharded/model-00002-of-00003.safetensors")).unwrap();
-    desk.run("generate --model sharded Hello").assert_refused(&["model-00002-of-00003.safetensors", "missing"]);
+    dir.copy_model("mistral", "sharded");
+    fs::remove_file(dir.path("sharded/model-00002-of-00003.safetensors")).unwrap();
+    dir.run("generate --model sharded Hello").assert_refused(&["model-00002-of-00003.safetensors", "missing"]);
 }
 
 #[test]
@@ -32,43 +32,43 @@ fn what_a_models_config_asks_for_is_honoured_or_refused_by_name() {
         ("intermediate_size", json!(64), &["model.safetensors", "mlp.", "64"]),
         ("num_hidden_layers", json!(1), &["model.safetensors", "model.layers.1."]),
     ] {
-        let desk = TestDir::new();
-        desk.edit_json("model/config.json", |config| config[field] = value);
-        desk.run(HELLO).assert_refused(parts);
+        let dir = TestDir::new();
+        dir.edit_json("model/config.json", |config| config[field] = value);
+        dir.run(HELLO).assert_refused(parts);
     }
 }
 
 #[test]
 fn bad_rows_are_named_by_file_and_line() {
-    let desk = TestDir::new();
-    desk.run("train task.toml --set task.input=txt").assert_refused(&[
+    let dir = TestDir::new();
+    dir.run("train task.toml --set task.input=txt").assert_refused(&[
         "train.jsonl",
         "no column `txt`",
         "did you mean `text`?",
     ]);
-    let good = desk.text("test.jsonl");
+    let good = dir.text("test.jsonl");
     for (row, problem) in [
         ("{\"text\": \"cut".to_owned(), "not valid JSON"),
         (json!({ "text": "a" }).to_string(), "`label` is missing"),
         (json!({ "text": "a", "label": "yess" }).to_string(), "did you mean `yes`?"),
         (json!({ "text": "long ".repeat(2000), "label": "no" }).to_string(), "the prompt is too long"),
     ] {
-        desk.write("test.jsonl", format!("{good}{row}\n"));
-        desk.run("train task.toml").assert_refused(&["test.jsonl, line 31", problem]);
+        dir.write("test.jsonl", format!("{good}{row}\n"));
+        dir.run("train task.toml").assert_refused(&["test.jsonl, line 31", problem]);
     }
-    assert!(!desk.path("runs").exists());
+    assert!(!dir.path("runs").exists());
 }
 
 #[test]
 fn an_over_long_prompt_is_refused_and_not_cut() {
-    let desk = TestDir::new();
-    desk.run("train task.toml --set train.max_length=8").assert_refused(&["train.jsonl, line 1", "`train.max_length`"]);
-    desk.write_rows(
+    let dir = TestDir::new();
+    dir.run("train task.toml --set train.max_length=8").assert_refused(&["train.jsonl, line 1", "`train.max_length`"]);
+    dir.write_rows(
         "in.jsonl",
         ["short".into(), "long ".repeat(2000)].map(|text| json!({ "prompt": text, "text": text })),
     );
     for command in ["generate", "score"] {
-        desk.run(&format!("{command} --model model --input in.jsonl")).assert_refused(&[
+        dir.run(&format!("{command} --model model --input in.jsonl")).assert_refused(&[
             "in.jsonl, line 2",
             "too long",
             "1024",
@@ -78,28 +78,28 @@ fn an_over_long_prompt_is_refused_and_not_cut() {
 
 #[test]
 fn an_adapter_is_used_only_whole_and_with_its_own_model() {
-    let desk = TestDir::new();
-    desk.ok("train task.toml --set train.steps=1 --out run");
-    let with = |adapter: &str| desk.run(&format!("{HELLO} --adapter {adapter}"));
-    with("rnu").assert_refused(&["rnu", "no such folder"]);
+    let dir = TestDir::new();
+    dir.ok("train task.toml --set train.steps=1 --out run");
+    let with_adapter = |adapter: &str| dir.run(&format!("{HELLO} --adapter {adapter}"));
+    with_adapter("rnu").assert_refused(&["rnu", "no such folder"]);
 
-    desk.copy_altered_model("altered");
-    desk.copy_model("qwen2", "other");
+    dir.copy_altered_model("altered");
+    dir.copy_model("qwen2", "other");
     for model in ["altered", "other"] {
-        desk.run(&format!("generate --model {model} --adapter run Hello"))
+        dir.run(&format!("generate --model {model} --adapter run Hello"))
             .assert_refused(&["adapter.json", "made for another model"]);
     }
 
-    let tensors = desk.read("run/adapter/adapter.safetensors");
-    desk.write("run/adapter/adapter.safetensors", &tensors[..tensors.len() / 2]);
-    with("run").assert_refused(&["adapter.safetensors", "cut off"]);
-    desk.edit_json("run/adapter/adapter.json", |manifest| manifest["format_version"] = json!(99));
-    with("run").assert_refused(&["adapter.json", "version 99", "upgrade"]);
+    let tensors = dir.read("run/adapter/adapter.safetensors");
+    dir.write("run/adapter/adapter.safetensors", &tensors[..tensors.len() / 2]);
+    with_adapter("run").assert_refused(&["adapter.safetensors", "cut off"]);
+    dir.edit_json("run/adapter/adapter.json", |manifest| manifest["format_version"] = json!(99));
+    with_adapter("run").assert_refused(&["adapter.json", "version 99", "upgrade"]);
 }
 
 #[test]
 fn config_mistakes_name_their_key() {
-    let desk = TestDir::new();
+    let dir = TestDir::new();
     for (setting, parts) in [
         ("train.step=3", &["--set train.step", "did you mean `steps`?"][..]),
         ("train.samples=3", &["`method.samples`"]),
@@ -112,23 +112,23 @@ fn config_mistakes_name_their_key() {
         ("task.test=absent.csv", &["absent.csv", "no such file"]),
         ("steps", &["KEY=VALUE"]),
     ] {
-        desk.run(&format!("train task.toml --set {setting}")).assert_refused(parts);
+        dir.run(&format!("train task.toml --set {setting}")).assert_refused(parts);
     }
-    desk.write("typo.toml", "[train]\n\nlearning_rte = 0.1");
-    desk.run("train typo.toml").assert_refused(&["typo.toml, line 3", "did you mean `learning_rate`?"]);
-    desk.write("typo.toml", "\nseed = one");
-    desk.run("train typo.toml").assert_refused(&["typo.toml, line 2"]);
+    dir.write("typo.toml", "[train]\n\nlearning_rte = 0.1");
+    dir.run("train typo.toml").assert_refused(&["typo.toml, line 3", "did you mean `learning_rate`?"]);
+    dir.write("typo.toml", "\nseed = one");
+    dir.run("train typo.toml").assert_refused(&["typo.toml, line 2"]);
 }
 
 #[test]
 fn work_that_cannot_fit_in_memory_is_refused() {
-    let desk = TestDir::new();
-    for words in ["train task.toml", "eval task.toml", HELLO] {
-        CommandOutput::capture(desk.command(words).env("TEMPER_MEMORY_GB", "0.01"))
+    let dir = TestDir::new();
+    for args in ["train task.toml", "eval task.toml", HELLO] {
+        CommandOutput::capture(dir.command(args).env("TEMPER_MEMORY_GB", "0.01"))
             .assert_refused(&["the work needs about", "but only"]);
     }
-    desk.run("train task.toml --set method.samples=1000000000000").assert_refused(&["the work needs about"]);
-    assert!(!desk.path("runs").exists());
+    dir.run("train task.toml --set method.samples=1000000000000").assert_refused(&["the work needs about"]);
+    assert!(!dir.path("runs").exists());
 }
 
 #[test]

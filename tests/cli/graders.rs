@@ -1,12 +1,12 @@
 //! What the graders make of thinking blocks and of numbered answers, and that they leave no process behind.
 
-use super::tasks::assert_verdicts;
+use super::tasks::assert_grades;
 use super::*;
 
 #[test]
 fn only_what_follows_the_thinking_is_graded() {
     for kind in ["exact'", "exact'\npattern = '[0-9]+'", "number'", "math'"] {
-        assert_verdicts(
+        assert_grades(
             &format!("kind = '{kind}"),
             &[
                 ("<think>The answer is \\boxed{3}.</think>\n\n8", "8", true),
@@ -18,66 +18,66 @@ fn only_what_follows_the_thinking_is_graded() {
             ],
         );
     }
-    assert_verdicts("kind = 'choice'", &[("<think>no</think> yes", "yes", true), ("<think>no", "no", false)]);
-    assert_verdicts(
+    assert_grades("kind = 'choice'", &[("<think>no</think> yes", "yes", true), ("<think>no", "no", false)]);
+    assert_grades(
         "kind = 'number'\nprefill = '<think>The answer is'",
         &[(" 3? No.</think>Of 2 kinds there are 8", "8", true), (" 8", "8", false)],
     );
-    assert_verdicts("kind = 'number'\nprefill = '<think></think>The answer is'", &[(" 8, in 2 bags", "8", true)]);
+    assert_grades("kind = 'number'\nprefill = '<think></think>The answer is'", &[(" 8, in 2 bags", "8", true)]);
 }
 
 #[test]
 fn a_pick_within_the_thinking_is_none() {
-    let desk = TestDir::empty();
-    desk.write("task.toml", "task = { kind = 'multiple_choice', test = 'test.jsonl' }");
+    let dir = TestDir::empty();
+    dir.write("task.toml", "task = { kind = 'multiple_choice', test = 'test.jsonl' }");
     let replies = ["<think>The answer is A.</think>\nB", "<think>The answer is B.", "Answer: B</think>Answer: A"];
     let row = json!({ "question": "?", "choices": ["oak", "elm"], "answer": "<think>Not oak.</think>B" });
-    desk.write_rows("test.jsonl", replies.map(|_| row.clone()));
-    desk.write_rows("replies.jsonl", replies.map(|reply| json!({ "text": reply })));
-    desk.ok("eval task.toml --predictions replies.jsonl --outputs graded.jsonl");
-    let scores = Vec::from_iter(json_lines(&desk.text("graded.jsonl")).iter().map(|row| number(&row["score"])));
+    dir.write_rows("test.jsonl", replies.map(|_| row.clone()));
+    dir.write_rows("replies.jsonl", replies.map(|reply| json!({ "text": reply })));
+    dir.ok("eval task.toml --predictions replies.jsonl --outputs graded.jsonl");
+    let scores = dir.read_rows("graded.jsonl").iter().map(|row| number(&row["score"])).collect::<Vec<_>>();
     assert_eq!(scores, [1.0, 0.0, 0.0]);
 }
 
 #[test]
 fn a_target_that_only_thinks_is_refused() {
-    let desk = TestDir::empty();
-    desk.write("task.toml", "task = { kind = 'exact', test = 'test.jsonl' }");
-    desk.write_rows("test.jsonl", [json!({ "text": "?", "answer": "<think>It is 8" })]);
-    desk.run("eval task.toml --predictions test.jsonl")
+    let dir = TestDir::empty();
+    dir.write("task.toml", "task = { kind = 'exact', test = 'test.jsonl' }");
+    dir.write_rows("test.jsonl", [json!({ "text": "?", "answer": "<think>It is 8" })]);
+    dir.run("eval task.toml --predictions test.jsonl")
         .assert_refused(&["test.jsonl, line 1", "no answer after its thinking"]);
 }
 
 #[cfg(unix)]
 #[test]
 fn a_users_grader_gets_the_thinking_too() {
-    let desk = rewards::graded_by(r#"case "$line" in *'<think>a</think>b'*) echo 1;; *) echo 0;; esac"#);
-    desk.write_rows("replies.jsonl", vec![json!({ "text": "<think>a</think>b" }); 30]);
-    assert_eq!(desk.ok("eval task/own.toml --predictions replies.jsonl --json").json()["score"], 1.0);
+    let dir = rewards::graded_by(r#"case "$line" in *'<think>a</think>b'*) echo 1;; *) echo 0;; esac"#);
+    dir.write_rows("replies.jsonl", vec![json!({ "text": "<think>a</think>b" }); 30]);
+    assert_eq!(dir.ok("eval task/own.toml --predictions replies.jsonl --json").json()["score"], 1.0);
 }
 
 #[test]
 fn letter_case_is_folded_in_every_script() {
-    assert_verdicts(
+    assert_grades(
         "kind = 'exact'\nignore_case = true",
         &[("STRASSE", "Straße", true), ("İZMİR", "izmir", true), ("ılık", "ilik", false)],
     );
 }
 
-/// A desk whose test rows, and training rows if there are any, have these options and answers.
+/// Returns a directory whose test rows, and training rows if there are any, have these options and answers.
 fn questions(choices: &Value, test: Value, train: Value) -> TestDir {
-    let desk = TestDir::empty();
+    let dir = TestDir::empty();
     let mut config = String::from("[task]\nkind = 'multiple_choice'\n");
     for (split, answers) in [("test", test), ("train", train)] {
         let Value::Array(answers) = answers else { continue };
         let rows = answers.iter().enumerate().map(|(index, answer)| {
             json!({ "question": format!("{split} {index}"), "choices": choices, "answer": answer, "text": "A" })
         });
-        desk.write_rows(&format!("{split}.jsonl"), rows);
+        dir.write_rows(&format!("{split}.jsonl"), rows);
         config += &format!("{split} = '{split}.jsonl'\n");
     }
-    desk.write("task.toml", config + "input = 'question'");
-    desk
+    dir.write("task.toml", config + "input = 'question'");
+    dir
 }
 
 const EVAL: &str = "eval task.toml --predictions test.jsonl --outputs graded.jsonl";
@@ -102,10 +102,10 @@ fn the_data_settles_what_a_number_means() {
         (&labelled, json!(["2", "9"]), json!(null), "AC"),
         (&labelled, json!([1, 0]), json!(null), "BA"),
     ] {
-        let desk = questions(choices, test.clone(), train);
-        desk.ok(EVAL);
-        let graded = json_lines(&desk.text("graded.jsonl"));
-        let targets = String::from_iter(graded.iter().map(|row| row["target"].as_str().unwrap()));
+        let dir = questions(choices, test.clone(), train);
+        dir.ok(EVAL);
+        let graded = dir.read_rows("graded.jsonl");
+        let targets = graded.iter().map(|row| row["target"].as_str().unwrap()).collect::<String>();
         assert_eq!(targets, letters, "{choices} {test}");
     }
 }
@@ -131,7 +131,7 @@ pub mod processes {
 
     use super::*;
 
-    /// The first that `find` gives. The limit on tries is only there so that a failure ends.
+    /// Polls `find` until it gives a value. The limit on tries is only there so that a failure ends.
     #[track_caller]
     pub fn wait_for<T>(mut find: impl FnMut() -> Option<T>) -> T {
         for _ in 0..6000 {
@@ -151,7 +151,7 @@ pub mod processes {
         assert!(processes.iter().all(is_alive));
         assert!(Command::new("kill").args(["-s", signal, &temper.id().to_string()]).status().unwrap().success());
         assert!(!wait_for(|| temper.try_wait().unwrap()).success());
-        wait_for(|| (!processes.iter().any(is_alive)).then_some(()));
+        wait_for(|| if processes.iter().any(is_alive) { None } else { Some(()) });
     }
 
     #[test]
@@ -163,11 +163,11 @@ pub mod processes {
             echo $$ $child $apart $orphan > ids.new && mv ids.new ids
             wait";
         for signal in ["INT", "TERM", "KILL"] {
-            let desk = rewards::graded_by(script);
-            let mut command = desk.command("train task/own.toml --out run --set task.timeout=600");
+            let dir = rewards::graded_by(script);
+            let mut command = dir.command("train task/own.toml --out run --set task.timeout=600");
             let temper = command.stdout(Stdio::null()).stderr(Stdio::null()).spawn().unwrap();
-            let ids = wait_for(|| fs::read_to_string(desk.path("task/ids")).ok());
-            let ids = Vec::from_iter(ids.split_whitespace().map(|id| id.parse().unwrap()));
+            let ids = wait_for(|| fs::read_to_string(dir.path("task/ids")).ok());
+            let ids = ids.split_whitespace().map(|id| id.parse().unwrap()).collect::<Vec<_>>();
             assert_eq!(ids.len(), 4);
             assert_all_end(temper, signal, &ids);
         }
@@ -176,11 +176,11 @@ pub mod processes {
 
 #[test]
 fn an_integer_past_64_bits_keeps_its_digits_in_json() {
-    let desk = TestDir::new();
-    desk.write("test.jsonl", r#"{"text": "Count.", "label": 1000000000000000000000000000001}"#);
+    let dir = TestDir::new();
+    dir.write("test.jsonl", r#"{"text": "Count.", "label": 1000000000000000000000000000001}"#);
     for (reply, score) in [("1000000000000000000000000000001", 1.0), ("1000000000000000000000000000000", 0.0)] {
-        desk.write_rows("replies.jsonl", [json!({ "text": reply })]);
-        let outcome = desk.ok("eval task.toml --set task.kind=number --predictions replies.jsonl --json");
-        assert_eq!(outcome.json()["score"], score);
+        dir.write_rows("replies.jsonl", [json!({ "text": reply })]);
+        let output = dir.ok("eval task.toml --set task.kind=number --predictions replies.jsonl --json");
+        assert_eq!(output.json()["score"], score);
     }
 }

@@ -9,29 +9,27 @@ method = { kind = "ilql", head_size = 16, head_learning_rate = 0.02, alpha = 0.5
 train = { steps = 20, batch_size = 8, eval_every = 10 }
 "#;
 
-/// Of a tiny model, with texts whose last word decides their rating.
-pub fn desk(model: &str) -> TestDir {
-    let desk = TestDir::empty();
-    desk.copy_model(model, "model");
-    desk.write("ilql.toml", CONFIG);
+/// Returns a directory with this tiny model, `ilql.toml`, and texts whose last word decides their rating.
+pub fn test_dir(model: &str) -> TestDir {
+    let dir = TestDir::empty();
+    dir.copy_model(model, "model");
+    dir.write("ilql.toml", CONFIG);
     let row =
         |row: usize| json!({ "text": format!("{row} is {}", ["bad", "fine"][row % 2]), "rating": 1 + 4 * (row % 2) });
-    desk.write_rows("rated.jsonl", (0..16).map(row));
-    desk
+    dir.write_rows("rated.jsonl", (0..16).map(row));
+    dir
 }
 
-/// The first example as the model sees it, and its rating.
-fn seen(desk: &TestDir, name: &str, content: &str, flags: &str) -> (String, f64) {
-    desk.write(name, content);
-    let facts = desk
-        .ok(&format!("inspect ilql.toml --set task.train={name} --set task.validation={name} {flags} --json"))
-        .json();
-    (facts["examples"][0]["text"].as_str().unwrap().to_owned(), number(&facts["examples"][0]["rating"]))
+/// Writes a file of rows, and returns its first example as `temper inspect` shows it.
+fn first_example(dir: &TestDir, name: &str, content: &str, flags: &str) -> Value {
+    dir.write(name, content);
+    let args = format!("inspect ilql.toml --set task.train={name} --set task.validation={name} {flags} --json");
+    dir.ok(&args).json()["examples"][0].take()
 }
 
 #[test]
 fn every_layout_of_a_rated_row_is_recognised() {
-    let desk = desk("llama");
+    let dir = test_dir("llama");
     let turns = r#"[{"role": "user", "content": "A"}, {"role": "assistant", "content": "b"}, {"role": "user", "content": "C"}, {"role": "assistant", "content": "d"}]"#;
     let chat = "<s><|user|>\nA<|end|>\n<|assistant|>\n⟦b<|end|>⟧\n";
     for (name, content, flags, expected) in [
@@ -80,19 +78,21 @@ fn every_layout_of_a_rated_row_is_recognised() {
             "<s>⟦1234⟧",
         ),
     ] {
-        assert_eq!(seen(&desk, name, content, flags), (expected.to_owned(), -0.5), "{name}");
+        let example = first_example(&dir, name, content, flags);
+        assert_eq!(example["text"], expected, "{name}");
+        assert_eq!(example["rating"], -0.5, "{name}");
     }
     let parquet = quoted_repo_path("tests/reference/rows.parquet");
     assert_eq!(
-        desk.ok(&format!("inspect ilql.toml --set task.train={parquet} --set task.validation={parquet} --json")).json()
+        dir.ok(&format!("inspect ilql.toml --set task.train={parquet} --set task.validation={parquet} --json")).json()
             ["ratings"]["mean"],
         1.5
     );
 }
 
 #[test]
-fn bad_rows_and_settings_are_refused_with_their_place() {
-    let desk = desk("llama");
+fn bad_rows_and_settings_are_refused_with_their_location() {
+    let dir = test_dir("llama");
     for (row, parts) in [
         (r#"{"text": "a"}"#, &["bad.jsonl", "task.reward"][..]),
         (r#"{"text": "a", "reward": "NaN"}"#, &["line 1", "not a finite number"]),
@@ -101,8 +101,8 @@ fn bad_rows_and_settings_are_refused_with_their_place() {
         (r#"{"prompt": "a", "reward": 1}"#, &["line 1", "task.target"]),
         (r#"{"words": "a", "reward": 1}"#, &["line 1", "task.input"]),
     ] {
-        desk.write("bad.jsonl", row);
-        desk.run("train ilql.toml --set task.train=bad.jsonl").assert_refused(parts);
+        dir.write("bad.jsonl", row);
+        dir.run("train ilql.toml --set task.train=bad.jsonl").assert_refused(parts);
     }
     for (key, part) in [
         ("task.input=txet", "did you mean `text`"),
@@ -112,9 +112,9 @@ fn bad_rows_and_settings_are_refused_with_their_place() {
         ("train.metric=reward", "task.command"),
         ("method.mask=none.json", "no such file"),
     ] {
-        desk.run(&format!("train ilql.toml --set {key}")).assert_refused(&[part]);
+        dir.run(&format!("train ilql.toml --set {key}")).assert_refused(&[part]);
     }
-    assert!(!desk.path("runs").exists());
+    assert!(!dir.path("runs").exists());
 }
 
 #[test]
@@ -125,19 +125,20 @@ fn the_heads_learn_the_ratings_with_every_adapter() {
         ("llama", "--set adapter.top_layers=0 --set model.precision=int8", json!([])),
         ("qwen3", "--set adapter.kind=full --set adapter.top_layers=1", json!(null)),
     ] {
-        let desk = desk(model);
-        desk.ok(&format!("train ilql.toml {keys} --out run"));
-        let (summary, adapter) = (desk.json("run/summary.json"), desk.ok("inspect run/adapter --json").json());
+        let dir = test_dir(model);
+        dir.ok(&format!("train ilql.toml {keys} --out run"));
+        let summary = dir.json("run/summary.json");
+        let adapter = dir.ok("inspect run/adapter --json").json();
         // The ratings are 1 and 5, so to expect their mean is to be out by 2.
-        assert!(summary["metric"] == "value_error" && summary["base"]["score"] == 4.0, "{summary}");
+        assert_eq!(summary["metric"], "value_error", "{summary}");
+        assert_eq!(summary["base"]["score"], 4.0, "{summary}");
         assert!(number(&summary["tuned"]["score"]) < 1.0, "{model}: {summary}");
         assert!(adapter["parts"] == parts || adapter["layers"] == json!([1]), "{adapter}");
         assert_eq!(
-            desk.ok(&format!("eval ilql.toml {keys} --adapter run --json")).json()["score"],
+            dir.ok(&format!("eval ilql.toml {keys} --adapter run --json")).json()["score"],
             summary["tuned"]["score"]
         );
-        let line =
-            json_lines(&desk.text("run/metrics.jsonl")).into_iter().rfind(|line| line["loss_q"].is_number()).unwrap();
+        let line = dir.read_rows("run/metrics.jsonl").into_iter().rfind(|line| line["loss_q"].is_number()).unwrap();
         let [loss, q, v, cql, awac] =
             ["loss", "loss_q", "loss_v", "loss_cql", "loss_awac"].map(|key| number(&line[key]));
         assert!((q + v + 0.1 * cql + awac - loss).abs() < 1e-9, "{line}");
@@ -147,66 +148,67 @@ fn the_heads_learn_the_ratings_with_every_adapter() {
 
 #[test]
 fn targets_move_only_on_their_schedule_and_slow_ones_are_warned_of() {
-    let desk = desk("gpt2");
-    desk.ok("train ilql.toml --set train.steps=7 --set train.eval_every=1 --set adapter.top_layers=0 --set method.sync_every=3 --out run");
-    let lines = json_lines(&desk.text("run/metrics.jsonl"));
-    let scores = Vec::from_iter(lines.iter().filter_map(|line| line["score"].as_f64()));
-    assert_eq!(Vec::from_iter((1..8).filter(|&step| scores[step] != scores[step - 1])), [3, 6]);
-    desk.ok("train ilql.toml --set method.alpha=0.001 --out slow").assert_warns("barely move");
-    desk.write_rows("rated.jsonl", ["a", "b", "c"].map(|text| json!({ "text": text, "rating": 0.1 })));
-    desk.ok("train ilql.toml --out flat").assert_warns("same rating");
+    let dir = test_dir("gpt2");
+    dir.ok("train ilql.toml --set train.steps=7 --set train.eval_every=1 --set adapter.top_layers=0 --set method.sync_every=3 --out run");
+    let lines = dir.read_rows("run/metrics.jsonl");
+    let scores = lines.iter().filter_map(|line| line["score"].as_f64()).collect::<Vec<_>>();
+    assert_eq!((1..8).filter(|&step| scores[step] != scores[step - 1]).collect::<Vec<_>>(), [3, 6]);
+    dir.ok("train ilql.toml --set method.alpha=0.001 --out slow").assert_warns("barely move");
+    dir.write_rows("rated.jsonl", ["a", "b", "c"].map(|text| json!({ "text": text, "rating": 0.1 })));
+    dir.ok("train ilql.toml --out flat").assert_warns("same rating");
 }
 
 #[test]
 fn a_resumed_run_is_the_unbroken_one_on_any_threads_and_another_can_start_from_it() {
-    let desk = desk("gpt-neox");
-    desk.ok("train ilql.toml --threads 1 --out whole");
-    desk.ok("train ilql.toml --threads 3 --set train.steps=10 --out parts");
-    desk.ok("train parts/config.toml --threads 2 --set train.steps=20 --resume");
+    let dir = test_dir("gpt-neox");
+    dir.ok("train ilql.toml --threads 1 --out whole");
+    dir.ok("train ilql.toml --threads 3 --set train.steps=10 --out parts");
+    dir.ok("train parts/config.toml --threads 2 --set train.steps=20 --resume");
     for name in ["metrics.jsonl", "adapter/adapter.safetensors", "adapter/adapter.json"] {
-        assert!(desk.read(&format!("whole/{name}")) == desk.read(&format!("parts/{name}")), "{name}");
+        assert!(dir.read(&format!("whole/{name}")) == dir.read(&format!("parts/{name}")), "{name}");
     }
-    let (started, score) =
-        ("train ilql.toml --set adapter.start=whole", number(&desk.json("whole/summary.json")["tuned"]["score"]));
-    desk.ok(&format!("{started} --out started"));
-    assert_eq!(desk.json("started/summary.json")["base"]["score"], score);
-    desk.run(&format!("{started} --set method.two_qs=false --out one"))
+    let started = "train ilql.toml --set adapter.start=whole";
+    let score = number(&dir.json("whole/summary.json")["tuned"]["score"]);
+    dir.ok(&format!("{started} --out started"));
+    assert_eq!(dir.json("started/summary.json")["base"]["score"], score);
+    dir.run(&format!("{started} --set method.two_qs=false --out one"))
         .assert_refused(&["value heads", "two_qs = true"]);
 }
 
 #[test]
 fn heads_go_with_every_export_and_prompts_open_as_the_texts_did() {
-    let desk = desk("gpt2");
-    desk.edit_json("model/tokenizer.json", |tokenizer| tokenizer["post_processor"] = Value::Null);
-    desk.ok("train ilql.toml --out run");
+    let dir = test_dir("gpt2");
+    dir.edit_json("model/tokenizer.json", |tokenizer| tokenizer["post_processor"] = Value::Null);
+    dir.ok("train ilql.toml --out run");
     let reply = |flags: &str| {
-        desk.ok(&format!("generate --precision f32 --max-new-tokens 8 --json {flags}")).json()["token_ids"].clone()
+        dir.ok(&format!("generate --precision f32 --max-new-tokens 8 --json {flags}")).json()["token_ids"].clone()
     };
     let expected = reply("--model model --adapter run '3 is'");
     assert_ne!(reply("--model model --adapter run --beta 0 '3 is'"), expected);
     assert_eq!(reply("--model model --adapter run ''"), reply("--model model --adapter run '<s>'"));
     for (format, flags) in [("merged", "--model merged"), ("peft", "--model model --adapter peft")] {
-        desk.ok(&format!("export --model model --adapter run --format {format} --out {format}"));
+        dir.ok(&format!("export --model model --adapter run --format {format} --out {format}"));
         assert_eq!(
             [reply(&format!("{flags} '3 is'")), reply(&format!("{flags} '<s>3 is'"))],
             [expected.clone(), expected.clone()]
         );
     }
     let chosen =
-        |beta| desk.ok(&format!("generate --model merged --choice bad --choice fine --beta={beta} '3 is'")).stdout;
+        |beta| dir.ok(&format!("generate --model merged --choice bad --choice fine --beta={beta} '3 is'")).stdout;
     assert_ne!(chosen(1000), chosen(-1000));
-    desk.run("generate --model peft Hi").assert_refused(&["a LoRA", "as the adapter"]);
+    dir.run("generate --model peft Hi").assert_refused(&["a LoRA", "as the adapter"]);
 }
 
 #[test]
 fn a_model_without_weights_is_random_only_on_request() {
-    let desk = desk("gpt2");
-    fs::remove_file(desk.path("model/model.safetensors")).unwrap();
-    desk.run("train ilql.toml").assert_refused(&["model.safetensors", "model.init"]);
+    let dir = test_dir("gpt2");
+    fs::remove_file(dir.path("model/model.safetensors")).unwrap();
+    dir.run("train ilql.toml").assert_refused(&["model.safetensors", "model.init"]);
     let weights = [("a", 0), ("b", 0), ("c", 1)].map(|(out, seed)| {
-        desk.ok(&format!("train ilql.toml --set model.init=random --set seed={seed} --set train.steps=1 --out {out}"));
-        desk.read(&format!("{out}/model/model.safetensors"))
+        dir.ok(&format!("train ilql.toml --set model.init=random --set seed={seed} --set train.steps=1 --out {out}"));
+        dir.read(&format!("{out}/model/model.safetensors"))
     });
-    assert!(weights[0] == weights[1] && weights[0] != weights[2]);
-    desk.run("generate --model c/model --adapter a Hi").assert_refused(&["another model"]);
+    assert!(weights[0] == weights[1]);
+    assert!(weights[0] != weights[2]);
+    dir.run("generate --model c/model --adapter a Hi").assert_refused(&["another model"]);
 }

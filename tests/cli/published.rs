@@ -5,47 +5,49 @@ use std::io::Read;
 use super::*;
 
 fn rows(file: &str) -> Vec<Value> {
-    let bytes = fs::read(repo_path("data").join(file)).unwrap_or_else(|cause| panic!("data/{file}: {cause}"));
+    let bytes = fs::read(repo_path("data").join(file)).unwrap_or_else(|error| panic!("data/{file}: {error}"));
     let mut text = String::new();
-    match file.rsplit('.').next() {
-        Some("json") => return serde_json::from_slice(&bytes).unwrap(),
-        Some("gz") => flate2::read::GzDecoder::new(&bytes[..]).read_to_string(&mut text).unwrap(),
-        _ => (&bytes[..]).read_to_string(&mut text).unwrap(),
-    };
-    json_lines(&text)
+    if file.ends_with(".gz") {
+        flate2::read::GzDecoder::new(&bytes[..]).read_to_string(&mut text).unwrap();
+    } else {
+        text = String::from_utf8(bytes).unwrap();
+    }
+    if file.ends_with(".json") { serde_json::from_str(&text).unwrap() } else { json_lines(&text) }
 }
 
-/// Has `reply` answer each row of a file, and expects `score` for every one.
+/// Asserts that every row of `file` gets this `score`. `reply` answers a row, whose columns it can look up by name.
 #[track_caller]
 fn assert_all(kind: &str, file: &str, score: f64, reply: impl Fn(&dyn Fn(&str) -> String) -> String) {
-    let (desk, rows) = (TestDir::empty(), rows(file));
-    desk.write("task.toml", format!("[task]\nkind = '{kind}'\ntest = {}", json!(repo_path("data").join(file))));
-    desk.write_rows(
+    let dir = TestDir::empty();
+    let rows = rows(file);
+    dir.write("task.toml", format!("[task]\nkind = '{kind}'\ntest = {}", json!(repo_path("data").join(file))));
+    dir.write_rows(
         "replies.jsonl",
         rows.iter().map(|row| json!({ "text": reply(&|column| row[column].as_str().unwrap().to_owned()) })),
     );
-    desk.ok("eval task.toml --predictions replies.jsonl --outputs graded.jsonl");
-    let graded = json_lines(&desk.text("graded.jsonl"));
+    dir.ok("eval task.toml --predictions replies.jsonl --outputs graded.jsonl");
+    let graded = dir.read_rows("graded.jsonl");
     let exceptions: Vec<_> = (1..)
         .zip(&graded)
         .filter(|(_, row)| row["score"] != score)
         .map(|(line, row)| (line, &row["answer"], &row["remark"]))
         .collect();
     println!("{file}: {} of {} score {score}", graded.len() - exceptions.len(), rows.len());
-    assert!(graded.len() == rows.len() && exceptions.is_empty(), "{exceptions:#?}");
+    assert!(graded.len() == rows.len(), "{exceptions:#?}");
+    assert!(exceptions.is_empty(), "{exceptions:#?}");
 }
 
-/// With its last digit changed, or else its last letter.
+/// Returns a wrong answer: `answer` with its last digit changed, or else its last letter.
 fn altered(answer: &str) -> String {
-    let at = answer
+    let index = answer
         .rfind(|c: char| c.is_ascii_digit() && !answer.contains("}^2"))
         .or(answer.find(|c: char| c.is_ascii_digit()));
-    let at = at.or(answer.rfind(char::is_alphabetic)).unwrap();
-    let new = match answer.as_bytes()[at] {
+    let index = index.or(answer.rfind(char::is_alphabetic)).unwrap();
+    let new = match answer.as_bytes()[index] {
         b'9' => b'8',
         other => other + 1,
     };
-    format!("{}{}{}", &answer[..at], char::from(new), &answer[at + 1..])
+    format!("{}{}{}", &answer[..index], char::from(new), &answer[index + 1..])
 }
 
 #[test]
@@ -70,7 +72,8 @@ fn long_math() {
         assert_all("math", "math500/test.jsonl", 0.0, |row| frame.replace('@', &altered(&row("answer"))));
     }
     assert_all("math", "math500/test.jsonl", 0.0, |row| {
-        let (solution, answer) = (row("solution"), row("answer"));
+        let solution = row("solution");
+        let answer = row("answer");
         let (working, boxed) = solution.rsplit_once(r"\boxed").unwrap();
         format!(r"{working}\boxed{}", boxed.replacen(&answer, &altered(&answer), 1))
     });
@@ -80,7 +83,7 @@ fn long_math() {
 #[ignore = "needs data/arc"]
 fn long_arc() {
     for file in ["arc/ARC-Easy-test.jsonl", "arc/ARC-Challenge-test.jsonl"] {
-        let letter = |key: String| key.parse::<u8>().map_or(key, |place| char::from(b'A' + place - 1).into());
+        let letter = |key: String| key.parse::<u8>().map_or(key, |position| char::from(b'A' + position - 1).into());
         assert_all("multiple_choice", file, 1.0, |row| format!("The answer is ({}).", letter(row("answerKey"))));
         assert_all("multiple_choice", file, 0.0, |row| {
             format!("The answer is ({}).", altered(&letter(row("answerKey"))))

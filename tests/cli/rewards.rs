@@ -4,81 +4,85 @@ use temper::{Attempt, Config, Reward, RewardError, Split, Start};
 
 use super::*;
 
-/// A task whose grader is this shell script, which has each request in `$line`.
+/// Returns a directory with the task `task/own.toml`, whose grader is this shell script, which has each request in `$line`.
 #[cfg(unix)]
 pub fn graded_by(script: &str) -> TestDir {
-    let desk = TestDir::new();
-    desk.write("task/grade.sh", format!("while read -r line; do\n{script}\ndone"));
+    let dir = TestDir::new();
+    dir.write("task/grade.sh", format!("while read -r line; do\n{script}\ndone"));
     let task = "kind = 'command'\ncommand = ['sh', 'grade.sh']\ntrain = '../train.jsonl'\ntest = '../test.jsonl'\nmax_new_tokens = 2";
-    desk.write(
+    dir.write(
         "task/own.toml",
         format!("model.source = '../model'\n[train]\nsteps = 30\nlearning_rate = 0.1\n[task]\n{task}"),
     );
-    desk
+    dir
 }
 
 #[cfg(unix)]
 #[test]
 fn a_programs_reward_is_learned() {
-    let desk =
+    let dir =
         graded_by(r#"case "$line" in *'"reply":"'[a-z]*) echo '{"reward": 2.5}';; *) echo '{"reward": -1}';; esac"#);
-    desk.ok("train task/own.toml --out run");
-    let summary = desk.json("run/summary.json");
-    assert!(
-        summary["metric"] == "reward"
-            && number(&summary["tuned"]["score"]) > 2.0
-            && number(&summary["difference"]["low"]) > 0.0,
-        "{summary}"
-    );
-    assert_eq!(desk.ok("eval run/config.toml --adapter run --json").json()["score"], summary["tuned"]["score"]);
+    dir.ok("train task/own.toml --out run");
+    let summary = dir.json("run/summary.json");
+    assert_eq!(summary["metric"], "reward", "{summary}");
+    assert!(number(&summary["tuned"]["score"]) > 2.0, "{summary}");
+    assert!(number(&summary["difference"]["low"]) > 0.0, "{summary}");
+    assert_eq!(dir.ok("eval run/config.toml --adapter run --json").json()["score"], summary["tuned"]["score"]);
 }
 
 #[cfg(unix)]
 #[test]
 fn a_reply_that_breaks_the_grader_counts_as_wrong() {
-    let desk =
+    let dir =
         graded_by(r#"case "$line" in *'1","target"'*) echo '{"error": "no judge"}';; *) echo '{"reward": 1}';; esac"#);
-    let outcome = desk.ok("eval task/own.toml --json --outputs out.jsonl");
-    assert!(outcome.json()["score"] == 0.9 && outcome.json()["n"] == 30 && outcome.json()["ungraded_replies"] == 3);
-    outcome.assert_warns("failed on 3 of 30 replies");
-    let row = &json_lines(&desk.text("out.jsonl"))[1];
-    assert!(row["score"].is_null() && row["remark"] == "no judge");
+    let output = dir.ok("eval task/own.toml --json --outputs out.jsonl");
+    assert_eq!(output.json()["score"], 0.9);
+    assert_eq!(output.json()["n"], 30);
+    assert_eq!(output.json()["ungraded_replies"], 3);
+    output.assert_warns("failed on 3 of 30 replies");
+    let row = &dir.read_rows("out.jsonl")[1];
+    assert!(row["score"].is_null());
+    assert_eq!(row["remark"], "no judge");
 
     let first_step = |method: &str| {
-        desk.ok(&format!("train task/own.toml --set method.kind={method} --set train.steps=1 --set train.batch_size=40 --out {method}"));
-        json_lines(&desk.text(&format!("{method}/metrics.jsonl"))).remove(1)
+        dir.ok(&format!("train task/own.toml --set method.kind={method} --set train.steps=1 --set train.batch_size=40 --out {method}"));
+        dir.read_rows(&format!("{method}/metrics.jsonl")).remove(1)
     };
-    let (reinforce, cem) = (first_step("reinforce"), first_step("cem"));
+    let reinforce = first_step("reinforce");
+    let cem = first_step("cem");
     // A step has 36 rows, with eight samples or 32 candidates each.
-    let [of_reinforce, of_cem] =
-        [(&reinforce, 8.0), (&cem, 32.0)].map(|(step, each)| number(&step["ungraded"]) / each / 36.0);
-    assert!(of_reinforce > 0.0 && (number(&reinforce["reward"]) + of_reinforce - 1.0).abs() < 1e-9, "{reinforce}");
-    assert!(of_cem > 0.0 && (number(&cem["fitness"]["max"]) + of_cem - 1.0).abs() < 1e-9, "{cem}");
+    let reinforce_ungraded = number(&reinforce["ungraded"]) / 8.0 / 36.0;
+    let cem_ungraded = number(&cem["ungraded"]) / 32.0 / 36.0;
+    assert!(reinforce_ungraded > 0.0, "{reinforce}");
+    assert!((number(&reinforce["reward"]) + reinforce_ungraded - 1.0).abs() < 1e-9, "{reinforce}");
+    assert!(cem_ungraded > 0.0, "{cem}");
+    assert!((number(&cem["fitness"]["max"]) + cem_ungraded - 1.0).abs() < 1e-9, "{cem}");
 }
 
 #[cfg(unix)]
 #[test]
 fn breaking_the_grader_is_no_better_than_the_worst_negative_reward() {
-    let desk = graded_by(
+    let dir = graded_by(
         r#"case "$line" in *'"reply":"x'*) echo '{"error": "no"}';; *'"reply":"a'*) echo -1;; *) echo -5;; esac"#,
     );
     for (name, reply) in [("poor", "b"), ("broken", "x")] {
-        desk.write_rows(
+        dir.write_rows(
             &format!("{name}.jsonl"),
             (0..30).map(|row| json!({ "text": if row < 3 { "a" } else { reply } })),
         );
     }
-    desk.ok("eval task/own.toml --predictions poor.jsonl --outputs poor-out.jsonl");
-    let judged = desk.ok("eval task/own.toml --predictions broken.jsonl --against poor-out.jsonl --json").json();
-    assert!(judged["score"] == -4.6 && judged["difference"]["mean"] == 0.0, "{judged}");
+    dir.ok("eval task/own.toml --predictions poor.jsonl --outputs poor-out.jsonl");
+    let evaluation = dir.ok("eval task/own.toml --predictions broken.jsonl --against poor-out.jsonl --json").json();
+    assert_eq!(evaluation["score"], -4.6, "{evaluation}");
+    assert_eq!(evaluation["difference"]["mean"], 0.0, "{evaluation}");
 }
 
 #[cfg(unix)]
 #[test]
 fn a_grader_that_always_gives_the_same_is_named_as_the_cause() {
-    let outcome = graded_by("echo 0").ok("train task/own.toml --set train.steps=2");
-    outcome.assert_warns("the rewards never varied");
-    assert!(!outcome.stderr.contains("learning_rate"), "{}", outcome.stderr);
+    let output = graded_by("echo 0").ok("train task/own.toml --set train.steps=2");
+    output.assert_warns("the rewards never varied");
+    assert!(!output.stderr.contains("learning_rate"), "{}", output.stderr);
 }
 
 #[cfg(unix)]
@@ -98,20 +102,21 @@ fn a_grader_that_breaks_down_stops_a_run_that_can_go_on() {
         .run("train task/own.toml --set 'task.command=[\"./absent\"]'")
         .assert_refused(&["task.command", "cannot be started"]);
 
-    let desk = graded_by(
+    let dir = graded_by(
         r#"count=$((count + 1)); [ -e mended ] || [ $count -lt 500 ] || exit; echo "{\"reward\": ${#line}}""#,
     );
-    desk.run("train task/own.toml --out run").assert_fails(1, &["ended without an answer"]);
-    assert_eq!(desk.ok("inspect run --json").json()["step"], 3);
-    desk.write("task/mended", "");
-    desk.ok("train run/config.toml --resume");
-    desk.ok("train task/own.toml --out unbroken");
-    assert_eq!(desk.text("run/metrics.jsonl"), desk.text("unbroken/metrics.jsonl"));
+    dir.run("train task/own.toml --out run").assert_fails(1, &["ended without an answer"]);
+    assert_eq!(dir.ok("inspect run --json").json()["step"], 3);
+    dir.write("task/mended", "");
+    dir.ok("train run/config.toml --resume");
+    dir.ok("train task/own.toml --out unbroken");
+    assert_eq!(dir.text("run/metrics.jsonl"), dir.text("unbroken/metrics.jsonl"));
 }
 
-struct Contrary;
+/// Prefers the rarest label, and fails on two test rows.
+struct PrefersMaybe;
 
-impl Reward for Contrary {
+impl Reward for PrefersMaybe {
     fn reward(&self, attempt: &Attempt) -> Result<f64, RewardError> {
         match attempt.column("text").as_deref() {
             Some("row 200") => Err("unreadable".into()),
@@ -123,14 +128,14 @@ impl Reward for Contrary {
 
 #[test]
 fn a_reward_in_rust_replaces_the_tasks_grader() {
-    let desk = TestDir::new();
-    let config = Config::load(desk.path("task.toml"), &["adapter.kind=lora", "train.learning_rate=0.02"])
+    let dir = TestDir::new();
+    let config = Config::load(dir.path("task.toml"), &["adapter.kind=lora", "train.learning_rate=0.02"])
         .unwrap()
-        .with_reward(Contrary);
-    let summary = temper::train(&config, desk.path("run"), Start::New, &()).unwrap();
-    assert!(
-        summary.metric == "reward" && summary.tuned.n == 30 && summary.tuned.score == 2.8 && summary.base.score < 1.0,
-        "{summary:?}"
-    );
+        .with_reward(PrefersMaybe);
+    let summary = temper::train(&config, dir.path("run"), Start::New, &()).unwrap();
+    assert_eq!(summary.metric, "reward", "{summary:?}");
+    assert_eq!(summary.tuned.n, 30, "{summary:?}");
+    assert_eq!(summary.tuned.score, 2.8, "{summary:?}");
+    assert!(summary.base.score < 1.0, "{summary:?}");
     assert_eq!(temper::evaluate(&config, None, Split::Test, &()).unwrap().score, summary.base.score);
 }
