@@ -48,12 +48,12 @@ impl Targets {
 
 impl TargetModule {
     /// Returns whether `name` is the module's whole name, or its end from a dot on.
-    pub fn matches_name(&self, name: &str) -> bool {
+    pub(crate) fn matches_name(&self, name: &str) -> bool {
         self.name.strip_suffix(name).is_some_and(|prefix| prefix.is_empty() || prefix.ends_with('.'))
     }
 
     /// Returns the last part of the name, such as `q_proj`. It need not be unique in a layer: GPT-2 has two `c_proj`.
-    pub fn short_name(&self) -> &str {
+    pub(crate) fn short_name(&self) -> &str {
         self.name.rsplit('.').next().unwrap_or_default()
     }
 }

@@ -3,15 +3,15 @@
 use std::collections::BTreeMap;
 
 use super::stored::COPY_AGAIN;
-use super::{Adapter, BaseModel, Lora, ParamSpec, TargetModule};
+use super::{Adapter, AdapterDefinition, BaseModel, Lora, ParamSpec, TargetModule};
 use crate::util::error::{Error, Result};
 
-/// The names and lengths of a site's tensors, in the order of the flat parameters.
-pub(super) fn parts(lora: Option<Lora>, site: &TargetModule) -> Vec<(String, usize)> {
+/// Returns the name and the length of each of a module's tensors, in the order of the flat parameters.
+pub(super) fn parts(lora: Option<Lora>, module: &TargetModule) -> Vec<(String, usize)> {
     match lora {
-        None => vec![(site.name.clone(), site.num_singular_values())],
+        None => vec![(module.name.clone(), module.num_singular_values())],
         Some(lora) => {
-            let infos = lora.parameter_infos(std::slice::from_ref(site));
+            let infos = lora.parameter_infos(std::slice::from_ref(module));
             infos.into_iter().map(|info| (info.name.clone(), info.num_elements())).collect()
         }
     }

@@ -6,7 +6,7 @@ use std::path::Path;
 
 use serde_json::{Map, Value};
 
-use crate::adapter::{Adapter, AdapterKind, BaseModel, BaseWeights, ExportRecord, PromptFormat, TargetModule};
+use crate::adapter::{Adapter, BaseModel, BaseWeights, ExportRecord, PromptFormat, TargetModule};
 use crate::backend::WeightDtype;
 use crate::checkpoint::TensorDigest;
 use crate::config::Precision;
@@ -34,11 +34,8 @@ pub struct Exporter<'a> {
 impl<'a> Exporter<'a> {
     /// Reads the model's tensors once, for its fingerprint, and checks that `adapter` and any value heads are for it.
     pub fn new(mut files: ModelFiles, adapter: Option<&'a Adapter>, monitor: &'a dyn Monitor) -> Result<Self> {
-        if let Some(adapter) = adapter
-            && adapter.manifest.kind == AdapterKind::Custom
-        {
-            let problem = "a custom adapter is defined by Rust code, which other tools cannot load";
-            return Err(adapter.error(problem, "use it through the library, or train an svf, lora or full adapter"));
+        if let Some(adapter) = adapter {
+            adapter.require_built_in()?;
         }
         let (weights, checkpoint_dtype) = files.open_weights(Precision::Auto, monitor)?;
         let params = files.config.param_specs();

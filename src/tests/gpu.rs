@@ -15,26 +15,28 @@ use crate::backend::DefaultBackend as Gpu;
 fn cached_generation_and_an_svf_step_agree_with_ndarray() {
     let gpu = Fixture::<Gpu>::new("qwen3", Precision::F32);
     let reference = Fixture::<NdArray>::new("qwen3", Precision::F32);
-    let replies = reference.complete(&reference.prompts(), &warm(), ROOMY);
-    for limits in [ROOMY, CRAMPED] {
-        assert_eq!(gpu.complete(&gpu.prompts(), &warm(), limits), replies);
+    let replies = reference.complete(&reference.prompts(), &sampling_at(1.0), LARGE_LIMITS);
+    for limits in [LARGE_LIMITS, TINY_LIMITS] {
+        assert_eq!(gpu.complete(&gpu.prompts(), &sampling_at(1.0), limits), replies);
     }
 
-    let (found, found_gradient) = gpu.reinforce(&replies, 1024);
-    let (expected, expected_gradient) = reference.reinforce(&replies, 1024);
-    assert!((found.loss - expected.loss).abs() < 1e-4, "{} against {}", found.loss, expected.loss);
-    assert_close_in_scale(&found_gradient, &expected_gradient, 1e-4, "gradient");
+    let found = gpu.reinforce(&replies, 1024);
+    let expected = reference.reinforce(&replies, 1024);
+    let found_loss = found.metric("loss");
+    let expected_loss = expected.metric("loss");
+    assert!((found_loss - expected_loss).abs() < 1e-4, "{found_loss} against {expected_loss}");
+    assert_close_in_scale(&found.gradient, &expected.gradient, 1e-4, "gradient");
 }
 
 #[test]
 fn a_population_agrees_with_its_members_alone() {
-    super::spaces::assert_populations_agree::<Gpu>();
+    super::adapters::assert_populations_agree::<Gpu>();
 }
 
 #[test]
 fn the_gradient_of_every_kind_of_adapter_agrees_with_ndarray() {
-    let found = super::gradients::of_every_space::<Gpu>();
-    let expected = super::gradients::of_every_space::<NdArray>();
+    let found = super::gradients::of_every_adapter::<Gpu>();
+    let expected = super::gradients::of_every_adapter::<NdArray>();
     assert_eq!(found.len(), expected.len());
     for (found, expected) in found.iter().zip(&expected) {
         assert_close_in_scale(found, expected, 1e-4, "gradient");

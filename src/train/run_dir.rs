@@ -6,8 +6,9 @@ use std::path::{Path, PathBuf};
 
 use serde_json::Value;
 
-use super::checkpoint::{self, RunIdentity};
+use super::checkpoint;
 use super::overview;
+use super::run_identity::RunIdentity;
 use super::summary::Summary;
 use crate::config::{RUN_CONFIG, RUN_METRICS, RUN_SUMMARY};
 use crate::distributed::{is_main_process, world};

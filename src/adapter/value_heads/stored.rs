@@ -188,12 +188,7 @@ impl StoredValueHeads {
         ranks: &ProcessGroup,
         device: &B::Device,
     ) -> Result<ValueHeads<B>> {
-        let load_head = |params: [ParamSpec; 4]| {
-            let [weight1, bias1, weight2, bias2] = params.map(|param| self.weights.read(&param.name, &param.shape));
-            Ok(ValueHead::new([weight1?, bias1?, weight2?, bias2?], dtype, false, ranks, device))
-        };
-        let v_head = load_head(self.spec.v_head())?;
-        let target_q_heads = self.spec.targets().map(load_head).collect::<Result<_>>()?;
-        Ok(ValueHeads { config: self.spec.clone(), v_head, q_heads: Vec::new(), target_q_heads })
+        let read = |param: &ParamSpec| self.weights.read(&param.name, &param.shape);
+        ValueHeads::load(&self.spec, read, dtype, ranks, device)
     }
 }

@@ -129,12 +129,6 @@ impl MethodSettings {
         self.mask_prompt && self.random_concat_ratio == 0.0 && self.packing != Packing::CutAndFill
     }
 
-    /// Returns the number of elite candidates of CEM, rounded down.
-    pub fn num_elites(&self) -> usize {
-        // The epsilon keeps 0.29 of 100 from being rounded down to 28.
-        (self.elite_ratio * self.population as f64 + 1e-9) as usize
-    }
-
     /// Returns the weight of the entropy bonus.
     ///
     /// Without a bonus, sampled choices soon settle on a few labels and stop trying the others. Free replies get

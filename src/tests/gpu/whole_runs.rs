@@ -10,7 +10,7 @@ use tempfile::TempDir;
 use crate::backend::{DefaultBackend as Gpu, TransformerOps};
 use crate::config::Config;
 use crate::physics;
-use crate::tests::assert_close_in_scale;
+use crate::tests::fixture::{assert_close_in_scale, model_dir};
 use crate::train::{self, Start};
 
 const NUM_STEPS: usize = 3;
@@ -32,7 +32,7 @@ struct Run {
 impl Run {
     /// Returns a run of a tiny model, in f32, on four rows that have both a label and a rating.
     fn language_model(model: &str, overrides: &[&str]) -> Self {
-        let source = Path::new(env!("CARGO_MANIFEST_DIR")).join("models").join(model);
+        let source = model_dir(model);
         let mut overrides: Vec<String> = overrides.iter().map(|&text| text.to_owned()).collect();
         overrides.push(format!("model.source={}", source.display()));
         let run = Self { dir: TempDir::new().unwrap(), is_physics: false, overrides };
@@ -72,7 +72,7 @@ impl Run {
             physics::training::train::<B>(&config, out, start, Default::default(), &()).unwrap();
         } else {
             let config = Config::load(self.config_path(), &overrides).unwrap();
-            train::train::<B>(&config, out, start, Default::default(), &()).unwrap();
+            train::train::<B>(&config, Default::default(), out, start, Default::default(), &()).unwrap();
         }
     }
 
