@@ -39,6 +39,7 @@ pub mod physics;
 mod pretrained;
 mod report;
 mod routing;
+#[cfg(feature = "serve")]
 mod serve;
 mod task;
 #[cfg(test)]
@@ -51,16 +52,24 @@ pub use burn;
 
 pub use adapter::value_heads::ValueHeadOutput;
 pub use adapter::{Adapter, AdapterParameter, AdapterWeights, Init, LinearAdapter, TargetModule};
+pub use api::{
+    AdapterSet, ClassifierOptions, ClassifierRun, ConvertOptions, DispatchedReply, ExportFormat, ExportOptions,
+    ExportSummary, MixOptions, PromptSource, RoutingScores, SelectedExperts, WeightedAdapter, export, import, mix,
+    score_experts, train_classifier, transfer,
+};
 pub use api::{Evaluation, GenerateOptions, Model, Prompt, Scored, Trainer, backends, evaluate, train, train_on};
 pub use backend::lm_head::{KlDirection, TokenStats};
 pub use config::reward::{Attempt, Reward, RewardError};
-pub use config::{Config, Precision};
+pub use config::{Config, ExpertScore, Precision};
 pub use data::Message;
 pub use generate::{FinishReason, Reply};
 pub use method::{
     LossOutput, Objective, Policy, Rollout, Sequence, StepBatch, StepContext, Target, TokenStatsOptions, Trajectory,
 };
 pub use optim::{Position, Search};
+#[cfg(feature = "serve")]
+pub use serve::{ServeOptions, Server};
+pub use task::dispatch::DispatchMode;
 pub use task::{Difference, RepeatedRows, Score, Split};
 pub use train::{Diagnostics, ReplyCounts, Start, Summary};
 pub use util::error::{Error, ErrorKind, Result};

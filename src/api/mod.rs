@@ -1,30 +1,37 @@
-//! The public functions. They fix the backend, so no Burn type shows in a signature.
+//! The library's entries. The command line calls these, and adds only parsing and printing.
 
+pub(crate) mod adapter_set;
 pub mod backends;
+mod classifier;
+mod convert;
+mod dispatch;
 pub(crate) mod doctor;
+pub(crate) mod encoder;
 mod evaluation;
+pub(crate) mod evaluator;
+mod export;
+mod generation;
+mod mix;
 mod model;
+mod new_adapter;
 mod options;
-mod prompt;
+pub(crate) mod overrides;
+pub(crate) mod prompt;
+mod routing;
+mod scoring;
+pub(crate) mod sweep;
 mod trainer;
 
-pub(crate) use evaluation::Evaluator;
+pub use adapter_set::AdapterSet;
+pub use classifier::{ClassifierOptions, ClassifierRun, train_classifier};
+pub use convert::{ConvertOptions, import, transfer};
+pub use dispatch::DispatchedReply;
 pub use evaluation::{Evaluation, evaluate};
-pub use model::{Model, Scored};
+pub use export::{ExportFormat, ExportOptions, ExportSummary, export};
+pub use mix::{MixOptions, PromptSource, WeightedAdapter, mix};
+pub use model::Model;
 pub use options::GenerateOptions;
 pub use prompt::Prompt;
-pub(crate) use prompt::{Asked, is_raw};
+pub use routing::{RoutingScores, SelectedExperts, score_experts};
+pub use scoring::Scored;
 pub use trainer::{Trainer, train, train_on};
-
-use crate::adapter::esft::ExpertSelection;
-use crate::backend::{DefaultBackend, on_thread_pool, open_device};
-use crate::config::Config;
-use crate::routing::ExpertScores;
-use crate::util::error::Result;
-use crate::util::monitor::Monitor;
-
-/// The scores of the model's experts on the training rows, and those that a run would select.
-pub(crate) fn score_experts(config: &Config, monitor: &dyn Monitor) -> Result<(ExpertScores, ExpertSelection)> {
-    let device = open_device::<DefaultBackend>()?;
-    on_thread_pool(|| crate::train::expert_selection::score::<DefaultBackend>(config, &device, monitor))
-}

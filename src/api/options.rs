@@ -1,45 +1,50 @@
-//! How replies are made.
+//! The options of generation.
 
+use std::path::PathBuf;
+
+use super::overrides::{FormatOverrides, non_empty};
 use crate::adapter::value_heads::IlqlDecoding;
 use crate::adapter::{Adapter, PromptFormat};
 use crate::util::error::{Error, Result, check_ranges};
 use crate::util::random::{SeededRng, stream};
-use std::path::PathBuf;
 
-/// How replies are made. The default is greedy, for up to 256 tokens.
+/// How replies are generated. The default is greedy, for up to 256 tokens.
 ///
 /// With an adapter, the prefill, choices, stop strings and limits that are left at their defaults are those of its training.
 #[derive(Debug, Clone, PartialEq)]
+#[doc(alias = "GenerationConfig")]
 #[non_exhaustive]
 pub struct GenerateOptions {
-    /// A reply also ends where the model's context does.
+    /// The most tokens in a reply. A reply also ends where the model's context does.
     pub max_new_tokens: usize,
-    /// End tokens are forbidden until a reply has this many.
+    /// End-of-sequence tokens are forbidden until a reply has this many tokens.
     pub min_new_tokens: usize,
-    /// 0 is greedy.
+    /// The sampling temperature. 0 is greedy decoding.
     pub temperature: f32,
-    /// Draws only from this many of the likeliest tokens; 0 is all. `None` is what was saved with any value heads, or else all.
+    /// Samples only from this many of the likeliest tokens; 0 is all. `None` is the value that was saved with any value
+    /// heads, or else all.
     pub top_k: Option<usize>,
-    /// Draws only from the likeliest tokens that together reach this probability.
+    /// Samples only from the likeliest tokens that together reach this probability.
     pub top_p: Option<f32>,
-    /// A prompt's draws depend on this and on its place in the list, and on nothing else.
+    /// The seed of the sampling. A prompt's random numbers depend on it and on the prompt's index, and on nothing else.
     pub seed: u64,
-    /// A reply ends before the first of these.
+    /// The stop strings. A reply ends before the first that it contains.
     pub stop: Vec<String>,
-    /// The start of every reply, which the model goes on from.
+    /// The start of every reply, which the model continues.
     pub prefill: String,
-    /// If there are any, every reply is exactly one of these, whatever the limits on new tokens.
+    /// If there are any choices, every reply is exactly one of them, whatever the limits on new tokens.
     pub choices: Vec<String>,
-    /// How strongly the value heads of ILQL steer, if the adapter or the model has any. `None` is as they were saved.
+    /// How strongly the value heads of ILQL steer, if the adapter or the model has any. `None` is the value that was saved
+    /// with them.
     pub beta: Option<f32>,
-    /// A JSON file that lists for a token those that may follow it. `None` is what was saved with the value heads.
+    /// A JSON file that lists for a token those that may follow it. `None` is the mask that was saved with the value heads.
     pub mask: Option<PathBuf>,
     /// Whether an adapter is used as it was trained: with its system turn, prompt, prefill, labels, stop strings and limits.
     pub as_trained: bool,
     /// Whether the other fields already hold what an adapter's training asks for, so that all of them count as set.
-    pub(crate) is_filled_in: bool,
-    /// Whether `max_new_tokens` and `stop` cut a choice short too, as they must where a request sets them.
-    pub(crate) cuts_choices: bool,
+    pub(crate) is_resolved: bool,
+    /// Whether `max_new_tokens` and `stop` cut a choice short too. [`FormatOverrides::limits_bind_labels`] has the rule.
+    pub(crate) limits_bind_labels: bool,
 }
 
 impl Default for GenerateOptions {
@@ -57,62 +62,85 @@ impl Default for GenerateOptions {
             beta: None,
             mask: None,
             as_trained: true,
-            is_filled_in: false,
-            cuts_choices: false,
+            is_resolved: false,
+            limits_bind_labels: false,
         }
     }
 }
 
 impl GenerateOptions {
-    /// With the prefill, labels, limits and temperature of the task that `adapter` was trained on. Whatever is then changed
-    /// in them stands, even if it is changed to its default.
+    /// Returns options with the prefill, labels, limits and temperature of the task that `adapter` was trained on.
+    ///
+    /// Whatever is then changed in them stands, even if it is changed to its default.
     pub fn as_trained(adapter: &Adapter) -> Self {
-        Self::of(&adapter.manifest.usage, adapter.decoding())
+        Self::from_training(&adapter.manifest.usage, adapter.decoding(), &FormatOverrides::default())
     }
 
-    /// What `usage` and the decoding that was `saved` with value heads ask for, and otherwise the defaults.
-    pub(crate) fn of(usage: &PromptFormat, saved: Option<&IlqlDecoding>) -> Self {
+    /// Returns the options that a `trained` prompt format with these `overrides` asks for, at the temperature that was
+    /// `saved` with any value heads. The other options are the defaults.
+    pub(crate) fn from_training(
+        trained: &PromptFormat,
+        saved: Option<&IlqlDecoding>,
+        overrides: &FormatOverrides,
+    ) -> Self {
         let temperature = saved.map_or(0.0, |saved| saved.temperature);
-        Self { temperature, ..Self::default() }.filled_in(usage)
+        Self { temperature, ..Self::default() }.with_format(trained, overrides)
     }
 
-    /// With what `usage` has for each field that is at its default.
-    pub(super) fn filled_in(mut self, usage: &PromptFormat) -> Self {
-        if self.is_filled_in {
-            return self;
+    /// Returns these options with the `trained` value for each field that is at its default.
+    pub(super) fn resolve(&self, trained: &PromptFormat) -> Self {
+        if self.is_resolved {
+            return self.clone();
         }
-        let sets_limits = self.max_new_tokens != PromptFormat::DEFAULT_MAX_NEW_TOKENS
-            || self.min_new_tokens > 0
-            || !self.stop.is_empty();
-        self.cuts_choices = sets_limits && self.choices.is_empty();
-        if self.max_new_tokens == PromptFormat::DEFAULT_MAX_NEW_TOKENS {
-            self.max_new_tokens =
-                usage.max_new_tokens.unwrap_or(PromptFormat::DEFAULT_MAX_NEW_TOKENS).max(self.min_new_tokens);
-        }
-        if self.min_new_tokens == 0 {
-            self.min_new_tokens = usage.min_new_tokens.unwrap_or(0).min(self.max_new_tokens);
-        }
-        if self.stop.is_empty() {
-            self.stop.clone_from(&usage.stop);
-        }
-        if self.prefill.is_empty() {
-            self.prefill.clone_from(&usage.prefill);
-        }
-        if self.choices.is_empty() {
-            self.choices.clone_from(&usage.labels);
-        }
-        Self { is_filled_in: true, ..self }
+        self.clone().with_format(trained, &self.non_default_fields())
     }
 
-    /// The draws of the prompt with this number.
-    pub(crate) fn stream(&self, index: usize) -> SeededRng {
+    fn non_default_fields(&self) -> FormatOverrides {
+        let sets_maximum = self.max_new_tokens != PromptFormat::DEFAULT_MAX_NEW_TOKENS;
+        FormatOverrides {
+            prefill: (!self.prefill.is_empty()).then(|| self.prefill.clone()),
+            labels: non_empty(&self.choices),
+            stop: non_empty(&self.stop),
+            max_new_tokens: sets_maximum.then_some(Some(self.max_new_tokens)),
+            min_new_tokens: (self.min_new_tokens > 0).then_some(Some(self.min_new_tokens)),
+            ..FormatOverrides::default()
+        }
+    }
+
+    /// Replaces the prefill, choices, stop strings and limits by those of `trained` with these `overrides`.
+    fn with_format(self, trained: &PromptFormat, overrides: &FormatOverrides) -> Self {
+        let format = overrides.apply(trained);
+        let mut max_new_tokens = format.max_new_tokens.unwrap_or(PromptFormat::DEFAULT_MAX_NEW_TOKENS);
+        let mut min_new_tokens = format.min_new_tokens.unwrap_or(0);
+        // Where the two limits conflict, one that the caller did not set gives way.
+        if overrides.min_new_tokens.is_none() {
+            min_new_tokens = min_new_tokens.min(max_new_tokens);
+        } else if overrides.max_new_tokens.is_none() {
+            max_new_tokens = max_new_tokens.max(min_new_tokens);
+        }
+        Self {
+            max_new_tokens,
+            min_new_tokens,
+            stop: format.stop,
+            prefill: format.prefill,
+            choices: format.labels,
+            is_resolved: true,
+            limits_bind_labels: overrides.limits_bind_labels(),
+            ..self
+        }
+    }
+
+    /// Returns the random number generator for the prompt at `index`.
+    pub(crate) fn rng(&self, index: usize) -> SeededRng {
         stream(self.seed, "generation", &[index as u64])
     }
 
-    pub(super) fn usage(&self) -> PromptFormat {
+    /// Returns a prompt format that holds only the prefill and the choices.
+    pub(super) fn reply_format(&self) -> PromptFormat {
         PromptFormat { prefill: self.prefill.clone(), labels: self.choices.clone(), ..PromptFormat::default() }
     }
 
+    /// Returns an error for the first option that is out of range.
     pub(crate) fn check(&self) -> Result<()> {
         let ranges = [
             ("max-new-tokens", self.max_new_tokens > 0, "at least 1"),
@@ -126,7 +154,11 @@ impl GenerateOptions {
     }
 }
 
-pub(super) fn no_heads() -> Error {
-    let remedy = "give an adapter or a model that was trained with ILQL, or leave it out";
-    Error::input("option beta", "there are no value heads to steer with", remedy)
+/// Returns an error if `beta` asks for steering and no value heads were `saved`.
+pub(super) fn check_can_steer(beta: Option<f32>, saved: Option<&IlqlDecoding>) -> Result<()> {
+    if saved.is_none() && beta.is_some_and(|beta| beta != 0.0) {
+        let help = "give an adapter or a model that was trained with ILQL, or leave it out";
+        return Err(Error::input("option beta", "there are no value heads to steer with", help));
+    }
+    Ok(())
 }

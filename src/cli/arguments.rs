@@ -4,17 +4,21 @@ use std::sync::LazyLock;
 
 use clap::{Parser, Subcommand, value_parser};
 
-use super::eval::Eval;
-use super::experts::{Import, Mix, Transfer};
-use super::export::Export;
-use super::generate::Generate;
-use super::init::Init;
-use super::inspect::Inspect;
+use super::classifier::ClassifierArgs;
+use super::convert::{ImportArgs, TransferArgs};
+use super::doctor::DoctorArgs;
+use super::eval::EvalArgs;
+use super::export::ExportArgs;
+use super::generate::GenerateArgs;
+use super::init::InitArgs;
+use super::inspect::InspectArgs;
+use super::mix::MixArgs;
 use super::physics::Physics;
-use super::routing::Routing;
-use super::score::Score;
-use super::serve::Serve;
-use super::train::{Classifier, TrainArgs};
+use super::routing::RoutingCommand;
+use super::score::ScoreArgs;
+#[cfg(feature = "serve")]
+use super::serve::ServeArgs;
+use super::train::TrainArgs;
 use crate::backend::{DefaultBackend, DeviceInfo};
 
 static VERSION: LazyLock<String> =
@@ -38,61 +42,58 @@ pub struct Arguments {
 pub enum Command {
     /// Look at a file of data, and write a config that fits it
     #[command(after_help = "Example:\n  temper init tickets.csv\n  temper train tickets.toml")]
-    Init(Init),
+    Init(InitArgs),
     /// Train an adapter, and compare it with the base model on the test rows
     #[command(after_help = "Example:\n  temper train configs/quickstart.toml --set train.steps=20 --out runs/short")]
     Train(TrainArgs),
     /// Score a model, an adapter or a file of predictions on a task
     #[command(after_help = "Example:\n  temper eval configs/quickstart.toml --adapter runs/quickstart")]
-    Eval(Eval),
+    Eval(EvalArgs),
     /// Answer a prompt, or a file of prompts
     #[command(
         after_help = "Example:\n  temper generate --model HuggingFaceTB/SmolLM2-135M-Instruct 'Why is the sky blue?'"
     )]
-    Generate(Box<Generate>),
+    Generate(Box<GenerateArgs>),
     /// Give the log-probability of each token of some texts
     #[command(
         after_help = "Example:\n  temper score --model HuggingFaceTB/SmolLM2-135M-Instruct --input texts.jsonl --json"
     )]
-    Score(Score),
+    Score(ScoreArgs),
     /// Answer requests in OpenAI's HTTP interface, with one model and many adapters
     #[command(
         after_help = "Example:\n  temper serve --model HuggingFaceTB/SmolLM2-135M-Instruct --adapter support=runs/quickstart"
     )]
-    Serve(Serve),
+    #[cfg(feature = "serve")]
+    Serve(ServeArgs),
     /// Describe a model, an adapter, a run or a config
     #[command(after_help = "Example:\n  temper inspect configs/quickstart.toml")]
-    Inspect(Inspect),
+    Inspect(InspectArgs),
     /// Write a model with its adapter for other tools
     #[command(after_help = "Example:\n  temper export --model MODEL --adapter runs/chat --format merged --out tuned")]
-    Export(Export),
+    Export(ExportArgs),
     /// Score and select the experts of a mixture-of-experts model
     #[command(subcommand, after_help = "Example:\n  temper routing score configs/esft.toml --out scored")]
-    Routing(Routing),
+    Routing(RoutingCommand),
     /// Combine experts with fixed weights into one
     #[command(after_help = "Example:\n  temper mix --model MODEL runs/topics=0.7 runs/reviews=0.3 --out blend")]
-    Mix(Mix),
+    Mix(MixArgs),
     /// Train the expert that picks among the others in a folder
     #[command(
         after_help = "Example:\n  temper classifier experts\n  temper generate --model MODEL --experts experts 'Great sound!'"
     )]
-    Classifier(Classifier),
+    Classifier(ClassifierArgs),
     /// Carry an expert over to another model of the same shape
     #[command(after_help = "Example:\n  temper transfer runs/topics --model OTHER_MODEL --out carried")]
-    Transfer(Transfer),
+    Transfer(TransferArgs),
     /// Convert an expert from the Transformer² reference code
     #[command(after_help = "Example:\n  temper import policy_params.pt --model MODEL --out imported")]
-    Import(Import),
+    Import(ImportArgs),
     /// Train, judge and export stable column physics for an atmospheric model
     #[command(subcommand, after_help = "Example:\n  temper physics train configs/physics.toml")]
     Physics(Physics),
     /// Check that this build computes correctly on this machine
     #[command(after_help = "Example:\n  temper doctor --device 1")]
-    Doctor {
-        /// Print JSON
-        #[arg(long)]
-        json: bool,
-    },
+    Doctor(DoctorArgs),
     /// Print the completions for a shell
     #[command(after_help = "Example:\n  temper completions bash > ~/.local/share/bash-completion/completions/temper")]
     Completions {

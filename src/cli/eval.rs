@@ -1,32 +1,37 @@
-//! `eval`.
+//! `temper eval`.
 
+use std::io::ErrorKind::AlreadyExists;
 use std::path::{Path, PathBuf};
 
 use clap::Args;
-use serde_json::{Value, json};
+use serde_json::json;
 
-use super::flags::{AsTrained, ConfigArguments, DispatchArguments, Division, SteeringArguments, split_parser};
+use super::flags::{AsTrainedArgs, ConfigArgs, DispatchArgs, ParallelismArgs, SteeringArgs, split_parser};
 use super::terminal::Terminal;
-use super::text::change;
+use super::text::format_difference;
 use crate::adapter::Adapter;
-use crate::api::{Evaluation, Evaluator};
+use crate::api::Evaluation;
+use crate::api::evaluator::{Evaluator, PromptOrigin, align_failure_scores};
 use crate::distributed::is_main_process;
-use crate::task::{EvalResults, Split};
+use crate::task::{Difference, EvalResults, Split};
 use crate::util::error::{Error, Result};
 use crate::util::files::AtomicFile;
 use crate::util::monitor::Monitor;
 
+/// The folder for the replies, unless `--outputs` names a file.
+const DEFAULT_OUTPUTS_DIR: &str = "runs";
+
 #[derive(Args)]
-pub struct Eval {
+pub struct EvalArgs {
     #[command(flatten)]
-    pub config: ConfigArguments,
+    pub config: ConfigArgs,
     /// An adapter folder, a run folder, or a folder of PEFT or ESFT
     #[arg(long, value_name = "DIR")]
     pub adapter: Option<PathBuf>,
     #[command(flatten)]
-    pub dispatch: DispatchArguments,
+    pub dispatch: DispatchArgs,
     #[command(flatten)]
-    pub prompting: AsTrained,
+    pub prompting: AsTrainedArgs,
     /// The rows to score [default: test, or validation if there is none]
     #[arg(long, value_parser = split_parser())]
     pub split: Option<Split>,
@@ -43,123 +48,168 @@ pub struct Eval {
     #[arg(long)]
     pub json: bool,
     #[command(flatten)]
-    pub steering: SteeringArguments,
+    pub steering: SteeringArgs,
     #[command(flatten)]
-    pub division: Division,
+    pub parallelism: ParallelismArgs,
 }
 
-pub fn eval(arguments: &Eval, terminal: &Terminal) -> Result<String> {
+pub fn run(arguments: &EvalArgs, terminal: &Terminal) -> Result<String> {
     let config = arguments.config.load()?;
-    let (betas, sweep) = (&arguments.steering.beta, arguments.steering.sweep());
-    let outputs = Vec::from_iter(sweep.iter().map(|steering| outputs(arguments, steering.beta)));
-    for path in outputs.iter().flatten() {
-        if path.exists() {
-            return Err(Error::input(path.display(), "it already exists", "give --outputs a new file"));
-        }
-        // So that a folder which cannot be written shows before the work, and not after it.
-        AtomicFile::new(path)?;
+    let sweep = arguments.steering.sweep();
+    let output_paths: Vec<_> = sweep.iter().map(|decoding| output_path(arguments, decoding.beta)).collect();
+    for path in output_paths.iter().flatten() {
+        check_can_create(path)?;
     }
+
     let adapter = arguments.adapter.as_ref().map(Adapter::load).transpose()?;
-    let experts = arguments.dispatch.load(terminal)?;
-    let adapters = experts.as_ref().map_or_else(|| Vec::from_iter(&adapter), |experts| experts.adapters());
-    let evaluator = Evaluator::new(&config, &adapters, arguments.split, arguments.prompting.as_trained, terminal)?;
-    let (task, split) = (&evaluator.task, evaluator.split);
-    let mut against =
-        arguments.against.as_ref().map(|path| EvalResults::read(path, task, split, terminal)).transpose()?;
-    if arguments.steering.is_given()
-        && (arguments.predictions.is_some() || experts.is_some() || !task.can_grade_replies())
-    {
-        let remedy =
-            "use them on one model and a task with a grader, such as `task.command`; `temper generate` needs none";
-        return Err(Error::input("--beta, --temperature, --top-k and --mask", "they have no effect here", remedy));
-    }
-    let mut assessments = match (&arguments.predictions, &experts) {
-        (Some(path), _) => vec![evaluator.assess_predictions(path)?],
-        (None, Some(experts)) => vec![evaluator.assess_dispatched(experts)?],
-        (None, None) => evaluator.assess_model(adapter.as_ref(), &sweep)?,
+    let adapter_set = arguments.dispatch.load(terminal)?;
+    let adapters = match &adapter_set {
+        Some(adapter_set) => adapter_set.router.adapters(),
+        None => adapter.as_slice().iter().collect(),
     };
-    let lowest = assessments.iter().chain(&against).map(EvalResults::failure_score).fold(0.0, f64::min);
-    assessments.iter_mut().chain(&mut against).for_each(|assessment| assessment.lower_failure_score(lowest));
+    let prompt_origin = if arguments.prompting.as_trained { PromptOrigin::Adapter } else { PromptOrigin::Config };
+    let evaluator = Evaluator::new(&config, &adapters, arguments.split, prompt_origin, terminal)?;
+    let mut against = match &arguments.against {
+        Some(path) => Some(EvalResults::read(path, &evaluator.task, evaluator.split, terminal)?),
+        None => None,
+    };
+    let can_steer = arguments.predictions.is_none() && adapter_set.is_none() && evaluator.task.can_grade_replies();
+    if arguments.steering.is_given() && !can_steer {
+        let help =
+            "use them on one model and a task with a grader, such as `task.command`; `temper generate` needs none";
+        return Err(Error::input("--beta, --temperature, --top-k and --mask", "they have no effect here", help));
+    }
+
+    let mut all_results = if let Some(path) = &arguments.predictions {
+        vec![evaluator.evaluate_predictions(path)?]
+    } else if let Some(adapter_set) = &adapter_set {
+        vec![evaluator.evaluate_dispatched(adapter_set)?]
+    } else {
+        evaluator.evaluate_model(adapter.as_ref(), &sweep)?
+    };
+    align_failure_scores(&mut all_results, against.as_mut());
+
     let mut output = String::new();
-    for (index, (assessment, path)) in assessments.iter().zip(outputs).enumerate() {
+    for (index, results) in all_results.iter().enumerate() {
         if is_main_process() {
-            save(path, &arguments.config.config, split, assessment, terminal)?;
+            match &output_paths[index] {
+                Some(path) => results.save(path)?,
+                None => save_to_default_dir(results, &arguments.config.config, evaluator.split, terminal),
+            }
         }
-        // Without other outputs, a sweep is compared with its first beta.
-        let (mut facts, mut text) = describe(&evaluator, assessment, against.as_ref().or(assessments[..index].first()));
-        if let Some(beta) = betas.get(index) {
-            (facts["beta"], text) = (json!(beta.to_string().parse::<f64>().ok()), format!("beta {beta}: {text}"));
-        }
-        output += &if arguments.json { format!("{facts}\n") } else { text };
+        // Without `--against`, the later betas of a sweep are compared with the first.
+        let first_of_sweep = if index > 0 { all_results.first() } else { None };
+        let baseline = against.as_ref().or(first_of_sweep);
+        let report = Report {
+            evaluation: Evaluation::from_results(results, &evaluator),
+            split: evaluator.split,
+            difference: baseline.map(|baseline| results.difference_from(baseline, evaluator.exposure)),
+            results,
+            beta: sweep[index].beta,
+        };
+        output += &if arguments.json { report.to_json_line() } else { report.to_text() };
     }
     Ok(output)
 }
 
-/// The file that was asked for. A sweep has one for each beta.
-fn outputs(arguments: &Eval, beta: Option<f32>) -> Option<PathBuf> {
-    let path = arguments.outputs.clone()?;
-    let Some(beta) = beta.filter(|_| arguments.steering.beta.len() > 1) else { return Some(path) };
-    Some(path.with_file_name(format!("{}-beta-{beta}.jsonl", path.file_stem().unwrap_or_default().display())))
-}
-
-/// As facts and as text.
-fn describe(evaluator: &Evaluator, assessment: &EvalResults, against: Option<&EvalResults>) -> (Value, String) {
-    let (evaluation, split) = (&evaluator.summarise(assessment), evaluator.split);
-    let Evaluation { metric, score, n, metrics, .. } = evaluation;
-    let (mut facts, mut text) = (json!(evaluation), format!("{metric} {score:.3} on {n} {split} rows\n"));
-    if let Some(other) = against {
-        let difference = assessment.difference_from(other, evaluator.exposure);
-        (facts["difference"], text) = (json!(difference), format!("{text}  {}\n", change(&difference)));
-    }
-    for (count, what) in [
-        (evaluation.repeated_rows, "further rows repeat those of another split, and are left out"),
-        (evaluation.cut_replies, "replies were cut at the limit on new tokens"),
-        (evaluation.ungraded_replies, "replies broke the grader, and count as wrong"),
-    ] {
-        if count > 0 {
-            text += &format!("  {count} {what}\n");
+/// Returns the file that `--outputs` asks for. A sweep has one for each beta.
+fn output_path(arguments: &EvalArgs, beta: Option<f32>) -> Option<PathBuf> {
+    let path = arguments.outputs.as_ref()?;
+    match beta {
+        Some(beta) if arguments.steering.beta.len() > 1 => {
+            let stem = path.file_stem().unwrap_or_default().display();
+            Some(path.with_file_name(format!("{stem}-beta-{beta}.jsonl")))
         }
+        _ => Some(path.clone()),
     }
-    text.extend(
-        metrics.iter().filter(|(name, _)| *name != metric).map(|(name, value)| format!("  {name:<15}{value:>8.3}\n")),
-    );
-    let counts = assessment.dispatch_counts();
-    if !counts.is_empty() {
-        let shares: Vec<String> = counts.iter().map(|(name, count)| format!("{name} {count}")).collect();
-        (facts["experts"], text) = (json!(counts), format!("{text}experts chosen: {}\n", shares.join(", ")));
-    }
-    (facts, text)
 }
 
-/// To the file asked for, or else to a new one in `runs/`. Failing at the latter does not cost the user the score.
-fn save(
-    asked: Option<PathBuf>,
-    config: &Path,
-    split: Split,
-    assessment: &EvalResults,
-    terminal: &Terminal,
-) -> Result<()> {
-    if let Some(path) = asked {
-        return assessment.save(&path);
+/// Tries the file now, so that a folder which cannot be written shows before the work, and not after it.
+fn check_can_create(path: &Path) -> Result<()> {
+    if path.exists() {
+        return Err(Error::input(path.display(), "it already exists", "give --outputs a new file"));
     }
-    let saved = claim(config, split).and_then(|path| assessment.save(&path).map(|()| path));
+    AtomicFile::new(path)?;
+    Ok(())
+}
+
+/// Saves the replies to a new file in [`DEFAULT_OUTPUTS_DIR`]. A failure is only a warning, so that the user still gets the
+/// score.
+fn save_to_default_dir(results: &EvalResults, config_path: &Path, split: Split, terminal: &Terminal) {
+    let saved = create_numbered_file(config_path, split).and_then(|path| results.save(&path).map(|()| path));
     match saved {
         Ok(path) => terminal.note(&format!("The replies and their verdicts are in {}", path.display())),
         Err(error) => terminal.warning(&format!("the replies are not saved (--outputs names another file). {error}")),
     }
-    Ok(())
 }
 
 /// Creates the first free file of a numbered series, so that evaluations side by side each get their own.
-fn claim(config: &Path, split: Split) -> Result<PathBuf> {
+fn create_numbered_file(config_path: &Path, split: Split) -> Result<PathBuf> {
+    let stem = config_path.file_stem().unwrap_or_default().display();
     let mut number = 1;
     loop {
-        let path = Path::new("runs")
-            .join(format!("{}-{split}-{number}.jsonl", config.file_stem().unwrap_or_default().display()));
-        match std::fs::create_dir_all("runs").map(|()| std::fs::File::create_new(&path)) {
-            Ok(Ok(_)) => return Ok(path),
-            Ok(Err(cause)) if cause.kind() == std::io::ErrorKind::AlreadyExists => number += 1,
-            Ok(Err(cause)) | Err(cause) => return Err(Error::writing(&path, &cause)),
+        let path = Path::new(DEFAULT_OUTPUTS_DIR).join(format!("{stem}-{split}-{number}.jsonl"));
+        std::fs::create_dir_all(DEFAULT_OUTPUTS_DIR).map_err(|cause| Error::writing(&path, &cause))?;
+        match std::fs::File::create_new(&path) {
+            Ok(_) => return Ok(path),
+            Err(cause) if cause.kind() == AlreadyExists => number += 1,
+            Err(cause) => return Err(Error::writing(&path, &cause)),
         }
+    }
+}
+
+/// What is printed of one evaluation.
+struct Report<'a> {
+    evaluation: Evaluation,
+    split: Split,
+    difference: Option<Difference>,
+    results: &'a EvalResults,
+    beta: Option<f32>,
+}
+
+impl Report<'_> {
+    fn to_json_line(&self) -> String {
+        let mut object = json!(self.evaluation);
+        if let Some(difference) = &self.difference {
+            object["difference"] = json!(difference);
+        }
+        let dispatch_counts = self.results.dispatch_counts();
+        if !dispatch_counts.is_empty() {
+            object["experts"] = json!(dispatch_counts);
+        }
+        if let Some(beta) = self.beta {
+            // Going through its text keeps 0.1 from widening to 0.10000000149.
+            object["beta"] = json!(beta.to_string().parse::<f64>().ok());
+        }
+        format!("{object}\n")
+    }
+
+    fn to_text(&self) -> String {
+        let Evaluation { metric, score, n, metrics, .. } = &self.evaluation;
+        let mut text = self.beta.map(|beta| format!("beta {beta}: ")).unwrap_or_default();
+        text += &format!("{metric} {score:.3} on {n} {} rows\n", self.split);
+        if let Some(difference) = &self.difference {
+            text += &format!("  {}\n", format_difference(difference));
+        }
+        for (count, remark) in [
+            (self.evaluation.repeated_rows, "further rows repeat those of another split, and are left out"),
+            (self.evaluation.cut_replies, "replies were cut at the limit on new tokens"),
+            (self.evaluation.ungraded_replies, "replies broke the grader, and count as wrong"),
+        ] {
+            if count > 0 {
+                text += &format!("  {count} {remark}\n");
+            }
+        }
+        for (name, value) in metrics {
+            if name != metric {
+                text += &format!("  {name:<15}{value:>8.3}\n");
+            }
+        }
+        let dispatch_counts = self.results.dispatch_counts();
+        if !dispatch_counts.is_empty() {
+            let counts: Vec<String> = dispatch_counts.iter().map(|(name, count)| format!("{name} {count}")).collect();
+            text += &format!("experts chosen: {}\n", counts.join(", "));
+        }
+        text
     }
 }

@@ -1,18 +1,27 @@
 //! Flags that several commands share.
+//!
+//! The doc comment of a field is its line in `--help`.
 
+use std::path::PathBuf;
+
+use clap::builder::{PossibleValuesParser, TypedValueParser};
+use clap::{ArgAction, Args, value_parser};
+
+use crate::adapter::Adapter;
+use crate::api::AdapterSet;
 use crate::config::{Config, Precision};
 use crate::distributed::ParallelGroups;
-use crate::task::dispatch::{AdapterRouter, DispatchMode};
+use crate::task::dispatch::DispatchMode;
 use crate::task::{DecodingOverrides, Split};
 use crate::util::error::Result;
 use crate::util::monitor::Monitor;
-use clap::builder::{PossibleValuesParser, TypedValueParser};
-use clap::{ArgAction, Args, value_parser};
-use std::path::PathBuf;
+
+const PRECISIONS: &[(&str, Precision)] =
+    &[("auto", Precision::Auto), ("f32", Precision::F32), ("bf16", Precision::Bf16), ("int8", Precision::Int8)];
 
 #[derive(Args)]
 #[command(next_help_heading = "A model over several ranks")]
-pub struct Division {
+pub struct ParallelismArgs {
     /// Divide each matrix among this many ranks
     #[arg(long, value_name = "N", default_value_t = 1, value_parser = value_parser!(u16).range(1..))]
     tp: u16,
@@ -21,18 +30,16 @@ pub struct Division {
     pp: u16,
 }
 
-impl Division {
-    pub fn arrange(&self) -> Result<()> {
-        ParallelGroups::init_model_parallel(
-            self.tp.into(),
-            self.pp.into(),
-            format!("--tp {} --pp {}", self.tp, self.pp),
-        )
+impl ParallelismArgs {
+    /// Divides the ranks into groups for tensor parallelism and pipeline parallelism.
+    pub fn init(&self) -> Result<()> {
+        let location = format!("--tp {} --pp {}", self.tp, self.pp);
+        ParallelGroups::init_model_parallel(self.tp.into(), self.pp.into(), location)
     }
 }
 
 #[derive(Args)]
-pub struct ConfigArguments {
+pub struct ConfigArgs {
     /// A TOML file
     pub config: PathBuf,
     /// Override a key of the config, such as train.steps=10
@@ -40,22 +47,21 @@ pub struct ConfigArguments {
     pub set: Vec<String>,
 }
 
-impl ConfigArguments {
+impl ConfigArgs {
     pub fn load(&self) -> Result<Config> {
         self.load_with(&[])
     }
 
-    /// With `overrides` after the user's.
-    pub fn load_with(&self, overrides: &[&str]) -> Result<Config> {
-        Config::load(
-            &self.config,
-            &Vec::from_iter(self.set.iter().map(String::as_str).chain(overrides.iter().copied())),
-        )
+    /// Loads the config with `extra_overrides` after the user's.
+    pub fn load_with(&self, extra_overrides: &[&str]) -> Result<Config> {
+        let mut overrides: Vec<&str> = self.set.iter().map(String::as_str).collect();
+        overrides.extend(extra_overrides);
+        Config::load(&self.config, &overrides)
     }
 }
 
 #[derive(Args)]
-pub struct AsTrained {
+pub struct AsTrainedArgs {
     /// Use an adapter with the system turn, prompt, labels, limits and temperature that it was trained with
     #[arg(long, value_name = "BOOL", default_value_t = true, action = ArgAction::Set)]
     #[arg(num_args = 0..=1, require_equals = true, default_missing_value = "true")]
@@ -63,68 +69,73 @@ pub struct AsTrained {
 }
 
 #[derive(Args)]
-pub struct DispatchArguments {
+pub struct DispatchArgs {
     /// A folder of experts, of which the model picks one or none for each input
     #[arg(long, value_name = "DIR", conflicts_with = "adapter")]
     experts: Option<PathBuf>,
     /// How it picks; a small model does worse than chance by prompt [default: classifier]
-    #[arg(long, value_name = "HOW", requires = "experts", value_parser = dispatch())]
+    #[arg(long, value_name = "HOW", requires = "experts", value_parser = dispatch_parser())]
     dispatch: Option<DispatchMode>,
 }
 
-impl DispatchArguments {
-    pub fn load(&self, monitor: &dyn Monitor) -> Result<Option<AdapterRouter>> {
+impl DispatchArgs {
+    /// Loads the adapters of `--experts`, if it is given, and checks that dispatch can pick among them.
+    pub fn load(&self, monitor: &dyn Monitor) -> Result<Option<AdapterSet>> {
         let Some(folder) = &self.experts else { return Ok(None) };
-        let experts = AdapterRouter::load(folder, self.dispatch, monitor)?;
-        experts.check_can_route().map(|()| Some(experts))
+        let adapters = AdapterSet::load(folder, self.dispatch.unwrap_or(DispatchMode::Classifier), monitor)?;
+        adapters.check_dispatch()?;
+        Ok(Some(adapters))
     }
 }
 
 #[derive(Args)]
 #[command(next_help_heading = "Sampling and steering")]
-pub struct SteeringArguments {
+pub struct SteeringArgs {
     /// 0 is greedy
-    #[arg(long, value_name = "T", allow_negative_numbers = true, value_parser = within(0.0))]
+    #[arg(long, value_name = "T", allow_negative_numbers = true, value_parser = number_from(0.0))]
     pub temperature: Option<f32>,
     /// Sample only from the K likeliest tokens; 0 is all
     #[arg(long, value_name = "K")]
     pub top_k: Option<usize>,
     /// How strongly the value heads of ILQL steer; several, as in 0,1,4, make a sweep [default: as saved with them]
-    #[arg(long, value_name = "B", value_delimiter = ',', allow_hyphen_values = true, value_parser = within(-1e6))]
+    #[arg(long, value_name = "B", value_delimiter = ',', allow_hyphen_values = true, value_parser = number_from(-1e6))]
     pub beta: Vec<f32>,
     /// A JSON object that lists for a token those that may follow it
     #[arg(long, value_name = "FILE")]
     pub mask: Option<PathBuf>,
 }
 
-impl SteeringArguments {
-    /// One for each beta.
+impl SteeringArgs {
+    /// Returns the settings for each beta, or one set of settings if no beta is given.
     pub fn sweep(&self) -> Vec<DecodingOverrides> {
-        let betas = self.beta.iter().copied().map(Some).chain(self.beta.is_empty().then_some(None));
-        betas
-            .map(|beta| DecodingOverrides {
-                beta,
-                temperature: self.temperature,
-                top_k: self.top_k,
-                mask: self.mask.clone(),
-            })
-            .collect()
+        let with_beta = |beta| DecodingOverrides {
+            beta,
+            temperature: self.temperature,
+            top_k: self.top_k,
+            mask: self.mask.clone(),
+        };
+        if self.beta.is_empty() {
+            return vec![with_beta(None)];
+        }
+        self.beta.iter().map(|&beta| with_beta(Some(beta))).collect()
     }
 
+    /// Returns whether any of these flags is given.
     pub fn is_given(&self) -> bool {
         self.temperature.is_some() || self.top_k.is_some() || !self.beta.is_empty() || self.mask.is_some()
     }
 }
 
-fn within(lowest: f32) -> impl Fn(&str) -> std::result::Result<f32, String> + Clone {
-    move |text| {
-        let number = text.trim().parse().ok().filter(|number| (lowest..=1e6).contains(number));
-        number.ok_or_else(|| format!("write a number from {lowest} to a million"))
+/// Returns a parser of a number from `lowest` to a million.
+fn number_from(lowest: f32) -> impl Fn(&str) -> std::result::Result<f32, String> + Clone {
+    move |text| match text.trim().parse() {
+        Ok(number) if (lowest..=1e6).contains(&number) => Ok(number),
+        _ => Err(format!("write a number from {lowest} to a million")),
     }
 }
 
 #[derive(Args)]
-pub struct ModelArguments {
+pub struct ModelArgs {
     /// A Hugging Face name, a folder, or a checkpoint of trlX or NeMo
     #[arg(long)]
     pub model: String,
@@ -133,19 +144,48 @@ pub struct ModelArguments {
     pub adapter: Option<PathBuf>,
     /// The weights' number format; auto keeps the checkpoint's values
     #[arg(long, value_name = "P", default_value = "auto")]
-    #[arg(value_parser = precision())]
+    #[arg(value_parser = precision_parser())]
     pub precision: Precision,
 }
 
-/// A parser of named values that keeps `clap` out of the library's public types.
+impl ModelArgs {
+    pub fn load_adapter(&self) -> Result<Option<Adapter>> {
+        self.adapter.as_ref().map(Adapter::load).transpose()
+    }
+}
+
+#[derive(Args)]
+pub struct NewAdapterArgs {
+    /// A Hugging Face name or a folder: the model that the new adapter is for
+    #[arg(long)]
+    pub model: String,
+    /// A new folder for it
+    #[arg(long, value_name = "DIR")]
+    pub out: PathBuf,
+    /// What it is good at, for dispatch
+    #[arg(long, value_name = "TEXT")]
+    pub description: Option<String>,
+}
+
+impl NewAdapterArgs {
+    /// Returns the line that tells where the new adapter has been saved.
+    pub fn saved_message(&self) -> String {
+        format!("The adapter is in {}.\n", self.out.display())
+    }
+}
+
+/// Returns a parser of `(name, value)` pairs. Unlike a derived `ValueEnum`, it keeps `clap` out of the library's public types.
 pub fn one_of<T: Copy + Send + Sync + 'static>(
     values: &'static [(&'static str, T)],
 ) -> impl TypedValueParser<Value = T> {
-    PossibleValuesParser::new(values.iter().map(|(name, _)| name))
-        .try_map(|given| values.iter().find(|(name, _)| *name == given).map(|(_, value)| *value).ok_or("unknown value"))
+    let value_of = |given: String| match values.iter().find(|(name, _)| *name == given) {
+        Some((_, value)) => Ok(*value),
+        None => Err("unknown value"),
+    };
+    PossibleValuesParser::new(values.iter().map(|(name, _)| name)).try_map(value_of)
 }
 
-pub fn dispatch() -> impl TypedValueParser<Value = DispatchMode> {
+pub fn dispatch_parser() -> impl TypedValueParser<Value = DispatchMode> {
     one_of(&[("prompt", DispatchMode::Prompt), ("classifier", DispatchMode::Classifier)])
 }
 
@@ -153,6 +193,12 @@ pub fn split_parser() -> impl TypedValueParser<Value = Split> {
     one_of(&[("train", Split::Train), ("validation", Split::Validation), ("test", Split::Test)])
 }
 
-pub fn precision() -> impl TypedValueParser<Value = Precision> {
-    one_of(&[("auto", Precision::Auto), ("f32", Precision::F32), ("bf16", Precision::Bf16), ("int8", Precision::Int8)])
+pub fn precision_parser() -> impl TypedValueParser<Value = Precision> {
+    one_of(PRECISIONS)
+}
+
+/// Returns the value of `--precision` that asks for `precision`.
+pub fn precision_name(precision: Precision) -> &'static str {
+    let (name, _) = PRECISIONS.iter().find(|(_, listed)| *listed == precision).expect("every precision has a name");
+    name
 }

@@ -1,21 +1,19 @@
-//! `init`.
+//! `temper init`.
 
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
 use clap::Args;
 
 use super::terminal::Terminal;
-use super::text::{command, printable};
-use crate::config::{Config, ModelSettings};
-use crate::init::{Columns, Draft, generate_config};
-use crate::physics::{self, data::Splits};
-use crate::task::Task;
+use super::text::{printable, shell_command};
+use crate::config::ModelSettings;
+use crate::init::{Columns, ConfigKind, check_against_data, generate_config};
 use crate::util::error::{Error, Result};
 use crate::util::files::write_atomically;
 use crate::util::monitor::Monitor;
 
 #[derive(Args)]
-pub struct Init {
+pub struct InitArgs {
     /// The training rows, or a record for column physics
     data: PathBuf,
     /// A new file for the config [default: the data's name with .toml, here]
@@ -32,30 +30,42 @@ pub struct Init {
     target: Option<String>,
 }
 
-pub fn init(arguments: &Init, terminal: &Terminal) -> Result<String> {
-    let Init { data, out, model, input, target } = arguments;
-    let out =
-        out.clone().unwrap_or_else(|| format!("{}.toml", data.file_prefix().unwrap_or_default().display()).into());
+pub fn run(arguments: &InitArgs, terminal: &Terminal) -> Result<String> {
+    let InitArgs { data, out, model, input, target } = arguments;
+    let out = match out {
+        Some(out) => out.clone(),
+        None => format!("{}.toml", data.file_prefix().unwrap_or_default().display()).into(),
+    };
     if out.exists() {
         return Err(Error::input(out.display(), "it already exists", "choose another file with --out"));
     }
+    // A model's folder gets its absolute path, since a config's paths are relative to the config.
     let model = std::fs::canonicalize(model).map_or(model.clone(), |folder| folder.display().to_string());
-    let given = Columns { input: input.clone(), target: target.clone(), reward: None };
-    let Draft { text, summary, is_physics } = generate_config(data, &out, &model, given, &())?;
-    write_atomically(&out, text.as_bytes())?;
+    let columns = Columns { input: input.clone(), target: target.clone(), reward: None };
+    let generated = generate_config(data, &out, &model, columns, &())?;
+    write_atomically(&out, generated.text.as_bytes())?;
 
-    // The config is kept either way, since a fault may be quicker to mend there than in the data.
-    let checked = if is_physics {
-        let splits = physics::Config::load(&out, &[]).and_then(|config| Splits::load(&config.settings.data, terminal));
-        splits.map(|_| None)
-    } else {
-        Config::load(&out, &[]).and_then(|config| Ok(Task::load(&config, terminal)?.settings.labels))
+    // The config is kept even if the check fails, since the fault may be quicker to mend there than in the data.
+    let labels = check_against_data(&out, generated.kind, terminal)
+        .inspect_err(|_| terminal.note(&format!("Wrote {}, but the data do not fit it yet.", out.display())))?;
+
+    let path = as_argument(&out);
+    let mut output = format!("Wrote {path} for {}:\n\n{}\n", generated.summary, generated.text);
+    if let Some(labels) = labels {
+        output += &format!("The labels are {}.\n", labels.join(", "));
+    }
+    let next_command = match generated.kind {
+        ConfigKind::LanguageModel => shell_command(&["train", &path]),
+        ConfigKind::Physics => shell_command(&["physics", "train", &path]),
     };
-    let labels =
-        checked.inspect_err(|_| terminal.note(&format!("Wrote {}, but the data do not fit it yet.", out.display())))?;
-    let labels = labels.map(|labels| format!("The labels are {}.\n", labels.join(", "))).unwrap_or_default();
-    let path = if out.to_string_lossy().starts_with('-') { PathBuf::from(".").join(&out) } else { out };
-    let (path, train) = (path.to_string_lossy(), if is_physics { &["physics", "train"][..] } else { &["train"] });
-    let command = command(&[train, &[&path]].concat());
-    Ok(printable(&format!("Wrote {path} for {summary}:\n\n{text}\n{labels}Look it over, and then:\n\n  {command}\n")))
+    output += &format!("Look it over, and then:\n\n  {next_command}\n");
+    Ok(printable(&output))
+}
+
+/// Returns `path` in a form that cannot be taken for a flag.
+fn as_argument(path: &Path) -> String {
+    if path.to_string_lossy().starts_with('-') {
+        return Path::new(".").join(path).display().to_string();
+    }
+    path.display().to_string()
 }

@@ -1,40 +1,41 @@
-//! `routing`: scoring and selecting a sparse model's experts without training them.
+//! `temper routing`: scoring and selecting the experts of a mixture-of-experts model without training them.
 
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
+use clap::builder::TypedValueParser;
 use clap::{Args, Subcommand, value_parser};
 
-use super::flags::{ConfigArguments, one_of};
+use super::flags::{ConfigArgs, one_of};
 use super::terminal::Terminal;
 use crate::adapter::esft;
-use crate::api;
-use crate::config::ExpertScore;
-use crate::routing::{ExpertScores, HEAT_MAP_FILE, SCORES_FILE};
+use crate::api::{self, RoutingScores, SelectedExperts};
+use crate::config::{Config, ExpertScore};
+use crate::routing::{HEAT_MAP_FILE, SCORES_FILE};
 use crate::util::error::Result;
 use crate::util::files::check_output_dir_is_empty;
 
 #[derive(Subcommand)]
-pub enum Routing {
+pub enum RoutingCommand {
     /// Count where the model sends a task's training rows, and select as a run would
     #[command(after_help = "Example:\n  temper routing score configs/esft.toml --out scored")]
     Score {
         #[command(flatten)]
-        config: ConfigArguments,
+        config: ConfigArgs,
         /// A new folder for the scores, the selection and a heat map
         #[arg(long, value_name = "DIR")]
         out: PathBuf,
     },
     /// Select anew from saved scores, or from the routing logs of the ESFT code
     #[command(after_help = "Example:\n  temper routing select scored --by gate --threshold 0.25 --out wider")]
-    Select(Select),
+    Select(SelectArgs),
 }
 
 #[derive(Args)]
-pub struct Select {
+pub struct SelectArgs {
     /// A file of scores or its folder; with --per-token, a folder of logs
     scores: PathBuf,
     /// An expert's share of the choices, or the mean weight of its output
-    #[arg(long, default_value = "token", value_parser = one_of(&[("token", ExpertScore::Token), ("gate", ExpertScore::Gate)]))]
+    #[arg(long, default_value = "token", value_parser = expert_score_parser())]
     by: ExpertScore,
     /// What a layer's selected scores add up to [default: 0.2 by token, 0.1 by gate]
     #[arg(long, value_name = "P", value_parser = above_zero)]
@@ -50,33 +51,53 @@ pub struct Select {
     out: PathBuf,
 }
 
-fn above_zero(text: &str) -> std::result::Result<f64, &'static str> {
-    text.parse().ok().filter(|number: &f64| number.is_finite() && *number > 0.0).ok_or("write a number above 0")
+fn expert_score_parser() -> impl TypedValueParser<Value = ExpertScore> {
+    one_of(&[("token", ExpertScore::Token), ("gate", ExpertScore::Gate)])
 }
 
-pub fn routing(command: &Routing, terminal: &Terminal) -> Result<String> {
-    let (Routing::Score { out, .. } | Routing::Select(Select { out, .. })) = command;
+fn above_zero(text: &str) -> std::result::Result<f64, &'static str> {
+    match text.parse::<f64>() {
+        Ok(number) if number.is_finite() && number > 0.0 => Ok(number),
+        _ => Err("write a number above 0"),
+    }
+}
+
+pub fn run(command: &RoutingCommand, terminal: &Terminal) -> Result<String> {
+    let (RoutingCommand::Score { out, .. } | RoutingCommand::Select(SelectArgs { out, .. })) = command;
+    // Saving checks this too, but only after the work.
     check_output_dir_is_empty(out)?;
-    let (by, (scores, selection)) = match command {
-        Routing::Score { config, .. } => {
-            // The keys of scoring count here, whatever adapter the config would train.
-            let overrides = ["adapter.selection=", "adapter.start=", "adapter.kind=svf", "adapter.targets=selected"];
-            let config = config
-                .load_with(&overrides[..if config.load()?.settings.adapter.selects_experts() { 2 } else { 4 }])?;
-            (config.settings.adapter.score, api::score_experts(&config, terminal)?)
-        }
-        Routing::Select(Select { scores, by, threshold, per_token, experts, .. }) => {
-            let scores = match experts.zip(*per_token) {
-                Some((experts, chosen)) => ExpertScores::from_logs(scores, experts.into(), chosen.into())?,
-                None => ExpertScores::read(scores)?,
-            };
-            let selection = scores.select(*by, threshold.unwrap_or(by.default_threshold()));
-            (*by, (scores, selection))
-        }
+    let selected = match command {
+        RoutingCommand::Score { config, .. } => api::score_experts(&load_for_scoring(config)?, terminal)?,
+        RoutingCommand::Select(arguments) => select(arguments)?,
     };
-    scores.save(out, by, &selection)?;
-    let tokens = scores.tokens.map(|tokens| format!(", from {tokens} tokens")).unwrap_or_default();
+    selected.save(out)?;
+    Ok(describe(&selected, out))
+}
+
+/// Loads the config as one whose experts are selected by their scores. The keys of scoring then count, whatever adapter
+/// the config would train; otherwise loading drops them as unused.
+fn load_for_scoring(arguments: &ConfigArgs) -> Result<Config> {
+    let mut overrides = vec!["adapter.selection=", "adapter.start=", "adapter.targets=selected"];
+    let config = arguments.load_with(&overrides)?;
+    if config.settings.adapter.selects_experts() {
+        return Ok(config);
+    }
+    // Full tuning and mixes have no `adapter.targets`, so they need another kind.
+    overrides.push("adapter.kind=svf");
+    arguments.load_with(&overrides)
+}
+
+fn select(arguments: &SelectArgs) -> Result<SelectedExperts> {
+    let scores = match arguments.experts.zip(arguments.per_token) {
+        Some((num_experts, top_k)) => RoutingScores::from_logs(&arguments.scores, num_experts.into(), top_k.into())?,
+        None => RoutingScores::load(&arguments.scores)?,
+    };
+    scores.select(arguments.by, arguments.threshold)
+}
+
+fn describe(selected: &SelectedExperts, out: &Path) -> String {
+    let tokens = selected.scores().num_tokens().map(|count| format!(", from {count} tokens")).unwrap_or_default();
     let files =
         format!("{} for `adapter.selection`, {SCORES_FILE} and the heat map {HEAT_MAP_FILE}", esft::CONFIG_FILE);
-    Ok(format!("Selected {}{tokens}.\n{} has {files}.\n", selection.describe(), out.display()))
+    format!("Selected {selected}{tokens}.\n{} has {files}.\n", out.display())
 }

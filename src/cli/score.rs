@@ -1,21 +1,20 @@
-//! `score`.
+//! `temper score`.
 
 use std::path::PathBuf;
 
 use clap::Args;
 
-use super::flags::{Division, ModelArguments};
+use super::flags::{ModelArgs, ParallelismArgs};
 use super::terminal::Terminal;
 use super::text::json_lines;
-use crate::adapter::Adapter;
 use crate::api::{Model, Scored};
 use crate::data::Table;
 use crate::util::error::Result;
 
 #[derive(Args)]
-pub struct Score {
+pub struct ScoreArgs {
     #[command(flatten)]
-    pub model: ModelArguments,
+    pub model: ModelArgs,
     /// Rows with `text`
     #[arg(long, value_name = "FILE")]
     pub input: PathBuf,
@@ -23,24 +22,29 @@ pub struct Score {
     #[arg(long)]
     pub json: bool,
     #[command(flatten)]
-    pub division: Division,
+    pub parallelism: ParallelismArgs,
 }
 
-pub fn score(arguments: &Score, terminal: &Terminal) -> Result<String> {
-    let adapter = arguments.model.adapter.as_ref().map(Adapter::load).transpose()?;
+pub fn run(arguments: &ScoreArgs, terminal: &Terminal) -> Result<String> {
+    let adapter = arguments.model.load_adapter()?;
     let rows = Table::read(&arguments.input, &["text"], terminal)?.rows;
     let texts = rows.iter().map(|row| row.text("text")).collect::<Result<Vec<_>>>()?;
     let texts: Vec<&str> = texts.iter().map(String::as_str).collect();
+
     let model = Model::load(&arguments.model.model, arguments.model.precision, terminal)?;
-    let scored = model.score_at(&texts, &|index| rows[index].location.to_string(), adapter.as_ref(), terminal)?;
-    if arguments.json {
-        return Ok(json_lines(&scored));
-    }
-    let lines = (1..).zip(&scored).map(|(row, Scored { token_ids, logprobs })| {
+    let location_of = |index: usize| rows[index].location.to_string();
+    let scored = model.score_with_locations(&texts, &location_of, adapter.as_ref(), terminal)?;
+    Ok(if arguments.json { json_lines(&scored) } else { format_table(&scored) })
+}
+
+fn format_table(scored: &[Scored]) -> String {
+    let mut table = "  row  tokens  log-probability  perplexity\n".to_owned();
+    for (index, Scored { token_ids, logprobs }) in scored.iter().enumerate() {
+        // The `sum` of no floats is -0.0, which would print with its sign.
         let total = logprobs.iter().fold(0.0, |total, &logprob| total + f64::from(logprob));
         let perplexity =
             if logprobs.is_empty() { "-".into() } else { format!("{:.2}", (-total / logprobs.len() as f64).exp()) };
-        format!("{row:>5} {:>7} {total:>16.3} {perplexity:>11}\n", token_ids.len())
-    });
-    Ok(format!("  row  tokens  log-probability  perplexity\n{}", lines.collect::<String>()))
+        table += &format!("{:>5} {:>7} {total:>16.3} {perplexity:>11}\n", index + 1, token_ids.len());
+    }
+    table
 }

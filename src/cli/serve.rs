@@ -1,38 +1,36 @@
-//! `serve`.
+//! `temper serve`.
 
 use std::net::{IpAddr, SocketAddr};
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
 use clap::{Args, value_parser};
 
-use super::flags::{AsTrained, dispatch, precision};
+use super::flags::{AsTrainedArgs, dispatch_parser, precision_parser};
 use super::terminal::Terminal;
-use crate::adapter::Adapter;
+use crate::api::AdapterSet;
 use crate::config::Precision;
-use crate::serve::{self, AUTO, BASE, Settings};
-use crate::task::dispatch::{AdapterRouter, DispatchMode, RouteTarget};
-use crate::util::error::{Error, Result};
-
-const KEY_VARIABLE: &str = "TEMPER_API_KEY";
+use crate::serve::{API_KEY_VARIABLE, ServeOptions, Server};
+use crate::task::dispatch::DispatchMode;
+use crate::util::error::Result;
 
 #[derive(Args)]
-pub struct Serve {
+pub struct ServeArgs {
     /// A Hugging Face name or a folder
     #[arg(long)]
     model: String,
     /// An adapter or run folder, with the name that requests give as their `model`; may be repeated
-    #[arg(long, value_name = "NAME=DIR", value_parser = named)]
-    adapter: Vec<(String, PathBuf)>,
+    #[arg(long, value_name = "NAME=DIR", value_parser = parse_named_folder)]
+    adapter: Vec<NamedFolder>,
     /// A folder of experts, each served under its folder's name, with any classifier for `auto`
     #[arg(long, value_name = "DIR", conflicts_with = "adapter")]
     experts: Option<PathBuf>,
     /// How the model `auto` picks an adapter; a small model does worse than chance by prompt [default: classifier]
-    #[arg(long, value_name = "HOW", value_parser = dispatch())]
+    #[arg(long, value_name = "HOW", value_parser = dispatch_parser())]
     dispatch: Option<DispatchMode>,
     #[command(flatten)]
-    prompting: AsTrained,
+    prompting: AsTrainedArgs,
     /// The weights' number format; auto keeps the checkpoint's values
-    #[arg(long, value_name = "P", default_value = "auto", value_parser = precision())]
+    #[arg(long, value_name = "P", default_value = "auto", value_parser = precision_parser())]
     precision: Precision,
     /// The address to listen on; any but loopback needs a key
     #[arg(long, value_name = "IP", default_value = "127.0.0.1")]
@@ -51,51 +49,51 @@ pub struct Serve {
     max_queue: u16,
 }
 
-fn named(text: &str) -> std::result::Result<(String, PathBuf), &'static str> {
-    let pair = text.split_once('=').filter(|(name, folder)| !name.is_empty() && !folder.is_empty());
-    pair.map(|(name, folder)| (name.into(), folder.into())).ok_or("write NAME=DIR, as in topics=runs/topics")
+/// One `--adapter NAME=DIR`.
+#[derive(Clone)]
+struct NamedFolder {
+    name: String,
+    folder: PathBuf,
 }
 
-pub fn serve(arguments: Serve, terminal: &Terminal) -> Result<String> {
-    let Serve {
-        model: source, adapter, experts, dispatch, precision, host, port, api_key, max_tokens, max_queue, ..
-    } = arguments;
-    let as_trained = arguments.prompting.as_trained;
-    let all =
-        adapter.into_iter().map(|(name, folder)| Ok(RouteTarget { name, adapter: Adapter::load(&folder)?, folder }));
-    let experts = match experts {
-        Some(folder) => AdapterRouter::load(&folder, dispatch, terminal)?,
-        None => AdapterRouter::from_targets(all.collect::<Result<_>>()?, dispatch),
-    };
-    if dispatch.is_some() {
-        experts.check_can_route()?;
-    }
-    let mut names = vec![AUTO, BASE, &source];
-    for RouteTarget { name, folder, .. } in &experts.targets {
-        if names.contains(&&name[..]) {
-            return Err(Error::input(
-                folder.display(),
-                format!("the name `{name}` is taken"),
-                "give the adapter another",
-            ));
+fn parse_named_folder(text: &str) -> std::result::Result<NamedFolder, &'static str> {
+    match text.split_once('=') {
+        Some((name, folder)) if !name.is_empty() && !folder.is_empty() => {
+            Ok(NamedFolder { name: name.into(), folder: folder.into() })
         }
-        names.push(name);
+        _ => Err("write NAME=DIR, as in topics=runs/topics"),
     }
-    let api_key = api_key.or(std::env::var_os(KEY_VARIABLE).map(|key| key.to_string_lossy().into_owned()));
-    if api_key.as_ref().is_some_and(|key| key.is_empty() || !key.bytes().all(|byte| byte.is_ascii_graphic())) {
-        let remedy = "use letters, digits and punctuation, or set no key at all";
-        return Err(Error::input(
-            format!("--api-key or {KEY_VARIABLE}"),
-            "the key is empty, or cannot be sent in a header",
-            remedy,
-        ));
-    }
+}
+
+pub fn run(arguments: &ServeArgs, terminal: &Terminal) -> Result<String> {
+    let adapters = load_adapters(arguments, terminal)?;
+    let key_in_environment = std::env::var_os(API_KEY_VARIABLE).map(|key| key.to_string_lossy().into_owned());
+    let options = ServeOptions {
+        precision: arguments.precision,
+        address: SocketAddr::new(arguments.host, arguments.port),
+        api_key: arguments.api_key.clone().or(key_in_environment),
+        as_trained: arguments.prompting.as_trained,
+        max_tokens: arguments.max_tokens as usize,
+        max_queue: arguments.max_queue.into(),
+    };
     terminal.catch_interrupts();
-    let (address, max_tokens, max_queue) = (SocketAddr::new(host, port), max_tokens as usize, max_queue.into());
-    serve::serve(
-        Settings { source, precision, address, api_key, as_trained, max_tokens, max_queue },
-        experts,
-        terminal,
-    )?;
+    Server::bind(&arguments.model, adapters, options, terminal)?.run(terminal)?;
     Ok(String::new())
+}
+
+fn load_adapters(arguments: &ServeArgs, terminal: &Terminal) -> Result<AdapterSet> {
+    let mode = arguments.dispatch.unwrap_or(DispatchMode::Classifier);
+    let adapters = match &arguments.experts {
+        Some(folder) => AdapterSet::load(folder, mode, terminal)?,
+        None => {
+            let folders: Vec<(&str, &Path)> =
+                arguments.adapter.iter().map(|named| (named.name.as_str(), named.folder.as_path())).collect();
+            AdapterSet::load_named(&folders, mode)?
+        }
+    };
+    // Unless dispatch is asked for, adapters that nothing can pick among are still served by name.
+    if arguments.dispatch.is_some() {
+        adapters.check_dispatch()?;
+    }
+    Ok(adapters)
 }

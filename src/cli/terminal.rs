@@ -1,4 +1,5 @@
-//! Progress and warnings on standard error: bars in a terminal, and a few plain lines anywhere else. Rank 0 speaks for all.
+//! The command line's [`Monitor`]. It writes to standard error: progress bars in a terminal, and a few plain lines anywhere
+//! else. Only rank 0 shows progress, notes and warnings.
 
 use std::collections::HashMap;
 use std::io::Write;
@@ -11,12 +12,13 @@ use super::text::printable;
 use crate::distributed::is_main_process;
 use crate::util::monitor::{Monitor, Stage};
 
-/// By title.
-type Bars = HashMap<&'static str, ProgressBar>;
+/// About how many lines a run's steps get where there is no terminal.
+const LOGGED_STEPS: u64 = 20;
 
 pub struct Terminal {
     screen: MultiProgress,
-    bars: Mutex<Bars>,
+    /// The progress bars on the screen, by title.
+    bars: Mutex<HashMap<&'static str, ProgressBar>>,
 }
 
 impl Terminal {
@@ -26,32 +28,89 @@ impl Terminal {
 
     /// From now on Ctrl-C, SIGTERM or SIGHUP asks the work to stop, and a second one ends the process.
     pub fn catch_interrupts(&self) {
-        if let Err(cause) = signals::catch() {
+        if let Err(cause) = signals::stop_gracefully() {
             self.warning(&format!("Ctrl-C will end the work at once, without saving or tidying up: {cause}"));
         }
     }
 
-    pub fn say(&self, text: &str) {
+    /// Prints a line above the progress bars, on any rank.
+    pub fn print_line(&self, text: &str) {
         // With standard error closed there is nobody left to tell.
         let _ = self.screen.suspend(|| writeln!(std::io::stderr(), "{}", printable(text)));
     }
 
+    /// Removes all progress bars.
     pub fn clear(&self) {
-        self.bars().drain().for_each(|(_, bar)| bar.finish_and_clear());
+        for (_, bar) in self.bars().drain() {
+            bar.finish_and_clear();
+        }
     }
 
-    fn bars(&self) -> MutexGuard<'_, Bars> {
+    fn bars(&self) -> MutexGuard<'_, HashMap<&'static str, ProgressBar>> {
         self.bars.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
-    fn log(&self, stage: Stage, done: u64, total: u64) {
+    /// Shows progress where there is no terminal, such as in a log file.
+    fn log_progress(&self, stage: Stage, done: u64, total: u64) {
         match stage {
-            Stage::Download(file) if done == 0 => self.say(&format!("Downloading {file}")),
-            Stage::Train(status) if !status.is_empty() && done.is_multiple_of(total.div_ceil(20)) => {
-                self.say(&format!("Step {done}/{total}: {status}"));
+            Stage::Download(file) if done == 0 => self.print_line(&format!("Downloading {file}")),
+            Stage::Train(status) if !status.is_empty() && done.is_multiple_of(total.div_ceil(LOGGED_STEPS)) => {
+                self.print_line(&format!("Step {done}/{total}: {status}"));
             }
             _ => {}
         }
+    }
+
+    /// Moves the bar of `stage`. It appears with the first call, and goes when the stage is complete.
+    fn draw_progress(&self, stage: Stage, done: u64, total: u64) {
+        let label = BarLabel::for_stage(stage);
+        let mut bars = self.bars();
+        if done >= total {
+            if let Some(bar) = bars.remove(label.title) {
+                bar.finish_and_clear();
+                self.screen.remove(&bar);
+            }
+            return;
+        }
+        let bar = bars.entry(label.title).or_insert_with(|| {
+            let bar = self.screen.add(ProgressBar::new(total).with_style(label.style()).with_position(done));
+            bar.reset_eta();
+            bar
+        });
+        bar.set_position(done);
+        bar.set_message(label.message.to_owned());
+    }
+}
+
+/// The text around a progress bar.
+struct BarLabel<'a> {
+    title: &'static str,
+    /// An `indicatif` template for how much is done.
+    count_template: &'static str,
+    message: &'a str,
+}
+
+impl<'a> BarLabel<'a> {
+    fn for_stage(stage: Stage<'a>) -> Self {
+        let counting = |title, message| Self { title, count_template: "{pos}/{len}", message };
+        match stage {
+            Stage::Download(file) => {
+                Self { title: "Downloading", count_template: "{decimal_bytes}/{decimal_total_bytes}", message: file }
+            }
+            Stage::Load => counting("Loading", "layers"),
+            Stage::Decompose => counting("Decomposing", "matrices"),
+            Stage::Train(status) => counting("Training", status),
+            Stage::Generate => counting("Answering", "prompts"),
+            Stage::Score => counting("Scoring", "texts"),
+            Stage::Export => counting("Writing", "tensors"),
+            Stage::Route => counting("Routing", "tokens"),
+            Stage::Grade => counting("Grading", "replies"),
+        }
+    }
+
+    fn style(&self) -> ProgressStyle {
+        let template = format!("{:<11} {{bar:24.cyan/blue}} {} {{msg}}  {{eta}} left", self.title, self.count_template);
+        ProgressStyle::with_template(&template).expect("a valid template").progress_chars("━╸─")
     }
 }
 
@@ -61,42 +120,15 @@ impl Monitor for Terminal {
             return;
         }
         if self.screen.is_hidden() {
-            return self.log(stage, done, total);
+            self.log_progress(stage, done, total);
+        } else {
+            self.draw_progress(stage, done, total);
         }
-        const COUNT: &str = "{pos}/{len}";
-        let (title, count, message) = match stage {
-            Stage::Download(file) => ("Downloading", "{decimal_bytes}/{decimal_total_bytes}", file),
-            Stage::Load => ("Loading", COUNT, "layers"),
-            Stage::Decompose => ("Decomposing", COUNT, "matrices"),
-            Stage::Train(status) => ("Training", COUNT, status),
-            Stage::Generate => ("Answering", COUNT, "prompts"),
-            Stage::Score => ("Scoring", COUNT, "texts"),
-            Stage::Export => ("Writing", COUNT, "tensors"),
-            Stage::Route => ("Routing", COUNT, "tokens"),
-            Stage::Grade => ("Grading", COUNT, "replies"),
-        };
-        let mut bars = self.bars();
-        if done >= total {
-            if let Some(bar) = bars.remove(title) {
-                bar.finish_and_clear();
-                self.screen.remove(&bar);
-            }
-            return;
-        }
-        let bar = bars.entry(title).or_insert_with(|| {
-            let template = format!("{title:<11} {{bar:24.cyan/blue}} {count} {{msg}}  {{eta}} left");
-            let style = ProgressStyle::with_template(&template).expect("a valid template").progress_chars("━╸─");
-            let bar = self.screen.add(ProgressBar::new(total).with_style(style).with_position(done));
-            bar.reset_eta();
-            bar
-        });
-        bar.set_position(done);
-        bar.set_message(message.to_owned());
     }
 
     fn note(&self, text: &str) {
         if is_main_process() {
-            self.say(text);
+            self.print_line(text);
         }
     }
 

@@ -1,26 +1,28 @@
-//! `train` and `classifier`.
+//! `temper train`.
 
 use std::path::{Path, PathBuf};
 
 use clap::Args;
 
-use super::flags::ConfigArguments;
+use super::flags::{ConfigArgs, precision_name};
 use super::terminal::Terminal;
-use super::text::{command, comparison};
-use crate::adapter::CLASSIFIER;
+use super::text::{format_summary, shell_command};
 use crate::api;
 use crate::config::{Config, Precision, RUN_CONFIG, TaskKind, WeightInit};
-use crate::task::Task;
-use crate::task::dispatch::AdapterRouter;
+use crate::report::REPORT_FILE;
+use crate::task::{Example, Task};
+use crate::train::Start;
 use crate::train::run_dir::{ADAPTER_DIR, MODEL_DIR, RunDir};
-use crate::train::{Start, Summary, classifier};
-use crate::util::error::{Error, Result};
+use crate::util::error::Result;
 use crate::util::files::parent_dir;
+
+/// The input in a suggested command has fewer bytes than this.
+const SAMPLE_INPUT_BYTES: usize = 200;
 
 #[derive(Args)]
 pub struct TrainArgs {
     #[command(flatten)]
-    pub config: ConfigArguments,
+    pub config: ConfigArgs,
     /// The run's folder [default: runs/<the config's name>]
     #[arg(long, value_name = "DIR")]
     pub out: Option<PathBuf>,
@@ -29,118 +31,97 @@ pub struct TrainArgs {
     pub resume: bool,
 }
 
-#[derive(Args)]
-pub struct Classifier {
-    /// A folder with the run folder of each expert; the new run goes to its `classifier`
-    pub experts: PathBuf,
-    /// Rows with inputs that no expert is for [default: some everyday requests]
-    #[arg(long, value_name = "FILE", conflicts_with = "resume")]
-    pub other: Option<PathBuf>,
-    /// Override a key of the classifier's config, such as train.steps=100
-    #[arg(long, value_name = "KEY=VALUE")]
-    pub set: Vec<String>,
-    /// Go on from the classifier's checkpoint
-    #[arg(long)]
-    pub resume: bool,
-}
-
-fn run(config: &Config, out: &Path, resume: bool, terminal: &Terminal) -> Result<Summary> {
-    terminal.catch_interrupts();
-    api::train(config, out, start_mode(resume), terminal)
-}
-
-pub fn start_mode(resume: bool) -> Start {
-    if resume { Start::Resume } else { Start::New }
-}
-
-pub fn train(arguments: &TrainArgs, terminal: &Terminal) -> Result<String> {
+pub fn run(arguments: &TrainArgs, terminal: &Terminal) -> Result<String> {
     let config = arguments.config.load()?;
     let out = run_dir(arguments);
-    let summary = run(&config, &out, arguments.resume, terminal)?;
+    terminal.catch_interrupts();
+    let summary = api::train(&config, &out, start_mode(arguments.resume), terminal)?;
 
-    let adapter = out.join(ADAPTER_DIR);
-    let mut output =
-        format!("\n{}\nThe report is {}.\n", comparison(&summary), out.join(crate::report::REPORT_FILE).display());
+    let mut output = format!("\n{}\nThe report is {}.\n", format_summary(&summary), out.join(REPORT_FILE).display());
     if summary.best_step > 0 {
-        let bytes: u64 =
-            adapter.read_dir().into_iter().flatten().filter_map(|entry| Some(entry.ok()?.metadata().ok()?.len())).sum();
-        let size = if bytes < 1_000_000 {
-            format!("{} KB", bytes.div_ceil(1000))
-        } else {
-            format!("{:.1} MB", bytes as f64 / 1e6)
-        };
-        output += &format!("The adapter is in {} ({size}). Try it:\n\n", adapter.display());
-        output += &format!("  {}\n", try_command(&config, "--adapter", &out)?);
+        let adapter_dir = out.join(ADAPTER_DIR);
+        let size = format_size(total_file_bytes(&adapter_dir));
+        output += &format!("The adapter is in {} ({size}). Try it:\n\n", adapter_dir.display());
+        output += &format!("  {}\n", suggest_generate_command(&config, "--adapter", &out)?);
     }
     Ok(output)
 }
 
-pub fn classifier(arguments: &Classifier, terminal: &Terminal) -> Result<String> {
-    let out = arguments.experts.join(CLASSIFIER);
-    // A run that was killed before its first checkpoint starts anew either way.
-    let has_begun = RunDir::check(&out, Start::New).is_err();
-    let path = match (arguments.resume, has_begun) {
-        (true, true) => out.join(RUN_CONFIG),
-        (false, false) => classifier::prepare(&arguments.experts, arguments.other.as_deref(), terminal)?,
-        (true, false) if out.exists() => classifier::config_path(&arguments.experts),
-        (false, true) => {
-            return Err(Error::input(
-                out.display(),
-                "a classifier already exists here",
-                "go on with it with --resume, or remove it",
-            ));
-        }
-        (true, false) => {
-            return Err(Error::input(out.display(), "there is no run here to resume", "leave out --resume"));
-        }
-    };
-    let config = Config::load(path, &Vec::from_iter(arguments.set.iter().map(String::as_str)))?;
-    let summary = run(&config, &out, arguments.resume, terminal)?;
-    let command = try_command(&config, "--experts", &arguments.experts)?;
-    let verdict = match AdapterRouter::load(&arguments.experts, None, &())?.check_can_route() {
-        Ok(()) => format!("Dispatch now uses {}. Try it:\n\n  {command}", out.display()),
-        Err(refusal) => format!("Dispatch will not use {refusal}"),
-    };
-    Ok(format!("\n{}\n{verdict}\n", comparison(&summary)))
+/// Converts the flag `--resume`.
+pub fn start_mode(resume: bool) -> Start {
+    if resume { Start::Resume } else { Start::New }
 }
 
-/// The one that is asked for, or else `runs/<name>`, unless a run is being resumed from its own config.
+/// Returns the run's folder: that of `--out`, or of a run that is resumed from its own config, or else `runs/<name>`.
 pub fn run_dir(arguments: &TrainArgs) -> PathBuf {
-    let config = &arguments.config.config;
-    let folder = parent_dir(config);
-    match &arguments.out {
-        Some(out) => out.clone(),
-        None if arguments.resume && config.ends_with(RUN_CONFIG) && RunDir::check(folder, Start::Resume).is_ok() => {
-            folder.to_owned()
-        }
-        None => Path::new("runs").join(config.file_stem().unwrap_or_default()),
+    if let Some(out) = &arguments.out {
+        return out.clone();
     }
+    let config_path = &arguments.config.config;
+    let config_dir = parent_dir(config_path);
+    if arguments.resume && config_path.ends_with(RUN_CONFIG) && RunDir::check(config_dir, Start::Resume).is_ok() {
+        return config_dir.to_owned();
+    }
+    Path::new("runs").join(config_path.file_stem().unwrap_or_default())
 }
 
-/// A command that puts one of the task's inputs to the expert.
-fn try_command(config: &Config, flag: &str, out: &Path) -> Result<String> {
+/// Returns the size of the files in `folder`, as far as they can be read.
+fn total_file_bytes(folder: &Path) -> u64 {
+    let Ok(entries) = folder.read_dir() else { return 0 };
+    entries.flatten().filter_map(|entry| entry.metadata().ok()).map(|metadata| metadata.len()).sum()
+}
+
+fn format_size(bytes: u64) -> String {
+    if bytes < 1_000_000 { format!("{} KB", bytes.div_ceil(1000)) } else { format!("{:.1} MB", bytes as f64 / 1e6) }
+}
+
+/// Returns a `temper generate` that puts one of the task's inputs to what was trained. `flag` is the flag that takes `folder`.
+pub fn suggest_generate_command(config: &Config, flag: &str, folder: &Path) -> Result<String> {
     let task = Task::load(config, &())?;
-    let is_text = task.settings.kind == TaskKind::Text;
-    let opening = |text: &str, words| text.split_whitespace().take(words).collect::<Vec<_>>().join(" ");
-    let mut inputs = task.examples(task.selection_split()).iter().map(|example| match is_text {
-        true if !task.is_ilql() => opening(&example.input, 6),
-        true if example.input.is_empty() => opening(&example.target, 2),
-        _ => example.first_user_turn(),
-    });
-    let input =
-        inputs.find(|input| input.len() < 200 && !input.contains(char::is_control)).unwrap_or("Your input".into());
-    let (model, random) = (&config.settings.model, out.join(MODEL_DIR));
-    let source = if model.init == WeightInit::Random { random.to_string_lossy() } else { (&model.source).into() };
-    let out = out.to_string_lossy();
-    let mut words = vec!["generate", "--model", &source, flag, &out];
-    words.extend(task.is_ilql().then_some("--beta=0,1,4"));
-    match model.precision {
-        Precision::Auto => {}
-        Precision::F32 => words.extend(["--precision", "f32"]),
-        Precision::Int8 => words.extend(["--precision", "int8"]),
-        Precision::Bf16 => words.extend(["--precision", "bf16"]),
+    let model = &config.settings.model;
+    // A model that was trained from random weights exists only in its run.
+    let source = if model.init == WeightInit::Random {
+        folder.join(MODEL_DIR).to_string_lossy().into_owned()
+    } else {
+        model.source.clone()
+    };
+    let folder = folder.to_string_lossy();
+    let input = sample_input(&task);
+
+    let mut words = vec!["generate", "--model", &source, flag, &folder];
+    if task.is_ilql() {
+        words.push("--beta=0,1,4");
     }
-    words.extend(input.starts_with('-').then_some("--"));
+    if model.precision != Precision::Auto {
+        words.extend(["--precision", precision_name(model.precision)]);
+    }
+    if input.starts_with('-') {
+        words.push("--");
+    }
     words.push(&input);
-    Ok(command(&words))
+    Ok(shell_command(&words))
+}
+
+/// Returns the first of the task's inputs that fits on a command line.
+fn sample_input(task: &Task) -> String {
+    for example in task.examples(task.selection_split()) {
+        let input = input_of(example, task);
+        if input.len() < SAMPLE_INPUT_BYTES && !input.contains(char::is_control) {
+            return input;
+        }
+    }
+    "Your input".into()
+}
+
+/// Returns what to ask the model for `example`. A text that has no prompt gives its first words, to be continued.
+fn input_of(example: &Example, task: &Task) -> String {
+    let first_words = |text: &str, count| text.split_whitespace().take(count).collect::<Vec<_>>().join(" ");
+    let is_text = task.settings.kind == TaskKind::Text;
+    if is_text && !task.is_ilql() {
+        first_words(&example.input, 6)
+    } else if is_text && example.input.is_empty() {
+        first_words(&example.target, 2)
+    } else {
+        example.first_user_turn()
+    }
 }

@@ -1,4 +1,4 @@
-//! The routes, and who may use them.
+//! The URLs of the server.
 
 use std::convert::Infallible;
 use std::hash::{BuildHasher, RandomState};
@@ -6,10 +6,9 @@ use std::net::IpAddr;
 use std::sync::Arc;
 use std::time::Duration;
 
-use axum::body::to_bytes;
+use axum::body::{Bytes, to_bytes};
 use axum::extract::{Path, Request, State};
-use axum::http::uri::Authority;
-use axum::http::{HeaderMap, HeaderName, StatusCode, header};
+use axum::http::StatusCode;
 use axum::middleware::{Next, from_fn_with_state};
 use axum::response::sse::Event;
 use axum::response::{IntoResponse, Response, Sse};
@@ -18,123 +17,106 @@ use axum::{Extension, Json, Router};
 use futures_util::stream::{self, StreamExt};
 use serde_json::{Value, json};
 
-use super::answer::Answer;
-use super::counter::Counter;
-use super::prefix_cache::Sender;
-use super::refusal::Refusal;
+use super::auth::authorize;
+use super::error::ApiError;
+use super::handler::RequestHandler;
+use super::prefix_cache::Requester;
 use super::request::{CompletionRequest, Endpoint};
+use super::response::ResponseStream;
 
-const BODY_BYTES: usize = 4 << 20;
-const BODY_TIME: Duration = Duration::from_secs(30);
+const MAX_BODY_BYTES: usize = 4 << 20;
+const BODY_TIMEOUT: Duration = Duration::from_secs(30);
 
-type Shared = State<Arc<Counter>>;
+type Handler = State<Arc<RequestHandler>>;
 
-pub fn router(counter: Arc<Counter>) -> Router {
-    let absent = |status, code| async move {
-        Refusal::new(status, code, "use GET /v1/models, POST /v1/chat/completions, POST /v1/completions or GET /health")
-    };
+pub fn router(handler: Arc<RequestHandler>) -> Router {
     Router::new()
-        .route("/v1/models", get(models))
-        .route("/v1/models/{*name}", get(model))
-        .route("/v1/chat/completions", post(|counter, peer, request| complete(counter, peer, request, Endpoint::Chat)))
-        .route("/v1/completions", post(|counter, peer, request| complete(counter, peer, request, Endpoint::Text)))
-        .route_layer(from_fn_with_state(Arc::clone(&counter), guard))
+        .route("/v1/models", get(list_models))
+        .route("/v1/models/{*name}", get(retrieve_model))
+        .route("/v1/chat/completions", post(|handler, peer, request| complete(handler, peer, request, Endpoint::Chat)))
+        .route("/v1/completions", post(|handler, peer, request| complete(handler, peer, request, Endpoint::Text)))
+        // This guards the routes above it. `/health` needs no key.
+        .route_layer(from_fn_with_state(Arc::clone(&handler), require_authorization))
         .route("/health", get(health))
-        .fallback(move || absent(StatusCode::NOT_FOUND, "unknown_url"))
-        .method_not_allowed_fallback(move || absent(StatusCode::METHOD_NOT_ALLOWED, "wrong_method"))
-        .with_state(counter)
+        .fallback(|| no_such_route(StatusCode::NOT_FOUND, "unknown_url"))
+        .method_not_allowed_fallback(|| no_such_route(StatusCode::METHOD_NOT_ALLOWED, "wrong_method"))
+        .with_state(handler)
 }
 
-/// With a key, only those who have it get in. Without one the server is on loopback, and turns away what a web page from elsewhere has a browser send.
-fn admit(counter: &Counter, headers: &HeaderMap) -> Result<(), Refusal> {
-    let text = |name: HeaderName| headers.get(name).map(|value| value.to_str().unwrap_or_default());
-    if let Some(key) = &counter.settings.api_key {
-        let given = text(header::AUTHORIZATION)
-            .and_then(|value| value.split_once(' '))
-            .filter(|(scheme, _)| scheme.eq_ignore_ascii_case("bearer"));
-        // Hashes are compared in constant time.
-        if given.is_none_or(|(_, given)| blake3::hash(given.as_bytes()) != blake3::hash(key.as_bytes())) {
-            return Err(Refusal::new(
-                StatusCode::UNAUTHORIZED,
-                "invalid_api_key",
-                "send the server's key as `Authorization: Bearer KEY`",
-            ));
-        }
-    } else if !text(header::HOST).into_iter().chain(text(header::ORIGIN)).all(is_local) {
-        let message =
-            "without a key, the server answers only to localhost; start it with TEMPER_API_KEY to use another name";
-        return Err(Refusal::new(StatusCode::FORBIDDEN, "foreign_host", message));
-    }
-    Ok(())
+async fn no_such_route(status: StatusCode, code: &'static str) -> ApiError {
+    ApiError::new(status, code, "use GET /v1/models, POST /v1/chat/completions, POST /v1/completions or GET /health")
 }
 
-async fn guard(State(counter): Shared, request: Request, next: Next) -> Result<Response, Refusal> {
-    admit(&counter, request.headers())?;
+async fn require_authorization(State(handler): Handler, request: Request, next: Next) -> Result<Response, ApiError> {
+    authorize(request.headers(), handler.catalog.options.api_key.as_deref())?;
     Ok(next.run(request).await)
 }
 
-fn is_local(place: &str) -> bool {
-    place.split_once("://").map_or(place, |(_, rest)| rest).parse::<Authority>().is_ok_and(|authority| {
-        let host = authority.host().trim_matches(['[', ']']);
-        host.eq_ignore_ascii_case("localhost") || host.parse::<IpAddr>().is_ok_and(|address| address.is_loopback())
-    })
+async fn health(State(handler): Handler) -> Json<Value> {
+    let max_queue = handler.catalog.options.max_queue;
+    Json(json!({ "status": "ok", "replies": handler.num_queued_replies(), "max_queue": max_queue }))
 }
 
-async fn health(State(counter): Shared) -> Json<Value> {
-    let most = counter.settings.max_queue;
-    Json(json!({ "status": "ok", "replies": most - counter.places.available_permits(), "max_queue": most }))
-}
-
-fn card(name: &str) -> Value {
+fn model_card(name: &str) -> Value {
     json!({ "id": name, "object": "model", "created": 0, "owned_by": "temper" })
 }
 
-async fn models(State(counter): Shared) -> Json<Value> {
-    Json(json!({ "object": "list", "data": Vec::from_iter(counter.names().into_iter().map(card)) }))
+async fn list_models(State(handler): Handler) -> Json<Value> {
+    let cards: Vec<Value> = handler.catalog.names().into_iter().map(model_card).collect();
+    Json(json!({ "object": "list", "data": cards }))
 }
 
-async fn model(State(counter): Shared, Path(name): Path<String>) -> Result<Json<Value>, Refusal> {
-    if counter.names().contains(&&name[..]) { Ok(Json(card(&name))) } else { Err(counter.unknown(&name)) }
+async fn retrieve_model(State(handler): Handler, Path(name): Path<String>) -> Result<Json<Value>, ApiError> {
+    if !handler.catalog.names().contains(&name.as_str()) {
+        return Err(handler.catalog.unknown_model_error(&name));
+    }
+    Ok(Json(model_card(&name)))
 }
 
 async fn complete(
-    State(counter): Shared,
+    State(handler): Handler,
     Extension(address): Extension<IpAddr>,
-    request: Request,
-    route: Endpoint,
-) -> Result<Response, Refusal> {
-    let body = tokio::time::timeout(BODY_TIME, to_bytes(request.into_body(), BODY_BYTES)).await;
-    let body = body
-        .map_err(|_| {
-            Refusal::new(
-                StatusCode::REQUEST_TIMEOUT,
-                "timeout",
-                format!("the body did not arrive within {BODY_TIME:?}"),
-            )
-        })?
-        .map_err(|_| {
-            Refusal::new(
-                StatusCode::PAYLOAD_TOO_LARGE,
-                "body_too_large",
-                format!("the body may have {BODY_BYTES} bytes"),
-            )
-        })?;
-    let id = RandomState::new().hash_one(());
-    let order = CompletionRequest::parse(&body, route, counter.settings.max_tokens, id)?;
-    let (is_streaming, streams_usage) = (order.is_streaming, order.streams_usage);
-    let sender = Sender { request: id, address, salt: order.cache_salt.clone() };
-    let answer = counter.take(order, route, sender).await?;
-    if !is_streaming {
-        return Ok(Json(answer.whole().await?).into_response());
+    http_request: Request,
+    endpoint: Endpoint,
+) -> Result<Response, ApiError> {
+    let body = read_body(http_request).await?;
+    // The id is random, and is also the seed of a request that has none.
+    let request_id = RandomState::new().hash_one(());
+    let request = CompletionRequest::parse(&body, endpoint, handler.catalog.options.max_tokens, request_id)?;
+    let is_streaming = request.is_streaming;
+    let requester = Requester { request_id, address, cache_salt: request.cache_salt.clone() };
+    let response = handler.handle(request, requester).await?;
+    if is_streaming {
+        return Ok(server_sent_events(response));
     }
-    let chunks = stream::unfold(Some(answer), move |answer: Option<Answer>| async move {
-        let mut answer = answer?;
-        match answer.chunk().await {
-            Ok(Some(chunk)) => Some((chunk, Some(answer))),
-            Ok(None) => streams_usage.then(|| (answer.usage_chunk(), None)),
-            Err(refusal) => Some((refusal.body(), None)),
+    Ok(Json(response.into_json().await?).into_response())
+}
+
+async fn read_body(request: Request) -> Result<Bytes, ApiError> {
+    match tokio::time::timeout(BODY_TIMEOUT, to_bytes(request.into_body(), MAX_BODY_BYTES)).await {
+        Ok(Ok(body)) => Ok(body),
+        Ok(Err(_)) => {
+            let message = format!("the body may have {MAX_BODY_BYTES} bytes");
+            Err(ApiError::new(StatusCode::PAYLOAD_TOO_LARGE, "body_too_large", message))
+        }
+        Err(_) => {
+            let message = format!("the body did not arrive within {BODY_TIMEOUT:?}");
+            Err(ApiError::new(StatusCode::REQUEST_TIMEOUT, "timeout", message))
+        }
+    }
+}
+
+/// Streams the chunks of `response`, then its usage or its error if it has one, and then `[DONE]`.
+fn server_sent_events(response: ResponseStream) -> Response {
+    // The state becomes `None` along with the last chunk.
+    let chunks = stream::unfold(Some(response), |response: Option<ResponseStream>| async move {
+        let mut response = response?;
+        match response.next_chunk().await {
+            Ok(Some(chunk)) => Some((chunk, Some(response))),
+            Ok(None) => response.usage_chunk().map(|chunk| (chunk, None)),
+            Err(error) => Some((error.to_json(), None)),
         }
     });
     let lines = chunks.map(|chunk| chunk.to_string()).chain(stream::iter(["[DONE]".to_owned()]));
-    Ok(Sse::new(lines.map(|line| Ok::<_, Infallible>(Event::default().data(line)))).into_response())
+    Sse::new(lines.map(|line| Ok::<_, Infallible>(Event::default().data(line)))).into_response()
 }

@@ -1,6 +1,10 @@
-//! A config, with its first examples as the model will see them.
+//! The description of a config, with its first examples as the model will see them.
 
-use super::{Description, Inspect};
+use std::path::Path;
+
+use serde_json::{Map, Value, json};
+
+use super::description::Description;
 use crate::cli::terminal::Terminal;
 use crate::cli::text::printable;
 use crate::config::Config;
@@ -11,90 +15,164 @@ use crate::pretrained::ModelFiles;
 use crate::task::{Example, PromptSet, Split, SplitEvaluator, Task, targets};
 use crate::train::{expert_selection, train_data};
 use crate::util::error::Result;
-use serde_json::{Map, Value, json};
 
-pub fn config(arguments: &Inspect, terminal: &Terminal) -> Result<Description> {
-    let config = Config::load(&arguments.path, &Vec::from_iter(arguments.set.iter().map(String::as_str)))?;
+/// One example, for the plain output and for `--json`.
+struct ShownExample {
+    text: String,
+    json: Value,
+}
+
+/// Describes the config of a language model. It tokenises every split, and so fails where a run would.
+pub fn describe_config(
+    path: &Path,
+    overrides: &[String],
+    num_examples: usize,
+    terminal: &Terminal,
+) -> Result<Description> {
+    let overrides: Vec<&str> = overrides.iter().map(String::as_str).collect();
+    let config = Config::load(path, &overrides)?;
     config.emit_warnings(terminal);
     let task = Task::load(&config, terminal)?;
     let files = ModelFiles::for_config(&config, None, terminal)?;
     expert_selection::given(&config, &files.config, None, None)?;
-    let present = Vec::from_iter(Split::ALL.into_iter().filter(|&split| !task.examples(split).is_empty()));
-    let mut facts = json!({
+
+    let mut fields = json!({
         "type": "config",
         "model": config.settings.model.source,
         "task": task.settings.kind,
         "adapter": config.settings.adapter.kind,
         "method": config.settings.method.kind,
         "metric": task.metric(),
-        "rows": Map::from_iter(Split::ALL.map(|split| (split.to_string(), task.examples(split).len().into()))),
+        "rows": count_by_split(|split| task.examples(split).len()),
         "labels": task.settings.labels,
     });
-    let examples = task.examples(present[0]).iter().take(arguments.examples);
-    let shown: Vec<(String, Value)> = if task.is_supervised() || task.is_ilql() {
-        let is_trained = present[0] == Split::Train;
-        let samples = match is_trained {
-            true => targets::training_samples(&task, &files, terminal)?,
-            false => targets::evaluation_samples(&task, present[0], &files, terminal)?,
+    let splits: Vec<Split> = Split::ALL.into_iter().filter(|&split| !task.examples(split).is_empty()).collect();
+    let preview = Preview { task: &task, files: &files, splits: &splits, num_examples };
+    let shown = if task.is_supervised() || task.is_ilql() {
+        preview.describe_samples(&mut fields, terminal)?
+    } else {
+        preview.describe_prompts(&mut fields)?
+    };
+
+    let texts: String = shown.iter().map(|example| example.text.as_str()).collect();
+    fields["examples"] = shown.into_iter().map(|example| example.json).collect();
+    let prose = format!("\nThe model writes, and is trained on, what stands between ⟦ and ⟧.\n{}", printable(&texts));
+    Ok(Description::new(fields).with_prose("examples", prose))
+}
+
+/// A task whose first examples are to be shown.
+struct Preview<'a> {
+    task: &'a Task<'a>,
+    files: &'a ModelFiles,
+    /// The splits that have rows. The examples come from the first.
+    splits: &'a [Split],
+    num_examples: usize,
+}
+
+impl Preview<'_> {
+    fn examples(&self) -> impl Iterator<Item = &Example> {
+        self.task.examples(self.splits[0]).iter().take(self.num_examples)
+    }
+
+    /// Shows the examples of a task that trains on given replies, and adds what it learns of all rows to `fields`.
+    fn describe_samples(&self, fields: &mut Value, terminal: &Terminal) -> Result<Vec<ShownExample>> {
+        let Self { task, files, splits, .. } = *self;
+        let has_training_rows = splits[0] == Split::Train;
+        let samples_by_example = if has_training_rows {
+            targets::training_samples(task, files, terminal)?
+        } else {
+            targets::evaluation_samples(task, splits[0], files, terminal)?
         };
-        present[1..].iter().try_for_each(|&split| SplitEvaluator::new(&task, split, &files, terminal).map(drop))?;
-        let shown =
-            examples.zip(&samples).flat_map(|(example, samples)| samples.iter().map(move |sample| (example, sample)));
-        let shown = shown.map(|(example, sample)| marked(example, sample, &files.tokenizer)).collect();
-        facts["longest_sample"] = json!(samples.iter().flatten().map(Sample::len).max());
+        // The other splits are tokenised only for their errors and warnings.
+        for &split in &splits[1..] {
+            SplitEvaluator::new(task, split, files, terminal)?;
+        }
+
+        let mut shown = Vec::new();
+        for (example, samples) in self.examples().zip(&samples_by_example) {
+            shown.extend(samples.iter().map(|sample| show_sample(example, sample, &files.tokenizer)));
+        }
+        fields["longest_sample"] = json!(samples_by_example.iter().flatten().map(Sample::len).max());
         if task.is_ilql() {
             let [mean, deviation] = task.ratings();
-            facts["ratings"] = json!({ "mean": mean, "deviation": deviation });
-        } else if is_trained {
-            facts["learns_from"] =
-                train_data::describe_packs(&train_data::pack(&task, &files, samples, terminal)?).into();
+            fields["ratings"] = json!({ "mean": mean, "deviation": deviation });
+        } else if has_training_rows {
+            let packs = train_data::pack(task, files, samples_by_example, terminal)?;
+            fields["learns_from"] = train_data::describe_packs(&packs).into();
         }
-        shown
-    } else {
-        let exams = present.iter().map(|&split| PromptSet::new(&task, split, &files, SamplingParams::default()));
-        let exams = exams.collect::<Result<Vec<_>>>()?;
-        facts["longest_prompt"] = json!(exams.iter().flat_map(|exam| &exam.prompts).map(Vec::len).max());
-        examples
-            .zip(&exams[0].prompts)
-            .map(|(example, prompt)| asked(example, prompt, &exams[0], &files.tokenizer))
-            .collect()
-    };
-    let (texts, examples): (String, Vec<Value>) = shown.into_iter().unzip();
-    facts["examples"] = examples.into();
-    let prose = format!("\nThe model writes, and is trained on, what stands between ⟦ and ⟧.\n{}", printable(&texts));
-    Ok((facts, Some(("examples", prose))))
-}
-
-/// A prompt that the model answers by itself, as text and as facts.
-fn asked(example: &Example, prompt: &[u32], exam: &PromptSet, tokenizer: &Tokenizer) -> (String, Value) {
-    let text = |tokens| tokenizer.decode_from_start(tokens);
-    let label = exam.decode_config.choices.as_ref().and_then(|choices| choices.reply(&example.target));
-    let trained = label.map_or_else(|| format!("its own reply, graded against: {}", example.target), text);
-    let facts = json!({ "prompt": text(prompt), "prompt_ids": prompt, "target": example.target, "trained_ids": label });
-    (format!("\n--- {}\n{}⟦{trained}⟧\n", example.row.location, text(prompt)), facts)
-}
-
-/// A sample with its trained tokens marked, as text and as facts.
-fn marked(example: &Example, sample: &Sample, tokenizer: &Tokenizer) -> (String, Value) {
-    // A decoder may drop the space that opens its tokens, so each stretch is what it adds to the text before it.
-    let (mut text, mut before, mut end) = (String::new(), String::new(), 0);
-    for stretch in sample.loss_mask.chunk_by(|a, b| a == b) {
-        end += stretch.len();
-        let so_far = tokenizer.decode_from_start(&sample.tokens[..end]);
-        let added: String = so_far.chars().skip(before.chars().count()).collect();
-        text += &if stretch[0] { format!("⟦{added}⟧") } else { added };
-        before = so_far;
+        Ok(shown)
     }
-    let mut facts = json!({ "text": text, "token_ids": sample.tokens, "trained": sample.loss_mask });
-    let rated =
-        example.rating.inspect(|&rating| facts["rating"] = rating.into()).map(|rating| format!(", rated {rating}"));
-    (format!("\n--- {}{}\n{text}\n", example.row.location, rated.unwrap_or_default()), facts)
+
+    /// Shows the examples of a task whose replies the model writes itself, and adds the longest prompt to `fields`.
+    fn describe_prompts(&self, fields: &mut Value) -> Result<Vec<ShownExample>> {
+        let mut prompt_sets = Vec::new();
+        for &split in self.splits {
+            prompt_sets.push(PromptSet::new(self.task, split, self.files, SamplingParams::default())?);
+        }
+        fields["longest_prompt"] = json!(prompt_sets.iter().flat_map(|set| &set.prompts).map(Vec::len).max());
+        let first_set = &prompt_sets[0];
+        let pairs = self.examples().zip(&first_set.prompts);
+        Ok(pairs.map(|(example, prompt)| show_prompt(example, prompt, first_set, &self.files.tokenizer)).collect())
+    }
 }
 
-pub fn physics_config(arguments: &Inspect, terminal: &Terminal) -> Result<Description> {
-    let settings = crate::cli::physics::load(&arguments.path, &arguments.set)?.settings;
-    let (data, splits) = (&settings.data, Splits::load(&settings.data, terminal)?);
-    let windows = |split| splits.get(split).map_or(0, |record| record.windows(data.window - 1, data.stride).len());
-    let rows = Map::from_iter(Split::ALL.map(|split| (split.to_string(), windows(split).into())));
-    Ok((json!({ "type": "physics config", "data": splits.describe(), "rows": rows, "model": settings.model }), None))
+/// Shows a prompt, and after it the example's label or what the model's reply is graded against.
+fn show_prompt(example: &Example, prompt: &[u32], prompt_set: &PromptSet, tokenizer: &Tokenizer) -> ShownExample {
+    let prompt_text = tokenizer.decode_from_start(prompt);
+    let label_tokens = prompt_set.decode_config.choices.as_ref().and_then(|choices| choices.reply(&example.target));
+    let trained_text = match label_tokens {
+        Some(tokens) => tokenizer.decode_from_start(tokens),
+        None => format!("its own reply, graded against: {}", example.target),
+    };
+    ShownExample {
+        text: format!("\n--- {}\n{prompt_text}⟦{trained_text}⟧\n", example.row.location),
+        json: json!({ "prompt": prompt_text, "prompt_ids": prompt, "target": example.target, "trained_ids": label_tokens }),
+    }
+}
+
+/// Shows a sample with the tokens that count in the loss marked.
+fn show_sample(example: &Example, sample: &Sample, tokenizer: &Tokenizer) -> ShownExample {
+    let marked = mark_trained_spans(sample, tokenizer);
+    let mut json = json!({ "text": marked, "token_ids": sample.tokens, "trained": sample.loss_mask });
+    let mut heading = example.row.location.to_string();
+    if let Some(rating) = example.rating {
+        json["rating"] = rating.into();
+        heading += &format!(", rated {rating}");
+    }
+    ShownExample { text: format!("\n--- {heading}\n{marked}\n"), json }
+}
+
+fn mark_trained_spans(sample: &Sample, tokenizer: &Tokenizer) -> String {
+    let mut marked = String::new();
+    let mut num_tokens = 0;
+    let mut num_chars = 0;
+    for span in sample.loss_mask.chunk_by(|a, b| a == b) {
+        // A tokenizer may drop the space before the first token that it decodes, so a span is not decoded by itself. Its
+        // text is what it adds to the text before it.
+        num_tokens += span.len();
+        let text_so_far = tokenizer.decode_from_start(&sample.tokens[..num_tokens]);
+        let span_text: String = text_so_far.chars().skip(num_chars).collect();
+        num_chars = text_so_far.chars().count();
+        let is_trained = span[0];
+        marked += &if is_trained { format!("⟦{span_text}⟧") } else { span_text };
+    }
+    marked
+}
+
+/// Describes a config of column physics. Its rows are the windows of each split.
+pub fn describe_physics_config(path: &Path, overrides: &[String], terminal: &Terminal) -> Result<Description> {
+    let settings = crate::cli::physics::load(path, overrides)?.settings;
+    let data = &settings.data;
+    let splits = Splits::load(data, terminal)?;
+    let num_windows = |split| splits.get(split).map_or(0, |record| record.windows(data.window - 1, data.stride).len());
+    Ok(Description::new(json!({
+        "type": "physics config",
+        "data": splits.describe(),
+        "rows": count_by_split(num_windows),
+        "model": settings.model,
+    })))
+}
+
+fn count_by_split(count: impl Fn(Split) -> usize) -> Map<String, Value> {
+    Split::ALL.into_iter().map(|split| (split.to_string(), count(split).into())).collect()
 }

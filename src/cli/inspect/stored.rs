@@ -1,10 +1,15 @@
-//! What lies in a folder: a run, an adapter, a model or a network.
+//! The description of what lies in a folder: a run, an adapter, a model or a physics network.
 
-use super::Description;
+use std::collections::BTreeSet;
+use std::path::Path;
+
+use serde_json::{Map, Value, json};
+
+use super::description::Description;
 use crate::adapter::value_heads::StoredValueHeads;
 use crate::adapter::{Adapter, esft};
 use crate::cli::terminal::Terminal;
-use crate::cli::text::comparison;
+use crate::cli::text::format_summary;
 use crate::config::Precision;
 use crate::physics::spec::NetworkSpec;
 use crate::pretrained::ModelFiles;
@@ -14,32 +19,35 @@ use crate::train::Summary;
 use crate::train::checkpoint::CheckpointHeader;
 use crate::train::run_dir::CHECKPOINT_FILE;
 use crate::util::error::Result;
-use serde_json::{Map, Value, json};
-use std::collections::BTreeSet;
-use std::path::Path;
 
-/// A run of column physics, or its export.
-pub fn physics(path: &Path) -> Result<Description> {
-    let ((design, parameters), summary) = (NetworkSpec::load(path)?, Summary::read(path)?);
-    let facts = json!({
+/// Describes a run of column physics, or its export.
+pub fn describe_physics_network(folder: &Path) -> Result<Description> {
+    let (spec, parameters) = NetworkSpec::load(folder)?;
+    let summary = Summary::read(folder)?;
+    let description = Description::new(json!({
         "type": "physics",
-        "levels": design.num_levels(),
-        "dt_seconds": design.dt_seconds,
+        "levels": spec.num_levels(),
+        "dt_seconds": spec.dt_seconds,
         "parameters": parameters.len(),
-        "model": design.settings,
+        "model": spec.settings,
         "best_step": summary.as_ref().map(|summary| summary.best_step),
         "summary": summary,
-    });
-    Ok((facts, summary.map(|summary| ("summary", format!("\n{}", comparison(&summary))))))
+    }));
+    Ok(match summary {
+        Some(summary) => description.with_prose("summary", format!("\n{}", format_summary(&summary))),
+        None => description,
+    })
 }
 
-pub fn run(path: &Path) -> Result<Description> {
-    let (header, summary) = (CheckpointHeader::<LmIdentity>::read(&path.join(CHECKPOINT_FILE))?, Summary::read(path)?);
+/// Describes the run of a language model, whether or not it has finished.
+pub fn describe_run(folder: &Path) -> Result<Description> {
+    let header = CheckpointHeader::<LmIdentity>::read(&folder.join(CHECKPOINT_FILE))?;
+    let summary = Summary::read(folder)?;
     let settings = &header.identity.settings;
-    let split = if header.picked_on_train { Split::Train } else { Split::Validation };
-    let prose =
-        summary.as_ref().map_or("Unless it is still running, go on with `temper train --resume`.\n".into(), comparison);
-    let facts = json!({
+    let selection_split = if header.picked_on_train { Split::Train } else { Split::Validation };
+    let scores_by_step: Map<String, Value> =
+        header.scores.iter().map(|validation| (validation.step.to_string(), validation.score.into())).collect();
+    let fields = json!({
         "type": "run",
         "finished": summary.is_some(),
         "model": settings.model.source,
@@ -47,81 +55,95 @@ pub fn run(path: &Path) -> Result<Description> {
         "step": header.step,
         "steps": settings.train.steps,
         "best_step": header.best_step(),
-        (split.to_string()): Map::from_iter(header.scores.iter().map(|validation| (validation.step.to_string(), validation.score.into()))),
+        (selection_split.to_string()): scores_by_step,
         "summary": summary,
     });
-    Ok((facts, Some(("summary", format!("\n{prose}")))))
+    let prose = match &summary {
+        Some(summary) => format_summary(summary),
+        None => "Unless it is still running, go on with `temper train --resume`.\n".into(),
+    };
+    Ok(Description::new(fields).with_prose("summary", format!("\n{prose}")))
 }
 
-pub fn adapter(path: &Path) -> Result<Value> {
-    let Adapter { manifest, tensors, value_heads: critic, .. } = &Adapter::load(path)?;
-    let matrices: BTreeSet<_> =
+pub fn describe_adapter(folder: &Path) -> Result<Description> {
+    let Adapter { manifest, tensors, value_heads, .. } = &Adapter::load(folder)?;
+    // A module is, for example, `model.layers.3.mlp.up_proj`, with the short name `up_proj` and the layer 3.
+    let modules: BTreeSet<&str> =
         tensors.keys().filter_map(|name| name.trim_end_matches(".weight").split(".lora_").next()).collect();
-    let parts: BTreeSet<_> = matrices.iter().filter_map(|name| name.rsplit('.').next()).collect();
-    Ok(json!({
+    let short_names: BTreeSet<&str> = modules.iter().filter_map(|module| module.rsplit('.').next()).collect();
+    let layers: BTreeSet<usize> =
+        modules.iter().filter_map(|module| module.split('.').find_map(|part| part.parse().ok())).collect();
+    let base_model = if manifest.base_model.source.is_empty() { None } else { Some(&manifest.base_model) };
+    Ok(Description::new(json!({
         "type": "adapter",
         "kind": manifest.kind,
         "description": manifest.description,
         "lora": manifest.lora,
         "selection": manifest.selection.as_ref().map(esft::ExpertSelection::describe),
         "made_from": manifest.made_from,
-        "base_model": Some(&manifest.base_model).filter(|model| !model.source.is_empty()),
-        "matrices": matrices.len(),
-        "parts": parts,
-        "layers": BTreeSet::from_iter(matrices.iter().filter_map(|name| name.split('.').find_map(|part| part.parse::<usize>().ok()))),
+        "base_model": base_model,
+        "matrices": modules.len(),
+        "parts": short_names,
+        "layers": layers,
         "parameters": tensors.values().map(Vec::len).sum::<usize>(),
         "own_template": manifest.chat_template.is_some().then_some(true),
         "usage": manifest.usage,
-        "value_heads": critic.as_ref().map(value_heads),
-    }))
+        "value_heads": value_heads.as_ref().map(describe_value_heads),
+    })))
 }
 
-fn value_heads(StoredValueHeads { spec, .. }: &StoredValueHeads) -> Value {
-    let decoding = &spec.decoding;
+fn describe_value_heads(value_heads: &StoredValueHeads) -> Value {
+    let config = &value_heads.spec;
+    let decoding = &config.decoding;
+    let masked_tokens = decoding.transitions.len();
     json!({
-        "q_heads": spec.q_heads,
-        "width": spec.width,
+        "q_heads": config.q_heads,
+        "width": config.width,
         "beta": decoding.beta,
         "temperature": decoding.temperature,
         "top_k": decoding.top_k,
         "raw": decoding.raw,
-        "masked_tokens": Some(decoding.transitions.len()).filter(|&count| count > 0),
+        "masked_tokens": (masked_tokens > 0).then_some(masked_tokens),
     })
 }
 
-pub fn model(path: &Path, terminal: &Terminal) -> Result<Value> {
-    let mut files = ModelFiles::open(&path.to_string_lossy(), None, terminal)?;
-    // A folder's weights are checked too. Those on the hub are not worth a download.
-    let storage = path
-        .exists()
-        .then(|| files.open_weights(Precision::Auto, terminal))
-        .transpose()?
-        .map(|(_, storage)| storage.name());
-    let architecture = &files.config;
-    Ok(json!({
+/// Describes a model's folder or file, or a model on the Hugging Face hub.
+pub fn describe_model(source: &Path, terminal: &Terminal) -> Result<Description> {
+    let mut files = ModelFiles::open(&source.to_string_lossy(), None, terminal)?;
+    // Local weights are checked too. Those on the hub are not worth a download.
+    let mut precision = None;
+    if source.exists() {
+        let (_, dtype) = files.open_weights(Precision::Auto, terminal)?;
+        precision = Some(dtype.name());
+    }
+    let config = &files.config;
+    let experts = config.moe.as_ref().map(|moe| {
+        json!({
+            "layers": moe.layers.len(),
+            "in_each": moe.router.num_experts,
+            "per_token": moe.router.top_k,
+            "size": moe.intermediate_size,
+            "shared_size": moe.shared_intermediate_size,
+        })
+    });
+    Ok(Description::new(json!({
         "type": "model",
-        "family": architecture.model_type,
-        "parameters": architecture.num_parameters() as u64,
-        "precision": storage,
-        "layers": architecture.num_layers(),
-        "hidden_size": architecture.hidden_size,
-        "mlp_size": architecture.intermediate_size,
-        "experts": architecture.moe.as_ref().map(|sparse| json!({
-            "layers": sparse.layers.len(),
-            "in_each": sparse.router.num_experts,
-            "per_token": sparse.router.top_k,
-            "size": sparse.intermediate_size,
-            "shared_size": sparse.shared_intermediate_size,
-        })),
-        "heads": architecture.heads.num_heads,
-        "key_value_heads": architecture.heads.num_kv_heads,
-        "head_size": architecture.heads.head_dim,
-        "vocabulary": architecture.vocab_size,
-        "tied_head": architecture.tie_word_embeddings,
-        "context": architecture.max_position_embeddings,
-        "sliding_window": architecture.sliding_windows.iter().flatten().next(),
-        "end_tokens": architecture.eos_token_ids,
+        "family": config.model_type,
+        "parameters": config.num_parameters() as u64,
+        "precision": precision,
+        "layers": config.num_layers(),
+        "hidden_size": config.hidden_size,
+        "mlp_size": config.intermediate_size,
+        "experts": experts,
+        "heads": config.heads.num_heads,
+        "key_value_heads": config.heads.num_kv_heads,
+        "head_size": config.heads.head_dim,
+        "vocabulary": config.vocab_size,
+        "tied_head": config.tie_word_embeddings,
+        "context": config.max_position_embeddings,
+        "sliding_window": config.sliding_windows.iter().flatten().next(),
+        "end_tokens": config.eos_token_ids,
         "chat_template": files.tokenizer.template_override().is_none(),
-        "value_heads": files.value_heads.as_ref().map(value_heads),
-    }))
+        "value_heads": files.value_heads.as_ref().map(describe_value_heads),
+    })))
 }

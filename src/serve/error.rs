@@ -7,32 +7,35 @@ use serde_json::{Value, json};
 
 use crate::util::error::{Error, ErrorKind};
 
+/// An error that goes to a client.
 #[derive(Debug)]
-pub struct Refusal {
+pub struct ApiError {
     status: StatusCode,
     code: &'static str,
+    /// The field of the request that is at fault.
     param: Option<String>,
     message: String,
 }
 
-impl Refusal {
+impl ApiError {
     pub fn new(status: StatusCode, code: &'static str, message: impl Into<String>) -> Self {
         Self { status, code, param: None, message: message.into() }
     }
 
-    pub fn of_field(param: &str, problem: impl std::fmt::Display) -> Self {
-        Self::new(StatusCode::BAD_REQUEST, "invalid_value", format!("`{param}` {problem}")).about(param)
+    /// Returns the error for a field of a request. `problem` continues a sentence that begins with the field's name.
+    pub fn invalid_field(param: &str, problem: impl std::fmt::Display) -> Self {
+        Self::new(StatusCode::BAD_REQUEST, "invalid_value", format!("`{param}` {problem}")).with_param(param)
     }
 
-    pub fn about(self, param: &str) -> Self {
+    pub fn with_param(self, param: &str) -> Self {
         Self { param: Some(param.to_owned()), ..self }
     }
 
-    pub fn stopping() -> Self {
+    pub fn server_stopping() -> Self {
         Self::new(StatusCode::SERVICE_UNAVAILABLE, "stopping", "the server is stopping")
     }
 
-    pub fn body(&self) -> Value {
+    pub fn to_json(&self) -> Value {
         let kind = match self.status {
             StatusCode::TOO_MANY_REQUESTS => "rate_limit_error",
             status if status.is_server_error() => "server_error",
@@ -42,7 +45,7 @@ impl Refusal {
     }
 }
 
-impl From<Error> for Refusal {
+impl From<Error> for ApiError {
     fn from(error: Error) -> Self {
         let message = error.to_string().replace("\n  help:", ";");
         match error.kind() {
@@ -52,8 +55,8 @@ impl From<Error> for Refusal {
     }
 }
 
-impl IntoResponse for Refusal {
+impl IntoResponse for ApiError {
     fn into_response(self) -> Response {
-        (self.status, Json(self.body())).into_response()
+        (self.status, Json(self.to_json())).into_response()
     }
 }

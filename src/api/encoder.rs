@@ -1,0 +1,112 @@
+//! From prompts and options to what the scheduler takes: token ids and a [`DecodeConfig`].
+
+use super::backends::Backend;
+use super::model::Model;
+use super::options::{GenerateOptions, check_can_steer};
+use super::prompt::{PromptInput, PromptStyle};
+use crate::adapter::Adapter;
+use crate::adapter::value_heads::IlqlDecoding;
+use crate::data::{Message, Tokenizer};
+use crate::generate::{ChoiceTrie, DecodeConfig, SamplingParams, read_transitions};
+use crate::model::ModelConfig;
+use crate::task::check_prompt_length;
+use crate::util::error::{Error, Result};
+
+/// A prompt that is ready for the scheduler.
+pub(crate) struct EncodedPrompt {
+    pub tokens: Vec<u32>,
+    /// The most tokens that the reply may have, which the model's context limits too.
+    pub max_new_tokens: usize,
+}
+
+/// Encodes prompts for one adapter and one set of options.
+pub(crate) struct PromptEncoder<'a> {
+    model_config: &'a ModelConfig,
+    tokenizer: &'a Tokenizer,
+    /// The settings that were saved with the value heads, if there are any.
+    saved: Option<&'a IlqlDecoding>,
+    options: &'a GenerateOptions,
+}
+
+impl<'a> PromptEncoder<'a> {
+    /// Creates an encoder. `tokenizer` is the model's, with the chat template of `adapter`.
+    pub fn new<B: Backend>(
+        model: &'a Model<B>,
+        adapter: Option<&'a Adapter>,
+        tokenizer: &'a Tokenizer,
+        options: &'a GenerateOptions,
+    ) -> Self {
+        let model_config = &model.pretrained.decoder.config;
+        Self { model_config, tokenizer, saved: model.saved_decoding(adapter), options }
+    }
+
+    /// Checks the options, and returns how to decode the replies to prompts of this `style`.
+    pub fn decode_config(&self, style: PromptStyle) -> Result<DecodeConfig> {
+        let Self { model_config, tokenizer, saved, options } = *self;
+        options.check()?;
+        if options.min_new_tokens > 0 && options.limits_bind_labels && !options.choices.is_empty() {
+            let help = "leave it out, or turn off as-trained";
+            return Err(Error::input("option min-new-tokens", "the adapter answers with one of its labels", help));
+        }
+        check_can_steer(options.beta, saved)?;
+
+        let transitions = match &options.mask {
+            Some(path) => read_transitions(path, tokenizer, model_config.vocab_size)?,
+            None => saved.map(|saved| saved.transitions.clone()).unwrap_or_default(),
+        };
+        let top_k = options.top_k.or(saved.and_then(|saved| saved.top_k)).filter(|&count| count > 0);
+        let is_raw = style == PromptStyle::Raw;
+        let choices =
+            options.reply_format().choices(is_raw, tokenizer, &model_config.eos_token_ids, "option choices")?;
+        Ok(DecodeConfig {
+            beta: options.beta.or(saved.map(|saved| saved.beta)).unwrap_or(0.0),
+            transitions,
+            sampling: SamplingParams { temperature: options.temperature, top_k, top_p: options.top_p },
+            min_new_tokens: options.min_new_tokens,
+            stop: options.stop.clone(),
+            choices,
+            max_choice_tokens: options.limits_bind_labels.then_some(options.max_new_tokens),
+            ..DecodeConfig::default()
+        })
+    }
+
+    /// Tokenises a prompt, and checks that the model's context has room for a reply to it.
+    pub fn encode(&self, input: &PromptInput, decode_config: &DecodeConfig, location: &str) -> Result<EncodedPrompt> {
+        let tokens = self.tokenize(input, location)?;
+        let context = self.model_config.max_position_embeddings;
+        let longest_choice = decode_config.choices.as_ref().map(ChoiceTrie::max_reply_len);
+        let reserved = longest_choice.unwrap_or(self.options.min_new_tokens.max(1));
+        check_prompt_length(&tokens, reserved, context, &location, "shorten it, or use a model with a longer context")?;
+        let max_new_tokens = longest_choice.unwrap_or(self.options.max_new_tokens).min(context - tokens.len());
+        Ok(EncodedPrompt { tokens, max_new_tokens })
+    }
+
+    /// Returns the tokens of a prompt, with the prefill at the start of the reply.
+    pub fn tokenize(&self, input: &PromptInput, location: &str) -> Result<Vec<u32>> {
+        let tokenizer = self.tokenizer;
+        if input.has_tools() && !tokenizer.template.renders_tools() {
+            let help = "leave them out, describe them in the system turn, or use a model whose template shows tools";
+            return Err(Error::input(location, "the chat template has no place for `tools`", help));
+        }
+        let reply_format = self.options.reply_format();
+        let prefill = reply_format.effective_prefill();
+        match input {
+            PromptInput::Chat(conversation) => tokenizer.encode_chat(conversation, prefill, &location),
+            PromptInput::Continued(conversation) => {
+                let mut conversation = conversation.clone();
+                if let Some(last) = conversation.messages.last_mut()
+                    && last.role == "assistant"
+                {
+                    last.content.insert_str(0, prefill);
+                }
+                tokenizer.encode_continued_chat(&conversation, &location)
+            }
+            // Value heads get a text tokenised as it was in their training.
+            PromptInput::Raw(text) if self.saved.is_some() => {
+                let message = Message::new("user", format!("{text}{prefill}"));
+                Ok(tokenizer.encode_raw(&[message], false, &location)?.tokens)
+            }
+            PromptInput::Raw(text) => tokenizer.encode(&format!("{text}{prefill}"), &location),
+        }
+    }
+}
