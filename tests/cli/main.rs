@@ -15,6 +15,7 @@ mod hosts;
 mod hub;
 mod ilql;
 mod init;
+mod library;
 mod mishaps;
 mod physics;
 mod physics_data;
