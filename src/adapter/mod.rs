@@ -14,6 +14,7 @@ mod grad_registry;
 pub mod import;
 mod kind;
 mod linear_adapter;
+mod load;
 mod lora;
 mod merge;
 mod mix;

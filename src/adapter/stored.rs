@@ -1,39 +1,49 @@
-//! An adapter as data, and its folder.
+//! An adapter as data on the host, and Temper's own folder for it: `adapter.json` and `adapter.safetensors`.
 
 use std::collections::BTreeMap;
+use std::fmt::Display;
 use std::path::{Path, PathBuf};
 
 use serde::{Deserialize, Serialize};
-use serde_json::Value;
+use serde_json::{Value, json};
 
-use super::validate::parts;
 use super::value_heads::{IlqlDecoding, StoredValueHeads, ValueHeadsConfig};
-use super::{AdapterKind, Lora, PromptFormat, TargetModule, esft, peft};
+use super::{AdapterDefinition, AdapterKind, Lora, PromptFormat, TargetModule, esft};
 use crate::backend::HostMatrix;
 use crate::checkpoint::tensor_file;
+use crate::optim::{ParameterInfo, UpdateRule};
 use crate::util::error::{Error, Result};
 use crate::util::files::{parent_dir, read_json, read_versioned, write_json};
 
 const VERSION: u64 = 1;
-const MANIFEST: &str = "adapter.json";
-const TENSORS: &str = "adapter.safetensors";
-/// The manifest's key for a critic.
-const HEADS: &str = "ilql";
+pub(super) const MANIFEST_FILE: &str = "adapter.json";
+const TENSORS_FILE: &str = "adapter.safetensors";
+/// The manifest's key for the config of the value heads.
+const VALUE_HEADS_KEY: &str = "ilql";
 pub(super) const COPY_AGAIN: &str =
     "copy the adapter again, or have its run write it anew with `temper train --resume`";
 
-/// What training made: an expert, a LoRA or a fully tuned model's tensors, and after ILQL its value heads. It works on any backend.
+/// What training made: an SVF expert, a LoRA, a custom adapter or a fully tuned model's tensors, and after ILQL its value
+/// heads. It works on any backend.
 #[derive(Debug, Clone)]
 pub struct Adapter {
-    /// The files of its manifest and of its tensors, for messages.
-    pub(super) origin: [PathBuf; 2],
+    pub(super) files: AdapterFiles,
     pub(crate) manifest: Manifest,
+    /// Each tensor's values in row-major order.
     pub(crate) tensors: BTreeMap<String, Vec<f32>>,
     pub(crate) value_heads: Option<StoredValueHeads>,
-    /// The copies of the model's embedding and head that PEFT may save beside a LoRA, by the model's names for them.
+    /// The copies of the model's embedding and LM head that PEFT may save beside a LoRA, by the model's names for them.
     pub(crate) embedding_copies: BTreeMap<String, HostMatrix>,
 }
 
+/// The files that an adapter was read from, for messages. They are empty paths for one that was made in memory.
+#[derive(Debug, Clone, Default)]
+pub(super) struct AdapterFiles {
+    pub manifest: PathBuf,
+    pub tensors: PathBuf,
+}
+
+/// The contents of `adapter.json`.
 #[derive(Debug, Clone, Serialize, Deserialize)]
 pub struct Manifest {
     format_version: u64,
@@ -49,6 +59,7 @@ pub struct Manifest {
     pub base_model: BaseModel,
     /// What it is good at, for dispatch.
     pub description: Option<String>,
+    /// How it was prompted in training.
     pub usage: PromptFormat,
     /// The chat template that it was trained with, if that is not the model's own.
     #[serde(skip_serializing_if = "Option::is_none")]
@@ -58,90 +69,75 @@ pub struct Manifest {
     pub made_from: Option<Value>,
 }
 
+/// The model that an adapter is for.
 #[derive(Debug, Clone, Default, Serialize, Deserialize)]
 pub struct BaseModel {
     pub source: String,
-    /// A hash of all the weights. PEFT's folders have neither this nor the layers.
+    /// A hash of all the weights. PEFT's folders have neither this nor the number of layers.
     pub fingerprint: Option<String>,
     pub layers: Option<usize>,
-    /// Of a loaded model: the digests of the adapters that exports have merged into it.
+    /// For a loaded model, the digests of the adapters that exports have merged into it.
     #[serde(skip)]
     pub merged_adapters: Vec<String>,
 }
 
-impl Adapter {
-    /// Reads an adapter folder, the adapter of a run folder, a LoRA that PEFT saved, or a folder of ESFT.
-    pub fn load(folder: impl AsRef<Path>) -> Result<Self> {
-        let given = folder.as_ref();
-        let folder = Self::find(given).ok_or_else(|| {
-            let problem =
-                if given.exists() { format!("there is no {MANIFEST} here") } else { "there is no such folder".into() };
-            Error::input(
-                given.display(),
-                problem,
-                "give a run folder that `temper train` wrote, its `adapter` folder, or a LoRA folder of PEFT",
-            )
-        })?;
-        let (adapter, files) = match folder.join(MANIFEST).exists() {
-            true => (Self::read(&folder)?, [MANIFEST, TENSORS]),
-            false if folder.join(esft::CONFIG_FILE).exists() => {
-                (esft::read(&folder)?, [esft::CONFIG_FILE, "*.safetensors"])
-            }
-            false => (peft::read(&folder)?, [peft::CONFIG_FILE, peft::TENSORS_FILE]),
-        };
-        let origin = files.map(|name| folder.join(name));
-        if adapter.tensors.is_empty() && adapter.value_heads.is_none() {
-            return Err(Error::input(origin[1].display(), "it holds no tensors", COPY_AGAIN));
-        }
-        Ok(Self { origin, ..adapter })
+/// Lists the tensors that a LoRA, or else an SVF adapter, has for a module, in the order of the flat parameters.
+pub(super) fn module_tensors(lora: Option<Lora>, module: &TargetModule) -> Vec<ParameterInfo> {
+    match lora {
+        Some(lora) => lora.parameter_infos(std::slice::from_ref(module)),
+        None => vec![ParameterInfo::new(&module.name, [1, module.num_singular_values()], UpdateRule::Decay)],
     }
+}
 
-    fn read(folder: &Path) -> Result<Self> {
-        let path = folder.join(MANIFEST);
-        let manifest: Value = read_versioned(&path, VERSION, COPY_AGAIN)?;
-        let damaged = |cause| Error::input(path.display(), cause, COPY_AGAIN);
-        let spec: Option<ValueHeadsConfig> = serde_json::from_value(manifest[HEADS].clone()).map_err(damaged)?;
-        spec.iter().try_for_each(|spec| spec.check(&path))?;
-        let manifest: Manifest = serde_json::from_value(manifest).map_err(damaged)?;
-        let is_consistent = match manifest.kind {
-            AdapterKind::Svf | AdapterKind::Full | AdapterKind::Experts | AdapterKind::Custom => {
-                manifest.lora.is_none()
-            }
-            AdapterKind::Lora => manifest.lora.is_some_and(|lora| lora.rank > 0),
+impl Manifest {
+    /// Refuses keys that contradict each other. Users may have edited the file at `path`.
+    fn check(&self, path: &Path) -> Result<()> {
+        let lora_fits = match self.kind {
+            AdapterKind::Svf | AdapterKind::Full | AdapterKind::Experts | AdapterKind::Custom => self.lora.is_none(),
+            AdapterKind::Lora => self.lora.is_some_and(|lora| lora.rank > 0),
             AdapterKind::Mix => false,
         };
-        if manifest.custom.is_some() != (manifest.kind == AdapterKind::Custom) {
-            return Err(Error::input(path.display(), "`kind` and `custom` do not fit together", COPY_AGAIN));
-        }
-        if !is_consistent {
+        if !lora_fits {
             return Err(Error::input(path.display(), "`kind` and `lora` do not fit together", COPY_AGAIN));
         }
-        let mut tensors = tensor_file::read::<()>(&folder.join(TENSORS), VERSION, COPY_AGAIN)?.vectors;
-        let critic = spec
-            .map(|spec| StoredValueHeads::from_flat_tensors(spec, &mut tensors, &folder.join(TENSORS)))
-            .transpose()?;
-        Ok(Self {
-            origin: Default::default(),
-            manifest,
-            tensors,
-            value_heads: critic,
-            embedding_copies: BTreeMap::new(),
-        })
+        if self.custom.is_some() != (self.kind == AdapterKind::Custom) {
+            return Err(Error::input(path.display(), "`kind` and `custom` do not fit together", COPY_AGAIN));
+        }
+        Ok(())
     }
+}
 
-    /// The adapter folder that `folder` is or holds.
-    pub(crate) fn find(folder: &Path) -> Option<PathBuf> {
-        let is_adapter = |folder: &PathBuf| {
-            [MANIFEST, peft::CONFIG_FILE, esft::CONFIG_FILE].iter().any(|name| folder.join(name).exists())
+impl Adapter {
+    /// Reads a folder in Temper's own format.
+    pub(super) fn read(folder: &Path) -> Result<Self> {
+        let files = AdapterFiles { manifest: folder.join(MANIFEST_FILE), tensors: folder.join(TENSORS_FILE) };
+        let damaged = |error| Error::input(files.manifest.display(), error, COPY_AGAIN);
+        let json: Value = read_versioned(&files.manifest, VERSION, COPY_AGAIN)?;
+        let heads_config: Option<ValueHeadsConfig> = serde_json::from_value(json[VALUE_HEADS_KEY].clone()).map_err(damaged)?;
+        if let Some(config) = &heads_config {
+            config.check(&files.manifest)?;
+        }
+        let manifest: Manifest = serde_json::from_value(json).map_err(damaged)?;
+        manifest.check(&files.manifest)?;
+
+        let mut tensors = tensor_file::read::<()>(&files.tensors, VERSION, COPY_AGAIN)?.vectors;
+        let value_heads = match heads_config {
+            Some(config) => Some(StoredValueHeads::from_flat_tensors(config, &mut tensors, &files.tensors)?),
+            None => None,
         };
-        [folder.join("adapter"), folder.to_owned(), folder.join("hf_model")].into_iter().find(is_adapter)
+        Ok(Self { files, manifest, tensors, value_heads, embedding_copies: BTreeMap::new() })
     }
 
-    /// From one flat vector in the order of `sites`: that of a LoRA, or else logits.
-    pub(crate) fn from_flat(base_model: &BaseModel, lora: Option<Lora>, sites: &[TargetModule], flat: &[f32]) -> Self {
-        let (mut flat, parts) = (flat.iter().copied(), sites.iter().flat_map(|site| parts(lora, site)));
-        let tensors = parts.map(|(name, length)| (name, flat.by_ref().take(length).collect())).collect();
-        Self::from_tensors(base_model, if lora.is_some() { AdapterKind::Lora } else { AdapterKind::Svf }, lora, tensors)
+    /// Makes a LoRA, or else an SVF adapter, from one flat vector in the order of `modules`.
+    pub(crate) fn from_flat(base_model: &BaseModel, lora: Option<Lora>, modules: &[TargetModule], flat: &[f32]) -> Self {
+        let mut values = flat.iter().copied();
+        let mut tensors = BTreeMap::new();
+        for info in modules.iter().flat_map(|module| module_tensors(lora, module)) {
+            let len = info.num_elements();
+            tensors.insert(info.name, values.by_ref().take(len).collect());
+        }
+        let kind = if lora.is_some() { AdapterKind::Lora } else { AdapterKind::Svf };
+        Self::from_tensors(base_model, kind, lora, tensors)
     }
 
     pub(super) fn from_tensors(
@@ -162,26 +158,28 @@ impl Adapter {
             chat_template: None,
             made_from: None,
         };
-        Self { origin: Default::default(), manifest, tensors, value_heads: None, embedding_copies: BTreeMap::new() }
+        Self { files: AdapterFiles::default(), manifest, tensors, value_heads: None, embedding_copies: BTreeMap::new() }
     }
 
-    /// The description in a folder's manifest, without reading its tensors.
+    /// Reads the description in a folder's manifest, and none of its tensors.
     pub(crate) fn read_description(folder: &Path) -> Option<String> {
-        read_json::<Manifest>(&folder.join(MANIFEST), COPY_AGAIN).ok()?.description
+        read_json::<Manifest>(&folder.join(MANIFEST_FILE), COPY_AGAIN).ok()?.description
     }
 
     pub(crate) fn save(&self, folder: &Path) -> Result<()> {
-        let (mut manifest, mut of_critic) = (serde_json::json!(self.manifest), Vec::new());
-        if let Some(critic) = &self.value_heads {
-            (manifest[HEADS], of_critic) = (serde_json::json!(critic.spec), critic.flat_tensors()?);
+        let mut manifest = json!(self.manifest);
+        let mut head_tensors = Vec::new();
+        if let Some(heads) = &self.value_heads {
+            manifest[VALUE_HEADS_KEY] = json!(heads.spec);
+            head_tensors = heads.flat_tensors()?;
         }
-        let tensors = self.tensors.iter().chain(of_critic.iter().map(|(name, values)| (name, values)));
-        let tensors = Vec::from_iter(tensors.map(|(name, values)| (&name[..], &values[..])));
-        tensor_file::write(&folder.join(TENSORS), VERSION, &(), &tensors)?;
-        write_json(&folder.join(MANIFEST), &manifest)
+        let mut tensors: Vec<(&str, &[f32])> = self.tensors.iter().map(|(name, values)| (&name[..], &values[..])).collect();
+        tensors.extend(head_tensors.iter().map(|(name, values)| (&name[..], &values[..])));
+        tensor_file::write(&folder.join(TENSORS_FILE), VERSION, &(), &tensors)?;
+        write_json(&folder.join(MANIFEST_FILE), &manifest)
     }
 
-    /// A hash of its tensors.
+    /// Returns a hash of its tensors.
     pub(crate) fn digest(&self) -> String {
         let mut hasher = blake3::Hasher::new();
         for (name, values) in &self.tensors {
@@ -190,14 +188,14 @@ impl Adapter {
         hasher.finalize().to_hex()[..16].to_owned()
     }
 
-    /// That of its value heads.
+    /// Returns how its value heads are meant to generate, if it has any.
     pub(crate) fn decoding(&self) -> Option<&IlqlDecoding> {
-        self.value_heads.as_ref().map(|critic| &critic.spec.decoding)
+        self.value_heads.as_ref().map(|heads| &heads.spec.decoding)
     }
 
-    /// The folder that it was read from.
+    /// Returns the folder that it was read from.
     pub(crate) fn folder(&self) -> &Path {
-        parent_dir(&self.origin[0])
+        parent_dir(&self.files.manifest)
     }
 
     /// Refuses a custom adapter, whose code is not part of Temper.
@@ -207,13 +205,13 @@ impl Adapter {
         Err(self.error(problem, "use it from that program, through `Model::with_adapter_type`"))
     }
 
-    /// Its manifest, for messages.
-    pub(crate) fn location(&self) -> impl std::fmt::Display {
-        self.origin[0].display()
+    /// Returns the path of its manifest, for messages.
+    pub(crate) fn location(&self) -> impl Display {
+        self.files.manifest.display()
     }
 
-    /// An error placed at the manifest.
-    pub(crate) fn error(&self, problem: impl std::fmt::Display, remedy: &str) -> Error {
-        Error::input(self.location(), problem, remedy)
+    /// Returns an input error that is located at its manifest.
+    pub(crate) fn error(&self, problem: impl Display, help: &str) -> Error {
+        Error::input(self.location(), problem, help)
     }
 }

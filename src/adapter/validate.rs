@@ -2,40 +2,29 @@
 
 use std::collections::BTreeMap;
 
-use super::stored::COPY_AGAIN;
-use super::{Adapter, AdapterDefinition, BaseModel, Lora, ParamSpec, TargetModule};
+use super::stored::{COPY_AGAIN, module_tensors};
+use super::{Adapter, BaseModel, ParamSpec, TargetModule};
 use crate::util::error::{Error, Result};
-
-/// Returns the name and the length of each of a module's tensors, in the order of the flat parameters.
-pub(super) fn parts(lora: Option<Lora>, module: &TargetModule) -> Vec<(String, usize)> {
-    match lora {
-        None => vec![(module.name.clone(), module.num_singular_values())],
-        Some(lora) => {
-            let infos = lora.parameter_infos(std::slice::from_ref(module));
-            infos.into_iter().map(|info| (info.name.clone(), info.num_elements())).collect()
-        }
-    }
-}
 
 impl Adapter {
     /// Returns whether the adapter has the SVF logits, or both LoRA factors, of `module`.
     pub(crate) fn adapts(&self, module: &TargetModule) -> bool {
-        parts(self.manifest.lora, module).iter().all(|(name, _)| self.tensors.contains_key(name))
+        module_tensors(self.manifest.lora, module).iter().all(|info| self.tensors.contains_key(&info.name))
     }
 
     /// Returns the flat tensors for a `module` that the adapter [adapts](Self::adapts): the logits, or `A` and then `B`.
     pub(crate) fn tensors_for(&self, module: &TargetModule) -> Vec<&[f32]> {
-        parts(self.manifest.lora, module).iter().map(|(name, _)| self.tensors[name].as_slice()).collect()
+        module_tensors(self.manifest.lora, module).iter().map(|info| self.tensors[&info.name].as_slice()).collect()
     }
 
     /// Returns the adapter as one flat vector in the order of `modules`, with zeros for those that it does not adapt.
     pub(crate) fn flatten(&self, modules: &[TargetModule]) -> Vec<f32> {
         let mut flat = Vec::new();
         for module in modules {
-            for (name, length) in parts(self.manifest.lora, module) {
-                match self.tensors.get(&name) {
+            for info in module_tensors(self.manifest.lora, module) {
+                match self.tensors.get(&info.name) {
                     Some(values) => flat.extend(values),
-                    None => flat.resize(flat.len() + length, 0.0),
+                    None => flat.resize(flat.len() + info.num_elements(), 0.0),
                 }
             }
         }
@@ -53,7 +42,8 @@ impl Adapter {
     /// Returns the name of the first tensor that belongs to none of `modules`, or has the wrong length for its module.
     pub(crate) fn first_mismatch(&self, modules: &[TargetModule]) -> Option<&str> {
         let adapted = modules.iter().filter(|module| self.adapts(module));
-        self.first_unexpected_tensor(&adapted.flat_map(|module| parts(self.manifest.lora, module)).collect())
+        let expected = adapted.flat_map(|module| module_tensors(self.manifest.lora, module));
+self.first_unexpected_tensor(&expected.map(|info| (info.name.clone(), info.num_elements())).collect())
     }
 
     fn first_unexpected_tensor(&self, expected_lengths: &BTreeMap<String, usize>) -> Option<&str> {
@@ -120,7 +110,6 @@ impl Adapter {
 
     /// Returns an input error that is located at one of the adapter's tensors.
     pub(crate) fn tensor_error(&self, name: &str, problem: &str, help: &str) -> Error {
-        let [_manifest_file, tensors_file] = &self.origin;
-        Error::input(format!("{}, tensor `{name}`", tensors_file.display()), problem, help)
+        Error::input(format!("{}, tensor `{name}`", self.files.tensors.display()), problem, help)
     }
 }

@@ -26,6 +26,7 @@ const STACK_BYTES: usize = 16 << 20;
 
 /// Runs the command that the process was started with.
 pub fn main() -> ExitCode {
+    silence_caught_panics();
     let arguments = Arguments::parse();
     backend::keep_freed_memory();
     let terminal = Terminal::new();
@@ -161,4 +162,14 @@ fn print(output: &str) -> Result<()> {
         Err(cause) if cause.kind() == std::io::ErrorKind::BrokenPipe => Ok(()),
         Err(cause) => Err(Error::writing("standard output".as_ref(), &cause)),
     }
+}
+
+/// Hides the message of a panic that the library is about to catch and turn into an error.
+fn silence_caught_panics() {
+    let default_hook = std::panic::take_hook();
+    std::panic::set_hook(Box::new(move |info| {
+        if !crate::util::panics::is_catching_panic() {
+            default_hook(info);
+        }
+    }));
 }

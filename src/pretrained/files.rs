@@ -1,5 +1,11 @@
 //! A model's files, opened in steps so that a mistake is found before the large ones are fetched or read.
 
+use std::collections::HashMap;
+use std::sync::OnceLock;
+
+use jiff::civil::Date;
+use serde_json::Value;
+
 use super::Pretrained;
 use crate::adapter::value_heads::{self, IlqlDecoding, StoredValueHeads, ValueHeadsConfig};
 use crate::adapter::{Adapter, BaseModel, BaseWeights, ExportRecord, PromptFormat, SvdCache, peft, prompt_template};
@@ -13,12 +19,8 @@ use crate::util::error::{Error, Result};
 use crate::util::files::{REDOWNLOAD_HELP, parent_dir, read_json};
 use crate::util::monitor::Monitor;
 use crate::util::text::{decode, read_decompressed};
-use jiff::civil::Date;
-use serde_json::Value;
-use std::collections::HashMap;
-use std::sync::OnceLock;
 
-/// The small files.
+/// A model's config and tokenizer, which are small, and the way to its weights.
 pub struct ModelFiles {
     pub source: ModelSource,
     pub config: ModelConfig,
@@ -27,20 +29,20 @@ pub struct ModelFiles {
     pub ranks: ParallelGroups,
     /// The day that the chat template is told.
     pub date: Date,
-    /// The checkpoint's own value heads, once [`Self::weights`] has looked.
+    /// The checkpoint's own value heads, once [`Self::open_weights`] has looked.
     pub value_heads: Option<StoredValueHeads>,
     /// How the adapter that an export merged into this model was prompted.
     pub usage: PromptFormat,
     /// The digests of all adapters that exports have merged into it.
     pub merged_adapters: Vec<String>,
-    /// That of heads which were exported with the model.
-    exported: Option<ValueHeadsConfig>,
+    /// The config of value heads that were exported with the model.
+    exported_value_heads: Option<ValueHeadsConfig>,
     /// The seed of random weights, if they are to stand for the checkpoint's.
-    seed: Option<u64>,
+    random_init_seed: Option<u64>,
 }
 
 impl Tokenizer {
-    /// Set to prompt as `adapter` was trained.
+    /// Returns this tokenizer, set to prompt as `adapter` was trained.
     pub fn for_adapter(&self, adapter: Option<&Adapter>) -> Self {
         let mut tokenizer =
             self.with_adapter_template(adapter.and_then(|adapter| adapter.manifest.chat_template.as_deref()));
@@ -52,29 +54,28 @@ impl Tokenizer {
 }
 
 impl ModelFiles {
-    /// `date` defaults to today in UTC.
+    /// Opens a folder or a name on the hub. `date` defaults to today in UTC.
     pub fn open(name: &str, date: Option<Date>, monitor: &dyn Monitor) -> Result<Self> {
         let source = ModelSource::open(name, monitor)?;
-        let config =
-            source.required_file("config.json", "give a model in the Hugging Face layout, or NeMo's shards", monitor);
-        let config = config.map_err(|missing| lora_in(&source, monitor).unwrap_or(missing))?;
+let config_path = source.required_file("config.json", "give a model in the Hugging Face layout, or NeMo's shards", monitor).map_err(|missing| lora_given_as_model(&source, monitor).unwrap_or(missing))?;
         let generation_config = source.optional_file("generation_config.json", monitor)?;
-        let mut architecture = ModelConfig::read(&config, generation_config.as_deref())?;
+        let mut config = ModelConfig::read(&config_path, generation_config.as_deref())?;
         let date = date.unwrap_or_else(|| jiff::tz::Offset::UTC.to_datetime(jiff::Timestamp::now()).date());
-        let facts = TokenizerModelInfo {
-            model_type: &architecture.model_type,
-            vocab_size: architecture.vocab_size,
-            max_position_embeddings: architecture.max_position_embeddings,
-            eos_token_ids: &architecture.eos_token_ids,
+        let model_info = TokenizerModelInfo {
+            model_type: &config.model_type,
+            vocab_size: config.vocab_size,
+            max_position_embeddings: config.max_position_embeddings,
+            eos_token_ids: &config.eos_token_ids,
         };
-        let mut tokenizer = Tokenizer::load(&source, &facts, date, monitor)?;
-        architecture.eos_token_ids = tokenizer.stop_token_ids();
-        let exported = source
+        let mut tokenizer = Tokenizer::load(&source, &model_info, date, monitor)?;
+        config.eos_token_ids = tokenizer.stop_token_ids();
+        let exported_value_heads = source
             .optional_file(value_heads::SETTINGS_FILE, monitor)?
             .map(|path| ValueHeadsConfig::read(&path))
             .transpose()?;
-        tokenizer.always_add_bos = exported.as_ref().is_some_and(|spec| spec.decoding.opens_with_start);
-        let (mut usage, mut merged_adapters) = (PromptFormat::default(), Vec::new());
+        tokenizer.always_add_bos = exported_value_heads.as_ref().is_some_and(|heads| heads.decoding.opens_with_start);
+        let mut usage = PromptFormat::default();
+let mut merged_adapters = Vec::new();
         if let Some(path) = source.optional_file(ExportRecord::FILE, monitor)? {
             ExportRecord { usage, merged_adapters, .. } = ExportRecord::read(&path)?;
             // Temper applies the prompt itself, so that it can also keep to the labels, or leave the prompt out.
@@ -83,34 +84,34 @@ impl ModelFiles {
         let ranks = ParallelGroups::current();
         Ok(Self {
             source,
-            config: architecture,
+            config,
             tokenizer,
             ranks,
             date,
             value_heads: None,
             usage,
             merged_adapters,
-            exported,
-            seed: None,
+            exported_value_heads,
+            random_init_seed: None,
         })
     }
 
-    /// The model of a config, with the chat template that it asks for.
+    /// Opens the model of a config, with the chat template that it asks for.
     pub fn for_config(config: &Config, date: Option<Date>, monitor: &dyn Monitor) -> Result<Self> {
         let model = &config.settings.model;
         let mut files = Self::open(&model.source, config.template_date().or(date), monitor)?;
-        files.seed = (model.init == WeightInit::Random).then_some(config.settings.seed);
+        files.random_init_seed = (model.init == WeightInit::Random).then_some(config.settings.seed);
         match &model.template {
             None => {}
             Some(name) if name == PLAIN_TEMPLATE => files.tokenizer = files.tokenizer.with_plain_template(),
             Some(path) if !path.is_file() => {
-                let remedy =
+                let help =
                     format!("give a Jinja file, or {PLAIN_TEMPLATE:?}; without the key the model's own is used");
-                return Err(config.error("model.template", format!("there is no file {}", path.display()), remedy));
+                return Err(config.error("model.template", format!("there is no file {}", path.display()), help));
             }
             Some(path) => {
-                let (source, guess) = decode(path, read_decompressed(path)?)?;
-                guess.iter().for_each(|guess| monitor.warning(guess));
+                let (source, warning) = decode(path, read_decompressed(path)?)?;
+                if let Some(warning) = warning { monitor.warning(&warning); }
                 let source = template_in_config(&source).unwrap_or(source);
                 files.tokenizer = files.tokenizer.with_template(path.display(), &source);
             }
@@ -118,49 +119,47 @@ impl ModelFiles {
         Ok(files)
     }
 
-    /// Fetches the weight files and checks them against the architecture.
+    /// Fetches the weight files and checks them against the config.
     pub fn open_weights(&mut self, precision: Precision, monitor: &dyn Monitor) -> Result<(Weights, WeightDtype)> {
-        let weights = match self.seed {
+        let weights = match self.random_init_seed {
             Some(seed) => self.config.random_weights(self.source.name().as_ref(), seed),
-            None => self.checkpoint(monitor)?,
+            None => self.open_checkpoint(monitor)?,
         };
-        let storage = match precision {
+        let dtype = match precision {
             Precision::Auto => weights.lossless_dtype(),
             Precision::F32 => WeightDtype::F32,
             Precision::Bf16 => WeightDtype::Bf16,
             Precision::Int8 => WeightDtype::Int8,
         };
-        Ok((weights, storage))
+        Ok((weights, dtype))
     }
 
-    fn checkpoint(&mut self, monitor: &dyn Monitor) -> Result<Weights> {
+    fn open_checkpoint(&mut self, monitor: &dyn Monitor) -> Result<Weights> {
         let mut weights = Weights::open(&self.source, monitor)?;
         let decoding = IlqlDecoding { raw: !self.tokenizer.has_template(), ..IlqlDecoding::default() };
         self.value_heads = StoredValueHeads::take_from(&mut weights, decoding)?;
-        if let Some(refusal) = weights.names().next().is_none().then(|| lora_in(&self.source, monitor)).flatten() {
-            return Err(refusal);
+        if weights.names().next().is_none() && let Some(error) = lora_given_as_model(&self.source, monitor) {
+return Err(error);
         }
-        if let Some(spec) = self.exported.clone() {
-            let remedy =
+        if let Some(heads_config) = self.exported_value_heads.clone() {
+            let help =
                 format!("copy it from the export, or remove {} to do without the heads", value_heads::SETTINGS_FILE);
             self.value_heads = Some(StoredValueHeads::open(
-                spec,
-                self.source.required_file(value_heads::TENSORS_FILE, &remedy, monitor)?,
+                heads_config,
+                self.source.required_file(value_heads::TENSORS_FILE, &help, monitor)?,
             )?);
         }
         self.config.validate_state_dict(&mut weights)?;
-        self.value_heads
-            .iter()
-            .try_for_each(|critic| critic.check_compatible(self.config.hidden_size, self.config.vocab_size))?;
+        if let Some(heads) = &self.value_heads { heads.check_compatible(self.config.hidden_size, self.config.vocab_size)?; }
         Ok(weights)
     }
 
-    /// The value heads that steer with `adapter`. The checkpoint's own read the states of no other model.
+    /// Returns the value heads that steer with `adapter`. The checkpoint's own read the states of no other model.
     pub fn value_heads_for<'a>(&'a self, adapter: Option<&'a Adapter>) -> Option<&'a StoredValueHeads> {
         adapter.map_or(self.value_heads.as_ref(), |adapter| adapter.value_heads.as_ref())
     }
 
-    /// A digest of the model's `config.json`, apart from the keys that only tell how it was saved.
+    /// Returns a digest of the model's `config.json`, apart from the keys that only tell how it was saved.
     pub fn config_digest(&self, monitor: &dyn Monitor) -> Result<String> {
         let path = self.source.required_file("config.json", REDOWNLOAD_HELP, monitor)?;
         let mut config: Value = read_json(&path, REDOWNLOAD_HELP)?;
@@ -171,35 +170,35 @@ impl ModelFiles {
         Ok(blake3::hash(config.to_string().as_bytes()).to_hex().to_string())
     }
 
-    /// A digest of the chat templates in use.
+    /// Returns a digest of the chat templates in use.
     pub fn template_digest(&self) -> String {
-        let sources = Vec::from_iter(self.tokenizer.template.sources().into_iter().map(|named| named.source));
+        let sources: Vec<_> = self.tokenizer.template.sources().into_iter().map(|named| named.source).collect();
         blake3::hash(sources.join("\0").as_bytes()).to_hex().to_string()
     }
 
-    /// The model's identity, given the digest of each of its tensors.
+    /// Returns the model's identity, given the digest of each of its tensors.
     pub fn identity(&self, digests: &HashMap<String, TensorDigest>) -> BaseModel {
-        let (fingerprint, layers) = (Some(self.config.fingerprint(digests)), Some(self.config.num_layers()));
-        let merged_adapters = self.merged_adapters.clone();
-        BaseModel { source: self.source.name().to_owned(), fingerprint, layers, merged_adapters }
+        BaseModel { source: self.source.name().to_owned(), fingerprint: Some(self.config.fingerprint(digests)), layers: Some(self.config.num_layers()), merged_adapters: self.merged_adapters.clone() }
     }
 
+    /// Reads the weights onto the device.
     pub fn load<B: TransformerOps>(
         &self,
         weights: Weights,
-        storage: WeightDtype,
+        dtype: WeightDtype,
         device: B::Device,
         monitor: &dyn Monitor,
     ) -> Result<Pretrained<B>> {
         let (decoder, digests) =
-            Decoder::load(self.config.clone(), &weights, storage, self.ranks.clone(), device.clone(), monitor)?;
-        let (identity, originals) = (self.identity(&digests), BaseWeights::new(weights, digests));
+            Decoder::load(self.config.clone(), &weights, dtype, self.ranks.clone(), device.clone(), monitor)?;
+        let identity = self.identity(&digests);
+let base_weights = BaseWeights::new(weights, digests);
         Ok(Pretrained {
             identity,
             decoder,
             tokenizer: self.tokenizer.clone(),
             usage: self.usage.clone(),
-            svd_cache: SvdCache::new(originals, storage, device),
+            svd_cache: SvdCache::new(base_weights, dtype, device),
             custom_adapters: Vec::new(),
             value_heads: self.value_heads.clone(),
             loaded_value_heads: OnceLock::new(),
@@ -207,14 +206,14 @@ impl ModelFiles {
     }
 }
 
-/// For when an adapter without value heads is put on a checkpoint with some.
+/// The warning for when an adapter without value heads is put on a checkpoint with some.
 pub const VALUE_HEADS_UNUSED: &str =
     "the checkpoint's own value heads read the states of the model without an adapter, and are left out";
 
-/// A refusal, if what was given as a model is a LoRA.
-fn lora_in(source: &ModelSource, monitor: &dyn Monitor) -> Option<Error> {
+/// Returns an error that says so, if what was given as a model is a LoRA.
+fn lora_given_as_model(source: &ModelSource, monitor: &dyn Monitor) -> Option<Error> {
     let path = source.optional_file(peft::CONFIG_FILE, monitor).ok()??;
-    let remedy =
+    let help =
         format!("give {} as the adapter, and its `base_model_name_or_path` as the model", parent_dir(&path).display());
-    Some(Error::input(source.name(), "this is a LoRA, and no whole model", remedy))
+    Some(Error::input(source.name(), "this is a LoRA, and no whole model", help))
 }

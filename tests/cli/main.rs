@@ -8,6 +8,7 @@ mod deployment;
 mod errors;
 mod experts;
 mod exports;
+mod extending;
 mod figures;
 mod generate;
 mod graders;
