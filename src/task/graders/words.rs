@@ -1,4 +1,4 @@
-//! The words of a text in any script, and its spelling when letter case does not count.
+//! Word segmentation and case folding for text in any script.
 
 use std::sync::LazyLock;
 
@@ -6,53 +6,58 @@ use icu_segmenter::WordSegmenter;
 use icu_segmenter::options::WordBreakInvariantOptions;
 use regex::Regex;
 
-use super::number::regex;
+use super::patterns::regex;
 use crate::util::text::{fold_name, to_nfc};
 
-/// What only guides a typesetter, such as a soft hyphen, a joiner or Arabic's tatweel. A zero-width space parts words.
-static UNSEEN: LazyLock<Regex> = LazyLock::new(|| regex(r"[\p{Default_Ignorable_Code_Point}\u{640}--\u{200b}]"));
+/// Matches characters that only guide typesetting, such as a soft hyphen, a joiner or Arabic's tatweel.
+///
+/// The zero-width space is excluded, because it separates words.
+static IGNORABLE: LazyLock<Regex> = LazyLock::new(|| regex(r"[\p{Default_Ignorable_Code_Point}\u{640}--\u{200b}]"));
 
-/// A stretch in one of the scripts without spaces for which ICU has a dictionary.
-static UNSPACED: LazyLock<Regex> = LazyLock::new(|| regex(r"[[\p{Thai}\p{Lao}\p{Khmer}\p{Myanmar}]&&[\p{L}\p{M}]]+"));
+/// Matches a run of letters in one of the scripts without spaces for which ICU has a dictionary.
+static DICTIONARY_SCRIPT_RUN: LazyLock<Regex> =
+    LazyLock::new(|| regex(r"[[\p{Thai}\p{Lao}\p{Khmer}\p{Myanmar}]&&[\p{L}\p{M}]]+"));
 
-/// In the other scripts without spaces each letter counts as a word, as is usual in Chinese and Japanese ROUGE.
-/// Combining marks stay with their letter.
+/// Matches a word in any other script. Combining marks stay with their letter.
+///
+/// In a script without spaces each letter counts as a word, as is usual in Chinese and Japanese ROUGE.
 static WORD: LazyLock<Regex> = LazyLock::new(|| {
     let letter = r"[\p{Alphabetic}\p{N}--\p{M}]";
-    let alone = r"[\p{Han}\p{Hiragana}\p{Katakana}ー\p{Bopomofo}\p{Yi}\p{Tai_Tham}\p{Tai_Le}\p{New_Tai_Lue}\p{Tai_Viet}\p{Javanese}\p{Balinese}]";
-    regex(&format!(r"[{letter}&&{alone}]\p{{M}}*|[{letter}--{alone}][[{letter}--{alone}]\p{{M}}]*"))
+    let unspaced = r"[\p{Han}\p{Hiragana}\p{Katakana}ー\p{Bopomofo}\p{Yi}\p{Tai_Tham}\p{Tai_Le}\p{New_Tai_Lue}\p{Tai_Viet}\p{Javanese}\p{Balinese}]";
+    regex(&format!(r"[{letter}&&{unspaced}]\p{{M}}*|[{letter}--{unspaced}][[{letter}--{unspaced}]\p{{M}}]*"))
 });
 
-/// Unicode's case folding, by which `STRASSE` is `Straße`.
-pub fn caseless(text: &str) -> String {
+/// Applies Unicode's case folding, under which `STRASSE` equals `Straße`.
+pub fn case_fold(text: &str) -> String {
     if text.is_ascii() {
         return text.to_ascii_lowercase();
     }
-    // Folding leaves the dot of a Turkish `İ` above an `i` that has one.
+    // Folding leaves the dot of a Turkish `İ` above an `i` that already has one.
     to_nfc(&caseless::default_case_fold_str(&to_nfc(text)).replace("i\u{307}", "i"))
 }
 
-/// Without regard to letter case, the width of letters, or the way an accent was typed.
-pub fn words(text: &str) -> Vec<String> {
-    let text = to_nfc(&UNSEEN.replace_all(text, ""));
+/// Splits `text` into words, which are normalised for letter case, character width and the way an accent was typed.
+pub fn split_words(text: &str) -> Vec<String> {
+    let text = to_nfc(&IGNORABLE.replace_all(text, ""));
     let segmenter = WordSegmenter::new_dictionary(WordBreakInvariantOptions::default());
     let mut words = Vec::new();
-    let mut done = 0;
-    // These stretches are not folded, since that would take apart vowels which the dictionaries have whole.
-    for stretch in UNSPACED.find_iter(&text) {
-        add_spaced(&text[done..stretch.start()], &mut words);
-        let breaks = Vec::from_iter(segmenter.segment_str(stretch.as_str()));
-        for [start, end] in breaks.array_windows() {
-            words.push(stretch.as_str()[*start..*end].to_owned());
+    let mut consumed = 0;
+    for run in DICTIONARY_SCRIPT_RUN.find_iter(&text) {
+        push_folded_words(&text[consumed..run.start()], &mut words);
+        // The run is not folded, since that would decompose vowels which the dictionaries have whole.
+        let boundaries: Vec<usize> = segmenter.segment_str(run.as_str()).collect();
+        for &[start, end] in boundaries.array_windows() {
+            words.push(run.as_str()[start..end].to_owned());
         }
-        done = stretch.end();
+        consumed = run.end();
     }
-    add_spaced(&text[done..], &mut words);
+    push_folded_words(&text[consumed..], &mut words);
     words
 }
 
-fn add_spaced(text: &str, words: &mut Vec<String>) {
-    let text = caseless(&fold_name(text));
+/// Appends the words of a text that needs no dictionary to `words`.
+fn push_folded_words(text: &str, words: &mut Vec<String>) {
+    let text = case_fold(&fold_name(text));
     words.extend(WORD.find_iter(&text).map(|word| word.as_str().to_owned()));
 }
 
@@ -74,7 +79,7 @@ mod tests {
             ("Ọ\u{300}rẹ\u{301} mi", "ọ\u{300}rẹ\u{301} mi"),
             ("İZMİR Straße Sil\u{ad}be ΟΔΟΣ οδος", "izmir strasse silbe οδοσ οδοσ"),
         ] {
-            assert_eq!(super::words(text).join(" "), words);
+            assert_eq!(super::split_words(text).join(" "), words);
         }
     }
 }

@@ -1,4 +1,4 @@
-"""Stands in for what the standard library would need from outside the sandbox."""
+"""Replaces the parts of the standard library that would need something outside the sandbox."""
 
 import _thread
 import contextlib
@@ -9,34 +9,35 @@ from typing import Any
 
 
 class Broker:
-    """Has `sandbox/broker.rs` change modes and times, which it does only in the scratch folder."""
+    """The client of `sandbox/broker.rs`, which runs `chmod` and `utime` in the scratch folder."""
 
-    def __init__(self, channel: int) -> None:
-        self.channel = channel
+    def __init__(self, socket_fd: int) -> None:
+        self.socket_fd = socket_fd
         self.lock = _thread.allocate_lock()
 
-    def ask(
+    def request(
         self, action: str, values: "list[int]", path: object, dir_fd: "int | None", follow: bool
     ) -> None:
+        """Sends one request about `path`, and raises `OSError` if the broker refuses it."""
         if isinstance(path, int):
-            file = os.dup(path)
+            fd = os.dup(path)
         else:
             name: Any = path
-            file = os.open(name, os.O_PATH | (0 if follow else os.O_NOFOLLOW), dir_fd=dir_fd)
-        request = " ".join([action, *(str(int(number)) for number in [file, *values])])
+            fd = os.open(name, os.O_PATH | (0 if follow else os.O_NOFOLLOW), dir_fd=dir_fd)
+        line = " ".join([action, *(str(int(number)) for number in [fd, *values])])
         try:
             with self.lock:
-                os.write(self.channel, f"{request}\n".encode())
-                status = int(os.read(self.channel, 16))
+                os.write(self.socket_fd, f"{line}\n".encode())
+                status = int(os.read(self.socket_fd, 16))
         finally:
-            os.close(file)
+            os.close(fd)
         if status:
             raise OSError(status, os.strerror(status), path)
 
     def chmod(
         self, path: object, mode: int, *, dir_fd: "int | None" = None, follow_symlinks: bool = True
     ) -> None:
-        self.ask("chmod", [mode], path, dir_fd, follow_symlinks)
+        self.request("chmod", [mode], path, dir_fd, follow_symlinks)
 
     def utime(
         self,
@@ -51,11 +52,11 @@ class Broker:
             values = [int(seconds // 1) * 10**9 + round(seconds % 1 * 1e9) for seconds in times]
         else:
             values = list(ns or [time.time_ns()] * 2)
-        self.ask("utime", values, path, dir_fd, follow_symlinks)
+        self.request("utime", values, path, dir_fd, follow_symlinks)
 
 
 class SemLock:
-    """A lock of `multiprocessing`, whose own are files in /dev/shm. Only threads can share it."""
+    """Replaces `_multiprocessing.SemLock`, which needs /dev/shm. Only threads can share it."""
 
     RECURSIVE_MUTEX = 0
     SEM_VALUE_MAX = 2**31 - 1
@@ -65,14 +66,14 @@ class SemLock:
 
         self.kind, self.maxvalue, self.value = kind, maxvalue, value
         self.handle, self.name = id(self), None
-        self.changed = threading.Condition()
+        self.condition = threading.Condition()
         self.owner: int | None = None
         self.depth = 0
 
     def acquire(self, block: bool = True, timeout: "float | None" = None) -> bool:
-        with self.changed:
+        with self.condition:
             if self.kind != self.RECURSIVE_MUTEX or not self._is_mine():
-                if not self.changed.wait_for(lambda: self.value > 0, timeout if block else 0):
+                if not self.condition.wait_for(lambda: self.value > 0, timeout if block else 0):
                     return False
                 self.value -= 1
                 self.owner = _thread.get_ident()
@@ -80,13 +81,13 @@ class SemLock:
             return True
 
     def release(self) -> None:
-        with self.changed:
+        with self.condition:
             if self.value >= self.maxvalue:
                 raise ValueError("semaphore or lock released too many times")
             self.depth -= 1
             if self.kind != self.RECURSIVE_MUTEX or self.depth == 0:
                 self.value += 1
-                self.changed.notify()
+                self.condition.notify()
 
     def __enter__(self) -> bool:
         return self.acquire()
@@ -107,14 +108,15 @@ class SemLock:
         return self.value == 0
 
 
-def install(channel: int) -> None:
+def install(socket_fd: int) -> None:
+    """Patches `pwd`, `_multiprocessing` and `os`. `socket_fd` leads to the broker."""
     # /etc/passwd cannot be read, so the user is one whose home is the scratch folder.
     user = pwd.struct_passwd(("user", "x", os.getuid(), os.getgid(), "", os.getcwd(), ""))  # noqa: PTH109
     vars(pwd)["getpwuid"] = lambda _: user
     with contextlib.suppress(ImportError):
         vars(__import__("_multiprocessing"))["SemLock"] = SemLock
 
-    broker = Broker(channel)
+    broker = Broker(socket_fd)
     replacements: dict[str, Any] = {
         "chmod": broker.chmod,
         "fchmod": broker.chmod,
