@@ -1,4 +1,4 @@
-//! The trait for a reward function that is written in Rust.
+//! The trait through which a user grades replies in Rust.
 
 use serde_json::Value;
 
@@ -22,25 +22,28 @@ use crate::data::Row;
 /// # Ok::<(), temper::Error>(())
 /// ```
 pub trait Reward: Send + Sync {
-    /// Returns the reward of one reply. Higher is better.
+    /// Returns the reward of one reply, where higher is better.
     ///
-    /// An error leaves the reply ungraded: it counts neither for nor against the model. Replies are graded on several
-    /// threads, in no fixed order.
+    /// An error, or a reward that is not finite, counts against the model: the reply is worth 0, or the lowest reward
+    /// among the replies that it is compared with if that is less. If every reply of a batch fails, the work stops with
+    /// an error.
+    ///
+    /// Replies are graded on several threads, in no fixed order.
     fn reward(&self, attempt: &Attempt) -> Result<f64, RewardError>;
 }
 
-/// Why a reply could not be graded.
+/// The reason why a [`Reward`] could not grade a reply.
 pub type RewardError = Box<dyn std::error::Error + Send + Sync>;
 
-/// A reply of the model, with the row of data that it replies to.
-#[derive(Debug)]
+/// A model's reply, with the row of the data that it answers.
 #[doc(alias = "Rollout")]
+#[derive(Debug)]
 pub struct Attempt<'a> {
     /// The row's input.
     pub input: &'a str,
-    /// The row's target, which is empty if it has none.
+    /// The row's reference answer, which is empty if the row has none.
     pub target: &'a str,
-    /// What the model wrote.
+    /// The text that the model generated, including any thinking block.
     pub reply: &'a str,
     pub(crate) row: &'a Row,
 }

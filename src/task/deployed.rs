@@ -1,57 +1,73 @@
-//! A task's rows, prompted as an adapter is when it is deployed. Only then does a score say what its users will get.
+//! Prompts a task's rows as an adapter is prompted when it is deployed.
+//!
+//! Only then does a score say what the adapter's users will get.
 
+use super::definition::Task;
 use super::graders::Grader;
-use super::holdout::Splits;
-use super::{Split, Task};
+use super::splits::{Split, Splits};
 use crate::adapter::PromptFormat;
-use crate::config::{TaskKind, TaskSettings};
+use crate::config::TaskKind;
 use crate::util::error::Result;
 
-impl<'a> Task<'a> {
-    /// The task with the system turn, prompt, labels and limits of `usage` in place of its own.
-    pub fn with_prompt_format(&self, usage: &PromptFormat) -> Result<Self> {
-        // Rated rows are scaled by the training rows' ratings.
-        let is_needed = |split| split != Split::Train || self.selection_split() == Split::Train || self.is_ilql();
-        let mut splits = Splits { repeated: self.splits.repeated, ..Splits::default() };
-        for split in Split::ALL.into_iter().filter(|&split| is_needed(split)) {
-            *splits.get_mut(split) = self.examples(split).to_vec();
+impl Task<'_> {
+    /// Returns a copy of the task for evaluation, with the system turn, prompt, labels and limits of `format`.
+    pub fn with_prompt_format(&self, format: &PromptFormat) -> Result<Self> {
+        let mut splits = Splits {
+            train: Vec::new(),
+            validation: self.splits.validation.clone(),
+            test: self.splits.test.clone(),
+            repeated: self.splits.repeated,
+        };
+        // The training rows are needed only if they pick the step, or if their ratings set the scale of the returns.
+        if self.selection_split() == Split::Train || self.is_ilql() {
+            splits.train.clone_from(&self.splits.train);
         }
-        self.with_rows(splits, usage)
+        self.reformatted(splits, format)
     }
 
-    /// The same for some `rows` of one split.
-    pub fn subset_with_prompt_format(&self, split: Split, rows: &[usize], usage: &PromptFormat) -> Result<Self> {
+    /// Returns a task that has only the given `rows` of one split, with the system turn, prompt, labels and limits of
+    /// `format`.
+    pub fn subset_with_prompt_format(&self, split: Split, rows: &[usize], format: &PromptFormat) -> Result<Self> {
         let mut splits = Splits::default();
         *splits.get_mut(split) = rows.iter().map(|&row| self.examples(split)[row].clone()).collect();
-        self.with_rows(splits, usage)
+        self.reformatted(splits, format)
     }
 
-    fn with_rows(&self, mut splits: Splits, usage: &PromptFormat) -> Result<Self> {
+    fn reformatted(&self, mut splits: Splits, format: &PromptFormat) -> Result<Self> {
         let mut settings = self.settings.clone();
-        // Plain text has no turns to put in a prompt, and an adapter of plain text has no prompt for turns.
-        if self.settings.kind != TaskKind::Text && !usage.raw {
-            settings = TaskSettings {
-                system: usage.system.clone(),
-                prompt: usage.prompt.clone(),
-                prefill: Some(usage.prefill.clone()),
-                labels: Some(usage.labels.clone()),
-                ..settings
-            };
-            for split in Split::ALL {
-                for talk in splits.get_mut(split).iter_mut().filter_map(|example| example.conversation.as_deref_mut()) {
-                    talk.messages.retain(|turn| !turn.is_default_system);
-                    *talk = usage.apply_to(std::mem::take(talk));
+        let is_plain_text = self.settings.kind == TaskKind::Text;
+
+        // Plain text has no turns to put in a prompt, and an adapter for plain text has no prompt for turns.
+        if !is_plain_text && !format.raw {
+            settings.system.clone_from(&format.system);
+            settings.prompt.clone_from(&format.prompt);
+            settings.prefill = Some(format.prefill.clone());
+            settings.labels = Some(format.labels.clone());
+            for example in splits.examples_mut() {
+                if let Some(conversation) = example.conversation.as_deref_mut() {
+                    conversation.messages.retain(|message| !message.is_default_system);
+                    *conversation = format.apply_to(std::mem::take(conversation));
                 }
             }
         }
-        if (self.settings.kind == TaskKind::Text) == usage.raw {
-            settings.stop = Some(usage.stop.clone());
-            settings.min_new_tokens = usage.min_new_tokens;
-            settings.max_new_tokens =
-                usage.max_new_tokens.or(usage.labels.is_empty().then_some(PromptFormat::DEFAULT_MAX_NEW_TOKENS));
+        if is_plain_text == format.raw {
+            settings.stop = Some(format.stop.clone());
+            settings.min_new_tokens = format.min_new_tokens;
+            settings.max_new_tokens = format.max_new_tokens;
+            if format.labels.is_empty() {
+                settings.max_new_tokens.get_or_insert(PromptFormat::DEFAULT_MAX_NEW_TOKENS);
+            }
         }
-        // A marker in the prefill counts for the answer.
+
+        // The grader is built anew, because an answer's marker may stand in the new prefill.
         let grader = Grader::new(self.config, &mut settings)?;
-        Ok(Self { settings, splits, grader, seeded_digest: None, ..*self })
+        Ok(Self {
+            config: self.config,
+            settings,
+            splits,
+            grader,
+            always_add_bos: self.always_add_bos,
+            seeded_digest: None,
+        })
     }
 }

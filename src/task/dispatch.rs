@@ -1,13 +1,14 @@
-//! The first of dispatch's two passes: which expert, if any, should answer an input.
+//! Routes each input to the adapter that should answer it, or to the base model.
 //!
-//! It is a `choice` among the experts' names. It sees the bare input, and nothing of the prompt of the second pass.
+//! This is the first of dispatch's two passes. It is a constrained choice among the adapters' names, which sees the bare
+//! input and nothing of the prompt of the second pass. Messages to users call these adapters "experts".
 
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use serde_json::Value;
 
-use super::check_prompt_length;
+use super::prompting::check_prompt_length;
 use crate::adapter::{Adapter, CLASSIFIER, PromptFormat};
 use crate::backend::TransformerOps;
 use crate::config::{RUN_CONFIG, RUN_SUMMARY};
@@ -18,218 +19,261 @@ use crate::util::files::read_json;
 use crate::util::monitor::Monitor;
 use crate::util::random::stream;
 
-/// The choice that leaves an input to the base model.
+/// The label that leaves an input to the base model.
 pub const OTHER: &str = "other";
-/// The start of an input tells its kind.
-const SEEN_CHARACTERS: usize = 500;
+/// How much of an input the router reads. Its start is enough to tell its kind.
+const ROUTING_PREFIX_CHARS: usize = 500;
 
+const TRAIN_CLASSIFIER_HELP: &str =
+    "train one with `temper classifier`; `--dispatch prompt` asks the base model, which must be large to do well";
+const RESUME_CLASSIFIER_HELP: &str = "go on with `temper classifier --resume`";
+/// What an error names as its location when the routing prompt cannot be encoded.
+const PROMPT_LOCATION: &str = "the experts' names and descriptions";
+
+/// Which model chooses the adapter for an input.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum DispatchMode {
-    /// The base model reads the experts' descriptions.
+    /// The base model chooses, from the adapters' descriptions.
     Prompt,
-    /// An expert that was trained for it does.
+    /// An adapter that was trained as a classifier chooses.
     Classifier,
 }
 
+/// An adapter that inputs can be routed to.
 pub struct RouteTarget {
-    /// That of its folder.
+    /// The label that stands for the adapter, which is usually the name of its folder.
     pub name: String,
     pub folder: PathBuf,
     pub adapter: Adapter,
 }
 
+/// Several adapters, and the means to choose among them.
 pub struct AdapterRouter {
     pub targets: Vec<RouteTarget>,
-    /// What picks among them, or why nothing may.
-    picker: Result<Picker>,
+    /// What chooses, or why nothing can. The error waits until an input is routed, since adapters can also be asked
+    /// for by name.
+    chooser: Result<Chooser>,
 }
 
-enum Picker {
-    Prompt,
+enum Chooser {
+    BaseModel,
     Classifier(Box<Adapter>),
 }
 
-/// The inputs that go to one expert, or to the base model.
+/// The inputs that go to one adapter, or to the base model.
 pub struct RoutedInputs<'a> {
     pub name: &'a str,
+    /// The adapter, or `None` for the base model.
     pub adapter: Option<&'a Adapter>,
+    /// The positions of the inputs among all that were routed.
     pub indices: Vec<usize>,
 }
 
-const TRAIN: &str =
-    "train one with `temper classifier`; `--dispatch prompt` asks the base model, which must be large to do well";
-const PLACE: &str = "the experts' names and descriptions";
-
-/// A greedy choice of an expert's name.
+/// The prompt and the decoding settings with which a model greedily chooses an adapter's name.
 pub struct RoutingPrompt {
-    usage: PromptFormat,
+    format: PromptFormat,
     pub decode_config: Arc<DecodeConfig>,
-    /// The tokens of the longest name.
+    /// The number of tokens in the longest name.
     pub max_new_tokens: usize,
 }
 
 impl RoutingPrompt {
+    /// Returns the tokens of the prompt that asks where `input` should go.
     pub fn encode<B: TransformerOps>(&self, model: &Pretrained<B>, input: &str) -> Result<Vec<u32>> {
-        let prompt = model.tokenizer.encode_chat(
-            &self.usage.conversation(routing_prefix(input)),
-            self.usage.effective_prefill(),
-            &PLACE,
-        )?;
+        let conversation = self.format.conversation(routing_prefix(input));
+        let prompt = model.tokenizer.encode_chat(&conversation, self.format.effective_prefill(), &PROMPT_LOCATION)?;
+        let context_length = model.decoder.config.max_position_embeddings;
         check_prompt_length(
             &prompt,
             self.max_new_tokens,
-            model.decoder.config.max_position_embeddings,
-            &PLACE,
+            context_length,
+            &PROMPT_LOCATION,
             "shorten the descriptions",
-        )
-        .map(|()| prompt)
+        )?;
+        Ok(prompt)
     }
 }
 
+/// Returns the part of `input` that the router reads.
 pub fn routing_prefix(input: &str) -> &str {
-    input.char_indices().nth(SEEN_CHARACTERS).map_or(input, |(end, _)| &input[..end])
+    match input.char_indices().nth(ROUTING_PREFIX_CHARS) {
+        Some((end, _)) => &input[..end],
+        None => input,
+    }
 }
 
 impl AdapterRouter {
-    /// A folder of experts. Unless told otherwise, its classifier picks among them.
-    pub fn load(folder: &Path, dispatch: Option<DispatchMode>, monitor: &dyn Monitor) -> Result<Self> {
-        let experts = Adapter::list(folder, monitor)?.into_iter().map(|folder| {
+    /// Loads every adapter in `folder`. The folder's classifier chooses among them, unless `mode` says otherwise.
+    pub fn load(folder: &Path, mode: Option<DispatchMode>, monitor: &dyn Monitor) -> Result<Self> {
+        let mut targets = Vec::new();
+        for folder in Adapter::list(folder, monitor)? {
             let name = folder.file_name().unwrap_or_default().to_string_lossy().into_owned();
-            Ok(RouteTarget { name, adapter: Adapter::load(&folder)?, folder })
-        });
-        let mut experts = Self { targets: experts.collect::<Result<_>>()?, picker: Ok(Picker::Prompt) };
-        experts.check_targets()?;
-        if dispatch != Some(DispatchMode::Prompt) {
-            experts.picker = experts.read_classifier(folder).map(|classifier| Picker::Classifier(classifier.into()));
+            targets.push(RouteTarget { name, adapter: Adapter::load(&folder)?, folder });
         }
-        Ok(experts)
+        let mut router = Self { targets, chooser: Ok(Chooser::BaseModel) };
+        router.check_targets()?;
+        if mode != Some(DispatchMode::Prompt) {
+            let classifier = load_classifier(folder, &router.prompt_format().labels);
+            router.chooser = classifier.map(|classifier| Chooser::Classifier(Box::new(classifier)));
+        }
+        Ok(router)
     }
 
-    /// Experts that share no folder, and so have no classifier.
-    pub fn from_targets(all: Vec<RouteTarget>, dispatch: Option<DispatchMode>) -> Self {
-        let remedy = format!("put the runs in one folder, give that as --experts, and {TRAIN}");
-        let picker = match dispatch {
-            Some(DispatchMode::Prompt) => Ok(Picker::Prompt),
-            _ => Err(Error::input("--adapter", "there is no classifier to pick among these", remedy)),
+    /// Makes a router of adapters that share no folder, and so have no classifier.
+    pub fn from_targets(targets: Vec<RouteTarget>, mode: Option<DispatchMode>) -> Self {
+        let chooser = if mode == Some(DispatchMode::Prompt) {
+            Ok(Chooser::BaseModel)
+        } else {
+            let help = format!("put the runs in one folder, give that as --experts, and {TRAIN_CLASSIFIER_HELP}");
+            Err(Error::input("--adapter", "there is no classifier to pick among these", help))
         };
-        Self { targets: all, picker }
+        Self { targets, chooser }
     }
 
-    /// The folder's classifier, if it is for these experts and its run did not find it worse than chance.
-    fn read_classifier(&self, folder: &Path) -> Result<Adapter> {
-        let path = folder.join(CLASSIFIER);
-        if !path.exists() {
-            return Err(Error::input(folder.display(), "it has no classifier", TRAIN));
-        }
-        let (classifier, names) = (Adapter::load(&path)?, self.prompt_format().labels);
-        let known = &classifier.manifest.usage.labels;
-        if *known != names {
-            let problem = format!("it picks among {}, but the choices are now {}", known.join(", "), names.join(", "));
-            return Err(Error::input(path.display(), problem, format!("remove it and {TRAIN}")));
-        }
-        // An adapter that was copied out of its run has no figures to go by.
-        if !path.join(RUN_CONFIG).exists() {
-            return Ok(classifier);
-        }
-        const RESUME: &str = "go on with `temper classifier --resume`";
-        let summary = path.join(RUN_SUMMARY);
-        if !summary.exists() {
-            return Err(Error::input(path.display(), "its training has not finished", RESUME));
-        }
-        let tuned = &read_json::<Value>(&summary, RESUME)?["tuned"];
-        let [accuracy, rows] = ["score", "n"].map(|key| tuned[key].as_f64().unwrap_or_default());
-        let chance = 1.0 / names.len() as f64;
-        let standard_error = (chance * (1.0 - chance) / rows).sqrt();
-        if accuracy < chance - 2.0 * standard_error {
-            let problem = format!("its accuracy of {accuracy:.3} among {} choices is worse than chance", names.len());
-            return Err(Error::input(path.display(), problem, format!("{RESUME} and a higher `--set train.steps=N`")));
-        }
-        Ok(classifier)
-    }
-
+    /// Returns the classifier, if one chooses among the adapters.
     pub fn classifier(&self) -> Option<&Adapter> {
-        match &self.picker {
-            Ok(Picker::Classifier(classifier)) => Some(classifier),
+        match &self.chooser {
+            Ok(Chooser::Classifier(classifier)) => Some(classifier),
             _ => None,
         }
     }
 
-    /// Refuses experts among which nothing may pick.
-    pub fn check_can_route(&self) -> Result<()> {
-        self.picker.as_ref().map(drop).map_err(Error::clone)
+    /// Returns every adapter that the router holds: its targets, and then any classifier.
+    pub fn adapters(&self) -> Vec<&Adapter> {
+        self.targets.iter().map(|target| &target.adapter).chain(self.classifier()).collect()
     }
 
-    /// Refuses experts that cannot be told apart.
+    /// Returns an error if nothing can choose among the adapters.
+    pub fn check_can_route(&self) -> Result<()> {
+        match &self.chooser {
+            Ok(_) => Ok(()),
+            Err(error) => Err(error.clone()),
+        }
+    }
+
+    /// Returns an error if an adapter has no description, or has the name that stands for the base model.
     pub fn check_targets(&self) -> Result<()> {
-        for RouteTarget { name, folder, adapter } in &self.targets {
-            if name.eq_ignore_ascii_case(OTHER) {
-                return Err(Error::input(folder.display(), "this name stands for the base model", "rename the folder"));
+        for target in &self.targets {
+            if target.name.eq_ignore_ascii_case(OTHER) {
+                let location = target.folder.display();
+                return Err(Error::input(location, "this name stands for the base model", "rename the folder"));
             }
-            if adapter.manifest.description.as_deref().is_none_or(|description| description.trim().is_empty()) {
-                let remedy = "set `description` in this file to a line about the requests that it is for; `adapter.description` does so when training";
-                return Err(adapter.error("the expert has no description", remedy));
+            if target.description().is_empty() {
+                let help = "set `description` in this file to a line about the requests that it is for; `adapter.description` does so when training";
+                return Err(target.adapter.error("the expert has no description", help));
             }
         }
         Ok(())
     }
 
-    /// The first pass, as this model is asked.
+    /// Returns the format of the routing prompt. Its labels are the adapters' names, and then [`OTHER`].
+    pub fn prompt_format(&self) -> PromptFormat {
+        let descriptions: String =
+            self.targets.iter().map(|target| format!("{}: {}\n", target.name, target.description())).collect();
+        PromptFormat {
+            system: Some(format!(
+                "Do not answer the request. Only name its kind, which is one of these.\n{descriptions}{OTHER}: anything else"
+            )),
+            prompt: Some(format!("Request: {}", PromptFormat::INPUT_PLACEHOLDER)),
+            prefill: "Kind:".into(),
+            labels: self.targets.iter().map(|target| target.name.clone()).chain([OTHER.into()]).collect(),
+            ..PromptFormat::default()
+        }
+    }
+
+    /// Returns the routing prompt for `model`. A classifier is prompted as it was trained.
     pub fn routing_prompt<B: TransformerOps>(&self, model: &Pretrained<B>) -> Result<RoutingPrompt> {
-        self.targets.iter().try_for_each(|expert| expert.adapter.check_base_model(&model.identity))?;
+        for target in &self.targets {
+            target.adapter.check_base_model(&model.identity)?;
+        }
         self.check_can_route()?;
-        let usage =
-            self.classifier().map_or_else(|| self.prompt_format(), |classifier| classifier.manifest.usage.clone());
-        let choices = usage.choices(false, &model.tokenizer, &model.decoder.config.eos_token_ids, PLACE)?;
+        let format = match self.classifier() {
+            Some(classifier) => classifier.manifest.usage.clone(),
+            None => self.prompt_format(),
+        };
+        let choices = format.chat_choices(&model.tokenizer, &model.decoder.config.eos_token_ids, PROMPT_LOCATION)?;
         Ok(RoutingPrompt {
-            usage,
+            format,
             max_new_tokens: choices.as_ref().map_or(1, ChoiceTrie::max_reply_len),
             decode_config: Arc::new(DecodeConfig { choices, ..DecodeConfig::default() }),
         })
     }
 
-    pub fn adapters(&self) -> Vec<&Adapter> {
-        self.targets.iter().map(|expert| &expert.adapter).chain(self.classifier()).collect()
-    }
-
-    /// The question of the first pass. Its labels are the experts' names, and then [`OTHER`].
-    pub fn prompt_format(&self) -> PromptFormat {
-        let line = |RouteTarget { name, adapter, .. }: &RouteTarget| {
-            format!("{name}: {}\n", adapter.manifest.description.as_deref().unwrap_or_default().trim())
-        };
-        let kinds: String = self.targets.iter().map(line).collect();
-        PromptFormat {
-            system: Some(format!(
-                "Do not answer the request. Only name its kind, which is one of these.\n{kinds}{OTHER}: anything else"
-            )),
-            prompt: Some(format!("Request: {}", PromptFormat::INPUT_PLACEHOLDER)),
-            prefill: "Kind:".into(),
-            labels: self.targets.iter().map(|expert| expert.name.clone()).chain([OTHER.into()]).collect(),
-            ..PromptFormat::default()
-        }
-    }
-
-    /// Sorts `inputs` into groups, none of them empty.
+    /// Chooses an adapter for each input, and returns the inputs grouped by that choice. No group is empty.
     pub fn route<B: TransformerOps>(
         &self,
         model: &Pretrained<B>,
         inputs: &[&str],
         monitor: &dyn Monitor,
     ) -> Result<Vec<RoutedInputs<'_>>> {
-        let (question, Pretrained { decoder, tokenizer, .. }) = (self.routing_prompt(model)?, model);
-        let prompts = inputs.iter().map(|input| question.encode(model, input)).collect::<Result<Vec<_>>>()?;
-        let requests = prompts.iter().map(|prompt| Request {
-            prompt,
-            max_new_tokens: question.max_new_tokens,
-            rng: stream(0, "dispatch", &[]),
-            adapter_id: 0,
-        });
-        let overlay = model.activate(self.classifier(), monitor)?;
+        let routing = self.routing_prompt(model)?;
+        let prompts = inputs.iter().map(|input| routing.encode(model, input)).collect::<Result<Vec<_>>>()?;
+        let requests: Vec<Request> = prompts
+            .iter()
+            .map(|prompt| Request {
+                prompt,
+                max_new_tokens: routing.max_new_tokens,
+                rng: stream(0, "dispatch", &[]),
+                adapter_id: 0,
+            })
+            .collect();
+        let adapters = model.activate(self.classifier(), monitor)?;
         let replies =
-            generate(decoder, tokenizer, &overlay, &question.decode_config, &Vec::from_iter(requests), monitor)?;
+            generate(&model.decoder, &model.tokenizer, &adapters, &routing.decode_config, &requests, monitor)?;
 
-        let takers = self.targets.iter().map(|expert| (&expert.name[..], Some(&expert.adapter))).chain([(OTHER, None)]);
-        let chosen = |name: &str| (0..replies.len()).filter(|&index| replies[index].text == name).collect();
-        let groups = takers.map(|(name, adapter)| RoutedInputs { name, adapter, indices: chosen(name) });
-        Ok(groups.filter(|group| !group.indices.is_empty()).collect())
+        let routed_to = |name: &str| (0..replies.len()).filter(|&index| replies[index].text == name).collect();
+        let mut groups = Vec::new();
+        for RouteTarget { name, adapter, .. } in &self.targets {
+            groups.push(RoutedInputs { name, adapter: Some(adapter), indices: routed_to(name) });
+        }
+        groups.push(RoutedInputs { name: OTHER, adapter: None, indices: routed_to(OTHER) });
+        groups.retain(|group| !group.indices.is_empty());
+        Ok(groups)
     }
+}
+
+impl RouteTarget {
+    /// Returns the line that says what requests the adapter is for. It is empty if the adapter has none.
+    fn description(&self) -> &str {
+        self.adapter.manifest.description.as_deref().unwrap_or_default().trim()
+    }
+}
+
+/// Loads the classifier in `folder`, if it chooses among exactly these `labels` and is not worse than chance.
+fn load_classifier(folder: &Path, labels: &[String]) -> Result<Adapter> {
+    let path = folder.join(CLASSIFIER);
+    if !path.exists() {
+        return Err(Error::input(folder.display(), "it has no classifier", TRAIN_CLASSIFIER_HELP));
+    }
+    let classifier = Adapter::load(&path)?;
+    let trained_labels = &classifier.manifest.usage.labels;
+    if trained_labels != labels {
+        let problem =
+            format!("it picks among {}, but the choices are now {}", trained_labels.join(", "), labels.join(", "));
+        return Err(Error::input(path.display(), problem, format!("remove it and {TRAIN_CLASSIFIER_HELP}")));
+    }
+    // An adapter that was copied out of its run folder has no recorded accuracy to check.
+    if path.join(RUN_CONFIG).exists() {
+        check_classifier_accuracy(&path, labels.len())?;
+    }
+    Ok(classifier)
+}
+
+/// Refuses a classifier's run that is unfinished, or whose accuracy is more than two standard errors below chance.
+fn check_classifier_accuracy(run_dir: &Path, num_labels: usize) -> Result<()> {
+    let summary_path = run_dir.join(RUN_SUMMARY);
+    if !summary_path.exists() {
+        return Err(Error::input(run_dir.display(), "its training has not finished", RESUME_CLASSIFIER_HELP));
+    }
+    let summary: Value = read_json(&summary_path, RESUME_CLASSIFIER_HELP)?;
+    let accuracy = summary["tuned"]["score"].as_f64().unwrap_or_default();
+    let num_rows = summary["tuned"]["n"].as_f64().unwrap_or_default();
+    let chance = 1.0 / num_labels as f64;
+    let standard_error = (chance * (1.0 - chance) / num_rows).sqrt();
+    if accuracy < chance - 2.0 * standard_error {
+        let problem = format!("its accuracy of {accuracy:.3} among {num_labels} choices is worse than chance");
+        let help = format!("{RESUME_CLASSIFIER_HELP} and a higher `--set train.steps=N`");
+        return Err(Error::input(run_dir.display(), problem, help));
+    }
+    Ok(())
 }

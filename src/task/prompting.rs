@@ -1,57 +1,77 @@
-//! From an input to the prompt that a model is given.
+//! Turns an input into the conversation that a model is prompted with.
+
+use std::fmt::Display;
 
 use crate::adapter::PromptFormat;
 use crate::data::{Conversation, Message, Tokenizer};
 use crate::generate::ChoiceTrie;
 use crate::util::error::{Error, Result};
-use std::fmt::Display;
 
 impl PromptFormat {
+    /// Returns the conversation for one input: the system turn, if there is one, and the input within the prompt.
     pub fn conversation(&self, input: &str) -> Conversation {
-        let system = self.system.iter().map(|system| Message::new("system", system));
-        system.chain([Message::new("user", self.user_message(input))]).collect::<Vec<_>>().into()
+        let mut messages = Vec::new();
+        if let Some(system) = &self.system {
+            messages.push(Message::new("system", system));
+        }
+        messages.push(Message::new("user", self.user_message(input)));
+        messages.into()
     }
 
-    /// A user's conversation, with the system turn unless it has one, and its latest request in the prompt.
+    /// Adds the system turn to a user's conversation unless it has one, and puts its last user turn within the prompt.
     pub fn apply_to(&self, mut conversation: Conversation) -> Conversation {
         conversation.set_default_system(self.system.as_deref());
-        if let Some(request) = conversation.messages.iter_mut().rfind(|message| message.role == "user") {
-            request.content = self.user_message(&request.content);
+        if let Some(message) = conversation.messages.iter_mut().rfind(|message| message.role == "user") {
+            message.content = self.user_message(&message.content);
         }
         conversation
     }
 
+    /// Returns the labels as the tokens of an assistant's turn after the prefill, or `None` if there are no labels.
+    pub fn chat_choices(
+        &self,
+        tokenizer: &Tokenizer,
+        eos_token_ids: &[u32],
+        location: &str,
+    ) -> Result<Option<ChoiceTrie>> {
+        self.choices(false, tokenizer, eos_token_ids, location)
+    }
+
+    /// Returns the labels as tokens, or `None` if there are no labels.
+    ///
+    /// With `raw` they continue plain text, and otherwise they follow the prefill in an assistant's turn.
     pub fn choices(
         &self,
         raw: bool,
         tokenizer: &Tokenizer,
-        end_tokens: &[u32],
-        place: &str,
+        eos_token_ids: &[u32],
+        location: &str,
     ) -> Result<Option<ChoiceTrie>> {
-        let prefill = Some(&self.prefill[..]).filter(|_| !raw);
-        (!self.labels.is_empty())
-            .then(|| ChoiceTrie::new(&self.labels, prefill, tokenizer, end_tokens, place))
-            .transpose()
+        if self.labels.is_empty() {
+            return Ok(None);
+        }
+        let prefill = if raw { None } else { Some(self.prefill.as_str()) };
+        Ok(Some(ChoiceTrie::new(&self.labels, prefill, tokenizer, eos_token_ids, location)?))
     }
 }
 
-/// Refuses a prompt that is empty, or leaves fewer than `reply` of `limit` tokens.
+/// Refuses a prompt that is empty, or that leaves fewer than `reply_length` of `max_length` tokens for its reply.
 pub fn check_prompt_length(
     prompt: &[u32],
-    reply: usize,
-    limit: usize,
-    place: &dyn Display,
-    remedy: &str,
+    reply_length: usize,
+    max_length: usize,
+    location: &dyn Display,
+    help: &str,
 ) -> Result<()> {
     if prompt.is_empty() {
-        return Err(Error::input(place, "the prompt has no tokens", "give it some text"));
+        return Err(Error::input(location, "the prompt has no tokens", "give it some text"));
     }
-    if prompt.len().saturating_add(reply) > limit {
+    if prompt.len().saturating_add(reply_length) > max_length {
         let problem = format!(
-            "the prompt is too long: it has {} tokens and its reply needs {reply}, but the limit is {limit}",
+            "the prompt is too long: it has {} tokens and its reply needs {reply_length}, but the limit is {max_length}",
             prompt.len()
         );
-        return Err(Error::input(place, problem, remedy));
+        return Err(Error::input(location, problem, help));
     }
     Ok(())
 }

@@ -1,0 +1,163 @@
+//! The [`Task`] type, and what it tells about its examples, its metric and its prompts.
+
+use super::example::Example;
+use super::graders::Grader;
+use super::splits::{RepeatedRows, SeenRows, Split, Splits, dedup};
+use crate::adapter::PromptFormat;
+use crate::config::{Config, MethodKind, Metric, TaskKind, TaskSettings};
+use crate::generate::ChoiceTrie;
+use crate::pretrained::ModelFiles;
+use crate::util::error::Result;
+
+/// The examples that a config names, split and deduplicated, with the grader of their replies.
+///
+/// [`Task::load`] makes one. It needs no model.
+pub struct Task<'a> {
+    pub config: &'a Config,
+    /// The config's `[task]` table, with every default and every detected column filled in.
+    pub settings: TaskSettings,
+    pub(super) splits: Splits,
+    pub(super) grader: Grader,
+    /// Whether every plain-text prompt starts with a BOS token. That is so if some rated texts have no prompt, since
+    /// they need a token to follow.
+    pub(super) always_add_bos: bool,
+    /// For splits that were drawn by the run's seed, their digest from before their duplicates were removed.
+    pub(super) seeded_digest: Option<String>,
+}
+
+impl Task<'_> {
+    /// Returns the examples of a split. There are none if the task lacks that split.
+    pub fn examples(&self, split: Split) -> &[Example] {
+        self.splits.get(split)
+    }
+
+    /// Returns the examples of a split, or an error that says why there are none.
+    pub fn require_examples(&self, split: Split) -> Result<&[Example]> {
+        let examples = self.examples(split);
+        if !examples.is_empty() {
+            return Ok(examples);
+        }
+        let key = format!("task.{split}");
+        Err(match split {
+            Split::Train if self.splits.repeated.train > 0 => self.config.error(
+                &key,
+                format!("all {} training rows repeat test rows, so none is left", self.splits.repeated.train),
+                "give `task.test` other rows, or remove that key",
+            ),
+            Split::Validation if !self.splits.train.is_empty() => self.config.error(
+                &key,
+                "there are no validation rows apart from the training rows",
+                "set this key to a file of other rows, or use the split `train`",
+            ),
+            _ => self.config.error(&key, format!("there are no {split} rows"), "set this key to a file of them"),
+        })
+    }
+
+    /// Returns the split that picks the best step.
+    pub fn selection_split(&self) -> Split {
+        if self.splits.validation.is_empty() { Split::Train } else { Split::Validation }
+    }
+
+    /// Returns the split that a result is reported on.
+    pub fn final_split(&self) -> Split {
+        if self.splits.test.is_empty() { self.selection_split() } else { Split::Test }
+    }
+
+    /// Returns how many rows were removed from each split as duplicates.
+    pub fn repeated_rows(&self) -> RepeatedRows {
+        self.splits.repeated
+    }
+
+    /// Returns the rows that a run of this task trains on or selects its step with.
+    pub fn seen_rows(&self) -> SeenRows {
+        SeenRows {
+            train: dedup::key_set(&self.splits.train, Example::training_keys),
+            validation: dedup::key_set(&self.splits.validation, Example::training_keys),
+            candidates: 0,
+        }
+    }
+
+    /// Returns a hash of the examples and of the file in `method.mask`, which tells whether a run's data has changed.
+    pub fn digest(&self) -> String {
+        self.seeded_digest.clone().unwrap_or_else(|| self.splits.digest(self.config))
+    }
+
+    pub fn is_supervised(&self) -> bool {
+        self.config.settings.method.kind == MethodKind::Supervised
+    }
+
+    /// Returns whether the method is ILQL, whose rows are logged replies with ratings.
+    pub fn is_ilql(&self) -> bool {
+        self.config.settings.method.kind == MethodKind::Ilql
+    }
+
+    /// Returns whether a model can be evaluated by the replies that it generates.
+    ///
+    /// A logged reply is no reference to compare them with, so ILQL needs a reward for this.
+    pub fn can_grade_replies(&self) -> bool {
+        if self.is_ilql() { self.grader_metric() == Metric::Reward } else { self.settings.kind != TaskKind::Text }
+    }
+
+    /// Returns the metric that picks the best step and is reported.
+    pub fn metric(&self) -> Metric {
+        let default = match self.grader_metric() {
+            Metric::TokenF1 if self.is_ilql() => Metric::ValueError,
+            Metric::TokenF1 if self.is_supervised() => Metric::Loss,
+            grader_metric => grader_metric,
+        };
+        self.config.settings.train.metric.unwrap_or(default)
+    }
+
+    /// Returns the metric that the mean of the grader's scores is.
+    pub fn grader_metric(&self) -> Metric {
+        self.grader.metric()
+    }
+
+    /// Starts any external program that grading needs, so that a missing one is reported before any work is done.
+    pub fn start_grader(&self) -> Result<()> {
+        self.grader.start()
+    }
+
+    /// Returns how the task prompts a model, in the form that an adapter records.
+    pub fn prompt_format(&self) -> PromptFormat {
+        let settings = self.settings.clone();
+        let labels = settings.labels.unwrap_or_default();
+        let fill_in_labels = |text: String| {
+            if labels.is_empty() { text } else { text.replace(PromptFormat::LABELS_PLACEHOLDER, &labels.join(", ")) }
+        };
+        // These kinds add options or tests to the input, which is then more than one column.
+        let has_assembled_input = matches!(settings.kind, TaskKind::MultipleChoice | TaskKind::Code);
+        let input_is_one_column = settings.kind.has_inputs() && !has_assembled_input;
+        PromptFormat {
+            system: settings.system.map(fill_in_labels),
+            prompt: settings.prompt.map(fill_in_labels),
+            prefill: settings.prefill.unwrap_or_default(),
+            stop: settings.stop.unwrap_or_default(),
+            max_new_tokens: settings.max_new_tokens,
+            min_new_tokens: settings.min_new_tokens,
+            input_column: if input_is_one_column { settings.input } else { None },
+            verbatim: has_assembled_input,
+            raw: settings.kind == TaskKind::Text,
+            labels,
+        }
+    }
+
+    /// Returns the labels of a `choice` task as this model's tokens, or `None` for a task without labels.
+    pub fn choices(&self, files: &ModelFiles) -> Result<Option<ChoiceTrie>> {
+        let location = self.config.location("task.labels");
+        self.prompt_format().chat_choices(&files.tokenizer, &files.config.eos_token_ids, &location)
+    }
+
+    /// Returns the labels if the loss of a reference answer is normalised over them alone, and otherwise `None`.
+    ///
+    /// That takes `method.labels_only`, and every target must be a label.
+    pub fn trained_choices(&self, files: &ModelFiles) -> Result<Option<ChoiceTrie>> {
+        let labels = self.settings.labels.as_deref().unwrap_or_default();
+        let mut examples = Split::ALL.into_iter().flat_map(|split| self.examples(split));
+        if self.config.settings.method.labels_only && examples.all(|example| labels.contains(&example.target)) {
+            self.choices(files)
+        } else {
+            Ok(None)
+        }
+    }
+}

@@ -1,0 +1,251 @@
+//! Evaluates a model on one split in two ways: by grading its replies, and by teacher forcing the reference answers.
+
+use super::results::EvalResults;
+use crate::adapter::ActiveAdapters;
+use crate::backend::TransformerOps;
+use crate::backend::lm_head::TokenScore;
+use crate::config::Metric;
+use crate::data::Sample;
+use crate::generate::{ChoiceTrie, DecodeConfig, FinishReason, SamplingParams, final_values, generate, teacher_forced};
+use crate::pretrained::{ModelFiles, Pretrained};
+use crate::task::definition::Task;
+use crate::task::example::Example;
+use crate::task::prompt_set::{PromptSet, RolloutRequest};
+use crate::task::splits::Split;
+use crate::task::targets;
+use crate::util::error::{Error, Result};
+use crate::util::monitor::Monitor;
+
+/// The evaluators that a training run needs.
+pub struct RunEvaluators<'a> {
+    /// The evaluator of the split that picks the best step.
+    pub selection: SplitEvaluator<'a>,
+    test: Option<SplitEvaluator<'a>>,
+}
+
+impl<'a> RunEvaluators<'a> {
+    pub fn new(task: &'a Task<'a>, files: &ModelFiles, monitor: &dyn Monitor) -> Result<Self> {
+        let selection = SplitEvaluator::new(task, task.selection_split(), files, monitor)?;
+        let test = match task.final_split() {
+            Split::Test => Some(SplitEvaluator::new(task, Split::Test, files, monitor)?),
+            _ => None,
+        };
+        Ok(Self { selection, test })
+    }
+
+    /// Returns the evaluator of the split that the result is reported on.
+    pub fn final_split(&self) -> &SplitEvaluator<'a> {
+        self.test.as_ref().unwrap_or(&self.selection)
+    }
+}
+
+/// One split, tokenised and ready to evaluate any number of adapters.
+pub struct SplitEvaluator<'a> {
+    task: &'a Task<'a>,
+    examples: &'a [Example],
+    /// The prompts, or `None` if no replies are generated.
+    pub prompt_set: Option<PromptSet<'a>>,
+    /// The samples of each example's reference answer. It is empty if nothing is teacher-forced.
+    samples: Vec<Vec<Sample>>,
+    /// The labels, if the loss is normalised over them alone.
+    choices: Option<ChoiceTrie>,
+}
+
+impl<'a> SplitEvaluator<'a> {
+    /// Tokenises the split, and makes sure that the task's metric can be measured on it.
+    pub fn new(task: &'a Task<'a>, split: Split, files: &ModelFiles, monitor: &dyn Monitor) -> Result<Self> {
+        let examples = task.require_examples(split)?;
+        let prompt_set = evaluation_prompts(task, split, files)?;
+        let is_teacher_forced = task.is_supervised() || task.is_ilql() || task.metric().is_teacher_forced();
+        let samples =
+            if is_teacher_forced { targets::evaluation_samples(task, split, files, monitor)? } else { Vec::new() };
+
+        let mut evaluator = Self { task, examples, prompt_set, samples, choices: None };
+        let num_without_prompt = evaluator.count_rows_without_prompt();
+        if num_without_prompt > 0 {
+            monitor.warning(&format!(
+                "{num_without_prompt} {split} rows leave no room for a reply in the model's context, and get none"
+            ));
+        }
+        evaluator.check_metric_is_measurable(split)?;
+        evaluator.choices = task.trained_choices(files)?;
+        Ok(evaluator)
+    }
+
+    fn count_rows_without_prompt(&self) -> usize {
+        match &self.prompt_set {
+            Some(prompt_set) => self.examples.len() - prompt_set.rows_with_prompt().len(),
+            None => 0,
+        }
+    }
+
+    fn check_metric_is_measurable(&self, split: Split) -> Result<()> {
+        let metric = self.task.metric();
+        let config_key = format!("task.{split}");
+        if metric == Metric::ValueError && self.examples.iter().all(|example| example.rating.is_none()) {
+            let help = "give rows with an output and its rating, or set `task.command` to judge replies to these";
+            return Err(self.task.config.error(&config_key, format!("no {split} row has a rating"), help));
+        }
+        let is_measurable = if metric.is_teacher_forced() {
+            self.samples.iter().any(|samples| !samples.is_empty())
+        } else {
+            let has_prompts = self.count_rows_without_prompt() < self.examples.len();
+            let has_targets = self.examples.iter().any(|example| !example.target.is_empty());
+            has_prompts && (metric == self.task.grader_metric() || has_targets)
+        };
+        if !is_measurable {
+            let problem = format!("no {split} row has a reference answer that fits, so there is no {}", metric.name());
+            return Err(self.task.config.error(&config_key, problem, "add such rows, or raise `train.max_length`"));
+        }
+        Ok(())
+    }
+
+    /// Returns the number of tokens in the longest teacher-forced sample, if there is any.
+    pub fn max_target_length(&self) -> Option<usize> {
+        self.samples.iter().flatten().map(Sample::len).max()
+    }
+
+    /// Evaluates the model with `adapters`.
+    ///
+    /// At most `max_replies` rows get a generated reply, and they are spread evenly over the split. Teacher forcing
+    /// covers all the rows.
+    pub fn evaluate<B: TransformerOps>(
+        &self,
+        model: &Pretrained<B>,
+        adapters: &ActiveAdapters<B>,
+        max_replies: usize,
+        monitor: &dyn Monitor,
+    ) -> Result<EvalResults> {
+        let mut results = EvalResults::new(self.task, self.examples, self.task.metric());
+        self.add_replies(&mut results, model, adapters, max_replies, monitor)?;
+        self.add_teacher_forced(&mut results, model, adapters, monitor)?;
+        self.add_ratings(&mut results, model, adapters, monitor)?;
+        Ok(results)
+    }
+
+    /// Returns the fraction of rows on which unconstrained greedy decoding gives the reply in `results` and then stops.
+    ///
+    /// That is how other programs decode an export. Returns `None` unless this is a `choice` task.
+    pub fn unconstrained_agreement<B: TransformerOps>(
+        &self,
+        model: &Pretrained<B>,
+        adapters: &ActiveAdapters<B>,
+        results: &EvalResults,
+        monitor: &dyn Monitor,
+    ) -> Result<Option<f64>> {
+        let Some(prompt_set) = &self.prompt_set else { return Ok(None) };
+        if prompt_set.decode_config.choices.is_none() {
+            return Ok(None);
+        }
+        let rows = prompt_set.rows_with_prompt();
+        let rollouts: Vec<RolloutRequest> = rows.iter().map(|&row| RolloutRequest::for_evaluation(row, 0)).collect();
+        let requests = prompt_set.requests(&rollouts);
+        let replies =
+            generate(&model.decoder, &model.tokenizer, adapters, &DecodeConfig::default(), &requests, monitor)?;
+
+        let mut num_agreeing = 0_usize;
+        for (&row, reply) in rows.iter().zip(&replies) {
+            if reply.finish_reason == FinishReason::Stop && results.rows()[row]["text"] == reply.text.trim() {
+                num_agreeing += 1;
+            }
+        }
+        Ok(Some(num_agreeing as f64 / rows.len() as f64))
+    }
+
+    /// Generates and grades replies, if the task has any.
+    fn add_replies<B: TransformerOps>(
+        &self,
+        results: &mut EvalResults,
+        model: &Pretrained<B>,
+        adapters: &ActiveAdapters<B>,
+        max_replies: usize,
+        monitor: &dyn Monitor,
+    ) -> Result<()> {
+        let Some(prompt_set) = &self.prompt_set else { return Ok(()) };
+        let rows = prompt_set.rows_with_prompt();
+        let num_replies = max_replies.min(rows.len());
+        let seed = self.task.config.settings.seed;
+        let rollouts: Vec<RolloutRequest> = (0..num_replies)
+            .map(|index| RolloutRequest::for_evaluation(rows[index * rows.len() / num_replies], seed))
+            .collect();
+        let replies = prompt_set.generate(model, adapters, &rollouts, monitor)?;
+        let graded =
+            self.task.grade_and_warn(prompt_set.pair_with_examples(&rollouts, &replies).into_iter(), monitor)?;
+        for (index, rollout) in rollouts.iter().enumerate() {
+            results.add_reply(rollout.row, &graded[index], Some(replies[index].finish_reason));
+        }
+        Ok(())
+    }
+
+    /// Measures the loss and the token accuracy on each row's reference answer.
+    fn add_teacher_forced<B: TransformerOps>(
+        &self,
+        results: &mut EvalResults,
+        model: &Pretrained<B>,
+        adapters: &ActiveAdapters<B>,
+        monitor: &dyn Monitor,
+    ) -> Result<()> {
+        let all_samples: Vec<&Sample> = self.samples.iter().flatten().collect();
+        let mut sample_scores =
+            teacher_forced(&model.decoder, adapters, &all_samples, self.choices.as_ref(), monitor)?.into_iter();
+        for (row, samples) in self.samples.iter().enumerate() {
+            let token_scores: Vec<TokenScore> = sample_scores.by_ref().take(samples.len()).flatten().collect();
+            if !token_scores.iter().all(|score| score.log_prob.is_finite()) {
+                let help = "check the model's weights and config; while training, lower `train.learning_rate`";
+                return Err(Error::diverged(
+                    &self.examples[row].row.location,
+                    "the model's logits are not finite",
+                    help,
+                ));
+            }
+            results.add_token_scores(row, &token_scores);
+        }
+        Ok(())
+    }
+
+    /// Records each rating beside the one that ILQL's value head predicts at the end of the row.
+    ///
+    /// A model without value heads predicts the mean rating.
+    fn add_ratings<B: TransformerOps>(
+        &self,
+        results: &mut EvalResults,
+        model: &Pretrained<B>,
+        adapters: &ActiveAdapters<B>,
+        monitor: &dyn Monitor,
+    ) -> Result<()> {
+        let mut rated_rows = Vec::new();
+        let mut rated_samples = Vec::new();
+        for (row, (example, samples)) in self.examples.iter().zip(&self.samples).enumerate() {
+            if let Some(rating) = example.rating
+                && let Some(sample) = samples.first()
+            {
+                rated_rows.push((row, rating));
+                rated_samples.push(sample);
+            }
+        }
+        let values = final_values(&model.decoder, adapters, &rated_samples, monitor)?;
+        let mean_rating = self.task.rating_stats().mean;
+        let saved_scaling = adapters.value_heads.as_ref().and_then(|heads| heads.config.returns);
+        let scaling = saved_scaling.unwrap_or_else(|| self.task.return_scaling());
+        for (index, (row, rating)) in rated_rows.into_iter().enumerate() {
+            let predicted = match &values {
+                Some(values) => scaling.to_rating(values[index].into()),
+                None => mean_rating,
+            };
+            results.add_rating(row, rating, predicted);
+        }
+        Ok(())
+    }
+}
+
+/// Returns the prompts of `split`, or `None` if its evaluation generates no replies.
+fn evaluation_prompts<'a>(task: &'a Task<'a>, split: Split, files: &ModelFiles) -> Result<Option<PromptSet<'a>>> {
+    if !task.can_grade_replies() || task.config.settings.train.generate_rows == Some(0) {
+        return Ok(None);
+    }
+    let mut prompt_set = PromptSet::new(task, split, files, SamplingParams::default())?;
+    if task.is_ilql() {
+        prompt_set.set_ilql_decoding(&task.ilql_decoding(files, None)?);
+    }
+    Ok(Some(prompt_set))
+}

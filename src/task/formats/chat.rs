@@ -1,0 +1,120 @@
+//! Reads the examples of `chat` and `text` tasks. The layout of a file is recognised by its columns.
+
+use serde_json::Value;
+
+use super::common::{SplitFile, candidate_columns, has_column};
+use super::conversation::{content_before, read_conversation, report_rows_without_reply};
+use crate::config::{TaskKind, TaskSettings};
+use crate::data::{MESSAGE_COLUMNS, Row, Table};
+use crate::task::example::Example;
+use crate::util::error::Result;
+use crate::util::monitor::Monitor;
+use crate::util::text::to_nfc;
+
+// These columns are tried in order when the config names none.
+const PROMPT_COLUMNS: &[&str] = &["instruction", "prompt", "question", "query", "problem", "input", "user", "text"];
+const REPLY_COLUMNS: &[&str] =
+    &["completion", "response", "output", "answer", "reply", "assistant", "target", "solution", "summary", "label"];
+const TEXT_COLUMNS: &[&str] = &["text", "content", "document"];
+
+/// Returns the columns by which a file in this format is recognised.
+pub fn known_columns() -> Vec<&'static str> {
+    [&MESSAGE_COLUMNS[..], PROMPT_COLUMNS, REPLY_COLUMNS, TEXT_COLUMNS].concat()
+}
+
+/// Reads a file's examples. A `chat` task whose first file has nothing but text becomes a `text` task.
+pub fn read(file: SplitFile, settings: &mut TaskSettings, monitor: &dyn Monitor) -> Result<Vec<Example>> {
+    let has_chat_settings = settings.input.is_some() || settings.target.is_some() || settings.system.is_some();
+    if file.is_first && !has_chat_settings && has_only_text(&file.table) {
+        settings.kind = TaskKind::Text;
+        monitor.note("The rows have no replies, so they are learned as plain text; `task.input` and `task.target` name other columns");
+    }
+    warn_of_decomposed_accents(&file.table, monitor);
+    if settings.kind == TaskKind::Text {
+        read_documents(file.table, settings)
+    } else {
+        read_conversations(file.table, settings, monitor)
+    }
+}
+
+/// Returns whether the table has a column of text, and none that is only used for messages, prompts or replies.
+fn has_only_text(table: &Table) -> bool {
+    let prompt_columns: Vec<&str> =
+        PROMPT_COLUMNS.iter().copied().filter(|name| !TEXT_COLUMNS.contains(name)).collect();
+    has_column(table, TEXT_COLUMNS)
+        && !has_column(table, &MESSAGE_COLUMNS)
+        && !has_column(table, REPLY_COLUMNS)
+        && !has_column(table, &prompt_columns)
+}
+
+fn read_documents(table: Table, settings: &TaskSettings) -> Result<Vec<Example>> {
+    let column = table.find_column(&candidate_columns(&settings.input, TEXT_COLUMNS), "`task.input`")?;
+    let is_blank = |row: &Row| row.text(column).is_ok_and(|text| text.trim().is_empty());
+    // A text that was split at its lines has many blank rows, which are skipped. Only blank rows are an error.
+    let skips_blank_rows = !table.rows.iter().all(is_blank);
+    let mut examples = Vec::new();
+    for row in table.rows {
+        if skips_blank_rows && is_blank(&row) {
+            continue;
+        }
+        examples.push(Example::new(row.non_blank_text(column)?, String::new(), row));
+    }
+    Ok(examples)
+}
+
+fn read_conversations(table: Table, settings: &TaskSettings, monitor: &dyn Monitor) -> Result<Vec<Example>> {
+    let prompt_column = find_optional_column(&table, &settings.input, PROMPT_COLUMNS, "`task.input`")?;
+    let reply_column = find_optional_column(&table, &settings.target, REPLY_COLUMNS, "`task.target`")?;
+
+    let mut examples = Vec::new();
+    let mut skipped = Vec::new();
+    for row in table.rows {
+        let conversation = read_conversation(&row, prompt_column, reply_column, settings)?;
+        let Some(reply_index) = conversation.last_trained_reply() else {
+            skipped.push(row.location);
+            continue;
+        };
+        examples.push(Example {
+            input: content_before(&conversation, reply_index),
+            target: conversation.messages[reply_index].content_with_tool_calls("").trim().to_owned(),
+            conversation: Some(Box::new(conversation)),
+            rating: None,
+            row,
+        });
+    }
+    report_rows_without_reply(&skipped, &examples, monitor)?;
+    Ok(examples)
+}
+
+/// Returns the `configured` column, which must exist, or else the first of the `defaults` that the table has.
+fn find_optional_column<'a>(
+    table: &Table,
+    configured: &'a Option<String>,
+    defaults: &[&'a str],
+    config_key: &str,
+) -> Result<Option<&'a str>> {
+    match configured {
+        Some(name) => Ok(Some(table.find_column(&[name], config_key)?)),
+        None => Ok(table.find_column(defaults, config_key).ok()),
+    }
+}
+
+/// Warns of text that is not in NFC. It is not normalised, so that it reaches the model as it does through other tools.
+fn warn_of_decomposed_accents(table: &Table, monitor: &dyn Monitor) {
+    if let Some(row) = table.rows.iter().find(|row| row.fields().values().any(has_decomposed_accents)) {
+        monitor.warning(&format!(
+            "{}: accents are stored apart from their letters, which gives other tokens than typing does; \
+             convert the file to Unicode NFC unless that is meant",
+            row.location
+        ));
+    }
+}
+
+fn has_decomposed_accents(value: &Value) -> bool {
+    match value {
+        Value::String(text) => !text.is_ascii() && to_nfc(text).chars().count() < text.chars().count(),
+        Value::Array(items) => items.iter().any(has_decomposed_accents),
+        Value::Object(fields) => fields.values().any(has_decomposed_accents),
+        _ => false,
+    }
+}

@@ -1,0 +1,8 @@
+//! A split's reference answers as tokenised samples with loss masks, for supervised training and teacher forcing.
+
+mod encoder;
+mod samples;
+mod truncation;
+mod warnings;
+
+pub use samples::{evaluation_samples, max_sample_length, training_samples};
