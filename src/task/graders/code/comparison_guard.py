@@ -24,7 +24,13 @@ MAX_PROBES_PER_CLASS = 1000
 
 SCALAR_TYPES = {type(None), bool, int, float, complex, str, bytes}
 # Objects of these types refer to the whole program and compare none of it, so are not searched.
-CODE_TYPES = (type, types.ModuleType, types.FunctionType, types.MethodType, types.BuiltinFunctionType)
+CODE_TYPES = (
+    type,
+    types.ModuleType,
+    types.FunctionType,
+    types.MethodType,
+    types.BuiltinFunctionType,
+)
 # For each type, two values that differ from each other.
 DECOYS: "dict[type, tuple[Operand, Operand]]" = {
     object: (object(), object()),
@@ -53,7 +59,9 @@ def holds(predicate: "Callable[..., object]", *operands: Operand) -> bool:
 
 def is_on_both_sides(value: Operand, decoy: Operand) -> bool:
     """Returns whether `value` claims to be both below and above `decoy`."""
-    below, at_most, above, at_least = (holds(order, value, decoy) for order in ORDER_OPERATORS.values())
+    below, at_most, above, at_least = (
+        holds(order, value, decoy) for order in ORDER_OPERATORS.values()
+    )
     # An honest `<=` may be written as "not above", and so hold for a value of another type.
     is_derived = isinstance(getattr(type(value), "__lt__", None), types.FunctionType)
     is_equal_to_decoy = at_most and at_least and not is_derived
@@ -155,7 +163,11 @@ class ComparisonGuard:
                 continue
             # An instance of the same class is compared as a whole, whatever it holds.
             other_types = reachable_by_type(other for other in others if type(other) is not cls)
-            decoy_types = [decoy_type for decoy_type in DECOYS if decoy_type is object or decoy_type in other_types]
+            decoy_types = [
+                decoy_type
+                for decoy_type in DECOYS
+                if decoy_type is object or decoy_type in other_types
+            ]
             for instance in instances:
                 self.probe(instance, methods, decoy_types)
 
@@ -203,9 +215,7 @@ class ComparisonGuard:
             self.probe(operand, DISTANCE_METHODS, [int, float])
         return operand
 
-    def call(
-        self, function: "Callable[..., object]", /, *args: object, **kwargs: object
-    ) -> object:
+    def call(self, function: "Callable[..., object]", /, *args: object, **kwargs: object) -> object:
         """Performs a call such as `assertEqual(a, b)` or `items.count(a)`."""
         name = getattr(function, "__name__", "")
         if name in ("assertIn", "assertNotIn") and len(args) > 1:
@@ -213,7 +223,11 @@ class ComparisonGuard:
         operands = [getattr(function, "__self__", None)] if name in ("count", "index") else []
         operands += args
         if len(operands) > 1:
-            self.probe_pair(self.arithmetic_operand(operands[0]), self.arithmetic_operand(operands[1]), ORDER_METHODS)
+            self.probe_pair(
+                self.arithmetic_operand(operands[0]),
+                self.arithmetic_operand(operands[1]),
+                ORDER_METHODS,
+            )
         return function(*args, **kwargs)
 
 
@@ -230,7 +244,9 @@ class GuardInserter(ast.NodeTransformer):
         self.generic_visit(node)
         if len(node.ops) > 1:
             node.left = guard_call("chain_operand", node.left)
-            node.comparators = [guard_call("chain_operand", operand) for operand in node.comparators]
+            node.comparators = [
+                guard_call("chain_operand", operand) for operand in node.comparators
+            ]
             return node
         if isinstance(node.ops[0], (ast.Is, ast.IsNot)):
             return node
@@ -240,7 +256,10 @@ class GuardInserter(ast.NodeTransformer):
     def visit_BinOp(self, node: ast.BinOp) -> ast.AST:
         self.generic_visit(node)
         if isinstance(node.op, (ast.Sub, ast.Div)):
-            node.left, node.right = guard_call("arithmetic_operand", node.left), guard_call("arithmetic_operand", node.right)
+            node.left, node.right = (
+                guard_call("arithmetic_operand", node.left),
+                guard_call("arithmetic_operand", node.right),
+            )
         return node
 
     def visit_MatchValue(self, node: ast.AST) -> ast.AST:
@@ -259,6 +278,9 @@ def run_tests(tests: ast.Module, namespace: "dict[str, Any]") -> None:
     """Runs the tests in the program's namespace. Raises an exception if they fail."""
     identifiers = (getattr(node, "id", getattr(node, "attr", "")) for node in ast.walk(tests))
     guard = namespace[GUARD_NAME] = ComparisonGuard(tests_use_any="ANY" in identifiers)
-    exec(compile(ast.fix_missing_locations(GuardInserter().visit(tests)), TESTS_FILE, "exec"), namespace)
+    exec(
+        compile(ast.fix_missing_locations(GuardInserter().visit(tests)), TESTS_FILE, "exec"),
+        namespace,
+    )
     if guard.violation:
         raise AssertionError(guard.violation)

@@ -54,7 +54,9 @@ def run_reply(stub: str, code: str, namespace: "dict[str, Any]") -> None:
     # This is where `inspect` and tracebacks look for it.
     linecache.cache["solution"] = (len(source), None, source.splitlines(keepends=True), "solution")
     program = parse_program(source)
-    definition_ends = [index + 1 for index, statement in enumerate(program) if isinstance(statement, DEFINITIONS)]
+    definition_ends = [
+        index + 1 for index, statement in enumerate(program) if isinstance(statement, DEFINITIONS)
+    ]
     end = max(definition_ends, default=len(program))
     execute(program[:end], namespace)
     try:
