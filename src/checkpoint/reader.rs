@@ -1,4 +1,6 @@
-//! Reading a safetensors file one tensor at a time.
+//! Reads a safetensors file one tensor at a time.
+//!
+//! The file is the length of its JSON header as a little-endian `u64`, then that header, and then the tensors' data.
 
 use std::collections::BTreeMap;
 use std::fs::File;
@@ -9,75 +11,87 @@ use bytemuck::{Pod, cast_slice_mut};
 use half::f16;
 use half::slice::HalfFloatSliceExt;
 use safetensors::Dtype;
-use safetensors::tensor::{Metadata, TensorInfo};
+use safetensors::tensor::Metadata;
 
-use super::{FETCH_AGAIN, LFS_START, LazyTensor, lfs_pointer};
+use super::errors::{DAMAGED_FILE_HELP, LFS_POINTER_PREFIX, lfs_pointer_error};
+use super::lazy_tensor::LazyTensor;
 use crate::backend::HostData;
 use crate::util::error::{Error, Result};
 use crate::util::limits::MAX_HEADER_BYTES;
 
-/// The file at the start of its numbers, that offset and its header, once the header and the length are checked.
-pub fn open(path: &Path, remedy: &str) -> Result<(File, u64, Metadata)> {
-    let unreadable = |cause| Error::reading(path, &cause);
-    let mut file = File::open(path).map_err(unreadable)?;
-    let length = file.metadata().map_err(unreadable)?.len();
-    let cut_off = |needed: u64| {
-        Error::input(path.display(), format!("it is damaged or cut off at byte {length} of at least {needed}"), remedy)
+/// The size of the number with which the file begins.
+const HEADER_LEN_BYTES: u64 = 8;
+
+/// Opens a safetensors file and checks its header and its length.
+///
+/// Returns the file, positioned at the start of the tensors' data, that position, and the header.
+pub fn open(path: &Path, help: &str) -> Result<(File, u64, Metadata)> {
+    let read_error = |cause| Error::reading(path, &cause);
+    let mut file = File::open(path).map_err(read_error)?;
+    let file_len = file.metadata().map_err(read_error)?.len();
+    let truncated_error = |needed_len: u64| {
+        let problem = format!("it is damaged or cut off at byte {file_len} of at least {needed_len}");
+        Error::input(path.display(), problem, help)
     };
-    let mut prefix = [0; 8];
-    file.read_exact(&mut prefix).map_err(|_| cut_off(8))?;
-    if &prefix == LFS_START {
-        return Err(lfs_pointer(path));
+
+    let mut prefix = [0; HEADER_LEN_BYTES as usize];
+    file.read_exact(&mut prefix).map_err(|_| truncated_error(HEADER_LEN_BYTES))?;
+    if &prefix == LFS_POINTER_PREFIX {
+        return Err(lfs_pointer_error(path));
     }
-    let header_length = u64::from_le_bytes(prefix);
-    if header_length > MAX_HEADER_BYTES {
-        return Err(Error::input(
-            path.display(),
-            "it is damaged: its first bytes are not those of a safetensors file",
-            remedy,
-        ));
+    let header_len = u64::from_le_bytes(prefix);
+    if header_len > MAX_HEADER_BYTES {
+        let problem = "it is damaged: its first bytes are not those of a safetensors file";
+        return Err(Error::input(path.display(), problem, help));
     }
-    let start = 8 + header_length;
-    if length < start {
-        return Err(cut_off(start));
+    let data_start = HEADER_LEN_BYTES + header_len;
+    if file_len < data_start {
+        return Err(truncated_error(data_start));
     }
-    let mut header = vec![0; header_length as usize];
-    file.read_exact(&mut header).map_err(|_| cut_off(start))?;
-    let header: Metadata = serde_json::from_slice(&header)
-        .map_err(|cause| Error::input(path.display(), format!("its header is damaged: {cause}"), remedy))?;
-    let end = start.saturating_add(header.data_len() as u64);
-    if length < end {
-        return Err(cut_off(end));
+
+    let mut header_json = vec![0; header_len as usize];
+    file.read_exact(&mut header_json).map_err(|_| truncated_error(data_start))?;
+    let header: Metadata = serde_json::from_slice(&header_json)
+        .map_err(|cause| Error::input(path.display(), format!("its header is damaged: {cause}"), help))?;
+    let data_end = data_start.saturating_add(header.data_len() as u64);
+    if file_len < data_end {
+        return Err(truncated_error(data_end));
     }
-    Ok((file, start, header))
+    Ok((file, data_start, header))
 }
 
-pub fn entries(path: &Path) -> Result<BTreeMap<String, LazyTensor>> {
-    let (_, start, header) = open(path, FETCH_AGAIN)?;
-    let located = |info: &TensorInfo| entry(path, start + info.data_offsets.0 as u64, info.dtype, info.shape.clone());
-    Ok(header.tensors().into_iter().map(|(name, info)| (name, located(info))).collect())
+/// Lists the tensors of a safetensors file without reading their values.
+pub fn list_tensors(path: &Path) -> Result<BTreeMap<String, LazyTensor>> {
+    let (_, data_start, header) = open(path, DAMAGED_FILE_HELP)?;
+    let mut tensors = BTreeMap::new();
+    for (name, info) in header.tensors() {
+        let (start, _end) = info.data_offsets;
+        tensors.insert(name, tensor_at(path, data_start + start as u64, info.dtype, info.shape.clone()));
+    }
+    Ok(tensors)
 }
 
-pub fn entry(path: &Path, offset: u64, dtype: Dtype, shape: Vec<usize>) -> LazyTensor {
-    let (file, len) = (path.to_owned(), shape.iter().product());
-    let mut entry = LazyTensor::new(path, dtype, shape, move || {
+/// Returns the tensor whose values begin at byte `offset` of the file. Values in f16 are converted to f32.
+pub fn tensor_at(path: &Path, offset: u64, dtype: Dtype, shape: Vec<usize>) -> LazyTensor {
+    let file = path.to_owned();
+    let numel = shape.iter().product();
+    let loader = move || {
         Ok(match dtype {
-            Dtype::BF16 => HostData::Bf16(read_at(&file, offset, len)?),
-            Dtype::F16 => HostData::F32(read_at::<f16>(&file, offset, len)?.to_f32_vec()),
-            _ => HostData::F32(read_at(&file, offset, len)?),
+            Dtype::BF16 => HostData::Bf16(read_values(&file, offset, numel)?),
+            Dtype::F16 => HostData::F32(read_values::<f16>(&file, offset, numel)?.to_f32_vec()),
+            _ => HostData::F32(read_values(&file, offset, numel)?),
         })
-    });
-    entry.offset = Some(offset);
-    entry
+    };
+    let mut tensor = LazyTensor::new(path, dtype, shape, loader);
+    tensor.file_offset = Some(offset);
+    tensor
 }
 
-fn read_at<T: Pod>(path: &Path, offset: u64, len: usize) -> Result<Vec<T>> {
-    let mut values = bytemuck::zeroed_vec(len);
-    let mut read = || {
-        let mut file = File::open(path)?;
-        file.seek(SeekFrom::Start(offset))?;
-        file.read_exact(cast_slice_mut(&mut values))
-    };
-    read().map_err(|cause| Error::reading(path, &cause))?;
+fn read_values<T: Pod>(path: &Path, offset: u64, numel: usize) -> Result<Vec<T>> {
+    let read_error = |cause| Error::reading(path, &cause);
+    let mut values = bytemuck::zeroed_vec(numel);
+    let mut file = File::open(path).map_err(read_error)?;
+    file.seek(SeekFrom::Start(offset)).map_err(read_error)?;
+    file.read_exact(cast_slice_mut(&mut values)).map_err(read_error)?;
     Ok(values)
 }

@@ -1,120 +1,158 @@
-//! Where a model's files come from: a folder, a trainer's output, or the hub.
+//! Resolves a model's name to its files: a local folder, a trainer's output, a NeMo checkpoint, or the hub.
 
 use std::path::{Path, PathBuf};
 
 use super::hub::Repository;
-use super::megatron::Megatron;
+use super::megatron::MegatronCheckpoint;
 use crate::util::error::{Error, Result};
 use crate::util::files::list_dir;
 use crate::util::monitor::Monitor;
 
-/// A model's files under the names of the Hugging Face layout.
+/// A model's files, under the names that they have in the Hugging Face layout.
 pub struct ModelSource {
+    /// The path or hub name as the user gave it.
     name: String,
-    place: Place,
+    kind: SourceKind,
 }
 
-enum Place {
+enum SourceKind {
     Folder(PathBuf),
     Hub(Box<Repository>),
-    Megatron(Megatron),
+    Megatron(MegatronCheckpoint),
 }
 
 impl ModelSource {
-    /// A folder of that name wins over a model of that name on the hub.
+    /// Resolves a path or a hub name. A local folder wins over a model of the same name on the hub.
     pub fn open(name: &str, monitor: &dyn Monitor) -> Result<Self> {
         let path = Path::new(name);
-        let place = if let Some(megatron) = Megatron::open(path, monitor)? {
-            Place::Megatron(megatron)
+        let kind = if let Some(megatron) = MegatronCheckpoint::open(path, monitor)? {
+            SourceKind::Megatron(megatron)
         } else if path.is_dir() {
-            Place::Folder(within_trlx_output(path, monitor)?)
+            SourceKind::Folder(find_model_dir(path, monitor)?)
         } else if path.exists() {
-            let remedy = "give the folder that holds config.json, or a .nemo or .ckpt file of NeMo";
-            return Err(Error::input(name, "this is a file, not a model folder", remedy));
+            let help = "give the folder that holds config.json, or a .nemo or .ckpt file of NeMo";
+            return Err(Error::input(name, "this is a file, not a model folder", help));
+        } else if let Some(repository) = Repository::parse(name) {
+            SourceKind::Hub(Box::new(repository))
         } else {
-            let remedy = "check the path, or give a Hugging Face name like `owner/model`";
-            let hub =
-                Repository::named(name).ok_or_else(|| Error::input(name, "there is no such model folder", remedy));
-            Place::Hub(hub?.into())
+            let help = "check the path, or give a Hugging Face name like `owner/model`";
+            return Err(Error::input(name, "there is no such model folder", help));
         };
-        Ok(Self { name: name.to_owned(), place })
+        Ok(Self { name: name.to_owned(), kind })
     }
 
+    /// Returns the path or hub name as the user gave it.
     pub fn name(&self) -> &str {
         &self.name
     }
 
-    /// The name as `from_pretrained` takes it: that of the repository without `@revision`, or the folder's as it is.
+    /// Returns the name as `from_pretrained` takes it: a hub name without its `@revision`, or a path as it is.
     pub fn name_without_revision(&self) -> &str {
-        if let Place::Hub(hub) = &self.place { hub.name() } else { &self.name }
-    }
-
-    /// The branch, tag or commit after the `@` in a name on the hub.
-    pub fn revision(&self) -> Option<&str> {
-        if let Place::Hub(hub) = &self.place { hub.revision() } else { None }
-    }
-
-    pub(super) fn megatron(&self) -> Option<&Megatron> {
-        if let Place::Megatron(megatron) = &self.place { Some(megatron) } else { None }
-    }
-
-    /// The path of a file that the model may lack, downloaded if need be. It may lie in a subfolder.
-    pub fn optional_file(&self, file: &str, monitor: &dyn Monitor) -> Result<Option<PathBuf>> {
-        match &self.place {
-            Place::Hub(hub) => hub.optional(file, monitor),
-            _ => self.find(file, monitor),
+        match &self.kind {
+            SourceKind::Hub(repository) => repository.repo_id(),
+            _ => &self.name,
         }
     }
 
-    pub fn required_file(&self, file: &str, remedy: &str, monitor: &dyn Monitor) -> Result<PathBuf> {
-        self.find(file, monitor)?.ok_or_else(|| self.missing_file_error(file, remedy))
+    /// Returns the branch, tag or commit after the `@` in a hub name.
+    pub fn revision(&self) -> Option<&str> {
+        match &self.kind {
+            SourceKind::Hub(repository) => repository.revision(),
+            _ => None,
+        }
     }
 
-    fn find(&self, file: &str, monitor: &dyn Monitor) -> Result<Option<PathBuf>> {
-        let folder = match &self.place {
-            Place::Hub(hub) => return hub.fetch(file, monitor),
-            Place::Folder(folder) => folder,
-            Place::Megatron(megatron) => megatron.small_files.path(),
+    pub(super) fn megatron(&self) -> Option<&MegatronCheckpoint> {
+        match &self.kind {
+            SourceKind::Megatron(megatron) => Some(megatron),
+            _ => None,
+        }
+    }
+
+    /// Returns the path of a file that the model may lack, after downloading it if need be. It may be in a subfolder.
+    pub fn optional_file(&self, file: &str, monitor: &dyn Monitor) -> Result<Option<PathBuf>> {
+        match &self.kind {
+            SourceKind::Hub(repository) => repository.fetch_optional(file, monitor),
+            _ => self.find_file(file, monitor),
+        }
+    }
+
+    /// Returns the path of a file that the model must have, after downloading it if need be.
+    pub fn required_file(&self, file: &str, help: &str, monitor: &dyn Monitor) -> Result<PathBuf> {
+        self.find_file(file, monitor)?.ok_or_else(|| self.missing_file_error(file, help))
+    }
+
+    fn find_file(&self, file: &str, monitor: &dyn Monitor) -> Result<Option<PathBuf>> {
+        let path = match &self.kind {
+            SourceKind::Hub(repository) => return repository.fetch(file, monitor),
+            SourceKind::Folder(dir) => dir.join(file),
+            SourceKind::Megatron(megatron) => megatron.config_dir.path().join(file),
         };
-        Ok(Some(folder.join(file)).filter(|path| path.exists()))
+        Ok(path.exists().then_some(path))
     }
 
-    pub fn missing_file_error(&self, file: &str, remedy: &str) -> Error {
-        let folder = match &self.place {
-            Place::Folder(folder) => folder,
+    /// Returns the error for a file that the model should have and lacks.
+    pub fn missing_file_error(&self, file: &str, help: &str) -> Error {
+        let dir = match &self.kind {
+            SourceKind::Folder(dir) => dir,
             _ => Path::new(self.name_without_revision()),
         };
         let problem = match self.revision() {
             Some(revision) => format!("the file is missing at revision `{revision}`"),
             None => "the file is missing".to_owned(),
         };
-        Error::input(folder.join(file).display(), problem, remedy)
+        Error::input(dir.join(file).display(), problem, help)
     }
 }
 
-/// The model's own folder. trlX saves to `checkpoint_<step>/hf_model`, and a user may name any level of that.
-fn within_trlx_output(given: &Path, monitor: &dyn Monitor) -> Result<PathBuf> {
-    let mut folder = given.to_owned();
-    if !given.join("config.json").exists() {
-        let step =
-            |name: &str| name.strip_prefix("checkpoint_").or(name.strip_prefix("checkpoint-"))?.parse::<u64>().ok();
-        let saved = Vec::from_iter(list_dir(given).into_iter().filter_map(|name| Some((step(&name)?, name))));
-        if let Some((_, latest)) = saved.iter().max() {
-            folder.push(latest);
-            if saved.len() > 1 {
-                monitor.note(&format!("Of {} checkpoints, the latest is used: {}", saved.len(), folder.display()));
-            }
+/// Returns the folder with the model's files. trlX saves to `checkpoint_<step>/hf_model`, and a user may name any level
+/// of that path.
+fn find_model_dir(given: &Path, monitor: &dyn Monitor) -> Result<PathBuf> {
+    if given.join("config.json").exists() {
+        return Ok(given.to_owned());
+    }
+    let mut dir = given.to_owned();
+    if let Some(latest) = latest_checkpoint_dir(given, monitor) {
+        dir = latest;
+    } else if given.join("best_checkpoint").is_dir() {
+        dir.push("best_checkpoint");
+    }
+    if dir.join("hf_model").is_dir() {
+        dir.push("hf_model");
+    }
+    if !dir.join("config.json").exists() {
+        check_not_deepspeed_state(&dir)?;
+    }
+    Ok(dir)
+}
+
+/// Returns the `checkpoint_<step>` or `checkpoint-<step>` in `dir` with the highest step, and tells the user if there
+/// was a choice.
+fn latest_checkpoint_dir(dir: &Path, monitor: &dyn Monitor) -> Option<PathBuf> {
+    let mut names = list_dir(dir);
+    names.retain(|name| checkpoint_step(name).is_some());
+    let latest = dir.join(names.iter().max_by_key(|&name| (checkpoint_step(name), name))?);
+    if names.len() > 1 {
+        monitor.note(&format!("Of {} checkpoints, the latest is used: {}", names.len(), latest.display()));
+    }
+    Some(latest)
+}
+
+fn checkpoint_step(dir_name: &str) -> Option<u64> {
+    let step = dir_name.strip_prefix("checkpoint_").or(dir_name.strip_prefix("checkpoint-"))?;
+    step.parse().ok()
+}
+
+fn check_not_deepspeed_state(dir: &Path) -> Result<()> {
+    const STATE_FILE: &str = "mp_rank_00_model_states.pt";
+    for path in [dir.join(STATE_FILE), dir.join("pytorch_model").join(STATE_FILE)] {
+        if path.exists() {
+            return Err(Error::input(
+                path.display(),
+                "this is DeepSpeed's training state, which is not supported",
+                "have the trainer's `save_pretrained` write an `hf_model` folder, and give that",
+            ));
         }
-        folder.extend((saved.is_empty() && given.join("best_checkpoint").is_dir()).then_some("best_checkpoint"));
-        folder.extend(folder.join("hf_model").is_dir().then_some("hf_model"));
     }
-    let of_deepspeed = [folder.clone(), folder.join("pytorch_model")].map(|at| at.join("mp_rank_00_model_states.pt"));
-    match of_deepspeed.iter().find(|path| path.exists() && !folder.join("config.json").exists()) {
-        None => Ok(folder),
-        Some(path) => Err(Error::input(
-            path.display(),
-            "this is DeepSpeed's training state, which is not supported",
-            "have the trainer's `save_pretrained` write an `hf_model` folder, and give that",
-        )),
-    }
+    Ok(())
 }

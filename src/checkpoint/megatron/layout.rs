@@ -1,194 +1,270 @@
-//! Which file belongs to which rank, and which of several checkpoints is the latest.
+//! Finds which file belongs to which rank, and which of several saved steps is the latest.
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::fmt;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use tempfile::TempDir;
 
 use super::archive;
-use crate::checkpoint::is_nemo_file;
-use crate::checkpoint::weights::WEIGHT_FILES;
+use crate::checkpoint::file_names::{WEIGHT_FILES, has_extension, is_nemo_file};
 use crate::util::error::{Error, Result};
 use crate::util::files::{list_dir, parent_dir};
 use crate::util::monitor::Monitor;
 
 /// A pipeline stage, and a tensor-parallel rank within it.
-pub type Rank = (usize, usize);
-
-pub struct Layout {
-    /// The folder that holds the ranks, or the archive, for messages.
-    pub given: PathBuf,
-    /// The archive's content.
-    pub unpacked: Option<Arc<TempDir>>,
-    /// The name of each rank's folder, which is empty if there is only one.
-    pub ranks: BTreeMap<Rank, String>,
-    /// That of the file in each.
-    pub name: String,
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub struct Rank {
+    pub pp_rank: usize,
+    pub tp_rank: usize,
 }
 
-fn rank_of(name: &str) -> Option<Rank> {
-    match name.strip_prefix("mp_rank_") {
-        Some(tensor) => Some((0, tensor.parse().ok()?)),
-        None => {
-            let (tensor, stage) = name.strip_prefix("tp_rank_")?.split_once("_pp_rank_")?;
-            Some((stage.parse().ok()?, tensor.parse().ok()?))
+impl Rank {
+    pub const FIRST: Self = Self { pp_rank: 0, tp_rank: 0 };
+
+    /// Parses `mp_rank_<tp>` or `tp_rank_<tp>_pp_rank_<pp>`.
+    fn from_dir_name(name: &str) -> Option<Self> {
+        if let Some(tp_rank) = name.strip_prefix("mp_rank_") {
+            return Some(Self { pp_rank: 0, tp_rank: tp_rank.parse().ok()? });
         }
+        let (tp_rank, pp_rank) = name.strip_prefix("tp_rank_")?.split_once("_pp_rank_")?;
+        Some(Self { pp_rank: pp_rank.parse().ok()?, tp_rank: tp_rank.parse().ok()? })
     }
 }
 
-/// From `…step=200…`, or from `NAME-LOSS-STEP-SAMPLES` as it stands before Lightning adds the keys.
-fn step_in(name: &str) -> Option<u64> {
-    let digits = |text: &str| text.split(|c: char| !c.is_ascii_digit()).next()?.parse().ok();
-    match name.split_once("step=") {
-        Some((_, rest)) => digits(rest),
-        None => name.trim_end_matches(".ckpt").trim_end_matches("-last").rsplit('-').nth(1)?.parse().ok(),
+/// The number of pipeline stages, and of tensor-parallel ranks in each.
+#[derive(Clone, Copy)]
+pub struct ParallelSizes {
+    pub pp_size: usize,
+    pub tp_size: usize,
+}
+
+impl fmt::Display for ParallelSizes {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "TP {} and PP {}", self.tp_size, self.pp_size)
     }
 }
 
-fn ending_in(folder: &Path, end: &str) -> Vec<String> {
-    list_dir(folder).into_iter().filter(|name| name.ends_with(end) && folder.join(name).is_file()).collect()
+/// A folder in which the YAML and the tokenizer files may be.
+pub struct ConfigDir {
+    pub path: PathBuf,
+    /// The path for messages, in which an unpacked folder goes by the name of its archive.
+    pub display_path: PathBuf,
 }
 
-impl Layout {
-    /// `path` is a folder of ranks or the one above it, an archive, or one rank's folder or file.
+/// Where the shards of one saved step are.
+pub struct ShardLayout {
+    /// The folder that holds the ranks, or the archive. Messages name this path.
+    pub path: PathBuf,
+    /// The content of the archive, if there is one.
+    pub unpacked_dir: Option<Arc<TempDir>>,
+    /// The name of each rank's folder. A single shard that has no such folder has an empty name.
+    pub rank_dirs: BTreeMap<Rank, String>,
+    /// The name of the shard in each rank's folder.
+    file_name: String,
+}
+
+impl ShardLayout {
+    /// Finds the shards, or returns `None` if there are none.
+    ///
+    /// `path` may be a `.nemo` archive, one rank's folder or `.ckpt` file, the folder of all ranks, or the one above it.
     pub fn find(path: &Path, monitor: &dyn Monitor) -> Result<Option<Self>> {
-        if is_nemo_file(path) && path.extension().is_some_and(|extension| extension == "nemo") {
-            let layout = Self::within(path, Some(archive::unpack(path, monitor)?.into()), None, monitor)?;
-            let remedy = "give an archive of a Megatron GPT, as NeMo 1 saves it";
-            return layout
-                .map(Some)
-                .ok_or_else(|| Error::input(path.display(), "it holds no model_weights.ckpt", remedy));
+        let is_file = is_nemo_file(path);
+        if is_file && has_extension(path, "nemo") {
+            return Self::from_archive(path, monitor).map(Some);
         }
-        let (Ok(whole), is_file) = (std::path::absolute(path), is_nemo_file(path)) else { return Ok(None) };
-        let (name, folder) = if is_file { (path.file_name(), parent_dir(&whole)) } else { (None, &*whole) };
-        let is_of_rank = folder.is_dir() && folder.file_name().and_then(|name| rank_of(name.to_str()?)).is_some();
-        if is_file || is_of_rank {
-            let folder = if is_of_rank { parent_dir(folder) } else { folder };
-            return Self::within(folder, None, name.and_then(|name| name.to_str()), monitor);
+        let Ok(absolute) = std::path::absolute(path) else { return Ok(None) };
+        if is_file {
+            let dir = parent_dir(&absolute);
+            let root = if is_rank_dir(dir) { parent_dir(dir) } else { dir };
+            return Self::scan(root, None, path.file_name().and_then(|name| name.to_str()), monitor);
         }
-        if !path.is_dir() || WEIGHT_FILES.iter().any(|name| path.join(name).exists()) {
+        if is_rank_dir(&absolute) {
+            return Self::scan(parent_dir(&absolute), None, None, monitor);
+        }
+
+        let is_hugging_face_model = WEIGHT_FILES.iter().any(|name| path.join(name).exists());
+        if !path.is_dir() || is_hugging_face_model {
             return Ok(None);
         }
-        for folder in [path, &path.join("checkpoints")] {
-            if let Some(layout) = Self::within(folder, None, None, monitor)? {
+        for dir in [path, &path.join("checkpoints")] {
+            if let Some(layout) = Self::scan(dir, None, None, monitor)? {
                 return Ok(Some(layout));
             }
-            let archives = ending_in(folder, ".nemo");
-            if let Some(name) = latest(&Vec::from_iter(archives.iter().map(|name| folder.join(name))), monitor) {
-                return Self::find(&folder.join(name), monitor);
+            let archives: Vec<PathBuf> = files_ending_in(dir, ".nemo").iter().map(|name| dir.join(name)).collect();
+            if let Some(name) = latest_file_name(&archives, monitor) {
+                return Self::find(&dir.join(name), monitor);
             }
         }
         Ok(None)
     }
 
-    fn within(
-        given: &Path,
-        unpacked: Option<Arc<TempDir>>,
-        name: Option<&str>,
+    fn from_archive(path: &Path, monitor: &dyn Monitor) -> Result<Self> {
+        let unpacked_dir = Arc::new(archive::unpack(path, monitor)?);
+        Self::scan(path, Some(unpacked_dir), None, monitor)?.ok_or_else(|| {
+            let help = "give an archive of a Megatron GPT, as NeMo 1 saves it";
+            Error::input(path.display(), "it holds no model_weights.ckpt", help)
+        })
+    }
+
+    /// Lists the ranks in `unpacked_dir`, or else in `path`. Without a `file_name` the latest step is chosen.
+    fn scan(
+        path: &Path,
+        unpacked_dir: Option<Arc<TempDir>>,
+        file_name: Option<&str>,
         monitor: &dyn Monitor,
     ) -> Result<Option<Self>> {
-        let mut layout = Self { given: given.to_owned(), unpacked, ranks: BTreeMap::new(), name: String::new() };
-        let folder = layout.folder().to_owned();
-        if [&folder, &folder.join("model_weights"), &folder.join("weights")]
-            .iter()
-            .any(|at| at.join("common.pt").exists())
-        {
-            let remedy =
+        let root = unpacked_dir.as_ref().map_or(path, |dir| dir.path());
+        if is_megatron_core_checkpoint(root) {
+            let problem = "Megatron Core's distributed checkpoints are not supported";
+            let help =
                 "save it with `mcore_gpt: false`, or convert it to the Hugging Face layout with NeMo's own script";
-            return Err(Error::input(
-                given.display(),
-                "Megatron Core's distributed checkpoints are not supported",
-                remedy,
-            ));
+            return Err(Error::input(path.display(), problem, help));
         }
-        layout.ranks = list_dir(&folder).into_iter().filter_map(|name| Some((rank_of(&name)?, name))).collect();
-        if layout.ranks.is_empty() || name.is_some_and(|name| folder.join(name).is_file()) {
-            layout.ranks = BTreeMap::from([((0, 0), String::new())]);
+
+        let mut rank_dirs: BTreeMap<Rank, String> =
+            list_dir(root).into_iter().filter_map(|name| Some((Rank::from_dir_name(&name)?, name))).collect();
+        let is_unsharded = rank_dirs.is_empty() || file_name.is_some_and(|name| root.join(name).is_file());
+        if is_unsharded {
+            rank_dirs = BTreeMap::from([(Rank::FIRST, String::new())]);
         }
-        let in_rank = |rank: &String| {
-            ending_in(&folder.join(rank), ".ckpt").into_iter().map(|name| (name, rank.clone())).collect::<Vec<_>>()
+
+        let file_name = match file_name {
+            Some(name) => Some(name.to_owned()),
+            None => latest_file_name(&one_shard_per_step(root, &rank_dirs), monitor),
         };
-        let saved = BTreeMap::from_iter(layout.ranks.values().flat_map(in_rank));
-        let files = Vec::from_iter(saved.iter().map(|(name, rank)| folder.join(rank).join(name)));
-        match name.map(str::to_owned).or_else(|| latest(&files, monitor)) {
-            Some(name) => Ok(Some(Self { name, ..layout })),
-            None if layout.ranks.values().any(String::is_empty) => Ok(None),
+        match file_name {
+            Some(file_name) => Ok(Some(Self { path: path.to_owned(), unpacked_dir, rank_dirs, file_name })),
+            None if is_unsharded => Ok(None),
             None => {
-                let remedy =
+                let help =
                     "give a checkpoint of NeMo; those of Megatron-LM itself (model_optim_rng.pt) are not supported";
-                Err(Error::input(given.display(), "the folders of its ranks hold no .ckpt file", remedy))
+                Err(Error::input(path.display(), "the folders of its ranks hold no .ckpt file", help))
             }
         }
     }
 
-    pub fn folder(&self) -> &Path {
-        self.unpacked.as_ref().map_or(&self.given, |folder| folder.path())
+    /// Returns the folder on disk that holds the ranks.
+    pub fn root(&self) -> &Path {
+        self.unpacked_dir.as_ref().map_or(&self.path, |dir| dir.path())
     }
 
-    /// Where its small files may be, each with its name for messages. A training run leaves them above its `checkpoints`.
-    pub fn surroundings(&self) -> Vec<[PathBuf; 2]> {
-        let is_of_run = self.given.canonicalize().is_ok_and(|folder| folder.ends_with("checkpoints"));
-        let above = is_of_run.then(|| [self.given.join(".."), self.given.join("..")]);
-        [[self.folder().to_owned(), self.given.clone()]].into_iter().chain(above).collect()
+    /// Returns whether the folders are named for pipeline stages too.
+    pub fn has_pipeline_dirs(&self) -> bool {
+        self.rank_dirs.values().any(|name| name.starts_with("tp_"))
     }
 
-    /// The file of a rank that must be there, as one of so many stages and ranks if that is known.
-    pub fn file(&self, rank @ (stage, tensor): Rank, sizes: Option<Rank>) -> Result<PathBuf> {
-        let Some(folder) = self.ranks.get(&rank) else {
-            let has_stages = stage > 0 || self.ranks.values().any(|name| name.starts_with("tp_"));
-            let name = if has_stages {
-                format!("tp_rank_{tensor:02}_pp_rank_{stage:03}")
-            } else {
-                format!("mp_rank_{tensor:02}")
-            };
-            let reason =
-                sizes.map(|(stages, ranks)| format!("; the first shard's sizes call for TP {ranks} and PP {stages}"));
-            let problem = format!("the rank {name} is missing{}", reason.unwrap_or_default());
-            return Err(Error::input(self.given.display(), problem, "copy the folders of all ranks"));
-        };
-        let path = self.folder().join(folder).join(&self.name);
+    /// Returns the folders to search for the YAML and the tokenizer. A training run leaves them above its `checkpoints`.
+    pub fn config_dirs(&self) -> Vec<ConfigDir> {
+        let mut dirs = vec![ConfigDir { path: self.root().to_owned(), display_path: self.path.clone() }];
+        if self.path.canonicalize().is_ok_and(|dir| dir.ends_with("checkpoints")) {
+            let run_dir = self.path.join("..");
+            dirs.push(ConfigDir { path: run_dir.clone(), display_path: run_dir });
+        }
+        dirs
+    }
+
+    /// Returns the path of a shard that must exist. If the `sizes` are known, the error for a missing rank gives them.
+    pub fn shard_path(&self, rank: Rank, sizes: Option<ParallelSizes>) -> Result<PathBuf> {
+        let Some(rank_dir) = self.rank_dirs.get(&rank) else { return Err(self.missing_rank_error(rank, sizes)) };
+        let path = self.root().join(rank_dir).join(&self.file_name);
         if path.is_file() {
             return Ok(path);
         }
-        let others = ending_in(parent_dir(&path), ".ckpt").join(", ");
-        let problem = match &others[..] {
-            "" => format!("this rank's {} is missing", self.name),
-            _ => format!("the ranks hold different steps: this one lacks {}, and has {others}", self.name),
+        let other_files = files_ending_in(parent_dir(&path), ".ckpt").join(", ");
+        let problem = if other_files.is_empty() {
+            format!("this rank's {} is missing", self.file_name)
+        } else {
+            format!("the ranks hold different steps: this one lacks {}, and has {other_files}", self.file_name)
         };
-        let remedy = "copy that file too, or give the path of a .ckpt file whose name every rank has";
-        Err(Error::input(self.given.join(folder).display(), problem, remedy))
+        let help = "copy that file too, or give the path of a .ckpt file whose name every rank has";
+        Err(Error::input(self.path.join(rank_dir).display(), problem, help))
+    }
+
+    fn missing_rank_error(&self, rank: Rank, sizes: Option<ParallelSizes>) -> Error {
+        let Rank { pp_rank, tp_rank } = rank;
+        let dir_name = if pp_rank > 0 || self.has_pipeline_dirs() {
+            format!("tp_rank_{tp_rank:02}_pp_rank_{pp_rank:03}")
+        } else {
+            format!("mp_rank_{tp_rank:02}")
+        };
+        let problem = match sizes {
+            Some(sizes) => format!("the rank {dir_name} is missing; the first shard's sizes call for {sizes}"),
+            None => format!("the rank {dir_name} is missing"),
+        };
+        Error::input(self.path.display(), problem, "copy the folders of all ranks")
     }
 }
 
-/// The name of the file with the highest step in its name, or else of the newest. The user is told of a choice.
-fn latest(files: &[PathBuf], monitor: &dyn Monitor) -> Option<String> {
-    let name = |path: &PathBuf| path.file_name().unwrap_or_default().to_string_lossy().into_owned();
-    let age = |path: &PathBuf| path.metadata().and_then(|metadata| metadata.modified()).ok();
-    // A `-last` file is a copy of the one of its step.
-    let order = |path: &&PathBuf| {
-        let step = step_in(&name(path));
-        (step, step.is_some() && !name(path).contains("-last"), age(path))
-    };
-    let chosen = name(files.iter().max_by_key(order)?);
-    let count = BTreeSet::from_iter(files.iter().map(|path| name(path).replace("-last", ""))).len();
-    if count > 1 {
-        monitor.note(&format!("Of {count} checkpoints, the latest is used: {chosen}"));
+fn is_rank_dir(dir: &Path) -> bool {
+    let name = dir.file_name().and_then(|name| name.to_str());
+    dir.is_dir() && name.and_then(Rank::from_dir_name).is_some()
+}
+
+fn is_megatron_core_checkpoint(root: &Path) -> bool {
+    ["common.pt", "model_weights/common.pt", "weights/common.pt"].iter().any(|file| root.join(file).exists())
+}
+
+fn files_ending_in(dir: &Path, suffix: &str) -> Vec<String> {
+    list_dir(dir).into_iter().filter(|name| name.ends_with(suffix) && dir.join(name).is_file()).collect()
+}
+
+/// Returns one path for each name of a `.ckpt` file that any rank has.
+fn one_shard_per_step(root: &Path, rank_dirs: &BTreeMap<Rank, String>) -> Vec<PathBuf> {
+    let mut path_by_name = BTreeMap::new();
+    for rank_dir in rank_dirs.values() {
+        let dir = root.join(rank_dir);
+        for name in files_ending_in(&dir, ".ckpt") {
+            let path = dir.join(&name);
+            path_by_name.insert(name, path);
+        }
     }
-    Some(chosen)
+    path_by_name.into_values().collect()
+}
+
+/// Returns the name of the file with the highest step in its name, or else of the newest, and tells the user if there
+/// was a choice.
+fn latest_file_name(files: &[PathBuf], monitor: &dyn Monitor) -> Option<String> {
+    let name_of = |path: &Path| path.file_name().unwrap_or_default().to_string_lossy().into_owned();
+    let latest = files.iter().max_by_key(|path| {
+        let name = name_of(path);
+        let step = parse_step(&name);
+        // A `-last` file is a copy of the other file of its step.
+        let is_original = step.is_some() && !name.contains("-last");
+        let modified = path.metadata().and_then(|metadata| metadata.modified()).ok();
+        (step, is_original, modified)
+    })?;
+    let latest = name_of(latest);
+    let distinct: BTreeSet<String> = files.iter().map(|path| name_of(path).replace("-last", "")).collect();
+    if distinct.len() > 1 {
+        monitor.note(&format!("Of {} checkpoints, the latest is used: {latest}", distinct.len()));
+    }
+    Some(latest)
+}
+
+/// Parses the step from `…step=200…`, or from `NAME-LOSS-STEP-SAMPLES`, which is the name before Lightning adds the keys.
+fn parse_step(file_name: &str) -> Option<u64> {
+    let digits = match file_name.split_once("step=") {
+        Some((_, rest)) => rest.split(|c: char| !c.is_ascii_digit()).next()?,
+        None => file_name.trim_end_matches(".ckpt").trim_end_matches("-last").rsplit('-').nth(1)?,
+    };
+    digits.parse().ok()
 }
 
 #[cfg(test)]
 mod tests {
+    use super::parse_step;
+
     #[test]
-    fn the_step_is_found_in_both_spellings_of_a_name() {
+    fn the_step_is_parsed_from_both_forms_of_a_file_name() {
         for (name, step) in [
             ("megatron_gpt--reduced_train_loss=3.10-step=200-consumed_samples=12800.0-last.ckpt", Some(200)),
             ("megatron_gpt-3.10-1000-64000.0.ckpt", Some(1000)),
             ("megatron_gpt-3.10-1000-64000-last.ckpt", Some(1000)),
             ("model_weights.ckpt", None),
         ] {
-            assert_eq!(super::step_in(name), step, "{name}");
+            assert_eq!(parse_step(name), step, "{name}");
         }
     }
 }

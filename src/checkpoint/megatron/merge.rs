@@ -1,241 +1,298 @@
-//! How the ranks' pieces make up each tensor. A tensor is put together only when it is read.
+//! Maps the ranks' shards to GPT-2's tensors. A tensor is only put together when it is read.
 
 use std::collections::BTreeMap;
-use std::ops::Range;
+use std::fmt::Display;
+use std::path::Path;
 
-use safetensors::Dtype;
-
-use super::shards::{SAME_SAVE, Shard, Shards};
-use super::yaml::Sizes;
+use super::gpt_config::GptConfig;
+use super::partition::Partition;
+use super::shards::{SAME_SAVE_HELP, Shard, Shards};
 use crate::backend::HostData;
-use crate::checkpoint::{LazyTensor, Weights};
+use crate::checkpoint::lazy_tensor::LazyTensor;
+use crate::checkpoint::weights::Weights;
 use crate::util::error::{Error, Result};
 
-const EMBEDDING: &str = "embedding.word_embeddings.weight";
-/// The last stage's copy of it, as the head.
-const TIED_COPY: &str = "word_embeddings.weight";
+const WORD_EMBEDDINGS: &str = "embedding.word_embeddings.weight";
+/// The last pipeline stage's copy of the word embeddings, which it uses as the tied LM head.
+const TIED_HEAD: &str = "word_embeddings.weight";
 
-/// How the tensor-parallel ranks divide a tensor.
-#[derive(Clone, Copy)]
-enum Cut {
-    /// Each has all of it.
-    Replicated,
-    Rows,
-    Columns,
-    /// By rows, which run head by head, and within a head through q, k and v. They are joined with all of q first.
-    Heads {
-        width: usize,
-    },
+/// A resharded checkpoint keeps the vocabulary padding of its first TP size, which is taken to be at most this.
+const MAX_ORIGINAL_TP_SIZE: usize = 8;
+
+/// Returns the tensors under the names of a GPT-2 that trlX saved, without Megatron's padding of the vocabulary.
+pub fn merge_as_gpt2(shards: Shards, config: &GptConfig, vocab_size: usize) -> Result<Weights> {
+    let padded_vocab_size = padded_vocab_size(&shards, config, vocab_size)?;
+    let mut merger = Merger { config, stages: shards.stages, merged: BTreeMap::new(), vocab_size, padded_vocab_size };
+    merger.merge_embeddings_and_head()?;
+    merger.merge_layer_norm(merger.last_stage(), "encoder.final_layernorm", "transformer.ln_f")?;
+    for layer in 0..config.num_layers {
+        merger.merge_decoder_layer(layer)?;
+    }
+    merger.merge_ilql_heads()?;
+    merger.check_nothing_is_left()?;
+    Ok(Weights::new(&shards.path, merger.merged))
 }
 
-struct Merger {
+/// Returns the number of rows of the word embeddings, after checking that it fits the tokenizer's `vocab_size`.
+fn padded_vocab_size(shards: &Shards, config: &GptConfig, vocab_size: usize) -> Result<usize> {
+    let first_stage = &shards.stages[0];
+    let tp_size = first_stage.len();
+    let [rows_per_rank, _] = matrix_shape(&first_stage[0], WORD_EMBEDDINGS)?;
+    let padded = rows_per_rank * tp_size;
+    let padding_limit = match config.make_vocab_size_divisible_by {
+        Some(multiple) => multiple * tp_size.max(MAX_ORIGINAL_TP_SIZE),
+        None => usize::MAX,
+    };
+    if padded < vocab_size || padded - vocab_size >= padding_limit {
+        let problem = format!("the model has {padded} rows for tokens, which does not fit a tokenizer of {vocab_size}");
+        let help = "put the model's own tokenizer.json beside its YAML file";
+        return Err(Error::input(shards.path.display(), problem, help));
+    }
+    Ok(padded)
+}
+
+/// Moves tensors out of the shards and into `merged`.
+struct Merger<'a> {
+    config: &'a GptConfig,
+    /// The shards, indexed by pipeline stage and then by tensor-parallel rank.
     stages: Vec<Vec<Shard>>,
     merged: BTreeMap<String, LazyTensor>,
-    /// Rows of a table as Megatron pads it, and those that have a token.
-    vocabulary: [usize; 2],
+    vocab_size: usize,
+    padded_vocab_size: usize,
 }
 
-fn fault(shard: &std::path::Path, name: &str, problem: impl std::fmt::Display) -> Error {
-    Error::input(format!("{}, tensor `{name}`", shard.display()), problem, SAME_SAVE)
+/// One of the linear layers of a decoder layer.
+struct LinearSpec {
+    megatron_name: &'static str,
+    gpt2_name: &'static str,
+    partition: Partition,
+    in_features: usize,
+    out_features: usize,
 }
 
-/// Under the names of a GPT-2 that trlX saved, with tables cut to the tokenizer's `vocabulary`.
-pub fn as_gpt2(Shards { given, stages }: Shards, sizes: &Sizes, vocabulary: usize) -> Result<Weights> {
-    let (&Sizes { hidden, positions, .. }, last, ranks) = (sizes, stages.len() - 1, stages[0].len());
-    let mut merger = Merger { stages, merged: BTreeMap::new(), vocabulary: [0; 2] };
-    let padded = merger.shape(0, EMBEDDING)?[0] * ranks;
-    // A checkpoint that was split anew keeps the padding of its first split, which had at most this many ranks.
-    let most_padding = sizes.vocabulary_multiple.map_or(usize::MAX, |multiple| multiple * ranks.max(8));
-    if padded < vocabulary || padded - vocabulary >= most_padding {
-        let problem = format!("the model has {padded} rows for tokens, which does not fit a tokenizer of {vocabulary}");
-        return Err(Error::input(given.display(), problem, "put the model's own tokenizer.json beside its YAML file"));
+fn decoder_linears(config: &GptConfig) -> [LinearSpec; 4] {
+    let &GptConfig { hidden_size, ffn_hidden_size, num_attention_heads, .. } = config;
+    [
+        LinearSpec {
+            megatron_name: "self_attention.query_key_value",
+            gpt2_name: "attn.c_attn",
+            partition: Partition::InterleavedQkv { head_dim: hidden_size / num_attention_heads },
+            in_features: hidden_size,
+            out_features: 3 * hidden_size,
+        },
+        LinearSpec {
+            megatron_name: "self_attention.dense",
+            gpt2_name: "attn.c_proj",
+            partition: Partition::Columns,
+            in_features: hidden_size,
+            out_features: hidden_size,
+        },
+        LinearSpec {
+            megatron_name: "mlp.dense_h_to_4h",
+            gpt2_name: "mlp.c_fc",
+            partition: Partition::Rows,
+            in_features: hidden_size,
+            out_features: ffn_hidden_size,
+        },
+        LinearSpec {
+            megatron_name: "mlp.dense_4h_to_h",
+            gpt2_name: "mlp.c_proj",
+            partition: Partition::Columns,
+            in_features: ffn_hidden_size,
+            out_features: hidden_size,
+        },
+    ]
+}
+
+impl Merger<'_> {
+    fn last_stage(&self) -> usize {
+        self.stages.len() - 1
     }
-    merger.vocabulary = [padded, vocabulary];
-    let mut embedding = merger.table(0, EMBEDDING, Cut::Rows, &[hidden])?;
-    if !sizes.is_tied {
-        let head = merger.table(last, "output_layer.weight", Cut::Rows, &[hidden])?;
-        merger.merged.insert("lm_head.weight".into(), head);
-    } else if merger.stages[last][0].tensors.contains_key(TIED_COPY) {
-        embedding = agreed(TIED_COPY, vec![embedding, merger.table(last, TIED_COPY, Cut::Rows, &[hidden])?]);
-    }
-    let of_positions = merger.take(0, "embedding.position_embeddings.weight", Cut::Replicated, &[positions, hidden])?;
-    merger
-        .merged
-        .extend([("transformer.wte.weight".into(), embedding), ("transformer.wpe.weight".into(), of_positions)]);
-    merger.norm(last, "encoder.final_layernorm", "transformer.ln_f", hidden)?;
-    (0..sizes.layers).try_for_each(|layer| merger.block(layer, sizes))?;
-    merger.heads(last, hidden)?;
-    match merger.stages.iter().flatten().find_map(|shard| Some((shard, shard.tensors.keys().next()?))) {
-        Some((shard, name)) => {
-            Err(fault(&shard.file, name, "a GPT-2 has no such tensor, so this variant is not supported"))
+
+    fn merge_embeddings_and_head(&mut self) -> Result<()> {
+        let &GptConfig { hidden_size, max_position_embeddings, .. } = self.config;
+        let last_stage = self.last_stage();
+
+        let mut word_embeddings = self.take_unpadded(0, WORD_EMBEDDINGS, Partition::Rows, &[hidden_size])?;
+        if !self.config.tie_word_embeddings {
+            let lm_head = self.take_unpadded(last_stage, "output_layer.weight", Partition::Rows, &[hidden_size])?;
+            self.merged.insert("lm_head.weight".into(), lm_head);
+        } else if self.stages[last_stage][0].tensors.contains_key(TIED_HEAD) {
+            let tied_head = self.take_unpadded(last_stage, TIED_HEAD, Partition::Rows, &[hidden_size])?;
+            word_embeddings = verified_replica(TIED_HEAD, vec![word_embeddings, tied_head]);
         }
-        None => Ok(Weights::new(&given, merger.merged)),
-    }
-}
+        self.merged.insert("transformer.wte.weight".into(), word_embeddings);
 
-impl Merger {
-    /// That of a matrix's piece on the first rank.
-    fn shape(&self, stage: usize, name: &str) -> Result<[usize; 2]> {
-        let shard = &self.stages[stage][0];
-        let shape = shard.tensors.get(name).and_then(|entry| entry.shape[..].try_into().ok());
-        shape.ok_or_else(|| fault(&shard.file, name, "it is missing, or no matrix"))
+        let shape = [max_position_embeddings, hidden_size];
+        let position_embeddings =
+            self.take(0, "embedding.position_embeddings.weight", Partition::Replicated, &shape)?;
+        self.merged.insert("transformer.wpe.weight".into(), position_embeddings);
+        Ok(())
     }
 
-    fn norm(&mut self, stage: usize, from: &str, to: &str, hidden: usize) -> Result<()> {
-        ["weight", "bias"].into_iter().try_for_each(|kind| {
-            let entry = self.take(stage, &format!("{from}.{kind}"), Cut::Replicated, &[hidden])?;
-            self.merged.insert(format!("{to}.{kind}"), entry);
-            Ok(())
-        })
-    }
-
-    fn block(&mut self, layer: usize, &Sizes { layers, hidden, intermediate, heads, .. }: &Sizes) -> Result<()> {
-        // Each stage counts its layers from 0.
-        let each = layers / self.stages.len();
-        let (stage, from, to) =
-            (layer / each, format!("encoder.layers.{}", layer % each), format!("transformer.h.{layer}"));
-        for (own, other) in [("input_layernorm", "ln_1"), ("post_attention_layernorm", "ln_2")] {
-            self.norm(stage, &format!("{from}.{own}"), &format!("{to}.{other}"), hidden)?;
-        }
-        for (own, other, cut, shape) in [
-            (
-                "self_attention.query_key_value",
-                "attn.c_attn",
-                Cut::Heads { width: hidden / heads },
-                [3 * hidden, hidden],
-            ),
-            ("self_attention.dense", "attn.c_proj", Cut::Columns, [hidden, hidden]),
-            ("mlp.dense_h_to_4h", "mlp.c_fc", Cut::Rows, [intermediate, hidden]),
-            ("mlp.dense_4h_to_h", "mlp.c_proj", Cut::Columns, [hidden, intermediate]),
-        ] {
-            let mut weight = self.take(stage, &format!("{from}.{own}.weight"), cut, &shape)?;
-            let bias = self.take(stage, &format!("{from}.{own}.bias"), cut.of_bias(), &shape[..1])?;
-            weight.transpose();
-            self.merged.extend([(format!("{to}.{other}.weight"), weight), (format!("{to}.{other}.bias"), bias)]);
+    fn merge_layer_norm(&mut self, stage: usize, source: &str, target: &str) -> Result<()> {
+        let shape = [self.config.hidden_size];
+        for parameter in ["weight", "bias"] {
+            let tensor = self.take(stage, &format!("{source}.{parameter}"), Partition::Replicated, &shape)?;
+            self.merged.insert(format!("{target}.{parameter}"), tensor);
         }
         Ok(())
     }
 
-    /// A layer of ILQL's heads is cut along its longer side, which its pieces' shapes give away.
-    fn heads(&mut self, stage: usize, hidden: usize) -> Result<()> {
-        let head = |name: &String| Some(name.strip_prefix("other_heads.")?.strip_suffix(".0.layer.weight")?.to_owned());
-        for head in Vec::from_iter(self.stages[stage][0].tensors.keys().filter_map(head)) {
-            let mut inputs = hidden;
-            for layer in [0, 2] {
-                let [weight, bias] = ["weight", "bias"].map(|kind| format!("other_heads.{head}.{layer}.layer.{kind}"));
-                let ([rows, columns], ranks) = (self.shape(stage, &weight)?, self.stages[stage].len());
-                let (cut, outputs) = if columns == inputs { (Cut::Rows, rows * ranks) } else { (Cut::Columns, rows) };
-                let entries = match layer == 2 && head != "v_head" {
-                    true => {
-                        [self.table(stage, &weight, cut, &[inputs])?, self.table(stage, &bias, cut.of_bias(), &[])?]
-                    }
-                    false => [
-                        self.take(stage, &weight, cut, &[outputs, inputs])?,
-                        self.take(stage, &bias, cut.of_bias(), &[outputs])?,
-                    ],
-                };
-                let names = ["weight", "bias"].map(|kind| format!("ilql_heads.{head}.{layer}.{kind}"));
-                self.merged.extend(names.into_iter().zip(entries));
-                inputs = outputs;
+    fn merge_decoder_layer(&mut self, layer: usize) -> Result<()> {
+        let layers_per_stage = self.config.num_layers / self.stages.len();
+        let stage = layer / layers_per_stage;
+        // Each stage counts its layers from 0.
+        let source = format!("encoder.layers.{}", layer % layers_per_stage);
+        let target = format!("transformer.h.{layer}");
+
+        self.merge_layer_norm(stage, &format!("{source}.input_layernorm"), &format!("{target}.ln_1"))?;
+        self.merge_layer_norm(stage, &format!("{source}.post_attention_layernorm"), &format!("{target}.ln_2"))?;
+        for linear in decoder_linears(self.config) {
+            let LinearSpec { megatron_name, gpt2_name, partition, in_features, out_features } = linear;
+            let weight_name = format!("{source}.{megatron_name}.weight");
+            let bias_name = format!("{source}.{megatron_name}.bias");
+            let mut weight = self.take(stage, &weight_name, partition, &[out_features, in_features])?;
+            let bias = self.take(stage, &bias_name, partition.for_bias(), &[out_features])?;
+            // GPT-2's `Conv1D` stores [in_features, out_features].
+            weight.transpose();
+            self.merged.insert(format!("{target}.{gpt2_name}.weight"), weight);
+            self.merged.insert(format!("{target}.{gpt2_name}.bias"), bias);
+        }
+        Ok(())
+    }
+
+    /// Merges the value head and the Q heads that trlX's ILQL adds, if there are any.
+    fn merge_ilql_heads(&mut self) -> Result<()> {
+        let names = self.stages[self.last_stage()][0].tensors.keys();
+        let heads: Vec<String> = names
+            .filter_map(|name| name.strip_prefix("other_heads.")?.strip_suffix(".0.layer.weight"))
+            .map(str::to_owned)
+            .collect();
+        for head in heads {
+            self.merge_ilql_head(&head)?;
+        }
+        Ok(())
+    }
+
+    /// Merges one head, which is a `Sequential` of a linear layer, an activation and another linear layer.
+    fn merge_ilql_head(&mut self, head: &str) -> Result<()> {
+        const INPUT_LAYER: usize = 0;
+        const OUTPUT_LAYER: usize = 2;
+        let stage = self.last_stage();
+        let tp_size = self.stages[stage].len();
+        let mut in_features = self.config.hidden_size;
+        for layer in [INPUT_LAYER, OUTPUT_LAYER] {
+            let weight_name = format!("other_heads.{head}.{layer}.layer.weight");
+            let bias_name = format!("other_heads.{head}.{layer}.layer.bias");
+            // trlX splits a layer along its longer side, which the shape of a shard gives away.
+            let [rows, columns] = matrix_shape(&self.stages[stage][0], &weight_name)?;
+            let (partition, out_features) =
+                if columns == in_features { (Partition::Rows, rows * tp_size) } else { (Partition::Columns, rows) };
+
+            let has_output_per_token = layer == OUTPUT_LAYER && head != "v_head";
+            let weight;
+            let bias;
+            if has_output_per_token {
+                weight = self.take_unpadded(stage, &weight_name, partition, &[in_features])?;
+                bias = self.take_unpadded(stage, &bias_name, partition.for_bias(), &[])?;
+            } else {
+                weight = self.take(stage, &weight_name, partition, &[out_features, in_features])?;
+                bias = self.take(stage, &bias_name, partition.for_bias(), &[out_features])?;
+            }
+            self.merged.insert(format!("ilql_heads.{head}.{layer}.weight"), weight);
+            self.merged.insert(format!("ilql_heads.{head}.{layer}.bias"), bias);
+            in_features = out_features;
+        }
+        Ok(())
+    }
+
+    fn check_nothing_is_left(&self) -> Result<()> {
+        for shard in self.stages.iter().flatten() {
+            if let Some(name) = shard.tensors.keys().next() {
+                let problem = "a GPT-2 has no such tensor, so this variant is not supported";
+                return Err(tensor_error(&shard.display_path, name, problem));
             }
         }
         Ok(())
     }
 
-    /// A tensor with a row of this shape for each token, without its padding.
-    fn table(&mut self, stage: usize, name: &str, cut: Cut, row: &[usize]) -> Result<LazyTensor> {
-        let [padded, kept] = self.vocabulary.map(|rows| [&[rows], row].concat());
-        let (whole, len) = (self.take(stage, name, cut, &padded)?, kept.iter().product());
-        let values = move || {
-            let mut values = (whole.values)()?;
+    /// Takes a tensor of shape `[padded_vocab_size, ..row_shape]`, and returns its first `vocab_size` rows.
+    fn take_unpadded(
+        &mut self,
+        stage: usize,
+        name: &str,
+        partition: Partition,
+        row_shape: &[usize],
+    ) -> Result<LazyTensor> {
+        let padded_shape = [&[self.padded_vocab_size], row_shape].concat();
+        let shape = [&[self.vocab_size], row_shape].concat();
+        let numel = shape.iter().product();
+        let padded = self.take(stage, name, partition, &padded_shape)?;
+        let file = padded.file.clone();
+        Ok(LazyTensor::new(&file, padded.dtype, shape, move || {
+            let mut values = padded.load()?;
             match &mut values {
-                HostData::F32(values) => values.truncate(len),
-                HostData::Bf16(values) => values.truncate(len),
+                HostData::F32(values) => values.truncate(numel),
+                HostData::Bf16(values) => values.truncate(numel),
             }
             Ok(values)
-        };
-        Ok(LazyTensor::new(&whole.file, whole.dtype, kept, values))
+        }))
     }
 
-    /// Removes the pieces of a tensor of this `shape` from the shards.
-    fn take(&mut self, stage: usize, name: &str, cut: Cut, shape: &[usize]) -> Result<LazyTensor> {
-        let (ranks, mut pieces) = (self.stages[stage].len(), Vec::<LazyTensor>::new());
-        let expected = cut.piece(shape, ranks);
-        for Shard { file, tensors, .. } in &mut self.stages[stage] {
-            let piece = tensors.remove(name).ok_or_else(|| fault(file, name, "it is missing"))?;
-            if Some(&piece.shape) != expected.as_ref() {
+    /// Removes a tensor from every shard of a stage, and returns the merged tensor, which must have this `shape`.
+    fn take(&mut self, stage: usize, name: &str, partition: Partition, shape: &[usize]) -> Result<LazyTensor> {
+        let tp_size = self.stages[stage].len();
+        let expected_shape = partition.shard_shape(shape, tp_size);
+        let mut parts: Vec<LazyTensor> = Vec::with_capacity(tp_size);
+        for shard in &mut self.stages[stage] {
+            let file = &shard.display_path;
+            let part = shard.tensors.remove(name).ok_or_else(|| tensor_error(file, name, "it is missing"))?;
+            if Some(&part.shape) != expected_shape.as_ref() {
                 let problem =
-                    format!("its shape {:?} is not one of {ranks} shares of the YAML's {shape:?}", piece.shape);
-                return Err(fault(file, name, problem));
+                    format!("its shape {:?} is not one of {tp_size} shares of the YAML's {shape:?}", part.shape);
+                return Err(tensor_error(file, name, problem));
             }
-            let is_readable = matches!(piece.dtype, Dtype::F32 | Dtype::F16 | Dtype::BF16);
-            if !is_readable || pieces.first().is_some_and(|first| first.dtype != piece.dtype) {
-                return Err(fault(
-                    file,
-                    name,
-                    format!("it is {}, and all ranks must have f32, f16 or bf16 alike", piece.dtype),
-                ));
+            if !part.has_supported_dtype() || parts.first().is_some_and(|first| first.dtype != part.dtype) {
+                let problem = format!("it is {}, and all ranks must have f32, f16 or bf16 alike", part.dtype);
+                return Err(tensor_error(file, name, problem));
             }
-            pieces.push(piece);
+            parts.push(part);
         }
-        if let Cut::Replicated = cut {
-            return Ok(agreed(name, pieces));
+        if let Partition::Replicated = partition {
+            return Ok(verified_replica(name, parts));
         }
-        let LazyTensor { file, dtype, shape: piece, .. } = pieces[0].clone();
-        let values = move || {
-            let pieces = pieces.iter().map(|piece| (piece.values)()).collect::<Result<Vec<_>>>()?;
-            Ok(HostData::concat_ranges(&pieces, &cut.stretches(&piece, ranks)))
-        };
-        Ok(LazyTensor::new(&file, dtype, shape.to_vec(), values))
+        let first = parts[0].clone();
+        Ok(LazyTensor::new(&first.file, first.dtype, shape.to_vec(), move || {
+            let values = parts.iter().map(LazyTensor::load).collect::<Result<Vec<_>>>()?;
+            Ok(HostData::concat_ranges(&values, &partition.merge_ranges(&parts[0].shape, tp_size)))
+        }))
     }
 }
 
-/// The first of `copies`, which is read only together with the others.
-fn agreed(name: &str, copies: Vec<LazyTensor>) -> LazyTensor {
-    let (name, LazyTensor { file, dtype, shape, .. }) = (name.to_owned(), copies[0].clone());
-    LazyTensor::new(&file, dtype, shape, move || {
-        let first = (copies[0].values)()?;
-        for copy in &copies[1..] {
-            if (copy.values)()?.bytes() != first.bytes() {
-                let problem = format!("the replicas disagree: this copy is not that in {}", copies[0].file.display());
-                return Err(fault(&copy.file, &name, problem));
+/// Returns the first of the `replicas`, as a tensor that checks when it is read that all of them are equal.
+fn verified_replica(name: &str, replicas: Vec<LazyTensor>) -> LazyTensor {
+    let name = name.to_owned();
+    let first = replicas[0].clone();
+    LazyTensor::new(&first.file, first.dtype, first.shape.clone(), move || {
+        let values = replicas[0].load()?;
+        for replica in &replicas[1..] {
+            if replica.load()?.bytes() != values.bytes() {
+                let problem = format!("the replicas disagree: this copy is not that in {}", replicas[0].file.display());
+                return Err(tensor_error(&replica.file, &name, problem));
             }
         }
-        Ok(first)
+        Ok(values)
     })
 }
 
-impl Cut {
-    fn of_bias(self) -> Self {
-        if let Self::Columns = self { Self::Replicated } else { self }
+fn matrix_shape(shard: &Shard, name: &str) -> Result<[usize; 2]> {
+    match shard.tensors.get(name).map(|tensor| tensor.shape.as_slice()) {
+        Some(&[rows, columns]) => Ok([rows, columns]),
+        _ => Err(tensor_error(&shard.display_path, name, "it is missing, or no matrix")),
     }
+}
 
-    /// The shape of each rank's piece, if the whole can be shared out evenly.
-    fn piece(self, whole: &[usize], ranks: usize) -> Option<Vec<usize>> {
-        let (axis, unit) = match self {
-            Self::Replicated => return Some(whole.to_vec()),
-            Self::Rows => (0, 1),
-            Self::Columns => (1, 1),
-            Self::Heads { width } => (0, 3 * width),
-        };
-        let mut piece = whole.to_vec();
-        piece[axis] /= ranks;
-        whole[axis].is_multiple_of(unit * ranks).then_some(piece)
-    }
-
-    /// The whole tensor as stretches of the ranks' pieces.
-    fn stretches(self, piece: &[usize], ranks: usize) -> Vec<(usize, Range<usize>)> {
-        let (rows, columns) = (piece[0], piece.get(1).copied().unwrap_or(1));
-        let stretch = |rank, row: usize, count: usize| (rank, row * columns..(row + count) * columns);
-        match self {
-            Self::Replicated | Self::Rows => (0..ranks).map(|rank| stretch(rank, 0, rows)).collect(),
-            Self::Columns => (0..rows).flat_map(|row| (0..ranks).map(move |rank| stretch(rank, row, 1))).collect(),
-            Self::Heads { width } => {
-                let heads = (0..ranks).flat_map(|rank| (0..rows).step_by(3 * width).map(move |first| (rank, first)));
-                (0..3)
-                    .flat_map(|part| heads.clone().map(move |(rank, first)| stretch(rank, first + part * width, width)))
-                    .collect()
-            }
-        }
-    }
+fn tensor_error(shard_path: &Path, name: &str, problem: impl Display) -> Error {
+    Error::input(format!("{}, tensor `{name}`", shard_path.display()), problem, SAME_SAVE_HELP)
 }

@@ -1,102 +1,147 @@
-//! The tensors of every rank, once it is sure that all ranks are there and of one step.
+//! Opens the shard of every rank, and checks that all are there and were saved at one step.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::path::{Path, PathBuf};
 
-use super::Layout;
-use crate::checkpoint::{LazyTensor, pytorch};
+use super::layout::{ParallelSizes, Rank, ShardLayout};
+use crate::checkpoint::lazy_tensor::LazyTensor;
+use crate::checkpoint::pytorch::TorchFile;
 use crate::util::error::{Error, Result};
 
-/// The wrappers around a model, which differ between stages and precisions.
-const WRAPPERS: [&str; 3] = ["model.", "module.", "language_model."];
-pub const SAME_SAVE: &str = "take every rank's file and the YAML from one and the same save";
+/// The prefixes that wrappers around the model add to its tensors' names. They differ between stages and precisions.
+const WRAPPER_PREFIXES: [&str; 3] = ["model.", "module.", "language_model."];
 
+/// The help for shards that do not fit each other or the YAML.
+pub const SAME_SAVE_HELP: &str = "take every rank's file and the YAML from one and the same save";
+
+/// The shards of all ranks.
 pub struct Shards {
-    /// What the user gave.
-    pub given: PathBuf,
-    /// By pipeline stage, and then by tensor-parallel rank.
+    /// The folder that holds the ranks, or the archive, for messages.
+    pub path: PathBuf,
+    /// The shards, indexed by pipeline stage and then by tensor-parallel rank.
     pub stages: Vec<Vec<Shard>>,
 }
 
+/// The tensors of one rank.
 pub struct Shard {
-    /// For messages.
-    pub file: PathBuf,
-    /// By their names without the wrappers.
+    /// The path for messages, in which an unpacked file goes by the name of its archive.
+    pub display_path: PathBuf,
+    /// The tensors by their names without [`WRAPPER_PREFIXES`].
     pub tensors: BTreeMap<String, LazyTensor>,
-    step: Option<i64>,
-}
-
-impl Shard {
-    fn open(path: &Path, layout: &Layout) -> Result<Self> {
-        let file = layout.given.join(path.strip_prefix(layout.folder()).unwrap_or(path));
-        let (saved, mut tensors) = (pytorch::open(path)?, BTreeMap::new());
-        for (name, entry) in saved.tensors.into_iter().filter(|(name, _)| !name.ends_with("_extra_state")) {
-            let (mut name, unpacked) = (&name[..], layout.unpacked.clone());
-            while let Some(rest) = WRAPPERS.iter().find_map(|wrapper| name.strip_prefix(wrapper)) {
-                name = rest;
-            }
-            // An unpacked archive stays for as long as one of its tensors may be read.
-            let values = move || {
-                let _kept = &unpacked;
-                (entry.values)()
-            };
-            tensors.insert(name.to_owned(), LazyTensor::new(&file, entry.dtype, entry.shape, values));
-        }
-        Ok(Self { file, tensors, step: saved.step })
-    }
-
-    /// The numbers of stages and of ranks in each, from how much of the model this shard has. The YAML's own may be
-    /// those of a run before the checkpoint was split anew.
-    fn parallelism(&self, layers: usize) -> Result<(usize, usize)> {
-        let layer = |name: &String| name.strip_prefix("encoder.layers.")?.split('.').next().map(str::to_owned);
-        let own = BTreeSet::from_iter(self.tensors.keys().filter_map(layer)).len();
-        let refuse = |problem: String, remedy| Err(Error::input(self.file.display(), problem, remedy));
-        match self.tensors.get("encoder.layers.0.self_attention.dense.weight").map(|entry| &entry.shape[..]) {
-            Some(&[hidden, share]) if hidden > 0 && hidden.is_multiple_of(share) && layers.is_multiple_of(own) => {
-                Ok((layers / own, hidden / share))
-            }
-            Some(shape) => refuse(
-                format!("its {own} layers with matrices of {shape:?} are no share of the YAML's {layers}"),
-                SAME_SAVE,
-            ),
-            None if self.tensors.keys().any(|name| name.starts_with("model0.")) => refuse(
-                "an interleaved (virtual) pipeline is not supported".into(),
-                "have NeMo save the model without `virtual_pipeline_model_parallel_size`",
-            ),
-            None => refuse(
-                "it has no `encoder.layers.0.self_attention.dense.weight`, so this variant is not supported".into(),
-                "give a checkpoint of NeMo's Megatron GPT that was trained without Megatron Core or Transformer Engine",
-            ),
-        }
-    }
+    global_step: Option<i64>,
 }
 
 impl Shards {
-    pub fn open(layout: &Layout, layers: usize) -> Result<Self> {
-        let first = Shard::open(&layout.file((0, 0), None)?, layout)?;
-        let sizes @ (stages, ranks) = first.parallelism(layers)?;
-        if stages > 1 && !layout.ranks.values().any(|name| name.starts_with("tp_")) {
-            let problem = format!("it has {} layers, and the YAML's `num_layers` is {layers}", layers / stages);
-            return Err(Error::input(first.file.display(), problem, SAME_SAVE));
+    /// Opens the shards of a model that has `num_layers` layers in all.
+    pub fn open(layout: &ShardLayout, num_layers: usize) -> Result<Self> {
+        let first = Shard::open(&layout.shard_path(Rank::FIRST, None)?, layout)?;
+        let sizes = first.infer_parallel_sizes(num_layers)?;
+        if sizes.pp_size > 1 && !layout.has_pipeline_dirs() {
+            let layers_in_shard = num_layers / sizes.pp_size;
+            let problem = format!("it has {layers_in_shard} layers, and the YAML's `num_layers` is {num_layers}");
+            return Err(first.error(problem, SAME_SAVE_HELP));
         }
-        if let Some((_, name)) = layout.ranks.iter().find(|((stage, rank), _)| *stage >= stages || *rank >= ranks) {
-            let problem =
-                format!("the rank {name} is one too many; the first shard's sizes call for TP {ranks} and PP {stages}");
-            return Err(Error::input(layout.given.display(), problem, SAME_SAVE));
-        }
-        let open = |stage, rank| {
-            let shard = Shard::open(&layout.file((stage, rank), Some(sizes))?, layout)?;
-            if shard.step == first.step {
-                return Ok(shard);
+        for (rank, dir_name) in &layout.rank_dirs {
+            if rank.pp_rank >= sizes.pp_size || rank.tp_rank >= sizes.tp_size {
+                let problem = format!("the rank {dir_name} is one too many; the first shard's sizes call for {sizes}");
+                return Err(Error::input(layout.path.display(), problem, SAME_SAVE_HELP));
             }
-            let [own, other] = [shard.step, first.step].map(|step| step.map_or("none".into(), |step| step.to_string()));
-            let problem = format!(
-                "the shards are of different steps: this one of {own}, and {} of {other}",
-                first.file.display()
-            );
-            Err(Error::input(shard.file.display(), problem, SAME_SAVE))
-        };
-        let stages = (0..stages).map(|stage| (0..ranks).map(|rank| open(stage, rank)).collect());
-        Ok(Self { given: layout.given.clone(), stages: stages.collect::<Result<_>>()? })
+        }
+
+        let mut stages = Vec::new();
+        for pp_rank in 0..sizes.pp_size {
+            let mut stage = Vec::new();
+            for tp_rank in 0..sizes.tp_size {
+                let shard = Shard::open(&layout.shard_path(Rank { pp_rank, tp_rank }, Some(sizes))?, layout)?;
+                shard.check_same_step(&first)?;
+                stage.push(shard);
+            }
+            stages.push(stage);
+        }
+        Ok(Self { path: layout.path.clone(), stages })
     }
+}
+
+impl Shard {
+    fn open(path: &Path, layout: &ShardLayout) -> Result<Self> {
+        let display_path = layout.path.join(path.strip_prefix(layout.root()).unwrap_or(path));
+        let file = TorchFile::open(path)?;
+        let mut tensors = BTreeMap::new();
+        for (name, tensor) in file.tensors {
+            if name.ends_with("_extra_state") {
+                continue;
+            }
+            let dtype = tensor.dtype;
+            let shape = tensor.shape.clone();
+            let unpacked_dir = layout.unpacked_dir.clone();
+            let loader = move || {
+                // An unpacked archive must stay on disk for as long as one of its tensors may be read.
+                let _keep_alive = &unpacked_dir;
+                tensor.load()
+            };
+            tensors.insert(strip_wrappers(&name).to_owned(), LazyTensor::new(&display_path, dtype, shape, loader));
+        }
+        Ok(Self { display_path, tensors, global_step: file.global_step })
+    }
+
+    /// Infers the TP and PP sizes from how much of the model this shard has. Those in the YAML may be from before the
+    /// checkpoint was resharded.
+    fn infer_parallel_sizes(&self, num_layers: usize) -> Result<ParallelSizes> {
+        // The attention output projection is row-parallel: [hidden_size, hidden_size / tp_size].
+        let Some(o_proj) = self.tensors.get("encoder.layers.0.self_attention.dense.weight") else {
+            return Err(self.unsupported_variant_error());
+        };
+        let layer_indices: BTreeSet<&str> =
+            self.tensors.keys().filter_map(|name| name.strip_prefix("encoder.layers.")?.split('.').next()).collect();
+        let layers_in_shard = layer_indices.len();
+        if let &[hidden_size, columns] = o_proj.shape.as_slice()
+            && hidden_size > 0
+            && hidden_size.is_multiple_of(columns)
+            && num_layers.is_multiple_of(layers_in_shard)
+        {
+            return Ok(ParallelSizes { pp_size: num_layers / layers_in_shard, tp_size: hidden_size / columns });
+        }
+        let shape = &o_proj.shape;
+        let problem =
+            format!("its {layers_in_shard} layers with matrices of {shape:?} are no share of the YAML's {num_layers}");
+        Err(self.error(problem, SAME_SAVE_HELP))
+    }
+
+    fn unsupported_variant_error(&self) -> Error {
+        if self.tensors.keys().any(|name| name.starts_with("model0.")) {
+            return self.error(
+                "an interleaved (virtual) pipeline is not supported",
+                "have NeMo save the model without `virtual_pipeline_model_parallel_size`",
+            );
+        }
+        self.error(
+            "it has no `encoder.layers.0.self_attention.dense.weight`, so this variant is not supported",
+            "give a checkpoint of NeMo's Megatron GPT that was trained without Megatron Core or Transformer Engine",
+        )
+    }
+
+    fn check_same_step(&self, first: &Shard) -> Result<()> {
+        if self.global_step == first.global_step {
+            return Ok(());
+        }
+        let step_text = |shard: &Shard| shard.global_step.map_or("none".to_owned(), |step| step.to_string());
+        let problem = format!(
+            "the shards are of different steps: this one of {}, and {} of {}",
+            step_text(self),
+            first.display_path.display(),
+            step_text(first)
+        );
+        Err(self.error(problem, SAME_SAVE_HELP))
+    }
+
+    fn error(&self, problem: impl std::fmt::Display, help: &str) -> Error {
+        Error::input(self.display_path.display(), problem, help)
+    }
+}
+
+fn strip_wrappers(mut name: &str) -> &str {
+    while let Some(rest) = WRAPPER_PREFIXES.iter().find_map(|prefix| name.strip_prefix(prefix)) {
+        name = rest;
+    }
+    name
 }
