@@ -1,84 +1,118 @@
-//! Turns of a conversation, as chat templates take them.
+//! Conversations and their messages, in the form that chat templates take.
 
 use serde_json::{Map, Value, json};
 
-use super::tojson::python_json;
+use super::python_json;
 
+/// The key under which a message holds its tool calls.
 pub(super) const TOOL_CALLS: &str = "tool_calls";
 
-/// The keys under which a turn holds its calls.
-pub(super) const CALL_KEYS: [&str; 4] = [TOOL_CALLS, "function", "name", "arguments"];
+/// The keys that lead from a message to the name and arguments of a tool call.
+pub(super) const TOOL_CALL_KEYS: [&str; 4] = [TOOL_CALLS, "function", "name", "arguments"];
+
+const STANDARD_ROLES: [&str; 4] = ["system", "user", "assistant", "tool"];
 
 /// One turn of a conversation.
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub struct Message {
     pub(crate) role: String,
     pub(crate) content: String,
-    /// Whatever else a template may read, such as `tool_calls` or `name`.
-    pub(super) more: Map<String, Value>,
+    /// Any other fields that a template may read, such as `tool_calls` or `name`.
+    pub(super) extra_fields: Map<String, Value>,
     /// A tool's result that was not text, for templates that write it as JSON themselves.
-    pub(super) result: Option<Value>,
-    /// Read by the model, but not trained.
+    pub(super) structured_result: Option<Value>,
+    /// Whether the turn is left out of the loss. The model still reads it.
     pub(crate) is_masked: bool,
-    /// A system turn that the task or an adapter added, and that is no part of the conversation itself.
+    /// Whether this is a system turn that the task or an adapter added, and so no part of the conversation itself.
     pub(crate) is_default_system: bool,
 }
 
 impl Message {
-    /// A turn by `system`, `user`, `assistant`, or any other role that the model's template knows.
+    /// Creates a turn by `system`, `user`, `assistant`, or any other role that the model's chat template knows.
     pub fn new(role: impl Into<String>, content: impl Into<String>) -> Self {
         Self {
             role: role.into(),
             content: content.into(),
-            more: Map::new(),
-            result: None,
+            extra_fields: Map::new(),
+            structured_result: None,
             is_masked: false,
             is_default_system: false,
         }
     }
 
-    /// As a template reads it.
-    pub(super) fn to_json(&self) -> Value {
-        let named = [("role", &self.role), ("content", &self.content)].map(|(key, text)| (key.to_owned(), json!(text)));
-        named.into_iter().chain(self.more.clone()).collect()
-    }
-
+    /// Returns this message, left out of the loss.
     pub(crate) fn masked(self) -> Self {
         Self { is_masked: true, ..self }
     }
 
+    /// Returns whether this is an assistant's turn that counts towards the loss.
     pub(crate) fn is_trained_reply(&self) -> bool {
         self.role == "assistant" && !self.is_masked
     }
 
     pub(crate) fn calls_tools(&self) -> bool {
-        self.more.contains_key(TOOL_CALLS)
+        self.extra_fields.contains_key(TOOL_CALLS)
     }
 
-    /// Words that a rendering must have, in lower case and in the order in which templates write them. A template may
-    /// quote a turn or change its case, so the longest stretch without punctuation speaks for each part.
-    fn telling_words(&self) -> impl Iterator<Item = String> {
-        let thoughts = ["reasoning_content", "thinking"].map(|key| self.more.get(key).and_then(Value::as_str));
-        let parts = thoughts.into_iter().flatten().chain(self.content.split("</think>"));
-        let stretches = parts
-            .filter_map(|part| part.split(|c: char| !c.is_alphanumeric() && c != ' ').max_by_key(|words| words.len()));
-        stretches.map(|words| words.trim().to_lowercase()).filter(|words| words != "think")
-    }
-
-    /// The content, and then any calls after `marker`, as a JSON list of their names and arguments.
+    /// Returns the content, followed by `marker` and a JSON list of names and arguments if there are tool calls.
     pub(crate) fn content_with_tool_calls(&self, marker: &str) -> String {
-        let Some(calls) = self.more.get(TOOL_CALLS).and_then(Value::as_array) else { return self.content.clone() };
-        let functions = calls.iter().map(|call| call.get("function").unwrap_or(call));
-        let calls = functions.map(|function| json!({ "name": function["name"], "arguments": function["arguments"] }));
-        let gap = if self.content.is_empty() { "" } else { "\n" };
-        format!("{}{gap}{marker}{}", self.content, python_json(&calls.collect()))
+        let Some(Value::Array(tool_calls)) = self.extra_fields.get(TOOL_CALLS) else { return self.content.clone() };
+        let mut calls = Vec::new();
+        for call in tool_calls {
+            let function = call.get("function").unwrap_or(call);
+            calls.push(json!({ "name": function["name"], "arguments": function["arguments"] }));
+        }
+        let separator = if self.content.is_empty() { "" } else { "\n" };
+        format!("{}{separator}{marker}{}", self.content, python_json::dumps(&calls.into()))
+    }
+
+    /// Returns the message as the dictionary that a chat template reads.
+    pub(super) fn to_json(&self) -> Value {
+        let mut fields = Map::new();
+        fields.insert("role".to_owned(), json!(self.role));
+        fields.insert("content".to_owned(), json!(self.content));
+        fields.extend(self.extra_fields.clone());
+        Value::Object(fields)
+    }
+
+    /// Returns lower-case phrases that any rendering of this message must contain, in the order in which templates write
+    /// them: the reasoning first, and then the answer.
+    ///
+    /// A template may quote a turn or change its case, so each part is represented by its longest run of text without
+    /// punctuation.
+    fn required_phrases(&self) -> Vec<String> {
+        let reasoning =
+            ["reasoning_content", "thinking"].into_iter().filter_map(|key| self.extra_fields.get(key)?.as_str());
+        let mut phrases = Vec::new();
+        for part in reasoning.chain(self.content.split("</think>")) {
+            let runs = part.split(|c: char| !c.is_alphanumeric() && c != ' ');
+            let phrase = runs.max_by_key(|run| run.len()).unwrap_or_default().trim().to_lowercase();
+            // The word in a lone `<think>` tag is markup, which a template may drop.
+            if phrase != "think" {
+                phrases.push(phrase);
+            }
+        }
+        phrases
+    }
+
+    fn map_strings(&self, map: &dyn Fn(&str) -> String) -> Self {
+        let has_standard_role = STANDARD_ROLES.contains(&self.role.as_str());
+        Self {
+            role: if has_standard_role { self.role.clone() } else { map(&self.role) },
+            content: map(&self.content),
+            extra_fields: map_object_strings(&self.extra_fields, map),
+            structured_result: self.structured_result.as_ref().map(|result| map_json_strings(result, map)),
+            is_masked: self.is_masked,
+            is_default_system: self.is_default_system,
+        }
     }
 }
 
-/// Turns, and the tools that the assistant may call in them.
+/// The turns of a conversation, and the tools that the assistant may call in it.
 #[derive(Debug, Clone, Default, PartialEq)]
 pub struct Conversation {
     pub messages: Vec<Message>,
+    /// The list of the tools' JSON schemas.
     pub tools: Option<Value>,
 }
 
@@ -89,70 +123,68 @@ impl From<Vec<Message>> for Conversation {
 }
 
 impl Conversation {
-    /// The index of the last reply that is trained.
+    /// Returns the index of the last assistant's turn that counts towards the loss.
     pub fn last_trained_reply(&self) -> Option<usize> {
         self.messages.iter().rposition(Message::is_trained_reply)
     }
 
-    /// The user's latest turn.
+    /// Returns the content of the user's last turn, or an empty string if there is none.
     pub fn last_user_content(&self) -> &str {
         self.messages.iter().rfind(|message| message.role == "user").map_or("", |message| &message.content)
     }
 
-    /// What comes before a turn.
+    /// Returns the conversation up to, and without, the turn at `index`.
     pub fn before(&self, index: usize) -> Self {
         Self { messages: self.messages[..index].to_vec(), tools: self.tools.clone() }
     }
 
-    /// Opens it with this system turn, unless it has its own.
+    /// Puts a system turn with this content first, unless the conversation begins with its own.
     pub fn set_default_system(&mut self, system: Option<&str>) {
-        if let Some(system) = system.filter(|_| self.messages.first().is_none_or(|first| first.role != "system")) {
+        let Some(system) = system else { return };
+        let has_system_turn = self.messages.first().is_some_and(|first| first.role == "system");
+        if !has_system_turn {
             self.messages.insert(0, Message { is_default_system: true, ..Message::new("system", system) });
         }
     }
 
-    /// The first turn of which some text is missing from the `rendered` conversation.
-    pub(super) fn first_unshown(&self, rendered: &str) -> Option<usize> {
+    /// Returns the index of the first turn of which some text is missing from the `rendered` conversation.
+    pub(super) fn first_omitted_turn(&self, rendered: &str) -> Option<usize> {
         let text = rendered.to_lowercase();
         // Turns mostly come in order, so each search begins where the last one succeeded.
         let mut cursor = 0;
         for (index, message) in self.messages.iter().enumerate() {
-            for words in message.telling_words() {
-                let ahead = text[cursor..].find(&words).map(|at| cursor + at);
-                let Some(at) = ahead.or_else(|| text.find(&words)) else { return Some(index) };
-                cursor = at;
+            for phrase in message.required_phrases() {
+                if let Some(distance) = text[cursor..].find(&phrase) {
+                    cursor += distance;
+                } else if let Some(earlier) = text.find(&phrase) {
+                    cursor = earlier;
+                } else {
+                    return Some(index);
+                }
             }
         }
         None
     }
 
-    /// With `change` applied to every string that a template can read, except the usual roles.
-    pub(super) fn with_texts(&self, change: &dyn Fn(&str) -> String) -> Self {
-        let changed = |message: &Message| {
-            let is_usual = ["system", "user", "assistant", "tool"].contains(&message.role.as_str());
-            Message {
-                role: if is_usual { message.role.clone() } else { change(&message.role) },
-                content: change(&message.content),
-                more: changed_fields(&message.more, change),
-                result: message.result.as_ref().map(|result| changed_strings(result, change)),
-                is_masked: message.is_masked,
-                is_default_system: message.is_default_system,
-            }
-        };
-        let tools = self.tools.as_ref().map(|tools| changed_strings(tools, change));
-        Self { messages: self.messages.iter().map(changed).collect(), tools }
+    /// Returns a copy with `map` applied to every string that a template can read, JSON keys included, except for the
+    /// standard roles.
+    pub(super) fn map_strings(&self, map: &dyn Fn(&str) -> String) -> Self {
+        Self {
+            messages: self.messages.iter().map(|message| message.map_strings(map)).collect(),
+            tools: self.tools.as_ref().map(|tools| map_json_strings(tools, map)),
+        }
     }
 }
 
-fn changed_fields(fields: &Map<String, Value>, change: &dyn Fn(&str) -> String) -> Map<String, Value> {
-    fields.iter().map(|(key, value)| (change(key), changed_strings(value, change))).collect()
+fn map_object_strings(fields: &Map<String, Value>, map: &dyn Fn(&str) -> String) -> Map<String, Value> {
+    fields.iter().map(|(key, value)| (map(key), map_json_strings(value, map))).collect()
 }
 
-fn changed_strings(value: &Value, change: &dyn Fn(&str) -> String) -> Value {
+fn map_json_strings(value: &Value, map: &dyn Fn(&str) -> String) -> Value {
     match value {
-        Value::String(text) => change(text).into(),
-        Value::Array(items) => items.iter().map(|item| changed_strings(item, change)).collect(),
-        Value::Object(fields) => changed_fields(fields, change).into(),
+        Value::String(text) => Value::String(map(text)),
+        Value::Array(items) => items.iter().map(|item| map_json_strings(item, map)).collect(),
+        Value::Object(fields) => Value::Object(map_object_strings(fields, map)),
         other => other.clone(),
     }
 }

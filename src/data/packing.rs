@@ -1,60 +1,88 @@
-//! Samples joined into rows of about equal length, so that every step has about as many tokens.
+//! Sequence packing: joins samples into packs of about equal length, so that every step has about as many tokens.
 
 use rand::RngExt;
 use rand::seq::SliceRandom;
 
-use super::Sample;
+use super::sample::Sample;
 use crate::util::random::stream;
 
-/// Samples that go through a step together. None of them sees another.
+/// Samples that go through a step together. None of them attends to another.
 pub type Pack = Vec<Sample>;
 
 #[derive(Debug, Clone, Copy)]
 pub struct Packer {
-    /// Tokens in a row.
+    /// The most tokens in a pack.
     pub capacity: usize,
-    /// The chance that a sample goes on from the one before it, as a further turn would.
+    /// The probability that a sample is concatenated to the one before it, and attends to it as a further turn would.
     pub concat_ratio: f64,
-    /// A sample that goes on from another leaves this out.
+    /// The start token, which a sample loses when it is concatenated to another.
     pub bos_token_id: Option<u32>,
     pub seed: u64,
 }
 
 impl Packer {
-    /// In a shuffled order, with a new row whenever a sample does not fit. None may be longer than a row.
+    /// Shuffles the samples and packs them uncut, with a new pack whenever one does not fit. No sample may be longer
+    /// than the capacity.
     pub fn pack_whole(&self, mut samples: Vec<Sample>) -> Vec<Pack> {
-        let mut stream = stream(self.seed, "packing", &[]);
-        samples.shuffle(&mut stream);
-        let (mut packs, mut free) = (Vec::<Pack>::new(), 0);
+        let mut rng = stream(self.seed, "packing", &[]);
+        samples.shuffle(&mut rng);
+        let mut packs: Vec<Pack> = Vec::new();
+        let mut free_tokens = 0;
         for sample in samples {
-            let Some(pack) = packs.last_mut().filter(|_| sample.len() <= free) else {
-                free = self.capacity - sample.len();
-                packs.push(vec![sample]);
-                continue;
-            };
-            free -= sample.len();
-            match pack.last_mut().filter(|_| stream.random_bool(self.concat_ratio)) {
-                Some(last) => last.append(&sample, usize::from(sample.tokens.first() == self.bos_token_id.as_ref())),
-                None => pack.push(sample),
+            match packs.last_mut() {
+                Some(pack) if sample.len() <= free_tokens => {
+                    free_tokens -= sample.len();
+                    if rng.random_bool(self.concat_ratio) {
+                        let previous = pack.last_mut().expect("a pack is never empty");
+                        previous.append(&sample, usize::from(self.starts_with_bos(&sample)));
+                    } else {
+                        pack.push(sample);
+                    }
+                }
+                _ => {
+                    free_tokens = self.capacity - sample.len();
+                    packs.push(vec![sample]);
+                }
             }
         }
         packs
     }
 
-    /// The packing of ESFT's code, faults included. In the file's order, a sample keeps only the end that fits, and by
-    /// chance loses its first token as well; attention crosses the whole row, and a start token is trained.
+    /// Packs as ESFT's reference code does, with its faults.
+    ///
+    /// The samples are concatenated in the file's order. One that does not fit keeps only its end, and with probability
+    /// `concat_ratio` a sample loses its first token as well. Attention crosses the whole pack, and a start token within
+    /// it is a target.
     pub fn cut_and_fill(&self, samples: Vec<Sample>) -> Vec<Pack> {
-        let (mut stream, mut rows, mut open) = (stream(self.seed, "packing", &[]), Vec::new(), Sample::default());
-        for mut sample in samples.into_iter().filter(|sample| sample.len() > 0) {
-            sample.loss_mask[0] = sample.tokens.first() == self.bos_token_id.as_ref();
-            let cut = sample.len().saturating_sub(self.capacity - open.len());
-            open.append(&sample, cut + usize::from(open.len() > 0 && stream.random_bool(self.concat_ratio)));
-            if open.len() == self.capacity {
-                rows.push(std::mem::take(&mut open));
+        let mut rng = stream(self.seed, "packing", &[]);
+        let mut rows = Vec::new();
+        let mut current = Sample::default();
+        for mut sample in samples {
+            if sample.tokens.is_empty() {
+                continue;
+            }
+            sample.loss_mask[0] = self.starts_with_bos(&sample);
+            let overflow = sample.len().saturating_sub(self.capacity - current.len());
+            let drops_first_token = !current.tokens.is_empty() && rng.random_bool(self.concat_ratio);
+            current.append(&sample, overflow + usize::from(drops_first_token));
+            if current.len() == self.capacity {
+                rows.push(std::mem::take(&mut current));
             }
         }
-        let rows = rows.into_iter().chain([open]).map(|row| Sample::new(row.tokens, row.loss_mask));
-        rows.filter(|row| !row.input_tokens().is_empty()).map(|row| vec![row]).collect()
+        rows.push(current);
+
+        let mut packs = Vec::new();
+        for row in rows {
+            let row = Sample::new(row.tokens, row.loss_mask);
+            if row.loss_mask.contains(&true) {
+                packs.push(vec![row]);
+            }
+        }
+        packs
+    }
+
+    fn starts_with_bos(&self, sample: &Sample) -> bool {
+        sample.tokens.first() == self.bos_token_id.as_ref()
     }
 }
 
@@ -65,29 +93,57 @@ mod tests {
 
     use super::*;
 
-    const START: u32 = 1;
+    const BOS: u32 = 1;
 
-    /// Samples in which every token but the start is unique, from each one's mask and whether it has a start token.
-    fn numbered(masks: Vec<(bool, Vec<bool>)>) -> Vec<Sample> {
-        let mut numbers = 2..;
-        let sample = |(starts, mask): (bool, Vec<bool>)| {
-            let tokens = (0..mask.len()).map(|at| if starts && at == 0 { START } else { numbers.next().unwrap() });
-            Sample::new(tokens.collect(), mask)
-        };
-        masks.into_iter().map(sample).collect()
+    #[derive(Debug)]
+    struct SampleSpec {
+        has_bos: bool,
+        loss_mask: Vec<bool>,
     }
 
-    /// Each trained token with the one before it, sorted.
-    fn lessons<'a>(samples: impl Iterator<Item = &'a Sample>) -> Vec<(u32, u32)> {
-        let pairs =
-            samples.flat_map(|sample| sample.target_positions().map(|at| (sample.tokens[at], sample.tokens[at - 1])));
-        let mut pairs = Vec::from_iter(pairs);
-        pairs.sort_unstable();
-        pairs
+    fn sample_specs(max_len: usize) -> impl Strategy<Value = Vec<SampleSpec>> {
+        let loss_mask = prop::collection::vec(any::<bool>(), 2..=max_len);
+        let spec = (any::<bool>(), loss_mask).prop_map(|(has_bos, loss_mask)| SampleSpec { has_bos, loss_mask });
+        prop::collection::vec(spec, 0..40)
     }
 
-    fn masks(longest: usize) -> impl Strategy<Value = Vec<(bool, Vec<bool>)>> {
-        prop::collection::vec((any::<bool>(), prop::collection::vec(any::<bool>(), 2..=longest)), 0..40)
+    /// Builds samples in which no token but `BOS` occurs twice.
+    fn samples_with_unique_tokens(specs: Vec<SampleSpec>) -> Vec<Sample> {
+        let mut unused_ids = BOS + 1..;
+        let mut samples = Vec::new();
+        for SampleSpec { has_bos, loss_mask } in specs {
+            let mut tokens: Vec<u32> = unused_ids.by_ref().take(loss_mask.len()).collect();
+            if has_bos {
+                tokens[0] = BOS;
+            }
+            samples.push(Sample::new(tokens, loss_mask));
+        }
+        samples
+    }
+
+    #[derive(Debug, PartialEq, Eq, PartialOrd, Ord)]
+    struct Prediction {
+        target: u32,
+        previous: u32,
+    }
+
+    fn sorted_predictions(samples: &[Sample]) -> Vec<Prediction> {
+        let mut predictions = Vec::new();
+        for sample in samples {
+            for position in sample.target_positions() {
+                predictions.push(Prediction { target: sample.tokens[position], previous: sample.tokens[position - 1] });
+            }
+        }
+        predictions.sort_unstable();
+        predictions
+    }
+
+    fn sorted_targets(samples: &[Sample]) -> Vec<u32> {
+        sorted_predictions(samples).iter().map(|prediction| prediction.target).collect()
+    }
+
+    fn num_tokens_without_bos(samples: &[Sample]) -> usize {
+        samples.iter().flat_map(|sample| &sample.tokens).filter(|&&token| token != BOS).count()
     }
 
     proptest! {
@@ -95,48 +151,47 @@ mod tests {
 
         #[test]
         fn no_token_is_lost_and_none_is_trained_twice(
-            masks in masks(16),
+            specs in sample_specs(16),
             capacity in 16..40usize,
             concat_ratio in prop::sample::select(vec![0.0, 0.3, 1.0]),
             seed: u64,
         ) {
-            let (samples, packer) = (numbered(masks), Packer { capacity, concat_ratio, bos_token_id: Some(START), seed });
+            let samples = samples_with_unique_tokens(specs);
+            let packer = Packer { capacity, concat_ratio, bos_token_id: Some(BOS), seed };
             let packs = packer.pack_whole(samples.clone());
             prop_assert_eq!(&packs, &packer.pack_whole(samples.clone()));
             prop_assert!(packs.iter().all(|pack| (1..=capacity).contains(&pack.iter().map(Sample::len).sum())));
 
-            let trained = |pairs: Vec<(u32, u32)>| Vec::from_iter(pairs.into_iter().map(|(token, _)| token));
-            prop_assert_eq!(trained(lessons(packs.iter().flatten())), trained(lessons(samples.iter())));
             let packed = packs.concat();
-            let content = |samples: &[Sample]| samples.iter().flat_map(|sample| &sample.tokens).filter(|&&token| token != START).count();
-            prop_assert_eq!(content(&packed), content(&samples));
+            prop_assert_eq!(sorted_targets(&packed), sorted_targets(&samples));
+            prop_assert_eq!(num_tokens_without_bos(&packed), num_tokens_without_bos(&samples));
             if concat_ratio == 0.0 {
                 prop_assert!(packed.len() == samples.len() && packed.iter().all(|sample| samples.contains(sample)));
             } else if concat_ratio == 1.0 {
-                prop_assert!(packs.iter().all(|pack| pack.len() == 1 && !pack[0].tokens[1..].contains(&START)));
+                prop_assert!(packs.iter().all(|pack| pack.len() == 1 && !pack[0].tokens[1..].contains(&BOS)));
             }
         }
 
         #[test]
-        fn pieces_predict_every_token_once_from_the_one_before(masks in masks(60), limit in 2..20usize) {
-            let samples = numbered(masks);
-            let pieces = Vec::from_iter(samples.iter().flat_map(|sample| sample.chunks(limit)));
-            prop_assert!(pieces.iter().all(|piece| piece.len() <= limit));
-            prop_assert_eq!(lessons(pieces.iter()), lessons(samples.iter()));
+        fn chunks_predict_every_target_once_from_the_same_token(specs in sample_specs(60), max_len in 2..20usize) {
+            let samples = samples_with_unique_tokens(specs);
+            let chunks: Vec<Sample> = samples.iter().flat_map(|sample| sample.chunks(max_len)).collect();
+            prop_assert!(chunks.iter().all(|chunk| chunk.len() <= max_len));
+            prop_assert_eq!(sorted_predictions(&chunks), sorted_predictions(&samples));
         }
     }
 
     #[test]
-    fn cut_and_fill_loses_what_the_reference_loses() {
-        let rows = |concat_ratio, samples: &[&[u32]]| {
+    fn cut_and_fill_loses_the_tokens_that_the_reference_code_loses() {
+        let pack = |concat_ratio, samples: &[&[u32]]| {
             let samples = samples.iter().map(|tokens| Sample::trained_from(0, tokens.to_vec())).collect();
-            Packer { capacity: 6, concat_ratio, bos_token_id: Some(START), seed: 0 }.cut_and_fill(samples).concat()
+            Packer { capacity: 6, concat_ratio, bos_token_id: Some(BOS), seed: 0 }.cut_and_fill(samples).concat()
         };
-        let whole = |tokens: &[u32]| vec![Sample::trained_from(0, tokens.to_vec())];
-        assert_eq!(rows(0.0, &[&[1, 2, 3], &[1, 4, 5, 6, 7]]), whole(&[1, 2, 3, 5, 6, 7]));
-        assert_eq!(rows(1.0, &[&[1, 2, 3], &[1, 4, 5, 6, 7], &[1, 8]]), whole(&[1, 2, 3, 6, 7]));
-        assert_eq!(rows(0.0, &[&[1, 2], &[1, 3]]), whole(&[1, 2, 1, 3]));
-        assert_eq!(rows(0.0, &[&[1, 2, 3, 4, 5, 6, 7, 8]]), whole(&[3, 4, 5, 6, 7, 8]));
-        assert_eq!(rows(0.0, &[]), []);
+        let one_row = |tokens: &[u32]| vec![Sample::trained_from(0, tokens.to_vec())];
+        assert_eq!(pack(0.0, &[&[1, 2, 3], &[1, 4, 5, 6, 7]]), one_row(&[1, 2, 3, 5, 6, 7]));
+        assert_eq!(pack(1.0, &[&[1, 2, 3], &[1, 4, 5, 6, 7], &[1, 8]]), one_row(&[1, 2, 3, 6, 7]));
+        assert_eq!(pack(0.0, &[&[1, 2], &[1, 3]]), one_row(&[1, 2, 1, 3]));
+        assert_eq!(pack(0.0, &[&[1, 2, 3, 4, 5, 6, 7, 8]]), one_row(&[3, 4, 5, 6, 7, 8]));
+        assert_eq!(pack(0.0, &[]), []);
     }
 }

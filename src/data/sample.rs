@@ -1,4 +1,4 @@
-//! Tokens to learn from.
+//! A training sample: token ids and their loss mask.
 
 use std::ops::Range;
 
@@ -6,27 +6,33 @@ use rayon::prelude::*;
 
 use crate::util::error::Result;
 
-/// Tokens that see each other, and which of them are trained.
+/// The most rows that one task of [`Sample::encode_all`] encodes.
+const MAX_ROWS_PER_TASK: usize = 2048;
+
+/// A sequence of tokens that attend to each other, and which of them count towards the loss.
 #[derive(Debug, Clone, Default, PartialEq)]
 pub struct Sample {
     pub tokens: Vec<u32>,
-    /// Never the first, since nothing predicts it.
+    /// For each token, whether it is a target. The first never is, since nothing predicts it.
     pub loss_mask: Vec<bool>,
 }
 
 impl Sample {
-    pub fn new(tokens: Vec<u32>, mut trained: Vec<bool>) -> Self {
-        trained.iter_mut().take(1).for_each(|first| *first = false);
-        Self { tokens, loss_mask: trained }
+    /// Creates a sample, and takes its first token out of the loss.
+    pub fn new(tokens: Vec<u32>, mut loss_mask: Vec<bool>) -> Self {
+        if let Some(first) = loss_mask.first_mut() {
+            *first = false;
+        }
+        Self { tokens, loss_mask }
     }
 
-    /// Trained from position `first` on.
-    pub fn trained_from(first: usize, tokens: Vec<u32>) -> Self {
-        let trained = (0..tokens.len()).map(|position| position >= first).collect();
-        Self::new(tokens, trained)
+    /// Creates a sample whose targets are the tokens from position `first_target` on.
+    pub fn trained_from(first_target: usize, tokens: Vec<u32>) -> Self {
+        let loss_mask = (0..tokens.len()).map(|position| position >= first_target).collect();
+        Self::new(tokens, loss_mask)
     }
 
-    /// With only the reply trained.
+    /// Creates a sample whose targets are the tokens of the `reply`.
     pub fn from_prompt_and_reply(prompt: &[u32], reply: &[u32]) -> Self {
         Self::trained_from(prompt.len(), [prompt, reply].concat())
     }
@@ -35,54 +41,79 @@ impl Sample {
         self.tokens.len()
     }
 
-    /// The positions of the trained tokens.
+    /// Returns the positions of the tokens that count towards the loss.
     pub fn target_positions(&self) -> impl DoubleEndedIterator<Item = usize> {
         (0..self.len()).filter(|&position| self.loss_mask[position])
     }
 
-    /// The tokens that must be read to predict all trained ones.
+    /// Returns the tokens that the model must read to predict every target: all those before the last target.
     pub fn input_tokens(&self) -> &[u32] {
-        &self.tokens[..self.target_positions().next_back().unwrap_or(0)]
+        let last_target = self.target_positions().next_back().unwrap_or(0);
+        &self.tokens[..last_target]
     }
 
-    pub(super) fn append(&mut self, other: &Self, from: usize) {
-        self.tokens.extend(&other.tokens[from..]);
-        self.loss_mask.extend(&other.loss_mask[from..]);
-    }
-
-    /// What `encode` makes of each row, on all threads. The error is that of the first bad row.
-    ///
-    /// Until all are done, the tokens of many rows share a buffer. A small one for each would be left among the
-    /// tokenizer's scraps, and the allocator would grow slower with every row.
-    pub fn encode_all<R: Sync, T: Send>(
-        rows: &[R],
-        encode: impl Fn(&R) -> Result<(Self, T)> + Sync,
-    ) -> Result<Vec<(Self, T)>> {
-        let bundle = |rows: &[R]| {
-            let (mut joined, mut parts) = (Self::default(), Vec::with_capacity(rows.len()));
-            for row in rows {
-                let (sample, extra) = encode(row)?;
-                parts.push((joined.len()..joined.len() + sample.len(), extra));
-                joined.append(&sample, 0);
-            }
-            Ok((joined, parts))
-        };
-        let share = rows.len().div_ceil(4 * rayon::current_num_threads()).clamp(1, 2048);
-        let mut all = Vec::with_capacity(rows.len());
-        for bundle in rows.par_chunks(share).map(bundle).collect::<Vec<Result<_>>>() {
-            let (joined, parts) = bundle?;
-            all.extend(parts.into_iter().map(|(range, extra)| (joined.slice(range), extra)));
-        }
-        Ok(all)
-    }
-
+    /// Returns a `range` of the tokens as a sample of its own, whose first token is no target.
     pub fn slice(&self, range: Range<usize>) -> Self {
         Self::new(self.tokens[range.clone()].to_vec(), self.loss_mask[range].to_vec())
     }
 
-    /// In pieces of at most `limit` tokens. Each begins with the last token of the one before, so all are predicted once.
-    pub fn chunks(&self, limit: usize) -> Vec<Self> {
-        let starts = (0..self.len().saturating_sub(1)).step_by(limit - 1);
-        starts.map(|start| self.slice(start..self.len().min(start + limit))).collect()
+    /// Splits the sample into chunks of at most `max_len` tokens. Each begins with the last token of the one before, so
+    /// every target is predicted exactly once.
+    pub fn chunks(&self, max_len: usize) -> Vec<Self> {
+        let starts = (0..self.len().saturating_sub(1)).step_by(max_len - 1);
+        starts.map(|start| self.slice(start..self.len().min(start + max_len))).collect()
+    }
+
+    /// Appends `other` without its first `skip` tokens.
+    pub(super) fn append(&mut self, other: &Self, skip: usize) {
+        self.tokens.extend(&other.tokens[skip..]);
+        self.loss_mask.extend(&other.loss_mask[skip..]);
+    }
+
+    /// Applies `encode` to every row, on all threads. It returns a sample and anything else that the caller needs of the
+    /// row. The error is that of the first bad row.
+    pub fn encode_all<R: Sync, T: Send>(
+        rows: &[R],
+        encode: impl Fn(&R) -> Result<(Self, T)> + Sync,
+    ) -> Result<Vec<(Self, T)>> {
+        let rows_per_task = rows.len().div_ceil(4 * rayon::current_num_threads()).clamp(1, MAX_ROWS_PER_TASK);
+        let buffers: Vec<Result<SampleBuffer<T>>> =
+            rows.par_chunks(rows_per_task).map(|rows| SampleBuffer::encode(rows, &encode)).collect();
+        let mut encoded = Vec::with_capacity(rows.len());
+        for buffer in buffers {
+            let SampleBuffer { concatenated, rows } = buffer?;
+            for BufferedRow { range, extra } in rows {
+                encoded.push((concatenated.slice(range), extra));
+            }
+        }
+        Ok(encoded)
+    }
+}
+
+/// The samples of many rows in one allocation, in which they stay until all rows are encoded.
+///
+/// A small allocation for each row would be left among the tokenizer's freed temporaries. That fragments the heap, and
+/// the allocator would grow slower with every row.
+struct SampleBuffer<T> {
+    concatenated: Sample,
+    rows: Vec<BufferedRow<T>>,
+}
+
+struct BufferedRow<T> {
+    /// The positions of the row's tokens in the buffer.
+    range: Range<usize>,
+    extra: T,
+}
+
+impl<T> SampleBuffer<T> {
+    fn encode<R>(rows: &[R], encode: impl Fn(&R) -> Result<(Sample, T)>) -> Result<Self> {
+        let mut buffer = Self { concatenated: Sample::default(), rows: Vec::with_capacity(rows.len()) };
+        for row in rows {
+            let (sample, extra) = encode(row)?;
+            let start = buffer.concatenated.len();
+            buffer.rows.push(BufferedRow { range: start..start + sample.len(), extra });
+            buffer.concatenated.append(&sample, 0);
+        }
+        Ok(buffer)
     }
 }

@@ -1,4 +1,5 @@
-//! Tokens of texts and conversations, on the tiny models' tokenizer and on one of SentencePiece's kind.
+//! Fixtures for the tests of the tokenizer: the tiny Llama's byte-level BPE, a SentencePiece tokenizer, and templates
+//! with the quirks of real ones.
 
 use std::fs;
 use std::path::Path;
@@ -9,16 +10,18 @@ use super::{Conversation, Message, Row, Tokenizer, read_messages, read_tools};
 use crate::generate::{AssistantFormat, Completion, DecodeConfig, FinishReason};
 use crate::pretrained::ModelFiles;
 
-mod controls;
-mod files;
-mod long;
+mod control_tokens;
+mod long_inputs;
 mod replies;
+mod tokenizer_files;
 
-const START: u32 = 0;
-const END: u32 = 4;
+/// The id of `<s>`.
+const BOS: u32 = 0;
+/// The id of `<|end|>`.
+const END_OF_TURN: u32 = 4;
 
-/// Gives thoughts only to the replies since the last request, and groups the results of tools.
-const LIKE_QWEN3: &str = r#"{% set ns = namespace(request=0) %}
+/// A template that keeps reasoning only in the replies since the user's last turn, and groups the results of tools.
+const QWEN3_STYLE_TEMPLATE: &str = r#"{% set ns = namespace(request=0) %}
 {% for m in messages %}{% if m.role == 'user' and not m.content.startswith('<tool_response>') %}{% set ns.request = loop.index0 %}{% endif %}{% endfor %}
 {% if tools %}<|system|>{{ tools | tojson }}<|end|>{% endif %}
 {% for m in messages %}
@@ -34,8 +37,8 @@ const LIKE_QWEN3: &str = r#"{% set ns = namespace(request=0) %}
 {% endfor %}
 {% if add_generation_prompt %}{{ '<|assistant|>\n' }}{% endif %}"#;
 
-/// Moves the system turn and the tools to the last request, and insists that the speakers alternate.
-const LIKE_MISTRAL: &str = "{% set turns = messages[1:] if messages[0].role == 'system' else messages %}\
+/// A template that moves the system turn and the tools to the user's last turn, and requires the roles to alternate.
+const MISTRAL_STYLE_TEMPLATE: &str = "{% set turns = messages[1:] if messages[0].role == 'system' else messages %}\
     {% set last = turns | selectattr('role', 'equalto', 'user') | list | last %}{% set ns = namespace(spoken=0) %}\
     {% for m in turns if m.role != 'tool' and not m.tool_calls %}\
     {% if (m.role == 'user') != (ns.spoken % 2 == 0) %}{{ raise_exception('roles must alternate') }}{% endif %}\
@@ -45,47 +48,58 @@ const LIKE_MISTRAL: &str = "{% set turns = messages[1:] if messages[0].role == '
     {% elif m.tool_calls %}[CALLS] {{ m.tool_calls | map(attribute='function') | list | tojson }}{{ eos_token }}\
     {% elif m.role == 'tool' %}[RESULT] {{ m.content }}[/RESULT]{% else %} {{ m.content | trim }}{{ eos_token }}{% endif %}{% endfor %}";
 
-/// Puts the tools in the first request, and trims every turn.
-const LIKE_LLAMA3: &str = "{{ bos_token }}{% set ns = namespace(tools=tools) %}{% for m in messages %}\
+/// A template that puts the tools in the user's first turn, and trims every turn.
+const LLAMA3_STYLE_TEMPLATE: &str = "{{ bos_token }}{% set ns = namespace(tools=tools) %}{% for m in messages %}\
     {{ '<|system|>' + ('ipython' if m.role == 'tool' else m.role) + '<|user|>\\n\\n' }}\
     {% if m.role == 'user' and ns.tools %}{{ ns.tools | tojson(indent=4) }}{% set ns.tools = none %}{% endif %}\
     {% if m.tool_calls %}{{ m.tool_calls[0].function | tojson }}{% else %}{{ m.content | trim }}{% endif %}<|end|>{% endfor %}\
     {% if add_generation_prompt %}{{ '<|system|>assistant<|user|>\\n\\n' }}{% endif %}";
 
-fn tiny_file(model: &str, name: &str) -> Value {
-    let path = Path::new(env!("CARGO_MANIFEST_DIR")).join("models").join(model).join(name);
+/// Reads one of the tiny Llama's JSON files.
+fn llama_json(name: &str) -> Value {
+    let path = Path::new(env!("CARGO_MANIFEST_DIR")).join("models/llama").join(name);
     serde_json::from_slice(&fs::read(path).unwrap()).unwrap()
 }
 
-/// The tiny Llama with room for more tokens, and with these files in place of its own. `null` removes a file.
-fn model(files: Value) -> ModelFiles {
-    let folder = tempfile::tempdir().unwrap();
-    let own = ["config.json", "generation_config.json", "tokenizer.json", "tokenizer_config.json"];
-    let mut all = serde_json::Map::from_iter(own.map(|name| (name.to_owned(), tiny_file("llama", name))));
-    all["config.json"]["vocab_size"] = json!(320);
-    all.extend(files.as_object().unwrap().clone());
-    for (name, content) in all.iter().filter(|(_, content)| !content.is_null()) {
-        let path = folder.path().join(name);
-        fs::create_dir_all(path.parent().unwrap()).unwrap();
-        fs::write(path, content.as_str().map_or_else(|| content.to_string(), str::to_owned)).unwrap();
+/// Opens the tiny Llama with room for more tokens, and with the files in `overrides` in place of its own. A string is
+/// written as it is, and `null` removes a file.
+fn open_tiny_model(overrides: Value) -> ModelFiles {
+    let mut files = serde_json::Map::new();
+    for name in ["config.json", "generation_config.json", "tokenizer.json", "tokenizer_config.json"] {
+        files.insert(name.to_owned(), llama_json(name));
     }
-    ModelFiles::open(folder.path().to_str().unwrap(), None, &()).unwrap()
+    files["config.json"]["vocab_size"] = json!(320);
+    files.extend(overrides.as_object().unwrap().clone());
+
+    let dir = tempfile::tempdir().unwrap();
+    for (name, content) in files {
+        let text = match content {
+            Value::Null => continue,
+            Value::String(text) => text,
+            json => json.to_string(),
+        };
+        let path = dir.path().join(name);
+        fs::create_dir_all(path.parent().unwrap()).unwrap();
+        fs::write(path, text).unwrap();
+    }
+    ModelFiles::open(dir.path().to_str().unwrap(), None, &()).unwrap()
 }
 
-fn tiny() -> Tokenizer {
-    model(json!({})).tokenizer
+fn tiny_tokenizer() -> Tokenizer {
+    open_tiny_model(json!({})).tokenizer
 }
 
-/// The tiny Llama's `tokenizer_config.json` with these entries.
-fn config_with(entries: Value) -> Value {
-    let mut config = tiny_file("llama", "tokenizer_config.json");
+/// Returns the tiny Llama's `tokenizer_config.json` with these entries.
+fn tokenizer_config_with(entries: Value) -> Value {
+    let mut config = llama_json("tokenizer_config.json");
     config.as_object_mut().unwrap().extend(entries.as_object().unwrap().clone());
     config
 }
 
-/// A tokenizer of Llama 2's kind, in the older form whose normalizer puts a space before every stretch of text.
-fn sentencepiece(config: Value) -> Tokenizer {
-    let mut file = tiny_file("llama", "tokenizer.json");
+/// Returns a tokenizer like Llama 2's, in the legacy form whose normalizer puts a space before the text and after every
+/// special token.
+fn sentencepiece_tokenizer(config: Value) -> Tokenizer {
+    let mut file = llama_json("tokenizer.json");
     let merges = [["▁", "y"], ["e", "s"], ["▁y", "es"], ["▁", "a"], ["a", "a"], ["aa", "aa"], ["▁", "▁"]];
     let special = ["<s>", "<|user|>", "<|assistant|>", "<|system|>", "<|end|>", "</s>"].map(str::to_owned);
     let bytes = (0..=255).map(|byte| format!("<0x{byte:02X}>"));
@@ -104,31 +118,33 @@ fn sentencepiece(config: Value) -> Tokenizer {
         { "type": "Fuse" },
         { "type": "Strip", "content": " ", "start": 1, "stop": 0 },
     ] });
-    model(json!({ "tokenizer.json": file, "tokenizer_config.json": config_with(config) })).tokenizer
+    open_tiny_model(json!({ "tokenizer.json": file, "tokenizer_config.json": tokenizer_config_with(config) })).tokenizer
 }
 
-fn conversation(row: Value) -> Conversation {
+fn parse_conversation(row: Value) -> Conversation {
     let row = Row::new("a row", serde_json::from_value(row).unwrap());
     Conversation { messages: read_messages(&row, "messages").unwrap(), tools: read_tools(&row).unwrap() }
 }
 
-/// The user and the assistant say these in turn.
-fn turns(texts: &[&str]) -> Conversation {
+/// Returns a conversation in which the user and the assistant say these in turn.
+fn alternating_turns(texts: &[&str]) -> Conversation {
     let roles = ["user", "assistant"].into_iter().cycle();
-    Vec::from_iter(roles.zip(texts).map(|(role, text)| Message::new(role, *text))).into()
+    let messages: Vec<Message> = roles.zip(texts).map(|(role, text)| Message::new(role, *text)).collect();
+    messages.into()
 }
 
-/// As the vocabulary lists them.
-fn pieces(tokenizer: &Tokenizer, tokens: &[u32]) -> Vec<String> {
-    tokens.iter().map(|&token| tokenizer.encoder.library.id_to_token(token).unwrap()).collect()
+/// Returns the text under which the vocabulary lists each token.
+fn token_texts(tokenizer: &Tokenizer, tokens: &[u32]) -> Vec<String> {
+    tokens.iter().map(|&token| tokenizer.encoder.inner.id_to_token(token).unwrap()).collect()
 }
 
-/// What the `tokenizers` library makes of the whole text at once.
-fn library_tokens(tokenizer: &Tokenizer, text: &str) -> Vec<u32> {
-    tokenizer.encoder.library.encode(text, false).unwrap().get_ids().to_vec()
+/// Returns what the `tokenizers` library makes of the whole text at once.
+fn reference_tokens(tokenizer: &Tokenizer, text: &str) -> Vec<u32> {
+    tokenizer.encoder.inner.encode(text, false).unwrap().get_ids().to_vec()
 }
 
-fn trained_tokens(tokenizer: &Tokenizer, conversation: &Conversation) -> Vec<u32> {
+/// Returns the tokens that count towards the loss when the prompt is masked.
+fn target_tokens(tokenizer: &Tokenizer, conversation: &Conversation) -> Vec<u32> {
     let (sample, _) = tokenizer.encode_sample(conversation, true, &[], &"").unwrap();
     sample.target_positions().map(|position| sample.tokens[position]).collect()
 }

@@ -1,116 +1,118 @@
-//! CSV and its kin, as spreadsheets and people write them.
+//! Reads CSV, TSV and other delimited text, as spreadsheets and people write it.
 
 use std::collections::HashSet;
 use std::path::Path;
 
 use csv::{ByteRecord, ReaderBuilder, StringRecord};
+use serde_json::Value;
 
-use super::{Allowance, Lines, Row, RowLocation, Size};
+use super::csv_header::{HeaderPosition, find_header};
+use super::csv_quotes::{QuoteError, is_tsv_with_stray_quotes, trim_fields};
+use super::location::{LineCounter, RowLocation};
+use super::memory::{MemoryBudget, TableSize};
+use super::row::Row;
 use crate::util::error::{Error, Result, excerpt};
 use crate::util::monitor::Monitor;
 use crate::util::text::{diagnose_paste_artifact, fold_name};
 
-/// Of two that do equally well, the later is taken.
-const DELIMITERS: [u8; 4] = *b"|\t;,";
-/// The header is among the first lines.
-const SEARCHED_LINES: usize = 30;
-
-/// Where a table begins, and what divides its fields.
-struct Start {
-    offset: usize,
-    delimiter: u8,
+/// The text of a table from its header on, ready for the `csv` crate.
+struct PreparedTable {
+    text: String,
+    /// Whether quotes enclose values. If not, they are ordinary text.
+    uses_quoting: bool,
 }
 
-/// Whether text of no known format has a header of several columns, one of them `wanted`, and not a sentence with commas.
-pub fn begins(text: &str, wanted: &[&str]) -> bool {
-    DELIMITERS.into_iter().any(|delimiter| {
-        let names = names(text.lines().next().unwrap_or_default(), delimiter);
-        let is_terse = delimiter == b'\t' || names.iter().all(|name| !name.contains([' ', '.']));
-        is_terse && names.len() > 1 && wanted.iter().any(|wanted| names.contains(&fold_name(wanted)))
-    })
-}
+/// Reads the rows below the header. `default_delimiter` is used where the header does not show one.
+pub fn read_rows(
+    path: &Path,
+    text: &str,
+    default_delimiter: u8,
+    expected_columns: &[&str],
+    budget: &MemoryBudget,
+    monitor: &dyn Monitor,
+) -> Result<Vec<Row>> {
+    let HeaderPosition { offset: header_offset, delimiter } = find_header(text, default_delimiter, expected_columns);
+    let (preamble, table_text) = text.split_at(header_offset);
+    let table = prepare_table(table_text, delimiter).map_err(|error| {
+        let location = LineCounter::new(path, text).location_at(header_offset + error.offset);
+        Error::input(location, error.problem, "put the whole value in quotes, and write a quote within it as \"\"")
+    })?;
 
-fn names(line: &str, delimiter: u8) -> Vec<String> {
-    let mut is_quoted = false;
-    let ends_name = |c: char| {
-        is_quoted ^= c == '"';
-        !is_quoted && c == char::from(delimiter)
-    };
-    let names = line.split(ends_name).map(|name| fold_name(name.trim().trim_matches('"')));
-    names.filter(|name| !name.is_empty()).collect()
-}
-
-/// The first line with the most `wanted` names, or else the first that has anything on it. A single name may be a
-/// value in a row, so it displaces only a line with another number of fields.
-fn find_header(text: &str, by_name: u8, wanted: &[&str]) -> Start {
-    let wanted: HashSet<String> = wanted.iter().map(|name| fold_name(name)).collect();
-    let offset = |line: &str| line.as_ptr().addr() - text.as_ptr().addr();
-    let mut lines = text.lines().filter(|line| line.contains(char::is_alphanumeric)).take(SEARCHED_LINES).peekable();
-    let declared = lines.next_if(|line| line.trim_start_matches('"').to_lowercase().starts_with("sep="));
-    let declared = declared.and_then(|line| line.split_once('=')?.1.bytes().next()).filter(u8::is_ascii);
-    let delimiters = declared.map_or(DELIMITERS.to_vec(), |delimiter| vec![delimiter]);
-
-    let candidates = lines.map(|line| {
-        let rank = |delimiter: u8| {
-            let (names, unquoted) = (names(line, delimiter), line.split('"').step_by(2).collect::<String>());
-            let known = wanted.iter().filter(|name| names.contains(name)).count();
-            // A header of one column shows no delimiter, so the file's name decides.
-            (known, unquoted.matches(char::from(delimiter)).count(), delimiter == by_name)
-        };
-        let delimiter = delimiters.iter().copied().max_by_key(|&delimiter| rank(delimiter)).unwrap_or(by_name);
-        (rank(delimiter).0, names(line, delimiter).len(), Start { offset: offset(line), delimiter })
-    });
-    let best = candidates
-        .reduce(|best, other| if other.0 > best.0 && (other.0 > 1 || other.1 != best.1) { other } else { best });
-    best.map_or(Start { offset: text.len(), delimiter: by_name }, |(.., start)| start)
-}
-
-/// The text without the spaces around its fields, which the reader would keep and which would hide a quote from it.
-/// The reader also passes over a quote that is never closed or has text after it; here that gives its offset.
-fn tidy(text: &str, delimiter: char) -> std::result::Result<String, (usize, &'static str)> {
-    let (mut tidied, mut rest, ends) = (String::with_capacity(text.len()), text, [delimiter, '\r', '\n']);
-    while !rest.is_empty() {
-        // More than one space before an unquoted value may be the indentation of code.
-        rest = match rest.trim_start_matches(' ') {
-            bare if bare.starts_with('"') || rest.len() - bare.len() == 1 => bare,
-            _ => rest,
-        };
-        let (offset, mut quoted) = (text.len() - rest.len(), 0);
-        while rest[quoted..].starts_with('"') {
-            quoted += 2 + rest[quoted + 1..].find('"').ok_or((offset, "a quote is opened and never closed"))?;
-        }
-        let end = rest[quoted..].find(ends).map_or(rest.len(), |end| quoted + end);
-        let field = rest[..end].trim_end_matches(' ');
-        if quoted > 0 && field.len() > quoted {
-            return Err((offset, "text follows the quote that closes a value"));
-        }
-        let next = rest.len().min(end + 1);
-        tidied.extend([field, &rest[end..next]]);
-        rest = &rest[next..];
+    // Trimming moves no line, so lines are counted in the text to which the reader's offsets refer.
+    let whole_text = format!("{preamble}{}", table.text);
+    let mut line_counter = LineCounter::new(path, &whole_text);
+    if let Some(title) = find_title(preamble) {
+        let location = line_counter.location_at(header_offset);
+        monitor.warning(&format!("{location}: this is taken as the header; {} above it is left out", excerpt(title)));
     }
-    Ok(tidied)
+
+    let mut builder = ReaderBuilder::new();
+    builder.delimiter(delimiter).quoting(table.uses_quoting).has_headers(false).flexible(true);
+    budget.check(measure(&builder, &table.text))?;
+
+    let mut header: Option<StringRecord> = None;
+    let mut rows = Vec::new();
+    for record in builder.from_reader(table.text.as_bytes()).into_records() {
+        let record = record.map_err(|cause| Error::input(path.display(), cause, "save the file as CSV again"))?;
+        if record.iter().all(is_blank) {
+            continue;
+        }
+        // The reader's position is before any empty lines that precede the record.
+        let position = record.position().map_or(0, |position| position.byte() as usize);
+        let text_from_record = table.text[position..].trim_start_matches(['\r', '\n']);
+        let location = line_counter.location_at(whole_text.len() - text_from_record.len());
+        match &header {
+            None => {
+                check_unique_names(&record, &location)?;
+                header = Some(record);
+            }
+            Some(header) if repeats_header(&record, header) => {
+                monitor.warning(&format!("{location}: the header is repeated, and left out"));
+            }
+            Some(header) => rows.push(build_row(header, &record, location, delimiter)?),
+        }
+    }
+    check_no_totals_row(&rows)?;
+    Ok(rows)
 }
 
-/// Whether every line is a whole row of tab-separated fields, though a quote in one is not closed on that line.
-fn has_stray_quotes(table: &str) -> bool {
-    let lines = || table.lines().filter(|line| !line.trim().is_empty());
-    let tabs = HashSet::<usize>::from_iter(lines().map(|line| line.matches('\t').count()));
-    tabs.len() == 1 && !tabs.contains(&0) && lines().any(|line| tidy(line, '\t').is_err())
+fn prepare_table(text: &str, delimiter: u8) -> std::result::Result<PreparedTable, QuoteError> {
+    // Many programs write tabs between fields and no quoting at all, so a broken quote in such a file is just text.
+    let is_tsv = delimiter == b'\t';
+    let without_quoting = || PreparedTable { text: text.to_owned(), uses_quoting: false };
+    if is_tsv && is_tsv_with_stray_quotes(text) {
+        return Ok(without_quoting());
+    }
+    match trim_fields(text, char::from(delimiter)) {
+        Ok(trimmed) => Ok(PreparedTable { text: trimmed, uses_quoting: true }),
+        Err(_) if is_tsv => Ok(without_quoting()),
+        Err(error) => Err(error),
+    }
 }
 
-fn size(reader: &ReaderBuilder, table: &str) -> Size {
-    let mut reader = reader.from_reader(table.as_bytes());
+/// Returns the first line above the header that has text on it, other than Excel's `sep=`.
+fn find_title(preamble: &str) -> Option<&str> {
+    preamble.lines().find(|line| line.contains(char::is_alphanumeric) && !fold_name(line).contains("sep="))
+}
+
+/// Measures a table without building its rows.
+fn measure(builder: &ReaderBuilder, text: &str) -> TableSize {
+    let mut reader = builder.from_reader(text.as_bytes());
     let mut record = ByteRecord::new();
-    let mut size = Size { text_bytes: table.len() as u64, ..Size::default() };
+    let mut size = TableSize { text_bytes: text.len() as u64, ..TableSize::default() };
     let mut header_bytes = None;
     // Any error comes again when the rows are read.
     while reader.read_byte_record(&mut record).unwrap_or(false) {
+        let record_bytes = record.as_slice().len() as u64;
+        if record_bytes == 0 {
+            continue;
+        }
         match header_bytes {
-            _ if record.as_slice().is_empty() => {}
-            None => header_bytes = Some(record.as_slice().len() as u64),
+            None => header_bytes = Some(record_bytes),
             Some(header_bytes) => {
                 size.rows += 1;
                 size.values += record.len() as u64;
+                // Each row gets its own copy of the column names.
                 size.text_bytes += header_bytes;
             }
         }
@@ -118,97 +120,60 @@ fn size(reader: &ReaderBuilder, table: &str) -> Size {
     size
 }
 
-pub fn read(
-    path: &Path,
-    text: &str,
-    by_name: u8,
-    wanted: &[&str],
-    allowance: &Allowance,
-    monitor: &dyn Monitor,
-) -> Result<Vec<Row>> {
-    let Start { offset, delimiter } = find_header(text, by_name, wanted);
-    let (above, table) = text.split_at(offset);
-    let (table, quoting) = match tidy(table, delimiter.into()) {
-        _ if delimiter == b'\t' && has_stray_quotes(table) => (table.to_owned(), false),
-        Ok(tidied) => (tidied, true),
-        // Many programs write tabs between fields and no quoting at all, so a quote is then just text.
-        Err(_) if delimiter == b'\t' => (table.to_owned(), false),
-        Err((at, problem)) => {
-            let remedy = "put the whole value in quotes, and write a quote within it as \"\"";
-            return Err(Error::input(Lines::new(path, text).place(offset + at), problem, remedy));
-        }
-    };
-    let whole = format!("{above}{table}");
-    let mut lines = Lines::new(path, &whole);
-    if let Some(title) =
-        above.lines().find(|line| line.contains(char::is_alphanumeric) && !fold_name(line).contains("sep="))
-    {
-        let place = lines.place(offset);
-        monitor.warning(&format!("{place}: this is taken as the header; {} above it is left out", excerpt(title)));
-    }
-
-    let mut reader = ReaderBuilder::new();
-    reader.delimiter(delimiter).quoting(quoting).has_headers(false).flexible(true);
-    allowance.check(size(&reader, &table))?;
-    let (mut header, mut rows) = (None::<StringRecord>, Vec::new());
-    for record in reader.from_reader(table.as_bytes()).into_records() {
-        let record = record.map_err(|cause| Error::input(path.display(), cause, "save the file as CSV again"))?;
-        let start = record.position().map_or(0, |position| position.byte() as usize);
-        let place = lines.place(whole.len() - table[start..].trim_start_matches(['\r', '\n']).len());
-        match &header {
-            _ if record.iter().all(|field| field.trim().is_empty()) => {}
-            None => header = Some(check_header(record, &place)?),
-            Some(header) if record.iter().map(|name| name.trim_matches(['\u{feff}', '"'])).eq(header) => {
-                monitor.warning(&format!("{place}: the header is repeated, and left out"))
-            }
-            Some(header) => rows.push(row(header, &record, place, delimiter)?),
-        }
-    }
-    check_no_total(&rows).map(|()| rows)
+fn is_blank(field: &str) -> bool {
+    field.trim().is_empty()
 }
 
-fn check_header(header: StringRecord, place: &RowLocation) -> Result<StringRecord> {
+fn check_unique_names(header: &StringRecord, location: &RowLocation) -> Result<()> {
     let mut seen = HashSet::new();
-    match header.iter().map(str::trim).find(|name| !name.is_empty() && !seen.insert(*name)) {
-        Some(name) => {
-            Err(Error::input(place, format!("the header names `{name}` twice"), "give each column its own name"))
+    for name in header.iter().map(str::trim) {
+        if !name.is_empty() && !seen.insert(name) {
+            let problem = format!("the header names `{name}` twice");
+            return Err(Error::input(location, problem, "give each column its own name"));
         }
-        None => Ok(header),
     }
+    Ok(())
 }
 
-/// Empty fields at the end, of the header or of the row, need not match.
-fn row(header: &StringRecord, record: &StringRecord, place: RowLocation, delimiter: u8) -> Result<Row> {
-    let is_spare = |of: &StringRecord, from: usize| of.iter().skip(from).all(|field| field.trim().is_empty());
-    let named = (0..header.len()).rfind(|&column| !header[column].trim().is_empty()).map_or(0, |last| last + 1);
-    if record.len() < named || !is_spare(record, named) {
-        if let Some(mark) =
-            diagnose_paste_artifact(&record[0]).filter(|_| record.len() == 1 && record[0].starts_with('`'))
-        {
-            return Err(Error::input(place, mark, "remove it"));
+/// Files that were joined end to end repeat the header, perhaps after a byte order mark that hides its first quote.
+fn repeats_header(record: &StringRecord, header: &StringRecord) -> bool {
+    record.iter().map(|field| field.trim_matches(['\u{feff}', '"'])).eq(header)
+}
+
+/// Pairs a record's fields with the header's names. Blank fields at the end of either need no partner.
+fn build_row(header: &StringRecord, record: &StringRecord, location: RowLocation, delimiter: u8) -> Result<Row> {
+    let num_columns = header.len() - header.iter().rev().take_while(|name| is_blank(name)).count();
+    let has_extra_values = !record.iter().skip(num_columns).all(is_blank);
+    if record.len() < num_columns || has_extra_values {
+        let may_be_code_fence = record.len() == 1 && record[0].starts_with('`');
+        if may_be_code_fence && let Some(diagnosis) = diagnose_paste_artifact(&record[0]) {
+            return Err(Error::input(location, diagnosis, "remove it"));
         }
-        let problem = format!("the row has {} fields, but the header has {named}", record.len());
-        let remedy = format!("name every column, and put quotes around a value that holds {:?}", char::from(delimiter));
-        return Err(Error::input(place, problem, remedy));
+        let problem = format!("the row has {} fields, but the header has {num_columns}", record.len());
+        let help = format!("name every column, and put quotes around a value that holds {:?}", char::from(delimiter));
+        return Err(Error::input(location, problem, help));
     }
-    let fields = header.iter().zip(record).take(named);
-    let fields = fields.map(|(name, value)| (name.trim().to_owned(), value.replace("\r\n", "\n").into()));
-    Ok(Row { location: place, fields: fields.collect() })
+    let columns = header.iter().zip(record).take(num_columns);
+    let fields = columns.map(|(name, value)| (name.trim().to_owned(), value.replace("\r\n", "\n").into())).collect();
+    Ok(Row { location, fields })
 }
 
 /// Refuses a last row that only adds up the others, since it would pass for an example.
-fn check_no_total(rows: &[Row]) -> Result<()> {
-    let [others @ .., last] = rows else { return Ok(()) };
-    let number = |row: &Row, column: &str| row.fields[column].as_str()?.parse::<f64>().ok();
-    let is_sum = |column: &String| {
-        let sum: Option<f64> = others.iter().map(|row| number(row, column)).sum();
-        sum.zip(number(last, column))
-            .is_some_and(|(sum, own)| others.len() > 1 && (sum - own).abs() <= 1e-6 * sum.abs())
-    };
-    let is_called_total =
-        |text: &str| ["total", "totals", "sum", "grand total"].contains(&fold_name(text).trim_end_matches(':'));
-    if last.fields.values().filter_map(|value| value.as_str()).any(is_called_total) && last.fields.keys().any(is_sum) {
+fn check_no_totals_row(rows: &[Row]) -> Result<()> {
+    const TOTALS_LABELS: [&str; 4] = ["total", "totals", "sum", "grand total"];
+    let Some((last, others)) = rows.split_last() else { return Ok(()) };
+    let is_totals_label = |text: &str| TOTALS_LABELS.contains(&fold_name(text).trim_end_matches(':'));
+    let has_totals_label = last.fields.values().filter_map(Value::as_str).any(is_totals_label);
+    if has_totals_label && others.len() > 1 && last.fields.keys().any(|column| is_sum_of(last, others, column)) {
         return Err(Error::input(&last.location, "this is a row of totals, not an example", "remove it"));
     }
     Ok(())
+}
+
+/// Returns whether `row` has, in this `column`, the sum of the numbers that all `others` have there.
+fn is_sum_of(row: &Row, others: &[Row], column: &str) -> bool {
+    let number_in = |row: &Row| row.fields[column].as_str()?.parse::<f64>().ok();
+    let Some(value) = number_in(row) else { return false };
+    let Some(sum) = others.iter().map(number_in).sum::<Option<f64>>() else { return false };
+    (sum - value).abs() <= 1e-6 * sum.abs()
 }

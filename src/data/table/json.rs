@@ -1,4 +1,4 @@
-//! JSON: one array of objects, or objects one after another, usually each on its line.
+//! Reads JSON: one array of objects, or objects one after another, usually each on its own line (JSONL).
 
 use std::collections::HashMap;
 use std::path::Path;
@@ -6,33 +6,69 @@ use std::path::Path;
 use serde_json::value::RawValue;
 use serde_json::{Map, Value};
 
-use super::{Allowance, Lines, Row, RowLocation, Size};
+use super::location::{LineCounter, RowLocation};
+use super::memory::{MemoryBudget, TableSize};
+use super::row::Row;
 use crate::util::error::{Error, Result};
 use crate::util::text::diagnose_paste_artifact;
 
-const REMEDY: &str = "write one whole object like {\"text\": \"...\"} on each line, or one JSON array of them";
+const HELP: &str = "write one whole object like {\"text\": \"...\"} on each line, or one JSON array of them";
+const BYTE_ORDER_MARK: char = '\u{feff}';
 
-/// Whether text of no known format is JSON, and not prose that opens with a bracket.
-pub fn begins(text: &str) -> bool {
-    let marks: String = text.chars().filter(|c| !c.is_whitespace()).take(2).collect();
-    marks == "{\"" || marks == "[{"
+/// Returns whether text of no known format is JSON, and not prose that opens with a bracket.
+pub fn looks_like_json(text: &str) -> bool {
+    let first_two: String = text.chars().filter(|c| !c.is_whitespace()).take(2).collect();
+    first_two == "{\"" || first_two == "[{"
 }
 
-/// Counts the punctuation outside of strings. Text that is not valid JSON is left for the parser to refuse.
-pub fn size(text: &str) -> Size {
-    let row_depth = usize::from(text.trim_start().starts_with('['));
-    let mut size = Size { text_bytes: text.len() as u64, ..Size::default() };
-    let mut depth = 0usize;
+pub fn read_rows(path: &Path, text: &str, budget: &MemoryBudget) -> Result<Vec<Row>> {
+    budget.check(measure(text))?;
+    let mut line_counter = LineCounter::new(path, text);
+    let mut rows = Vec::new();
+    let first_line = text.trim_start().lines().next().unwrap_or_default().trim();
+    if first_line.starts_with('[') {
+        let array: Vec<&RawValue> = serde_json::from_str(text).map_err(|cause| syntax_error(path, text, cause))?;
+        for (index, element) in array.into_iter().enumerate() {
+            let location = RowLocation { index: Some(index), ..line_counter.location_of(element.get()) };
+            rows.push(parse_row(element.get(), location)?);
+        }
+    } else if first_line == "{" {
+        // The objects are pretty-printed, so each spans several lines.
+        for object in serde_json::Deserializer::from_str(text).into_iter::<&RawValue>() {
+            let json = object.map_err(|cause| syntax_error(path, text, cause))?.get();
+            rows.push(parse_row(json, line_counter.location_of(json))?);
+        }
+    } else {
+        for line in text.lines() {
+            // Files that were joined end to end may have a byte order mark in the middle.
+            let json = line.trim_start_matches(BYTE_ORDER_MARK);
+            if !json.trim().is_empty() {
+                rows.push(parse_row(json, line_counter.location_of(json))?);
+            }
+        }
+    }
+    Ok(rows)
+}
+
+/// Measures a table by counting the punctuation outside of strings. Invalid JSON is left for the parser to refuse.
+pub fn measure(text: &str) -> TableSize {
+    // The depth of nesting at which a bracket opens a row.
+    let row_depth = if text.trim_start().starts_with('[') { 1 } else { 0 };
+    let mut size = TableSize { text_bytes: text.len() as u64, ..TableSize::default() };
+    let mut depth: usize = 0;
     let mut is_in_string = false;
     let mut bytes = text.bytes();
     while let Some(byte) = bytes.next() {
         match byte {
             b'"' => is_in_string = !is_in_string,
-            b'\\' if is_in_string => _ = bytes.next(),
+            b'\\' if is_in_string => {
+                let _escaped = bytes.next();
+            }
             _ if is_in_string => {}
             b'{' | b'[' => {
                 size.rows += u64::from(depth == row_depth);
                 size.containers += u64::from(depth > row_depth);
+                // This counts the first entry, and the commas count the others.
                 size.values += u64::from(depth >= row_depth);
                 depth += 1;
             }
@@ -44,54 +80,47 @@ pub fn size(text: &str) -> Size {
     size
 }
 
-pub fn read(path: &Path, text: &str, allowance: &Allowance) -> Result<Vec<Row>> {
-    allowance.check(size(text))?;
-    let (mut lines, first) = (Lines::new(path, text), text.trim_start().lines().next().unwrap_or_default().trim());
-    let invalid = |cause: serde_json::Error| {
-        let line = text.lines().nth(cause.line().saturating_sub(1)).unwrap_or_default();
-        let problem =
-            diagnose_paste_artifact(line).map_or_else(|| format!("it is not valid JSON: {cause}"), str::to_owned);
-        Error::input(format!("{}, line {}", path.display(), cause.line()), problem, REMEDY)
-    };
-    if first.starts_with('[') {
-        let rows: Vec<&RawValue> = serde_json::from_str(text).map_err(invalid)?;
-        let rows = rows.into_iter().map(RawValue::get).enumerate();
-        rows.map(|(index, json)| parse(json, RowLocation { index: Some(index), ..lines.place_of(json) })).collect()
-    } else if first == "{" {
-        let rows = serde_json::Deserializer::from_str(text).into_iter::<&RawValue>();
-        rows.map(|row| row.map(RawValue::get).map_err(invalid).and_then(|json| parse(json, lines.place_of(json))))
-            .collect()
-    } else {
-        // Files that were joined end to end may have a byte order mark in the middle.
-        let rows = text.lines().map(|line| line.trim_start_matches('\u{feff}')).filter(|line| !line.trim().is_empty());
-        rows.map(|json| parse(json, lines.place_of(json))).collect()
+fn parse_row(json: &str, location: RowLocation) -> Result<Row> {
+    match serde_json::from_str(json) {
+        Ok(Value::Object(mut fields)) => {
+            keep_long_integers(json, &mut fields);
+            Ok(Row { location, fields })
+        }
+        Ok(_) => Err(Error::input(location, "the row is not a JSON object", HELP)),
+        Err(cause) => {
+            let reason = match diagnose_paste_artifact(json) {
+                Some(diagnosis) => diagnosis.to_owned(),
+                None if json.trim_end().ends_with("},") => "a comma follows it".to_owned(),
+                None => cause.to_string().replace("line 1 column", "column"),
+            };
+            Err(Error::input(location, format!("the row is not valid JSON: {reason}"), HELP))
+        }
     }
 }
 
-/// Turns an integer of more than 64 bits into text, where a float would lose its last digits.
+/// Replaces each integer of more than 64 bits by its digits as text, since as a float it would lose the last of them.
 fn keep_long_integers(json: &str, fields: &mut Map<String, Value>) {
-    let is_long = |value: &Value| value.is_f64() && value.as_f64().is_some_and(|number| number.abs() > 9e18);
-    if !fields.values().any(is_long) {
+    let is_huge_float = |value: &Value| value.is_f64() && value.as_f64().is_some_and(|number| number.abs() > 9e18);
+    if !fields.values().any(is_huge_float) {
         return;
     }
-    let written: HashMap<String, &RawValue> = serde_json::from_str(json).unwrap_or_default();
-    for (name, value) in fields.iter_mut().filter(|(_, value)| is_long(value)) {
-        if let Some(digits) = written.get(name).map(|raw| raw.get()).filter(|text| !text.contains(['.', 'e', 'E'])) {
-            *value = digits.into();
+    let raw_fields: HashMap<String, &RawValue> = serde_json::from_str(json).unwrap_or_default();
+    for (name, value) in fields {
+        if is_huge_float(value)
+            && let Some(raw) = raw_fields.get(name)
+            && !raw.get().contains(['.', 'e', 'E'])
+        {
+            *value = raw.get().into();
         }
     }
 }
 
-fn parse(json: &str, place: RowLocation) -> Result<Row> {
-    let problem = match (serde_json::from_str(json), diagnose_paste_artifact(json)) {
-        (Ok(Value::Object(mut fields)), _) => {
-            keep_long_integers(json, &mut fields);
-            return Ok(Row { location: place, fields });
-        }
-        (Ok(_), _) => "the row is not a JSON object".into(),
-        (Err(_), Some(mark)) => format!("the row is not valid JSON: {mark}"),
-        (Err(_), None) if json.trim_end().ends_with("},") => "the row is not valid JSON: a comma follows it".into(),
-        (Err(cause), None) => format!("the row is not valid JSON: {cause}").replace("line 1 column", "column"),
+/// Returns the error for a syntax error in a file that is parsed whole.
+fn syntax_error(path: &Path, text: &str, cause: serde_json::Error) -> Error {
+    let line = text.lines().nth(cause.line().saturating_sub(1)).unwrap_or_default();
+    let problem = match diagnose_paste_artifact(line) {
+        Some(diagnosis) => diagnosis.to_owned(),
+        None => format!("it is not valid JSON: {cause}"),
     };
-    Err(Error::input(place, problem, REMEDY))
+    Error::input(format!("{}, line {}", path.display(), cause.line()), problem, HELP)
 }

@@ -1,104 +1,125 @@
-//! Parquet, with its lists and groups as JSON has them.
+//! Reads Parquet, with its lists and groups as JSON lists and objects.
 
+use std::fmt::Display;
 use std::path::Path;
 use std::sync::Arc;
 
-use parquet::errors::ParquetError;
 use parquet::file::metadata::ParquetMetaData;
 use parquet::file::reader::{FileReader, SerializedFileReader};
 use parquet::record::reader::RowIter;
 use parquet::record::{Field, Row as Record};
 use serde_json::{Map, Value};
 
-use super::{Allowance, Row, RowLocation, Size};
+use super::location::RowLocation;
+use super::memory::{MemoryBudget, TableSize};
+use super::row::Row;
 use crate::util::error::{Error, Result};
 use crate::util::limits;
 use crate::util::panics::catch_panic;
 
-pub fn read(path: &Path, content: Vec<u8>, allowance: &Allowance) -> Result<Vec<Row>> {
-    let file = Arc::<Path>::from(path);
-    let packed = content.len() as u64;
-    let read = || -> std::result::Result<Result<Vec<Row>>, ParquetError> {
-        let reader = SerializedFileReader::new(bytes::Bytes::from(content))?;
-        let sizes = reader
-            .metadata()
-            .row_groups()
-            .iter()
-            .map(|group| group.total_byte_size().max(group.num_rows()).unsigned_abs());
-        if let Err(refusal) = limits::check_decompressed(path.display(), sizes.fold(0, u64::saturating_add), packed) {
-            return Ok(Err(refusal));
-        }
-        let declared = size(reader.metadata());
-        if let Err(refusal) = allowance.check(declared) {
-            return Ok(Err(refusal));
-        }
-        let records = RowIter::from_file_into(Box::new(reader)).enumerate();
-        let place = |index| RowLocation { file: Arc::clone(&file), line: None, index: Some(index) };
-        // A dictionary can stand for far more text than the sizes above tell.
-        let (mut rows, mut bytes) = (Vec::new(), 0);
-        for (index, record) in records {
-            let row = Row { location: place(index), fields: fields(&record?) };
-            bytes += row.bytes();
-            let found = Size { text_bytes: declared.text_bytes.max(bytes), ..declared };
-            if let Err(refusal) = limits::check_decompressed(path.display(), bytes, packed).and(allowance.check(found))
-            {
-                return Ok(Err(refusal));
-            }
-            rows.push(row);
-        }
-        Ok(Ok(rows))
-    };
-    let cause = match catch_panic(read) {
-        Some(Ok(rows)) => return rows,
-        Some(Err(cause)) => cause.to_string(),
-        None => "it is damaged, or has a column of a rare type".into(),
-    };
-    let remedy = "fetch or copy it again, or save the columns that you need as JSONL";
-    Err(Error::input(path.display(), format!("it cannot be read as Parquet: {cause}"), remedy))
+/// The parts of the column path of a list's elements, as in `name.list.element`.
+const LIST_PATH_LEN: usize = 3;
+
+pub fn read_rows(path: &Path, content: Vec<u8>, budget: &MemoryBudget) -> Result<Vec<Row>> {
+    // The `parquet` crate panics on some input.
+    catch_panic(|| decode_rows(path, content, budget))
+        .unwrap_or_else(|| Err(unreadable_error(path, "it is damaged, or has a column of a rare type")))
 }
 
-/// As the file's footer declares it.
-fn size(metadata: &ParquetMetaData) -> Size {
-    let add = |sum: &mut u64, term: u64| *sum = sum.saturating_add(term);
-    let mut size = Size::default();
+fn decode_rows(path: &Path, content: Vec<u8>, budget: &MemoryBudget) -> Result<Vec<Row>> {
+    let file_bytes = content.len() as u64;
+    let reader =
+        SerializedFileReader::new(bytes::Bytes::from(content)).map_err(|cause| unreadable_error(path, cause))?;
+    limits::check_decompressed(path.display(), declared_decompressed_bytes(reader.metadata()), file_bytes)?;
+    let declared_size = declared_size(reader.metadata());
+    budget.check(declared_size)?;
+
+    let file = Arc::<Path>::from(path);
+    let mut rows = Vec::new();
+    let mut text_bytes = 0;
+    for (index, record) in RowIter::from_file_into(Box::new(reader)).enumerate() {
+        let record = record.map_err(|cause| unreadable_error(path, cause))?;
+        let location = RowLocation { file: Arc::clone(&file), line: None, index: Some(index) };
+        let row = Row { location, fields: record_to_json(&record) };
+        // A dictionary-encoded column can stand for far more text than the footer declares, so the checks are repeated.
+        text_bytes += row.text_bytes();
+        limits::check_decompressed(path.display(), text_bytes, file_bytes)?;
+        budget.check(TableSize { text_bytes: declared_size.text_bytes.max(text_bytes), ..declared_size })?;
+        rows.push(row);
+    }
+    Ok(rows)
+}
+
+fn unreadable_error(path: &Path, cause: impl Display) -> Error {
+    let help = "fetch or copy it again, or save the columns that you need as JSONL";
+    Error::input(path.display(), format!("it cannot be read as Parquet: {cause}"), help)
+}
+
+/// Returns the size of the decompressed data according to the footer, counting at least one byte for each row.
+fn declared_decompressed_bytes(metadata: &ParquetMetaData) -> u64 {
+    let mut total: u64 = 0;
     for group in metadata.row_groups() {
-        add(&mut size.rows, group.num_rows().unsigned_abs());
+        total = total.saturating_add(group.total_byte_size().max(group.num_rows()).unsigned_abs());
+    }
+    total
+}
+
+/// Returns the size of the table according to the footer.
+fn declared_size(metadata: &ParquetMetaData) -> TableSize {
+    let mut size = TableSize::default();
+    for group in metadata.row_groups() {
+        size.rows = size.rows.saturating_add(group.num_rows().unsigned_abs());
         for column in group.columns() {
-            let values = column.num_values().unsigned_abs();
-            let path = column.column_path().parts();
-            // A list takes three parts of a path, and a longer path is that of a field of the objects in one.
-            if path.len() > 3 {
-                add(&mut size.containers, values / 2);
+            let num_values = column.num_values().unsigned_abs();
+            size.values = size.values.saturating_add(num_values);
+
+            // A longer path is that of a field of the objects in a list. Each object is taken to have two fields.
+            let column_path = column.column_path().parts();
+            if column_path.len() > LIST_PATH_LEN {
+                size.containers = size.containers.saturating_add(num_values / 2);
             }
-            let name_bytes = path.last().map_or(0, String::len) as u64;
-            let own_bytes = column.unencoded_byte_array_data_bytes().unwrap_or(column.uncompressed_size());
-            add(&mut size.values, values);
-            add(&mut size.text_bytes, values.saturating_mul(name_bytes));
-            add(&mut size.text_bytes, own_bytes.unsigned_abs());
+
+            let name_bytes = num_values.saturating_mul(column_path.last().map_or(0, String::len) as u64);
+            let value_bytes = column.unencoded_byte_array_data_bytes().unwrap_or(column.uncompressed_size());
+            size.text_bytes = size.text_bytes.saturating_add(name_bytes).saturating_add(value_bytes.unsigned_abs());
         }
     }
     size
 }
 
-fn fields(record: &Record) -> Map<String, Value> {
-    record.get_column_iter().map(|(name, field)| (name.clone(), value(field))).collect()
+fn record_to_json(record: &Record) -> Map<String, Value> {
+    record.get_column_iter().map(|(name, field)| (name.clone(), field_to_json(field))).collect()
 }
 
-fn value(field: &Field) -> Value {
-    let key = |field: &Field| value(field).as_str().map_or_else(|| field.to_string(), str::to_owned);
+fn field_to_json(field: &Field) -> Value {
     match field {
         Field::Null => Value::Null,
         Field::Bool(flag) => (*flag).into(),
         Field::Str(text) => text.clone().into(),
         Field::Bytes(bytes) => bytes.as_utf8().ok().into(),
-        // Through its text, or 0.1 would become 0.10000000149.
+        // An f32 goes through its text, or 0.1 would become 0.10000000149.
         Field::Float(number) => number.to_string().parse::<f64>().ok().into(),
         Field::Double(number) => (*number).into(),
         // Every group of a column has all the keys that any has, with null for those that it lacked.
-        Field::Group(record) => fields(record).into_iter().filter(|(_, value)| !value.is_null()).collect(),
-        Field::ListInternal(list) => list.elements().iter().map(value).collect(),
-        Field::MapInternal(map) => map.entries().iter().map(|(name, field)| (key(name), value(field))).collect(),
-        // Whole numbers, decimals, dates and times.
-        other => other.to_string().parse().map_or_else(|_| other.to_string().into(), Value::Number),
+        Field::Group(record) => record_to_json(record).into_iter().filter(|(_, value)| !value.is_null()).collect(),
+        Field::ListInternal(list) => list.elements().iter().map(field_to_json).collect(),
+        Field::MapInternal(map) => {
+            map.entries().iter().map(|(key, value)| (map_key(key), field_to_json(value))).collect()
+        }
+        // Integers and decimals become numbers, and dates and times become text.
+        other => {
+            let text = other.to_string();
+            match text.parse() {
+                Ok(number) => Value::Number(number),
+                Err(_) => Value::String(text),
+            }
+        }
+    }
+}
+
+fn map_key(key: &Field) -> String {
+    match field_to_json(key) {
+        Value::String(text) => text,
+        _ => key.to_string(),
     }
 }

@@ -1,14 +1,36 @@
-use super::*;
+//! Tests that every format gives the same rows, and that a bad row is reported with its location.
 
-fn read(name: &str, content: impl AsRef<[u8]>) -> Result<Vec<(String, String)>> {
-    let folder = tempfile::tempdir().unwrap();
-    std::fs::write(folder.path().join(name), content).unwrap();
-    let table = Table::read(&folder.path().join(name), &["text", "label"], &())?;
-    table.rows.iter().map(|row| Ok((row.non_blank_text("text")?, row.non_blank_text("label")?))).collect()
+use std::path::Path;
+
+use super::memory::{MemoryBudget, TableSize};
+use super::{Table, csv_header, json, plain_text};
+use crate::util::error::Result;
+
+#[derive(Debug, PartialEq)]
+struct Example {
+    text: String,
+    label: String,
 }
 
-fn expected() -> [(String, String); 2] {
-    [("a, \"b\"\nc".into(), "1".into()), ("é".into(), "2".into())]
+fn example(text: &str, label: &str) -> Example {
+    Example { text: text.to_owned(), label: label.to_owned() }
+}
+
+/// Writes a file of this name and content, and reads its columns `text` and `label`.
+fn read(name: &str, content: impl AsRef<[u8]>) -> Result<Vec<Example>> {
+    let dir = tempfile::tempdir().unwrap();
+    let path = dir.path().join(name);
+    std::fs::write(&path, content).unwrap();
+    let mut examples = Vec::new();
+    for row in Table::read(&path, &["text", "label"], &())?.rows {
+        examples.push(Example { text: row.non_blank_text("text")?, label: row.non_blank_text("label")? });
+    }
+    Ok(examples)
+}
+
+/// Returns the rows that the files of every format hold.
+fn expected_rows() -> [Example; 2] {
+    [example("a, \"b\"\nc", "1"), example("é", "2")]
 }
 
 fn fixture(name: &str) -> Vec<u8> {
@@ -34,14 +56,14 @@ fn every_text_format_gives_the_same_rows() {
         ("a.tsv", format!("text\tlabel\n{VALUE}\t1\né\t2\n")),
         ("a.txt", format!("text\tlabel\n{VALUE}\t1\né\t2\n")),
     ] {
-        assert_eq!(read(name, &content).unwrap(), expected(), "{content}");
+        assert_eq!(read(name, &content).unwrap(), expected_rows(), "{content}");
     }
 }
 
 #[test]
-fn parquet_gives_them_too_and_damage_is_an_error() {
+fn parquet_gives_the_same_rows_and_damage_is_an_error() {
     let content = fixture("rows.parquet");
-    assert_eq!(read("a.parquet", &content).unwrap(), expected());
+    assert_eq!(read("a.parquet", &content).unwrap(), expected_rows());
     assert!(read("a.parquet", &content[..content.len() - 9]).unwrap_err().to_string().contains("as Parquet"));
     let refused = (4..content.len()).step_by(7).filter(|&index| {
         let mut damaged = content.clone();
@@ -54,16 +76,16 @@ fn parquet_gives_them_too_and_damage_is_an_error() {
 #[test]
 fn quotes_in_an_unquoted_tsv_are_text() {
     let rows = read("a.tsv", "text\tlabel\n\"Great\" film\t1\n\"so\t2\n").unwrap();
-    assert_eq!(rows, [("\"Great\" film".into(), "1".into()), ("\"so".into(), "2".into())]);
+    assert_eq!(rows, [example("\"Great\" film", "1"), example("\"so", "2")]);
 }
 
 #[test]
 fn what_only_looks_like_structure_is_text() {
     assert_eq!(read("a.tsv", "text\tlabel\n\"so\t1\nsize 5\"\t2\n").unwrap().len(), 2);
-    assert_eq!(read("a.csv", "label,text\n1,    return x\n").unwrap()[0].0, "    return x");
+    assert_eq!(read("a.csv", "label,text\n1,    return x\n").unwrap()[0].text, "    return x");
     let listed = read("a.csv", "said,intent\n\"a, text, label, b\",c\n").unwrap_err().to_string();
     assert!(listed.contains("line 2: `text` is missing"), "{listed}");
-    assert!(!delimited::begins("It holds images, text, and video.", &["text"]));
+    assert!(!csv_header::starts_with_header("It holds images, text, and video.", &["text"]));
     assert!(
         read("a.csv", "said,intent\nwho,label\na,b\n").unwrap_err().to_string().contains("line 2: `text` is missing")
     );
@@ -72,8 +94,10 @@ fn what_only_looks_like_structure_is_text() {
 #[test]
 fn plain_text_is_read_by_paragraph() {
     let path = Path::new("a.txt");
-    let rows = paragraphs(path, "[1] One\r\ntwo\r\n \r\n\r\nThree\n", &Allowance::new(path, None).unwrap()).unwrap();
-    let found = Vec::from_iter(rows.iter().map(|row| format!("{}: {}", row.location, row.text("text").unwrap())));
+    let budget = MemoryBudget::new(path, None).unwrap();
+    let rows = plain_text::read_paragraphs(path, "[1] One\r\ntwo\r\n \r\n\r\nThree\n", &budget).unwrap();
+    let found: Vec<String> =
+        rows.iter().map(|row| format!("{}: {}", row.location, row.text("text").unwrap())).collect();
     assert_eq!(found, ["a.txt, line 1: [1] One\ntwo", "a.txt, line 5: Three"]);
 }
 
@@ -120,9 +144,12 @@ fn a_parquet_dictionary_cannot_stand_for_endless_text() {
 }
 
 #[test]
-fn json_is_counted_alike_as_lines_and_as_an_array() {
+fn json_is_measured_alike_as_lines_and_as_an_array() {
     let row = r#"{"text": "a, {b} \" [", "turns": [{"role": "user", "content": "c"}, 7]}"#;
     for text in [format!("{row}\n{row}\n"), format!(" [{row},\n{row}]")] {
-        assert_eq!(json::size(&text), Size { rows: 2, containers: 4, values: 12, text_bytes: text.len() as u64 });
+        assert_eq!(
+            json::measure(&text),
+            TableSize { rows: 2, containers: 4, values: 12, text_bytes: text.len() as u64 }
+        );
     }
 }

@@ -1,0 +1,11 @@
+//! Jinja chat templates, rendered as `apply_chat_template` of `transformers` renders them.
+
+mod jinja;
+mod template;
+#[cfg(test)]
+mod tests;
+mod turn_spans;
+
+pub use template::{
+    ChatTemplate, DEFAULT_TEMPLATE_NAME, PLACEHOLDER, PLAIN_TEMPLATE, TOOL_USE_TEMPLATE_NAME, example_tools,
+};
