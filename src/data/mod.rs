@@ -15,7 +15,6 @@ mod table;
 mod tests;
 mod tokenizer;
 
-pub use chat_template::ChatTemplate;
 pub use conversation::{Conversation, Message};
 pub use messages::{MESSAGE_COLUMNS, read_messages, read_tools};
 pub use sample::Sample;

@@ -123,7 +123,8 @@ fn the_template_for_tools_is_chosen_when_there_are_tools() {
     }
 
     let overridden = tiny_tokenizer().with_template("a config", &template_in_config(&config.to_string()).unwrap());
-    let with_tools = Conversation { tools: Some(json!([{ "function": { "name": "dig" } }])), ..turns(&["q"]) };
+    let with_tools =
+        Conversation { tools: Some(json!([{ "function": { "name": "dig" } }])), ..alternating_turns(&["q"]) };
     for tokenizer in [&in_config, &in_files, &overridden] {
         assert_eq!(tokenizer.template.render(&alternating_turns(&["q"]), true, &"").unwrap(), "D q");
         assert_eq!(tokenizer.template.render(&with_tools, true, &"").unwrap(), "  T dig q");
