@@ -1,21 +1,40 @@
-//! The decoder, the batches that it reads, and the families of checkpoints that map onto it.
+//! The decoder-only transformer, the batches that it reads, and the families of checkpoints that map onto it.
+//!
+//! The forward pass reads as `modeling_llama.py` does. Start at `decoder`, and go down through `layer` to `attention`,
+//! `mlp` and `moe`, and from there to `linear`, where adapters apply. `kv_cache` holds the keys and values of earlier
+//! tokens, and `gradient_checkpointing` drives the backward pass.
+//!
+//! A batch is a flat list of tokens without padding, so activations are `[rows, features]`, with a row for each token.
+//! Code that is generic over `T: MaybeAutodiff<B>` serves both inference (`T = B`) and training (`T = Autodiff<B>`).
 
-mod architecture;
+mod attention;
 mod batch;
-mod block;
+mod config;
+mod context;
 mod decoder;
-mod design;
-mod exchange;
+mod esft;
+mod expert_parallel;
 mod families;
-mod holdings;
+mod gradient_checkpointing;
+mod kv_cache;
+mod layer;
+mod linear;
 mod load;
+mod mla;
+mod mlp;
+mod moe;
+mod named_param;
+mod norm;
+mod param_specs;
 mod rope;
-mod selection;
-mod sparse;
-mod tensors;
-mod trace;
+mod router;
+mod sharding;
+mod state_dict;
+mod weight_names;
 
-pub use architecture::ModelConfig;
-pub use batch::{Batch, BlockTable, PageAllocator, common_prefix_len};
-pub use decoder::{Decoder, KvCache};
-pub use trace::TrainForward;
+pub use batch::{Batch, common_prefix_len};
+pub use config::ModelConfig;
+pub use decoder::Decoder;
+pub use gradient_checkpointing::TrainForward;
+pub use kv_cache::{BlockTable, KvCache, PageAllocator};
+pub use router::ExpertChoice;

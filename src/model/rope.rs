@@ -1,65 +1,105 @@
-//! Rotary position embeddings and their scalings.
+//! Rotary position embeddings (RoPE), and the scalings that lengthen a model's context.
 
 use std::f64::consts::TAU;
 
+use burn::tensor::Tensor;
+use burn::tensor::backend::Backend;
+
+use crate::backend::from_host;
+
 #[derive(Debug, Clone)]
 pub struct Rope {
-    /// Radians for each position, one value for each pair of a head's components.
-    frequencies: Vec<f32>,
+    /// For each pair of a head's components, the radians by which it turns from one position to the next.
+    inv_freq: Vec<f32>,
     /// Multiplies both cosine and sine.
-    amplitude: f32,
-    /// What DeepSeek multiplies all scores by under this scaling.
-    pub sharpening: f32,
+    attention_factor: f32,
+    /// What DeepSeek multiplies all attention scores by under YaRN: the square of its `mscale`.
+    pub softmax_scale_factor: f32,
 }
 
-/// How frequencies are lowered to lengthen the context. `original` is the context of pretraining.
+/// How frequencies are lowered to lengthen the context, with the fields of `rope_scaling` in `config.json`.
+///
+/// `original_max_positions` is the context of pretraining. The other bounds count the full turns that a pair of
+/// components makes within it: slower pairs are divided by `factor`, and faster ones are left alone.
 #[derive(Debug, Clone, Copy)]
-pub enum Scaling {
+pub enum RopeScaling {
     None,
-    Linear { factor: f64 },
-    Llama3 { factor: f64, original: f64, low_turns: f64, high_turns: f64 },
-    Yarn { factor: f64, original: f64, low_turns: f64, high_turns: f64, truncate: bool, amplitude: f64 },
+    Linear {
+        factor: f64,
+    },
+    Llama3 {
+        factor: f64,
+        original_max_positions: f64,
+        low_freq_factor: f64,
+        high_freq_factor: f64,
+    },
+    Yarn {
+        factor: f64,
+        original_max_positions: f64,
+        beta_slow: f64,
+        beta_fast: f64,
+        truncate: bool,
+        attention_factor: f64,
+        softmax_scale_factor: f32,
+    },
 }
 
 impl Rope {
-    pub fn new(theta: f64, head_width: usize, scaling: Scaling) -> Self {
-        let width = head_width as f64;
-        let frequency = |pair: usize| {
-            // In f32 and in this order, as the models were trained: late positions magnify the rounding.
-            let plain = f64::from((theta as f32).powf(2.0 * pair as f32 / head_width as f32).recip());
-            let (factor, slowed) = match scaling {
-                Scaling::None => (1.0, 0.0),
-                Scaling::Linear { factor } => (factor, 1.0),
-                Scaling::Llama3 { factor, original, low_turns, high_turns } => {
-                    (factor, (high_turns - original * plain / TAU) / (high_turns - low_turns))
-                }
-                Scaling::Yarn { factor, original, low_turns, high_turns, truncate, .. } => {
-                    let pair_with = |turns: f64| width * (original / (turns * TAU)).ln() / (2.0 * theta.ln());
-                    let (first, last) = (pair_with(high_turns), pair_with(low_turns));
-                    let (first, last) = if truncate { (first.floor(), last.ceil()) } else { (first, last) };
-                    let (first, last) = (first.max(0.0), last.min(width - 1.0));
-                    (factor, (pair as f64 - first) / if first == last { 0.001 } else { last - first })
-                }
-            };
-            let slowed = slowed.clamp(0.0, 1.0);
-            (plain * (1.0 - slowed + slowed / factor)) as f32
-        };
-        let amplitude = if let Scaling::Yarn { amplitude, .. } = scaling { amplitude as f32 } else { 1.0 };
-        Self { frequencies: (0..head_width / 2).map(frequency).collect(), amplitude, sharpening: 1.0 }
+    /// `rotary_dim` is the number of components of each head that are rotated.
+    pub fn new(theta: f64, rotary_dim: usize, scaling: RopeScaling) -> Self {
+        let inv_freq = (0..rotary_dim / 2).map(|pair| scaled_inv_freq(pair, theta, rotary_dim, scaling)).collect();
+        match scaling {
+            RopeScaling::Yarn { attention_factor, softmax_scale_factor, .. } => {
+                Self { inv_freq, attention_factor: attention_factor as f32, softmax_scale_factor }
+            }
+            _ => Self { inv_freq, attention_factor: 1.0, softmax_scale_factor: 1.0 },
+        }
     }
 
-    /// Of components that are turned in each head.
-    pub fn pairs(&self) -> usize {
-        self.frequencies.len()
+    /// Returns the cosines and the sines for these `positions`, each `[positions, rotary_dim / 2]`.
+    pub fn cos_sin<B: Backend>(&self, positions: &[usize], device: &B::Device) -> [Tensor<B, 2>; 2] {
+        let num_pairs = self.inv_freq.len();
+        let mut cos_table = Vec::with_capacity(positions.len() * num_pairs);
+        let mut sin_table = Vec::with_capacity(positions.len() * num_pairs);
+        for &position in positions {
+            for inv_freq in &self.inv_freq {
+                let (sin, cos) = (position as f32 * inv_freq).sin_cos();
+                cos_table.push(cos * self.attention_factor);
+                sin_table.push(sin * self.attention_factor);
+            }
+        }
+        [from_host(cos_table, num_pairs, device), from_host(sin_table, num_pairs, device)]
     }
+}
 
-    /// Cosines and sines, a row for each position.
-    pub fn tables(&self, positions: &[usize]) -> [Vec<f32>; 2] {
-        let angles = positions
-            .iter()
-            .flat_map(|&position| self.frequencies.iter().map(move |frequency| position as f32 * frequency));
-        let (sin, cos) =
-            angles.map(f32::sin_cos).map(|(sin, cos)| (sin * self.amplitude, cos * self.amplitude)).unzip();
-        [cos, sin]
+fn scaled_inv_freq(pair: usize, theta: f64, rotary_dim: usize, scaling: RopeScaling) -> f32 {
+    // This is in f32 and in this order, as the models were trained: late positions magnify the rounding.
+    let inv_freq = f64::from((theta as f32).powf(2.0 * pair as f32 / rotary_dim as f32).recip());
+    // A `ramp` of 0 keeps the frequency, and a `ramp` of 1 divides it by `factor`.
+    let interpolate = |factor: f64, ramp: f64| {
+        let ramp = ramp.clamp(0.0, 1.0);
+        (inv_freq * (1.0 - ramp + ramp / factor)) as f32
+    };
+    match scaling {
+        RopeScaling::None => inv_freq as f32,
+        RopeScaling::Linear { factor } => interpolate(factor, 1.0),
+        RopeScaling::Llama3 { factor, original_max_positions, low_freq_factor, high_freq_factor } => {
+            let turns = original_max_positions * inv_freq / TAU;
+            interpolate(factor, (high_freq_factor - turns) / (high_freq_factor - low_freq_factor))
+        }
+        RopeScaling::Yarn { factor, original_max_positions, beta_slow, beta_fast, truncate, .. } => {
+            let dim = rotary_dim as f64;
+            let pair_with_turns = |turns: f64| dim * (original_max_positions / (turns * TAU)).ln() / (2.0 * theta.ln());
+            let mut low = pair_with_turns(beta_fast);
+            let mut high = pair_with_turns(beta_slow);
+            if truncate {
+                low = low.floor();
+                high = high.ceil();
+            }
+            low = low.max(0.0);
+            high = high.min(dim - 1.0);
+            let ramp_len = if low == high { 0.001 } else { high - low };
+            interpolate(factor, (pair as f64 - low) / ramp_len)
+        }
     }
 }

@@ -1,138 +1,155 @@
-//! Llama, and the families that share its design.
+//! Llama, and the dense families that share its architecture: Mistral, Qwen2 and Qwen3.
 
 use serde::Deserialize;
 use serde_json::json;
 
-use super::fields::Fields;
-use super::{common, read_layers, rope};
+use super::common::{base_config, read_num_layers};
+use super::hf_config::HfConfigReader;
+use super::rope::{RopeDefaults, read_rope};
 use crate::backend::HeadConfig;
-use crate::model::architecture::{Biases, ModelConfig};
-use crate::model::design;
+use crate::model::config::{Biases, ModelConfig, QkNorm};
+use crate::model::weight_names;
 use crate::util::error::Result;
 
-/// What sets a family apart, with the values that `transformers` gives to absent fields.
-pub struct Family {
-    pub name: &'static str,
+const DEFAULT_SLIDING_WINDOW: usize = 4096;
+
+/// What sets a family apart from Llama, with the values that `transformers` gives to absent fields.
+pub struct LlamaVariant {
+    /// The Python class that `architectures` names.
     pub class: &'static str,
-    /// Whether q, k and v have biases whatever the config says.
+    /// Whether `q_proj`, `k_proj` and `v_proj` have biases and `o_proj` has none, whatever the config says.
     pub qkv_bias: bool,
-    pub qk_norm: bool,
-    pub windows: Windows,
-    pub default_key_heads: Option<usize>,
-    pub default_head_width: Option<usize>,
-    pub default_positions: usize,
-    pub default_theta: f64,
-    pub default_epsilon: f64,
+    pub qk_norm: Option<QkNorm>,
+    pub sliding_layers: SlidingLayers,
+    pub default_num_kv_heads: Option<usize>,
+    pub default_head_dim: Option<usize>,
+    pub default_max_positions: usize,
+    pub default_rope_theta: f64,
+    pub default_norm_eps: f64,
 }
 
-pub enum Windows {
-    Never,
-    EveryLayer,
-    /// By `layer_types`, or else from `max_window_layers` on, and only with `use_sliding_window`.
-    ChosenLayers,
+/// Which layers of a family use the config's `sliding_window`.
+pub enum SlidingLayers {
+    None,
+    All,
+    /// Those that `layer_types` marks, or else those from `max_window_layers` on, and only with `use_sliding_window`.
+    Configured,
 }
 
-pub const LLAMA: Family = Family {
-    name: "llama",
+pub const LLAMA: LlamaVariant = LlamaVariant {
     class: "LlamaForCausalLM",
     qkv_bias: false,
-    qk_norm: false,
-    windows: Windows::Never,
-    default_key_heads: None,
-    default_head_width: None,
-    default_positions: 2048,
-    default_theta: 1e4,
-    default_epsilon: 1e-6,
+    qk_norm: None,
+    sliding_layers: SlidingLayers::None,
+    default_num_kv_heads: None,
+    default_head_dim: None,
+    default_max_positions: 2048,
+    default_rope_theta: 1e4,
+    default_norm_eps: 1e-6,
 };
-pub const MISTRAL: Family = Family {
-    name: "mistral",
+
+pub const MISTRAL: LlamaVariant = LlamaVariant {
     class: "MistralForCausalLM",
-    windows: Windows::EveryLayer,
-    default_key_heads: Some(8),
-    default_positions: 131_072,
+    sliding_layers: SlidingLayers::All,
+    default_num_kv_heads: Some(8),
+    default_max_positions: 131_072,
     ..LLAMA
 };
-pub const QWEN2: Family = Family {
-    name: "qwen2",
+
+pub const QWEN2: LlamaVariant = LlamaVariant {
     class: "Qwen2ForCausalLM",
     qkv_bias: true,
-    windows: Windows::ChosenLayers,
-    default_key_heads: Some(32),
-    default_positions: 32_768,
+    sliding_layers: SlidingLayers::Configured,
+    default_num_kv_heads: Some(32),
+    default_max_positions: 32_768,
     ..LLAMA
 };
-pub const QWEN3: Family = Family {
-    name: "qwen3",
+
+pub const QWEN3: LlamaVariant = LlamaVariant {
     class: "Qwen3ForCausalLM",
     qkv_bias: false,
-    qk_norm: true,
-    default_head_width: Some(128),
+    qk_norm: Some(QkNorm::PerHead),
+    default_head_dim: Some(128),
     ..QWEN2
 };
-pub const FAMILIES: [Family; 4] = [LLAMA, MISTRAL, QWEN2, QWEN3];
 
-pub fn read(config: &mut Fields, family: &Family) -> Result<ModelConfig> {
-    config.only("architectures", &[json!([family.class]), json!(["LLaMAForCausalLM"])])?;
-    config.only("hidden_act", &[json!("silu"), json!("swish")])?;
-    let hidden = config.required("hidden_size", Fields::size)?;
-    let layers = read_layers(config, "num_hidden_layers", None)?;
-    let heads = read_heads(config, family, hidden)?;
-    let positions = config.size("max_position_embeddings")?.unwrap_or(family.default_positions);
-    let (rope, context) = rope::read(config, heads.head_dim, positions, family.default_theta, None)?;
-    let attention_bias = config.flag("attention_bias")?;
+pub fn read(reader: &mut HfConfigReader, variant: &LlamaVariant) -> Result<ModelConfig> {
+    reader.allow_only("architectures", &[json!([variant.class]), json!(["LLaMAForCausalLM"])])?;
+    reader.allow_only("hidden_act", &[json!("silu"), json!("swish")])?;
+    let hidden_size = reader.required("hidden_size", HfConfigReader::size)?;
+    let num_layers = read_num_layers(reader, "num_hidden_layers", None)?;
+    let heads = read_heads(reader, variant, hidden_size)?;
+    let rope_defaults = RopeDefaults {
+        theta: variant.default_rope_theta,
+        max_position_embeddings: variant.default_max_positions,
+        partial_rotary_factor: None,
+    };
+    let (rope, max_position_embeddings) = read_rope(reader, heads.head_dim, rope_defaults)?;
+    let attention_bias = reader.flag("attention_bias")?;
     Ok(ModelConfig {
-        vocab_size: config.required("vocab_size", Fields::size)?,
-        intermediate_size: config.required("intermediate_size", Fields::size)?,
-        sliding_windows: read_windows(config, family, layers)?,
-        rope: Some(rope),
-        norm_eps: config.positive("rms_norm_eps")?.unwrap_or(family.default_epsilon) as f32,
-        biases: Biases {
-            qkv: attention_bias || family.qkv_bias,
-            attention_output: attention_bias && !family.qkv_bias,
-            mlp: config.flag("mlp_bias")?,
+        vocab_size: reader.required("vocab_size", HfConfigReader::size)?,
+        intermediate_size: reader.required("intermediate_size", HfConfigReader::size)?,
+        sliding_windows: match variant.sliding_layers {
+            SlidingLayers::None => vec![None; num_layers],
+            SlidingLayers::All => vec![read_sliding_window(reader)?; num_layers],
+            SlidingLayers::Configured => read_configured_windows(reader, num_layers)?,
         },
-        qk_norm: family.qk_norm.then_some([heads.head_dim; 2]),
-        tie_word_embeddings: config.flag("tie_word_embeddings")?,
-        ..common(&design::LLAMA, hidden, heads, layers, context)
+        rope: Some(rope),
+        norm_eps: reader.positive("rms_norm_eps")?.unwrap_or(variant.default_norm_eps) as f32,
+        biases: Biases {
+            qkv: attention_bias || variant.qkv_bias,
+            o_proj: attention_bias && !variant.qkv_bias,
+            mlp: reader.flag("mlp_bias")?,
+        },
+        qk_norm: variant.qk_norm,
+        tie_word_embeddings: reader.flag("tie_word_embeddings")?,
+        max_position_embeddings,
+        ..base_config(&weight_names::LLAMA, hidden_size, heads, num_layers)
     })
 }
 
-fn read_heads(config: &mut Fields, family: &Family, hidden: usize) -> Result<HeadConfig> {
-    let queries = config.required("num_attention_heads", Fields::size)?;
-    // An absent field has the family's default, but a null one means no grouping.
-    let default_keys = family.default_key_heads.filter(|_| !config.contains("num_key_value_heads"));
-    let keys = config.size("num_key_value_heads")?.or(default_keys).unwrap_or(queries);
-    config.ensure("num_key_value_heads", queries.is_multiple_of(keys), "a divisor of `num_attention_heads`")?;
-    let width = config.size("head_dim")?.or(family.default_head_width).unwrap_or(hidden / queries);
-    config.ensure("head_dim", width > 0 && width.is_multiple_of(2), "even and above 0")?;
-    Ok(HeadConfig { num_heads: queries, num_kv_heads: keys, head_dim: width })
+fn read_heads(reader: &mut HfConfigReader, variant: &LlamaVariant, hidden_size: usize) -> Result<HeadConfig> {
+    let num_heads = reader.required("num_attention_heads", HfConfigReader::size)?;
+    // An absent field has the family's default, but a null one means that queries are not grouped.
+    let num_kv_heads = reader.nullable_size("num_key_value_heads", variant.default_num_kv_heads)?.unwrap_or(num_heads);
+    reader.ensure(
+        "num_key_value_heads",
+        num_heads.is_multiple_of(num_kv_heads),
+        "a divisor of `num_attention_heads`",
+    )?;
+    let head_dim = reader.size("head_dim")?.or(variant.default_head_dim).unwrap_or(hidden_size / num_heads);
+    reader.ensure("head_dim", head_dim > 0 && head_dim.is_multiple_of(2), "even and above 0")?;
+    Ok(HeadConfig { num_heads, num_kv_heads, head_dim })
 }
 
-fn read_windows(config: &mut Fields, family: &Family, layers: usize) -> Result<Vec<Option<usize>>> {
-    #[derive(Clone, Copy, PartialEq, Deserialize)]
+fn read_sliding_window(reader: &mut HfConfigReader) -> Result<Option<usize>> {
+    reader.nullable_size("sliding_window", Some(DEFAULT_SLIDING_WINDOW))
+}
+
+/// Reads the window of each layer under [`SlidingLayers::Configured`].
+fn read_configured_windows(reader: &mut HfConfigReader, num_layers: usize) -> Result<Vec<Option<usize>>> {
+    #[derive(PartialEq, Deserialize)]
     #[serde(rename_all = "snake_case")]
     enum LayerType {
         FullAttention,
         SlidingAttention,
     }
 
-    let read_window = |config: &mut Fields| {
-        if config.contains("sliding_window") { config.size("sliding_window") } else { Ok(Some(4096)) }
-    };
-    match family.windows {
-        Windows::Never => Ok(vec![None; layers]),
-        Windows::EveryLayer => Ok(vec![read_window(config)?; layers]),
-        Windows::ChosenLayers => {
-            let (window, enabled) = (read_window(config)?, config.flag("use_sliding_window")?);
-            let window = window.filter(|_| enabled);
-            let first = config.take::<usize>("max_window_layers")?.unwrap_or(28);
-            let Some(types) = config.take::<Vec<LayerType>>("layer_types")? else {
-                return Ok((0..layers).map(|layer| window.filter(|_| layer >= first)).collect());
-            };
-            config.ensure("layer_types", types.len() == layers, "as long as `num_hidden_layers`")?;
-            let has_window = window.is_some() || !types.contains(&LayerType::SlidingAttention);
-            config.ensure("layer_types", has_window, "all `full_attention` when there is no sliding window")?;
-            Ok(types.into_iter().map(|kind| window.filter(|_| kind == LayerType::SlidingAttention)).collect())
-        }
+    let mut window = read_sliding_window(reader)?;
+    if !reader.flag("use_sliding_window")? {
+        window = None;
     }
+    let max_window_layers = reader.take::<usize>("max_window_layers")?.unwrap_or(28);
+    let Some(layer_types) = reader.take::<Vec<LayerType>>("layer_types")? else {
+        return Ok((0..num_layers).map(|layer| if layer >= max_window_layers { window } else { None }).collect());
+    };
+
+    reader.ensure("layer_types", layer_types.len() == num_layers, "as long as `num_hidden_layers`")?;
+    let is_consistent = window.is_some() || !layer_types.contains(&LayerType::SlidingAttention);
+    reader.ensure("layer_types", is_consistent, "all `full_attention` when there is no sliding window")?;
+    let windows = layer_types.into_iter().map(|layer_type| match layer_type {
+        LayerType::FullAttention => None,
+        LayerType::SlidingAttention => window,
+    });
+    Ok(windows.collect())
 }

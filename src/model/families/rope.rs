@@ -1,82 +1,99 @@
-//! The rotary settings of a config, in the spellings of both `transformers` 4 and 5.
+//! The RoPE settings of a config, in the spellings of both `transformers` 4 (`rope_scaling`) and 5 (`rope_parameters`).
 
 use serde_json::json;
 
-use super::fields::Fields;
-use crate::model::rope::{Rope, Scaling};
+use super::hf_config::HfConfigReader;
+use crate::model::rope::{Rope, RopeScaling};
 use crate::util::error::Result;
 
-/// Returns the embedding and the context that it allows, given the config's own `positions` and the family's `theta`. A
-/// family that turns only a share of each head gives its `partial` one.
-pub fn read(
-    config: &mut Fields,
-    head_width: usize,
-    positions: usize,
-    mut theta: f64,
-    partial: Option<f64>,
-) -> Result<(Rope, usize)> {
-    config.only("rope_interleaved", &[json!(false)])?;
-    let (mut share, mut sharpening) = (partial.unwrap_or(1.0), 1.0);
-    let outer_original = config.positive("original_max_position_embeddings")?;
-    // Where a user has added the older field to a newer config, `transformers` follows the older.
-    let (mut older, mut newer) = (config.nested("rope_scaling")?, config.nested("rope_parameters")?);
-    for rope in [Some(&mut *config), newer.as_mut(), older.as_mut()].into_iter().flatten() {
-        theta = rope.positive("rope_theta")?.unwrap_or(theta);
-        match partial {
-            Some(_) => share = rope.positive("partial_rotary_factor")?.unwrap_or(share),
-            None => rope.only("partial_rotary_factor", &[json!(1)])?,
+/// A family's values for the fields that a config leaves out.
+pub struct RopeDefaults {
+    pub theta: f64,
+    pub max_position_embeddings: usize,
+    /// The fraction of each head that is rotated, or `None` for a family that can only rotate whole heads.
+    pub partial_rotary_factor: Option<f64>,
+}
+
+/// Returns the rotary embedding, and the longest sequence that it allows.
+pub fn read_rope(reader: &mut HfConfigReader, head_dim: usize, defaults: RopeDefaults) -> Result<(Rope, usize)> {
+    let max_positions = reader.size("max_position_embeddings")?.unwrap_or(defaults.max_position_embeddings);
+    reader.allow_only("rope_interleaved", &[json!(false)])?;
+    let outer_original_max_positions = reader.positive("original_max_position_embeddings")?;
+    let mut rope_scaling = reader.nested("rope_scaling")?;
+    let mut rope_parameters = reader.nested("rope_parameters")?;
+
+    // Later sections override earlier ones. Where a user has added the older `rope_scaling` to a config that has the
+    // newer `rope_parameters`, `transformers` follows the older.
+    let mut theta = defaults.theta;
+    let mut rotary_fraction = defaults.partial_rotary_factor.unwrap_or(1.0);
+    for section in [Some(&mut *reader), rope_parameters.as_mut(), rope_scaling.as_mut()].into_iter().flatten() {
+        theta = section.positive("rope_theta")?.unwrap_or(theta);
+        if defaults.partial_rotary_factor.is_some() {
+            rotary_fraction = section.positive("partial_rotary_factor")?.unwrap_or(rotary_fraction);
+        } else {
+            section.allow_only("partial_rotary_factor", &[json!(1)])?;
         }
     }
-    let turned = (head_width as f64 * share) as usize;
-    let is_sound = (1..=head_width).contains(&turned) && turned.is_multiple_of(2);
-    config.ensure("rotary_pct", is_sound, "a share of a head that is an even number of its components")?;
-    let Some(mut rope) = older.or(newer) else {
-        return Ok((Rope::new(theta, turned, Scaling::None), positions));
-    };
+    let rotary_dim = (head_dim as f64 * rotary_fraction) as usize;
+    let is_valid = (1..=head_dim).contains(&rotary_dim) && rotary_dim.is_multiple_of(2);
+    reader.ensure("rotary_pct", is_valid, "a share of a head that is an even number of its components")?;
 
-    let (kind, older_kind) = (rope.take::<String>("rope_type")?, rope.take::<String>("type")?);
-    let kind_field = if kind.is_some() { "rope_type" } else { "type" };
-    let inner_original = rope.positive("original_max_position_embeddings")?;
-    let original = outer_original.or(inner_original).unwrap_or(positions as f64);
-    let (scaling, context) = match kind.or(older_kind).as_deref().unwrap_or("default") {
-        "default" => (Scaling::None, 0.0),
-        "linear" => {
-            let factor = rope.required("factor", Fields::positive)?;
-            (Scaling::Linear { factor }, factor * original)
-        }
-        "llama3" => {
-            let factor = rope.required("factor", Fields::positive)?;
-            let low_turns = rope.required("low_freq_factor", Fields::positive)?;
-            let high_turns = rope.required("high_freq_factor", Fields::positive)?;
-            rope.ensure("high_freq_factor", high_turns > low_turns, "above `low_freq_factor`")?;
-            (Scaling::Llama3 { factor, original, low_turns, high_turns }, 0.0)
-        }
-        "yarn" => {
-            let factor = rope.positive("factor")?.unwrap_or(positions as f64 / original);
-            let growth = |weight: f64| 1.0 + 0.1 * weight * factor.max(1.0).ln();
-            let on_all = rope.take::<f64>("mscale_all_dim")?;
-            sharpening = growth(on_all.unwrap_or(0.0)).powi(2) as f32;
-            let implied = match (rope.take::<f64>("mscale")?, on_all) {
-                (Some(rotary), Some(all)) if rotary != 0.0 && all != 0.0 => growth(rotary) / growth(all),
-                _ => growth(1.0),
-            };
-            let scaling = Scaling::Yarn {
-                factor,
-                original,
-                low_turns: rope.positive("beta_slow")?.unwrap_or(1.0),
-                high_turns: rope.positive("beta_fast")?.unwrap_or(32.0),
-                truncate: rope.take("truncate")?.unwrap_or(true),
-                amplitude: rope.positive("attention_factor")?.unwrap_or(implied),
-            };
-            (scaling, factor * original)
-        }
+    let Some(mut section) = rope_scaling.or(rope_parameters) else {
+        return Ok((Rope::new(theta, rotary_dim, RopeScaling::None), max_positions));
+    };
+    let rope_type = section.take::<String>("rope_type")?;
+    let legacy_type = section.take::<String>("type")?;
+    let type_field = if rope_type.is_some() { "rope_type" } else { "type" };
+    let inner_original_max_positions = section.positive("original_max_position_embeddings")?;
+    let original_max_positions =
+        outer_original_max_positions.or(inner_original_max_positions).unwrap_or(max_positions as f64);
+
+    let scaling = match rope_type.or(legacy_type).as_deref().unwrap_or("default") {
+        "default" => RopeScaling::None,
+        "linear" => RopeScaling::Linear { factor: section.required("factor", HfConfigReader::positive)? },
+        "llama3" => read_llama3(&mut section, original_max_positions)?,
+        "yarn" => read_yarn(&mut section, original_max_positions, max_positions)?,
         other => {
-            let remedy = "use a model with no RoPE scaling, or with linear, llama3 or yarn";
-            return Err(rope.refuse(kind_field, format!("the scaling {other:?} is not supported"), remedy));
+            let help = "use a model with no RoPE scaling, or with linear, llama3 or yarn";
+            return Err(section.error(type_field, format!("the scaling {other:?} is not supported"), help));
         }
     };
-    rope.finish(|_| false)?;
-    let mut rope = Rope::new(theta, turned, scaling);
-    rope.sharpening = sharpening;
-    Ok((rope, positions.max(context as usize)))
+    section.deny_unknown_fields(|_| false)?;
+
+    let max_positions = match scaling {
+        RopeScaling::Linear { factor } | RopeScaling::Yarn { factor, .. } => {
+            max_positions.max((factor * original_max_positions) as usize)
+        }
+        RopeScaling::None | RopeScaling::Llama3 { .. } => max_positions,
+    };
+    Ok((Rope::new(theta, rotary_dim, scaling), max_positions))
+}
+
+fn read_llama3(section: &mut HfConfigReader, original_max_positions: f64) -> Result<RopeScaling> {
+    let factor = section.required("factor", HfConfigReader::positive)?;
+    let low_freq_factor = section.required("low_freq_factor", HfConfigReader::positive)?;
+    let high_freq_factor = section.required("high_freq_factor", HfConfigReader::positive)?;
+    section.ensure("high_freq_factor", high_freq_factor > low_freq_factor, "above `low_freq_factor`")?;
+    Ok(RopeScaling::Llama3 { factor, original_max_positions, low_freq_factor, high_freq_factor })
+}
+
+fn read_yarn(section: &mut HfConfigReader, original_max_positions: f64, max_positions: usize) -> Result<RopeScaling> {
+    let factor = section.positive("factor")?.unwrap_or(max_positions as f64 / original_max_positions);
+    let get_mscale = |mscale: f64| 1.0 + 0.1 * mscale * factor.max(1.0).ln();
+    let mscale_all_dim = section.take::<f64>("mscale_all_dim")?.unwrap_or(0.0);
+    let mscale = section.take::<f64>("mscale")?.unwrap_or(0.0);
+    let default_attention_factor = if mscale != 0.0 && mscale_all_dim != 0.0 {
+        get_mscale(mscale) / get_mscale(mscale_all_dim)
+    } else {
+        get_mscale(1.0)
+    };
+    Ok(RopeScaling::Yarn {
+        factor,
+        original_max_positions,
+        beta_slow: section.positive("beta_slow")?.unwrap_or(1.0),
+        beta_fast: section.positive("beta_fast")?.unwrap_or(32.0),
+        truncate: section.take("truncate")?.unwrap_or(true),
+        attention_factor: section.positive("attention_factor")?.unwrap_or(default_attention_factor),
+        softmax_scale_factor: get_mscale(mscale_all_dim).powi(2) as f32,
+    })
 }

@@ -1,0 +1,134 @@
+//! Causal self-attention, with grouped queries, RoPE and sliding windows.
+
+use burn::tensor::Tensor;
+use burn::tensor::backend::Backend;
+
+use super::context::{ForwardContext, scale};
+use super::linear::Linear;
+use super::mla::MlaProjections;
+use super::norm::Norm;
+use super::sharding::HeadShard;
+use super::weight_names::FusedQkvLayout;
+use crate::backend::{HeadConfig, MaybeAutodiff, Qkv, TransformerOps, all_gather_columns, ops};
+
+/// The attention block of a decoder layer.
+pub(super) struct Attention<B: TransformerOps> {
+    pub qkv: QkvProjections<B>,
+    /// The layer applies this itself, after it has dropped any rows that are no longer needed.
+    pub o_proj: Linear<B>,
+    /// How many positions a query sees, or `None` if it sees all up to its own.
+    pub sliding_window: Option<usize>,
+}
+
+/// The ways in which the families get from hidden states to queries, keys and values.
+#[expect(clippy::large_enum_variant, reason = "there is one for each layer, and it never moves")]
+pub(super) enum QkvProjections<B: TransformerOps> {
+    /// Llama and its kin have a matrix for each, and some of them normalise queries and keys.
+    Separate {
+        q_proj: Linear<B>,
+        k_proj: Linear<B>,
+        v_proj: Linear<B>,
+        q_norm: Option<Norm<B>>,
+        k_norm: Option<Norm<B>>,
+    },
+    /// GPT-2 and GPT-NeoX have one matrix for all three.
+    Fused { qkv_proj: Linear<B>, layout: FusedQkvLayout },
+    /// DeepSeek has multi-head latent attention.
+    Latent(MlaProjections<B>),
+}
+
+impl<B: TransformerOps> Attention<B> {
+    /// Maps `[rows, hidden_size]` to the input of `o_proj`, which is `[rows, num_heads * v_head_dim]`.
+    ///
+    /// `attention_fn` is [`Self::attend`] or [`Self::attend_cached`].
+    pub fn forward<T: MaybeAutodiff<B>>(
+        &self,
+        x: Tensor<T, 2>,
+        ctx: &ForwardContext<B>,
+        attention_fn: impl FnOnce(Qkv<Tensor<T, 2>>) -> Tensor<T, 2>,
+    ) -> Tensor<T, 2> {
+        let config = ctx.config;
+        let Qkv { mut q, mut k, mut v } = self.qkv.forward(x, ctx);
+        if let Some(clip) = config.clip_qkv {
+            q = q.clamp(-clip, clip);
+            k = k.clamp(-clip, clip);
+            v = v.clamp(-clip, clip);
+        }
+        q = scale(q, config.multipliers.attention);
+        if let Some(cos_sin) = &ctx.cos_sin {
+            q = ops::rope::<B, T>(q, config.heads.head_dim, cos_sin);
+            k = ops::rope::<B, T>(k, config.heads.head_dim, cos_sin);
+        }
+
+        let attn_output = attention_fn(Qkv { q, k, v }); // [rows, num_heads * head_dim]
+        match &self.qkv {
+            QkvProjections::Latent(mla) => mla.drop_value_padding(attn_output, config.heads),
+            QkvProjections::Separate { .. } | QkvProjections::Fused { .. } => attn_output,
+        }
+    }
+
+    /// Computes `softmax(q kᵀ / √head_dim) v` within a batch that holds its whole context. It is differentiable, and
+    /// needs a model whose heads are not divided among ranks.
+    pub fn attend<T: MaybeAutodiff<B>>(&self, qkv: Qkv<Tensor<T, 2>>, ctx: &ForwardContext<B>) -> Tensor<T, 2> {
+        ops::attention::<B, T>(qkv, &ctx.attention_plan, self.sliding_window)
+    }
+
+    /// Writes the batch's keys and values to `kv_cache`, and attends to them and to those of earlier batches.
+    ///
+    /// Under tensor parallelism each rank attends with its own heads and caches only those.
+    pub fn attend_cached(
+        &self,
+        qkv: Qkv<Tensor<B, 2>>,
+        ctx: &ForwardContext<B>,
+        kv_cache: &mut B::LayerKvCache,
+    ) -> Tensor<B, 2> {
+        let Some(shard) = HeadShard::new(ctx.config.heads, ctx.tensor_parallel) else {
+            return B::paged_attention(qkv, &ctx.attention_plan, self.sliding_window, kv_cache);
+        };
+        let q_columns = shard.query_columns();
+        let kv_columns = shard.kv_columns();
+        let q = qkv.q.narrow(1, q_columns.start, q_columns.len());
+        let k = qkv.k.narrow(1, kv_columns.start, kv_columns.len());
+        let v = qkv.v.narrow(1, kv_columns.start, kv_columns.len());
+        let local_output = B::paged_attention(Qkv { q, k, v }, &ctx.attention_plan, self.sliding_window, kv_cache);
+        all_gather_columns(local_output, ctx.tensor_parallel)
+    }
+}
+
+impl<B: TransformerOps> QkvProjections<B> {
+    /// Projects `x`, which is `[rows, hidden_size]`.
+    fn forward<T: MaybeAutodiff<B>>(&self, x: Tensor<T, 2>, ctx: &ForwardContext<B>) -> Qkv<Tensor<T, 2>> {
+        let adapters = &ctx.adapters;
+        match self {
+            Self::Separate { q_proj, k_proj, v_proj, q_norm, k_norm } => {
+                let mut q = q_proj.forward(x.clone(), adapters);
+                if let Some(q_norm) = q_norm {
+                    q = q_norm.forward(q, adapters.active);
+                }
+                let mut k = k_proj.forward(x.clone(), adapters);
+                if let Some(k_norm) = k_norm {
+                    k = k_norm.forward(k, adapters.active);
+                }
+                let v = v_proj.forward(x, adapters);
+                Qkv { q, k, v }
+            }
+            Self::Fused { qkv_proj, layout } => split_fused(qkv_proj.forward(x, adapters), *layout, ctx.config.heads),
+            Self::Latent(mla) => mla.forward(x, adapters, ctx.config.heads),
+        }
+    }
+}
+
+/// Splits `[rows, 3 * num_heads * head_dim]`. The families that fuse the three have as many key heads as query heads.
+fn split_fused<T: Backend>(qkv: Tensor<T, 2>, layout: FusedQkvLayout, heads: HeadConfig) -> Qkv<Tensor<T, 2>> {
+    let [rows, _] = qkv.dims();
+    let size = heads.num_heads * heads.head_dim;
+    // A row is made of groups, each of which holds queries, keys and values in that order.
+    let num_groups = match layout {
+        FusedQkvLayout::Concatenated => 1,
+        FusedQkvLayout::InterleavedHeads => heads.num_heads,
+    };
+    let chunk_size = size / num_groups;
+    let groups = qkv.reshape([rows * num_groups, 3 * chunk_size]);
+    let chunk = |start: usize| groups.clone().narrow(1, start, chunk_size).reshape([rows, size]);
+    Qkv { q: chunk(0), k: chunk(chunk_size), v: chunk(2 * chunk_size) }
+}

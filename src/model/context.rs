@@ -1,0 +1,53 @@
+//! What all layers share during one forward pass.
+
+use std::sync::{Arc, Mutex};
+
+use burn::tensor::Tensor;
+use burn::tensor::backend::Backend;
+
+use super::config::ModelConfig;
+use super::expert_parallel::ExpertParallel;
+use super::linear::RowAdapters;
+use super::router::{AuxLoss, RouterOutput};
+use crate::backend::{TransformerOps, index_tensor};
+use crate::distributed::ProcessGroup;
+
+/// The inputs of a forward pass over one batch, in the forms that the layers read.
+pub(super) struct ForwardContext<'a, B: TransformerOps> {
+    pub config: &'a ModelConfig,
+    /// The token of each row.
+    pub input_ids: Vec<u32>,
+    /// The position of each row in its sequence.
+    pub position_ids: Vec<u32>,
+    /// Says which rows attend to which, and so stands in for the attention mask.
+    pub attention_plan: Arc<B::AttentionPlan>,
+    /// RoPE's cosines and sines, each `[rows, rotary_dim / 2]`, as the `rope` kernel takes them.
+    pub cos_sin: Option<[Tensor<B, 2>; 2]>,
+    /// The adapters of all rows.
+    pub adapters: RowAdapters<'a, B>,
+    /// The rows whose final hidden states the caller wants.
+    pub output_rows: Vec<u32>,
+    /// The adapters of `output_rows` alone.
+    pub output_adapters: RowAdapters<'a, B>,
+    /// The ranks that divide the attention heads among them.
+    pub tensor_parallel: &'a ProcessGroup,
+    /// The way to the experts, if they are spread over several ranks.
+    pub expert_parallel: Option<&'a Arc<ExpertParallel<B>>>,
+    /// The load-balancing loss, if the batch asks for one.
+    pub aux_loss: Option<Arc<AuxLoss>>,
+    /// Collects the output of each sparse layer's router in turn, if the caller wants them.
+    pub router_outputs: Option<Mutex<Vec<RouterOutput>>>,
+}
+
+impl<B: TransformerOps> ForwardContext<'_, B> {
+    /// Maps `[rows, features]` to `[output_rows, features]`.
+    pub fn select_output_rows<T: Backend>(&self, x: Tensor<T, 2>) -> Tensor<T, 2> {
+        let rows = index_tensor(&self.output_rows, &x.device());
+        x.select(0, rows)
+    }
+}
+
+/// Multiplies `x` by one of the config's multipliers, at no cost if that is 1.
+pub(super) fn scale<T: Backend>(x: Tensor<T, 2>, multiplier: f32) -> Tensor<T, 2> {
+    if multiplier == 1.0 { x } else { x * multiplier }
+}
