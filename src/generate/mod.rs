@@ -1,50 +1,31 @@
-//! Generation. The scheduler deals in token ids; this file adds the text.
+//! Generation, and the scoring of given tokens.
+//!
+//! `scheduler` batches requests and deals only in token ids. For each running `sequence`, a `constraint` says which
+//! tokens may come next, and `sampling` picks one. `decode_config` turns the tokens into text. `offline` drives all of
+//! that for a list of requests; the server drives the scheduler itself.
 
-mod choices;
-mod decisions;
+mod assistant_format;
+mod choice_trie;
+mod constraint;
+mod decode_config;
+mod offline;
 mod reply;
-mod reply_form;
-mod rules;
+mod request;
 mod sampling;
 mod scheduler;
 mod score;
 mod sequence;
+mod target_tokens;
 mod transitions;
 
-pub use choices::ChoiceTrie;
-pub use decisions::{TargetToken, lm_head_for_targets, target_tokens};
+pub use assistant_format::AssistantFormat;
+pub use choice_trie::ChoiceTrie;
+pub use decode_config::DecodeConfig;
+pub use offline::{generate, generate_tokens};
 pub use reply::{Completion, FinishReason, Reply};
-pub use reply_form::AssistantFormat;
-pub use rules::DecodeConfig;
+pub use request::{Request, RequestHandle};
 pub use sampling::SamplingParams;
-pub use scheduler::{Request, Scheduler, SchedulerConfig, generate_tokens};
+pub use scheduler::{Scheduler, SchedulerConfig};
 pub use score::{SCORE_BATCH_TOKENS, final_values, log_probs, teacher_forced, teacher_forced_per_adapter};
-pub use sequence::RequestHandle;
+pub use target_tokens::{TargetToken, lm_head_for_targets, target_tokens};
 pub use transitions::read_transitions;
-
-use crate::adapter::ActiveAdapters;
-use crate::backend::TransformerOps;
-use crate::data::Tokenizer;
-use crate::model::Decoder;
-use crate::util::error::Result;
-use crate::util::monitor::Monitor;
-
-/// One reply for each request, in order. The ranks share them out.
-pub fn generate<B: TransformerOps>(
-    decoder: &Decoder<B>,
-    tokenizer: &Tokenizer,
-    overlay: &ActiveAdapters<B>,
-    rules: &DecodeConfig,
-    requests: &[Request],
-    monitor: &dyn Monitor,
-) -> Result<Vec<Reply>> {
-    let (architecture, stops) = (&decoder.config, |tokens: &[u32]| rules.should_stop(tokenizer, tokens));
-    let limits = SchedulerConfig::for_model(architecture);
-    let completions = decoder.map_data_parallel(overlay, requests, |own| {
-        generate_tokens(decoder, overlay, rules, &stops, limits, own, monitor)
-    })?;
-    Ok(completions
-        .into_iter()
-        .map(|completion| rules.decode_reply(tokenizer, &architecture.eos_token_ids, completion))
-        .collect())
-}

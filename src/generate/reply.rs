@@ -5,21 +5,22 @@ use serde::{Deserialize, Serialize};
 /// What a model answered to one prompt.
 #[derive(Debug, Clone, PartialEq, Serialize)]
 #[non_exhaustive]
+#[doc(alias = "Completion")]
 pub struct Reply {
     /// The new text, without a prefilled start, the end token or a stop string. Other special tokens are in it.
     pub text: String,
     /// Every new token, the end token included.
     pub token_ids: Vec<u32>,
-    /// Why there are no more.
+    /// Why generation ended.
     pub finish_reason: FinishReason,
 }
 
-/// A reply as the scheduler gives it, without its text.
+/// A reply as the scheduler returns it, before it is decoded to text.
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 pub struct Completion {
     pub token_ids: Vec<u32>,
     pub finish_reason: FinishReason,
-    /// Of all its tokens, or 0 unless the rules ask for it.
+    /// The sum of the log-probabilities of its tokens, or 0 unless `DecodeConfig::with_log_probs` asks for it.
     pub log_prob: f64,
 }
 
@@ -28,8 +29,8 @@ pub struct Completion {
 #[serde(rename_all = "snake_case")]
 #[non_exhaustive]
 pub enum FinishReason {
-    /// An end token, a stop string, or a complete choice.
+    /// The reply reached an end token or a stop string, or completed a choice.
     Stop,
-    /// The limit on new tokens, or the end of the model's context.
+    /// The reply reached the limit on new tokens, or the end of the model's context.
     Length,
 }

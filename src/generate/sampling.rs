@@ -1,65 +1,91 @@
-//! From logits to one outcome.
+//! Sampling from logits: greedy, or with a temperature, top-k and top-p.
 
 use rand::RngExt;
 
 use crate::util::random::SeededRng;
 
-/// The default is greedy.
+/// How a token is picked. The default is greedy decoding.
 #[derive(Debug, Clone, Copy, Default)]
 pub struct SamplingParams {
-    /// 0 takes the likeliest outcome.
+    /// A temperature of 0 takes the likeliest token.
     pub temperature: f32,
     pub top_k: Option<usize>,
-    /// Applied to what `top_k` leaves.
+    /// Nucleus sampling, which applies to what `top_k` leaves.
     pub top_p: Option<f32>,
 }
 
+/// A token that can still be sampled.
+#[derive(Clone, Copy)]
+struct Candidate {
+    index: usize,
+    /// The probability, before it is normalised.
+    weight: f32,
+}
+
 impl SamplingParams {
-    /// The index of the chosen logit, or `None` if the logits are not numbers. Minus infinity forbids an outcome.
-    pub fn sample(&self, logits: &[f32], stream: &mut SeededRng) -> Option<usize> {
-        let largest = largest(logits)?;
+    /// Returns the index of the sampled logit. A logit of minus infinity is never sampled.
+    ///
+    /// Returns `None` if any logit is NaN or plus infinity, or if none is finite.
+    pub fn sample(&self, logits: &[f32], rng: &mut SeededRng) -> Option<usize> {
+        let max_logit = finite_max(logits)?;
         if self.temperature == 0.0 {
-            // `contains` is vectorised, and `position` is not.
-            let start = 64 * logits.chunks(64).position(|stretch| stretch.contains(&largest))?;
-            return Some(start + logits[start..].iter().position(|&logit| logit == largest)?);
+            return first_index_of(max_logit, logits);
         }
-        let weights = logits.iter().map(|logit| ((logit - largest) / self.temperature).exp());
-        let mut candidates: Vec<(usize, f32)> = weights.enumerate().filter(|&(_, weight)| weight > 0.0).collect();
+
+        let mut candidates: Vec<Candidate> = logits
+            .iter()
+            .enumerate()
+            .map(|(index, logit)| Candidate { index, weight: ((logit - max_logit) / self.temperature).exp() })
+            .filter(|candidate| candidate.weight > 0.0)
+            .collect();
         let likeliest_first =
-            |a: &(usize, f32), b: &(usize, f32)| logits[b.0].total_cmp(&logits[a.0]).then(a.0.cmp(&b.0));
-        if let Some(k) = self.top_k.filter(|&k| k < candidates.len()) {
-            candidates.select_nth_unstable_by(k, likeliest_first);
-            candidates.truncate(k);
-            candidates.sort_unstable_by_key(|&(index, _)| index);
+            |a: &Candidate, b: &Candidate| logits[b.index].total_cmp(&logits[a.index]).then(a.index.cmp(&b.index));
+        if let Some(top_k) = self.top_k
+            && top_k < candidates.len()
+        {
+            candidates.select_nth_unstable_by(top_k, likeliest_first);
+            candidates.truncate(top_k);
+            candidates.sort_unstable_by_key(|candidate| candidate.index);
         }
-        if let Some(p) = self.top_p.filter(|&p| p < 1.0) {
+        if let Some(top_p) = self.top_p
+            && top_p < 1.0
+        {
             candidates.sort_unstable_by(likeliest_first);
-            candidates.truncate(reaching(&candidates, p.into()) + 1);
+            candidates.truncate(inverse_cdf(&candidates, top_p.into()) + 1);
         }
-        Some(candidates[reaching(&candidates, stream.random())].0)
+        Some(candidates[inverse_cdf(&candidates, rng.random())].index)
     }
 }
 
-/// The first candidate at which the running weight reaches `share` of the whole.
-fn reaching(candidates: &[(usize, f32)], share: f64) -> usize {
-    let mut left = share * candidates.iter().map(|&(_, weight)| f64::from(weight)).sum::<f64>();
-    let reached = candidates.iter().position(|&(_, weight)| {
-        left -= f64::from(weight);
-        left <= 0.0
-    });
-    reached.unwrap_or(candidates.len() - 1)
+/// Returns the position of the first candidate at which the cumulative probability reaches `probability`.
+fn inverse_cdf(candidates: &[Candidate], probability: f64) -> usize {
+    let total: f64 = candidates.iter().map(|candidate| f64::from(candidate.weight)).sum();
+    let mut remaining = probability * total;
+    for (position, candidate) in candidates.iter().enumerate() {
+        remaining -= f64::from(candidate.weight);
+        if remaining <= 0.0 {
+            return position;
+        }
+    }
+    candidates.len() - 1
 }
 
-fn largest(logits: &[f32]) -> Option<f32> {
-    // Compared as integers, which vectorises. NaN of either sign counts as larger than infinity.
-    let key = |logit: &f32| match logit.to_bits() as i32 {
-        _ if logit.is_nan() => i32::MAX,
-        bits @ 0.. => bits,
-        bits => bits ^ i32::MAX,
-    };
-    let largest = logits.iter().map(key).fold(i32::MIN, i32::max);
-    Some(f32::from_bits(if largest < 0 { largest ^ i32::MAX } else { largest } as u32))
-        .filter(|largest| largest.is_finite())
+fn first_index_of(value: f32, logits: &[f32]) -> Option<usize> {
+    // `contains` is vectorised and `position` is not, so the chunk is found first.
+    const CHUNK_LEN: usize = 64;
+    let start = CHUNK_LEN * logits.chunks(CHUNK_LEN).position(|chunk| chunk.contains(&value))?;
+    Some(start + logits[start..].iter().position(|&logit| logit == value)?)
+}
+
+/// Returns the largest logit, or `None` if it is not finite. NaN of either sign counts as larger than infinity.
+fn finite_max(logits: &[f32]) -> Option<f32> {
+    // The floats are compared as integers, which vectorises. Flipping all bits but the sign of a negative float makes
+    // the two orders agree, and flipping them again undoes it.
+    let flip_if_negative = |bits: i32| if bits < 0 { bits ^ i32::MAX } else { bits };
+    let sort_key = |logit: &f32| if logit.is_nan() { i32::MAX } else { flip_if_negative(logit.to_bits() as i32) };
+    let max_key = logits.iter().map(sort_key).fold(i32::MIN, i32::max);
+    let max = f32::from_bits(flip_if_negative(max_key) as u32);
+    max.is_finite().then_some(max)
 }
 
 #[cfg(test)]
@@ -68,31 +94,34 @@ mod tests {
     use crate::util::random::stream;
 
     fn assert_frequencies(sampling: SamplingParams, expected: [f64; 4]) {
-        const DRAWS: usize = 20_000;
-        let (logits, mut stream, mut counts) = ([0.1f32, 0.4, 0.2, 0.3].map(f32::ln), stream(0, "test", &[]), [0; 4]);
-        (0..DRAWS).for_each(|_| counts[sampling.sample(&logits, &mut stream).unwrap()] += 1);
+        const NUM_DRAWS: usize = 20_000;
+        let logits = [0.1f32, 0.4, 0.2, 0.3].map(f32::ln);
+        let mut rng = stream(0, "test", &[]);
+        let mut counts = [0; 4];
+        for _ in 0..NUM_DRAWS {
+            counts[sampling.sample(&logits, &mut rng).unwrap()] += 1;
+        }
         for (count, expected) in counts.into_iter().zip(expected) {
-            let four_deviations = 4.0 * (expected * (1.0 - expected) / DRAWS as f64).sqrt();
-            assert!((f64::from(count) / DRAWS as f64 - expected).abs() <= four_deviations, "{sampling:?}: {counts:?}");
+            let frequency = f64::from(count) / NUM_DRAWS as f64;
+            let standard_error = (expected * (1.0 - expected) / NUM_DRAWS as f64).sqrt();
+            assert!((frequency - expected).abs() <= 4.0 * standard_error, "{sampling:?}: {counts:?}");
         }
     }
 
     #[test]
-    fn draws_follow_the_distribution() {
-        let warm = SamplingParams { temperature: 1.0, ..SamplingParams::default() };
+    fn samples_follow_the_distribution() {
+        let plain = SamplingParams { temperature: 1.0, ..SamplingParams::default() };
         assert_frequencies(SamplingParams::default(), [0.0, 1.0, 0.0, 0.0]);
-        assert_frequencies(warm, [0.1, 0.4, 0.2, 0.3]);
-        assert_frequencies(
-            SamplingParams { temperature: 0.5, ..warm },
-            [1.0, 16.0, 4.0, 9.0].map(|weight| weight / 30.0),
-        );
-        assert_frequencies(SamplingParams { top_k: Some(2), ..warm }, [0.0, 4.0 / 7.0, 0.0, 3.0 / 7.0]);
-        assert_frequencies(SamplingParams { top_p: Some(0.75), ..warm }, [0.0, 4.0 / 9.0, 2.0 / 9.0, 3.0 / 9.0]);
-        assert_frequencies(SamplingParams { top_k: Some(2), top_p: Some(0.5), ..warm }, [0.0, 1.0, 0.0, 0.0]);
+        assert_frequencies(plain, [0.1, 0.4, 0.2, 0.3]);
+        let squared = [1.0, 16.0, 4.0, 9.0].map(|weight| weight / 30.0);
+        assert_frequencies(SamplingParams { temperature: 0.5, ..plain }, squared);
+        assert_frequencies(SamplingParams { top_k: Some(2), ..plain }, [0.0, 4.0 / 7.0, 0.0, 3.0 / 7.0]);
+        assert_frequencies(SamplingParams { top_p: Some(0.75), ..plain }, [0.0, 4.0 / 9.0, 2.0 / 9.0, 3.0 / 9.0]);
+        assert_frequencies(SamplingParams { top_k: Some(2), top_p: Some(0.5), ..plain }, [0.0, 1.0, 0.0, 0.0]);
     }
 
     #[test]
-    fn logits_that_are_not_numbers_give_no_outcome() {
+    fn logits_that_are_not_finite_give_no_sample() {
         for logits in [[1.0, f32::NAN], [-f32::NAN, 1.0], [f32::INFINITY, 0.0], [f32::NEG_INFINITY; 2]] {
             assert_eq!(SamplingParams::default().sample(&logits, &mut stream(0, "test", &[])), None);
         }

@@ -1,283 +1,267 @@
-//! Continuous batching: sequences join as room comes free, prompts are read in chunks beside those that are already
-//! decoding, and a prefix that another sequence has computed is borrowed.
+//! Continuous batching, with chunked prefill and prefix caching.
+//!
+//! Sequences join the batch as room comes free, prompts are read in chunks beside the sequences that are already
+//! decoding, and a prefix that another sequence has computed is shared with it.
 
 use std::collections::VecDeque;
 
 use rayon::prelude::*;
 
-use super::sequence::{RequestHandle, Sequence};
-use super::{ChoiceTrie, Completion, DecodeConfig};
+use super::choice_trie::ChoiceTrie;
+use super::constraint::Logits;
+use super::reply::Completion;
+use super::request::{Request, RequestHandle};
+use super::sequence::Sequence;
 use crate::adapter::ActiveAdapters;
 use crate::backend::{PAGE_SIZE, Param, TransformerOps, index_tensor, to_host};
 use crate::model::{Batch, BlockTable, Decoder, KvCache, ModelConfig, PageAllocator, common_prefix_len};
 use crate::util::error::Result;
-use crate::util::monitor::{Monitor, Stage, check_stop};
-use crate::util::random::SeededRng;
 
-#[derive(Clone)]
-pub struct Request<'a> {
-    /// Not empty.
-    pub prompt: &'a [u32],
-    /// At least 1. A choice is always completed.
-    pub max_new_tokens: usize,
-    pub rng: SeededRng,
-    /// The member of the overlay that answers. Requests of one member share the most when they follow each other.
-    pub adapter_id: u32,
-}
-
-/// How much is in flight at once. These change speed and memory, but never a result.
+/// How much may run at once. These limits change speed and memory, but never a result.
 #[derive(Debug, Clone, Copy)]
 pub struct SchedulerConfig {
-    /// Rows of one forward pass.
+    /// The most tokens in one forward pass.
     pub max_batch_tokens: usize,
+    /// The most sequences that run at once.
     pub max_sequences: usize,
-    /// Slots that the sequences in flight may come to need, unless one alone needs more.
+    /// The most slots of the KV cache that the running sequences may come to need, unless one alone needs more.
     pub max_kv_slots: usize,
 }
 
 impl SchedulerConfig {
-    pub fn for_model(architecture: &ModelConfig) -> Self {
-        const CACHE_BYTES: f64 = 1.5e9;
-        Self {
-            max_batch_tokens: 1024,
-            max_sequences: 256,
-            max_kv_slots: (CACHE_BYTES / architecture.kv_cache_bytes_per_token()) as usize,
-        }
+    pub fn for_model(config: &ModelConfig) -> Self {
+        const KV_CACHE_BYTES: f64 = 1.5e9;
+        let max_kv_slots = (KV_CACHE_BYTES / config.kv_cache_bytes_per_token()) as usize;
+        Self { max_batch_tokens: 1024, max_sequences: 256, max_kv_slots }
     }
 
-    /// The slots that a sequence of `tokens` may need. Its first and last pages can be part empty.
-    pub fn slots_for(tokens: usize) -> usize {
-        tokens.saturating_add(2 * PAGE_SIZE)
+    /// Returns the slots that a sequence of `num_tokens` may need. Its first and last pages can be partly empty.
+    pub fn slots_for(num_tokens: usize) -> usize {
+        num_tokens.saturating_add(2 * PAGE_SIZE)
     }
 }
 
-/// Requests may come and go between any two steps.
-pub struct Scheduler<'a, B: TransformerOps, T: RequestHandle> {
+/// Generates for many requests at once, one forward pass at a time. Requests may come and go between any two steps.
+pub struct Scheduler<'a, B: TransformerOps, H: RequestHandle> {
     decoder: &'a Decoder<B>,
-    overlay: &'a ActiveAdapters<B>,
-    head: Param<B, B::Weight>,
-    /// If every request has these, the head has only their tokens.
-    choices: Option<&'a ChoiceTrie>,
+    adapters: &'a ActiveAdapters<B>,
+    lm_head: Param<B, B::Weight>,
+    /// The tokens for which `lm_head` has rows, or `None` if it has the whole vocabulary.
+    lm_head_tokens: Option<&'a [u32]>,
     beta: f32,
-    limits: SchedulerConfig,
-    cache: KvCache<B>,
-    pages: PageAllocator,
-    waiting: VecDeque<Sequence<T>>,
-    flying: Vec<Sequence<T>>,
-    /// The sequences that ended last, the oldest first, so that a prefix outlives the batch that computed it.
-    prefix_cache: VecDeque<CachedSequence<T::Owner>>,
+    config: SchedulerConfig,
+    kv_cache: KvCache<B>,
+    allocator: PageAllocator,
+    waiting: VecDeque<Sequence<H>>,
+    running: Vec<Sequence<H>>,
+    /// The sequences that finished last, the oldest first, so that a prefix outlives the batch that computed it.
+    prefix_cache: VecDeque<CachedSequence<H::Owner>>,
 }
 
+/// A finished sequence whose keys and values are still in the KV cache.
 struct CachedSequence<O> {
     tokens: Vec<u32>,
-    context: BlockTable,
+    block_table: BlockTable,
     owner: O,
 }
 
-impl<'a, B: TransformerOps, T: RequestHandle> Scheduler<'a, B, T> {
-    /// `beta` is the factor on the overlay's value heads.
+/// The start of another sequence, which a new one can share.
+struct PrefixMatch<'a> {
+    source: &'a BlockTable,
+    len: usize,
+}
+
+impl<'a, B: TransformerOps, H: RequestHandle> Scheduler<'a, B, H> {
+    /// Give `choices` only if every request will have them: logits are then computed for their tokens alone. `beta` is
+    /// the factor with which the Q-values of the adapter's value heads are added to the logits.
     pub fn new(
         decoder: &'a Decoder<B>,
-        overlay: &'a ActiveAdapters<B>,
+        adapters: &'a ActiveAdapters<B>,
         choices: Option<&'a ChoiceTrie>,
         beta: f32,
-        limits: SchedulerConfig,
+        config: SchedulerConfig,
     ) -> Self {
+        let lm_head_tokens = choices.map(ChoiceTrie::tokens);
         Self {
             decoder,
-            overlay,
-            head: decoder.lm_head_weight(choices.map(ChoiceTrie::tokens), overlay),
-            choices,
+            adapters,
+            lm_head: decoder.lm_head_weight(lm_head_tokens, adapters),
+            lm_head_tokens,
             beta,
-            limits,
-            cache: decoder.new_kv_cache(),
-            pages: PageAllocator::default(),
+            config,
+            kv_cache: decoder.new_kv_cache(),
+            allocator: PageAllocator::default(),
             waiting: VecDeque::new(),
-            flying: Vec::new(),
+            running: Vec::new(),
             prefix_cache: VecDeque::new(),
         }
     }
 
-    pub fn push(&mut self, request: Request, ticket: T) {
-        self.waiting.push_back(Sequence::new(request, ticket));
+    /// Queues a request.
+    pub fn push(&mut self, request: Request, handle: H) {
+        self.waiting.push_back(Sequence::new(request, handle));
     }
 
     pub fn is_idle(&self) -> bool {
-        self.waiting.is_empty() && self.flying.is_empty()
+        self.waiting.is_empty() && self.running.is_empty()
     }
 
-    /// Shows each reply so far to `keep`, and drops those that it turns down.
-    pub fn retain(&mut self, mut keep: impl FnMut(&T, &[u32]) -> bool) {
-        self.waiting.retain(|sequence| keep(&sequence.ticket, &[]));
-        for sequence in self.flying.extract_if(.., |sequence| !keep(&sequence.ticket, sequence.reply())) {
-            self.pages.release(sequence.context);
+    pub(super) fn num_waiting(&self) -> usize {
+        self.waiting.len()
+    }
+
+    /// Shows each request's handle and its reply so far to `keep`, and cancels those for which it returns false.
+    pub fn retain(&mut self, mut keep: impl FnMut(&H, &[u32]) -> bool) {
+        self.waiting.retain(|sequence| keep(&sequence.handle, &[]));
+        for cancelled in self.running.extract_if(.., |sequence| !keep(&sequence.handle, sequence.reply())) {
+            self.allocator.release(cancelled.block_table);
         }
     }
 
-    /// One forward pass, unless it is idle. Returns the replies that ended with it.
-    pub fn step(&mut self) -> Vec<(T, Result<Completion>)> {
-        let (mut batch, limits) = (Batch::default(), self.limits);
-        self.flying.iter_mut().for_each(|sequence| sequence.feed(&mut batch, &mut self.pages, limits));
-        while let Some(sequence) = self
-            .waiting
-            .pop_front_if(|next| batch.len() < limits.max_batch_tokens && has_room(&self.flying, next, limits))
-        {
-            self.admit(sequence, &mut batch);
-        }
-        if self.flying.is_empty() {
+    /// Runs one forward pass, unless the scheduler is idle. Returns the requests that finished with it.
+    pub fn step(&mut self) -> Vec<(H, Result<Completion>)> {
+        let batch = self.schedule();
+        if self.running.is_empty() {
             return Vec::new();
         }
+        let outcomes = self.forward_and_sample(&batch);
 
-        // Samples of one prompt ask for the same row.
-        let mut rows: Vec<u32> = self.flying.iter().filter_map(|sequence| sequence.row).collect();
+        let mut finished = Vec::new();
+        for (sequence, outcome) in std::mem::take(&mut self.running).into_iter().zip(outcomes) {
+            let Some(completion) = outcome.transpose() else {
+                self.running.push(sequence);
+                continue;
+            };
+            let Sequence { handle, tokens, block_table, .. } = sequence;
+            let owner = handle.owner(completion.as_ref().ok());
+            self.prefix_cache.push_back(CachedSequence { tokens, block_table, owner });
+            finished.push((handle, completion));
+        }
+        self.evict_cached_prefixes();
+        finished
+    }
+
+    /// Builds the next batch: first from the running sequences, and then from as many waiting ones as there is room for.
+    fn schedule(&mut self) -> Batch {
+        let max_batch_tokens = self.config.max_batch_tokens;
+        let mut batch = Batch::default();
+        for sequence in &mut self.running {
+            sequence.add_to_batch(&mut batch, &mut self.allocator, max_batch_tokens);
+        }
+        while batch.len() < max_batch_tokens
+            && self.waiting.front().is_some_and(|next| self.can_admit(next))
+            && let Some(mut sequence) = self.waiting.pop_front()
+        {
+            self.share_longest_prefix(&mut sequence, &batch);
+            sequence.add_to_batch(&mut batch, &mut self.allocator, max_batch_tokens);
+            self.running.push(sequence);
+        }
+        batch
+    }
+
+    /// A sequence starts only if the KV cache can hold it at its full length, so none is ever preempted.
+    fn can_admit(&self, sequence: &Sequence<H>) -> bool {
+        let slots = self.reserved_slots().saturating_add(SchedulerConfig::slots_for(sequence.max_len));
+        self.running.is_empty() || (self.running.len() < self.config.max_sequences && slots <= self.config.max_kv_slots)
+    }
+
+    /// Returns the slots that the running sequences may come to need.
+    fn reserved_slots(&self) -> usize {
+        self.running.iter().map(|sequence| SchedulerConfig::slots_for(sequence.max_len)).sum()
+    }
+
+    /// Starts the block table of a new sequence with the longest prefix that it may share with a cached or running one.
+    fn share_longest_prefix(&mut self, new: &mut Sequence<H>, batch: &Batch) {
+        let cached = self
+            .prefix_cache
+            .iter()
+            .filter_map(|cached| match_prefix(new, &cached.tokens, &cached.block_table, &cached.owner));
+        let running = self
+            .running
+            .iter()
+            .filter_map(|other| match_prefix(new, &other.tokens, &other.block_table, &other.handle.owner(None)));
+        let Some(PrefixMatch { source, mut len }) = cached.chain(running).max_by_key(|prefix| prefix.len) else {
+            return;
+        };
+        // The cache holds keys and values but no logits, so the last token is computed again unless this batch has it.
+        if len == new.tokens.len() && batch.row_of(source, len - 1).is_none() {
+            len -= 1;
+        }
+        new.block_table = self.allocator.share_prefix(source, len);
+    }
+
+    /// Runs the model, and samples a token for each running sequence whose prompt is all computed. Returns for each
+    /// running sequence its completion, if it has now ended.
+    fn forward_and_sample(&mut self, batch: &Batch) -> Vec<Result<Option<Completion>>> {
+        // Several samples of one prompt ask for the same row.
+        let mut rows: Vec<u32> = self.running.iter().filter_map(|sequence| sequence.logits_row).collect();
         rows.sort_unstable();
         rows.dedup();
         if rows.is_empty() {
             // Only the middle of a long prompt is in the batch, but a tensor cannot be empty.
             rows.push(0);
         }
-        let logits = self.logits(&batch, &rows);
-        let (width, is_narrow, end_tokens) =
-            (logits.len() / rows.len(), self.choices.is_some(), &self.decoder.config.eos_token_ids);
-        let outcomes = self.flying.par_iter_mut().map(|sequence| {
-            let row = sequence.row?;
-            let logits = &logits[rows.partition_point(|&other| other < row) * width..][..width];
-            let choices = sequence.ticket.decode_config().choices.as_ref().filter(|_| !is_narrow);
-            let narrowed =
-                choices.map(|choices| Vec::from_iter(choices.tokens().iter().map(|&token| logits[token as usize])));
-            sequence.advance(narrowed.as_deref().unwrap_or(logits), end_tokens).transpose()
-        });
+        let logits = self.logits(batch, &rows);
+        let num_columns = logits.len() / rows.len();
 
-        let (outcomes, mut ended) = (outcomes.collect::<Vec<_>>(), Vec::new());
-        for (sequence, outcome) in std::mem::take(&mut self.flying).into_iter().zip(outcomes) {
-            let Some(outcome) = outcome else {
-                self.flying.push(sequence);
-                continue;
+        let lm_head_tokens = self.lm_head_tokens;
+        let eos_token_ids = &self.decoder.config.eos_token_ids;
+        let sample_next = |sequence: &mut Sequence<H>| {
+            let Some(row) = sequence.logits_row else {
+                return Ok(None);
             };
-            let completion = outcome.map(|finish_reason| Completion {
-                token_ids: sequence.reply().to_vec(),
-                finish_reason,
-                log_prob: sequence.log_prob,
-            });
-            let owner = sequence.ticket.owner(completion.as_ref().ok());
-            self.prefix_cache.push_back(CachedSequence { tokens: sequence.tokens, context: sequence.context, owner });
-            ended.push((sequence.ticket, completion));
-        }
-        self.evict();
-        ended
+            let index = rows.partition_point(|&other| other < row);
+            let row_logits = &logits[index * num_columns..][..num_columns];
+            sequence.sample_next(Logits::new(row_logits, lm_head_tokens), eos_token_ids)
+        };
+        self.running.par_iter_mut().map(sample_next).collect()
     }
 
-    /// Drops the oldest cached sequences until the rest fit beside those in flight. The newest always stays.
-    fn evict(&mut self) {
-        let reserved: usize = self.flying.iter().map(|sequence| SchedulerConfig::slots_for(sequence.longest)).sum();
-        let mut cached: usize =
-            self.prefix_cache.iter().map(|cached| SchedulerConfig::slots_for(cached.tokens.len())).sum();
-        while self.prefix_cache.len() > 1
-            && (self.prefix_cache.len() > T::CACHED_SEQUENCES
-                || reserved.saturating_add(cached) > self.limits.max_kv_slots)
-            && let Some(oldest) = self.prefix_cache.pop_front()
-        {
-            cached -= SchedulerConfig::slots_for(oldest.tokens.len());
-            self.pages.release(oldest.context);
-        }
-    }
-
-    /// The step's one read from the device.
+    /// Returns the logits `[rows, columns of lm_head]`. This is a step's only read from the device.
     fn logits(&mut self, batch: &Batch, rows: &[u32]) -> Vec<f32> {
-        let hidden = self.decoder.forward_cached(batch, rows, self.overlay, &mut self.cache);
-        let mut logits = self.head.linear(hidden.clone());
-        if let Some(critic) = self.overlay.value_heads.as_ref().filter(|_| self.beta != 0.0) {
-            // ILQL adds `beta (Q - V)` to the log-probabilities. What is the same for all tokens of a row changes no draw.
-            let columns = self.choices.iter().map(|choices| index_tensor(choices.tokens(), &self.decoder.device));
-            logits = logits
-                + columns.fold(critic.target_q_all(&hidden), |values, columns| values.select(1, columns)) * self.beta;
+        let hidden = self.decoder.forward_cached(batch, rows, self.adapters, &mut self.kv_cache);
+        let mut logits = self.lm_head.linear(hidden.clone());
+        if self.beta != 0.0
+            && let Some(value_heads) = &self.adapters.value_heads
+        {
+            // ILQL adds `beta (Q - V)` to the log-probabilities. V is the same for all tokens of a row, so it changes
+            // no sample and is left out.
+            let mut q_values = value_heads.target_q_all(&hidden); // [rows, vocab_size]
+            if let Some(tokens) = self.lm_head_tokens {
+                q_values = q_values.select(1, index_tensor(tokens, &self.decoder.device));
+            }
+            logits = logits + q_values * self.beta;
         }
         to_host(logits)
     }
 
-    fn admit(&mut self, mut new: Sequence<T>, batch: &mut Batch) {
-        let cached = self
-            .prefix_cache
-            .iter()
-            .map(|donor| (&donor.tokens, &donor.context, new.ticket.max_reusable_tokens(&donor.owner)));
-        let flying = self.flying.iter();
-        let flying = flying
-            .map(|donor| (&donor.tokens, &donor.context, new.ticket.max_reusable_tokens(&donor.ticket.owner(None))));
-        let donors = cached.chain(flying).filter(|(_, context, _)| context.adapter_id() == new.context.adapter_id());
-        let donors = donors.map(|(tokens, context, reusable)| {
-            (common_prefix_len(&new.tokens, &tokens[..context.len().min(reusable)]), context)
-        });
-        if let Some((mut shared, donor)) = donors.max_by_key(|(shared, _)| *shared) {
-            // The cache holds keys and not logits, so the last token is computed again unless this batch has it.
-            if shared == new.tokens.len() && batch.row_of(donor, shared - 1).is_none() {
-                shared -= 1;
-            }
-            new.context = self.pages.share_prefix(donor, shared);
+    /// Drops the oldest cached sequences until the rest fit beside the running ones. The newest always stays.
+    fn evict_cached_prefixes(&mut self) {
+        let slots_of = |cached: &CachedSequence<H::Owner>| SchedulerConfig::slots_for(cached.tokens.len());
+        let reserved_slots = self.reserved_slots();
+        let mut cached_slots: usize = self.prefix_cache.iter().map(slots_of).sum();
+        while self.prefix_cache.len() > 1
+            && (self.prefix_cache.len() > H::CACHED_SEQUENCES
+                || reserved_slots.saturating_add(cached_slots) > self.config.max_kv_slots)
+            && let Some(oldest) = self.prefix_cache.pop_front()
+        {
+            cached_slots -= slots_of(&oldest);
+            self.allocator.release(oldest.block_table);
         }
-        new.feed(batch, &mut self.pages, self.limits);
-        self.flying.push(new);
     }
 }
 
-fn has_room<T>(flying: &[Sequence<T>], new: &Sequence<T>, limits: SchedulerConfig) -> bool {
-    let slots = flying.iter().chain([new]).map(|sequence| SchedulerConfig::slots_for(sequence.longest));
-    flying.is_empty() || (flying.len() < limits.max_sequences && slots.sum::<usize>() <= limits.max_kv_slots)
-}
-
-/// One of a list of requests.
-struct Numbered<'a> {
-    index: usize,
-    rules: &'a DecodeConfig,
-    stops: &'a (dyn Fn(&[u32]) -> bool + Sync),
-}
-
-/// One caller made all the requests, so each may reuse any prefix.
-impl RequestHandle for Numbered<'_> {
-    type Owner = ();
-
-    const CACHED_SEQUENCES: usize = 1;
-
-    fn owner(&self, _: Option<&Completion>) {}
-
-    fn max_reusable_tokens(&self, (): &()) -> usize {
-        usize::MAX
+/// Returns how much `new` can share of another sequence, which has these `tokens` and belongs to `owner`. Sequences
+/// under different adapters share nothing.
+fn match_prefix<'a, H: RequestHandle>(
+    new: &Sequence<H>,
+    tokens: &[u32],
+    block_table: &'a BlockTable,
+    owner: &H::Owner,
+) -> Option<PrefixMatch<'a>> {
+    if block_table.adapter_id() != new.block_table.adapter_id() {
+        return None;
     }
-
-    fn decode_config(&self) -> &DecodeConfig {
-        self.rules
-    }
-
-    fn should_stop(&self, reply: &[u32]) -> bool {
-        (self.stops)(reply)
-    }
-
-    fn location(&self) -> String {
-        format!("prompt {}", self.index + 1)
-    }
-}
-
-/// `stops` says whether a reply has just reached a stop string.
-pub fn generate_tokens<B: TransformerOps>(
-    decoder: &Decoder<B>,
-    overlay: &ActiveAdapters<B>,
-    rules: &DecodeConfig,
-    stops: &(dyn Fn(&[u32]) -> bool + Sync),
-    limits: SchedulerConfig,
-    requests: &[Request],
-    monitor: &dyn Monitor,
-) -> Result<Vec<Completion>> {
-    let mut scheduler = Scheduler::new(decoder, overlay, rules.choices.as_ref(), rules.beta, limits);
-    let (total, mut done, mut rest) = (requests.len(), 0, requests.iter().cloned().enumerate());
-    let mut completions = vec![None; total];
-    monitor.progress(Stage::Generate, 0, total as u64);
-    while done < total {
-        check_stop(monitor)?;
-        let next = rest.by_ref().take(limits.max_sequences.saturating_sub(scheduler.waiting.len()));
-        next.for_each(|(index, request)| scheduler.push(request, Numbered { index, rules, stops }));
-        for (Numbered { index, .. }, completion) in scheduler.step() {
-            (completions[index], done) = (Some(completion?), done + 1);
-        }
-        monitor.progress(Stage::Generate, done as u64, total as u64);
-    }
-    Ok(completions.into_iter().flatten().collect())
+    let num_reusable = block_table.len().min(new.handle.max_reusable_tokens(owner));
+    Some(PrefixMatch { source: block_table, len: common_prefix_len(&new.tokens, &tokens[..num_reusable]) })
 }

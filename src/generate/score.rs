@@ -1,8 +1,9 @@
-//! The probability of given tokens.
+//! Teacher forcing: the log-probabilities and values of given tokens.
 
 use burn::tensor::Tensor;
 
-use super::{ChoiceTrie, TargetToken, lm_head_for_targets, target_tokens};
+use super::choice_trie::ChoiceTrie;
+use super::target_tokens::{TargetToken, lm_head_for_targets, target_tokens};
 use crate::adapter::ActiveAdapters;
 use crate::backend::TransformerOps;
 use crate::backend::lm_head::TokenScore;
@@ -11,93 +12,129 @@ use crate::model::{Batch, Decoder};
 use crate::util::error::Result;
 use crate::util::monitor::{Monitor, Stage, check_stop};
 
-/// Tokens in one forward pass, unless one text alone has more.
+/// The most tokens in one forward pass of scoring, unless one text alone has more.
 pub const SCORE_BATCH_TOKENS: usize = 1024;
+/// The most samples in one forward pass. Samples that repeat others add no tokens, so they need a limit of their own.
+const SCORE_BATCH_SAMPLES: usize = 1024;
 
-/// For each sequence, the log-probability of every token after the first.
+/// Returns for each sequence the log-probability of every token after the first.
 pub fn log_probs<B: TransformerOps>(
     decoder: &Decoder<B>,
-    overlay: &ActiveAdapters<B>,
+    adapters: &ActiveAdapters<B>,
     sequences: &[Vec<u32>],
     monitor: &dyn Monitor,
 ) -> Result<Vec<Vec<f32>>> {
-    let samples = Vec::from_iter(sequences.iter().map(|tokens| Sample::trained_from(1, tokens.clone())));
-    let scored = teacher_forced(decoder, overlay, &Vec::from_iter(&samples), None, monitor)?;
-    Ok(scored.iter().map(|scores| scores.iter().map(|scores| scores.log_prob).collect()).collect())
+    let samples: Vec<Sample> = sequences.iter().map(|tokens| Sample::trained_from(1, tokens.clone())).collect();
+    let samples: Vec<&Sample> = samples.iter().collect();
+    let scores = teacher_forced(decoder, adapters, &samples, None, monitor)?;
+    Ok(scores.iter().map(|scores| scores.iter().map(|score| score.log_prob).collect()).collect())
 }
 
-/// For each sample, the scores of its [`decisions`]. The ranks share them out.
+/// Returns for each sample the scores of its [`target_tokens`]. The data-parallel ranks divide the samples among them.
 pub fn teacher_forced<B: TransformerOps>(
     decoder: &Decoder<B>,
-    overlay: &ActiveAdapters<B>,
+    adapters: &ActiveAdapters<B>,
     samples: &[&Sample],
     choices: Option<&ChoiceTrie>,
     monitor: &dyn Monitor,
 ) -> Result<Vec<Vec<TokenScore>>> {
-    let samples = Vec::from_iter(samples.iter().map(|&sample| (0, sample)));
-    decoder.map_data_parallel(overlay, &samples, |own| {
-        teacher_forced_per_adapter(decoder, overlay, own, choices, SCORE_BATCH_TOKENS, monitor)
+    decoder.map_data_parallel(adapters, &under_first_adapter(samples), |shard| {
+        teacher_forced_per_adapter(decoder, adapters, shard, choices, SCORE_BATCH_TOKENS, monitor)
     })
 }
 
-/// The same for this rank's own samples, each under its member of the overlay, in passes of about `budget` tokens.
+/// Returns for each sample the scores of its [`target_tokens`], under the adapter whose id it is paired with.
+///
+/// This rank scores all of them, in forward passes of about `max_batch_tokens`.
 pub fn teacher_forced_per_adapter<B: TransformerOps>(
     decoder: &Decoder<B>,
-    overlay: &ActiveAdapters<B>,
+    adapters: &ActiveAdapters<B>,
     samples: &[(u32, &Sample)],
     choices: Option<&ChoiceTrie>,
-    budget: usize,
+    max_batch_tokens: usize,
     monitor: &dyn Monitor,
 ) -> Result<Vec<Vec<TokenScore>>> {
-    let score = |hidden: &Tensor<B, 2>, decided: &[&TargetToken]| {
-        let head = decoder.lm_head_weight(choices.map(ChoiceTrie::tokens), overlay);
-        lm_head_for_targets(head, decided.iter().copied(), choices.is_some()).score(hidden)
+    let find_targets = |sample: &Sample| target_tokens(sample, choices);
+    let score = |hidden: &Tensor<B, 2>, targets: &[&TargetToken]| {
+        let weight = decoder.lm_head_weight(choices.map(ChoiceTrie::tokens), adapters);
+        lm_head_for_targets(weight, targets.iter().copied(), choices.is_some()).score(hidden)
     };
-    in_passes(decoder, overlay, samples, budget, |sample| target_tokens(sample, choices), score, monitor)
+    score_in_batches(decoder, adapters, samples, max_batch_tokens, find_targets, score, monitor)
 }
 
-/// For each sample, what the overlay's critic expects of its last trained token. `None` without a critic.
+/// Returns for each sample the Q-value of its last target token, or `None` if the adapter has no value heads.
 pub fn final_values<B: TransformerOps>(
     decoder: &Decoder<B>,
-    overlay: &ActiveAdapters<B>,
+    adapters: &ActiveAdapters<B>,
     samples: &[&Sample],
     monitor: &dyn Monitor,
 ) -> Result<Option<Vec<f32>>> {
-    let Some(critic) = &overlay.value_heads else { return Ok(None) };
-    let samples = Vec::from_iter(samples.iter().map(|&sample| (0, sample)));
-    let last = |sample: &Sample| Vec::from_iter(target_tokens(sample, None).pop());
-    let value = |hidden: &Tensor<B, 2>, decided: &[&TargetToken]| {
-        critic.target_q(hidden, &Vec::from_iter(decided.iter().map(|decision| decision.target)))
+    let Some(value_heads) = &adapters.value_heads else {
+        return Ok(None);
     };
-    let work = |own: &[_]| in_passes(decoder, overlay, own, SCORE_BATCH_TOKENS, last, value, monitor);
-    Ok(Some(decoder.map_data_parallel(overlay, &samples, work)?.concat()))
+    let last_target = |sample: &Sample| match target_tokens(sample, None).pop() {
+        Some(last) => vec![last],
+        None => Vec::new(),
+    };
+    let q_values = |hidden: &Tensor<B, 2>, targets: &[&TargetToken]| {
+        let tokens: Vec<u32> = targets.iter().map(|token| token.target).collect();
+        value_heads.target_q(hidden, &tokens)
+    };
+    let values = decoder.map_data_parallel(adapters, &under_first_adapter(samples), |shard| {
+        score_in_batches(decoder, adapters, shard, SCORE_BATCH_TOKENS, last_target, q_values, monitor)
+    })?;
+    Ok(Some(values.concat()))
 }
 
-/// For each sample, what `judge` makes of the hidden states at the decisions that `decide` finds in it.
-fn in_passes<B: TransformerOps, T>(
+/// Pairs each sample with the id of the first, and usually only, adapter.
+fn under_first_adapter<'a>(samples: &[&'a Sample]) -> Vec<(u32, &'a Sample)> {
+    samples.iter().map(|&sample| (0, sample)).collect()
+}
+
+/// Returns for each sample one result for each target that `find_targets` finds in it.
+///
+/// `score` makes the results of a batch, from its targets and the hidden states `[targets, hidden_size]` that predict
+/// them.
+fn score_in_batches<B: TransformerOps, T>(
     decoder: &Decoder<B>,
-    overlay: &ActiveAdapters<B>,
+    adapters: &ActiveAdapters<B>,
     samples: &[(u32, &Sample)],
-    budget: usize,
-    decide: impl Fn(&Sample) -> Vec<TargetToken>,
-    judge: impl Fn(&Tensor<B, 2>, &[&TargetToken]) -> Vec<T>,
+    max_batch_tokens: usize,
+    find_targets: impl Fn(&Sample) -> Vec<TargetToken>,
+    score: impl Fn(&Tensor<B, 2>, &[&TargetToken]) -> Vec<T>,
     monitor: &dyn Monitor,
 ) -> Result<Vec<Vec<T>>> {
     let mut results = Vec::new();
     while results.len() < samples.len() {
         check_stop(monitor)?;
         monitor.progress(Stage::Score, results.len() as u64, samples.len() as u64);
-        let mut decided = Vec::new();
-        let read = samples[results.len()..].iter().take(SCORE_BATCH_TOKENS).map(|&(member, sample)| {
-            (member, &sample.tokens[..decided.push_mut(decide(sample)).last().map_or(0, |last| last.position)])
+
+        // The batch draws samples until it is full, so targets are found for those and for at most one more.
+        let mut targets_by_sample = Vec::new();
+        let inputs = samples[results.len()..].iter().take(SCORE_BATCH_SAMPLES).map(|&(adapter_id, sample)| {
+            let targets = find_targets(sample);
+            let input_len = targets.last().map_or(0, |last| last.position);
+            targets_by_sample.push(targets);
+            (adapter_id, &sample.tokens[..input_len])
         });
-        let (batch, rows) = Batch::with_shared_prefixes_per_adapter(read, budget);
-        decided.truncate(rows.len());
-        let all = decided.iter().zip(&rows).flat_map(|(own, rows)| own.iter().map(|one| (rows[one.position - 1], one)));
-        let (rows, all): (Vec<u32>, Vec<&TargetToken>) = all.unzip();
-        let judged = if all.is_empty() { Vec::new() } else { judge(&decoder.forward(&batch, &rows, overlay), &all) };
-        let mut judged = judged.into_iter();
-        results.extend(decided.iter().map(|own| judged.by_ref().take(own.len()).collect()));
+        let (batch, rows_by_sample) = Batch::with_shared_prefixes_per_adapter(inputs, max_batch_tokens);
+        targets_by_sample.truncate(rows_by_sample.len());
+
+        let mut output_rows = Vec::new();
+        for (targets, rows) in targets_by_sample.iter().zip(&rows_by_sample) {
+            output_rows.extend(targets.iter().map(|target| rows[target.position - 1]));
+        }
+        let batch_targets: Vec<&TargetToken> = targets_by_sample.iter().flatten().collect();
+        let scores = if batch_targets.is_empty() {
+            Vec::new()
+        } else {
+            score(&decoder.forward(&batch, &output_rows, adapters), &batch_targets)
+        };
+
+        let mut scores = scores.into_iter();
+        for targets in &targets_by_sample {
+            results.push(scores.by_ref().take(targets.len()).collect());
+        }
     }
     monitor.progress(Stage::Score, results.len() as u64, samples.len() as u64);
     Ok(results)

@@ -1,63 +1,43 @@
-//! One reply in the making: its tokens, and the choice of the next.
+//! The state of one request while it is being generated: its tokens, its pages of the KV cache, and its next token.
 
-use std::borrow::Cow;
-
-use super::{Completion, DecodeConfig, FinishReason, Request, SchedulerConfig};
+use super::constraint::Logits;
+use super::reply::{Completion, FinishReason};
+use super::request::{Request, RequestHandle};
 use crate::model::{Batch, BlockTable, PageAllocator};
 use crate::util::error::{Error, Result};
 use crate::util::random::SeededRng;
 
-/// What a request's owner attaches to it, and gets back with the reply.
-pub trait RequestHandle: Send {
-    /// Whose a cached prefix is.
-    type Owner;
-
-    /// How many finished sequences stay in the prefix cache, as far as there is room.
-    const CACHED_SEQUENCES: usize;
-
-    /// The owner of this request's tokens, while it runs or once it has ended with a `reply`.
-    fn owner(&self, reply: Option<&Completion>) -> Self::Owner;
-
-    /// The most tokens that this request may reuse of a prefix of `owner`.
-    fn max_reusable_tokens(&self, owner: &Self::Owner) -> usize;
-
-    fn decode_config(&self) -> &DecodeConfig;
-
-    /// Whether a reply has just reached a stop string.
-    fn should_stop(&self, reply: &[u32]) -> bool;
-
-    /// For messages.
-    fn location(&self) -> String;
-}
-
-pub struct Sequence<T> {
-    pub ticket: T,
-    /// The prompt, then the reply so far.
+pub(super) struct Sequence<H> {
+    pub handle: H,
+    /// The prompt, and then the reply so far.
     pub tokens: Vec<u32>,
     prompt_len: usize,
-    pub longest: usize,
-    stream: SeededRng,
-    pub context: BlockTable,
-    /// The row of the current batch whose logits give the next token.
-    pub row: Option<u32>,
-    /// Of the reply so far, if the rules ask for it.
-    pub log_prob: f64,
+    /// The most tokens that prompt and reply may have together.
+    pub max_len: usize,
+    rng: SeededRng,
+    /// The pages of those `tokens` that have been put into a batch.
+    pub block_table: BlockTable,
+    /// The row of the current batch whose logits give the next token, or `None` while the prompt is not all computed.
+    pub logits_row: Option<u32>,
+    /// The log-probability of the reply so far, if the decode config asks for it.
+    log_prob: f64,
 }
 
-impl<T: RequestHandle> Sequence<T> {
-    pub fn new(request: Request, ticket: T) -> Self {
-        let Request { prompt, max_new_tokens, rng: stream, adapter_id: member } = request;
+impl<H: RequestHandle> Sequence<H> {
+    pub fn new(request: Request, handle: H) -> Self {
+        let Request { prompt, max_new_tokens, rng, adapter_id } = request;
         let mut tokens = prompt.to_vec();
-        tokens.extend(ticket.decode_config().choices.iter().flat_map(|choices| choices.forced_tokens(&[])));
-        let (prompt_len, longest) = (prompt.len(), prompt.len() + max_new_tokens);
+        if let Some(choices) = &handle.decode_config().choices {
+            tokens.extend(choices.forced_tokens(&[]));
+        }
         Self {
-            ticket,
+            handle,
             tokens,
-            prompt_len,
-            longest,
-            stream,
-            context: BlockTable::for_adapter(member),
-            row: None,
+            prompt_len: prompt.len(),
+            max_len: prompt.len() + max_new_tokens,
+            rng,
+            block_table: BlockTable::for_adapter(adapter_id),
+            logits_row: None,
             log_prob: 0.0,
         }
     }
@@ -66,70 +46,64 @@ impl<T: RequestHandle> Sequence<T> {
         &self.tokens[self.prompt_len..]
     }
 
-    /// Puts into the batch as many of the tokens that are not yet computed as it has room for.
-    pub fn feed(&mut self, batch: &mut Batch, pages: &mut PageAllocator, limits: SchedulerConfig) {
-        let pending = &self.tokens[self.context.len()..];
-        batch.push(pages, &mut self.context, &pending[..pending.len().min(limits.max_batch_tokens - batch.len())]);
-        self.row = batch.row_of(&self.context, self.tokens.len() - 1);
+    /// Adds the tokens that are not yet in the KV cache to `batch`, or as many as fit within `max_batch_tokens`.
+    pub fn add_to_batch(&mut self, batch: &mut Batch, allocator: &mut PageAllocator, max_batch_tokens: usize) {
+        let pending = &self.tokens[self.block_table.len()..];
+        let chunk_len = pending.len().min(max_batch_tokens - batch.len());
+        batch.push(allocator, &mut self.block_table, &pending[..chunk_len]);
+        self.logits_row = batch.row_of(&self.block_table, self.tokens.len() - 1);
     }
 
-    /// Chooses the next token, and says whether the reply is then complete. A choice is given only the logits of its own tokens.
-    pub fn advance(&mut self, logits: &[f32], end_tokens: &[u32]) -> Result<Option<FinishReason>> {
-        let rules = self.ticket.decode_config();
-        let not_finite = || {
-            let remedy = "check the model's weights and config; while training, lower `train.learning_rate`";
-            Error::diverged(self.ticket.location(), "the model's logits are not finite", remedy)
+    /// Samples the next token under the request's constraints, and appends it with any tokens that it forces. Returns
+    /// the completion if the reply has ended.
+    pub fn sample_next(&mut self, logits: Logits, eos_token_ids: &[u32]) -> Result<Option<Completion>> {
+        let config = self.handle.decode_config();
+        let (prompt, reply) = self.tokens.split_at(self.prompt_len);
+        let logits = logits.masked(config.allowed_tokens(prompt, reply, eos_token_ids));
+        let Some(column) = config.sampling.sample(&logits.values, &mut self.rng) else {
+            let help = "check the model's weights and config; while training, lower `train.learning_rate`";
+            return Err(Error::diverged(self.handle.location(), "the model's logits are not finite", help));
         };
-        let reply = &self.tokens[self.prompt_len..];
-        if let Some(choices) = &rules.choices {
-            let drawn = choices.sample(reply, logits, rules.sampling, &mut self.stream).ok_or_else(not_finite)?;
-            if rules.with_log_probs {
-                let branches = choices.allowed_columns(reply).into_iter().map(|column| logits[column as usize]);
-                self.log_prob += log_prob(logits[choices.column(drawn[0]) as usize], branches);
-            }
-            self.tokens.extend(drawn);
-            return Ok(choices.allowed_columns(self.reply()).is_empty().then_some(FinishReason::Stop));
+        if config.with_log_probs {
+            self.log_prob += logits.log_prob(column);
+        }
+        self.tokens.push(logits.token(column));
+        if let Some(choices) = &config.choices {
+            self.tokens.extend(choices.forced_tokens(self.reply()));
         }
 
-        let mut logits = Cow::from(logits);
-        let allowed = self.tokens.last().and_then(|last| rules.transitions.get(last));
-        if let Some(allowed) = allowed {
-            let mut kept = vec![f32::NEG_INFINITY; logits.len()];
-            allowed.iter().for_each(|&token| kept[token as usize] = logits[token as usize]);
-            logits = kept.into();
-        }
-        let is_end = |token: &u32| end_tokens.contains(token) || rules.stop_token_ids.contains(token);
-        let can_go_on = allowed.is_none_or(|allowed| !allowed.iter().all(is_end));
-        if reply.len() < rules.min_new_tokens && can_go_on {
-            for &token in end_tokens.iter().chain(&rules.stop_token_ids) {
-                if let Some(logit) = logits.to_mut().get_mut(token as usize) {
-                    *logit = f32::NEG_INFINITY;
-                }
-            }
-        }
-        let token = rules.sampling.sample(&logits, &mut self.stream).ok_or_else(not_finite)? as u32;
-        if rules.with_log_probs {
-            self.log_prob += log_prob(logits[token as usize], logits.iter().copied());
-        }
-        self.tokens.push(token);
-        Ok(if is_end(&token) || self.ticket.should_stop(self.reply()) {
-            Some(FinishReason::Stop)
-        } else {
-            (self.tokens.len() >= self.longest).then_some(FinishReason::Length)
-        })
+        let Some(finish_reason) = self.finish_reason(eos_token_ids) else {
+            return Ok(None);
+        };
+        Ok(Some(Completion { token_ids: self.reply().to_vec(), finish_reason, log_prob: self.log_prob }))
     }
-}
 
-/// Of the outcome with logit `taken`, at temperature 1.
-fn log_prob(taken: f32, logits: impl Iterator<Item = f32>) -> f64 {
-    -logits.map(|logit| f64::from((logit - taken).exp())).sum::<f64>().ln()
+    /// Returns `None` if the reply goes on.
+    fn finish_reason(&self, eos_token_ids: &[u32]) -> Option<FinishReason> {
+        let config = self.handle.decode_config();
+        let reply = self.reply();
+        if let Some(choices) = &config.choices {
+            return choices.is_complete(reply).then_some(FinishReason::Stop);
+        }
+        if config.is_stop_token(*reply.last()?, eos_token_ids) || self.handle.should_stop(reply) {
+            Some(FinishReason::Stop)
+        } else if self.tokens.len() >= self.max_len {
+            Some(FinishReason::Length)
+        } else {
+            None
+        }
+    }
 }
 
 #[cfg(test)]
 mod tests {
     use super::*;
+    use crate::generate::DecodeConfig;
+    use crate::util::random::stream;
 
-    impl RequestHandle for DecodeConfig {
+    struct TestHandle(DecodeConfig);
+
+    impl RequestHandle for TestHandle {
         type Owner = ();
 
         const CACHED_SEQUENCES: usize = 1;
@@ -141,7 +115,7 @@ mod tests {
         }
 
         fn decode_config(&self) -> &DecodeConfig {
-            self
+            &self.0
         }
 
         fn should_stop(&self, _: &[u32]) -> bool {
@@ -155,13 +129,14 @@ mod tests {
 
     #[test]
     fn a_stop_token_ends_a_reply_once_it_is_long_enough() {
-        let rules = DecodeConfig { stop_token_ids: vec![2, 99], min_new_tokens: 1, ..DecodeConfig::default() };
-        let stream = crate::util::random::stream(0, "test", &[]);
-        let mut sequence =
-            Sequence::new(Request { prompt: &[0], max_new_tokens: 9, rng: stream, adapter_id: 0 }, rules);
-        let logits = [0.0, 1.0, 2.0];
-        assert_eq!(sequence.advance(&logits, &[0]).unwrap(), None);
-        assert_eq!(sequence.advance(&logits, &[0]).unwrap(), Some(FinishReason::Stop));
-        assert_eq!(sequence.reply(), [1, 2]);
+        let config = DecodeConfig { stop_token_ids: vec![2, 99], min_new_tokens: 1, ..DecodeConfig::default() };
+        let request = Request { prompt: &[0], max_new_tokens: 9, rng: stream(0, "test", &[]), adapter_id: 0 };
+        let mut sequence = Sequence::new(request, TestHandle(config));
+        let mut sample_next = || sequence.sample_next(Logits::new(&[0.0, 1.0, 2.0], None), &[0]).unwrap();
+
+        assert_eq!(sample_next(), None);
+        let completion = sample_next().unwrap();
+        assert_eq!(completion.finish_reason, FinishReason::Stop);
+        assert_eq!(completion.token_ids, [1, 2]);
     }
 }

@@ -1,0 +1,148 @@
+//! The settings of decoding: which tokens a reply may have, when it stops, and how its tokens become text.
+
+use super::choice_trie::ChoiceTrie;
+use super::constraint::{AllowedTokens, Constraint, MinNewTokens};
+use super::reply::{Completion, FinishReason, Reply};
+use super::sampling::SamplingParams;
+use crate::adapter::value_heads::TransitionMask;
+use crate::data::Tokenizer;
+
+/// The settings that hold for every request of one call, like the `GenerationConfig` of `transformers`.
+#[derive(Default)]
+pub struct DecodeConfig {
+    pub sampling: SamplingParams,
+    pub min_new_tokens: usize,
+    /// A reply ends at the first of these strings, which is no part of its text.
+    pub stop: Vec<String>,
+    /// Tokens that end a reply as the model's end tokens do, and like them are no part of its text. They do not apply
+    /// to choices.
+    pub stop_token_ids: Vec<u32>,
+    /// Whether special tokens are left out of a reply's text, where stop strings then do not find them.
+    pub skip_special_tokens: bool,
+    /// If set, every reply is one of these labels.
+    pub choices: Option<ChoiceTrie>,
+    /// If set, a choice is cut to this many tokens and at stop strings, as a free reply would be. Otherwise it is whole.
+    pub max_choice_tokens: Option<usize>,
+    /// ILQL's β: the factor with which the Q-values of an adapter's value heads are added to the logits.
+    pub beta: f32,
+    /// The tokens that may follow each token. They do not apply to choices.
+    pub transitions: TransitionMask,
+    /// Whether each completion is to carry its log-probability.
+    pub with_log_probs: bool,
+}
+
+impl DecodeConfig {
+    /// Returns the tokens that the constraints allow after `prompt` and the `reply` so far.
+    pub(super) fn allowed_tokens(&self, prompt: &[u32], reply: &[u32], eos_token_ids: &[u32]) -> AllowedTokens {
+        let min_new_tokens =
+            MinNewTokens { min_new_tokens: self.min_new_tokens, eos_token_ids, stop_token_ids: &self.stop_token_ids };
+        let constraints: &[&dyn Constraint] = match &self.choices {
+            Some(choices) => &[choices],
+            None => &[&self.transitions, &min_new_tokens],
+        };
+        let mut allowed = AllowedTokens::default();
+        for constraint in constraints {
+            constraint.restrict(prompt, reply, &mut allowed);
+        }
+        allowed
+    }
+
+    /// Returns whether `token` ends a free reply.
+    pub(super) fn is_stop_token(&self, token: u32, eos_token_ids: &[u32]) -> bool {
+        eos_token_ids.contains(&token) || self.stop_token_ids.contains(&token)
+    }
+
+    /// Returns whether `reply` has just reached a stop string, or the token with which the chat template ends replies.
+    pub fn should_stop(&self, tokenizer: &Tokenizer, reply: &[u32]) -> bool {
+        if self.ends_with_terminator(tokenizer, reply) {
+            return true;
+        }
+        // A visible token has at least one byte, so a new stop string lies within this many of the last ones.
+        let Some(window) = self.stop.iter().map(|stop| stop.len() + 2).max() else {
+            return false;
+        };
+        let newest_first = reply.iter().rev().copied().filter(|&token| self.is_visible(tokenizer, token));
+        let mut last_tokens: Vec<u32> = newest_first.take(window).collect();
+        last_tokens.reverse();
+        self.find_stop_string(&tokenizer.decode(&last_tokens)).is_some()
+    }
+
+    /// Turns a finished completion into text.
+    pub fn decode_reply(&self, tokenizer: &Tokenizer, eos_token_ids: &[u32], completion: Completion) -> Reply {
+        let Completion { token_ids, finish_reason, .. } = completion;
+        let Some(choices) = &self.choices else {
+            return Reply { text: self.free_text(tokenizer, eos_token_ids, &token_ids), token_ids, finish_reason };
+        };
+        let mut reply = Reply { text: choices.label(&token_ids).to_owned(), token_ids, finish_reason };
+        if let Some(max_tokens) = self.max_choice_tokens {
+            self.truncate_choice(&mut reply, max_tokens, tokenizer);
+        }
+        reply
+    }
+
+    /// Returns the start of an unfinished reply's text that no later token can change, for streaming. Half a character,
+    /// or what may yet become a stop string, is held back. So is all of a choice.
+    pub fn stable_prefix(&self, tokenizer: &Tokenizer, reply: &[u32]) -> String {
+        if self.choices.is_some() {
+            return String::new();
+        }
+        let text = self.decode_visible(tokenizer, reply);
+        let text = text.trim_end_matches(char::REPLACEMENT_CHARACTER);
+        for (offset, _) in text.char_indices() {
+            let rest = &text[offset..];
+            if self.stop.iter().any(|stop| stop.starts_with(rest) || rest.starts_with(stop)) {
+                return text[..offset].to_owned();
+            }
+        }
+        text.to_owned()
+    }
+
+    /// Returns the text of a reply that is no choice, without its end token and up to its first stop string.
+    fn free_text(&self, tokenizer: &Tokenizer, eos_token_ids: &[u32], mut reply: &[u32]) -> String {
+        if let Some((&last, before_last)) = reply.split_last()
+            && (self.is_stop_token(last, eos_token_ids) || self.ends_with_terminator(tokenizer, reply))
+        {
+            reply = before_last;
+        }
+        let mut text = self.decode_visible(tokenizer, reply);
+        if let Some(offset) = self.find_stop_string(&text) {
+            text.truncate(offset);
+        }
+        text
+    }
+
+    fn truncate_choice(&self, reply: &mut Reply, max_tokens: usize, tokenizer: &Tokenizer) {
+        // The end token is no part of the label, and needs no room.
+        let label_len = reply.token_ids.len() - 1;
+        if label_len > max_tokens {
+            reply.token_ids.truncate(max_tokens);
+            reply.text = self.decode_visible(tokenizer, &reply.token_ids).trim_start().to_owned();
+            reply.finish_reason = FinishReason::Length;
+        }
+        if let Some(offset) = self.find_stop_string(&reply.text) {
+            reply.text.truncate(offset);
+            reply.finish_reason = FinishReason::Stop;
+        }
+    }
+
+    /// Returns whether the last token is the one with which the chat template ends a reply. With an adapter's own
+    /// template, that need not be among the model's end tokens.
+    fn ends_with_terminator(&self, tokenizer: &Tokenizer, reply: &[u32]) -> bool {
+        reply.len() > self.min_new_tokens
+            && tokenizer.reply_terminator().is_some_and(|terminator| reply.last() == Some(&terminator.token))
+    }
+
+    /// Returns the byte offset of the first stop string in `text`.
+    fn find_stop_string(&self, text: &str) -> Option<usize> {
+        self.stop.iter().filter_map(|stop| text.find(stop)).min()
+    }
+
+    fn is_visible(&self, tokenizer: &Tokenizer, token: u32) -> bool {
+        !(self.skip_special_tokens && tokenizer.is_special(token))
+    }
+
+    fn decode_visible(&self, tokenizer: &Tokenizer, tokens: &[u32]) -> String {
+        let visible: Vec<u32> = tokens.iter().copied().filter(|&token| self.is_visible(tokenizer, token)).collect();
+        tokenizer.decode(&visible)
+    }
+}
