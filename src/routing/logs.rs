@@ -1,68 +1,95 @@
-//! The routing logs that ESFT's model code writes: a file for each layer and rank, and in it a line for each text.
+//! Reads the routing logs that ESFT's model code writes: a file for each layer and rank, with a line for each text.
 
 use std::collections::BTreeMap;
 use std::path::Path;
 
-use super::ExpertScores;
+use super::scores::ExpertScores;
+use crate::model::ExpertChoice;
 use crate::util::error::{Error, Result};
 use crate::util::files::{list_dir, read_text};
 
 impl ExpertScores {
-    /// From the logs in `folder` and in its `rank_*` folders, of a model that sends a token to `chosen` of its `experts`.
-    pub fn from_logs(folder: &Path, experts: usize, chosen: usize) -> Result<Self> {
-        let ranks = list_dir(folder).into_iter().filter(|name| name.starts_with("rank_")).map(|name| folder.join(name));
-        let mut layers = BTreeMap::<usize, Vec<_>>::new();
-        for folder in [folder.to_owned()].into_iter().chain(ranks) {
+    /// Scores the experts from the logs in `folder` and in its `rank_*` folders. The model that wrote them sends each
+    /// token to `top_k` of `num_experts`.
+    pub fn from_logs(folder: &Path, num_experts: usize, top_k: usize) -> Result<Self> {
+        let mut folders = vec![folder.to_owned()];
+        for name in list_dir(folder) {
+            if name.starts_with("rank_") {
+                folders.push(folder.join(name));
+            }
+        }
+
+        let mut choices_by_layer = BTreeMap::<usize, Vec<ExpertChoice>>::new();
+        for folder in folders {
             for name in list_dir(&folder) {
-                let layer =
-                    name.strip_prefix("expert_weights_").and_then(|rest| rest.strip_suffix(".txt")?.parse().ok());
-                if let Some(layer) = layer {
-                    layers.entry(layer).or_default().extend(read(&folder.join(name), experts, chosen)?);
+                if let Some(layer) = layer_of_log(&name) {
+                    let choices = read_log(&folder.join(name), num_experts, top_k)?;
+                    choices_by_layer.entry(layer).or_default().extend(choices);
                 }
             }
         }
-        if layers.is_empty() {
-            return Err(Error::input(
-                folder.display(),
-                "there is no expert_weights_LAYER.txt here",
-                "give the folder of ESFT's routing logs",
-            ));
+        if choices_by_layer.is_empty() {
+            let help = "give the folder of ESFT's routing logs";
+            return Err(Error::input(folder.display(), "there is no expert_weights_LAYER.txt here", help));
         }
-        Ok(Self::of_choices(layers.into_iter(), experts, chosen))
+        Ok(Self::from_choices(&choices_by_layer, num_experts, top_k))
     }
 }
 
-fn read(path: &Path, experts: usize, chosen: usize) -> Result<Vec<(u32, f32)>> {
-    const SHAPE: &str = "a line has ids between tabs, then two tabs, and then as many weights";
+/// Returns the layer in a name such as `expert_weights_3.txt`, or `None` for any other file.
+fn layer_of_log(file_name: &str) -> Option<usize> {
+    file_name.strip_prefix("expert_weights_")?.strip_suffix(".txt")?.parse().ok()
+}
+
+fn read_log(path: &Path, num_experts: usize, top_k: usize) -> Result<Vec<ExpertChoice>> {
     let mut choices = Vec::new();
-    for (number, line) in (1..).zip(read_text(path)?.lines()).filter(|(_, line)| !line.trim().is_empty()) {
-        let fault = |problem: &str, remedy| Error::input(format!("{}, line {number}", path.display()), problem, remedy);
-        let (ids, weights) = line.split_once("\t\t").ok_or_else(|| fault("it has no weights", SHAPE))?;
-        let ids: Option<Vec<u32>> = ids.split_whitespace().map(|id| id.parse().ok()).collect();
-        let weight = |text: &str| text.parse().ok().filter(|weight: &f32| weight.is_finite() && *weight >= 0.0);
-        let weights: Option<Vec<f32>> = weights.split_whitespace().map(weight).collect();
-        let (ids, weights) = ids
-            .zip(weights)
-            .filter(|(ids, weights)| ids.len() == weights.len())
-            .ok_or_else(|| fault("it is damaged or cut off", SHAPE))?;
-        if let Some(id) = ids.iter().find(|&&id| id as usize >= experts) {
-            return Err(fault(
-                &format!("it names expert {id}, and there are {experts}"),
-                "give the model's number of experts as --experts",
-            ));
+    for (index, line) in read_text(path)?.lines().enumerate() {
+        if !line.trim().is_empty() {
+            let location = format!("{}, line {}", path.display(), index + 1);
+            choices.extend(parse_line(line, num_experts, top_k, &location)?);
         }
-        let is_token = |ids: &[u32]| ids.len() == chosen && (1..chosen).all(|at| !ids[..at].contains(&ids[at]));
-        if !ids.chunks(chosen).all(is_token) {
-            return Err(fault(
-                &format!("it does not have {chosen} different experts for each token"),
-                "give the model's number as --per-token",
-            ));
-        }
-        choices.extend(ids.into_iter().zip(weights));
     }
     if choices.is_empty() {
-        Err(Error::input(path.display(), "no routing was recorded", "record it again, or remove the file"))
-    } else {
-        Ok(choices)
+        return Err(Error::input(path.display(), "no routing was recorded", "record it again, or remove the file"));
     }
+    Ok(choices)
+}
+
+/// Returns the `top_k` choices of each token of one text.
+fn parse_line(line: &str, num_experts: usize, top_k: usize, location: &str) -> Result<Vec<ExpertChoice>> {
+    const FORMAT_HELP: &str = "a line has ids between tabs, then two tabs, and then as many weights";
+    let Some((ids, weights)) = line.split_once("\t\t") else {
+        return Err(Error::input(location, "it has no weights", FORMAT_HELP));
+    };
+    let Some(choices) = parse_choices(ids, weights) else {
+        return Err(Error::input(location, "it is damaged or cut off", FORMAT_HELP));
+    };
+
+    if let Some(choice) = choices.iter().find(|choice| choice.expert as usize >= num_experts) {
+        let problem = format!("it names expert {}, and there are {num_experts}", choice.expert);
+        return Err(Error::input(location, problem, "give the model's number of experts as --experts"));
+    }
+    if choices.chunks(top_k).any(|token| token.len() != top_k || repeats_an_expert(token)) {
+        let problem = format!("it does not have {top_k} different experts for each token");
+        return Err(Error::input(location, problem, "give the model's number as --per-token"));
+    }
+    Ok(choices)
+}
+
+/// Returns `None` unless there are as many weights as ids, and each weight is finite and not below 0.
+fn parse_choices(ids: &str, weights: &str) -> Option<Vec<ExpertChoice>> {
+    let mut weights = weights.split_whitespace();
+    let mut choices = Vec::new();
+    for id in ids.split_whitespace() {
+        let weight: f32 = weights.next()?.parse().ok()?;
+        if !weight.is_finite() || weight < 0.0 {
+            return None;
+        }
+        choices.push(ExpertChoice { expert: id.parse().ok()?, weight });
+    }
+    weights.next().is_none().then_some(choices)
+}
+
+fn repeats_an_expert(choices: &[ExpertChoice]) -> bool {
+    (1..choices.len()).any(|index| choices[..index].iter().any(|earlier| earlier.expert == choices[index].expert))
 }
