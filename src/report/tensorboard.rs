@@ -1,45 +1,124 @@
-//! The lines of `metrics.jsonl` as TensorBoard's events: protocol buffers in checksummed records.
+//! Encodes the lines of `metrics.jsonl` as a TensorBoard event file.
+//!
+//! The file is a series of TFRecords, each of which holds one `Event` protocol buffer. Only these fields are written:
+//!
+//! ```text
+//! message Event   { double wall_time = 1; int64 step = 2; string file_version = 3; Summary summary = 5; }
+//! message Summary { repeated Value value = 1; }
+//! message Value   { string tag = 1; float simple_value = 2; }
+//! ```
 
 use serde_json::Value;
 
-/// What a file begins with.
+const EVENT_WALL_TIME: u8 = 1;
+const EVENT_STEP: u8 = 2;
+const EVENT_FILE_VERSION: u8 = 3;
+const EVENT_SUMMARY: u8 = 5;
+const SUMMARY_VALUE: u8 = 1;
+const VALUE_TAG: u8 = 1;
+const VALUE_SIMPLE_VALUE: u8 = 2;
+
+/// Returns the record with which an event file begins.
 pub fn file_header() -> Vec<u8> {
-    record(0, &field(3, b"brain.Event:2"))
+    let mut event = new_event(0);
+    event.bytes_field(EVENT_FILE_VERSION, b"brain.Event:2");
+    tf_record(&event.bytes)
 }
 
-/// Every number in a line, under `train/` or the line's split.
+/// Returns a record with a scalar for every number in a line of `metrics.jsonl`. Their tags begin with the line's
+/// split, or with `train` if it has none.
 pub fn encode_metrics_line(line: &Value) -> Vec<u8> {
-    let scalar = |(name, value): (String, f64)| {
-        let tag = format!("{}/{name}", line["split"].as_str().unwrap_or("train"));
-        field(1, &[field(1, tag.as_bytes()), vec![2 << 3 | 5], (value as f32).to_le_bytes().to_vec()].concat())
-    };
-    let values = numbers(line).into_iter().filter(|(name, _)| name != "step").flat_map(scalar);
-    record(line["step"].as_u64().unwrap_or(0), &field(5, &Vec::from_iter(values)))
+    let split = line["split"].as_str().unwrap_or("train");
+    let mut summary = Message::default();
+    for (name, value) in line.as_object().into_iter().flatten() {
+        if name != "step" {
+            add_scalars(&mut summary, &format!("{split}/{name}"), value);
+        }
+    }
+    let mut event = new_event(line["step"].as_u64().unwrap_or(0));
+    event.bytes_field(EVENT_SUMMARY, &summary.bytes);
+    tf_record(&event.bytes)
 }
 
-/// Those within a value, each by its path.
-fn numbers(value: &Value) -> Vec<(String, f64)> {
-    let within = |(name, inner): (String, &Value)| match inner.as_f64() {
-        Some(number) => vec![(name, number)],
-        None => numbers(inner).into_iter().map(|(rest, number)| (format!("{name}/{rest}"), number)).collect(),
-    };
-    let named = value.as_object().into_iter().flatten().map(|(name, inner)| (name.clone(), inner));
-    let listed = value.as_array().into_iter().flatten().enumerate().map(|(index, inner)| (index.to_string(), inner));
-    named.chain(listed).flat_map(within).collect()
+/// Adds every number within `value` to `summary`, tagged with `tag` and then the keys and indices that lead to it.
+fn add_scalars(summary: &mut Message, tag: &str, value: &Value) {
+    if let Some(number) = value.as_f64() {
+        let mut scalar = Message::default();
+        scalar.bytes_field(VALUE_TAG, tag.as_bytes());
+        scalar.float_field(VALUE_SIMPLE_VALUE, number as f32);
+        summary.bytes_field(SUMMARY_VALUE, &scalar.bytes);
+    } else if let Some(object) = value.as_object() {
+        for (key, inner) in object {
+            add_scalars(summary, &format!("{tag}/{key}"), inner);
+        }
+    } else if let Some(array) = value.as_array() {
+        for (index, inner) in array.iter().enumerate() {
+            add_scalars(summary, &format!("{tag}/{index}"), inner);
+        }
+    }
 }
 
-fn varint(value: u64) -> Vec<u8> {
-    if value < 0x80 { vec![value as u8] } else { [vec![value as u8 | 0x80], varint(value >> 7)].concat() }
+/// Begins an `Event` at the present time.
+fn new_event(step: u64) -> Message {
+    let mut event = Message::default();
+    event.double_field(EVENT_WALL_TIME, jiff::Timestamp::now().as_duration().as_secs_f64());
+    event.varint_field(EVENT_STEP, step);
+    event
 }
 
-fn field(number: u8, bytes: &[u8]) -> Vec<u8> {
-    [&[number << 3 | 2], &varint(bytes.len() as u64)[..], bytes].concat()
+/// Frames `data` as a TFRecord: its length and then the data, each followed by its checksum.
+fn tf_record(data: &[u8]) -> Vec<u8> {
+    let masked_crc = |bytes: &[u8]| crc32c::crc32c(bytes).rotate_right(15).wrapping_add(0xa282_ead8).to_le_bytes();
+    let length = (data.len() as u64).to_le_bytes();
+    [&length[..], &masked_crc(&length), data, &masked_crc(data)].concat()
 }
 
-fn record(step: u64, content: &[u8]) -> Vec<u8> {
-    let time = jiff::Timestamp::now().as_duration().as_secs_f64().to_le_bytes();
-    let event = [&[1 << 3 | 1], &time[..], &[2 << 3], &varint(step), content].concat();
-    let masked = |bytes: &[u8]| crc32c::crc32c(bytes).rotate_right(15).wrapping_add(0xa282_ead8).to_le_bytes();
-    let length = (event.len() as u64).to_le_bytes();
-    [&length[..], &masked(&length), &event, &masked(&event)].concat()
+/// A protocol buffer that is being written.
+#[derive(Default)]
+struct Message {
+    bytes: Vec<u8>,
+}
+
+enum WireType {
+    Varint = 0,
+    Fixed64 = 1,
+    LengthDelimited = 2,
+    Fixed32 = 5,
+}
+
+impl Message {
+    fn varint_field(&mut self, field: u8, value: u64) {
+        self.key(field, WireType::Varint);
+        self.varint(value);
+    }
+
+    fn double_field(&mut self, field: u8, value: f64) {
+        self.key(field, WireType::Fixed64);
+        self.bytes.extend(value.to_le_bytes());
+    }
+
+    fn float_field(&mut self, field: u8, value: f32) {
+        self.key(field, WireType::Fixed32);
+        self.bytes.extend(value.to_le_bytes());
+    }
+
+    /// Writes a string or an embedded message.
+    fn bytes_field(&mut self, field: u8, value: &[u8]) {
+        self.key(field, WireType::LengthDelimited);
+        self.varint(value.len() as u64);
+        self.bytes.extend(value);
+    }
+
+    fn key(&mut self, field: u8, wire_type: WireType) {
+        self.varint(u64::from(field) << 3 | wire_type as u64);
+    }
+
+    /// Writes seven bits to a byte, the lowest first. The top bit of a byte says that more follow.
+    fn varint(&mut self, mut value: u64) {
+        while value >= 0x80 {
+            self.bytes.push(value as u8 | 0x80);
+            value >>= 7;
+        }
+        self.bytes.push(value as u8);
+    }
 }
