@@ -34,7 +34,8 @@ struct Node {
 }
 
 impl Node {
-    /// Returns the tokens among which the model chooses here: none if the next token is forced or the reply is complete.
+    /// Returns the tokens among which the model chooses here: none if the next token is forced or the reply is
+    /// complete.
     fn branches(&self) -> Vec<u32> {
         if self.children.len() > 1 { self.children.keys().copied().collect() } else { Vec::new() }
     }

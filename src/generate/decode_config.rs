@@ -21,7 +21,8 @@ pub struct DecodeConfig {
     pub skip_special_tokens: bool,
     /// If set, every reply is one of these labels.
     pub choices: Option<ChoiceTrie>,
-    /// If set, a choice is cut to this many tokens and at stop strings, as a free reply would be. Otherwise it is whole.
+    /// If set, a choice is cut to this many tokens and at stop strings, as a free reply would be. Otherwise it is
+    /// whole.
     pub max_choice_tokens: Option<usize>,
     /// ILQL's β: the factor with which the Q-values of an adapter's value heads are added to the logits.
     pub beta: f32,

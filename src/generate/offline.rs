@@ -29,8 +29,8 @@ pub fn generate<B: TransformerOps>(
     Ok(completions.into_iter().map(decode).collect())
 }
 
-/// Returns one completion for each request, in order, all generated on this rank. `should_stop` says whether a reply has
-/// just reached a stop string.
+/// Returns one completion for each request, in order, all generated on this rank. `should_stop` says whether a reply
+/// has just reached a stop string.
 pub fn generate_tokens<B: TransformerOps>(
     decoder: &Decoder<B>,
     adapters: &ActiveAdapters<B>,

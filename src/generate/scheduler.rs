@@ -141,7 +141,8 @@ impl<'a, B: TransformerOps, H: RequestHandle> Scheduler<'a, B, H> {
         finished
     }
 
-    /// Builds the next batch: first from the running sequences, and then from as many waiting ones as there is room for.
+    /// Builds the next batch: first from the running sequences, and then from as many waiting ones as there is room
+    /// for.
     fn schedule(&mut self) -> Batch {
         let max_batch_tokens = self.config.max_batch_tokens;
         let mut batch = Batch::default();

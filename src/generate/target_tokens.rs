@@ -15,8 +15,8 @@ pub struct TargetToken {
     pub allowed: Vec<u32>,
 }
 
-/// Returns the targets of a sample. Without `choices`, they are all tokens under its loss mask. With `choices`, they are
-/// only those tokens of its reply at which the trie branches.
+/// Returns the targets of a sample. Without `choices`, they are all tokens under its loss mask. With `choices`, they
+/// are only those tokens of its reply at which the trie branches.
 pub fn target_tokens(sample: &Sample, choices: Option<&ChoiceTrie>) -> Vec<TargetToken> {
     let Some(choices) = choices else {
         let target = |position| TargetToken { position, target: sample.tokens[position], allowed: Vec::new() };

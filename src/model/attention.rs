@@ -7,6 +7,7 @@ use super::context::{ForwardContext, scale};
 use super::linear::Linear;
 use super::mla::MlaProjections;
 use super::norm::Norm;
+use super::rope::CosSin;
 use super::sharding::HeadShard;
 use super::weight_names::FusedQkvLayout;
 use crate::backend::{HeadConfig, MaybeAutodiff, Qkv, TransformerOps, all_gather_columns, ops};
@@ -55,9 +56,9 @@ impl<B: TransformerOps> Attention<B> {
             v = v.clamp(-clip, clip);
         }
         q = scale(q, config.multipliers.attention);
-        if let Some(cos_sin) = &ctx.cos_sin {
-            q = ops::rope::<B, T>(q, config.heads.head_dim, cos_sin);
-            k = ops::rope::<B, T>(k, config.heads.head_dim, cos_sin);
+        if let Some(CosSin { cos, sin }) = &ctx.cos_sin {
+            q = ops::rope::<B, T>(q, config.heads.head_dim, cos, sin);
+            k = ops::rope::<B, T>(k, config.heads.head_dim, cos, sin);
         }
 
         let attn_output = attention_fn(Qkv { q, k, v }); // [rows, num_heads * head_dim]

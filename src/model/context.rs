@@ -8,6 +8,7 @@ use burn::tensor::backend::Backend;
 use super::config::ModelConfig;
 use super::expert_parallel::ExpertParallel;
 use super::linear::RowAdapters;
+use super::rope::CosSin;
 use super::router::{AuxLoss, RouterOutput};
 use crate::backend::{TransformerOps, index_tensor};
 use crate::distributed::ProcessGroup;
@@ -21,8 +22,8 @@ pub(super) struct ForwardContext<'a, B: TransformerOps> {
     pub position_ids: Vec<u32>,
     /// Says which rows attend to which, and so stands in for the attention mask.
     pub attention_plan: Arc<B::AttentionPlan>,
-    /// RoPE's cosines and sines, each `[rows, rotary_dim / 2]`, as the `rope` kernel takes them.
-    pub cos_sin: Option<[Tensor<B, 2>; 2]>,
+    /// RoPE's rotations, or `None` for a model with learned positions.
+    pub cos_sin: Option<CosSin<B>>,
     /// The adapters of all rows.
     pub adapters: RowAdapters<'a, B>,
     /// The rows whose final hidden states the caller wants.

@@ -86,7 +86,8 @@ impl<B: TransformerOps> Decoder<B> {
         Param::new(B::pack_weight(rows, self.weight_dtype, &self.device), grad)
     }
 
-    /// Returns where each sparse layer of the base model routes the rows of a batch. Every rank must pass the same batch.
+    /// Returns where each sparse layer of the base model routes the rows of a batch. Every rank must pass the same
+    /// batch.
     pub fn router_outputs(&self, batch: &Batch) -> Vec<RouterOutput> {
         let all_rows: Vec<u32> = (0..batch.len() as u32).collect();
         let no_adapters = ActiveAdapters::default();

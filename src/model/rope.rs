@@ -7,6 +7,13 @@ use burn::tensor::backend::Backend;
 
 use crate::backend::from_host;
 
+/// The cosines and sines of the angles by which RoPE turns the rows of a batch. Each is `[rows, rotary_dim / 2]`.
+pub struct CosSin<B: Backend> {
+    pub cos: Tensor<B, 2>,
+    pub sin: Tensor<B, 2>,
+}
+
+/// The frequencies of a model's rotary embedding.
 #[derive(Debug, Clone)]
 pub struct Rope {
     /// For each pair of a head's components, the radians by which it turns from one position to the next.
@@ -56,8 +63,8 @@ impl Rope {
         }
     }
 
-    /// Returns the cosines and the sines for these `positions`, each `[positions, rotary_dim / 2]`.
-    pub fn cos_sin<B: Backend>(&self, positions: &[usize], device: &B::Device) -> [Tensor<B, 2>; 2] {
+    /// Returns the rotations of rows at these `positions`.
+    pub fn cos_sin<B: Backend>(&self, positions: &[usize], device: &B::Device) -> CosSin<B> {
         let num_pairs = self.inv_freq.len();
         let mut cos_table = Vec::with_capacity(positions.len() * num_pairs);
         let mut sin_table = Vec::with_capacity(positions.len() * num_pairs);
@@ -68,7 +75,7 @@ impl Rope {
                 sin_table.push(sin * self.attention_factor);
             }
         }
-        [from_host(cos_table, num_pairs, device), from_host(sin_table, num_pairs, device)]
+        CosSin { cos: from_host(cos_table, num_pairs, device), sin: from_host(sin_table, num_pairs, device) }
     }
 }
 

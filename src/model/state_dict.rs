@@ -47,7 +47,8 @@ impl ModelConfig {
         tensors
     }
 
-    /// If the family stacks its routed experts, moves their weights out of `params` and into two tensors for each layer.
+    /// If the family stacks its routed experts, moves their weights out of `params` and into two tensors for each
+    /// layer.
     fn extract_stacked_experts(&self, moe: &MoeConfig, params: &mut Vec<ParamSpec>) -> Vec<CheckpointTensor> {
         let Some(stacked) = &moe.names.stacked else {
             return Vec::new();

@@ -1,4 +1,5 @@
-//! The families that are one of Llama's kin with mixtures of experts for MLPs: Granite MoE, Mixtral, OLMoE and Qwen MoE.
+//! The families that are one of Llama's kin with mixtures of experts for MLPs: Granite MoE, Mixtral, OLMoE and Qwen
+//! MoE.
 
 use serde_json::{Value, json};
 

@@ -56,7 +56,8 @@ impl Axis {
         self
     }
 
-    /// Returns the range in the chart's coordinates that covers `values`, with `margin` of its length added at each end.
+    /// Returns the range in the chart's coordinates that covers `values`, with `margin` of its length added at each
+    /// end.
     pub(super) fn range(&self, values: impl Iterator<Item = f64>, margin: f64) -> Range<f64> {
         let mut low = f64::MAX;
         let mut high = f64::MIN;

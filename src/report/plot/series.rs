@@ -29,7 +29,8 @@ pub(super) struct Point {
 }
 
 impl Series {
-    /// Takes points as `[x, y]`, and leaves out those that are huge or NaN. An empty `label` gets no entry in the legend.
+    /// Takes points as `[x, y]`, and leaves out those that are huge or NaN. An empty `label` gets no entry in the
+    /// legend.
     pub fn new(label: &str, points: impl IntoIterator<Item = [f64; 2]>) -> Self {
         let points = points
             .into_iter()
