@@ -6,6 +6,7 @@ use crate::backend::{Param, TransformerOps};
 use crate::data::Sample;
 
 /// A token whose log-probability counts.
+#[derive(Debug, Clone)]
 pub struct TargetToken {
     /// The token's position in its sample. The hidden state at the position before it predicts it.
     pub position: usize,

@@ -185,11 +185,11 @@ struct LayerBuilder<'a, 'w, B: TransformerOps> {
 
 impl<'a, 'w, B: TransformerOps> LayerBuilder<'a, 'w, B> {
     /// Reads `params`, which are this rank's parameters of the layer.
-    fn read(
+    fn read<'p>(
         loader: &'a mut Loader<'w, B>,
         config: &'a ModelConfig,
         index: usize,
-        params: impl Iterator<Item = &'a ParamSpec>,
+        params: impl Iterator<Item = &'p ParamSpec>,
         dtype: WeightDtype,
     ) -> Result<Self> {
         let modules: HashMap<String, TargetModule> =
