@@ -84,10 +84,9 @@ impl Heatmap {
 
         if let Some(Outlines { is_outlined, label }) = &self.outlines {
             const LEGEND_LEFT: i32 = HEADER_LEFT + 250;
-            let stroke = OUTLINE.stroke_width(2);
             let outlined = cells.iter().zip(is_outlined).filter(|&(_, &is_outlined)| is_outlined);
-            chart.draw_series(outlined.map(|(&cell, _)| Rectangle::new(cell, stroke)))?;
-            area.draw(&Rectangle::new([(LEGEND_LEFT, LEGEND_TOP), (LEGEND_LEFT + 14, LEGEND_TOP + 11)], stroke))?;
+            chart.draw_series(outlined.map(|(&cell, _)| outline(cell)))?;
+            area.draw(&outline([(LEGEND_LEFT, LEGEND_TOP), (LEGEND_LEFT + 14, LEGEND_TOP + 11)]))?;
             area.draw_text(label, &label_style(), (LEGEND_LEFT + 22, LEGEND_TOP))?;
         }
         Ok(())
@@ -130,6 +129,12 @@ impl Colormap {
         let blend = |from: u8, to: u8| (f64::from(from) + (f64::from(to) - f64::from(from)) * saturation) as u8;
         RGBColor(blend(NEUTRAL.0, saturated.0), blend(NEUTRAL.1, saturated.1), blend(NEUTRAL.2, saturated.2))
     }
+}
+
+/// Returns the outline of the rectangle with these opposite corners. It is a path, because the SVG backend of
+/// `plotters` ignores the stroke width of a rectangle.
+fn outline<C: Copy>([(x0, y0), (x1, y1)]: [(C, C); 2]) -> PathElement<(C, C)> {
+    PathElement::new([(x0, y0), (x1, y0), (x1, y1), (x0, y1), (x0, y0)], OUTLINE.stroke_width(2))
 }
 
 /// Returns the edges of cells with these centres. They lie halfway between neighbours, and a lone cell is 1 wide.
