@@ -1,8 +1,7 @@
 //! Hints to the allocator and to the operating system. They change speed, and never a result.
 
 /// The size of a transparent huge page on Linux.
-#[cfg(target_os = "linux")]
-const HUGE_PAGE_BYTES: usize = 2 << 20;
+pub const HUGE_PAGE_BYTES: usize = 2 << 20;
 
 /// Tells glibc to keep freed activations for reuse. By default it returns them to the operating system, and they are
 /// faulted in again at the next layer.

@@ -7,39 +7,13 @@ use std::mem::MaybeUninit;
 use bytemuck::Pod;
 use rayon::prelude::*;
 
-use super::allocator::advise_huge_pages;
 use super::simd::LANES;
 
 /// Allocates `len` values and initialises them in parallel.
 ///
 /// `fill(chunk_index, chunk)` is called for every chunk of `chunk_len` values, which it receives zeroed.
 pub fn par_init<T: Pod + Send>(len: usize, chunk_len: usize, fill: impl Fn(usize, &mut [T]) + Sync) -> Vec<T> {
-    fill_chunks(Vec::with_capacity(len), len, chunk_len, fill)
-}
-
-/// Works as [`par_init`] does, and asks for huge pages. It suits weights, which are large and long-lived.
-pub fn par_init_huge_pages<T: Pod + Send>(
-    len: usize,
-    chunk_len: usize,
-    fill: impl Fn(usize, &mut [T]) + Sync,
-) -> Vec<T> {
     let mut values = Vec::with_capacity(len);
-    advise_huge_pages(values.spare_capacity_mut());
-    fill_chunks(values, len, chunk_len, fill)
-}
-
-/// Returns `len` zeros, written in parallel.
-pub fn par_zeros(len: usize) -> Vec<f32> {
-    par_init(len, 1 << 15, |_, _| {})
-}
-
-/// Initialises the first `len` values of an empty vector that has the capacity for them.
-fn fill_chunks<T: Pod + Send>(
-    mut values: Vec<T>,
-    len: usize,
-    chunk_len: usize,
-    fill: impl Fn(usize, &mut [T]) + Sync,
-) -> Vec<T> {
     values.spare_capacity_mut()[..len].par_chunks_mut(chunk_len).enumerate().for_each(|(chunk_index, chunk)| {
         chunk.fill(MaybeUninit::zeroed());
         // SAFETY: the chunk was just zeroed, and zeros are a valid `Pod`.
@@ -48,6 +22,11 @@ fn fill_chunks<T: Pod + Send>(
     // SAFETY: the chunks cover the first `len` values.
     unsafe { values.set_len(len) };
     values
+}
+
+/// Returns `len` zeros, written in parallel.
+pub fn par_zeros(len: usize) -> Vec<f32> {
+    par_init(len, 1 << 15, |_, _| {})
 }
 
 /// An uninitialised `[rows, width]` matrix of which several threads write disjoint blocks, a SIMD vector at a time.

@@ -31,6 +31,7 @@ pub mod svf;
 #[cfg(test)]
 mod tests;
 mod transformer_ops;
+mod weight_memory;
 
 pub use allocator::keep_freed_memory;
 pub use isa::{Isa, with_portable_isa};

@@ -7,8 +7,9 @@
 
 use bytemuck::{Pod, cast_slice, cast_slice_mut};
 use half::bf16;
+use rayon::prelude::*;
 
-use super::buffer::par_init_huge_pages;
+use super::weight_memory::WeightMemory;
 use super::simd::{CacheLine, Simd};
 use crate::backend::{HostData, HostMatrix, WeightDtype};
 
@@ -20,7 +21,7 @@ pub struct PackedWeight {
     pub out_features: usize,
     pub in_features: usize,
     pub dtype: WeightDtype,
-    pub lines: Vec<CacheLine>,
+    pub lines: WeightMemory,
     /// The quantization scale of each output in int8, and empty otherwise.
     pub scales: Vec<f32>,
 }
@@ -88,10 +89,11 @@ impl PackedWeight {
 }
 
 /// Packs a row-major matrix by interleaving the rows of each panel, one word of `N` values at a time.
-fn pack_panels<T: Pod + Sync, const N: usize>(values: &[T], columns: usize, dtype: WeightDtype) -> Vec<CacheLine> {
+fn pack_panels<T: Pod + Sync, const N: usize>(values: &[T], columns: usize, dtype: WeightDtype) -> WeightMemory {
     let num_panels = values.len().div_ceil(TILE * columns);
     let lines_per_panel = columns.div_ceil(TILE) * lines_per_tile(dtype);
-    par_init_huge_pages(num_panels * lines_per_panel, lines_per_panel, |panel_index, panel: &mut [CacheLine]| {
+    let mut lines = WeightMemory::zeroed(num_panels * lines_per_panel);
+lines.par_chunks_mut(lines_per_panel).enumerate().for_each(|(panel_index, panel)| {
         // [word][output]
         let (packed_words, _) = cast_slice_mut::<_, T>(panel).as_chunks_mut::<N>();
         for (lane, row) in values[panel_index * TILE * columns..].chunks(columns).take(TILE).enumerate() {
@@ -104,7 +106,8 @@ fn pack_panels<T: Pod + Sync, const N: usize>(values: &[T], columns: usize, dtyp
                 packed_words[row_words.len() * TILE + lane][..remainder.len()].copy_from_slice(remainder);
             }
         }
-    })
+    });
+lines
 }
 
 /// Transposes a tile whose words hold `N` inputs each.
