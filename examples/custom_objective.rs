@@ -28,7 +28,7 @@ impl<B: AutodiffBackend> Objective<B> for FocalLoss {
     fn loss(&self, policy: &Policy<B>, _: &[&Sequence]) -> LossOutput<B> {
         let log_probs = policy.log_probs(); // [num_targets]
         let probs = log_probs.clone().exp();
-        let losses = -(1.0 - probs.clone()).powf_scalar(self.gamma) * log_probs;
+        let losses = -(1.0f32 - probs.clone()).powf_scalar(self.gamma) * log_probs;
         LossOutput::new(losses.sum()).with_mean("probability", probs)
     }
 }
