@@ -10,8 +10,8 @@ use std::error::Error;
 use temper::backends::{Backend, Preferred};
 use temper::burn::tensor::{Tensor, backend::Backend as BurnBackend};
 use temper::{
-    Adapter, AdapterParameter, AdapterWeights, Config, Init, LinearAdapter, Model, Precision, Start, Summary, TargetModule,
-    Trainer,
+    Adapter, AdapterParameter, AdapterWeights, Config, Init, LinearAdapter, Model, Precision, Start, Summary,
+    TargetModule, Trainer,
 };
 
 /// Multiplies a layer's outputs by `1 + scale`. On `up_proj`, that rescales what `down_proj` reads.

@@ -35,6 +35,7 @@ mod memory;
 mod method;
 mod model;
 mod optim;
+#[cfg(feature = "physics")]
 pub mod physics;
 mod pretrained;
 mod report;
@@ -57,7 +58,7 @@ pub use api::{
     ExportSummary, MixOptions, PromptSource, RoutingScores, SelectedExperts, WeightedAdapter, export, import, mix,
     score_experts, train_classifier, transfer,
 };
-pub use api::{Evaluation, GenerateOptions, Model, Prompt, Scored, Trainer, backends, evaluate, train, train_on};
+pub use api::{Evaluation, GenerateOptions, Model, Prompt, Scored, Trainer, evaluate, train, train_on};
 pub use backend::lm_head::{KlDirection, TokenStats};
 pub use config::reward::{Attempt, Reward, RewardError};
 pub use config::{Config, ExpertScore, Precision};
@@ -71,6 +72,6 @@ pub use optim::{Position, Search};
 pub use serve::{ServeOptions, Server};
 pub use task::dispatch::DispatchMode;
 pub use task::{Difference, RepeatedRows, Score, Split};
-pub use train::{Diagnostics, ReplyCounts, Start, Summary};
+pub use train::{Diagnostics, ReplyCounts, Start, Summary, backends};
 pub use util::error::{Error, ErrorKind, Result};
 pub use util::monitor::{Monitor, Stage};

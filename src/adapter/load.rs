@@ -11,12 +11,18 @@ impl Adapter {
     pub fn load(folder: impl AsRef<Path>) -> Result<Self> {
         let given = folder.as_ref();
         let Some(folder) = Self::find(given) else {
-            let problem =
-                if given.exists() { format!("there is no {MANIFEST_FILE} here") } else { "there is no such folder".into() };
+            let problem = if given.exists() {
+                format!("there is no {MANIFEST_FILE} here")
+            } else {
+                "there is no such folder".into()
+            };
             let help = "give a run folder that `temper train` wrote, its `adapter` folder, or a LoRA folder of PEFT";
             return Err(Error::input(given.display(), problem, help));
         };
-        let files = |manifest: &str, tensors: &str| AdapterFiles { manifest: folder.join(manifest), tensors: folder.join(tensors) };
+        let files = |manifest: &str, tensors: &str| AdapterFiles {
+            manifest: folder.join(manifest),
+            tensors: folder.join(tensors),
+        };
         let adapter = if folder.join(MANIFEST_FILE).exists() {
             Self::read(&folder)?
         } else if folder.join(esft::CONFIG_FILE).exists() {

@@ -113,7 +113,8 @@ impl Adapter {
         let files = AdapterFiles { manifest: folder.join(MANIFEST_FILE), tensors: folder.join(TENSORS_FILE) };
         let damaged = |error| Error::input(files.manifest.display(), error, COPY_AGAIN);
         let json: Value = read_versioned(&files.manifest, VERSION, COPY_AGAIN)?;
-        let heads_config: Option<ValueHeadsConfig> = serde_json::from_value(json[VALUE_HEADS_KEY].clone()).map_err(damaged)?;
+        let heads_config: Option<ValueHeadsConfig> =
+            serde_json::from_value(json[VALUE_HEADS_KEY].clone()).map_err(damaged)?;
         if let Some(config) = &heads_config {
             config.check(&files.manifest)?;
         }
@@ -129,7 +130,12 @@ impl Adapter {
     }
 
     /// Makes a LoRA, or else an SVF adapter, from one flat vector in the order of `modules`.
-    pub(crate) fn from_flat(base_model: &BaseModel, lora: Option<Lora>, modules: &[TargetModule], flat: &[f32]) -> Self {
+    pub(crate) fn from_flat(
+        base_model: &BaseModel,
+        lora: Option<Lora>,
+        modules: &[TargetModule],
+        flat: &[f32],
+    ) -> Self {
         let mut values = flat.iter().copied();
         let mut tensors = BTreeMap::new();
         for info in modules.iter().flat_map(|module| module_tensors(lora, module)) {
@@ -173,7 +179,8 @@ impl Adapter {
             manifest[VALUE_HEADS_KEY] = json!(heads.spec);
             head_tensors = heads.flat_tensors()?;
         }
-        let mut tensors: Vec<(&str, &[f32])> = self.tensors.iter().map(|(name, values)| (&name[..], &values[..])).collect();
+        let mut tensors: Vec<(&str, &[f32])> =
+            self.tensors.iter().map(|(name, values)| (&name[..], &values[..])).collect();
         tensors.extend(head_tensors.iter().map(|(name, values)| (&name[..], &values[..])));
         tensor_file::write(&folder.join(TENSORS_FILE), VERSION, &(), &tensors)?;
         write_json(&folder.join(MANIFEST_FILE), &manifest)

@@ -43,7 +43,7 @@ impl Adapter {
     pub(crate) fn first_mismatch(&self, modules: &[TargetModule]) -> Option<&str> {
         let adapted = modules.iter().filter(|module| self.adapts(module));
         let expected = adapted.flat_map(|module| module_tensors(self.manifest.lora, module));
-self.first_unexpected_tensor(&expected.map(|info| (info.name.clone(), info.num_elements())).collect())
+        self.first_unexpected_tensor(&expected.map(|info| (info.name.clone(), info.num_elements())).collect())
     }
 
     fn first_unexpected_tensor(&self, expected_lengths: &BTreeMap<String, usize>) -> Option<&str> {

@@ -121,7 +121,7 @@ fn import_to(
         Some(weights) => {
             monitor.warning(
                 "this is a combination of experts; Temper's mix of them differs from that of the reference code \
-                 (docs/adaptation.md)",
+                 (docs/guides/combining-adapters.md)",
             );
             let named_adapters: Vec<(String, Adapter)> =
                 experts.iter().enumerate().map(|(index, logits)| (index.to_string(), to_adapter(logits))).collect();

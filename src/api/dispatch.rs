@@ -3,13 +3,13 @@
 use std::collections::BTreeMap;
 
 use super::adapter_set::AdapterSet;
-use super::backends::Backend;
 use super::model::Model;
 use super::options::GenerateOptions;
 use super::prompt::Prompt;
 use crate::backend::on_thread_pool;
 use crate::generate::Reply;
 use crate::task::dispatch::RoutedInputs;
+use crate::train::backends::Backend;
 use crate::util::error::Result;
 use crate::util::monitor::Monitor;
 

@@ -1,6 +1,5 @@
 //! From prompts and options to what the scheduler takes: token ids and a [`DecodeConfig`].
 
-use super::backends::Backend;
 use super::model::Model;
 use super::options::{GenerateOptions, check_can_steer};
 use super::prompt::{PromptInput, PromptStyle};
@@ -10,6 +9,7 @@ use crate::data::{Message, Tokenizer};
 use crate::generate::{ChoiceTrie, DecodeConfig, SamplingParams, read_transitions};
 use crate::model::ModelConfig;
 use crate::task::check_prompt_length;
+use crate::train::backends::Backend;
 use crate::util::error::{Error, Result};
 
 /// A prompt that is ready for the scheduler.

@@ -2,7 +2,6 @@
 
 use std::collections::BTreeMap;
 
-use super::backends::Backend;
 use super::encoder::PromptEncoder;
 use super::model::Model;
 use super::options::GenerateOptions;
@@ -11,6 +10,7 @@ use crate::adapter::{Adapter, PromptFormat};
 use crate::backend::on_thread_pool;
 use crate::generate::{Reply, Request, generate};
 use crate::pretrained::VALUE_HEADS_UNUSED;
+use crate::train::backends::Backend;
 use crate::util::error::Result;
 use crate::util::monitor::Monitor;
 

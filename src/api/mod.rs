@@ -1,7 +1,6 @@
 //! The library's entries. The command line calls these, and adds only parsing and printing.
 
 pub(crate) mod adapter_set;
-pub mod backends;
 mod classifier;
 mod convert;
 mod dispatch;

@@ -2,13 +2,13 @@
 
 use std::fmt;
 
-use super::backends::{Backend, Preferred};
 use crate::adapter::value_heads::IlqlDecoding;
 use crate::adapter::{Adapter, CustomAdapter, LinearAdapter, PromptFormat, TargetModule};
 use crate::backend::{on_thread_pool, open_device};
 use crate::config::Precision;
 use crate::memory::MemoryEstimate;
 use crate::pretrained::{ModelFiles, Pretrained};
+use crate::train::backends::{Backend, Preferred};
 use crate::util::error::Result;
 use crate::util::monitor::Monitor;
 

@@ -2,11 +2,11 @@
 
 use serde::Serialize;
 
-use super::backends::Backend;
 use super::model::Model;
 use crate::adapter::Adapter;
 use crate::backend::on_thread_pool;
 use crate::generate::{SCORE_BATCH_TOKENS, log_probs};
+use crate::train::backends::Backend;
 use crate::util::error::{Error, Result};
 use crate::util::monitor::Monitor;
 

@@ -5,10 +5,10 @@ use std::path::Path;
 
 use burn::backend::Autodiff;
 
-use super::backends::{Backend, Preferred};
 use crate::adapter::{CustomAdapter, LinearAdapter};
 use crate::config::Config;
 use crate::method::Objective;
+use crate::train::backends::{Backend, Preferred};
 use crate::train::{Extensions, Start, Summary};
 use crate::util::error::Result;
 use crate::util::monitor::Monitor;

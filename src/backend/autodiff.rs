@@ -47,9 +47,6 @@ pub trait MaybeAutodiff<B: TransformerOps>: Backend {
         forward: impl FnOnce([Tensor<B, 2>; N]) -> (Tensor<B, 2>, R),
     ) -> Tensor<Self, 2>;
 
-    /// Wraps a tensor that takes no gradient.
-    fn constant(x: Tensor<B, 2>) -> Tensor<Self, 2>;
-
     /// Wraps a parameter for use in ordinary tensor operations. Its gradient goes to its accumulator.
     ///
     /// Call this anew in each forward pass: Burn's backward pass consumes the node, and would skip it the second time.
@@ -66,10 +63,6 @@ impl<B: TransformerOps> MaybeAutodiff<B> for B {
     ) -> Tensor<B, 2> {
         let (output, _backward) = forward(inputs);
         output
-    }
-
-    fn constant(x: Tensor<B, 2>) -> Tensor<B, 2> {
-        x
     }
 
     fn parameter(param: &Param<B>) -> Tensor<B, 2> {
@@ -91,10 +84,6 @@ impl<B: TransformerOps> MaybeAutodiff<B> for Autodiff<B> {
         let parents = inputs.each_ref().map(|x| x.node.clone());
         let node = CustomOp::<B, N> { backward: Box::new(backward) }.prepare::<NoCheckpointing>(parents);
         from_primitive(node.compute_bound().stateless(output.into_primitive().tensor()))
-    }
-
-    fn constant(x: Tensor<B, 2>) -> Tensor<Self, 2> {
-        Tensor::from_inner(x)
     }
 
     fn parameter(param: &Param<B>) -> Tensor<Self, 2> {

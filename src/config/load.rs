@@ -17,7 +17,7 @@ use crate::optim::Search;
 use crate::util::error::{Error, Result};
 use crate::util::monitor::Monitor;
 
-/// What to train or evaluate: a TOML file, as described in `docs/configuration.md`.
+/// What to train or evaluate: a TOML file, as described in `docs/reference/configuration.md`.
 #[derive(Clone)]
 pub struct Config {
     pub(crate) settings: Settings,
@@ -47,7 +47,7 @@ impl Config {
     /// Paths in the file are relative to it, and those in overrides to the working directory.
     pub fn load(path: impl AsRef<Path>, overrides: &[&str]) -> Result<Self> {
         let path = path.as_ref();
-        let (mut file, text) = ConfigFile::open(path, "docs/configuration.md")?;
+        let (mut file, text) = ConfigFile::open(path, "docs/reference/configuration.md")?;
         let mut table = file.parse_toml(&text)?;
         if is_physics_config(&table) {
             let help = "for column physics use `temper physics train`; a language model's rows go in [task]";

@@ -47,7 +47,7 @@ pub fn generate_config(
     let summary = format!("{} rows of {}", table.rows.len(), guess.task.describe());
 
     let mut toml = TomlWriter::default();
-    toml.comment(&format!("For {summary}. docs/configuration.md describes every key."));
+    toml.comment(&format!("For {summary}. docs/reference/configuration.md describes every key."));
     toml.section("model");
     toml.key_with_comment("source", model, "a Hugging Face name or a folder");
     toml.section("task");
@@ -106,7 +106,7 @@ fn physics_config(data: &Path, config_dir: &Path) -> Result<GeneratedConfig> {
     let defaults = physics::config::Settings::default();
     let mut toml = TomlWriter::default();
     toml.comment(
-        "Column physics. docs/physics.md describes every key, and docs/physics-data.md how to name a file's variables.",
+        "Column physics. docs/reference/physics.md describes every key, and docs/reference/physics-data.md how to name a file's variables.",
     );
     toml.section("data");
     write_split_files(&mut toml, data, config_dir)?;

@@ -1,68 +1,74 @@
-//! The mass-weighted error of a free rollout. Gradients pass through every step.
+//! The training loss: the mass-weighted error of a free rollout, with gradients through every time step.
+//!
+//! With `e` for the error, `p` for a layer's share of the column's mass and `σ` for the variable's standard deviation in
+//! training, the default loss is the mean over windows, steps and both variables of `Σ p |e| / σ`. It follows Brenowitz
+//! and Bretherton (2018), whose code divides by `σ²`; that is [`LossMode::Uwnet`].
 
-use burn::backend::Autodiff;
 use burn::tensor::Tensor;
+use burn::tensor::backend::Backend;
 
+use super::column::ColumnModel;
 use super::config::LossMode;
-use super::data::{Forcing, Start};
-use super::network::Network;
+use super::data::{WindowStart, stack_states};
 use super::spec::NetworkSpec;
-use crate::backend::{TransformerOps, from_host, to_host};
+use super::variables::Variable;
+use crate::backend::from_host;
 
-/// The windows in one backward pass. It bounds the memory, whatever the batch.
-pub const PASS: usize = 256;
+/// The most windows in one backward pass. It bounds the memory, whatever the batch size.
+pub const MICRO_BATCH_SIZE: usize = 256;
 
-pub struct Loss {
+pub struct RolloutLoss {
     pub mode: LossMode,
-    pub steps: usize,
-    /// The windows over which the mean is taken.
-    pub count: usize,
+    /// The number of time steps in a rollout.
+    pub num_steps: usize,
+    /// The number of windows that the mean is taken over: those of all micro-batches and ranks together.
+    pub batch_size: usize,
 }
 
-impl Loss {
-    /// What each entry's absolute or squared error counts for.
-    fn weights(&self, design: &NetworkSpec) -> Vec<f32> {
-        let (mass, steps) = (&design.grid.mass, self.steps as f64);
-        let total: f64 = mass.iter().sum();
-        design.state_row(|variable, level| {
-            let deviation = design.deviation[variable];
-            let divisor = match self.mode {
-                LossMode::Mad => total * steps * deviation,
-                LossMode::Mse => total * steps * deviation.powi(2),
-                LossMode::RawMad => total * steps,
-                // Its mean runs over the levels and over all states, the faultless first one too.
-                LossMode::Uwnet => mass.len() as f64 * (steps + 1.0) * deviation.powi(2),
-            };
-            mass[level] / divisor / (2 * self.count) as f64
-        })
+impl RolloutLoss {
+    /// Returns the part of the loss that the windows at `starts` contribute, as a scalar. Their rollouts begin at the
+    /// anomalies `initial`, `[windows, 2 * levels]`.
+    pub fn forward<B: Backend>(
+        &self,
+        model: &ColumnModel<B>,
+        starts: &[WindowStart],
+        initial: Tensor<B, 2>,
+    ) -> Tensor<B, 1> {
+        let mut summed_errors = Tensor::zeros(initial.dims(), &model.device); // [windows, 2 * levels]
+        let mut state = initial;
+        for step in 0..self.num_steps {
+            state = model.step(state, model.forcing(starts, step)).state;
+            let error = state.clone() - model.to_anomalies(stack_states(starts, step + 1));
+            summed_errors = summed_errors
+                + match self.mode {
+                    LossMode::Mse => error.clone() * error,
+                    LossMode::Mad | LossMode::Uwnet | LossMode::RawMad => error.abs(),
+                };
+        }
+        let weights = from_host::<B>(self.weights(&model.spec), model.spec.state_size(), &model.device);
+        (summed_errors * weights).sum()
     }
 
-    /// These windows' part of the loss, whose gradient is added to the network's. Each starts from its `initial` state.
-    pub fn differentiate<B: TransformerOps>(
-        &self,
-        network: &Network<B>,
-        windows: &[Start],
-        initial: &[Vec<f32>],
-    ) -> f64 {
-        let weights = from_host::<B>(self.weights(&network.design), network.design.width(), &network.device);
-        let passes = windows.chunks(PASS).zip(initial.chunks(PASS)).map(|(windows, initial)| {
-            let mut state: Tensor<Autodiff<B>, 2> = Tensor::from_inner(network.states(initial.concat())).require_grad();
-            let mut errors = Tensor::zeros(state.dims(), &network.device);
-            for step in 0..self.steps {
-                let forcing = Forcing::of(
-                    windows.iter().map(|&(series, start)| (series, start + step)),
-                    network.design.settings.scheme,
-                );
-                state = network.advance(state, forcing).state;
-                let truth = Vec::from_iter(windows.iter().map(|(series, start)| &series.states[start + step + 1][..]));
-                let error = state.clone() - Tensor::from_inner(network.states(truth.concat()));
-                errors = errors + if self.mode == LossMode::Mse { error.clone() * error } else { error.abs() };
-            }
-            let terms = errors * Tensor::from_inner(weights.clone());
-            let loss = to_host(terms.clone().inner()).into_iter().map(f64::from).sum::<f64>();
-            terms.sum().backward();
-            loss
-        });
-        passes.sum()
+    /// Returns what the absolute or squared error of each entry of a state counts for.
+    fn weights(&self, spec: &NetworkSpec) -> Vec<f32> {
+        let mass = &spec.grid.mass;
+        let total_mass: f64 = mass.iter().sum();
+        let num_steps = self.num_steps as f64;
+        spec.state_row(|variable, level| {
+            let std = spec.state_std[variable];
+            let divisor = match self.mode {
+                LossMode::Mad => total_mass * num_steps * std,
+                LossMode::Mse => total_mass * num_steps * std.powi(2),
+                LossMode::RawMad => total_mass * num_steps,
+                // Its mean runs over the levels and over all states, including the first, which has no error.
+                LossMode::Uwnet => mass.len() as f64 * (num_steps + 1.0) * std.powi(2),
+            };
+            mass[level] / divisor / (Variable::ALL.len() * self.batch_size) as f64
+        })
     }
+}
+
+/// Returns the penalty of `train.l2` on one weight matrix, `l2 / 2 * Σ w²`, as a scalar.
+pub fn l2_penalty<B: Backend>(weight: Tensor<B, 2>, l2: f64) -> Tensor<B, 1> {
+    (weight.clone() * weight).sum() * (l2 / 2.0)
 }

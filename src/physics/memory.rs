@@ -1,12 +1,13 @@
-//! What training and evaluating a network will need of memory, and a refusal that names the setting to blame.
+//! Estimates the memory that training and evaluation need, and refuses work that cannot fit by naming the key to lower.
 //!
-//! Sizes are bytes in f64. The factors count the copies that the code makes. `docs/physics.md` compares the estimates
-//! with the peak memory of some runs.
+//! Sizes are bytes in f64. The factors count the copies that the code makes. A custom network is taken to have the
+//! activations of the built-in one. `docs/reference/physics.md` compares the estimates with the peak memory of some runs.
 
 use super::config::{DataSettings, EvalSettings, ModelSettings, Settings};
 use super::data::{Record, Splits};
-use super::eval::{budget, forecast};
-use super::loss;
+use super::eval::forecast::{self, ForecastWindows};
+use super::eval::{budget, waves};
+use super::loss::MICRO_BATCH_SIZE;
 use super::spec::NetworkSpec;
 use crate::config::ConfigFile;
 use crate::distributed::world;
@@ -14,137 +15,143 @@ use crate::task::Split;
 use crate::util::available;
 use crate::util::error::Result;
 
-const F32: f64 = 4.0;
-const F64: f64 = 8.0;
+const F32_BYTES: f64 = 4.0;
+const F64_BYTES: f64 = 8.0;
 /// The threads, the plots and the allocator's slack.
-const OVERHEAD: f64 = 0.1e9;
+const OVERHEAD_BYTES: f64 = 0.1e9;
+/// The nodes of the autodiff graph for one substep, whatever the size of their tensors.
+const GRAPH_BYTES_PER_SUBSTEP: f64 = 20e3;
+/// The initial, latest and best parameters, Adam's moments, the gradient, and the copies in a network and a checkpoint.
+const PARAMETER_COPIES_IN_TRAINING: f64 = 12.0;
+const PARAMETER_COPIES_IN_EVALUATION: f64 = 4.0;
 
-/// One phase of the work.
-struct Need {
+/// The memory that one phase of the work needs, with the words to refuse it.
+struct Phase {
     bytes: f64,
-    /// The setting that does most to make it large.
+    /// The key that does most to make it large.
     key: &'static str,
-    work: String,
-    remedy: &'static str,
+    description: String,
+    help: &'static str,
 }
 
-/// Refuses a run whose steps, or whose evaluation at the end, cannot fit. An update has `batch` windows.
+/// Returns an error if the training steps, or the evaluation at the end, cannot fit. A step has `batch_size` windows.
 pub fn check_training(
     settings: &Settings,
-    design: &NetworkSpec,
+    spec: &NetworkSpec,
     splits: &Splits,
-    batch: usize,
-    config: &ConfigFile,
+    batch_size: usize,
+    config_file: &ConfigFile,
 ) -> Result<()> {
-    let mut needs = vec![rollouts(&settings.data, design, batch), waves(design)];
-    for last in [Split::Validation, Split::Test] {
-        let (_, record) = splits.latest(last);
-        needs.extend(evaluation(design, record, &settings.eval));
+    let mut phases = vec![rollouts(&settings.data, spec, batch_size), wave_analysis(spec)];
+    for split in [Split::Validation, Split::Test] {
+        let (_, record) = splits.get_or_earlier(split);
+        phases.extend([forecasts(spec, record, &settings.eval), single_steps(spec, record)]);
     }
-    // The initial, latest and best parameters, Adam's moments, the gradient, and the copies in a network and a checkpoint.
-    check(needs, 12.0 * parameters(design) * F32, |key| config.location(key))
+    check_peak(phases, PARAMETER_COPIES_IN_TRAINING * parameter_bytes(spec), |key| config_file.location(key))
 }
 
-/// Refuses an evaluation of a trained network on `record` that cannot fit.
+/// Returns an error if the evaluation of a trained network on `record` cannot fit.
 pub fn check_evaluation(
-    design: &NetworkSpec,
+    spec: &NetworkSpec,
     record: &Record,
     settings: &EvalSettings,
-    config: &ConfigFile,
+    config_file: &ConfigFile,
 ) -> Result<()> {
-    let mut needs = evaluation(design, record, settings);
-    needs.push(waves(design));
-    let place =
-        |key: &str| if key.starts_with("model.") { format!("the network's `{key}`") } else { config.location(key) };
-    check(needs, 4.0 * parameters(design) * F32, place)
+    let phases = vec![forecasts(spec, record, settings), single_steps(spec, record), wave_analysis(spec)];
+    check_peak(phases, PARAMETER_COPIES_IN_EVALUATION * parameter_bytes(spec), |key| {
+        // The keys of [model] come from the network's file, not from the config.
+        if key.starts_with("model.") { format!("the network's `{key}`") } else { config_file.location(key) }
+    })
 }
 
-fn check(needs: Vec<Need>, held: f64, place: impl Fn(&str) -> String) -> Result<()> {
-    let Some(peak) = needs.into_iter().max_by(|a, b| a.bytes.total_cmp(&b.bytes)) else { return Ok(()) };
-    available::check(place(peak.key), peak.work, OVERHEAD + held + peak.bytes, peak.remedy)
+/// Checks the largest of `phases`, on top of the `resident_bytes` that are held throughout.
+fn check_peak(phases: Vec<Phase>, resident_bytes: f64, location_of: impl Fn(&str) -> String) -> Result<()> {
+    let Some(peak) = phases.into_iter().max_by(|a, b| a.bytes.total_cmp(&b.bytes)) else { return Ok(()) };
+    available::check(location_of(peak.key), peak.description, OVERHEAD_BYTES + resident_bytes + peak.bytes, peak.help)
 }
 
-fn parameters(design: &NetworkSpec) -> f64 {
-    design.tensors().iter().map(|(_, [rows, columns])| *rows as f64 * *columns as f64).sum()
+fn parameter_bytes(spec: &NetworkSpec) -> f64 {
+    spec.num_parameters() as f64 * F32_BYTES
 }
 
-/// A backward pass keeps the activations of every substep of every window in it.
-fn rollouts(data: &DataSettings, design: &NetworkSpec, batch: usize) -> Need {
-    /// The nodes of the autodiff graph for one substep, whatever the size of their tensors.
-    const GRAPH: f64 = 20e3;
-    let ModelSettings { hidden, substeps, .. } = design.settings;
-    let windows = batch.div_ceil(world().size).min(loss::PASS);
+/// A backward pass keeps the activations of every substep of every window in its micro-batch.
+fn rollouts(data: &DataSettings, spec: &NetworkSpec, batch_size: usize) -> Phase {
+    let ModelSettings { hidden, substeps, .. } = spec.settings;
+    let num_windows = batch_size.div_ceil(world().size).min(MICRO_BATCH_SIZE);
     // The hidden layer before and after its activation, the inputs, and the error.
-    let per_window = 2.0 * (hidden + design.width()) as f64 * F32;
-    let per_substep = windows as f64 * per_window + GRAPH;
+    let bytes_per_window = 2.0 * (hidden + spec.state_size()) as f64 * F32_BYTES;
+    let bytes_per_substep = num_windows as f64 * bytes_per_window + GRAPH_BYTES_PER_SUBSTEP;
     // The last term is for the tensors that exist only while one substep is computed.
-    let kept_substeps = ((data.window - 1) * substeps) as f64 + 4.0;
-
-    let usual = ModelSettings::default();
-    let key = largest(&[
-        ("data.window", data.window as f64 / DataSettings::default().window as f64),
-        ("model.hidden", hidden as f64 / usual.hidden as f64),
-        ("model.substeps", substeps as f64 / usual.substeps as f64),
-    ]);
-    Need {
-        bytes: kept_substeps * per_substep,
-        key,
-        work: format!(
-            "training on {windows} windows of {} states at once, with {hidden} hidden units and {substeps} substeps,",
+    let saved_substeps = (data.rollout_steps() * substeps) as f64 + 4.0;
+    Phase {
+        bytes: saved_substeps * bytes_per_substep,
+        key: key_furthest_above_default(data, &spec.settings),
+        description: format!(
+            "training on {num_windows} windows of {} states at once, with {hidden} hidden units and {substeps} substeps,",
             data.window
         ),
-        remedy: "lower `data.window`, `model.hidden`, `model.substeps` or `train.batch_size`",
+        help: "lower `data.window`, `model.hidden`, `model.substeps` or `train.batch_size`",
     }
 }
 
-/// The key whose value is the largest multiple of its default.
-fn largest(ratios: &[(&'static str, f64)]) -> &'static str {
-    ratios.iter().max_by(|a, b| a.1.total_cmp(&b.1)).map_or("", |(key, _)| key)
+/// Returns the key, of those that size a rollout, whose value is the largest multiple of its default.
+fn key_furthest_above_default(data: &DataSettings, model: &ModelSettings) -> &'static str {
+    let defaults = Settings::default();
+    let window = data.window as f64 / defaults.data.window as f64;
+    let hidden = model.hidden as f64 / defaults.model.hidden as f64;
+    let substeps = model.substeps as f64 / defaults.model.substeps as f64;
+    if substeps >= window.max(hidden) {
+        "model.substeps"
+    } else if hidden >= window {
+        "model.hidden"
+    } else {
+        "data.window"
+    }
 }
 
-fn evaluation(design: &NetworkSpec, record: &Record, settings: &EvalSettings) -> Vec<Need> {
-    let hidden = design.settings.hidden;
-    let width = design.width() as f64;
-    let steps = record.steps();
-    let at_once = steps.min(forecast::MOST_WINDOWS.max(budget::PASS));
-    let leads = settings.leads.min(record.longest());
-    let windows = forecast::windows(record, leads).starts.len();
+/// Returns the bytes of the activations in the largest batch of an evaluation.
+fn activation_bytes(spec: &NetworkSpec, record: &Record) -> f64 {
+    let batch_size = record.num_steps().min(forecast::MAX_WINDOWS.max(budget::BATCH_SIZE));
+    batch_size as f64 * (3.0 * spec.settings.hidden as f64 + 12.0 * spec.state_size() as f64) * F32_BYTES
+}
 
-    let network = at_once as f64 * (3.0 * hidden as f64 + 12.0 * width) * F32;
+fn forecasts(spec: &NetworkSpec, record: &Record, settings: &EvalSettings) -> Phase {
+    let hidden = spec.settings.hidden;
+    let windows = ForecastWindows::new(record, settings.leads);
+    let num_windows = windows.starts.len();
+    let num_leads = windows.num_leads;
+    let activations = activation_bytes(spec, record);
     // An error and a bias for each of two variables, as they are measured, joined and gathered.
-    let errors = 5.0 * windows as f64 * leads as f64 * 4.0 * F64;
-    // The predicted and the apparent source of each step, and its forcing.
-    let sources = steps as f64 * (4.0 * width * F32 + 200.0);
-    vec![
-        Need {
-            bytes: network + errors,
-            key: if errors > network { "eval.leads" } else { "model.hidden" },
-            work: format!("forecasting {windows} windows over {leads} leads with {hidden} hidden units"),
-            remedy: "lower `eval.leads`, or use a narrower network",
-        },
-        Need {
-            bytes: network + sources,
-            key: if sources > network { "data" } else { "model.hidden" },
-            work: format!("evaluating {hidden} hidden units on {steps} steps"),
-            remedy: "judge the network on a shorter record, or use a narrower one",
-        },
-    ]
+    let errors = 5.0 * num_windows as f64 * num_leads as f64 * 4.0 * F64_BYTES;
+    Phase {
+        bytes: activations + errors,
+        key: if errors > activations { "eval.leads" } else { "model.hidden" },
+        description: format!("forecasting {num_windows} windows over {num_leads} leads with {hidden} hidden units"),
+        help: "lower `eval.leads`, or use a narrower network",
+    }
 }
 
-fn waves(design: &NetworkSpec) -> Need {
-    let hidden = design.settings.hidden;
-    let jacobian = 4.0 * design.width() as f64 * hidden as f64 * F32;
-    let eigenvalues = wave_bytes(design.num_levels());
-    Need {
+fn single_steps(spec: &NetworkSpec, record: &Record) -> Phase {
+    let num_steps = record.num_steps();
+    let activations = activation_bytes(spec, record);
+    // The predicted and the apparent source of each step, and its forcing.
+    let sources = num_steps as f64 * (4.0 * spec.state_size() as f64 * F32_BYTES + 200.0);
+    Phase {
+        bytes: activations + sources,
+        key: if sources > activations { "data" } else { "model.hidden" },
+        description: format!("evaluating {} hidden units on {num_steps} steps", spec.settings.hidden),
+        help: "judge the network on a shorter record, or use a narrower one",
+    }
+}
+
+fn wave_analysis(spec: &NetworkSpec) -> Phase {
+    let hidden = spec.settings.hidden;
+    let jacobian = 4.0 * spec.state_size() as f64 * hidden as f64 * F32_BYTES;
+    let eigenvalues = waves::bytes_for_stability(spec.num_levels());
+    Phase {
         bytes: jacobian + eigenvalues,
         key: if jacobian > eigenvalues { "model.hidden" } else { "data.train" },
-        work: format!("finding the waves of {} levels and {hidden} hidden units", design.num_levels()),
-        remedy: "interpolate the data to fewer levels, use a narrower network, or lower --threads",
+        description: format!("finding the waves of {} levels and {hidden} hidden units", spec.num_levels()),
+        help: "interpolate the data to fewer levels, use a narrower network, or lower --threads",
     }
-}
-
-/// Each thread finds the eigenvalues of a matrix with three rows for each level.
-pub fn wave_bytes(levels: usize) -> f64 {
-    let matrix = (3.0 * levels as f64).powi(2) * F64;
-    3.0 * matrix * rayon::current_num_threads() as f64
 }

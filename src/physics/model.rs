@@ -1,23 +1,34 @@
 //! A trained network as a host model calls it: SI units in and out.
 
 use std::fmt;
+use std::ops::RangeInclusive;
 use std::path::Path;
 
-use super::DAY;
-use super::config::Limiter;
-use super::data::SURFACE;
-use super::spec::NetworkSpec;
+use burn::tensor::backend::Backend as BurnBackend;
 
-use super::network::Network;
-use crate::backend::{DefaultBackend, open_device, to_host};
+use super::column::ColumnModel;
+use super::config::Limiter;
+use super::constants::{GRAMS_PER_KG, SECONDS_PER_DAY};
+use super::factory::ModelFactory;
+use super::network::mlp::MlpDefinition;
+use super::network::{CustomNetwork, NetworkDefinition};
+use super::spec::NetworkSpec;
+use super::variables::Flux;
+use crate::backend::{DefaultBackend, DeviceInfo, open_device, to_host};
+use crate::train::backends::Backend;
 use crate::util::error::{Error, Result};
 
+/// The humidity that the limiter leaves in the host's own arithmetic, in kg/kg.
+const MIN_HOST_HUMIDITY: f64 = 1e-15;
+
 /// Column physics that is ready to be called. Any number of threads may share one.
-pub struct Model(Network<DefaultBackend>);
+pub struct Model {
+    column_model: Box<dyn AnyColumnModel>,
+}
 
 impl fmt::Debug for Model {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("Model").field("levels", &self.0.design.num_levels()).finish_non_exhaustive()
+        f.debug_struct("Model").field("levels", &self.spec().num_levels()).finish_non_exhaustive()
     }
 }
 
@@ -27,113 +38,202 @@ impl fmt::Debug for Model {
 #[derive(Debug, Clone, Copy)]
 #[non_exhaustive]
 pub struct Columns<'a> {
-    /// Static energy over the heat capacity, in K.
+    /// The profiles of static energy over the heat capacity, in K.
     pub s: &'a [f64],
-    /// Water, in kg/kg.
+    /// The profiles of water, in kg/kg.
     pub q: &'a [f64],
     /// The upward sensible heat flux at the surface of each column, in W/m².
     pub sensible: &'a [f64],
-    /// The upward latent heat flux, in W/m².
+    /// The upward latent heat flux at the surface of each column, in W/m².
     pub latent: &'a [f64],
-    /// The sunlight at the top of the atmosphere, in W/m².
+    /// The sunlight at the top of each column, in W/m².
     pub insolation: &'a [f64],
 }
 
-impl<'a> Columns<'a> {
-    /// From the fields, in their order.
-    pub fn new(s: &'a [f64], q: &'a [f64], sensible: &'a [f64], latent: &'a [f64], insolation: &'a [f64]) -> Self {
-        Self { s, q, sensible, latent, insolation }
-    }
-}
-
-/// What the physics does to [`Columns`], in their order.
+/// What the physics does to [`Columns`], laid out as they are.
 #[derive(Debug, Clone, PartialEq)]
 #[non_exhaustive]
 pub struct Tendencies {
-    /// In K/s.
+    /// The tendency of static energy over the heat capacity, in K/s.
     pub s: Vec<f64>,
-    /// In kg/kg/s.
+    /// The tendency of water, in kg/kg/s.
     pub q: Vec<f64>,
-    /// From each column's water budget, in kg/m²/s. It can be negative.
+    /// The rain that closes each column's water budget, in kg/m²/s. It can be negative.
     pub rain: Vec<f64>,
 }
 
 impl Model {
-    /// From a run's folder, an export, or the `physics.safetensors` in either.
+    /// Loads the built-in network from a run's folder, an export, or the `physics.safetensors` in either.
     pub fn load(path: impl AsRef<Path>) -> Result<Self> {
-        let (design, parameters) = NetworkSpec::load(path.as_ref())?;
-        Ok(Self(Network::new(&design, &parameters, false, &open_device::<DefaultBackend>()?)))
+        // This function is not generic, so that it is compiled with this crate and not with each that calls it.
+        fn load_built_in(path: &Path) -> Result<Model> {
+            Model::load_definition::<DefaultBackend>(path, &MlpDefinition)
+        }
+        load_built_in(path.as_ref())
     }
 
-    /// Of each level, lowest first, in Pa.
+    /// Loads a custom network from a run's folder or the `physics.safetensors` in it, onto the backend of `network`.
+    ///
+    /// It is an error if the file holds a network of another name, or with other parameters.
+    pub fn load_with_network<B: Backend>(path: impl AsRef<Path>, network: &CustomNetwork<B>) -> Result<Self> {
+        Self::load_definition(path.as_ref(), network.definition.as_ref())
+    }
+
+    fn load_definition<B: DeviceInfo>(path: &Path, definition: &dyn NetworkDefinition<B>) -> Result<Self> {
+        let (factory, parameters) = ModelFactory::load(path, definition, open_device::<B>()?)?;
+        Ok(Self { column_model: Box::new(factory.model(&parameters)) })
+    }
+
+    fn spec(&self) -> &NetworkSpec {
+        self.column_model.spec()
+    }
+
+    /// Returns the pressure of each level, lowest first, in Pa.
     pub fn pressure(&self) -> &[f64] {
-        &self.0.design.grid.pressure
+        &self.spec().grid.pressure
     }
 
-    /// Of each layer, lowest first, in kg/m².
+    /// Returns the mass of each layer, lowest first, in kg/m².
     pub fn layer_mass(&self) -> &[f64] {
-        &self.0.design.grid.mass
+        &self.spec().grid.mass
     }
 
-    /// The seconds between two calls in training.
+    /// Returns the seconds between two calls of the network in training.
     pub fn time_step(&self) -> f64 {
-        self.0.design.dt_seconds / self.0.design.settings.substeps as f64
+        self.spec().dt_seconds / self.spec().settings.substeps as f64
     }
 
-    /// The tendencies for a step of this many `seconds`, within which the limiter keeps the humidity from turning negative.
-    /// A column's result does not depend on the others.
+    /// Returns the tendencies for a step of this many `seconds`, within which the limiter keeps the humidity from turning
+    /// negative. A column's result does not depend on the others.
     pub fn tendencies(&self, columns: Columns, seconds: f64) -> Result<Tendencies> {
-        let (network, levels, count) = (&self.0, self.0.design.num_levels(), columns.sensible.len());
         if !(1e-3..=1e7).contains(&seconds) {
             return Err(Error::input("the time step", format!("it is {seconds}"), "give it in seconds, above 0"));
         }
-        let Columns { s, q, sensible, latent, insolation } = columns;
-        check("s", s, [count, levels], [100.0, 5000.0], "K")?;
-        check("q", q, [count, levels], [-0.1, 0.1], "kg/kg")?;
-        let fluxes = [("sensible", sensible), ("latent", latent), ("insolation", insolation)];
-        fluxes.iter().try_for_each(|(name, values)| check(name, values, [count, 1], [-1e5, 1e5], "W/m2"))?;
-        let mut found = Tendencies { s: Vec::new(), q: Vec::new(), rain: Vec::new() };
-        if count == 0 {
-            return Ok(found);
+        let spec = self.spec();
+        let num_levels = spec.num_levels();
+        columns.check(num_levels)?;
+        let mut result = Tendencies { s: Vec::new(), q: Vec::new(), rain: Vec::new() };
+        if columns.num_columns() == 0 {
+            return Ok(result);
         }
 
-        let states = s
-            .chunks(levels)
-            .zip(q.chunks(levels))
-            .flat_map(|(s, q)| s.iter().copied().chain(q.iter().map(|q| q * 1e3)));
-        let states = network.states(states.map(|value| value as f32).collect());
-        let surface = (0..count * SURFACE).map(|index| fluxes[index % SURFACE].1[index / SURFACE] as f32);
-        let tendencies = network.tendency::<DefaultBackend>(states.clone(), network.surface(surface.collect()));
-        let (tendencies, _) = network.limit::<DefaultBackend>(tendencies, states, seconds / DAY);
-        for ((tendency, &latent), q) in to_host(tendencies).chunks(2 * levels).zip(latent).zip(q.chunks(levels)) {
-            found.s.extend(tendency[..levels].iter().map(|&value| f64::from(value) / DAY));
-            // The limiter works in f32, whose rounding could leave the host's f64 just below 0.
-            let floor =
-                |q: f64| if network.design.settings.limiter == Limiter::Off { f64::MIN } else { (1e-15 - q) / seconds };
-            found.q.extend(
-                tendency[levels..].iter().zip(q).map(|(&value, &q)| (f64::from(value) / DAY / 1e3).max(floor(q))),
-            );
-            found.rain.push(network.design.grid.rain(tendency, latent as f32) / DAY);
+        // [columns, 2 * levels], in K/day and g/kg/day
+        let tendencies = self.column_model.limited_tendencies(
+            columns.states(num_levels),
+            columns.surface(),
+            seconds / SECONDS_PER_DAY,
+        );
+        for (tendency, &latent) in tendencies.chunks(spec.state_size()).zip(columns.latent) {
+            let (heating, moistening) = tendency.split_at(num_levels);
+            result.s.extend(heating.iter().map(|&rate| f64::from(rate) / SECONDS_PER_DAY));
+            result.q.extend(moistening.iter().map(|&rate| f64::from(rate) / SECONDS_PER_DAY / GRAMS_PER_KG));
+            result.rain.push(spec.grid.budget_rain(tendency, latent as f32) / SECONDS_PER_DAY);
         }
-        Ok(found)
+        if spec.settings.limiter != Limiter::Off {
+            // The limiter works in f32, whose rounding could leave the host's f64 just below 0.
+            for (rate, q) in result.q.iter_mut().zip(columns.q) {
+                *rate = rate.max((MIN_HOST_HUMIDITY - q) / seconds);
+            }
+        }
+        Ok(result)
     }
 }
 
-fn check(name: &str, values: &[f64], [columns, levels]: [usize; 2], [low, high]: [f64; 2], units: &str) -> Result<()> {
-    if values.len() != columns * levels {
-        let problem = format!("it has {} values, and {columns} columns need {}", values.len(), columns * levels);
-        return Err(Error::input(
-            format!("`{name}`"),
-            problem,
-            "give every input for the same columns, on the model's levels",
-        ));
+/// A [`ColumnModel`] on any backend.
+trait AnyColumnModel: Send + Sync {
+    fn spec(&self) -> &NetworkSpec;
+
+    /// Returns the tendencies after the limiter. All arrays are row-major, with a row for each column.
+    fn limited_tendencies(&self, states: Vec<f32>, surface: Vec<f32>, dt_days: f64) -> Vec<f32>;
+}
+
+impl<B: BurnBackend> AnyColumnModel for ColumnModel<B> {
+    fn spec(&self) -> &NetworkSpec {
+        &self.spec
     }
-    values.iter().position(|value| !(low..=high).contains(value)).map_or(Ok(()), |index| {
-        let level = if levels > 1 { format!(", level {} from below", index % levels) } else { String::new() };
+
+    fn limited_tendencies(&self, states: Vec<f32>, surface: Vec<f32>, dt_days: f64) -> Vec<f32> {
+        let states = self.to_anomalies(states);
+        let tendencies = self.tendency(states.clone(), self.to_surface_anomalies(surface));
+        to_host(self.limit(tendencies, states, dt_days).tendency)
+    }
+}
+
+impl<'a> Columns<'a> {
+    /// Takes the fields in their order.
+    pub fn new(s: &'a [f64], q: &'a [f64], sensible: &'a [f64], latent: &'a [f64], insolation: &'a [f64]) -> Self {
+        Self { s, q, sensible, latent, insolation }
+    }
+
+    fn num_columns(&self) -> usize {
+        self.sensible.len()
+    }
+
+    fn flux(&self, flux: Flux) -> &[f64] {
+        match flux {
+            Flux::Sensible => self.sensible,
+            Flux::Latent => self.latent,
+            Flux::Insolation => self.insolation,
+        }
+    }
+
+    /// Returns the states in K and g/kg, `[columns, 2 * levels]`.
+    fn states(&self, num_levels: usize) -> Vec<f32> {
+        let mut states = Vec::with_capacity(self.s.len() + self.q.len());
+        for (s, q) in self.s.chunks(num_levels).zip(self.q.chunks(num_levels)) {
+            states.extend(s.iter().map(|&s| s as f32));
+            states.extend(q.iter().map(|q| (q * GRAMS_PER_KG) as f32));
+        }
+        states
+    }
+
+    /// Returns the surface forcing, `[columns, 3]`.
+    fn surface(&self) -> Vec<f32> {
+        (0..self.num_columns()).flat_map(|column| Flux::ALL.map(|flux| self.flux(flux)[column] as f32)).collect()
+    }
+
+    /// Returns an error if an array has the wrong length, or a value that cannot be in its units.
+    fn check(&self, num_levels: usize) -> Result<()> {
+        let num_columns = self.num_columns();
+        InputArray { name: "s", values: self.s, num_levels, plausible: 100.0..=5000.0, units: "K" }
+            .check(num_columns)?;
+        InputArray { name: "q", values: self.q, num_levels, plausible: -0.1..=0.1, units: "kg/kg" }
+            .check(num_columns)?;
+        for flux in Flux::ALL {
+            let values = self.flux(flux);
+            InputArray { name: flux.name(), values, num_levels: 1, plausible: -1e5..=1e5, units: Flux::UNITS }
+                .check(num_columns)?;
+        }
+        Ok(())
+    }
+}
+
+/// One `[columns, levels]` field of [`Columns`], with the values that it can have.
+struct InputArray<'a> {
+    name: &'static str,
+    values: &'a [f64],
+    num_levels: usize,
+    plausible: RangeInclusive<f64>,
+    units: &'static str,
+}
+
+impl InputArray<'_> {
+    fn check(self, num_columns: usize) -> Result<()> {
+        let Self { name, values, num_levels, plausible, units } = self;
+        let expected_len = num_columns * num_levels;
+        if values.len() != expected_len {
+            return Err(Error::input(
+                format!("`{name}`"),
+                format!("it has {} values, and {num_columns} columns need {expected_len}", values.len()),
+                "give every input for the same columns, on the model's levels",
+            ));
+        }
+        let Some(index) = values.iter().position(|value| !plausible.contains(value)) else { return Ok(()) };
+        let level = if num_levels > 1 { format!(", level {} from below", index % num_levels) } else { String::new() };
         Err(Error::input(
-            format!("`{name}` in column {}{level}, counting from 0", index / levels),
-            format!("{} is outside {low} to {high}", values[index]),
+            format!("`{name}` in column {}{level}, counting from 0", index / num_levels),
+            format!("{} is outside {} to {}", values[index], plausible.start(), plausible.end()),
             format!("give it in {units}, and check the layout of the array"),
         ))
-    })
+    }
 }

@@ -1,129 +1,240 @@
-//! All that defines a network but its weights, and the file that holds both.
+//! All that defines a trained network but its weights, and the model file that holds both.
 
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
-use rand::RngExt;
 use serde::{Deserialize, Serialize};
 
-use super::DAY;
 use super::config::{ModelSettings, Normalization};
-use super::data::{Grid, Record, SURFACE, Seen, VARIABLES, moments};
+use super::constants::SECONDS_PER_DAY;
+use super::data::{Grid, Record, SeenSteps};
+use super::network::{NetworkConfig, ParameterSpec, mlp};
+use super::statistics::{Moments, mean, to_f32};
+use super::variables::{Flux, PerVariable, Variable};
 use crate::checkpoint::tensor_file;
 use crate::util::error::{Error, Result};
-use crate::util::random::stream;
 
-/// In a run's folder or an export.
+/// The model file in a run's folder or in an export.
 pub const MODEL_FILE: &str = "physics.safetensors";
-pub const VERSION: u64 = 1;
-const REMEDY: &str = "give a run of `temper physics train`, or the physics.safetensors in it";
+pub const FORMAT_VERSION: u64 = 1;
+const LOAD_HELP: &str = "give a run of `temper physics train`, or the physics.safetensors in it";
 /// Keeps a constant input from being divided by 0.
-const LEAST_SCALE: f64 = 1e-5;
+const MIN_SCALE: f64 = 1e-5;
 
 #[derive(Debug, Clone, Serialize, Deserialize)]
 pub struct NetworkSpec {
     pub settings: ModelSettings,
-    /// The inputs' names and units, in order.
-    pub variables: Vec<(String, String)>,
+    /// The name and the units of each input variable, in order, for the readers of the file.
+    variables: Vec<(String, String)>,
     pub grid: Grid,
     pub dt_seconds: f64,
-    /// Of the training data, for each input: a state, and then the surface.
-    pub mean: Vec<f32>,
-    pub scale: Vec<f32>,
-    /// The root of the mass-weighted mean variance of `s` and of `q`.
-    pub deviation: [f64; 2],
-    /// By which an evaluation tells whether its data are new to the network.
-    #[serde(default, skip_serializing_if = "Seen::is_empty")]
-    pub seen: Seen,
+    /// The training mean of each input: a state, and then the surface forcing.
+    #[serde(rename = "mean")]
+    input_mean: Vec<f32>,
+    /// What each input is divided by.
+    #[serde(rename = "scale")]
+    pub input_scale: Vec<f32>,
+    /// The root of each variable's mass-weighted mean variance in the training data.
+    #[serde(rename = "deviation")]
+    pub state_std: PerVariable<f64>,
+    /// Lets an evaluation tell whether its data are new to the network.
+    #[serde(default, skip_serializing_if = "SeenSteps::is_empty")]
+    pub seen: SeenSteps,
+    /// It is `None` for the built-in network.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub custom_network: Option<CustomNetworkSpec>,
+}
+
+/// What identifies a user's own network in its files.
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+pub struct CustomNetworkSpec {
+    pub name: String,
+    pub parameters: Vec<ParameterSpec>,
+}
+
+/// Returns the model file at `path`, or the one in it if `path` is a folder.
+pub fn model_file(path: &Path) -> PathBuf {
+    if path.is_dir() { path.join(MODEL_FILE) } else { path.to_owned() }
 }
 
 impl NetworkSpec {
+    /// Describes the built-in network, with the grid and the normalisation of the training data `record`.
     pub fn new(settings: &ModelSettings, record: &Record) -> Self {
-        let levels = record.grid.levels();
-        let [mean, variance] = moments(record.series.iter().flat_map(|series| &series.states));
-        let [surface_mean, surface_variance] = moments(record.series.iter().flat_map(|series| &series.surface));
-        let mut scale = Vec::from_iter(variance.iter().chain(&surface_variance).map(|variance| variance.sqrt()));
+        let num_levels = record.grid.num_levels();
+        let state = Moments::from_rows(record.series.iter().flat_map(|series| &series.states));
+        let surface = Moments::from_rows(record.series.iter().flat_map(|series| &series.surface));
+        let mut scale: Vec<f64> =
+            state.variance.iter().chain(&surface.variance).map(|variance| variance.sqrt()).collect();
         if settings.normalization == Normalization::Variable {
-            for part in scale[..2 * levels].chunks_mut(levels) {
-                part.fill(part.iter().sum::<f64>() / levels as f64);
+            for variable in Variable::ALL {
+                let profile = &mut scale[variable.range(num_levels)];
+                profile.fill(mean(profile));
             }
         }
-        let fluxes = ["sensible", "latent", "insolation"].map(|name| (name, "W/m2"));
+        let state_std = PerVariable::from_fn(|variable| {
+            let variance = record.grid.mean(state.variance[variable.range(num_levels)].iter().copied());
+            variance.sqrt().max(MIN_SCALE)
+        });
+        let state_variables = Variable::ALL.map(|variable| (variable.name().to_owned(), variable.units().to_owned()));
+        let fluxes = Flux::ALL.map(|flux| (flux.name().to_owned(), Flux::UNITS.to_owned()));
         Self {
             settings: settings.clone(),
-            variables: VARIABLES.iter().chain(&fluxes).map(|&(name, units)| (name.into(), units.into())).collect(),
+            variables: state_variables.into_iter().chain(fluxes).collect(),
             grid: record.grid.clone(),
-            dt_seconds: record.seconds,
-            mean: mean.iter().chain(&surface_mean).map(|&mean| mean as f32).collect(),
-            scale: scale.iter().map(|scale| scale.max(LEAST_SCALE) as f32).collect(),
-            deviation: [0, levels]
-                .map(|first| record.grid.mean(variance[first..].iter().copied()).sqrt().max(LEAST_SCALE)),
-            seen: Seen::default(),
+            dt_seconds: record.dt_seconds,
+            input_mean: to_f32(&[state.mean, surface.mean].concat()),
+            input_scale: scale.iter().map(|scale| scale.max(MIN_SCALE) as f32).collect(),
+            state_std,
+            seen: SeenSteps::default(),
+            custom_network: None,
         }
     }
 
     pub fn num_levels(&self) -> usize {
-        self.grid.levels()
+        self.grid.num_levels()
     }
 
-    /// Of a state.
-    pub fn width(&self) -> usize {
+    /// Returns the number of values in a state, which is also the number of the network's outputs.
+    pub fn state_size(&self) -> usize {
         2 * self.num_levels()
     }
 
-    pub fn days(&self) -> f64 {
-        self.dt_seconds / DAY
+    pub fn num_inputs(&self) -> usize {
+        self.state_size() + Flux::COUNT
     }
 
-    /// A value for each entry of a state, from its variable and its level.
-    pub fn state_row(&self, value: impl Fn(usize, usize) -> f64) -> Vec<f32> {
-        (0..self.width()).map(|index| value(index / self.num_levels(), index % self.num_levels()) as f32).collect()
+    pub fn dt_days(&self) -> f64 {
+        self.dt_seconds / SECONDS_PER_DAY
     }
 
-    /// The tensors in the order of the flat parameters, each as `[outputs, inputs]`. A bias is one row.
-    pub fn tensors(&self) -> Vec<(&'static str, [usize; 2])> {
-        let (inputs, hidden, outputs) = (self.width() + SURFACE, self.settings.hidden, self.width());
-        let mut tensors = vec![
-            ("hidden.weight", [hidden, inputs]),
-            ("hidden.bias", [1, hidden]),
-            ("output.weight", [outputs, hidden]),
-            ("output.bias", [1, outputs]),
-        ];
-        tensors.extend(self.settings.skip.then_some(("skip.weight", [outputs, inputs])));
-        tensors
+    pub fn substep_days(&self) -> f64 {
+        self.dt_days() / self.settings.substeps as f64
     }
 
-    /// Each tensor's name and values.
-    pub fn split<'a>(&self, mut parameters: &'a [f32]) -> Vec<(&'static str, &'a [f32])> {
-        let take = |(name, [rows, columns]): (_, [usize; 2])| Some((name, parameters.split_off(..rows * columns)?));
-        self.tensors().into_iter().filter_map(take).collect()
+    pub fn state_mean(&self) -> &[f32] {
+        &self.input_mean[..self.state_size()]
     }
 
-    /// The hidden layer is drawn as PyTorch draws it. The rest is 0, so the first rollouts are advection alone.
-    pub fn initial(&self, seed: u64) -> Vec<f32> {
-        let (mut random, bound) = (stream(seed, "physics", &[]), ((self.width() + SURFACE) as f32).sqrt().recip());
-        let entries = self.tensors().into_iter().flat_map(|(name, [rows, columns])| vec![name; rows * columns]);
-        entries.map(|name| if name.starts_with("hidden") { random.random_range(-bound..bound) } else { 0.0 }).collect()
+    pub fn surface_mean(&self) -> &[f32] {
+        &self.input_mean[self.state_size()..]
     }
 
-    pub fn save(&self, parameters: &[f32], path: &Path) -> Result<()> {
-        tensor_file::write(path, VERSION, self, &self.split(parameters))
-    }
-
-    /// From a file, or from the folder that has it.
-    pub fn load(path: &Path) -> Result<(Self, Vec<f32>)> {
-        let path = &if path.is_dir() { path.join(MODEL_FILE) } else { path.to_owned() };
-        let mut stored = tensor_file::read::<Self>(path, VERSION, REMEDY)?;
-        let design = stored.header.clone();
-        let inputs = design.width() + SURFACE;
-        let is_sound = design.num_levels() > 1
-            && [design.mean.len(), design.scale.len(), 2 * design.grid.pressure.len() + SURFACE] == [inputs; 3]
-            && design.scale.iter().all(|&scale| scale > 0.0)
-            && design.dt_seconds > 0.0
-            && design.settings.ranges().iter().all(|(_, holds, _)| *holds);
-        if !is_sound {
-            return Err(Error::input(path.display(), "its header does not describe a network", REMEDY));
+    /// Returns `value(variable, level)` for each entry of a state.
+    pub fn state_row(&self, value: impl Fn(Variable, usize) -> f64) -> Vec<f32> {
+        let mut row = Vec::with_capacity(self.state_size());
+        for variable in Variable::ALL {
+            row.extend((0..self.num_levels()).map(|level| value(variable, level) as f32));
         }
-        let tensors = design.tensors().into_iter().map(|(name, [rows, columns])| stored.take(name, rows * columns));
-        Ok((design, tensors.collect::<Result<Vec<_>>>()?.concat()))
+        row
     }
+
+    pub fn network_config(&self) -> NetworkConfig {
+        NetworkConfig {
+            num_levels: self.num_levels(),
+            num_inputs: self.num_inputs(),
+            num_outputs: self.state_size(),
+            hidden_size: self.settings.hidden,
+            skip: self.settings.skip,
+        }
+    }
+
+    /// Returns the network's tensors, in their order within the flat parameters.
+    pub fn parameter_specs(&self) -> Vec<ParameterSpec> {
+        match &self.custom_network {
+            Some(custom) => custom.parameters.clone(),
+            None => mlp::parameter_specs(&self.network_config()),
+        }
+    }
+
+    pub fn num_parameters(&self) -> usize {
+        self.parameter_specs().iter().map(ParameterSpec::num_elements).sum()
+    }
+
+    /// Returns an error unless `given` has the network that this spec, which was read from `path`, was trained with.
+    pub fn check_same_network(&self, given: &Self, path: &Path) -> Result<()> {
+        self.check_network_name(given.custom_name(), path)?;
+        let (Some(stored), Some(given)) = (&self.custom_network, &given.custom_network) else { return Ok(()) };
+        let num_tensors = stored.parameters.len().max(given.parameters.len());
+        let Some(index) = (0..num_tensors).find(|&index| stored.parameters.get(index) != given.parameters.get(index))
+        else {
+            return Ok(());
+        };
+        let problem = format!(
+            "the custom network `{}` was trained with {} where it now has {}",
+            stored.name,
+            describe_parameter(stored.parameters.get(index)),
+            describe_parameter(given.parameters.get(index))
+        );
+        Err(Error::input(path.display(), problem, "build the module as it was then, or train a new run"))
+    }
+
+    /// Returns an error unless this spec, which was read from `path`, is that of the custom network named `given`, or of
+    /// the built-in network if that is `None`.
+    pub fn check_network_name(&self, given: Option<&str>, path: &Path) -> Result<()> {
+        let stored = self.custom_name();
+        if stored == given {
+            return Ok(());
+        }
+        let problem = format!("it holds {}, and not {}", describe_network(stored), describe_network(given));
+        let help = match stored {
+            Some(name) => format!(
+                "use it from the Rust program that defines `{name}`, with `Trainer::with_network` or \
+                 `Model::load_with_network`"
+            ),
+            None => "use it without a custom network, or train that one in another folder".to_owned(),
+        };
+        Err(Error::input(path.display(), problem, help))
+    }
+
+    fn custom_name(&self) -> Option<&str> {
+        self.custom_network.as_ref().map(|custom| custom.name.as_str())
+    }
+
+    /// Writes a model file with these flat `parameters`.
+    pub fn save(&self, mut parameters: &[f32], path: &Path) -> Result<()> {
+        let specs = self.parameter_specs();
+        let mut tensors = Vec::new();
+        for spec in &specs {
+            let values = parameters.split_off(..spec.num_elements()).expect("the parameters cover every tensor");
+            tensors.push((spec.name.as_str(), values));
+        }
+        tensor_file::write(path, FORMAT_VERSION, self, &tensors)
+    }
+
+    /// Reads a model file, or the one in a folder. Returns the spec and the flat parameters.
+    pub fn load(path: &Path) -> Result<(Self, Vec<f32>)> {
+        let path = model_file(path);
+        let mut stored = tensor_file::read::<Self>(&path, FORMAT_VERSION, LOAD_HELP)?;
+        let spec = stored.header.clone();
+        if !spec.is_consistent() {
+            return Err(Error::input(path.display(), "its header does not describe a network", LOAD_HELP));
+        }
+        let mut parameters = Vec::new();
+        for tensor in spec.parameter_specs() {
+            parameters.extend(stored.take(&tensor.name, tensor.num_elements())?);
+        }
+        Ok((spec, parameters))
+    }
+
+    fn is_consistent(&self) -> bool {
+        self.num_levels() > 1
+            && self.grid.pressure.len() == self.num_levels()
+            && self.input_mean.len() == self.num_inputs()
+            && self.input_scale.len() == self.num_inputs()
+            && self.input_scale.iter().all(|&scale| scale > 0.0)
+            && self.dt_seconds > 0.0
+            && self.settings.is_valid()
+    }
+}
+
+fn describe_network(custom_name: Option<&str>) -> String {
+    match custom_name {
+        Some(name) => format!("the custom network `{name}`"),
+        None => "the built-in network".to_owned(),
+    }
+}
+
+fn describe_parameter(spec: Option<&ParameterSpec>) -> String {
+    let Some(ParameterSpec { name, shape, requires_grad }) = spec else { return "no further parameter".to_owned() };
+    let frozen = if *requires_grad { "" } else { "a frozen " };
+    format!("{frozen}`{name}` of shape {shape:?}")
 }

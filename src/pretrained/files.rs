@@ -57,7 +57,9 @@ impl ModelFiles {
     /// Opens a folder or a name on the hub. `date` defaults to today in UTC.
     pub fn open(name: &str, date: Option<Date>, monitor: &dyn Monitor) -> Result<Self> {
         let source = ModelSource::open(name, monitor)?;
-let config_path = source.required_file("config.json", "give a model in the Hugging Face layout, or NeMo's shards", monitor).map_err(|missing| lora_given_as_model(&source, monitor).unwrap_or(missing))?;
+        let config_path = source
+            .required_file("config.json", "give a model in the Hugging Face layout, or NeMo's shards", monitor)
+            .map_err(|missing| lora_given_as_model(&source, monitor).unwrap_or(missing))?;
         let generation_config = source.optional_file("generation_config.json", monitor)?;
         let mut config = ModelConfig::read(&config_path, generation_config.as_deref())?;
         let date = date.unwrap_or_else(|| jiff::tz::Offset::UTC.to_datetime(jiff::Timestamp::now()).date());
@@ -75,7 +77,7 @@ let config_path = source.required_file("config.json", "give a model in the Huggi
             .transpose()?;
         tokenizer.always_add_bos = exported_value_heads.as_ref().is_some_and(|heads| heads.decoding.opens_with_start);
         let mut usage = PromptFormat::default();
-let mut merged_adapters = Vec::new();
+        let mut merged_adapters = Vec::new();
         if let Some(path) = source.optional_file(ExportRecord::FILE, monitor)? {
             ExportRecord { usage, merged_adapters, .. } = ExportRecord::read(&path)?;
             // Temper applies the prompt itself, so that it can also keep to the labels, or leave the prompt out.
@@ -105,13 +107,14 @@ let mut merged_adapters = Vec::new();
             None => {}
             Some(name) if name == PLAIN_TEMPLATE => files.tokenizer = files.tokenizer.with_plain_template(),
             Some(path) if !path.is_file() => {
-                let help =
-                    format!("give a Jinja file, or {PLAIN_TEMPLATE:?}; without the key the model's own is used");
+                let help = format!("give a Jinja file, or {PLAIN_TEMPLATE:?}; without the key the model's own is used");
                 return Err(config.error("model.template", format!("there is no file {}", path.display()), help));
             }
             Some(path) => {
                 let (source, warning) = decode(path, read_decompressed(path)?)?;
-                if let Some(warning) = warning { monitor.warning(&warning); }
+                if let Some(warning) = warning {
+                    monitor.warning(&warning);
+                }
                 let source = template_in_config(&source).unwrap_or(source);
                 files.tokenizer = files.tokenizer.with_template(path.display(), &source);
             }
@@ -138,8 +141,10 @@ let mut merged_adapters = Vec::new();
         let mut weights = Weights::open(&self.source, monitor)?;
         let decoding = IlqlDecoding { raw: !self.tokenizer.has_template(), ..IlqlDecoding::default() };
         self.value_heads = StoredValueHeads::take_from(&mut weights, decoding)?;
-        if weights.names().next().is_none() && let Some(error) = lora_given_as_model(&self.source, monitor) {
-return Err(error);
+        if weights.names().next().is_none()
+            && let Some(error) = lora_given_as_model(&self.source, monitor)
+        {
+            return Err(error);
         }
         if let Some(heads_config) = self.exported_value_heads.clone() {
             let help =
@@ -150,7 +155,9 @@ return Err(error);
             )?);
         }
         self.config.validate_state_dict(&mut weights)?;
-        if let Some(heads) = &self.value_heads { heads.check_compatible(self.config.hidden_size, self.config.vocab_size)?; }
+        if let Some(heads) = &self.value_heads {
+            heads.check_compatible(self.config.hidden_size, self.config.vocab_size)?;
+        }
         Ok(weights)
     }
 
@@ -178,7 +185,12 @@ return Err(error);
 
     /// Returns the model's identity, given the digest of each of its tensors.
     pub fn identity(&self, digests: &HashMap<String, TensorDigest>) -> BaseModel {
-        BaseModel { source: self.source.name().to_owned(), fingerprint: Some(self.config.fingerprint(digests)), layers: Some(self.config.num_layers()), merged_adapters: self.merged_adapters.clone() }
+        BaseModel {
+            source: self.source.name().to_owned(),
+            fingerprint: Some(self.config.fingerprint(digests)),
+            layers: Some(self.config.num_layers()),
+            merged_adapters: self.merged_adapters.clone(),
+        }
     }
 
     /// Reads the weights onto the device.
@@ -192,7 +204,7 @@ return Err(error);
         let (decoder, digests) =
             Decoder::load(self.config.clone(), &weights, dtype, self.ranks.clone(), device.clone(), monitor)?;
         let identity = self.identity(&digests);
-let base_weights = BaseWeights::new(weights, digests);
+        let base_weights = BaseWeights::new(weights, digests);
         Ok(Pretrained {
             identity,
             decoder,

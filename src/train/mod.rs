@@ -6,6 +6,7 @@
 mod accumulate;
 mod adapter_plan;
 mod any_objective;
+pub mod backends;
 mod changes;
 pub mod checkpoint;
 pub mod classifier;

@@ -5,9 +5,11 @@ use std::sync::atomic::{AtomicU64, Ordering};
 use temper::burn::tensor::Tensor;
 use temper::burn::tensor::backend::{AutodiffBackend, Backend};
 use temper::{
-    Adapter, AdapterParameter, AdapterWeights, Config, ErrorKind, Init, LinearAdapter, LossOutput, Model, Monitor, Objective,
-    Policy, Precision, Sequence, Stage, Start, StepBatch, StepContext, TargetModule, Trainer,
+    Adapter, AdapterParameter, AdapterWeights, Config, ErrorKind, Init, LinearAdapter, LossOutput, Model, Monitor,
+    Objective, Policy, Precision, Sequence, Stage, Start, StepBatch, StepContext, TargetModule, Trainer,
 };
+
+use tempfile::TempDir;
 
 use super::*;
 
@@ -31,7 +33,12 @@ impl LinearAdapter for Rescale {
         vec![AdapterParameter::new("scale", [1, module.out_features], Init::Constant(0.0))]
     }
 
-    fn forward<B: Backend>(&self, x: Tensor<B, 2>, weights: &AdapterWeights<B>, base: impl Fn(Tensor<B, 2>) -> Tensor<B, 2>) -> Tensor<B, 2> {
+    fn forward<B: Backend>(
+        &self,
+        x: Tensor<B, 2>,
+        weights: &AdapterWeights<B>,
+        base: impl Fn(Tensor<B, 2>) -> Tensor<B, 2>,
+    ) -> Tensor<B, 2> {
         base(x) * (weights.get("scale") + self.offset)
     }
 }
@@ -150,12 +157,16 @@ fn a_users_objective_gives_the_bytes_of_the_built_in_one() {
     assert!(built_in.best_step > 0);
     assert!(adapter_bytes(&dir, "custom") == adapter_bytes(&dir, "built-in"));
 
-    let plain = [lora, "method.baseline=none", "method.entropy=0", "method.format_weight=0", "train.learning_rate=0.02"];
+    let plain =
+        [lora, "method.baseline=none", "method.entropy=0", "method.format_weight=0", "train.learning_rate=0.02"];
     let reinforce = config(&dir, &plain);
     let built_in = Trainer::new(&reinforce).fit(dir.path("reinforce"), Start::New, &()).unwrap();
     assert!(built_in.best_step > 0);
     for (run, groups_are_items) in [("single", false), ("groups", true)] {
-        Trainer::new(&reinforce).with_objective(RewardWeighted { groups_are_items }).fit(dir.path(run), Start::New, &()).unwrap();
+        Trainer::new(&reinforce)
+            .with_objective(RewardWeighted { groups_are_items })
+            .fit(dir.path(run), Start::New, &())
+            .unwrap();
         assert!(adapter_bytes(&dir, run) == adapter_bytes(&dir, "reinforce"), "{run}");
     }
 }
@@ -171,9 +182,13 @@ fn a_custom_run_resumes_to_the_same_bytes_and_only_with_its_own_code() {
     let stopped = trainer().fit(dir.path("run"), Start::New, &StopAfter { steps: 3, steps_done: 0.into() });
     assert_eq!(stopped.unwrap_err().kind(), ErrorKind::Interrupted);
     let resume = |trainer: Trainer| trainer.fit(dir.path("run"), Start::ResumeOrNew, &());
-    assert_input_error(resume(Trainer::new(&config).with_adapter(RESCALE)), &["`my cross-entropy`", "built-in objective"]);
+    assert_input_error(
+        resume(Trainer::new(&config).with_adapter(RESCALE)),
+        &["`my cross-entropy`", "built-in objective"],
+    );
     assert_input_error(resume(trainer().with_adapter(Rescale { name: "other", ..RESCALE })), &["`rescale`", "`other`"]);
-    dir.run("train run/config.toml --out run --resume").assert_refused(&["`my cross-entropy`", "the program that started it"]);
+    dir.run("train run/config.toml --out run --resume")
+        .assert_refused(&["`my cross-entropy`", "the program that started it"]);
 
     assert_eq!(resume(trainer()).unwrap().difference, unbroken.difference);
     assert!(adapter_bytes(&dir, "run") == adapter_bytes(&dir, "unbroken"));
@@ -183,7 +198,10 @@ fn a_custom_run_resumes_to_the_same_bytes_and_only_with_its_own_code() {
 #[test]
 fn a_custom_adapter_is_loaded_and_continued_with_its_type_and_refused_without() {
     let dir = TestDir::new();
-    let first = Trainer::new(&config(&dir, &[CUSTOM_ADAPTER])).with_adapter(RESCALE).fit(dir.path("run"), Start::New, &()).unwrap();
+    let first = Trainer::new(&config(&dir, &[CUSTOM_ADAPTER]))
+        .with_adapter(RESCALE)
+        .fit(dir.path("run"), Start::New, &())
+        .unwrap();
     assert!(first.best_step > 0);
     let adapter = Adapter::load(dir.path("run")).unwrap();
     let model = Model::load(dir.path("model").to_str().unwrap(), Precision::Auto, &()).unwrap();
@@ -220,7 +238,8 @@ fn mistakes_in_custom_code_or_its_config_get_a_message() {
     assert_input_error(with_adapter(&[CUSTOM_ADAPTER, "train.ep_size=2"], RESCALE), &["train.ep_size", "`rescale`"]);
     dir.run("train task.toml --set adapter.kind=custom").assert_refused(&["adapter.kind", "Trainer::with_adapter"]);
 
-    let with_objective = |keys: &[&str], objective: CrossEntropy| fit(Trainer::new(&config(&dir, keys)).with_objective(objective));
+    let with_objective =
+        |keys: &[&str], objective: CrossEntropy| fit(Trainer::new(&config(&dir, keys)).with_objective(objective));
     assert_input_error(with_objective(&[], CrossEntropy::Right), &["method.kind", "\"supervised\""]);
     assert_input_error(with_objective(&["method.kind=cem"], CrossEntropy::Right), &["method.kind", "no gradient"]);
     assert_input_error(with_objective(&[SUPERVISED], CrossEntropy::NotSummed), &["no scalar", "sum"]);

@@ -1,4 +1,4 @@
-//! `physics prepare`, and what is said of faulty records.
+//! `physics prepare`, and the errors for invalid records.
 
 use std::io::{Cursor, Read, Write};
 
@@ -6,48 +6,76 @@ use netcdf_writer::{NcAttrValue, NcFileBuilder, NcWriteOptions};
 
 use super::*;
 
+const NUM_LEVELS: u32 = 3;
+
 struct Variable {
     name: &'static str,
-    axes: Vec<&'static str>,
+    dims: Vec<&'static str>,
     units: &'static str,
     values: Vec<f64>,
 }
 
-/// A made-up record under ARM's names, on 3 levels, top first.
-fn write_record(desk: &TestDir, times: u32, edit: impl FnOnce(&mut dyn FnMut(&str, &dyn Fn(&mut Variable)))) {
-    let variable = |name, axes: &[&'static str], units, value: &dyn Fn(f64) -> f64| {
-        let count = axes.iter().map(|&axis| if axis == "time" { times } else { 3 }).product();
-        Variable { name, axes: axes.to_vec(), units, values: (0..count).map(|index| value(f64::from(index))).collect() }
-    };
-    let mut all = vec![
-        variable("time_offset", &["time"], "seconds", &|index| 10_800.0 * index),
-        variable("lev", &["lev"], "mb", &|index| 300.0 + 300.0 * index),
-        variable("s", &["time", "lev"], "K", &|index| 330.0 - 15.0 * (index % 3.0) + index.sin()),
-        variable("T", &["time", "lev"], "degC", &|_| -23.15),
-        variable("q", &["time", "lev"], "g/kg", &|index| 2.0 + 5.0 * (index % 3.0) + index.cos()),
-    ];
-    all.extend(["s_adv_h", "s_adv_v"].map(|name| variable(name, &["time", "lev"], "K/hour", &|_| 0.09)));
-    all.extend(["q_adv_h", "q_adv_v"].map(|name| variable(name, &["time", "lev"], "g/kg/hour", &|_| 0.01)));
-    all.extend(["SH", "LH", "sw_dn_toa"].map(|name| variable(name, &["time"], "W/m2", &|index| 9.0 * index)));
-    edit(&mut |name, change| change(all.iter_mut().find(|variable| variable.name == name).unwrap()));
-
-    let mut file = NcFileBuilder::new();
-    let axes = [("time", times.into()), ("lev", 3), ("ilev", 4)]
-        .map(|(name, size)| (name, file.add_dimension(name, size).unwrap()));
-    for Variable { name, axes: own, units, values } in all {
-        let own = Vec::from_iter(own.iter().map(|own| axes.iter().find(|(name, _)| name == own).unwrap().1));
-        let id = file.add_variable::<f64>(name, &own).unwrap();
-        file.add_variable_attribute(id, "units", NcAttrValue::Chars(units.into())).unwrap();
-        file.add_variable_attribute(id, "missing_value", NcAttrValue::Doubles(vec![-9999.0])).unwrap();
-        file.write_variable(id, &values).unwrap();
-    }
-    desk.write("record.cdf", file.to_vec(NcWriteOptions::classic()).unwrap().1);
+/// A made-up netCDF record under ARM's names, on 3 levels, top first.
+struct ArmRecord {
+    num_times: u32,
+    variables: Vec<Variable>,
 }
 
-/// `record.cdf` and `shallow.toml`. The waves of three levels are quickly found, even by an unoptimised build.
-pub fn write_shallow_column(desk: &TestDir) {
-    write_record(desk, 24, |_| ());
-    desk.write(
+impl ArmRecord {
+    fn new(num_times: u32) -> Self {
+        let mut record = Self { num_times, variables: Vec::new() };
+        record.add("time_offset", &["time"], "seconds", |index| 10_800.0 * index);
+        record.add("lev", &["lev"], "mb", |index| 300.0 + 300.0 * index);
+        record.add("s", &["time", "lev"], "K", |index| 330.0 - 15.0 * (index % 3.0) + index.sin());
+        record.add("T", &["time", "lev"], "degC", |_| -23.15);
+        record.add("q", &["time", "lev"], "g/kg", |index| 2.0 + 5.0 * (index % 3.0) + index.cos());
+        for name in ["s_adv_h", "s_adv_v"] {
+            record.add(name, &["time", "lev"], "K/hour", |_| 0.09);
+        }
+        for name in ["q_adv_h", "q_adv_v"] {
+            record.add(name, &["time", "lev"], "g/kg/hour", |_| 0.01);
+        }
+        for name in ["SH", "LH", "sw_dn_toa"] {
+            record.add(name, &["time"], "W/m2", |index| 9.0 * index);
+        }
+        record
+    }
+
+    /// Adds a variable whose values are a function of their flat index.
+    fn add(&mut self, name: &'static str, dims: &[&'static str], units: &'static str, value_at: fn(f64) -> f64) {
+        let count = dims.iter().map(|&dim| if dim == "time" { self.num_times } else { NUM_LEVELS }).product();
+        let values = (0..count).map(|index| value_at(f64::from(index))).collect();
+        self.variables.push(Variable { name, dims: dims.to_vec(), units, values });
+    }
+
+    fn edit(mut self, name: &str, change: impl FnOnce(&mut Variable)) -> Self {
+        change(self.variables.iter_mut().find(|variable| variable.name == name).unwrap());
+        self
+    }
+
+    /// Writes `record.cdf`.
+    fn write(self, dir: &TestDir) {
+        let mut file = NcFileBuilder::new();
+        let mut dim_ids = std::collections::HashMap::new();
+        for (name, size) in [("time", self.num_times), ("lev", NUM_LEVELS), ("ilev", NUM_LEVELS + 1)] {
+            dim_ids.insert(name, file.add_dimension(name, size.into()).unwrap());
+        }
+        for Variable { name, dims, units, values } in self.variables {
+            let dims: Vec<_> = dims.iter().map(|dim| dim_ids[dim]).collect();
+            let id = file.add_variable::<f64>(name, &dims).unwrap();
+            file.add_variable_attribute(id, "units", NcAttrValue::Chars(units.into())).unwrap();
+            file.add_variable_attribute(id, "missing_value", NcAttrValue::Doubles(vec![-9999.0])).unwrap();
+            file.write_variable(id, &values).unwrap();
+        }
+        let (_format, bytes) = file.to_vec(NcWriteOptions::classic()).unwrap();
+        dir.write("record.cdf", bytes);
+    }
+}
+
+/// Writes `record.cdf` and `shallow.toml`. The waves of three levels are quickly found, even by an unoptimised build.
+pub fn write_shallow_column(dir: &TestDir) {
+    ArmRecord::new(24).write(dir);
+    dir.write(
         "shallow.toml",
         "data = { train = 'record.cdf', window = 3, validation_share = 0.2, test_share = 0.2 }
         model = { hidden = 16 }
@@ -56,184 +84,227 @@ pub fn write_shallow_column(desk: &TestDir) {
     );
 }
 
-fn entry(desk: &TestDir, file: &str, name: &str) -> Vec<u8> {
-    let (mut zip, mut bytes) = (zip::ZipArchive::new(Cursor::new(desk.read(file))).unwrap(), Vec::new());
+/// Returns the `.npy` bytes of one array in an `.npz` file.
+fn read_npy(dir: &TestDir, file: &str, name: &str) -> Vec<u8> {
+    let mut zip = zip::ZipArchive::new(Cursor::new(dir.read(file))).unwrap();
+    let mut bytes = Vec::new();
     zip.by_name(&format!("{name}.npy")).unwrap().read_to_end(&mut bytes).unwrap();
     bytes
 }
 
-fn array(desk: &TestDir, file: &str, name: &str) -> Vec<f64> {
-    npyz::NpyFile::new(&entry(desk, file, name)[..]).unwrap().into_vec().unwrap()
+fn read_array(dir: &TestDir, file: &str, name: &str) -> Vec<f64> {
+    npyz::NpyFile::new(&read_npy(dir, file, name)[..]).unwrap().into_vec().unwrap()
+}
+
+/// Returns the `.npy` bytes of an array with this type, shape and content.
+fn encode_npy(dtype: &str, shape: &str, content: &[u8]) -> Vec<u8> {
+    let header = format!("{{'descr': '{dtype}', 'fortran_order': False, 'shape': {shape}, }}\n");
+    [b"\x93NUMPY\x01\x00", &(header.len() as u16).to_le_bytes()[..], header.as_bytes(), content].concat()
+}
+
+/// An `.npz` file as another program would write it: without Temper's version and without pressures.
+struct ForeignArchive {
+    arrays: Vec<(&'static str, Vec<u8>)>,
+}
+
+impl ForeignArchive {
+    /// Starts from the arrays of the prepared `data/train.npz`.
+    fn from_prepared(dir: &TestDir) -> Self {
+        let names = ["initial", "target", "surface", "advection", "layer_mass", "dt_seconds", "source"];
+        Self { arrays: names.into_iter().map(|name| (name, read_npy(dir, "data/train.npz", name))).collect() }
+    }
+
+    fn without(mut self, name: &str) -> Self {
+        self.arrays.retain(|(other, _)| *other != name);
+        self
+    }
+
+    fn with(self, name: &'static str, npy: Vec<u8>) -> Self {
+        let mut archive = self.without(name);
+        archive.arrays.push((name, npy));
+        archive
+    }
+
+    /// Writes `foreign.npz`.
+    fn write(self, dir: &TestDir) {
+        let mut zip = zip::ZipWriter::new(Cursor::new(Vec::new()));
+        for (name, npy) in self.arrays {
+            zip.start_file(format!("{name}.npy"), zip::write::SimpleFileOptions::default()).unwrap();
+            zip.write_all(&npy).unwrap();
+        }
+        dir.write("foreign.npz", zip.finish().unwrap().into_inner());
+    }
 }
 
 #[test]
 fn arm_names_are_known_and_windows_are_written_in_si_from_the_surface_up() {
-    let desk = TestDir::empty();
-    write_record(&desk, 12, |_| ());
-    let prepared =
-        desk.ok("physics prepare record.cdf --window 3 --f64 --validation-share 0 --test-share 0.3 --out data");
-    assert!(
-        prepared.stdout.contains("train.npz: 6 windows") && prepared.stdout.contains("test.npz: 3 windows"),
-        "{}",
-        prepared.stdout
-    );
-    let initial = array(&desk, "data/train.npz", "initial");
-    assert!((initial[0] / 1004.0 - (300.0 + 2f64.sin())).abs() < 1e-4 && (initial[5] - 3e-3).abs() < 1e-9);
-    assert!((array(&desk, "data/train.npz", "advection")[0] - 0.18 * 1004.0 / 3600.0).abs() < 1e-8);
-    assert!(max_abs_diff(&array(&desk, "data/test.npz", "layer_mass"), &[30_000.0 / 9.81; 3]) < 1e-9);
-    assert_eq!(array(&desk, "data/test.npz", "surface")[0], 9.0 * 7.0);
+    let dir = TestDir::empty();
+    ArmRecord::new(12).write(&dir);
+    let stdout =
+        dir.ok("physics prepare record.cdf --window 3 --f64 --validation-share 0 --test-share 0.3 --out data").stdout;
+    assert!(stdout.contains("train.npz: 6 windows"), "{stdout}");
+    assert!(stdout.contains("test.npz: 3 windows"), "{stdout}");
 
-    desk.write("mapping.toml", "temperature = 'T'");
-    desk.ok("physics prepare record.cdf --window 3 --f64 --mapping mapping.toml --out heated");
-    let expected = 250.0 * (1004.0 + 287.0 * 3f64.ln());
-    assert!((array(&desk, "heated/train.npz", "initial")[2] - expected).abs() < 0.1);
-    write_record(&desk, 12, |edit| {
-        edit("s", &|s| s.name = "unused");
-        edit("T", &|own| own.name = "temperature");
-    });
-    desk.ok("physics prepare record.cdf --window 3 --f64 --units K,g/kg --out found")
+    let initial = read_array(&dir, "data/train.npz", "initial");
+    let lowest_s = initial[0];
+    let highest_q = initial[5];
+    assert!((lowest_s / 1004.0 - (300.0 + 2f64.sin())).abs() < 1e-4);
+    assert!((highest_q - 3e-3).abs() < 1e-9);
+    assert!((read_array(&dir, "data/train.npz", "advection")[0] - 0.18 * 1004.0 / 3600.0).abs() < 1e-8);
+    assert!(max_abs_diff(&read_array(&dir, "data/test.npz", "layer_mass"), &[30_000.0 / 9.81; 3]) < 1e-9);
+    assert_eq!(read_array(&dir, "data/test.npz", "surface")[0], 9.0 * 7.0);
+}
+
+#[test]
+fn a_temperature_is_converted_to_static_energy() {
+    let dir = TestDir::empty();
+    ArmRecord::new(12).write(&dir);
+    dir.write("mapping.toml", "temperature = 'T'");
+    dir.ok("physics prepare record.cdf --window 3 --f64 --mapping mapping.toml --out mapped");
+    let highest_s = read_array(&dir, "mapped/train.npz", "initial")[2];
+    assert!((highest_s - 250.0 * (1004.0 + 287.0 * 3f64.ln())).abs() < 0.1);
+
+    // A file without `s` needs no mapping if the variable has the key's name.
+    ArmRecord::new(12).edit("s", |s| s.name = "unused").edit("T", |t| t.name = "temperature").write(&dir);
+    dir.ok("physics prepare record.cdf --window 3 --f64 --units K,g/kg --out found")
         .assert_warns("`data.units` has no effect");
-    assert!(desk.read("found/train.npz") == desk.read("heated/train.npz"));
+    assert!(dir.read("found/train.npz") == dir.read("mapped/train.npz"));
 }
 
 #[test]
-fn a_faulty_record_is_refused_with_its_variable_and_place() {
-    let desk = TestDir::empty();
-    let refused = |name: &str, change: &dyn Fn(&mut Variable), parts: &[&str]| {
-        write_record(&desk, 12, |edit| edit(name, change));
-        desk.run("physics prepare record.cdf --window 3 --out data").assert_refused(parts);
-        assert!(!desk.path("data").exists());
+fn an_invalid_record_is_refused_with_its_variable_and_position() {
+    let dir = TestDir::empty();
+    let assert_refused = |name: &str, change: fn(&mut Variable), expected: &[&str]| {
+        ArmRecord::new(12).edit(name, change).write(&dir);
+        dir.run("physics prepare record.cdf --window 3 --out data").assert_refused(expected);
+        assert!(!dir.path("data").exists());
     };
-    refused("q", &|q| q.values[14] = -9999.0, &["record.cdf, variable `q` at time 4, lev 2", "missing"]);
-    refused("LH", &|flux| flux.values[5] = f64::NAN, &["`LH` at time 5", "missing"]);
-    refused("SH", &|flux| flux.values[0] = 9.97e36, &["`SH` at time 0", "missing"]);
-    refused("s_adv_v", &|own| own.units = "K/fortnight", &["`s_adv_v`", "K/fortnight", "K/day"]);
-    refused("q", &|q| q.units = "%", &["`q`", "\"%\"", "kg/kg"]);
-    refused("q", &|q| q.units = "kg/kg", &["`q` in column 0 at time 0, level 0", "units"]);
-    refused(
-        "time_offset",
-        &|time| time.values[7..].iter_mut().for_each(|time| *time += 10_800.0),
-        &["`time_offset` at time 7", "21600 s"],
-    );
-    refused("s", &|s| (s.axes, s.values) = (vec!["time", "ilev"], vec![300.0; 48]), &["`s`", "ilev = 4", "lev = 3"]);
-    refused("q_adv_v", &|own| (own.axes, own.values) = (vec!["time"], vec![0.0; 12]), &["`q_adv_v`", "lev = 3"]);
-    refused("lev", &|levels| levels.values.swap(0, 1), &["`lev`", "sort"]);
-    refused("LH", &|flux| flux.name = "latent_flux", &["`latent`", "did you mean `latent_flux`"]);
+    assert_refused("q", |q| q.values[14] = -9999.0, &["record.cdf, variable `q` at time 4, lev 2", "missing"]);
+    assert_refused("LH", |flux| flux.values[5] = f64::NAN, &["`LH` at time 5", "missing"]);
+    assert_refused("SH", |flux| flux.values[0] = 9.97e36, &["`SH` at time 0", "missing"]);
+    assert_refused("s_adv_v", |advection| advection.units = "K/fortnight", &["`s_adv_v`", "K/fortnight", "K/day"]);
+    assert_refused("q", |q| q.units = "%", &["`q`", "\"%\"", "kg/kg"]);
+    assert_refused("q", |q| q.units = "kg/kg", &["`q` in column 0 at time 0, level 0", "units"]);
+    assert_refused("lev", |levels| levels.values.swap(0, 1), &["`lev`", "sort"]);
+    assert_refused("lev", |levels| levels.units = "Pa", &["`lev`", "looks like hPa"]);
+    assert_refused("LH", |flux| flux.name = "latent_flux", &["`latent`", "did you mean `latent_flux`"]);
 
-    refused("lev", &|levels| levels.units = "Pa", &["`lev`", "looks like hPa"]);
-
-    desk.write("mapping.toml", "s = 's'\ntemperature = 'T'");
-    desk.run("physics prepare record.cdf --mapping mapping.toml --out data")
-        .assert_refused(&["both `s` and `temperature`"]);
-    desk.write("mapping.toml", "\nlatnet = 'LH'");
-    desk.run("physics prepare record.cdf --mapping mapping.toml --out data")
-        .assert_refused(&["line 2", "did you mean `latent`"]);
-    write_record(&desk, 12, |_| ());
-    let whole = desk.read("record.cdf");
-    for length in [0, 3, 100, whole.len() - 20] {
-        desk.write("cut.cdf", &whole[..length]);
-        desk.run("physics prepare cut.cdf --window 3 --out data").assert_refused(&["cut.cdf", "netCDF"]);
-    }
-}
-
-#[test]
-fn a_faulty_archive_is_refused_with_its_array() {
-    let desk = physics::desk();
-    write_record(&desk, 12, |_| ());
-    desk.ok("physics prepare record.cdf --window 3 --f64 --out data");
-    let refused = |changed: &str, bytes: Option<Vec<u8>>, parts: &[&str]| {
-        let mut zip = zip::ZipWriter::new(Cursor::new(Vec::new()));
-        for name in ["initial", "target", "surface", "advection", "layer_mass", "dt_seconds"] {
-            if let Some(bytes) =
-                if name == changed { bytes.clone() } else { Some(entry(&desk, "data/train.npz", name)) }
-            {
-                zip.start_file(format!("{name}.npy"), zip::write::SimpleFileOptions::default()).unwrap();
-                zip.write_all(&bytes).unwrap();
-            }
+    let skip_a_time = |times: &mut Variable| {
+        for time in &mut times.values[7..] {
+            *time += 10_800.0;
         }
-        desk.write("bad.npz", zip.finish().unwrap().into_inner());
-        desk.run("physics prepare bad.npz --window 3 --out again").assert_refused(parts);
     };
-    let mut target = entry(&desk, "data/train.npz", "target");
-    refused("surface", None, &["no array `surface`"]);
-    refused("surface", Some(target.clone()), &["array `surface`", "[6, 3, 6]", "[6, 2 or 3, 3]"]);
-    refused("dt_seconds", Some(target.clone()), &["array `dt_seconds`"]);
-    refused("target", Some(target[..300].to_vec()), &["array `target`", "cannot be read"]);
-    target.splice(target.len() - 8.., f64::NAN.to_le_bytes());
-    refused("target", Some(target), &["array `target` at [5, 2, 5]", "missing"]);
-    desk.run("physics train small.toml --set data.test=data/test.npz")
-        .assert_refused(&["test.npz", "3 levels", "has 34"]);
+    assert_refused("time_offset", skip_a_time, &["`time_offset` at time 7", "21600 s"]);
+    let put_on_interfaces = |variable: &mut Variable| {
+        variable.dims = vec!["time", "ilev"];
+        variable.values = vec![300.0; 48];
+    };
+    assert_refused("s", put_on_interfaces, &["`s`", "ilev = 4", "lev = 3"]);
+    let drop_the_levels = |variable: &mut Variable| {
+        variable.dims = vec!["time"];
+        variable.values = vec![0.0; 12];
+    };
+    assert_refused("q_adv_v", drop_the_levels, &["`q_adv_v`", "lev = 3"]);
 }
 
-/// Writes `own.npz` from the prepared `data/train.npz`, as another program would, with these arrays in place of its own.
-fn write_archive(desk: &TestDir, replaced: &[(&str, Vec<u8>)]) {
-    let mut zip = zip::ZipWriter::new(Cursor::new(Vec::new()));
-    for name in ["initial", "target", "surface", "advection", "layer_mass", "dt_seconds", "source"] {
-        let own = replaced.iter().find(|(own, _)| *own == name);
-        zip.start_file(format!("{name}.npy"), zip::write::SimpleFileOptions::default()).unwrap();
-        zip.write_all(&own.map_or_else(|| entry(desk, "data/train.npz", name), |(_, bytes)| bytes.clone())).unwrap();
+#[test]
+fn an_invalid_mapping_is_refused() {
+    let dir = TestDir::empty();
+    ArmRecord::new(12).write(&dir);
+    let prepare = "physics prepare record.cdf --mapping mapping.toml --out data";
+    dir.write("mapping.toml", "s = 's'\ntemperature = 'T'");
+    dir.run(prepare).assert_refused(&["both `s` and `temperature`"]);
+    dir.write("mapping.toml", "\nlatnet = 'LH'");
+    dir.run(prepare).assert_refused(&["line 2", "did you mean `latent`"]);
+}
+
+#[test]
+fn a_truncated_netcdf_file_is_refused() {
+    let dir = TestDir::empty();
+    ArmRecord::new(12).write(&dir);
+    let whole = dir.read("record.cdf");
+    for length in [0, 3, 100, whole.len() - 20] {
+        dir.write("cut.cdf", &whole[..length]);
+        dir.run("physics prepare cut.cdf --window 3 --out data").assert_refused(&["cut.cdf", "netCDF"]);
     }
-    desk.write("own.npz", zip.finish().unwrap().into_inner());
 }
 
-/// A file in NumPy's format, with this type, shape and content.
-fn npy(kind: &str, shape: &str, content: &[u8]) -> Vec<u8> {
-    let header = format!("{{'descr': '{kind}', 'fortran_order': False, 'shape': {shape}, }}\n");
-    [b"\x93NUMPY\x01\x00", &(header.len() as u16).to_le_bytes()[..], header.as_bytes(), content].concat()
+#[test]
+fn an_invalid_archive_is_refused_with_its_array() {
+    let dir = physics::desk();
+    ArmRecord::new(12).write(&dir);
+    dir.ok("physics prepare record.cdf --window 3 --f64 --out data");
+    let valid = || ForeignArchive::from_prepared(&dir);
+    let assert_refused = |archive: ForeignArchive, expected: &[&str]| {
+        archive.write(&dir);
+        dir.run("physics prepare foreign.npz --window 3 --out again").assert_refused(expected);
+    };
+    let mut target = read_npy(&dir, "data/train.npz", "target");
+    assert_refused(valid().without("surface"), &["no array `surface`"]);
+    assert_refused(valid().with("surface", target.clone()), &["array `surface`", "[6, 3, 6]", "[6, 2 or 3, 3]"]);
+    assert_refused(valid().with("dt_seconds", target.clone()), &["array `dt_seconds`"]);
+    assert_refused(valid().with("target", target[..300].to_vec()), &["array `target`", "cannot be read"]);
+    target.splice(target.len() - 8.., f64::NAN.to_le_bytes());
+    assert_refused(valid().with("target", target), &["array `target` at [5, 2, 5]", "missing"]);
+
+    let output = dir.run("physics train small.toml --set data.test=data/test.npz");
+    output.assert_refused(&["test.npz", "3 levels", "has 34"]);
 }
 
 #[test]
 fn sources_may_be_named() {
-    let desk = TestDir::empty();
-    write_shallow_column(&desk);
-    desk.ok("physics prepare record.cdf --window 3 --stride 2 --validation-share 0 --test-share 0 --out data");
+    let dir = TestDir::empty();
+    write_shallow_column(&dir);
+    dir.ok("physics prepare record.cdf --window 3 --stride 2 --validation-share 0 --test-share 0 --out data");
     let names = "land".repeat(6) + &"sea\0".repeat(5);
-    let wide = Vec::from_iter(names.chars().flat_map(|letter| u32::from(letter).to_le_bytes()));
-    for (index, (source, expected)) in [
-        (npy("<U4", "(11,)", &wide), &["land", "sea"][..]),
-        (npy("|S4", "(11,)", names.as_bytes()), &["land", "sea"]),
-        (npy("<U4", "()", &wide[..16]), &["land"]),
-    ]
-    .into_iter()
-    .enumerate()
-    {
-        write_archive(&desk, &[("source", source)]);
-        desk.ok(&format!("physics prepare own.npz --window 3 --out again{index}"));
-        desk.ok(&format!("physics train shallow.toml --set train.steps=1 --set data.train=again{index} --out {index}"));
-        let found = desk.json(&format!("{index}/evaluation/evaluation.json"));
-        assert_eq!(Vec::from_iter(found["one_step"]["r2_by_source"].as_object().unwrap().keys()), expected);
+    let utf32: Vec<u8> = names.chars().flat_map(|letter| u32::from(letter).to_le_bytes()).collect();
+    for (case, source, expected) in [
+        ("unicode", encode_npy("<U4", "(11,)", &utf32), vec!["land", "sea"]),
+        ("bytes", encode_npy("|S4", "(11,)", names.as_bytes()), vec!["land", "sea"]),
+        ("scalar", encode_npy("<U4", "()", &utf32[..16]), vec!["land"]),
+    ] {
+        ForeignArchive::from_prepared(&dir).with("source", source).write(&dir);
+        dir.ok(&format!("physics prepare foreign.npz --window 3 --out data-{case}"));
+        dir.ok(&format!("physics train shallow.toml --set train.steps=1 --set data.train=data-{case} --out {case}"));
+        let report = dir.json(&format!("{case}/evaluation/evaluation.json"));
+        let sources: Vec<&String> = report["one_step"]["r2_by_source"].as_object().unwrap().keys().collect();
+        assert_eq!(sources, expected);
     }
-    write_archive(&desk, &[("source", npy("<U4", "(2,)", &wide[..32]))]);
-    desk.run("physics prepare own.npz --window 3 --out short")
-        .assert_refused(&["array `source`", "2 labels for 11 windows"]);
+
+    ForeignArchive::from_prepared(&dir).with("source", encode_npy("<U4", "(2,)", &utf32[..32])).write(&dir);
+    let output = dir.run("physics prepare foreign.npz --window 3 --out short");
+    output.assert_refused(&["array `source`", "2 labels for 11 windows"]);
 }
 
 #[test]
 fn a_file_that_holds_some_times_twice_is_not_split() {
-    let desk = TestDir::empty();
+    let dir = TestDir::empty();
     let repeat_the_start = |variable: &mut Variable| variable.values.copy_within(..9, 27);
-    write_record(&desk, 12, |edit| ["s", "q"].into_iter().for_each(|name| edit(name, &repeat_the_start)));
-    desk.run("physics prepare record.cdf --window 3 --out data").assert_refused(&["2 of the 2 test steps", "twice"]);
+    ArmRecord::new(12).edit("s", repeat_the_start).edit("q", repeat_the_start).write(&dir);
+    dir.run("physics prepare record.cdf --window 3 --out data").assert_refused(&["2 of the 2 test steps", "twice"]);
 }
 
 #[test]
 fn an_archive_that_is_upside_down_or_too_large_is_refused() {
-    let desk = TestDir::empty();
-    write_record(&desk, 12, |_| ());
-    desk.ok("physics prepare record.cdf --window 3 --f64 --out data");
-    let reversed = |name, shape| {
-        let mut values = array(&desk, "data/train.npz", name);
-        values.chunks_mut(3).for_each(<[f64]>::reverse);
-        (name, npy("<f8", shape, bytemuck::cast_slice(&values)))
-    };
-    write_archive(&desk, &[reversed("initial", "(6, 6)"), reversed("target", "(6, 3, 6)")]);
-    desk.run("physics prepare own.npz --window 3 --out again").assert_refused(&["own.npz", "from the top down"]);
+    let dir = TestDir::empty();
+    ArmRecord::new(12).write(&dir);
+    dir.ok("physics prepare record.cdf --window 3 --f64 --out data");
+    let prepare = "physics prepare foreign.npz --window 3 --out again";
 
-    write_archive(&desk, &[("target", npy("<f4", "(1000000, 100, 6)", &[]))]);
-    let mut command = desk.command("physics prepare own.npz --window 3 --out again");
-    CommandOutput::capture(command.env("TEMPER_MEMORY_GB", "3")).assert_refused(&[
-        "own.npz",
-        "reading a record",
-        "3.0 GB",
-    ]);
+    let top_first = |name, shape| {
+        let mut values = read_array(&dir, "data/train.npz", name);
+        for profile in values.chunks_mut(NUM_LEVELS as usize) {
+            profile.reverse();
+        }
+        encode_npy("<f8", shape, bytemuck::cast_slice(&values))
+    };
+    ForeignArchive::from_prepared(&dir)
+        .with("initial", top_first("initial", "(6, 6)"))
+        .with("target", top_first("target", "(6, 3, 6)"))
+        .write(&dir);
+    dir.run(prepare).assert_refused(&["foreign.npz", "from the top down"]);
+
+    ForeignArchive::from_prepared(&dir).with("target", encode_npy("<f4", "(1000000, 100, 6)", &[])).write(&dir);
+    let output = CommandOutput::capture(dir.command(prepare).env("TEMPER_MEMORY_GB", "3"));
+    output.assert_refused(&["foreign.npz", "reading a record", "3.0 GB"]);
 }

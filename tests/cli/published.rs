@@ -1,4 +1,4 @@
-//! The graders on the published data sets, which `docs/results.md` says how to put in `data/`.
+//! The graders on the published data sets, which `docs/guides/public-data.md` says how to put in `data/`.
 
 use std::io::Read;
 

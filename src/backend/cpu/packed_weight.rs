@@ -9,8 +9,8 @@ use bytemuck::{Pod, cast_slice, cast_slice_mut};
 use half::bf16;
 use rayon::prelude::*;
 
-use super::weight_memory::WeightMemory;
 use super::simd::{CacheLine, Simd};
+use super::weight_memory::WeightMemory;
 use crate::backend::{HostData, HostMatrix, WeightDtype};
 
 /// The number of outputs, and of inputs, in a tile.
@@ -93,7 +93,7 @@ fn pack_panels<T: Pod + Sync, const N: usize>(values: &[T], columns: usize, dtyp
     let num_panels = values.len().div_ceil(TILE * columns);
     let lines_per_panel = columns.div_ceil(TILE) * lines_per_tile(dtype);
     let mut lines = WeightMemory::zeroed(num_panels * lines_per_panel);
-lines.par_chunks_mut(lines_per_panel).enumerate().for_each(|(panel_index, panel)| {
+    lines.par_chunks_mut(lines_per_panel).enumerate().for_each(|(panel_index, panel)| {
         // [word][output]
         let (packed_words, _) = cast_slice_mut::<_, T>(panel).as_chunks_mut::<N>();
         for (lane, row) in values[panel_index * TILE * columns..].chunks(columns).take(TILE).enumerate() {
@@ -107,7 +107,7 @@ lines.par_chunks_mut(lines_per_panel).enumerate().for_each(|(panel_index, panel)
             }
         }
     });
-lines
+    lines
 }
 
 /// Transposes a tile whose words hold `N` inputs each.

@@ -1,4 +1,4 @@
-//! The physics commands and their flags.
+//! The subcommands of `temper physics` and their flags.
 
 use std::path::PathBuf;
 use std::str::FromStr;
@@ -7,29 +7,30 @@ use clap::{Args, Subcommand, value_parser};
 
 use crate::cli::flags::split_parser;
 use crate::cli::train::TrainArgs;
+use crate::physics::variables::PerVariable;
 use crate::task::Split;
 
 #[derive(Subcommand)]
 pub enum Physics {
     /// Cut a netCDF or .npz record into training windows, split by time
     #[command(after_help = "Example:\n  temper physics prepare twpice.cdf --window 20 --out data/twpice")]
-    Prepare(Prepare),
+    Prepare(PrepareArgs),
     /// Train a network through rollouts, and evaluate it
     #[command(after_help = "Example:\n  temper physics train configs/physics.toml --set data.train=twpice.cdf")]
     Train(TrainArgs),
     /// Judge a network's accuracy and stability, with plots
     #[command(after_help = "Example:\n  temper physics eval runs/physics --set eval.long_run=10000")]
-    Eval(Eval),
+    Eval(EvalArgs),
     /// Couple a published Jacobian to gravity waves
     #[command(after_help = "Example:\n  temper physics waves nn_NNAll_20.json --input-levels 19,15")]
-    Waves(Waves),
+    Waves(WavesArgs),
     /// Write a network with its declarations for C and Fortran
     #[command(after_help = "Example:\n  temper physics export runs/physics --out exported")]
-    Export(Export),
+    Export(ExportArgs),
 }
 
 #[derive(Args)]
-pub struct Prepare {
+pub struct PrepareArgs {
     /// A netCDF or .npz file, or `synthetic` for the simulated column
     pub input: PathBuf,
     /// A new folder for train.npz, validation.npz and test.npz
@@ -39,8 +40,8 @@ pub struct Prepare {
     #[arg(long, value_name = "FILE")]
     pub mapping: Option<PathBuf>,
     /// The units of s and q in an .npz of another program, such as K,g/kg [default: told by their size]
-    #[arg(long, value_name = "S,Q", value_parser = pair::<String>)]
-    pub units: Option<[String; 2]>,
+    #[arg(long, value_name = "S,Q", value_parser = per_variable::<String>)]
+    pub units: Option<PerVariable<String>>,
     /// The states in a window
     #[arg(long, value_name = "N", default_value_t = 20, value_parser = value_parser!(u16).range(2..=10_000))]
     pub window: u16,
@@ -65,7 +66,7 @@ pub struct Prepare {
 }
 
 #[derive(Args)]
-pub struct Eval {
+pub struct EvalArgs {
     /// A run's folder, or a config together with --model
     pub run: PathBuf,
     /// A run, an export or a physics.safetensors [default: the run's own]
@@ -86,12 +87,12 @@ pub struct Eval {
 }
 
 #[derive(Args)]
-pub struct Waves {
+pub struct WavesArgs {
     /// A JSON file in uwnet's layout
     pub jacobian: PathBuf,
     /// Keep only this many of the lowest inputs of s and of q
-    #[arg(long, value_name = "S,Q", value_parser = pair::<usize>)]
-    pub input_levels: Option<[usize; 2]>,
+    #[arg(long, value_name = "S,Q", value_parser = per_variable::<usize>)]
+    pub input_levels: Option<PerVariable<usize>>,
     /// Draw the spectra in this new SVG file
     #[arg(long, value_name = "FILE")]
     pub plot: Option<PathBuf>,
@@ -100,16 +101,19 @@ pub struct Waves {
     pub json: bool,
 }
 
-fn pair<T: FromStr>(text: &str) -> Result<[T; 2], &'static str> {
-    let values = text.split_once(',').and_then(|(s, q)| Some([s.trim().parse().ok()?, q.trim().parse().ok()?]));
-    values.ok_or("write one value for s and one for q, with a comma between them")
-}
-
 #[derive(Args)]
-pub struct Export {
+pub struct ExportArgs {
     /// A run's folder
     pub run: PathBuf,
     /// A new folder
     #[arg(long, value_name = "DIR")]
     pub out: PathBuf,
+}
+
+/// Parses a value for `s` and one for `q`, such as `19,15`.
+fn per_variable<T: FromStr>(text: &str) -> Result<PerVariable<T>, &'static str> {
+    const HELP: &str = "write one value for s and one for q, with a comma between them";
+    let (s, q) = text.split_once(',').ok_or(HELP)?;
+    let parse = |value: &str| value.trim().parse().map_err(|_| HELP);
+    Ok(PerVariable { s: parse(s)?, q: parse(q)? })
 }

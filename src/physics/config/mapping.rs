@@ -1,82 +1,74 @@
-//! Which variables of a netCDF file hold what, in which units and with which sign.
+//! `data.variables`: which variables of a netCDF file hold what, in which units and with which sign.
 
 use serde::de::Error as _;
 use serde::{Deserialize, Deserializer, Serialize};
 use toml::Value;
 
-/// Keys that are left out are taken from ARM's names if the file has those, and else from the key's own name.
+/// A key that is left out is looked up under ARM's name if the file follows ARM, and otherwise under the key itself.
 #[derive(Debug, Clone, Default, Serialize, Deserialize)]
 #[serde(default, deny_unknown_fields)]
-pub struct Mapping {
-    pub time: Option<Sum>,
-    pub pressure: Option<Sum>,
-    pub surface_pressure: Option<Sum>,
-    pub layer_mass: Option<Sum>,
-    pub s: Option<Sum>,
-    pub temperature: Option<Sum>,
-    pub q: Option<Sum>,
-    pub s_advection: Option<Sum>,
-    pub q_advection: Option<Sum>,
-    pub sensible: Option<Sum>,
-    pub latent: Option<Sum>,
-    pub insolation: Option<Sum>,
-    pub rain: Option<Sum>,
+pub struct VariableMapping {
+    pub time: Option<VariableSum>,
+    pub pressure: Option<VariableSum>,
+    pub surface_pressure: Option<VariableSum>,
+    pub layer_mass: Option<VariableSum>,
+    pub s: Option<VariableSum>,
+    pub temperature: Option<VariableSum>,
+    pub q: Option<VariableSum>,
+    pub s_advection: Option<VariableSum>,
+    pub q_advection: Option<VariableSum>,
+    pub sensible: Option<VariableSum>,
+    pub latent: Option<VariableSum>,
+    pub insolation: Option<VariableSum>,
+    pub rain: Option<VariableSum>,
 }
 
 /// Variables that are added up. It is written as a name, a table or a list of those; an empty list is no variable.
 #[derive(Debug, Clone, Serialize)]
-pub struct Sum(pub Vec<Term>);
+#[serde(transparent)]
+pub struct VariableSum {
+    pub terms: Vec<Term>,
+}
 
+/// One variable in a [`VariableSum`].
 #[derive(Debug, Clone, Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct Term {
     pub name: String,
-    /// In place of the variable's own.
+    /// Overrides the variable's `units` attribute.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub units: Option<String>,
+    /// Multiplies the values: 1 or -1.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub sign: Option<i8>,
 }
 
-impl Sum {
-    pub fn of(names: &[&str]) -> Self {
-        Self(names.iter().map(|&name| Term { name: name.to_owned(), units: None, sign: None }).collect())
+impl Term {
+    /// Returns a term that takes the variable as the file describes it.
+    pub fn named(name: &str) -> Self {
+        Self { name: name.to_owned(), units: None, sign: None }
     }
-}
 
-impl<'de> Deserialize<'de> for Sum {
-    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
-        let term = |value| match value {
-            Value::String(name) => Ok(Term { name, units: None, sign: None }),
-            Value::Table(table) => match table.try_into::<Term>() {
-                Ok(Term { sign: Some(sign), .. }) if ![-1, 1].contains(&sign) => {
-                    Err(D::Error::custom("a sign is 1 or -1"))
-                }
-                term => term.map_err(|cause| D::Error::custom(cause.message())),
-            },
-            _ => Err(D::Error::custom("expected a name, a table with `name`, or a list of those")),
+    fn from_toml(value: Value) -> Result<Self, String> {
+        let term: Self = match value {
+            Value::String(name) => Self::named(&name),
+            Value::Table(table) => table.try_into().map_err(|cause| cause.message().to_owned())?,
+            _ => return Err("expected a name, a table with `name`, or a list of those".to_owned()),
         };
-        match Value::deserialize(deserializer)? {
-            Value::Array(terms) => terms.into_iter().map(term).collect::<Result<_, _>>().map(Self),
-            value => Ok(Self(vec![term(value)?])),
+        if !matches!(term.sign, None | Some(-1 | 1)) {
+            return Err("a sign is 1 or -1".to_owned());
         }
+        Ok(term)
     }
 }
 
-/// The names in ARM's variational analyses: those of today, and those of the 1990s' campaigns.
-pub fn arm_names(key: &str) -> [&'static [&'static str]; 2] {
-    match key {
-        "time" => [&["time_offset"]; 2],
-        "pressure" => [&["lev"]; 2],
-        "surface_pressure" => [&["p_srf_aver"], &["Area_Mean_Ps"]],
-        "s" => [&["s"]; 2],
-        "q" => [&["q"], &["H2O_Mixing_Ratio"]],
-        "s_advection" => [&["s_adv_h", "s_adv_v"], &["Horizontal_s_Advec", "Vertical_s_Advec"]],
-        "q_advection" => [&["q_adv_h", "q_adv_v"], &["Horizontal_q_Advec", "Vertical_q_Advec"]],
-        "sensible" => [&["SH"]; 2],
-        "latent" => [&["LH"]; 2],
-        "insolation" => [&["sw_dn_toa"], &["TOA_Ins"]],
-        "rain" => [&["prec_srf"], &["Prec"]],
-        _ => [&[]; 2],
+impl<'de> Deserialize<'de> for VariableSum {
+    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
+        let values = match Value::deserialize(deserializer)? {
+            Value::Array(values) => values,
+            value => vec![value],
+        };
+        let terms = values.into_iter().map(Term::from_toml).collect::<Result<_, _>>().map_err(D::Error::custom)?;
+        Ok(Self { terms })
     }
 }

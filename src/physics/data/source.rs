@@ -27,7 +27,7 @@ impl fmt::Display for Source {
     }
 }
 
-/// As text, since it is a key in JSON.
+/// A source is serialised as text, since it is a key in JSON.
 impl Serialize for Source {
     fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
         serializer.collect_str(self)

@@ -1,187 +1,262 @@
 //! The plots of an evaluation.
 
-use super::{EvalReport, FORECASTS, LongRun, Response, Stability};
-use crate::physics::data::{Source, VARIABLES, widened};
+use super::budget::Budget;
+use super::forecast::Forecast;
+use super::long_run::{LongRun, Snapshot};
+use super::report::{EvalReport, ForecastKind};
+use super::waves::{Mode, Stability};
+use crate::physics::data::{Grid, Source};
 use crate::physics::spec::NetworkSpec;
+use crate::physics::statistics::to_f64;
+use crate::physics::variables::{PerVariable, Variable};
 use crate::report::plot::{Axis, Content, Figure, Heatmap, Panel, Series};
 
-/// The most times that a section shows.
-const MOST_TIMES: usize = 200;
+/// The most times in a time-height section.
+const MAX_SECTION_TIMES: usize = 200;
 /// The most steps in the plot of the rain.
-const MOST_STEPS: usize = 400;
+const MAX_RAIN_STEPS: usize = 400;
 
-/// Each with the name of its file.
-pub fn all(findings: &EvalReport) -> Vec<(&'static str, Figure)> {
-    let pressure = Vec::from_iter(findings.design.grid.pressure.iter().map(|pressure| pressure / 100.0));
-    let (design, runs) =
-        (&findings.design, [("repeated forcing", &findings.long_run), ("mean forcing", &findings.steady_run)]);
-    vec![
-        ("forecast.svg", forecast(findings)),
-        ("sources.svg", sources(findings, &pressure)),
-        ("rain.svg", rain(findings)),
-        ("sections.svg", sections(findings, &pressure)),
-        ("long_run.svg", long_run(design, runs, &pressure)),
-        ("response.svg", response(&findings.response, &pressure)),
-        ("waves.svg", waves(&findings.stability)),
-    ]
+#[derive(Debug, Clone, Copy)]
+pub enum Plot {
+    Forecast,
+    Sources,
+    Rain,
+    Sections,
+    LongRun,
+    Response,
+    Waves,
 }
 
-fn height() -> Axis {
+impl Plot {
+    pub const ALL: [Self; 7] =
+        [Self::Forecast, Self::Sources, Self::Rain, Self::Sections, Self::LongRun, Self::Response, Self::Waves];
+
+    pub fn file_name(self) -> &'static str {
+        match self {
+            Self::Forecast => "forecast.svg",
+            Self::Sources => "sources.svg",
+            Self::Rain => "rain.svg",
+            Self::Sections => "sections.svg",
+            Self::LongRun => "long_run.svg",
+            Self::Response => "response.svg",
+            Self::Waves => "waves.svg",
+        }
+    }
+
+    /// Returns the heading of the plot's section in the HTML report.
+    pub fn title(self) -> &'static str {
+        match self {
+            Self::Forecast => "Forecasts",
+            Self::Sources => "Sources",
+            Self::Rain => "Rain",
+            Self::Sections => "Sections",
+            Self::LongRun => "Long runs",
+            Self::Response => "Response",
+            Self::Waves => "Waves",
+        }
+    }
+
+    pub fn figure(self, report: &EvalReport) -> Figure {
+        match self {
+            Self::Forecast => forecast(report),
+            Self::Sources => Figure::new(2, [r2_by_level(report), r2_by_source(&report.one_step)]),
+            Self::Rain => rain(report),
+            Self::Sections => free_run_sections(report),
+            Self::LongRun => long_runs(report),
+            Self::Response => linear_response(report),
+            Self::Waves => waves(&report.stability),
+        }
+    }
+}
+
+fn pressure_axis() -> Axis {
     Axis::new("pressure (hPa)").reversed()
 }
 
-fn forecast(findings: &EvalReport) -> Figure {
-    let panels = ["mean absolute error", "bias"].into_iter().enumerate().flat_map(|(kind, measure)| {
-        VARIABLES.into_iter().enumerate().map(move |(variable, (name, units))| {
-            let lines = FORECASTS.map(|label| {
-                let forecast = &findings.forecasts[label];
-                let values = (1..).zip([&forecast.error, &forecast.bias][kind]);
-                let points = values.map(|(lead, pair)| [f64::from(lead) * findings.design.days(), pair[variable]]);
-                Series::new(
-                    &label.replace('_', " "),
-                    [[0.0; 2]].into_iter().filter(|_| label != "time_mean").chain(points),
-                )
-            });
-            Panel::new(
-                format!("{name}: {measure}"),
-                Axis::new("lead (days)"),
-                Axis::new(units),
-                Content::Lines(lines.into()),
-            )
-        })
-    });
-    Figure::new(2, panels)
+fn forecast(report: &EvalReport) -> Figure {
+    let errors = Variable::ALL.map(|variable| against_lead(report, variable, "mean absolute error", |f| &f.error));
+    let biases = Variable::ALL.map(|variable| against_lead(report, variable, "bias", |f| &f.bias));
+    Figure::new(2, errors.into_iter().chain(biases))
 }
 
-fn sources(findings: &EvalReport, pressure: &[f64]) -> Figure {
-    let profiles = VARIABLES.iter().zip(findings.one_step.r2_by_level.chunks(pressure.len()));
-    let lines = profiles.map(|((name, _), r2)| {
-        Series::new(name, r2.iter().zip(pressure).map(|(r2, &level)| [r2.clamp(-1.0, 1.0), level]))
-    });
-    let by_source = VARIABLES.iter().enumerate().map(|(variable, (name, _))| {
-        let mut points = Vec::new();
-        for (position, (source, r2)) in findings.one_step.r2_by_source.iter().enumerate() {
-            let x = if let Source::Number(number) = source { *number as f64 } else { position as f64 };
-            points.extend(r2[variable].map(|r2| [x, r2]));
+/// Plots one measure of each kind of forecast against the lead time.
+fn against_lead(
+    report: &EvalReport,
+    variable: Variable,
+    measure: &str,
+    select: fn(&Forecast) -> &[PerVariable<f64>],
+) -> Panel {
+    let mut lines = Vec::new();
+    for kind in ForecastKind::DISPLAY_ORDER {
+        // The other forecasts start from the observed state, without error.
+        let mut points = if kind == ForecastKind::TimeMean { Vec::new() } else { vec![[0.0, 0.0]] };
+        for (lead, value) in (1..).zip(select(&report.forecasts[&kind])) {
+            points.push([f64::from(lead) * report.spec.dt_days(), value[variable]]);
         }
-        Series::new(name, points)
-    });
-    let are_named = findings.one_step.r2_by_source.keys().any(|source| matches!(source, Source::Name(_)));
-    let source =
-        Axis::new(if are_named { "source, counted in the order of their names" } else { "source" }).integer_ticks();
-    let r2 = Axis::new("R² (cut off at -1)");
-    Figure::new(
-        2,
-        [
-            Panel::new("Apparent sources explained, by level", r2, height(), Content::Lines(lines.collect())),
-            Panel::new(
-                "By source",
-                source,
-                Axis::new("R²").including(0.0).including(1.0),
-                Content::Points(by_source.collect()),
-            ),
-        ],
-    )
+        lines.push(Series::new(&kind.name().replace('_', " "), points));
+    }
+    let title = format!("{}: {measure}", variable.name());
+    Panel::new(title, Axis::new("lead (days)"), Axis::new(variable.units()), Content::Lines(lines))
 }
 
-fn rain(findings: &EvalReport) -> Figure {
-    let steps = (findings.section[0].len() - 1).min(MOST_STEPS);
-    let lines = findings.one_step.rain.iter().map(|rain| {
-        Series::new(
-            rain.name,
-            (0..steps).zip(&rain.values).map(|(step, &rain)| [(step as f64 + 0.5) * findings.design.days(), rain]),
-        )
+fn r2_by_level(report: &EvalReport) -> Panel {
+    let grid = &report.spec.grid;
+    let lines = Variable::ALL.map(|variable| {
+        let profile = &report.one_step.r2_by_level[variable.range(grid.num_levels())];
+        let points = profile.iter().zip(grid.pressure_hpa()).map(|(r2, pressure)| [r2.clamp(-1.0, 1.0), pressure]);
+        Series::new(variable.name(), points)
     });
+    let x_axis = Axis::new("R² (cut off at -1)");
+    Panel::new("Apparent sources explained, by level", x_axis, pressure_axis(), Content::Lines(lines.into()))
+}
+
+fn r2_by_source(budget: &Budget) -> Panel {
+    let series = Variable::ALL.map(|variable| {
+        let mut points = Vec::new();
+        for (position, (source, r2)) in budget.r2_by_source.iter().enumerate() {
+            let x = match source {
+                Source::Number(number) => *number as f64,
+                Source::Name(_) => position as f64,
+            };
+            if let Some(r2) = r2[variable] {
+                points.push([x, r2]);
+            }
+        }
+        Series::new(variable.name(), points)
+    });
+    let has_names = budget.r2_by_source.keys().any(|source| matches!(source, Source::Name(_)));
+    let x_label = if has_names { "source, counted in the order of their names" } else { "source" };
+    let y_axis = Axis::new("R²").including(0.0).including(1.0);
+    Panel::new("By source", Axis::new(x_label).integer_ticks(), y_axis, Content::Points(series.into()))
+}
+
+fn rain(report: &EvalReport) -> Figure {
+    let num_steps = (report.free_run.observed.len() - 1).min(MAX_RAIN_STEPS);
+    let midpoint_day = |step: usize| (step as f64 + 0.5) * report.spec.dt_days();
+    let mut lines = Vec::new();
+    for rain in &report.one_step.rain {
+        let points = (0..num_steps).zip(&rain.values).map(|(step, &value)| [midpoint_day(step), value]);
+        lines.push(Series::new(rain.name, points));
+    }
     let title = "Rain from the water budget, one step from each observed state";
-    Figure::new(1, [Panel::new(title, Axis::new("days"), Axis::new("mm/day"), Content::Lines(lines.collect()))])
+    Figure::new(1, [Panel::new(title, Axis::new("days"), Axis::new("mm/day"), Content::Lines(lines))])
 }
 
-/// Departures of one variable against time and height.
-fn section(states: &[(f64, Vec<f32>)], variable: usize, pressure: &[f64]) -> Heatmap {
-    let shown = states.iter().step_by(states.len().div_ceil(MOST_TIMES));
-    let profiles = shown.clone().flat_map(|(_, state)| widened(&state[variable * pressure.len()..][..pressure.len()]));
-    Heatmap::new(shown.map(|(day, _)| *day).collect(), pressure.to_vec(), profiles.collect())
+/// Returns the anomalies of one variable against time and height.
+fn section_heatmap(snapshots: &[Snapshot], variable: Variable, grid: &Grid) -> Heatmap {
+    let mut days = Vec::new();
+    let mut values = Vec::new();
+    for snapshot in snapshots.iter().step_by(snapshots.len().div_ceil(MAX_SECTION_TIMES)) {
+        days.push(snapshot.day);
+        values.extend(to_f64(&snapshot.anomaly[variable.range(grid.num_levels())]));
+    }
+    Heatmap::new(days, grid.pressure_hpa(), values)
 }
 
-fn sections(findings: &EvalReport, pressure: &[f64]) -> Figure {
-    let design = &findings.design;
-    let departures = findings.section.each_ref().map(|states| {
-        let departure = |state: &Vec<f32>| state.iter().zip(&design.mean).map(|(value, mean)| value - mean).collect();
-        Vec::from_iter(states.iter().enumerate().map(|(step, state)| (step as f64 * design.days(), departure(state))))
-    });
-    let panels = VARIABLES.into_iter().enumerate().flat_map(|(variable, (name, units))| {
-        let [observed, mut free] = departures.each_ref().map(|states| section(states, variable, pressure));
-        free.limit = observed.limit;
-        [("observed", observed), ("run freely", free)].map(|(kind, field)| {
-            Panel::new(
-                format!("{name} less its mean ({units}), {kind}"),
-                Axis::new("days"),
-                height(),
-                Content::Heatmap(field),
-            )
-        })
-    });
+fn section_panel(heatmap: Heatmap, variable: Variable, label: &str) -> Panel {
+    let title = format!("{} less its mean ({}), {label}", variable.name(), variable.units());
+    Panel::new(title, Axis::new("days"), pressure_axis(), Content::Heatmap(heatmap))
+}
+
+fn to_snapshots(states: &[Vec<f32>], spec: &NetworkSpec) -> Vec<Snapshot> {
+    let snapshot = |(step, state): (usize, &Vec<f32>)| Snapshot {
+        day: step as f64 * spec.dt_days(),
+        anomaly: state.iter().zip(spec.state_mean()).map(|(value, mean)| value - mean).collect(),
+    };
+    states.iter().enumerate().map(snapshot).collect()
+}
+
+fn free_run_sections(report: &EvalReport) -> Figure {
+    let spec = &report.spec;
+    let observed = to_snapshots(&report.free_run.observed, spec);
+    let predicted = to_snapshots(&report.free_run.predicted, spec);
+    let mut panels = Vec::new();
+    for variable in Variable::ALL {
+        let observed = section_heatmap(&observed, variable, &spec.grid);
+        let mut predicted = section_heatmap(&predicted, variable, &spec.grid);
+        // The two share a colour scale.
+        predicted.limit = observed.limit;
+        panels.push(section_panel(observed, variable, "observed"));
+        panels.push(section_panel(predicted, variable, "run freely"));
+    }
     Figure::new(2, panels)
 }
 
-fn long_run(design: &NetworkSpec, runs: [(&str, &LongRun); 2], pressure: &[f64]) -> Figure {
-    let peaks = VARIABLES.into_iter().enumerate().map(|(variable, (name, units))| {
-        let peak = |state: &[f32]| {
-            widened(&state[variable * design.num_levels()..][..design.num_levels()])
-                .fold(0.0, |peak: f64, value| peak.max(value.abs()))
-        };
-        let lines = runs.map(|(label, run)| {
-            let label = format!("{label}{}", if run.blow_up.is_some() { " (blows up)" } else { "" });
-            Series::new(&label, run.kept.iter().map(|(day, state)| [*day, peak(state)]))
-        });
-        let title = format!("{name}: largest departure from the mean");
-        Panel::new(title, Axis::new("days"), Axis::new(units).including(0.0), Content::Lines(lines.into()))
-    });
-    let fields = VARIABLES.into_iter().enumerate().map(|(variable, (name, units))| {
-        let field = Content::Heatmap(section(&runs[0].1.kept, variable, pressure));
-        Panel::new(format!("{name} less its mean ({units}), {}", runs[0].0), Axis::new("days"), height(), field)
-    });
-    Figure::new(2, peaks.chain(fields))
-}
-
-fn response(response: &Response, pressure: &[f64]) -> Figure {
-    let levels = pressure.len();
-    let panels = [[0, 0], [0, 1], [1, 0], [1, 1]].map(|[output, input]| {
-        let entries = (0..levels * levels)
-            .map(|index| response.matrix[(output * levels + index % levels, input * levels + index / levels)]);
-        let ((name, units), (cause, per)) = (VARIABLES[output], VARIABLES[input]);
-        let field = Content::Heatmap(Heatmap::new(pressure.to_vec(), pressure.to_vec(), entries.collect()));
-        let x = Axis::new(&format!("level of the change in {cause} (hPa)")).reversed();
-        Panel::new(format!("Response of {name} to {cause} ({units}/day per {per})"), x, height(), field)
-    });
+fn long_runs(report: &EvalReport) -> Figure {
+    let grid = &report.spec.grid;
+    let mut panels = Vec::new();
+    for variable in Variable::ALL {
+        let lines = vec![
+            max_anomaly_line("repeated forcing", &report.long_run, variable, grid),
+            max_anomaly_line("mean forcing", &report.steady_run, variable, grid),
+        ];
+        let title = format!("{}: largest departure from the mean", variable.name());
+        let y_axis = Axis::new(variable.units()).including(0.0);
+        panels.push(Panel::new(title, Axis::new("days"), y_axis, Content::Lines(lines)));
+    }
+    for variable in Variable::ALL {
+        let heatmap = section_heatmap(&report.long_run.snapshots, variable, grid);
+        panels.push(section_panel(heatmap, variable, "repeated forcing"));
+    }
     Figure::new(2, panels)
 }
 
+fn max_anomaly_line(label: &str, run: &LongRun, variable: Variable, grid: &Grid) -> Series {
+    let points = run.snapshots.iter().map(|snapshot| {
+        let profile = &snapshot.anomaly[variable.range(grid.num_levels())];
+        [snapshot.day, to_f64(profile).map(f64::abs).fold(0.0, f64::max)]
+    });
+    let remark = if run.blow_up.is_some() { " (blows up)" } else { "" };
+    Series::new(&format!("{label}{remark}"), points)
+}
+
+fn linear_response(report: &EvalReport) -> Figure {
+    let grid = &report.spec.grid;
+    let mut panels = Vec::new();
+    for output in Variable::ALL {
+        for input in Variable::ALL {
+            let mut values = Vec::new();
+            for input_level in 0..grid.num_levels() {
+                values.extend(
+                    (0..grid.num_levels()).map(|level| report.response.entry(output, level, input, input_level)),
+                );
+            }
+            let heatmap = Heatmap::new(grid.pressure_hpa(), grid.pressure_hpa(), values);
+            let title = format!(
+                "Response of {} to {} ({}/day per {})",
+                output.name(),
+                input.name(),
+                output.units(),
+                input.units()
+            );
+            let x_axis = Axis::new(&format!("level of the change in {} (hPa)", input.name())).reversed();
+            panels.push(Panel::new(title, x_axis, pressure_axis(), Content::Heatmap(heatmap)));
+        }
+    }
+    Figure::new(2, panels)
+}
+
+/// Plots the growth rates of the column alone, and coupled to gravity waves.
 pub fn waves(stability: &Stability) -> Figure {
-    let eigenvalues = Series::new("", stability.eigenvalues.iter().map(|&[re, im]| [im, re]));
+    let growth_axis = || Axis::new("growth (1/day)").including(0.0);
+    let eigenvalues = Series::new("", stability.eigenvalues.iter().map(|value| [value.im, value.re]));
+    let alone = Panel::new(
+        "The column alone",
+        Axis::new("frequency (1/day)"),
+        growth_axis(),
+        Content::Points(vec![eigenvalues]),
+    );
+
     // Modes come in pairs that travel either way, and those that decay fast would squeeze the rest flat.
-    let floor = -stability.modes.iter().map(|mode| mode.growth_per_day).fold(0.5, f64::max);
-    let modes = stability.modes.iter().filter(|mode| mode.speed >= 0.0 && mode.growth_per_day > floor);
-    let groups = [("over 1000 km", true), ("100 to 1000 km", false)].map(|(label, is_long)| {
-        let modes = modes.clone().filter(|mode| (mode.wavelength_km > 1e3) == is_long);
-        Series::new(label, modes.map(|mode| [mode.speed, mode.growth_per_day]))
-    });
-    let growth = || Axis::new("growth (1/day)").including(0.0);
-    Figure::new(
-        2,
-        [
-            Panel::new(
-                "The column alone",
-                Axis::new("frequency (1/day)"),
-                growth(),
-                Content::Points(vec![eigenvalues]),
-            ),
-            Panel::new(
-                "Coupled to gravity waves",
-                Axis::new("phase speed (m/s)"),
-                growth(),
-                Content::Points(groups.into()),
-            ),
-        ],
-    )
+    let min_growth = -stability.modes.iter().map(|mode| mode.growth_per_day).fold(0.5, f64::max);
+    let shown = stability.modes.iter().filter(|mode| mode.speed >= 0.0 && mode.growth_per_day > min_growth);
+    let (long, short): (Vec<&Mode>, Vec<&Mode>) = shown.partition(|mode| mode.wavelength_km > 1e3);
+    let point = |mode: &Mode| [mode.speed, mode.growth_per_day];
+    let series = vec![
+        Series::new("over 1000 km", long.into_iter().map(point)),
+        Series::new("100 to 1000 km", short.into_iter().map(point)),
+    ];
+    let coupled =
+        Panel::new("Coupled to gravity waves", Axis::new("phase speed (m/s)"), growth_axis(), Content::Points(series));
+    Figure::new(2, [alone, coupled])
 }

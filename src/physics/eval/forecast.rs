@@ -1,100 +1,151 @@
-//! Errors against lead time: of free runs from observed states, and of guesses that need no network.
+//! Forecast errors against lead time: of rollouts from observed states, and of baselines that need no network.
 
+use burn::tensor::backend::Backend;
 use serde::Serialize;
 
-use crate::backend::{TransformerOps, to_host};
 use crate::distributed::world;
-use crate::physics::data::{Forcing, Record, Start, widened};
-use crate::physics::network::Network;
+use crate::physics::column::ColumnModel;
+use crate::physics::data::{Grid, Record, WindowStart, stack_states};
 use crate::physics::spec::NetworkSpec;
+use crate::physics::statistics::{mean, to_f64};
+use crate::physics::variables::{PerVariable, Variable};
 
-/// Beyond this many, windows are thinned out evenly.
-pub const MOST_WINDOWS: usize = 4096;
+/// Beyond this many, the windows are thinned out evenly.
+pub const MAX_WINDOWS: usize = 4096;
 /// What an error that has overflowed counts as, so that means and files stay finite.
-pub const OVERFLOW: f64 = 1e30;
+pub const MAX_ERROR: f64 = 1e30;
 
-pub struct Windows<'a> {
-    pub starts: Vec<Start<'a>>,
-    pub leads: usize,
+/// The windows of a record that forecasts are scored on.
+pub struct ForecastWindows<'a> {
+    pub starts: Vec<WindowStart<'a>>,
+    pub num_leads: usize,
+    grid: &'a Grid,
 }
 
-/// With as many of the `leads` as the record is long enough for.
-pub fn windows(record: &Record, leads: usize) -> Windows<'_> {
-    let leads = leads.min(record.longest());
-    let all = record.windows(leads, 1);
-    Windows { starts: all.iter().copied().step_by(all.len().div_ceil(MOST_WINDOWS)).collect(), leads }
+impl<'a> ForecastWindows<'a> {
+    /// Takes windows with as many of `max_leads` steps as the record is long enough for.
+    pub fn new(record: &'a Record, max_leads: usize) -> Self {
+        let num_leads = max_leads.min(record.max_series_steps());
+        let all = record.windows(num_leads, 1);
+        let stride = all.len().div_ceil(MAX_WINDOWS);
+        Self { starts: all.iter().copied().step_by(stride).collect(), num_leads, grid: &record.grid }
+    }
+
+    /// Returns the starts of the windows that this rank forecasts.
+    fn local_starts(&self) -> &[WindowStart<'a>] {
+        world().shard(&self.starts)
+    }
 }
 
 #[derive(Debug, Clone, Serialize)]
 pub struct Forecast {
-    /// For each lead from 1 on, the mass-weighted mean absolute error of `s` and of `q`.
-    pub error: Vec<[f64; 2]>,
-    pub bias: Vec<[f64; 2]>,
-    /// For each window, its errors in units of the training deviations, averaged over leads and variables.
+    /// The mass-weighted mean absolute error at each lead from 1 on.
+    pub error: Vec<PerVariable<f64>>,
+    /// The mass-weighted mean error at each lead from 1 on.
+    pub bias: Vec<PerVariable<f64>>,
+    /// The error of each window in training standard deviations, averaged over leads and variables.
     #[serde(skip)]
-    pub scores: Vec<f64>,
+    pub window_scores: Vec<f64>,
+}
+
+/// The mass-weighted errors of one predicted profile.
+#[derive(Clone, Copy, bytemuck::Pod, bytemuck::Zeroable)]
+#[repr(C)]
+struct ProfileError {
+    absolute: f64,
+    bias: f64,
+}
+
+impl ProfileError {
+    fn new(predicted: &[f32], observed: &[f32], grid: &Grid) -> Self {
+        let errors = to_f64(predicted).zip(to_f64(observed)).map(|(predicted, observed)| {
+            let error = predicted - observed;
+            if error.abs() < MAX_ERROR { error } else { MAX_ERROR }
+        });
+        Self { absolute: grid.mean(errors.clone().map(f64::abs)), bias: grid.mean(errors) }
+    }
 }
 
 impl Forecast {
-    pub fn of<B: TransformerOps>(network: &Network<B>, record: &Record, windows: &Windows) -> Self {
+    /// Scores free rollouts of `model` from the first state of each window.
+    pub fn rollout<B: Backend>(model: &ColumnModel<B>, windows: &ForecastWindows) -> Self {
+        let starts = windows.local_starts();
+        // The tensor is made at the first lead, since a rank may have no windows.
         let mut state = None;
-        Self::judging(&network.design, record, windows, |own, lead| {
-            let steps = own.starts.iter().map(|&(series, start)| (series, start + lead - 1));
-            let before = state.take().unwrap_or_else(|| network.states(own.states(0)));
-            let after = network.advance::<B>(before, Forcing::of(steps, network.design.settings.scheme)).state;
-            network.whole(to_host(state.insert(after).clone()))
+        Self::measure(&model.spec, windows, |lead| {
+            let before = state.take().unwrap_or_else(|| model.to_anomalies(stack_states(starts, 0)));
+            let after = model.step(before, model.forcing(starts, lead - 1)).state;
+            state = Some(after.clone());
+            model.to_full_states(after)
         })
     }
 
-    pub fn persistence(design: &NetworkSpec, record: &Record, windows: &Windows) -> Self {
-        Self::judging(design, record, windows, |own, _| own.states(0))
+    /// Scores the forecast that nothing changes.
+    pub fn persistence(spec: &NetworkSpec, windows: &ForecastWindows) -> Self {
+        Self::measure(spec, windows, |_| stack_states(windows.local_starts(), 0))
     }
 
-    pub fn time_mean(design: &NetworkSpec, record: &Record, windows: &Windows) -> Self {
-        Self::judging(design, record, windows, |own, _| design.mean[..design.width()].repeat(own.starts.len()))
+    /// Scores the forecast that every state is the training mean.
+    pub fn time_mean(spec: &NetworkSpec, windows: &ForecastWindows) -> Self {
+        Self::measure(spec, windows, |_| spec.state_mean().repeat(windows.local_starts().len()))
     }
 
-    /// `predict` is asked for the states of this rank's windows at each lead in turn.
-    fn judging(
-        design: &NetworkSpec,
-        record: &Record,
-        windows: &Windows,
-        mut predict: impl FnMut(&Windows, usize) -> Vec<f32>,
-    ) -> Self {
-        let (count, leads, levels) = (windows.starts.len(), windows.leads, design.num_levels());
-        let own = &Windows { starts: world().shard(&windows.starts).to_vec(), leads };
-        // For each window, lead and variable: the error and the bias.
-        let mut measured = vec![Vec::new(); own.starts.len()];
-        for lead in (1..=leads).filter(|_| !own.starts.is_empty()) {
-            let (predicted, truth) = (predict(own, lead), own.states(lead));
-            for (index, (predicted, truth)) in predicted.chunks(levels).zip(truth.chunks(levels)).enumerate() {
-                let errors = widened(predicted).zip(widened(truth)).map(|(predicted, truth)| predicted - truth);
-                let errors = errors.map(|error| if error.abs() < OVERFLOW { error } else { OVERFLOW });
-                measured[index / 2].push([record.grid.mean(errors.clone().map(f64::abs)), record.grid.mean(errors)]);
+    /// Calls `predict` for each lead in turn, which returns this rank's states as `[local windows, 2 * levels]`. All ranks
+    /// get the result over all windows.
+    fn measure(spec: &NetworkSpec, windows: &ForecastWindows, predict: impl FnMut(usize) -> Vec<f32>) -> Self {
+        let num_windows = windows.starts.len();
+        let num_leads = windows.num_leads;
+        // [windows, leads, variables]
+        let errors = world().all_gather(&local_errors(windows, predict)).concat();
+
+        let mut forecast = Self {
+            error: vec![PerVariable::default(); num_leads],
+            bias: vec![PerVariable::default(); num_leads],
+            window_scores: vec![0.0; num_windows],
+        };
+        let errors_per_window = num_leads * Variable::ALL.len();
+        for (window, window_errors) in errors.chunks(errors_per_window).enumerate() {
+            for (lead, lead_errors) in window_errors.chunks(Variable::ALL.len()).enumerate() {
+                for (variable, error) in Variable::ALL.into_iter().zip(lead_errors) {
+                    forecast.error[lead][variable] += error.absolute / num_windows as f64;
+                    forecast.bias[lead][variable] += error.bias / num_windows as f64;
+                    forecast.window_scores[window] +=
+                        error.absolute / spec.state_std[variable] / errors_per_window as f64;
+                }
             }
         }
-        let mut found = Self { error: vec![[0.0; 2]; leads], bias: vec![[0.0; 2]; leads], scores: vec![0.0; count] };
-        for (index, [error, bias]) in world().all_gather(&measured.concat()).concat().into_iter().enumerate() {
-            let (window, lead, variable) = (index / 2 / leads, index / 2 % leads, index % 2);
-            found.error[lead][variable] += error / count as f64;
-            found.bias[lead][variable] += bias / count as f64;
-            found.scores[window] += error / design.deviation[variable] / (2 * leads) as f64;
-        }
-        found
+        forecast
     }
 
-    /// Over the leads.
-    pub fn mean_error(&self) -> [f64; 2] {
-        [0, 1].map(|variable| self.error.iter().map(|error| error[variable]).sum::<f64>() / self.error.len() as f64)
+    /// Returns the error averaged over the leads.
+    pub fn mean_error(&self) -> PerVariable<f64> {
+        let num_leads = self.error.len() as f64;
+        PerVariable::from_fn(|variable| self.error.iter().map(|error| error[variable]).sum::<f64>() / num_leads)
     }
 
+    /// Returns the metric `error`, which is the mean of the windows' scores.
     pub fn score(&self) -> f64 {
-        self.scores.iter().sum::<f64>() / self.scores.len() as f64
+        mean(&self.window_scores)
     }
 }
 
-impl Windows<'_> {
-    fn states(&self, lead: usize) -> Vec<f32> {
-        self.starts.iter().flat_map(|(series, start)| &series.states[start + lead]).copied().collect()
+/// Returns the errors of this rank's windows as `[local windows, leads, variables]`.
+fn local_errors(windows: &ForecastWindows, mut predict: impl FnMut(usize) -> Vec<f32>) -> Vec<ProfileError> {
+    let starts = windows.local_starts();
+    if starts.is_empty() {
+        return Vec::new();
     }
+    let num_levels = windows.grid.num_levels();
+    let mut by_window = vec![Vec::new(); starts.len()];
+    for lead in 1..=windows.num_leads {
+        let predictions = predict(lead);
+        for ((errors, start), predicted) in by_window.iter_mut().zip(starts).zip(predictions.chunks(2 * num_levels)) {
+            let observed = start.after(lead).state();
+            for variable in Variable::ALL {
+                let levels = variable.range(num_levels);
+                errors.push(ProfileError::new(&predicted[levels.clone()], &observed[levels], windows.grid));
+            }
+        }
+    }
+    by_window.concat()
 }

@@ -1,66 +1,96 @@
-//! Jacobians in the JSON that uwnet publishes: blocks per second, in K and g/kg, with their base state.
+//! Reads a Jacobian in the JSON that uwnet publishes: blocks per second, in K and g/kg, with their base state.
 
 use std::path::Path;
 
 use faer::Mat;
 use serde::Deserialize;
 
-use super::Response;
-use crate::physics::DAY;
-use crate::physics::memory::wave_bytes;
+use super::response::LinearResponse;
+use super::waves::bytes_for_stability;
+use crate::physics::constants::SECONDS_PER_DAY;
+use crate::physics::variables::Variable;
 use crate::util::available;
 use crate::util::error::{Error, Result};
 use crate::util::files::read_json;
 
-const FEWER_LEVELS: &str = "give a Jacobian on fewer levels";
-const REMEDY: &str = "give a JSON file with `panes` and `base_state`, as docs/physics.md describes it";
+const MEMORY_HELP: &str = "give a Jacobian on fewer levels";
+const FORMAT_HELP: &str = "give a JSON file with `panes` and `base_state`, as docs/reference/physics.md describes it";
+/// A number takes as little as two bytes in the file, and eight in a list that grows by doubling and in the matrix.
+const MEMORY_PER_FILE_BYTE: f64 = 13.0;
+
+/// The rows of a `[levels, levels]` block.
+type Block = Vec<Vec<f64>>;
 
 #[derive(Deserialize)]
-struct Jacobian {
-    panes: Pair<Pair<Vec<Vec<f64>>>>,
-    base_state: Base,
+struct JacobianFile {
+    /// The blocks, by output variable and then by input variable.
+    panes: ByName<ByName<Block>>,
+    base_state: BaseState,
 }
 
+/// A JSON object with the keys `s` and `q`.
 #[derive(Deserialize)]
-struct Pair<T> {
+struct ByName<T> {
     s: T,
     q: T,
 }
 
+impl<T> ByName<T> {
+    fn get(&self, variable: Variable) -> &T {
+        match variable {
+            Variable::S => &self.s,
+            Variable::Q => &self.q,
+        }
+    }
+}
+
 #[derive(Deserialize)]
-struct Base {
+struct BaseState {
     #[serde(rename = "SLI")]
     s: Vec<f64>,
     #[serde(rename = "QT")]
     q: Vec<f64>,
     density: Vec<f64>,
-    height_center: Vec<f64>,
+    #[serde(rename = "height_center")]
+    height: Vec<f64>,
 }
 
-pub fn read(path: &Path) -> Result<Response> {
-    // A number takes as little as two bytes in the file, and eight in a list that grows by doubling and in the matrix.
+pub fn read(path: &Path) -> Result<LinearResponse> {
     let file_bytes = path.metadata().map_or(0, |metadata| metadata.len());
-    available::check(path.display(), "reading it", 13.0 * file_bytes as f64, FEWER_LEVELS)?;
-    let Jacobian { panes, base_state: Base { s, q, density, height_center: height } } = read_json(path, REMEDY)?;
-    let fault = |name: &str, problem: &str| Err(Error::input(format!("{}, `{name}`", path.display()), problem, REMEDY));
-    let (levels, blocks) = (height.len(), [[panes.s.s, panes.s.q], [panes.q.s, panes.q.q]]);
-    if levels < 2 || !height.is_sorted_by(|lower, upper| lower < upper) {
-        return fault("height_center", "it does not rise through two levels or more");
+    available::check(path.display(), "reading it", MEMORY_PER_FILE_BYTE * file_bytes as f64, MEMORY_HELP)?;
+    let file: JacobianFile = read_json(path, FORMAT_HELP)?;
+    file.check_shapes(path)?;
+
+    let JacobianFile { panes, base_state: BaseState { s, q, density, height } } = file;
+    let levels = height.len();
+    let work = format!("finding the waves of {levels} levels");
+    available::check(path.display(), work, bytes_for_stability(levels), MEMORY_HELP)?;
+    let jacobian = Mat::from_fn(2 * levels, 2 * levels, |row, column| {
+        let block = panes.get(Variable::at(row, levels)).get(Variable::at(column, levels));
+        block[row % levels][column % levels] * SECONDS_PER_DAY
+    });
+    Ok(LinearResponse { jacobian, height, density, base_state: [s, q].concat() })
+}
+
+impl JacobianFile {
+    fn check_shapes(&self, path: &Path) -> Result<()> {
+        let invalid =
+            |key: &str, problem: &str| Error::input(format!("{}, `{key}`", path.display()), problem, FORMAT_HELP);
+        let Self { panes, base_state: BaseState { s, q, density, height } } = self;
+        let levels = height.len();
+        if levels < 2 || !height.is_sorted_by(|lower, upper| lower < upper) {
+            return Err(invalid("height_center", "it does not rise through two levels or more"));
+        }
+        for (key, profile) in [("SLI", s), ("QT", q), ("density", density)] {
+            if profile.len() != levels {
+                return Err(invalid(key, &format!("it does not have {levels} levels")));
+            }
+        }
+        for block in [&panes.s.s, &panes.s.q, &panes.q.s, &panes.q.q] {
+            if block.len() != levels || block.iter().any(|row| row.len() != levels) {
+                return Err(invalid("panes", &format!("not every block is {levels} by {levels}")));
+            }
+        }
+        Ok(())
     }
-    if let Some((name, _)) =
-        [("SLI", &s), ("QT", &q), ("density", &density)].iter().find(|(_, all)| all.len() != levels)
-    {
-        return fault(name, &format!("it does not have {levels} levels"));
-    }
-    if blocks.as_flattened().iter().any(|block| block.len() != levels || block.iter().any(|row| row.len() != levels)) {
-        return fault("panes", &format!("not every block is {levels} by {levels}"));
-    }
-    available::check(
-        path.display(),
-        format!("finding the waves of {levels} levels"),
-        wave_bytes(levels),
-        FEWER_LEVELS,
-    )?;
-    let entry = |row: usize, column: usize| blocks[row / levels][column / levels][row % levels][column % levels] * DAY;
-    Ok(Response { matrix: Mat::from_fn(2 * levels, 2 * levels, entry), height, density, state: [s, q].concat() })
 }

@@ -1,42 +1,57 @@
-//! Runs far longer than any window, which end when a state leaves the physical bounds.
+//! Rollouts far longer than any training window, which end when a state leaves `eval.bounds`.
 
 use std::fmt;
 
+use burn::tensor::backend::Backend;
 use serde::Serialize;
 
-use crate::backend::{TransformerOps, to_host};
+use crate::backend::to_host;
+use crate::physics::column::ColumnModel;
 use crate::physics::config::EvalSettings;
-use crate::physics::data::{Forcing, Record, Start, VARIABLES, moments};
-use crate::physics::network::Network;
+use crate::physics::data::{Forcing, Record, WindowStart};
 use crate::physics::spec::NetworkSpec;
+use crate::physics::statistics::{Covariance, Moments, to_f32, to_f64};
+use crate::physics::variables::{PerVariable, Variable};
 use crate::task::Split;
 
-/// Runs that go side by side, from different columns or times.
-const MEMBERS: usize = 8;
-/// The most states that are kept to be drawn.
-const MOST_KEPT: usize = 1000;
+/// The number of runs that go side by side, from different columns or times.
+const ENSEMBLE_SIZE: usize = 8;
+/// The most states that are kept for plots, beside the first.
+const MAX_SNAPSHOTS: usize = 1000;
 
 #[derive(Debug, Clone, Serialize)]
 pub struct LongRun {
-    /// Those that stayed within the bounds.
-    pub steps: usize,
-    /// The largest departure from the training mean in them, in K and g/kg.
-    pub peak: [f64; 2],
-    /// The lowest humidity, in g/kg.
-    pub driest: f64,
-    /// The trend of the column means of the first member, per day.
-    pub drift: [f64; 2],
+    /// The number of steps that stayed within the bounds.
+    #[serde(rename = "steps")]
+    pub bounded_steps: usize,
+    /// The largest anomaly in those steps, in K and g/kg.
+    #[serde(rename = "peak")]
+    pub max_anomaly: PerVariable<f64>,
+    /// The lowest humidity in those steps, in g/kg.
+    #[serde(rename = "driest")]
+    pub min_humidity: f64,
+    /// The trend of the first ensemble member's column means, per day.
+    pub drift: PerVariable<f64>,
     pub blow_up: Option<BlowUp>,
-    /// Days since the start, and the departures of the first member then.
+    /// The first ensemble member at evenly spaced times.
     #[serde(skip)]
-    pub kept: Vec<(f64, Vec<f32>)>,
+    pub snapshots: Vec<Snapshot>,
 }
 
+#[derive(Debug, Clone)]
+pub struct Snapshot {
+    /// The time since the start.
+    pub day: f64,
+    /// The state less the training mean.
+    pub anomaly: Vec<f32>,
+}
+
+/// Where and why a run left the bounds.
 #[derive(Debug, Clone, Serialize)]
 pub struct BlowUp {
     pub step: usize,
     pub variable: &'static str,
-    /// From 0 at the surface.
+    /// The level, counted from 0 at the surface.
     pub level: usize,
     pub pressure_hpa: f64,
     pub cause: String,
@@ -45,11 +60,10 @@ pub struct BlowUp {
 impl fmt::Display for LongRun {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match &self.blow_up {
-            None => write!(
-                f,
-                "{} steps stay within {:.1} K and {:.1} g/kg of the mean",
-                self.steps, self.peak[0], self.peak[1]
-            ),
+            None => {
+                let PerVariable { s, q } = self.max_anomaly;
+                write!(f, "{} steps stay within {s:.1} K and {q:.1} g/kg of the mean", self.bounded_steps)
+            }
             Some(BlowUp { step, variable, level, pressure_hpa, cause }) => {
                 write!(f, "blows up at step {step}: {variable} on level {level} ({pressure_hpa:.0} hPa) {cause}")
             }
@@ -58,91 +72,136 @@ impl fmt::Display for LongRun {
 }
 
 impl LongRun {
-    /// Under the forcing of `records`, one after the other and then over again.
-    pub fn repeating<B: TransformerOps>(
-        network: &Network<B>,
+    /// Runs an ensemble under the forcing of `records`, one after the other and then over again.
+    pub fn with_repeated_forcing<B: Backend>(
+        model: &ColumnModel<B>,
         records: &[(Split, &Record)],
         settings: &EvalSettings,
     ) -> Self {
-        let courses = Vec::from_iter((0..MEMBERS).map(|member| {
-            let series = records.iter().map(|(_, record)| &record.series[member * record.series.len() / MEMBERS]);
-            let mut steps: Vec<Start> =
-                series.flat_map(|series| (0..series.steps()).map(move |step| (series, step))).collect();
-            let shift = member * steps.len() / MEMBERS;
-            steps.rotate_left(shift);
-            steps
-        }));
-        let initial = courses.iter().flat_map(|steps| &steps[0].0.states[steps[0].1]).copied().collect();
-        let scheme = network.design.settings.scheme;
-        Self::of(network, initial, settings, |step| {
-            Forcing::of(courses.iter().map(|steps| steps[step % steps.len()]), scheme)
+        let cycles: Vec<Vec<WindowStart>> = (0..ENSEMBLE_SIZE).map(|member| forcing_cycle(records, member)).collect();
+        let initial_states = cycles.iter().flat_map(|cycle| cycle[0].state()).copied().collect();
+        Self::run(model, initial_states, settings, |step| {
+            Forcing::gather(cycles.iter().map(|cycle| cycle[step % cycle.len()]), model.spec.settings.scheme)
         })
     }
 
-    /// From the training mean, under the mean forcing of `record`.
-    pub fn steady<B: TransformerOps>(network: &Network<B>, record: &Record, settings: &EvalSettings) -> Self {
-        let (mean, surface) = network.design.mean.split_at(network.design.width());
-        let [advection, _] = moments(record.series.iter().flat_map(|series| &series.advection));
-        let forcing =
-            Forcing { advection: advection.iter().map(|&mean| mean as f32).collect(), surface: surface.to_vec() };
-        Self::of(network, mean.to_vec(), settings, |_| forcing.clone())
+    /// Runs one column from the training mean, under the mean forcing of the training data `record`.
+    pub fn with_mean_forcing<B: Backend>(model: &ColumnModel<B>, record: &Record, settings: &EvalSettings) -> Self {
+        let advection = Moments::from_rows(record.series.iter().flat_map(|series| &series.advection)).mean;
+        let forcing = Forcing { advection: to_f32(&advection), surface: model.spec.surface_mean().to_vec() };
+        Self::run(model, model.spec.state_mean().to_vec(), settings, |_| forcing.clone())
     }
 
-    fn of<B: TransformerOps>(
-        network: &Network<B>,
-        initial: Vec<f32>,
+    /// Runs from `initial_states`, `[members, 2 * levels]`. `forcing_at` counts steps from 0.
+    fn run<B: Backend>(
+        model: &ColumnModel<B>,
+        initial_states: Vec<f32>,
         settings: &EvalSettings,
-        forcing: impl Fn(usize) -> Forcing,
+        forcing_at: impl Fn(usize) -> Forcing,
     ) -> Self {
-        let (design, mut state) = (&network.design, network.states(initial));
-        let (levels, every) = (design.num_levels(), settings.long_run.div_ceil(MOST_KEPT));
-        let mut run =
-            Self { steps: 0, peak: [0.0; 2], driest: f64::MAX, drift: [0.0; 2], blow_up: None, kept: Vec::new() };
-        run.kept.push((0.0, to_host(state.clone())[..2 * levels].to_vec()));
+        let spec = &model.spec;
+        let snapshot_every = settings.long_run.div_ceil(MAX_SNAPSHOTS);
+        let snapshot = |step: usize, anomalies: &[f32]| Snapshot {
+            day: step as f64 * spec.dt_days(),
+            anomaly: anomalies[..spec.state_size()].to_vec(),
+        };
+        let mut state = model.to_anomalies(initial_states);
+        let mut run = Self {
+            bounded_steps: 0,
+            max_anomaly: PerVariable::default(),
+            min_humidity: f64::MAX,
+            drift: PerVariable::default(),
+            blow_up: None,
+            snapshots: vec![snapshot(0, &to_host(state.clone()))],
+        };
         for step in 1..=settings.long_run {
-            let next = network.advance::<B>(state, forcing(step - 1));
-            let departures = to_host(next.state.clone());
-            let excess = |index: usize| f64::from(departures[index].abs()) / settings.bounds[index / levels % 2];
-            let worst = (0..departures.len()).max_by(|&a, &b| excess(a).total_cmp(&excess(b))).unwrap_or(0);
-            if excess(worst).is_nan() || excess(worst) > 1.0 {
-                let rates = [to_host(next.tendency)[worst], forcing(step - 1).advection[worst]];
-                run.blow_up = Some(BlowUp::new(design, step, worst % (2 * levels), departures[worst], rates));
+            let output = model.step(state, forcing_at(step - 1));
+            let anomalies = to_host(output.state.clone());
+            if let Some(index) = worst_out_of_bounds(&anomalies, settings.bounds, spec.num_levels()) {
+                let culprit = OutOfBounds {
+                    entry: index % spec.state_size(),
+                    anomaly: anomalies[index],
+                    physics: to_host(output.tendency)[index],
+                    advection: forcing_at(step - 1).advection[index],
+                };
+                run.blow_up = Some(BlowUp::new(spec, step, &culprit));
                 break;
             }
-            for (index, &departure) in departures.iter().enumerate() {
-                let variable = index / levels % 2;
-                run.peak[variable] = run.peak[variable].max(departure.abs().into());
-                if variable == 1 {
-                    run.driest = run.driest.min((departure + design.mean[index % (2 * levels)]).into());
-                }
+            run.update_extremes(&anomalies, spec);
+            if step.is_multiple_of(snapshot_every) {
+                run.snapshots.push(snapshot(step, &anomalies));
             }
-            run.kept.extend(
-                step.is_multiple_of(every).then(|| (step as f64 * design.days(), departures[..2 * levels].to_vec())),
-            );
-            (state, run.steps) = (next.state, step);
+            run.bounded_steps = step;
+            state = output.state;
         }
-        run.drift = [0, levels].map(|first| {
-            let mean = |state: &[f32]| design.grid.mean(state[first..].iter().map(|&value| value.into()));
-            super::Pairs::of(run.kept.iter().map(|(day, state)| [*day, mean(state)])).slope()
-        });
+        run.drift = PerVariable::from_fn(|variable| drift(&run.snapshots, variable, spec));
         run
+    }
+
+    fn update_extremes(&mut self, anomalies: &[f32], spec: &NetworkSpec) {
+        for (index, (&anomaly, mean)) in anomalies.iter().zip(spec.state_mean().iter().cycle()).enumerate() {
+            let variable = Variable::at(index, spec.num_levels());
+            self.max_anomaly[variable] = self.max_anomaly[variable].max(anomaly.abs().into());
+            if variable == Variable::Q {
+                self.min_humidity = self.min_humidity.min((anomaly + mean).into());
+            }
+        }
     }
 }
 
+/// Returns the time steps whose forcing an ensemble member cycles through. The members take different series, and start
+/// at different points of their cycles.
+fn forcing_cycle<'a>(records: &[(Split, &'a Record)], member: usize) -> Vec<WindowStart<'a>> {
+    let mut cycle = Vec::new();
+    for (_, record) in records {
+        cycle.extend(record.series[member * record.series.len() / ENSEMBLE_SIZE].step_starts());
+    }
+    let offset = member * cycle.len() / ENSEMBLE_SIZE;
+    cycle.rotate_left(offset);
+    cycle
+}
+
+/// Returns the index of the anomaly that is the largest multiple of its bound, if it exceeds that bound or is NaN.
+fn worst_out_of_bounds(anomalies: &[f32], bounds: PerVariable<f64>, num_levels: usize) -> Option<usize> {
+    let ratio = |index: usize| f64::from(anomalies[index].abs()) / bounds[Variable::at(index, num_levels)];
+    let worst = (0..anomalies.len()).max_by(|&a, &b| ratio(a).total_cmp(&ratio(b)))?;
+    if ratio(worst) <= 1.0 { None } else { Some(worst) }
+}
+
+/// Returns the least-squares trend of a variable's column mean, per day.
+fn drift(snapshots: &[Snapshot], variable: Variable, spec: &NetworkSpec) -> f64 {
+    let column_mean =
+        |snapshot: &Snapshot| spec.grid.mean(to_f64(&snapshot.anomaly[variable.range(spec.num_levels())]));
+    let days: Vec<f64> = snapshots.iter().map(|snapshot| snapshot.day).collect();
+    let means: Vec<f64> = snapshots.iter().map(column_mean).collect();
+    Covariance::new(&days, &means).regression_slope()
+}
+
+/// The entry of a state that left the bounds, with the tendencies that took it there.
+struct OutOfBounds {
+    entry: usize,
+    anomaly: f32,
+    physics: f32,
+    advection: f32,
+}
+
 impl BlowUp {
-    fn new(design: &NetworkSpec, step: usize, index: usize, departure: f32, [physics, advection]: [f32; 2]) -> Self {
-        let ((variable, units), level) = (VARIABLES[index / design.num_levels()], index % design.num_levels());
-        let cause = if departure.is_finite() {
-            let side = if departure > 0.0 { "above" } else { "below" };
-            let driver = if (physics - advection) * departure > 0.0 { "the network" } else { "advection" };
+    fn new(spec: &NetworkSpec, step: usize, culprit: &OutOfBounds) -> Self {
+        let &OutOfBounds { entry, anomaly, physics, advection } = culprit;
+        let variable = Variable::at(entry, spec.num_levels());
+        let level = entry % spec.num_levels();
+        let cause = if anomaly.is_finite() {
+            let units = variable.units();
+            let side = if anomaly > 0.0 { "above" } else { "below" };
+            let driver = if (physics - advection) * anomaly > 0.0 { "the network" } else { "advection" };
             format!(
                 "is {:.1} {units} {side} the training mean, driven by {driver} \
                  (network {physics:+.1}, advection {advection:+.1} {units}/day)",
-                departure.abs()
+                anomaly.abs()
             )
         } else {
             "is not finite".to_owned()
         };
-        Self { step, variable, level, pressure_hpa: design.grid.pressure[level] / 100.0, cause }
+        Self { step, variable: variable.name(), level, pressure_hpa: spec.grid.pressure_hpa()[level], cause }
     }
 }

@@ -1,73 +1,198 @@
-//! An evaluation as sections of a run's report.
+//! Runs every measurement of an evaluation, and condenses the results into a run's summary.
 
 use std::collections::BTreeMap;
 
-use super::{EvalReport, FORECASTS, figures};
-use crate::report::{self, Html, Section, paragraph, table};
+use burn::tensor::backend::Backend;
+use serde::Serialize;
 
-pub fn sections(findings: &EvalReport) -> Vec<Section> {
-    let EvalReport { split, windows, leads, one_step, long_run, steady_run, stability, .. } = findings;
-    let errors = FORECASTS.map(|name| report::number_row(name, findings.mean_error[name]));
-    let rain = one_step
-        .rain
-        .iter()
-        .map(|rain| report::number_row(rain.name, [rain.mean, rain.negative_share, rain.correlation]));
-    let [s, q] = one_step.r2.map(|r2| report::format_number(r2.unwrap_or(f64::NAN)));
-    let wave = stability.wave.map_or("No wave travels.".into(), |mode| {
-        format!(
-            "The fastest-growing wave grows by {:+.3} a day, and travels at {:.1} m/s.",
-            mode.growth_per_day, mode.speed
-        )
-    });
-    let texts = [
-        (
-            "Forecasts",
-            "forecast.svg",
-            vec![
-                paragraph(format!(
-                    "The mass-weighted mean absolute error over leads 1 to {leads}, on {windows} {split} windows. The base above is the network off."
-                )),
-                table("table", ["", "s (K)", "q (g/kg)"], errors),
-            ],
-        ),
-        (
-            "Sources",
-            "sources.svg",
-            vec![paragraph(format!(
-                "From observed states, the network's tendencies have an R² of {s} for s and {q} for q."
-            ))],
-        ),
-        ("Rain", "rain.svg", vec![table("table", ["", "mm/day", "share below 0", "correlation with the last"], rain)]),
-        (
-            "Sections",
-            "sections.svg",
-            vec![paragraph("One series, and the network run freely from its first state under the same forcing.")],
-        ),
-        (
-            "Long runs",
-            "long_run.svg",
-            vec![
-                paragraph(format!("Under repeated forcing: {long_run}.")),
-                paragraph(format!("Under mean forcing: {steady_run}.")),
-            ],
-        ),
-        (
-            "Response",
-            "response.svg",
-            vec![paragraph("How each tendency changes with each input, at the training mean.")],
-        ),
-        (
-            "Waves",
-            "waves.svg",
-            vec![paragraph(format!(
-                "The column alone grows by at most {:+.3} a day. {wave}",
-                stability.column_growth_per_day
-            ))],
-        ),
-    ];
-    let figures = BTreeMap::from_iter(figures::all(findings));
-    texts
-        .into_iter()
-        .map(|(title, file, parts)| Section::new(title, parts.into_iter().chain([Html::figure(&figures[file])])))
-        .collect()
+use super::budget::Budget;
+use super::forecast::{Forecast, ForecastWindows};
+use super::long_run::LongRun;
+use super::response::LinearResponse;
+use super::waves::Stability;
+use crate::optim::NamedTensors;
+use crate::physics::column::ColumnModel;
+use crate::physics::config::EvalSettings;
+use crate::physics::data::{Record, Splits};
+use crate::physics::factory::ModelFactory;
+use crate::physics::spec::NetworkSpec;
+use crate::physics::variables::PerVariable;
+use crate::task::{Difference, Exposure, Score, Split};
+use crate::train::Summary;
+use crate::util::error::{Error, Result};
+use crate::util::monitor::{Monitor, check_stop};
+
+const FORMAT_VERSION: u64 = 1;
+/// The most time steps in a [`FreeRun`].
+const MAX_FREE_RUN_STEPS: usize = 1000;
+
+/// The network's forecast, or one of its baselines. Files list them in this order.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize)]
+#[serde(rename_all = "snake_case")]
+pub enum ForecastKind {
+    Network,
+    /// The same time stepping with advection alone.
+    NetworkOff,
+    /// The initial state at every lead.
+    Persistence,
+    /// The training mean at every lead.
+    TimeMean,
+}
+
+impl ForecastKind {
+    /// All kinds, in the order in which tables and plots show them.
+    pub const DISPLAY_ORDER: [Self; 4] = [Self::Network, Self::Persistence, Self::TimeMean, Self::NetworkOff];
+
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Network => "network",
+            Self::NetworkOff => "network_off",
+            Self::Persistence => "persistence",
+            Self::TimeMean => "time_mean",
+        }
+    }
+}
+
+/// The results of an evaluation. Serialised, it is `evaluation.json`.
+#[derive(Debug, Clone, Serialize)]
+pub struct EvalReport {
+    pub format_version: u64,
+    pub split: Split,
+    #[serde(rename = "windows")]
+    pub num_windows: usize,
+    #[serde(rename = "leads")]
+    pub num_leads: usize,
+    /// The error of each forecast, averaged over the leads.
+    pub mean_error: BTreeMap<ForecastKind, PerVariable<f64>>,
+    pub forecasts: BTreeMap<ForecastKind, Forecast>,
+    pub one_step: Budget,
+    /// A long run under the repeated forcing of the data.
+    pub long_run: LongRun,
+    /// A long run under the mean forcing of the training data.
+    pub steady_run: LongRun,
+    pub stability: Stability,
+    /// The spectral radius of the linearised time step. Above 1, small anomalies grow from step to step.
+    pub spectral_radius: f64,
+    #[serde(skip)]
+    pub spec: NetworkSpec,
+    #[serde(skip)]
+    pub response: LinearResponse,
+    #[serde(skip)]
+    pub free_run: FreeRun,
+}
+
+impl EvalReport {
+    /// Evaluates the network with these `parameters` on `split`.
+    pub fn compute<B: Backend>(
+        factory: &ModelFactory<B>,
+        parameters: &NamedTensors<B>,
+        splits: &Splits,
+        split: Split,
+        settings: &EvalSettings,
+        monitor: &dyn Monitor,
+    ) -> Result<Self> {
+        let Some(record) = splits.get(split) else {
+            let help = format!("set `data.{split}` or `data.{split}_share`, or choose another --split");
+            return Err(Error::input("--split", format!("there are no {split} data"), help));
+        };
+        let spec = &factory.spec;
+        let model = &factory.model(parameters);
+        let windows = ForecastWindows::new(record, settings.leads);
+        let num_leads = windows.num_leads;
+        if num_leads < settings.leads {
+            monitor.warning(&format!("the {split} data allow only {num_leads} of the {} `eval.leads`", settings.leads));
+        }
+        let forecasts = BTreeMap::from([
+            (ForecastKind::Network, Forecast::rollout(model, &windows)),
+            (ForecastKind::Persistence, Forecast::persistence(spec, &windows)),
+            (ForecastKind::TimeMean, Forecast::time_mean(spec, &windows)),
+            (ForecastKind::NetworkOff, Forecast::rollout(&model.without_network(), &windows)),
+        ]);
+        check_stop(monitor)?;
+        let response = LinearResponse::at_training_mean(&factory.frozen_autodiff_model(parameters));
+        let stability = response.stability()?;
+        Ok(Self {
+            format_version: FORMAT_VERSION,
+            split,
+            num_windows: windows.starts.len(),
+            num_leads,
+            mean_error: forecasts.iter().map(|(&kind, forecast)| (kind, forecast.mean_error())).collect(),
+            forecasts,
+            one_step: Budget::compute(model, record),
+            long_run: LongRun::with_repeated_forcing(model, &splits.up_to(Split::Test), settings),
+            steady_run: LongRun::with_mean_forcing(model, splits.train(), settings),
+            spectral_radius: spectral_radius(&stability, spec),
+            stability,
+            spec: spec.clone(),
+            response,
+            free_run: FreeRun::compute(model, record),
+        })
+    }
+
+    /// Returns the summary of a run, which compares the network with the same time stepping without it.
+    pub fn summary(&self, exposure: Exposure, best_step: usize, steps: usize, seconds: f64) -> Summary {
+        let tuned = &self.forecasts[&ForecastKind::Network];
+        let base = &self.forecasts[&ForecastKind::NetworkOff];
+        let metrics = |forecast: &Forecast| {
+            let error = forecast.mean_error();
+            BTreeMap::from([("s_error".to_owned(), error.s), ("q_error".to_owned(), error.q)])
+        };
+        Summary {
+            metric: "error".to_owned(),
+            split: self.split,
+            base: Score { score: base.score(), n: self.num_windows },
+            tuned: Score { score: tuned.score(), n: self.num_windows },
+            difference: self.paired_difference(tuned, base, exposure),
+            base_metrics: metrics(base),
+            tuned_metrics: metrics(tuned),
+            best_step,
+            steps,
+            seconds,
+            diagnostics: Default::default(),
+        }
+    }
+
+    /// Returns `tuned` less `base` with its confidence interval. Neighbouring windows overlap and are not independent, so
+    /// the samples are blocks of windows, each about as long as a forecast.
+    fn paired_difference(&self, tuned: &Forecast, base: &Forecast, exposure: Exposure) -> Difference {
+        let differences: Vec<f64> =
+            tuned.window_scores.iter().zip(&base.window_scores).map(|(tuned, base)| tuned - base).collect();
+        let num_blocks = (self.num_windows / self.num_leads).max(1);
+        let block_start = |block: usize| block * self.num_windows / num_blocks;
+        let block_means = (0..num_blocks).map(|block| {
+            let sum: f64 = differences[block_start(block)..block_start(block + 1)].iter().sum();
+            sum * num_blocks as f64 / self.num_windows as f64
+        });
+        Difference::from_samples(block_means, exposure)
+    }
+}
+
+/// Returns the spectral radius of `(I + hM)^substeps`, where `M` is the linear response and `h` the length of a substep.
+fn spectral_radius(stability: &Stability, spec: &NetworkSpec) -> f64 {
+    let h = spec.substep_days();
+    let substeps = spec.settings.substeps as i32;
+    let gains = stability.eigenvalues.iter().map(|value| (1.0 + h * value.re).hypot(h * value.im).powi(substeps));
+    gains.fold(0.0, f64::max)
+}
+
+/// The states of the longest series, `[times][2 * levels]`: as observed, and as the model has them from the first on.
+#[derive(Debug, Clone)]
+pub struct FreeRun {
+    pub observed: Vec<Vec<f32>>,
+    pub predicted: Vec<Vec<f32>>,
+}
+
+impl FreeRun {
+    fn compute<B: Backend>(model: &ColumnModel<B>, record: &Record) -> Self {
+        let max_steps = record.max_series_steps();
+        let series = record.series.iter().find(|series| series.num_steps() == max_steps).unwrap_or(&record.series[0]);
+        let num_steps = max_steps.min(MAX_FREE_RUN_STEPS);
+        let mut predicted = vec![series.states[0].clone()];
+        let mut state = model.to_anomalies(series.states[0].clone());
+        for start in series.step_starts().take(num_steps) {
+            state = model.step(state, model.forcing(&[start], 0)).state;
+            predicted.push(model.to_full_states(state.clone()));
+        }
+        Self { observed: series.states[..=num_steps].to_vec(), predicted }
+    }
 }

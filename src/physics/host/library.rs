@@ -3,93 +3,162 @@
 
 use std::cell::RefCell;
 use std::ffi::{CStr, c_char, c_int};
-use std::panic::{AssertUnwindSafe, catch_unwind, set_hook};
+use std::fmt::Display;
+use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::slice;
-use std::sync::Once;
 
 use rayon::{ThreadPool, ThreadPoolBuilder};
 use temper::physics::{Columns, Model};
 
+/// The flags of the `layout` argument.
 const COLUMNS_FASTEST: c_int = 1;
 const TOP_FIRST: c_int = 2;
 
+/// The status codes of the header.
 #[derive(Clone, Copy)]
-enum Fault {
-    Argument = 1,
-    File,
-    Levels,
-    Value,
-    Internal,
+enum Status {
+    Ok = 0,
+    BadArgument = 1,
+    BadFile = 2,
+    BadLevels = 3,
+    BadValue = 4,
+    Internal = 5,
 }
 
-type Outcome<T = ()> = Result<T, (Fault, String)>;
+struct Error {
+    status: Status,
+    message: String,
+}
+
+impl Error {
+    fn new(status: Status, message: impl Display) -> Self {
+        Self { status, message: message.to_string() }
+    }
+}
 
 thread_local! {
-    static ERROR: RefCell<String> = const { RefCell::new(String::new()) };
-    /// Makes the caller a pool of one. The host has shared out the cores already.
+    static LAST_ERROR: RefCell<String> = const { RefCell::new(String::new()) };
+    /// Makes the calling thread a pool of one, since the host has shared out the cores already.
     static POOL: Option<ThreadPool> = ThreadPoolBuilder::new().num_threads(1).use_current_thread().build().ok();
 }
 
-fn status(work: impl FnOnce() -> Outcome) -> c_int {
-    // The header promises that nothing is printed.
-    static SILENCE: Once = Once::new();
-    SILENCE.call_once(|| set_hook(Box::new(|_| ())));
-    let outcome = catch_unwind(AssertUnwindSafe(|| POOL.with(|_| work())));
-    match outcome.unwrap_or_else(|_| Err((Fault::Internal, "Temper has a fault; please report it".into()))) {
-        Ok(()) => 0,
-        Err((fault, message)) => {
-            ERROR.set(message);
-            fault as c_int
+/// Runs `work` on the calling thread and returns its status code. A panic may not unwind into the host, so it becomes an
+/// error. The panic hook belongs to the process, and is left as it is.
+fn run_to_status(work: impl FnOnce() -> Result<(), Error>) -> c_int {
+    let result = catch_unwind(AssertUnwindSafe(|| POOL.with(|_| work())))
+        .unwrap_or_else(|_| Err(Error::new(Status::Internal, "Temper has a fault; please report it")));
+    match result {
+        Ok(()) => Status::Ok as c_int,
+        Err(error) => {
+            LAST_ERROR.set(error.message);
+            error.status as c_int
         }
     }
 }
 
-fn require(holds: bool, message: &str) -> Outcome {
-    if holds { Ok(()) } else { Err((Fault::Argument, message.into())) }
+fn null_pointer_error() -> Error {
+    Error::new(Status::BadArgument, "a pointer is null")
 }
 
-/// The model, if it has `nlev` levels.
-fn fitting(model: Option<&Model>, ncol: c_int, nlev: c_int) -> Outcome<&Model> {
-    let model = model.ok_or((Fault::Argument, "no model is loaded".to_owned()))?;
-    require(ncol >= 0 && nlev >= 0, "a count is negative, or the arrays do not have the same columns and levels")?;
-    match model.pressure().len() {
-        levels if levels == nlev as usize => Ok(model),
-        levels => Err((Fault::Levels, format!("nlev is {nlev}, and the model has {levels} levels; check the layout"))),
+/// Returns the model, after checking that there is one, that no count is negative, and that it has `nlev` levels.
+fn checked_model(model: Option<&Model>, ncol: c_int, nlev: c_int) -> Result<&Model, Error> {
+    let Some(model) = model else { return Err(Error::new(Status::BadArgument, "no model is loaded")) };
+    if ncol < 0 || nlev < 0 {
+        let message = "a count is negative, or the arrays do not have the same columns and levels";
+        return Err(Error::new(Status::BadArgument, message));
+    }
+    let num_levels = model.pressure().len();
+    if num_levels != nlev as usize {
+        let message = format!("nlev is {nlev}, and the model has {num_levels} levels; check the layout");
+        return Err(Error::new(Status::BadLevels, message));
+    }
+    Ok(model)
+}
+
+/// How the host lays out an array of profiles.
+struct ProfileLayout {
+    num_columns: usize,
+    num_levels: usize,
+    columns_fastest: bool,
+    top_first: bool,
+}
+
+impl ProfileLayout {
+    fn new(flags: c_int, num_columns: usize, num_levels: usize) -> Result<Self, Error> {
+        if flags & !(COLUMNS_FASTEST | TOP_FIRST) != 0 {
+            return Err(Error::new(Status::BadArgument, "the layout is not known"));
+        }
+        let columns_fastest = flags & COLUMNS_FASTEST != 0;
+        Ok(Self { num_columns, num_levels, columns_fastest, top_first: flags & TOP_FIRST != 0 })
+    }
+
+    /// Iterates over the host's offset of each value, in the model's order. All are below `num_columns * num_levels`.
+    fn offsets(&self) -> impl Iterator<Item = usize> {
+        (0..self.num_columns * self.num_levels).map(|index| {
+            let column = index / self.num_levels;
+            let from_below = index % self.num_levels;
+            let level = if self.top_first { self.num_levels - 1 - from_below } else { from_below };
+            if self.columns_fastest { level * self.num_columns + column } else { column * self.num_levels + level }
+        })
+    }
+
+    /// # Safety
+    /// `array` has `num_columns * num_levels` values.
+    unsafe fn read(&self, array: *const f64) -> Vec<f64> {
+        // SAFETY: every offset is within the array.
+        self.offsets().map(|offset| unsafe { array.add(offset).read() }).collect()
+    }
+
+    /// # Safety
+    /// `array` has room for `num_columns * num_levels` values.
+    unsafe fn write(&self, array: *mut f64, values: &[f64]) {
+        for (offset, &value) in self.offsets().zip(values) {
+            // SAFETY: every offset is within the array.
+            unsafe { array.add(offset).write(value) };
+        }
     }
 }
 
+/// Loads the model at `path` into `*model`.
+///
 /// # Safety
-/// `path` is null or ends with a 0.
+/// `path` is null or ends with a 0, and `model` is null or can be written to.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn temper_physics_load(path: *const c_char, model: *mut *mut Model) -> c_int {
-    status(|| {
-        require(!path.is_null() && !model.is_null(), "a pointer is null")?;
-        // SAFETY: it is not null, so the caller vouches for it.
-        let path =
-            unsafe { CStr::from_ptr(path) }.to_str().map_err(|_| (Fault::File, "the path is not UTF-8".into()))?;
-        let loaded = Model::load(path).map_err(|error| (Fault::File, error.to_string()))?;
-        // SAFETY: as above.
+    run_to_status(|| {
+        if path.is_null() || model.is_null() {
+            return Err(null_pointer_error());
+        }
+        // SAFETY: `path` is not null, so the caller vouches that it ends with a 0.
+        let path = unsafe { CStr::from_ptr(path) };
+        let path = path.to_str().map_err(|_| Error::new(Status::BadFile, "the path is not UTF-8"))?;
+        let loaded = Model::load(path).map_err(|error| Error::new(Status::BadFile, error))?;
+        // SAFETY: `model` is not null, so the caller vouches that it can be written to.
         unsafe { model.write(Box::into_raw(Box::new(loaded))) };
         Ok(())
     })
 }
 
-/// Takes back what [`temper_physics_load`] gave.
+/// Frees a model that [`temper_physics_load`] gave.
 #[unsafe(no_mangle)]
-pub extern "C" fn temper_physics_free(_: Option<Box<Model>>) {}
+pub extern "C" fn temper_physics_free(model: Option<Box<Model>>) {
+    drop(model);
+}
 
-/// 0 without a model.
+/// Returns the number of levels, or 0 without a model.
 #[unsafe(no_mangle)]
 pub extern "C" fn temper_physics_levels(model: Option<&Model>) -> c_int {
     model.map_or(0, |model| model.pressure().len() as c_int)
 }
 
-/// 0 without a model.
+/// Returns the time step of training in seconds, or 0 without a model.
 #[unsafe(no_mangle)]
 pub extern "C" fn temper_physics_time_step(model: Option<&Model>) -> f64 {
     model.map_or(0.0, Model::time_step)
 }
 
+/// Writes the pressure of each level and the mass of its layer.
+///
 /// # Safety
 /// Each array is null or has room for `nlev` values.
 #[unsafe(no_mangle)]
@@ -99,17 +168,21 @@ pub unsafe extern "C" fn temper_physics_grid(
     pressure: *mut f64,
     layer_mass: *mut f64,
 ) -> c_int {
-    status(|| {
-        let model = fitting(model, 0, nlev)?;
-        require(!pressure.is_null() && !layer_mass.is_null(), "a pointer is null")?;
+    run_to_status(|| {
+        let model = checked_model(model, 0, nlev)?;
+        if pressure.is_null() || layer_mass.is_null() {
+            return Err(null_pointer_error());
+        }
         for (out, values) in [(pressure, model.pressure()), (layer_mass, model.layer_mass())] {
-            // SAFETY: there are `nlev` values.
+            // SAFETY: the model has `nlev` levels, and the array has room for as many values.
             unsafe { out.copy_from(values.as_ptr(), values.len()) };
         }
         Ok(())
     })
 }
 
+/// Writes the tendencies of `ncol` columns, and their rain unless `rain` is null.
+///
 /// # Safety
 /// Each array is null or as large as the header says.
 #[unsafe(no_mangle)]
@@ -128,50 +201,49 @@ pub unsafe extern "C" fn temper_physics_tendencies(
     dq_dt: *mut f64,
     rain: *mut f64,
 ) -> c_int {
-    status(|| {
-        let (model, columns, levels) = (fitting(model, ncol, nlev)?, ncol as usize, nlev as usize);
-        require(layout & !(COLUMNS_FASTEST | TOP_FIRST) == 0, "the layout is not known")?;
-        if columns == 0 {
+    run_to_status(|| {
+        let model = checked_model(model, ncol, nlev)?;
+        let num_columns = ncol as usize;
+        let layout = ProfileLayout::new(layout, num_columns, nlev as usize)?;
+        if num_columns == 0 {
             return Ok(());
         }
-        require(
-            [s, q, sensible, latent, insolation, ds_dt, dq_dt].iter().all(|array| !array.is_null()),
-            "a pointer is null",
-        )?;
-        // Where the host keeps each value of a profile, in the model's order.
-        let places = (0..columns * levels).map(|index| {
-            let (column, level) = (index / levels, index % levels);
-            let level = if layout & TOP_FIRST == 0 { level } else { levels - 1 - level };
-            if layout & COLUMNS_FASTEST == 0 { column * levels + level } else { level * columns + column }
-        });
-        // SAFETY: every place is below `ncol * nlev`.
-        let [s, q] = [s, q].map(|array| Vec::from_iter(places.clone().map(|place| unsafe { array.add(place).read() })));
-        // SAFETY: these have a value for each column, and are let go before anything is written.
+        if [s, q, sensible, latent, insolation, ds_dt, dq_dt].iter().any(|array| array.is_null()) {
+            return Err(null_pointer_error());
+        }
+        // SAFETY: the profiles are not null, so they have `ncol * nlev` values.
+        let [s, q] = [s, q].map(|array| unsafe { layout.read(array) });
+        // SAFETY: the fluxes have a value for each column, and the slices are not used once anything is written.
         let [sensible, latent, insolation] =
-            [sensible, latent, insolation].map(|array| unsafe { slice::from_raw_parts(array, columns) });
-        let found = model.tendencies(Columns::new(&s, &q, sensible, latent, insolation), dt);
-        let found = found.map_err(|error| (Fault::Value, error.to_string()))?;
-        for (array, values) in [(ds_dt, found.s), (dq_dt, found.q)] {
-            // SAFETY: as for the profiles that were read.
-            places.clone().zip(values).for_each(|(place, value)| unsafe { array.add(place).write(value) });
+            [sensible, latent, insolation].map(|array| unsafe { slice::from_raw_parts(array, num_columns) });
+        let columns = Columns::new(&s, &q, sensible, latent, insolation);
+        let tendencies = model.tendencies(columns, dt).map_err(|error| Error::new(Status::BadValue, error))?;
+
+        // SAFETY: the outputs are not null, so they have room for `ncol * nlev` values.
+        unsafe {
+            layout.write(ds_dt, &tendencies.s);
+            layout.write(dq_dt, &tendencies.q);
         }
         if !rain.is_null() {
-            // SAFETY: it has room for a value of each column.
-            unsafe { rain.copy_from(found.rain.as_ptr(), columns) };
+            // SAFETY: `rain` has room for a value of each column.
+            unsafe { rain.copy_from(tendencies.rain.as_ptr(), num_columns) };
         }
         Ok(())
     })
 }
 
+/// Copies this thread's latest error message, cut to fit and ended by a 0, and returns its whole length.
+///
 /// # Safety
 /// `message` is null or has room for `size` bytes.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn temper_physics_error(message: *mut c_char, size: c_int) -> c_int {
-    ERROR.with_borrow(|error| {
+    LAST_ERROR.with_borrow(|error| {
         if !message.is_null() && size > 0 {
-            let fitted = [&error.as_bytes()[..error.floor_char_boundary(size as usize - 1)], &[0]].concat();
+            let length = error.floor_char_boundary(size as usize - 1);
+            let terminated = [&error.as_bytes()[..length], &[0]].concat();
             // SAFETY: these are at most `size` bytes.
-            unsafe { message.copy_from(fitted.as_ptr().cast(), fitted.len()) };
+            unsafe { message.copy_from(terminated.as_ptr().cast(), terminated.len()) };
         }
         error.len() as c_int
     })

@@ -1,7 +1,7 @@
 /* Column physics that Temper trained, for a host model in C or C++.
  *
  * Every function may be called from any thread, and threads may share one model. Work runs on the calling thread.
- * Nothing is printed, and nothing ends the process. */
+ * Nothing ends the process, and nothing is printed but the report of an internal fault, on standard error. */
 #ifndef TEMPER_PHYSICS_H
 #define TEMPER_PHYSICS_H
 

@@ -1,4 +1,4 @@
-//! Runs a program that nobody trusts. `docs/sandbox.md` says what the sandbox stops, and what it does not.
+//! Runs a program that nobody trusts. `docs/reference/sandbox.md` says what the sandbox stops, and what it does not.
 
 mod limits;
 mod process_tree;

@@ -2,9 +2,9 @@
 
 use std::path::Path;
 
+use super::{Extensions, Start, Summary};
 use crate::backend::{DeviceInfo, TransformerOps, on_thread_pool, open_device};
 use crate::config::Config;
-use crate::train::{Extensions, Start, Summary};
 use crate::util::error::Result;
 use crate::util::monitor::Monitor;
 
@@ -57,7 +57,7 @@ macro_rules! backend {
                 monitor: &dyn Monitor,
             ) -> Result<Summary> {
                 let device = open_device::<$burn>()?;
-                on_thread_pool(|| crate::train::train(config, extensions, out, start, device, monitor))
+                on_thread_pool(|| super::train(config, extensions, out, start, device, monitor))
             }
         }
     };

@@ -1,0 +1,150 @@
+//! The training step, the validation and the final evaluation of column physics.
+
+use std::path::Path;
+
+use rand_distr::{Distribution, StandardNormal};
+use serde_json::json;
+
+use super::gradients::GradientSum;
+use super::identity::PhysicsIdentity;
+use crate::backend::TransformerOps;
+use crate::distributed::{ParamPartition, is_main_process, world};
+use crate::optim::{AdamW, OptimizerState};
+use crate::physics::config::Settings;
+use crate::physics::data::{Splits, WindowStart};
+use crate::physics::eval::forecast::{Forecast, ForecastWindows};
+use crate::physics::eval::{EVALUATION_DIR, EvalReport, LongRun, html_sections};
+use crate::physics::factory::ModelFactory;
+use crate::physics::loss::RolloutLoss;
+use crate::physics::spec::MODEL_FILE;
+use crate::physics::variables::PerVariable;
+use crate::task::Split;
+use crate::train::checkpoint::CheckpointHeader;
+use crate::train::run_dir::RunDir;
+use crate::train::sampler::EpochSampler;
+use crate::train::train_loop::{TrainLoop, TrainTask, ValidationResult};
+use crate::train::{StepMetrics, Summary};
+use crate::util::error::Result;
+use crate::util::monitor::Monitor;
+use crate::util::random::stream;
+
+/// Added to the score of a network whose long run leaves the bounds, so that every stable one is preferred to it.
+const INSTABILITY_PENALTY: f64 = 1e3;
+
+pub struct PhysicsTask<'a, B: TransformerOps> {
+    pub settings: Settings,
+    pub splits: &'a Splits,
+    /// All training windows, which `sampler` draws indices into.
+    pub windows: Vec<WindowStart<'a>>,
+    pub sampler: EpochSampler,
+    pub factory: ModelFactory<B>,
+    pub optimizer: AdamW<B>,
+    pub monitor: &'a dyn Monitor,
+}
+
+impl<B: TransformerOps> PhysicsTask<'_, B> {
+    /// Returns the first state of a window with the noise of `train.noise`, which is drawn anew in each step.
+    fn noisy_initial_state(&self, window: usize, step: usize) -> Vec<f32> {
+        let mut state = self.windows[window].state().to_vec();
+        let noise = self.settings.train.noise as f32;
+        if noise > 0.0 {
+            let mut rng = stream(self.settings.seed, "noise", &[step as u64, window as u64]);
+            for (value, scale) in state.iter_mut().zip(&self.factory.spec.input_scale) {
+                let sample: f32 = StandardNormal.sample(&mut rng);
+                *value += noise * scale * sample;
+            }
+        }
+        state
+    }
+}
+
+impl<B: TransformerOps> TrainTask for PhysicsTask<'_, B> {
+    type Identity = PhysicsIdentity;
+    type Outcome = (Summary, EvalReport);
+
+    fn step(&mut self, step: usize) -> Result<StepMetrics> {
+        let Settings { seed, data, train, .. } = &self.settings;
+        let batch = self.sampler.batch(*seed, step);
+        let mut starts = Vec::new();
+        let mut initial_states = Vec::new();
+        for &window in world().shard(&batch) {
+            starts.push(self.windows[window]);
+            initial_states.extend(self.noisy_initial_state(window, step));
+        }
+
+        let rollout_loss = RolloutLoss { mode: train.loss, num_steps: data.rollout_steps(), batch_size: batch.len() };
+        let mut sum = GradientSum::new(&self.factory, &self.optimizer.parameters);
+        sum.add_rollouts(&rollout_loss, &starts, &initial_states);
+        // The ranks' gradients are added up, so only one of them may add the penalty.
+        if train.l2 > 0.0 && is_main_process() {
+            sum.add_l2_penalty(train.l2);
+        }
+        let (local_loss, grads) = sum.finish();
+        let [loss] = world().all_reduce_f64([local_loss]);
+        let update = self.optimizer.step(step, grads, &ParamPartition::default())?;
+        Ok(StepMetrics {
+            metrics: json!({ "loss": loss, "learning_rate": update.learning_rate, "grad_norm": update.grad_norm }),
+            status: format!("loss {loss:.3}"),
+            flat_reward_advice: None,
+        })
+    }
+
+    fn optimizer(&self) -> &dyn OptimizerState {
+        &self.optimizer
+    }
+
+    fn validate(&self, _header: &mut CheckpointHeader<PhysicsIdentity>, _run_dir: &RunDir) -> Result<ValidationResult> {
+        let model = self.factory.model(&self.optimizer.parameters);
+        let eval = &self.settings.eval;
+        let (_, record) = self.splits.get_or_earlier(Split::Validation);
+        let forecast = Forecast::rollout(&model, &ForecastWindows::new(record, eval.leads));
+        let long_run = LongRun::with_repeated_forcing(&model, &self.splits.up_to(Split::Validation), eval);
+
+        let error = forecast.score();
+        let PerVariable { s: s_error, q: q_error } = forecast.mean_error();
+        let metrics = json!({
+            "metric": "error",
+            "score": error,
+            "s_error": s_error,
+            "q_error": q_error,
+            "stable": long_run.blow_up.is_none(),
+            "bounded_steps": long_run.bounded_steps,
+        });
+        let mut score = error.min(INSTABILITY_PENALTY);
+        let mut stability = "stable".to_owned();
+        if let Some(blow_up) = long_run.blow_up {
+            score += INSTABILITY_PENALTY;
+            stability = format!("unstable at step {}", blow_up.step);
+        }
+        let status = format!("error {error:.3} ({s_error:.2} K, {q_error:.2} g/kg), {stability}");
+        Ok(ValidationResult { score, metrics, status })
+    }
+
+    fn save_best(&self, best: &[f32], run_dir: &Path) -> Result<()> {
+        self.factory.spec.save(best, &run_dir.join(MODEL_FILE))
+    }
+
+    fn selection_split(&self) -> Split {
+        let (split, _) = self.splits.get_or_earlier(Split::Validation);
+        split
+    }
+
+    fn finish(&self, run: &TrainLoop<PhysicsIdentity>) -> Result<(Summary, EvalReport)> {
+        let header = &run.checkpoint.header;
+        if header.best().is_some_and(|best| best.score >= INSTABILITY_PENALTY) {
+            self.monitor.warning(
+                "no step stayed within `eval.bounds` in its long run, so the most accurate is kept. \
+                 Try a longer `data.window`, more `train.steps`, or `model.relaxation_days`.",
+            );
+        }
+        let (split, _) = self.splits.get_or_earlier(Split::Test);
+        let best = self.factory.upload(&run.checkpoint.best);
+        let report = EvalReport::compute(&self.factory, &best, self.splits, split, &self.settings.eval, self.monitor)?;
+        run.run_dir.write(EVALUATION_DIR, |path| report.save(path))?;
+
+        let mut summary = report.summary(header.exposure(split), header.best_step(), header.step, run.seconds());
+        summary.diagnostics.picked_on_train = header.picked_on_train;
+        run.run_dir.write_report_and_summary(&summary, "Column physics", || html_sections(&report))?;
+        Ok((summary, report))
+    }
+}
