@@ -13,6 +13,7 @@ use super::generate::GenerateArgs;
 use super::init::InitArgs;
 use super::inspect::InspectArgs;
 use super::mix::MixArgs;
+#[cfg(feature = "physics")]
 use super::physics::Physics;
 use super::routing::RoutingCommand;
 use super::score::ScoreArgs;
@@ -90,6 +91,7 @@ pub enum Command {
     Import(ImportArgs),
     /// Train, judge and export stable column physics for an atmospheric model
     #[command(subcommand, after_help = "Example:\n  temper physics train configs/physics.toml")]
+#[cfg(feature = "physics")]
     Physics(Physics),
     /// Check that this build computes correctly on this machine
     #[command(after_help = "Example:\n  temper doctor --device 1")]

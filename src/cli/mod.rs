@@ -14,6 +14,7 @@ mod generate;
 mod init;
 mod inspect;
 mod mix;
+#[cfg(feature = "physics")]
 mod physics;
 mod process;
 mod routing;

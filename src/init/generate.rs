@@ -1,5 +1,6 @@
 //! The text of a config for a file of data.
 
+#[cfg(feature = "physics")]
 use std::io::Read;
 use std::path::{Path, PathBuf};
 
@@ -8,9 +9,11 @@ use super::recipe::write_recipe;
 use super::toml_writer::TomlWriter;
 use crate::config::Config;
 use crate::data::Table;
+#[cfg(feature = "physics")]
 use crate::physics;
+#[cfg(feature = "physics")]
 use crate::physics::data::{Splits, split_file};
-use crate::task::{INPUT_COLUMNS, Split, TARGET_COLUMNS, Task};
+use crate::task::{INPUT_COLUMNS, TARGET_COLUMNS, Task};
 use crate::util::error::{Error, Result};
 use crate::util::files::parent_dir;
 use crate::util::monitor::Monitor;
@@ -18,6 +21,7 @@ use crate::util::monitor::Monitor;
 #[derive(Clone, Copy)]
 pub enum ConfigKind {
     LanguageModel,
+#[cfg(feature = "physics")]
     Physics,
 }
 
@@ -39,6 +43,7 @@ pub fn generate_config(
     monitor: &dyn Monitor,
 ) -> Result<GeneratedConfig> {
     let config_dir = parent_dir(out);
+#[cfg(feature = "physics")]
     if is_physics_data(data) {
         return physics_config(data, config_dir);
     }
@@ -70,6 +75,7 @@ pub fn check_against_data(path: &Path, kind: ConfigKind, monitor: &dyn Monitor) 
             let config = Config::load(path, &[])?;
             Ok(Task::load(&config, monitor)?.settings.labels)
         }
+#[cfg(feature = "physics")]
         ConfigKind::Physics => {
             let config = physics::Config::load(path, &[])?;
             Splits::load(&config.settings.data, monitor)?;
@@ -93,15 +99,17 @@ fn read_table(data: &Path, given: &Columns, monitor: &dyn Monitor) -> Result<Tab
 }
 
 /// Returns whether `data` is a record of atmospheric columns: a NetCDF, HDF5 or `.npz` file, or a folder of splits.
+#[cfg(feature = "physics")]
 fn is_physics_data(data: &Path) -> bool {
     let mut magic = Vec::new();
     // A file that cannot be read is taken for a table, whose reader reports it.
     let _ = std::fs::File::open(data).and_then(|file| file.take(4).read_to_end(&mut magic));
     matches!(magic[..], [b'C', b'D', b'F', 1..=5] | [0x89, b'H', b'D', b'F'])
         || data.extension().is_some_and(|extension| extension == "npz")
-        || split_file(data, Split::Train).is_file()
+        || split_file(data, crate::task::Split::Train).is_file()
 }
 
+#[cfg(feature = "physics")]
 fn physics_config(data: &Path, config_dir: &Path) -> Result<GeneratedConfig> {
     let defaults = physics::config::Settings::default();
     let mut toml = TomlWriter::default();

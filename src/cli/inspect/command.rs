@@ -4,13 +4,17 @@ use std::path::{Path, PathBuf};
 
 use clap::Args;
 
-use super::configs::{describe_config, describe_physics_config};
+use super::configs::describe_config;
+#[cfg(feature = "physics")]
+use super::physics::{describe_physics_config, describe_physics_network};
 use super::description::Description;
-use super::stored::{describe_adapter, describe_model, describe_physics_network, describe_run};
+use super::stored::{describe_adapter, describe_model, describe_run};
 use crate::adapter::{esft, peft};
 use crate::checkpoint::is_nemo_file;
 use crate::cli::terminal::Terminal;
+#[cfg(feature = "physics")]
 use crate::config::{ConfigFile, is_physics_config};
+#[cfg(feature = "physics")]
 use crate::physics::spec;
 use crate::train::run_dir::{ADAPTER_DIR, CHECKPOINT_FILE};
 use crate::util::error::{Error, Result};
@@ -38,8 +42,8 @@ pub fn run(arguments: &InspectArgs, terminal: &Terminal) -> Result<String> {
 fn describe(arguments: &InspectArgs, terminal: &Terminal) -> Result<Description> {
     let path = &arguments.path;
     if path.extension().is_some_and(|extension| extension.eq_ignore_ascii_case("toml")) {
-        let (mut file, text) = ConfigFile::open(path, "")?;
-        if is_physics_config(&file.parse_toml(&text)?) {
+#[cfg(feature = "physics")]
+if holds_physics_config(path)? {
             return describe_physics_config(path, &arguments.set, terminal);
         }
         return describe_config(path, &arguments.set, arguments.examples, terminal);
@@ -52,9 +56,11 @@ fn describe(arguments: &InspectArgs, terminal: &Terminal) -> Result<Description>
         return Err(Error::input(path.display(), "this file is not a .toml config", help));
     }
 
-    if path.join(spec::MODEL_FILE).exists() {
-        describe_physics_network(path)
-    } else if path.join(CHECKPOINT_FILE).exists() {
+#[cfg(feature = "physics")]
+if path.join(spec::MODEL_FILE).exists() {
+        return describe_physics_network(path);
+    }
+    if path.join(CHECKPOINT_FILE).exists() {
         describe_run(path)
     } else if holds_adapter(path) {
         describe_adapter(path)
@@ -67,4 +73,10 @@ fn describe(arguments: &InspectArgs, terminal: &Terminal) -> Result<Description>
 fn holds_adapter(folder: &Path) -> bool {
     let signs = ["adapter.json", "adapter.safetensors", ADAPTER_DIR, peft::CONFIG_FILE, esft::CONFIG_FILE];
     signs.iter().any(|name| folder.join(name).exists()) && !folder.join("config.json").exists()
+}
+
+#[cfg(feature = "physics")]
+fn holds_physics_config(path: &Path) -> Result<bool> {
+    let (mut file, text) = ConfigFile::open(path, "")?;
+    Ok(is_physics_config(&file.parse_toml(&text)?))
 }

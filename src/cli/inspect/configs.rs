@@ -10,7 +10,6 @@ use crate::cli::text::printable;
 use crate::config::Config;
 use crate::data::{Sample, Tokenizer};
 use crate::generate::SamplingParams;
-use crate::physics::data::Splits;
 use crate::pretrained::ModelFiles;
 use crate::task::{Example, PromptSet, Split, SplitEvaluator, Task, targets};
 use crate::train::{expert_selection, train_data};
@@ -159,20 +158,6 @@ fn mark_trained_spans(sample: &Sample, tokenizer: &Tokenizer) -> String {
     marked
 }
 
-/// Describes a config of column physics. Its rows are the windows of each split.
-pub fn describe_physics_config(path: &Path, overrides: &[String], terminal: &Terminal) -> Result<Description> {
-    let settings = crate::cli::physics::load(path, overrides)?.settings;
-    let data = &settings.data;
-    let splits = Splits::load(data, terminal)?;
-    let num_windows = |split| splits.get(split).map_or(0, |record| record.windows(data.window - 1, data.stride).len());
-    Ok(Description::new(json!({
-        "type": "physics config",
-        "data": splits.describe(),
-        "rows": count_by_split(num_windows),
-        "model": settings.model,
-    })))
-}
-
-fn count_by_split(count: impl Fn(Split) -> usize) -> Map<String, Value> {
+pub fn count_by_split(count: impl Fn(Split) -> usize) -> Map<String, Value> {
     Split::ALL.into_iter().map(|split| (split.to_string(), count(split).into())).collect()
 }

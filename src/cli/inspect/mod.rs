@@ -3,6 +3,8 @@
 mod command;
 mod configs;
 mod description;
+#[cfg(feature = "physics")]
+mod physics;
 mod stored;
 
 pub use command::{InspectArgs, run};

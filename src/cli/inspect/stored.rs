@@ -1,4 +1,4 @@
-//! The description of what lies in a folder: a run, an adapter, a model or a physics network.
+//! The description of what lies in a folder: a run, an adapter or a model.
 
 use std::collections::BTreeSet;
 use std::path::Path;
@@ -11,7 +11,6 @@ use crate::adapter::{Adapter, esft};
 use crate::cli::terminal::Terminal;
 use crate::cli::text::format_summary;
 use crate::config::Precision;
-use crate::physics::spec::NetworkSpec;
 use crate::pretrained::ModelFiles;
 use crate::task::Split;
 use crate::train::LmIdentity;
@@ -19,25 +18,6 @@ use crate::train::Summary;
 use crate::train::checkpoint::CheckpointHeader;
 use crate::train::run_dir::CHECKPOINT_FILE;
 use crate::util::error::Result;
-
-/// Describes a run of column physics, or its export.
-pub fn describe_physics_network(folder: &Path) -> Result<Description> {
-    let (spec, parameters) = NetworkSpec::load(folder)?;
-    let summary = Summary::read(folder)?;
-    let description = Description::new(json!({
-        "type": "physics",
-        "levels": spec.num_levels(),
-        "dt_seconds": spec.dt_seconds,
-        "parameters": parameters.len(),
-        "model": spec.settings,
-        "best_step": summary.as_ref().map(|summary| summary.best_step),
-        "summary": summary,
-    }));
-    Ok(match summary {
-        Some(summary) => description.with_prose("summary", format!("\n{}", format_summary(&summary))),
-        None => description,
-    })
-}
 
 /// Describes the run of a language model, whether or not it has finished.
 pub fn describe_run(folder: &Path) -> Result<Description> {
