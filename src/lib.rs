@@ -16,6 +16,10 @@
 //! # Ok::<(), temper::Error>(())
 //! ```
 //!
+//! To go beyond what a config offers, give a [`Trainer`] your own loss as an [`Objective`], or your own way of adapting each
+//! linear layer as a [`LinearAdapter`]. Write both with the re-exported [`burn`], so that your tensors are of the same release
+//! as Temper's.
+//!
 //! Work runs on the current `rayon` pool, and on the backend that the crate's features select. The last argument of
 //! each call is a [`Monitor`], which hears of progress and can stop the work; `&()` is the silent one.
 
@@ -60,8 +64,7 @@ pub use api::{
 };
 pub use api::{Evaluation, GenerateOptions, Model, Prompt, Scored, Trainer, evaluate, train, train_on};
 pub use backend::lm_head::{KlDirection, TokenStats};
-pub use config::reward::{Attempt, Reward, RewardError};
-pub use config::{Config, ExpertScore, Precision};
+pub use config::{Attempt, Config, ExpertScore, Precision, Reward, RewardError};
 pub use data::Message;
 pub use generate::{FinishReason, Reply};
 pub use method::{

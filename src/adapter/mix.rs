@@ -22,11 +22,13 @@ pub struct Mix {
     names: Vec<String>,
     /// For each matrix, what each adapter does to it.
     components: Vec<Vec<MixComponent>>,
-    options: MixOptions,
+    weighting: MixWeighting,
 }
 
+/// How the weights of a [`Mix`] are laid out and scaled.
 #[derive(Debug, Clone, Copy, Default)]
-pub struct MixOptions {
+pub struct MixWeighting {
+    /// Gives each matrix a row of weights. Otherwise all matrices share one row.
     pub per_matrix: bool,
     /// Divides each row of weights by its L1 norm.
     pub normalize: bool,
@@ -62,32 +64,32 @@ impl Mix {
     pub fn new<'a>(
         singular_values: impl Iterator<Item = &'a [f32]>,
         adapters: &[(String, Vec<f32>)],
-        options: MixOptions,
+        weighting: MixWeighting,
     ) -> Self {
         let mut components = Vec::new();
         let mut offset = 0;
         for singular_values in singular_values {
-            let mut of_matrix = Vec::new();
+            let mut matrix_components = Vec::new();
             for (_, logits) in adapters {
                 let mask = SvfMask::new(singular_values, &logits[offset..][..singular_values.len()]);
-                of_matrix.push(MixComponent { delta: mask.delta().collect(), mask_mean: mask.mean });
+                matrix_components.push(MixComponent { delta: mask.delta().collect(), mask_mean: mask.mean });
             }
-            components.push(of_matrix);
+            components.push(matrix_components);
             offset += singular_values.len();
         }
-        Self { names: adapters.iter().map(|(name, _)| name.clone()).collect(), components, options }
+        Self { names: adapters.iter().map(|(name, _)| name.clone()).collect(), components, weighting }
     }
 
     pub(super) fn parameter_info(&self) -> ParameterInfo {
-        let num_rows = if self.options.per_matrix { self.components.len() } else { 1 };
+        let num_rows = if self.weighting.per_matrix { self.components.len() } else { 1 };
         ParameterInfo::new(Self::WEIGHTS, [num_rows, self.names.len()], UpdateRule::Decay)
     }
 
     fn weights_of(&self, parameters: &[f32], matrix: usize) -> MatrixWeights {
-        let offset = if self.options.per_matrix { matrix * self.names.len() } else { 0 };
+        let offset = if self.weighting.per_matrix { matrix * self.names.len() } else { 0 };
         let raw = parameters[offset..][..self.names.len()].iter().map(|&weight| f64::from(weight));
         let l1_norm: f64 = raw.clone().map(f64::abs).sum();
-        let divisor = if self.options.normalize && l1_norm > 0.0 { l1_norm } else { 1.0 };
+        let divisor = if self.weighting.normalize && l1_norm > 0.0 { l1_norm } else { 1.0 };
         MatrixWeights { offset, divisor, values: raw.map(|weight| weight / divisor).collect() }
     }
 
@@ -112,7 +114,7 @@ impl Mix {
             let grad_rho: Vec<f64> =
                 grad_logits.iter().zip(rho).map(|(&grad, rho)| f64::from(grad) * logit_by_rho(rho)).collect();
             let grad_weights: Vec<f64> = components.iter().map(|component| dot(&component.delta, &grad_rho)).collect();
-            let through_divisor = if self.options.normalize { dot(&grad_weights, &weights.values) } else { 0.0 };
+            let through_divisor = if self.weighting.normalize { dot(&grad_weights, &weights.values) } else { 0.0 };
             for ((sum, grad_weight), weight) in grad[weights.offset..].iter_mut().zip(grad_weights).zip(&weights.values)
             {
                 *sum += (grad_weight - through_divisor * weight.signum()) / weights.divisor;
@@ -161,9 +163,9 @@ mod tests {
 
     const SINGULAR_VALUES: [f32; 4] = [5.0, 3.0, 1.5, 0.25];
 
-    fn mix(options: MixOptions) -> Mix {
+    fn mix(weighting: MixWeighting) -> Mix {
         let experts = ["a", "b", "c"].map(|name| (name.to_owned(), noise(8, name)));
-        Mix::new([&SINGULAR_VALUES[..]; 2].into_iter(), &experts, options)
+        Mix::new([&SINGULAR_VALUES[..]; 2].into_iter(), &experts, weighting)
     }
 
     fn deltas(logits: &[f32]) -> Vec<f32> {
@@ -175,17 +177,17 @@ mod tests {
 
     #[test]
     fn one_weight_gives_back_that_expert_to_the_bit() {
-        assert_eq!(mix(MixOptions::default()).logits(&[0.0, 1.0, 0.0]), noise(8, "b"));
-        let by_matrix = mix(MixOptions { per_matrix: true, normalize: true }).logits(&[0.3, 0.0, 0.0, 0.0, 0.0, 7.0]);
+        assert_eq!(mix(MixWeighting::default()).logits(&[0.0, 1.0, 0.0]), noise(8, "b"));
+        let by_matrix = mix(MixWeighting { per_matrix: true, normalize: true }).logits(&[0.3, 0.0, 0.0, 0.0, 0.0, 7.0]);
         assert_eq!(by_matrix, [&noise(8, "a")[..4], &noise(8, "c")[4..]].concat());
     }
 
     #[test]
     fn changes_add_with_their_signs() {
         let [a, b] = ["a", "b"].map(|name| deltas(&noise(8, name)));
-        let sum = |share: f32| Vec::from_iter(a.iter().zip(&b).map(|(a, b)| share * (0.25 * b - a)));
+        let sum = |share: f32| -> Vec<f32> { a.iter().zip(&b).map(|(a, b)| share * (0.25 * b - a)).collect() };
         for (normalize, share) in [(false, 1.0), (true, 0.8)] {
-            let logits = mix(MixOptions { normalize, per_matrix: false }).logits(&[-1.0, 0.25, 0.0]);
+            let logits = mix(MixWeighting { normalize, per_matrix: false }).logits(&[-1.0, 0.25, 0.0]);
             assert_close(&deltas(&logits), &sum(share), 1e-6, "deltas");
         }
     }
@@ -193,7 +195,7 @@ mod tests {
     #[test]
     fn no_weights_give_the_base_model_and_none_give_nan() {
         for normalize in [false, true] {
-            let mix = mix(MixOptions { normalize, per_matrix: false });
+            let mix = mix(MixWeighting { normalize, per_matrix: false });
             assert_eq!(mix.logits(&[0.0; 3]), [0.0; 8]);
             for weights in [[0.0; 3], [1.0, -1.0, 0.0], [1e-44, 0.0, 0.0], [3e38, 3e38, -3e38], [-50.0, 0.0, 2.0]] {
                 let logits = mix.logits(&weights);

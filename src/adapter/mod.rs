@@ -41,7 +41,7 @@ pub use kind::AdapterKind;
 pub use linear_adapter::{AdapterDefinition, AdapterParameter, AdapterWeights, Init, LinearAdapter};
 pub use lora::Lora;
 pub use merge::DeltaWeight;
-pub use mix::{Mix, MixOptions};
+pub use mix::{Mix, MixWeighting};
 pub use prompt_format::PromptFormat;
 pub use stored::{Adapter, BaseModel};
 pub use svd::{BaseWeights, SvdCache, svd_workspace};

@@ -29,7 +29,7 @@ impl AdapterSet {
     /// # Ok::<(), temper::Error>(())
     /// ```
     pub fn load(folder: impl AsRef<Path>, mode: DispatchMode, monitor: &dyn Monitor) -> Result<Self> {
-        Ok(Self { router: AdapterRouter::load(folder.as_ref(), Some(mode), monitor)? })
+        Ok(Self { router: AdapterRouter::load(folder.as_ref(), mode, monitor)? })
     }
 
     /// Loads the adapter of each `(name, folder)` pair.
@@ -54,7 +54,7 @@ impl AdapterSet {
             }
             targets.push(RouteTarget { name: name.to_owned(), folder: folder.to_owned(), adapter });
         }
-        Ok(Self { router: AdapterRouter::from_targets(targets, Some(mode)) })
+        Ok(Self { router: AdapterRouter::from_targets(targets, mode) })
     }
 
     /// Returns the adapters' names. The classifier is not among them.
@@ -76,7 +76,7 @@ impl AdapterSet {
 
 impl Default for AdapterSet {
     fn default() -> Self {
-        Self { router: AdapterRouter::from_targets(Vec::new(), None) }
+        Self { router: AdapterRouter::from_targets(Vec::new(), DispatchMode::Classifier) }
     }
 }
 

@@ -7,7 +7,7 @@ use serde_json::json;
 use super::model::Model;
 use super::new_adapter::{load_model, save, weighted_sum};
 use crate::adapter::import::{ImportedAdapters, match_tensors};
-use crate::adapter::{Adapter, MixOptions};
+use crate::adapter::{Adapter, MixWeighting};
 use crate::checkpoint::pytorch;
 use crate::util::error::Result;
 use crate::util::monitor::Monitor;
@@ -125,7 +125,7 @@ fn import_to(
             );
             let named_adapters: Vec<(String, Adapter)> =
                 experts.iter().enumerate().map(|(index, logits)| (index.to_string(), to_adapter(logits))).collect();
-            let weighting = MixOptions { per_matrix: weights.len() > experts.len(), normalize: true };
+            let weighting = MixWeighting { per_matrix: weights.len() > experts.len(), normalize: true };
             weighted_sum(&model, &named_adapters, &weights, weighting, monitor)?
         }
     };

@@ -55,9 +55,13 @@ impl<'a> PromptEncoder<'a> {
             None => saved.map(|saved| saved.transitions.clone()).unwrap_or_default(),
         };
         let top_k = options.top_k.or(saved.and_then(|saved| saved.top_k)).filter(|&count| count > 0);
-        let is_raw = style == PromptStyle::Raw;
-        let choices =
-            options.reply_format().choices(is_raw, tokenizer, &model_config.eos_token_ids, "option choices")?;
+        let format = options.reply_format();
+        let location = "option choices";
+        let choices = if style == PromptStyle::Raw {
+            format.raw_choices(tokenizer, &model_config.eos_token_ids, location)?
+        } else {
+            format.chat_choices(tokenizer, &model_config.eos_token_ids, location)?
+        };
         Ok(DecodeConfig {
             beta: options.beta.or(saved.map(|saved| saved.beta)).unwrap_or(0.0),
             transitions,

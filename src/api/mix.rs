@@ -3,7 +3,7 @@
 use std::path::{Path, PathBuf};
 
 use super::new_adapter::{load_model, save, weighted_sum};
-use crate::adapter::{self, Adapter};
+use crate::adapter::{Adapter, MixWeighting, NamedAdapter};
 use crate::util::error::{Error, Result, did_you_mean};
 use crate::util::monitor::Monitor;
 
@@ -95,7 +95,7 @@ fn mix_to(
 
     let model = load_model(source, out, monitor)?;
     let weights: Vec<f32> = parts.iter().map(|part| part.weight).collect();
-    let weighting = adapter::MixOptions { per_matrix: false, normalize: options.normalize };
+    let weighting = MixWeighting { per_matrix: false, normalize: options.normalize };
     let mut mixed = weighted_sum(&model, &named_adapters, &weights, weighting, monitor)?;
     if let Some(prompt_source) = prompt_source {
         mixed.manifest.usage.clone_from(&prompt_source.manifest.usage);

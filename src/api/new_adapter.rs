@@ -3,7 +3,7 @@
 use std::path::Path;
 
 use super::model::Model;
-use crate::adapter::{Adapter, MixOptions};
+use crate::adapter::{Adapter, MixWeighting};
 use crate::config::Precision;
 use crate::util::error::Result;
 use crate::util::files::check_output_dir_is_empty;
@@ -20,13 +20,13 @@ pub(super) fn weighted_sum(
     model: &Model,
     named_adapters: &[(String, Adapter)],
     weights: &[f32],
-    options: MixOptions,
+    weighting: MixWeighting,
     monitor: &dyn Monitor,
 ) -> Result<Adapter> {
     let adapters: Vec<&Adapter> = named_adapters.iter().map(|(_, adapter)| adapter).collect();
     model.check_memory(model.memory_for(&adapters))?;
     let pretrained = &model.pretrained;
-    Ok(pretrained.mix(named_adapters, options, monitor)?.to_stored(&pretrained.identity, weights))
+    Ok(pretrained.mix(named_adapters, weighting, monitor)?.to_stored(&pretrained.identity, weights))
 }
 
 /// Saves `adapter` to `out`, with `description` in place of its own if one is given.

@@ -5,7 +5,7 @@ use std::path::PathBuf;
 use super::overrides::{FormatOverrides, non_empty};
 use crate::adapter::value_heads::IlqlDecoding;
 use crate::adapter::{Adapter, PromptFormat};
-use crate::util::error::{Error, Result, check_ranges};
+use crate::util::error::{Error, RangeCheck, Result, check_ranges};
 use crate::util::random::{SeededRng, stream};
 
 /// How replies are generated. The default is greedy, for up to 256 tokens.
@@ -143,12 +143,12 @@ impl GenerateOptions {
     /// Returns an error for the first option that is out of range.
     pub(crate) fn check(&self) -> Result<()> {
         let ranges = [
-            ("max-new-tokens", self.max_new_tokens > 0, "at least 1"),
-            ("min-new-tokens", self.min_new_tokens <= self.max_new_tokens, "at most max-new-tokens"),
-            ("temperature", self.temperature.is_finite() && self.temperature >= 0.0, "0 or more"),
-            ("top-p", self.top_p.is_none_or(|p| p > 0.0 && p <= 1.0), "above 0 and at most 1"),
-            ("beta", self.beta.is_none_or(|beta| beta.abs() <= 1e6), "a number within a million of 0"),
-            ("stop", self.stop.iter().all(|stop| !stop.is_empty()), "some text"),
+            RangeCheck::new("max-new-tokens", self.max_new_tokens > 0, "at least 1"),
+            RangeCheck::new("min-new-tokens", self.min_new_tokens <= self.max_new_tokens, "at most max-new-tokens"),
+            RangeCheck::new("temperature", self.temperature.is_finite() && self.temperature >= 0.0, "0 or more"),
+            RangeCheck::new("top-p", self.top_p.is_none_or(|p| p > 0.0 && p <= 1.0), "above 0 and at most 1"),
+            RangeCheck::new("beta", self.beta.is_none_or(|beta| beta.abs() <= 1e6), "a number within a million of 0"),
+            RangeCheck::new("stop", self.stop.iter().all(|stop| !stop.is_empty()), "some text"),
         ];
         check_ranges(ranges, |name| format!("option {name}"))
     }

@@ -71,6 +71,11 @@ impl RoutingScores {
         self.0.tokens
     }
 
+    /// Returns the scores of this `kind`, by the index of the layer and then by the id of the expert.
+    pub fn by_layer(&self, kind: ExpertScore) -> &BTreeMap<usize, BTreeMap<usize, f64>> {
+        self.0.table(kind)
+    }
+
     /// Selects in each layer the fewest of the best experts whose scores add up to `threshold`, or else all of them.
     ///
     /// Without a threshold it uses that of the ESFT paper: 0.2 by [`ExpertScore::Token`], and 0.1 by [`ExpertScore::Gate`].

@@ -10,7 +10,7 @@ use toml::de::{DeTable, DeValue};
 use toml::{Table, Value};
 
 use super::settings::FORMAT_VERSION;
-use crate::util::error::{Error, Result, check_ranges, did_you_mean};
+use crate::util::error::{Error, RangeCheck, Result, check_ranges, did_you_mean};
 use crate::util::files::check_version;
 use crate::util::limits;
 use crate::util::text::{decode, diagnose_paste_artifact, read_decompressed};
@@ -198,12 +198,7 @@ impl ConfigFile {
 
     /// Returns an error at `key` unless its value `is_valid`. `allowed` completes the help "make it ...".
     pub fn check_range(&self, key: &str, is_valid: bool, allowed: &str) -> Result<()> {
-        self.check_ranges([(key, is_valid, allowed)])
-    }
-
-    /// Returns an error at the first invalid key. Each item holds the arguments of [`Self::check_range`].
-    pub fn check_ranges<'a>(&self, ranges: impl IntoIterator<Item = (&'a str, bool, &'a str)>) -> Result<()> {
-        check_ranges(ranges, |key| self.location(key))
+        check_ranges([RangeCheck::new(key, is_valid, allowed)], |key| self.location(key))
     }
 
     /// Returns where `key` was set, or would be, for a message. The key may end in an index, as `task.stop[1]` does.

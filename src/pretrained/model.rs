@@ -5,7 +5,7 @@ use std::sync::OnceLock;
 
 use crate::adapter::value_heads::{StoredValueHeads, ValueHeads};
 use crate::adapter::{
-    ActiveAdapters, Adapter, AdapterImpl, AdapterKind, BaseModel, CustomAdapter, Full, Mix, MixOptions, PromptFormat,
+    ActiveAdapters, Adapter, AdapterImpl, AdapterKind, BaseModel, CustomAdapter, Full, Mix, MixWeighting, PromptFormat,
     SvdCache, Svf, TargetModule, TrainableAdapter,
 };
 use crate::backend::{TransformerOps, WeightDtype};
@@ -141,7 +141,7 @@ impl<B: TransformerOps> Pretrained<B> {
     pub fn mix(
         &self,
         components: &[(String, Adapter)],
-        options: MixOptions,
+        weighting: MixWeighting,
         monitor: &dyn Monitor,
     ) -> Result<TrainableAdapter<B>> {
         const HELP: &str = "mix only experts of kind svf";
@@ -163,7 +163,7 @@ impl<B: TransformerOps> Pretrained<B> {
             logits.push((name.clone(), adapter.flatten(&modules)));
         }
         let svf = self.svf(&modules, monitor)?;
-        let mix = Mix::new(svf.singular_values(), &logits, options);
+        let mix = Mix::new(svf.singular_values(), &logits, weighting);
         Ok(TrainableAdapter::new(modules, AdapterImpl::Mix { svf, mix }, &self.decoder.device))
     }
 }

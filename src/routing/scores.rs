@@ -52,7 +52,8 @@ impl ExpertScores {
         scores
     }
 
-    pub(super) fn table(&self, kind: ExpertScore) -> &ScoreTable {
+    /// Returns the scores of this `kind`, by layer and then by expert.
+    pub fn table(&self, kind: ExpertScore) -> &ScoreTable {
         match kind {
             ExpertScore::Token => &self.token_scores,
             ExpertScore::Gate => &self.gate_scores,

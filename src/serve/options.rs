@@ -4,7 +4,7 @@ use std::fmt;
 use std::net::{Ipv4Addr, SocketAddr};
 
 use crate::config::Precision;
-use crate::util::error::{Error, Result, check_ranges};
+use crate::util::error::{Error, RangeCheck, Result, check_ranges};
 
 /// The environment variable from which `temper serve` takes its key.
 pub const API_KEY_VARIABLE: &str = "TEMPER_API_KEY";
@@ -71,8 +71,8 @@ impl ServeOptions {
             _ => {}
         }
         let ranges = [
-            ("max-tokens", self.max_tokens > 0, "at least 1"),
-            ("max-queue", (1..=usize::from(u16::MAX)).contains(&self.max_queue), "from 1 to 65535"),
+            RangeCheck::new("max-tokens", self.max_tokens > 0, "at least 1"),
+            RangeCheck::new("max-queue", (1..=usize::from(u16::MAX)).contains(&self.max_queue), "from 1 to 65535"),
         ];
         check_ranges(ranges, |name| format!("option {name}"))
     }

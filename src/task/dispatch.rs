@@ -32,6 +32,7 @@ const PROMPT_LOCATION: &str = "the experts' names and descriptions";
 
 /// Which model chooses the adapter for an input.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
+#[non_exhaustive]
 pub enum DispatchMode {
     /// The base model chooses, from the adapters' descriptions.
     Prompt,
@@ -104,7 +105,7 @@ pub fn routing_prefix(input: &str) -> &str {
 
 impl AdapterRouter {
     /// Loads every adapter in `folder`. The folder's classifier chooses among them, unless `mode` says otherwise.
-    pub fn load(folder: &Path, mode: Option<DispatchMode>, monitor: &dyn Monitor) -> Result<Self> {
+    pub fn load(folder: &Path, mode: DispatchMode, monitor: &dyn Monitor) -> Result<Self> {
         let mut targets = Vec::new();
         for folder in Adapter::list(folder, monitor)? {
             let name = folder.file_name().unwrap_or_default().to_string_lossy().into_owned();
@@ -112,7 +113,7 @@ impl AdapterRouter {
         }
         let mut router = Self { targets, chooser: Ok(Chooser::BaseModel) };
         router.check_targets()?;
-        if mode != Some(DispatchMode::Prompt) {
+        if mode == DispatchMode::Classifier {
             let classifier = load_classifier(folder, &router.prompt_format().labels);
             router.chooser = classifier.map(|classifier| Chooser::Classifier(Box::new(classifier)));
         }
@@ -120,8 +121,8 @@ impl AdapterRouter {
     }
 
     /// Makes a router of adapters that share no folder, and so have no classifier.
-    pub fn from_targets(targets: Vec<RouteTarget>, mode: Option<DispatchMode>) -> Self {
-        let chooser = if mode == Some(DispatchMode::Prompt) {
+    pub fn from_targets(targets: Vec<RouteTarget>, mode: DispatchMode) -> Self {
+        let chooser = if mode == DispatchMode::Prompt {
             Ok(Chooser::BaseModel)
         } else {
             let help = format!("put the runs in one folder, give that as --experts, and {TRAIN_CLASSIFIER_HELP}");

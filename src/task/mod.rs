@@ -30,7 +30,7 @@ pub mod targets;
 mod thinking;
 
 pub use definition::Task;
-pub use evaluation::{Difference, EvalResults, Exposure, RunEvaluators, Score, SplitEvaluator};
+pub use evaluation::{Difference, EvalResults, Exposure, PairedValue, RunEvaluators, Score, SplitEvaluator};
 pub use example::Example;
 pub use formats::labels::label_key;
 pub use formats::qa::{INPUT_COLUMNS, TARGET_COLUMNS};

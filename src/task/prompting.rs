@@ -34,15 +34,17 @@ impl PromptFormat {
         eos_token_ids: &[u32],
         location: &str,
     ) -> Result<Option<ChoiceTrie>> {
-        self.choices(false, tokenizer, eos_token_ids, location)
+        self.choice_trie(Some(&self.prefill), tokenizer, eos_token_ids, location)
     }
 
-    /// Returns the labels as tokens, or `None` if there are no labels.
-    ///
-    /// With `raw` they continue plain text, and otherwise they follow the prefill in an assistant's turn.
-    pub fn choices(
+    /// Returns the labels as tokens that continue plain text, or `None` if there are no labels.
+    pub fn raw_choices(&self, tokenizer: &Tokenizer, eos_token_ids: &[u32], location: &str) -> Result<Option<ChoiceTrie>> {
+        self.choice_trie(None, tokenizer, eos_token_ids, location)
+    }
+
+    fn choice_trie(
         &self,
-        raw: bool,
+        prefill: Option<&str>,
         tokenizer: &Tokenizer,
         eos_token_ids: &[u32],
         location: &str,
@@ -50,7 +52,6 @@ impl PromptFormat {
         if self.labels.is_empty() {
             return Ok(None);
         }
-        let prefill = if raw { None } else { Some(self.prefill.as_str()) };
         Ok(Some(ChoiceTrie::new(&self.labels, prefill, tokenizer, eos_token_ids, location)?))
     }
 }

@@ -35,12 +35,6 @@ impl Task<'_> {
         RatingStats::default()
     }
 
-    /// Returns the mean and the standard deviation of [`Self::rating_stats`].
-    pub fn ratings(&self) -> [f64; 2] {
-        let RatingStats { mean, std } = self.rating_stats();
-        [mean, std]
-    }
-
     /// Returns how ratings become returns. They are standardised if `method.normalize_rewards` is set.
     pub fn return_scaling(&self) -> ReturnScaling {
         if !self.config.settings.method.normalize_rewards {

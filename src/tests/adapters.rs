@@ -7,7 +7,7 @@ use tempfile::TempDir;
 use super::equivalence::{LARGE_LIMITS, TINY_LIMITS};
 use super::*;
 use crate::adapter::{
-    ActiveAdapters, Adapter, AdapterImpl, CustomAdapter, Lora, MixOptions, ModuleKind, RowAdapterIds, TargetModule,
+    ActiveAdapters, Adapter, AdapterImpl, CustomAdapter, Lora, MixWeighting, ModuleKind, RowAdapterIds, TargetModule,
     TrainableAdapter,
 };
 use crate::backend::tests::{assert_close, noise};
@@ -33,8 +33,8 @@ pub fn batchable_adapters<B: TransformerOps>(fixture: &Fixture<B>) -> Vec<Traina
     vec![
         fixture.adapter(AdapterImpl::Svf(model.svf(modules, &()).unwrap())),
         fixture.adapter(AdapterImpl::Lora(LORA)),
-        model.mix(&components, MixOptions { per_matrix: false, normalize: false }, &()).unwrap(),
-        model.mix(&components, MixOptions { per_matrix: true, normalize: true }, &()).unwrap(),
+        model.mix(&components, MixWeighting { per_matrix: false, normalize: false }, &()).unwrap(),
+        model.mix(&components, MixWeighting { per_matrix: true, normalize: true }, &()).unwrap(),
     ]
 }
 

@@ -10,7 +10,7 @@ use serde_json::json;
 use crate::adapter::esft::ExpertSelection;
 use crate::adapter::value_heads::ValueHeadsConfig;
 use crate::adapter::{
-    Adapter, AdapterDefinition, AdapterImpl, AdapterKind, CustomAdapter, Full, Lora, MixOptions, ParamSpec,
+    Adapter, AdapterDefinition, AdapterImpl, AdapterKind, CustomAdapter, Full, Lora, MixWeighting, ParamSpec,
     ShardedAdapter, TargetModule, Targets, TrainableAdapter,
 };
 use crate::backend::TransformerOps;
@@ -327,8 +327,8 @@ impl<'a> AdapterPlan<'a> {
                 (AdapterImpl::Full(Full { kind: self.kind(), specs, dtype: decoder.weight_dtype }), values)
             }
             AdapterConfig::Mix(mix) => {
-                let options = MixOptions { per_matrix: mix.per_matrix, normalize: mix.normalize };
-                (model.mix(&self.components, options, monitor)?.implementation, self.initial_mix_weights(mix))
+                let weighting = MixWeighting { per_matrix: mix.per_matrix, normalize: mix.normalize };
+                (model.mix(&self.components, weighting, monitor)?.implementation, self.initial_mix_weights(mix))
             }
         };
         if let Some(heads) = &self.value_heads {

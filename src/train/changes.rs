@@ -8,7 +8,7 @@ use serde_json::{Map, Value};
 use crate::adapter::TargetModule;
 use crate::report::plot::{Axis, Content, Figure, Heatmap, Panel};
 use crate::report::{Html, Section, format_number, paragraph, table};
-use crate::task::EvalResults;
+use crate::task::{EvalResults, PairedValue};
 
 /// The most rows in each of the tables of changed replies.
 const MAX_CHANGED_ROWS: usize = 10;
@@ -33,7 +33,7 @@ fn table_row(cells: impl IntoIterator<Item = Html>) -> Html {
 /// Returns the confusion matrices of the tuned and the base model, or `None` for a task without labels.
 ///
 /// `base_name` is what the report calls the model that the run started from.
-pub fn confusion_matrix(labels: &[String], [base, tuned]: [&EvalResults; 2], base_name: &str) -> Option<Section> {
+pub fn confusion_matrix(labels: &[String], base: &EvalResults, tuned: &EvalResults, base_name: &str) -> Option<Section> {
     if labels.is_empty() {
         return None;
     }
@@ -93,40 +93,32 @@ fn commonest_mistakes_table(results: &EvalResults) -> Html {
     table(TEXT_TABLE, ["label", "reply", "rows"], rows)
 }
 
-/// A row's value of the run's metric under both models.
-struct RowScores {
-    index: usize,
-    base: f64,
-    tuned: f64,
-}
-
 /// The results of both models on the rows that both have a value for.
 struct Comparison<'a> {
     base: &'a EvalResults,
     tuned: &'a EvalResults,
     base_name: &'a str,
     /// The rows, with the largest change first.
-    rows: Vec<RowScores>,
+    rows: Vec<PairedValue>,
 }
 
 /// Returns one section with the rows that gained the most, and one with those that lost the most.
-pub fn changed_outputs([base, tuned]: [&EvalResults; 2], base_name: &str) -> [Section; 2] {
-    let mut rows: Vec<RowScores> =
-        tuned.beside(base).into_iter().map(|(index, [base, tuned])| RowScores { index, base, tuned }).collect();
-    let change = |row: &RowScores| (row.tuned - row.base).abs();
+pub fn changed_outputs(base: &EvalResults, tuned: &EvalResults, base_name: &str) -> [Section; 2] {
+    let mut rows = tuned.paired_values(base);
+    let change = |row: &PairedValue| (row.value - row.baseline).abs();
     rows.sort_by(|left, right| change(right).total_cmp(&change(left)));
     let comparison = Comparison { base, tuned, base_name, rows };
     let metric = tuned.metric;
     [
-        comparison.section("Mended", "better", |row| metric.is_better(row.tuned, row.base)),
-        comparison.section("Broken", "worse", |row| metric.is_better(row.base, row.tuned)),
+        comparison.section("Mended", "better", |row| metric.is_better(row.value, row.baseline)),
+        comparison.section("Broken", "worse", |row| metric.is_better(row.baseline, row.value)),
     ]
 }
 
 impl Comparison<'_> {
     /// Returns a section on the rows for which `belongs` holds, on which the tuned model does "better" or "worse".
-    fn section(&self, title: &str, direction: &str, belongs: impl Fn(&RowScores) -> bool) -> Section {
-        let rows: Vec<&RowScores> = self.rows.iter().filter(|row| belongs(row)).collect();
+    fn section(&self, title: &str, direction: &str, belongs: impl Fn(&PairedValue) -> bool) -> Section {
+        let rows: Vec<&PairedValue> = self.rows.iter().filter(|row| belongs(row)).collect();
         let mut intro = format!("The tuned model does {direction} on {} of {} rows.", rows.len(), self.rows.len());
         if rows.len() > MAX_CHANGED_ROWS {
             intro += &format!(" Here are {MAX_CHANGED_ROWS}; the folder outputs has all.");
@@ -138,10 +130,10 @@ impl Comparison<'_> {
         Section::new(title, parts)
     }
 
-    fn replies_table(&self, rows: &[&RowScores]) -> Html {
+    fn replies_table(&self, rows: &[&PairedValue]) -> Html {
         // Where every reply is just right or wrong, the section's title says all that a score would.
         let is_binary = |score: f64| score == 0.0 || score == 1.0;
-        let shows_scores = !self.rows.iter().all(|row| is_binary(row.base) && is_binary(row.tuned));
+        let shows_scores = !self.rows.iter().all(|row| is_binary(row.baseline) && is_binary(row.value));
         let reply_cell = |results: &EvalResults, index: usize, score: f64| -> Html {
             let mut parts = vec![Html::excerpt(column(&results.rows()[index], "text"))];
             if shows_scores {
@@ -149,13 +141,13 @@ impl Comparison<'_> {
             }
             parts.into_iter().collect()
         };
-        let rows = rows.iter().map(|scores| {
-            let row = &self.base.rows()[scores.index];
+        let rows = rows.iter().map(|pair| {
+            let row = &self.base.rows()[pair.row];
             table_row([
                 Html::excerpt(column(row, "input")),
                 Html::excerpt(column(row, "target")),
-                reply_cell(self.base, scores.index, scores.base),
-                reply_cell(self.tuned, scores.index, scores.tuned),
+                reply_cell(self.base, pair.row, pair.baseline),
+                reply_cell(self.tuned, pair.row, pair.value),
             ])
         });
         table(TEXT_TABLE, ["input", "target", self.base_name, "tuned"], rows)

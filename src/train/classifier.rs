@@ -37,7 +37,7 @@ struct LabelledInputs<'a> {
 ///
 /// `other_requests` is a table of requests that no adapter is for. No adapter's test rows are used.
 pub fn prepare(folder: &Path, other_requests: Option<&Path>, monitor: &dyn Monitor) -> Result<PathBuf> {
-    let router = AdapterRouter::load(folder, Some(DispatchMode::Prompt), monitor)?;
+    let router = AdapterRouter::load(folder, DispatchMode::Prompt, monitor)?;
     let mut classes = Vec::new();
     let mut model = None;
     for target in &router.targets {

@@ -286,8 +286,8 @@ impl<'a, B: TransformerOps> LmTraining<'a, B> {
         run.run_dir.write_report_and_summary(summary, &title, || {
             let labels = task.labels.as_deref().unwrap_or_default();
             let mut sections = Vec::new();
-            sections.extend(changes::confusion_matrix(labels, [base, tuned], summary.base_name()));
-            sections.extend(changes::changed_outputs([base, tuned], summary.base_name()));
+            sections.extend(changes::confusion_matrix(labels, base, tuned, summary.base_name()));
+            sections.extend(changes::changed_outputs(base, tuned, summary.base_name()));
             if summary.best_step > 0 {
                 sections.extend(changes::singular_values(&deltas));
             }

@@ -156,7 +156,7 @@ pub fn describe_packs(packs: &[Pack]) -> String {
 /// Tokenises the rated training rows that fit.
 fn rated_samples(task: &Task, files: &ModelFiles, monitor: &dyn Monitor) -> Result<Vec<RatedSample>> {
     let samples = targets::training_samples(task, files, monitor)?;
-    if task.ratings()[1] == 0.0 {
+    if task.rating_stats().std == 0.0 {
         monitor.warning(
             "all training rows have the same rating, so the heads can learn nothing of what is better; see `task.reward`",
         );

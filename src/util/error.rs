@@ -88,15 +88,26 @@ impl Display for Error {
 
 impl std::error::Error for Error {}
 
-/// Refuses the first setting whose value is out of range.
-///
-/// Each check is the setting's name, whether its value is valid, and the valid values in words, such as "at least 1".
-/// `location` turns a name into the location of the error.
+/// Whether the value of one setting is in its range.
+pub(crate) struct RangeCheck<'a> {
+    pub name: &'a str,
+    pub is_valid: bool,
+    /// The valid values in words, such as "at least 1".
+    pub valid_values: &'a str,
+}
+
+impl<'a> RangeCheck<'a> {
+    pub fn new(name: &'a str, is_valid: bool, valid_values: &'a str) -> Self {
+        Self { name, is_valid, valid_values }
+    }
+}
+
+/// Refuses the first setting whose value is out of range. `location` turns its name into the location of the error.
 pub(crate) fn check_ranges<'a>(
-    checks: impl IntoIterator<Item = (&'a str, bool, &'a str)>,
+    checks: impl IntoIterator<Item = RangeCheck<'a>>,
     location: impl Fn(&str) -> String,
 ) -> Result<()> {
-    for (name, is_valid, valid_values) in checks {
+    for RangeCheck { name, is_valid, valid_values } in checks {
         if !is_valid {
             return Err(Error::input(location(name), "the value is out of range", format!("make it {valid_values}")));
         }

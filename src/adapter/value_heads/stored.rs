@@ -11,7 +11,7 @@ use crate::adapter::ParamSpec;
 use crate::backend::{HostData, TransformerOps, WeightDtype};
 use crate::checkpoint::{LazyTensor, SafetensorsWriter, Weights};
 use crate::distributed::ProcessGroup;
-use crate::util::error::{Result, check_ranges};
+use crate::util::error::{RangeCheck, Result, check_ranges};
 use crate::util::files::{read_versioned, write_versioned};
 
 /// The file beside an export that holds the heads' [`ValueHeadsConfig`]. Other tools ignore it.
@@ -40,7 +40,7 @@ impl ValueHeadsConfig {
     /// Checks the range of each value, since users may edit the file at `path` that the config came from.
     pub(in crate::adapter) fn check(&self, path: &Path) -> Result<()> {
         let check_range = |key: &str, is_valid: bool, allowed: &str| {
-            check_ranges([(key, is_valid, allowed)], |key| format!("{}, key `{key}`", path.display()))
+            check_ranges([RangeCheck::new(key, is_valid, allowed)], |key| format!("{}, key `{key}`", path.display()))
         };
         check_range("q_heads", (1..=2).contains(&self.q_heads), "1 or 2")?;
         for size in [self.hidden, self.width, self.vocabulary] {

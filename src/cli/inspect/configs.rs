@@ -93,8 +93,8 @@ impl Preview<'_> {
         }
         fields["longest_sample"] = json!(samples_by_example.iter().flatten().map(Sample::len).max());
         if task.is_ilql() {
-            let [mean, deviation] = task.ratings();
-            fields["ratings"] = json!({ "mean": mean, "deviation": deviation });
+            let ratings = task.rating_stats();
+            fields["ratings"] = json!({ "mean": ratings.mean, "deviation": ratings.std });
         } else if has_training_rows {
             let packs = train_data::pack(task, files, samples_by_example, terminal)?;
             fields["learns_from"] = train_data::describe_packs(&packs).into();

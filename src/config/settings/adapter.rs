@@ -85,6 +85,7 @@ impl AdapterSettings {
 /// How ESFT scores the experts of a mixture-of-experts model.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
+#[non_exhaustive]
 pub enum ExpertScore {
     /// The token selection ratio: the share of the routing choices that go to the expert.
     Token,
@@ -94,7 +95,7 @@ pub enum ExpertScore {
 
 impl ExpertScore {
     /// Returns the threshold that the ESFT paper uses with this score.
-    pub fn default_threshold(self) -> f64 {
+    pub(crate) fn default_threshold(self) -> f64 {
         match self {
             Self::Token => 0.2,
             Self::Gate => 0.1,

@@ -5,7 +5,7 @@ use std::path::Path;
 use super::settings::{DataSettings, Settings, synthetic_levels};
 use super::yaml;
 use crate::config::{ConfigFile, FORMAT_VERSION};
-use crate::util::error::Result;
+use crate::util::error::{Result, check_ranges};
 use crate::util::monitor::Monitor;
 
 /// The page that error messages point to.
@@ -29,7 +29,7 @@ impl Config {
         let mut table = if is_yaml(path) { yaml::parse(path, &text, &mut file)? } else { file.parse_toml(&text)? };
         file.apply_overrides(&mut table, overrides)?;
         let mut settings: Settings = file.deserialize(&mut table)?;
-        file.check_ranges(settings.range_checks())?;
+        check_ranges(settings.range_checks(), |key| file.location(key))?;
 
         let DataSettings { train, validation, test, .. } = &mut settings.data;
         if synthetic_levels(train).is_none() {

@@ -9,5 +9,5 @@ mod score;
 
 pub use confidence::{Difference, Exposure};
 pub use evaluator::{RunEvaluators, SplitEvaluator};
-pub use results::EvalResults;
+pub use results::{EvalResults, PairedValue};
 pub use score::Score;

@@ -226,11 +226,6 @@ impl EvalResults {
         pairs
     }
 
-    /// Returns each of [`Self::paired_values`] as its row, with the baseline's value and then this one's.
-    pub fn beside(&self, baseline: &Self) -> Vec<(usize, [f64; 2])> {
-        self.paired_values(baseline).into_iter().map(|pair| (pair.row, [pair.baseline, pair.value])).collect()
-    }
-
     /// Returns the main metric here minus that in `baseline`, over the rows on which both have a value.
     pub fn difference_from(&self, baseline: &Self, exposure: Exposure) -> Difference {
         let pairs = self.paired_values(baseline);

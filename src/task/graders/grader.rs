@@ -10,7 +10,7 @@ use super::grade::Grade;
 use super::math::{self, number};
 use super::words::case_fold;
 use super::{multiple_choice, text_overlap};
-use crate::config::reward::{Attempt, Reward};
+use crate::config::{Attempt, Reward};
 use crate::config::{Config, Metric, TaskKind, TaskSettings};
 use crate::task::example::Example;
 use crate::task::formats::multiple_choice::read_options;
