@@ -17,17 +17,17 @@ fn main() -> Result<(), Box<dyn Error>> {
     let [file, precision, repeats, keys @ ..] = &arguments[..] else {
         return Err("run benches/compare.py, which gives this its input".into());
     };
-    let seconds = match file.ends_with(".toml") {
-        true if precision == "physics" => {
-            let config = physics::Config::load(file, &Vec::from_iter(keys.iter().map(String::as_str)))?;
-            steps(repeats.parse()?, |folder, stopwatch| physics::train(&config, folder, Start::New, stopwatch))?
-        }
-        true => {
-            let precision = format!("model.precision={precision}");
-            let config = Config::load(file, &Vec::from_iter(keys.iter().chain([&precision]).map(String::as_str)))?;
-            steps(repeats.parse()?, |folder, stopwatch| temper::train(&config, folder, Start::New, stopwatch))?
-        }
-        false => generate(file, serde_json::from_value(precision.clone().into())?, repeats.parse()?)?,
+    let mut overrides: Vec<&str> = keys.iter().map(String::as_str).collect();
+    let seconds = if !file.ends_with(".toml") {
+        time_generation(file, serde_json::from_value(precision.clone().into())?, repeats.parse()?)?
+    } else if precision == "physics" {
+        let config = physics::Config::load(file, &overrides)?;
+        time_steps(repeats.parse()?, |folder, stopwatch| physics::train(&config, folder, Start::New, stopwatch))?
+    } else {
+        let precision = format!("model.precision={precision}");
+        overrides.push(&precision);
+        let config = Config::load(file, &overrides)?;
+        time_steps(repeats.parse()?, |folder, stopwatch| temper::train(&config, folder, Start::New, stopwatch))?
     };
     println!("{}", serde_json::json!({ "seconds": seconds }));
     Ok(())
@@ -51,15 +51,18 @@ impl Monitor for Stopwatch {
     }
 }
 
-fn steps(repeats: usize, train: impl Fn(&Path, &Stopwatch) -> temper::Result<Summary>) -> Seconds {
-    let (folder, stopwatch) = (tempfile::tempdir()?, Stopwatch { ends: Mutex::default(), repeats });
+/// Returns the seconds that each step of `train` takes, after the first.
+fn time_steps(repeats: usize, train: impl Fn(&Path, &Stopwatch) -> temper::Result<Summary>) -> Seconds {
+    let folder = tempfile::tempdir()?;
+    let stopwatch = Stopwatch { ends: Mutex::default(), repeats };
     match train(folder.path(), &stopwatch) {
         Err(error) if error.kind() != ErrorKind::Interrupted => Err(error.into()),
         _ => Ok(stopwatch.ends.into_inner()?.windows(2).map(|ends| (ends[1] - ends[0]).as_secs_f64()).collect()),
     }
 }
 
-fn generate(path: &str, precision: Precision, repeats: usize) -> Seconds {
+/// Returns the seconds that each repeat takes to generate from the prompts at `path`, after one pass to warm up.
+fn time_generation(path: &str, precision: Precision, repeats: usize) -> Seconds {
     #[derive(serde::Deserialize)]
     struct Row {
         prompt: String,
@@ -67,11 +70,12 @@ fn generate(path: &str, precision: Precision, repeats: usize) -> Seconds {
         new_tokens: usize,
     }
     let rows = std::fs::read_to_string(path)?.lines().map(serde_json::from_str).collect::<Result<Vec<Row>, _>>()?;
-    let (first, prompts) =
-        (rows.first().ok_or("there are no prompts")?, Vec::from_iter(rows.iter().map(|row| Prompt::raw(&row.prompt))));
+    let first = rows.first().ok_or("there are no prompts")?;
+    let prompts: Vec<Prompt> = rows.iter().map(|row| Prompt::raw(&row.prompt)).collect();
     let model = Model::load(&first.model, precision, &())?;
     let mut options = GenerateOptions::default();
-    (options.min_new_tokens, options.max_new_tokens) = (first.new_tokens, first.new_tokens);
+    options.min_new_tokens = first.new_tokens;
+    options.max_new_tokens = first.new_tokens;
     let mut seconds = Vec::new();
     for _ in 0..=repeats {
         let started = Instant::now();

@@ -15,7 +15,8 @@ const FORMAT_VERSION: u64 = 1;
 #[serde(default)]
 pub struct ExportRecord {
     /// How the export is to be prompted.
-    pub usage: PromptFormat,
+    #[serde(rename = "usage")]
+    pub prompt_format: PromptFormat,
     /// The requests that it is for, which dispatch reads.
     pub description: Option<String>,
     /// For an exported adapter, the model that it was trained on.

@@ -15,9 +15,9 @@ const MIX_WEIGHTS: &str = "adaptive_weights";
 /// One or more SVF adapters on the same matrices.
 pub struct ImportedAdapters {
     /// The matrices that they adapt, in the model's order.
-    pub sites: Vec<TargetModule>,
+    pub modules: Vec<TargetModule>,
     /// The flat logits of each adapter. There is one adapter unless there are `weights`.
-    pub experts: Vec<Vec<f32>>,
+    pub logits: Vec<Vec<f32>>,
     /// The weights of a combination, as the parameters of a mix: `[1 or num_matrices, num_adapters]`.
     pub weights: Option<Vec<f32>>,
 }
@@ -61,7 +61,7 @@ pub fn match_tensors(
         Some(weights) => Some(transpose_mix_weights(path, &weights, adapters.len(), modules.len())?),
         None => None,
     };
-    Ok(ImportedAdapters { sites: modules, experts: adapters, weights })
+    Ok(ImportedAdapters { modules, logits: adapters, weights })
 }
 
 /// Removes one adapter's tensors, which have these `names`, and concatenates them.

@@ -60,7 +60,8 @@ pub struct Manifest {
     /// What it is good at, for dispatch.
     pub description: Option<String>,
     /// How it was prompted in training.
-    pub usage: PromptFormat,
+    #[serde(rename = "usage")]
+    pub prompt_format: PromptFormat,
     /// The chat template that it was trained with, if that is not the model's own.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub chat_template: Option<String>,
@@ -160,7 +161,7 @@ impl Adapter {
             selection: None,
             base_model: base_model.clone(),
             description: None,
-            usage: PromptFormat::default(),
+            prompt_format: PromptFormat::default(),
             chat_template: None,
             made_from: None,
         };
@@ -176,7 +177,7 @@ impl Adapter {
         let mut manifest = json!(self.manifest);
         let mut head_tensors = Vec::new();
         if let Some(heads) = &self.value_heads {
-            manifest[VALUE_HEADS_KEY] = json!(heads.spec);
+            manifest[VALUE_HEADS_KEY] = json!(heads.config);
             head_tensors = heads.flat_tensors()?;
         }
         let mut tensors: Vec<(&str, &[f32])> =
@@ -197,7 +198,7 @@ impl Adapter {
 
     /// Returns how its value heads are meant to generate, if it has any.
     pub(crate) fn decoding(&self) -> Option<&IlqlDecoding> {
-        self.value_heads.as_ref().map(|heads| &heads.spec.decoding)
+        self.value_heads.as_ref().map(|heads| &heads.config.decoding)
     }
 
     /// Returns the folder that it was read from.

@@ -28,7 +28,7 @@ const MAX_WORKSPACE_BYTES: f64 = 2e9;
 
 /// The decomposition of one matrix, on the device.
 pub struct Svd<B: TransformerOps> {
-    pub site: TargetModule,
+    pub module: TargetModule,
     /// The singular values in descending order: `[rank]`.
     pub singular_values: Vec<f32>,
     /// The singular vectors on the matrix's short side, one in each row: `[rank, rank]`.
@@ -128,7 +128,7 @@ impl<B: TransformerOps> SvdCache<B> {
         let HostSvd { singular_values, singular_vectors } = self.base_weights.svd(module, monitor)?;
         let singular_vectors = HostMatrix::from_f32(singular_vectors, module.num_singular_values());
         let singular_vectors = B::pack_weight(singular_vectors, self.dtype, &self.device);
-        Ok(Svd { site: module.clone(), singular_values, singular_vectors })
+        Ok(Svd { module: module.clone(), singular_values, singular_vectors })
     }
 }
 

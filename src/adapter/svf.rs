@@ -30,7 +30,7 @@ struct SvfMatrix<B: TransformerOps> {
 
 impl<B: TransformerOps> SvfMatrix<B> {
     fn name(&self) -> &str {
-        &self.svd.site.name
+        &self.svd.module.name
     }
 }
 

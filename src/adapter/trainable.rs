@@ -108,7 +108,7 @@ impl<B: TransformerOps> TrainableAdapter<B> {
             AdapterImpl::Svf(svf) => svf.install(&mut active, population),
             AdapterImpl::Mix { svf, mix } => {
                 let weights: Vec<Vec<f32>> =
-                    population.iter().map(|member| to_host(member.get(Mix::WEIGHTS))).collect();
+                    population.iter().map(|candidate| to_host(candidate.get(Mix::WEIGHTS))).collect();
                 let flat_logits: Vec<Vec<f32>> = weights.par_iter().map(|weights| mix.logits(weights)).collect();
                 let logits: Vec<NamedTensors<B>> =
                     flat_logits.into_iter().map(|flat| self.upload_logits(svf, &flat)).collect();

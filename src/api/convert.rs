@@ -112,20 +112,20 @@ fn import_to(
     options: &ConvertOptions,
     monitor: &dyn Monitor,
 ) -> Result<Adapter> {
-    let tensors = pytorch::read(file)?;
+    let tensors = pytorch::read_flat_f32(file)?;
     let model = load_model(source, out, monitor)?;
-    let ImportedAdapters { sites: targets, experts, weights } = match_tensors(file, tensors, model.target_modules())?;
-    let to_adapter = |logits: &[f32]| Adapter::from_flat(&model.pretrained.identity, None, &targets, logits);
+    let ImportedAdapters { modules, logits, weights } = match_tensors(file, tensors, model.target_modules())?;
+    let to_adapter = |logits: &[f32]| Adapter::from_flat(&model.pretrained.identity, None, &modules, logits);
     let mut adapter = match weights {
-        None => to_adapter(&experts[0]),
+        None => to_adapter(&logits[0]),
         Some(weights) => {
             monitor.warning(
                 "this is a combination of experts; Temper's mix of them differs from that of the reference code \
                  (docs/guides/combining-adapters.md)",
             );
             let named_adapters: Vec<(String, Adapter)> =
-                experts.iter().enumerate().map(|(index, logits)| (index.to_string(), to_adapter(logits))).collect();
-            let weighting = MixWeighting { per_matrix: weights.len() > experts.len(), normalize: true };
+                logits.iter().enumerate().map(|(index, logits)| (index.to_string(), to_adapter(logits))).collect();
+            let weighting = MixWeighting { per_matrix: weights.len() > logits.len(), normalize: true };
             weighted_sum(&model, &named_adapters, &weights, weighting, monitor)?
         }
     };

@@ -50,7 +50,7 @@ impl<'a> Evaluator<'a> {
     ) -> Result<Self> {
         let seen = Task::rows_seen_by(adapters.iter().copied())?;
         let labels = match adapters {
-            [only] if prompt_origin == PromptOrigin::Adapter => &only.manifest.usage.labels[..],
+            [only] if prompt_origin == PromptOrigin::Adapter => &only.manifest.prompt_format.labels[..],
             _ => &[],
         };
         let task = Task::load_for(config, LoadPurpose::Evaluate { split, seen: &seen, labels }, monitor)?;
@@ -68,10 +68,10 @@ impl<'a> Evaluator<'a> {
     /// Evaluates `adapter`, or the base model, once for each of `sweep`.
     pub fn evaluate_model(&self, adapter: Option<&Adapter>, sweep: &[DecodingOverrides]) -> Result<Vec<EvalResults>> {
         let monitor = self.monitor;
-        let trained = adapter.and_then(|adapter| adapter.manifest.usage.if_recorded());
+        let trained = adapter.and_then(|adapter| adapter.manifest.prompt_format.if_recorded());
         let template_origin = if trained.is_some() { self.prompt_origin } else { PromptOrigin::Config };
         let mut files = self.open_model_files(template_origin)?;
-        let reformatted_task = match trained.or(files.usage.if_recorded()) {
+        let reformatted_task = match trained.or(files.prompt_format.if_recorded()) {
             Some(trained) => self.reformat_task(trained)?,
             None => None,
         };
@@ -82,7 +82,7 @@ impl<'a> Evaluator<'a> {
             let mut split_evaluator = SplitEvaluator::new(task, self.split, &files, monitor)?;
             let model = self.load_model(&mut files, adapter.as_slice(), &split_evaluator)?;
 
-            let saved = model.value_heads_for(adapter).map(|value_heads| &value_heads.spec.decoding);
+            let saved = model.value_heads_for(adapter).map(|value_heads| &value_heads.config.decoding);
             for overrides in sweep {
                 check_can_steer(overrides.beta, saved)?;
             }
@@ -131,12 +131,12 @@ impl<'a> Evaluator<'a> {
         files: &ModelFiles,
         results: &mut EvalResults,
     ) -> Result<()> {
-        let trained = group.adapter.and_then(|adapter| adapter.manifest.usage.if_recorded());
-        let format = self.prompt_format(trained.unwrap_or(&model.usage));
+        let trained = group.adapter.and_then(|adapter| adapter.manifest.prompt_format.if_recorded());
+        let format = self.prompt_format(trained.unwrap_or(&model.prompt_format));
         let task = self.task.subset_with_prompt_format(self.split, &group.indices, &format)?;
         let mut prompt_set = PromptSet::new(&task, self.split, files, SamplingParams::default())?;
         if let Some(value_heads) = model.value_heads_for(group.adapter) {
-            prompt_set.set_ilql_decoding(&value_heads.spec.decoding);
+            prompt_set.set_ilql_decoding(&value_heads.config.decoding);
         }
 
         // `row` counts within the group, but the random numbers are keyed by the row's index in the whole split.
@@ -193,7 +193,7 @@ impl<'a> Evaluator<'a> {
         if self.prompt_origin == PromptOrigin::Config {
             return configured;
         }
-        let is_set = |key: &str| self.task.config.document.is_overridden(key);
+        let is_set = |key: &str| self.task.config.file.is_overridden(key);
         let overrides = FormatOverrides {
             system: is_set("task.system").then_some(configured.system),
             prompt: is_set("task.prompt").then_some(configured.prompt),
@@ -222,7 +222,7 @@ impl<'a> Evaluator<'a> {
     /// makes way for the adapter's or the model's own.
     fn open_model_files(&self, template_origin: PromptOrigin) -> Result<ModelFiles> {
         let mut config = self.task.config.clone();
-        if template_origin == PromptOrigin::Adapter && !config.document.is_overridden("model.template") {
+        if template_origin == PromptOrigin::Adapter && !config.file.is_overridden("model.template") {
             config.settings.model.template = None;
         }
         // A grader that cannot start should fail before any download.

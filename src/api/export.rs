@@ -140,9 +140,9 @@ fn precision_of(dtype: WeightDtype) -> Precision {
 
 fn note_what_other_tools_miss(adapter: Option<&Adapter>, out: &Path, monitor: &dyn Monitor) {
     if let Some(adapter) = adapter
-        && !adapter.manifest.usage.stop.is_empty()
+        && !adapter.manifest.prompt_format.stop.is_empty()
     {
-        let stop = &adapter.manifest.usage.stop;
+        let stop = &adapter.manifest.prompt_format.stop;
         monitor
             .note(&format!("note: its replies were judged up to the stop strings {stop:?}; give them to other tools"));
     }

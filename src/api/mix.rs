@@ -98,7 +98,7 @@ fn mix_to(
     let weighting = MixWeighting { per_matrix: false, normalize: options.normalize };
     let mut mixed = weighted_sum(&model, &named_adapters, &weights, weighting, monitor)?;
     if let Some(prompt_source) = prompt_source {
-        mixed.manifest.usage.clone_from(&prompt_source.manifest.usage);
+        mixed.manifest.prompt_format.clone_from(&prompt_source.manifest.prompt_format);
         mixed.manifest.chat_template.clone_from(&prompt_source.manifest.chat_template);
     }
     save(mixed, options.description.as_deref(), out)
@@ -158,5 +158,5 @@ fn heaviest<'a>(parts: &[LoadedPart<'a>], monitor: &dyn Monitor) -> Result<Optio
 }
 
 fn are_prompted_alike(a: &Adapter, b: &Adapter) -> bool {
-    a.manifest.usage.is_equivalent_to(&b.manifest.usage) && a.manifest.chat_template == b.manifest.chat_template
+    a.manifest.prompt_format.is_equivalent_to(&b.manifest.prompt_format) && a.manifest.chat_template == b.manifest.chat_template
 }

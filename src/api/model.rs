@@ -68,13 +68,13 @@ impl<B: Backend> Model<B> {
     /// Returns how `adapter` was prompted in training. Without such a record, it returns the prompt format of the adapter
     /// that an export merged into the model, if that is known.
     pub(crate) fn trained_format<'a>(&'a self, adapter: Option<&'a Adapter>) -> Option<&'a PromptFormat> {
-        let adapter_format = adapter.and_then(|adapter| adapter.manifest.usage.if_recorded());
-        adapter_format.or(self.pretrained.usage.if_recorded())
+        let adapter_format = adapter.and_then(|adapter| adapter.manifest.prompt_format.if_recorded());
+        adapter_format.or(self.pretrained.prompt_format.if_recorded())
     }
 
     /// Returns the decoding settings that were saved with the ILQL value heads which go with `adapter`, if any do.
     pub(crate) fn saved_decoding<'a>(&'a self, adapter: Option<&'a Adapter>) -> Option<&'a IlqlDecoding> {
-        self.pretrained.value_heads_for(adapter).map(|value_heads| &value_heads.spec.decoding)
+        self.pretrained.value_heads_for(adapter).map(|value_heads| &value_heads.config.decoding)
     }
 
     /// Returns every linear layer that an adapter could change.

@@ -73,7 +73,7 @@ impl GenerateOptions {
     ///
     /// Whatever is then changed in them stands, even if it is changed to its default.
     pub fn as_trained(adapter: &Adapter) -> Self {
-        Self::from_training(&adapter.manifest.usage, adapter.decoding(), &FormatOverrides::default())
+        Self::from_training(&adapter.manifest.prompt_format, adapter.decoding(), &FormatOverrides::default())
     }
 
     /// Returns the options that a `trained` prompt format with these `overrides` asks for, at the temperature that was

@@ -38,7 +38,7 @@ impl Prompt {
     ///
     /// With [`GenerateOptions::as_trained`](crate::GenerateOptions::as_trained) it puts the same task to the base model.
     pub fn as_trained(adapter: &Adapter, input: impl Into<String>) -> Self {
-        let format = &adapter.manifest.usage;
+        let format = &adapter.manifest.prompt_format;
         let style = PromptStyle::from_training(format, adapter.decoding());
         Self { input: PromptInput::Raw(input.into()).formatted(format, style), is_formatted: true }
     }

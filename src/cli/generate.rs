@@ -101,7 +101,7 @@ pub fn run(arguments: &GenerateArgs, terminal: &Terminal) -> Result<String> {
     let sweep = arguments.to_sweep();
     sweep.check()?;
 
-    // The inputs are read before the weights, so that a fault in them shows at once.
+    // The inputs are read before the weights, so that an error in them shows at once.
     let mut opened_files = None;
     let mut rows = Vec::new();
     let mut inputs = Vec::new();
@@ -110,7 +110,7 @@ pub fn run(arguments: &GenerateArgs, terminal: &Terminal) -> Result<String> {
         if trained_columns.is_empty() {
             // An adapter may have been merged into the model.
             let files = opened_files.insert(ModelFiles::open(source, None, terminal)?);
-            trained_columns.extend(files.usage.input_column.as_deref());
+            trained_columns.extend(files.prompt_format.input_column.as_deref());
         }
         rows = Table::read(path, &[&["prompt", "messages"], &trained_columns[..]].concat(), terminal)?.rows;
         for row in &rows {
@@ -145,7 +145,7 @@ fn trained_input_columns(choice: AdapterChoice<'_>) -> Vec<&str> {
         AdapterChoice::Fixed(None) => Vec::new(),
         AdapterChoice::Dispatched(set) => set.router.targets.iter().map(|target| &target.adapter).collect(),
     };
-    adapters.into_iter().filter_map(|adapter| adapter.manifest.usage.input_column.as_deref()).collect()
+    adapters.into_iter().filter_map(|adapter| adapter.manifest.prompt_format.input_column.as_deref()).collect()
 }
 
 /// Reads the input of one row of `--input`.

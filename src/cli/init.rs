@@ -45,7 +45,7 @@ pub fn run(arguments: &InitArgs, terminal: &Terminal) -> Result<String> {
     let generated = generate_config(data, &out, &model, columns, &())?;
     write_atomically(&out, generated.text.as_bytes())?;
 
-    // The config is kept even if the check fails, since the fault may be quicker to mend there than in the data.
+    // The config is kept even if the check fails, since the problem may be quicker to fix there than in the data.
     let labels = check_against_data(&out, generated.kind, terminal)
         .inspect_err(|_| terminal.note(&format!("Wrote {}, but the data do not fit it yet.", out.display())))?;
 

@@ -51,7 +51,7 @@ pub fn main() -> ExitCode {
     }
 }
 
-/// Prints `error`, and returns the exit status for it: 2 if the input was at fault, and otherwise 1.
+/// Prints `error`, and returns the exit status for it: 2 if the input was wrong, and otherwise 1.
 fn report(error: &Error, terminal: &Terminal) -> u8 {
     let rank = world().rank;
     if error.kind() == ErrorKind::Interrupted {

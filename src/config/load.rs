@@ -22,11 +22,11 @@ use crate::util::monitor::Monitor;
 pub struct Config {
     pub(crate) settings: Settings,
     /// Where each key was set.
-    pub(crate) document: ConfigFile,
+    pub(crate) file: ConfigFile,
     /// The keys that were set, but have no effect.
     unused_keys: Vec<UnusedKey>,
     /// The keys that were left to a default which depends on other keys or on the data.
-    pub(crate) defaulted: Vec<&'static str>,
+    pub(crate) defaulted_keys: Vec<&'static str>,
     /// In a run's own config, the labels that the run found in its training rows.
     pub(crate) recorded_labels: Option<Vec<String>>,
     /// The reward of [`Self::with_reward`].
@@ -63,7 +63,7 @@ impl Config {
         }
 
         file.apply_overrides(&mut table, overrides)?;
-        let defaulted = recorded_defaults::unset_keys(&table);
+        let defaulted_keys = recorded_defaults::unset_keys(&table);
         dependent_defaults::infer_kinds(&mut table);
 
         // Removing a key can leave others unused, as `adapter.targets = "selected"` does to `adapter.selection`.
@@ -90,7 +90,7 @@ impl Config {
         paths::make_absolute(&mut settings, &file);
         ranges::check(&settings, &file)?;
         combinations::check(&settings, &file)?;
-        Ok(Self { settings, document: file, unused_keys, defaulted, recorded_labels, reward: None, search: None })
+        Ok(Self { settings, file, unused_keys, defaulted_keys, recorded_labels, reward: None, search: None })
     }
 
     /// Makes `reward` grade the replies, in place of the task's own grader.
@@ -115,7 +115,7 @@ impl Config {
     ///
     /// Such keys are no error, so that `--set method.kind=cem` works on a config that was written for another method.
     pub(crate) fn emit_warnings(&self, monitor: &dyn Monitor) {
-        for warning in &self.document.warnings {
+        for warning in &self.file.warnings {
             monitor.warning(warning);
         }
         for UnusedKey { key, because_of } in &self.unused_keys {
@@ -125,12 +125,12 @@ impl Config {
 
     /// Returns where `key` was set, or would be, for a message.
     pub(crate) fn location(&self, key: &str) -> String {
-        self.document.location(key)
+        self.file.location(key)
     }
 
     /// Returns an input error that is located at `key`.
     pub(crate) fn error(&self, key: &str, problem: impl Display, help: impl Display) -> Error {
-        self.document.error(key, problem, help)
+        self.file.error(key, problem, help)
     }
 
     /// Returns the date that chat templates are given as today's, if the config sets one.

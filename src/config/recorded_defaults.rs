@@ -73,12 +73,12 @@ pub fn unset_keys(table: &Table) -> Vec<&'static str> {
 }
 
 impl Settings {
-    /// Returns a TOML file with every key that is in use, and a `[defaults]` section that lists the `defaulted` keys.
-    pub fn to_toml(&self, defaulted: &[&str]) -> Result<String, toml::ser::Error> {
+    /// Returns a TOML file with every key that is in use, and a `[defaults]` section that lists the `defaulted_keys`.
+    pub fn to_toml(&self, defaulted_keys: &[&str]) -> Result<String, toml::ser::Error> {
         let mut table = Table::try_from(self)?;
         remove_unused_keys(self, &mut table);
         let mut defaults = Table::new();
-        defaults.insert(SECTION.to_owned(), section_for(&table, defaulted).into());
+        defaults.insert(SECTION.to_owned(), section_for(&table, defaulted_keys).into());
         Ok(format!("{}\n{SECTION_COMMENT}{}", toml::to_string(&table)?, toml::to_string(&defaults)?))
     }
 }

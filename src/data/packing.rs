@@ -48,7 +48,7 @@ impl Packer {
         packs
     }
 
-    /// Packs as ESFT's reference code does, with its faults.
+    /// Packs as ESFT's reference code does, with its bugs.
     ///
     /// The samples are concatenated in the file's order. One that does not fit keeps only its end, and with probability
     /// `concat_ratio` a sample loses its first token as well. Attention crosses the whole pack, and a start token within

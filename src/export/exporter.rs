@@ -78,13 +78,13 @@ impl<'a> Exporter<'a> {
 
     /// Returns how the export is to be prompted: as the adapter was trained, or else as the model's own record says.
     pub(super) fn prompt_format(&self) -> &PromptFormat {
-        self.adapter.and_then(|adapter| adapter.manifest.usage.if_recorded()).unwrap_or(&self.files.usage)
+        self.adapter.and_then(|adapter| adapter.manifest.prompt_format.if_recorded()).unwrap_or(&self.files.prompt_format)
     }
 
     /// Returns the part of `temper.json` that every format has.
     pub(super) fn common_record(&self) -> ExportRecord {
         let description = self.adapter.and_then(|adapter| adapter.manifest.description.clone());
-        ExportRecord { usage: self.prompt_format().clone(), description, ..ExportRecord::default() }
+        ExportRecord { prompt_format: self.prompt_format().clone(), description, ..ExportRecord::default() }
     }
 
     /// Writes the `temper.json` of an adapter that is exported without its model.

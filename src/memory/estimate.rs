@@ -71,7 +71,7 @@ impl<'a> MemoryEstimate<'a> {
     pub fn with_value_heads(mut self, value_heads: Option<&StoredValueHeads>, belong_to_adapter: bool) -> Self {
         let Some(value_heads) = value_heads else { return self };
         let bytes_per_parameter = if belong_to_adapter { F32_BYTES } else { self.bytes_per_weight };
-        let parameter_bytes = value_heads.spec.num_target_parameters() as f64 * bytes_per_parameter;
+        let parameter_bytes = value_heads.config.num_target_parameters() as f64 * bytes_per_parameter;
         let max_sequences = SchedulerConfig::for_model(self.model).max_sequences as f64;
         let output_bytes = 3.0 * max_sequences * self.model.vocab_size as f64 * F32_BYTES;
         self.budget.add_resident("value heads", parameter_bytes + output_bytes);

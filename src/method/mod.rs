@@ -19,6 +19,6 @@ pub use policy::{Policy, PolicyForward, Target, TokenStatsOptions};
 #[cfg(test)]
 pub use reinforce::Episode;
 pub use reinforce::Reinforce;
-pub use sequence::{Sequence, SharedForwardSlot};
+pub use sequence::{Sequence, SharedForwardPosition};
 pub use step::{Rollout, StepContext, StepSource, Trajectory};
 pub use supervised::Supervised;

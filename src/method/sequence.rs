@@ -13,12 +13,12 @@ pub struct Sequence {
     /// The last has the highest position.
     pub(crate) targets: Vec<TargetToken>,
     /// Set if a forward pass of this step has already read the sequence.
-    pub(crate) shared_forward: Option<SharedForwardSlot>,
+    pub(crate) shared_forward: Option<SharedForwardPosition>,
 }
 
 /// Where a sequence stands in the forward pass that a step's rollouts were sampled from.
 #[derive(Debug, Clone, Copy)]
-pub struct SharedForwardSlot {
+pub struct SharedForwardPosition {
     pub step: usize,
     /// The data-parallel rank that ran it.
     pub rank: usize,

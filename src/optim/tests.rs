@@ -32,7 +32,7 @@ fn ackley(x: &[f64]) -> f64 {
 }
 
 fn minimize(strategy: &Strategy, function: fn(&[f64]) -> f64, dimensions: usize, seed: u64) -> f64 {
-    let value = |x: &[f32]| function(&Vec::from_iter(x.iter().map(|&x| f64::from(x))));
+    let value = |x: &[f32]| function(&x.iter().map(|&x| f64::from(x)).collect::<Vec<_>>());
     let search = EvolutionStrategy { strategy: strategy.clone(), population: 64, seed };
     let mut position = search.initial_position(vec![-1.0; dimensions]);
     for step in 1..=1000 {
@@ -109,7 +109,7 @@ fn shooting_keeps_to_its_bounds_and_its_moving_average() {
     let winner = search.ask(&position, 1, 0);
     assert!(winner.iter().all(|value| (2.0..=3.0).contains(value)));
     search.tell(&mut position, 1, &[fitness_of(1.0), fitness_of(0.0)]);
-    assert_eq!(position.parameters, Vec::from_iter(winner.iter().map(|value| value / 4.0)));
+    assert_eq!(position.parameters, winner.iter().map(|value| value / 4.0).collect::<Vec<_>>());
 }
 
 #[test]
@@ -117,7 +117,7 @@ fn es_mirrors_fresh_noise_and_heeds_only_ranks() {
     let search = EvolutionStrategy { strategy: STRATEGIES[2].clone(), population: 4, seed: 0 };
     let start = search.initial_position(vec![0.0; 6]);
     let [plus, minus, other] = [0, 1, 2].map(|index| search.ask(&start, 1, index));
-    assert_eq!(plus, Vec::from_iter(minus.iter().map(|value| -value)));
+    assert_eq!(plus, minus.iter().map(|value| -value).collect::<Vec<_>>());
     assert!(plus != other && plus != search.ask(&start, 2, 0) && plus[..3] != plus[3..]);
 
     assert_eq!(centred_ranks(&[7.0, 1.0, 1.0, 2.0, 1.5].map(fitness_of)), [0.5, -0.375, -0.375, 0.25, 0.0]);

@@ -32,7 +32,7 @@ pub struct ModelFiles {
     /// The checkpoint's own value heads, once [`Self::open_weights`] has looked.
     pub value_heads: Option<StoredValueHeads>,
     /// How the adapter that an export merged into this model was prompted.
-    pub usage: PromptFormat,
+    pub prompt_format: PromptFormat,
     /// The digests of all adapters that exports have merged into it.
     pub merged_adapters: Vec<String>,
     /// The config of value heads that were exported with the model.
@@ -76,10 +76,10 @@ impl ModelFiles {
             .map(|path| ValueHeadsConfig::read(&path))
             .transpose()?;
         tokenizer.always_add_bos = exported_value_heads.as_ref().is_some_and(|heads| heads.decoding.opens_with_start);
-        let mut usage = PromptFormat::default();
+        let mut prompt_format = PromptFormat::default();
         let mut merged_adapters = Vec::new();
         if let Some(path) = source.optional_file(ExportRecord::FILE, monitor)? {
-            ExportRecord { usage, merged_adapters, .. } = ExportRecord::read(&path)?;
+            ExportRecord { prompt_format, merged_adapters, .. } = ExportRecord::read(&path)?;
             // Temper applies the prompt itself, so that it can also keep to the labels, or leave the prompt out.
             tokenizer = tokenizer.map_templates(&prompt_template::without_prompt);
         }
@@ -91,7 +91,7 @@ impl ModelFiles {
             ranks,
             date,
             value_heads: None,
-            usage,
+            prompt_format,
             merged_adapters,
             exported_value_heads,
             random_init_seed: None,
@@ -209,7 +209,7 @@ impl ModelFiles {
             identity,
             decoder,
             tokenizer: self.tokenizer.clone(),
-            usage: self.usage.clone(),
+            prompt_format: self.prompt_format.clone(),
             svd_cache: SvdCache::new(base_weights, dtype, device),
             custom_adapters: Vec::new(),
             value_heads: self.value_heads.clone(),

@@ -19,7 +19,7 @@ pub struct Pretrained<B: TransformerOps> {
     pub decoder: Decoder<B>,
     pub tokenizer: Tokenizer,
     /// How the adapter that an export merged into this model was prompted.
-    pub usage: PromptFormat,
+    pub prompt_format: PromptFormat,
     pub svd_cache: SvdCache<B>,
     /// The implementations of the custom adapters that can be activated.
     pub custom_adapters: Vec<CustomAdapter<B>>,

@@ -59,7 +59,7 @@ impl<'a, B: TransformerOps> Engine<'a, B> {
                 placements.push(Placement { batch: SHARED_BATCH, adapter_id: batchable.len() as u32 });
                 batchable.push(active);
             } else {
-                let beta = model.value_heads_for(adapter).map_or(0.0, |value_heads| value_heads.spec.decoding.beta);
+                let beta = model.value_heads_for(adapter).map_or(0.0, |value_heads| value_heads.config.decoding.beta);
                 placements.push(Placement { batch: batches.len(), adapter_id: 0 });
                 batches.push(Batch { adapters: active, beta });
             }

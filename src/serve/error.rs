@@ -12,7 +12,7 @@ use crate::util::error::{Error, ErrorKind};
 pub struct ApiError {
     status: StatusCode,
     code: &'static str,
-    /// The field of the request that is at fault.
+    /// The field of the request that caused the error.
     param: Option<String>,
     message: String,
 }

@@ -189,7 +189,7 @@ impl AdapterRouter {
         }
         self.check_can_route()?;
         let format = match self.classifier() {
-            Some(classifier) => classifier.manifest.usage.clone(),
+            Some(classifier) => classifier.manifest.prompt_format.clone(),
             None => self.prompt_format(),
         };
         let choices = format.chat_choices(&model.tokenizer, &model.decoder.config.eos_token_ids, PROMPT_LOCATION)?;
@@ -247,7 +247,7 @@ fn load_classifier(folder: &Path, labels: &[String]) -> Result<Adapter> {
         return Err(Error::input(folder.display(), "it has no classifier", TRAIN_CLASSIFIER_HELP));
     }
     let classifier = Adapter::load(&path)?;
-    let trained_labels = &classifier.manifest.usage.labels;
+    let trained_labels = &classifier.manifest.prompt_format.labels;
     if trained_labels != labels {
         let problem =
             format!("it picks among {}, but the choices are now {}", trained_labels.join(", "), labels.join(", "));

@@ -88,7 +88,7 @@ fn answers<B: TransformerOps>(
     }
 }
 
-/// For each kind of adapter, has `compare` look at the answers of three members together and of each alone.
+/// For each kind of adapter, has `compare` look at the answers of three candidates together and of each alone.
 fn compare_populations<B: TransformerOps>(
     precision: Precision,
     limits: SchedulerConfig,
@@ -97,15 +97,15 @@ fn compare_populations<B: TransformerOps>(
     for name in ["qwen3", "granitemoe"] {
         let fixture = Fixture::<B>::new(name, precision);
         for adapter in batchable_adapters(&fixture) {
-            let members = ["x", "y", "z"].map(|name| adapter.upload(&noise(num_parameters(&adapter), name)));
-            let each = members.each_ref().map(|member| answers(&fixture, &adapter.activate(member), 1, LARGE_LIMITS));
+            let candidates = ["x", "y", "z"].map(|name| adapter.upload(&noise(num_parameters(&adapter), name)));
+            let each = candidates.each_ref().map(|candidate| answers(&fixture, &adapter.activate(candidate), 1, LARGE_LIMITS));
             assert!(each[0] != each[1] && each[1] != each[2]);
             let mut alone = Answers::default();
             for answers in each {
                 alone.replies.extend(answers.replies);
                 alone.log_likelihoods.extend(answers.log_likelihoods);
             }
-            compare(answers(&fixture, &adapter.activate_population(&members.each_ref()), 3, limits), alone);
+            compare(answers(&fixture, &adapter.activate_population(&candidates.each_ref()), 3, limits), alone);
         }
     }
 }

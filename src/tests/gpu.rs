@@ -35,8 +35,8 @@ fn a_population_agrees_with_its_members_alone() {
 
 #[test]
 fn the_gradient_of_every_kind_of_adapter_agrees_with_ndarray() {
-    let found = super::gradients::of_every_adapter::<Gpu>();
-    let expected = super::gradients::of_every_adapter::<NdArray>();
+    let found = super::gradients::every_adapter_gradient::<Gpu>();
+    let expected = super::gradients::every_adapter_gradient::<NdArray>();
     assert_eq!(found.len(), expected.len());
     for (found, expected) in found.iter().zip(&expected) {
         assert_close_in_scale(found, expected, 1e-4, "gradient");

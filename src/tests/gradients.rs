@@ -100,7 +100,7 @@ fn checkpointed() -> PassOptions<'static> {
     PassOptions { gradient_checkpointing: true, ..PassOptions::with_micro_batch_tokens(1024) }
 }
 
-pub fn of_every_adapter<B: TransformerOps>() -> Vec<Vec<f32>> {
+pub fn every_adapter_gradient<B: TransformerOps>() -> Vec<Vec<f32>> {
     let fixtures = ["qwen3", "gpt2", "gpt-neox", "deepseek-v2"].map(|name| Fixture::<B>::new(name, Precision::F32));
     fixtures.iter().flat_map(cases).map(|case| case.gradient(checkpointed())).collect()
 }
@@ -142,7 +142,7 @@ fn gradient_checkpointing_changes_no_bit_and_smaller_micro_batches_only_the_last
 
 #[test]
 fn the_cpu_and_the_generic_kernels_give_the_same_gradients() {
-    for (cpu, generic) in of_every_adapter::<Flex>().iter().zip(of_every_adapter::<NdArray>()) {
+    for (cpu, generic) in every_adapter_gradient::<Flex>().iter().zip(every_adapter_gradient::<NdArray>()) {
         assert_close_in_scale(cpu, &generic, 2e-5, "gradient");
     }
 }

@@ -79,7 +79,7 @@ pub fn check_terms<B: TransformerOps>(micro_batch_tokens: usize) {
     let model = files.load::<B>(weights, dtype, Default::default(), &()).unwrap();
     let full = Full { kind: AdapterKind::Full, specs: files.config.param_specs(), dtype };
     let mut adapter = TrainableAdapter::new(Vec::new(), AdapterImpl::Full(full), &model.decoder.device);
-    let heads = files.value_heads.clone().unwrap().spec;
+    let heads = files.value_heads.clone().unwrap().config;
 
     let mut parameters = adapter.base_parameters(&model.svd_cache.base_weights, 0).unwrap();
     let saved = Weights::open_file(reference("trlx/pytorch_model.bin")).unwrap();

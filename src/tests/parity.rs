@@ -70,9 +70,9 @@ fn check_gradients<B: TransformerOps>(name: &str) {
         );
         let mut gradient = &found.gradient[..];
         for module in &fixture.modules {
-            let of_module = gradient.split_off(..module.num_singular_values()).unwrap();
+            let module_gradient = gradient.split_off(..module.num_singular_values()).unwrap();
             let key = format!("grad.{direction}.{}", module.name);
-            assert_close_in_scale(of_module, &fixture.expected[&key], 1e-4, &format!("{name} {key}"));
+            assert_close_in_scale(module_gradient, &fixture.expected[&key], 1e-4, &format!("{name} {key}"));
         }
     }
 }

@@ -76,8 +76,8 @@ fn local_items_in<B: TransformerOps>(
     for item in 0..batch.num_items() {
         let mut item_rank = None;
         for sequence in batch.sequences(item) {
-            let slot = sequence.shared_forward.filter(|slot| slot.step == shared.step)?;
-            if *item_rank.get_or_insert(slot.rank) != slot.rank {
+            let position = sequence.shared_forward.filter(|position| position.step == shared.step)?;
+            if *item_rank.get_or_insert(position.rank) != position.rank {
                 return None;
             }
         }
@@ -138,8 +138,8 @@ impl<'a, 'b, B: TransformerOps> Accumulator<'a, 'b, B> {
 
     fn reuse_forward(&mut self, shared: SharedForward<'a, B>, items: &[usize]) -> Result<()> {
         let mut targets = self.targets_of(items);
-        let slots = self.sequences_of(items).filter_map(|sequence| sequence.shared_forward);
-        let rows = slots.flat_map(|slot| &shared.target_rows[slot.index]);
+        let positions = self.sequences_of(items).filter_map(|sequence| sequence.shared_forward);
+        let rows = positions.flat_map(|position| &shared.target_rows[position.index]);
         for (target, &row) in targets.iter_mut().zip(rows) {
             target.row = row;
         }

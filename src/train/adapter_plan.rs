@@ -141,7 +141,7 @@ impl<'a> AdapterPlan<'a> {
     pub fn continue_from(&mut self, start: &'a Adapter, model_config: &ModelConfig) -> Result<()> {
         let refuse = |problem: &str, help: String| Err(self.config.error("adapter.start", problem, help));
         if let (Some(stored), Some(new)) = (&start.value_heads, &self.value_heads) {
-            let old = &stored.spec;
+            let old = &stored.config;
             let sizes = |heads: &ValueHeadsConfig| [heads.q_heads, heads.width, heads.hidden, heads.vocabulary];
             if sizes(old) != sizes(new) {
                 let two_qs = old.q_heads == 2;

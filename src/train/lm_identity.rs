@@ -37,7 +37,7 @@ pub struct LmIdentity {
     pub custom_adapter: Option<String>,
     /// The keys that the config left to their defaults.
     #[serde(skip)]
-    pub defaulted: Vec<&'static str>,
+    pub defaulted_keys: Vec<&'static str>,
 }
 
 impl LmIdentity {
@@ -46,10 +46,10 @@ impl LmIdentity {
         let mut config = config.clone();
         let saved = &self.settings;
         let method = &mut config.settings.method;
-        if config.defaulted.contains(&"method.too_long") {
+        if config.defaulted_keys.contains(&"method.too_long") {
             method.too_long = saved.method.too_long;
         }
-        if config.defaulted.contains(&"method.format_weight") {
+        if config.defaulted_keys.contains(&"method.format_weight") {
             method.format_weight = saved.method.format_weight;
         }
         config
@@ -90,7 +90,7 @@ impl RunIdentity for LmIdentity {
     }
 
     fn to_toml(&self) -> Result<String, toml::ser::Error> {
-        self.settings.to_toml(&self.defaulted)
+        self.settings.to_toml(&self.defaulted_keys)
     }
 
     fn loop_config(&self) -> LoopConfig {

@@ -162,8 +162,8 @@ impl<B: TransformerOps> TrainTask for LmTraining<'_, B> {
         adapter.manifest.base_model = self.model.identity.clone();
         if self.start_evaluators.is_none() {
             self.record_prompt_format(&mut adapter);
-        } else if adapter.manifest.usage.if_recorded().is_none() {
-            adapter.manifest.usage = self.model.usage.clone();
+        } else if adapter.manifest.prompt_format.if_recorded().is_none() {
+            adapter.manifest.prompt_format = self.model.prompt_format.clone();
         }
         self.save_adapter(adapter, run_dir)
     }
@@ -255,7 +255,7 @@ impl<'a, B: TransformerOps> LmTraining<'a, B> {
 
     /// Records the run's own prompt in an adapter that was judged with it.
     fn record_prompt_format(&self, adapter: &mut Adapter) {
-        adapter.manifest.usage = self.task.prompt_format();
+        adapter.manifest.prompt_format = self.task.prompt_format();
         adapter.manifest.chat_template.clone_from(&self.identity.template);
     }
 

@@ -9,7 +9,7 @@ use crate::backend::TransformerOps;
 use crate::config::{Metric, TaskKind};
 use crate::data::Sample;
 use crate::generate::{ChoiceTrie, Completion, FinishReason, Reply};
-use crate::method::{Rollout, Sequence, SharedForwardSlot};
+use crate::method::{Rollout, Sequence, SharedForwardPosition};
 use crate::model::Batch;
 use crate::pretrained::Pretrained;
 use crate::task::{GradedReply, PromptSet, RolloutRequest, scores_with_failures};
@@ -88,7 +88,7 @@ impl<'a, B: TransformerOps> RolloutSampler<'a, B> {
             });
         }
         if shared_forward.is_some() {
-            self.mark_slots(&mut rollouts, extra);
+            self.record_shared_positions(&mut rollouts, extra);
         }
         let groups = rollouts.chunks(self.samples_per_prompt).map(<[Rollout]>::to_vec).collect();
         Ok(SampledRollouts { groups, shared_forward, metrics })
@@ -158,14 +158,14 @@ impl<'a, B: TransformerOps> RolloutSampler<'a, B> {
     }
 
     /// Records where each sequence stands in its rank's forward pass: first come its rollouts, and then its extras.
-    fn mark_slots(&self, rollouts: &mut [Rollout], extra: &mut [Sequence]) {
+    fn record_shared_positions(&self, rollouts: &mut [Rollout], extra: &mut [Sequence]) {
         let data_parallel = &self.model.decoder.ranks.data;
         for rank in 0..data_parallel.size {
             let rollout_range = data_parallel.shard_range_of(rank, rollouts.len());
             let extra_range = data_parallel.shard_range_of(rank, extra.len());
             let sampled = rollouts[rollout_range].iter_mut().map(|rollout| &mut rollout.sequence);
             for (index, sequence) in sampled.chain(&mut extra[extra_range]).enumerate() {
-                sequence.shared_forward = Some(SharedForwardSlot { step: self.step, rank, index });
+                sequence.shared_forward = Some(SharedForwardPosition { step: self.step, rank, index });
             }
         }
     }

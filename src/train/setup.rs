@@ -144,7 +144,7 @@ pub fn train<B: TransformerOps>(
         has_fixed_splits,
         custom_objective: extensions.objective_name(),
         custom_adapter: extensions.adapter_name(),
-        defaulted: defaulted_keys(&task),
+        defaulted_keys: defaulted_keys(&task),
     };
     let method = identity.settings.method_config();
     if let MethodConfig::Ilql(ilql) = &method {
@@ -171,7 +171,7 @@ pub fn train<B: TransformerOps>(
         }
         Some(path) => {
             let optimizer = optimization.state_mut();
-            Checkpoint::resume(&path, identity.clone(), optimizer, adapter.partition(), &config.document, monitor)?
+            Checkpoint::resume(&path, identity.clone(), optimizer, adapter.partition(), &config.file, monitor)?
         }
     };
     if start_adapter.is_some() {
@@ -276,7 +276,7 @@ fn parallel_groups(config: &Config, model_config: &ModelConfig) -> Result<Parall
 /// Returns the keys that the run's config lists as defaults. If the rows changed the task's kind, the limits on replies
 /// came from the kind that was asked for, and would not follow from the one that is saved.
 fn defaulted_keys(task: &Task) -> Vec<&'static str> {
-    let mut keys = task.config.defaulted.clone();
+    let mut keys = task.config.defaulted_keys.clone();
     if task.settings.kind != task.config.settings.task.kind {
         keys.retain(|key| !["task.stop", "task.max_new_tokens"].contains(key));
     }

@@ -58,8 +58,8 @@ impl<'a> DeployedBaseline<'a> {
     /// row has, it would lose to any run.
     pub fn for_run(start: Option<&StartAdapter>, task: &Task<'a>, files: &ModelFiles) -> Result<Option<Self>> {
         let manifest = start.map(|start| &start.adapter.manifest);
-        let start_format = manifest.and_then(|manifest| manifest.usage.if_recorded());
-        let Some(deployed_format) = start_format.or(files.usage.if_recorded()) else { return Ok(None) };
+        let start_format = manifest.and_then(|manifest| manifest.prompt_format.if_recorded());
+        let Some(deployed_format) = start_format.or(files.prompt_format.if_recorded()) else { return Ok(None) };
         let run_format = task.prompt_format();
         if is_for_another_task(deployed_format, &run_format) {
             return Ok(None);

@@ -44,7 +44,7 @@ fn run_host_program(dir: &TestDir, compiler: &str, flags: &[&str], source: &str)
 #[test]
 #[ignore = "needs cc, gfortran, and the library that `cargo build --example temper_physics` builds"]
 fn c_and_fortran_get_the_same_tendencies_as_rust() {
-    let dir = physics::desk();
+    let dir = physics::small_config_dir();
     dir.ok("physics train small.toml --set train.steps=30 --out run");
     dir.ok("physics export run --out exported");
     let expected = tendencies_from_rust(&dir.path("run"));

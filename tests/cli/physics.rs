@@ -14,7 +14,7 @@ const S: usize = 0;
 const Q: usize = 1;
 
 /// Returns a folder with `small.toml`, which learns the synthetic column.
-pub fn desk() -> TestDir {
+pub fn small_config_dir() -> TestDir {
     let dir = TestDir::empty();
     dir.write("small.toml", SMALL_CONFIG);
     dir
@@ -29,7 +29,7 @@ fn validations(dir: &TestDir, run: &str) -> Vec<Value> {
 
 #[test]
 fn a_run_beats_its_baselines_and_is_stable() {
-    let dir = desk();
+    let dir = small_config_dir();
     assert!(dir.ok("physics train small.toml").stdout.contains("200 steps stay within"));
     let summary = dir.json("runs/small/summary.json");
     assert!(number(&summary["difference"]["high"]) < 0.0, "{summary}");
@@ -81,7 +81,7 @@ fn assert_rain_is_realistic(report: &Value) {
 
 #[test]
 fn a_plot_overwrites_no_file() {
-    let dir = desk();
+    let dir = small_config_dir();
     dir.run("physics waves small.toml --plot small.toml").assert_refused(&["small.toml", ".svg"]);
 
     let blocks = json!({ "s": [[-1e-5, 0], [0, -1e-5]], "q": [[0, 0], [0, 0]] });
@@ -132,7 +132,7 @@ fn without_validation_data_the_scores_are_logged_as_those_of_the_training_split(
 
 #[test]
 fn a_stable_step_is_kept_over_a_more_accurate_one() {
-    let dir = desk();
+    let dir = small_config_dir();
     let mut stability_decided = false;
     for bound in ["3.8", "4", "4.3"] {
         dir.ok(&format!(
@@ -149,7 +149,7 @@ fn a_stable_step_is_kept_over_a_more_accurate_one() {
 
 #[test]
 fn a_killed_run_resumes_to_the_same_bytes_on_any_number_of_threads() {
-    let dir = desk();
+    let dir = small_config_dir();
     dir.ok("physics train small.toml --out unbroken --threads 1");
     let mut child = runs::start(&dir, "physics train small.toml", 40);
     child.kill().unwrap();
@@ -212,7 +212,7 @@ fn a_yaml_config_gives_the_same_run_as_toml() {
 
 #[test]
 fn invalid_settings_are_refused_by_key() {
-    let dir = desk();
+    let dir = small_config_dir();
     for (assignment, expected) in [
         ("model.hiden=4", ["model.hiden", "did you mean `hidden`"]),
         ("train.loss=huber", ["train.loss", "raw_mad"]),
@@ -228,7 +228,7 @@ fn invalid_settings_are_refused_by_key() {
 
 #[test]
 fn other_commands_recognise_a_physics_config() {
-    let dir = desk();
+    let dir = small_config_dir();
     dir.run("train small.toml").assert_refused(&["temper physics train"]);
     assert_eq!(dir.ok("inspect small.toml --json").json()["rows"]["test"], 4 * 14);
     dir.run("physics eval small.toml").assert_refused(&["--model"]);
@@ -236,7 +236,7 @@ fn other_commands_recognise_a_physics_config() {
 
 #[test]
 fn a_run_that_diverges_fails() {
-    let output = desk().run("physics train small.toml --set train.learning_rate=1e6 --set data.window=50");
+    let output = small_config_dir().run("physics train small.toml --set train.learning_rate=1e6 --set data.window=50");
     output.assert_fails(1, &["not finite"]);
 }
 

@@ -231,7 +231,7 @@ fn a_truncated_netcdf_file_is_refused() {
 
 #[test]
 fn an_invalid_archive_is_refused_with_its_array() {
-    let dir = physics::desk();
+    let dir = physics::small_config_dir();
     ArmRecord::new(12).write(&dir);
     dir.ok("physics prepare record.cdf --window 3 --f64 --out data");
     let valid = || ForeignArchive::from_prepared(&dir);

@@ -107,7 +107,7 @@ fn resource_limits_are_named_in_a_refusal() {
 
 #[test]
 fn column_physics_that_cannot_fit_is_refused_by_its_key() {
-    let dir = physics::desk();
+    let dir = physics::small_config_dir();
     let run_with_memory =
         |gigabytes: &str, args: &str| CommandOutput::capture(dir.command(args).env("TEMPER_MEMORY_GB", gigabytes));
     let train = "physics train small.toml --set train.batch_size=200 --set data.stride=1";

@@ -15,7 +15,7 @@ pub fn read_sidecar_files(adapter: &mut Adapter, folder: &Path) -> Result<()> {
     let manifest = &mut adapter.manifest;
     if record_path.exists() {
         let record = ExportRecord::read(&record_path)?;
-        manifest.usage = record.usage;
+        manifest.prompt_format = record.prompt_format;
         manifest.description = record.description;
         manifest.chat_template = record.chat_template;
         manifest.base_model = record.base_model.unwrap_or_default();

@@ -24,7 +24,7 @@ const SAVE_AGAIN_HELP: &str = "save, export or copy the heads again";
 /// Value heads whose tensors have the right shapes, and are read only when they are needed.
 #[derive(Debug, Clone)]
 pub struct StoredValueHeads {
-    pub spec: ValueHeadsConfig,
+    pub config: ValueHeadsConfig,
     /// The tensors of [`ValueHeadsConfig::saved_tensors`].
     weights: Weights,
 }
@@ -70,7 +70,7 @@ impl StoredValueHeads {
                 return Err(weights.tensor_error(&name, problem, SAVE_AGAIN_HELP));
             }
         }
-        Ok(Self { spec: config, weights })
+        Ok(Self { config, weights })
     }
 
     /// Opens the heads of an export, whose [`TENSORS_FILE`] is at `path`.
@@ -140,7 +140,7 @@ impl StoredValueHeads {
 
     /// Writes [`SETTINGS_FILE`] and [`TENSORS_FILE`] to `folder`, with one tensor in memory at a time.
     pub fn export(&self, folder: &Path) -> Result<()> {
-        let params = self.spec.saved_tensors();
+        let params = self.config.saved_tensors();
         let dtype = self.weights.lossless_dtype();
         let shapes = params.iter().map(|param| (param.name.as_str(), param.shape.clone()));
         let mut writer = SafetensorsWriter::new(&folder.join(TENSORS_FILE), ("format", "pt"), dtype, shapes)?;
@@ -148,13 +148,13 @@ impl StoredValueHeads {
             writer.write(self.weights.read(&param.name, &param.shape)?.cast(dtype).values.bytes())?;
         }
         writer.finish()?;
-        write_versioned(&folder.join(SETTINGS_FILE), FORMAT_VERSION, &self.spec)
+        write_versioned(&folder.join(SETTINGS_FILE), FORMAT_VERSION, &self.config)
     }
 
     /// Reads every tensor as flat f32 values, with its name.
     pub(in crate::adapter) fn flat_tensors(&self) -> Result<Vec<(String, Vec<f32>)>> {
         let mut tensors = Vec::new();
-        for param in self.spec.saved_tensors() {
+        for param in self.config.saved_tensors() {
             let values = self.weights.read(&param.name, &param.shape)?.to_f32();
             tensors.push((param.name, values));
         }
@@ -164,18 +164,18 @@ impl StoredValueHeads {
     /// Returns flat parameters to go on training from. The Q heads are not stored, so they start equal to their targets.
     pub fn parameters(&self) -> Result<Vec<f32>> {
         let mut parameters: Vec<f32> = self.flat_tensors()?.into_iter().flat_map(|(_, values)| values).collect();
-        parameters.extend_from_within(parameters.len() - self.spec.num_target_parameters()..);
+        parameters.extend_from_within(parameters.len() - self.config.num_target_parameters()..);
         Ok(parameters)
     }
 
     /// Returns an error if the heads are for a model of other sizes.
     pub fn check_compatible(&self, hidden_size: usize, vocab_size: usize) -> Result<()> {
-        if self.spec.hidden == hidden_size && self.spec.vocabulary == vocab_size {
+        if self.config.hidden == hidden_size && self.config.vocabulary == vocab_size {
             return Ok(());
         }
         let problem = format!(
             "the heads are for a hidden size of {} and {} tokens, and the model has {hidden_size} and {vocab_size}",
-            self.spec.hidden, self.spec.vocabulary
+            self.config.hidden, self.config.vocabulary
         );
         let help = "use them with the model that they were trained on";
         Err(self.weights.tensor_error(&format!("{PREFIX}v_head.0.weight"), problem, help))
@@ -189,6 +189,6 @@ impl StoredValueHeads {
         device: &B::Device,
     ) -> Result<ValueHeads<B>> {
         let read = |param: &ParamSpec| self.weights.read(&param.name, &param.shape);
-        ValueHeads::load(&self.spec, read, dtype, ranks, device)
+        ValueHeads::load(&self.config, read, dtype, ranks, device)
     }
 }

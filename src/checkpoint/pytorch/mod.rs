@@ -8,4 +8,4 @@ mod storage;
 mod torch_file;
 
 pub(super) use torch_file::TorchFile;
-pub use torch_file::read;
+pub use torch_file::read_flat_f32;

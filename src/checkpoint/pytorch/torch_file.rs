@@ -45,7 +45,7 @@ impl TorchFile {
 }
 
 /// Reads every tensor of a small file, flattened and as f32.
-pub fn read(path: &Path) -> Result<BTreeMap<String, Vec<f32>>> {
+pub fn read_flat_f32(path: &Path) -> Result<BTreeMap<String, Vec<f32>>> {
     let mut numel_left = MAX_TOTAL_NUMEL;
     let mut flattened = BTreeMap::new();
     for (name, tensor) in TorchFile::open(path)?.tensors {

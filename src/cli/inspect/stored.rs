@@ -67,13 +67,13 @@ pub fn describe_adapter(folder: &Path) -> Result<Description> {
         "layers": layers,
         "parameters": tensors.values().map(Vec::len).sum::<usize>(),
         "own_template": manifest.chat_template.is_some().then_some(true),
-        "usage": manifest.usage,
+        "usage": manifest.prompt_format,
         "value_heads": value_heads.as_ref().map(describe_value_heads),
     })))
 }
 
 fn describe_value_heads(value_heads: &StoredValueHeads) -> Value {
-    let config = &value_heads.spec;
+    let config = &value_heads.config;
     let decoding = &config.decoding;
     let masked_tokens = decoding.transitions.len();
     json!({

@@ -89,14 +89,14 @@ impl CommandGrader {
 
     /// Runs `exchange` with exclusive use of the program, which is started if necessary.
     fn with_process<T>(&self, exchange: impl FnOnce(&GraderProcess) -> Result<T>) -> Result<T> {
-        let mut slot = self.process.lock().unwrap_or_else(PoisonError::into_inner);
-        let process = match slot.take() {
+        let mut idle_process = self.process.lock().unwrap_or_else(PoisonError::into_inner);
+        let process = match idle_process.take() {
             Some(process) => process,
             None => self.spawn()?,
         };
         // After an error the program is dropped, since its next line might answer an earlier request.
         let result = exchange(&process)?;
-        *slot = Some(process);
+        *idle_process = Some(process);
         Ok(result)
     }
 
