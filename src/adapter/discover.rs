@@ -11,10 +11,16 @@ use crate::util::monitor::Monitor;
 /// In a folder of adapters, the name of the one that routes requests to the others.
 pub const CLASSIFIER: &str = "classifier";
 
+/// An adapter with the name that messages and a mix know it by.
+pub struct NamedAdapter {
+    pub name: String,
+    pub adapter: Adapter,
+}
+
 impl Adapter {
     /// Loads each of `folders`, and names it after its folder, or after its whole path where that name is taken.
-    pub(crate) fn load_named<'a>(folders: impl Iterator<Item = &'a Path>) -> Result<Vec<(String, Self)>> {
-        let mut named: Vec<(String, Self)> = Vec::new();
+    pub(crate) fn load_named<'a>(folders: impl Iterator<Item = &'a Path>) -> Result<Vec<NamedAdapter>> {
+        let mut named: Vec<NamedAdapter> = Vec::new();
         let mut seen = BTreeSet::new();
         for folder in folders {
             let canonical = Self::find(folder).and_then(|path| path.canonicalize().ok());
@@ -23,9 +29,9 @@ impl Adapter {
             }
             // `runs/math/adapter` is called `math`.
             let short_name = folder.iter().rfind(|part| *part != "adapter").unwrap_or_default().to_string_lossy();
-            let is_taken = named.iter().any(|(name, _)| *name == short_name);
+            let is_taken = named.iter().any(|earlier| earlier.name == short_name);
             let name = if is_taken { folder.display().to_string() } else { short_name.into_owned() };
-            named.push((name, Self::load(folder)?));
+            named.push(NamedAdapter { name, adapter: Self::load(folder)? });
         }
         Ok(named)
     }

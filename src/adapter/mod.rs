@@ -32,7 +32,7 @@ pub mod value_heads;
 
 pub use active::{ActiveAdapters, RowAdapterIds, WithBackward};
 pub use custom::CustomAdapter;
-pub use discover::CLASSIFIER;
+pub use discover::{CLASSIFIER, NamedAdapter};
 pub use dropout::Dropout;
 pub use export_record::ExportRecord;
 pub use full::Full;
@@ -44,7 +44,7 @@ pub use merge::DeltaWeight;
 pub use mix::{Mix, MixWeighting};
 pub use prompt_format::PromptFormat;
 pub use stored::{Adapter, BaseModel};
-pub use svd::{BaseWeights, SvdCache, svd_workspace};
+pub use svd::{BaseWeights, SvdCache, num_svd_workers, svd_workspace_bytes};
 pub use svf::Svf;
 pub use target_module::{ModuleKind, ParamSpec, TargetModule};
 pub use targets::Targets;

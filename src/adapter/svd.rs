@@ -62,11 +62,18 @@ pub struct SvdCache<B: TransformerOps> {
     by_module_name: Mutex<HashMap<String, Arc<Svd<B>>>>,
 }
 
-/// Returns how many of `modules` are decomposed at once, and the bytes of working memory that this takes.
-pub fn svd_workspace(modules: &[TargetModule]) -> (usize, f64) {
-    let largest = modules.iter().map(workspace_bytes).fold(1.0, f64::max);
-    let num_workers = ((MAX_WORKSPACE_BYTES / largest) as usize).clamp(1, rayon::current_num_threads());
-    (num_workers, num_workers as f64 * largest)
+/// Returns how many of `modules` are decomposed at once.
+pub fn num_svd_workers(modules: &[TargetModule]) -> usize {
+    ((MAX_WORKSPACE_BYTES / largest_workspace_bytes(modules)) as usize).clamp(1, rayon::current_num_threads())
+}
+
+/// Returns the bytes of working memory that it takes to decompose `modules`.
+pub fn svd_workspace_bytes(modules: &[TargetModule]) -> f64 {
+    num_svd_workers(modules) as f64 * largest_workspace_bytes(modules)
+}
+
+fn largest_workspace_bytes(modules: &[TargetModule]) -> f64 {
+    modules.iter().map(workspace_bytes).fold(1.0, f64::max)
 }
 
 /// Estimates the peak memory of one decomposition: the matrix as stored, in f32 and in f64, and six square f64 matrices.
@@ -99,7 +106,7 @@ impl<B: TransformerOps> SvdCache<B> {
     pub fn get_or_compute(&self, modules: &[TargetModule], monitor: &dyn Monitor) -> Result<Vec<Arc<Svd<B>>>> {
         let uncached = self.uncached(modules);
         if !uncached.is_empty() {
-            let (num_workers, _) = svd_workspace(modules);
+            let num_workers = num_svd_workers(modules);
             self.load_all(&uncached, num_workers, monitor)?;
         }
         let cached = self.lock();

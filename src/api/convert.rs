@@ -7,7 +7,7 @@ use serde_json::json;
 use super::model::Model;
 use super::new_adapter::{load_model, save, weighted_sum};
 use crate::adapter::import::{ImportedAdapters, match_tensors};
-use crate::adapter::{Adapter, MixWeighting};
+use crate::adapter::{Adapter, MixWeighting, NamedAdapter};
 use crate::checkpoint::pytorch;
 use crate::util::error::Result;
 use crate::util::monitor::Monitor;
@@ -123,8 +123,11 @@ fn import_to(
                 "this is a combination of experts; Temper's mix of them differs from that of the reference code \
                  (docs/guides/combining-adapters.md)",
             );
-            let named_adapters: Vec<(String, Adapter)> =
-                logits.iter().enumerate().map(|(index, logits)| (index.to_string(), to_adapter(logits))).collect();
+            let named_adapters: Vec<NamedAdapter> = logits
+                .iter()
+                .enumerate()
+                .map(|(index, logits)| NamedAdapter { name: index.to_string(), adapter: to_adapter(logits) })
+                .collect();
             let weighting = MixWeighting { per_matrix: weights.len() > logits.len(), normalize: true };
             weighted_sum(&model, &named_adapters, &weights, weighting, monitor)?
         }

@@ -13,7 +13,7 @@ use crate::backend::{
 };
 use crate::distributed::{ParallelGroups, ProcessGroup, world};
 use crate::method::{Sequence, StepBatch, Supervised};
-use crate::model::{Batch, BlockTable, Decoder, ModelConfig, PageAllocator};
+use crate::model::{PackedBatch, Batch, BlockTable, Decoder, ModelConfig, PageAllocator};
 use crate::train::{MicroBatching, ObjectiveBatch, TrainedModel, accumulate_gradients};
 use crate::util::error::{Error, Result};
 use crate::util::files::write_json;
@@ -173,7 +173,7 @@ impl<B: TransformerOps> TestModel<B> {
     /// Returns the base model's logits, `[NUM_TOKENS, VOCAB_SIZE]`, from a single forward pass.
     fn logits(&self) -> Vec<f32> {
         let no_adapters = ActiveAdapters::default();
-        let (batch, rows_by_sequence) = Batch::with_shared_prefixes([&self.tokens[..]], NUM_TOKENS);
+        let PackedBatch { batch, rows: rows_by_sequence } = Batch::with_shared_prefixes([&self.tokens[..]], NUM_TOKENS);
         let hidden = self.decoder.forward(&batch, &rows_by_sequence[0], &no_adapters);
         to_host(self.decoder.lm_head_weight(None, &no_adapters).linear(hidden))
     }

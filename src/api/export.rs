@@ -5,7 +5,7 @@ use std::path::Path;
 use crate::adapter::{Adapter, value_heads};
 use crate::backend::WeightDtype;
 use crate::config::Precision;
-use crate::export::Exporter;
+use crate::export::{Exporter, WrittenLora, WrittenWeights};
 use crate::pretrained::ModelFiles;
 use crate::util::error::{Error, Result};
 use crate::util::files::check_output_dir_is_empty;
@@ -97,15 +97,15 @@ fn export_to(
     let open_exporter = || Exporter::new(ModelFiles::open(model, None, monitor)?, adapter, monitor);
     let summary = match (format, adapter) {
         (ExportFormat::Merged, _) => {
-            let (dtype, relative_error) = open_exporter()?.merged(options.precision, out)?;
+            let WrittenWeights { dtype, relative_error } = open_exporter()?.merged(options.precision, out)?;
             ExportSummary { precision: precision_of(dtype), rank: None, relative_error }
         }
         (ExportFormat::Esft, Some(adapter)) => {
-            let (dtype, relative_error) = open_exporter()?.esft(adapter, options.precision, out)?;
+            let WrittenWeights { dtype, relative_error } = open_exporter()?.esft(adapter, options.precision, out)?;
             ExportSummary { precision: precision_of(dtype), rank: None, relative_error }
         }
         (ExportFormat::Peft, Some(adapter)) => {
-            let (rank, relative_error) = open_exporter()?.peft(adapter, options.rank, out)?;
+            let WrittenLora { rank, relative_error } = open_exporter()?.peft(adapter, options.rank, out)?;
             ExportSummary { precision: Precision::F32, rank: Some(rank), relative_error }
         }
         (ExportFormat::Peft | ExportFormat::Esft, None) => {

@@ -84,7 +84,7 @@ fn mix_to(
     check_weights(parts)?;
     let named_adapters = Adapter::load_named(parts.iter().map(|part| part.folder.as_path()))?;
     let mut loaded = Vec::new();
-    for (part, (name, adapter)) in parts.iter().zip(&named_adapters) {
+    for (part, NamedAdapter { name, adapter }) in parts.iter().zip(&named_adapters) {
         loaded.push(LoadedPart { name, folder: &part.folder, weight: part.weight, adapter });
     }
     let prompt_source = match &options.prompt_from {
@@ -158,5 +158,6 @@ fn heaviest<'a>(parts: &[LoadedPart<'a>], monitor: &dyn Monitor) -> Result<Optio
 }
 
 fn are_prompted_alike(a: &Adapter, b: &Adapter) -> bool {
-    a.manifest.prompt_format.is_equivalent_to(&b.manifest.prompt_format) && a.manifest.chat_template == b.manifest.chat_template
+    a.manifest.prompt_format.is_equivalent_to(&b.manifest.prompt_format)
+        && a.manifest.chat_template == b.manifest.chat_template
 }

@@ -3,7 +3,7 @@
 use std::path::Path;
 
 use super::model::Model;
-use crate::adapter::{Adapter, MixWeighting};
+use crate::adapter::{Adapter, MixWeighting, NamedAdapter};
 use crate::config::Precision;
 use crate::util::error::Result;
 use crate::util::files::check_output_dir_is_empty;
@@ -18,12 +18,12 @@ pub(super) fn load_model(source: &str, out: &Path, monitor: &dyn Monitor) -> Res
 /// Returns the weighted sum of named SVF adapters of `model`.
 pub(super) fn weighted_sum(
     model: &Model,
-    named_adapters: &[(String, Adapter)],
+    named_adapters: &[NamedAdapter],
     weights: &[f32],
     weighting: MixWeighting,
     monitor: &dyn Monitor,
 ) -> Result<Adapter> {
-    let adapters: Vec<&Adapter> = named_adapters.iter().map(|(_, adapter)| adapter).collect();
+    let adapters: Vec<&Adapter> = named_adapters.iter().map(|named| &named.adapter).collect();
     model.check_memory(model.memory_for(&adapters))?;
     let pretrained = &model.pretrained;
     Ok(pretrained.mix(named_adapters, weighting, monitor)?.to_stored(&pretrained.identity, weights))

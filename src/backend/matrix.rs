@@ -44,12 +44,10 @@ impl HostData {
     }
 
     /// Concatenates ranges of `sources`, which must all have the same dtype.
-    ///
-    /// Each of `ranges` is the index of a source and a range of that source's values.
-    pub fn concat_ranges(sources: &[Self], ranges: &[(usize, Range<usize>)]) -> Self {
-        fn concat<T: Pod>(sources: &[HostData], ranges: &[(usize, Range<usize>)]) -> Vec<T> {
-            let mut values = Vec::with_capacity(ranges.iter().map(|(_, range)| range.len()).sum());
-            for (source, range) in ranges {
+    pub fn concat_ranges(sources: &[Self], ranges: &[SourceRange]) -> Self {
+        fn concat<T: Pod>(sources: &[HostData], ranges: &[SourceRange]) -> Vec<T> {
+            let mut values = Vec::with_capacity(ranges.iter().map(|part| part.range.len()).sum());
+            for SourceRange { source, range } in ranges {
                 values.extend_from_slice(&bytemuck::cast_slice(sources[*source].bytes())[range.clone()]);
             }
             values
@@ -59,6 +57,14 @@ impl HostData {
             Self::Bf16(_) => Self::Bf16(concat(sources, ranges)),
         }
     }
+}
+
+/// One part of what [`HostData::concat_ranges`] concatenates.
+pub struct SourceRange {
+    /// The index of the source.
+    pub source: usize,
+    /// The range of that source's values.
+    pub range: Range<usize>,
 }
 
 /// A row-major `[rows, columns]` matrix. A vector is a matrix of one row.

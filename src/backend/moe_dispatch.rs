@@ -17,6 +17,14 @@ use burn::tensor::Tensor;
 
 use super::{MaybeAutodiff, RoutedRow, TransformerOps, from_host, to_host};
 
+/// An expert that a token goes to.
+#[derive(Debug, Clone, Copy)]
+pub struct ExpertChoice {
+    pub expert: u32,
+    /// Multiplies the expert's output.
+    pub weight: f32,
+}
+
 /// The tokens that one expert receives.
 struct ExpertBatch {
     expert: usize,
@@ -34,12 +42,12 @@ pub struct ExpertDispatch {
 }
 
 impl ExpertDispatch {
-    /// Groups the tokens by expert. `choices` is `[tokens, top_k]`, and each is an expert with its routing weight.
-    pub fn new(choices: &[(u32, f32)], top_k: usize, num_experts: usize) -> Self {
+    /// Groups the tokens by expert. `choices` is `[tokens, top_k]`.
+    pub fn new(choices: &[ExpertChoice], top_k: usize, num_experts: usize) -> Self {
         let mut batches: Vec<ExpertBatch> =
             (0..num_experts).map(|expert| ExpertBatch { expert, token_rows: Vec::new() }).collect();
         let mut routes = Vec::with_capacity(choices.len());
-        for (index, &(expert, weight)) in choices.iter().enumerate() {
+        for (index, &ExpertChoice { expert, weight }) in choices.iter().enumerate() {
             let token_rows = &mut batches[expert as usize].token_rows;
             routes.push(RoutedRow { tensor_index: expert, row: token_rows.len() as u32, weight });
             token_rows.push((index / top_k) as u32);
@@ -59,7 +67,8 @@ impl ExpertDispatch {
     /// `router_scores`, and `router_backward` takes their gradient, `[tokens, top_k]`, to that of the scores.
     pub fn apply<B: TransformerOps, T: MaybeAutodiff<B>>(
         self,
-        [x, router_scores]: [Tensor<T, 2>; 2],
+        x: Tensor<T, 2>,
+        router_scores: Tensor<T, 2>,
         run_expert: impl Fn(usize, &[u32], Tensor<T, 2>) -> Tensor<T, 2>,
         router_backward: impl FnOnce(&[f32]) -> Vec<f32> + Send + 'static,
     ) -> Tensor<T, 2> {

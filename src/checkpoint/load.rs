@@ -41,8 +41,8 @@ impl Weights {
     }
 
     /// Opens one file: a PyTorch file if its name ends in `.bin`, and a safetensors file otherwise.
-    pub fn open_file(path: PathBuf) -> Result<Self> {
-        Ok(Self::new(&path, list_tensors(&path)?))
+    pub fn open_file(path: &Path) -> Result<Self> {
+        Ok(Self::new(path, list_tensors(path)?))
     }
 
     /// Drops the heads of trlX's PPO, and the prefix under which trlX keeps the language model beside its heads.

@@ -24,4 +24,4 @@ pub use lazy_tensor::LazyTensor;
 pub use source::ModelSource;
 pub use tensor_digest::TensorDigest;
 pub use weights::Weights;
-pub use writer::SafetensorsWriter;
+pub use writer::{PYTORCH_METADATA, SafetensorsWriter};

@@ -22,10 +22,17 @@ use crate::util::limits::MAX_HEADER_BYTES;
 /// The size of the number with which the file begins.
 const HEADER_LEN_BYTES: u64 = 8;
 
+/// A safetensors file whose header has been read.
+pub struct SafetensorsFile {
+    /// The file, positioned at `data_start`.
+    pub file: File,
+    /// The byte at which the tensors' data begins.
+    pub data_start: u64,
+    pub header: Metadata,
+}
+
 /// Opens a safetensors file and checks its header and its length.
-///
-/// Returns the file, positioned at the start of the tensors' data, that position, and the header.
-pub fn open(path: &Path, help: &str) -> Result<(File, u64, Metadata)> {
+pub fn open(path: &Path, help: &str) -> Result<SafetensorsFile> {
     let read_error = |cause| Error::reading(path, &cause);
     let mut file = File::open(path).map_err(read_error)?;
     let file_len = file.metadata().map_err(read_error)?.len();
@@ -57,12 +64,12 @@ pub fn open(path: &Path, help: &str) -> Result<(File, u64, Metadata)> {
     if file_len < data_end {
         return Err(truncated_error(data_end));
     }
-    Ok((file, data_start, header))
+    Ok(SafetensorsFile { file, data_start, header })
 }
 
 /// Lists the tensors of a safetensors file without reading their values.
 pub fn list_tensors(path: &Path) -> Result<BTreeMap<String, LazyTensor>> {
-    let (_, data_start, header) = open(path, DAMAGED_FILE_HELP)?;
+    let SafetensorsFile { data_start, header, .. } = open(path, DAMAGED_FILE_HELP)?;
     let mut tensors = BTreeMap::new();
     for (name, info) in header.tensors() {
         let (start, _end) = info.data_offsets;

@@ -14,6 +14,7 @@ use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
+use super::writer::MetadataEntry;
 use super::{SafetensorsWriter, reader};
 use crate::backend::WeightDtype;
 use crate::util::error::{Error, Result};
@@ -96,7 +97,8 @@ pub fn write_lazily(path: &Path, version: u64, header: &impl Serialize, vectors:
     let envelope = Envelope { format_version: Some(version), checksum: checksum(&header, vectors), header };
     let envelope = serde_json::to_string(&envelope).map_err(json_error)?;
     let shapes = vectors.iter().map(|vector| (vector.name, vec![vector.len]));
-    let mut writer = SafetensorsWriter::new(path, (KEY, &envelope), WeightDtype::F32, shapes)?;
+    let mut writer =
+        SafetensorsWriter::new(path, MetadataEntry { key: KEY, value: &envelope }, WeightDtype::F32, shapes)?;
     for vector in vectors {
         writer.write(cast_slice(&vector.values()))?;
     }
@@ -118,8 +120,8 @@ struct OpenFile {
 
 fn open(path: &Path, version: u64, help: &str) -> Result<OpenFile> {
     let damaged = |error: &dyn Display| damaged(path, error, help);
-    let (file, start, metadata) = reader::open(path, help)?;
-    if file.metadata().is_ok_and(|found| found.len() - start != metadata.data_len() as u64) {
+    let reader::SafetensorsFile { file, data_start, header: metadata } = reader::open(path, help)?;
+    if file.metadata().is_ok_and(|found| found.len() - data_start != metadata.data_len() as u64) {
         return Err(damaged(&"it is longer than its header says"));
     }
     let envelope = metadata.metadata().as_ref().and_then(|metadata| metadata.get(KEY));

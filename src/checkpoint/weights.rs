@@ -10,7 +10,7 @@ use safetensors::Dtype;
 use super::errors::DAMAGED_FILE_HELP;
 use super::lazy_tensor::LazyTensor;
 use super::reader;
-use crate::backend::{HostData, HostMatrix, WeightDtype};
+use crate::backend::{HostData, HostMatrix, SourceRange, WeightDtype};
 use crate::util::error::{Error, Result};
 
 /// Lazily read tensors by name.
@@ -130,7 +130,8 @@ fn flat_slice(tensor: &LazyTensor, range: Range<usize>, shape: Vec<usize>) -> La
         return reader::tensor_at(&tensor.file, file_offset + skipped_bytes, tensor.dtype, shape);
     }
     let whole = tensor.clone();
-    let loader = move || Ok(HostData::concat_ranges(&[whole.load()?], &[(0, range.clone())]));
+    let loader =
+        move || Ok(HostData::concat_ranges(&[whole.load()?], &[SourceRange { source: 0, range: range.clone() }]));
     LazyTensor::new(&tensor.file, tensor.dtype, shape, loader)
 }
 

@@ -9,6 +9,15 @@ use crate::backend::WeightDtype;
 use crate::util::error::{Error, Result};
 use crate::util::files::AtomicFile;
 
+/// The one key and value in the metadata of a safetensors file.
+pub struct MetadataEntry<'a> {
+    pub key: &'a str,
+    pub value: &'a str,
+}
+
+/// The metadata that `transformers` wants in a safetensors file.
+pub const PYTORCH_METADATA: MetadataEntry = MetadataEntry { key: "format", value: "pt" };
+
 /// A safetensors file that is being written. It appears at its path only after [`Self::finish`].
 pub struct SafetensorsWriter {
     file: AtomicFile,
@@ -17,13 +26,13 @@ pub struct SafetensorsWriter {
 }
 
 impl SafetensorsWriter {
-    /// Writes the header, with one key and value as its metadata, for `tensors` of these names and shapes.
+    /// Writes the header for `tensors` of these names and shapes.
     ///
     /// The caller then writes the tensors in the same order, as [`HostMatrix::cast`](crate::backend::HostMatrix::cast)
     /// to `dtype` gives them.
     pub fn new<'a>(
         path: &Path,
-        (metadata_key, metadata_value): (&str, &str),
+        metadata: MetadataEntry,
         dtype: WeightDtype,
         tensors: impl IntoIterator<Item = (&'a str, Vec<usize>)>,
     ) -> Result<Self> {
@@ -31,7 +40,7 @@ impl SafetensorsWriter {
         let element_bytes = dtype.bitsize() / 8;
 
         let mut header = Map::new();
-        header.insert("__metadata__".to_owned(), json!({ metadata_key: metadata_value }));
+        header.insert("__metadata__".to_owned(), json!({ metadata.key: metadata.value }));
         let mut data_len = 0;
         for (name, shape) in tensors {
             let start = data_len;

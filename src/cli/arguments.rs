@@ -91,7 +91,7 @@ pub enum Command {
     Import(ImportArgs),
     /// Train, judge and export stable column physics for an atmospheric model
     #[command(subcommand, after_help = "Example:\n  temper physics train configs/physics.toml")]
-#[cfg(feature = "physics")]
+    #[cfg(feature = "physics")]
     Physics(Physics),
     /// Check that this build computes correctly on this machine
     #[command(after_help = "Example:\n  temper doctor --device 1")]

@@ -56,7 +56,7 @@ pub fn run(arguments: &InitArgs, terminal: &Terminal) -> Result<String> {
     }
     let next_command = match generated.kind {
         ConfigKind::LanguageModel => shell_command(&["train", &path]),
-#[cfg(feature = "physics")]
+        #[cfg(feature = "physics")]
         ConfigKind::Physics => shell_command(&["physics", "train", &path]),
     };
     output += &format!("Look it over, and then:\n\n  {next_command}\n");

@@ -11,9 +11,7 @@ use super::arguments::{Arguments, Command};
 #[cfg(feature = "physics")]
 use super::physics::{self, Physics};
 use super::terminal::Terminal;
-use super::{
-    classifier, convert, doctor, eval, export, generate, init, inspect, mix, routing, score, signals, train,
-};
+use super::{classifier, convert, doctor, eval, export, generate, init, inspect, mix, routing, score, signals, train};
 use crate::backend::{self, DefaultBackend, DeviceInfo};
 use crate::distributed::{DistributedRuntime, is_main_process, local_group, world};
 use crate::util::error::{Error, ErrorKind, Result};
@@ -78,7 +76,7 @@ fn join_other_ranks(command: &Command) -> Result<Option<DistributedRuntime>> {
         Command::Inspect(_) | Command::Completions { .. } => Ok(None),
         #[cfg(feature = "serve")]
         Command::Serve(_) => Ok(None),
-#[cfg(feature = "physics")]
+        #[cfg(feature = "physics")]
         Command::Physics(Physics::Waves(arguments)) if arguments.plot.is_none() => Ok(None),
         // These divide their work if they can. Their results are printed, or go to a file that is new for each process.
         Command::Doctor(_) | Command::Generate(_) | Command::Score(_) => DistributedRuntime::join_if_possible(),
@@ -112,7 +110,7 @@ fn run(arguments: Arguments, terminal: &Terminal) -> Result<String> {
         Command::Classifier(arguments) => classifier::run(arguments, terminal),
         Command::Transfer(arguments) => convert::run_transfer(arguments, terminal),
         Command::Import(arguments) => convert::run_import(arguments, terminal),
-#[cfg(feature = "physics")]
+        #[cfg(feature = "physics")]
         Command::Physics(command) => physics::physics(command, terminal),
         Command::Doctor(arguments) => doctor::run(arguments),
         Command::Completions { shell } => Ok(completions(*shell)),
@@ -140,8 +138,8 @@ fn arrange_ranks(command: &Command) -> Result<()> {
         Command::Score(arguments) => arguments.parallelism.init(),
         // These have no such flags, and arrange the ranks themselves.
         Command::Train(_) | Command::Doctor(_) => Ok(()),
-#[cfg(feature = "physics")]
-Command::Physics(Physics::Train(_)) => Ok(()),
+        #[cfg(feature = "physics")]
+        Command::Physics(Physics::Train(_)) => Ok(()),
         _ if world().size > 1 => {
             let problem = "this command is the work of one process, and several would write the same files";
             Err(Error::input("mpirun", problem, "run it without a launcher"))

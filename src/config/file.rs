@@ -13,7 +13,7 @@ use super::settings::FORMAT_VERSION;
 use crate::util::error::{Error, RangeCheck, Result, check_ranges, did_you_mean};
 use crate::util::files::check_version;
 use crate::util::limits;
-use crate::util::text::{decode, diagnose_paste_artifact, read_decompressed};
+use crate::util::text::{DecodedText, decode, diagnose_paste_artifact, read_decompressed};
 
 /// The origin of each key of a config. The keys' values are in a [`Table`] that the caller holds.
 #[derive(Debug, Clone)]
@@ -43,7 +43,7 @@ impl ConfigFile {
             limits::check(path.display(), "the config", num_bytes, limits::MAX_CONFIG_BYTES, help)
         };
         check_size(path.metadata().map_or(0, |metadata| metadata.len()))?;
-        let (text, encoding_warning) = decode(path, read_decompressed(path)?)?;
+        let DecodedText { text, warning: encoding_warning } = decode(path, read_decompressed(path)?)?;
         check_size(text.len() as u64)?;
         let warnings = encoding_warning.into_iter().collect();
         Ok((Self { path: path.to_owned(), manual_page, origins: BTreeMap::new(), warnings }, text))

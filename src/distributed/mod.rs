@@ -9,6 +9,6 @@ mod process_group;
 mod runtime;
 
 pub use parallel_groups::ParallelGroups;
-pub use partition::ParamPartition;
+pub use partition::{ParamBlock, ParamPartition};
 pub use process_group::ProcessGroup;
 pub use runtime::{DistributedRuntime, is_main_process, local_group, world};

@@ -14,15 +14,15 @@ use super::runtime::is_main_process;
 pub struct ParamPartition {
     groups: ParallelGroups,
     /// The blocks at the start of the full vector. Whatever follows them is replicated.
-    blocks: Vec<Block>,
+    blocks: Vec<ParamBlock>,
 }
 
 /// Consecutive parameters of the full vector.
 #[derive(Debug, Clone, Copy)]
-struct Block {
-    len: usize,
+pub struct ParamBlock {
+    pub len: usize,
     /// The rank in [`ParallelGroups::experts`] that holds the block, or `None` if it is replicated on all.
-    owner: Option<usize>,
+    pub owner: Option<usize>,
 }
 
 /// A block as it lies in this rank's local vector.
@@ -39,13 +39,9 @@ impl Default for ParamPartition {
 }
 
 impl ParamPartition {
-    /// Takes the length of each block, with its owner among the expert-parallel ranks, or `None` if it is replicated.
-    pub fn new(groups: &ParallelGroups, blocks: impl Iterator<Item = (usize, Option<usize>)>) -> Self {
-        let blocks = if groups.experts.size > 1 {
-            blocks.map(|(len, owner)| Block { len, owner }).collect()
-        } else {
-            Vec::new()
-        };
+    /// Takes the blocks at the start of the full vector. They count only under expert parallelism.
+    pub fn new(groups: &ParallelGroups, blocks: impl Iterator<Item = ParamBlock>) -> Self {
+        let blocks = if groups.experts.size > 1 { blocks.collect() } else { Vec::new() };
         Self { groups: groups.clone(), blocks }
     }
 
@@ -54,7 +50,7 @@ impl ParamPartition {
         !self.blocks.is_empty()
     }
 
-    fn is_local(&self, block: &Block) -> bool {
+    fn is_local(&self, block: &ParamBlock) -> bool {
         block.owner.is_none_or(|owner| owner == self.groups.experts.rank)
     }
 

@@ -3,18 +3,16 @@
 use std::path::Path;
 
 use super::exporter::Exporter;
-use super::tensors::PYTORCH_METADATA;
+use super::written::WrittenWeights;
 use crate::adapter::{Adapter, AdapterKind, esft};
-use crate::backend::WeightDtype;
-use crate::checkpoint::SafetensorsWriter;
+use crate::checkpoint::{PYTORCH_METADATA, SafetensorsWriter};
 use crate::config::Precision;
 use crate::util::error::Result;
 use crate::util::files::write_json;
 
 impl Exporter<'_> {
-    /// Writes the selection and its tensors to `out`. Returns the tensors' dtype, and the relative error that rounding
-    /// to this dtype adds to the adapter's change.
-    pub fn esft(&self, adapter: &Adapter, precision: Precision, out: &Path) -> Result<(WeightDtype, f64)> {
+    /// Writes the selection and its tensors to `out`.
+    pub fn esft(&self, adapter: &Adapter, precision: Precision, out: &Path) -> Result<WrittenWeights> {
         let selection = match &adapter.manifest.selection {
             Some(selection) if adapter.manifest.kind == AdapterKind::Experts => selection,
             _ => return Err(adapter.error("it is not of the kind experts", "use --format merged")),
@@ -29,6 +27,6 @@ impl Exporter<'_> {
             let writer = SafetensorsWriter::new(&folder.join(esft::TENSORS_FILE), PYTORCH_METADATA, dtype, shapes)?;
             self.write_tensors(writer, &params, |param| self.merged_tensor(param, dtype))
         })?;
-        Ok((dtype, relative_error))
+        Ok(WrittenWeights { dtype, relative_error })
     }
 }

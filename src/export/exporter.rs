@@ -78,7 +78,9 @@ impl<'a> Exporter<'a> {
 
     /// Returns how the export is to be prompted: as the adapter was trained, or else as the model's own record says.
     pub(super) fn prompt_format(&self) -> &PromptFormat {
-        self.adapter.and_then(|adapter| adapter.manifest.prompt_format.if_recorded()).unwrap_or(&self.files.prompt_format)
+        self.adapter
+            .and_then(|adapter| adapter.manifest.prompt_format.if_recorded())
+            .unwrap_or(&self.files.prompt_format)
     }
 
     /// Returns the part of `temper.json` that every format has.

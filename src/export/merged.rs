@@ -5,10 +5,10 @@ use std::path::Path;
 use serde_json::{Value, json};
 
 use super::exporter::{Exporter, JsonObject};
-use super::tensors::PYTORCH_METADATA;
+use super::written::WrittenWeights;
 use crate::adapter::{ExportRecord, ParamSpec};
 use crate::backend::WeightDtype;
-use crate::checkpoint::{SAFETENSORS_FILE, SafetensorsWriter};
+use crate::checkpoint::{PYTORCH_METADATA, SAFETENSORS_FILE, SafetensorsWriter};
 use crate::config::Precision;
 use crate::util::error::Result;
 use crate::util::files::write_json;
@@ -23,9 +23,8 @@ struct TensorPart<'a> {
 }
 
 impl Exporter<'_> {
-    /// Writes the model to `out`. Returns the dtype of its weights, and the relative error that rounding to this dtype
-    /// adds to the adapter's change.
-    pub fn merged(&self, precision: Precision, out: &Path) -> Result<(WeightDtype, f64)> {
+    /// Writes the model to `out`.
+    pub fn merged(&self, precision: Precision, out: &Path) -> Result<WrittenWeights> {
         let dtype = self.output_dtype(precision)?;
         let relative_error = self.write_folder(out, |folder| {
             self.write_model_config(dtype, folder)?;
@@ -33,7 +32,7 @@ impl Exporter<'_> {
             self.write_merge_record(folder)?;
             self.write_merged_weights(dtype, folder)
         })?;
-        Ok((dtype, relative_error))
+        Ok(WrittenWeights { dtype, relative_error })
     }
 
     /// Writes `config.json` for weights in `dtype`, and copies the licence and any code that the config names.

@@ -9,5 +9,7 @@ mod merged;
 mod peft;
 mod tensors;
 mod tokenizer_files;
+mod written;
 
 pub use exporter::Exporter;
+pub use written::{WrittenLora, WrittenWeights};

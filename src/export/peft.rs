@@ -3,16 +3,17 @@
 use std::path::Path;
 
 use super::exporter::Exporter;
-use super::tensors::{ExportedTensor, PYTORCH_METADATA};
+use super::tensors::ExportedTensor;
+use super::written::WrittenLora;
 use crate::adapter::{Adapter, AdapterKind, DeltaWeight, Lora, ModuleKind, TargetModule, peft};
 use crate::backend::{HostMatrix, WeightDtype};
-use crate::checkpoint::SafetensorsWriter;
+use crate::checkpoint::{PYTORCH_METADATA, SafetensorsWriter};
 use crate::util::error::Result;
 use crate::util::files::write_json;
 
 impl Exporter<'_> {
-    /// Writes the LoRA to `out`. Returns its rank, and the relative error of truncating an SVF adapter to `max_rank`.
-    pub fn peft(&self, adapter: &Adapter, max_rank: Option<usize>, out: &Path) -> Result<(usize, f64)> {
+    /// Writes the LoRA to `out`. An SVF adapter is truncated to `max_rank`.
+    pub fn peft(&self, adapter: &Adapter, max_rank: Option<usize>, out: &Path) -> Result<WrittenLora> {
         self.check_fits_peft(adapter)?;
         let lora = self.exported_lora(adapter, max_rank)?;
         let relative_error = self.write_folder(out, |folder| {
@@ -22,7 +23,7 @@ impl Exporter<'_> {
             let writer = self.create_factors_file(lora.rank, folder)?;
             self.write_tensors(writer, &self.adapted_modules, |module| self.factors(adapter, module, lora.rank))
         })?;
-        Ok((lora.rank, relative_error))
+        Ok(WrittenLora { rank: lora.rank, relative_error })
     }
 
     fn check_fits_peft(&self, adapter: &Adapter) -> Result<()> {

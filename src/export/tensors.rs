@@ -3,14 +3,11 @@
 use rayon::prelude::*;
 
 use super::exporter::Exporter;
-use crate::adapter::{DeltaWeight, ParamSpec, svd_workspace};
+use crate::adapter::{DeltaWeight, ParamSpec, num_svd_workers};
 use crate::backend::{HostMatrix, WeightDtype};
 use crate::checkpoint::SafetensorsWriter;
 use crate::util::error::Result;
 use crate::util::monitor::{Stage, check_stop};
-
-/// The key and value that `transformers` wants in the metadata of a safetensors file.
-pub const PYTORCH_METADATA: (&str, &str) = ("format", "pt");
 
 /// The next values of a safetensors file, with the squared Frobenius norms that say how exact they are.
 pub struct ExportedTensor {
@@ -64,7 +61,7 @@ impl Exporter<'_> {
         compute: impl Fn(&Item) -> Result<ExportedTensor> + Sync,
     ) -> Result<f64> {
         // A tensor may need a decomposition, so only as many are computed in parallel as there is memory for.
-        let (num_workers, _) = svd_workspace(&self.adapted_modules);
+        let num_workers = num_svd_workers(&self.adapted_modules);
         let mut squared_error = 0.0;
         let mut squared_change = 0.0;
         let mut num_done = 0;

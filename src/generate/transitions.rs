@@ -26,7 +26,7 @@ impl Constraint for TransitionMask {
 
 /// Reads a JSON object that maps the text of a token to a list of its successors, each given by its text or its id.
 pub fn read_transitions(path: &Path, tokenizer: &Tokenizer, vocab_size: usize) -> Result<TransitionMask> {
-    let (text, _) = decode(path, read_decompressed(path)?)?;
+    let text = decode(path, read_decompressed(path)?)?.text;
     let entries: Map<String, Value> =
         serde_json::from_str(&text).map_err(|cause| Error::input(path.display(), cause, FORMAT_HELP))?;
 

@@ -21,7 +21,7 @@ use crate::util::monitor::Monitor;
 #[derive(Clone, Copy)]
 pub enum ConfigKind {
     LanguageModel,
-#[cfg(feature = "physics")]
+    #[cfg(feature = "physics")]
     Physics,
 }
 
@@ -43,7 +43,7 @@ pub fn generate_config(
     monitor: &dyn Monitor,
 ) -> Result<GeneratedConfig> {
     let config_dir = parent_dir(out);
-#[cfg(feature = "physics")]
+    #[cfg(feature = "physics")]
     if is_physics_data(data) {
         return physics_config(data, config_dir);
     }
@@ -75,7 +75,7 @@ pub fn check_against_data(path: &Path, kind: ConfigKind, monitor: &dyn Monitor) 
             let config = Config::load(path, &[])?;
             Ok(Task::load(&config, monitor)?.settings.labels)
         }
-#[cfg(feature = "physics")]
+        #[cfg(feature = "physics")]
         ConfigKind::Physics => {
             let config = physics::Config::load(path, &[])?;
             Splits::load(&config.settings.data, monitor)?;

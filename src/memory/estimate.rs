@@ -2,7 +2,7 @@
 
 use super::budget::{MemoryBudget, Setting};
 use crate::adapter::value_heads::StoredValueHeads;
-use crate::adapter::{TargetModule, svd_workspace};
+use crate::adapter::{TargetModule, svd_workspace_bytes};
 use crate::backend::lm_head::CHUNK_ROWS;
 use crate::backend::{TransformerOps, WeightDtype};
 use crate::config::Config;
@@ -19,6 +19,15 @@ const OVERHEAD_BYTES: f64 = 0.15e9;
 const BYTES_PER_REQUEST: f64 = 1e3;
 /// The bookkeeping of one token of a request.
 const BYTES_PER_REQUEST_TOKEN: f64 = 12.0;
+
+/// What a forward pass saves for its backward pass.
+pub struct SavedActivations {
+    /// Whether each trained matrix's input is saved, which the gradients of LoRA and of dense tuning need. SVF saves that
+    /// input's coordinates in the singular vectors instead.
+    pub saves_inputs: bool,
+    /// Whether only each layer's input is saved, and one layer at a time is recomputed.
+    pub gradient_checkpointing: bool,
+}
 
 /// A builder for the peak memory of some work on a model. Each `with_` method adds one part of that work.
 pub struct MemoryEstimate<'a> {
@@ -54,8 +63,7 @@ impl<'a> MemoryEstimate<'a> {
         }
         let num_values: f64 = modules.iter().map(|module| (module.num_singular_values() as f64).powi(2)).sum();
         self.budget.add_resident("singular vectors", num_values * self.bytes_per_weight);
-        let (_, workspace_bytes) = svd_workspace(modules);
-        self.budget.add_phase("decomposing", workspace_bytes);
+        self.budget.add_phase("decomposing", svd_workspace_bytes(modules));
         self
     }
 
@@ -119,17 +127,7 @@ impl<'a> MemoryEstimate<'a> {
     }
 
     /// Adds a phase with a forward and a backward pass over `num_tokens` tokens, in which `modules` are trained.
-    ///
-    /// `saves_inputs` is true for LoRA and for dense tuning, whose gradients need each trained matrix's input. SVF saves
-    /// that input's coordinates in the singular vectors instead. `gradient_checkpointing` saves only each layer's input,
-    /// and recomputes one layer at a time.
-    pub fn with_training(
-        mut self,
-        num_tokens: f64,
-        modules: &[TargetModule],
-        saves_inputs: bool,
-        gradient_checkpointing: bool,
-    ) -> Self {
+    pub fn with_training(mut self, num_tokens: f64, modules: &[TargetModule], saved: SavedActivations) -> Self {
         let ModelConfig { hidden_size, heads, qk_norm, .. } = self.model;
         let intermediate_size = self.model.active_intermediate_size();
         // The layers before the first trained one save nothing.
@@ -139,7 +137,7 @@ impl<'a> MemoryEstimate<'a> {
         // These count the f32 values that are saved for one token in one layer.
         let qkv_size = (heads.num_heads + 2 * heads.num_kv_heads) * heads.head_dim;
         let saved_by_attention = if qk_norm.is_some() { 2 * qkv_size } else { qkv_size };
-        let saved_by_adapter = if saves_inputs {
+        let saved_by_adapter = if saved.saves_inputs {
             (2 * hidden_size + heads.num_heads * heads.head_dim + intermediate_size) as f64
         } else {
             let num_coordinates: f64 = modules.iter().map(|module| module.num_singular_values() as f64).sum();
@@ -147,7 +145,7 @@ impl<'a> MemoryEstimate<'a> {
         };
         let saved_per_layer = (2 * hidden_size + saved_by_attention + 2 * intermediate_size) as f64 + saved_by_adapter;
 
-        let saved_per_token = if gradient_checkpointing {
+        let saved_per_token = if saved.gradient_checkpointing {
             *hidden_size as f64 * num_layers + saved_per_layer
         } else {
             saved_per_layer * num_layers

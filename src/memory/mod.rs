@@ -5,4 +5,4 @@
 mod budget;
 mod estimate;
 
-pub use estimate::MemoryEstimate;
+pub use estimate::{MemoryEstimate, SavedActivations};

@@ -29,15 +29,20 @@ struct PackedSequence<'a> {
     block_table: BlockTable,
 }
 
+/// A batch of whole sequences, and where their tokens lie in it.
+pub struct PackedBatch {
+    pub batch: Batch,
+    /// For each sequence that was taken, the row of each of its tokens.
+    pub rows: Vec<Vec<u32>>,
+}
+
 impl Batch {
     /// Packs as many of `sequences` as fit in `max_rows`, but at least one, into a batch that needs no KV cache.
     /// Every common prefix is computed once.
-    ///
-    /// Also returns, for each sequence that was taken, the row of each of its tokens.
     pub fn with_shared_prefixes<'a>(
         sequences: impl IntoIterator<Item = &'a [u32]>,
         max_rows: usize,
-    ) -> (Self, Vec<Vec<u32>>) {
+    ) -> PackedBatch {
         Self::with_shared_prefixes_per_adapter(sequences.into_iter().map(|tokens| (0, tokens)), max_rows)
     }
 
@@ -49,12 +54,12 @@ impl Batch {
         sequences: impl IntoIterator<Item = &'a [u32]>,
         max_rows: usize,
         aux_loss_coef: f32,
-    ) -> (Self, Vec<Vec<u32>>) {
+    ) -> PackedBatch {
         // Sequences under different adapters share nothing, so each has an id of its own while it is packed.
-        let (mut batch, rows) = Self::with_shared_prefixes_per_adapter((0..).zip(sequences), max_rows);
+        let PackedBatch { mut batch, rows } = Self::with_shared_prefixes_per_adapter((0..).zip(sequences), max_rows);
         batch.adapter_ids.fill(0);
         batch.aux_loss_coef = aux_loss_coef;
-        (batch, rows)
+        PackedBatch { batch, rows }
     }
 
     /// Packs like [`Self::with_shared_prefixes`], given pairs of an adapter id and a sequence. Only sequences under the
@@ -62,7 +67,7 @@ impl Batch {
     pub fn with_shared_prefixes_per_adapter<'a>(
         sequences: impl IntoIterator<Item = (u32, &'a [u32])>,
         max_rows: usize,
-    ) -> (Self, Vec<Vec<u32>>) {
+    ) -> PackedBatch {
         let mut batch = Self::default();
         let mut allocator = PageAllocator::default();
         let mut packed: Vec<PackedSequence> = Vec::new();
@@ -87,7 +92,7 @@ impl Batch {
             rows.push((0..tokens.len()).filter_map(|position| batch.row_of(&block_table, position)).collect());
             packed.push(PackedSequence { tokens, block_table });
         }
-        (batch, rows)
+        PackedBatch { batch, rows }
     }
 
     /// Returns the number of rows.
@@ -153,7 +158,7 @@ mod tests {
     #[test]
     fn a_shared_prefix_is_computed_once() {
         let sequences: [&[u32]; 4] = [&[1, 2, 3, 4], &[1, 2, 5], &[1, 2, 5], &[6, 2]];
-        let (batch, rows) = Batch::with_shared_prefixes(sequences, 100);
+        let PackedBatch { batch, rows } = Batch::with_shared_prefixes(sequences, 100);
         assert_eq!(batch.tokens, [1, 2, 3, 4, 5, 6, 2]);
         assert_eq!(batch.layout.positions, [0, 1, 2, 3, 2, 0, 1]);
         assert_eq!(rows, [vec![0, 1, 2, 3], vec![0, 1, 4], vec![0, 1, 4], vec![5, 6]]);
@@ -163,7 +168,7 @@ mod tests {
     fn a_batch_keeps_to_max_rows_but_takes_at_least_one_sequence() {
         let sequences: [&[u32]; 3] = [&[1, 2, 3], &[1, 2, 4], &[5, 6]];
         let num_taken = |max_rows| {
-            let (_, rows) = Batch::with_shared_prefixes(sequences, max_rows);
+            let rows = Batch::with_shared_prefixes(sequences, max_rows).rows;
             rows.len()
         };
         assert_eq!(num_taken(4), 2);

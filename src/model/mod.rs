@@ -37,4 +37,3 @@ pub use config::ModelConfig;
 pub use decoder::Decoder;
 pub use gradient_checkpointing::TrainForward;
 pub use kv_cache::{BlockTable, KvCache, PageAllocator};
-pub use router::ExpertChoice;

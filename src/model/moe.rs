@@ -10,7 +10,7 @@ use super::expert_parallel::LocalExperts;
 use super::linear::{Linear, RowAdapters};
 use super::mlp::GatedMlp;
 use super::router::RouterConfig;
-use crate::backend::{ExpertDispatch, MaybeAutodiff, TransformerOps, to_host};
+use crate::backend::{ExpertChoice, ExpertDispatch, MaybeAutodiff, TransformerOps, to_host};
 
 /// A router that sends each token to a few of many experts, and perhaps a shared expert that every token goes through.
 pub(super) struct SparseMoe<B: TransformerOps> {
@@ -61,7 +61,8 @@ impl<B: TransformerOps> SparseMoe<B> {
 
         // Under expert parallelism all rows go as one group, which the all-to-all sorts by expert.
         let group_of = |expert: u32| if ctx.expert_parallel.is_some() { 0 } else { expert };
-        let groups: Vec<_> = routing.choices.iter().map(|choice| (group_of(choice.expert), choice.weight)).collect();
+        let groups: Vec<_> =
+            routing.choices.iter().map(|choice| ExpertChoice { expert: group_of(choice.expert), ..*choice }).collect();
         let dispatch = ExpertDispatch::new(&groups, self.router.top_k, self.router.num_experts);
 
         let expert_ids: Vec<u32> = routing.choices.iter().map(|choice| choice.expert).collect();
@@ -81,6 +82,6 @@ impl<B: TransformerOps> SparseMoe<B> {
             }
             grad_logits
         };
-        dispatch.apply::<B, T>([x, router_logits], run_group, router_backward)
+        dispatch.apply::<B, T>(x, router_logits, run_group, router_backward)
     }
 }

@@ -5,6 +5,8 @@
 use std::ops::Range;
 use std::sync::{Mutex, PoisonError};
 
+use crate::backend::ExpertChoice;
+
 /// How a sparse layer chooses experts and weights them.
 #[derive(Debug, Clone, Copy)]
 pub struct RouterConfig {
@@ -19,14 +21,6 @@ pub struct RouterConfig {
     pub n_group: usize,
     /// A token may go only to experts of this many groups: those with the largest logits.
     pub topk_group: usize,
-}
-
-/// An expert that a token goes to.
-#[derive(Debug, Clone, Copy)]
-pub struct ExpertChoice {
-    pub expert: u32,
-    /// Multiplies the expert's output.
-    pub weight: f32,
 }
 
 /// Where a router sends the rows of a batch.

@@ -8,7 +8,7 @@ use burn::tensor::backend::Backend;
 
 use super::column::ColumnModel;
 use super::network::{Architecture, InitializedNetwork, NetworkDefinition};
-use super::spec::{CustomNetworkSpec, NetworkSpec, model_file};
+use super::spec::{CustomNetworkSpec, NetworkSpec, StoredNetwork, model_file};
 use crate::optim::NamedTensors;
 use crate::util::error::Result;
 
@@ -42,7 +42,7 @@ impl<B: Backend> ModelFactory<B> {
         device: B::Device,
     ) -> Result<(Self, NamedTensors<B>)> {
         let path = model_file(path);
-        let (stored, trained) = NetworkSpec::load(&path)?;
+        let StoredNetwork { spec: stored, parameters: trained } = NetworkSpec::load(&path)?;
         stored.check_network_name(definition.custom_name(), &path)?;
         // The initial parameters are not used, so any seed will do.
         let (factory, _) = Self::init(stored.clone(), definition, 0, device)?;

@@ -56,6 +56,13 @@ pub fn model_file(path: &Path) -> PathBuf {
     if path.is_dir() { path.join(MODEL_FILE) } else { path.to_owned() }
 }
 
+/// The content of a model file.
+pub struct StoredNetwork {
+    pub spec: NetworkSpec,
+    /// The flat parameters, in the order of [`NetworkSpec::parameter_specs`].
+    pub parameters: Vec<f32>,
+}
+
 impl NetworkSpec {
     /// Describes the built-in network, with the grid and the normalisation of the training data `record`.
     pub fn new(settings: &ModelSettings, record: &Record) -> Self {
@@ -200,8 +207,8 @@ impl NetworkSpec {
         tensor_file::write(path, FORMAT_VERSION, self, &tensors)
     }
 
-    /// Reads a model file, or the one in a folder. Returns the spec and the flat parameters.
-    pub fn load(path: &Path) -> Result<(Self, Vec<f32>)> {
+    /// Reads a model file, or the one in a folder.
+    pub fn load(path: &Path) -> Result<StoredNetwork> {
         let path = model_file(path);
         let mut stored = tensor_file::read::<Self>(&path, FORMAT_VERSION, LOAD_HELP)?;
         let spec = stored.header.clone();
@@ -212,7 +219,7 @@ impl NetworkSpec {
         for tensor in spec.parameter_specs() {
             parameters.extend(stored.take(&tensor.name, tensor.num_elements())?);
         }
-        Ok((spec, parameters))
+        Ok(StoredNetwork { spec, parameters })
     }
 
     fn is_consistent(&self) -> bool {

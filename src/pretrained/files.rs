@@ -18,7 +18,7 @@ use crate::model::{Decoder, ModelConfig};
 use crate::util::error::{Error, Result};
 use crate::util::files::{REDOWNLOAD_HELP, parent_dir, read_json};
 use crate::util::monitor::Monitor;
-use crate::util::text::{decode, read_decompressed};
+use crate::util::text::{DecodedText, decode, read_decompressed};
 
 /// A model's config and tokenizer, which are small, and the way to its weights.
 pub struct ModelFiles {
@@ -111,7 +111,7 @@ impl ModelFiles {
                 return Err(config.error("model.template", format!("there is no file {}", path.display()), help));
             }
             Some(path) => {
-                let (source, warning) = decode(path, read_decompressed(path)?)?;
+                let DecodedText { text: source, warning } = decode(path, read_decompressed(path)?)?;
                 if let Some(warning) = warning {
                     monitor.warning(&warning);
                 }

@@ -5,8 +5,8 @@ use std::sync::OnceLock;
 
 use crate::adapter::value_heads::{StoredValueHeads, ValueHeads};
 use crate::adapter::{
-    ActiveAdapters, Adapter, AdapterImpl, AdapterKind, BaseModel, CustomAdapter, Full, Mix, MixWeighting, PromptFormat,
-    SvdCache, Svf, TargetModule, TrainableAdapter,
+    ActiveAdapters, Adapter, AdapterImpl, AdapterKind, BaseModel, CustomAdapter, Full, Mix, MixWeighting, NamedAdapter,
+    PromptFormat, SvdCache, Svf, TargetModule, TrainableAdapter,
 };
 use crate::backend::{TransformerOps, WeightDtype};
 use crate::data::Tokenizer;
@@ -140,15 +140,15 @@ impl<B: TransformerOps> Pretrained<B> {
     /// Returns the mix of named SVF adapters, on every matrix that any of them adapts.
     pub fn mix(
         &self,
-        components: &[(String, Adapter)],
+        components: &[NamedAdapter],
         weighting: MixWeighting,
         monitor: &dyn Monitor,
     ) -> Result<TrainableAdapter<B>> {
         const HELP: &str = "mix only experts of kind svf";
-        let adapters: Vec<&Adapter> = components.iter().map(|(_, adapter)| adapter).collect();
+        let adapters: Vec<&Adapter> = components.iter().map(|named| &named.adapter).collect();
         let modules = Adapter::svf_targets(&adapters, self.decoder.config.target_modules());
         let mut logits = Vec::new();
-        for (name, adapter) in components {
+        for NamedAdapter { name, adapter } in components {
             if adapter.value_heads.is_some() {
                 monitor.warning(&format!("the value heads of {name} are no part of the mix"));
             }

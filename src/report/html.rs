@@ -11,6 +11,15 @@ const MAX_EXCERPT_CHARS: usize = 700;
 #[derive(Debug, Clone, Default)]
 pub struct Html(String);
 
+/// The colour of a table's cell.
+#[derive(Debug, Clone, Copy)]
+pub enum Tint {
+    /// Blue.
+    Good,
+    /// Orange.
+    Bad,
+}
+
 impl Html {
     /// Escapes `text`.
     pub fn text(text: impl Display) -> Self {
@@ -42,10 +51,12 @@ impl Html {
         Self(format!("<{tag}>{self}</{name}>"))
     }
 
-    /// Puts this fragment into a table's cell, which is blue if it `is_good` and else orange. The `intensity` of the
-    /// colour is from 0 to 1.
-    pub fn tinted_cell(self, intensity: f64, is_good: bool) -> Self {
-        let rgb = if is_good { "0,114,178" } else { "213,94,0" };
+    /// Puts this fragment into a table's cell, which has the colour of `tint`. Its `intensity` is from 0 to 1.
+    pub fn tinted_cell(self, intensity: f64, tint: Tint) -> Self {
+        let rgb = match tint {
+            Tint::Good => "0,114,178",
+            Tint::Bad => "213,94,0",
+        };
         let alpha = 0.6 * intensity.sqrt();
         Self(format!(r#"<td style="background:rgba({rgb},{alpha:.2})">{self}</td>"#))
     }
@@ -72,9 +83,9 @@ pub fn paragraph(text: impl Display) -> Html {
     Html::text(text).wrap_in("p")
 }
 
-/// Returns the body of a section that shows only `text`, with its spacing kept.
-pub fn preformatted(text: &str) -> [Html; 1] {
-    [Html::text(text).wrap_in("pre")]
+/// Returns a block that shows `text`, with its spacing kept.
+pub fn preformatted(text: &str) -> Html {
+    Html::text(text).wrap_in("pre")
 }
 
 /// Returns a table that scrolls sideways if it is too wide. `tag` is `table`, with any class. Each of `rows` is a row's

@@ -5,5 +5,5 @@ mod page;
 pub mod plot;
 pub mod tensorboard;
 
-pub use html::{Html, format_number, number_row, paragraph, preformatted, table};
+pub use html::{Html, Tint, format_number, number_row, paragraph, preformatted, table};
 pub use page::{REPORT_FILE, Section, page};

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::path::Path;
 
 use super::scores::ExpertScores;
-use crate::model::ExpertChoice;
+use crate::backend::ExpertChoice;
 use crate::util::error::{Error, Result};
 use crate::util::files::{list_dir, read_text};
 

@@ -5,8 +5,8 @@ use std::collections::BTreeMap;
 use serde::{Deserialize, Serialize};
 
 use crate::adapter::esft::ExpertSelection;
+use crate::backend::ExpertChoice;
 use crate::config::ExpertScore;
-use crate::model::ExpertChoice;
 
 pub(super) const FORMAT_VERSION: u64 = 1;
 

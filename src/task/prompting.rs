@@ -38,7 +38,12 @@ impl PromptFormat {
     }
 
     /// Returns the labels as tokens that continue plain text, or `None` if there are no labels.
-    pub fn raw_choices(&self, tokenizer: &Tokenizer, eos_token_ids: &[u32], location: &str) -> Result<Option<ChoiceTrie>> {
+    pub fn raw_choices(
+        &self,
+        tokenizer: &Tokenizer,
+        eos_token_ids: &[u32],
+        location: &str,
+    ) -> Result<Option<ChoiceTrie>> {
         self.choice_trie(None, tokenizer, eos_token_ids, location)
     }
 

@@ -7,8 +7,8 @@ use tempfile::TempDir;
 use super::equivalence::{LARGE_LIMITS, TINY_LIMITS};
 use super::*;
 use crate::adapter::{
-    ActiveAdapters, Adapter, AdapterImpl, CustomAdapter, Lora, MixWeighting, ModuleKind, RowAdapterIds, TargetModule,
-    TrainableAdapter,
+    ActiveAdapters, Adapter, AdapterImpl, CustomAdapter, Lora, MixWeighting, ModuleKind, NamedAdapter, RowAdapterIds,
+    TargetModule, TrainableAdapter,
 };
 use crate::backend::tests::{assert_close, noise};
 use crate::backend::{HostMatrix, Param, WeightDtype, from_host, to_host};
@@ -28,7 +28,8 @@ pub fn batchable_adapters<B: TransformerOps>(fixture: &Fixture<B>) -> Vec<Traina
     // The last component leaves the first layer alone.
     let components =
         [("a", &modules[..]), ("b", &modules[..]), ("c", &modules[modules.len() / 2..])].map(|(name, modules)| {
-            (name.to_owned(), Adapter::from_flat(&model.identity, None, modules, &noise(fixture.logits.len(), name)))
+            let adapter = Adapter::from_flat(&model.identity, None, modules, &noise(fixture.logits.len(), name));
+            NamedAdapter { name: name.to_owned(), adapter }
         });
     vec![
         fixture.adapter(AdapterImpl::Svf(model.svf(modules, &()).unwrap())),
@@ -98,7 +99,8 @@ fn compare_populations<B: TransformerOps>(
         let fixture = Fixture::<B>::new(name, precision);
         for adapter in batchable_adapters(&fixture) {
             let candidates = ["x", "y", "z"].map(|name| adapter.upload(&noise(num_parameters(&adapter), name)));
-            let each = candidates.each_ref().map(|candidate| answers(&fixture, &adapter.activate(candidate), 1, LARGE_LIMITS));
+            let each =
+                candidates.each_ref().map(|candidate| answers(&fixture, &adapter.activate(candidate), 1, LARGE_LIMITS));
             assert!(each[0] != each[1] && each[1] != each[2]);
             let mut alone = Answers::default();
             for answers in each {

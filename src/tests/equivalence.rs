@@ -26,7 +26,7 @@ fn generate_naively<B: TransformerOps>(fixture: &Fixture<B>, prompt: &KeyedPromp
     let mut tokens = prompt.tokens.clone();
     let mut rng = stream(0, "test", &[prompt.key]);
     for _ in 0..prompt.max_new_tokens() {
-        let (batch, _) = Batch::with_shared_prefixes([&tokens[..]], usize::MAX);
+        let batch = Batch::with_shared_prefixes([&tokens[..]], usize::MAX).batch;
         let hidden = decoder.forward(&batch, &[tokens.len() as u32 - 1], &active);
         let logits = to_host(decoder.lm_head_weight(None, &active).linear(hidden));
         let token = config.sampling.sample(&logits, &mut rng).unwrap() as u32;

@@ -157,7 +157,7 @@ fn models_and_adapters() {
 
     let open_model_folder = |file: &Path| open_model(file.parent().unwrap());
     let load_adapter_folder = |file: &Path| Adapter::load(file.parent().unwrap()).map(drop);
-    let open_weights = |path: &Path| Weights::open_file(path.to_owned()).map(drop);
+    let open_weights = |path: &Path| Weights::open_file(path).map(drop);
     let read_selection = |path: &Path| ExpertSelection::read(path).map(drop);
     let read_mask = |path: &Path| read_transitions(path, &tokenizer, 301).map(drop);
     let read_logs_folder = |file: &Path| ExpertScores::from_logs(file.parent().unwrap(), 4, 2).map(drop);

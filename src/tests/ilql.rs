@@ -82,7 +82,7 @@ pub fn check_terms<B: TransformerOps>(micro_batch_tokens: usize) {
     let heads = files.value_heads.clone().unwrap().config;
 
     let mut parameters = adapter.base_parameters(&model.svd_cache.base_weights, 0).unwrap();
-    let saved = Weights::open_file(reference("trlx/pytorch_model.bin")).unwrap();
+    let saved = Weights::open_file(&reference("trlx/pytorch_model.bin")).unwrap();
     for ParameterInfo { name, .. } in heads.parameter_infos(UpdateRule::NoDecay) {
         parameters.extend(saved.read(&name, saved.shape(&name)).unwrap().to_f32());
     }

@@ -12,11 +12,11 @@ use crate::config::ReinforceConfig;
 use crate::data::Message;
 use crate::generate::{DecodeConfig, Request, SchedulerConfig, generate_tokens, log_probs};
 use crate::method::StepBatch;
-use crate::model::Batch;
+use crate::model::{PackedBatch, Batch};
 
 pub fn logits<B: TransformerOps>(fixture: &Fixture<B>) -> Vec<f32> {
     let decoder = &fixture.model.decoder;
-    let (batch, rows) = Batch::with_shared_prefixes([&fixture.ids("tokens")[..]], usize::MAX);
+    let PackedBatch { batch, rows } = Batch::with_shared_prefixes([&fixture.ids("tokens")[..]], usize::MAX);
     to_host(B::packed_linear(
         decoder.forward(&batch, &rows[0], &ActiveAdapters::default()),
         &decoder.lm_head_weight(None, &ActiveAdapters::default()).value,

@@ -13,7 +13,7 @@ use super::policy_forward::{MicroBatchForward, TrainedModel};
 use super::step_metrics::{distribution, mean};
 use crate::backend::{TransformerOps, to_host};
 use crate::method::{Policy, Reduction, Sequence, Target};
-use crate::model::Batch;
+use crate::model::{PackedBatch, Batch};
 use crate::util::error::{Error, Result};
 use crate::util::monitor::{Monitor, check_stop};
 

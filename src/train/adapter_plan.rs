@@ -10,12 +10,12 @@ use serde_json::json;
 use crate::adapter::esft::ExpertSelection;
 use crate::adapter::value_heads::ValueHeadsConfig;
 use crate::adapter::{
-    Adapter, AdapterDefinition, AdapterImpl, AdapterKind, CustomAdapter, Full, Lora, MixWeighting, ParamSpec,
-    ShardedAdapter, TargetModule, Targets, TrainableAdapter,
+    Adapter, AdapterDefinition, AdapterImpl, AdapterKind, CustomAdapter, Full, Lora, MixWeighting, NamedAdapter,
+    ParamSpec, ShardedAdapter, TargetModule, Targets, TrainableAdapter,
 };
 use crate::backend::TransformerOps;
 use crate::config::{AdapterConfig, Config, MixConfig, SvfConfig};
-use crate::distributed::{ParallelGroups, ParamPartition};
+use crate::distributed::{ParallelGroups, ParamBlock, ParamPartition};
 use crate::model::ModelConfig;
 use crate::pretrained::Pretrained;
 use crate::util::error::{Result, did_you_mean};
@@ -32,7 +32,7 @@ pub struct AdapterPlan<'a> {
     /// The tensors that full fine-tuning replaces.
     replaced: Vec<ParamSpec>,
     /// The adapters that a mix is made of, by name.
-    components: Vec<(String, Adapter)>,
+    components: Vec<NamedAdapter>,
     /// The adapter that training continues.
     start: Option<&'a Adapter>,
     /// The layers that are adapted. `None` is the whole model.
@@ -48,7 +48,7 @@ pub struct InitializedAdapter<B: TransformerOps> {
 }
 
 /// Loads the adapters that a mix is made of, by name. The run's own folder may lie among them, and is left out.
-pub fn load_mix_components(config: &Config, run_dir: &Path, monitor: &dyn Monitor) -> Result<Vec<(String, Adapter)>> {
+pub fn load_mix_components(config: &Config, run_dir: &Path, monitor: &dyn Monitor) -> Result<Vec<NamedAdapter>> {
     let AdapterConfig::Mix(mix) = config.settings.adapter_config() else { return Ok(Vec::new()) };
     let mut folders = Vec::new();
     for folder in mix.experts {
@@ -72,7 +72,7 @@ impl<'a> AdapterPlan<'a> {
     pub fn new(
         config: &'a Config,
         model_config: &ModelConfig,
-        components: Vec<(String, Adapter)>,
+        components: Vec<NamedAdapter>,
         custom: Option<Arc<dyn AdapterDefinition>>,
     ) -> Result<Self> {
         let adapter_config = config.settings.adapter_config();
@@ -88,7 +88,7 @@ impl<'a> AdapterPlan<'a> {
             }
             AdapterConfig::Mix(mix) => {
                 check_mix_weights(config, mix, &components)?;
-                modules.retain(|module| components.iter().any(|(_, component)| component.adapts(module)));
+                modules.retain(|module| components.iter().any(|component| component.adapter.adapts(module)));
             }
             AdapterConfig::Full | AdapterConfig::Esft(_) => {}
         }
@@ -260,7 +260,7 @@ impl<'a> AdapterPlan<'a> {
     /// Returns a hash of a mix's components, which tells whether they have changed.
     pub fn components_digest(&self) -> String {
         let mut hasher = blake3::Hasher::new();
-        for (name, values) in self.components.iter().flat_map(|(_, component)| &component.tensors) {
+        for (name, values) in self.components.iter().flat_map(|component| &component.adapter.tensors) {
             hasher.update(name.as_bytes()).update(bytemuck::cast_slice(values));
         }
         hasher.finalize().to_hex()[..16].to_owned()
@@ -270,14 +270,17 @@ impl<'a> AdapterPlan<'a> {
     pub fn partition(&self, model_config: &ModelConfig, groups: &ParallelGroups) -> ParamPartition {
         if self.kind().is_dense() {
             let owners = model_config.expert_ranks(groups);
-            let ranges = self.replaced.iter().map(|spec| (spec.num_elements(), owners.get(&spec.name).copied()));
-            return ParamPartition::new(groups, ranges);
+            let blocks = self
+                .replaced
+                .iter()
+                .map(|spec| ParamBlock { len: spec.num_elements(), owner: owners.get(&spec.name).copied() });
+            return ParamPartition::new(groups, blocks);
         }
-        let ranges = self
-            .modules
-            .iter()
-            .map(|module| (self.num_parameters_on(module), model_config.expert_rank(module, groups)));
-        ParamPartition::new(groups, ranges)
+        let blocks = self.modules.iter().map(|module| ParamBlock {
+            len: self.num_parameters_on(module),
+            owner: model_config.expert_rank(module, groups),
+        });
+        ParamPartition::new(groups, blocks)
     }
 
     /// Builds this rank's share of the adapter on the loaded model.
@@ -417,7 +420,7 @@ fn select_targets(config: &Config, modules: Vec<TargetModule>) -> Result<Vec<Tar
     Ok(selected)
 }
 
-fn check_mix_weights(config: &Config, mix: &MixConfig, components: &[(String, Adapter)]) -> Result<()> {
+fn check_mix_weights(config: &Config, mix: &MixConfig, components: &[NamedAdapter]) -> Result<()> {
     match &mix.weights {
         Some(weights) if weights.len() != components.len() => {
             let help = format!("give one for each of {}, in this order", names_of(components));
@@ -427,6 +430,6 @@ fn check_mix_weights(config: &Config, mix: &MixConfig, components: &[(String, Ad
     }
 }
 
-fn names_of(components: &[(String, Adapter)]) -> String {
-    components.iter().map(|(name, _)| name.as_str()).collect::<Vec<_>>().join(", ")
+fn names_of(components: &[NamedAdapter]) -> String {
+    components.iter().map(|component| component.name.as_str()).collect::<Vec<_>>().join(", ")
 }

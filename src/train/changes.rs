@@ -7,7 +7,7 @@ use serde_json::{Map, Value};
 
 use crate::adapter::TargetModule;
 use crate::report::plot::{Axis, Content, Figure, Heatmap, Panel};
-use crate::report::{Html, Section, format_number, paragraph, table};
+use crate::report::{Html, Section, Tint, format_number, paragraph, table};
 use crate::task::{EvalResults, PairedValue};
 
 /// The most rows in each of the tables of changed replies.
@@ -33,7 +33,12 @@ fn table_row(cells: impl IntoIterator<Item = Html>) -> Html {
 /// Returns the confusion matrices of the tuned and the base model, or `None` for a task without labels.
 ///
 /// `base_name` is what the report calls the model that the run started from.
-pub fn confusion_matrix(labels: &[String], base: &EvalResults, tuned: &EvalResults, base_name: &str) -> Option<Section> {
+pub fn confusion_matrix(
+    labels: &[String],
+    base: &EvalResults,
+    tuned: &EvalResults,
+    base_name: &str,
+) -> Option<Section> {
     if labels.is_empty() {
         return None;
     }
@@ -62,8 +67,8 @@ fn confusion_table(labels: &[String], results: &EvalResults) -> Html {
         for label in labels {
             let count = replies.iter().filter(|reply| *reply == label).count();
             let content = if count > 0 { Html::text(count) } else { Html::default() };
-            let is_right = label == target;
-            cells.push(content.tinted_cell(count as f64 / replies.len().max(1) as f64, is_right));
+            let tint = if label == target { Tint::Good } else { Tint::Bad };
+            cells.push(content.tinted_cell(count as f64 / replies.len().max(1) as f64, tint));
         }
         rows.push(cells.into_iter().collect());
     }

@@ -8,7 +8,7 @@ use serde_json::json;
 use super::any_objective::AnyObjective;
 use super::checkpoint::CheckpointHeader;
 use super::lm_identity::LmIdentity;
-use super::run_dir::{ADAPTER_DIR, MODEL_DIR, RunDir};
+use super::run_dir::{ADAPTER_DIR, MODEL_DIR, OUTPUTS_DIR, RunDir};
 use super::start_adapter::StartAdapter;
 use super::step_metrics::StepMetrics;
 use super::summary::{Diagnostics, ReplyCounts, Summary};
@@ -328,6 +328,6 @@ impl<'a, B: TransformerOps> LmTraining<'a, B> {
 
 /// Writes an evaluation's replies to the run's `outputs` folder, and returns its score.
 fn save_outputs(run_dir: &RunDir, results: &EvalResults, split: Split, name: &str) -> Result<Score> {
-    run_dir.write(format!("outputs/{split}-{name}.jsonl"), |path| results.save(path))?;
+    run_dir.write(format!("{OUTPUTS_DIR}/{split}-{name}.jsonl"), |path| results.save(path))?;
     Ok(results.score())
 }

@@ -4,7 +4,7 @@ use super::adapter_plan::AdapterPlan;
 use super::train_data::TrainData;
 use crate::adapter::AdapterKind;
 use crate::config::{Config, MethodConfig, Settings};
-use crate::memory::MemoryEstimate;
+use crate::memory::{MemoryEstimate, SavedActivations};
 use crate::pretrained::ModelFiles;
 
 /// The tokens in a prompt and its reply beyond which the length of the replies is blamed, and not their number.
@@ -66,7 +66,11 @@ pub fn with_training<'a>(
         estimate.with_scoring(micro_batch_tokens as usize)
     } else {
         let saves_inputs = !matches!(adapter.kind, AdapterKind::Svf | AdapterKind::Mix);
-        estimate.with_training(micro_batch_tokens, &plan.modules, saves_inputs, gradient_checkpointing)
+        estimate.with_training(
+            micro_batch_tokens,
+            &plan.modules,
+            SavedActivations { saves_inputs, gradient_checkpointing },
+        )
     };
 
     if !matches!(data, TrainData::Prompts(_)) {

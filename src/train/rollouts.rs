@@ -10,7 +10,7 @@ use crate::config::{Metric, TaskKind};
 use crate::data::Sample;
 use crate::generate::{ChoiceTrie, Completion, FinishReason, Reply};
 use crate::method::{Rollout, Sequence, SharedForwardPosition};
-use crate::model::Batch;
+use crate::model::{PackedBatch, Batch};
 use crate::pretrained::Pretrained;
 use crate::task::{GradedReply, PromptSet, RolloutRequest, scores_with_failures};
 use crate::util::error::{Result, excerpt};
@@ -126,7 +126,7 @@ impl<'a, B: TransformerOps> RolloutSampler<'a, B> {
         // The longer sequences go first, so that each prompt and its label are one segment of the batch.
         let all_inputs = extra.iter().map(Sequence::input_tokens).chain(inputs.iter().map(Vec::as_slice));
         let max_tokens = self.prompt_set.task.config.settings.train.micro_batch_tokens;
-        let (batch, token_rows) = Batch::with_shared_prefixes(all_inputs, max_tokens);
+        let PackedBatch { batch, rows: token_rows } = Batch::with_shared_prefixes(all_inputs, max_tokens);
         if token_rows.len() < extra.len() + requests.len() {
             return None;
         }

@@ -28,7 +28,7 @@ pub const MODEL_DIR: &str = "model";
 /// A copy of the adapter that the run continues.
 pub const START_ADAPTER_DIR: &str = "start";
 /// The replies of the evaluations.
-const OUTPUTS_DIR: &str = "outputs";
+pub const OUTPUTS_DIR: &str = "outputs";
 const TENSORBOARD_FILE: &str = "events.out.tfevents.temper";
 const LOCK_FILE: &str = ".lock";
 /// How the names of files and folders begin while they are being written.
@@ -222,7 +222,7 @@ impl RunDir {
         self.write(REPORT_FILE, |path| {
             let mut sections = overview::sections(summary, &self.read_metrics()?);
             sections.extend(task_sections());
-            sections.push(Section::new("Config", report::preformatted(&read_text(&self.file(RUN_CONFIG))?)));
+            sections.push(Section::new("Config", [report::preformatted(&read_text(&self.file(RUN_CONFIG))?)]));
             write_atomically(path, report::page(title, &sections).as_bytes())
         })?;
         self.write(RUN_SUMMARY, |path| summary.save(path))

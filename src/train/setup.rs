@@ -67,7 +67,7 @@ pub fn train<B: TransformerOps>(
     // A resumed run takes its parameters from the checkpoint.
     let initial_adapter = if saved.is_none() { start_adapter.as_ref().map(|start| &start.adapter) } else { None };
     let mix_components = load_mix_components(config, out, monitor)?;
-    let mut seen = Task::rows_seen_by(mix_components.iter().map(|(_, component)| component))?;
+    let mut seen = Task::rows_seen_by(mix_components.iter().map(|component| &component.adapter))?;
     if let Some(start_adapter) = &start_adapter {
         seen.extend(start_adapter.seen.clone());
     }

@@ -27,7 +27,7 @@ fn read_tensors(folder: &Path) -> Result<BTreeMap<String, Vec<f32>>> {
         if !file.ends_with(".safetensors") || file == value_heads::TENSORS_FILE {
             continue;
         }
-        let weights = Weights::open_file(folder.join(file))?;
+        let weights = Weights::open_file(&folder.join(file))?;
         for name in weights.names() {
             let shape = weights.shape(name);
             if shape.is_empty() || shape.contains(&0) {

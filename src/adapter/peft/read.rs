@@ -71,7 +71,7 @@ fn open_tensors(folder: &Path) -> Result<Weights> {
     for name in [TENSORS_FILE, PYTORCH_TENSORS_FILE] {
         let path = folder.join(name);
         if path.exists() {
-            return Weights::open_file(path);
+            return Weights::open_file(&path);
         }
     }
     Err(Error::input(folder.join(TENSORS_FILE).display(), "the file is missing", SAVE_AGAIN_HELP))

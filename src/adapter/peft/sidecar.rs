@@ -35,7 +35,7 @@ fn read_value_heads(folder: &Path) -> Result<Option<StoredValueHeads>> {
     }
     let trlx_path = folder.join("pytorch_model.bin");
     if trlx_path.exists() {
-        return StoredValueHeads::take_from(&mut Weights::open_file(trlx_path)?, IlqlDecoding::default());
+        return StoredValueHeads::take_from(&mut Weights::open_file(&trlx_path)?, IlqlDecoding::default());
     }
     Ok(None)
 }

@@ -9,7 +9,7 @@ use std::sync::Arc;
 use super::{IlqlDecoding, PREFIX, ValueHeads, ValueHeadsConfig};
 use crate::adapter::ParamSpec;
 use crate::backend::{HostData, TransformerOps, WeightDtype};
-use crate::checkpoint::{LazyTensor, SafetensorsWriter, Weights};
+use crate::checkpoint::{LazyTensor, PYTORCH_METADATA, SafetensorsWriter, Weights};
 use crate::distributed::ProcessGroup;
 use crate::util::error::{RangeCheck, Result, check_ranges};
 use crate::util::files::{read_versioned, write_versioned};
@@ -75,7 +75,7 @@ impl StoredValueHeads {
 
     /// Opens the heads of an export, whose [`TENSORS_FILE`] is at `path`.
     pub fn open(config: ValueHeadsConfig, path: PathBuf) -> Result<Self> {
-        Self::new(config, Weights::open_file(path)?)
+        Self::new(config, Weights::open_file(&path)?)
     }
 
     /// Keeps the stored part of the flat `parameters` of training, which are the V head, the Q heads and their targets.
@@ -143,7 +143,7 @@ impl StoredValueHeads {
         let params = self.config.saved_tensors();
         let dtype = self.weights.lossless_dtype();
         let shapes = params.iter().map(|param| (param.name.as_str(), param.shape.clone()));
-        let mut writer = SafetensorsWriter::new(&folder.join(TENSORS_FILE), ("format", "pt"), dtype, shapes)?;
+        let mut writer = SafetensorsWriter::new(&folder.join(TENSORS_FILE), PYTORCH_METADATA, dtype, shapes)?;
         for param in &params {
             writer.write(self.weights.read(&param.name, &param.shape)?.cast(dtype).values.bytes())?;
         }

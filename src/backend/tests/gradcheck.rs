@@ -11,8 +11,8 @@ use burn_ndarray::NdArray;
 use super::helpers::{noise, shared_prefix_layout};
 use crate::backend::lm_head::{CHUNK_ROWS, ChunkedLmHead, KlDirection, Reference};
 use crate::backend::{
-    Activation, ExpertDispatch, GradAccumulator, HeadConfig, HostMatrix, MaybeAutodiff, Param, Qkv, TransformerOps,
-    WeightDtype, from_host, ops, to_host,
+    Activation, ExpertChoice, ExpertDispatch, GradAccumulator, HeadConfig, HostMatrix, MaybeAutodiff, Param, Qkv,
+    TransformerOps, WeightDtype, from_host, ops, to_host,
 };
 
 /// A matrix whose gradient is recorded.
@@ -177,9 +177,13 @@ fn check_moe_dispatch<B: TransformerOps>() {
     const CHOSEN_EXPERTS: [u32; 4 * TOP_K] = [0, 1, 3, 0, 1, 3, 3, 1];
     // The router's scores are the routing weights themselves, so its backward rule is the identity.
     gradcheck::<B, 2>("MoE dispatch", [[4, 9], [4, TOP_K]], |[x, weights]| {
-        let choices: Vec<(u32, f32)> = CHOSEN_EXPERTS.into_iter().zip(to_host(weights.clone())).collect();
+        let choices: Vec<ExpertChoice> = CHOSEN_EXPERTS
+            .into_iter()
+            .zip(to_host(weights.clone()))
+            .map(|(expert, weight)| ExpertChoice { expert, weight })
+            .collect();
         let run_expert = |expert, _: &[u32], x: Tracked<B>| ops::swiglu::<B, _>(x.clone() * (expert as f32 + 1.0), x);
-        ExpertDispatch::new(&choices, TOP_K, NUM_EXPERTS).apply::<B, _>([x, weights], run_expert, <[f32]>::to_vec)
+        ExpertDispatch::new(&choices, TOP_K, NUM_EXPERTS).apply::<B, _>(x, weights, run_expert, <[f32]>::to_vec)
     });
 }
 

@@ -2,6 +2,8 @@
 
 use std::ops::Range;
 
+use crate::backend::SourceRange;
+
 /// How a weight of shape `[out_features, in_features]`, or a bias of shape `[out_features]`, is split.
 #[derive(Clone, Copy)]
 pub enum Partition {
@@ -41,13 +43,14 @@ impl Partition {
         Some(shard_shape)
     }
 
-    /// Returns the merged tensor as ranges of the flattened shards, each with its rank, for `HostData::concat_ranges`.
-    pub fn merge_ranges(self, shard_shape: &[usize], tp_size: usize) -> Vec<(usize, Range<usize>)> {
+    /// Returns the merged tensor as ranges of the flattened shards, whose sources are the ranks.
+    pub fn merge_ranges(self, shard_shape: &[usize], tp_size: usize) -> Vec<SourceRange> {
         let num_rows = shard_shape[0];
         let num_columns = shard_shape.get(1).copied().unwrap_or(1);
         let mut ranges = Vec::new();
-        let mut push_rows =
-            |rank, rows: Range<usize>| ranges.push((rank, rows.start * num_columns..rows.end * num_columns));
+        let mut push_rows = |rank, rows: Range<usize>| {
+            ranges.push(SourceRange { source: rank, range: rows.start * num_columns..rows.end * num_columns })
+        };
         match self {
             Self::Replicated => push_rows(0, 0..num_rows),
             Self::Rows => {

@@ -14,7 +14,7 @@ use crate::util::error::{Error, Result};
 
 const HELP: &str = "give a whole file of named tensors that `torch.save` wrote; if a copy broke off, copy it again";
 
-/// The limit on all values that [`read`] returns. No SVF adapter comes near it, whereas a small file can have any
+/// The limit on all values that [`read_flat_f32`] returns. No SVF adapter comes near it, whereas a small file can have any
 /// number of tensors that are views of one storage.
 const MAX_TOTAL_NUMEL: usize = 1 << 26;
 
@@ -108,7 +108,7 @@ mod tests {
         ]);
         for name in FIXTURES {
             let path = fixture_path(name);
-            assert_eq!(read(&path).unwrap(), expected, "{name}");
+            assert_eq!(read_flat_f32(&path).unwrap(), expected, "{name}");
             assert_eq!(TorchFile::open(&path).unwrap().global_step, Some(70_000));
         }
     }
@@ -125,7 +125,7 @@ mod tests {
                 let with_byte = |byte: u8| [&original[..offset], &[byte], &original[offset + 1..]].concat();
                 for damaged in [truncated, with_byte(0), with_byte(0xff), with_byte(original[offset] ^ 1)] {
                     std::fs::write(&path, damaged).unwrap();
-                    num_refused += usize::from(read(&path).is_err());
+                    num_refused += usize::from(read_flat_f32(&path).is_err());
                 }
             }
         }

@@ -5,9 +5,9 @@ use std::path::{Path, PathBuf};
 use clap::Args;
 
 use super::configs::describe_config;
+use super::description::Description;
 #[cfg(feature = "physics")]
 use super::physics::{describe_physics_config, describe_physics_network};
-use super::description::Description;
 use super::stored::{describe_adapter, describe_model, describe_run};
 use crate::adapter::{esft, peft};
 use crate::checkpoint::is_nemo_file;
@@ -42,8 +42,8 @@ pub fn run(arguments: &InspectArgs, terminal: &Terminal) -> Result<String> {
 fn describe(arguments: &InspectArgs, terminal: &Terminal) -> Result<Description> {
     let path = &arguments.path;
     if path.extension().is_some_and(|extension| extension.eq_ignore_ascii_case("toml")) {
-#[cfg(feature = "physics")]
-if holds_physics_config(path)? {
+        #[cfg(feature = "physics")]
+        if holds_physics_config(path)? {
             return describe_physics_config(path, &arguments.set, terminal);
         }
         return describe_config(path, &arguments.set, arguments.examples, terminal);
@@ -56,8 +56,8 @@ if holds_physics_config(path)? {
         return Err(Error::input(path.display(), "this file is not a .toml config", help));
     }
 
-#[cfg(feature = "physics")]
-if path.join(spec::MODEL_FILE).exists() {
+    #[cfg(feature = "physics")]
+    if path.join(spec::MODEL_FILE).exists() {
         return describe_physics_network(path);
     }
     if path.join(CHECKPOINT_FILE).exists() {

@@ -9,7 +9,7 @@ use super::description::Description;
 use crate::cli::terminal::Terminal;
 use crate::cli::text::format_summary;
 use crate::physics::data::Splits;
-use crate::physics::spec::NetworkSpec;
+use crate::physics::spec::{NetworkSpec, StoredNetwork};
 use crate::train::Summary;
 use crate::util::error::Result;
 
@@ -18,7 +18,8 @@ pub fn describe_physics_config(path: &Path, overrides: &[String], terminal: &Ter
     let settings = crate::cli::physics::load(path, overrides)?.settings;
     let data = &settings.data;
     let splits = Splits::load(data, terminal)?;
-    let num_windows = |split| splits.get(split).map_or(0, |record| record.windows(data.rollout_steps(), data.stride).len());
+    let num_windows =
+        |split| splits.get(split).map_or(0, |record| record.windows(data.rollout_steps(), data.stride).len());
     Ok(Description::new(json!({
         "type": "physics config",
         "data": splits.describe(),
@@ -29,7 +30,7 @@ pub fn describe_physics_config(path: &Path, overrides: &[String], terminal: &Ter
 
 /// Describes a run of column physics, or its export.
 pub fn describe_physics_network(folder: &Path) -> Result<Description> {
-    let (spec, parameters) = NetworkSpec::load(folder)?;
+    let StoredNetwork { spec, parameters } = NetworkSpec::load(folder)?;
     let summary = Summary::read(folder)?;
     let description = Description::new(json!({
         "type": "physics",
@@ -45,4 +46,3 @@ pub fn describe_physics_network(folder: &Path) -> Result<Description> {
         None => description,
     })
 }
-

@@ -7,7 +7,7 @@ use super::row::Row;
 use super::{csv_header, delimited, json, parquet, plain_text};
 use crate::util::error::{Error, Result, did_you_mean};
 use crate::util::monitor::Monitor;
-use crate::util::text::{decode, read_decompressed};
+use crate::util::text::{DecodedText, decode, read_decompressed};
 use crate::util::{available, limits};
 
 const PARQUET_MAGIC: &[u8] = b"PAR1";
@@ -86,7 +86,7 @@ fn read_text_rows(
 ) -> Result<Vec<Row>> {
     // Decoding the text and trimming the fields of a CSV file each copy it, before its rows can be counted.
     available::check(path.display(), "reading its text", 3.0 * bytes.len() as f64, FEWER_ROWS_HELP)?;
-    let (text, encoding_warning) = decode(path, bytes)?;
+    let DecodedText { text, warning: encoding_warning } = decode(path, bytes)?;
     if let Some(warning) = encoding_warning {
         monitor.warning(&warning);
     }

@@ -68,7 +68,11 @@ impl Settings {
             RangeCheck::new("train.epochs", train.epochs.is_none_or(is_positive), "above 0 and at most a million"),
             RangeCheck::new("train.batch_size", train.batch_size > 0, "at least 1"),
             RangeCheck::new("train.learning_rate", is_positive(train.learning_rate), "above 0"),
-            RangeCheck::new("train.max_grad_norm", is_non_negative(train.max_grad_norm), "above 0, or 0 for no clipping"),
+            RangeCheck::new(
+                "train.max_grad_norm",
+                is_non_negative(train.max_grad_norm),
+                "above 0, or 0 for no clipping",
+            ),
             RangeCheck::new("train.l2", is_non_negative(train.l2), "0 or more"),
             RangeCheck::new("train.noise", is_non_negative(train.noise), "0 or more"),
             RangeCheck::new("train.patience", train.patience != Some(0), "at least 1"),

@@ -6,7 +6,7 @@ use std::path::Path;
 use serde::Serialize;
 
 use crate::physics::data::SeenSteps;
-use crate::physics::spec::{FORMAT_VERSION, MODEL_FILE, NetworkSpec, model_file};
+use crate::physics::spec::{FORMAT_VERSION, MODEL_FILE, NetworkSpec, StoredNetwork, model_file};
 use crate::util::error::Result;
 use crate::util::files::{check_output_dir_is_empty, write_atomically, write_json};
 
@@ -22,7 +22,7 @@ struct Description<'a> {
 
 /// Writes the model file, its description and the declarations for both languages to `out`, and returns the spec.
 pub fn export(model_path: &Path, out: &Path) -> Result<NetworkSpec> {
-    let (mut spec, parameters) = NetworkSpec::load(model_path)?;
+    let StoredNetwork { mut spec, parameters } = NetworkSpec::load(model_path)?;
     // The library for hosts has only the built-in network.
     spec.check_network_name(None, &model_file(model_path))?;
     check_output_dir_is_empty(out)?;

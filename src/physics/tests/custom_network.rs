@@ -18,7 +18,7 @@ use crate::physics::data::stack_states;
 use crate::physics::factory::ModelFactory;
 use crate::physics::loss::RolloutLoss;
 use crate::physics::network::mlp::MlpDefinition;
-use crate::physics::spec::NetworkSpec;
+use crate::physics::spec::{NetworkSpec, StoredNetwork};
 use crate::physics::training::GradientSum;
 use crate::physics::{ColumnNetwork, Columns, Config, CustomNetwork, Model, NetworkConfig, Trainer, evaluate, host};
 use crate::tests::assert_close_in_scale;
@@ -190,7 +190,7 @@ fn a_loaded_model_has_the_stored_parameters_whatever_the_seed_was() {
     let columns = Columns::new(&[300.0, 305.0, 310.0, 320.0, 340.0], &[0.01; 5], &[10.0], &[100.0], &[400.0]);
     let found = Model::load_with_network(&run, &network).unwrap().tendencies(columns, 1.0).unwrap();
 
-    let (spec, trained) = NetworkSpec::load(&run).unwrap();
+    let StoredNetwork { spec, parameters: trained } = NetworkSpec::load(&run).unwrap();
     let (factory, initial) = ModelFactory::init(spec, network.definition.as_ref(), 7, Default::default()).unwrap();
     let frozen_gain = |flat: &[f32]| to_host(factory.upload(flat).get("output_gain"));
     assert_eq!(frozen_gain(&trained), frozen_gain(&initial));

@@ -9,15 +9,23 @@ use crate::util::error::{Error, Result};
 const BYTE_ORDER_MARK: char = '\u{feff}';
 const SAVE_AS_UTF8: &str = "save the file as UTF-8";
 
-/// Decodes the content of the file at `path`. Returns the text, and a warning if its encoding was a guess.
+/// The content of a file as text.
+#[derive(Debug, PartialEq)]
+pub struct DecodedText {
+    pub text: String,
+    /// A warning for the user, if the encoding was a guess.
+    pub warning: Option<String>,
+}
+
+/// Decodes the content of the file at `path`.
 ///
 /// A byte order mark is removed, and lines that end in CR alone get LF in its place.
-pub fn decode(path: &Path, bytes: Vec<u8>) -> Result<(String, Option<String>)> {
+pub fn decode(path: &Path, bytes: Vec<u8>) -> Result<DecodedText> {
     if let Some(encoding) = detect_utf16(&bytes) {
-        return Ok((tidy(decode_utf16(path, &bytes, encoding)?), None));
+        return Ok(DecodedText { text: tidy(decode_utf16(path, &bytes, encoding)?), warning: None });
     }
     let not_utf8 = match String::from_utf8(bytes) {
-        Ok(text) => return Ok((tidy(text), None)),
+        Ok(text) => return Ok(DecodedText { text: tidy(text), warning: None }),
         Err(error) => error,
     };
 
@@ -31,7 +39,7 @@ pub fn decode(path: &Path, bytes: Vec<u8>) -> Result<(String, Option<String>)> {
     let (text, _) = WINDOWS_1252.decode_without_bom_handling(bytes);
     let warning =
         format!("{location}: the text is not UTF-8, and is read as Windows-1252; if that is wrong, {SAVE_AS_UTF8}");
-    Ok((tidy(text.into_owned()), Some(warning)))
+    Ok(DecodedText { text: tidy(text.into_owned()), warning: Some(warning) })
 }
 
 /// Removes a byte order mark, and replaces CR by LF if the lines end in CR alone.
@@ -107,7 +115,7 @@ fn reason_against_windows_1252(bytes: &[u8]) -> Option<&'static str> {
 mod tests {
     use super::*;
 
-    fn decoded(bytes: &[u8]) -> Result<(String, Option<String>)> {
+    fn decoded(bytes: &[u8]) -> Result<DecodedText> {
         decode(Path::new("file"), bytes.to_vec())
     }
 
@@ -124,11 +132,11 @@ mod tests {
             let utf16_le = text.encode_utf16().flat_map(u16::to_le_bytes).collect();
             let utf16_be = text.encode_utf16().flat_map(u16::to_be_bytes).collect();
             for bytes in [utf8_with_cr, utf16_le, utf16_be] {
-                assert_eq!(decoded(&bytes).unwrap(), (TEXT.to_owned(), None));
+                assert_eq!(decoded(&bytes).unwrap(), DecodedText { text: TEXT.to_owned(), warning: None });
             }
         }
         let (windows_1252, ..) = WINDOWS_1252.encode(TEXT);
-        let (text, warning) = decoded(&windows_1252).unwrap();
+        let DecodedText { text, warning } = decoded(&windows_1252).unwrap();
         assert_eq!(text, TEXT);
         assert!(warning.unwrap().starts_with("file, line 2"));
     }

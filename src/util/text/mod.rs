@@ -5,7 +5,7 @@ mod gzip;
 mod normalize;
 mod paste_artifacts;
 
-pub use encoding::decode;
+pub use encoding::{DecodedText, decode};
 pub use gzip::read_decompressed;
 pub use normalize::{fold_name, to_nfc};
 pub use paste_artifacts::diagnose_paste_artifact;
