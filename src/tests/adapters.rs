@@ -186,7 +186,7 @@ fn the_fused_lora_equals_its_definition_in_plain_tensors() {
                 )
             });
         assert!((fused.metric("loss") / plain.metric("loss") - 1.0).abs() < 1e-5, "{name}");
-        assert_close_in_scale(&plain.gradient, &fused.gradient, 2e-5, name);
+        assert_close(&plain.gradient, &fused.gradient, 2e-5, name);
     }
 }
 

@@ -4,6 +4,7 @@ use burn_flex::Flex;
 use burn_ndarray::NdArray;
 
 use super::*;
+use crate::backend::tests::assert_close;
 use crate::adapter::ActiveAdapters;
 use crate::backend::to_host;
 use crate::config::ReinforceConfig;
@@ -85,7 +86,7 @@ fn accumulated_gradients_equal_whole_ones_with_both_kinds_of_kernel() {
     let replies = cpu.complete(&cpu.prompts(), &sampling_at(1.0), LARGE_LIMITS);
     let whole = cpu.reinforce(&replies, usize::MAX);
     for other in [cpu.reinforce(&replies, 1), cpu.reinforce(&replies, 70), generic.reinforce(&replies, usize::MAX)] {
-        assert_close_in_scale(&other.gradient, &whole.gradient, 2e-5, "gradient");
+        assert_close(&other.gradient, &whole.gradient, 2e-5, "gradient");
         assert!((other.metric("loss") - whole.metric("loss")).abs() < 1e-4);
         assert!((other.metric("kl") / whole.metric("kl") - 1.0).abs() < 1e-4);
     }

@@ -209,12 +209,3 @@ impl<B: TransformerOps> Fixture<B> {
         differentiate(&self.model, &self.svf, &self.logits, &Reinforce { config }, batch, options)
     }
 }
-
-/// Compares each value as a share of the largest expected one, so that small gradients are held as strictly as large.
-#[track_caller]
-pub fn assert_close_in_scale(found: &[f32], expected: &[f32], tolerance: f32, what: &str) {
-    let scale = expected.iter().map(|value| value.abs()).fold(0.0, f32::max);
-    assert!(scale > 0.0, "{what} is all zeros");
-    let scaled = |values: &[f32]| -> Vec<f32> { values.iter().map(|value| value / scale).collect() };
-    crate::backend::tests::assert_close(&scaled(found), &scaled(expected), tolerance, what);
-}

@@ -9,6 +9,7 @@ use burn_ndarray::NdArray;
 
 use super::equivalence::{LARGE_LIMITS, TINY_LIMITS, sampling_at};
 use super::*;
+use crate::backend::tests::assert_close;
 use crate::backend::DefaultBackend as Gpu;
 
 #[test]
@@ -25,7 +26,7 @@ fn cached_generation_and_an_svf_step_agree_with_ndarray() {
     let found_loss = found.metric("loss");
     let expected_loss = expected.metric("loss");
     assert!((found_loss - expected_loss).abs() < 1e-4, "{found_loss} against {expected_loss}");
-    assert_close_in_scale(&found.gradient, &expected.gradient, 1e-4, "gradient");
+    assert_close(&found.gradient, &expected.gradient, 1e-4, "gradient");
 }
 
 #[test]
@@ -39,7 +40,7 @@ fn the_gradient_of_every_kind_of_adapter_agrees_with_ndarray() {
     let expected = super::gradients::every_adapter_gradient::<NdArray>();
     assert_eq!(found.len(), expected.len());
     for (found, expected) in found.iter().zip(&expected) {
-        assert_close_in_scale(found, expected, 1e-4, "gradient");
+        assert_close(found, expected, 1e-4, "gradient");
     }
 }
 
@@ -57,7 +58,7 @@ fn column_physics_matches_pytorch() {
 fn the_logits_of_every_family_match_transformers() {
     for name in MODELS.into_iter().chain(SPARSE) {
         let fixture = Fixture::<Gpu>::new(name, Precision::F32);
-        assert_close_in_scale(&parity::logits(&fixture), &fixture.expected["logits"], 1e-4, name);
+        assert_close(&parity::logits(&fixture), &fixture.expected["logits"], 1e-4, name);
     }
 }
 

@@ -6,7 +6,7 @@ use burn_ndarray::NdArray;
 use super::adapters::{LORA, batchable_adapters, episodes, num_parameters};
 use super::*;
 use crate::adapter::{AdapterImpl, AdapterKind, CustomAdapter, Dropout, Full, TrainableAdapter};
-use crate::backend::tests::noise;
+use crate::backend::tests::{assert_close, noise};
 use crate::config::ReinforceConfig;
 use crate::generate::ChoiceTrie;
 use crate::method::{Episode, Reinforce, Sequence, StepBatch};
@@ -136,13 +136,13 @@ fn gradient_checkpointing_changes_no_bit_and_smaller_micro_batches_only_the_last
     for case in ["qwen3", "qwen2-moe"].map(|name| Fixture::<Flex>::new(name, Precision::F32)).iter().flat_map(cases) {
         let whole = case.gradient(PassOptions::with_micro_batch_tokens(1024));
         assert_eq!(case.gradient(checkpointed()), whole);
-        assert_close_in_scale(&case.gradient(PassOptions::with_micro_batch_tokens(1)), &whole, 2e-5, "gradient");
+        assert_close(&case.gradient(PassOptions::with_micro_batch_tokens(1)), &whole, 2e-5, "gradient");
     }
 }
 
 #[test]
 fn the_cpu_and_the_generic_kernels_give_the_same_gradients() {
     for (cpu, generic) in every_adapter_gradient::<Flex>().iter().zip(every_adapter_gradient::<NdArray>()) {
-        assert_close_in_scale(cpu, &generic, 2e-5, "gradient");
+        assert_close(cpu, &generic, 2e-5, "gradient");
     }
 }

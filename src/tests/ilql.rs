@@ -109,7 +109,7 @@ pub fn check_terms<B: TransformerOps>(micro_batch_tokens: usize) {
             let what = format!("{term} by {}", info.name);
             match parsed::<[f32; 4]>(&expected[format!("gradient_{term}")][&info.name]) {
                 [0.0, ..] => assert_eq!(found[0], 0.0, "{what}"),
-                wanted => assert_close_in_scale(&found, &wanted, 1e-4, &what),
+                wanted => assert_close(&found, &wanted, 1e-4, &what),
             }
         }
         assert!(gradient.is_empty(), "the targets have no gradient");

@@ -14,7 +14,7 @@ mod parity;
 use std::path::{Path, PathBuf};
 
 use fixture::*;
-pub use fixture::{assert_close_in_scale, reinforce_config};
+pub use fixture::reinforce_config;
 
 use crate::backend::TransformerOps;
 use crate::config::Precision;

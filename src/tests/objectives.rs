@@ -6,7 +6,7 @@ use burn_flex::Flex;
 
 use super::*;
 use crate::adapter::ActiveAdapters;
-use crate::backend::tests::noise;
+use crate::backend::tests::{assert_close, noise};
 use crate::data::Sample;
 use crate::generate::{ChoiceTrie, log_probs};
 use crate::method::{LossOutput, Objective, Policy, Sequence, StepBatch, StepContext};
@@ -75,7 +75,7 @@ fn a_pairwise_loss_has_its_value_and_gradient_however_the_step_is_divided() {
 
     // These limits fall before, within and after the first pair.
     for micro_batch_tokens in [1, 42, 60] {
-        assert_close_in_scale(
+        assert_close(
             &dpo_at(&fixture, &fixture.logits, micro_batch_tokens).gradient,
             &whole.gradient,
             2e-5,
@@ -139,5 +139,5 @@ fn constrained_and_unconstrained_targets_keep_their_order() {
         differentiate(model, &fixture.svf, &fixture.logits, &WeightedByPosition { splits_by_kind }, batch, options)
     });
     assert!((together.metric("loss") / apart.metric("loss") - 1.0).abs() < 1e-5);
-    assert_close_in_scale(&together.gradient, &apart.gradient, 1e-5, "gradient");
+    assert_close(&together.gradient, &apart.gradient, 1e-5, "gradient");
 }

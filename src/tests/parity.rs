@@ -72,7 +72,7 @@ fn check_gradients<B: TransformerOps>(name: &str) {
         for module in &fixture.modules {
             let module_gradient = gradient.split_off(..module.num_singular_values()).unwrap();
             let key = format!("grad.{direction}.{}", module.name);
-            assert_close_in_scale(module_gradient, &fixture.expected[&key], 1e-4, &format!("{name} {key}"));
+            assert_close(module_gradient, &fixture.expected[&key], 1e-4, &format!("{name} {key}"));
         }
     }
 }

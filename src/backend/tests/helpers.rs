@@ -14,11 +14,12 @@ pub fn noise(len: usize, name: &str) -> Vec<f32> {
 
 /// Asserts that no element differs by more than `tolerance` times the largest magnitude in `expected`.
 ///
-/// The tolerance is relative however small the values are, so expected values that are all zero must match exactly.
+/// The tolerance is relative however small the values are, so `expected` must not be all zeros.
 #[track_caller]
 pub fn assert_close(found: &[f32], expected: &[f32], tolerance: f32, what: &str) {
     assert_eq!(found.len(), expected.len(), "{what}");
     let scale = expected.iter().map(|value| value.abs()).fold(0.0, f32::max);
+    assert!(scale > 0.0, "{what} is all zeros");
     let allowed = tolerance * scale;
     for (index, (found, expected)) in found.iter().zip(expected).enumerate() {
         assert!((found - expected).abs() <= allowed, "{what}[{index}]: {found} is not within {allowed} of {expected}");

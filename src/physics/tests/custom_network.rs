@@ -12,6 +12,7 @@ use burn::tensor::{Distribution, Tensor};
 use tempfile::TempDir;
 
 use super::fixtures::{reference_path, reference_record};
+use crate::backend::tests::assert_close;
 use crate::backend::{DefaultBackend, to_host};
 use crate::physics::config::{LossMode, ModelSettings};
 use crate::physics::data::stack_states;
@@ -21,7 +22,6 @@ use crate::physics::network::mlp::MlpDefinition;
 use crate::physics::spec::{NetworkSpec, StoredNetwork};
 use crate::physics::training::GradientSum;
 use crate::physics::{ColumnNetwork, Columns, Config, CustomNetwork, Model, NetworkConfig, Trainer, evaluate, host};
-use crate::tests::assert_close_in_scale;
 use crate::{ErrorKind, Monitor, Result, Stage, Start, Summary};
 
 /// An MLP with a list of layers, and a parameter that is random but frozen.
@@ -177,7 +177,7 @@ fn a_module_gets_the_gradients_of_the_equivalent_built_in_network() {
     let built_in_grads = gradients(&built_in, &built_in_parameters);
     for (built_in_name, custom_name) in names {
         let expected = to_host(built_in_grads.get(built_in_name));
-        assert_close_in_scale(&to_built_in_layout(custom_grads.get(custom_name)), &expected, 1e-4, custom_name);
+        assert_close(&to_built_in_layout(custom_grads.get(custom_name)), &expected, 1e-4, custom_name);
     }
 }
 
@@ -200,7 +200,7 @@ fn a_loaded_model_has_the_stored_parameters_whatever_the_seed_was() {
     let state = model.to_anomalies(vec![300.0, 305.0, 310.0, 320.0, 340.0, 10.0, 10.0, 10.0, 10.0, 10.0]);
     let expected = to_host(model.tendency(state, model.to_surface_anomalies(vec![10.0, 100.0, 400.0])));
     let heating_per_day: Vec<f32> = found.s.iter().map(|rate| (rate * 86_400.0) as f32).collect();
-    assert_close_in_scale(&heating_per_day, &expected[..5], 1e-6, "heating");
+    assert_close(&heating_per_day, &expected[..5], 1e-6, "heating");
 }
 
 #[test]

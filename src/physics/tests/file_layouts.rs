@@ -1,24 +1,24 @@
 //! Every supported file layout gives the same record.
 
 use super::fixtures::{read_record, reference_path, reference_record};
+use crate::backend::tests::assert_close;
 use crate::physics::config::{DataSettings, Scheme};
 use crate::physics::data::npz::{self, WriteOptions};
 use crate::physics::data::{Forcing, Record};
 use crate::physics::statistics::to_f32;
-use crate::tests::assert_close_in_scale;
 
 #[track_caller]
 fn assert_same_record(found: &Record, expected: &Record) {
     assert_eq!(found.dt_seconds, expected.dt_seconds);
     assert_eq!(found.series.len(), expected.series.len());
-    assert_close_in_scale(&to_f32(&found.grid.mass), &to_f32(&expected.grid.mass), 1e-6, "layer masses");
+    assert_close(&to_f32(&found.grid.mass), &to_f32(&expected.grid.mass), 1e-6, "layer masses");
 
     let states =
         |record: &Record| -> Vec<f32> { record.series.iter().flat_map(|series| series.states.concat()).collect() };
-    assert_close_in_scale(&states(found), &states(expected), 1e-6, "states");
+    assert_close(&states(found), &states(expected), 1e-6, "states");
     let forcing = |record: &Record| Forcing::gather(record.windows(1, 1), Scheme::Split);
-    assert_close_in_scale(&forcing(found).advection, &forcing(expected).advection, 1e-6, "advection");
-    assert_close_in_scale(&forcing(found).surface, &forcing(expected).surface, 1e-6, "surface forcing");
+    assert_close(&forcing(found).advection, &forcing(expected).advection, 1e-6, "advection");
+    assert_close(&forcing(found).surface, &forcing(expected).surface, 1e-6, "surface forcing");
 }
 
 #[test]

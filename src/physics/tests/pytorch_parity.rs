@@ -4,6 +4,7 @@ use burn_ndarray::NdArray;
 use serde::Deserialize;
 
 use super::fixtures::{reference_path, reference_record};
+use crate::backend::tests::assert_close;
 use crate::backend::{DefaultBackend, TransformerOps, to_host};
 use crate::optim::NamedTensors;
 use crate::physics::config::{LossMode, ModelSettings};
@@ -18,7 +19,6 @@ use crate::physics::statistics::to_f64;
 use crate::physics::training::GradientSum;
 use crate::physics::variables::Flux;
 use crate::physics::{Columns, Model};
-use crate::tests::assert_close_in_scale;
 
 const NUM_STEPS: usize = 19;
 const NUM_LEVELS: usize = 5;
@@ -57,11 +57,11 @@ pub fn check_against_pytorch<B: TransformerOps>() {
         for step in 0..NUM_STEPS {
             state = model.step(state, model.forcing(&starts, step)).state;
         }
-        assert_close_in_scale(&to_host(state - initial), &case.change, TOLERANCE, "rollout");
+        assert_close(&to_host(state - initial), &case.change, TOLERANCE, "rollout");
 
         let jacobian = LinearResponse::at_training_mean(&factory.frozen_autodiff_model(&parameters)).jacobian;
         let row_major: Vec<f32> = jacobian.row_iter().flat_map(|row| row.iter().map(|&value| value as f32)).collect();
-        assert_close_in_scale(&row_major, &case.jacobian, TOLERANCE, "Jacobian");
+        assert_close(&row_major, &case.jacobian, TOLERANCE, "Jacobian");
     }
 }
 
@@ -81,7 +81,7 @@ fn check_loss_and_gradients<B: TransformerOps>(
     assert!((loss / case.loss - 1.0).abs() < 1e-4, "{:?}: {loss} against {}", case.mode, case.loss);
     for (name, expected) in factory.upload(&case.gradient).iter() {
         let label = format!("{:?} {name}", case.mode);
-        assert_close_in_scale(&to_host(grads.get(name)), &to_host(expected.clone()), TOLERANCE, &label);
+        assert_close(&to_host(grads.get(name)), &to_host(expected.clone()), TOLERANCE, &label);
     }
 }
 
@@ -135,7 +135,7 @@ fn a_saved_model_gives_pytorchs_tendencies_in_si_units() {
             per_day.extend(heating.iter().map(|rate| (rate * SECONDS_PER_DAY) as f32));
             per_day.extend(moistening.iter().map(|rate| (rate * GRAMS_PER_KG * SECONDS_PER_DAY) as f32));
         }
-        assert_close_in_scale(&per_day, &case.tendency, TOLERANCE, "tendencies");
+        assert_close(&per_day, &case.tendency, TOLERANCE, "tendencies");
 
         let stored_water = record.grid.integral(found.q[..NUM_LEVELS].iter().copied());
         let evaporation = latent[0] / LATENT_HEAT;

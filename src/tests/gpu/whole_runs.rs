@@ -7,10 +7,11 @@ use burn_ndarray::NdArray;
 use serde_json::{Value, json};
 use tempfile::TempDir;
 
+use crate::backend::tests::assert_close;
 use crate::backend::{DefaultBackend as Gpu, TransformerOps};
 use crate::config::Config;
 use crate::physics;
-use crate::tests::fixture::{assert_close_in_scale, model_dir};
+use crate::tests::fixture::model_dir;
 use crate::train::{self, Start};
 
 const NUM_STEPS: usize = 3;
@@ -95,14 +96,14 @@ impl Run {
         for key in step_keys {
             let found = values(&found_steps, key, NUM_STEPS);
             let expected = values(&expected_steps, key, NUM_STEPS);
-            assert_close_in_scale(&found, &expected, tolerance, &format!("{key} of {:?}", self.overrides));
+            assert_close(&found, &expected, tolerance, &format!("{key} of {:?}", self.overrides));
         }
 
         // Step 0 is validated too. An accuracy may be 0 throughout, and then it has no scale.
         let found = values(&found_validations, "/score", NUM_STEPS + 1);
         let expected = values(&expected_validations, "/score", NUM_STEPS + 1);
         if found != expected {
-            assert_close_in_scale(&found, &expected, tolerance, &format!("/score of {:?}", self.overrides));
+            assert_close(&found, &expected, tolerance, &format!("/score of {:?}", self.overrides));
         }
     }
 }
