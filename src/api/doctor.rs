@@ -13,7 +13,7 @@ use crate::backend::{
 };
 use crate::distributed::{ParallelGroups, ProcessGroup, world};
 use crate::method::{Sequence, StepBatch, Supervised};
-use crate::model::{PackedBatch, Batch, BlockTable, Decoder, ModelConfig, PageAllocator};
+use crate::model::{Batch, BlockTable, Decoder, ModelConfig, PackedBatch, PageAllocator};
 use crate::train::{MicroBatching, ObjectiveBatch, TrainedModel, accumulate_gradients};
 use crate::util::error::{Error, Result};
 use crate::util::files::write_json;

@@ -28,6 +28,7 @@ mod unused_keys;
 pub use adapter::*;
 pub use file::ConfigFile;
 pub use load::Config;
+#[cfg(feature = "physics")]
 pub(crate) use load::is_physics_config;
 pub use method::*;
 pub use reward::{Attempt, Reward, RewardError};

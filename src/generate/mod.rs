@@ -23,9 +23,13 @@ pub use choice_trie::ChoiceTrie;
 pub use decode_config::DecodeConfig;
 pub use offline::{generate, generate_tokens};
 pub use reply::{Completion, FinishReason, Reply};
-pub use request::{Request, RequestHandle};
+pub use request::Request;
+#[cfg(feature = "serve")]
+pub use request::RequestHandle;
 pub use sampling::SamplingParams;
-pub use scheduler::{Scheduler, SchedulerConfig};
+#[cfg(feature = "serve")]
+pub use scheduler::Scheduler;
+pub use scheduler::SchedulerConfig;
 pub use score::{SCORE_BATCH_TOKENS, final_values, log_probs, teacher_forced, teacher_forced_per_adapter};
 pub use target_tokens::{TargetToken, lm_head_for_targets, target_tokens};
 pub use transitions::read_transitions;

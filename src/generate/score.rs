@@ -8,7 +8,7 @@ use crate::adapter::ActiveAdapters;
 use crate::backend::TransformerOps;
 use crate::backend::lm_head::TokenScore;
 use crate::data::Sample;
-use crate::model::{PackedBatch, Batch, Decoder};
+use crate::model::{Batch, Decoder, PackedBatch};
 use crate::util::error::Result;
 use crate::util::monitor::{Monitor, Stage, check_stop};
 
@@ -117,7 +117,8 @@ fn score_in_batches<B: TransformerOps, T>(
             targets_by_sample.push(targets);
             (adapter_id, &sample.tokens[..input_len])
         });
-        let PackedBatch { batch, rows: rows_by_sample } = Batch::with_shared_prefixes_per_adapter(inputs, max_batch_tokens);
+        let PackedBatch { batch, rows: rows_by_sample } =
+            Batch::with_shared_prefixes_per_adapter(inputs, max_batch_tokens);
         targets_by_sample.truncate(rows_by_sample.len());
 
         let mut output_rows = Vec::new();

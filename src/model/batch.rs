@@ -39,10 +39,7 @@ pub struct PackedBatch {
 impl Batch {
     /// Packs as many of `sequences` as fit in `max_rows`, but at least one, into a batch that needs no KV cache.
     /// Every common prefix is computed once.
-    pub fn with_shared_prefixes<'a>(
-        sequences: impl IntoIterator<Item = &'a [u32]>,
-        max_rows: usize,
-    ) -> PackedBatch {
+    pub fn with_shared_prefixes<'a>(sequences: impl IntoIterator<Item = &'a [u32]>, max_rows: usize) -> PackedBatch {
         Self::with_shared_prefixes_per_adapter(sequences.into_iter().map(|tokens| (0, tokens)), max_rows)
     }
 

@@ -32,7 +32,7 @@ mod sharding;
 mod state_dict;
 mod weight_names;
 
-pub use batch::{Batch, common_prefix_len};
+pub use batch::{Batch, PackedBatch, common_prefix_len};
 pub use config::ModelConfig;
 pub use decoder::Decoder;
 pub use gradient_checkpointing::TrainForward;

@@ -7,7 +7,7 @@ use rand::seq::SliceRandom;
 use super::scores::ExpertScores;
 use crate::backend::{ExpertChoice, TransformerOps};
 use crate::generate::SCORE_BATCH_TOKENS;
-use crate::model::{PackedBatch, Batch, Decoder};
+use crate::model::{Batch, Decoder, PackedBatch};
 use crate::util::error::{Error, Result};
 use crate::util::monitor::{Monitor, Stage, check_stop};
 use crate::util::random::stream;
@@ -32,7 +32,8 @@ impl ExpertScores {
         while !remaining.is_empty() {
             check_stop(monitor)?;
             monitor.progress(Stage::Route, num_done, num_tokens);
-            let PackedBatch { batch, rows: rows_by_text } = Batch::without_sharing(remaining.iter().copied(), SCORE_BATCH_TOKENS, 0.0);
+            let PackedBatch { batch, rows: rows_by_text } =
+                Batch::without_sharing(remaining.iter().copied(), SCORE_BATCH_TOKENS, 0.0);
             for (choices, routing) in choices_by_layer.values_mut().zip(decoder.router_outputs(&batch)) {
                 choices.extend(routing.choices);
             }

@@ -4,8 +4,8 @@ use burn_flex::Flex;
 use burn_ndarray::NdArray;
 
 use super::*;
-use crate::backend::tests::assert_close;
 use crate::adapter::ActiveAdapters;
+use crate::backend::tests::assert_close;
 use crate::backend::to_host;
 use crate::config::ReinforceConfig;
 use crate::generate::{ChoiceTrie, DecodeConfig, SamplingParams, SchedulerConfig, log_probs};

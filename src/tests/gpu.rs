@@ -9,8 +9,8 @@ use burn_ndarray::NdArray;
 
 use super::equivalence::{LARGE_LIMITS, TINY_LIMITS, sampling_at};
 use super::*;
-use crate::backend::tests::assert_close;
 use crate::backend::DefaultBackend as Gpu;
+use crate::backend::tests::assert_close;
 
 #[test]
 fn cached_generation_and_an_svf_step_agree_with_ndarray() {

@@ -13,8 +13,8 @@ mod parity;
 
 use std::path::{Path, PathBuf};
 
-use fixture::*;
 pub use fixture::reinforce_config;
+use fixture::*;
 
 use crate::backend::TransformerOps;
 use crate::config::Precision;

@@ -12,7 +12,7 @@ use crate::config::ReinforceConfig;
 use crate::data::Message;
 use crate::generate::{DecodeConfig, Request, SchedulerConfig, generate_tokens, log_probs};
 use crate::method::StepBatch;
-use crate::model::{PackedBatch, Batch};
+use crate::model::{Batch, PackedBatch};
 
 pub fn logits<B: TransformerOps>(fixture: &Fixture<B>) -> Vec<f32> {
     let decoder = &fixture.model.decoder;

@@ -13,7 +13,7 @@ use super::policy_forward::{MicroBatchForward, TrainedModel};
 use super::step_metrics::{distribution, mean};
 use crate::backend::{TransformerOps, to_host};
 use crate::method::{Policy, Reduction, Sequence, Target};
-use crate::model::{PackedBatch, Batch};
+use crate::model::{Batch, PackedBatch};
 use crate::util::error::{Error, Result};
 use crate::util::monitor::{Monitor, check_stop};
 
@@ -190,7 +190,7 @@ impl<'a, 'b, B: TransformerOps> Accumulator<'a, 'b, B> {
                 Batch::with_shared_prefixes(inputs, max_tokens)
             }
         };
-        let (batch, token_rows) = pack_sequences(items, max_tokens);
+        let PackedBatch { batch, rows: token_rows } = pack_sequences(items, max_tokens);
         let mut num_items = 0;
         let mut num_sequences = 0;
         for &item in items {
@@ -205,7 +205,7 @@ impl<'a, 'b, B: TransformerOps> Accumulator<'a, 'b, B> {
             return MicroBatch { num_items, batch, token_rows };
         }
         // The limit fell within an item.
-        let (batch, token_rows) = pack_sequences(&items[..num_items], usize::MAX);
+        let PackedBatch { batch, rows: token_rows } = pack_sequences(&items[..num_items], usize::MAX);
         MicroBatch { num_items, batch, token_rows }
     }
 

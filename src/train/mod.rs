@@ -39,5 +39,6 @@ pub use lm_identity::LmIdentity;
 pub use policy_forward::TrainedModel;
 pub use run_dir::Start;
 pub use setup::train;
+#[cfg(feature = "physics")]
 pub use step_metrics::StepMetrics;
 pub use summary::{Diagnostics, ReplyCounts, Summary};

@@ -10,7 +10,7 @@ use crate::config::{Metric, TaskKind};
 use crate::data::Sample;
 use crate::generate::{ChoiceTrie, Completion, FinishReason, Reply};
 use crate::method::{Rollout, Sequence, SharedForwardPosition};
-use crate::model::{PackedBatch, Batch};
+use crate::model::{Batch, PackedBatch};
 use crate::pretrained::Pretrained;
 use crate::task::{GradedReply, PromptSet, RolloutRequest, scores_with_failures};
 use crate::util::error::{Result, excerpt};
