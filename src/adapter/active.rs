@@ -152,12 +152,14 @@ impl<B: TransformerOps> ActiveAdapters<B> {
     }
 
     /// Whether it can share a batch with others, through [`Self::stack`].
+    #[cfg_attr(not(feature = "serve"), allow(dead_code))]
     pub fn is_batchable(&self) -> bool {
         self.matrices.is_empty() && self.vectors.is_empty() && self.custom.is_empty() && self.value_heads.is_none()
     }
 
     /// Joins single SVF and LoRA adapters on any layers, so that a row's adapter id picks one of them. A layer that an
     /// adapter leaves alone gets exact zeros added.
+    #[cfg_attr(not(feature = "serve"), allow(dead_code))]
     pub fn stack(adapters: &[Self]) -> Self {
         let mut stacked = Self::empty();
         for adapter in adapters {

@@ -83,6 +83,7 @@ impl DecodeConfig {
 
     /// Returns the start of an unfinished reply's text that no later token can change, for streaming. Half a character,
     /// or what may yet become a stop string, is held back. So is all of a choice.
+    #[cfg_attr(not(feature = "serve"), allow(dead_code))]
     pub fn stable_prefix(&self, tokenizer: &Tokenizer, reply: &[u32]) -> String {
         if self.choices.is_some() {
             return String::new();

@@ -102,6 +102,7 @@ impl<'a, B: TransformerOps, H: RequestHandle> Scheduler<'a, B, H> {
         self.waiting.push_back(Sequence::new(request, handle));
     }
 
+    #[cfg_attr(not(feature = "serve"), allow(dead_code))]
     pub fn is_idle(&self) -> bool {
         self.waiting.is_empty() && self.running.is_empty()
     }
@@ -111,6 +112,7 @@ impl<'a, B: TransformerOps, H: RequestHandle> Scheduler<'a, B, H> {
     }
 
     /// Shows each request's handle and its reply so far to `keep`, and cancels those for which it returns false.
+    #[cfg_attr(not(feature = "serve"), allow(dead_code))]
     pub fn retain(&mut self, mut keep: impl FnMut(&H, &[u32]) -> bool) {
         self.waiting.retain(|sequence| keep(&sequence.handle, &[]));
         for cancelled in self.running.extract_if(.., |sequence| !keep(&sequence.handle, sequence.reply())) {

@@ -18,6 +18,7 @@ pub const MAX_UNBROKEN_BYTES: u64 = 2_000_000;
 /// That leaves room for thousands of turns, but not for an endless loop.
 pub const TEMPLATE_FUEL: u64 = 20_000_000;
 /// The most values in one variable of a physics record, which take 8 GB as they are read.
+#[cfg(feature = "physics")]
 pub const MAX_VARIABLE_VALUES: u64 = 1 << 30;
 
 /// Returns the most bytes to which a compressed file of this size may expand.

@@ -17,6 +17,7 @@ pub struct Row {
 
 impl Row {
     /// Creates a row that is in no file. Error messages give `name` as its location.
+    #[cfg_attr(not(feature = "serve"), allow(dead_code))]
     pub fn new(name: &str, fields: Map<String, Value>) -> Self {
         Self { location: RowLocation { file: Path::new(name).into(), line: None, index: None }, fields }
     }

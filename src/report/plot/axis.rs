@@ -51,6 +51,7 @@ impl Axis {
     }
 
     /// Extends the range to `value`, if the data do not reach it.
+    #[cfg_attr(not(feature = "physics"), allow(dead_code))]
     pub fn including(mut self, value: f64) -> Self {
         self.included.push(value);
         self

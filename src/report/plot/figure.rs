@@ -32,6 +32,7 @@ pub struct Panel {
 /// What a panel shows.
 pub enum Content {
     Lines(Vec<Series>),
+    #[cfg_attr(not(feature = "physics"), allow(dead_code))]
     Points(Vec<Series>),
     Heatmap(Heatmap),
 }

@@ -115,6 +115,7 @@ impl ClusterStats {
 
 impl Difference {
     /// Returns the mean and the interval of independent differences of any size.
+    #[cfg_attr(not(feature = "physics"), allow(dead_code))]
     pub(crate) fn from_samples(differences: impl IntoIterator<Item = f64>, exposure: Exposure) -> Self {
         let rows =
             (0..).zip(differences).map(|(cluster, difference)| RowDifference { difference, weight: 1.0, cluster });
