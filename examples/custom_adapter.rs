@@ -36,6 +36,16 @@ impl LinearAdapter for Ia3 {
     }
 }
 
+/// Returns the `text` of the first rows of a JSONL file.
+fn read_requests(path: &str, count: usize) -> Result<Vec<String>, Box<dyn Error>> {
+    let mut requests = Vec::new();
+    for line in std::fs::read_to_string(path)?.lines().take(count) {
+        let row: serde_json::Value = serde_json::from_str(line)?;
+        requests.push(row["text"].as_str().ok_or("a row has no text")?.to_owned());
+    }
+    Ok(requests)
+}
+
 fn run<B: Backend>(run_dir: &str) -> Result<(), Box<dyn Error>> {
     let keys = ["adapter.kind=custom", r#"adapter.targets=["k_proj", "v_proj", "up_proj"]"#];
     let config = Config::load("configs/tiny.toml", &keys)?;
@@ -47,13 +57,14 @@ fn run<B: Backend>(run_dir: &str) -> Result<(), Box<dyn Error>> {
     // The run has saved its best adapter. A model can use it once it knows the type.
     let model = Model::<B>::load_on("models/llama", Precision::Auto, &())?.with_adapter_type(Ia3);
     let adapter = Adapter::load(run_dir)?;
+    let requests = read_requests("datasets/support/test.jsonl", 20)?;
+    let requests: Vec<&str> = requests.iter().map(String::as_str).collect();
     let log_likelihood = |adapter: Option<&Adapter>| -> temper::Result<f32> {
-        let scored = model.score(&["Where is the parcel that I ordered last week?"], adapter, &())?;
-        Ok(scored[0].logprobs.iter().sum())
+        Ok(model.score(&requests, adapter, &())?.iter().flat_map(|scored| &scored.logprobs).sum())
     };
     let without_adapter = log_likelihood(None)?;
     let with_adapter = log_likelihood(Some(&adapter))?;
-    println!("Log-likelihood of a new request: {without_adapter:.1} before, {with_adapter:.1} with the loaded adapter");
+    println!("Log-likelihood of new requests: {without_adapter:.0} before, {with_adapter:.0} with the loaded adapter");
 
     if difference.high >= 0.0 || with_adapter <= without_adapter {
         return Err("the adapter shows no gain".into());

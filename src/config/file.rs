@@ -36,6 +36,11 @@ enum Origin {
 }
 
 impl ConfigFile {
+    /// Whether the file or an override sets this dotted key.
+    pub fn is_set(&self, key: &str) -> bool {
+        self.origins.contains_key(key)
+    }
+
     /// Reads and decodes the file, and returns its text too. No key is known until that text is parsed.
     pub fn open(path: &Path, manual_page: &'static str) -> Result<(Self, String)> {
         let check_size = |num_bytes| {

@@ -49,12 +49,11 @@ impl<B: AutodiffBackend> Objective<B> for Ilql {
 
     fn loss(&self, policy: &Policy<B>, trajectories: &[&Trajectory]) -> LossOutput<B> {
         let IlqlTerms { q, v, cql, awac, awac_weights, heads } = self.terms(policy, trajectories);
-        let loss = q.clone() + v.clone() + cql.clone() * self.config.cql_scale + awac.clone() * self.config.awac_scale;
-        LossOutput::new(loss)
+        LossOutput::new(q.clone())
             .with_term("loss_q", q)
-            .with_term("loss_v", v)
-            .with_term("loss_cql", cql)
-            .with_term("loss_awac", awac)
+            .with_weighted_loss("loss_v", 1.0, v)
+            .with_weighted_loss("loss_cql", self.config.cql_scale, cql)
+            .with_weighted_loss("loss_awac", self.config.awac_scale, awac)
             .with_distribution("v", heads.v)
             .with_distributions("q", heads.q)
             .with_distribution("awac_weight", awac_weights)

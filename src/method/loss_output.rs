@@ -19,6 +19,8 @@ pub struct Metric<B: AutodiffBackend> {
     pub name: String,
     pub reduction: Reduction,
     pub values: Tensor<B::InnerBackend, 1>,
+    /// Multiplies the values on the host, in f64.
+    pub weight: f64,
 }
 
 /// How the values of a step become an entry of `metrics.jsonl`.
@@ -42,7 +44,20 @@ impl<B: AutodiffBackend> LossOutput<B> {
         Self { total: loss_sum.clone(), metrics: Vec::new() }.with_term("loss", loss_sum)
     }
 
-    /// Adds a sum to what is differentiated, but not to the `loss` that is logged.
+    /// Adds `weight * loss_sum` to the loss, and logs `loss_sum` on its own as [`Self::with_term`] does.
+    pub fn with_weighted_loss(mut self, name: &str, weight: f64, loss_sum: Tensor<B, 1>) -> Self {
+        self.total = self.total + loss_sum.clone() * weight;
+        self.metrics.push(Metric {
+            name: "loss".to_owned(),
+            reduction: Reduction::Term,
+            values: loss_sum.clone().inner(),
+            weight,
+        });
+        self.with_term(name, loss_sum)
+    }
+
+    /// Adds a sum to what is differentiated, but not to the `loss` that is logged. A sparse model's load-balancing loss
+    /// needs no such call: the trainer adds it.
     pub fn with_auxiliary_loss(self, loss_sum: Tensor<B, 1>) -> Self {
         Self { total: self.total + loss_sum, ..self }
     }
@@ -71,7 +86,7 @@ impl<B: AutodiffBackend> LossOutput<B> {
     }
 
     fn with_metric(mut self, name: &str, reduction: Reduction, values: Tensor<B, 1>) -> Self {
-        self.metrics.push(Metric { name: name.to_owned(), reduction, values: values.inner() });
+        self.metrics.push(Metric { name: name.to_owned(), reduction, values: values.inner(), weight: 1.0 });
         self
     }
 }

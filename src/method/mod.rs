@@ -13,7 +13,7 @@ mod step;
 mod supervised;
 
 pub use ilql::Ilql;
-pub use loss_output::{LossOutput, Reduction};
+pub use loss_output::{LossOutput, Metric, Reduction};
 pub use objective::{Objective, StepBatch};
 pub use policy::{Policy, PolicyForward, Target, TokenStatsOptions};
 #[cfg(test)]

@@ -31,16 +31,29 @@ impl Target<'_> {
     }
 }
 
-/// What [`Policy::token_stats`] computes beside the log-probabilities.
+/// What [`Policy::token_stats`] computes beside the log-probabilities. Start from the default, which asks for nothing.
 #[derive(Debug, Clone, Copy)]
-#[non_exhaustive]
 pub struct TokenStatsOptions {
-    /// Divides the logits. It must be above 0, and is 1 by default.
-    pub temperature: f32,
+    pub(crate) temperature: f32,
+    pub(crate) entropy: bool,
+    pub(crate) kl: Option<KlDirection>,
+}
+
+impl TokenStatsOptions {
+    /// Divides the logits by `temperature`, which must be above 0.
+    pub fn with_temperature(self, temperature: f32) -> Self {
+        Self { temperature, ..self }
+    }
+
     /// Asks for the entropy.
-    pub entropy: bool,
+    pub fn with_entropy(self) -> Self {
+        Self { entropy: true, ..self }
+    }
+
     /// Asks for the KL divergence from the base model, which costs a forward pass of that model.
-    pub kl: Option<KlDirection>,
+    pub fn with_kl(self, direction: KlDirection) -> Self {
+        Self { kl: Some(direction), ..self }
+    }
 }
 
 impl Default for TokenStatsOptions {

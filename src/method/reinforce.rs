@@ -105,28 +105,26 @@ impl Reinforce {
     /// The REINFORCE loss, summed over the sampled tokens.
     fn policy_gradient_loss<B: AutodiffBackend>(&self, policy: &Policy<B>, episodes: &[&Episode]) -> LossOutput<B> {
         let config = &self.config;
-        let stats = policy.token_stats(TokenStatsOptions {
-            // Greedy replies are trained under the model's own distribution.
-            temperature: if config.temperature == 0.0 { 1.0 } else { config.temperature as f32 },
-            entropy: config.entropy > 0.0,
-            kl: (config.kl > 0.0).then_some(config.kl_direction),
-        });
+        let mut options = TokenStatsOptions::default();
+        // Greedy replies, of temperature 0, are trained under the model's own distribution.
+        if config.temperature > 0.0 {
+            options = options.with_temperature(config.temperature as f32);
+        }
+        if config.entropy > 0.0 {
+            options = options.with_entropy();
+        }
+        if config.kl > 0.0 {
+            options = options.with_kl(config.kl_direction);
+        }
+        let stats = policy.token_stats(options);
         let advantages = policy.per_target(|target| episodes[target.item].advantage().unwrap_or(0.0) as f32);
 
-        let mut loss = -(advantages * stats.log_probs).sum();
-        if let Some(kl) = stats.kl.clone() {
-            loss = loss + kl.sum() * config.kl;
-        }
-        if let Some(entropy) = stats.entropy.clone() {
-            loss = loss - entropy.sum() * config.entropy;
-        }
-
-        let mut output = LossOutput::new(loss);
+        let mut output = LossOutput::new(-(advantages * stats.log_probs).sum());
         if let Some(kl) = stats.kl {
-            output = output.with_term("kl", kl);
+            output = output.with_weighted_loss("kl", config.kl, kl.sum());
         }
         if let Some(entropy) = stats.entropy {
-            output = output.with_term("entropy", entropy);
+            output = output.with_weighted_loss("entropy", -config.entropy, entropy.sum());
         }
         output
     }

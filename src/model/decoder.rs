@@ -44,7 +44,7 @@ pub struct Decoder<B: TransformerOps> {
 impl<B: TransformerOps> Decoder<B> {
     /// Returns the final hidden states, `[output_rows, hidden_size]`, of a batch that holds its whole context.
     ///
-    /// Their product with [`Self::lm_head_weight`] gives the logits.
+    /// Their product with [`Self::lm_head_weight`] gives the logits. For training, see [`Self::forward_train`].
     pub fn forward(&self, batch: &Batch, output_rows: &[u32], adapters: &ActiveAdapters<B>) -> Tensor<B, 2> {
         let ctx = self.forward_context(batch, output_rows, adapters);
         // Each layer's keys and values are dropped as soon as the layer is done.

@@ -13,6 +13,16 @@ pub enum Schedule {
     Cosine,
 }
 
+impl Schedule {
+    /// Whether the learning rate of a step depends on the run's length, and so jumps if a resumed run is made longer.
+    pub fn depends_on_total_steps(self) -> bool {
+        match self {
+            Self::Constant => false,
+            Self::Linear | Self::Cosine => true,
+        }
+    }
+}
+
 /// A [`Schedule`] fitted to the length of a run.
 #[derive(Debug, Clone, Copy)]
 pub struct LrScheduler {

@@ -12,7 +12,7 @@ use super::any_objective::AnyBatch;
 use super::policy_forward::{MicroBatchForward, TrainedModel};
 use super::step_metrics::{distribution, mean};
 use crate::backend::{TransformerOps, to_host};
-use crate::method::{Policy, Reduction, Sequence, Target};
+use crate::method::{Metric, Policy, Reduction, Sequence, Target};
 use crate::model::{Batch, PackedBatch};
 use crate::util::error::{Error, Result};
 use crate::util::monitor::{Monitor, check_stop};
@@ -106,7 +106,7 @@ struct Accumulator<'a, 'b, B: TransformerOps> {
     model: &'a TrainedModel<'a, B>,
     batch: &'b dyn AnyBatch<Autodiff<B>>,
     /// The values of each micro-batch so far, still on the device.
-    metrics: IndexMap<MetricKey, Vec<Tensor<B, 1>>>,
+    metrics: IndexMap<MetricKey, Vec<Metric<Autodiff<B>>>>,
     balance_loss: f64,
 }
 
@@ -218,8 +218,8 @@ impl<'a, 'b, B: TransformerOps> Accumulator<'a, 'b, B> {
             return Err(Error::input("the objective's loss", format!("it has {len} elements, and is no scalar"), help));
         }
         for metric in output.metrics {
-            let key = MetricKey { name: metric.name, reduction: metric.reduction };
-            self.metrics.entry(key).or_default().push(metric.values);
+            let key = MetricKey { name: metric.name.clone(), reduction: metric.reduction };
+            self.metrics.entry(key).or_default().push(metric);
         }
         self.balance_loss += forward.backward(output.total / self.batch.denominator() as f64);
         Ok(())
@@ -227,11 +227,19 @@ impl<'a, 'b, B: TransformerOps> Accumulator<'a, 'b, B> {
 
     /// Reads the metrics back from the device, and reduces them over all micro-batches and ranks.
     fn gather_metrics(self) -> Map<String, Value> {
-        let local: Vec<(MetricKey, Vec<f32>)> =
-            self.metrics.into_iter().map(|(key, values)| (key, to_host(Tensor::cat(values, 0)))).collect();
+        let mut local: Vec<(MetricKey, Vec<f64>)> = Vec::new();
+        for (key, parts) in self.metrics {
+            let values = to_host(Tensor::cat(parts.iter().map(|part| part.values.clone()).collect(), 0));
+            let weights =
+                parts.iter().flat_map(|part| std::iter::repeat_n(part.weight, part.values.shape().num_elements()));
+            local.push((
+                key,
+                values.into_iter().zip(weights).map(|(value, weight)| weight * f64::from(value)).collect(),
+            ));
+        }
         let mut all: IndexMap<MetricKey, Vec<f64>> = IndexMap::new();
         for (key, values) in self.model.decoder.ranks.data.all_gather_objects(local) {
-            all.entry(key).or_default().extend(values.into_iter().map(f64::from));
+            all.entry(key).or_default().extend(values);
         }
 
         // A step in which nothing was worth a forward pass still has a loss.

@@ -9,8 +9,24 @@ use super::lm_identity::LmIdentity;
 use super::run_identity::START_ANEW;
 use crate::adapter::{AdapterKind, CustomAdapter};
 use crate::backend::TransformerOps;
-use crate::config::Config;
+use crate::config::{Config, MethodKind};
 use crate::util::error::{Error, Result};
+use crate::util::monitor::Monitor;
+
+/// The keys that only the built-in objectives read.
+const BUILT_IN_LOSS_KEYS: [&str; 11] = [
+    "method.baseline",
+    "method.reward_clip",
+    "method.kl",
+    "method.kl_direction",
+    "method.entropy",
+    "method.format_weight",
+    "method.tau",
+    "method.gamma",
+    "method.cql_scale",
+    "method.awac_scale",
+    "method.awac_beta",
+];
 
 /// What a [`Trainer`](crate::Trainer) was given beside its config.
 pub struct Extensions<'a, B: TransformerOps> {
@@ -64,6 +80,18 @@ impl<B: TransformerOps> Extensions<'_, B> {
             return Err(config.error("train.ep_size", problem, "remove the key; data parallelism works"));
         }
         Ok(())
+    }
+
+    /// Warns of each key that the config sets for the built-in loss, if a custom objective replaces that loss.
+    pub(super) fn warn_of_replaced_keys(&self, config: &Config, monitor: &dyn Monitor) {
+        let Some(name) = self.objective_name() else { return };
+        // Under ILQL this key scales the ratings, which any objective gets.
+        let normalization =
+            (config.settings.method.kind == MethodKind::Reinforce).then_some("method.normalize_rewards");
+        for key in BUILT_IN_LOSS_KEYS.iter().chain(&normalization).filter(|key| config.file.is_set(key)) {
+            monitor
+                .warning(&format!("`{key}` belongs to the built-in loss, and has no effect on the objective `{name}`"));
+        }
     }
 
     /// Refuses to resume a run that was started with other code.

@@ -1,6 +1,6 @@
 //! One step of gradient descent on an objective: the batch, the forward and backward passes, and the AdamW update.
 
-use std::cell::RefCell;
+use std::cell::{Cell, RefCell};
 
 use burn::backend::Autodiff;
 use serde_json::{Value, json};
@@ -36,7 +36,13 @@ pub fn step<B: TransformerOps>(
         labels: inputs.data.labels(),
         gradient_checkpointing,
     };
-    let source = Source { inputs, model: &model, metrics: RefCell::default(), shared_forward: RefCell::default() };
+    let source = Source {
+        inputs,
+        model: &model,
+        metrics: RefCell::default(),
+        has_sampled: Cell::new(false),
+        shared_forward: RefCell::default(),
+    };
     let batch = objective.step_batch(&StepContext::new(step, &source))?;
     let mut outcome = source.metrics.into_inner();
 
@@ -82,6 +88,7 @@ struct Source<'a, B: TransformerOps> {
     inputs: &'a StepInputs<'a, B>,
     model: &'a TrainedModel<'a, B>,
     metrics: RefCell<StepMetrics>,
+    has_sampled: Cell<bool>,
     shared_forward: RefCell<Option<SharedForward<'a, B>>>,
 }
 
@@ -127,8 +134,7 @@ impl<B: TransformerOps> StepSource for Source<'_, B> {
         else {
             return Err(self.wrong_method("rollouts", "reinforce"));
         };
-        // Only the rollouts set the status before the loss does.
-        if !self.metrics.borrow().status.is_empty() {
+        if self.has_sampled.replace(true) {
             let problem = "it asks for rollouts twice in one step, and would get the same replies again";
             return Err(Error::input("the objective's `batch`", problem, "ask once, and raise `method.samples`"));
         }

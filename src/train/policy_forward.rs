@@ -51,7 +51,7 @@ pub struct MicroBatchForward<'a, B: TransformerOps> {
     batch: Batch,
     /// The rows of `batch` whose hidden states were kept.
     output_rows: Vec<u32>,
-    layers: TrainForward<'a, B>,
+    decoder_forward: TrainForward<'a, B>,
     /// `[output_rows, hidden_size]`.
     hidden: Tensor<Autodiff<B>, 2>,
     /// The base model's hidden states, once something has asked for them.
@@ -60,14 +60,15 @@ pub struct MicroBatchForward<'a, B: TransformerOps> {
 
 impl<'a, B: TransformerOps> MicroBatchForward<'a, B> {
     pub fn run(model: &'a TrainedModel<'a, B>, batch: Batch, output_rows: Vec<u32>) -> Self {
-        let layers = model.decoder.forward_train(&batch, &output_rows, model.adapters, model.gradient_checkpointing);
-        let hidden = Tensor::from_inner(layers.hidden.clone()).require_grad();
-        Self { model, batch, output_rows, layers, hidden, reference_hidden: OnceCell::new() }
+        let decoder_forward =
+            model.decoder.forward_train(&batch, &output_rows, model.adapters, model.gradient_checkpointing);
+        let hidden = Tensor::from_inner(decoder_forward.hidden.clone()).require_grad();
+        Self { model, batch, output_rows, decoder_forward, hidden, reference_hidden: OnceCell::new() }
     }
 
     /// Returns the logits of the labels' tokens at the first `num_rows` output rows, in row-major order on the host.
     pub fn label_logits(&self, num_rows: usize) -> Vec<f32> {
-        let hidden = self.layers.hidden.clone().narrow(0, 0, num_rows);
+        let hidden = self.decoder_forward.hidden.clone().narrow(0, 0, num_rows);
         to_host(self.lm_head_weight(true, self.model.adapters).linear(hidden))
     }
 
@@ -77,9 +78,10 @@ impl<'a, B: TransformerOps> MicroBatchForward<'a, B> {
         // A loss need not depend on the model, but Burn needs something to differentiate.
         let anchor = Tensor::zeros([1], &loss.device()).require_grad();
         let mut grads = (loss + anchor).backward();
-        let grad_hidden = self.hidden.grad_remove(&mut grads).unwrap_or_else(|| self.layers.hidden.zeros_like());
+        let grad_hidden =
+            self.hidden.grad_remove(&mut grads).unwrap_or_else(|| self.decoder_forward.hidden.zeros_like());
         drop(grads);
-        self.layers.backward(grad_hidden)
+        self.decoder_forward.backward(grad_hidden)
     }
 
     fn lm_head_weight(&self, is_constrained: bool, adapters: &ActiveAdapters<B>) -> Param<B, B::Weight> {

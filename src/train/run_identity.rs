@@ -94,7 +94,7 @@ pub fn warn_of_allowed_changes<I: RunIdentity>(saved: &I, current: &I, monitor: 
         monitor.warning(&format!("the run began on {backend}, so its bits will differ from those of an unbroken run"));
     }
     let LoopConfig { steps, schedule, .. } = current.loop_config();
-    if saved.loop_config().steps != steps && schedule != Schedule::Constant {
+    if saved.loop_config().steps != steps && schedule.depends_on_total_steps() {
         monitor
             .warning("the schedule is stretched to the new length, so the learning rate jumps where the run resumes");
     }

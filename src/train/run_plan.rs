@@ -107,7 +107,7 @@ impl RunPlan<'_> {
             monitor.note(&format!("Learns   from {}", describe_packs(packs)));
         }
         if let Some(name) = custom_objective {
-            monitor.note(&format!("Loss     `{name}`, in place of that of `method.kind` and its keys"));
+            monitor.note(&format!("Loss     `{name}`, in place of the built-in one"));
         }
         if let Some(selection) = &self.adapter.selection {
             monitor.note(&format!("Selects  {}", selection.describe()));

@@ -56,6 +56,7 @@ pub fn train<B: TransformerOps>(
     let config = &saved.as_ref().map_or_else(|| config.clone(), |saved| saved.resuming(config));
     extensions.check_config(config)?;
     config.emit_warnings(monitor);
+    extensions.warn_of_replaced_keys(config, monitor);
 
     // The adapters that it builds on, and the task's rows.
     let has_fixed_splits = saved.as_ref().is_none_or(|saved| saved.has_fixed_splits);

@@ -120,6 +120,9 @@ pub(crate) fn did_you_mean<S: AsRef<str>>(name: &str, known: &[S]) -> String {
     const MAX_LISTED: usize = 20;
     const MIN_SIMILARITY: f64 = 0.7;
 
+    if known.is_empty() {
+        return "there are none to choose from, so check that this is the right file".to_owned();
+    }
     let known: Vec<&str> = known.iter().map(AsRef::as_ref).collect();
     let mut list = known[..known.len().min(MAX_LISTED)].join(", ");
     if known.len() > MAX_LISTED {

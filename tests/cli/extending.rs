@@ -1,5 +1,6 @@
 //! Objectives and adapters that a program brings, through the public API alone.
 
+use std::sync::Mutex;
 use std::sync::atomic::{AtomicU64, Ordering};
 
 use temper::burn::tensor::Tensor;
@@ -109,6 +110,15 @@ impl<B: AutodiffBackend> Objective<B> for RewardWeighted {
     fn loss(&self, policy: &Policy<B>, items: &[&Rewarded]) -> LossOutput<B> {
         let rewards: Vec<f32> = items.iter().flat_map(|item| item.rewards.clone()).collect();
         LossOutput::new(-(policy.per_target(|target| rewards[target.sequence]) * policy.log_probs()).sum())
+    }
+}
+
+#[derive(Default)]
+struct Warnings(Mutex<Vec<String>>);
+
+impl Monitor for Warnings {
+    fn warning(&self, text: &str) {
+        self.0.lock().unwrap().push(text.to_owned());
     }
 }
 
@@ -244,4 +254,16 @@ fn mistakes_in_custom_code_or_its_config_get_a_message() {
     assert_input_error(with_objective(&["method.kind=cem"], CrossEntropy::Right), &["method.kind", "no gradient"]);
     assert_input_error(with_objective(&[SUPERVISED], CrossEntropy::NotSummed), &["no scalar", "sum"]);
     assert_input_error(with_objective(&[SUPERVISED], CrossEntropy::UnknownToken), &["999999"]);
+}
+
+#[test]
+fn a_key_of_the_loss_that_an_objective_replaces_is_named() {
+    let dir = TestDir::new();
+    let warnings = Warnings::default();
+    let config = config(&dir, &["method.kl=0.1", "train.steps=1"]);
+    let trainer = Trainer::new(&config).with_objective(RewardWeighted { groups_are_items: false });
+    trainer.fit(dir.path("run"), Start::New, &warnings).unwrap();
+    let mut warnings = warnings.0.into_inner().unwrap();
+    warnings.retain(|warning| warning.contains("built-in loss"));
+    assert!(matches!(&warnings[..], [only] if only.contains("`method.kl`")), "{warnings:?}");
 }

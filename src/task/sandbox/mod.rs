@@ -7,11 +7,13 @@ mod scratch;
 
 // Both platforms offer `Broker`, `check_supported` and `confine`.
 #[cfg(all(target_os = "linux", any(target_arch = "x86_64", target_arch = "aarch64")))]
-#[path = "linux/mod.rs"]
-mod platform;
+mod linux;
 #[cfg(not(all(target_os = "linux", any(target_arch = "x86_64", target_arch = "aarch64"))))]
-#[path = "unsupported.rs"]
-mod platform;
+mod unsupported;
+#[cfg(all(target_os = "linux", any(target_arch = "x86_64", target_arch = "aarch64")))]
+use linux as platform;
+#[cfg(not(all(target_os = "linux", any(target_arch = "x86_64", target_arch = "aarch64"))))]
+use unsupported as platform;
 
 pub use limits::StopReason;
 pub use platform::check_supported;
