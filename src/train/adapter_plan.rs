@@ -1,24 +1,25 @@
 //! From a config's `[adapter]` to the adapter that is trained and its initial parameters.
 
 use std::collections::BTreeSet;
-use std::path::Path;
 use std::sync::Arc;
 
 use rand_distr::{Distribution, StandardNormal};
 use serde_json::json;
 
+use super::adapter_targets::{chosen_layers, is_in_layers, select_targets};
+use super::mix_components::{check_mix_weights, names_of};
 use crate::adapter::esft::ExpertSelection;
 use crate::adapter::value_heads::ValueHeadsConfig;
 use crate::adapter::{
     Adapter, AdapterDefinition, AdapterImpl, AdapterKind, CustomAdapter, Full, Lora, MixWeighting, NamedAdapter,
-    ParamSpec, ShardedAdapter, TargetModule, Targets, TrainableAdapter,
+    ParamSpec, ShardedAdapter, TargetModule, TrainableAdapter,
 };
 use crate::backend::TransformerOps;
 use crate::config::{AdapterConfig, Config, MixConfig, SvfConfig};
 use crate::distributed::{ParallelGroups, ParamBlock, ParamPartition};
 use crate::model::ModelConfig;
 use crate::pretrained::Pretrained;
-use crate::util::error::{Result, did_you_mean};
+use crate::util::error::Result;
 use crate::util::monitor::Monitor;
 use crate::util::random::stream;
 
@@ -45,27 +46,6 @@ pub struct AdapterPlan<'a> {
 pub struct InitializedAdapter<B: TransformerOps> {
     pub adapter: TrainableAdapter<B>,
     pub initial: Vec<f32>,
-}
-
-/// Loads the adapters that a mix is made of, by name. The run's own folder may lie among them, and is left out.
-pub fn load_mix_components(config: &Config, run_dir: &Path, monitor: &dyn Monitor) -> Result<Vec<NamedAdapter>> {
-    let AdapterConfig::Mix(mix) = config.settings.adapter_config() else { return Ok(Vec::new()) };
-    let mut folders = Vec::new();
-    for folder in mix.experts {
-        if folder.is_dir() && Adapter::find(&folder).is_none() {
-            folders.extend(Adapter::list(&folder, monitor)?);
-        } else {
-            folders.push(folder);
-        }
-    }
-    if let Ok(run_dir) = run_dir.canonicalize() {
-        folders.retain(|folder| folder.canonicalize().ok().as_ref() != Some(&run_dir));
-    }
-    if folders.is_empty() {
-        let help = "list the folders of other experts";
-        return Err(config.error("adapter.experts", "the run is its own only expert", help));
-    }
-    Adapter::load_named(folders.iter().map(Path::new))
 }
 
 impl<'a> AdapterPlan<'a> {
@@ -373,63 +353,4 @@ impl<'a> AdapterPlan<'a> {
         let row: Vec<f32> = weights.into_iter().map(|weight| weight as f32).collect();
         row.repeat(if mix.per_matrix { self.modules.len() } else { 1 })
     }
-}
-
-/// Returns the layers that `adapter.layers` and `adapter.top_layers` choose, or `None` if neither is given.
-fn chosen_layers(config: &Config, num_layers: usize) -> Result<Option<Vec<usize>>> {
-    let settings = &config.settings.adapter;
-    if let Some(layer) = settings.layers.iter().flatten().find(|&&layer| layer >= num_layers) {
-        let help = format!("choose layers from 0 to {}", num_layers - 1);
-        return Err(config.error("adapter.layers", format!("the model has no layer {layer}"), help));
-    }
-    let Some(top_layers) = settings.top_layers else { return Ok(settings.layers.clone()) };
-    let mut layers = settings.layers.clone().unwrap_or_else(|| (0..num_layers).collect());
-    layers.retain(|layer| num_layers - layer <= top_layers);
-    if layers.is_empty() && top_layers > 0 {
-        let problem = "none of `adapter.layers` is among them";
-        return Err(config.error("adapter.top_layers", problem, "keep one of the two keys"));
-    }
-    Ok(Some(layers))
-}
-
-fn is_in_layers(layers: &Option<Vec<usize>>, layer: Option<usize>) -> bool {
-    match (layers, layer) {
-        (None, _) => true,
-        (Some(layers), Some(layer)) => layers.contains(&layer),
-        (Some(_), None) => false,
-    }
-}
-
-/// Returns the modules that `adapter.targets` names. A name that finds nothing is an error, though PEFT would ignore it.
-fn select_targets(config: &Config, modules: Vec<TargetModule>) -> Result<Vec<TargetModule>> {
-    let targets = &config.settings.adapter.targets;
-    let short_names: BTreeSet<&str> = modules.iter().map(TargetModule::short_name).collect();
-    let short_names: Vec<&str> = short_names.into_iter().collect();
-    if let Targets::Names(names) = targets
-        && let Some(name) = names.iter().find(|name| !modules.iter().any(|module| module.matches_name(name)))
-    {
-        let problem = format!("the chosen layers have no matrix `{name}`");
-        return Err(config.error("adapter.targets", problem, did_you_mean(name, &short_names)));
-    }
-    let selected = targets.select(modules.iter().cloned());
-    if selected.is_empty() {
-        let help =
-            format!("list some of {}, or match whole names such as `{}`", short_names.join(", "), modules[0].name);
-        return Err(config.error("adapter.targets", "it finds no matrix", help));
-    }
-    Ok(selected)
-}
-
-fn check_mix_weights(config: &Config, mix: &MixConfig, components: &[NamedAdapter]) -> Result<()> {
-    match &mix.weights {
-        Some(weights) if weights.len() != components.len() => {
-            let help = format!("give one for each of {}, in this order", names_of(components));
-            Err(config.error("adapter.weights", format!("there are {} weights", weights.len()), help))
-        }
-        _ => Ok(()),
-    }
-}
-
-fn names_of(components: &[NamedAdapter]) -> String {
-    components.iter().map(|component| component.name.as_str()).collect::<Vec<_>>().join(", ")
 }

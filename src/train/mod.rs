@@ -5,6 +5,7 @@
 
 mod accumulate;
 mod adapter_plan;
+mod adapter_targets;
 mod any_objective;
 pub mod backends;
 mod changes;
@@ -17,6 +18,7 @@ mod ilql_setup;
 mod lm_identity;
 mod lm_task;
 mod memory;
+mod mix_components;
 mod overview;
 mod policy_forward;
 mod rollouts;

@@ -5,12 +5,13 @@ use std::time::Instant;
 
 use burn::backend::Autodiff;
 
-use super::adapter_plan::{AdapterPlan, InitializedAdapter, load_mix_components};
+use super::adapter_plan::{AdapterPlan, InitializedAdapter};
 use super::any_objective::AnyObjective;
 use super::checkpoint::{Checkpoint, CheckpointHeader};
 use super::extensions::Extensions;
 use super::lm_identity::LmIdentity;
 use super::lm_task::{LmTraining, Optimization};
+use super::mix_components::load_mix_components;
 use super::run_dir::{RunDir, Start};
 use super::run_identity::RunIdentity;
 use super::run_plan::RunPlan;
