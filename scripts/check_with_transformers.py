@@ -1,6 +1,7 @@
 """Compare Temper with transformers and PEFT on real models: templates, training and exports.
 
-docs/guides/public-data.md says where the data comes from. The exit status is 1 if any comparison fails.
+docs/guides/public-data.md says where the data comes from.
+The exit status is 1 if any comparison fails.
 """
 
 import argparse
@@ -99,7 +100,7 @@ def as_messages(row: dict[str, Any], call_marker: str) -> Messages:
 def templates(bench: Bench) -> Iterator[Finding]:
     files = ["chat/oasst_messages.jsonl", "chat/self_instruct_alpaca.json"]
     for name, marker in [(MODEL, ""), (GRANITE, "<|tool_call|>")]:
-        # This class follows tokenizer.json, as Temper does; docs/reference/tokens.md has the difference.
+        # This class follows tokenizer.json, as Temper does. See docs/reference/tokens.md.
         tokenizer = PreTrainedTokenizerFast.from_pretrained(name)
         # Only the tokenizer is needed, so a tiny model's config stands in for the real one.
         folder = bench.folder / name.replace("/", "-")

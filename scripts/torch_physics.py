@@ -1,4 +1,4 @@
-"""Column physics in PyTorch, written from the formulas in docs/reference/physics.md and on whole states."""
+"""Column physics in PyTorch, on whole states, from the formulas in docs/reference/physics.md."""
 
 from dataclasses import dataclass
 from pathlib import Path
