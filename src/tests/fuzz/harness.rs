@@ -7,7 +7,7 @@ use std::time::{Duration, Instant};
 use std::{env, fs, process, thread};
 
 use super::mutation::mutated;
-use crate::util::error::{Error, ErrorKind, Result, did_you_mean};
+use crate::util::error::{Error, ErrorKind, Result};
 
 /// The number of mutations of each file, unless `TEMPER_FUZZ_SECONDS` asks for more.
 const MIN_ROUNDS: u64 = 150;
@@ -169,7 +169,7 @@ fn errors_without_a_usable_help_are_told_from_good_ones() {
     for bad in [
         Error::input("a.csv", "it is empty", ""),
         Error::input("a.csv", "it is empty", "it is empty"),
-        Error::input("a.csv", "there is no such column", did_you_mean::<&str>("text", &[])),
+        Error::input("a.csv", "there is no such column", "use one of "),
         Error::input("", "it is empty", "add rows"),
         Error::input("a.csv", &good, "add rows"),
         Error::failure("a.csv", "it is empty", "add rows"),
