@@ -4,7 +4,7 @@
 
 use std::collections::HashMap;
 use std::path::{Path, PathBuf};
-use std::sync::atomic::{AtomicU64, Ordering};
+use std::sync::atomic::{AtomicU64, AtomicUsize, Ordering};
 use std::sync::{Arc, Mutex, MutexGuard, Once, PoisonError};
 
 use faer::diag::Diag;
@@ -17,14 +17,17 @@ use rayon::prelude::*;
 use super::TargetModule;
 use crate::backend::{HostMatrix, TransformerOps, WeightDtype};
 use crate::checkpoint::{TensorDigest, Weights, tensor_file};
+use crate::util::available::spare_bytes;
 use crate::util::error::Result;
-use crate::util::files::{path_from_env, user_cache_dir};
+use crate::util::files::temper_cache_dir;
 use crate::util::monitor::{Monitor, Stage, check_stop};
 
 /// The version of the cache's files, which is also in the name of their folder.
 const CACHE_VERSION: u64 = 1;
-/// Matrices are decomposed in parallel as long as their working memory stays under this many bytes.
-const MAX_WORKSPACE_BYTES: f64 = 2e9;
+/// The working memory that a memory estimate sets aside for decomposing several matrices at once.
+const RESERVED_WORKSPACE_BYTES: f64 = 2e9;
+/// Beyond that, the decompositions take at most this share of the memory that is spare when they start.
+const SHARE_OF_SPARE_MEMORY: f64 = 0.5;
 
 /// The decomposition of one matrix, on the device.
 pub struct Svd<B: TransformerOps> {
@@ -62,14 +65,18 @@ pub struct SvdCache<B: TransformerOps> {
     by_module_name: Mutex<HashMap<String, Arc<Svd<B>>>>,
 }
 
-/// Returns how many of `modules` are decomposed at once.
+/// Returns how many of `modules` are decomposed at once: one for each thread, or as many as there is now memory for.
 pub fn num_svd_workers(modules: &[TargetModule]) -> usize {
-    ((MAX_WORKSPACE_BYTES / largest_workspace_bytes(modules)) as usize).clamp(1, rayon::current_num_threads())
+    num_workers_within(RESERVED_WORKSPACE_BYTES.max(SHARE_OF_SPARE_MEMORY * spare_bytes()), modules)
 }
 
-/// Returns the bytes of working memory that it takes to decompose `modules`.
+/// Returns the bytes of working memory that must be available in order to decompose `modules`.
 pub fn svd_workspace_bytes(modules: &[TargetModule]) -> f64 {
-    num_svd_workers(modules) as f64 * largest_workspace_bytes(modules)
+    num_workers_within(RESERVED_WORKSPACE_BYTES, modules) as f64 * largest_workspace_bytes(modules)
+}
+
+fn num_workers_within(bytes: f64, modules: &[TargetModule]) -> usize {
+    ((bytes / largest_workspace_bytes(modules)) as usize).clamp(1, rayon::current_num_threads())
 }
 
 fn largest_workspace_bytes(modules: &[TargetModule]) -> f64 {
@@ -118,8 +125,10 @@ impl<B: TransformerOps> SvdCache<B> {
         let total = modules.len() as u64;
         let num_done = AtomicU64::new(0);
         monitor.progress(Stage::Decompose, 0, total);
-        modules.par_chunks(modules.len().div_ceil(num_workers)).try_for_each(|chunk| {
-            for module in chunk {
+        // Matrices differ in size, so each worker takes the next one when it is free.
+        let next_index = AtomicUsize::new(0);
+        (0..num_workers).into_par_iter().try_for_each(|_| {
+            while let Some(module) = modules.get(next_index.fetch_add(1, Ordering::Relaxed)) {
                 check_stop(monitor)?;
                 let svd = self.load(module, monitor)?;
                 // Progress is reported under the lock, so that the counts arrive in order.
@@ -142,8 +151,7 @@ impl<B: TransformerOps> SvdCache<B> {
 impl BaseWeights {
     /// Wraps a checkpoint whose tensors have these `digests`. Decompositions are cached under `TEMPER_CACHE`.
     pub fn new(weights: Weights, digests: HashMap<String, TensorDigest>) -> Self {
-        let cache_root = path_from_env("TEMPER_CACHE").unwrap_or_else(|| user_cache_dir().join("temper"));
-        let cache_dir = cache_root.join(format!("svd-{CACHE_VERSION}"));
+        let cache_dir = temper_cache_dir().join(format!("svd-{CACHE_VERSION}"));
         Self { weights, digests, cache_dir, cache_warning: Once::new() }
     }
 

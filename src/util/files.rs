@@ -149,3 +149,8 @@ pub(crate) fn path_from_env(name: &str) -> Option<PathBuf> {
 pub(crate) fn user_cache_dir() -> PathBuf {
     path_from_env("XDG_CACHE_HOME").unwrap_or_else(|| std::env::home_dir().unwrap_or_default().join(".cache"))
 }
+
+/// Returns the folder for what Temper can compute again, such as decompositions.
+pub(crate) fn temper_cache_dir() -> PathBuf {
+    path_from_env("TEMPER_CACHE").unwrap_or_else(|| user_cache_dir().join("temper"))
+}

@@ -43,6 +43,7 @@ impl Headroom {
     }
 }
 
-fn format_bytes(bytes: f64) -> String {
+/// Returns a size in words, such as "1.5 GB".
+pub fn format_bytes(bytes: f64) -> String {
     if bytes < 1e9 { format!("{:.0} MB", bytes / 1e6) } else { format!("{:.1} GB", bytes / 1e9) }
 }

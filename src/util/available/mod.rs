@@ -5,5 +5,5 @@ mod headroom;
 mod proc_file;
 mod system;
 
-pub use headroom::Headroom;
-pub use system::{check, headroom};
+pub use headroom::{Headroom, format_bytes};
+pub use system::{bytes_from_env, check, headroom, spare_bytes};

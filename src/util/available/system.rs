@@ -33,8 +33,8 @@ pub fn check(location: impl Display, work: impl Display, bytes: f64, help: impl 
 
 /// Returns the memory that is left under the tightest limit, or `None` where the system does not tell.
 pub fn headroom() -> Result<Option<Headroom>> {
-    if let Some(headroom) = headroom_from_env()? {
-        return Ok(Some(headroom));
+    if let Some(bytes) = bytes_from_env(MEMORY_LIMIT_ENV)? {
+        return Ok(Some(Headroom { bytes, limit: format!("according to {MEMORY_LIMIT_ENV}") }));
     }
     let mut headrooms = cgroup::headrooms(&read_proc_self("cgroup"), &read_proc_self("mountinfo"));
     if let Some(headroom) = machine_headroom() {
@@ -48,24 +48,32 @@ pub fn headroom() -> Result<Option<Headroom>> {
     Ok(headrooms.into_iter().min_by(|a, b| a.bytes.total_cmp(&b.bytes)))
 }
 
+/// Returns the bytes that optional work may take beside what the process holds already. It is 0 if that is not known.
+pub fn spare_bytes() -> f64 {
+    if let Ok(Some(limit_bytes)) = bytes_from_env(MEMORY_LIMIT_ENV) {
+        let Some(resident_kibibytes) = number_after(&read_proc_self("status"), "VmRSS:") else { return 0.0 };
+        return (limit_bytes - 1024.0 * resident_kibibytes as f64).max(0.0);
+    }
+    match headroom() {
+        Ok(Some(headroom)) => headroom.bytes,
+        _ => 0.0,
+    }
+}
+
 /// Returns the text of a file under `/proc/self`. It is empty on any system but Linux.
 fn read_proc_self(name: &str) -> String {
     fs::read_to_string(format!("/proc/self/{name}")).unwrap_or_default()
 }
 
-fn headroom_from_env() -> Result<Option<Headroom>> {
-    let value = std::env::var(MEMORY_LIMIT_ENV).unwrap_or_default();
+/// Returns the bytes that the environment variable `name` gives in gigabytes, if it is set.
+pub fn bytes_from_env(name: &str) -> Result<Option<f64>> {
+    let value = std::env::var(name).unwrap_or_default();
     if value.is_empty() {
         return Ok(None);
     }
     match value.trim().parse::<f64>() {
-        Ok(gigabytes) if gigabytes > 0.0 => {
-            Ok(Some(Headroom { bytes: gigabytes * 1e9, limit: format!("according to {MEMORY_LIMIT_ENV}") }))
-        }
-        _ => {
-            let problem = format!("{value:?} is not an amount");
-            Err(Error::input(MEMORY_LIMIT_ENV, problem, "give gigabytes as a number, such as 7.5"))
-        }
+        Ok(gigabytes) if gigabytes > 0.0 => Ok(Some(gigabytes * 1e9)),
+        _ => Err(Error::input(name, format!("{value:?} is not an amount"), "give gigabytes as a number, such as 7.5")),
     }
 }
 
