@@ -3,7 +3,7 @@
 # It needs the CUDA toolkit, the topics data, and a Python with PyTorch for CUDA, transformers and PEFT.
 set -uo pipefail
 cd "$(dirname "$0")/.." || exit
-[ $# -gt 0 ] || set -- cuda cuda,fusion wgpu wgpu,fusion
+[ $# -gt 0 ] || set -- cuda wgpu
 
 failed=()
 try() {

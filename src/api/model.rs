@@ -60,7 +60,9 @@ impl<B: Backend> Model<B> {
                 None => ModelFiles::open(source, None, monitor)?,
             };
             let (weights, dtype) = files.open_weights(precision, monitor)?;
-            MemoryEstimate::new::<B::Burn>(&files.config, dtype).with_model_weights(&files.ranks).check(source)?;
+            MemoryEstimate::new::<B::Burn>(&files.config, dtype, &device)
+                .with_model_weights(&files.ranks)
+                .check(source)?;
             Ok(Self { pretrained: files.load(weights, dtype, device, monitor)? })
         })
     }
@@ -86,7 +88,7 @@ impl<B: Backend> Model<B> {
     pub(crate) fn memory_for(&self, adapters: &[&Adapter]) -> MemoryEstimate<'_> {
         let Pretrained { decoder, svd_cache, .. } = &self.pretrained;
         let svf_targets = Adapter::svf_targets(adapters, decoder.config.target_modules());
-        MemoryEstimate::new::<B::Burn>(&decoder.config, decoder.weight_dtype)
+        MemoryEstimate::new::<B::Burn>(&decoder.config, decoder.weight_dtype, &decoder.device)
             .with_svd(&svd_cache.uncached(&svf_targets))
     }
 

@@ -52,7 +52,7 @@ impl AttentionLayout {
 }
 
 /// The shape of grouped-query attention.
-#[derive(Debug, Clone, Copy)]
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
 pub struct HeadConfig {
     /// The number of query heads.
     pub num_heads: usize,

@@ -10,7 +10,7 @@ use rayon::prelude::*;
 pub const ROUND_TO_INTEGER: f32 = 12_582_912.0;
 
 /// The number format in which a backend stores frozen weights.
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
 pub enum WeightDtype {
     F32,
     Bf16,

@@ -1,22 +1,26 @@
 //! Everything that depends on where the arithmetic runs.
 //!
-//! [`TransformerOps`] is the extension of Burn's `Backend` that holds the fast kernels. It has two implementations:
-//! `generic`, in plain Burn tensor operations, and `cpu`, in SIMD. [`ops`] pairs each kernel with its backward rule, and
-//! models call only those.
+//! [`TransformerOps`] is the extension of Burn's `Backend` that holds the fast kernels. It has three implementations:
+//! `cpu` in SIMD, `gpu` in CubeCL, and `ndarray` in plain Burn tensor operations. [`ops`] pairs each kernel with its
+//! backward rule, and models call only those.
 
 mod attention_layout;
 mod autodiff;
 mod cpu;
 pub mod device;
-#[cfg(any(test, feature = "ndarray", feature = "wgpu", feature = "cuda"))]
-mod generic;
+mod device_info;
+#[cfg(any(feature = "wgpu", feature = "cuda"))]
+mod gpu;
 mod host;
 pub mod lm_head;
 mod matrix;
 mod moe_dispatch;
+#[cfg(any(test, feature = "ndarray"))]
+mod ndarray;
 pub mod ops;
 mod param;
 mod parameter_ops;
+mod sampling;
 #[cfg(test)]
 pub mod tests;
 mod transformer_ops;
@@ -26,11 +30,13 @@ pub use autodiff::{BackwardFn, GenericLinearFn, LinearFn, MaybeAutodiff, backwar
 pub use cpu::adamw::{adamw_step_on_host, squared_norm_on_host};
 pub use cpu::keep_freed_memory;
 pub use cpu::svf::SvfMask;
-pub use device::{Cpu, DefaultBackend, DeviceInfo, choose_device, list_devices, open_device};
+pub use device::{Cpu, DefaultBackend, choose_device, open_device};
+pub use device_info::{DEVICE_MEMORY_ENV, DeviceInfo, DeviceMemory};
 pub use host::{contiguous, from_host, index_tensor, on_thread_pool, to_host};
 pub use matrix::{HostData, HostMatrix, SourceRange, WeightDtype};
 pub use moe_dispatch::{ExpertChoice, ExpertDispatch};
 pub use param::{GradAccumulator, Param, all_gather_columns};
 pub use parameter_ops::{AdamWStep, AdamWTensors, ParameterOps};
-pub use transformer_ops::{Activation, Qkv, RoutedRow, SwigluGrads, TokenLogProbs, TransformerOps};
+pub use sampling::{AllowedColumns, SampleRequest, Sampled, SamplingParams};
+pub use transformer_ops::{Activation, CosSin, Qkv, RoutedRow, SwigluGrads, TokenLogProbs, TransformerOps};
 use transformer_ops::{GELU_TANH_CUBIC, GELU_TANH_LINEAR, NORMAL_PDF_AT_ZERO};

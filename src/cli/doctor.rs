@@ -4,7 +4,7 @@ use clap::Args;
 use serde_json::json;
 
 use crate::api::doctor::{Check, run_checks};
-use crate::backend::{self, DefaultBackend, DeviceInfo};
+use crate::backend::{DefaultBackend, DeviceInfo};
 use crate::distributed::world;
 use crate::util::error::{Error, Result};
 
@@ -16,13 +16,13 @@ pub struct DoctorArgs {
 }
 
 pub fn run(arguments: &DoctorArgs) -> Result<String> {
-    let devices: Vec<_> = backend::list_devices::<DefaultBackend>()?.into_iter().map(|(name, _)| name).collect();
+    let devices: Vec<_> = DefaultBackend::detect_devices()?.into_iter().map(|detected| detected.kind).collect();
     let checks = run_checks()?;
     let backend = DefaultBackend::describe();
     let table: String = checks.iter().map(format_check).collect();
     if !checks.iter().all(|check| check.passed) {
         let problem = format!("its results are wrong\n{}", table.trim_end());
-        let help = "update the driver, or try another --device, a build without `fusion`, or one for the CPU";
+        let help = "update the driver, or try another --device or a build for the CPU";
         return Err(Error::failure(format!("the {backend} backend"), problem, help));
     }
 

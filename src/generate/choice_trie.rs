@@ -6,8 +6,8 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use super::assistant_format::AssistantFormat;
-use super::constraint::{AllowedTokens, Constraint, Logits};
-use super::sampling::SamplingParams;
+use super::constraint::{AllowedTokens, Constraint, LogitColumns};
+use crate::backend::{SampleRequest, SamplingParams};
 use crate::data::Tokenizer;
 use crate::util::error::{Error, Result, excerpt};
 use crate::util::random::SeededRng;
@@ -153,8 +153,11 @@ impl ChoiceTrie {
         sampling: SamplingParams,
         rng: &mut SeededRng,
     ) -> Option<Vec<u32>> {
-        let logits = Logits::new(logits, Some(&self.tokens)).masked(AllowedTokens::Only(self.node(reply).branches()));
-        let mut tokens = vec![logits.token(sampling.sample(&logits.values, rng)?)];
+        let columns = LogitColumns::Tokens(&self.tokens);
+        let allowed = columns.of(&AllowedTokens::Only(self.node(reply).branches()));
+        let request =
+            SampleRequest { row: 0, params: sampling, allowed, uniform: sampling.draw(rng), with_log_prob: false };
+        let mut tokens = vec![columns.token(request.sample(logits)?.column)];
         tokens.extend(self.forced_tokens(&[reply, &tokens].concat()));
         Some(tokens)
     }

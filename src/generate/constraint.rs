@@ -3,7 +3,7 @@
 //! The constraints are a trie of labels (`choice_trie`), a transition mask (`transitions`) and [`MinNewTokens`].
 //! `DecodeConfig::allowed_tokens` applies those that a request has.
 
-use std::borrow::Cow;
+use crate::backend::AllowedColumns;
 
 /// A rule on the next token of a reply, like a `LogitsProcessor` of `transformers` that only masks.
 pub(super) trait Constraint {
@@ -53,54 +53,36 @@ impl AllowedTokens {
     }
 }
 
-/// The logits of the next token, for the whole vocabulary or for a part of it.
-pub(super) struct Logits<'a> {
-    pub values: Cow<'a, [f32]>,
-    /// The token of each column, in ascending order, or `None` if column `i` is that of token `i`.
-    tokens: Option<Cow<'a, [u32]>>,
+/// The tokens for which there are logits.
+#[derive(Clone, Copy)]
+pub(super) enum LogitColumns<'a> {
+    /// Column `i` is that of token `i`.
+    Vocabulary { vocab_size: usize },
+    /// The token of each column, in ascending order.
+    Tokens(&'a [u32]),
 }
 
-impl<'a> Logits<'a> {
-    pub fn new(values: &'a [f32], tokens: Option<&'a [u32]>) -> Self {
-        Self { values: values.into(), tokens: tokens.map(Cow::from) }
-    }
-
-    /// Returns logits from which only `allowed` tokens can be sampled. Nothing is copied if all tokens are allowed.
-    pub fn masked(mut self, allowed: AllowedTokens) -> Self {
+impl LogitColumns<'_> {
+    /// Returns the columns of the `allowed` tokens. A token without a logit is left out.
+    pub fn of(&self, allowed: &AllowedTokens) -> AllowedColumns {
+        let columns = |tokens: &[u32]| tokens.iter().filter_map(|&token| self.column(token)).collect();
         match allowed {
-            AllowedTokens::AllExcept(excluded) => {
-                for token in excluded {
-                    if let Some(column) = self.column(token) {
-                        self.values.to_mut()[column] = f32::NEG_INFINITY;
-                    }
-                }
-                self
-            }
-            AllowedTokens::Only(tokens) => {
-                let logit = |&token: &u32| self.column(token).map_or(f32::NEG_INFINITY, |column| self.values[column]);
-                Self { values: tokens.iter().map(logit).collect(), tokens: Some(tokens.into()) }
-            }
+            AllowedTokens::AllExcept(excluded) => AllowedColumns::AllExcept(columns(excluded)),
+            AllowedTokens::Only(tokens) => AllowedColumns::Only(columns(tokens)),
         }
     }
 
-    pub fn token(&self, column: usize) -> u32 {
-        match &self.tokens {
-            Some(tokens) => tokens[column],
-            None => column as u32,
+    pub fn token(&self, column: u32) -> u32 {
+        match self {
+            Self::Vocabulary { .. } => column,
+            Self::Tokens(tokens) => tokens[column as usize],
         }
     }
 
-    /// Returns the log-probability of a column among these logits, at temperature 1.
-    pub fn log_prob(&self, column: usize) -> f64 {
-        let chosen = self.values[column];
-        -self.values.iter().map(|logit| f64::from((logit - chosen).exp())).sum::<f64>().ln()
-    }
-
-    /// Returns `None` for a token that has no logit here.
-    fn column(&self, token: u32) -> Option<usize> {
-        match &self.tokens {
-            Some(tokens) => tokens.binary_search(&token).ok(),
-            None => Some(token as usize).filter(|&column| column < self.values.len()),
+    fn column(&self, token: u32) -> Option<u32> {
+        match *self {
+            Self::Vocabulary { vocab_size } => ((token as usize) < vocab_size).then_some(token),
+            Self::Tokens(tokens) => tokens.binary_search(&token).ok().map(|column| column as u32),
         }
     }
 }
@@ -124,7 +106,6 @@ impl Constraint for MinNewTokens<'_> {
 mod tests {
     use super::*;
 
-    const LOGITS: [f32; 4] = [0.0, 1.0, 2.0, 3.0];
     const MIN_ONE_TOKEN: MinNewTokens =
         MinNewTokens { min_new_tokens: 1, eos_token_ids: &[0], stop_token_ids: &[3, 99] };
 
@@ -135,9 +116,7 @@ mod tests {
             allowed.keep_only(only);
         }
         MIN_ONE_TOKEN.restrict(&[1], &[], &mut allowed);
-        let logits = Logits::new(&LOGITS, None).masked(allowed);
-        let columns = (0..logits.values.len()).filter(|&column| logits.values[column].is_finite());
-        columns.map(|column| logits.token(column)).collect()
+        (0..4).filter(|token| allowed.contains(token)).collect()
     }
 
     #[test]
@@ -148,9 +127,10 @@ mod tests {
     }
 
     #[test]
-    fn log_probs_are_among_the_allowed_tokens() {
-        let logits = Logits::new(&LOGITS, Some(&[10, 20, 30, 40])).masked(AllowedTokens::Only(vec![20, 40]));
-        assert_eq!(logits.token(1), 40);
-        assert!((logits.log_prob(1) - (3.0 - (1f64.exp() + 3f64.exp()).ln())).abs() < 1e-6);
+    fn tokens_without_a_logit_have_no_column() {
+        let columns = LogitColumns::Tokens(&[10, 20, 30, 40]);
+        let allowed = columns.of(&AllowedTokens::Only(vec![20, 25, 40]));
+        assert!(matches!(allowed, AllowedColumns::Only(only) if only == [1, 3]));
+        assert_eq!(columns.token(3), 40);
     }
 }

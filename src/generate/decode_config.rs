@@ -3,8 +3,8 @@
 use super::choice_trie::ChoiceTrie;
 use super::constraint::{AllowedTokens, Constraint, MinNewTokens};
 use super::reply::{Completion, FinishReason, Reply};
-use super::sampling::SamplingParams;
 use crate::adapter::value_heads::TransitionMask;
+use crate::backend::SamplingParams;
 use crate::data::Tokenizer;
 
 /// The settings that hold for every request of one call, like the `GenerationConfig` of `transformers`.

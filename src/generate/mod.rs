@@ -1,8 +1,8 @@
 //! Generation, and the scoring of given tokens.
 //!
 //! `scheduler` batches requests and deals only in token ids. For each running `sequence`, a `constraint` says which
-//! tokens may come next, and `sampling` picks one. `decode_config` turns the tokens into text. `offline` drives all of
-//! that for a list of requests; the server drives the scheduler itself.
+//! tokens may come next, and the backend samples one. `decode_config` turns the tokens into text. `offline` drives all
+//! of that for a list of requests; the server drives the scheduler itself.
 
 mod assistant_format;
 mod choice_trie;
@@ -11,7 +11,6 @@ mod decode_config;
 mod offline;
 mod reply;
 mod request;
-mod sampling;
 mod scheduler;
 mod score;
 mod sequence;
@@ -26,7 +25,6 @@ pub use reply::{Completion, FinishReason, Reply};
 pub use request::Request;
 #[cfg(feature = "serve")]
 pub use request::RequestHandle;
-pub use sampling::SamplingParams;
 #[cfg(feature = "serve")]
 pub use scheduler::Scheduler;
 pub use scheduler::SchedulerConfig;

@@ -21,7 +21,7 @@ pub fn generate<B: TransformerOps>(
     monitor: &dyn Monitor,
 ) -> Result<Vec<Reply>> {
     let should_stop = |reply: &[u32]| decode_config.should_stop(tokenizer, reply);
-    let scheduler_config = SchedulerConfig::for_model(&decoder.config);
+    let scheduler_config = SchedulerConfig::for_decoder(decoder);
     let completions = decoder.map_data_parallel(adapters, requests, |shard| {
         generate_tokens(decoder, adapters, decode_config, &should_stop, scheduler_config, shard, monitor)
     })?;

@@ -5,15 +5,16 @@
 
 use std::collections::VecDeque;
 
+use burn::tensor::Tensor;
 use rayon::prelude::*;
 
 use super::choice_trie::ChoiceTrie;
-use super::constraint::Logits;
+use super::constraint::LogitColumns;
 use super::reply::Completion;
 use super::request::{Request, RequestHandle};
 use super::sequence::Sequence;
 use crate::adapter::ActiveAdapters;
-use crate::backend::{PAGE_SIZE, Param, TransformerOps, index_tensor, to_host};
+use crate::backend::{DeviceMemory, PAGE_SIZE, Param, TransformerOps, index_tensor};
 use crate::model::{Batch, BlockTable, Decoder, KvCache, ModelConfig, PageAllocator, common_prefix_len};
 use crate::util::error::Result;
 
@@ -29,10 +30,23 @@ pub struct SchedulerConfig {
 }
 
 impl SchedulerConfig {
-    pub fn for_model(config: &ModelConfig) -> Self {
-        const KV_CACHE_BYTES: f64 = 1.5e9;
-        let max_kv_slots = (KV_CACHE_BYTES / config.kv_cache_bytes_per_token()) as usize;
+    /// Returns the limits for a model whose device has this `memory` left beside the weights and the adapters.
+    pub fn new(config: &ModelConfig, memory: DeviceMemory) -> Self {
+        const DEFAULT_KV_CACHE_BYTES: f64 = 1.5e9;
+        const SHARE_OF_FREE_MEMORY: f64 = 0.5;
+        let kv_cache_bytes = match memory {
+            DeviceMemory::Free { bytes } => SHARE_OF_FREE_MEMORY * bytes,
+            DeviceMemory::Host | DeviceMemory::Unknown => DEFAULT_KV_CACHE_BYTES,
+        };
+        let max_kv_slots = (kv_cache_bytes / config.kv_cache_bytes_per_token()) as usize;
         Self { max_batch_tokens: 1024, max_sequences: 256, max_kv_slots }
+    }
+
+    /// Returns the limits for the memory that a loaded model's device has free now.
+    pub fn for_decoder<B: TransformerOps>(decoder: &Decoder<B>) -> Self {
+        // The ranks that share one model must build the same batches, whatever each of them has free.
+        let is_shared = decoder.ranks.tensor.size > 1 || decoder.ranks.pipeline.size > 1;
+        Self::new(&decoder.config, if is_shared { DeviceMemory::Unknown } else { B::memory(&decoder.device) })
     }
 
     /// Returns the slots that a sequence of `num_tokens` may need. Its first and last pages can be partly empty.
@@ -205,23 +219,34 @@ impl<'a, B: TransformerOps, H: RequestHandle> Scheduler<'a, B, H> {
             rows.push(0);
         }
         let logits = self.logits(batch, &rows);
-        let num_columns = logits.len() / rows.len();
-
-        let lm_head_tokens = self.lm_head_tokens;
-        let eos_token_ids = &self.decoder.config.eos_token_ids;
-        let sample_next = |sequence: &mut Sequence<H>| {
-            let Some(row) = sequence.logits_row else {
-                return Ok(None);
-            };
-            let index = rows.partition_point(|&other| other < row);
-            let row_logits = &logits[index * num_columns..][..num_columns];
-            sequence.sample_next(Logits::new(row_logits, lm_head_tokens), eos_token_ids)
+        let columns = match self.lm_head_tokens {
+            Some(tokens) => LogitColumns::Tokens(tokens),
+            None => LogitColumns::Vocabulary { vocab_size: logits.dims()[1] },
         };
-        self.running.par_iter_mut().map(sample_next).collect()
+
+        let eos_token_ids = &self.decoder.config.eos_token_ids;
+        let mut requests = Vec::new();
+        for sequence in &mut self.running {
+            if let Some(row) = sequence.logits_row {
+                let logits_row = rows.partition_point(|&other| other < row);
+                requests.push(sequence.sample_request(logits_row, columns, eos_token_ids));
+            }
+        }
+        // This is a step's only read from the device.
+        let mut sampled = B::sample(logits, &requests).into_iter();
+
+        // Looking for a stop string decodes the reply, so the tokens are appended in parallel.
+        let sampled_by_sequence: Vec<_> =
+            self.running.iter().map(|sequence| sequence.logits_row.and_then(|_| sampled.next())).collect();
+        let append = |(sequence, sampled): (&mut Sequence<H>, _)| match sampled {
+            Some(sampled) => sequence.append(sampled, columns, eos_token_ids),
+            None => Ok(None),
+        };
+        self.running.par_iter_mut().zip(sampled_by_sequence).map(append).collect()
     }
 
-    /// Returns the logits `[rows, columns of lm_head]`. This is a step's only read from the device.
-    fn logits(&mut self, batch: &Batch, rows: &[u32]) -> Vec<f32> {
+    /// Returns the logits, `[rows, columns of lm_head]`.
+    fn logits(&mut self, batch: &Batch, rows: &[u32]) -> Tensor<B, 2> {
         let hidden = self.decoder.forward_cached(batch, rows, self.adapters, &mut self.kv_cache);
         let mut logits = self.lm_head.linear(hidden.clone());
         if self.beta != 0.0
@@ -235,7 +260,7 @@ impl<'a, B: TransformerOps, H: RequestHandle> Scheduler<'a, B, H> {
             }
             logits = logits + q_values * self.beta;
         }
-        to_host(logits)
+        logits
     }
 
     /// Drops the oldest cached sequences until the rest fit beside the running ones. The newest always stays.

@@ -1,8 +1,9 @@
 //! The state of one request while it is being generated: its tokens, its pages of the KV cache, and its next token.
 
-use super::constraint::Logits;
+use super::constraint::LogitColumns;
 use super::reply::{Completion, FinishReason};
 use super::request::{Request, RequestHandle};
+use crate::backend::{SampleRequest, Sampled};
 use crate::model::{Batch, BlockTable, PageAllocator};
 use crate::util::error::{Error, Result};
 use crate::util::random::SeededRng;
@@ -54,20 +55,33 @@ impl<H: RequestHandle> Sequence<H> {
         self.logits_row = batch.row_of(&self.block_table, self.tokens.len() - 1);
     }
 
-    /// Samples the next token under the request's constraints, and appends it with any tokens that it forces. Returns
-    /// the completion if the reply has ended.
-    pub fn sample_next(&mut self, logits: Logits, eos_token_ids: &[u32]) -> Result<Option<Completion>> {
+    /// Returns the request for the next token, under the sequence's constraints, from this `row` of the logits.
+    pub fn sample_request(&mut self, row: usize, columns: LogitColumns, eos_token_ids: &[u32]) -> SampleRequest {
         let config = self.handle.decode_config();
         let (prompt, reply) = self.tokens.split_at(self.prompt_len);
-        let logits = logits.masked(config.allowed_tokens(prompt, reply, eos_token_ids));
-        let Some(column) = config.sampling.sample(&logits.values, &mut self.rng) else {
+        SampleRequest {
+            row,
+            params: config.sampling,
+            allowed: columns.of(&config.allowed_tokens(prompt, reply, eos_token_ids)),
+            uniform: config.sampling.draw(&mut self.rng),
+            with_log_prob: config.with_log_probs,
+        }
+    }
+
+    /// Appends the `sampled` token with any tokens that it forces. Returns the completion if the reply has ended.
+    pub fn append(
+        &mut self,
+        sampled: Option<Sampled>,
+        columns: LogitColumns,
+        eos_token_ids: &[u32],
+    ) -> Result<Option<Completion>> {
+        let config = self.handle.decode_config();
+        let Some(Sampled { column, log_prob }) = sampled else {
             let help = "check the model's weights and config; while training, lower `train.learning_rate`";
             return Err(Error::diverged(self.handle.location(), "the model's logits are not finite", help));
         };
-        if config.with_log_probs {
-            self.log_prob += logits.log_prob(column);
-        }
-        self.tokens.push(logits.token(column));
+        self.log_prob += log_prob;
+        self.tokens.push(columns.token(column));
         if let Some(choices) = &config.choices {
             self.tokens.extend(choices.forced_tokens(self.reply()));
         }
@@ -132,7 +146,11 @@ mod tests {
         let config = DecodeConfig { stop_token_ids: vec![2, 99], min_new_tokens: 1, ..DecodeConfig::default() };
         let request = Request { prompt: &[0], max_new_tokens: 9, rng: stream(0, "test", &[]), adapter_id: 0 };
         let mut sequence = Sequence::new(request, TestHandle(config));
-        let mut sample_next = || sequence.sample_next(Logits::new(&[0.0, 1.0, 2.0], None), &[0]).unwrap();
+        let columns = LogitColumns::Vocabulary { vocab_size: 3 };
+        let mut sample_next = || {
+            let sampled = sequence.sample_request(0, columns, &[0]).sample(&[0.0, 1.0, 2.0]);
+            sequence.append(sampled, columns, &[0]).unwrap()
+        };
 
         assert_eq!(sample_next(), None);
         let completion = sample_next().unwrap();

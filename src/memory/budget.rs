@@ -1,14 +1,15 @@
 //! Adding up needs for memory, and deciding which setting to name when they do not fit.
 
-use crate::util::available::headroom;
-use crate::util::error::Result;
+use crate::backend::DEVICE_MEMORY_ENV;
+use crate::util::available::{format_bytes, headroom};
+use crate::util::error::{Error, Result};
 
 /// The summary leaves out a need that is smaller than this, since it would be shown as 0.00 GB.
 const MIN_LISTED_BYTES: f64 = 0.005e9;
 const MODEL_TOO_LARGE_HELP: &str = "use a smaller model, or precision bf16 or int8";
 
 /// A config key or flag that sets the size of a need, and how to change it.
-#[derive(Clone)]
+#[derive(Clone, PartialEq)]
 pub struct Setting {
     pub location: String,
     pub help: &'static str,
@@ -33,7 +34,14 @@ pub struct MemoryBudget {
 }
 
 impl MemoryBudget {
+    /// Adds to the need of this `name` and the current setting, if there is one already.
     pub fn add_resident(&mut self, name: &'static str, bytes: f64) {
+        if let Some(need) =
+            self.resident.iter_mut().find(|need| need.name == name && need.setting == self.current_setting)
+        {
+            need.bytes += bytes;
+            return;
+        }
         self.resident.push(Need { name, bytes, setting: self.current_setting.clone() });
     }
 
@@ -41,14 +49,18 @@ impl MemoryBudget {
         self.phases.push(Need { name, bytes, setting: self.current_setting.clone() });
     }
 
-    /// Returns a summary of the peak, or an error if the peak is more than is available.
+    pub fn resident_bytes(&self) -> f64 {
+        self.resident.iter().map(|need| need.bytes).sum()
+    }
+
+    /// Returns a summary of the peak, or an error if the peak is more than the host has available.
     ///
     /// The error names the setting behind the largest need. If the model is too large by itself, it names
     /// `model_location`, the key or flag that gave the model.
-    pub fn check(&self, model_location: &str) -> Result<String> {
+    pub fn check_on_host(&self, model_location: &str) -> Result<String> {
         let needs = self.needs_at_peak();
         let total_bytes: f64 = needs.iter().map(|need| need.bytes).sum();
-        let summary = summarize(total_bytes, &needs);
+        let summary = summarize(total_bytes, &needs, "memory");
         let headroom = match headroom()? {
             Some(headroom) if total_bytes > headroom.bytes => headroom,
             _ => return Ok(summary),
@@ -57,6 +69,19 @@ impl MemoryBudget {
             Some(setting) => headroom.error_for_need(&setting.location, "the work", summary, setting.help),
             None => headroom.error_for_need(model_location, "the work", summary, MODEL_TOO_LARGE_HELP),
         })
+    }
+
+    /// Does for a GPU what [`Self::check_on_host`] does. Nothing is refused if its `free_bytes` are not known.
+    pub fn check_on_device(&self, free_bytes: Option<f64>, model_location: &str) -> Result<String> {
+        let needs = self.needs_at_peak();
+        let total_bytes: f64 = needs.iter().map(|need| need.bytes).sum();
+        let summary = summarize(total_bytes, &needs, "the GPU's memory");
+        let Some(free_bytes) = free_bytes.filter(|&free_bytes| total_bytes > free_bytes) else { return Ok(summary) };
+
+        let model = Setting { location: model_location.to_owned(), help: MODEL_TOO_LARGE_HELP };
+        let Setting { location, help } = setting_to_lower(&needs, free_bytes).unwrap_or(&model);
+        let problem = format!("the work needs {summary}, but only {} is free there", format_bytes(free_bytes.max(0.0)));
+        Err(Error::input(location, problem, format!("{help}; {DEVICE_MEMORY_ENV} overrides the amount available")))
     }
 
     fn needs_at_peak(&self) -> Vec<&Need> {
@@ -69,13 +94,13 @@ impl MemoryBudget {
 }
 
 /// Returns a phrase such as "about 1.2 GB of memory (weights 0.42, training 0.80)".
-fn summarize(total_bytes: f64, needs: &[&Need]) -> String {
+fn summarize(total_bytes: f64, needs: &[&Need], memory_name: &str) -> String {
     let listed: Vec<String> = needs
         .iter()
         .filter(|need| need.bytes >= MIN_LISTED_BYTES)
         .map(|need| format!("{} {:.2}", need.name, need.bytes / 1e9))
         .collect();
-    format!("about {:.1} GB of memory ({})", total_bytes / 1e9, listed.join(", "))
+    format!("about {:.1} GB of {memory_name} ({})", total_bytes / 1e9, listed.join(", "))
 }
 
 /// Returns the setting behind the largest need that has one, or `None` if the model does not fit by itself.
@@ -108,7 +133,7 @@ mod tests {
         let budget = budget();
         let needs = budget.needs_at_peak();
         let total_bytes = needs.iter().map(|need| need.bytes).sum();
-        assert_eq!(summarize(total_bytes, &needs), "about 4.0 GB of memory (weights 1.00, training 3.00)");
+        assert_eq!(summarize(total_bytes, &needs, "memory"), "about 4.0 GB of memory (weights 1.00, training 3.00)");
     }
 
     #[test]

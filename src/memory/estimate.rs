@@ -4,7 +4,7 @@ use super::budget::{MemoryBudget, Setting};
 use crate::adapter::value_heads::StoredValueHeads;
 use crate::adapter::{TargetModule, svd_workspace_bytes};
 use crate::backend::lm_head::CHUNK_ROWS;
-use crate::backend::{TransformerOps, WeightDtype};
+use crate::backend::{DeviceMemory, TransformerOps, WeightDtype};
 use crate::config::Config;
 use crate::distributed::ParallelGroups;
 use crate::generate::{SCORE_BATCH_TOKENS, SchedulerConfig};
@@ -32,19 +32,47 @@ pub struct SavedActivations {
 /// A builder for the peak memory of some work on a model. Each `with_` method adds one part of that work.
 pub struct MemoryEstimate<'a> {
     model: &'a ModelConfig,
-    /// The bytes of the host's memory that one element of a frozen weight takes.
+    /// The bytes that one element of a frozen weight takes.
     bytes_per_weight: f64,
+    device_memory: DeviceMemory,
+    /// The needs of the device's tensors. If the device shares the host's memory, it has all needs.
     budget: MemoryBudget,
+    /// The needs on the host, if the device has a memory of its own.
+    separate_host_budget: MemoryBudget,
 }
 
 impl<'a> MemoryEstimate<'a> {
-    pub fn new<B: TransformerOps>(model: &'a ModelConfig, dtype: WeightDtype) -> Self {
-        Self { model, bytes_per_weight: B::bytes_per_weight(dtype) as f64, budget: MemoryBudget::default() }
+    pub fn new<B: TransformerOps>(model: &'a ModelConfig, dtype: WeightDtype, device: &B::Device) -> Self {
+        Self {
+            model,
+            bytes_per_weight: B::bytes_per_weight(dtype) as f64,
+            device_memory: B::memory(device),
+            budget: MemoryBudget::default(),
+            separate_host_budget: MemoryBudget::default(),
+        }
+    }
+
+    fn is_on_host(&self) -> bool {
+        matches!(self.device_memory, DeviceMemory::Host)
+    }
+
+    fn host_budget(&mut self) -> &mut MemoryBudget {
+        if self.is_on_host() { &mut self.budget } else { &mut self.separate_host_budget }
+    }
+
+    /// Returns the limits that generation will have, once what has been added so far is on the device.
+    fn scheduler_config(&self) -> SchedulerConfig {
+        let memory_left = match self.device_memory {
+            DeviceMemory::Free { bytes } => DeviceMemory::Free { bytes: bytes - self.budget.resident_bytes() },
+            other => other,
+        };
+        SchedulerConfig::new(self.model, memory_left)
     }
 
     /// Attributes what is added from here on to the key or flag at `location`. Until then it is due to the model.
     pub fn attributed_to(mut self, location: String, help: &'static str) -> Self {
         self.budget.current_setting = Some(Setting { location, help });
+        self.separate_host_budget.current_setting = self.budget.current_setting.clone();
         self
     }
 
@@ -52,7 +80,8 @@ impl<'a> MemoryEstimate<'a> {
     pub fn with_model_weights(mut self, groups: &ParallelGroups) -> Self {
         let weight_bytes = self.model.num_local_parameters(groups) * self.bytes_per_weight;
         self.budget.add_resident("weights", weight_bytes + OVERHEAD_BYTES);
-        self.budget.add_phase("loading", self.model.vocab_size as f64 * self.model.hidden_size as f64 * F32_BYTES);
+        let embedding_bytes = self.model.vocab_size as f64 * self.model.hidden_size as f64 * F32_BYTES;
+        self.host_budget().add_phase("loading", embedding_bytes);
         self
     }
 
@@ -63,13 +92,19 @@ impl<'a> MemoryEstimate<'a> {
         }
         let num_values: f64 = modules.iter().map(|module| (module.num_singular_values() as f64).powi(2)).sum();
         self.budget.add_resident("singular vectors", num_values * self.bytes_per_weight);
-        self.budget.add_phase("decomposing", svd_workspace_bytes(modules));
+        self.host_budget().add_phase("decomposing", svd_workspace_bytes(modules));
         self
     }
 
     /// Adds this many f32 values of adapters: parameters, and any gradients and optimiser state.
     pub fn with_adapter_params(mut self, num_values: f64) -> Self {
         self.budget.add_resident("adapters", num_values * F32_BYTES);
+        self
+    }
+
+    /// Adds this many f32 values of adapters that stay on the host, such as the best parameters so far.
+    pub fn with_host_adapter_params(mut self, num_values: f64) -> Self {
+        self.host_budget().add_resident("adapters", num_values * F32_BYTES);
         self
     }
 
@@ -80,7 +115,7 @@ impl<'a> MemoryEstimate<'a> {
         let Some(value_heads) = value_heads else { return self };
         let bytes_per_parameter = if belong_to_adapter { F32_BYTES } else { self.bytes_per_weight };
         let parameter_bytes = value_heads.config.num_target_parameters() as f64 * bytes_per_parameter;
-        let max_sequences = SchedulerConfig::for_model(self.model).max_sequences as f64;
+        let max_sequences = self.scheduler_config().max_sequences as f64;
         let output_bytes = 3.0 * max_sequences * self.model.vocab_size as f64 * F32_BYTES;
         self.budget.add_resident("value heads", parameter_bytes + output_bytes);
         self
@@ -88,7 +123,7 @@ impl<'a> MemoryEstimate<'a> {
 
     /// Adds a phase that generates `num_sequences` sequences of up to `max_length` tokens, prompt included.
     pub fn with_generation(mut self, num_sequences: f64, max_length: usize) -> Self {
-        let scheduler = SchedulerConfig::for_model(self.model);
+        let scheduler = self.scheduler_config();
         let num_running = num_sequences.min(scheduler.max_sequences as f64);
 
         // One sequence is always admitted, even beyond the limit on slots, and there is room for one more.
@@ -161,7 +196,13 @@ impl<'a> MemoryEstimate<'a> {
     ///
     /// The error names the key or flag behind the largest need, or `model_location` if the model alone is too large.
     pub fn check(&self, model_location: &str) -> Result<String> {
-        self.budget.check(model_location)
+        let free_bytes = match self.device_memory {
+            DeviceMemory::Host => return self.budget.check_on_host(model_location),
+            DeviceMemory::Free { bytes } => Some(bytes),
+            DeviceMemory::Unknown => None,
+        };
+        self.separate_host_budget.check_on_host(model_location)?;
+        self.budget.check_on_device(free_bytes, model_location)
     }
 
     /// Returns the temporary activations of one decoder layer's forward pass.

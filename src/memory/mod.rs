@@ -1,4 +1,5 @@
-//! An estimate of the host's memory that work will take, so that work which cannot fit is refused before it starts.
+//! An estimate of the memory that work will take on the host and on a GPU, so that work which cannot fit is refused
+//! before it starts.
 //!
 //! Sizes are bytes in f64, which no config can overflow.
 

@@ -7,10 +7,9 @@ use super::context::{ForwardContext, scale};
 use super::linear::Linear;
 use super::mla::MlaProjections;
 use super::norm::Norm;
-use super::rope::CosSin;
 use super::sharding::HeadShard;
 use super::weight_names::FusedQkvLayout;
-use crate::backend::{HeadConfig, MaybeAutodiff, Qkv, TransformerOps, all_gather_columns, ops};
+use crate::backend::{CosSin, HeadConfig, MaybeAutodiff, Qkv, TransformerOps, all_gather_columns, ops};
 
 /// The attention block of a decoder layer.
 pub(super) struct Attention<B: TransformerOps> {
@@ -56,10 +55,6 @@ impl<B: TransformerOps> Attention<B> {
             v = v.clamp(-clip, clip);
         }
         q = scale(q, config.multipliers.attention);
-        if let Some(CosSin { cos, sin }) = &ctx.cos_sin {
-            q = ops::rope::<B, T>(q, config.heads.head_dim, cos, sin);
-            k = ops::rope::<B, T>(k, config.heads.head_dim, cos, sin);
-        }
 
         let attn_output = attention_fn(Qkv { q, k, v }); // [rows, num_heads * head_dim]
         match &self.qkv {
@@ -68,13 +63,17 @@ impl<B: TransformerOps> Attention<B> {
         }
     }
 
-    /// Computes `softmax(q kᵀ / √head_dim) v` within a batch that holds its whole context. It is differentiable, and
-    /// needs a model whose heads are not divided among ranks.
-    pub fn attend<T: MaybeAutodiff<B>>(&self, qkv: Qkv<Tensor<T, 2>>, ctx: &ForwardContext<B>) -> Tensor<T, 2> {
+    /// Applies RoPE, and computes `softmax(q kᵀ / √head_dim) v` within a batch that holds its whole context. It is
+    /// differentiable, and needs a model whose heads are not divided among ranks.
+    pub fn attend<T: MaybeAutodiff<B>>(&self, mut qkv: Qkv<Tensor<T, 2>>, ctx: &ForwardContext<B>) -> Tensor<T, 2> {
+        if let Some(CosSin { cos, sin }) = &ctx.cos_sin {
+            qkv.q = ops::rope::<B, T>(qkv.q, ctx.config.heads.head_dim, cos, sin);
+            qkv.k = ops::rope::<B, T>(qkv.k, ctx.config.heads.head_dim, cos, sin);
+        }
         ops::attention::<B, T>(qkv, &ctx.attention_plan, self.sliding_window)
     }
 
-    /// Writes the batch's keys and values to `kv_cache`, and attends to them and to those of earlier batches.
+    /// Applies RoPE, writes the batch's keys and values to `kv_cache`, and attends to them and to those of earlier batches.
     ///
     /// Under tensor parallelism each rank attends with its own heads and caches only those.
     pub fn attend_cached(
@@ -83,16 +82,21 @@ impl<B: TransformerOps> Attention<B> {
         ctx: &ForwardContext<B>,
         kv_cache: &mut B::LayerKvCache,
     ) -> Tensor<B, 2> {
+        let plan = &ctx.attention_plan;
+        let head_dim = ctx.config.heads.head_dim;
+        let mut attend = |qkv| match &ctx.cos_sin {
+            Some(cos_sin) => B::rope_and_paged_attention(qkv, head_dim, cos_sin, plan, self.sliding_window, kv_cache),
+            None => B::paged_attention(qkv, plan, self.sliding_window, kv_cache),
+        };
         let Some(shard) = HeadShard::new(ctx.config.heads, ctx.tensor_parallel) else {
-            return B::paged_attention(qkv, &ctx.attention_plan, self.sliding_window, kv_cache);
+            return attend(qkv);
         };
         let q_columns = shard.query_columns();
         let kv_columns = shard.kv_columns();
         let q = qkv.q.narrow(1, q_columns.start, q_columns.len());
         let k = qkv.k.narrow(1, kv_columns.start, kv_columns.len());
         let v = qkv.v.narrow(1, kv_columns.start, kv_columns.len());
-        let local_output = B::paged_attention(Qkv { q, k, v }, &ctx.attention_plan, self.sliding_window, kv_cache);
-        all_gather_columns(local_output, ctx.tensor_parallel)
+        all_gather_columns(attend(Qkv { q, k, v }), ctx.tensor_parallel)
     }
 }
 

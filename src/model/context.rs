@@ -8,9 +8,8 @@ use burn::tensor::backend::Backend;
 use super::config::ModelConfig;
 use super::expert_parallel::ExpertParallel;
 use super::linear::RowAdapters;
-use super::rope::CosSin;
 use super::router::{AuxLoss, RouterOutput};
-use crate::backend::{TransformerOps, index_tensor};
+use crate::backend::{CosSin, TransformerOps, index_tensor};
 use crate::distributed::ProcessGroup;
 
 /// The inputs of a forward pass over one batch, in the forms that the layers read.

@@ -2,16 +2,9 @@
 
 use std::f64::consts::TAU;
 
-use burn::tensor::Tensor;
 use burn::tensor::backend::Backend;
 
-use crate::backend::from_host;
-
-/// The cosines and sines of the angles by which RoPE turns the rows of a batch. Each is `[rows, rotary_dim / 2]`.
-pub struct CosSin<B: Backend> {
-    pub cos: Tensor<B, 2>,
-    pub sin: Tensor<B, 2>,
-}
+use crate::backend::{CosSin, from_host};
 
 /// The frequencies of a model's rotary embedding.
 #[derive(Debug, Clone)]

@@ -71,7 +71,7 @@ impl<'a, B: TransformerOps> Engine<'a, B> {
     /// Runs jobs until no more can come, or until `should_continue`, which is asked before each step, returns `false`.
     pub fn run(&self, jobs: Receiver<Job>, mut should_continue: impl FnMut(EngineState) -> bool) {
         let decoder = &self.model.decoder;
-        let mut config = SchedulerConfig::for_model(&decoder.config);
+        let mut config = SchedulerConfig::for_decoder(decoder);
         // Each batch has a KV cache of its own, and they share the memory.
         config.max_kv_slots /= self.batches.len();
         let mut schedulers = Vec::new();

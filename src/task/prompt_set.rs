@@ -7,12 +7,10 @@ use super::splits::Split;
 use super::thinking;
 use crate::adapter::value_heads::IlqlDecoding;
 use crate::adapter::{ActiveAdapters, PromptFormat};
-use crate::backend::TransformerOps;
+use crate::backend::{SamplingParams, TransformerOps};
 use crate::config::TaskKind;
 use crate::data::{Sample, Tokenizer};
-use crate::generate::{
-    AssistantFormat, ChoiceTrie, Completion, DecodeConfig, Reply, Request, SamplingParams, generate,
-};
+use crate::generate::{AssistantFormat, ChoiceTrie, Completion, DecodeConfig, Reply, Request, generate};
 use crate::pretrained::{ModelFiles, Pretrained};
 use crate::util::error::{Error, Result};
 use crate::util::monitor::Monitor;

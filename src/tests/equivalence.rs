@@ -6,9 +6,9 @@ use burn_ndarray::NdArray;
 use super::*;
 use crate::adapter::ActiveAdapters;
 use crate::backend::tests::assert_close;
-use crate::backend::to_host;
+use crate::backend::{SamplingParams, to_host};
 use crate::config::ReinforceConfig;
-use crate::generate::{ChoiceTrie, DecodeConfig, SamplingParams, SchedulerConfig, log_probs};
+use crate::generate::{ChoiceTrie, DecodeConfig, SchedulerConfig, log_probs};
 use crate::method::StepBatch;
 use crate::model::Batch;
 
@@ -30,7 +30,7 @@ fn generate_naively<B: TransformerOps>(fixture: &Fixture<B>, prompt: &KeyedPromp
         let batch = Batch::with_shared_prefixes([&tokens[..]], usize::MAX).batch;
         let hidden = decoder.forward(&batch, &[tokens.len() as u32 - 1], &active);
         let logits = to_host(decoder.lm_head_weight(None, &active).linear(hidden));
-        let token = config.sampling.sample(&logits, &mut rng).unwrap() as u32;
+        let token = config.sampling.sample(&logits, config.sampling.draw(&mut rng)).unwrap() as u32;
         tokens.push(token);
         if decoder.config.eos_token_ids.contains(&token) {
             break;
@@ -82,10 +82,10 @@ fn zero_logits_are_the_base_model_to_the_bit() {
 #[test]
 fn accumulated_gradients_equal_whole_ones_with_both_kinds_of_kernel() {
     let cpu = Fixture::<Flex>::new("qwen3", Precision::F32);
-    let generic = Fixture::<NdArray>::new("qwen3", Precision::F32);
+    let ndarray = Fixture::<NdArray>::new("qwen3", Precision::F32);
     let replies = cpu.complete(&cpu.prompts(), &sampling_at(1.0), LARGE_LIMITS);
     let whole = cpu.reinforce(&replies, usize::MAX);
-    for other in [cpu.reinforce(&replies, 1), cpu.reinforce(&replies, 70), generic.reinforce(&replies, usize::MAX)] {
+    for other in [cpu.reinforce(&replies, 1), cpu.reinforce(&replies, 70), ndarray.reinforce(&replies, usize::MAX)] {
         assert_close(&other.gradient, &whole.gradient, 2e-5, "gradient");
         assert!((other.metric("loss") - whole.metric("loss")).abs() < 1e-4);
         assert!((other.metric("kl") / whole.metric("kl") - 1.0).abs() < 1e-4);

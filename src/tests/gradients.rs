@@ -141,8 +141,8 @@ fn gradient_checkpointing_changes_no_bit_and_smaller_micro_batches_only_the_last
 }
 
 #[test]
-fn the_cpu_and_the_generic_kernels_give_the_same_gradients() {
-    for (cpu, generic) in every_adapter_gradient::<Flex>().iter().zip(every_adapter_gradient::<NdArray>()) {
-        assert_close(cpu, &generic, 2e-5, "gradient");
+fn the_cpu_and_ndarray_give_the_same_gradients() {
+    for (cpu, ndarray) in every_adapter_gradient::<Flex>().iter().zip(every_adapter_gradient::<NdArray>()) {
+        assert_close(cpu, &ndarray, 2e-5, "gradient");
     }
 }

@@ -33,7 +33,7 @@ fn check_forward<B: TransformerOps>(name: &str) {
     assert_close(&adapted[0], &fixture.expected["adapted_logprobs"], 1e-5, name);
 
     let request = Request { prompt: &tokens[..12], max_new_tokens: 24, rng: stream(0, "test", &[]), adapter_id: 0 };
-    let limits = SchedulerConfig::for_model(&decoder.config);
+    let limits = SchedulerConfig::for_decoder(decoder);
     let greedy = generate_tokens(
         decoder,
         &ActiveAdapters::default(),
@@ -131,8 +131,8 @@ fn int8_keeps_the_logits_and_the_direction_of_the_gradient() {
     for name in MODELS {
         let fixture = Fixture::<Flex>::new(name, Precision::Int8);
         let gradient = reference_loss(&fixture, KlDirection::PolicyBase).gradient;
-        let generic = logits(&Fixture::<NdArray>::new(name, Precision::Int8));
-        for found in [logits(&fixture), generic] {
+        let ndarray = logits(&Fixture::<NdArray>::new(name, Precision::Int8));
+        for found in [logits(&fixture), ndarray] {
             assert!(cosine(&found, &fixture.expected["logits"]) > 0.99, "{name}");
         }
         assert!(cosine(&gradient, &fixture.expected_by_module("grad.policy_base")) > 0.95, "{name}");

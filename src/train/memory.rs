@@ -9,9 +9,10 @@ use crate::pretrained::ModelFiles;
 
 /// The tokens in a prompt and its reply beyond which the length of the replies is blamed, and not their number.
 const LONG_SEQUENCE: f64 = 4096.0;
-/// The parameters, two moments and the best parameters are four copies. The activated adapter, the gradient and a copy
-/// that is being saved are about two and a half more.
-const COPIES_OF_PARAMETERS: f64 = 6.5;
+/// The device holds the parameters, two moments and the gradient. The activated adapter is about half a copy more.
+const COPIES_ON_DEVICE: f64 = 4.5;
+/// The host holds the best parameters, and a copy that is being saved.
+const COPIES_ON_HOST: f64 = 2.0;
 /// Half of the value heads are target networks, which have neither moments nor a gradient.
 const COPIES_OF_VALUE_HEADS: f64 = 5.5;
 
@@ -47,8 +48,9 @@ pub fn with_training<'a>(
         _ => blame(estimate, "adapter.kind", "train a smaller kind of adapter, or fewer layers"),
     };
     // The adapter that a run continues is one more copy.
-    estimate =
-        estimate.with_adapter_params((COPIES_OF_PARAMETERS + f64::from(adapter.start.is_some())) * num_parameters);
+    let copies_on_host = COPIES_ON_HOST + f64::from(adapter.start.is_some());
+    estimate = estimate.with_adapter_params(COPIES_ON_DEVICE * num_parameters);
+    estimate = estimate.with_host_adapter_params(copies_on_host * num_parameters);
     if let Some(value_heads) = &plan.value_heads {
         estimate = blame(estimate, "method.head_size", "lower it");
         estimate = estimate.with_adapter_params(COPIES_OF_VALUE_HEADS * value_heads.num_parameters() as f64);

@@ -67,10 +67,14 @@ impl RunPlan<'_> {
 
     /// Refuses a run that does not fit in memory. Unless `train.recompute` decides, gradient checkpointing is turned on
     /// only if the run does not fit without it.
-    pub fn check_memory<B: TransformerOps>(&self, evaluators: &RunEvaluators) -> Result<MemoryPlan> {
+    pub fn check_memory<B: TransformerOps>(
+        &self,
+        evaluators: &RunEvaluators,
+        device: &B::Device,
+    ) -> Result<MemoryPlan> {
         let config = self.task.config;
         let check = |gradient_checkpointing: bool| {
-            let mut estimate = MemoryEstimate::new::<B>(&self.files.config, self.dtype);
+            let mut estimate = MemoryEstimate::new::<B>(&self.files.config, self.dtype, device);
             if !self.is_loaded {
                 estimate = estimate.with_model_weights(&self.files.ranks);
             }

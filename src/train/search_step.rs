@@ -160,7 +160,7 @@ impl<'a, B: TransformerOps> Population<'a, B> {
             &self.active,
             &prompt_set.decode_config,
             &should_stop,
-            SchedulerConfig::for_model(&pretrained.decoder.config),
+            SchedulerConfig::for_decoder(&pretrained.decoder),
             &prompt_set.requests(&requests),
             monitor,
         )?;

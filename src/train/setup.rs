@@ -124,7 +124,7 @@ pub fn train<B: TransformerOps>(
     let run_plan =
         RunPlan { task: &task, files: &files, adapter: &plan, data: &data, dtype, is_loaded: loaded_model.is_some() };
     let settings = run_plan.resolved_settings();
-    let memory = run_plan.check_memory::<B>(&evaluators)?;
+    let memory = run_plan.check_memory::<B>(&evaluators, &device)?;
     run_plan.announce::<B>(extensions.objective_name(), &memory, monitor);
     let mut model = match loaded_model {
         Some(model) => model,

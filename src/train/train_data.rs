@@ -2,11 +2,11 @@
 
 use super::sampler::{EpochSampler, LastBatch};
 use crate::adapter::TrainableAdapter;
-use crate::backend::TransformerOps;
+use crate::backend::{SamplingParams, TransformerOps};
 use crate::config::{Config, Fitness, MethodConfig, Packing, Settings, TaskKind, TrainSettings};
 use crate::data::Sample;
 use crate::data::packing::{Pack, Packer};
-use crate::generate::{ChoiceTrie, SamplingParams};
+use crate::generate::ChoiceTrie;
 use crate::pretrained::{ModelFiles, Pretrained};
 use crate::task::{PromptSet, Split, Task, targets};
 use crate::util::error::Result;

@@ -23,14 +23,17 @@ pub(crate) fn catch_panic<T>(work: impl FnOnce() -> T) -> Option<T> {
     result.ok()
 }
 
-/// Runs `work`, which may also panic on threads of its own as a GPU runtime does, and returns `None` if it panics.
+/// Runs `work`, which may also panic on threads of its own as a GPU runtime does, and returns the message if it panics.
 ///
 /// While it runs, [`is_catching_panic`] is true on every thread.
-pub(crate) fn catch_panic_with_threads<T>(work: impl FnOnce() -> T) -> Option<T> {
+pub(crate) fn catch_panic_with_threads<T>(work: impl FnOnce() -> T) -> Result<T, String> {
     CALLS_WITH_THREADS.fetch_add(1, Ordering::SeqCst);
-    let result = catch_panic(work);
+    let result = catch_unwind(AssertUnwindSafe(work));
     CALLS_WITH_THREADS.fetch_sub(1, Ordering::SeqCst);
-    result
+    result.map_err(|payload| match payload.downcast::<String>() {
+        Ok(formatted) => *formatted,
+        Err(payload) => payload.downcast_ref::<&str>().copied().unwrap_or("it gave no reason").to_owned(),
+    })
 }
 
 /// Returns whether a panic on this thread is expected, and will be reported as an error. A panic hook may then keep quiet.
@@ -55,6 +58,13 @@ mod tests {
     #[test]
     fn other_threads_see_a_call_that_covers_them() {
         let seen = catch_panic_with_threads(|| std::thread::spawn(is_catching_panic).join().unwrap());
-        assert_eq!(seen, Some(true));
+        assert_eq!(seen, Ok(true));
+    }
+
+    #[test]
+    fn the_message_of_a_panic_is_kept() {
+        assert_eq!(catch_panic_with_threads(|| panic!("no adapter")), Err::<(), _>("no adapter".to_owned()));
+        let index = std::hint::black_box(3);
+        assert_eq!(catch_panic_with_threads(|| panic!("no device {index}")), Err::<(), _>("no device 3".to_owned()));
     }
 }

@@ -19,7 +19,28 @@ fn a_missing_driver_gets_a_plain_message() {
     let dir = TestDir::new();
     let mut command = dir.command("generate --model model Hello");
     command.env("VK_ICD_FILENAMES", "absent.json").env("VK_DRIVER_FILES", "absent.json");
-    CommandOutput::capture(&mut command).assert_fails(1, &["wgpu", "no working device"]);
+    CommandOutput::capture(&mut command).assert_fails(1, &["wgpu", "no working device", "no vulkan driver"]);
+}
+
+#[test]
+#[cfg(any(feature = "wgpu", feature = "cuda"))]
+fn a_run_is_planned_against_the_memory_of_the_gpu() {
+    let dir = TestDir::new();
+    let run = |gigabytes: &str, args: &str| {
+        CommandOutput::capture(dir.command(args).env("TEMPER_DEVICE_MEMORY_GB", gigabytes))
+    };
+    let train = "train task.toml --set train.steps=1 --set adapter.kind=lora";
+    assert!(run("1", train).ok().stderr.contains("GB of the GPU's memory"));
+
+    run("0.1", "generate --model model Hello").assert_refused(&["the GPU's memory", "only 100 MB", "smaller model"]);
+    let many_samples = format!("{train} --set method.samples=4000 --set train.micro_batch_tokens=1000000 --out large");
+    run("0.2", &many_samples).assert_refused(&[
+        "train.micro_batch_tokens",
+        "the GPU's memory",
+        "TEMPER_DEVICE_MEMORY_GB",
+    ]);
+    assert!(!dir.path("large").exists());
+    run("plenty", "doctor").assert_refused(&["TEMPER_DEVICE_MEMORY_GB", "not an amount"]);
 }
 
 #[test]

@@ -26,14 +26,6 @@ impl TransformerOps for Flex {
     type LayerKvCache = LayerKvCache;
     type AttentionPlan = AttentionPlan;
 
-    fn bytes_per_weight(dtype: WeightDtype) -> usize {
-        match dtype {
-            WeightDtype::F32 => 4,
-            WeightDtype::Bf16 => 2,
-            WeightDtype::Int8 => 1,
-        }
-    }
-
     fn pack_weight(matrix: HostMatrix, dtype: WeightDtype, _device: &FlexDevice) -> Self::Weight {
         Arc::new(PackedWeight::new(matrix, dtype))
     }

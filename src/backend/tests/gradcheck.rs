@@ -1,4 +1,4 @@
-//! Every backward rule against finite differences, on the CPU kernels and on the generic ones.
+//! Every backward rule against finite differences, on the CPU kernels and on their default bodies.
 
 use std::sync::Arc;
 
@@ -253,6 +253,6 @@ fn cpu_backward_rules_match_finite_differences() {
 }
 
 #[test]
-fn generic_backward_rules_match_finite_differences() {
+fn default_backward_rules_match_finite_differences() {
     check_every_backward_rule::<NdArray>();
 }

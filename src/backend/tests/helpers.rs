@@ -28,7 +28,7 @@ pub fn assert_close(found: &[f32], expected: &[f32], tolerance: f32, what: &str)
 
 /// Returns the layout of a batch whose sequences share prefixes that end inside pages.
 ///
-/// One sequence is longer than a chunk of queries in the generic attention kernel.
+/// One sequence is longer than a chunk of queries in ndarray's attention.
 pub fn shared_prefix_layout() -> AttentionLayout {
     let long: Vec<u32> = (0..150).collect();
     let prefix = &long[..21];

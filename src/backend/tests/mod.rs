@@ -1,4 +1,4 @@
-//! Tests that cover both implementations of the kernels, and helpers for the tests of the whole crate.
+//! Tests that cover the kernels of the CPU and of ndarray, and helpers for the tests of the whole crate.
 
 mod gradcheck;
 mod helpers;

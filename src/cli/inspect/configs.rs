@@ -5,11 +5,11 @@ use std::path::Path;
 use serde_json::{Map, Value, json};
 
 use super::description::Description;
+use crate::backend::SamplingParams;
 use crate::cli::terminal::Terminal;
 use crate::cli::text::printable;
 use crate::config::Config;
 use crate::data::{Sample, Tokenizer};
-use crate::generate::SamplingParams;
 use crate::pretrained::ModelFiles;
 use crate::task::{Example, PromptSet, Split, SplitEvaluator, Task, targets};
 use crate::train::{expert_selection, train_data};

@@ -2,11 +2,11 @@
 
 use super::results::EvalResults;
 use crate::adapter::ActiveAdapters;
-use crate::backend::TransformerOps;
 use crate::backend::lm_head::TokenScore;
+use crate::backend::{SamplingParams, TransformerOps};
 use crate::config::Metric;
 use crate::data::Sample;
-use crate::generate::{ChoiceTrie, DecodeConfig, FinishReason, SamplingParams, final_values, generate, teacher_forced};
+use crate::generate::{ChoiceTrie, DecodeConfig, FinishReason, final_values, generate, teacher_forced};
 use crate::pretrained::{ModelFiles, Pretrained};
 use crate::task::definition::Task;
 use crate::task::example::Example;

@@ -1,4 +1,4 @@
-//! The CPU's attention against the generic implementation.
+//! The CPU's attention against ndarray's.
 
 use burn_ndarray::NdArray;
 
@@ -38,7 +38,7 @@ impl Case {
         }
     }
 
-    fn run_generic(&self) -> Results {
+    fn run_ndarray(&self) -> Results {
         let device = Default::default();
         let num_tokens = self.plan.layout.slots.len();
         let to_tensor = |values: Vec<f32>| {
@@ -63,14 +63,14 @@ impl Case {
 }
 
 #[test]
-fn attention_matches_the_generic_kernel_on_any_number_of_threads() {
+fn attention_matches_ndarray_on_any_number_of_threads() {
     let cases = [
         Case::new(HeadConfig { num_heads: 6, num_kv_heads: 2, head_dim: 64 }, None),
         Case::new(HeadConfig { num_heads: 2, num_kv_heads: 2, head_dim: 10 }, Some(5)),
         Case::new(HeadConfig { num_heads: 5, num_kv_heads: 1, head_dim: 24 }, Some(40)),
     ];
     for case in cases {
-        let expected = case.run_generic();
+        let expected = case.run_ndarray();
         for isa in Isa::available() {
             let what = format!("{} {:?}", isa.name(), case.plan.heads);
             let found = on_threads(1, || case.run_cpu(isa));

@@ -1,7 +1,13 @@
 //! Sampling from logits: greedy, or with a temperature, top-k and top-p.
 
-use rand::RngExt;
+use std::borrow::Cow;
 
+use burn::tensor::Tensor;
+use burn::tensor::backend::Backend;
+use rand::RngExt;
+use rayon::prelude::*;
+
+use super::to_host;
 use crate::util::random::SeededRng;
 
 /// How a token is picked. The default is greedy decoding.
@@ -14,6 +20,69 @@ pub struct SamplingParams {
     pub top_p: Option<f32>,
 }
 
+/// The columns of the logits from which a token may be picked.
+#[derive(Debug, Clone)]
+pub enum AllowedColumns {
+    AllExcept(Vec<u32>),
+    /// These columns are in ascending order.
+    Only(Vec<u32>),
+}
+
+/// Everything that decides one sequence's next token, given the logits.
+#[derive(Debug, Clone)]
+pub struct SampleRequest {
+    /// The sequence's row of the logits.
+    pub row: usize,
+    pub params: SamplingParams,
+    pub allowed: AllowedColumns,
+    /// The result of [`SamplingParams::draw`]. It is drawn on the host, so that every backend follows the same stream.
+    pub uniform: f64,
+    pub with_log_prob: bool,
+}
+
+/// The answer to a [`SampleRequest`].
+#[derive(Debug, Clone, Copy)]
+pub struct Sampled {
+    pub column: u32,
+    /// The column's log-probability among the allowed ones at temperature 1, or 0 if it was not asked for.
+    pub log_prob: f64,
+}
+
+/// Reads `logits` back, and answers the requests in parallel.
+pub fn sample_on_host<B: Backend>(logits: Tensor<B, 2>, requests: &[SampleRequest]) -> Vec<Option<Sampled>> {
+    let [_, num_columns] = logits.dims();
+    let logits = to_host(logits);
+    requests.par_iter().map(|request| request.sample(&logits[request.row * num_columns..][..num_columns])).collect()
+}
+
+impl SampleRequest {
+    /// Answers the request from its own row of the logits. Returns `None` if the allowed logits are not finite.
+    pub fn sample(&self, row_logits: &[f32]) -> Option<Sampled> {
+        // Nothing is copied if all columns are allowed.
+        let mut logits = Cow::from(row_logits);
+        match &self.allowed {
+            AllowedColumns::AllExcept(excluded) => {
+                for &column in excluded {
+                    logits.to_mut()[column as usize] = f32::NEG_INFINITY;
+                }
+            }
+            AllowedColumns::Only(columns) => {
+                logits = columns.iter().map(|&column| row_logits[column as usize]).collect()
+            }
+        }
+        let index = self.params.sample(&logits, self.uniform)?;
+        let column = match &self.allowed {
+            AllowedColumns::AllExcept(_) => index as u32,
+            AllowedColumns::Only(columns) => columns[index],
+        };
+        let mut log_prob = 0.0;
+        if self.with_log_prob {
+            log_prob = -logits.iter().map(|logit| f64::from((logit - logits[index]).exp())).sum::<f64>().ln();
+        }
+        Some(Sampled { column, log_prob })
+    }
+}
+
 /// A token that can still be sampled.
 #[derive(Clone, Copy)]
 struct Candidate {
@@ -23,10 +92,21 @@ struct Candidate {
 }
 
 impl SamplingParams {
+    /// Draws the uniform number that decides one token. Greedy decoding needs none, and leaves `rng` as it is.
+    pub fn draw(&self, rng: &mut SeededRng) -> f64 {
+        if self.temperature == 0.0 { 0.0 } else { rng.random() }
+    }
+
+    /// Returns whether the logits must be ranked, for `top_k` or `top_p`.
+    #[cfg(any(feature = "wgpu", feature = "cuda"))]
+    pub fn needs_ranking(&self) -> bool {
+        self.temperature > 0.0 && (self.top_k.is_some() || self.top_p.is_some_and(|top_p| top_p < 1.0))
+    }
+
     /// Returns the index of the sampled logit. A logit of minus infinity is never sampled.
     ///
     /// Returns `None` if any logit is NaN or plus infinity, or if none is finite.
-    pub fn sample(&self, logits: &[f32], rng: &mut SeededRng) -> Option<usize> {
+    pub fn sample(&self, logits: &[f32], uniform: f64) -> Option<usize> {
         let max_logit = finite_max(logits)?;
         if self.temperature == 0.0 {
             return first_index_of(max_logit, logits);
@@ -53,7 +133,7 @@ impl SamplingParams {
             candidates.sort_unstable_by(likeliest_first);
             candidates.truncate(inverse_cdf(&candidates, top_p.into()) + 1);
         }
-        Some(candidates[inverse_cdf(&candidates, rng.random())].index)
+        Some(candidates[inverse_cdf(&candidates, uniform)].index)
     }
 }
 
@@ -99,7 +179,7 @@ mod tests {
         let mut rng = stream(0, "test", &[]);
         let mut counts = [0; 4];
         for _ in 0..NUM_DRAWS {
-            counts[sampling.sample(&logits, &mut rng).unwrap()] += 1;
+            counts[sampling.sample(&logits, sampling.draw(&mut rng)).unwrap()] += 1;
         }
         for (count, expected) in counts.into_iter().zip(expected) {
             let frequency = f64::from(count) / NUM_DRAWS as f64;
@@ -123,7 +203,18 @@ mod tests {
     #[test]
     fn logits_that_are_not_finite_give_no_sample() {
         for logits in [[1.0, f32::NAN], [-f32::NAN, 1.0], [f32::INFINITY, 0.0], [f32::NEG_INFINITY; 2]] {
-            assert_eq!(SamplingParams::default().sample(&logits, &mut stream(0, "test", &[])), None);
+            assert_eq!(SamplingParams::default().sample(&logits, 0.0), None);
+        }
+    }
+
+    #[test]
+    fn log_probs_are_among_the_allowed_columns() {
+        for allowed in [AllowedColumns::Only(vec![1, 3]), AllowedColumns::AllExcept(vec![4, 0, 2])] {
+            let params = SamplingParams::default();
+            let request = SampleRequest { row: 0, params, allowed, uniform: 0.0, with_log_prob: true };
+            let sampled = request.sample(&[0.0, 1.0, 2.0, 3.0, 4.0]).unwrap();
+            assert_eq!(sampled.column, 3);
+            assert!((sampled.log_prob - (3.0 - (1f64.exp() + 3f64.exp()).ln())).abs() < 1e-6);
         }
     }
 }

@@ -1,0 +1,128 @@
+//! What the forward and the backward kernels both do with a tile of queries and a page of keys.
+
+use burn_cubecl::cubecl;
+use cubecl::prelude::*;
+
+use super::kv_pages::{key_offset, value_offset};
+use super::plan::span_column;
+use crate::backend::{HeadConfig, PAGE_SIZE};
+
+/// Returns a cube with a unit for each pair of a query and a key.
+pub fn tile_cube() -> CubeDim {
+    CubeDim::new_2d(PAGE_SIZE as u32, PAGE_SIZE as u32)
+}
+
+/// Returns the sliding window as the kernels take it.
+pub fn window_len(sliding_window: Option<usize>) -> usize {
+    const UNLIMITED: usize = 1 << 30;
+    sliding_window.unwrap_or(UNLIMITED).min(UNLIMITED)
+}
+
+/// Returns how many of a head's components one unit owns. Unit `lane` owns `lane`, `lane + PAGE_SIZE`, and so on.
+pub fn components_per_unit(heads: HeadConfig) -> usize {
+    heads.head_dim.div_ceil(PAGE_SIZE)
+}
+
+/// Returns a query's index in a `[num_tokens, num_heads]` array.
+#[cube]
+pub fn head_index(query: usize, kv_head: usize, #[comptime] heads: HeadConfig) -> usize {
+    let num_groups = comptime!(heads.num_kv_groups());
+    query / num_groups * comptime!(heads.num_heads) + kv_head * num_groups + query % num_groups
+}
+
+#[cube]
+pub fn is_visible(query_position: usize, key_position: usize, window: usize) -> bool {
+    key_position <= query_position && query_position < key_position + window
+}
+
+/// Returns the first of a tile's spans that the window of its first query, at `position`, reaches.
+#[cube]
+pub fn first_span_in_window(spans: &Array<u32>, first_span: usize, position: usize, window: usize) -> usize {
+    let mut span = first_span;
+    while (spans[span * span_column::COUNT + span_column::START] + spans[span * span_column::COUNT + span_column::LEN])
+        as usize
+        + window
+        <= position + 1
+    {
+        span += 1;
+    }
+    span
+}
+
+/// Returns the dot product of one head of `rows`, `[num_tokens * num_heads, head_dim]`, with one slot of `pages`, which
+/// is laid out as [`KvPages::keys`](super::KvPages) is.
+#[cube]
+pub fn dot_with_slot(
+    rows: &Array<f32>,
+    head_index: usize,
+    pages: &Array<f32>,
+    page: usize,
+    slot_in_page: usize,
+    kv_head: usize,
+    #[comptime] heads: HeadConfig,
+) -> f32 {
+    let head_dim = comptime!(heads.head_dim);
+    let row_start = head_index * head_dim;
+    let slot_start = key_offset(page, slot_in_page, kv_head * head_dim, comptime!(heads.num_kv_heads * head_dim));
+    let mut dot = 0.0f32;
+    #[unroll]
+    for component in 0..head_dim {
+        dot += rows[row_start + component] * pages[slot_start + comptime!(component * PAGE_SIZE)];
+    }
+    dot
+}
+
+/// Returns zeros for the components that a unit owns.
+#[cube]
+pub fn zero_components(#[comptime] heads: HeadConfig) -> Array<f32> {
+    let num_components = comptime!(components_per_unit(heads));
+    let mut sums = Array::<f32>::new(num_components);
+    #[unroll]
+    for index in 0..num_components {
+        sums[index] = 0.0f32;
+    }
+    sums
+}
+
+/// Adds `factor` times this unit's components of the head that begins at `source[start]` to `sums`.
+#[cube]
+pub fn add_components(
+    sums: &mut Array<f32>,
+    factor: f32,
+    source: &Array<f32>,
+    start: usize,
+    #[comptime] heads: HeadConfig,
+) {
+    #[unroll]
+    for index in 0..comptime!(components_per_unit(heads)) {
+        let component = UNIT_POS_X as usize + index * PAGE_SIZE;
+        if component < comptime!(heads.head_dim) {
+            sums[index] += factor * source[start + component];
+        }
+    }
+}
+
+/// Writes `factor` times this unit's `sums` to the head that begins at `output[start]`.
+#[cube]
+pub fn store_components(
+    sums: &Array<f32>,
+    factor: f32,
+    output: &mut Array<f32>,
+    start: usize,
+    #[comptime] heads: HeadConfig,
+) {
+    #[unroll]
+    for index in 0..comptime!(components_per_unit(heads)) {
+        let component = UNIT_POS_X as usize + index * PAGE_SIZE;
+        if component < comptime!(heads.head_dim) {
+            output[start + component] = factor * sums[index];
+        }
+    }
+}
+
+/// Returns where a KV head of a slot begins in pages that are laid out as [`KvPages::values`](super::KvPages) is.
+#[cube]
+pub fn head_start_in_values(page: usize, slot_in_page: usize, kv_head: usize, #[comptime] heads: HeadConfig) -> usize {
+    let head_dim = comptime!(heads.head_dim);
+    value_offset(page, slot_in_page, kv_head * head_dim, comptime!(heads.num_kv_heads * head_dim))
+}

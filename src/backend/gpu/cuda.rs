@@ -1,0 +1,83 @@
+//! The devices of CUDA, and what is missing if there are none.
+
+use std::path::PathBuf;
+
+use burn_cubecl::CubeBackend;
+use burn_cubecl::cubecl::cuda::{CudaRuntime, install};
+use burn_cuda::CudaDevice;
+use cudarc::driver::{CudaContext, DriverError, result};
+
+use super::runtime::{allocated, configure};
+use crate::backend::device_info::{DetectedDevice, DeviceInfo, DeviceMemory, capacity_from_env, no_device_error};
+use crate::util::error::Result;
+use crate::util::files::temper_cache_dir;
+use crate::util::panics::catch_panic;
+
+pub type Cuda = CubeBackend<CudaRuntime, f32, i32, u8>;
+
+impl DeviceInfo for Cuda {
+    fn describe() -> String {
+        "cuda".to_owned()
+    }
+
+    fn detect_devices() -> Result<Vec<DetectedDevice<Self>>> {
+        // cudarc panics if it cannot load a library.
+        let names = match catch_panic(card_names) {
+            None => return Err(no_device_error::<Self>("libcuda cannot be loaded", "install NVIDIA's driver")),
+            Some(Err(DriverError(status))) => {
+                let help = "check `nvidia-smi` and CUDA_VISIBLE_DEVICES";
+                return Err(no_device_error::<Self>(format!("the driver reports {status:?}"), help));
+            }
+            Some(Ok(names)) => names,
+        };
+        if names.is_empty() {
+            return Err(no_device_error::<Self>("the driver lists no card", "check `nvidia-smi`"));
+        }
+        check_toolkit()?;
+        configure(kernel_cache_dir(&names));
+        let detected = |index| DetectedDevice { kind: "NVIDIA GPU", device: CudaDevice::new(index) };
+        Ok((0..names.len()).map(detected).collect())
+    }
+
+    fn memory(device: &CudaDevice) -> DeviceMemory {
+        let allocated = allocated::<CudaRuntime>(device);
+        if let Ok(Some(capacity)) = capacity_from_env() {
+            return DeviceMemory::Free { bytes: capacity - allocated.in_use };
+        }
+        match CudaContext::new(device.index).and_then(|context| context.mem_get_info()) {
+            Ok((free, _total)) => DeviceMemory::Free { bytes: free as f64 + allocated.reserved - allocated.in_use },
+            Err(_) => DeviceMemory::Unknown,
+        }
+    }
+}
+
+/// Returns the name of each card. Unlike Burn's count of the devices, it opens none of them.
+fn card_names() -> std::result::Result<Vec<String>, DriverError> {
+    let mut names = Vec::new();
+    for index in 0..CudaContext::device_count()? {
+        names.push(result::device::get_name(result::device::get(index)?)?);
+    }
+    Ok(names)
+}
+
+/// Checks for NVRTC and the headers, with which the kernels are compiled when they first run.
+fn check_toolkit() -> Result<()> {
+    if catch_panic(|| cudarc::nvrtc::compile_ptx("")).is_none() {
+        let help = "install the CUDA toolkit, and add its `lib` folder to LD_LIBRARY_PATH";
+        return Err(no_device_error::<Cuda>("libnvrtc cannot be loaded", help));
+    }
+    if !install::cuda_path().is_some_and(|toolkit| toolkit.join("include/cuda_runtime.h").is_file()) {
+        let help = "set CUDA_PATH to the folder of the CUDA toolkit that holds `include`";
+        return Err(no_device_error::<Cuda>("the header cuda_runtime.h is missing", help));
+    }
+    Ok(())
+}
+
+/// Returns the folder for compiled kernels, or `None` if the running program cannot be identified.
+///
+/// CubeCL knows a cached kernel by its name alone, so each build and each set of cards gets a folder of its own.
+fn kernel_cache_dir(card_names: &[String]) -> Option<PathBuf> {
+    let program = std::env::current_exe().ok()?.metadata().ok()?;
+    let identity = format!("{} {:?} {card_names:?}", program.len(), program.modified().ok()?);
+    Some(temper_cache_dir().join("kernels").join(&blake3::hash(identity.as_bytes()).to_hex()[..16]))
+}

@@ -1,0 +1,32 @@
+//! The kernels for GPUs, written once in CubeCL and compiled at run time for CUDA or for wgpu.
+//!
+//! Each file has its kernels, which are the functions marked `#[cube(launch)]`, and the functions that launch them.
+//! `transformer_ops` puts those behind Temper's traits. The kernels use shared memory but no warp operations or atomics,
+//! so they run on any device and give the same bits in every run.
+
+mod adamw;
+mod attention;
+mod cross_entropy;
+#[cfg(feature = "cuda")]
+mod cuda;
+mod launch;
+mod linear;
+mod matmul;
+mod reduce;
+mod rms_norm;
+mod rope;
+mod runtime;
+mod sampling;
+mod swiglu;
+mod tensor_cores;
+#[cfg(test)]
+mod tests;
+mod transformer_ops;
+mod weight;
+#[cfg(feature = "wgpu")]
+mod wgpu;
+
+#[cfg(feature = "cuda")]
+pub use cuda::Cuda;
+#[cfg(feature = "wgpu")]
+pub use wgpu::Wgpu;

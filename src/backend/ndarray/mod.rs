@@ -1,0 +1,4 @@
+//! The reference backend, on `burn-ndarray`. It keeps the traits' default bodies, and adds f32 weights and dense attention.
+
+mod attention;
+mod transformer_ops;
