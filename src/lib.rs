@@ -21,7 +21,7 @@
 //! as Temper's.
 //!
 //! Work runs on the current `rayon` pool, and on the backend that the crate's features select. The last argument of
-//! each call is a [`Monitor`], which hears of progress and can stop the work; `&()` is the silent one.
+//! each long call is a [`Monitor`], which hears of progress and can stop the work; `&()` is the silent one.
 
 mod adapter;
 mod api;
@@ -63,6 +63,7 @@ pub use api::{
     score_experts, train_classifier, transfer,
 };
 pub use api::{Evaluation, GenerateOptions, Model, Prompt, Scored, Trainer, evaluate, train, train_on};
+pub use api::{World, run_distributed};
 pub use backend::lm_head::{KlDirection, TokenStats};
 pub use config::{Attempt, Config, ExpertScore, Precision, Reward, RewardError};
 pub use data::Message;

@@ -14,16 +14,16 @@ use tempfile::TempDir;
 
 use super::*;
 
-const CUSTOM_ADAPTER: &str = "adapter.kind=custom";
-const SUPERVISED: &str = "method.kind=supervised";
+pub const CUSTOM_ADAPTER: &str = "adapter.kind=custom";
+pub const SUPERVISED: &str = "method.kind=supervised";
 
 /// Multiplies each layer's output by `offset + scale`, so it starts as the base model only with an offset of 1.
-struct Rescale {
+pub struct Rescale {
     name: &'static str,
     offset: f32,
 }
 
-const RESCALE: Rescale = Rescale { name: "rescale", offset: 1.0 };
+pub const RESCALE: Rescale = Rescale { name: "rescale", offset: 1.0 };
 
 impl LinearAdapter for Rescale {
     fn name(&self) -> String {
@@ -46,7 +46,7 @@ impl LinearAdapter for Rescale {
 
 /// The cross-entropy, or one of the mistakes that a user can make with it.
 #[derive(Clone, Copy, PartialEq)]
-enum CrossEntropy {
+pub enum CrossEntropy {
     Right,
     NotSummed,
     UnknownToken,

@@ -4,11 +4,13 @@
 use std::process::Stdio;
 
 use safetensors::SafeTensors;
+use temper::{Config, Start, Trainer};
 
+use super::extending::{CUSTOM_ADAPTER, CrossEntropy, RESCALE, SUPERVISED};
 use super::*;
 
-/// Returns the command that runs `temper <args>` on `num_ranks` ranks.
-fn mpirun(dir: &TestDir, num_ranks: usize, args: &str) -> Command {
+/// Returns `mpirun` with its own flags, to which the program is still to be added.
+fn launcher(num_ranks: usize) -> Command {
     let mut mpirun = Command::new("mpirun");
     mpirun.envs([
         ("OMPI_ALLOW_RUN_AS_ROOT", "1"),
@@ -17,7 +19,12 @@ fn mpirun(dir: &TestDir, num_ranks: usize, args: &str) -> Command {
     ]);
     mpirun.args(["--oversubscribe", "--bind-to", "none", "--timeout", "300", "-n", &num_ranks.to_string()]);
     mpirun.stdin(Stdio::null());
-    dir.launched_by(mpirun, args)
+    mpirun
+}
+
+/// Returns the command that runs `temper <args>` on `num_ranks` ranks.
+fn mpirun(dir: &TestDir, num_ranks: usize, args: &str) -> Command {
+    dir.launched_by(launcher(num_ranks), args)
 }
 
 #[track_caller]
@@ -247,4 +254,38 @@ fn an_error_on_any_rank_is_told_once_and_ends_the_job() {
     fails(&dir, "train task.toml --set train.ep_size=2", 2, "train.ep_size");
     fails(&dir, "init train.jsonl", 2, "one process");
     run_on_ranks(&dir, 2, "inspect model");
+}
+
+/// The program is this very test, which `mpirun` starts again with a folder for the run in its environment.
+#[test]
+fn a_program_of_ones_own_trains_its_objective_and_adapter_on_several_ranks() {
+    const RUN_ENV: &str = "TEMPER_TEST_RUN";
+    let train = |run: &Path| -> temper::Result<()> {
+        let keys = [CUSTOM_ADAPTER, SUPERVISED, "train.steps=2"];
+        let config = Config::load(run.with_file_name("task.toml"), &keys)?;
+        Trainer::new(&config).with_objective(CrossEntropy::Right).with_adapter(RESCALE).fit(run, Start::New, &())?;
+        Ok(())
+    };
+    if let Some(run) = std::env::var_os(RUN_ENV).map(PathBuf::from) {
+        let work = |world: temper::World| {
+            assert_eq!(world.size, 2);
+            assert!(world.rank == 0 || !run.ends_with("failing"), "one rank fails while the other waits for it");
+            train(&run)
+        };
+        return temper::run_distributed(work).unwrap();
+    }
+
+    let dir = TestDir::new();
+    let on_two_ranks = |run: &str| {
+        let mut command = launcher(2);
+        command.arg(std::env::current_exe().unwrap()).arg("a_program_of_ones_own_trains");
+        CommandOutput::capture(command.env(RUN_ENV, dir.path(run)))
+    };
+    train(&dir.path("alone")).unwrap();
+    on_two_ranks("shared").ok();
+    assert_near(&exp_avg(&dir, "shared"), &exp_avg(&dir, "alone"), "exp_avg");
+    assert_same_metrics(&dir, "shared", "alone");
+
+    // This is the status of a failed test. A job that hung until its timeout would have another.
+    assert_eq!(on_two_ranks("failing").status, Some(101));
 }

@@ -70,7 +70,7 @@ pub struct TaskIdRanges {
     pub test: Option<[u64; 2]>,
 }
 
-/// The kinds of task, which `docs/tasks.md` describes.
+/// The kinds of task, which `docs/reference/graders.md` describes.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum TaskKind {
