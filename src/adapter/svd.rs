@@ -15,7 +15,7 @@ use faer::{Accum, Mat, MatRef, Par};
 use rayon::prelude::*;
 
 use super::TargetModule;
-use crate::backend::{HostMatrix, TransformerOps, WeightDtype};
+use crate::backend::{DeviceMemory, HostMatrix, TransformerOps, WeightDtype};
 use crate::checkpoint::{TensorDigest, Weights, tensor_file};
 use crate::util::available::spare_bytes;
 use crate::util::error::Result;
@@ -65,9 +65,11 @@ pub struct SvdCache<B: TransformerOps> {
     by_module_name: Mutex<HashMap<String, Arc<Svd<B>>>>,
 }
 
-/// Returns how many of `modules` are decomposed at once: one for each thread, or as many as there is now memory for.
-pub fn num_svd_workers(modules: &[TargetModule]) -> usize {
-    num_workers_within(RESERVED_WORKSPACE_BYTES.max(SHARE_OF_SPARE_MEMORY * spare_bytes()), modules)
+/// Returns how many of `modules` are decomposed at once: one for each thread, or as many as there is memory for beside
+/// the `kept_bytes` that their results will take on the host.
+pub fn num_svd_workers(modules: &[TargetModule], kept_bytes: f64) -> usize {
+    let spare_share = SHARE_OF_SPARE_MEMORY * (spare_bytes() - kept_bytes);
+    num_workers_within(RESERVED_WORKSPACE_BYTES.max(spare_share), modules)
 }
 
 /// Returns the bytes of working memory that must be available in order to decompose `modules`.
@@ -113,7 +115,12 @@ impl<B: TransformerOps> SvdCache<B> {
     pub fn get_or_compute(&self, modules: &[TargetModule], monitor: &dyn Monitor) -> Result<Vec<Arc<Svd<B>>>> {
         let uncached = self.uncached(modules);
         if !uncached.is_empty() {
-            let num_workers = num_svd_workers(modules);
+            let mut kept_bytes = 0.0;
+            if matches!(B::memory(&self.device), DeviceMemory::Host) {
+                let num_values: usize = uncached.iter().map(|module| module.num_singular_values().pow(2)).sum();
+                kept_bytes = (num_values * B::bytes_per_weight(self.dtype)) as f64;
+            }
+            let num_workers = num_svd_workers(modules, kept_bytes);
             self.load_all(&uncached, num_workers, monitor)?;
         }
         let cached = self.lock();

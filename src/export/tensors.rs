@@ -61,7 +61,7 @@ impl Exporter<'_> {
         compute: impl Fn(&Item) -> Result<ExportedTensor> + Sync,
     ) -> Result<f64> {
         // A tensor may need a decomposition, so only as many are computed in parallel as there is memory for.
-        let num_workers = num_svd_workers(&self.adapted_modules);
+        let num_workers = num_svd_workers(&self.adapted_modules, 0.0);
         let mut squared_error = 0.0;
         let mut squared_change = 0.0;
         let mut num_done = 0;

@@ -33,7 +33,8 @@ impl SchedulerConfig {
     /// Returns the limits for a model whose device has this `memory` left beside the weights and the adapters.
     pub fn new(config: &ModelConfig, memory: DeviceMemory) -> Self {
         const DEFAULT_KV_CACHE_BYTES: f64 = 1.5e9;
-        const SHARE_OF_FREE_MEMORY: f64 = 0.5;
+        // A GPU's cache grows up to a quarter beyond what it needs, and so takes at most half.
+        const SHARE_OF_FREE_MEMORY: f64 = 0.4;
         let kv_cache_bytes = match memory {
             DeviceMemory::Free { bytes } => SHARE_OF_FREE_MEMORY * bytes,
             DeviceMemory::Host | DeviceMemory::Unknown => DEFAULT_KV_CACHE_BYTES,

@@ -13,6 +13,9 @@ use crate::task::SplitEvaluator;
 use crate::util::error::Result;
 
 const F32_BYTES: f64 = 4.0;
+const BF16_BYTES: f64 = 2.0;
+/// A GPU's KV cache may be this many times as large as its sequences need.
+const GPU_KV_CACHE_GROWTH: f64 = 1.25;
 /// The program, a tokenizer and the allocator's slack.
 const OVERHEAD_BYTES: f64 = 0.15e9;
 /// The bookkeeping of one request for generation, without its tokens.
@@ -80,6 +83,11 @@ impl<'a> MemoryEstimate<'a> {
     pub fn with_model_weights(mut self, groups: &ParallelGroups) -> Self {
         let weight_bytes = self.model.num_local_parameters(groups) * self.bytes_per_weight;
         self.budget.add_resident("weights", weight_bytes + OVERHEAD_BYTES);
+        if !self.is_on_host() && self.bytes_per_weight < BF16_BYTES {
+            // Tensor cores get a copy in bf16 of one matrix at a time, and the LM head is the largest.
+            let lm_head_bytes = self.model.vocab_size as f64 * self.model.hidden_size as f64 * BF16_BYTES;
+            self.budget.add_resident("weights", lm_head_bytes);
+        }
         let embedding_bytes = self.model.vocab_size as f64 * self.model.hidden_size as f64 * F32_BYTES;
         self.host_budget().add_phase("loading", embedding_bytes);
         self
@@ -130,7 +138,10 @@ impl<'a> MemoryEstimate<'a> {
         let slots_per_sequence = SchedulerConfig::slots_for(max_length) as f64;
         let running_slots =
             (num_running * slots_per_sequence).min(scheduler.max_kv_slots as f64).max(slots_per_sequence);
-        let kv_cache_bytes = (running_slots + slots_per_sequence) * self.model.kv_cache_bytes_per_token();
+        let mut kv_cache_bytes = (running_slots + slots_per_sequence) * self.model.kv_cache_bytes_per_token();
+        if !self.is_on_host() {
+            kv_cache_bytes *= GPU_KV_CACHE_GROWTH;
+        }
 
         let batch_tokens = (num_sequences * max_length as f64).min(scheduler.max_batch_tokens as f64);
         let activation_bytes = self.layer_activation_bytes(batch_tokens);

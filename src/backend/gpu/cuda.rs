@@ -2,13 +2,15 @@
 
 use std::path::PathBuf;
 
+use burn::tensor::backend::Backend;
 use burn_cubecl::CubeBackend;
 use burn_cubecl::cubecl::cuda::{CudaRuntime, install};
 use burn_cuda::CudaDevice;
 use cudarc::driver::{CudaContext, DriverError, result};
 
-use super::runtime::{allocated, configure};
+use super::runtime::{bytes_in_use, configure};
 use crate::backend::device_info::{DetectedDevice, DeviceInfo, DeviceMemory, capacity_from_env, no_device_error};
+use crate::distributed::local_group;
 use crate::util::error::Result;
 use crate::util::files::temper_cache_dir;
 use crate::util::panics::catch_panic;
@@ -40,15 +42,27 @@ impl DeviceInfo for Cuda {
     }
 
     fn memory(device: &CudaDevice) -> DeviceMemory {
-        let allocated = allocated::<CudaRuntime>(device);
         if let Ok(Some(capacity)) = capacity_from_env() {
-            return DeviceMemory::Free { bytes: capacity - allocated.in_use };
+            return DeviceMemory::Free { bytes: capacity - bytes_in_use::<CudaRuntime>(device) };
         }
-        match CudaContext::new(device.index).and_then(|context| context.mem_get_info()) {
-            Ok((free, _total)) => DeviceMemory::Free { bytes: free as f64 + allocated.reserved - allocated.in_use },
+        // CubeCL keeps its empty pages until it is told to return them, and the driver counts those as used.
+        Self::memory_cleanup(device);
+        if Self::sync(device).is_err() {
+            return DeviceMemory::Unknown;
+        }
+        match free_bytes_for_each_rank(device) {
+            Ok(bytes) => DeviceMemory::Free { bytes },
             Err(_) => DeviceMemory::Unknown,
         }
     }
+}
+
+/// Returns a card's free memory, divided among the ranks that share it. CubeCL must have opened the card, since its
+/// context would otherwise be made and destroyed here.
+fn free_bytes_for_each_rank(device: &CudaDevice) -> std::result::Result<f64, DriverError> {
+    let (free_bytes, _total_bytes) = CudaContext::new(device.index)?.mem_get_info()?;
+    let ranks_per_card = local_group().size.div_ceil(CudaContext::device_count()? as usize);
+    Ok(free_bytes as f64 / ranks_per_card as f64)
 }
 
 /// Returns the name of each card. Unlike Burn's count of the devices, it opens none of them.
@@ -73,11 +87,14 @@ fn check_toolkit() -> Result<()> {
     Ok(())
 }
 
-/// Returns the folder for compiled kernels, or `None` if the running program cannot be identified.
+/// Returns the folder for compiled kernels, or `None` if it cannot be written, which CubeCL would answer with a panic.
 ///
 /// CubeCL knows a cached kernel by its name alone, so each build and each set of cards gets a folder of its own.
 fn kernel_cache_dir(card_names: &[String]) -> Option<PathBuf> {
     let program = std::env::current_exe().ok()?.metadata().ok()?;
     let identity = format!("{} {:?} {card_names:?}", program.len(), program.modified().ok()?);
-    Some(temper_cache_dir().join("kernels").join(&blake3::hash(identity.as_bytes()).to_hex()[..16]))
+    let folder = temper_cache_dir().join("kernels").join(&blake3::hash(identity.as_bytes()).to_hex()[..16]);
+    std::fs::create_dir_all(&folder).ok()?;
+    tempfile::tempfile_in(&folder).ok()?;
+    Some(folder)
 }

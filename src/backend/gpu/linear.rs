@@ -38,13 +38,12 @@ fn fastest_product<R: CubeRuntime>(
     orientation: Orientation,
     tensor_core_dtype: DType,
 ) -> CubeTensor<R> {
-    if tensor_cores::is_worthwhile(x, weight.num_rows() * weight.num_columns)
-        && let Some(product) = tensor_cores::product(x, weight, orientation, tensor_core_dtype)
-    {
-        return match addend {
-            Some(addend) => add(product, addend.clone()),
-            None => product,
-        };
+    if !tensor_cores::is_worthwhile(x, weight.num_rows() * weight.num_columns) {
+        return matmul(addend, x, weight, orientation);
     }
-    matmul(addend, x, weight, orientation)
+    let product = tensor_cores::product(x, weight, orientation, tensor_core_dtype);
+    match addend {
+        Some(addend) => add(product, addend.clone()),
+        None => product,
+    }
 }

@@ -1,7 +1,8 @@
 //! Sums and maxima over the units of a cube.
 //!
 //! They go through shared memory, since not every device has warp operations, and their order is fixed. Every unit of
-//! a [`linear_cube`](super::launch::linear_cube) must make the call, and each gets the result.
+//! a [`linear_cube`](super::launch::linear_cube) must make the call, and each gets the result. Each call has shared
+//! memory of its own and no closing barrier, so none may stand in a loop.
 
 use burn_cubecl::cubecl;
 use cubecl::prelude::*;

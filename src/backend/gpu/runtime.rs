@@ -9,7 +9,7 @@ use burn_cubecl::{CubeRuntime, cubecl::MemoryUsage};
 
 /// Chooses CubeCL's settings, unless the program has already set them or used a device.
 ///
-/// Compiled kernels and the autotuner's results are kept in `cache_dir`, unless a `cubecl.toml` names another cache.
+/// Compiled kernels and the autotuner's results are kept in `cache_dir`, unless a `cubecl.toml` sets `compilation.cache`.
 pub fn configure(cache_dir: Option<PathBuf>) {
     let mut settings = CubeClRuntimeConfig::storage().lock();
     if settings.is_some() {
@@ -27,22 +27,11 @@ pub fn configure(cache_dir: Option<PathBuf>) {
     *settings = Some(Arc::new(config));
 }
 
-/// What this process has allocated on a device.
-#[derive(Default)]
-pub struct Allocated {
-    /// The bytes of live tensors.
-    pub in_use: f64,
-    /// The bytes that CubeCL holds, which it reuses before it asks the driver for more.
-    #[cfg_attr(not(feature = "cuda"), expect(dead_code))]
-    pub reserved: f64,
-}
-
-pub fn allocated<R: CubeRuntime>(device: &R::Device) -> Allocated {
+/// Returns the bytes of this process's live tensors on a device.
+pub fn bytes_in_use<R: CubeRuntime>(device: &R::Device) -> f64 {
     match R::client(device).memory_usage() {
-        Ok(MemoryUsage { bytes_in_use, bytes_padding, bytes_reserved, .. }) => {
-            Allocated { in_use: (bytes_in_use + bytes_padding) as f64, reserved: bytes_reserved as f64 }
-        }
+        Ok(MemoryUsage { bytes_in_use, bytes_padding, .. }) => (bytes_in_use + bytes_padding) as f64,
         // The device has failed, which the next read from it reports.
-        Err(_) => Allocated::default(),
+        Err(_) => 0.0,
     }
 }

@@ -25,19 +25,18 @@ pub fn is_worthwhile<R: CubeRuntime>(x: &CubeTensor<R>, num_weights: usize) -> b
 }
 
 /// Computes `x W` or `x Wᵀ` with both operands rounded to `dtype`. The sums and the result are f32.
-///
-/// Returns `None` if Burn has no kernel for these operands.
 pub fn product<R: CubeRuntime>(
     x: &CubeTensor<R>,
     weight: &PackedMatrix<R>,
     orientation: Orientation,
     dtype: DType,
-) -> Option<CubeTensor<R>> {
+) -> CubeTensor<R> {
     let mut rhs = as_tensor(weight, dtype);
     if orientation == Orientation::Transposed {
         rhs.meta.swap(0, 1);
     }
-    matmul(cast(x.clone(), dtype), rhs, None, MatmulStrategy::default(), DType::F32).ok()
+    matmul(cast(x.clone(), dtype), rhs, None, MatmulStrategy::default(), DType::F32)
+        .expect("the autotuner panics by itself if none of its kernels works")
 }
 
 /// Returns a weight as an ordinary tensor of `dtype`. It shares the weight's buffer if that holds this dtype already.

@@ -3,13 +3,15 @@
 //! A weight is stored in 32-bit words whatever its dtype, and the kernels unpack it with integer operations. So bf16
 //! takes two bytes and int8 one, even on a device that has neither type.
 
+use std::sync::{Mutex, PoisonError};
+
 use burn::tensor::DType;
 use burn_cubecl::tensor::CubeTensor;
 use burn_cubecl::{CubeRuntime, cubecl};
 use cubecl::prelude::*;
 
 use super::launch::{at, dims, elementwise_grid, empty, empty_of, flat, linear_cube, strided, upload};
-use crate::backend::{HostData, HostMatrix, WeightDtype};
+use crate::backend::{HostMatrix, WeightDtype};
 
 /// A `[out_features, in_features]` matrix.
 #[derive(Clone)]
@@ -65,7 +67,7 @@ impl<R: CubeRuntime> GpuWeight<R> {
         let rows_per_block = (max_buffer_bytes / (words_per_row * size_of::<u32>())).max(1);
         let words = pack_on_host(matrix, dtype);
         let upload_block =
-            |block| PackedMatrix { words: upload::<R>(block, words_per_row, device), num_columns, dtype };
+            |block| PackedMatrix { words: upload_persistent::<R>(block, words_per_row, device), num_columns, dtype };
         Self { blocks: words.chunks(rows_per_block * words_per_row).map(upload_block).collect() }
     }
 
@@ -108,6 +110,16 @@ impl<R: CubeRuntime> GpuWeight<R> {
     }
 }
 
+/// Uploads words into a buffer of exactly their size. CubeCL's usual pools take pages of up to a quarter of the device's
+/// memory, and weights would leave much of those unusable.
+fn upload_persistent<R: CubeRuntime>(words: &[u32], num_columns: usize, device: &R::Device) -> CubeTensor<R> {
+    // The mode of allocation belongs to the stream, which all threads share.
+    static MODE_LOCK: Mutex<()> = Mutex::new(());
+    let _guard = MODE_LOCK.lock().unwrap_or_else(PoisonError::into_inner);
+    let uploaded = R::client(device).memory_persistent_allocation((), |()| upload::<R>(words, num_columns, device));
+    uploaded.expect("the device has failed")
+}
+
 fn words_per_row(num_columns: usize, dtype: WeightDtype) -> usize {
     match dtype {
         WeightDtype::F32 => num_columns,
@@ -130,7 +142,7 @@ fn pack_on_host(matrix: HostMatrix, dtype: WeightDtype) -> Vec<u32> {
         }
     } else {
         let num_rows = matrix.rows;
-        let values: HostData = matrix.cast(dtype).values;
+        let values = matrix.cast(dtype).values;
         let bytes = values.bytes();
         for (packed, row) in packed_rows.zip(bytes.chunks(bytes.len() / num_rows)) {
             bytemuck::cast_slice_mut(packed)[..row.len()].copy_from_slice(row);

@@ -5,7 +5,7 @@ use burn_cubecl::cubecl::Runtime;
 use burn_wgpu::graphics::{AutoGraphicsApi, GraphicsApi};
 use burn_wgpu::{WgpuDevice, WgpuRuntime};
 
-use super::runtime::{allocated, configure};
+use super::runtime::{bytes_in_use, configure};
 use crate::backend::device_info::{DetectedDevice, DeviceInfo, DeviceMemory, capacity_from_env, no_device_error};
 use crate::util::error::Result;
 
@@ -40,7 +40,7 @@ impl DeviceInfo for Wgpu {
     /// wgpu cannot tell how much memory a device has, so only the user can.
     fn memory(device: &WgpuDevice) -> DeviceMemory {
         if let Ok(Some(capacity)) = capacity_from_env() {
-            return DeviceMemory::Free { bytes: capacity - allocated::<WgpuRuntime>(device).in_use };
+            return DeviceMemory::Free { bytes: capacity - bytes_in_use::<WgpuRuntime>(device) };
         }
         match device {
             WgpuDevice::IntegratedGpu(_) | WgpuDevice::Cpu => DeviceMemory::Host,

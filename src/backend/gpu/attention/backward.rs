@@ -32,7 +32,7 @@ pub fn attention_backward<R: CubeRuntime>(
     let queries = pages.write(qkv, None, plan);
     let AttentionOutput { output, log_sum_exp } = attend(&queries, pages, plan, sliding_window);
 
-    // Here keys and values are each needed in the other's layout too.
+    // Here keys and values are each needed in the other's layout too. The `q` of this write only sets its number of units.
     let mut swapped = None;
     let swapped = KvPages::reserve(&mut swapped, plan, &qkv.k);
     swapped.write(&Qkv { q: qkv.k.clone(), k: qkv.v.clone(), v: qkv.k.clone() }, None, plan);

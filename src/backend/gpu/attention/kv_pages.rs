@@ -108,6 +108,7 @@ pub fn write_pages_kernel(
     if column < width {
         let slot = slots[row] as usize;
         let key = if with_rope { rotated(k, cos, sin, row, column, head_dim) } else { at(k, row, column) };
+        // These are `key_offset` and `value_offset`, for a width that is known only at run time.
         keys[(slot / PAGE_SIZE * width + column) * PAGE_SIZE + slot % PAGE_SIZE] = key;
         values[slot * width + column] = at(v, row, column);
     }

@@ -93,7 +93,7 @@ fn burns_product_agrees_on_every_dtype_of_weight() {
         let weight = packed::<Gpu>(dtype);
         let reference = packed::<NdArray>(dtype);
         let product = |x: Tensor<Gpu, 2>, orientation| {
-            to_host::<Gpu, 2>(wrap(tensor_cores::product(&raw(x), &weight.blocks[0], orientation, DType::F32).unwrap()))
+            to_host::<Gpu, 2>(wrap(tensor_cores::product(&raw(x), &weight.blocks[0], orientation, DType::F32)))
         };
         let forward = NdArray::packed_linear(strided_noise(67, IN_FEATURES, "x"), &reference);
         let found = product(strided_noise(67, IN_FEATURES, "x"), Orientation::Transposed);
@@ -101,6 +101,20 @@ fn burns_product_agrees_on_every_dtype_of_weight() {
         let backward = NdArray::linear_backward_input(strided_noise(67, OUT_FEATURES, "y"), &reference);
         let found = product(strided_noise(67, OUT_FEATURES, "y"), Orientation::Plain);
         assert_close(&found, &to_host(backward), 2e-3, "backward");
+    }
+}
+
+/// On a card with tensor cores, these products are large enough to go to them, which round the input to bf16.
+#[test]
+fn a_large_product_agrees_to_the_precision_of_bf16() {
+    fn run<B: TransformerOps>(dtype: WeightDtype) -> Vec<f32> {
+        let weight = B::pack_weight(HostMatrix::from_f32(noise(262 * 258, "weight"), 258), dtype, &Default::default());
+        let output = B::packed_linear(strided_noise(257, 258, "x"), &weight);
+        let grad_x = B::linear_backward_input(strided_noise(257, 262, "grad"), &weight);
+        [to_host(output), to_host(grad_x)].concat()
+    }
+    for dtype in [WeightDtype::Bf16, WeightDtype::Int8] {
+        assert_close(&run::<Gpu>(dtype), &run::<NdArray>(dtype), 1e-2, dtype.name());
     }
 }
 
