@@ -11,9 +11,9 @@ use cubecl::prelude::*;
 
 use super::forward::{AttentionOutput, attend};
 use super::kv_pages::KvPages;
-use super::plan::{AttentionPlan, NO_ROW, reader_column, span_column, tile_column};
+use super::plan::{AttentionPlan, NO_ROW, reader_column};
 use super::tile::{
-    add_components, dot_with_slot, first_span_in_window, head_index, head_start_in_values, is_visible,
+    add_components, dot_with_slot, has_tile, head_index, head_start_in_values, is_visible, own_query, read_span,
     store_components, tile_cube, window_len, zero_components,
 };
 use crate::backend::gpu::launch::{NUM_UNITS, dims, empty, flat, grid};
@@ -105,18 +105,12 @@ pub fn grad_queries_kernel(
     softmax_scale: f32,
     #[comptime] heads: HeadConfig,
 ) {
-    let kv_head = CUBE_POS % comptime!(heads.num_kv_heads);
-    let tile = CUBE_POS / comptime!(heads.num_kv_heads) * tile_column::COUNT;
-    if tile >= tiles.len() {
+    if !has_tile(tiles, heads) {
         terminate!();
     }
-    let num_groups = comptime!(heads.num_kv_groups());
+    let query = own_query(tiles, spans, positions, window, heads);
+    let head = query.head;
     let head_dim = comptime!(heads.head_dim);
-    let first_query = tiles[tile + tile_column::FIRST_QUERY] as usize;
-    let is_real = first_query + (UNIT_POS_Y as usize) < tiles[tile + tile_column::END_QUERY] as usize;
-    let query = select(is_real, first_query + UNIT_POS_Y as usize, first_query);
-    let position = positions[query / num_groups] as usize;
-    let head = head_index(query, kv_head, heads);
     let slot = UNIT_POS_X as usize;
 
     let mut own_delta = 0.0f32;
@@ -128,30 +122,26 @@ pub fn grad_queries_kernel(
     let own_scores = UNIT_POS_Y as usize * PAGE_SIZE;
     let mut sums = zero_components(heads);
 
-    let first_position = positions[first_query / num_groups] as usize;
-    let first_span =
-        first_span_in_window(spans, tiles[tile + tile_column::FIRST_SPAN] as usize, first_position, window);
-    for span in first_span..tiles[tile + tile_column::END_SPAN] as usize {
-        let page = spans[span * span_column::COUNT + span_column::PAGE] as usize;
-        let start = spans[span * span_column::COUNT + span_column::START] as usize;
-        let len = spans[span * span_column::COUNT + span_column::LEN] as usize;
-
+    for span_index in query.first_span..query.end_span {
+        let span = read_span(spans, span_index);
         let mut grad_score = 0.0f32;
-        if is_real && slot < len && is_visible(position, start + slot, window) {
-            let score = dot_with_slot(queries, head, keys_by_component, page, slot, kv_head, heads) * softmax_scale;
-            let grad_weight = dot_with_slot(grad_output, head, values_by_component, page, slot, kv_head, heads);
+        if query.is_real && slot < span.len && is_visible(query.position, span.start + slot, window) {
+            let score =
+                dot_with_slot(queries, head, keys_by_component, span.page, slot, query.kv_head, heads) * softmax_scale;
+            let grad_weight =
+                dot_with_slot(grad_output, head, values_by_component, span.page, slot, query.kv_head, heads);
             grad_score = f32::exp(score - log_sum_exp[head]) * (grad_weight - own_delta);
         }
         grad_scores[own_scores + slot] = grad_score;
         sync_cube();
-        for other in 0..len {
-            let key_start = head_start_in_values(page, other, kv_head, heads);
+        for other in 0..span.len {
+            let key_start = head_start_in_values(span.page, other, query.kv_head, heads);
             add_components(&mut sums, grad_scores[own_scores + other], keys_by_slot, key_start, heads);
         }
         sync_cube();
     }
 
-    if is_real {
+    if query.is_real {
         store_components(&sums, softmax_scale, grad_q, head * head_dim, heads);
         if UNIT_POS_X == 0 {
             delta[head] = own_delta;

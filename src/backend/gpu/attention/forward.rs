@@ -5,10 +5,10 @@ use burn_cubecl::{CubeRuntime, cubecl};
 use cubecl::prelude::*;
 
 use super::kv_pages::KvPages;
-use super::plan::{AttentionPlan, span_column, tile_column};
+use super::plan::AttentionPlan;
 use super::tile::{
-    add_components, components_per_unit, dot_with_slot, first_span_in_window, head_index, head_start_in_values,
-    is_visible, store_components, tile_cube, window_len, zero_components,
+    add_components, components_per_unit, dot_with_slot, has_tile, head_start_in_values, is_visible, own_query,
+    read_span, store_components, tile_cube, window_len, zero_components,
 };
 use crate::backend::gpu::launch::{NUM_UNITS, dims, empty, flat, grid};
 use crate::backend::gpu::rope::Rotation;
@@ -84,17 +84,11 @@ pub fn attention_kernel(
     softmax_scale: f32,
     #[comptime] heads: HeadConfig,
 ) {
-    let kv_head = CUBE_POS % comptime!(heads.num_kv_heads);
-    let tile = CUBE_POS / comptime!(heads.num_kv_heads) * tile_column::COUNT;
-    if tile >= tiles.len() {
+    if !has_tile(tiles, heads) {
         terminate!();
     }
-    let num_groups = comptime!(heads.num_kv_groups());
-    let first_query = tiles[tile + tile_column::FIRST_QUERY] as usize;
-    let is_real = first_query + (UNIT_POS_Y as usize) < tiles[tile + tile_column::END_QUERY] as usize;
-    let query = select(is_real, first_query + UNIT_POS_Y as usize, first_query);
-    let position = positions[query / num_groups] as usize;
-    let head = head_index(query, kv_head, heads);
+    let query = own_query(tiles, spans, positions, window, heads);
+    let head = query.head;
     let slot = UNIT_POS_X as usize;
 
     let mut scores = SharedMemory::<f32>::new(NUM_UNITS); // [PAGE_SIZE queries, PAGE_SIZE slots]
@@ -103,22 +97,16 @@ pub fn attention_kernel(
     let mut denominator = 0.0f32;
     let mut sums = zero_components(heads);
 
-    let first_position = positions[first_query / num_groups] as usize;
-    let first_span =
-        first_span_in_window(spans, tiles[tile + tile_column::FIRST_SPAN] as usize, first_position, window);
-    for span in first_span..tiles[tile + tile_column::END_SPAN] as usize {
-        let page = spans[span * span_column::COUNT + span_column::PAGE] as usize;
-        let start = spans[span * span_column::COUNT + span_column::START] as usize;
-        let len = spans[span * span_column::COUNT + span_column::LEN] as usize;
-
+    for span_index in query.first_span..query.end_span {
+        let span = read_span(spans, span_index);
         let mut score = f32::new(MASKED_SCORE);
-        if is_real && slot < len && is_visible(position, start + slot, window) {
-            score = dot_with_slot(queries, head, keys, page, slot, kv_head, heads) * softmax_scale;
+        if query.is_real && slot < span.len && is_visible(query.position, span.start + slot, window) {
+            score = dot_with_slot(queries, head, keys, span.page, slot, query.kv_head, heads) * softmax_scale;
         }
         scores[own_scores + slot] = score;
         sync_cube();
 
-        if is_real {
+        if query.is_real {
             let mut new_max = max_score;
             #[unroll]
             for other in 0..PAGE_SIZE {
@@ -132,16 +120,22 @@ pub fn attention_kernel(
             for index in 0..comptime!(components_per_unit(heads)) {
                 sums[index] *= rescale;
             }
-            for other in 0..len {
+            for other in 0..span.len {
                 let weight = f32::exp(scores[own_scores + other] - max_score);
                 denominator += weight;
-                add_components(&mut sums, weight, values, head_start_in_values(page, other, kv_head, heads), heads);
+                add_components(
+                    &mut sums,
+                    weight,
+                    values,
+                    head_start_in_values(span.page, other, query.kv_head, heads),
+                    heads,
+                );
             }
         }
         sync_cube();
     }
 
-    if is_real {
+    if query.is_real {
         store_components(&sums, 1.0f32 / denominator, output, head * comptime!(heads.head_dim), heads);
         if UNIT_POS_X == 0 {
             log_sum_exp[head] = max_score + f32::ln(denominator);

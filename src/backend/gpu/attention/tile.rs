@@ -4,7 +4,7 @@ use burn_cubecl::cubecl;
 use cubecl::prelude::*;
 
 use super::kv_pages::{key_offset, value_offset};
-use super::plan::span_column;
+use super::plan::{span_column, tile_column};
 use crate::backend::{HeadConfig, PAGE_SIZE};
 
 /// Returns a cube with a unit for each pair of a query and a key.
@@ -35,18 +35,79 @@ pub fn is_visible(query_position: usize, key_position: usize, window: usize) -> 
     key_position <= query_position && query_position < key_position + window
 }
 
-/// Returns the first of a tile's spans that the window of its first query, at `position`, reaches.
+/// The first `len` slots of a page, which hold the positions from `start`.
+#[derive(CubeType)]
+pub struct Span {
+    pub page: usize,
+    pub start: usize,
+    pub len: usize,
+}
+
 #[cube]
-pub fn first_span_in_window(spans: &Array<u32>, first_span: usize, position: usize, window: usize) -> usize {
-    let mut span = first_span;
-    while (spans[span * span_column::COUNT + span_column::START] + spans[span * span_column::COUNT + span_column::LEN])
-        as usize
-        + window
-        <= position + 1
-    {
-        span += 1;
+pub fn read_span(spans: &Array<u32>, index: usize) -> Span {
+    let entry = index * span_column::COUNT;
+    Span {
+        page: spans[entry + span_column::PAGE] as usize,
+        start: spans[entry + span_column::START] as usize,
+        len: spans[entry + span_column::LEN] as usize,
     }
-    span
+}
+
+/// A unit's query, in a kernel that has a cube for each KV head of each tile, and a `UNIT_POS_Y` for each query.
+#[derive(CubeType)]
+pub struct OwnQuery {
+    /// The last tile of a segment may have fewer queries than units. The spare units repeat its first query.
+    pub is_real: bool,
+    pub position: usize,
+    /// The query's [`head_index`].
+    pub head: usize,
+    pub kv_head: usize,
+    /// The spans from this one up to `end_span` are those that any query of the tile sees.
+    pub first_span: usize,
+    pub end_span: usize,
+}
+
+/// Returns whether this cube has a tile, since a grid may have spare cubes.
+#[cube]
+pub fn has_tile(tiles: &Array<u32>, #[comptime] heads: HeadConfig) -> bool {
+    CUBE_POS / comptime!(heads.num_kv_heads) * tile_column::COUNT < tiles.len()
+}
+
+#[cube]
+pub fn own_query(
+    tiles: &Array<u32>,
+    spans: &Array<u32>,
+    positions: &Array<u32>,
+    window: usize,
+    #[comptime] heads: HeadConfig,
+) -> OwnQuery {
+    let num_groups = comptime!(heads.num_kv_groups());
+    let kv_head = CUBE_POS % comptime!(heads.num_kv_heads);
+    let entry = CUBE_POS / comptime!(heads.num_kv_heads) * tile_column::COUNT;
+    let first_query = tiles[entry + tile_column::FIRST_QUERY] as usize;
+    let end_query = tiles[entry + tile_column::END_QUERY] as usize;
+    let is_real = first_query + (UNIT_POS_Y as usize) < end_query;
+    let query = select(is_real, first_query + UNIT_POS_Y as usize, first_query);
+
+    // This skips the spans that even the tile's first query has left behind its window.
+    let first_position = positions[first_query / num_groups] as usize;
+    let mut first_span = tiles[entry + tile_column::FIRST_SPAN] as usize;
+    loop {
+        let span = read_span(spans, first_span);
+        let last_key_position = span.start + span.len - 1;
+        if first_position < last_key_position + window {
+            break;
+        }
+        first_span += 1;
+    }
+    OwnQuery {
+        is_real,
+        position: positions[query / num_groups] as usize,
+        head: head_index(query, kv_head, heads),
+        kv_head,
+        first_span,
+        end_span: tiles[entry + tile_column::END_SPAN] as usize,
+    }
 }
 
 /// Returns the dot product of one head of `rows`, `[num_tokens * num_heads, head_dim]`, with one slot of `pages`, which
