@@ -16,9 +16,9 @@
 //! # Ok::<(), temper::Error>(())
 //! ```
 //!
-//! To go beyond what a config offers, give a [`Trainer`] your own loss as an [`Objective`], or your own way of adapting each
-//! linear layer as a [`LinearAdapter`]. Write both with the re-exported [`burn`], so that your tensors are of the same release
-//! as Temper's.
+//! To go beyond what a config offers, give a [`Trainer`] your own loss as an [`Objective`], or your own way of adapting
+//! each linear layer as a [`LinearAdapter`]. Write both with the re-exported [`burn`], so that your tensors are of the
+//! same release as Temper's.
 //!
 //! Work runs on the current `rayon` pool, and on the backend that the crate's features select. The last argument of
 //! each long call is a [`Monitor`], which hears of progress and can stop the work; `&()` is the silent one.

@@ -26,7 +26,8 @@ pub struct PromptFormat {
     /// The column of the training rows that held the input, if the input was nothing but that column.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub input_column: Option<String>,
-    /// Whether inputs go into the prompt as they are written, as code does. Others are trimmed and brought to Unicode NFC.
+    /// Whether inputs go into the prompt as they are written, as code does. Others are trimmed and brought to Unicode
+    /// NFC.
     #[serde(skip_serializing_if = "std::ops::Not::not")]
     pub verbatim: bool,
     /// Whether the adapter was trained on plain text, without a chat template.

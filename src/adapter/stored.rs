@@ -23,8 +23,8 @@ const VALUE_HEADS_KEY: &str = "ilql";
 pub(super) const COPY_AGAIN: &str =
     "copy the adapter again, or have its run write it anew with `temper train --resume`";
 
-/// What training made: an SVF expert, a LoRA, a custom adapter or a fully tuned model's tensors, and after ILQL its value
-/// heads. It works on any backend.
+/// What training made: an SVF expert, a LoRA, a custom adapter or a fully tuned model's tensors, and after ILQL its
+/// value heads. It works on any backend.
 #[derive(Debug, Clone)]
 pub struct Adapter {
     pub(super) files: AdapterFiles,

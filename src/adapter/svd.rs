@@ -1,6 +1,7 @@
 //! The singular value decompositions that SVF needs, cached in memory and on disk.
 //!
-//! For `W = U diag(σ) Vᵀ`, only `σ` and the small square factor are kept: `V` for a tall matrix, and `U` for a wide one.
+//! For `W = U diag(σ) Vᵀ`, only `σ` and the small square factor are kept: `V` for a tall matrix, and `U` for a wide
+//! one.
 
 use std::collections::HashMap;
 use std::path::{Path, PathBuf};
@@ -57,7 +58,8 @@ pub struct BaseWeights {
     cache_warning: Once,
 }
 
-/// The decompositions of one model. Each is made when it is first needed, and shared by all of the model's SVF adapters.
+/// The decompositions of one model. Each is made when it is first needed, and shared by all of the model's SVF
+/// adapters.
 pub struct SvdCache<B: TransformerOps> {
     pub base_weights: BaseWeights,
     dtype: WeightDtype,
@@ -85,7 +87,8 @@ fn largest_workspace_bytes(modules: &[TargetModule]) -> f64 {
     modules.iter().map(workspace_bytes).fold(1.0, f64::max)
 }
 
-/// Estimates the peak memory of one decomposition: the matrix as stored, in f32 and in f64, and six square f64 matrices.
+/// Estimates the peak memory of one decomposition: the matrix as stored, in f32 and in f64, and six square f64
+/// matrices.
 fn workspace_bytes(module: &TargetModule) -> f64 {
     14.0 * module.out_features as f64 * module.in_features as f64 + 48.0 * (module.num_singular_values() as f64).powi(2)
 }
@@ -172,7 +175,8 @@ impl BaseWeights {
         Ok(matrix)
     }
 
-    /// Returns the decomposition of a module's weight: from the cache on disk, or else computed and added to that cache.
+    /// Returns the decomposition of a module's weight: from the cache on disk, or else computed and added to that
+    /// cache.
     pub(super) fn svd(&self, module: &TargetModule, monitor: &dyn Monitor) -> Result<HostSvd> {
         let name = module.weight_name();
         let path = self.cache_dir.join(format!("{}.safetensors", self.digests[&name].0.to_hex()));

@@ -12,7 +12,8 @@ impl Adapter {
         module_tensors(self.manifest.lora, module).iter().all(|info| self.tensors.contains_key(&info.name))
     }
 
-    /// Returns the flat tensors for a `module` that the adapter [adapts](Self::adapts): the logits, or `A` and then `B`.
+    /// Returns the flat tensors for a `module` that the adapter [adapts](Self::adapts): the logits, or `A` and then
+    /// `B`.
     pub(crate) fn tensors_for(&self, module: &TargetModule) -> Vec<&[f32]> {
         module_tensors(self.manifest.lora, module).iter().map(|info| self.tensors[&info.name].as_slice()).collect()
     }
@@ -55,7 +56,8 @@ impl Adapter {
         None
     }
 
-    /// Returns an error if the adapter was trained on other weights than those of `model`, or is already merged into them.
+    /// Returns an error if the adapter was trained on other weights than those of `model`, or is already merged into
+    /// them.
     pub(crate) fn check_base_model(&self, model: &BaseModel) -> Result<()> {
         // The digest reads every tensor, so it is computed only for a merged model.
         if !model.merged_adapters.is_empty() && model.merged_adapters.contains(&self.digest()) {
@@ -80,7 +82,8 @@ impl Adapter {
 
     /// Returns an error if the adapter is for another `model`, or has a tensor that fits nothing in it.
     ///
-    /// An adapter that replaces whole tensors is held against the model's `params`, and any other against its `modules`.
+    /// An adapter that replaces whole tensors is held against the model's `params`, and any other against its
+    /// `modules`.
     pub(crate) fn check_compatible(
         &self,
         model: &BaseModel,

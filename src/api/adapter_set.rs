@@ -16,10 +16,12 @@ pub struct AdapterSet {
 }
 
 impl AdapterSet {
-    /// Loads each run folder or adapter folder in `folder`, under that subfolder's name. Each adapter needs a description.
+    /// Loads each run folder or adapter folder in `folder`, under that subfolder's name. Each adapter needs a
+    /// description.
     ///
-    /// [`DispatchMode::Classifier`] uses the classifier that [`train_classifier`](crate::train_classifier) left in `folder`.
-    /// A set without a usable classifier still loads, and [`AdapterSet::check_dispatch`] says what is wrong with it.
+    /// [`DispatchMode::Classifier`] uses the classifier that [`train_classifier`](crate::train_classifier) left in
+    /// `folder`. A set without a usable classifier still loads, and [`AdapterSet::check_dispatch`] says what is wrong
+    /// with it.
     ///
     /// ```no_run
     /// use temper::{AdapterSet, DispatchMode};
@@ -34,8 +36,8 @@ impl AdapterSet {
 
     /// Loads the adapter of each `(name, folder)` pair.
     ///
-    /// Adapters that share no folder have no classifier, so only [`DispatchMode::Prompt`] can pick among them. In the other
-    /// mode they can be used by name alone.
+    /// Adapters that share no folder have no classifier, so only [`DispatchMode::Prompt`] can pick among them. In the
+    /// other mode they can be used by name alone.
     ///
     /// ```no_run
     /// use std::path::Path;
@@ -67,8 +69,8 @@ impl AdapterSet {
         self.router.targets.iter().find(|target| target.name == name).map(|target| &target.adapter)
     }
 
-    /// Returns an error if the set is to be dispatched by a classifier, and that is missing, unfinished, trained for other
-    /// adapters, or worse than chance.
+    /// Returns an error if the set is to be dispatched by a classifier, and that is missing, unfinished, trained for
+    /// other adapters, or worse than chance.
     pub fn check_dispatch(&self) -> Result<()> {
         self.router.check_can_route()
     }

@@ -14,8 +14,8 @@ use crate::util::monitor::Monitor;
 #[derive(Debug, Clone, Default, PartialEq)]
 #[non_exhaustive]
 pub struct ClassifierOptions {
-    /// A file of rows with inputs that no adapter is for. `None` uses some everyday requests. A resumed run keeps the rows
-    /// that it began with.
+    /// A file of rows with inputs that no adapter is for. `None` uses some everyday requests. A resumed run keeps the
+    /// rows that it began with.
     pub other: Option<PathBuf>,
     /// Overrides of keys of the classifier's config, such as `train.steps=100`.
     pub overrides: Vec<String>,

@@ -22,8 +22,9 @@ pub struct ConvertOptions {
 
 /// Carries an SVF adapter or a LoRA over to `model`, saves it to `out`, a new or empty folder, and returns it.
 ///
-/// `model` is a source as [`Model::load`] takes it. It must have as many layers as the adapter's own model, and matrices of
-/// the same sizes. Value heads are left out. A transferred adapter may do harm as well as good, so evaluate it.
+/// `model` is a source as [`Model::load`] takes it. It must have as many layers as the adapter's own model, and
+/// matrices of the same sizes. Value heads are left out. A transferred adapter may do harm as well as good, so evaluate
+/// it.
 ///
 /// ```no_run
 /// use temper::{Adapter, ConvertOptions};
@@ -82,11 +83,11 @@ fn shape_mismatch(adapter: &Adapter, model: &Model) -> Option<String> {
     Some(format!("it has no matrix of the size of `{name}`"))
 }
 
-/// Converts an SVF expert that the reference code of Transformer² trained for `model`, saves it to `out`, a new or empty
-/// folder, and returns it.
+/// Converts an SVF expert that the reference code of Transformer² trained for `model`, saves it to `out`, a new or
+/// empty folder, and returns it.
 ///
-/// `model` is a source as [`Model::load`] takes it. `file` is a `policy_params.pt` or a `learnable_params.pt`, and no code
-/// in it is run.
+/// `model` is a source as [`Model::load`] takes it. `file` is a `policy_params.pt` or a `learnable_params.pt`, and no
+/// code in it is run.
 ///
 /// ```no_run
 /// use temper::ConvertOptions;

@@ -24,7 +24,8 @@ pub struct DispatchedReply {
 }
 
 impl<B: Backend> Model<B> {
-    /// Returns the name of the adapter that should answer each input, or `None` for an input that is left to the base model.
+    /// Returns the name of the adapter that should answer each input, or `None` for an input that is left to the base
+    /// model.
     ///
     /// ```no_run
     /// use temper::{AdapterSet, DispatchMode, Model, Precision};

@@ -15,7 +15,8 @@ pub struct World {
     pub size: usize,
 }
 
-/// Joins the processes that `mpirun` or `srun` has started, and calls `work`, within which they share each training run.
+/// Joins the processes that `mpirun` or `srun` has started, and calls `work`, within which they share each training
+/// run.
 ///
 /// Call it once, around all of the program's use of Temper. Every rank must make the same calls. Without a launcher
 /// it only calls `work`, and with one it needs the feature `mpi`.

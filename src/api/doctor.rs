@@ -232,7 +232,8 @@ mod tests {
         let config = tiny_config(json!({ "model_type": "llama" })).unwrap();
         let checks = check_model::<Cpu>("dense model", &config, &Default::default()).unwrap();
         assert!(checks.iter().all(|check| check.passed), "{checks:?}");
-        // SIMD kernels fuse each multiplication with its addition and the reference does not, so their rounding differs.
+        // SIMD kernels fuse each multiplication with its addition and the reference does not, so their rounding
+        // differs.
         if !Cpu::describe().contains("portable") {
             assert!(checks.iter().all(|check| check.error > 0.0), "{checks:?}");
         }

@@ -27,8 +27,8 @@ pub struct Evaluation {
     /// Whether the rows are ones that the adapter was trained on, so that the score says nothing of other rows.
     #[serde(skip_serializing_if = "std::ops::Not::not")]
     pub on_training_rows: bool,
-    /// The number of rows of the split that were left out, because they repeat rows that were trained on or that belong to
-    /// the test.
+    /// The number of rows of the split that were left out, because they repeat rows that were trained on or that belong
+    /// to the test.
     #[serde(skip_serializing_if = "is_zero")]
     pub repeated_rows: usize,
     /// The number of replies that reached the limit on their tokens. They are graded as they are.
@@ -67,8 +67,8 @@ impl Evaluation {
 
 /// Evaluates the model on one split of the task in `config`, as the end of a run does.
 ///
-/// An adapter is used as it was trained: its system turn, prompt and labels take the place of the config's. Rows that its
-/// run trained on are left out.
+/// An adapter is used as it was trained: its system turn, prompt and labels take the place of the config's. Rows that
+/// its run trained on are left out.
 pub fn evaluate(config: &Config, adapter: Option<&Adapter>, split: Split, monitor: &dyn Monitor) -> Result<Evaluation> {
     let evaluator = Evaluator::new(config, adapter.as_slice(), Some(split), PromptOrigin::Adapter, monitor)?;
     let results = evaluator.evaluate_model(adapter, &[DecodingOverrides::default()])?;

@@ -103,8 +103,8 @@ impl<'a> Evaluator<'a> {
         })
     }
 
-    /// Evaluates dispatch as `generate` and `serve` do it. Each row is answered by the adapter that is picked for it, with
-    /// that adapter's prompt and labels, or by the base model with none.
+    /// Evaluates dispatch as `generate` and `serve` do it. Each row is answered by the adapter that is picked for it,
+    /// with that adapter's prompt and labels, or by the base model with none.
     pub fn evaluate_dispatched(&self, adapters: &AdapterSet) -> Result<EvalResults> {
         self.require_graded_replies()?;
         on_thread_pool(|| {
@@ -205,8 +205,8 @@ impl<'a> Evaluator<'a> {
         overrides.apply(trained)
     }
 
-    /// Returns the task as it is put to an adapter that was `trained` with this prompt format, or `None` if that is how the
-    /// config puts it anyway.
+    /// Returns the task as it is put to an adapter that was `trained` with this prompt format, or `None` if that is how
+    /// the config puts it anyway.
     fn reformat_task(&self, trained: &PromptFormat) -> Result<Option<Task<'_>>> {
         let format = self.prompt_format(trained);
         if format.is_equivalent_to(&self.task.prompt_format()) {
@@ -217,8 +217,8 @@ impl<'a> Evaluator<'a> {
         Ok(Some(task))
     }
 
-    /// Opens the config and the tokenizer of the task's model. With [`PromptOrigin::Adapter`], the config's chat template
-    /// makes way for the adapter's or the model's own.
+    /// Opens the config and the tokenizer of the task's model. With [`PromptOrigin::Adapter`], the config's chat
+    /// template makes way for the adapter's or the model's own.
     fn open_model_files(&self, template_origin: PromptOrigin) -> Result<ModelFiles> {
         let mut config = self.task.config.clone();
         if template_origin == PromptOrigin::Adapter && !config.file.is_overridden("model.template") {
@@ -256,7 +256,8 @@ impl<'a> Evaluator<'a> {
     }
 }
 
-/// Makes a reply on which the grader failed count the same in `results` and in the `baseline` that they are compared with.
+/// Makes a reply on which the grader failed count the same in `results` and in the `baseline` that they are compared
+/// with.
 pub(crate) fn align_failure_scores(results: &mut [EvalResults], baseline: Option<&mut EvalResults>) {
     let mut all: Vec<&mut EvalResults> = results.iter_mut().chain(baseline).collect();
     let failure_scores: Vec<f64> = all.iter().map(|results| results.failure_score()).collect();

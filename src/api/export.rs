@@ -28,8 +28,9 @@ pub enum ExportFormat {
 #[derive(Debug, Clone, PartialEq)]
 #[non_exhaustive]
 pub struct ExportOptions {
-    /// The number format of the tensors. [`Precision::Auto`], the default, is f32 if there is an adapter, since much of a
-    /// small change is finer than bf16 can hold. Without one it is the checkpoint's own. A LoRA is always written in f32.
+    /// The number format of the tensors. [`Precision::Auto`], the default, is f32 if there is an adapter, since much of
+    /// a small change is finer than bf16 can hold. Without one it is the checkpoint's own. A LoRA is always written in
+    /// f32.
     pub precision: Precision,
     /// For [`ExportFormat::Peft`], the rank to which an SVF adapter is truncated. `None` is as high as is exact.
     pub rank: Option<usize>,
@@ -49,8 +50,8 @@ pub struct ExportSummary {
     pub precision: Precision,
     /// The rank of the LoRA, for [`ExportFormat::Peft`].
     pub rank: Option<usize>,
-    /// The norm of the error from rounding or from truncating the rank, as a share of the norm of the adapter's whole change
-    /// to the weights. It is 0 for an exact export.
+    /// The norm of the error from rounding or from truncating the rank, as a share of the norm of the adapter's whole
+    /// change to the weights. It is 0 for an exact export.
     pub relative_error: f64,
 }
 

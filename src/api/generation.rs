@@ -14,8 +14,8 @@ use crate::train::backends::Backend;
 use crate::util::error::Result;
 use crate::util::monitor::Monitor;
 
-/// A formatted prompt with its index among all that the caller gave. The index keys its random numbers, so a reply does not
-/// depend on how the prompts are divided into batches.
+/// A formatted prompt with its index among all that the caller gave. The index keys its random numbers, so a reply does
+/// not depend on how the prompts are divided into batches.
 pub(super) struct IndexedInput {
     pub index: usize,
     pub input: PromptInput,
@@ -24,8 +24,8 @@ pub(super) struct IndexedInput {
 impl<B: Backend> Model<B> {
     /// Returns one reply for each prompt, in order. On the CPU a reply does not depend on the other prompts.
     ///
-    /// An adapter is used as it was trained, with its chat template, system turn, prompt and labels. [`GenerateOptions`]
-    /// can turn off all but the template.
+    /// An adapter is used as it was trained, with its chat template, system turn, prompt and labels.
+    /// [`GenerateOptions`] can turn off all but the template.
     pub fn generate(
         &self,
         prompts: &[Prompt],

@@ -31,7 +31,8 @@ impl WeightedAdapter {
 #[derive(Debug, Clone, Default, PartialEq)]
 #[non_exhaustive]
 pub enum PromptSource {
-    /// The adapter with the highest weight does. It is an error if two that were prompted differently share that weight.
+    /// The adapter with the highest weight does. It is an error if two that were prompted differently share that
+    /// weight.
     #[default]
     Heaviest,
     /// The adapter with this folder, or with this name, does.
@@ -54,7 +55,8 @@ pub struct MixOptions {
 
 /// Combines SVF adapters of `model` into one, saves it to `out`, a new or empty folder, and returns it.
 ///
-/// `model` is a source as [`Model::load`](crate::Model::load) takes it. The mix stands alone, and no longer needs its parts.
+/// `model` is a source as [`Model::load`](crate::Model::load) takes it. The mix stands alone, and no longer needs its
+/// parts.
 ///
 /// ```no_run
 /// use temper::{MixOptions, WeightedAdapter};

@@ -26,8 +26,8 @@ impl<B: Backend> fmt::Debug for Model<B> {
 impl Model {
     /// Loads a model on the default backend.
     ///
-    /// `source` is a folder, a checkpoint of trlX or NeMo, or a Hugging Face name with an optional `@revision`, which is
-    /// downloaded if it is not cached.
+    /// `source` is a folder, a checkpoint of trlX or NeMo, or a Hugging Face name with an optional `@revision`, which
+    /// is downloaded if it is not cached.
     #[doc(alias = "from_pretrained")]
     pub fn load(source: &str, precision: Precision, monitor: &dyn Monitor) -> Result<Self> {
         Self::load_on(source, precision, monitor)
@@ -67,8 +67,8 @@ impl<B: Backend> Model<B> {
         })
     }
 
-    /// Returns how `adapter` was prompted in training. Without such a record, it returns the prompt format of the adapter
-    /// that an export merged into the model, if that is known.
+    /// Returns how `adapter` was prompted in training. Without such a record, it returns the prompt format of the
+    /// adapter that an export merged into the model, if that is known.
     pub(crate) fn trained_format<'a>(&'a self, adapter: Option<&'a Adapter>) -> Option<&'a PromptFormat> {
         let adapter_format = adapter.and_then(|adapter| adapter.manifest.prompt_format.if_recorded());
         adapter_format.or(self.pretrained.prompt_format.if_recorded())

@@ -10,7 +10,8 @@ use crate::util::random::{SeededRng, stream};
 
 /// How replies are generated. The default is greedy, for up to 256 tokens.
 ///
-/// With an adapter, the prefill, choices, stop strings and limits that are left at their defaults are those of its training.
+/// With an adapter, the prefill, choices, stop strings and limits that are left at their defaults are those of its
+/// training.
 #[derive(Debug, Clone, PartialEq)]
 #[doc(alias = "GenerationConfig")]
 #[non_exhaustive]
@@ -34,16 +35,19 @@ pub struct GenerateOptions {
     pub prefill: String,
     /// If there are any choices, every reply is exactly one of them, whatever the limits on new tokens.
     pub choices: Vec<String>,
-    /// How strongly the value heads of ILQL steer, if the adapter or the model has any. `None` is the value that was saved
-    /// with them.
+    /// How strongly the value heads of ILQL steer, if the adapter or the model has any. `None` is the value that was
+    /// saved with them.
     pub beta: Option<f32>,
-    /// A JSON file that lists for a token those that may follow it. `None` is the mask that was saved with the value heads.
+    /// A JSON file that lists for a token those that may follow it. `None` is the mask that was saved with the value
+    /// heads.
     pub mask: Option<PathBuf>,
-    /// Whether an adapter is used as it was trained: with its system turn, prompt, prefill, labels, stop strings and limits.
+    /// Whether an adapter is used as it was trained: with its system turn, prompt, prefill, labels, stop strings and
+    /// limits.
     pub as_trained: bool,
     /// Whether the other fields already hold what an adapter's training asks for, so that all of them count as set.
     pub(crate) is_resolved: bool,
-    /// Whether `max_new_tokens` and `stop` cut a choice short too. [`FormatOverrides::limits_bind_labels`] has the rule.
+    /// Whether `max_new_tokens` and `stop` cut a choice short too. [`FormatOverrides::limits_bind_labels`] has the
+    /// rule.
     pub(crate) limits_bind_labels: bool,
 }
 

@@ -35,8 +35,8 @@ impl FormatOverrides {
 
     /// Returns whether the token limits and stop strings bind a reply that is one of the labels.
     ///
-    /// A label is normally written whole. But a caller who sets a limit and names no labels may not know that the adapter
-    /// has any, so the limit must hold all the same.
+    /// A label is normally written whole. But a caller who sets a limit and names no labels may not know that the
+    /// adapter has any, so the limit must hold all the same.
     pub fn limits_bind_labels(&self) -> bool {
         let sets_minimum = self.min_new_tokens.flatten().is_some_and(|count| count > 0);
         let sets_limit = self.max_new_tokens.is_some() || sets_minimum || self.stop.is_some();

@@ -23,7 +23,8 @@ impl Prompt {
 
     /// Creates a conversation, which the model's chat template renders.
     ///
-    /// An adapter's prompt goes around the user's last turn, and its system turn is added unless the conversation has one.
+    /// An adapter's prompt goes around the user's last turn, and its system turn is added unless the conversation has
+    /// one.
     pub fn chat(turns: impl IntoIterator<Item = Message>) -> Self {
         let messages: Vec<Message> = turns.into_iter().collect();
         Self { input: PromptInput::Chat(messages.into()), is_formatted: false }
@@ -34,9 +35,11 @@ impl Prompt {
         Self { input: PromptInput::Raw(text.into()), is_formatted: true }
     }
 
-    /// Puts an input within the system turn and the prompt that `adapter` was trained with, whichever adapter then answers.
+    /// Puts an input within the system turn and the prompt that `adapter` was trained with, whichever adapter then
+    /// answers.
     ///
-    /// With [`GenerateOptions::as_trained`](crate::GenerateOptions::as_trained) it puts the same task to the base model.
+    /// With [`GenerateOptions::as_trained`](crate::GenerateOptions::as_trained) it puts the same task to the base
+    /// model.
     pub fn as_trained(adapter: &Adapter, input: impl Into<String>) -> Self {
         let format = &adapter.manifest.prompt_format;
         let style = PromptStyle::from_training(format, adapter.decoding());
@@ -54,8 +57,8 @@ pub(crate) enum PromptStyle {
 }
 
 impl PromptStyle {
-    /// Returns the style that was trained on by an adapter with this `format`, or by value heads with this `saved` decoding.
-    /// A system turn always needs the chat template.
+    /// Returns the style that was trained on by an adapter with this `format`, or by value heads with this `saved`
+    /// decoding. A system turn always needs the chat template.
     pub fn from_training(format: &PromptFormat, saved: Option<&IlqlDecoding>) -> Self {
         let trained_on_raw_text = format.raw || saved.is_some_and(|saved| saved.raw);
         if trained_on_raw_text && format.system.is_none() { Self::Raw } else { Self::Chat }
@@ -102,8 +105,8 @@ impl PromptInput {
 
     /// Returns this input within the system turn and the prompt of `format`.
     ///
-    /// In the chat style, a text becomes the user's turn. In the raw style a text stays as it is, and for an adapter that was
-    /// trained on plain text, a lone turn of the user becomes a text.
+    /// In the chat style, a text becomes the user's turn. In the raw style a text stays as it is, and for an adapter
+    /// that was trained on plain text, a lone turn of the user becomes a text.
     pub fn formatted(&self, format: &PromptFormat, style: PromptStyle) -> Self {
         match self {
             Self::Raw(_) if style == PromptStyle::Raw => self.clone(),

@@ -1,4 +1,5 @@
-//! Scoring and selecting the experts of a mixture-of-experts model, as ESFT (Wang et al., 2024) does before it trains them.
+//! Scoring and selecting the experts of a mixture-of-experts model, as ESFT (Wang et al., 2024) does before it trains
+//! them.
 
 use std::collections::BTreeMap;
 use std::fmt;
@@ -28,10 +29,11 @@ pub struct SelectedExperts {
     selection: ExpertSelection,
 }
 
-/// Counts where the model's routers send the tokens of the training rows, and selects experts as a run of `config` would.
+/// Counts where the model's routers send the tokens of the training rows, and selects experts as a run of `config`
+/// would.
 ///
-/// The keys `adapter.score`, `adapter.threshold` and `adapter.score_tokens` count if the config has its experts selected by
-/// their scores. For any other config they are at their defaults.
+/// The keys `adapter.score`, `adapter.threshold` and `adapter.score_tokens` count if the config has its experts
+/// selected by their scores. For any other config they are at their defaults.
 ///
 /// ```no_run
 /// use temper::Config;
@@ -51,13 +53,14 @@ pub fn score_experts(config: &Config, monitor: &dyn Monitor) -> Result<SelectedE
 }
 
 impl RoutingScores {
-    /// Reads the scores that [`SelectedExperts::save`] wrote, or ESFT's `summary.json`. `path` is the file or its folder.
+    /// Reads the scores that [`SelectedExperts::save`] wrote, or ESFT's `summary.json`. `path` is the file or its
+    /// folder.
     pub fn load(path: impl AsRef<Path>) -> Result<Self> {
         Ok(Self(Arc::new(ExpertScores::read(path.as_ref())?)))
     }
 
-    /// Computes the scores from the routing logs that the ESFT code wrote to `folder`, for a model that sends each token to
-    /// `top_k` of the `num_experts` in a layer.
+    /// Computes the scores from the routing logs that the ESFT code wrote to `folder`, for a model that sends each
+    /// token to `top_k` of the `num_experts` in a layer.
     pub fn from_logs(folder: impl AsRef<Path>, num_experts: usize, top_k: usize) -> Result<Self> {
         let folder = folder.as_ref();
         if num_experts == 0 || top_k == 0 {
@@ -78,7 +81,8 @@ impl RoutingScores {
 
     /// Selects in each layer the fewest of the best experts whose scores add up to `threshold`, or else all of them.
     ///
-    /// Without a threshold it uses that of the ESFT paper: 0.2 by [`ExpertScore::Token`], and 0.1 by [`ExpertScore::Gate`].
+    /// Without a threshold it uses that of the ESFT paper: 0.2 by [`ExpertScore::Token`], and 0.1 by
+    /// [`ExpertScore::Gate`].
     ///
     /// ```no_run
     /// use temper::{ExpertScore, RoutingScores};

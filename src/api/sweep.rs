@@ -1,5 +1,5 @@
-//! Generation as `temper generate` asks for it: each setting is either given or left to the adapter's training, and each
-//! input may be answered at several values of ILQL's beta.
+//! Generation as `temper generate` asks for it: each setting is either given or left to the adapter's training, and
+//! each input may be answered at several values of ILQL's beta.
 
 use serde::Serialize;
 
@@ -69,8 +69,8 @@ impl GenerationSweep {
         Ok(())
     }
 
-    /// Returns the replies in the order of `inputs`, and for each input in the order of the betas. `location_of` names the
-    /// input at an index for error messages.
+    /// Returns the replies in the order of `inputs`, and for each input in the order of the betas. `location_of` names
+    /// the input at an index for error messages.
     pub fn run<'a>(
         &self,
         model: &Model,

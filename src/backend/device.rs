@@ -45,7 +45,8 @@ impl DeviceInfo for NdArray {
 /// The index that [`choose_device`] was given.
 static CHOSEN_INDEX: OnceLock<usize> = OnceLock::new();
 
-/// Makes [`open_device`] use the device with this index in [`DeviceInfo::detect_devices`]. Only the first call has an effect.
+/// Makes [`open_device`] use the device with this index in [`DeviceInfo::detect_devices`]. Only the first call has an
+/// effect.
 pub fn choose_device(index: usize) {
     CHOSEN_INDEX.get_or_init(|| index);
 }

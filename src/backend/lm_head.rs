@@ -154,8 +154,8 @@ impl<B: TransformerOps> ChunkedLmHead<B> {
         }
     }
 
-    /// The fast path, for log-probabilities under a frozen head. It saves each row's ∂ log p / ∂ hidden, so the backward
-    /// pass only scales those rows, and no logit is computed twice.
+    /// The fast path, for log-probabilities under a frozen head. It saves each row's ∂ log p / ∂ hidden, so the
+    /// backward pass only scales those rows, and no logit is computed twice.
     fn forward_saving_jacobian(self, hidden: Tensor<Autodiff<B>, 2>) -> Tensor<Autodiff<B>, 2> {
         <Autodiff<B> as MaybeAutodiff<B>>::custom_op([hidden], |[hidden]| {
             let mut outputs = Vec::new();

@@ -6,7 +6,8 @@ use bytemuck::Pod;
 use half::bf16;
 use rayon::prelude::*;
 
-/// Adding this, 1.5 · 2²³, rounds a small f32 to the nearest integer, and leaves that integer in the low bits of the sum.
+/// Adding this, 1.5 · 2²³, rounds a small f32 to the nearest integer, and leaves that integer in the low bits of the
+/// sum.
 pub const ROUND_TO_INTEGER: f32 = 12_582_912.0;
 
 /// The number format in which a backend stores frozen weights.

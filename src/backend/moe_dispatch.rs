@@ -1,10 +1,10 @@
 //! Dispatch and combine for a mixture of experts (MoE): each token goes to its `top_k` experts, and their outputs come
 //! back as a weighted sum.
 //!
-//! An expert's batch is never padded to the size of the input. That does not fit Burn's autodiff graph, where a node has
-//! one output and a fixed number of inputs. So the experts' tensors pass between nodes through a [`SideChannel`], and
-//! the edges carry `[1, 1]` *ordering tensors*, whose only purpose is to make the backward pass visit the nodes in the
-//! right order:
+//! An expert's batch is never padded to the size of the input. That does not fit Burn's autodiff graph, where a node
+//! has one output and a fixed number of inputs. So the experts' tensors pass between nodes through a [`SideChannel`],
+//! and the edges carry `[1, 1]` *ordering tensors*, whose only purpose is to make the backward pass visit the nodes in
+//! the right order:
 //!
 //! ```text
 //! x ─ fork ┬ gather ─ expert ─ deposit ┬ join ─ combine ─ output

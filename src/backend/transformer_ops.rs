@@ -72,8 +72,9 @@ pub struct TokenLogProbs<B: Backend> {
 
 /// The kernels of a decoder, forward and backward. None of them records gradients.
 ///
-/// Activations are f32 tensors of shape `[num_tokens, features]`, and a vector is a tensor of one row. The default bodies
-/// are in plain Burn tensor operations. They define what a kernel computes, and each faster one is tested against them.
+/// Activations are f32 tensors of shape `[num_tokens, features]`, and a vector is a tensor of one row. The default
+/// bodies are in plain Burn tensor operations. They define what a kernel computes, and each faster one is tested
+/// against them.
 pub trait TransformerOps: DeviceInfo + ParameterOps {
     /// A `[out_features, in_features]` matrix in the form that the kernels read. Clones share their values.
     type Weight: Clone + Send + Sync + 'static;

@@ -28,7 +28,8 @@ pub fn read_tokenizer_json(path: &Path) -> Result<Tokenizer> {
     Ok(tokenizer)
 }
 
-/// Reads a byte-level BPE from a `vocab.json` and a `merges.txt`. It splits text as GPT-2 does, and has no added tokens.
+/// Reads a byte-level BPE from a `vocab.json` and a `merges.txt`. It splits text as GPT-2 does, and has no added
+/// tokens.
 pub fn read_byte_level_bpe(vocab_path: &Path, merges_path: &Path) -> Result<Tokenizer> {
     let build = || BPE::from_file(&vocab_path.to_string_lossy(), &merges_path.to_string_lossy()).build();
     let model = catch_panic(build).unwrap_or_else(|| Err("a merge is malformed".into()));

@@ -133,8 +133,8 @@ fn check_can_create(path: &Path) -> Result<()> {
     Ok(())
 }
 
-/// Saves the replies to a new file in [`DEFAULT_OUTPUTS_DIR`]. A failure is only a warning, so that the user still gets the
-/// score.
+/// Saves the replies to a new file in [`DEFAULT_OUTPUTS_DIR`]. A failure is only a warning, so that the user still gets
+/// the score.
 fn save_to_default_dir(results: &EvalResults, config_path: &Path, split: Split, terminal: &Terminal) {
     let saved = create_numbered_file(config_path, split).and_then(|path| results.save(&path).map(|()| path));
     match saved {

@@ -174,7 +174,8 @@ impl NewAdapterArgs {
     }
 }
 
-/// Returns a parser of `(name, value)` pairs. Unlike a derived `ValueEnum`, it keeps `clap` out of the library's public types.
+/// Returns a parser of `(name, value)` pairs. Unlike a derived `ValueEnum`, it keeps `clap` out of the library's public
+/// types.
 pub fn one_of<T: Copy + Send + Sync + 'static>(
     values: &'static [(&'static str, T)],
 ) -> impl TypedValueParser<Value = T> {

@@ -1,7 +1,7 @@
 //! The command line. It parses arguments, calls the library and prints, and is the only place that prints or exits.
 //!
-//! It is not part of the library's interface. Each command has a file with its flags and a function that returns what goes
-//! to standard output.
+//! It is not part of the library's interface. Each command has a file with its flags and a function that returns what
+//! goes to standard output.
 
 mod arguments;
 mod classifier;

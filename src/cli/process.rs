@@ -17,8 +17,8 @@ use crate::distributed::{DistributedRuntime, is_main_process, local_group, world
 use crate::util::error::{Error, ErrorKind, Result};
 use crate::util::monitor::Monitor;
 
-/// How long a rank other than 0 waits before it prints its error. If rank 0 has the same error, it ends the job meanwhile,
-/// and the error is printed once.
+/// How long a rank other than 0 waits before it prints its error. If rank 0 has the same error, it ends the job
+/// meanwhile, and the error is printed once.
 const ERROR_DELAY: Duration = Duration::from_secs(3);
 /// The stack of each thread that computes.
 const STACK_BYTES: usize = 16 << 20;
@@ -117,8 +117,8 @@ fn run(arguments: Arguments, terminal: &Terminal) -> Result<String> {
     }
 }
 
-/// Returns the cores that this process may use, but no more than its share among the ranks on this machine. For a process
-/// that is alone there it returns 0, which leaves the choice to `rayon`.
+/// Returns the cores that this process may use, but no more than its share among the ranks on this machine. For a
+/// process that is alone there it returns 0, which leaves the choice to `rayon`.
 fn default_num_threads() -> usize {
     let local_ranks = local_group().size;
     if local_ranks == 1 {
@@ -130,7 +130,8 @@ fn default_num_threads() -> usize {
     (system.cpus().len() / local_ranks).clamp(1, allowed)
 }
 
-/// Sets up the model parallelism that the command's flags ask for, or refuses several ranks for a command that needs one.
+/// Sets up the model parallelism that the command's flags ask for, or refuses several ranks for a command that needs
+/// one.
 fn arrange_ranks(command: &Command) -> Result<()> {
     match command {
         Command::Eval(arguments) => arguments.parallelism.init(),

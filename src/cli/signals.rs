@@ -21,7 +21,8 @@ static HANDLERS_INSTALLED: AtomicBool = AtomicBool::new(false);
 static STOPS_GRACEFULLY: AtomicBool = AtomicBool::new(false);
 static STOP_REQUESTED_AT: OnceLock<Instant> = OnceLock::new();
 
-/// Installs the handlers in process 1 of a container, since Linux lets no signal end that process unless it has a handler.
+/// Installs the handlers in process 1 of a container, since Linux lets no signal end that process unless it has a
+/// handler.
 pub fn listen_if_first_process() -> io::Result<()> {
     if std::process::id() == 1 { install_handlers() } else { Ok(()) }
 }

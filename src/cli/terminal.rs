@@ -1,5 +1,5 @@
-//! The command line's [`Monitor`]. It writes to standard error: progress bars in a terminal, and a few plain lines anywhere
-//! else. Only rank 0 shows progress, notes and warnings.
+//! The command line's [`Monitor`]. It writes to standard error: progress bars in a terminal, and a few plain lines
+//! anywhere else. Only rank 0 shows progress, notes and warnings.
 
 use std::collections::HashMap;
 use std::io::Write;

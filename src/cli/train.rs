@@ -75,7 +75,8 @@ fn format_size(bytes: u64) -> String {
     if bytes < 1_000_000 { format!("{} KB", bytes.div_ceil(1000)) } else { format!("{:.1} MB", bytes as f64 / 1e6) }
 }
 
-/// Returns a `temper generate` that puts one of the task's inputs to what was trained. `flag` is the flag that takes `folder`.
+/// Returns a `temper generate` that puts one of the task's inputs to what was trained. `flag` is the flag that takes
+/// `folder`.
 pub fn suggest_generate_command(config: &Config, flag: &str, folder: &Path) -> Result<String> {
     let task = Task::load(config, &())?;
     let model = &config.settings.model;

@@ -1,8 +1,9 @@
 //! The settings of each kind of adapter, as a type of its own.
 //!
-//! TOML files and checkpoints hold the flat [`AdapterSettings`], because serde's tagged enums lose the path of an error.
-//! [`Settings::adapter_config`] converts it after parsing. The keys that several kinds share, and that say where an adapter
-//! goes rather than what it is (`targets`, `layers`, `top_layers`, `start` and `description`), stay in the flat settings.
+//! TOML files and checkpoints hold the flat [`AdapterSettings`], because serde's tagged enums lose the path of an
+//! error. [`Settings::adapter_config`] converts it after parsing. The keys that several kinds share, and that say where
+//! an adapter goes rather than what it is (`targets`, `layers`, `top_layers`, `start` and `description`), stay in the
+//! flat settings.
 
 use std::path::PathBuf;
 
@@ -55,7 +56,8 @@ pub struct LoraConfig {
 pub struct MixConfig {
     /// The folders of the adapters to mix, or folders that hold such folders.
     pub experts: Vec<PathBuf>,
-    /// The initial weight of each adapter. `None` gives equal weights to as many adapters as the folders turn out to hold.
+    /// The initial weight of each adapter. `None` gives equal weights to as many adapters as the folders turn out to
+    /// hold.
     pub weights: Option<Vec<f64>>,
     /// Whether each matrix has its own set of weights, rather than one set for the whole model.
     pub per_matrix: bool,

@@ -129,8 +129,8 @@ impl ConfigFile {
 
     /// Converts `table` to settings of type `S`.
     ///
-    /// A shell removes quotes, so an override such as `task.target=1` may mean text. Where serde wants a string, such an
-    /// override is turned into one in `table`.
+    /// A shell removes quotes, so an override such as `task.target=1` may mean text. Where serde wants a string, such
+    /// an override is turned into one in `table`.
     pub fn deserialize<S: Serialize + DeserializeOwned + Default>(&self, table: &mut Table) -> Result<S> {
         let mut retried_keys = Vec::new();
         loop {

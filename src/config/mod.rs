@@ -1,4 +1,5 @@
-//! A TOML config and its `--set` overrides, read into validated settings. `docs/reference/configuration.md` describes every key.
+//! A TOML config and its `--set` overrides, read into validated settings. `docs/reference/configuration.md` describes
+//! every key.
 //!
 //! [`Config::load`] is the entry point, and takes these steps:
 //!

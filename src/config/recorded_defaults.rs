@@ -94,7 +94,8 @@ fn section_for(table: &Table, keys: &[&str]) -> Table {
     section
 }
 
-/// Removes the `[defaults]` section from `table` and returns it. A `defaults` that is no section stays, as an unknown key.
+/// Removes the `[defaults]` section from `table` and returns it. A `defaults` that is no section stays, as an unknown
+/// key.
 pub fn take_section(table: &mut Table) -> Option<Table> {
     let section = table.get(SECTION).and_then(Value::as_table)?.clone();
     table.remove(SECTION);

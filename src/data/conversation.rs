@@ -75,8 +75,8 @@ impl Message {
         Value::Object(fields)
     }
 
-    /// Returns lower-case phrases that any rendering of this message must contain, in the order in which templates write
-    /// them: the reasoning first, and then the answer.
+    /// Returns lower-case phrases that any rendering of this message must contain, in the order in which templates
+    /// write them: the reasoning first, and then the answer.
     ///
     /// A template may quote a turn or change its case, so each part is represented by its longest run of text without
     /// punctuation.

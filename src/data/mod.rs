@@ -1,8 +1,8 @@
 //! Reads users' data files, and turns text and conversations into token ids.
 //!
 //! A [`Table`] holds a file's rows, and [`read_messages`] parses the messages of a [`Conversation`] from a row. The
-//! [`Tokenizer`] renders that with the model's chat template and encodes it as a [`Sample`]: token ids with a loss mask.
-//! [`packing`] joins samples into rows of about equal length.
+//! [`Tokenizer`] renders that with the model's chat template and encodes it as a [`Sample`]: token ids with a loss
+//! mask. [`packing`] joins samples into rows of about equal length.
 
 mod chat_template;
 mod conversation;

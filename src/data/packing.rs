@@ -51,8 +51,8 @@ impl Packer {
     /// Packs as ESFT's reference code does, with its bugs.
     ///
     /// The samples are concatenated in the file's order. One that does not fit keeps only its end, and with probability
-    /// `concat_ratio` a sample loses its first token as well. Attention crosses the whole pack, and a start token within
-    /// it is a target.
+    /// `concat_ratio` a sample loses its first token as well. Attention crosses the whole pack, and a start token
+    /// within it is a target.
     pub fn cut_and_fill(&self, samples: Vec<Sample>) -> Vec<Pack> {
         let mut rng = stream(self.seed, "packing", &[]);
         let mut rows = Vec::new();

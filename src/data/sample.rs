@@ -70,8 +70,8 @@ impl Sample {
         self.loss_mask.extend(&other.loss_mask[skip..]);
     }
 
-    /// Applies `encode` to every row, on all threads. It returns a sample and anything else that the caller needs of the
-    /// row. The error is that of the first bad row.
+    /// Applies `encode` to every row, on all threads. It returns a sample and anything else that the caller needs of
+    /// the row. The error is that of the first bad row.
     pub fn encode_all<R: Sync, T: Send>(
         rows: &[R],
         encode: impl Fn(&R) -> Result<(Self, T)> + Sync,

@@ -51,7 +51,8 @@ impl fmt::Debug for ProcessGroup {
 
 // Sharding. None of these communicates.
 impl ProcessGroup {
-    /// Returns the range of `count` items that belongs to `rank`. Shards differ in length by at most one, and may be empty.
+    /// Returns the range of `count` items that belongs to `rank`. Shards differ in length by at most one, and may be
+    /// empty.
     pub fn shard_range_of(&self, rank: usize, count: usize) -> Range<usize> {
         (count * rank).div_ceil(self.size)..(count * (rank + 1)).div_ceil(self.size)
     }

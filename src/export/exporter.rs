@@ -64,7 +64,8 @@ impl<'a> Exporter<'a> {
 
     /// Returns the dtype of the exported weights.
     ///
-    /// Unless bf16 is asked for, an adapted model is written in f32: much of a small change is finer than bf16 can hold.
+    /// Unless bf16 is asked for, an adapted model is written in f32: much of a small change is finer than bf16 can
+    /// hold.
     pub(super) fn output_dtype(&self, precision: Precision) -> Result<WeightDtype> {
         match precision {
             Precision::Auto if self.adapter.is_none() => Ok(self.checkpoint_dtype),

@@ -109,7 +109,8 @@ impl Exporter<'_> {
         Ok(templates)
     }
 
-    /// Writes a generation config with every token that ends a reply, and the decoding that the adapter was judged with.
+    /// Writes a generation config with every token that ends a reply, and the decoding that the adapter was judged
+    /// with.
     fn write_generation_config(&self, tokenizer: &Tokenizer, folder: &Path) -> Result<()> {
         let mut config = self.read_model_json(GENERATION_CONFIG)?;
         let stop_token_ids = tokenizer.stop_token_ids();

@@ -33,8 +33,8 @@ pub struct GeneratedConfig {
     pub summary: String,
 }
 
-/// Returns a config that trains `model` on `data`, and is to be saved at `out`. `given` are the columns that the user has
-/// named.
+/// Returns a config that trains `model` on `data`, and is to be saved at `out`. `given` are the columns that the user
+/// has named.
 pub fn generate_config(
     data: &Path,
     out: &Path,
@@ -127,7 +127,8 @@ fn physics_config(data: &Path, config_dir: &Path) -> Result<GeneratedConfig> {
     Ok(GeneratedConfig { kind: ConfigKind::Physics, text: toml.finish(), summary })
 }
 
-/// Writes the keys `train`, `validation` and `test`. The last two name the files beside `train_file` that look like them.
+/// Writes the keys `train`, `validation` and `test`. The last two name the files beside `train_file` that look like
+/// them.
 fn write_split_files(toml: &mut TomlWriter, train_file: &Path, config_dir: &Path) -> Result<()> {
     toml.key("train", path_in_config(train_file, config_dir)?);
     let mut write_sibling = |key: &str, words: &[&str], purpose: &str| {

@@ -163,7 +163,8 @@ impl<'a> TableProfile<'a> {
         Err(Error::input(flag, format!("most rows have no text in a column `{name}`"), did_you_mean(name, &names)))
     }
 
-    /// Returns the column that rates the rows' replies, unless its numbers are rather labels, or the user's `target` is.
+    /// Returns the column that rates the rows' replies, unless its numbers are rather labels, or the user's `target`
+    /// is.
     fn find_rating(&self, target: Option<&ColumnProfile>) -> Option<&ColumnProfile<'a>> {
         let rating = self.find(REWARD_COLUMNS).or_else(|| self.find(RATING_COLUMNS))?;
         if !rating.is_numeric() || is_same(rating, target) || target.is_some_and(ColumnProfile::holds_labels) {

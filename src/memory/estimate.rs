@@ -25,8 +25,8 @@ const BYTES_PER_REQUEST_TOKEN: f64 = 12.0;
 
 /// What a forward pass saves for its backward pass.
 pub struct SavedActivations {
-    /// Whether each trained matrix's input is saved, which the gradients of LoRA and of dense tuning need. SVF saves that
-    /// input's coordinates in the singular vectors instead.
+    /// Whether each trained matrix's input is saved, which the gradients of LoRA and of dense tuning need. SVF saves
+    /// that input's coordinates in the singular vectors instead.
     pub saves_inputs: bool,
     /// Whether only each layer's input is saved, and one layer at a time is recomputed.
     pub gradient_checkpointing: bool,

@@ -1,7 +1,7 @@
 //! Implicit language Q-learning (Snell et al., 2023): value heads and an adapter, from logged replies with ratings.
 //!
-//! Each target token is an action `a`, and the tokens before it are its state `s`. The loss is the mean over all actions
-//! of `L_Q + L_V + cql_scale · L_CQL + awac_scale · L_AWAC`, whose terms are the fields of [`IlqlTerms`].
+//! Each target token is an action `a`, and the tokens before it are its state `s`. The loss is the mean over all
+//! actions of `L_Q + L_V + cql_scale · L_CQL + awac_scale · L_AWAC`, whose terms are the fields of [`IlqlTerms`].
 
 use burn::tensor::Tensor;
 use burn::tensor::backend::AutodiffBackend;

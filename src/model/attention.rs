@@ -73,7 +73,8 @@ impl<B: TransformerOps> Attention<B> {
         ops::attention::<B, T>(qkv, &ctx.attention_plan, self.sliding_window)
     }
 
-    /// Applies RoPE, writes the batch's keys and values to `kv_cache`, and attends to them and to those of earlier batches.
+    /// Applies RoPE, writes the batch's keys and values to `kv_cache`, and attends to them and to those of earlier
+    /// batches.
     ///
     /// Under tensor parallelism each rank attends with its own heads and caches only those.
     pub fn attend_cached(

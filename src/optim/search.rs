@@ -47,7 +47,8 @@ impl OptimizerState for Position {
 
 /// A gradient-free search of your own, for [`Config::with_search`](crate::Config::with_search).
 ///
-/// If it keeps all its state in the [`Position`] and seeds its draws with the step and the index, its runs can be resumed.
+/// If it keeps all its state in the [`Position`] and seeds its draws with the step and the index, its runs can be
+/// resumed.
 #[doc(alias = "AskTell")]
 pub trait Search: Send + Sync {
     /// Returns candidate `index` of `step`, which is counted from 1. It must be as long as the parameters.

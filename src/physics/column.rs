@@ -1,12 +1,14 @@
 //! The single-column model: normalisation, relaxation, the humidity limiter and the time step around a network.
 //!
-//! With `x` for the state, `g` for advection and `a` for the normalised state and surface forcing, a step of `h` days is
+//! With `x` for the state, `g` for advection and `a` for the normalised state and surface forcing, a step of `h` days
+//! is
 //!
 //! ```text
 //! x* = x + h g        f = output_scale ⊙ network(a) - (x* - mean) / τ        x' = x* + h limit(f)
 //! ```
 //!
-//! Tensors hold states as *anomalies*, which are departures from the training mean, since f32 resolves only 3e-5 of 300 K.
+//! Tensors hold states as *anomalies*, which are departures from the training mean, since f32 resolves only 3e-5 of 300
+//! K.
 
 use burn::tensor::Tensor;
 use burn::tensor::activation::relu;
@@ -118,7 +120,8 @@ impl<B: Backend> ColumnModel<B> {
         Forcing::gather(starts.iter().map(|start| start.after(step)), self.spec.settings.scheme)
     }
 
-    /// Returns `f` in K/day and g/kg/day, before the limiter, from the anomalies of the state and of the surface forcing.
+    /// Returns `f` in K/day and g/kg/day, before the limiter, from the anomalies of the state and of the surface
+    /// forcing.
     pub fn tendency(&self, state: Tensor<B, 2>, surface: Tensor<B, 2>) -> Tensor<B, 2> {
         let inputs = Tensor::cat(vec![state.clone(), surface], 1) * self.input_gain.clone(); // [columns, inputs]
         let tendency = self.network.forward(inputs) * self.output_gain.clone(); // [columns, 2 * levels]

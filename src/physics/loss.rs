@@ -1,8 +1,8 @@
 //! The training loss: the mass-weighted error of a free rollout, with gradients through every time step.
 //!
-//! With `e` for the error, `p` for a layer's share of the column's mass and `σ` for the variable's standard deviation in
-//! training, the default loss is the mean over windows, steps and both variables of `Σ p |e| / σ`. It follows Brenowitz
-//! and Bretherton (2018), whose code divides by `σ²`; that is [`LossMode::Uwnet`].
+//! With `e` for the error, `p` for a layer's share of the column's mass and `σ` for the variable's standard deviation
+//! in training, the default loss is the mean over windows, steps and both variables of `Σ p |e| / σ`. It follows
+//! Brenowitz and Bretherton (2018), whose code divides by `σ²`; that is [`LossMode::Uwnet`].
 
 use burn::tensor::Tensor;
 use burn::tensor::backend::Backend;

@@ -1,7 +1,8 @@
 //! Estimates the memory that training and evaluation need, and refuses work that cannot fit by naming the key to lower.
 //!
 //! Sizes are bytes in f64. The factors count the copies that the code makes. A custom network is taken to have the
-//! activations of the built-in one. `docs/reference/physics.md` compares the estimates with the peak memory of some runs.
+//! activations of the built-in one. `docs/reference/physics.md` compares the estimates with the peak memory of some
+//! runs.
 
 use super::config::{DataSettings, EvalSettings, ModelSettings, Settings};
 use super::data::{Record, Splits};

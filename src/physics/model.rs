@@ -103,8 +103,8 @@ impl Model {
         self.spec().dt_seconds / self.spec().settings.substeps as f64
     }
 
-    /// Returns the tendencies for a step of this many `seconds`, within which the limiter keeps the humidity from turning
-    /// negative. A column's result does not depend on the others.
+    /// Returns the tendencies for a step of this many `seconds`, within which the limiter keeps the humidity from
+    /// turning negative. A column's result does not depend on the others.
     pub fn tendencies(&self, columns: Columns, seconds: f64) -> Result<Tendencies> {
         if !(1e-3..=1e7).contains(&seconds) {
             return Err(Error::input("the time step", format!("it is {seconds}"), "give it in seconds, above 0"));

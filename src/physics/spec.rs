@@ -174,8 +174,8 @@ impl NetworkSpec {
         Err(Error::input(path.display(), problem, "build the module as it was then, or train a new run"))
     }
 
-    /// Returns an error unless this spec, which was read from `path`, is that of the custom network named `given`, or of
-    /// the built-in network if that is `None`.
+    /// Returns an error unless this spec, which was read from `path`, is that of the custom network named `given`, or
+    /// of the built-in network if that is `None`.
     pub fn check_network_name(&self, given: Option<&str>, path: &Path) -> Result<()> {
         let stored = self.custom_name();
         if stored == given {

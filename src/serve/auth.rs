@@ -9,8 +9,8 @@ use super::error::ApiError;
 
 /// Returns an error unless a request with these headers may be answered.
 ///
-/// With a key, only those who have it get in. Without one the server is on loopback, and turns away what a web page from
-/// elsewhere has a browser send.
+/// With a key, only those who have it get in. Without one the server is on loopback, and turns away what a web page
+/// from elsewhere has a browser send.
 pub fn authorize(headers: &HeaderMap, api_key: Option<&str>) -> Result<(), ApiError> {
     match api_key {
         Some(api_key) => check_key(headers, api_key),

@@ -165,8 +165,8 @@ impl DispatchPass {
     }
 }
 
-/// Returns what `encode` writes before any input: the start that the prompts of two different inputs have in common. It is
-/// empty if they cannot be encoded.
+/// Returns what `encode` writes before any input: the start that the prompts of two different inputs have in common. It
+/// is empty if they cannot be encoded.
 fn public_prefix(encode: impl Fn(&str) -> Result<Vec<u32>>) -> Vec<u32> {
     let mut prefix = encode("a").unwrap_or_default();
     let other = encode("0").unwrap_or_default();

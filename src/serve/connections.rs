@@ -16,8 +16,8 @@ use tokio::sync::oneshot::Receiver;
 /// How long a connection may take over a request's headers, or lie idle. `axum::serve` would keep it for good.
 const HEADER_TIMEOUT: Duration = Duration::from_secs(30);
 
-/// Accepts connections until `stop_accepting` resolves. It then returns once the requests under way have been answered, or
-/// as soon as `close` resolves.
+/// Accepts connections until `stop_accepting` resolves. It then returns once the requests under way have been answered,
+/// or as soon as `close` resolves.
 ///
 /// Each request carries its client's [`IpAddr`](std::net::IpAddr) as an extension.
 pub async fn serve(mut listener: TcpListener, router: Router, mut stop_accepting: Receiver<()>, close: Receiver<()>) {

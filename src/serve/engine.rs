@@ -1,7 +1,7 @@
 //! The one loop that runs the model for all clients, with continuous batching.
 //!
-//! The base model, SVF adapters and LoRAs share a batch. An adapter that replaces whole tensors or has value heads gets a
-//! batch of its own, and the batches take steps in turn.
+//! The base model, SVF adapters and LoRAs share a batch. An adapter that replaces whole tensors or has value heads gets
+//! a batch of its own, and the batches take steps in turn.
 
 use std::sync::mpsc::{Receiver, RecvTimeoutError};
 use std::time::Duration;

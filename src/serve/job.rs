@@ -58,7 +58,8 @@ pub struct ReplyHandle {
     pub events: UnboundedSender<Event>,
     pub is_streaming: bool,
     pub owner: Owner,
-    /// How many tokens at the prompt's start the server itself wrote. Those may be reused from anyone's cached sequence.
+    /// How many tokens at the prompt's start the server itself wrote. Those may be reused from anyone's cached
+    /// sequence.
     pub num_public_tokens: usize,
     /// The request's places in the queue, which are free again when its last reply has gone.
     pub queue_permits: Arc<OwnedSemaphorePermit>,

@@ -1,8 +1,8 @@
 //! An HTTP server with OpenAI's interface, over one model and many adapters.
 //!
-//! One thread speaks HTTP (`connections`, `routes`). It parses each body (`request`) and encodes its prompts (`handler`), and
-//! sends a job for each reply to the `engine`, which batches the jobs of all clients. The engine's events come back to the
-//! HTTP thread, where `response` turns them into JSON.
+//! One thread speaks HTTP (`connections`, `routes`). It parses each body (`request`) and encodes its prompts
+//! (`handler`), and sends a job for each reply to the `engine`, which batches the jobs of all clients. The engine's
+//! events come back to the HTTP thread, where `response` turns them into JSON.
 
 mod auth;
 mod catalog;

@@ -15,8 +15,8 @@ pub const API_KEY_VARIABLE: &str = "TEMPER_API_KEY";
 pub struct ServeOptions {
     /// The number format of the model's weights. The default keeps the checkpoint's values.
     pub precision: Precision,
-    /// The address to listen on, by default `127.0.0.1:8000`. Port 0 takes a free port. Any address but loopback needs an
-    /// `api_key`.
+    /// The address to listen on, by default `127.0.0.1:8000`. Port 0 takes a free port. Any address but loopback needs
+    /// an `api_key`.
     pub address: SocketAddr,
     /// The key that clients must send as `Authorization: Bearer KEY`. The library reads none from the environment.
     pub api_key: Option<String>,
@@ -55,7 +55,8 @@ impl fmt::Debug for ServeOptions {
 }
 
 impl ServeOptions {
-    /// Returns an error for options that are out of range, or that would open the server to other machines without a key.
+    /// Returns an error for options that are out of range, or that would open the server to other machines without a
+    /// key.
     pub(super) fn check(&self) -> Result<()> {
         match &self.api_key {
             Some(key) if key.is_empty() || !key.bytes().all(|byte| byte.is_ascii_graphic()) => {

@@ -1,7 +1,8 @@
 //! Which cached prefixes a request may reuse.
 //!
-//! A prompt that is found in the KV cache is answered sooner. If any common prefix counted, a client could find another's
-//! prompt token by token, by timing its guesses. So a request reuses only what it can be shown to know already.
+//! A prompt that is found in the KV cache is answered sooner. If any common prefix counted, a client could find
+//! another's prompt token by token, by timing its guesses. So a request reuses only what it can be shown to know
+//! already.
 
 use std::net::IpAddr;
 use std::sync::Arc;
@@ -31,7 +32,8 @@ pub struct Owner {
     has_reply: bool,
 }
 
-/// Appends a turn in a form that is the same when a client sends it back, perhaps trimmed and without its thinking block.
+/// Appends a turn in a form that is the same when a client sends it back, perhaps trimmed and without its thinking
+/// block.
 fn push_turn(transcript: &mut String, turn: &Message) {
     let content = turn.content_with_tool_calls("");
     let without_thinking = match content.rsplit_once("</think>") {
@@ -68,8 +70,8 @@ impl Owner {
 
     /// Returns whether this request may reuse all that it has in common with a sequence of `other`.
     ///
-    /// It may if that sequence is of the same request, or of one with the same salt, or is a whole exchange from the same
-    /// address which this request continues.
+    /// It may if that sequence is of the same request, or of one with the same salt, or is a whole exchange from the
+    /// same address which this request continues.
     pub fn may_reuse(&self, other: &Self) -> bool {
         if self.requester.request_id == other.requester.request_id {
             return true;

@@ -93,8 +93,8 @@ pub fn prepare_completion(
     })
 }
 
-/// Puts the inputs within the prompt format of the adapter's training. A text is the user's turn for an adapter that was
-/// trained on conversations. Without such training it is continued as it is.
+/// Puts the inputs within the prompt format of the adapter's training. A text is the user's turn for an adapter that
+/// was trained on conversations. Without such training it is continued as it is.
 fn format_inputs(inputs: &[PromptInput], prompting: &AdapterPrompting) -> Vec<PromptInput> {
     let Some(trained) = &prompting.trained else {
         return inputs.iter().map(|input| input.formatted(&PromptFormat::default(), PromptStyle::Raw)).collect();
@@ -103,8 +103,8 @@ fn format_inputs(inputs: &[PromptInput], prompting: &AdapterPrompting) -> Vec<Pr
     inputs.iter().map(|input| input.formatted(trained, style)).collect()
 }
 
-/// Returns the request's options, and for what it leaves out those of the adapter's training. The adapter's stop strings
-/// hold beside the request's.
+/// Returns the request's options, and for what it leaves out those of the adapter's training. The adapter's stop
+/// strings hold beside the request's.
 fn resolve_options(request: &CompletionRequest, prompting: &AdapterPrompting, token_limit: usize) -> GenerateOptions {
     let format = prompting.trained.clone().unwrap_or_default();
     let trained = GenerateOptions::from_training(&format, prompting.saved.as_ref(), &FormatOverrides::default());

@@ -25,8 +25,8 @@ const LINGER: Duration = Duration::from_secs(30);
 
 /// An HTTP server with OpenAI's interface, over one model and many adapters. It needs the Cargo feature `serve`.
 ///
-/// A request's `model` is the name of an adapter, `base` for the model alone, or `auto` for dispatch. The server installs no
-/// signal handler: it stops when its [`Monitor`] says so.
+/// A request's `model` is the name of an adapter, `base` for the model alone, or `auto` for dispatch. The server
+/// installs no signal handler: it stops when its [`Monitor`] says so.
 ///
 /// ```no_run
 /// use std::path::Path;
@@ -91,9 +91,9 @@ impl Server {
 
     /// Answers requests until [`Monitor::should_stop`] returns `true`, and the requests under way have been answered.
     ///
-    /// It blocks the calling thread, computes on the current `rayon` pool, and holds one of that pool's threads all the while.
-    /// A program that has other work for `rayon` should therefore call it within `ThreadPool::install` of a pool of its own.
-    /// When it returns, the port is closed and the model is freed.
+    /// It blocks the calling thread, computes on the current `rayon` pool, and holds one of that pool's threads all the
+    /// while. A program that has other work for `rayon` should therefore call it within `ThreadPool::install` of a pool
+    /// of its own. When it returns, the port is closed and the model is freed.
     pub fn run(self, monitor: &dyn Monitor) -> Result<()> {
         let Self { listener, address, catalog } = self;
         let (job_sender, job_receiver) = mpsc::channel();

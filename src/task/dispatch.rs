@@ -1,7 +1,7 @@
 //! Routes each input to the adapter that should answer it, or to the base model.
 //!
-//! This is the first of dispatch's two passes. It is a constrained choice among the adapters' names, which sees the bare
-//! input and nothing of the prompt of the second pass. Messages to users call these adapters "experts".
+//! This is the first of dispatch's two passes. It is a constrained choice among the adapters' names, which sees the
+//! bare input and nothing of the prompt of the second pass. Messages to users call these adapters "experts".
 
 use std::path::{Path, PathBuf};
 use std::sync::Arc;

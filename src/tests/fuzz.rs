@@ -1,5 +1,5 @@
-//! Every reader on seeded mutations of good input. It may refuse, with a help that a user can act on, but it may neither
-//! panic nor hang.
+//! Every reader on seeded mutations of good input. It may refuse, with a help that a user can act on, but it may
+//! neither panic nor hang.
 //!
 //! `TEMPER_FUZZ_SECONDS` makes each test go on with further seeds for that long. The input of a failure is left in a
 //! temporary folder.

@@ -181,8 +181,8 @@ impl<'a> AdapterPlan<'a> {
         }
     }
 
-    /// Settles which tensors full fine-tuning replaces. This must wait for the weight files, since only they show whether
-    /// the LM head is a tensor of its own.
+    /// Settles which tensors full fine-tuning replaces. This must wait for the weight files, since only they show
+    /// whether the LM head is a tensor of its own.
     pub fn choose_replaced_tensors(&mut self, model_config: &ModelConfig) {
         if !self.kind().is_dense() {
             return;

@@ -31,7 +31,8 @@ pub fn is_in_layers(layers: &Option<Vec<usize>>, layer: Option<usize>) -> bool {
     }
 }
 
-/// Returns the modules that `adapter.targets` names. A name that finds nothing is an error, though PEFT would ignore it.
+/// Returns the modules that `adapter.targets` names. A name that finds nothing is an error, though PEFT would ignore
+/// it.
 pub fn select_targets(config: &Config, modules: Vec<TargetModule>) -> Result<Vec<TargetModule>> {
     let targets = &config.settings.adapter.targets;
     let short_names: BTreeSet<&str> = modules.iter().map(TargetModule::short_name).collect();

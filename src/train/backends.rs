@@ -14,8 +14,8 @@ mod sealed {
 
 /// Where the arithmetic runs: a Burn backend that has Temper's kernels. It cannot be implemented outside Temper.
 ///
-/// This trait chooses the backend of a [`Model`](crate::Model) or a [`Trainer`](crate::Trainer). Tensor code of your own,
-/// such as an [`Objective`](crate::Objective), is generic over Burn's own traits and never needs it.
+/// This trait chooses the backend of a [`Model`](crate::Model) or a [`Trainer`](crate::Trainer). Tensor code of your
+/// own, such as an [`Objective`](crate::Objective), is generic over Burn's own traits and never needs it.
 pub trait Backend: sealed::Sealed + 'static {
     /// The Burn backend, as in `Tensor<B::Burn, 2>`.
     type Burn: TransformerOps;

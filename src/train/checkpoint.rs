@@ -178,7 +178,8 @@ impl<I: RunIdentity> Checkpoint<I> {
     /// Writes the checkpoint. All ranks must call this, and the main one writes.
     pub fn save(&self, path: &Path, optimizer: &dyn OptimizerState) -> Result<()> {
         let mut gathered = Vec::new();
-        // Each vector is copied from the device only while it is hashed or written, so at most one copy exists at a time.
+        // Each vector is copied from the device only while it is hashed or written, so at most one copy exists at a
+        // time.
         let state =
             |name, vector| LazyVector::new(name, optimizer.vector_len(vector), move || optimizer.vector(vector));
         let mut vectors = vec![

@@ -1,4 +1,5 @@
-//! Prepares the training task of a classifier: the adapter that routes each request to one of a folder's other adapters.
+//! Prepares the training task of a classifier: the adapter that routes each request to one of a folder's other
+//! adapters.
 //!
 //! Its rows are the inputs that those adapters learned from, each labelled with its adapter's name.
 
@@ -33,7 +34,8 @@ struct LabelledInputs<'a> {
     validation: Vec<String>,
 }
 
-/// Writes the classifier's rows and config to a hidden folder in the `folder` of adapters, and returns the config's path.
+/// Writes the classifier's rows and config to a hidden folder in the `folder` of adapters, and returns the config's
+/// path.
 ///
 /// `other_requests` is a table of requests that no adapter is for. No adapter's test rows are used.
 pub fn prepare(folder: &Path, other_requests: Option<&Path>, monitor: &dyn Monitor) -> Result<PathBuf> {

@@ -41,7 +41,8 @@ pub struct LmIdentity {
 }
 
 impl LmIdentity {
-    /// Returns `config` for resuming this run. Where it leaves a key unset whose default has changed since, the run's value stands.
+    /// Returns `config` for resuming this run. Where it leaves a key unset whose default has changed since, the run's
+    /// value stands.
     pub fn resuming(&self, config: &Config) -> Config {
         let mut config = config.clone();
         let saved = &self.settings;

@@ -258,7 +258,8 @@ fn remove_temporary_files(run_dir: &Path) {
     }
 }
 
-/// Returns whether `path` is a folder that is empty, but for what a run leaves if it is killed before its first checkpoint.
+/// Returns whether `path` is a folder that is empty, but for what a run leaves if it is killed before its first
+/// checkpoint.
 fn holds_only_leftovers(path: &Path) -> bool {
     let Ok(mut entries) = fs::read_dir(path) else { return false };
     entries.all(|entry| entry.is_ok_and(|entry| is_leftover(&entry)))

@@ -42,8 +42,8 @@ impl RunPlan<'_> {
         };
         let Settings { model, adapter, method, train, .. } = &mut settings;
         model.template_date = self.files.tokenizer.template.uses_date().then(|| self.files.date.to_string());
-        // Full fine-tuning of a list of layers leaves the embedding and the LM head alone, so there a list of all layers
-        // does not mean the same as no list.
+        // Full fine-tuning of a list of layers leaves the embedding and the LM head alone, so there a list of all
+        // layers does not mean the same as no list.
         if matches!(adapter.kind, AdapterKind::Svf | AdapterKind::Lora | AdapterKind::Custom) {
             let mut layers: Vec<usize> = self.adapter.modules.iter().map(|module| module.layer).collect();
             layers.dedup();

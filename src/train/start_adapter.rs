@@ -32,7 +32,8 @@ impl StartAdapter {
         Ok(Some(Self { adapter, seen }))
     }
 
-    /// Saves the run's own copy in `out`, unless it has one. The seen rows are written last, and mark the copy as whole.
+    /// Saves the run's own copy in `out`, unless it has one. The seen rows are written last, and mark the copy as
+    /// whole.
     pub fn save_copy(&self, out: &Path) -> Result<()> {
         let copy = out.join(START_ADAPTER_DIR);
         if copy.join(SeenRows::FILE).exists() {

@@ -18,8 +18,8 @@ const FORMAT_VERSION: u64 = 1;
 pub struct Summary {
     /// What the scores measure. Higher is better, except for `loss`, `value_error` and the `error` of column physics.
     pub metric: String,
-    /// The rows that the scores are measured on: the test split; without one, validation; and without that, the training
-    /// rows, which prove nothing.
+    /// The rows that the scores are measured on: the test split; without one, validation; and without that, the
+    /// training rows, which prove nothing.
     pub split: Split,
     /// The score before the run: that of the untouched model, or of the adapter that the run continued.
     pub base: Score,
@@ -119,7 +119,8 @@ impl Summary {
         remarks
     }
 
-    /// Returns why the scores prove no gain. It is `None` if they prove one, or if the run kept step 0 and so claims none.
+    /// Returns why the scores prove no gain. It is `None` if they prove one, or if the run kept step 0 and so claims
+    /// none.
     fn why_no_gain_is_proven(&self) -> Option<&'static str> {
         if self.split == Split::Train {
             return Some("These rows were trained on, so they prove no gain. Give `task.test` others.");

@@ -15,7 +15,8 @@ use crate::task::Split;
 use crate::util::error::{Error, ErrorKind, Result};
 use crate::util::monitor::{Monitor, Stage, check_stop};
 
-/// The user is warned after this many steps in a row whose rewards did not vary, or at once if the first step's did not.
+/// The user is warned after this many steps in a row whose rewards did not vary, or at once if the first step's did
+/// not.
 const FLAT_STEPS_BEFORE_WARNING: usize = 5;
 
 /// What the loop trains. It owns the parameters, through its optimiser.

@@ -36,7 +36,8 @@ pub(crate) fn catch_panic_with_threads<T>(work: impl FnOnce() -> T) -> Result<T,
     })
 }
 
-/// Returns whether a panic on this thread is expected, and will be reported as an error. A panic hook may then keep quiet.
+/// Returns whether a panic on this thread is expected, and will be reported as an error. A panic hook may then keep
+/// quiet.
 pub fn is_catching_panic() -> bool {
     IS_CATCHING.get() || CALLS_WITH_THREADS.load(Ordering::SeqCst) > 0
 }

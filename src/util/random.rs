@@ -8,7 +8,8 @@ use rand_chacha::ChaCha8Rng;
 
 pub(crate) type SeededRng = ChaCha8Rng;
 
-/// Returns the generator for one `purpose`, such as "dropout", at one set of `indices`, such as a step, a row and a sample.
+/// Returns the generator for one `purpose`, such as "dropout", at one set of `indices`, such as a step, a row and a
+/// sample.
 ///
 /// The text of `purpose` is part of the key, so changing it changes the results of every run.
 pub(crate) fn stream(seed: u64, purpose: &str, indices: &[u64]) -> SeededRng {

@@ -1,4 +1,5 @@
-//! `physics train`, `eval` and `waves`. The `long` tests need the files that docs/guides/public-data.md names in `data/columns`.
+//! `physics train`, `eval` and `waves`. The `long` tests need the files that docs/guides/public-data.md names in
+//! `data/columns`.
 
 use super::*;
 

@@ -1,4 +1,5 @@
-//! SmolLM2-135M-Instruct, which is downloaded if need be. The long runs also need the files of `docs/guides/public-data.md`.
+//! SmolLM2-135M-Instruct, which is downloaded if need be. The long runs also need the files of
+//! `docs/guides/public-data.md`.
 
 use super::*;
 

@@ -4,7 +4,8 @@ use temper::{Attempt, Config, Reward, RewardError, Split, Start};
 
 use super::*;
 
-/// Returns a directory with the task `task/own.toml`, whose grader is this shell script, which has each request in `$line`.
+/// Returns a directory with the task `task/own.toml`, whose grader is this shell script, which has each request in
+/// `$line`.
 #[cfg(unix)]
 pub fn graded_by(script: &str) -> TestDir {
     let dir = TestDir::new();

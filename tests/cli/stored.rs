@@ -1,4 +1,5 @@
-//! Files of every released format version, in `tests/stored`. They are never written again: a new version gets a new folder.
+//! Files of every released format version, in `tests/stored`. They are never written again: a new version gets a new
+//! folder.
 
 use temper::physics::{Columns, Model};
 

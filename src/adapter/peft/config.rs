@@ -19,8 +19,8 @@ pub const MERGE_HELP: &str = "merge it with PEFT's `merge_and_unload`, and give 
 /// The help for a damaged folder.
 pub const SAVE_AGAIN_HELP: &str = "save the adapter again with PEFT's `save_pretrained`";
 
-/// The keys that are read, and those that decide nothing once the factors are trained. Any other key, such as `use_dora`,
-/// makes an adapter more than a plain product of two factors, unless its value is empty or off.
+/// The keys that are read, and those that decide nothing once the factors are trained. Any other key, such as
+/// `use_dora`, makes an adapter more than a plain product of two factors, unless its value is empty or off.
 const SUPPORTED_KEYS: &[&str] = &[
     "alpha_pattern",
     "auto_mapping",

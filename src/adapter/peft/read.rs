@@ -98,7 +98,8 @@ fn module_of_factor(name: &str) -> Option<&str> {
     if is_factor && is_in_decoder_layer(name) { Some(module) } else { None }
 }
 
-/// Returns the rank of a module's factors, or `None` if one is missing or empty, or if their shapes do not fit together.
+/// Returns the rank of a module's factors, or `None` if one is missing or empty, or if their shapes do not fit
+/// together.
 fn rank_of(module: &str, weights: &Weights) -> Option<usize> {
     let &[rank, in_features] = weights.shape(&lora_a_name(module)) else { return None };
     let &[out_features, rank_of_b] = weights.shape(&lora_b_name(module)) else { return None };

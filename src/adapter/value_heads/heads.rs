@@ -51,7 +51,8 @@ pub struct ValueHeadOutput<B: Backend> {
 }
 
 impl<B: TransformerOps> ValueHeads<B> {
-    /// Makes the heads from parameters on the device. They stay in f32, since a value's small changes are what is learned.
+    /// Makes the heads from parameters on the device. They stay in f32, since a value's small changes are what is
+    /// learned.
     pub(in crate::adapter) fn from_parameters(
         config: &ValueHeadsConfig,
         parameters: &NamedTensors<B>,

@@ -161,7 +161,8 @@ impl StoredValueHeads {
         Ok(tensors)
     }
 
-    /// Returns flat parameters to go on training from. The Q heads are not stored, so they start equal to their targets.
+    /// Returns flat parameters to go on training from. The Q heads are not stored, so they start equal to their
+    /// targets.
     pub fn parameters(&self) -> Result<Vec<f32>> {
         let mut parameters: Vec<f32> = self.flat_tensors()?.into_iter().flat_map(|(_, values)| values).collect();
         parameters.extend_from_within(parameters.len() - self.config.num_target_parameters()..);

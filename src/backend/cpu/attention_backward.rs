@@ -21,7 +21,8 @@ struct Scratch {
     grad_scores: ScoreBuffer,
 }
 
-/// Returns the gradients of `q`, `k` and `v` from an empty cache, given `grad_output`, `[tokens, num_heads * head_dim]`.
+/// Returns the gradients of `q`, `k` and `v` from an empty cache, given `grad_output`,
+/// `[tokens, num_heads * head_dim]`.
 pub fn attention_backward<S: Simd>(
     simd: S,
     plan: &AttentionPlan,

@@ -2,8 +2,8 @@
 //! the division among threads. The innermost loops are in `microkernel`.
 //!
 //! The activations `[rows, depth]` are packed into *strips* of `Simd::GEMM_ROWS` rows. The output `[rows, width]` is
-//! cut into *panels* of [`TILE`] columns, as the weight is. One call of the microkernel multiplies a strip with a panel,
-//! over a block of the depth.
+//! cut into *panels* of [`TILE`] columns, as the weight is. One call of the microkernel multiplies a strip with a
+//! panel, over a block of the depth.
 //!
 //! Each output is one f32 sum, taken over the inputs in order. Threads and blocks only divide the outputs, so a row's
 //! result has the same bits alone or in a batch, on any number of threads.

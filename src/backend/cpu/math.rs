@@ -3,7 +3,8 @@
 use super::simd::LANES;
 use crate::backend::matrix::ROUND_TO_INTEGER;
 
-/// Returns `eˣ` to within two units in the last place. Below -80 it returns 0, so that no subnormal slows later products.
+/// Returns `eˣ` to within two units in the last place. Below -80 it returns 0, so that no subnormal slows later
+/// products.
 #[inline(always)]
 pub fn exp(x: f32) -> f32 {
     // ln 2 in two parts. The first has so few bits that its product with the exponent is exact.

@@ -1,4 +1,5 @@
-//! A weight matrix, packed in the order in which the GEMM microkernel reads it. One layout serves every instruction set.
+//! A weight matrix, packed in the order in which the GEMM microkernel reads it. One layout serves every instruction
+//! set.
 //!
 //! The `[out_features, in_features]` matrix is padded with zeros and cut into *tiles* of 32 by 32. A *panel* is all the
 //! tiles of 32 outputs, one after the other. Within a tile the 32 outputs lie side by side, one 32-bit word of each at
@@ -56,7 +57,8 @@ impl PackedWeight {
         self.in_features.div_ceil(TILE) * lines_per_tile(self.dtype)
     }
 
-    /// Returns the index in `lines` at which a tile starts. `panel` counts along the outputs and `tile` along the inputs.
+    /// Returns the index in `lines` at which a tile starts. `panel` counts along the outputs and `tile` along the
+    /// inputs.
     pub fn tile_start(&self, panel: usize, tile: usize) -> usize {
         panel * self.lines_per_panel() + tile * lines_per_tile(self.dtype)
     }
@@ -76,7 +78,8 @@ impl PackedWeight {
         }
     }
 
-    /// Writes a tile as the transposed matrix would hold it, so that the backward pass needs no second copy of the weight.
+    /// Writes a tile as the transposed matrix would hold it, so that the backward pass needs no second copy of the
+    /// weight.
     #[inline(always)]
     pub fn transpose_tile<S: Simd>(&self, simd: S, panel: usize, tile: usize, out: &mut [CacheLine]) {
         let source = &self.lines[self.tile_start(panel, tile)..][..lines_per_tile(self.dtype)];

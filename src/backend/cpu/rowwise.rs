@@ -1,6 +1,7 @@
 //! Kernels on one row at a time: activations, norms, RoPE and softmax.
 //!
-//! They are plain loops that the compiler vectorises. Each must be inlined into code that has an instruction set enabled.
+//! They are plain loops that the compiler vectorises. Each must be inlined into code that has an instruction set
+//! enabled.
 
 use super::math::{SoftmaxStats, dot, exp, exp_shifted_by_max, sigmoid, sum};
 use crate::backend::{Activation, GELU_TANH_CUBIC, GELU_TANH_LINEAR, NORMAL_PDF_AT_ZERO};

@@ -1,7 +1,8 @@
 //! The memory of packed weights, in transparent huge pages.
 //!
-//! Huge pages are faulted in and read faster, but most matrices of a small model are less than one such page. So weights
-//! are cut from shared blocks that Temper owns whole, and can give advice on without touching anyone else's memory.
+//! Huge pages are faulted in and read faster, but most matrices of a small model are less than one such page. So
+//! weights are cut from shared blocks that Temper owns whole, and can give advice on without touching anyone else's
+//! memory.
 
 use std::ops::{Deref, DerefMut};
 use std::sync::{LazyLock, Mutex, PoisonError};

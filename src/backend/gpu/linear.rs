@@ -12,8 +12,8 @@ use crate::backend::WeightDtype;
 
 /// Computes `addend + x W` or `addend + x Wᵀ` for a model's weight.
 ///
-/// Tensor cores would round an f32 weight to TF32, so such a weight never goes to them. That keeps a router, and a model
-/// in precision `f32`, exact.
+/// Tensor cores would round an f32 weight to TF32, so such a weight never goes to them. That keeps a router, and a
+/// model in precision `f32`, exact.
 pub fn weight_product<R: CubeRuntime>(
     addend: Option<&CubeTensor<R>>,
     x: &CubeTensor<R>,

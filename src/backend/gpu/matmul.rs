@@ -195,8 +195,8 @@ fn load_x_tile(x: &Tensor<f32>, tile: &mut SharedMemory<f32>, first_row: usize, 
     }
 }
 
-/// Unpacks a tile of the weight to shared memory, with zeros beyond its edges. In either orientation, neighbouring units
-/// read neighbouring elements of a row of the weight.
+/// Unpacks a tile of the weight to shared memory, with zeros beyond its edges. In either orientation, neighbouring
+/// units read neighbouring elements of a row of the weight.
 #[cube]
 #[expect(clippy::too_many_arguments, reason = "a kernel's helper takes its indices one by one")]
 fn load_weight_tile(

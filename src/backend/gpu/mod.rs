@@ -1,9 +1,9 @@
 //! The kernels for GPUs, written once in CubeCL and compiled at run time for CUDA or for wgpu.
 //!
 //! Each file has its kernels, which are the functions marked `#[cube(launch)]`, and the functions that launch them.
-//! `transformer_ops` puts those behind Temper's traits. The kernels use shared memory but no warp operations or atomics,
-//! so they run on any device and give the same bits in every run. Burn's tensor-core kernels, which `tensor_cores` calls, are
-//! chosen by timing, and need not.
+//! `transformer_ops` puts those behind Temper's traits. The kernels use shared memory but no warp operations or
+//! atomics, so they run on any device and give the same bits in every run. Burn's tensor-core kernels, which
+//! `tensor_cores` calls, are chosen by timing, and need not.
 
 mod adamw;
 mod attention;

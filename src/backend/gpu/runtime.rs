@@ -9,7 +9,8 @@ use burn_cubecl::{CubeRuntime, cubecl::MemoryUsage};
 
 /// Chooses CubeCL's settings, unless the program has already set them or used a device.
 ///
-/// Compiled kernels and the autotuner's results are kept in `cache_dir`, unless a `cubecl.toml` sets `compilation.cache`.
+/// Compiled kernels and the autotuner's results are kept in `cache_dir`, unless a `cubecl.toml` sets
+/// `compilation.cache`.
 pub fn configure(cache_dir: Option<PathBuf>) {
     let mut settings = CubeClRuntimeConfig::storage().lock();
     if settings.is_some() {

@@ -23,8 +23,8 @@ pub struct GpuWeight<R: CubeRuntime> {
 /// A matrix in one buffer.
 #[derive(Clone)]
 pub struct PackedMatrix<R: CubeRuntime> {
-    /// `[rows, words in a row]`. An f32 matrix may have any strides, and the others are contiguous. A row of int8 starts
-    /// with its f32 scale.
+    /// `[rows, words in a row]`. An f32 matrix may have any strides, and the others are contiguous. A row of int8
+    /// starts with its f32 scale.
     pub words: CubeTensor<R>,
     pub num_columns: usize,
     pub dtype: WeightDtype,
@@ -110,8 +110,8 @@ impl<R: CubeRuntime> GpuWeight<R> {
     }
 }
 
-/// Uploads words into a buffer of exactly their size. CubeCL's usual pools take pages of up to a quarter of the device's
-/// memory, and weights would leave much of those unusable.
+/// Uploads words into a buffer of exactly their size. CubeCL's usual pools take pages of up to a quarter of the
+/// device's memory, and weights would leave much of those unusable.
 fn upload_persistent<R: CubeRuntime>(words: &[u32], num_columns: usize, device: &R::Device) -> CubeTensor<R> {
     // The mode of allocation belongs to the stream, which all threads share.
     static MODE_LOCK: Mutex<()> = Mutex::new(());

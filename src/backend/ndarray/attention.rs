@@ -261,7 +261,8 @@ impl<B: Backend> Bucket<B> {
     }
 }
 
-/// Reshapes `[chunks * len, num_kv_heads * group_size * head_dim]` to `[chunks * num_kv_heads, group_size * len, head_dim]`.
+/// Reshapes `[chunks * len, num_kv_heads * group_size * head_dim]` to
+/// `[chunks * num_kv_heads, group_size * len, head_dim]`.
 ///
 /// `group_size` is `num_kv_groups` for queries, and 1 for keys and values. The query heads that share a KV head thus
 /// become rows of one matrix, and the keys need not be repeated.

@@ -1,4 +1,5 @@
-//! The reference backend, on `burn-ndarray`. It keeps the traits' default bodies, and adds f32 weights and dense attention.
+//! The reference backend, on `burn-ndarray`. It keeps the traits' default bodies, and adds f32 weights and dense
+//! attention.
 
 mod attention;
 mod transformer_ops;

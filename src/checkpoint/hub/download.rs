@@ -1,4 +1,5 @@
-//! Downloads one file's content into the cache: resumably, verified against its hash, and locked against other processes.
+//! Downloads one file's content into the cache: resumably, verified against its hash, and locked against other
+//! processes.
 
 use std::fs::{File, TryLockError};
 use std::io::{Read, Seek, SeekFrom, Write};

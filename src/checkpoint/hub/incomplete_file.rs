@@ -19,7 +19,8 @@ impl IncompleteFile {
     /// Opens the file that outlives this process, with whatever an earlier one left in it. The caller must hold the
     /// blob's lock.
     ///
-    /// The name depends on the host, because Lustre, GPFS and NFS may be mounted with locks that other hosts do not see.
+    /// The name depends on the host, because Lustre, GPFS and NFS may be mounted with locks that other hosts do not
+    /// see.
     pub fn resumable(blob_path: &Path) -> io::Result<Self> {
         let host_name = sysinfo::System::host_name().unwrap_or_default();
         let host_hash = blake3::hash(host_name.as_bytes()).to_hex();

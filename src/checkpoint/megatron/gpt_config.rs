@@ -15,7 +15,8 @@ pub struct GptConfig {
     /// Whether GELU is the tanh approximation.
     pub approximate_gelu: bool,
     pub tie_word_embeddings: bool,
-    /// Each rank's part of the vocabulary is padded to a multiple of this. It is `None` if `override_vocab_size` is set.
+    /// Each rank's part of the vocabulary is padded to a multiple of this. It is `None` if `override_vocab_size` is
+    /// set.
     pub make_vocab_size_divisible_by: Option<usize>,
 }
 

@@ -68,7 +68,8 @@ pub struct ShardLayout {
 impl ShardLayout {
     /// Finds the shards, or returns `None` if there are none.
     ///
-    /// `path` may be a `.nemo` archive, one rank's folder or `.ckpt` file, the folder of all ranks, or the one above it.
+    /// `path` may be a `.nemo` archive, one rank's folder or `.ckpt` file, the folder of all ranks, or the one above
+    /// it.
     pub fn find(path: &Path, monitor: &dyn Monitor) -> Result<Option<Self>> {
         let is_file = is_nemo_file(path);
         if is_file && has_extension(path, "nemo") {
@@ -155,7 +156,8 @@ impl ShardLayout {
         self.rank_dirs.values().any(|name| name.starts_with("tp_"))
     }
 
-    /// Returns the folders to search for the YAML and the tokenizer. A training run leaves them above its `checkpoints`.
+    /// Returns the folders to search for the YAML and the tokenizer. A training run leaves them above its
+    /// `checkpoints`.
     pub fn config_dirs(&self) -> Vec<ConfigDir> {
         let mut dirs = vec![ConfigDir { path: self.root().to_owned(), display_path: self.path.clone() }];
         if self.path.canonicalize().is_ok_and(|dir| dir.ends_with("checkpoints")) {
@@ -243,7 +245,8 @@ fn latest_file_name(files: &[PathBuf], monitor: &dyn Monitor) -> Option<String> 
     Some(latest)
 }
 
-/// Parses the step from `…step=200…`, or from `NAME-LOSS-STEP-SAMPLES`, which is the name before Lightning adds the keys.
+/// Parses the step from `…step=200…`, or from `NAME-LOSS-STEP-SAMPLES`, which is the name before Lightning adds the
+/// keys.
 fn parse_step(file_name: &str) -> Option<u64> {
     let digits = match file_name.split_once("step=") {
         Some((_, rest)) => rest.split(|c: char| !c.is_ascii_digit()).next()?,

@@ -62,7 +62,8 @@ fn read_gpt2_like_json(path: &Path) -> Result<Tokenizer> {
     Ok(tokenizer)
 }
 
-/// Returns the last part of a path in the YAML. The rest is of no use, as it is from the machine that trained the model.
+/// Returns the last part of a path in the YAML. The rest is of no use, as it is from the machine that trained the
+/// model.
 fn configured_file_name<'a>(yaml: &'a NemoYaml, key: &str) -> Option<&'a str> {
     yaml.text(key)?.rsplit(['/', ':']).next()
 }

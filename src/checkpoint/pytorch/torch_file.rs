@@ -14,8 +14,8 @@ use crate::util::error::{Error, Result};
 
 const HELP: &str = "give a whole file of named tensors that `torch.save` wrote; if a copy broke off, copy it again";
 
-/// The limit on all values that [`read_flat_f32`] returns. No SVF adapter comes near it, whereas a small file can have any
-/// number of tensors that are views of one storage.
+/// The limit on all values that [`read_flat_f32`] returns. No SVF adapter comes near it, whereas a small file can have
+/// any number of tensors that are views of one storage.
 const MAX_TOTAL_NUMEL: usize = 1 << 26;
 
 /// What a file holds, with no tensor read yet.

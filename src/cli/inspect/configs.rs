@@ -146,8 +146,8 @@ fn mark_trained_spans(sample: &Sample, tokenizer: &Tokenizer) -> String {
     let mut num_tokens = 0;
     let mut num_chars = 0;
     for span in sample.loss_mask.chunk_by(|a, b| a == b) {
-        // A tokenizer may drop the space before the first token that it decodes, so a span is not decoded by itself. Its
-        // text is what it adds to the text before it.
+        // A tokenizer may drop the space before the first token that it decodes, so a span is not decoded by itself.
+        // Its text is what it adds to the text before it.
         num_tokens += span.len();
         let text_so_far = tokenizer.decode_from_start(&sample.tokens[..num_tokens]);
         let span_text: String = text_so_far.chars().skip(num_chars).collect();

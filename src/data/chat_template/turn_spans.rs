@@ -21,8 +21,8 @@ impl ChatTemplate {
     /// Returns the span in `rendered` of each of the `turns`, whose indices must ascend.
     ///
     /// [`Self::turn_span`] renders the whole conversation, so calling it for each turn would take quadratic time. Here
-    /// the spans are found a few at a time in an excerpt, which begins with the turn before them. Such a result holds if
-    /// `rendered` goes on from that turn exactly as the excerpt does, and otherwise the slow way is taken.
+    /// the spans are found a few at a time in an excerpt, which begins with the turn before them. Such a result holds
+    /// if `rendered` goes on from that turn exactly as the excerpt does, and otherwise the slow way is taken.
     pub(in crate::data) fn turn_spans(
         &self,
         conversation: &Conversation,
@@ -88,8 +88,8 @@ impl ChatTemplate {
 
     /// Returns the bytes of `rendered` that the model writes in the turn at `index`, up to what closes the turn.
     ///
-    /// This also holds for a template that writes earlier turns differently from the last. Anything that it puts between
-    /// the generation prompt and the content of a reply, such as an empty `<think>` block, is part of the span.
+    /// This also holds for a template that writes earlier turns differently from the last. Anything that it puts
+    /// between the generation prompt and the content of a reply, such as an empty `<think>` block, is part of the span.
     pub(in crate::data) fn turn_span(
         &self,
         conversation: &Conversation,

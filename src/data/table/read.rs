@@ -29,13 +29,14 @@ enum TextFormat {
 }
 
 impl Table {
-    /// Reads a file. `expected_columns` are those that the caller may ask for, by which the header of a CSV file is told
-    /// from any title above it.
+    /// Reads a file. `expected_columns` are those that the caller may ask for, by which the header of a CSV file is
+    /// told from any title above it.
     pub fn read(path: &Path, expected_columns: &[&str], monitor: &dyn Monitor) -> Result<Self> {
         Self::read_for_setting(None, path, expected_columns, monitor)
     }
 
-    /// Reads a file as [`Self::read`] does. If it would not fit in memory, the error names the `setting` that gave `path`.
+    /// Reads a file as [`Self::read`] does. If it would not fit in memory, the error names the `setting` that gave
+    /// `path`.
     pub fn read_for_setting(
         setting: Option<&str>,
         path: &Path,

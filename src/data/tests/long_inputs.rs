@@ -147,7 +147,8 @@ fn excerpts_give_the_turn_spans_that_the_whole_conversation_gives() {
 
 #[test]
 fn a_long_conversation_is_not_rendered_whole_for_each_reply() {
-    // The template refuses any prompt of more than 20 turns. Had one been rendered, the `+` would not be in the reply's span.
+    // The template refuses any prompt of more than 20 turns. Had one been rendered, the `+` would not be in the reply's
+    // span.
     let source = "{% if add_generation_prompt and messages | length > 20 %}{{ raise_exception('too long') }}{% endif %}\
         {% for m in messages %}<{{ m.role }}>{{ '+' if m.role == 'assistant' }}{{ m.content }}<|end|>{% endfor %}\
         {{ '<assistant>' if add_generation_prompt }}";

@@ -216,7 +216,8 @@ impl Tokenizer {
         })
     }
 
-    /// Returns a hash of all that decides token ids, apart from the templates. The files' formatting does not change it.
+    /// Returns a hash of all that decides token ids, apart from the templates. The files' formatting does not change
+    /// it.
     pub fn digest(&self, location: &dyn Display) -> Result<String> {
         let mut named_tokens: Vec<_> = self.template.variables().iter().collect();
         named_tokens.sort_by_key(|&(name, _)| name);

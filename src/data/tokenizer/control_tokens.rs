@@ -1,9 +1,9 @@
 //! Tells the control tokens that a chat template writes from those that a turn merely spells.
 //!
 //! Control tokens, such as `<|im_end|>`, structure a conversation, so a user who types one must not be able to end a
-//! turn or forge another. A template may trim, cut, join and quote the turns' text, so searching that text is not enough.
-//! Instead the conversation is rendered a second time, with a substitute for each character of the turns that could help
-//! to spell a control token. Where the second rendering has a substitute, the first has untrusted text.
+//! turn or forge another. A template may trim, cut, join and quote the turns' text, so searching that text is not
+//! enough. Instead the conversation is rendered a second time, with a substitute for each character of the turns that
+//! could help to spell a control token. Where the second rendering has a substitute, the first has untrusted text.
 
 use std::collections::{BTreeSet, HashSet};
 use std::fmt::Display;
@@ -37,7 +37,8 @@ pub struct ControlTokens {
 }
 
 impl ControlTokens {
-    /// Collects the special tokens that `template` writes, and those with `reserved_ids`, such as the start and end tokens.
+    /// Collects the special tokens that `template` writes, and those with `reserved_ids`, such as the start and end
+    /// tokens.
     pub fn new(tokenizer: &tokenizers::Tokenizer, template: &ChatTemplate, reserved_ids: &[u32]) -> Self {
         let sources: Vec<&str> = template.sources().iter().map(|named| named.source).collect();
         let source = sources.join("\n");
@@ -72,8 +73,8 @@ impl ControlTokens {
         Self { ids, texts, key_chars, matches_normalized_text, template_literals, template_words }
     }
 
-    /// Returns, for each byte of `rendered`, whether it comes from a turn and could be part of a control token. The mask
-    /// is empty if no byte does. `rendered` must be what `render` makes of the `conversation`.
+    /// Returns, for each byte of `rendered`, whether it comes from a turn and could be part of a control token. The
+    /// mask is empty if no byte does. `rendered` must be what `render` makes of the `conversation`.
     pub fn untrusted_mask(
         &self,
         conversation: &Conversation,
@@ -130,7 +131,8 @@ impl ControlTokens {
         if self.template_words.contains(text) {
             return text.to_owned();
         }
-        // A template may put brackets around a name, so a text that is the inside of a control token is substituted whole.
+        // A template may put brackets around a name, so a text that is the inside of a control token is substituted
+        // whole.
         let is_inside_token = self.texts.iter().any(|token_text| token_text.contains(text.trim()));
         let mut is_in_literal = vec![false; text.len()];
         for literal in &self.template_literals {

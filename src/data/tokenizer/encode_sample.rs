@@ -22,7 +22,8 @@ impl Tokenizer {
     /// Encodes a conversation of any length as a training sample.
     ///
     /// With `mask_prompt` the targets are the replies that are not masked, each with the end token that closes it.
-    /// Without it they are everything but the masked turns. `extra_stop_ids` count as end tokens beside the tokenizer's.
+    /// Without it they are everything but the masked turns. `extra_stop_ids` count as end tokens beside the
+    /// tokenizer's.
     pub fn encode_sample(
         &self,
         conversation: &Conversation,

@@ -26,7 +26,8 @@ impl Tokenizer {
         self.encoder.encode(EncoderInput::trusted(text), location)
     }
 
-    /// Encodes a text of any length to train on. It gets the tokenizer's start token and an end token, unless it has them.
+    /// Encodes a text of any length to train on. It gets the tokenizer's start token and an end token, unless it has
+    /// them.
     pub fn encode_document(&self, text: &str, location: &dyn Display) -> Result<Vec<u32>> {
         let mut ids = self.encode_without_special_tokens(text, location)?;
         let prefix = &self.special_affixes.prefix;

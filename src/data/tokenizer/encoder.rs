@@ -1,7 +1,7 @@
 //! Encodes text of any length as token ids, one window at a time.
 //!
-//! The `tokenizers` library needs over a hundred bytes of memory for each byte of text. A long text is therefore encoded
-//! in overlapping windows, which are joined where both give the same tokens, and encoding can stop at a limit.
+//! The `tokenizers` library needs over a hundred bytes of memory for each byte of text. A long text is therefore
+//! encoded in overlapping windows, which are joined where both give the same tokens, and encoding can stop at a limit.
 
 use std::fmt::Display;
 use std::ops::Range;

@@ -62,8 +62,8 @@ impl TokenizerClass {
         }
     }
 
-    /// Sets the normalizer and pre-tokenizer of a tokenizer that was built as GPT-2's from `vocab.json` and `merges.txt`.
-    /// Those files do not say how text is split, so the class must.
+    /// Sets the normalizer and pre-tokenizer of a tokenizer that was built as GPT-2's from `vocab.json` and
+    /// `merges.txt`. Those files do not say how text is split, so the class must.
     pub fn set_text_splitting(self, tokenizer: &mut Tokenizer) -> Result<()> {
         if self != Self::Gpt2 {
             tokenizer.with_normalizer(Some(NFC))?;

@@ -12,7 +12,8 @@ use crate::physics::variables::PerVariable;
 pub fn synthetic_levels(path: &Path) -> Option<usize> {
     match path.to_str()? {
         "synthetic" => Some(34),
-        // The time that the wave analysis takes grows with the cube of the levels, so this one suits examples and tests.
+        // The time that the wave analysis takes grows with the cube of the levels, so this one suits examples and
+        // tests.
         "synthetic-coarse" => Some(8),
         _ => None,
     }

@@ -1,6 +1,7 @@
 //! Index arithmetic for arrays with several dimensions.
 
-/// Converts a flat index into a row-major array of `shape` to an index for each dimension, as `numpy.unravel_index` does.
+/// Converts a flat index into a row-major array of `shape` to an index for each dimension, as `numpy.unravel_index`
+/// does.
 pub fn unravel_index(mut flat_index: usize, shape: &[usize]) -> Vec<usize> {
     let mut indices = vec![0; shape.len()];
     for (index, size) in indices.iter_mut().zip(shape).rev() {

@@ -1,4 +1,5 @@
-//! Single steps from observed states: how much of the apparent sources the network explains, and the rain that it implies.
+//! Single steps from observed states: how much of the apparent sources the network explains, and the rain that it
+//! implies.
 //!
 //! The *apparent source* of a step is the tendency that advection leaves unexplained: `(x' - x) / h - g`.
 

@@ -90,8 +90,8 @@ impl Forecast {
         Self::measure(spec, windows, |_| spec.state_mean().repeat(windows.local_starts().len()))
     }
 
-    /// Calls `predict` for each lead in turn, which returns this rank's states as `[local windows, 2 * levels]`. All ranks
-    /// get the result over all windows.
+    /// Calls `predict` for each lead in turn, which returns this rank's states as `[local windows, 2 * levels]`. All
+    /// ranks get the result over all windows.
     fn measure(spec: &NetworkSpec, windows: &ForecastWindows, predict: impl FnMut(usize) -> Vec<f32>) -> Self {
         let num_windows = windows.starts.len();
         let num_leads = windows.num_leads;

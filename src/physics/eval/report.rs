@@ -152,8 +152,8 @@ impl EvalReport {
         }
     }
 
-    /// Returns `tuned` less `base` with its confidence interval. Neighbouring windows overlap and are not independent, so
-    /// the samples are blocks of windows, each about as long as a forecast.
+    /// Returns `tuned` less `base` with its confidence interval. Neighbouring windows overlap and are not independent,
+    /// so the samples are blocks of windows, each about as long as a forecast.
     fn paired_difference(&self, tuned: &Forecast, base: &Forecast, exposure: Exposure) -> Difference {
         let differences: Vec<f64> =
             tuned.window_scores.iter().zip(&base.window_scores).map(|(tuned, base)| tuned - base).collect();
@@ -167,7 +167,8 @@ impl EvalReport {
     }
 }
 
-/// Returns the spectral radius of `(I + hM)^substeps`, where `M` is the linear response and `h` the length of a substep.
+/// Returns the spectral radius of `(I + hM)^substeps`, where `M` is the linear response and `h` the length of a
+/// substep.
 fn spectral_radius(stability: &Stability, spec: &NetworkSpec) -> f64 {
     let h = spec.substep_days();
     let substeps = spec.settings.substeps as i32;

@@ -60,8 +60,8 @@ impl LinearResponse {
     }
 }
 
-/// Takes all rows of the Jacobian in one backward pass: the batch has a copy of the mean state for each output, and copy
-/// `i` contributes only output `i` to the sum that is differentiated.
+/// Takes all rows of the Jacobian in one backward pass: the batch has a copy of the mean state for each output, and
+/// copy `i` contributes only output `i` to the sum that is differentiated.
 fn jacobian_at_training_mean<B: AutodiffBackend>(model: &ColumnModel<B>) -> Mat<f64> {
     let size = model.spec.state_size();
     let device = &model.device;

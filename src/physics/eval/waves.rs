@@ -1,7 +1,8 @@
 //! Linear stability: the growth rates of a linear response, alone and coupled to gravity waves.
 //!
-//! The coupling is that of Brenowitz, Beucler, Pritchard and Bretherton (2020): hydrostatic, between rigid lids, undamped.
-//! For a horizontal wavenumber `k`, the anomalies of the vertical velocity `W` and of the state `x = (s, q)` obey
+//! The coupling is that of Brenowitz, Beucler, Pritchard and Bretherton (2020): hydrostatic, between rigid lids,
+//! undamped. For a horizontal wavenumber `k`, the anomalies of the vertical velocity `W` and of the state `x = (s, q)`
+//! obey
 //!
 //! ```text
 //! dW/dt = -k² A⁻¹ (g s / s₀)        where A W = d/dz[(1/ρ) d(ρW)/dz]
@@ -52,8 +53,8 @@ pub struct Stability {
     pub modes: Vec<Mode>,
 }
 
-/// Returns the memory that [`LinearResponse::stability`] takes: each thread finds the eigenvalues of a matrix with three
-/// rows for each level.
+/// Returns the memory that [`LinearResponse::stability`] takes: each thread finds the eigenvalues of a matrix with
+/// three rows for each level.
 pub fn bytes_for_stability(num_levels: usize) -> f64 {
     let matrix_bytes = (3.0 * num_levels as f64).powi(2) * size_of::<f64>() as f64;
     3.0 * matrix_bytes * rayon::current_num_threads() as f64

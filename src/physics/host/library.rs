@@ -42,8 +42,8 @@ thread_local! {
     static POOL: Option<ThreadPool> = ThreadPoolBuilder::new().num_threads(1).use_current_thread().build().ok();
 }
 
-/// Runs `work` on the calling thread and returns its status code. A panic may not unwind into the host, so it becomes an
-/// error. The panic hook belongs to the process, and is left as it is.
+/// Runs `work` on the calling thread and returns its status code. A panic may not unwind into the host, so it becomes
+/// an error. The panic hook belongs to the process, and is left as it is.
 fn run_to_status(work: impl FnOnce() -> Result<(), Error>) -> c_int {
     let result = catch_unwind(AssertUnwindSafe(|| POOL.with(|_| work())))
         .unwrap_or_else(|_| Err(Error::new(Status::Internal, "Temper has a fault; please report it")));

@@ -51,8 +51,8 @@ use crate::util::error::{Error, Result};
 /// ```
 ///
 /// Every float `Param` of the module is stored under its path, such as `linear.weight`, and is trained unless it was
-/// marked `no_grad`. Nothing else is stored, so all that is drawn at random must be in a `Param`. A `Param` that stands at
-/// two paths is trained as two. `train.l2` applies to the parameters whose path ends in `weight`.
+/// marked `no_grad`. Nothing else is stored, so all that is drawn at random must be in a `Param`. A `Param` that stands
+/// at two paths is trained as two. `train.l2` applies to the parameters whose path ends in `weight`.
 ///
 /// Let the last layer start at zero, so that the first rollouts stay bounded.
 pub struct CustomNetwork<B: Backend = Preferred> {
@@ -62,8 +62,8 @@ pub struct CustomNetwork<B: Backend = Preferred> {
 impl CustomNetwork {
     /// Describes a network for the [`Preferred`] backend, which `init` builds with its initial weights.
     ///
-    /// Temper seeds Burn's process-wide random generator with the config's `seed` before it calls `init`. So a seed always
-    /// gives the same weights on one backend, unless another thread draws random tensors at that moment.
+    /// Temper seeds Burn's process-wide random generator with the config's `seed` before it calls `init`. So a seed
+    /// always gives the same weights on one backend, unless another thread draws random tensors at that moment.
     pub fn new<M>(
         name: &str,
         init: impl Fn(&NetworkConfig, &Device<DefaultBackend>) -> M + Send + Sync + 'static,
@@ -100,8 +100,8 @@ struct ModuleDefinition<F> {
     init: F,
 }
 
-/// Held from seeding Burn's process-wide generator until a module's weights are drawn, so that two runs in one process do
-/// not take each other's numbers.
+/// Held from seeding Burn's process-wide generator until a module's weights are drawn, so that two runs in one process
+/// do not take each other's numbers.
 static BURN_RNG_LOCK: Mutex<()> = Mutex::new(());
 
 impl<B, M, F> NetworkDefinition<B> for ModuleDefinition<F>

@@ -47,7 +47,8 @@ impl ParameterSpec {
         self.shape.iter().fold(1, |count, &size| count.saturating_mul(size))
     }
 
-    /// Returns the shape in which the optimiser holds the tensor: the last dimension, and all others flattened into rows.
+    /// Returns the shape in which the optimiser holds the tensor: the last dimension, and all others flattened into
+    /// rows.
     pub fn matrix_shape(&self) -> [usize; 2] {
         let num_columns = self.shape.last().copied().unwrap_or(1);
         [self.num_elements() / num_columns.max(1), num_columns]

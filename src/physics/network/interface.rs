@@ -11,17 +11,18 @@ use burn::tensor::backend::Backend;
 pub trait ColumnNetwork<B: Backend>: Send + Sync {
     /// Maps `[columns, 2 * levels + 3]` inputs to `[columns, 2 * levels]` tendencies.
     ///
-    /// The inputs are `s` on each level, lowest first, `q` on each level, and then the sensible heat flux, the latent heat
-    /// flux and the insolation. Each has its training mean subtracted and is divided by its scale. The outputs are the
-    /// tendencies of `s` and then of `q`, in units of `model.output_scale`, which by default are K/day and g/kg/day.
+    /// The inputs are `s` on each level, lowest first, `q` on each level, and then the sensible heat flux, the latent
+    /// heat flux and the insolation. Each has its training mean subtracted and is divided by its scale. The outputs are
+    /// the tendencies of `s` and then of `q`, in units of `model.output_scale`, which by default are K/day and
+    /// g/kg/day.
     ///
-    /// A row of the output must depend only on the parameters and on the same row of the input, so there may be no dropout
-    /// and no batch normalisation.
+    /// A row of the output must depend only on the parameters and on the same row of the input, so there may be no
+    /// dropout and no batch normalisation.
     fn forward(&self, inputs: Tensor<B, 2>) -> Tensor<B, 2>;
 }
 
-/// The sizes that a network is built with. They come from the data and from the `[model]` section of the config, and are
-/// stored with the trained network.
+/// The sizes that a network is built with. They come from the data and from the `[model]` section of the config, and
+/// are stored with the trained network.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct NetworkConfig {

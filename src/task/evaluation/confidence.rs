@@ -82,7 +82,8 @@ impl ClusterStats {
         let mean = clusters.iter().map(|cluster| cluster.weighted_sum).sum::<f64>() / total_weight;
         let sum_of_squared_weights: f64 = clusters.iter().map(|cluster| cluster.weight.powi(2)).sum();
 
-        // A heavy cluster pulls the mean to itself and so hides its own deviation. The unweighted variance still shows it.
+        // A heavy cluster pulls the mean to itself and so hides its own deviation. The unweighted variance still shows
+        // it.
         let weighted_squares: f64 =
             clusters.iter().map(|cluster| (cluster.weight * (cluster.mean() - mean)).powi(2)).sum();
         let unweighted_squares: f64 = clusters.iter().map(|cluster| (cluster.mean() - mean).powi(2)).sum();

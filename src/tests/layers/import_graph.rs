@@ -11,7 +11,8 @@ use regex::Regex;
 use syn::visit::{self, Visit};
 use syn::{Attribute, Item, UseTree, Visibility};
 
-/// The segments of a path: `["adapter", "lora"]` for `adapter::lora`. A module is known by its path from the crate's root.
+/// The segments of a path: `["adapter", "lora"]` for `adapter::lora`. A module is known by its path from the crate's
+/// root.
 type Segments = Vec<String>;
 
 /// One file's use of an item that another file defines. Files are relative to `src/`.
@@ -113,8 +114,8 @@ impl ModuleTree {
         }
     }
 
-    /// Returns what `path` refers to in the module `scope`: nothing for a local variable or another crate's item, and two
-    /// targets where a module and a function have the same name.
+    /// Returns what `path` refers to in the module `scope`: nothing for a local variable or another crate's item, and
+    /// two targets where a module and a function have the same name.
     fn resolve(&self, scope: &Segments, path: &[String], pending: &mut Vec<Lookup>) -> Vec<Target> {
         let Some((first, rest)) = path.split_first() else { return vec![Target::Module(scope.clone())] };
         let targets = match first.as_str() {

@@ -7,7 +7,8 @@ pub fn to_nfc(text: &str) -> String {
     if text.is_ascii() { text.to_owned() } else { text.nfc().collect() }
 }
 
-/// Returns a key by which to compare names. It ignores letter case, surrounding whitespace and the width of letters (NFKC).
+/// Returns a key by which to compare names. It ignores letter case, surrounding whitespace and the width of letters
+/// (NFKC).
 pub fn fold_name(name: &str) -> String {
     if name.is_ascii() {
         return name.trim().to_ascii_lowercase();

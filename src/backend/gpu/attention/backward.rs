@@ -1,8 +1,8 @@
 //! The backward pass. It computes the attention weights `P` again, a tile at a time, from each softmax's denominator.
 //!
 //! With `dP = grad_output Vᵀ` and `δ = Σ grad_output ⊙ output` for each query, the scores' gradient is
-//! `dS = P ⊙ (dP - δ)`. One kernel sums `dS K` for each query, and another sums `dSᵀ Q` and `Pᵀ grad_output` for each key.
-//! No sum is shared between cubes, so there are no atomics, and the result is the same in every run.
+//! `dS = P ⊙ (dP - δ)`. One kernel sums `dS K` for each query, and another sums `dSᵀ Q` and `Pᵀ grad_output` for each
+//! key. No sum is shared between cubes, so there are no atomics, and the result is the same in every run.
 
 use burn_cubecl::kernel::into_contiguous;
 use burn_cubecl::tensor::CubeTensor;
@@ -32,7 +32,8 @@ pub fn attention_backward<R: CubeRuntime>(
     let queries = pages.write(qkv, None, plan);
     let AttentionOutput { output, log_sum_exp } = attend(&queries, pages, plan, sliding_window);
 
-    // Here keys and values are each needed in the other's layout too. The `q` of this write only sets its number of units.
+    // Here keys and values are each needed in the other's layout too. The `q` of this write only sets its number of
+    // units.
     let mut swapped = None;
     let swapped = KvPages::reserve(&mut swapped, plan, &qkv.k);
     swapped.write(&Qkv { q: qkv.k.clone(), k: qkv.v.clone(), v: qkv.k.clone() }, None, plan);

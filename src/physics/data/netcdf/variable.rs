@@ -30,7 +30,8 @@ impl NetcdfVariable {
 
     /// Returns the values in the row-major order of `dims`, repeated along those that the variable lacks.
     ///
-    /// It is an error if the variable lacks one of the `required` dimensions, or varies along one that is not in `dims`.
+    /// It is an error if the variable lacks one of the `required` dimensions, or varies along one that is not in
+    /// `dims`.
     pub fn broadcast_to(&self, dims: &[Dimension], required: &[&Dimension]) -> Result<Vec<f64>> {
         let has_extra_dim = self.dims.iter().any(|dim| dim.size > 1 && !dims.contains(dim));
         if has_extra_dim || !required.iter().all(|dim| self.has_dim(dim)) {

@@ -109,7 +109,8 @@ impl<'a> Archive<'a> {
         format!("{}, array `{name}`", self.path.display())
     }
 
-    /// Passes an array to `decoder`, if the archive has it. A failure or a panic of the reader becomes an error with `help`.
+    /// Passes an array to `decoder`, if the archive has it. A failure or a panic of the reader becomes an error with
+    /// `help`.
     fn decode<T>(
         &mut self,
         name: &str,

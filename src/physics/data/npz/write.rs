@@ -24,8 +24,8 @@ pub struct WriteOptions {
     pub compress: bool,
     /// Whether numbers are stored as f64 and not as f32.
     pub double_precision: bool,
-    /// Whether `target` leaves out the initial state, and each step has its mean forcing. Otherwise `target` begins with
-    /// the initial state, and the forcing stays as the record has it.
+    /// Whether `target` leaves out the initial state, and each step has its mean forcing. Otherwise `target` begins
+    /// with the initial state, and the forcing stays as the record has it.
     pub per_step: bool,
 }
 

@@ -61,7 +61,8 @@ impl Broker {
         }
         let metadata = handle.metadata()?;
         if !metadata.is_file() && !metadata.is_dir() {
-            // A link or a pipe keeps its mode and times. Opening a link would follow it, and opening a pipe would block.
+            // A link or a pipe keeps its mode and times. Opening a link would follow it, and opening a pipe would
+            // block.
             return Ok(());
         }
         match (action, values) {

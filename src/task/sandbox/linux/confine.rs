@@ -51,7 +51,8 @@ pub fn confine(
         check_status(unsafe { syscall(SYS_landlock_restrict_self, ruleset.as_raw_fd(), 0) })?;
         syscall_filters.install()
     };
-    // SAFETY: the closure only makes system calls. It takes no lock and allocates nothing, as code after a fork must not.
+    // SAFETY: the closure only makes system calls. It takes no lock and allocates nothing, as code after a fork must
+    // not.
     unsafe { command.pre_exec(confine_self) };
     Ok(broker)
 }
