@@ -22,12 +22,12 @@ const CURVE_PANELS: &[CurvePanel] = &[
     CurvePanel { title: "Reward in training", keys: &["reward"] },
     CurvePanel { title: "Fitness of the candidates", keys: &["fitness/max", "fitness/mean"] },
     CurvePanel { title: "Loss in training", keys: &["loss"] },
-    CurvePanel { title: "Loss on keeping to the labels", keys: &["loss_format"] },
+    CurvePanel { title: "Format loss", keys: &["loss_format"] },
     CurvePanel { title: "Terms of the loss", keys: &["loss_q", "loss_v", "loss_cql", "loss_awac"] },
-    CurvePanel { title: "Divergence from the base model", keys: &["kl"] },
+    CurvePanel { title: "KL divergence from the base model", keys: &["kl"] },
     CurvePanel { title: "Entropy", keys: &["entropy"] },
     CurvePanel { title: "Tokens in a reply", keys: &["length"] },
-    CurvePanel { title: "Norm of the gradient", keys: &["grad_norm"] },
+    CurvePanel { title: "Gradient norm", keys: &["grad_norm"] },
     CurvePanel { title: "Learning rate", keys: &["learning_rate"] },
 ];
 

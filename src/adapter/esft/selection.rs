@@ -53,6 +53,7 @@ impl ExpertSelection {
         let total: usize = counts.iter().sum();
         let min = counts.iter().min().unwrap_or(&0);
         let max = counts.iter().max().unwrap_or(&0);
-        format!("{total} experts in {} layers, {min} to {max} in each", counts.len())
+        let per_layer = if min == max { min.to_string() } else { format!("{min} to {max}") };
+        format!("{total} experts in {} layers, {per_layer} in each", counts.len())
     }
 }
