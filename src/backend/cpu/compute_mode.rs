@@ -43,9 +43,12 @@ pub const fn lines_per_row(mode: ComputeMode) -> usize {
 pub fn pack_activations<const MODE: ComputeMode>(values: [f32; TILE], lines: &mut [CacheLine]) {
     match MODE {
         BF16_NATIVE => {
-            for (out, value) in cast_slice_mut::<_, u16>(lines).iter_mut().zip(values) {
+            // Going through an array of a known length lets the compiler round whole vectors.
+            let mut rounded = [0u16; TILE];
+            for (out, &value) in rounded.iter_mut().zip(&values) {
                 *out = round_to_bf16(value);
             }
+            lines[0] = bytemuck::cast(rounded);
         }
         INT8 => {
             let mut quantized = [0; TILE];
