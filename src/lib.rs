@@ -26,6 +26,7 @@
 mod adapter;
 mod api;
 mod backend;
+mod bench;
 mod checkpoint;
 #[doc(hidden)]
 pub mod cli;
@@ -65,6 +66,7 @@ pub use api::{
 pub use api::{Evaluation, GenerateOptions, Model, Prompt, Scored, Trainer, evaluate, train, train_on};
 pub use api::{World, run_distributed};
 pub use backend::lm_head::{KlDirection, TokenStats};
+pub use bench::{BenchOptions, BenchResult, BenchShape, Benchmark, GpuUsage, Workload};
 pub use config::{Attempt, Config, ExpertScore, Precision, Reward, RewardError};
 pub use data::Message;
 pub use generate::{FinishReason, Reply};

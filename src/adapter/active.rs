@@ -1,14 +1,18 @@
 //! Adapters as a forward pass sees them.
 
+use std::borrow::Cow;
 use std::collections::HashMap;
 use std::sync::Arc;
 
 use burn::tensor::Tensor;
 
+use super::svf_delta::{InferenceWork, SvfDelta, max_merged_bytes};
 use super::value_heads::ValueHeads;
 use super::{Dropout, GradRegistry, TargetModule};
 use crate::backend::ops::{self, LoraWeights};
-use crate::backend::{BackwardFn, GenericLinearFn, MaybeAutodiff, Param, TransformerOps, index_tensor};
+use crate::backend::{
+    BackwardFn, DeviceProfile, GenericLinearFn, MaybeAutodiff, Param, TransformerOps, WeightDtype, index_tensor,
+};
 
 /// One adapter, or several that each serve some rows of a batch. The default is the base model.
 ///
@@ -29,14 +33,6 @@ pub struct ActiveAdapters<B: TransformerOps> {
     pub(super) grads: GradRegistry<B>,
     pub(super) first_trained_layer: usize,
     pub(super) dropout: Option<Dropout>,
-}
-
-#[derive(Clone)]
-pub(super) struct SvfDelta<B: TransformerOps> {
-    /// `[rank, rank]`: the singular vectors on the matrix's short side, as rows.
-    pub singular_vectors: B::Weight,
-    /// `[num_adapters, rank]`: each adapter's `ρ - 1`.
-    pub delta: Param<B>,
 }
 
 #[derive(Clone)]
@@ -107,6 +103,32 @@ impl<B: TransformerOps> ActiveAdapters<B> {
         self.vectors.get(name).cloned().unwrap_or_else(|| Param::frozen(base.clone()))
     }
 
+    /// Returns whether any adapter changes or replaces the weight of `module`.
+    pub fn changes(&self, module: &TargetModule) -> bool {
+        let name = &module.name;
+        let is_adapted = self.svf.contains_key(name) || self.lora.contains_key(name) || self.custom.contains_key(name);
+        is_adapted || self.matrices.contains_key(&module.weight_name())
+    }
+
+    /// Returns the same adapters for `work` without gradients. On a GPU with memory to spare, a single SVF adapter is
+    /// merged into copies of the weights if that saves more time than it takes.
+    ///
+    /// A processor never merges, since its results would then depend on how much work is asked for at once.
+    pub fn for_inference(&self, work: InferenceWork, dtype: WeightDtype, profile: DeviceProfile) -> Cow<'_, Self> {
+        let gains = |svf: &&SvfDelta<B>| svf.is_worth_merging(work, dtype, profile);
+        let merged_bytes: f64 = self.svf.values().filter(gains).map(|svf| svf.merged_bytes(dtype)).sum();
+        if merged_bytes == 0.0 || merged_bytes > max_merged_bytes(profile) {
+            return Cow::Borrowed(self);
+        }
+        let mut merging = self.clone();
+        for svf in merging.svf.values_mut() {
+            if svf.is_worth_merging(work, dtype, profile) {
+                svf.merge_when_used(dtype);
+            }
+        }
+        Cow::Owned(merging)
+    }
+
     /// Runs the custom adapter of `module` around the `base` layer, or that layer alone if there is none.
     pub fn custom_linear<T: MaybeAutodiff<B>>(
         &self,
@@ -116,7 +138,7 @@ impl<B: TransformerOps> ActiveAdapters<B> {
     ) -> Tensor<T, 2> {
         let Some(layer) = self.custom.get(&module.name) else { return base(x) };
         let parameters = layer.parameters.iter().map(|(name, param)| (name.clone(), T::parameter(param))).collect();
-        T::instantiate(&*layer.forward).call(x, parameters, &base)
+        T::instantiate(&*layer.forward).call(ops::to_f32::<B, T>(x), parameters, &base)
     }
 
     /// Computes `x W'ᵀ`, where `W'` is the `weight` of `module` as each row's SVF or LoRA adapter changes it.
@@ -128,7 +150,11 @@ impl<B: TransformerOps> ActiveAdapters<B> {
         rows: &RowAdapterIds,
     ) -> WithBackward<B> {
         let linear = |x| self.lora_or_base(module, weight, x, rows);
-        let Some(SvfDelta { singular_vectors, delta }) = self.svf.get(&module.name) else { return linear(x) };
+        let Some(svf) = self.svf.get(&module.name) else { return linear(x) };
+        if let Some(merged) = svf.merged_weight(module, weight) {
+            return self.lora_or_base(module, merged, x, rows);
+        }
+        let SvfDelta { singular_vectors, delta, .. } = svf;
         let delta = Param { value: rows.gather(&delta.value), ..delta.clone() };
         let svf = |x| boxed(ops::svf_with_backward(x, singular_vectors, delta));
         if module.is_tall() { compose(svf(x), linear) } else { compose(linear(x), svf) }
@@ -182,7 +208,7 @@ fn stack_svf<B: TransformerOps>(adapters: &[ActiveAdapters<B>], name: &str, firs
             None => first.delta.value.zeros_like(),
         });
     }
-    SvfDelta { singular_vectors: first.singular_vectors.clone(), delta: Param::frozen(Tensor::cat(rows, 0)) }
+    SvfDelta { delta: Param::frozen(Tensor::cat(rows, 0)), merged: None, ..first.clone() }
 }
 
 fn stack_lora<B: TransformerOps>(adapters: &[ActiveAdapters<B>], name: &str) -> LoraWeights<B> {

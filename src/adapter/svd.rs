@@ -13,6 +13,7 @@ use faer::dyn_stack::{MemBuffer, MemStack};
 use faer::linalg::evd::{ComputeEigenvectors, self_adjoint_evd, self_adjoint_evd_scratch};
 use faer::linalg::matmul::triangular::{BlockStructure, matmul};
 use faer::{Accum, Mat, MatRef, Par};
+use rand::RngExt;
 use rayon::prelude::*;
 
 use super::TargetModule;
@@ -22,6 +23,7 @@ use crate::util::available::spare_bytes;
 use crate::util::error::Result;
 use crate::util::files::temper_cache_dir;
 use crate::util::monitor::{Monitor, Stage, check_stop};
+use crate::util::random::stream;
 
 /// The version of the cache's files, which is also in the name of their folder.
 const CACHE_VERSION: u64 = 1;
@@ -108,6 +110,27 @@ impl<B: TransformerOps> SvdCache<B> {
         self.by_module_name.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
+    /// Stands random factors in for the decompositions of `modules`. They take as long to apply as the real ones, so a
+    /// benchmark need not wait for those.
+    pub fn fill_with_noise(&self, modules: &[TargetModule]) {
+        let fill = |module: &TargetModule| {
+            let rank = module.num_singular_values();
+            // The rows have a length of about 1.
+            let bound = (3.0 / rank as f32).sqrt();
+            let mut rng = stream(0, &module.name, &[]);
+            let vectors = (0..rank * rank).map(|_| rng.random_range(-bound..bound)).collect();
+            let singular_vectors = B::pack_weight(HostMatrix::from_f32(vectors, rank), self.dtype, &self.device);
+            let svd = Svd { module: module.clone(), singular_values: vec![1.0; rank], singular_vectors };
+            self.lock().insert(module.name.clone(), Arc::new(svd));
+        };
+        modules.par_iter().for_each(fill);
+    }
+
+    /// Drops the decompositions that are in memory.
+    pub fn clear(&self) {
+        self.lock().clear();
+    }
+
     /// Returns the `modules` whose decompositions are not in memory yet.
     pub fn uncached(&self, modules: &[TargetModule]) -> Vec<TargetModule> {
         let cached = self.lock();
@@ -119,7 +142,7 @@ impl<B: TransformerOps> SvdCache<B> {
         let uncached = self.uncached(modules);
         if !uncached.is_empty() {
             let mut kept_bytes = 0.0;
-            if matches!(B::memory(&self.device), DeviceMemory::Host) {
+            if matches!(B::profile(&self.device).memory, DeviceMemory::Host) {
                 let num_values: usize = uncached.iter().map(|module| module.num_singular_values().pow(2)).sum();
                 kept_bytes = (num_values * B::bytes_per_weight(self.dtype)) as f64;
             }

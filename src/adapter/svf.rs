@@ -12,8 +12,8 @@ use std::sync::Arc;
 use burn::tensor::Tensor;
 
 use super::ActiveAdapters;
-use super::active::SvfDelta;
 use super::svd::Svd;
+use super::svf_delta::SvfDelta;
 use crate::backend::{SvfMask, TransformerOps, from_host};
 use crate::optim::{NamedTensors, ParameterInfo, UpdateRule};
 
@@ -63,7 +63,9 @@ impl<B: TransformerOps> Svf<B> {
             let logits = adapters.iter().map(|logits| logits.get(matrix.name())).collect();
             let delta = B::svf_delta(Tensor::cat(logits, 0), matrix.singular_values.clone()); // [num_adapters, rank]
             let delta = active.grads.param(matrix.name(), delta);
-            let svf = SvfDelta { singular_vectors: matrix.svd.singular_vectors.clone(), delta };
+            let Svd { module, singular_vectors, .. } = &*matrix.svd;
+            let long_side = module.out_features.max(module.in_features);
+            let svf = SvfDelta { singular_vectors: singular_vectors.clone(), delta, long_side, merged: None };
             active.svf.insert(matrix.name().to_owned(), svf);
         }
     }

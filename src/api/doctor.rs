@@ -9,7 +9,8 @@ use serde_json::{Value, json};
 use crate::adapter::{ActiveAdapters, AdapterDefinition, AdapterImpl, Lora, TrainableAdapter};
 use crate::backend::device::with_portable_isa;
 use crate::backend::{
-    Cpu, DefaultBackend, TransformerOps, WeightDtype, on_thread_pool, open_device, squared_norm_on_host, to_host,
+    Cpu, DefaultBackend, TransformerOps, WeightDtype, kernel_cases, on_thread_pool, open_device, squared_norm_on_host,
+    to_host,
 };
 use crate::distributed::{ParallelGroups, ProcessGroup, world};
 use crate::method::{Sequence, StepBatch, Supervised};
@@ -64,6 +65,21 @@ pub fn run_checks() -> Result<Vec<Check>> {
     let world = world();
     if world.size > 1 {
         checks.push(check_all_reduce(&world));
+    }
+    Ok(checks)
+}
+
+/// Compares each of the backend's kernels with the CPU's portable one, on sizes that are no multiple of any tile.
+pub fn check_kernels() -> Result<Vec<Check>> {
+    let device = open_device::<DefaultBackend>()?;
+    let expected = with_portable_isa(|| kernel_cases::run_all::<Cpu>(&Default::default()))?;
+    let found = on_thread_pool(|| kernel_cases::run_all::<DefaultBackend>(&device));
+    let mut checks = Vec::new();
+    for (found, expected) in found.into_iter().zip(expected) {
+        let tolerance = f64::from(found.tolerance);
+        let outputs = found.outputs.iter().zip(&expected.outputs);
+        let by_output = outputs.map(|(output, reference)| Check::new(found.name.clone(), output, reference, tolerance));
+        checks.extend(by_output.max_by(|a, b| b.passed.cmp(&a.passed).then(a.error.total_cmp(&b.error))));
     }
     Ok(checks)
 }

@@ -6,7 +6,7 @@ use super::adapter_set::AdapterSet;
 use super::options::check_can_steer;
 use super::overrides::FormatOverrides;
 use crate::adapter::{Adapter, PromptFormat};
-use crate::backend::{DefaultBackend, SamplingParams, on_thread_pool, open_device};
+use crate::backend::{DefaultBackend, DeviceInfo, SamplingParams, on_thread_pool, open_device};
 use crate::config::{Config, TaskKind};
 use crate::data::Table;
 use crate::memory::MemoryEstimate;
@@ -246,7 +246,7 @@ impl<'a> Evaluator<'a> {
         // One adapter is active at a time, so the estimate counts one set of value heads.
         let with_heads = adapters.iter().find(|adapter| adapter.value_heads.is_some());
         let counted_adapter = with_heads.or(adapters.first()).copied();
-        MemoryEstimate::new::<DefaultBackend>(&files.config, dtype, &device)
+        MemoryEstimate::new::<DefaultBackend>(&files.config, dtype, files.limits, DefaultBackend::profile(&device))
             .with_model_weights(&files.ranks)
             .with_svd(&svf_targets)
             .with_value_heads(files.value_heads_for(counted_adapter), counted_adapter.is_some())

@@ -4,12 +4,12 @@ use std::fmt;
 
 use crate::adapter::value_heads::IlqlDecoding;
 use crate::adapter::{Adapter, CustomAdapter, LinearAdapter, PromptFormat, TargetModule};
-use crate::backend::{on_thread_pool, open_device};
+use crate::backend::{DeviceInfo, on_thread_pool, open_device};
 use crate::config::Precision;
 use crate::memory::MemoryEstimate;
 use crate::pretrained::{ModelFiles, Pretrained};
 use crate::train::backends::{Backend, Preferred};
-use crate::util::error::Result;
+use crate::util::error::{Error, Result};
 use crate::util::monitor::Monitor;
 
 /// A frozen pretrained model. It exists once in memory, and any number of adapters can be used with it.
@@ -46,6 +46,18 @@ impl<B: Backend> Model<B> {
         self
     }
 
+    /// Limits the KV cache of the sequences that are generated together to this many gigabytes, which must be above 0.
+    ///
+    /// By default it takes 1.5 GB on a processor, and up to half of the free memory on a GPU. A sequence that needs more
+    /// runs alone.
+    pub fn with_kv_cache_gb(mut self, gigabytes: f64) -> Result<Self> {
+        if !(gigabytes.is_finite() && gigabytes > 0.0) {
+            return Err(Error::input("option kv-cache-gb", format!("{gigabytes} is out of range"), "make it above 0"));
+        }
+        self.pretrained.decoder.limits.kv_cache_bytes = Some(gigabytes * 1e9);
+        Ok(self)
+    }
+
     /// Loads `source`. A caller that has already opened its config and tokenizer passes them as `opened`.
     pub(crate) fn load_reusing(
         source: &str,
@@ -60,7 +72,7 @@ impl<B: Backend> Model<B> {
                 None => ModelFiles::open(source, None, monitor)?,
             };
             let (weights, dtype) = files.open_weights(precision, monitor)?;
-            MemoryEstimate::new::<B::Burn>(&files.config, dtype, &device)
+            MemoryEstimate::new::<B::Burn>(&files.config, dtype, files.limits, B::Burn::profile(&device))
                 .with_model_weights(&files.ranks)
                 .check(source)?;
             Ok(Self { pretrained: files.load(weights, dtype, device, monitor)? })
@@ -88,8 +100,13 @@ impl<B: Backend> Model<B> {
     pub(crate) fn memory_for(&self, adapters: &[&Adapter]) -> MemoryEstimate<'_> {
         let Pretrained { decoder, svd_cache, .. } = &self.pretrained;
         let svf_targets = Adapter::svf_targets(adapters, decoder.config.target_modules());
-        MemoryEstimate::new::<B::Burn>(&decoder.config, decoder.weight_dtype, &decoder.device)
-            .with_svd(&svd_cache.uncached(&svf_targets))
+        MemoryEstimate::new::<B::Burn>(
+            &decoder.config,
+            decoder.weight_dtype,
+            decoder.limits,
+            B::Burn::profile(&decoder.device),
+        )
+        .with_svd(&svd_cache.uncached(&svf_targets))
     }
 
     /// Returns an error if `estimate` exceeds the available memory.

@@ -4,6 +4,7 @@ use std::fmt::Display;
 
 use burn::tensor::backend::Backend;
 
+use super::DeviceProfile;
 use crate::util::available::bytes_from_env;
 use crate::util::error::{Error, Result};
 
@@ -20,10 +21,23 @@ pub trait DeviceInfo: Backend {
         Ok(vec![DetectedDevice { kind: "processor", device: Default::default() }])
     }
 
-    /// Returns how much more the device's tensors may take at this moment.
-    fn memory(_device: &Self::Device) -> DeviceMemory {
-        DeviceMemory::Host
+    /// Returns what the device can hold at this moment. Under CUDA this waits for the device.
+    fn profile(_device: &Self::Device) -> DeviceProfile {
+        DeviceProfile::CPU
     }
+
+    /// Returns whether the device is a GPU that is emulated on the processor, such as Mesa's software Vulkan.
+    fn is_software_renderer(_device: &Self::Device) -> bool {
+        false
+    }
+
+    /// Returns what a GPU has been asked to do so far, or `None` for a processor.
+    fn counters(_device: &Self::Device) -> Option<DeviceCounters> {
+        None
+    }
+
+    /// Starts or stops following a GPU's peak memory, which slows each allocation. Starting resets the peak.
+    fn track_peak_memory(_device: &Self::Device, _is_on: bool) {}
 }
 
 pub struct DetectedDevice<B: Backend> {
@@ -32,16 +46,18 @@ pub struct DetectedDevice<B: Backend> {
     pub device: B::Device,
 }
 
-/// The memory in which a device keeps its tensors.
-#[derive(Debug, Clone, Copy)]
-#[cfg_attr(not(any(feature = "cuda", feature = "wgpu")), allow(dead_code))]
-pub enum DeviceMemory {
-    /// It shares the host's.
-    Host,
-    /// It has its own, of which this much is free.
-    Free { bytes: f64 },
-    /// It has its own, of a size that cannot be asked for.
-    Unknown,
+/// The work of a GPU since it was opened, whether Temper or Burn asked for it.
+#[derive(Debug, Clone, Copy, Default)]
+pub struct DeviceCounters {
+    /// The kernels that were launched.
+    pub launches: u64,
+    /// The copies from the device to the host, each of which waits for all work before it.
+    pub readbacks: u64,
+    /// The most bytes that tensors took at once, like PyTorch's `max_memory_allocated`. See
+    /// [`DeviceInfo::track_peak_memory`].
+    pub peak_allocated_bytes: u64,
+    /// The most bytes that the allocator held at once, like PyTorch's `max_memory_reserved`.
+    pub peak_reserved_bytes: u64,
 }
 
 /// Returns the bytes that [`DEVICE_MEMORY_ENV`] gives, if it is set.

@@ -1,7 +1,7 @@
 //! Token log-probabilities, the KL divergence and the entropy from hidden states, without ever holding all the logits.
 //!
 //! The logits of a batch are `[num_tokens, vocab_size]`, which is more than all its other activations. So they are made
-//! [`CHUNK_ROWS`] rows at a time, reduced to a few numbers for each row, and dropped.
+//! a chunk of rows at a time, reduced to a few numbers for each row, and dropped.
 
 use std::ops::Range;
 
@@ -11,9 +11,6 @@ use burn::tensor::backend::Backend;
 use serde::{Deserialize, Serialize};
 
 use super::{MaybeAutodiff, Param, TokenLogProbs, TransformerOps, contiguous, from_host, to_host};
-
-/// The rows whose logits exist at one time.
-pub const CHUNK_ROWS: usize = 96;
 
 /// Added to a forbidden logit. It is finite so that two forbidden log-probabilities differ by 0 and not by NaN.
 const FORBIDDEN: f32 = -1e30;
@@ -43,6 +40,8 @@ pub struct ChunkedLmHead<B: TransformerOps> {
     /// Set to have the KL divergence computed.
     pub reference: Option<Reference<B>>,
     pub with_entropy: bool,
+    /// The rows whose logits exist at one time.
+    pub chunk_rows: usize,
 }
 
 /// What gives the base model's distributions for the same rows.
@@ -112,20 +111,29 @@ impl<B: Backend> ChunkStats<B> {
 
 impl<B: TransformerOps> ChunkedLmHead<B> {
     /// Scores `targets` over the whole vocabulary, at temperature 1.
-    pub fn new(weight: Param<B, B::Weight>, targets: Vec<u32>) -> Self {
-        Self { weight, bias: None, temperature: 1.0, targets, allowed: None, reference: None, with_entropy: false }
+    pub fn new(weight: Param<B, B::Weight>, targets: Vec<u32>, chunk_rows: usize) -> Self {
+        Self {
+            weight,
+            bias: None,
+            temperature: 1.0,
+            targets,
+            allowed: None,
+            reference: None,
+            with_entropy: false,
+            chunk_rows,
+        }
     }
 
     /// Scores the targets without gradients, and reads the scores back.
     pub fn score(&self, hidden: &Tensor<B, 2>) -> Vec<TokenScore> {
-        let mut scores = Vec::with_capacity(self.targets.len());
+        let mut chunks = Vec::new();
         for rows in self.chunks() {
             let TokenLogProbs { log_prob, is_argmax, .. } = self.chunk_stats(hidden, &rows).target;
-            for pair in to_host(Tensor::cat(vec![log_prob, is_argmax], 1)).chunks(2) {
-                scores.push(TokenScore { log_prob: pair[column::LOG_PROB], is_argmax: pair[column::IS_ARGMAX] > 0.0 });
-            }
+            chunks.push(Tensor::cat(vec![log_prob, is_argmax], 1));
         }
-        scores
+        let score =
+            |row: &[f32]| TokenScore { log_prob: row[column::LOG_PROB], is_argmax: row[column::IS_ARGMAX] > 0.0 };
+        to_host(Tensor::cat(chunks, 0)).chunks(2).map(score).collect()
     }
 
     /// Returns the targets' log-probabilities, `[num_targets]`, on the device and without gradients.
@@ -217,7 +225,8 @@ impl<B: TransformerOps> ChunkedLmHead<B> {
 
     fn chunks(&self) -> impl Iterator<Item = Range<usize>> + use<B> {
         let num_rows = self.targets.len();
-        (0..num_rows).step_by(CHUNK_ROWS).map(move |start| start..num_rows.min(start + CHUNK_ROWS))
+        let chunk_rows = self.chunk_rows;
+        (0..num_rows).step_by(chunk_rows).map(move |start| start..num_rows.min(start + chunk_rows))
     }
 
     /// Returns the logits of some rows, `[rows, vocab_size]`, after the temperature and the mask.

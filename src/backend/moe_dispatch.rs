@@ -25,16 +25,19 @@ pub struct ExpertChoice {
     pub weight: f32,
 }
 
-/// The tokens that one expert receives.
-struct ExpertBatch {
-    expert: usize,
-    /// The tokens' rows in the input, in ascending order.
-    token_rows: Vec<u32>,
+/// The tokens that one expert receives, or that several experts receive which are computed together.
+pub struct ExpertBatch {
+    /// Whether it is the batch that several experts share.
+    pub is_shared: bool,
+    /// The expert of each row of the batch, in ascending order.
+    pub experts: Vec<u32>,
+    /// The row in the input of each row of the batch. For one expert they are in ascending order.
+    pub token_rows: Vec<u32>,
 }
 
 /// The routing of one MoE layer: which tokens go to which experts, with what weights.
 pub struct ExpertDispatch {
-    /// One batch for each expert that receives any token, in the order of the experts.
+    /// One batch for each expert that runs alone and receives any token, in their order, and then any shared batch.
     batches: Vec<ExpertBatch>,
     /// `[tokens, top_k]`: where each token lies in `batches`, in the order in which the outputs are added up.
     routes: Vec<RoutedRow>,
@@ -42,34 +45,40 @@ pub struct ExpertDispatch {
 }
 
 impl ExpertDispatch {
-    /// Groups the tokens by expert. `choices` is `[tokens, top_k]`.
-    pub fn new(choices: &[ExpertChoice], top_k: usize, num_experts: usize) -> Self {
-        let mut batches: Vec<ExpertBatch> =
-            (0..num_experts).map(|expert| ExpertBatch { expert, token_rows: Vec::new() }).collect();
-        let mut routes = Vec::with_capacity(choices.len());
-        for (index, &ExpertChoice { expert, weight }) in choices.iter().enumerate() {
-            let token_rows = &mut batches[expert as usize].token_rows;
-            routes.push(RoutedRow { tensor_index: expert, row: token_rows.len() as u32, weight });
-            token_rows.push((index / top_k) as u32);
-        }
-        // Without the idle experts, an expert's number is no longer the index of its batch.
-        batches.retain(|batch| !batch.token_rows.is_empty());
-        for route in &mut routes {
-            let expert = route.tensor_index as usize;
-            route.tensor_index = batches.partition_point(|batch| batch.expert < expert) as u32;
+    /// Groups the tokens by expert. `choices` is `[tokens, top_k]`. The experts for which `is_shared` holds get one batch
+    /// together.
+    pub fn new(choices: &[ExpertChoice], top_k: usize, is_shared: impl Fn(u32) -> bool) -> Self {
+        let mut order: Vec<usize> = (0..choices.len()).collect();
+        order.sort_by_key(|&index| (is_shared(choices[index].expert), choices[index].expert));
+        let is_same_batch = |&first: &usize, &second: &usize| {
+            let expert = choices[first].expert;
+            is_shared(expert) || expert == choices[second].expert
+        };
+
+        let mut batches = Vec::new();
+        let mut routes = vec![RoutedRow { tensor_index: 0, row: 0, weight: 0.0 }; choices.len()];
+        for members in order.chunk_by(is_same_batch) {
+            for (row, &index) in (0..).zip(members) {
+                routes[index] = RoutedRow { tensor_index: batches.len() as u32, row, weight: choices[index].weight };
+            }
+            batches.push(ExpertBatch {
+                is_shared: is_shared(choices[members[0]].expert),
+                experts: members.iter().map(|&index| choices[index].expert).collect(),
+                token_rows: members.iter().map(|&index| (index / top_k) as u32).collect(),
+            });
         }
         Self { batches, routes, top_k }
     }
 
     /// Runs the experts on `x`, `[tokens, hidden]`, and returns the weighted sum of their outputs for each token.
     ///
-    /// `run_expert(expert, token_rows, input)` computes one expert on its batch. The routing weights were derived from
+    /// `run_batch(batch, input)` computes the experts of one batch on its rows. The routing weights were derived from
     /// `router_scores`, and `router_backward` takes their gradient, `[tokens, top_k]`, to that of the scores.
     pub fn apply<B: TransformerOps, T: MaybeAutodiff<B>>(
         self,
         x: Tensor<T, 2>,
         router_scores: Tensor<T, 2>,
-        run_expert: impl Fn(usize, &[u32], Tensor<T, 2>) -> Tensor<T, 2>,
+        run_batch: impl Fn(&ExpertBatch, Tensor<T, 2>) -> Tensor<T, 2>,
         router_backward: impl FnOnce(&[f32]) -> Vec<f32> + Send + 'static,
     ) -> Tensor<T, 2> {
         let dispatch = Arc::new(self);
@@ -89,7 +98,7 @@ impl ExpertDispatch {
                     [ordering]
                 })
             });
-            let output = run_expert(batch.expert, &batch.token_rows, input);
+            let output = run_batch(batch, input);
             deposited.push(deposit::<B, T>(output, index, output_channel.clone()));
         }
         let joined = deposited.into_iter().reduce(join::<B, T>).expect("every token has an expert");
@@ -147,9 +156,9 @@ impl ExpertDispatch {
 
     /// Returns the routing weight of each token of each batch.
     fn weights_by_batch(&self) -> Vec<Vec<f32>> {
-        let mut weights = vec![Vec::new(); self.batches.len()];
+        let mut weights: Vec<Vec<f32>> = self.batches.iter().map(|batch| vec![0.0; batch.token_rows.len()]).collect();
         for route in &self.routes {
-            weights[route.tensor_index as usize].push(route.weight);
+            weights[route.tensor_index as usize][route.row as usize] = route.weight;
         }
         weights
     }

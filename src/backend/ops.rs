@@ -5,9 +5,41 @@
 
 use std::sync::Arc;
 
-use burn::tensor::{IndexingUpdateOp, Tensor};
+use burn::tensor::{DType, IndexingUpdateOp, Tensor};
 
-use super::{Activation, BackwardFn, MaybeAutodiff, Param, Qkv, SwigluGrads, TransformerOps, from_host, index_tensor};
+use super::{
+    Activation, BackwardFn, MaybeAutodiff, Param, Qkv, RowGroup, SwigluGrads, TransformerOps, from_host, index_tensor,
+};
+
+/// Converts an activation to f32, as Burn's own operations need it. The gradient is f32 on both sides.
+pub fn to_f32<B: TransformerOps, T: MaybeAutodiff<B>>(x: Tensor<T, 2>) -> Tensor<T, 2> {
+    if x.dtype() == DType::F32 {
+        return x;
+    }
+    T::custom_op([x], |[x]| (B::cast(x, DType::F32), |grad| [grad]))
+}
+
+/// Multiplies `x` by one of a model's constant multipliers, at no cost if that is 1.
+pub fn scale<B: TransformerOps, T: MaybeAutodiff<B>>(x: Tensor<T, 2>, multiplier: f32) -> Tensor<T, 2> {
+    if multiplier == 1.0 { x } else { to_f32::<B, T>(x) * multiplier }
+}
+
+/// Adds the output of a block to the residual stream.
+pub fn add_residual<B: TransformerOps, T: MaybeAutodiff<B>>(x: Tensor<T, 2>, residual: Tensor<T, 2>) -> Tensor<T, 2> {
+    T::custom_op([x, residual], |[x, residual]| {
+        (B::add_residual(x, residual), |grad: Tensor<B, 2>| [grad.clone(), grad])
+    })
+}
+
+/// Computes `x Wᵀ` for each group's rows of `x`, with its own frozen `W`.
+pub fn grouped_linear<B: TransformerOps, T: MaybeAutodiff<B>>(
+    x: Tensor<T, 2>,
+    groups: Vec<RowGroup<B::Weight>>,
+) -> Tensor<T, 2> {
+    T::custom_op([x], |[x]| {
+        (B::grouped_linear(x, &groups), move |grad| [B::grouped_linear_backward_input(grad, &groups)])
+    })
+}
 
 /// Computes `x Wᵀ`.
 pub fn linear<B: TransformerOps, T: MaybeAutodiff<B>>(x: Tensor<T, 2>, weight: &Param<B, B::Weight>) -> Tensor<T, 2> {
@@ -122,7 +154,7 @@ impl<B: TransformerOps> LoraWeights<B> {
 
 fn apply_dropout<B: TransformerOps>(x: Tensor<B, 2>, mask: Option<Tensor<B, 2>>) -> Tensor<B, 2> {
     match mask {
-        Some(mask) => mask * x,
+        Some(mask) => mask * B::cast(x, DType::F32),
         None => x,
     }
 }
@@ -172,19 +204,25 @@ pub fn activation<B: TransformerOps, T: MaybeAutodiff<B>>(x: Tensor<T, 2>, activ
     })
 }
 
-/// Applies RMSNorm to each group of columns that is as wide as `weight`: to the whole row, or to each head.
-pub fn rms_norm<B: TransformerOps, T: MaybeAutodiff<B>>(x: Tensor<T, 2>, weight: &Param<B>, eps: f32) -> Tensor<T, 2> {
+/// Applies RMSNorm to each group of columns that is as wide as `weight`: to the whole row, or to each head. The
+/// result is in `dtype`.
+pub fn rms_norm<B: TransformerOps, T: MaybeAutodiff<B>>(
+    x: Tensor<T, 2>,
+    weight: &Param<B>,
+    eps: f32,
+    dtype: DType,
+) -> Tensor<T, 2> {
     let Param { value: weight, grad: accumulator, .. } = weight.clone();
     let shape @ [num_tokens, num_columns] = x.dims();
     let [_, group_size] = weight.dims();
     let grouped_shape = [num_tokens * num_columns / group_size, group_size];
     T::custom_op([x], |[x]| {
         let x = x.reshape(grouped_shape);
-        let output = B::rms_norm(x.clone(), weight.clone(), eps).reshape(shape);
+        let output = B::rms_norm(x.clone(), weight.clone(), eps, dtype).reshape(shape);
         let backward = move |grad: Tensor<B, 2>| {
             let grad = grad.reshape(grouped_shape);
             if let Some(accumulator) = accumulator {
-                let normalized = B::rms_norm(x.clone(), weight.ones_like(), eps);
+                let normalized = B::rms_norm(x.clone(), weight.ones_like(), eps, DType::F32);
                 accumulator.add(B::mul_sum_rows(normalized, grad.clone()));
             }
             [B::rms_norm_backward(x, weight, eps, grad).reshape(shape)]

@@ -2,7 +2,7 @@
 
 use burn::tensor::activation::{log_softmax, relu, sigmoid};
 use burn::tensor::backend::Backend;
-use burn::tensor::{IndexingUpdateOp, Tensor};
+use burn::tensor::{DType, IndexingUpdateOp, Tensor};
 
 use super::sampling::{SampleRequest, Sampled, sample_on_host};
 use super::{AttentionLayout, DeviceInfo, HeadConfig, HostMatrix, ParameterOps, WeightDtype, from_host, index_tensor};
@@ -54,6 +54,12 @@ pub struct RoutedRow {
     pub weight: f32,
 }
 
+/// Consecutive rows of an input, and the weight that they are multiplied with.
+pub struct RowGroup<W> {
+    pub weight: W,
+    pub num_rows: usize,
+}
+
 /// The result of [`TransformerOps::swiglu_backward`].
 pub struct SwigluGrads<B: Backend> {
     pub grad_gate: Tensor<B, 2>,
@@ -72,9 +78,15 @@ pub struct TokenLogProbs<B: Backend> {
 
 /// The kernels of a decoder, forward and backward. None of them records gradients.
 ///
-/// Activations are f32 tensors of shape `[num_tokens, features]`, and a vector is a tensor of one row. The default
-/// bodies are in plain Burn tensor operations. They define what a kernel computes, and each faster one is tested
-/// against them.
+/// Activations are tensors of shape `[num_tokens, features]`, and a vector is a tensor of one row. The default bodies
+/// are in plain Burn tensor operations. They define what a kernel computes, and each faster one is tested against them.
+///
+/// # Dtypes
+///
+/// Gradients, trained parameters, logits and the residual stream are f32. The activations within a block may be in the
+/// [`activation_dtype`](Self::activation_dtype), and a forward kernel's output has the dtype of its first input unless
+/// it says otherwise. Not every device has bf16 for Burn's own operations, so [`cast`](Self::cast) an activation to f32
+/// before giving it to one of those. The same holds for `activation`, `subtract_mean` and `moe_combine`.
 pub trait TransformerOps: DeviceInfo + ParameterOps {
     /// A `[out_features, in_features]` matrix in the form that the kernels read. Clones share their values.
     type Weight: Clone + Send + Sync + 'static;
@@ -92,13 +104,28 @@ pub trait TransformerOps: DeviceInfo + ParameterOps {
         }
     }
 
+    /// Returns the dtype of the activations and the KV cache in a model with such weights.
+    fn activation_dtype(_weight_dtype: WeightDtype) -> DType {
+        DType::F32
+    }
+
+    /// Converts an activation to f32 or to an [`activation_dtype`](Self::activation_dtype).
+    fn cast(x: Tensor<Self, 2>, _dtype: DType) -> Tensor<Self, 2> {
+        x
+    }
+
     /// Makes a weight from a matrix on the host, rounding its values to `dtype`.
     fn pack_weight(matrix: HostMatrix, dtype: WeightDtype, device: &Self::Device) -> Self::Weight;
 
     /// Makes a weight from an f32 master copy on the device, rounding its values to `dtype`.
     fn pack_master_weight(master: Tensor<Self, 2>, dtype: WeightDtype) -> Self::Weight;
 
-    /// Looks up rows of a weight.
+    /// Returns the same weights, which have one shape, stored as [`Self::grouped_linear`] reads them best.
+    fn stack_weights(weights: Vec<Self::Weight>, _device: &Self::Device) -> Vec<Self::Weight> {
+        weights
+    }
+
+    /// Looks up rows of a weight, and returns them in f32.
     fn packed_embedding(weight: &Self::Weight, rows: &[u32]) -> Tensor<Self, 2>;
 
     /// Computes `x Wᵀ`.
@@ -106,6 +133,22 @@ pub trait TransformerOps: DeviceInfo + ParameterOps {
 
     /// Computes `grad W`, the gradient of [`Self::packed_linear`] with respect to its input.
     fn linear_backward_input(grad: Tensor<Self, 2>, weight: &Self::Weight) -> Tensor<Self, 2>;
+
+    /// Returns whether an expert's product of `num_rows` is faster as a part of [`Self::grouped_linear`] than alone.
+    fn should_group(_weight: &Self::Weight, _num_rows: usize) -> bool {
+        false
+    }
+
+    /// Computes `x Wᵀ` for each group's rows of `x` with its own `W`: a grouped GEMM. The weights come from one call of
+    /// [`Self::stack_weights`], and [`Self::should_group`] has accepted each.
+    fn grouped_linear(x: Tensor<Self, 2>, groups: &[RowGroup<Self::Weight>]) -> Tensor<Self, 2> {
+        map_row_groups(x, groups, Self::packed_linear)
+    }
+
+    /// Computes the gradient of [`Self::grouped_linear`] with respect to its input.
+    fn grouped_linear_backward_input(grad: Tensor<Self, 2>, groups: &[RowGroup<Self::Weight>]) -> Tensor<Self, 2> {
+        map_row_groups(grad, groups, Self::linear_backward_input)
+    }
 
     /// Computes `x + (delta ⊙ coordinates) basis`, where `delta` has a single row or one for each row of `x`.
     fn svf_residual(
@@ -115,7 +158,8 @@ pub trait TransformerOps: DeviceInfo + ParameterOps {
         basis: &Self::Weight,
     ) -> Tensor<Self, 2>;
 
-    /// Computes `addend + a b` in f32, for a `b` that is too small or too short-lived to be worth packing.
+    /// Computes `addend + a b`, for a `b` that is too small or too short-lived to be worth packing. The result has the
+    /// dtype of `addend`, and is f32 without one.
     fn addmm(addend: Option<Tensor<Self, 2>>, a: Tensor<Self, 2>, b: Tensor<Self, 2>) -> Tensor<Self, 2> {
         let product = a.matmul(b);
         match addend {
@@ -124,12 +168,12 @@ pub trait TransformerOps: DeviceInfo + ParameterOps {
         }
     }
 
-    /// Computes `addend + aᵀ b` in f32. This sum over tokens is how a matrix gets its gradient.
+    /// Computes `addend + aᵀ b`, where only `b` may be other than f32. This sum over tokens is how a matrix gets its gradient.
     fn addmm_transposed(addend: Option<Tensor<Self, 2>>, a: Tensor<Self, 2>, b: Tensor<Self, 2>) -> Tensor<Self, 2> {
         Self::addmm(addend, a.transpose(), b)
     }
 
-    /// Computes the single row `(a ⊙ b).sum(dim=0)`.
+    /// Computes the single row `(a ⊙ b).sum(dim=0)`, for an `a` in f32.
     fn mul_sum_rows(a: Tensor<Self, 2>, b: Tensor<Self, 2>) -> Tensor<Self, 2> {
         (a * b).sum_dim(0)
     }
@@ -157,12 +201,18 @@ pub trait TransformerOps: DeviceInfo + ParameterOps {
         x + bias
     }
 
+    /// Adds the output of a block to the residual stream. The result is f32.
+    fn add_residual(x: Tensor<Self, 2>, residual: Tensor<Self, 2>) -> Tensor<Self, 2> {
+        x + residual
+    }
+
     /// Subtracts from each row its mean. LayerNorm is this followed by [`Self::rms_norm`].
     fn subtract_mean(x: Tensor<Self, 2>) -> Tensor<Self, 2> {
         x.clone() - x.mean_dim(1)
     }
 
-    fn rms_norm(x: Tensor<Self, 2>, weight: Tensor<Self, 2>, eps: f32) -> Tensor<Self, 2> {
+    /// Applies RMSNorm to each row, and returns the result in `dtype`. This is where activations leave f32.
+    fn rms_norm(x: Tensor<Self, 2>, weight: Tensor<Self, 2>, eps: f32, _dtype: DType) -> Tensor<Self, 2> {
         x.clone() / root_mean_square(x, eps) * weight
     }
 
@@ -260,8 +310,13 @@ pub trait TransformerOps: DeviceInfo + ParameterOps {
         sample_on_host(logits, requests)
     }
 
-    /// Prepares a batch's layout once, for all layers.
-    fn attention_plan(layout: &AttentionLayout, heads: HeadConfig, device: &Self::Device) -> Self::AttentionPlan;
+    /// Prepares a batch's layout once, for all layers. `dtype` is that of the KV cache and of the attention's output.
+    fn attention_plan(
+        layout: &AttentionLayout,
+        heads: HeadConfig,
+        dtype: DType,
+        device: &Self::Device,
+    ) -> Self::AttentionPlan;
 
     /// Writes keys and values to the KV cache, and then computes causal attention over the last `sliding_window`
     /// positions that each query can see.
@@ -293,6 +348,21 @@ pub trait TransformerOps: DeviceInfo + ParameterOps {
         sliding_window: Option<usize>,
         grad: Tensor<Self, 2>,
     ) -> Qkv<Tensor<Self, 2>>;
+}
+
+/// Applies `product` to each group's rows of `x` and its weight, and joins the results.
+fn map_row_groups<B: Backend, W>(
+    x: Tensor<B, 2>,
+    groups: &[RowGroup<W>],
+    product: impl Fn(Tensor<B, 2>, &W) -> Tensor<B, 2>,
+) -> Tensor<B, 2> {
+    let mut outputs = Vec::with_capacity(groups.len());
+    let mut first_row = 0;
+    for RowGroup { weight, num_rows } in groups {
+        outputs.push(product(x.clone().narrow(0, first_row, *num_rows), weight));
+        first_row += num_rows;
+    }
+    Tensor::cat(outputs, 0)
 }
 
 /// Returns the root mean square of each row, `[rows, 1]`.

@@ -4,6 +4,7 @@ use std::sync::LazyLock;
 
 use clap::{Parser, Subcommand, value_parser};
 
+use super::bench::BenchArgs;
 use super::classifier::ClassifierArgs;
 use super::convert::{ImportArgs, TransferArgs};
 use super::doctor::DoctorArgs;
@@ -96,6 +97,9 @@ pub enum Command {
     /// Check that this build computes correctly on this machine
     #[command(after_help = "Example:\n  temper doctor --device 1")]
     Doctor(DoctorArgs),
+    /// Time generation and training on this machine, with random weights in a real model's shape
+    #[command(after_help = "Example:\n  temper bench lora-step generate-32 --shape qwen3-0.6b")]
+    Bench(BenchArgs),
     /// Print the completions for a shell
     #[command(after_help = "Example:\n  temper completions bash > ~/.local/share/bash-completion/completions/temper")]
     Completions {

@@ -3,13 +3,16 @@
 use clap::Args;
 use serde_json::json;
 
-use crate::api::doctor::{Check, run_checks};
+use crate::api::doctor::{Check, check_kernels, run_checks};
 use crate::backend::{DefaultBackend, DeviceInfo};
 use crate::distributed::world;
 use crate::util::error::{Error, Result};
 
 #[derive(Args)]
 pub struct DoctorArgs {
+    /// Also check each kernel by itself
+    #[arg(long)]
+    kernels: bool,
     /// Print JSON
     #[arg(long)]
     json: bool,
@@ -17,7 +20,10 @@ pub struct DoctorArgs {
 
 pub fn run(arguments: &DoctorArgs) -> Result<String> {
     let devices: Vec<_> = DefaultBackend::detect_devices()?.into_iter().map(|detected| detected.kind).collect();
-    let checks = run_checks()?;
+    let mut checks = run_checks()?;
+    if arguments.kernels {
+        checks.extend(check_kernels()?);
+    }
     let backend = DefaultBackend::describe();
     let table: String = checks.iter().map(format_check).collect();
     if !checks.iter().all(|check| check.passed) {

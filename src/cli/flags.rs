@@ -155,6 +155,20 @@ impl ModelArgs {
 }
 
 #[derive(Args)]
+pub struct KvCacheArgs {
+    /// The memory for the sequences that are generated together [default: 1.5, or half of a GPU's free memory]
+    #[arg(long, value_name = "GB", value_parser = parse_gigabytes)]
+    pub kv_cache_gb: Option<f64>,
+}
+
+fn parse_gigabytes(text: &str) -> std::result::Result<f64, &'static str> {
+    match text.trim().parse::<f64>() {
+        Ok(gigabytes) if gigabytes.is_finite() && gigabytes > 0.0 => Ok(gigabytes),
+        _ => Err("write a number above 0"),
+    }
+}
+
+#[derive(Args)]
 pub struct NewAdapterArgs {
     /// A Hugging Face name or a folder: the model that the new adapter is for
     #[arg(long)]

@@ -4,7 +4,7 @@ use std::path::PathBuf;
 
 use clap::Args;
 
-use super::flags::{AsTrainedArgs, DispatchArgs, ModelArgs, ParallelismArgs, SteeringArgs};
+use super::flags::{AsTrainedArgs, DispatchArgs, KvCacheArgs, ModelArgs, ParallelismArgs, SteeringArgs};
 use super::terminal::Terminal;
 use super::text::json_lines;
 use crate::adapter::Adapter;
@@ -52,6 +52,8 @@ pub struct GenerateArgs {
     /// Forbid end tokens until a reply has this many
     #[arg(long, value_name = "N")]
     pub min_new_tokens: Option<usize>,
+    #[command(flatten)]
+    pub kv_cache: KvCacheArgs,
     /// Print one JSON line for each reply
     #[arg(long)]
     pub json: bool,
@@ -121,7 +123,10 @@ pub fn run(arguments: &GenerateArgs, terminal: &Terminal) -> Result<String> {
         inputs.push(PromptInput::Raw(text.clone()));
     }
 
-    let model = Model::load_reusing(source, opened_files, arguments.model.precision, terminal)?;
+    let mut model = Model::load_reusing(source, opened_files, arguments.model.precision, terminal)?;
+    if let Some(gigabytes) = arguments.kv_cache.kv_cache_gb {
+        model = model.with_kv_cache_gb(gigabytes)?;
+    }
     let location_of = |index: usize| rows.get(index).map_or("PROMPT".into(), |row| row.location.to_string());
     let replies = sweep.run(&model, adapters, &inputs, &location_of, terminal)?;
     Ok(if arguments.json { json_lines(&replies) } else { replies.iter().map(format_reply).collect() })

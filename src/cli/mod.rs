@@ -4,6 +4,7 @@
 //! goes to standard output.
 
 mod arguments;
+mod bench;
 mod classifier;
 mod convert;
 mod doctor;

@@ -11,7 +11,9 @@ use super::arguments::{Arguments, Command};
 #[cfg(feature = "physics")]
 use super::physics::{self, Physics};
 use super::terminal::Terminal;
-use super::{classifier, convert, doctor, eval, export, generate, init, inspect, mix, routing, score, signals, train};
+use super::{
+    bench, classifier, convert, doctor, eval, export, generate, init, inspect, mix, routing, score, signals, train,
+};
 use crate::backend::{self, DefaultBackend, DeviceInfo};
 use crate::distributed::{DistributedRuntime, is_main_process, local_group, world};
 use crate::util::error::{Error, ErrorKind, Result};
@@ -113,6 +115,7 @@ fn run(arguments: Arguments, terminal: &Terminal) -> Result<String> {
         #[cfg(feature = "physics")]
         Command::Physics(command) => physics::physics(command, terminal),
         Command::Doctor(arguments) => doctor::run(arguments),
+        Command::Bench(arguments) => bench::run(arguments, terminal, print),
         Command::Completions { shell } => Ok(completions(*shell)),
     }
 }

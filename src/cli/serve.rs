@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 
 use clap::{Args, value_parser};
 
-use super::flags::{AsTrainedArgs, dispatch_parser, precision_parser};
+use super::flags::{AsTrainedArgs, KvCacheArgs, dispatch_parser, precision_parser};
 use super::terminal::Terminal;
 use crate::api::AdapterSet;
 use crate::config::Precision;
@@ -47,6 +47,8 @@ pub struct ServeArgs {
     /// The most replies that may be waiting or under way
     #[arg(long, value_name = "N", default_value_t = 256, value_parser = value_parser!(u16).range(1..))]
     max_queue: u16,
+    #[command(flatten)]
+    kv_cache: KvCacheArgs,
 }
 
 /// One `--adapter NAME=DIR`.
@@ -75,6 +77,7 @@ pub fn run(arguments: &ServeArgs, terminal: &Terminal) -> Result<String> {
         as_trained: arguments.prompting.as_trained,
         max_tokens: arguments.max_tokens as usize,
         max_queue: arguments.max_queue.into(),
+        kv_cache_gb: arguments.kv_cache.kv_cache_gb,
     };
     terminal.catch_interrupts();
     Server::bind(&arguments.model, adapters, options, terminal)?.run(terminal)?;

@@ -33,7 +33,7 @@ fn check_model(model: &ModelSettings, file: &ConfigFile) -> Result<()> {
     if let Some(date) = &model.template_date {
         file.check_range("model.template_date", date.parse::<Date>().is_ok(), "a date like \"2026-01-31\"")?;
     }
-    Ok(())
+    file.check_range("model.kv_cache_gb", model.kv_cache_gb.is_none_or(is_positive), "above 0")
 }
 
 fn check_task(task: &TaskSettings, file: &ConfigFile) -> Result<()> {
@@ -140,7 +140,8 @@ fn check_train(train: &TrainSettings, file: &ConfigFile) -> Result<()> {
     let is_valid_norm = is_zero_or_positive(train.max_grad_norm);
     file.check_range("train.max_grad_norm", is_valid_norm, "above 0, or 0 for no clipping")?;
     file.check_range("train.max_length", train.max_length > 1, "at least 2")?;
-    file.check_range("train.micro_batch_tokens", train.micro_batch_tokens > 0, "at least 1")
+    file.check_range("train.micro_batch_tokens", train.micro_batch_tokens != Some(0), "at least 1")?;
+    file.check_range("train.loss_chunk_tokens", train.loss_chunk_tokens != Some(0), "at least 1")
 }
 
 fn check_non_negative(key: &str, value: f64, file: &ConfigFile) -> Result<()> {

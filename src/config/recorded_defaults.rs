@@ -38,7 +38,7 @@ const DEPEND_ON_KEYS: &[&str] = &[
     "train.checkpoint_every",
 ];
 
-/// The kinds, and the keys whose default is known only once the task, its data or the model is.
+/// The kinds, and the keys whose default is known only once the task, its data, the model or the device is.
 const DEPEND_ON_TASK: &[&str] = &[
     "task.kind",
     "task.input",
@@ -61,6 +61,8 @@ const DEPEND_ON_TASK: &[&str] = &[
     "method.top_k",
     "train.metric",
     "train.generate_rows",
+    "train.micro_batch_tokens",
+    "train.loss_chunk_tokens",
 ];
 
 fn dependent_keys() -> impl Iterator<Item = &'static str> {

@@ -12,6 +12,7 @@ mod offline;
 mod reply;
 mod request;
 mod scheduler;
+mod scheduler_config;
 mod score;
 mod sequence;
 mod target_tokens;
@@ -27,7 +28,7 @@ pub use request::Request;
 pub use request::RequestHandle;
 #[cfg(feature = "serve")]
 pub use scheduler::Scheduler;
-pub use scheduler::SchedulerConfig;
+pub use scheduler_config::SchedulerConfig;
 pub use score::{SCORE_BATCH_TOKENS, final_values, log_probs, teacher_forced, teacher_forced_per_adapter};
 pub use target_tokens::{TargetToken, lm_head_for_targets, target_tokens};
 pub use transitions::read_transitions;

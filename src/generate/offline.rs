@@ -3,8 +3,9 @@
 use super::decode_config::DecodeConfig;
 use super::reply::{Completion, Reply};
 use super::request::{Request, RequestHandle};
-use super::scheduler::{Scheduler, SchedulerConfig};
-use crate::adapter::ActiveAdapters;
+use super::scheduler::Scheduler;
+use super::scheduler_config::SchedulerConfig;
+use crate::adapter::{ActiveAdapters, InferenceWork};
 use crate::backend::TransformerOps;
 use crate::data::Tokenizer;
 use crate::model::Decoder;
@@ -41,6 +42,8 @@ pub fn generate_tokens<B: TransformerOps>(
     monitor: &dyn Monitor,
 ) -> Result<Vec<Completion>> {
     let choices = decode_config.choices.as_ref();
+    let work = inference_work(requests, choices.is_some());
+    let adapters = &adapters.for_inference(work, decoder.weight_dtype, decoder.device_profile());
     let mut scheduler = Scheduler::new(decoder, adapters, choices, decode_config.beta, scheduler_config);
     let mut unqueued = requests.iter().enumerate();
     let mut completions = vec![None; requests.len()];
@@ -61,6 +64,17 @@ pub fn generate_tokens<B: TransformerOps>(
         monitor.progress(Stage::Generate, num_done as u64, requests.len() as u64);
     }
     Ok(completions.into_iter().flatten().collect())
+}
+
+/// Returns the work that `requests` may come to. A choice is counted as one token.
+fn inference_work(requests: &[Request], is_choice: bool) -> InferenceWork {
+    let mut work = InferenceWork { num_tokens: 0, num_passes: 0 };
+    for request in requests {
+        let new_tokens = if is_choice { 1 } else { request.max_new_tokens };
+        work.num_tokens = work.num_tokens.saturating_add(request.prompt.len()).saturating_add(new_tokens);
+        work.num_passes = work.num_passes.max(new_tokens);
+    }
+    work
 }
 
 /// The handle of one request of a list.

@@ -12,49 +12,12 @@ use super::choice_trie::ChoiceTrie;
 use super::constraint::LogitColumns;
 use super::reply::Completion;
 use super::request::{Request, RequestHandle};
+use super::scheduler_config::SchedulerConfig;
 use super::sequence::Sequence;
 use crate::adapter::ActiveAdapters;
-use crate::backend::{DeviceMemory, PAGE_SIZE, Param, TransformerOps, index_tensor};
-use crate::model::{Batch, BlockTable, Decoder, KvCache, ModelConfig, PageAllocator, common_prefix_len};
+use crate::backend::{Param, TransformerOps, index_tensor};
+use crate::model::{Batch, BlockTable, Decoder, KvCache, PageAllocator, common_prefix_len};
 use crate::util::error::Result;
-
-/// How much may run at once. These limits change speed and memory, but never a result.
-#[derive(Debug, Clone, Copy)]
-pub struct SchedulerConfig {
-    /// The most tokens in one forward pass.
-    pub max_batch_tokens: usize,
-    /// The most sequences that run at once.
-    pub max_sequences: usize,
-    /// The most slots of the KV cache that the running sequences may come to need, unless one alone needs more.
-    pub max_kv_slots: usize,
-}
-
-impl SchedulerConfig {
-    /// Returns the limits for a model whose device has this `memory` left beside the weights and the adapters.
-    pub fn new(config: &ModelConfig, memory: DeviceMemory) -> Self {
-        const DEFAULT_KV_CACHE_BYTES: f64 = 1.5e9;
-        // A GPU's cache grows up to a quarter beyond what it needs, and so takes at most half.
-        const SHARE_OF_FREE_MEMORY: f64 = 0.4;
-        let kv_cache_bytes = match memory {
-            DeviceMemory::Free { bytes } => SHARE_OF_FREE_MEMORY * bytes,
-            DeviceMemory::Host | DeviceMemory::Unknown => DEFAULT_KV_CACHE_BYTES,
-        };
-        let max_kv_slots = (kv_cache_bytes / config.kv_cache_bytes_per_token()) as usize;
-        Self { max_batch_tokens: 1024, max_sequences: 256, max_kv_slots }
-    }
-
-    /// Returns the limits for the memory that a loaded model's device has free now.
-    pub fn for_decoder<B: TransformerOps>(decoder: &Decoder<B>) -> Self {
-        // The ranks that share one model must build the same batches, whatever each of them has free.
-        let is_shared = decoder.ranks.tensor.size > 1 || decoder.ranks.pipeline.size > 1;
-        Self::new(&decoder.config, if is_shared { DeviceMemory::Unknown } else { B::memory(&decoder.device) })
-    }
-
-    /// Returns the slots that a sequence of `num_tokens` may need. Its first and last pages can be partly empty.
-    pub fn slots_for(num_tokens: usize) -> usize {
-        num_tokens.saturating_add(2 * PAGE_SIZE)
-    }
-}
 
 /// Generates for many requests at once, one forward pass at a time. Requests may come and go between any two steps.
 pub struct Scheduler<'a, B: TransformerOps, H: RequestHandle> {

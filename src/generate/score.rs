@@ -4,7 +4,7 @@ use burn::tensor::Tensor;
 
 use super::choice_trie::ChoiceTrie;
 use super::target_tokens::{TargetToken, lm_head_for_targets, target_tokens};
-use crate::adapter::ActiveAdapters;
+use crate::adapter::{ActiveAdapters, InferenceWork};
 use crate::backend::TransformerOps;
 use crate::backend::lm_head::TokenScore;
 use crate::data::Sample;
@@ -54,10 +54,13 @@ pub fn teacher_forced_per_adapter<B: TransformerOps>(
     max_batch_tokens: usize,
     monitor: &dyn Monitor,
 ) -> Result<Vec<Vec<TokenScore>>> {
+    let work = InferenceWork { num_tokens: samples.iter().map(|(_, sample)| sample.len()).sum(), num_passes: 1 };
+    let adapters = &adapters.for_inference(work, decoder.weight_dtype, decoder.device_profile());
+    let chunk_rows = decoder.loss_chunk_tokens();
     let find_targets = |sample: &Sample| target_tokens(sample, choices);
     let score = |hidden: &Tensor<B, 2>, targets: &[&TargetToken]| {
         let weight = decoder.lm_head_weight(choices.map(ChoiceTrie::tokens), adapters);
-        lm_head_for_targets(weight, targets.iter().copied(), choices.is_some()).score(hidden)
+        lm_head_for_targets(weight, targets.iter().copied(), choices.is_some(), chunk_rows).score(hidden)
     };
     score_in_batches(decoder, adapters, samples, max_batch_tokens, find_targets, score, monitor)
 }

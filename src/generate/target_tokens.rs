@@ -49,7 +49,8 @@ pub fn lm_head_for_targets<'a, B: TransformerOps>(
     weight: Param<B, B::Weight>,
     targets: impl Iterator<Item = &'a TargetToken>,
     is_choice: bool,
+    chunk_rows: usize,
 ) -> ChunkedLmHead<B> {
     let (targets, allowed) = targets.map(|token| (token.target, token.allowed.clone())).unzip();
-    ChunkedLmHead { allowed: is_choice.then_some(allowed), ..ChunkedLmHead::new(weight, targets) }
+    ChunkedLmHead { allowed: is_choice.then_some(allowed), ..ChunkedLmHead::new(weight, targets, chunk_rows) }
 }

@@ -1,6 +1,6 @@
 //! Adding up needs for memory, and deciding which setting to name when they do not fit.
 
-use crate::backend::DEVICE_MEMORY_ENV;
+use crate::backend::{DEVICE_MEMORY_ENV, GpuProfile};
 use crate::util::available::{format_bytes, headroom};
 use crate::util::error::{Error, Result};
 
@@ -29,6 +29,8 @@ pub struct MemoryBudget {
     resident: Vec<Need>,
     /// What is allocated only during one phase of the work. No two phases overlap.
     phases: Vec<Need>,
+    /// The largest single tensor that any need consists of, as far as it could exceed a GPU's buffers.
+    largest_tensor: Option<Need>,
     /// The setting to which the needs that are added next are attributed.
     pub current_setting: Option<Setting>,
 }
@@ -47,6 +49,26 @@ impl MemoryBudget {
 
     pub fn add_phase(&mut self, name: &'static str, bytes: f64) {
         self.phases.push(Need { name, bytes, setting: self.current_setting.clone() });
+    }
+
+    /// Records the size of one tensor, which is a part of some need.
+    pub fn add_tensor(&mut self, name: &'static str, bytes: f64) {
+        if bytes > self.largest_tensor_bytes() {
+            self.largest_tensor = Some(Need { name, bytes, setting: self.current_setting.clone() });
+        }
+    }
+
+    fn largest_tensor_bytes(&self) -> f64 {
+        self.largest_tensor.as_ref().map_or(0.0, |tensor| tensor.bytes)
+    }
+
+    pub fn peak_bytes(&self) -> f64 {
+        self.needs_at_peak().iter().map(|need| need.bytes).sum()
+    }
+
+    /// Returns what a GPU's allocator may hold beyond the peak.
+    pub fn allocator_slack_bytes(&self, gpu: GpuProfile) -> f64 {
+        gpu.allocator_slack_bytes(self.largest_tensor_bytes())
     }
 
     pub fn resident_bytes(&self) -> f64 {
@@ -71,9 +93,24 @@ impl MemoryBudget {
         })
     }
 
+    /// Returns an error if one tensor would exceed the GPU's largest buffer.
+    pub fn check_largest_tensor(&self, gpu: GpuProfile, model_location: &str) -> Result<()> {
+        let Some(Need { name, bytes, setting }) = &self.largest_tensor else { return Ok(()) };
+        if *bytes <= gpu.max_tensor_bytes() {
+            return Ok(());
+        }
+        let model = Setting { location: model_location.to_owned(), help: "use a smaller model" };
+        let Setting { location, help } = setting.as_ref().unwrap_or(&model);
+        let limit = format_bytes(gpu.max_tensor_bytes());
+        let problem = format!("{name} would take {}, but the GPU's largest buffer has {limit}", format_bytes(*bytes));
+        Err(Error::input(location, problem, *help))
+    }
+
     /// Does for a GPU what [`Self::check_on_host`] does. Nothing is refused if its `free_bytes` are not known.
-    pub fn check_on_device(&self, free_bytes: Option<f64>, model_location: &str) -> Result<String> {
-        let needs = self.needs_at_peak();
+    pub fn check_on_device(&self, gpu: GpuProfile, free_bytes: Option<f64>, model_location: &str) -> Result<String> {
+        let allocator = Need { name: "allocator", bytes: self.allocator_slack_bytes(gpu), setting: None };
+        let mut needs = self.needs_at_peak();
+        needs.push(&allocator);
         let total_bytes: f64 = needs.iter().map(|need| need.bytes).sum();
         let summary = summarize(total_bytes, &needs, "the GPU's memory");
         let Some(free_bytes) = free_bytes.filter(|&free_bytes| total_bytes > free_bytes) else { return Ok(summary) };

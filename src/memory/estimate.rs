@@ -1,21 +1,23 @@
 //! The memory that each part of a language model's work takes.
 
+use burn::tensor::DType;
+
+use super::activations::{ActivationSizes, TrainingPass};
 use super::budget::{MemoryBudget, Setting};
 use crate::adapter::value_heads::StoredValueHeads;
 use crate::adapter::{TargetModule, svd_workspace_bytes};
-use crate::backend::lm_head::CHUNK_ROWS;
-use crate::backend::{DeviceMemory, TransformerOps, WeightDtype};
+use crate::backend::{DeviceMemory, DeviceProfile, GPU_KV_CACHE_GROWTH, TransformerOps, WeightDtype};
 use crate::config::Config;
 use crate::distributed::ParallelGroups;
 use crate::generate::{SCORE_BATCH_TOKENS, SchedulerConfig};
-use crate::model::ModelConfig;
+use crate::model::{MemoryLimits, ModelConfig};
 use crate::task::SplitEvaluator;
 use crate::util::error::Result;
 
 const F32_BYTES: f64 = 4.0;
 const BF16_BYTES: f64 = 2.0;
-/// A GPU's KV cache may be this many times as large as its sequences need.
-const GPU_KV_CACHE_GROWTH: f64 = 1.25;
+/// Where Temper chooses a size for a GPU, it allows for activations that exceed their estimate by this share.
+const GPU_MARGIN: f64 = 0.2;
 /// The program, a tokenizer and the allocator's slack.
 const OVERHEAD_BYTES: f64 = 0.15e9;
 /// The bookkeeping of one request for generation, without its tokens.
@@ -23,21 +25,14 @@ const BYTES_PER_REQUEST: f64 = 1e3;
 /// The bookkeeping of one token of a request.
 const BYTES_PER_REQUEST_TOKEN: f64 = 12.0;
 
-/// What a forward pass saves for its backward pass.
-pub struct SavedActivations {
-    /// Whether each trained matrix's input is saved, which the gradients of LoRA and of dense tuning need. SVF saves
-    /// that input's coordinates in the singular vectors instead.
-    pub saves_inputs: bool,
-    /// Whether only each layer's input is saved, and one layer at a time is recomputed.
-    pub gradient_checkpointing: bool,
-}
-
 /// A builder for the peak memory of some work on a model. Each `with_` method adds one part of that work.
 pub struct MemoryEstimate<'a> {
     model: &'a ModelConfig,
     /// The bytes that one element of a frozen weight takes.
     bytes_per_weight: f64,
-    device_memory: DeviceMemory,
+    activation_dtype: DType,
+    limits: MemoryLimits,
+    profile: DeviceProfile,
     /// The needs of the device's tensors. If the device shares the host's memory, it has all needs.
     budget: MemoryBudget,
     /// The needs on the host, if the device has a memory of its own.
@@ -45,31 +40,56 @@ pub struct MemoryEstimate<'a> {
 }
 
 impl<'a> MemoryEstimate<'a> {
-    pub fn new<B: TransformerOps>(model: &'a ModelConfig, dtype: WeightDtype, device: &B::Device) -> Self {
+    pub fn new<B: TransformerOps>(
+        model: &'a ModelConfig,
+        dtype: WeightDtype,
+        limits: MemoryLimits,
+        profile: DeviceProfile,
+    ) -> Self {
         Self {
             model,
             bytes_per_weight: B::bytes_per_weight(dtype) as f64,
-            device_memory: B::memory(device),
+            activation_dtype: B::activation_dtype(dtype),
+            limits,
+            profile,
             budget: MemoryBudget::default(),
             separate_host_budget: MemoryBudget::default(),
         }
     }
 
     fn is_on_host(&self) -> bool {
-        matches!(self.device_memory, DeviceMemory::Host)
+        matches!(self.profile.memory, DeviceMemory::Host)
     }
 
     fn host_budget(&mut self) -> &mut MemoryBudget {
         if self.is_on_host() { &mut self.budget } else { &mut self.separate_host_budget }
     }
 
-    /// Returns the limits that generation will have, once what has been added so far is on the device.
+    /// Returns the device's profile once what has been added so far is on it.
+    fn profile_left(&self) -> DeviceProfile {
+        self.profile.after_allocating(self.budget.resident_bytes())
+    }
+
     fn scheduler_config(&self) -> SchedulerConfig {
-        let memory_left = match self.device_memory {
-            DeviceMemory::Free { bytes } => DeviceMemory::Free { bytes: bytes - self.budget.resident_bytes() },
-            other => other,
-        };
-        SchedulerConfig::new(self.model, memory_left)
+        SchedulerConfig::new(self.model, self.activation_dtype, self.limits, self.profile_left())
+    }
+
+    /// Returns the tokens in a chunk of the loss, beside what has been added so far.
+    pub fn loss_chunk_tokens(&self) -> usize {
+        self.limits.loss_chunk_tokens.unwrap_or_else(|| self.model.loss_chunk_tokens_on(self.profile_left()))
+    }
+
+    /// Returns the sizes of a pass over `num_tokens`, and records its largest activation.
+    fn activation_sizes(&mut self, num_tokens: f64) -> ActivationSizes<'a> {
+        let widest_bytes = num_tokens * self.model.max_activation_size() as f64 * F32_BYTES;
+        self.budget.add_tensor("one activation", widest_bytes);
+        ActivationSizes {
+            model: self.model,
+            dtype: self.activation_dtype,
+            gpu: self.profile.gpu,
+            num_tokens,
+            chunk_tokens: num_tokens.min(self.loss_chunk_tokens() as f64),
+        }
     }
 
     /// Attributes what is added from here on to the key or flag at `location`. Until then it is due to the model.
@@ -82,11 +102,15 @@ impl<'a> MemoryEstimate<'a> {
     /// Adds this rank's shard of the weights, and the embedding in f32 while it is being loaded.
     pub fn with_model_weights(mut self, groups: &ParallelGroups) -> Self {
         let weight_bytes = self.model.num_local_parameters(groups) * self.bytes_per_weight;
-        self.budget.add_resident("weights", weight_bytes + OVERHEAD_BYTES);
-        if !self.is_on_host() && self.bytes_per_weight < BF16_BYTES {
-            // Tensor cores get a copy in bf16 of one matrix at a time, and the LM head is the largest.
+        self.budget.add_resident("weights", weight_bytes);
+        self.host_budget().add_resident("weights", OVERHEAD_BYTES);
+        if let Some(gpu) = self.profile.gpu
+            && gpu.has_tensor_cores
+            && self.bytes_per_weight < BF16_BYTES
+        {
+            // Tensor cores get a copy in bf16 of one block of a matrix at a time, and the LM head is the largest.
             let lm_head_bytes = self.model.vocab_size as f64 * self.model.hidden_size as f64 * BF16_BYTES;
-            self.budget.add_resident("weights", lm_head_bytes);
+            self.budget.add_resident("weights", lm_head_bytes.min(gpu.large_tensor_bytes()));
         }
         let embedding_bytes = self.model.vocab_size as f64 * self.model.hidden_size as f64 * F32_BYTES;
         self.host_budget().add_phase("loading", embedding_bytes);
@@ -107,6 +131,19 @@ impl<'a> MemoryEstimate<'a> {
     /// Adds this many f32 values of adapters: parameters, and any gradients and optimiser state.
     pub fn with_adapter_params(mut self, num_values: f64) -> Self {
         self.budget.add_resident("adapters", num_values * F32_BYTES);
+        self
+    }
+
+    /// Records the number of f32 values in the largest tensor that is trained.
+    pub fn with_largest_trained_tensor(mut self, num_values: f64) -> Self {
+        self.budget.add_tensor("one trained matrix", num_values * F32_BYTES);
+        self
+    }
+
+    /// Records the logits of a chunk of the loss, whose size the user may have set.
+    pub fn with_loss_chunk(mut self, num_tokens: f64) -> Self {
+        let chunk_tokens = num_tokens.min(self.loss_chunk_tokens() as f64);
+        self.budget.add_tensor("the logits of one chunk", chunk_tokens * self.model.logit_bytes_per_token());
         self
     }
 
@@ -138,14 +175,14 @@ impl<'a> MemoryEstimate<'a> {
         let slots_per_sequence = SchedulerConfig::slots_for(max_length) as f64;
         let running_slots =
             (num_running * slots_per_sequence).min(scheduler.max_kv_slots as f64).max(slots_per_sequence);
-        let mut kv_cache_bytes = (running_slots + slots_per_sequence) * self.model.kv_cache_bytes_per_token();
-        if !self.is_on_host() {
-            kv_cache_bytes *= GPU_KV_CACHE_GROWTH;
-        }
+        let growth = if self.profile.gpu.is_some() { GPU_KV_CACHE_GROWTH } else { 1.0 };
+        let num_slots = growth * (running_slots + slots_per_sequence);
+        let kv_cache_bytes = num_slots * self.model.kv_cache_bytes_per_token(self.activation_dtype);
+        self.budget.add_tensor("one layer's keys", num_slots * self.model.key_bytes(self.activation_dtype));
 
         let batch_tokens = (num_sequences * max_length as f64).min(scheduler.max_batch_tokens as f64);
-        let activation_bytes = self.layer_activation_bytes(batch_tokens);
-        let logit_bytes = num_running * self.model.vocab_size as f64 * F32_BYTES;
+        let activation_bytes = self.activation_sizes(batch_tokens).layer_forward_bytes();
+        let logit_bytes = num_running * self.model.logit_bytes_per_token();
         let request_bytes = num_sequences * (BYTES_PER_REQUEST + max_length as f64 * BYTES_PER_REQUEST_TOKEN);
         self.budget.add_phase("generating", kv_cache_bytes + activation_bytes + logit_bytes + request_bytes);
         self
@@ -153,7 +190,8 @@ impl<'a> MemoryEstimate<'a> {
 
     /// Adds a phase that computes log-probabilities, `num_tokens` tokens at a time.
     pub fn with_scoring(mut self, num_tokens: usize) -> Self {
-        self.budget.add_phase("scoring", self.layer_activation_bytes(num_tokens as f64) + self.lm_head_bytes());
+        let bytes = self.activation_sizes(num_tokens as f64).scoring_bytes();
+        self.budget.add_phase("scoring", bytes);
         self
     }
 
@@ -172,60 +210,43 @@ impl<'a> MemoryEstimate<'a> {
         self
     }
 
-    /// Adds a phase with a forward and a backward pass over `num_tokens` tokens, in which `modules` are trained.
-    pub fn with_training(mut self, num_tokens: f64, modules: &[TargetModule], saved: SavedActivations) -> Self {
-        let ModelConfig { hidden_size, heads, qk_norm, .. } = self.model;
-        let intermediate_size = self.model.active_intermediate_size();
-        // The layers before the first trained one save nothing.
-        let first_trained_layer = modules.iter().map(|module| module.layer).min().unwrap_or(0);
-        let num_layers = (self.model.num_layers() - first_trained_layer) as f64;
-
-        // These count the f32 values that are saved for one token in one layer.
-        let qkv_size = (heads.num_heads + 2 * heads.num_kv_heads) * heads.head_dim;
-        let saved_by_attention = if qk_norm.is_some() { 2 * qkv_size } else { qkv_size };
-        let saved_by_adapter = if saved.saves_inputs {
-            (2 * hidden_size + heads.num_heads * heads.head_dim + intermediate_size) as f64
-        } else {
-            let num_coordinates: f64 = modules.iter().map(|module| module.num_singular_values() as f64).sum();
-            (num_coordinates / num_layers).min(3.0 * (hidden_size + intermediate_size) as f64)
-        };
-        let saved_per_layer = (2 * hidden_size + saved_by_attention + 2 * intermediate_size) as f64 + saved_by_adapter;
-
-        let saved_per_token = if saved.gradient_checkpointing {
-            *hidden_size as f64 * num_layers + saved_per_layer
-        } else {
-            saved_per_layer * num_layers
-        };
-        let saved_bytes = num_tokens * saved_per_token * F32_BYTES;
-        // The layer that is being differentiated has both activations and their gradients.
-        let working_bytes = 2.0 * self.layer_activation_bytes(num_tokens);
-        self.budget.add_phase("training", saved_bytes + working_bytes + self.lm_head_bytes());
+    /// Adds a phase with a forward and a backward pass over `num_tokens` tokens.
+    pub fn with_training(mut self, num_tokens: f64, pass: TrainingPass) -> Self {
+        let bytes = self.activation_sizes(num_tokens).training_bytes(pass);
+        self.budget.add_phase("training", bytes);
         self
+    }
+
+    /// Returns the peak of the device's tensors. If the device shares the host's memory, it includes the host's needs.
+    pub fn peak_bytes(&self) -> f64 {
+        self.budget.peak_bytes()
+    }
+
+    /// Returns whether the work fits, on a GPU with a margin for the error of the estimate.
+    pub fn fits_safely(&self) -> bool {
+        let has_margin = match (self.profile.gpu, self.profile.free_bytes()) {
+            (Some(gpu), Some(free_bytes)) => {
+                let growing_bytes = self.peak_bytes() - self.budget.resident_bytes();
+                let needed_bytes = self.peak_bytes() + self.budget.allocator_slack_bytes(gpu);
+                needed_bytes + GPU_MARGIN * growing_bytes <= free_bytes
+            }
+            _ => true,
+        };
+        has_margin && self.check("").is_ok()
     }
 
     /// Returns a phrase that states the estimate, or an error if that much memory is not available.
     ///
     /// The error names the key or flag behind the largest need, or `model_location` if the model alone is too large.
     pub fn check(&self, model_location: &str) -> Result<String> {
-        let free_bytes = match self.device_memory {
-            DeviceMemory::Host => return self.budget.check_on_host(model_location),
-            DeviceMemory::Free { bytes } => Some(bytes),
-            DeviceMemory::Unknown => None,
+        let Some(gpu) = self.profile.gpu else { return self.budget.check_on_host(model_location) };
+        let summary = if self.is_on_host() {
+            self.budget.check_on_host(model_location)?
+        } else {
+            self.separate_host_budget.check_on_host(model_location)?;
+            self.budget.check_on_device(gpu, self.profile.free_bytes(), model_location)?
         };
-        self.separate_host_budget.check_on_host(model_location)?;
-        self.budget.check_on_device(free_bytes, model_location)
-    }
-
-    /// Returns the temporary activations of one decoder layer's forward pass.
-    fn layer_activation_bytes(&self, num_tokens: f64) -> f64 {
-        let ModelConfig { hidden_size, heads, .. } = self.model;
-        let values_per_token =
-            4 * hidden_size + 6 * heads.num_heads * heads.head_dim + 4 * self.model.active_intermediate_size();
-        num_tokens * values_per_token as f64 * F32_BYTES
-    }
-
-    /// Returns the `[CHUNK_ROWS, vocab_size]` tensors that the LM head holds at once, of which there are up to six.
-    fn lm_head_bytes(&self) -> f64 {
-        6.0 * CHUNK_ROWS as f64 * self.model.vocab_size as f64 * F32_BYTES
+        self.budget.check_largest_tensor(gpu, model_location)?;
+        Ok(summary)
     }
 }

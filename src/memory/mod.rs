@@ -3,7 +3,9 @@
 //!
 //! Sizes are bytes in f64, which no config can overflow.
 
+mod activations;
 mod budget;
 mod estimate;
 
-pub use estimate::{MemoryEstimate, SavedActivations};
+pub use activations::TrainingPass;
+pub use estimate::MemoryEstimate;

@@ -1,9 +1,9 @@
 //! Causal self-attention, with grouped queries, RoPE and sliding windows.
 
-use burn::tensor::Tensor;
 use burn::tensor::backend::Backend;
+use burn::tensor::{DType, Tensor};
 
-use super::context::{ForwardContext, scale};
+use super::context::ForwardContext;
 use super::linear::Linear;
 use super::mla::MlaProjections;
 use super::norm::Norm;
@@ -38,6 +38,14 @@ pub(super) enum QkvProjections<B: TransformerOps> {
 }
 
 impl<B: TransformerOps> Attention<B> {
+    /// Returns the dtype that the projections work in. Those whose outputs Burn's operations rearrange need f32.
+    pub fn input_dtype(&self, ctx: &ForwardContext<B>) -> DType {
+        match self.qkv {
+            QkvProjections::Separate { .. } => ctx.activation_dtype,
+            QkvProjections::Fused { .. } | QkvProjections::Latent(_) => DType::F32,
+        }
+    }
+
     /// Maps `[rows, hidden_size]` to the input of `o_proj`, which is `[rows, num_heads * v_head_dim]`.
     ///
     /// `attention_fn` is [`Self::attend`] or [`Self::attend_cached`].
@@ -48,17 +56,15 @@ impl<B: TransformerOps> Attention<B> {
         attention_fn: impl FnOnce(Qkv<Tensor<T, 2>>) -> Tensor<T, 2>,
     ) -> Tensor<T, 2> {
         let config = ctx.config;
-        let Qkv { mut q, mut k, mut v } = self.qkv.forward(x, ctx);
+        let mut qkv = self.qkv.forward(x, ctx);
         if let Some(clip) = config.clip_qkv {
-            q = q.clamp(-clip, clip);
-            k = k.clamp(-clip, clip);
-            v = v.clamp(-clip, clip);
+            qkv = qkv.map(|x| ops::to_f32::<B, T>(x).clamp(-clip, clip));
         }
-        q = scale(q, config.multipliers.attention);
+        qkv.q = ops::scale::<B, T>(qkv.q, config.multipliers.attention);
 
-        let attn_output = attention_fn(Qkv { q, k, v }); // [rows, num_heads * head_dim]
+        let attn_output = attention_fn(qkv); // [rows, num_heads * head_dim]
         match &self.qkv {
-            QkvProjections::Latent(mla) => mla.drop_value_padding(attn_output, config.heads),
+            QkvProjections::Latent(mla) => mla.drop_value_padding(ops::to_f32::<B, T>(attn_output), config.heads),
             QkvProjections::Separate { .. } | QkvProjections::Fused { .. } => attn_output,
         }
     }
@@ -92,6 +98,7 @@ impl<B: TransformerOps> Attention<B> {
         let Some(shard) = HeadShard::new(ctx.config.heads, ctx.tensor_parallel) else {
             return attend(qkv);
         };
+        let qkv = qkv.map(ops::to_f32::<B, B>);
         let q_columns = shard.query_columns();
         let kv_columns = shard.kv_columns();
         let q = qkv.q.narrow(1, q_columns.start, q_columns.len());
@@ -109,11 +116,11 @@ impl<B: TransformerOps> QkvProjections<B> {
             Self::Separate { q_proj, k_proj, v_proj, q_norm, k_norm } => {
                 let mut q = q_proj.forward(x.clone(), adapters);
                 if let Some(q_norm) = q_norm {
-                    q = q_norm.forward(q, adapters.active);
+                    q = q_norm.forward(q, ctx.activation_dtype, adapters.active);
                 }
                 let mut k = k_proj.forward(x.clone(), adapters);
                 if let Some(k_norm) = k_norm {
-                    k = k_norm.forward(k, adapters.active);
+                    k = k_norm.forward(k, ctx.activation_dtype, adapters.active);
                 }
                 let v = v_proj.forward(x, adapters);
                 Qkv { q, k, v }

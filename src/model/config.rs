@@ -1,5 +1,7 @@
 //! Everything about a model that is not a weight. `families` reads it from a `config.json`.
 
+use burn::tensor::DType;
+
 use super::rope::Rope;
 use super::router::RouterConfig;
 use super::weight_names::{MoeNames, WeightNames};
@@ -130,9 +132,32 @@ impl ModelConfig {
         (0..self.num_layers()).map(size_in_layer).max().unwrap_or(0)
     }
 
-    /// Returns the bytes that the keys and values of one token take in the KV cache, in all layers together.
-    pub fn kv_cache_bytes_per_token(&self) -> f64 {
-        let kv_size = self.heads.num_kv_heads * self.heads.head_dim;
-        (2 * self.num_layers() * size_of::<f32>()) as f64 * kv_size as f64
+    /// Returns the width of the widest activation within a layer. The copies that a token's experts get count as one.
+    pub fn max_activation_size(&self) -> usize {
+        let qkv_size = (self.heads.num_heads + 2 * self.heads.num_kv_heads) * self.heads.head_dim;
+        let mut size = qkv_size.max(self.hidden_size);
+        if self.moe.as_ref().is_none_or(|moe| moe.layers.len() < self.num_layers()) {
+            size = size.max(self.intermediate_size);
+        }
+        if let Some(moe) = &self.moe {
+            let routed = moe.router.top_k * moe.intermediate_size.max(self.hidden_size);
+            size = size.max(routed).max(moe.shared_intermediate_size.unwrap_or(0));
+        }
+        size
+    }
+
+    /// Returns the bytes that one token's key, or its value, takes in one layer of a KV cache of `dtype`.
+    pub fn key_bytes(&self, dtype: DType) -> f64 {
+        (self.heads.num_kv_heads * self.heads.head_dim * dtype.size()) as f64
+    }
+
+    /// Returns the bytes that the keys and values of one token take in a KV cache of `dtype`, in all layers together.
+    pub fn kv_cache_bytes_per_token(&self, dtype: DType) -> f64 {
+        2.0 * self.num_layers() as f64 * self.key_bytes(dtype)
+    }
+
+    /// Returns the bytes of one token's logits.
+    pub fn logit_bytes_per_token(&self) -> f64 {
+        (self.vocab_size * size_of::<f32>()) as f64
     }
 }

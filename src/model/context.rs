@@ -2,19 +2,20 @@
 
 use std::sync::{Arc, Mutex};
 
-use burn::tensor::Tensor;
-use burn::tensor::backend::Backend;
+use burn::tensor::{DType, Tensor};
 
 use super::config::ModelConfig;
 use super::expert_parallel::ExpertParallel;
 use super::linear::RowAdapters;
 use super::router::{AuxLoss, RouterOutput};
-use crate::backend::{CosSin, TransformerOps, index_tensor};
+use crate::backend::{CosSin, MaybeAutodiff, TransformerOps, index_tensor, ops};
 use crate::distributed::ProcessGroup;
 
 /// The inputs of a forward pass over one batch, in the forms that the layers read.
 pub(super) struct ForwardContext<'a, B: TransformerOps> {
     pub config: &'a ModelConfig,
+    /// The dtype of the activations within a block. The residual stream is f32.
+    pub activation_dtype: DType,
     /// The token of each row.
     pub input_ids: Vec<u32>,
     /// The position of each row in its sequence.
@@ -41,13 +42,8 @@ pub(super) struct ForwardContext<'a, B: TransformerOps> {
 
 impl<B: TransformerOps> ForwardContext<'_, B> {
     /// Maps `[rows, features]` to `[output_rows, features]`.
-    pub fn select_output_rows<T: Backend>(&self, x: Tensor<T, 2>) -> Tensor<T, 2> {
+    pub fn select_output_rows<T: MaybeAutodiff<B>>(&self, x: Tensor<T, 2>) -> Tensor<T, 2> {
         let rows = index_tensor(&self.output_rows, &x.device());
-        x.select(0, rows)
+        ops::to_f32::<B, T>(x).select(0, rows)
     }
-}
-
-/// Multiplies `x` by one of the config's multipliers, at no cost if that is 1.
-pub(super) fn scale<T: Backend>(x: Tensor<T, 2>, multiplier: f32) -> Tensor<T, 2> {
-    if multiplier == 1.0 { x } else { x * multiplier }
 }

@@ -2,23 +2,26 @@
 
 use std::sync::{Arc, Mutex, PoisonError};
 
-use burn::tensor::Tensor;
+use burn::tensor::{DType, Tensor};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
 use super::batch::Batch;
 use super::config::ModelConfig;
-use super::context::{ForwardContext, scale};
+use super::context::ForwardContext;
 use super::expert_parallel::ExpertParallel;
 use super::kv_cache::KvCache;
 use super::layer::DecoderLayer;
 use super::linear::RowAdapters;
+use super::memory_limits::MemoryLimits;
 use super::named_param::NamedMatrix;
 use super::norm::Norm;
 use super::router::RouterOutput;
 use super::sharding::HeadShard;
 use crate::adapter::ActiveAdapters;
-use crate::backend::{HostMatrix, MaybeAutodiff, Param, TransformerOps, WeightDtype, from_host, to_host};
+use crate::backend::{
+    DeviceMemory, DeviceProfile, HostMatrix, MaybeAutodiff, Param, TransformerOps, WeightDtype, from_host, ops, to_host,
+};
 use crate::distributed::ParallelGroups;
 use crate::util::error::Result;
 
@@ -28,6 +31,7 @@ pub struct Decoder<B: TransformerOps> {
     pub weight_dtype: WeightDtype,
     pub device: B::Device,
     pub ranks: ParallelGroups,
+    pub limits: MemoryLimits,
     /// `[vocab_size, hidden_size]`.
     pub(super) embed_tokens: NamedMatrix<B>,
     /// `[max_position_embeddings, hidden_size]`, in a model with learned positions.
@@ -68,6 +72,24 @@ impl<B: TransformerOps> Decoder<B> {
             layer.forward_cached(hidden, &ctx, kv_cache.layer_mut(layer.index))
         });
         self.final_norm(hidden, &ctx)
+    }
+
+    /// Returns the dtype of the KV cache, and of the activations within a block.
+    pub fn activation_dtype(&self) -> DType {
+        B::activation_dtype(self.weight_dtype)
+    }
+
+    /// Returns what the device can hold now. The ranks that share one model must build the same batches, whatever each
+    /// of them has free, so they are not told that.
+    pub fn device_profile(&self) -> DeviceProfile {
+        let profile = B::profile(&self.device);
+        let is_shared = self.ranks.tensor.size > 1 || self.ranks.pipeline.size > 1;
+        if is_shared { DeviceProfile { memory: DeviceMemory::Unknown, ..profile } } else { profile }
+    }
+
+    /// Returns the tokens whose logits a loss or a score should hold at one time.
+    pub fn loss_chunk_tokens(&self) -> usize {
+        self.limits.loss_chunk_tokens.unwrap_or_else(|| self.config.loss_chunk_tokens_on(self.device_profile()))
     }
 
     pub fn new_kv_cache(&self) -> KvCache<B> {
@@ -131,11 +153,13 @@ impl<B: TransformerOps> Decoder<B> {
             None => self.config.heads,
         };
         let row_adapters = RowAdapters { active: adapters, ids: batch.row_adapter_ids() };
+        let activation_dtype = self.activation_dtype();
         ForwardContext {
             config: &self.config,
+            activation_dtype,
             input_ids: batch.tokens.clone(),
             position_ids: positions.iter().map(|&position| position as u32).collect(),
-            attention_plan: Arc::new(B::attention_plan(&batch.layout, local_heads, &self.device)),
+            attention_plan: Arc::new(B::attention_plan(&batch.layout, local_heads, activation_dtype, &self.device)),
             cos_sin: self.config.rope.as_ref().map(|rope| rope.cos_sin(positions, &self.device)),
             output_rows: output_rows.to_vec(),
             output_adapters: row_adapters.select(output_rows),
@@ -154,13 +178,13 @@ impl<B: TransformerOps> Decoder<B> {
         if let Some(embed_positions) = &self.embed_positions {
             hidden = hidden + embed_positions.resolve(adapters).select_rows(&ctx.position_ids);
         }
-        scale(hidden, self.config.multipliers.embedding)
+        ops::scale::<B, B>(hidden, self.config.multipliers.embedding)
     }
 
     /// Accumulates the gradients of the embeddings that are trained, given that of the output of [`Self::embed`].
     pub(super) fn embed_backward(&self, grad_hidden: Tensor<B, 2>, ctx: &ForwardContext<B>) {
         let adapters = ctx.adapters.active;
-        let grad = scale(grad_hidden, self.config.multipliers.embedding);
+        let grad = ops::scale::<B, B>(grad_hidden, self.config.multipliers.embedding);
         if let Some(accumulator) = &self.embed_tokens.resolve(adapters).grad {
             accumulator.for_rows(&ctx.input_ids).add(grad.clone());
         }
@@ -200,6 +224,7 @@ impl<B: TransformerOps> Decoder<B> {
         hidden: Tensor<T, 2>,
         ctx: &ForwardContext<B>,
     ) -> Tensor<T, 2> {
-        scale(self.norm.forward(hidden, ctx.adapters.active), self.config.multipliers.logits)
+        let normed = self.norm.forward(hidden, DType::F32, ctx.adapters.active);
+        ops::scale::<B, T>(normed, self.config.multipliers.logits)
     }
 }

@@ -1,14 +1,14 @@
 //! One layer of the decoder: attention and then an MLP, each behind a norm and within a residual connection.
 
-use burn::tensor::Tensor;
+use burn::tensor::{DType, Tensor};
 
 use super::attention::Attention;
-use super::context::{ForwardContext, scale};
+use super::context::ForwardContext;
 use super::linear::RowAdapters;
 use super::mlp::{GatedMlp, PlainMlp};
 use super::moe::SparseMoe;
 use super::norm::Norm;
-use crate::backend::{MaybeAutodiff, Qkv, TransformerOps};
+use crate::backend::{MaybeAutodiff, Qkv, TransformerOps, ops};
 
 pub(super) struct DecoderLayer<B: TransformerOps> {
     /// The layer's index in the whole model, even if this rank holds only some layers.
@@ -52,8 +52,11 @@ impl<B: TransformerOps> DecoderLayer<B> {
     ) -> Tensor<T, 2> {
         let config = ctx.config;
         let mut adapters = &ctx.adapters;
+        let add_residual = |block_output, residual| {
+            ops::add_residual::<B, T>(ops::scale::<B, T>(block_output, config.multipliers.residual), residual)
+        };
 
-        let normed = self.input_layernorm.forward(hidden.clone(), adapters.active);
+        let normed = self.input_layernorm.forward(hidden.clone(), self.self_attn.input_dtype(ctx), adapters.active);
         let mut attn_output = self.self_attn.forward(normed, ctx, attention_fn); // [rows, num_heads * v_head_dim]
 
         // After the last attention no row needs another, so only the output rows go on. The exception is the
@@ -66,18 +69,26 @@ impl<B: TransformerOps> DecoderLayer<B> {
         }
 
         let attn_output = self.self_attn.o_proj.forward(attn_output, adapters); // [rows, hidden_size]
-        let residual = scale(attn_output, config.multipliers.residual) + hidden.clone();
+        let residual = add_residual(attn_output, hidden.clone());
 
         let mlp_input = if config.parallel_residual { hidden } else { residual.clone() };
-        let normed = self.post_attention_layernorm.forward(mlp_input, adapters.active);
+        let normed = self.post_attention_layernorm.forward(mlp_input, self.mlp.input_dtype(ctx), adapters.active);
         let mlp_output = self.mlp.forward(normed, ctx, adapters); // [rows, hidden_size]
-        let output = scale(mlp_output, config.multipliers.residual) + residual;
+        let output = add_residual(mlp_output, residual);
 
         if is_last && ctx.aux_loss.is_some() { ctx.select_output_rows(output) } else { output }
     }
 }
 
 impl<B: TransformerOps> Mlp<B> {
+    /// Returns the dtype that the block works in. A router needs f32, and so do Burn's operations in a plain MLP.
+    fn input_dtype(&self, ctx: &ForwardContext<B>) -> DType {
+        match self {
+            Self::Gated(_) => ctx.activation_dtype,
+            Self::Plain(_) | Self::Sparse(_) => DType::F32,
+        }
+    }
+
     fn forward<T: MaybeAutodiff<B>>(
         &self,
         x: Tensor<T, 2>,

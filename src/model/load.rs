@@ -10,6 +10,7 @@ use super::attention::{Attention, QkvProjections};
 use super::config::{MlaConfig, ModelConfig, MoeConfig};
 use super::decoder::Decoder;
 use super::expert_parallel::{ExpertParallel, LocalExperts};
+use super::grouped_experts::stack_experts;
 use super::layer::{DecoderLayer, Mlp};
 use super::linear::Linear;
 use super::mla::{MLA_NORM_EPS, MlaProjections, MlaQuery};
@@ -71,6 +72,7 @@ impl<B: TransformerOps> Decoder<B> {
             weight_dtype,
             device,
             ranks,
+            limits: Default::default(),
             embed_tokens,
             embed_positions,
             layers,
@@ -299,6 +301,7 @@ impl<'a, 'w, B: TransformerOps> LayerBuilder<'a, 'w, B> {
         for id in self.loader.ranks.experts.shard_range(moe.router.num_experts) {
             experts.insert(id, self.gated_mlp(&format!("{}.", names.expert(id)), names.projections));
         }
+        stack_experts(&mut experts, self.loader.device);
         let shared_prefix = format!("{}.", names.shared_expert);
         SparseMoe {
             layer: self.index,

@@ -9,8 +9,8 @@
 
 use std::ops::Range;
 
-use burn::tensor::Tensor;
 use burn::tensor::backend::Backend;
+use burn::tensor::{DType, Tensor};
 
 use super::config::MlaConfig;
 use super::linear::{Linear, RowAdapters};
@@ -50,7 +50,7 @@ impl<B: TransformerOps> MlaProjections<B> {
         let compressed = self.kv_a_proj_with_mqa.forward(x.clone(), adapters); // [rows, kv_lora_rank + rope_dim]
         let q = self.query.forward(x, adapters); // [rows, num_heads * (nope_dim + rope_dim)]
         let k_rope = compressed.clone().narrow(1, kv_lora_rank, rope_dim); // [rows, rope_dim], for all heads
-        let latent = self.kv_a_layernorm.forward(compressed.narrow(1, 0, kv_lora_rank), adapters.active);
+        let latent = self.kv_a_layernorm.forward(compressed.narrow(1, 0, kv_lora_rank), DType::F32, adapters.active);
         let k_nope_and_v = self.kv_b_proj.forward(latent, adapters); // [rows, num_heads * (nope_dim + v_head_dim)]
         let kv = Tensor::cat(vec![k_rope, k_nope_and_v], 1);
 
@@ -89,7 +89,7 @@ impl<B: TransformerOps> MlaQuery<B> {
             Self::Direct { q_proj } => q_proj.forward(x, adapters),
             Self::LowRank { q_a_proj, q_a_layernorm, q_b_proj } => {
                 let latent = q_a_proj.forward(x, adapters); // [rows, q_lora_rank]
-                q_b_proj.forward(q_a_layernorm.forward(latent, adapters.active), adapters)
+                q_b_proj.forward(q_a_layernorm.forward(latent, DType::F32, adapters.active), adapters)
             }
         }
     }

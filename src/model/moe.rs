@@ -7,10 +7,11 @@ use burn::tensor::activation::sigmoid;
 
 use super::context::ForwardContext;
 use super::expert_parallel::LocalExperts;
+use super::grouped_experts::{forward_grouped, should_group};
 use super::linear::{Linear, RowAdapters};
 use super::mlp::GatedMlp;
 use super::router::RouterConfig;
-use crate::backend::{ExpertChoice, ExpertDispatch, MaybeAutodiff, TransformerOps, to_host};
+use crate::backend::{ExpertBatch, ExpertChoice, ExpertDispatch, MaybeAutodiff, TransformerOps, to_host};
 
 /// A router that sends each token to a few of many experts, and perhaps a shared expert that every token goes through.
 pub(super) struct SparseMoe<B: TransformerOps> {
@@ -59,18 +60,14 @@ impl<B: TransformerOps> SparseMoe<B> {
             router_outputs.lock().unwrap_or_else(PoisonError::into_inner).push(routing.clone());
         }
 
-        // Under expert parallelism all rows go as one group, which the all-to-all sorts by expert.
-        let group_of = |expert: u32| if ctx.expert_parallel.is_some() { 0 } else { expert };
-        let groups: Vec<_> =
-            routing.choices.iter().map(|choice| ExpertChoice { expert: group_of(choice.expert), ..*choice }).collect();
-        let dispatch = ExpertDispatch::new(&groups, self.router.top_k, self.router.num_experts);
-
-        let expert_ids: Vec<u32> = routing.choices.iter().map(|choice| choice.expert).collect();
-        let run_group = |group: usize, rows: &[u32], x: Tensor<T, 2>| {
-            let adapters = adapters.select(rows);
+        let is_shared = self.experts_sharing_a_batch(&routing.choices, ctx);
+        let dispatch = ExpertDispatch::new(&routing.choices, self.router.top_k, |expert| is_shared[expert as usize]);
+        let run_batch = |batch: &ExpertBatch, x: Tensor<T, 2>| {
+            let adapters = adapters.select(&batch.token_rows);
             match ctx.expert_parallel {
-                Some(expert_parallel) => expert_parallel.forward(self.layer, expert_ids.clone(), x, &adapters),
-                None => self.experts[&group].forward(x, &adapters),
+                Some(expert_parallel) => expert_parallel.forward(self.layer, batch.experts.clone(), x, &adapters),
+                None if batch.is_shared => forward_grouped(&self.experts, &batch.experts, x),
+                None => self.experts[&(batch.experts[0] as usize)].forward(x, &adapters),
             }
         };
 
@@ -82,6 +79,20 @@ impl<B: TransformerOps> SparseMoe<B> {
             }
             grad_logits
         };
-        dispatch.apply::<B, T>(x, router_logits, run_group, router_backward)
+        dispatch.apply::<B, T>(x, router_logits, run_batch, router_backward)
+    }
+
+    /// Returns for each expert whether its rows go in the batch that several share. Under expert parallelism all do, for
+    /// the all-to-all. Otherwise those do that a grouped product serves best.
+    fn experts_sharing_a_batch(&self, choices: &[ExpertChoice], ctx: &ForwardContext<B>) -> Vec<bool> {
+        if ctx.expert_parallel.is_some() {
+            return vec![true; self.router.num_experts];
+        }
+        let mut num_rows = vec![0; self.router.num_experts];
+        for choice in choices {
+            num_rows[choice.expert as usize] += 1;
+        }
+        let experts = self.experts.values().zip(num_rows);
+        experts.map(|(expert, num_rows)| num_rows > 0 && should_group(expert, num_rows, ctx.adapters.active)).collect()
     }
 }

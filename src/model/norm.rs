@@ -1,6 +1,6 @@
 //! RMSNorm and LayerNorm.
 
-use burn::tensor::Tensor;
+use burn::tensor::{DType, Tensor};
 
 use super::named_param::NamedVector;
 use crate::adapter::ActiveAdapters;
@@ -16,14 +16,19 @@ pub(super) struct Norm<B: TransformerOps> {
 }
 
 impl<B: TransformerOps> Norm<B> {
-    /// Normalises `x`, which is `[rows, features]`.
-    pub fn forward<T: MaybeAutodiff<B>>(&self, x: Tensor<T, 2>, adapters: &ActiveAdapters<B>) -> Tensor<T, 2> {
+    /// Normalises `x`, which is `[rows, features]`, and returns it in `dtype`.
+    pub fn forward<T: MaybeAutodiff<B>>(
+        &self,
+        x: Tensor<T, 2>,
+        dtype: DType,
+        adapters: &ActiveAdapters<B>,
+    ) -> Tensor<T, 2> {
         let weight = self.weight.resolve(adapters);
         let Some(bias) = &self.bias else {
-            return ops::rms_norm::<B, T>(x, &weight, self.eps);
+            return ops::rms_norm::<B, T>(x, &weight, self.eps, dtype);
         };
         let centred = ops::subtract_mean::<B, T>(x);
-        let normed = ops::rms_norm::<B, T>(centred, &weight, self.eps);
+        let normed = ops::rms_norm::<B, T>(centred, &weight, self.eps, dtype);
         ops::add_bias::<B, T>(normed, &bias.resolve(adapters))
     }
 }

@@ -14,7 +14,7 @@ use crate::checkpoint::{ModelSource, TensorDigest, Weights};
 use crate::config::{Config, PLAIN_TEMPLATE, Precision, WeightInit};
 use crate::data::{Tokenizer, TokenizerModelInfo, template_in_config};
 use crate::distributed::ParallelGroups;
-use crate::model::{Decoder, ModelConfig};
+use crate::model::{Decoder, MemoryLimits, ModelConfig};
 use crate::util::error::{Error, Result};
 use crate::util::files::{REDOWNLOAD_HELP, parent_dir, read_json};
 use crate::util::monitor::Monitor;
@@ -27,6 +27,7 @@ pub struct ModelFiles {
     pub tokenizer: Tokenizer,
     /// How the model will be spread when it is loaded.
     pub ranks: ParallelGroups,
+    pub limits: MemoryLimits,
     /// The day that the chat template is told.
     pub date: Date,
     /// The checkpoint's own value heads, once [`Self::open_weights`] has looked.
@@ -89,6 +90,7 @@ impl ModelFiles {
             config,
             tokenizer,
             ranks,
+            limits: MemoryLimits::default(),
             date,
             value_heads: None,
             prompt_format,
@@ -98,11 +100,15 @@ impl ModelFiles {
         })
     }
 
-    /// Opens the model of a config, with the chat template that it asks for.
+    /// Opens the model of a config, with the chat template and the limits on memory that it asks for.
     pub fn for_config(config: &Config, date: Option<Date>, monitor: &dyn Monitor) -> Result<Self> {
         let model = &config.settings.model;
         let mut files = Self::open(&model.source, config.template_date().or(date), monitor)?;
         files.random_init_seed = (model.init == WeightInit::Random).then_some(config.settings.seed);
+        files.limits = MemoryLimits {
+            kv_cache_bytes: model.kv_cache_gb.map(|gigabytes| gigabytes * 1e9),
+            loss_chunk_tokens: config.settings.train.loss_chunk_tokens,
+        };
         match &model.template {
             None => {}
             Some(name) if name == PLAIN_TEMPLATE => files.tokenizer = files.tokenizer.with_plain_template(),
@@ -201,8 +207,9 @@ impl ModelFiles {
         device: B::Device,
         monitor: &dyn Monitor,
     ) -> Result<Pretrained<B>> {
-        let (decoder, digests) =
+        let (mut decoder, digests) =
             Decoder::load(self.config.clone(), &weights, dtype, self.ranks.clone(), device.clone(), monitor)?;
+        decoder.limits = self.limits;
         let identity = self.identity(&digests);
         let base_weights = BaseWeights::new(weights, digests);
         Ok(Pretrained {

@@ -26,6 +26,8 @@ pub struct ServeOptions {
     pub max_tokens: usize,
     /// The most replies that may be waiting or under way, by default 256. Further requests get status 429.
     pub max_queue: usize,
+    /// The limit of [`Model::with_kv_cache_gb`](crate::Model::with_kv_cache_gb). By default it follows the device.
+    pub kv_cache_gb: Option<f64>,
 }
 
 impl Default for ServeOptions {
@@ -37,6 +39,7 @@ impl Default for ServeOptions {
             as_trained: true,
             max_tokens: 4096,
             max_queue: 256,
+            kv_cache_gb: None,
         }
     }
 }
@@ -50,6 +53,7 @@ impl fmt::Debug for ServeOptions {
             .field("as_trained", &self.as_trained)
             .field("max_tokens", &self.max_tokens)
             .field("max_queue", &self.max_queue)
+            .field("kv_cache_gb", &self.kv_cache_gb)
             .finish_non_exhaustive()
     }
 }

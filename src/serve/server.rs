@@ -78,7 +78,10 @@ impl Server {
         let listener = TcpListener::bind(options.address).map_err(cannot_listen)?;
         let address = listener.local_addr().map_err(cannot_listen)?;
 
-        let loaded = Model::load(model, options.precision, monitor)?;
+        let mut loaded = Model::load(model, options.precision, monitor)?;
+        if let Some(gigabytes) = options.kv_cache_gb {
+            loaded = loaded.with_kv_cache_gb(gigabytes)?;
+        }
         loaded.pretrained.tokenizer.warn_if_plain(monitor);
         check_memory(&loaded, &adapters, &options)?;
         Ok(Self { listener, address, catalog: Catalog::new(model, loaded, adapters, options) })

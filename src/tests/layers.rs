@@ -29,6 +29,7 @@ const LAYERS: &[&[&str]] = &[
     &["train"],
     &["physics"],
     &["init"],
+    &["bench"],
     &["api"],
     &["serve"],
     &["cli"],

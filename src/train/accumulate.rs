@@ -227,15 +227,18 @@ impl<'a, 'b, B: TransformerOps> Accumulator<'a, 'b, B> {
 
     /// Reads the metrics back from the device, and reduces them over all micro-batches and ranks.
     fn gather_metrics(self) -> Map<String, Value> {
+        let tensors: Vec<Tensor<B, 1>> = self.metrics.values().flatten().map(|part| part.values.clone()).collect();
+        // All metrics share one read-back.
+        let all_values = if tensors.is_empty() { Vec::new() } else { to_host(Tensor::cat(tensors, 0)) };
+        let mut all_values = all_values.into_iter();
         let mut local: Vec<(MetricKey, Vec<f64>)> = Vec::new();
         for (key, parts) in self.metrics {
-            let values = to_host(Tensor::cat(parts.iter().map(|part| part.values.clone()).collect(), 0));
-            let weights =
-                parts.iter().flat_map(|part| std::iter::repeat_n(part.weight, part.values.shape().num_elements()));
-            local.push((
-                key,
-                values.into_iter().zip(weights).map(|(value, weight)| weight * f64::from(value)).collect(),
-            ));
+            let mut values = Vec::new();
+            for part in parts {
+                let part_values = all_values.by_ref().take(part.values.shape().num_elements());
+                values.extend(part_values.map(|value| part.weight * f64::from(value)));
+            }
+            local.push((key, values));
         }
         let mut all: IndexMap<MetricKey, Vec<f64>> = IndexMap::new();
         for (key, values) in self.model.decoder.ranks.data.all_gather_objects(local) {

@@ -214,6 +214,11 @@ impl<'a> AdapterPlan<'a> {
         on_modules.chain(self.replaced.iter().map(|spec| spec.num_elements() as f64)).sum()
     }
 
+    /// Returns the number of elements in the largest tensor that is trained whole, or 0 if there is none.
+    pub fn largest_replaced_tensor(&self) -> usize {
+        self.replaced.iter().map(ParamSpec::num_elements).max().unwrap_or(0)
+    }
+
     pub fn describe(&self) -> String {
         let count = self.num_parameters();
         let num_matrices = self.modules.len();

@@ -76,7 +76,7 @@ pub(super) fn measure<B: TransformerOps>(
 ) -> Result<MeasuredSelection<B>> {
     let settings = &config.settings;
     let (weights, dtype) = files.open_weights(settings.model.precision, monitor)?;
-    MemoryEstimate::new::<B>(&files.config, dtype, device)
+    MemoryEstimate::new::<B>(&files.config, dtype, files.limits, B::profile(device))
         .with_model_weights(&files.ranks)
         .with_scoring(data.max_sequence_length().max(SCORE_BATCH_TOKENS))
         .check(&config.location("model.source"))?;

@@ -47,7 +47,7 @@ pub fn step<B: TransformerOps>(
     let mut outcome = source.metrics.into_inner();
 
     let balance_weight = if let MethodConfig::Supervised(config) = &method { config.balance } else { 0.0 };
-    let micro_batching = MicroBatching { max_tokens: settings.train.micro_batch_tokens, balance_weight };
+    let micro_batching = MicroBatching { max_tokens: settings.train.micro_batch_tokens(), balance_weight };
     let shared_forward = source.shared_forward.into_inner();
     let loss_metrics = accumulate_gradients(&model, &*batch, micro_batching, shared_forward, inputs.monitor)?;
 
@@ -145,6 +145,7 @@ impl<B: TransformerOps> StepSource for Source<'_, B> {
             prompt_set,
             rows: self.inputs.rows,
             samples_per_prompt: reinforce.samples,
+            micro_batch_tokens: self.inputs.settings.train.micro_batch_tokens(),
             step: self.inputs.step,
             monitor: self.inputs.monitor,
         };

@@ -41,8 +41,8 @@ pub struct LmIdentity {
 }
 
 impl LmIdentity {
-    /// Returns `config` for resuming this run. Where it leaves a key unset whose default has changed since, the run's
-    /// value stands.
+    /// Returns `config` for resuming this run. Where it leaves a key unset whose default may have changed since, with a
+    /// release or with the device's free memory, the run's value stands.
     pub fn resuming(&self, config: &Config) -> Config {
         let mut config = config.clone();
         let saved = &self.settings;
@@ -53,6 +53,9 @@ impl LmIdentity {
         if config.defaulted_keys.contains(&"method.format_weight") {
             method.format_weight = saved.method.format_weight;
         }
+        let train = &mut config.settings.train;
+        train.micro_batch_tokens = train.micro_batch_tokens.or(saved.train.micro_batch_tokens);
+        train.loss_chunk_tokens = train.loss_chunk_tokens.or(saved.train.loss_chunk_tokens);
         config
     }
 }
@@ -68,9 +71,12 @@ impl RunIdentity for LmIdentity {
         "train.checkpoint_every",
         "train.patience",
         "train.recompute",
+        "train.micro_batch_tokens",
+        "train.loss_chunk_tokens",
         "train.ep_size",
         "model.source",
         "model.template",
+        "model.kv_cache_gb",
         "task.train",
         "task.validation",
         "task.test",

@@ -2,24 +2,23 @@
 
 use std::path::Path;
 
-use burn::backend::Autodiff;
 use serde_json::json;
 
-use super::any_objective::AnyObjective;
+use super::changes;
 use super::checkpoint::CheckpointHeader;
 use super::lm_identity::LmIdentity;
+use super::optimization::Optimization;
 use super::run_dir::{ADAPTER_DIR, MODEL_DIR, OUTPUTS_DIR, RunDir};
 use super::start_adapter::StartAdapter;
 use super::step_metrics::StepMetrics;
 use super::summary::{Diagnostics, ReplyCounts, Summary};
 use super::train_data::{StepInputs, TrainData};
 use super::train_loop::{TrainLoop, TrainTask, ValidationResult};
-use super::{changes, gradient_step, search_step};
 use crate::adapter::{ActiveAdapters, Adapter, TrainableAdapter};
 use crate::backend::TransformerOps;
 use crate::config::{Precision, Settings, WeightInit};
 use crate::export::Exporter;
-use crate::optim::{AdamW, EvolutionStrategy, OptimizerState, Position, StateVector};
+use crate::optim::{OptimizerState, StateVector};
 use crate::pretrained::{ModelFiles, Pretrained};
 use crate::routing::ExpertScores;
 use crate::task::{Difference, EvalResults, RunEvaluators, Score, SeenRows, Split, Task};
@@ -28,21 +27,6 @@ use crate::util::monitor::Monitor;
 
 /// The metrics that a validation's line on the terminal shows beside the one that picks the step.
 const SHOWN_METRICS: [&str; 6] = ["accuracy", "reward", "value_error", "loss", "rouge_l", "finished"];
-
-/// How the parameters are moved. Each variant owns them.
-pub enum Optimization<'a, B: TransformerOps> {
-    Gradient { objective: &'a dyn AnyObjective<Autodiff<B>>, optimizer: Box<AdamW<B>>, gradient_checkpointing: bool },
-    Search { strategy: EvolutionStrategy, position: Position },
-}
-
-impl<B: TransformerOps> Optimization<'_, B> {
-    pub fn state_mut(&mut self) -> &mut dyn OptimizerState {
-        match self {
-            Self::Gradient { optimizer, .. } => optimizer.as_mut(),
-            Self::Search { position, .. } => position,
-        }
-    }
-}
 
 pub struct LmTraining<'a, B: TransformerOps> {
     pub task: &'a Task<'a>,
@@ -96,12 +80,7 @@ impl<B: TransformerOps> TrainTask for LmTraining<'_, B> {
             step,
             monitor: self.monitor,
         };
-        let mut outcome = match &mut self.optimization {
-            Optimization::Gradient { objective, optimizer, gradient_checkpointing } => {
-                gradient_step::step(&inputs, *objective, optimizer, *gradient_checkpointing)?
-            }
-            Optimization::Search { strategy, position } => search_step::step(&inputs, strategy, position)?,
-        };
+        let mut outcome = self.optimization.step(&inputs)?;
         if let Some(mix) = self.adapter.mix() {
             outcome.metrics["weights"] = mix.describe(&self.optimizer().vector(StateVector::Parameters));
         }

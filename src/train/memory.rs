@@ -3,8 +3,9 @@
 use super::adapter_plan::AdapterPlan;
 use super::train_data::TrainData;
 use crate::adapter::AdapterKind;
-use crate::config::{Config, MethodConfig, Settings};
-use crate::memory::{MemoryEstimate, SavedActivations};
+use crate::backend::DeviceProfile;
+use crate::config::{Config, MethodConfig, Settings, TrainSettings};
+use crate::memory::{MemoryEstimate, TrainingPass};
 use crate::pretrained::ModelFiles;
 
 /// The tokens in a prompt and its reply beyond which the length of the replies is blamed, and not their number.
@@ -16,6 +17,39 @@ const COPIES_ON_HOST: f64 = 2.0;
 /// Half of the value heads are target networks, which have neither moments nor a gradient.
 const COPIES_OF_VALUE_HEADS: f64 = 5.5;
 
+/// The two choices that trade the memory of a step's activations against its speed.
+#[derive(Debug, Clone, Copy)]
+pub struct ActivationPlan {
+    pub micro_batch_tokens: usize,
+    pub gradient_checkpointing: bool,
+}
+
+/// Returns the plans that the config allows, the fastest first.
+///
+/// A larger micro-batch makes better use of a GPU, but below 512 tokens recomputing each layer is the smaller loss.
+pub fn activation_plans(train: &TrainSettings, profile: DeviceProfile) -> Vec<ActivationPlan> {
+    const DEFAULT: usize = TrainSettings::DEFAULT_MICRO_BATCH_TOKENS;
+    let sizes: &[usize] = match (&train.micro_batch_tokens, profile.gpu, profile.free_bytes()) {
+        (Some(tokens), _, _) => std::slice::from_ref(tokens),
+        (None, None, _) => &[DEFAULT],
+        (None, Some(_), None) => &[DEFAULT, 512, 256],
+        (None, Some(_), Some(_)) => &[8192, 4096, 2048, 1024, 512, 256],
+    };
+    let mut plans = Vec::new();
+    for gradient_checkpointing in [false, true] {
+        if train.recompute.is_some_and(|recompute| recompute != gradient_checkpointing) {
+            continue;
+        }
+        let could_recompute_instead = !gradient_checkpointing && train.recompute.is_none() && sizes.len() > 1;
+        for &micro_batch_tokens in sizes {
+            if micro_batch_tokens >= 512 || !could_recompute_instead {
+                plans.push(ActivationPlan { micro_batch_tokens, gradient_checkpointing });
+            }
+        }
+    }
+    plans
+}
+
 /// Adds what training needs to `estimate`, each part under the config key that would shrink it.
 pub fn with_training<'a>(
     estimate: MemoryEstimate<'a>,
@@ -23,7 +57,7 @@ pub fn with_training<'a>(
     files: &ModelFiles,
     config: &Config,
     data: &TrainData,
-    gradient_checkpointing: bool,
+    ActivationPlan { micro_batch_tokens, gradient_checkpointing }: ActivationPlan,
 ) -> MemoryEstimate<'a> {
     let Settings { train, adapter, .. } = &config.settings;
     let method = config.settings.method_config();
@@ -38,8 +72,7 @@ pub fn with_training<'a>(
     let batch_size = data.sampler(train).batch_size as f64;
     let num_sequences = batch_size * sequences_per_row;
     let max_length = data.max_sequence_length();
-    let micro_batch_tokens =
-        (num_sequences * data.max_row_length() as f64).min(train.micro_batch_tokens.max(max_length) as f64);
+    let pass_tokens = (num_sequences * data.max_row_length() as f64).min(micro_batch_tokens.max(max_length) as f64);
     let num_parameters = plan.num_parameters() - plan.partition(&files.config, &files.ranks).num_remote_params() as f64;
 
     let mut estimate = estimate.with_svd(plan.svf_modules());
@@ -50,10 +83,12 @@ pub fn with_training<'a>(
     // The adapter that a run continues is one more copy.
     let copies_on_host = COPIES_ON_HOST + f64::from(adapter.start.is_some());
     estimate = estimate.with_adapter_params(COPIES_ON_DEVICE * num_parameters);
+    estimate = estimate.with_largest_trained_tensor(plan.largest_replaced_tensor() as f64);
     estimate = estimate.with_host_adapter_params(copies_on_host * num_parameters);
     if let Some(value_heads) = &plan.value_heads {
         estimate = blame(estimate, "method.head_size", "lower it");
         estimate = estimate.with_adapter_params(COPIES_OF_VALUE_HEADS * value_heads.num_parameters() as f64);
+        estimate = estimate.with_largest_trained_tensor((value_heads.width * value_heads.vocabulary) as f64);
     }
     if is_search {
         // A candidate is one copy, and another when it is activated.
@@ -61,18 +96,19 @@ pub fn with_training<'a>(
         estimate = estimate.with_adapter_params(2.0 * sequences_per_row * num_parameters);
     }
 
-    let activations_key =
-        if max_length > train.micro_batch_tokens { "train.max_length" } else { "train.micro_batch_tokens" };
+    estimate = blame(estimate, "train.loss_chunk_tokens", "lower it").with_loss_chunk(pass_tokens);
+    let activations_key = if max_length > micro_batch_tokens { "train.max_length" } else { "train.micro_batch_tokens" };
     estimate = blame(estimate, activations_key, "lower it");
     estimate = if is_search {
-        estimate.with_scoring(micro_batch_tokens as usize)
+        estimate.with_scoring(pass_tokens as usize)
     } else {
-        let saves_inputs = !matches!(adapter.kind, AdapterKind::Svf | AdapterKind::Mix);
-        estimate.with_training(
-            micro_batch_tokens,
-            &plan.modules,
-            SavedActivations { saves_inputs, gradient_checkpointing },
-        )
+        let pass = TrainingPass {
+            modules: &plan.modules,
+            saves_inputs: !matches!(adapter.kind, AdapterKind::Svf | AdapterKind::Mix),
+            gradient_checkpointing,
+            needs_distributions: matches!(method, MethodConfig::Reinforce(_)),
+        };
+        estimate.with_training(pass_tokens, pass)
     };
 
     if !matches!(data, TrainData::Prompts(_)) {

@@ -92,7 +92,8 @@ impl<'a, B: TransformerOps> MicroBatchForward<'a, B> {
     fn lm_head(&self, targets: &[Target], adapters: &ActiveAdapters<B>) -> ChunkedLmHead<B> {
         let is_constrained = targets[0].is_constrained();
         let weight = self.lm_head_weight(is_constrained, adapters);
-        lm_head_for_targets(weight, targets.iter().map(|target| target.scored_as), is_constrained)
+        let chunk_rows = self.model.decoder.loss_chunk_tokens();
+        lm_head_for_targets(weight, targets.iter().map(|target| target.scored_as), is_constrained, chunk_rows)
     }
 
     fn reference_hidden(&self, targets: &[Target]) -> Tensor<B, 2> {
@@ -140,6 +141,6 @@ impl<B: TransformerOps> PolicyForward<Autodiff<B>> for MicroBatchForward<'_, B> 
     fn value_heads(&self, targets: &[Target]) -> Option<ValueHeadOutput<Autodiff<B>>> {
         let heads = self.model.adapters.value_heads.as_ref()?;
         let actions: Vec<u32> = targets.iter().map(|target| target.token).collect();
-        Some(heads.forward(self.hidden_states(targets), &actions))
+        Some(heads.forward(self.hidden_states(targets), &actions, self.model.decoder.loss_chunk_tokens()))
     }
 }

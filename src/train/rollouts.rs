@@ -24,6 +24,7 @@ pub struct RolloutSampler<'a, B: TransformerOps> {
     /// The step's rows of the prompt set.
     pub rows: &'a [usize],
     pub samples_per_prompt: usize,
+    pub micro_batch_tokens: usize,
     pub step: usize,
     pub monitor: &'a dyn Monitor,
 }
@@ -125,8 +126,7 @@ impl<'a, B: TransformerOps> RolloutSampler<'a, B> {
 
         // The longer sequences go first, so that each prompt and its label are one segment of the batch.
         let all_inputs = extra.iter().map(Sequence::input_tokens).chain(inputs.iter().map(Vec::as_slice));
-        let max_tokens = self.prompt_set.task.config.settings.train.micro_batch_tokens;
-        let PackedBatch { batch, rows: token_rows } = Batch::with_shared_prefixes(all_inputs, max_tokens);
+        let PackedBatch { batch, rows: token_rows } = Batch::with_shared_prefixes(all_inputs, self.micro_batch_tokens);
         if token_rows.len() < extra.len() + requests.len() {
             return None;
         }

@@ -1,14 +1,16 @@
 //! A run just before its weights are loaded: its final settings, the memory that it needs, and what the user is told.
 
 use super::adapter_plan::AdapterPlan;
-use super::memory;
+use super::memory::{self, ActivationPlan, activation_plans};
 use super::train_data::{TrainData, describe_packs};
 use crate::adapter::AdapterKind;
-use crate::backend::{TransformerOps, WeightDtype};
+use crate::backend::{DeviceProfile, TransformerOps, WeightDtype};
 use crate::config::{FORMAT_VERSION, Settings};
+use crate::distributed::world;
 use crate::memory::MemoryEstimate;
+use crate::model::MemoryLimits;
 use crate::pretrained::ModelFiles;
-use crate::task::{RunEvaluators, Split, Task};
+use crate::task::{Split, SplitEvaluator, Task};
 use crate::util::error::Result;
 use crate::util::monitor::Monitor;
 
@@ -25,15 +27,19 @@ pub struct RunPlan<'a> {
     pub is_loaded: bool,
 }
 
+/// How a run divides its work so that it fits.
 pub struct MemoryPlan {
+    pub activations: ActivationPlan,
+    pub loss_chunk_tokens: usize,
     /// The memory that the run needs, in words.
-    description: String,
-    pub gradient_checkpointing: bool,
+    pub description: String,
+    /// The peak of the tensors on a GPU, without the weights if those are loaded already.
+    pub device_bytes: f64,
 }
 
 impl RunPlan<'_> {
-    /// Returns the settings with nothing left to a default that depends on the data, the model or the day.
-    pub fn resolved_settings(&self) -> Settings {
+    /// Returns the settings with nothing left to a default that depends on the data, the model, the device or the day.
+    pub fn resolved_settings(&self, memory: &MemoryPlan) -> Settings {
         let task = self.task;
         let mut settings = Settings {
             format_version: Some(FORMAT_VERSION),
@@ -58,6 +64,8 @@ impl RunPlan<'_> {
         if let Some(epochs) = train.epochs {
             train.steps = self.data.sampler(train).steps_in(epochs);
         }
+        train.micro_batch_tokens = Some(memory.activations.micro_batch_tokens);
+        train.loss_chunk_tokens = Some(memory.loss_chunk_tokens);
         train.metric = Some(task.metric());
         if task.is_supervised() && task.metric().is_teacher_forced() {
             train.generate_rows.get_or_insert(DEFAULT_GENERATE_ROWS);
@@ -65,30 +73,48 @@ impl RunPlan<'_> {
         settings
     }
 
-    /// Refuses a run that does not fit in memory. Unless `train.recompute` decides, gradient checkpointing is turned on
-    /// only if the run does not fit without it.
-    pub fn check_memory<B: TransformerOps>(
+    /// Chooses the fastest of the [`activation_plans`] that fits beside the work of `evaluators`. If none does, it refuses
+    /// the run.
+    pub fn plan_memory<B: TransformerOps>(
         &self,
-        evaluators: &RunEvaluators,
-        device: &B::Device,
+        evaluators: &[&SplitEvaluator],
+        profile: DeviceProfile,
     ) -> Result<MemoryPlan> {
         let config = self.task.config;
-        let check = |gradient_checkpointing: bool| {
-            let mut estimate = MemoryEstimate::new::<B>(&self.files.config, self.dtype, device);
-            if !self.is_loaded {
-                estimate = estimate.with_model_weights(&self.files.ranks);
-            }
-            let description =
-                memory::with_training(estimate, self.adapter, self.files, config, self.data, gradient_checkpointing)
-                    .with_evaluation(&evaluators.selection, config)
-                    .with_evaluation(evaluators.final_split(), config)
-                    .check(&config.location("model.source"))?;
-            Ok(MemoryPlan { description: description.to_string(), gradient_checkpointing })
+        let with_weights = |limits, profile| {
+            let estimate = MemoryEstimate::new::<B>(&self.files.config, self.dtype, limits, profile);
+            if self.is_loaded { estimate } else { estimate.with_model_weights(&self.files.ranks) }
         };
-        match config.settings.train.recompute {
-            Some(gradient_checkpointing) => check(gradient_checkpointing),
-            None => check(false).or_else(|_| check(true)),
+        let loss_chunk_tokens = with_weights(self.files.limits, profile).loss_chunk_tokens();
+        let limits = MemoryLimits { loss_chunk_tokens: Some(loss_chunk_tokens), ..self.files.limits };
+        let estimate_for = |activations, profile| {
+            let estimate = with_weights(limits, profile);
+            let mut estimate =
+                memory::with_training(estimate, self.adapter, self.files, config, self.data, activations);
+            for evaluator in evaluators {
+                estimate = estimate.with_evaluation(evaluator, config);
+            }
+            estimate
+        };
+
+        let plans = activation_plans(&config.settings.train, profile);
+        let first_that_fits = plans.iter().position(|&plan| estimate_for(plan, profile).fits_safely());
+        // The run records one size of micro-batch, so all ranks take that of the rank with the least memory.
+        let positions = world().all_gather_objects(vec![first_that_fits.unwrap_or(plans.len() - 1)]);
+        let activations = plans[positions.into_iter().max().unwrap_or(0)];
+
+        let mut description = estimate_for(activations, profile).check(&config.location("model.source"))?;
+        if self.is_loaded {
+            description += " beside the weights";
         }
+        if profile.gpu.is_some() && config.settings.method_config().search().is_none() {
+            description += &format!(", in micro-batches of {} tokens", activations.micro_batch_tokens);
+        }
+        if activations.gradient_checkpointing {
+            description += ", recomputing each layer";
+        }
+        let device_bytes = estimate_for(activations, profile.apart_from_host()).peak_bytes();
+        Ok(MemoryPlan { activations, loss_chunk_tokens, description, device_bytes })
     }
 
     /// Tells the user what is about to be trained.
@@ -117,8 +143,6 @@ impl RunPlan<'_> {
             monitor.note(&format!("Selects  {}", selection.describe()));
         }
         monitor.note(&format!("Adapter  {}", self.adapter.describe()));
-        let beside = if self.is_loaded { " beside the weights" } else { "" };
-        let recomputing = if memory.gradient_checkpointing { ", recomputing each layer" } else { "" };
-        monitor.note(&format!("Needs    {}{beside}{recomputing}", memory.description));
+        monitor.note(&format!("Needs    {}", memory.description));
     }
 }

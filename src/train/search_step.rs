@@ -206,7 +206,7 @@ impl<'a, B: TransformerOps> Population<'a, B> {
             &self.active,
             &samples_by_adapter,
             decode_config.choices.as_ref(),
-            settings.train.micro_batch_tokens,
+            settings.train.micro_batch_tokens(),
             &StopOnlyMonitor(self.inputs.monitor),
         )?;
         let log_probs: Vec<f64> =

@@ -3,30 +3,25 @@
 use std::path::Path;
 use std::time::Instant;
 
-use burn::backend::Autodiff;
-
 use super::adapter_plan::{AdapterPlan, InitializedAdapter};
-use super::any_objective::AnyObjective;
 use super::checkpoint::{Checkpoint, CheckpointHeader};
 use super::extensions::Extensions;
 use super::lm_identity::LmIdentity;
-use super::lm_task::{LmTraining, Optimization};
+use super::lm_task::LmTraining;
 use super::mix_components::load_mix_components;
+use super::optimization::{Optimization, built_in_objective};
 use super::run_dir::{RunDir, Start};
-use super::run_identity::RunIdentity;
 use super::run_plan::RunPlan;
 use super::start_adapter::{DeployedBaseline, StartAdapter};
 use super::summary::Summary;
 use super::train_data::TrainData;
 use super::train_loop::TrainLoop;
-use super::{expert_selection, ilql_setup, search_step};
-use crate::adapter::{Adapter, AdapterKind, TrainableAdapter};
+use super::{expert_selection, ilql_setup};
+use crate::adapter::{Adapter, AdapterKind};
 use crate::backend::TransformerOps;
 use crate::config::{Config, MethodConfig, Settings, TaskKind};
 use crate::distributed::ParallelGroups;
-use crate::method::{Ilql, Reinforce, Supervised};
 use crate::model::ModelConfig;
-use crate::optim::{AdamW, AdamWConfig, UpdateRule};
 use crate::pretrained::{ModelFiles, VALUE_HEADS_UNUSED};
 use crate::task::{LoadPurpose, RunEvaluators, Split, Task};
 use crate::util::error::Result;
@@ -123,13 +118,14 @@ pub fn train<B: TransformerOps>(
     plan.choose_replaced_tensors(&files.config);
     let run_plan =
         RunPlan { task: &task, files: &files, adapter: &plan, data: &data, dtype, is_loaded: loaded_model.is_some() };
-    let settings = run_plan.resolved_settings();
-    let memory = run_plan.check_memory::<B>(&evaluators, &device)?;
+    let memory = run_plan.plan_memory::<B>(&[&evaluators.selection, evaluators.final_split()], B::profile(&device))?;
+    let settings = run_plan.resolved_settings(&memory);
     run_plan.announce::<B>(extensions.objective_name(), &memory, monitor);
     let mut model = match loaded_model {
         Some(model) => model,
         None => files.load::<B>(weights, dtype, device, monitor)?,
     };
+    model.decoder.limits.loss_chunk_tokens = Some(memory.loss_chunk_tokens);
     model.custom_adapters.extend(extensions.adapter.clone());
 
     let identity = LmIdentity {
@@ -156,15 +152,8 @@ pub fn train<B: TransformerOps>(
     // The parameters and the optimiser, new or from the checkpoint.
     let InitializedAdapter { adapter, initial } = plan.build(&model, extensions.adapter.as_ref(), monitor)?;
     let objective = extensions.objective.or_else(|| built_in_objective::<B>(&method));
-    let mut optimization = match (objective.as_deref(), search_step::strategy_of(config)) {
-        (_, Some(strategy)) => Optimization::Search { position: strategy.initial_position(initial), strategy },
-        (Some(objective), None) => Optimization::Gradient {
-            objective,
-            optimizer: Box::new(new_optimizer(&identity, &adapter, initial)),
-            gradient_checkpointing: memory.gradient_checkpointing,
-        },
-        (None, None) => unreachable!("every method is a search or has an objective"),
-    };
+    let mut optimization =
+        Optimization::new(config, &identity.settings, objective.as_deref(), &adapter, initial, memory.activations);
     let run_dir = RunDir::open(out, start)?;
     let mut checkpoint = match checkpoint_path {
         None => {
@@ -196,35 +185,6 @@ pub fn train<B: TransformerOps>(
         monitor,
     };
     TrainLoop::new(run_dir, checkpoint, started, monitor).run(&mut training)
-}
-
-/// Returns the objective that `method.kind` names, or `None` for a search.
-fn built_in_objective<'a, B: TransformerOps>(method: &MethodConfig) -> Option<Box<dyn AnyObjective<Autodiff<B>> + 'a>> {
-    match method {
-        MethodConfig::Supervised(config) => Some(Box::new(Supervised { format_weight: config.format_weight })),
-        MethodConfig::Reinforce(config) => Some(Box::new(Reinforce { config: config.clone() })),
-        MethodConfig::Ilql(config) => Some(Box::new(Ilql { config: config.clone() })),
-        MethodConfig::RandomShooting(_) | MethodConfig::Cem(_) | MethodConfig::Es(_) => None,
-    }
-}
-
-fn new_optimizer<B: TransformerOps>(
-    identity: &LmIdentity,
-    adapter: &TrainableAdapter<B>,
-    initial: Vec<f32>,
-) -> AdamW<B> {
-    let Settings { train, method, .. } = &identity.settings;
-    let [beta1, beta2] = train.betas;
-    let config = AdamWConfig {
-        learning_rate: train.learning_rate,
-        scheduler: identity.loop_config().lr_scheduler(),
-        beta1,
-        beta2,
-        weight_decay: train.weight_decay,
-        max_grad_norm: train.max_grad_norm,
-    };
-    let infos = adapter.parameter_infos(UpdateRule::LearningRate(method.head_learning_rate));
-    AdamW::new(config, infos, &initial, &adapter.device)
 }
 
 /// Refuses to continue an adapter if no row is left that could show a gain over it.

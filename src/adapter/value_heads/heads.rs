@@ -111,8 +111,13 @@ impl<B: TransformerOps> ValueHeads<B> {
         values.reduce(Tensor::min_pair).expect("there is at least one Q head")
     }
 
-    /// Runs all heads for training. The values of all tokens exist only for a few rows at a time.
-    pub fn forward(&self, hidden: Tensor<Autodiff<B>, 2>, actions: &[u32]) -> ValueHeadOutput<Autodiff<B>> {
+    /// Runs all heads for training. The values of all tokens exist for `chunk_rows` rows at a time.
+    pub fn forward(
+        &self,
+        hidden: Tensor<Autodiff<B>, 2>,
+        actions: &[u32],
+        chunk_rows: usize,
+    ) -> ValueHeadOutput<Autodiff<B>> {
         let target_q = Tensor::from_inner(self.target_q_on_device(&hidden.clone().inner(), actions));
         let v = self.v_head.value_at(self.v_head.features(hidden.clone()), &vec![0; actions.len()]);
         let mut q = Vec::new();
@@ -120,7 +125,7 @@ impl<B: TransformerOps> ValueHeads<B> {
         for head in &self.q_heads {
             let features = head.features(hidden.clone());
             q.push(head.value_at(features.clone(), actions));
-            let mut softmax = ChunkedLmHead::new(head.output.weight.clone(), actions.to_vec());
+            let mut softmax = ChunkedLmHead::new(head.output.weight.clone(), actions.to_vec(), chunk_rows);
             softmax.bias = Some(head.output.bias.clone());
             q_log_probs.push(softmax.token_stats(features).log_probs);
         }

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use burn::tensor::Tensor;
+use burn::tensor::{DType, Tensor};
 use burn_flex::{Flex, FlexDevice};
 use rayon::prelude::*;
 
@@ -128,7 +128,7 @@ impl TransformerOps for Flex {
         map_rows!(x, |row, out| rowwise::subtract_mean(x.row(row), out))
     }
 
-    fn rms_norm(x: Tensor<Self, 2>, weight: Tensor<Self, 2>, eps: f32) -> Tensor<Self, 2> {
+    fn rms_norm(x: Tensor<Self, 2>, weight: Tensor<Self, 2>, eps: f32, _dtype: DType) -> Tensor<Self, 2> {
         let [x, weight] = [x, weight].map(Contiguous::new);
         map_rows!(x, |row, out| rowwise::rms_norm(x.row(row), weight.values(), eps, out))
     }
@@ -204,7 +204,12 @@ impl TransformerOps for Flex {
         map_rows!(x, |row, out| rowwise::exp_each(x.row(row), out))
     }
 
-    fn attention_plan(layout: &AttentionLayout, heads: HeadConfig, _device: &FlexDevice) -> AttentionPlan {
+    fn attention_plan(
+        layout: &AttentionLayout,
+        heads: HeadConfig,
+        _dtype: DType,
+        _device: &FlexDevice,
+    ) -> AttentionPlan {
         AttentionPlan { layout: layout.clone(), heads }
     }
 

@@ -5,7 +5,8 @@ use burn_cubecl::tensor::CubeTensor;
 use burn_cubecl::{CubeRuntime, cubecl};
 use cubecl::prelude::*;
 
-use super::launch::{NUM_UNITS, at_flat, elementwise_grid, empty, flat, grid, linear_cube, strided};
+use super::launch::{NUM_UNITS, empty, flat, grid, grid_of_units, linear_cube};
+use super::matrix::{Matrix, at_flat, matrix};
 use super::reduce::cube_sum;
 use crate::backend::{AdamWStep, AdamWTensors};
 
@@ -34,9 +35,9 @@ pub fn adamw_step<R: CubeRuntime>(
     );
     adamw_kernel::launch(
         &grad.client,
-        elementwise_grid(grad),
+        grid_of_units(grad.meta.num_elements()),
         linear_cube(),
-        strided(grad),
+        matrix(grad),
         flat(&param),
         flat(&exp_avg),
         flat(&exp_avg_sq),
@@ -62,7 +63,7 @@ pub fn partial_squared_norms<R: CubeRuntime>(tensors: &[CubeTensor<R>]) -> CubeT
             &sums.client,
             grid(num_sums),
             linear_cube(),
-            strided(tensor),
+            matrix(tensor),
             flat(&sums),
             first_sum,
         );
@@ -85,8 +86,8 @@ pub struct AdamWScalars {
 }
 
 #[cube(launch)]
-pub fn adamw_kernel(
-    grad: &Tensor<f32>,
+fn adamw_kernel(
+    grad: &Matrix,
     param: &mut Array<f32>,
     exp_avg: &mut Array<f32>,
     exp_avg_sq: &mut Array<f32>,
@@ -105,12 +106,13 @@ pub fn adamw_kernel(
 }
 
 #[cube(launch)]
-pub fn squared_norm_kernel(tensor: &Tensor<f32>, sums: &mut Array<f32>, first_sum: usize) {
+fn squared_norm_kernel(tensor: &Matrix, sums: &mut Array<f32>, first_sum: usize) {
     let start = CUBE_POS * ELEMENTS_PER_PARTIAL_SUM;
-    if start >= tensor.len() {
+    let num_elements = tensor.num_rows * tensor.num_columns;
+    if start >= num_elements {
         terminate!();
     }
-    let end = min(start + ELEMENTS_PER_PARTIAL_SUM, tensor.len());
+    let end = min(start + ELEMENTS_PER_PARTIAL_SUM, num_elements);
     let mut sum = 0.0f32;
     for index in range_stepped(start + UNIT_POS as usize, end, NUM_UNITS) {
         let value = at_flat(tensor, index);

@@ -5,7 +5,8 @@ use burn_cubecl::tensor::CubeTensor;
 use burn_cubecl::{CubeRuntime, cubecl};
 use cubecl::prelude::*;
 
-use super::launch::{NUM_UNITS, at, dims, empty, flat, grid, linear_cube, strided, upload};
+use super::launch::{NUM_UNITS, dims, empty, flat, grid, linear_cube, upload};
+use super::matrix::{Matrix, at, matrix};
 use super::reduce::{LOWEST, cube_max, cube_sum};
 
 /// The fields of [`TokenLogProbs`](crate::backend::TokenLogProbs).
@@ -26,7 +27,7 @@ pub fn token_log_probs<R: CubeRuntime>(logits: &CubeTensor<R>, targets: &[u32]) 
         &logits.client,
         grid(num_rows),
         linear_cube(),
-        strided(logits),
+        matrix(logits),
         flat(&upload::<R>(targets, 1, &logits.device)),
         flat(&scores.log_prob),
         flat(&scores.is_argmax),
@@ -38,14 +39,14 @@ pub fn token_log_probs<R: CubeRuntime>(logits: &CubeTensor<R>, targets: &[u32]) 
 pub fn log_softmax<R: CubeRuntime>(logits: &CubeTensor<R>) -> CubeTensor<R> {
     let shape @ [num_rows, _] = dims(logits);
     let output = empty(logits, shape);
-    log_softmax_kernel::launch(&logits.client, grid(num_rows), linear_cube(), strided(logits), flat(&output));
+    log_softmax_kernel::launch(&logits.client, grid(num_rows), linear_cube(), matrix(logits), flat(&output));
     output
 }
 
 #[cube]
-fn row_max(logits: &Tensor<f32>, row: usize) -> f32 {
+fn row_max(logits: &Matrix, row: usize) -> f32 {
     let mut largest = f32::new(LOWEST);
-    for column in range_stepped(UNIT_POS as usize, logits.shape(1), NUM_UNITS) {
+    for column in range_stepped(UNIT_POS as usize, logits.num_columns, NUM_UNITS) {
         largest = max(largest, at(logits, row, column));
     }
     cube_max(largest)
@@ -53,27 +54,27 @@ fn row_max(logits: &Tensor<f32>, row: usize) -> f32 {
 
 /// Returns `log Σ exp(logit - max_logit)` over a row.
 #[cube]
-fn shifted_log_sum_exp(logits: &Tensor<f32>, row: usize, max_logit: f32) -> f32 {
+fn shifted_log_sum_exp(logits: &Matrix, row: usize, max_logit: f32) -> f32 {
     let mut sum = 0.0f32;
-    for column in range_stepped(UNIT_POS as usize, logits.shape(1), NUM_UNITS) {
+    for column in range_stepped(UNIT_POS as usize, logits.num_columns, NUM_UNITS) {
         sum += f32::exp(at(logits, row, column) - max_logit);
     }
     f32::ln(cube_sum(sum))
 }
 
 #[cube(launch)]
-pub fn token_log_probs_kernel(
-    logits: &Tensor<f32>,
+fn token_log_probs_kernel(
+    logits: &Matrix,
     targets: &Array<u32>,
     log_prob: &mut Array<f32>,
     is_argmax: &mut Array<f32>,
     grad_logits: &mut Array<f32>,
 ) {
     let row = CUBE_POS;
-    if row >= logits.shape(0) {
+    if row >= logits.num_rows {
         terminate!();
     }
-    let vocab_size = logits.shape(1);
+    let vocab_size = logits.num_columns;
     let target = targets[row] as usize;
     let target_logit = at(logits, row, target);
     let max_logit = row_max(logits, row);
@@ -97,12 +98,12 @@ pub fn token_log_probs_kernel(
 }
 
 #[cube(launch)]
-pub fn log_softmax_kernel(logits: &Tensor<f32>, output: &mut Array<f32>) {
+fn log_softmax_kernel(logits: &Matrix, output: &mut Array<f32>) {
     let row = CUBE_POS;
-    if row >= logits.shape(0) {
+    if row >= logits.num_rows {
         terminate!();
     }
-    let vocab_size = logits.shape(1);
+    let vocab_size = logits.num_columns;
     let max_logit = row_max(logits, row);
     let log_sum = shifted_log_sum_exp(logits, row, max_logit);
     for column in range_stepped(UNIT_POS as usize, vocab_size, NUM_UNITS) {

@@ -8,14 +8,16 @@ use burn_cubecl::cubecl::cuda::{CudaRuntime, install};
 use burn_cuda::CudaDevice;
 use cudarc::driver::{CudaContext, DriverError, result};
 
-use super::runtime::{bytes_in_use, configure};
-use crate::backend::device_info::{DetectedDevice, DeviceInfo, DeviceMemory, capacity_from_env, no_device_error};
+use super::metered::Metered;
+use super::runtime::{configure, device_profile};
+use crate::backend::device_info::{DetectedDevice, no_device_error};
+use crate::backend::{DeviceCounters, DeviceInfo, DeviceMemory, DeviceProfile};
 use crate::distributed::local_group;
 use crate::util::error::Result;
 use crate::util::files::temper_cache_dir;
 use crate::util::panics::catch_panic;
 
-pub type Cuda = CubeBackend<CudaRuntime, f32, i32, u8>;
+pub type Cuda = CubeBackend<Metered<CudaRuntime>, f32, i32, u8>;
 
 impl DeviceInfo for Cuda {
     fn describe() -> String {
@@ -36,24 +38,33 @@ impl DeviceInfo for Cuda {
             return Err(no_device_error::<Self>("the driver lists no card", "check `nvidia-smi`"));
         }
         check_toolkit()?;
-        configure(kernel_cache_dir(&names));
+        configure(kernel_cache_dir(&names))?;
         let detected = |index| DetectedDevice { kind: "NVIDIA GPU", device: CudaDevice::new(index) };
         Ok((0..names.len()).map(detected).collect())
     }
 
-    fn memory(device: &CudaDevice) -> DeviceMemory {
-        if let Ok(Some(capacity)) = capacity_from_env() {
-            return DeviceMemory::Free { bytes: capacity - bytes_in_use::<CudaRuntime>(device) };
-        }
-        // CubeCL keeps its empty pages until it is told to return them, and the driver counts those as used.
-        Self::memory_cleanup(device);
-        if Self::sync(device).is_err() {
-            return DeviceMemory::Unknown;
-        }
-        match free_bytes_for_each_rank(device) {
-            Ok(bytes) => DeviceMemory::Free { bytes },
-            Err(_) => DeviceMemory::Unknown,
-        }
+    fn profile(device: &CudaDevice) -> DeviceProfile {
+        device_profile::<Metered<CudaRuntime>>(device, || free_memory(device))
+    }
+
+    fn counters(device: &CudaDevice) -> Option<DeviceCounters> {
+        Some(Metered::<CudaRuntime>::counters(device))
+    }
+
+    fn track_peak_memory(device: &CudaDevice, is_on: bool) {
+        Metered::<CudaRuntime>::track_peak_memory(device, is_on);
+    }
+}
+
+fn free_memory(device: &CudaDevice) -> DeviceMemory {
+    // CubeCL keeps its empty pages until it is told to return them, and the driver counts those as used.
+    Cuda::memory_cleanup(device);
+    if Cuda::sync(device).is_err() {
+        return DeviceMemory::Unknown;
+    }
+    match free_bytes_for_each_rank(device) {
+        Ok(bytes) => DeviceMemory::Free { bytes },
+        Err(_) => DeviceMemory::Unknown,
     }
 }
 

@@ -1,4 +1,4 @@
-//! What every kernel needs: buffers, grids of cubes, and reads from strided tensors.
+//! What every launch needs: buffers, and grids of cubes.
 //!
 //! CubeCL calls a thread a *unit*, and a thread block or workgroup a *cube*.
 
@@ -6,11 +6,14 @@ use burn::tensor::{DType, Shape};
 use burn_cubecl::tensor::CubeTensor;
 use burn_cubecl::{CubeRuntime, cubecl};
 use cubecl::prelude::*;
+use cubecl::server::Handle;
+use cubecl::zspace::metadata::Metadata;
 
 /// The number of units in a cube. Every desktop GPU allows this many.
 pub const NUM_UNITS: usize = 256;
 /// wgpu allows 65,535 cubes along one axis of a grid.
 const MAX_CUBES_PER_AXIS: usize = 1 << 15;
+pub const WORD_BYTES: usize = size_of::<u32>();
 
 /// Returns a cube whose units all lie along one axis.
 pub fn linear_cube() -> CubeDim {
@@ -22,9 +25,15 @@ pub fn grid(num_cubes: usize) -> CubeCount {
     CubeCount::new_2d(num_cubes.min(MAX_CUBES_PER_AXIS) as u32, num_cubes.div_ceil(MAX_CUBES_PER_AXIS) as u32)
 }
 
-/// Returns a grid of [`linear_cube`]s with at least one unit for each element of `tensor`.
-pub fn elementwise_grid<R: CubeRuntime>(tensor: &CubeTensor<R>) -> CubeCount {
-    grid(tensor.meta.num_elements().div_ceil(NUM_UNITS))
+/// Returns a grid of [`linear_cube`]s with at least `num_units` units.
+pub fn grid_of_units(num_units: usize) -> CubeCount {
+    grid(num_units.div_ceil(NUM_UNITS))
+}
+
+/// Returns a grid of [`linear_cube`]s with a unit for each [`Pair`](super::matrix::Pair) of `matrix`.
+pub fn pairwise_grid<R: CubeRuntime>(matrix: &CubeTensor<R>) -> CubeCount {
+    let [num_rows, num_columns] = dims(matrix);
+    grid_of_units(num_rows * num_columns.div_ceil(2))
 }
 
 /// Returns the `[rows, columns]` of a matrix.
@@ -32,11 +41,24 @@ pub fn dims<R: CubeRuntime>(matrix: &CubeTensor<R>) -> [usize; 2] {
     matrix.meta.shape().dims()
 }
 
-/// Allocates a contiguous matrix on the device of `like`, and leaves its values undefined.
+/// Describes `handle` as a row-major matrix whose rows begin `row_stride` elements apart.
+pub fn view<R: CubeRuntime>(
+    handle: Handle,
+    shape: [usize; 2],
+    row_stride: usize,
+    dtype: DType,
+    device: &R::Device,
+) -> CubeTensor<R> {
+    CubeTensor::new(R::client(device), handle, Metadata::new(shape, [row_stride, 1]), device.clone(), dtype)
+}
+
+/// Allocates a matrix on the device of `like`, and leaves its values undefined. Each row begins on a whole word.
 pub fn empty_of<R: CubeRuntime>(like: &CubeTensor<R>, shape: [usize; 2], dtype: DType) -> CubeTensor<R> {
-    let shape = Shape::new(shape);
-    let handle = like.client.empty(shape.num_elements() * dtype.size());
-    CubeTensor::new_contiguous(like.client.clone(), like.device.clone(), shape, handle, dtype)
+    let [num_rows, num_columns] = shape;
+    let row_bytes = (num_columns * dtype.size()).next_multiple_of(WORD_BYTES);
+    let handle = like.client.empty(num_rows * row_bytes);
+    let metadata = Metadata::new(shape, [row_bytes / dtype.size(), 1]);
+    CubeTensor::new(like.client.clone(), handle, metadata, like.device.clone(), dtype)
 }
 
 /// Allocates a contiguous f32 matrix on the device of `like`, and leaves its values undefined.
@@ -44,39 +66,32 @@ pub fn empty<R: CubeRuntime>(like: &CubeTensor<R>, shape: [usize; 2]) -> CubeTen
     empty_of(like, shape, DType::F32)
 }
 
+/// Allocates a contiguous matrix of activations. One of an odd width is f32 whatever `dtype` says, since its rows would
+/// need padding in bf16, and Burn could then not reshape it on a device without that type.
+pub fn empty_activations<R: CubeRuntime>(like: &CubeTensor<R>, shape: [usize; 2], dtype: DType) -> CubeTensor<R> {
+    let [_, num_columns] = shape;
+    empty_of(like, shape, if num_columns.is_multiple_of(2) { dtype } else { DType::F32 })
+}
+
 /// Copies row-major words to the device, as a contiguous matrix of `num_columns`.
 pub fn upload<R: CubeRuntime>(words: &[u32], num_columns: usize, device: &R::Device) -> CubeTensor<R> {
-    let client = R::client(device);
-    let handle = client.create_from_slice(bytemuck::cast_slice(words));
-    let shape = Shape::new([words.len() / num_columns, num_columns]);
-    CubeTensor::new_contiguous(client, device.clone(), shape, handle, DType::U32)
+    let handle = R::client(device).create_from_slice(bytemuck::cast_slice(words));
+    view(handle, [words.len() / num_columns, num_columns], num_columns, DType::U32, device)
 }
 
-/// Passes a tensor of any strides to a kernel's `Tensor` parameter.
-pub fn strided<R: CubeRuntime>(tensor: &CubeTensor<R>) -> TensorArg<R> {
-    tensor.clone().into_tensor_arg()
+/// Returns the number of 32-bit words in a tensor's buffer.
+pub fn num_words<R: CubeRuntime>(tensor: &CubeTensor<R>) -> usize {
+    tensor.handle.size_in_used() as usize / WORD_BYTES
 }
 
-/// Passes a contiguous tensor to a kernel's `Array` parameter.
+/// Passes a tensor's whole buffer to a kernel's `Array<u32>` parameter, whatever its dtype and strides.
+pub fn words<R: CubeRuntime>(tensor: &CubeTensor<R>) -> ArrayArg<R> {
+    let CubeTensor { client, device, handle, .. } = tensor;
+    let shape = Shape::new([num_words(tensor)]);
+    CubeTensor::new_contiguous(client.clone(), device.clone(), shape, handle.clone(), DType::U32).into_array_arg()
+}
+
+/// Passes a contiguous tensor to a kernel's `Array` parameter of the same dtype.
 pub fn flat<R: CubeRuntime>(tensor: &CubeTensor<R>) -> ArrayArg<R> {
     tensor.clone().into_array_arg()
-}
-
-/// Returns where an element lies in a matrix's buffer. Burn's matrices may be transposed or sliced, and on CUDA their
-/// rows are padded.
-#[cube]
-pub fn offset_of(matrix: &Tensor<f32>, row: usize, column: usize) -> usize {
-    row * matrix.stride(0) + column * matrix.stride(1)
-}
-
-/// Returns `matrix[row, column]`.
-#[cube]
-pub fn at(matrix: &Tensor<f32>, row: usize, column: usize) -> f32 {
-    matrix[offset_of(matrix, row, column)]
-}
-
-/// Returns `matrix.flatten()[index]`.
-#[cube]
-pub fn at_flat(matrix: &Tensor<f32>, index: usize) -> f32 {
-    at(matrix, index / matrix.shape(1), index % matrix.shape(1))
 }

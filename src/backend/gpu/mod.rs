@@ -1,25 +1,27 @@
 //! The kernels for GPUs, written once in CubeCL and compiled at run time for CUDA or for wgpu.
 //!
 //! Each file has its kernels, which are the functions marked `#[cube(launch)]`, and the functions that launch them.
-//! `transformer_ops` puts those behind Temper's traits. The kernels use shared memory but no warp operations or
-//! atomics, so they run on any device and give the same bits in every run. Burn's tensor-core kernels, which
-//! `tensor_cores` calls, are chosen by timing, and need not.
+//! Start at `matrix`, which says how they read and write. `transformer_ops` puts them behind Temper's traits.
+//!
+//! The kernels use shared memory but no warp operations or atomics, so they run on any device and give the same bits in
+//! every run. Burn's tensor-core kernels, which `matmul::tensor_cores` calls, are chosen by timing, and need not.
 
 mod adamw;
 mod attention;
 mod cross_entropy;
 #[cfg(feature = "cuda")]
 mod cuda;
+mod elementwise;
 mod launch;
-mod linear;
 mod matmul;
+mod matrix;
+mod metered;
 mod reduce;
 mod rms_norm;
 mod rope;
 mod runtime;
 mod sampling;
 mod swiglu;
-mod tensor_cores;
 #[cfg(test)]
 mod tests;
 mod transformer_ops;

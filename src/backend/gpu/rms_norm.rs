@@ -1,16 +1,18 @@
 //! RMSNorm, forward and backward. One cube handles one row.
 
+use burn::tensor::DType;
 use burn_cubecl::tensor::CubeTensor;
 use burn_cubecl::{CubeRuntime, cubecl};
 use cubecl::prelude::*;
 
-use super::launch::{NUM_UNITS, at, dims, empty, flat, grid, linear_cube, strided};
+use super::launch::{NUM_UNITS, dims, empty, empty_activations, flat, grid, linear_cube};
+use super::matrix::{Matrix, Pair, at, matrix, pair_at, set_pair};
 use super::reduce::cube_sum;
 
-pub fn rms_norm<R: CubeRuntime>(x: &CubeTensor<R>, weight: &CubeTensor<R>, eps: f32) -> CubeTensor<R> {
+pub fn rms_norm<R: CubeRuntime>(x: &CubeTensor<R>, weight: &CubeTensor<R>, eps: f32, dtype: DType) -> CubeTensor<R> {
     let shape @ [num_rows, _] = dims(x);
-    let output = empty(x, shape);
-    rms_norm_kernel::launch(&x.client, grid(num_rows), linear_cube(), strided(x), strided(weight), flat(&output), eps);
+    let output = empty_activations(x, shape, dtype);
+    rms_norm_kernel::launch(&x.client, grid(num_rows), linear_cube(), matrix(x), matrix(weight), matrix(&output), eps);
     output
 }
 
@@ -27,9 +29,9 @@ pub fn rms_norm_backward<R: CubeRuntime>(
         &x.client,
         grid(num_rows),
         linear_cube(),
-        strided(x),
-        strided(weight),
-        strided(grad_output),
+        matrix(x),
+        matrix(weight),
+        matrix(grad_output),
         flat(&grad_x),
         eps,
     );
@@ -37,8 +39,8 @@ pub fn rms_norm_backward<R: CubeRuntime>(
 }
 
 #[cube]
-fn root_mean_square(x: &Tensor<f32>, row: usize, eps: f32) -> f32 {
-    let width = x.shape(1);
+fn root_mean_square(x: &Matrix, row: usize, eps: f32) -> f32 {
+    let width = x.num_columns;
     let mut sum_of_squares = 0.0f32;
     for column in range_stepped(UNIT_POS as usize, width, NUM_UNITS) {
         let value = at(x, row, column);
@@ -48,32 +50,29 @@ fn root_mean_square(x: &Tensor<f32>, row: usize, eps: f32) -> f32 {
 }
 
 #[cube(launch)]
-pub fn rms_norm_kernel(x: &Tensor<f32>, weight: &Tensor<f32>, output: &mut Array<f32>, eps: f32) {
+fn rms_norm_kernel(x: &Matrix, weight: &Matrix, output: &mut Matrix, eps: f32) {
     let row = CUBE_POS;
-    if row >= x.shape(0) {
+    if row >= x.num_rows {
         terminate!();
     }
-    let width = x.shape(1);
     let rms = root_mean_square(x, row, eps);
-    for column in range_stepped(UNIT_POS as usize, width, NUM_UNITS) {
-        output[row * width + column] = at(x, row, column) / rms * at(weight, 0, column);
+    for column in range_stepped(2 * UNIT_POS as usize, x.num_columns, comptime!(2 * NUM_UNITS)) {
+        let values = pair_at(x, row, column);
+        let weights = pair_at(weight, 0, column);
+        let first = values.first / rms * weights.first;
+        let second = values.second / rms * weights.second;
+        set_pair(output, row, column, Pair { first, second });
     }
 }
 
 /// With `n = x / rms` and `g = grad_output ⊙ weight`, the gradient is `(g - n mean(n ⊙ g)) / rms`.
 #[cube(launch)]
-pub fn rms_norm_backward_kernel(
-    x: &Tensor<f32>,
-    weight: &Tensor<f32>,
-    grad_output: &Tensor<f32>,
-    grad_x: &mut Array<f32>,
-    eps: f32,
-) {
+fn rms_norm_backward_kernel(x: &Matrix, weight: &Matrix, grad_output: &Matrix, grad_x: &mut Array<f32>, eps: f32) {
     let row = CUBE_POS;
-    if row >= x.shape(0) {
+    if row >= x.num_rows {
         terminate!();
     }
-    let width = x.shape(1);
+    let width = x.num_columns;
     let rms = root_mean_square(x, row, eps);
     let mut dot = 0.0f32;
     for column in range_stepped(UNIT_POS as usize, width, NUM_UNITS) {

@@ -4,7 +4,8 @@ use burn_cubecl::tensor::CubeTensor;
 use burn_cubecl::{CubeRuntime, cubecl};
 use cubecl::prelude::*;
 
-use super::launch::{at, dims, elementwise_grid, empty, flat, linear_cube, strided};
+use super::launch::{dims, empty_activations, linear_cube, pairwise_grid};
+use super::matrix::{Matrix, Pair, at, matrix, own_pair, set_pair};
 
 /// The cosines and sines of a batch's rows. Each is `[num_tokens, rotary_dim / 2]`.
 pub struct Rotation<R: CubeRuntime> {
@@ -13,15 +14,15 @@ pub struct Rotation<R: CubeRuntime> {
 }
 
 pub fn rope<R: CubeRuntime>(x: &CubeTensor<R>, head_dim: usize, rotation: &Rotation<R>) -> CubeTensor<R> {
-    let output = empty(x, dims(x));
+    let output = empty_activations(x, dims(x), x.dtype);
     rope_kernel::launch(
         &x.client,
-        elementwise_grid(x),
+        pairwise_grid(x),
         linear_cube(),
-        strided(x),
-        strided(&rotation.cos),
-        strided(&rotation.sin),
-        flat(&output),
+        matrix(x),
+        matrix(&rotation.cos),
+        matrix(&rotation.sin),
+        matrix(&output),
         head_dim,
     );
     output
@@ -29,31 +30,25 @@ pub fn rope<R: CubeRuntime>(x: &CubeTensor<R>, head_dim: usize, rotation: &Rotat
 
 /// Returns `x[row, column]` after the rotation.
 #[cube]
-pub fn rotated(
-    x: &Tensor<f32>,
-    cos: &Tensor<f32>,
-    sin: &Tensor<f32>,
-    row: usize,
-    column: usize,
-    head_dim: usize,
-) -> f32 {
-    let half = cos.shape(1);
+pub fn rotated(x: &Matrix, cos: &Matrix, sin: &Matrix, row: usize, column: usize, head_dim: usize) -> f32 {
+    let half = cos.num_columns;
     let component = column % head_dim;
     let mut value = at(x, row, column);
     if component < half {
         value = value * at(cos, row, component) - at(x, row, column + half) * at(sin, row, component);
     } else if component < 2 * half {
-        let pair = component - half;
-        value = value * at(cos, row, pair) + at(x, row, column - half) * at(sin, row, pair);
+        let angle = component - half;
+        value = value * at(cos, row, angle) + at(x, row, column - half) * at(sin, row, angle);
     }
     value
 }
 
 #[cube(launch)]
-pub fn rope_kernel(x: &Tensor<f32>, cos: &Tensor<f32>, sin: &Tensor<f32>, output: &mut Array<f32>, head_dim: usize) {
-    let index = ABSOLUTE_POS;
-    if index < output.len() {
-        let width = x.shape(1);
-        output[index] = rotated(x, cos, sin, index / width, index % width, head_dim);
+fn rope_kernel(x: &Matrix, cos: &Matrix, sin: &Matrix, output: &mut Matrix, head_dim: usize) {
+    let own = own_pair(x.num_columns);
+    if own.row < x.num_rows {
+        let first = rotated(x, cos, sin, own.row, own.column, head_dim);
+        let second = rotated(x, cos, sin, own.row, min(own.column + 1, x.num_columns - 1), head_dim);
+        set_pair(output, own.row, own.column, Pair { first, second });
     }
 }

@@ -4,7 +4,8 @@ use burn_cubecl::tensor::CubeTensor;
 use burn_cubecl::{CubeRuntime, cubecl};
 use cubecl::prelude::*;
 
-use super::launch::{at_flat, dims, elementwise_grid, empty, flat, linear_cube, strided};
+use super::launch::{dims, empty, empty_activations, flat, grid_of_units, linear_cube, pairwise_grid};
+use super::matrix::{Matrix, Pair, at_flat, matrix, own_pair, pair_at, set_pair};
 
 pub struct GateAndUp<R: CubeRuntime> {
     pub gate: CubeTensor<R>,
@@ -12,15 +13,8 @@ pub struct GateAndUp<R: CubeRuntime> {
 }
 
 pub fn swiglu<R: CubeRuntime>(GateAndUp { gate, up }: &GateAndUp<R>) -> CubeTensor<R> {
-    let output = empty(gate, dims(gate));
-    swiglu_kernel::launch(
-        &gate.client,
-        elementwise_grid(gate),
-        linear_cube(),
-        strided(gate),
-        strided(up),
-        flat(&output),
-    );
+    let output = empty_activations(gate, dims(gate), gate.dtype);
+    swiglu_kernel::launch(&gate.client, pairwise_grid(gate), linear_cube(), matrix(gate), matrix(up), matrix(&output));
     output
 }
 
@@ -32,11 +26,11 @@ pub fn swiglu_backward<R: CubeRuntime>(
     let grads = GateAndUp { gate: empty(gate, dims(gate)), up: empty(up, dims(up)) };
     swiglu_backward_kernel::launch(
         &gate.client,
-        elementwise_grid(gate),
+        grid_of_units(gate.meta.num_elements()),
         linear_cube(),
-        strided(gate),
-        strided(up),
-        strided(grad_output),
+        matrix(gate),
+        matrix(up),
+        matrix(grad_output),
         flat(&grads.gate),
         flat(&grads.up),
     );
@@ -50,19 +44,22 @@ fn sigmoid(x: f32) -> f32 {
 }
 
 #[cube(launch)]
-pub fn swiglu_kernel(gate: &Tensor<f32>, up: &Tensor<f32>, output: &mut Array<f32>) {
-    let index = ABSOLUTE_POS;
-    if index < output.len() {
-        let gate_value = at_flat(gate, index);
-        output[index] = sigmoid(gate_value) * gate_value * at_flat(up, index);
+fn swiglu_kernel(gate: &Matrix, up: &Matrix, output: &mut Matrix) {
+    let own = own_pair(gate.num_columns);
+    if own.row < gate.num_rows {
+        let gates = pair_at(gate, own.row, own.column);
+        let ups = pair_at(up, own.row, own.column);
+        let first = sigmoid(gates.first) * gates.first * ups.first;
+        let second = sigmoid(gates.second) * gates.second * ups.second;
+        set_pair(output, own.row, own.column, Pair { first, second });
     }
 }
 
 #[cube(launch)]
-pub fn swiglu_backward_kernel(
-    gate: &Tensor<f32>,
-    up: &Tensor<f32>,
-    grad_output: &Tensor<f32>,
+fn swiglu_backward_kernel(
+    gate: &Matrix,
+    up: &Matrix,
+    grad_output: &Matrix,
     grad_gate: &mut Array<f32>,
     grad_up: &mut Array<f32>,
 ) {

@@ -1,19 +1,20 @@
 //! [`TransformerOps`] and [`ParameterOps`] for Burn's CubeCL backends. What is not here keeps its default body.
 
-use burn::tensor::{Tensor, TensorPrimitive};
+use burn::tensor::{DType, Tensor, TensorPrimitive};
 use burn_cubecl::tensor::CubeTensor;
 use burn_cubecl::{BoolElement, CubeBackend, CubeRuntime};
 
 use super::attention::{self, AttentionPlan, KvPages};
-use super::linear::{addmm, weight_product};
-use super::matmul::Orientation;
+use super::elementwise::{BinaryOp, binary, convert};
+use super::launch::dims;
+use super::matmul::{self, Orientation, addmm, grouped_product, weight_product};
 use super::rope::{self, Rotation};
+use super::runtime::gpu_profile;
 use super::swiglu::{self, GateAndUp};
-use super::weight::{GpuWeight, PackedMatrix};
+use super::weight::GpuWeight;
 use super::{adamw, cross_entropy, rms_norm, sampling};
-use crate::backend::sampling::sample_on_host;
 use crate::backend::{
-    AdamWStep, AdamWTensors, AttentionLayout, CosSin, DeviceInfo, HeadConfig, HostMatrix, ParameterOps, Qkv,
+    AdamWStep, AdamWTensors, AttentionLayout, CosSin, DeviceInfo, HeadConfig, HostMatrix, ParameterOps, Qkv, RowGroup,
     SampleRequest, Sampled, SwigluGrads, TokenLogProbs, TransformerOps, WeightDtype, to_host,
 };
 
@@ -31,18 +32,23 @@ pub(super) fn wrap<R: CubeRuntime, Bool: BoolElement>(tensor: CubeTensor<R>) -> 
 
 /// Computes `addend + x W`, where each block of `W` meets its own columns of `x`.
 fn add_plain_product<R: CubeRuntime, Bool: BoolElement>(
-    mut addend: Option<CubeTensor<R>>,
-    x: Tensor<Gpu<R, Bool>, 2>,
+    addend: Option<CubeTensor<R>>,
+    x: CubeTensor<R>,
     weight: &GpuWeight<R>,
 ) -> Tensor<Gpu<R, Bool>, 2> {
+    if let [only_block] = &weight.blocks[..] {
+        return wrap(weight_product(addend.as_ref(), &x, only_block, Orientation::Plain));
+    }
+    let x = wrap::<R, Bool>(convert(&x, DType::F32));
+    let mut sum = addend.map(|addend| convert(&addend, DType::F32));
     let mut first_row = 0;
     for block in &weight.blocks {
-        let columns =
-            if weight.blocks.len() == 1 { x.clone() } else { x.clone().narrow(1, first_row, block.num_rows()) };
-        addend = Some(weight_product(addend.as_ref(), &raw(columns), block, Orientation::Plain));
-        first_row += block.num_rows();
+        let [num_rows, _] = dims(block);
+        let columns = raw(x.clone().narrow(1, first_row, num_rows));
+        sum = Some(weight_product(sum.as_ref(), &columns, block, Orientation::Plain));
+        first_row += num_rows;
     }
-    wrap(addend.expect("a weight has at least one block"))
+    wrap(sum.expect("a weight has at least one block"))
 }
 
 impl<R: CubeRuntime, Bool: BoolElement> TransformerOps for Gpu<R, Bool>
@@ -54,15 +60,31 @@ where
     type LayerKvCache = Option<KvPages<R>>;
     type AttentionPlan = AttentionPlan<R>;
 
+    fn activation_dtype(weight_dtype: WeightDtype) -> DType {
+        match weight_dtype {
+            WeightDtype::F32 => DType::F32,
+            WeightDtype::Bf16 | WeightDtype::Int8 => DType::BF16,
+        }
+    }
+
+    fn cast(x: Tensor<Self, 2>, dtype: DType) -> Tensor<Self, 2> {
+        wrap(convert(&raw(x), dtype))
+    }
+
     fn pack_weight(matrix: HostMatrix, dtype: WeightDtype, device: &R::Device) -> GpuWeight<R> {
-        let max_buffer_bytes = R::client(device).properties().memory.max_page_size as usize;
-        GpuWeight::upload(matrix, dtype, max_buffer_bytes, device)
+        let gpu = gpu_profile::<R>(device);
+        let max_buffer_bytes = match dtype {
+            // Tensor cores get a copy in bf16 of one block at a time, which should not need one of the largest pages.
+            WeightDtype::Int8 if gpu.has_tensor_cores => gpu.large_tensor_bytes() / 2.0,
+            _ => gpu.max_tensor_bytes(),
+        };
+        GpuWeight::upload(matrix, dtype, max_buffer_bytes as usize, device)
     }
 
     fn pack_master_weight(master: Tensor<Self, 2>, dtype: WeightDtype) -> GpuWeight<R> {
         match dtype {
-            WeightDtype::F32 => GpuWeight { blocks: vec![PackedMatrix::from_f32(raw(master))] },
-            WeightDtype::Bf16 => GpuWeight::round_to_bf16(&raw(master)),
+            WeightDtype::F32 => GpuWeight::from_tensor(raw(master)),
+            WeightDtype::Bf16 => GpuWeight::from_tensor(convert(&raw(master), DType::BF16)),
             WeightDtype::Int8 => {
                 let [_, in_features] = master.dims();
                 let device = master.device();
@@ -71,21 +93,38 @@ where
         }
     }
 
+    fn stack_weights(weights: Vec<GpuWeight<R>>, device: &R::Device) -> Vec<GpuWeight<R>> {
+        GpuWeight::stack(weights, gpu_profile::<R>(device).max_tensor_bytes() as usize)
+    }
+
     fn packed_embedding(weight: &GpuWeight<R>, rows: &[u32]) -> Tensor<Self, 2> {
         wrap(weight.select_rows(rows))
     }
 
     fn packed_linear(x: Tensor<Self, 2>, weight: &GpuWeight<R>) -> Tensor<Self, 2> {
         let x = raw(x);
-        let product = |block| wrap(weight_product(None, &x, block, Orientation::Transposed));
-        match &weight.blocks[..] {
-            [only_block] => product(only_block),
-            blocks => Tensor::cat(blocks.iter().map(product).collect(), 1),
+        if let [only_block] = &weight.blocks[..] {
+            return wrap(weight_product(None, &x, only_block, Orientation::Transposed));
         }
+        let x = convert(&x, DType::F32);
+        let product = |block| wrap(weight_product(None, &x, block, Orientation::Transposed));
+        Tensor::cat(weight.blocks.iter().map(product).collect(), 1)
     }
 
     fn linear_backward_input(grad_output: Tensor<Self, 2>, weight: &GpuWeight<R>) -> Tensor<Self, 2> {
-        add_plain_product(None, grad_output, weight)
+        add_plain_product(None, raw(grad_output), weight)
+    }
+
+    fn should_group(weight: &GpuWeight<R>, num_rows: usize) -> bool {
+        matmul::should_group(weight, num_rows)
+    }
+
+    fn grouped_linear(x: Tensor<Self, 2>, groups: &[RowGroup<GpuWeight<R>>]) -> Tensor<Self, 2> {
+        wrap(grouped_product(&raw(x), groups, Orientation::Transposed))
+    }
+
+    fn grouped_linear_backward_input(grad: Tensor<Self, 2>, groups: &[RowGroup<GpuWeight<R>>]) -> Tensor<Self, 2> {
+        wrap(grouped_product(&raw(grad), groups, Orientation::Plain))
     }
 
     fn svf_residual(
@@ -94,15 +133,27 @@ where
         delta: Tensor<Self, 2>,
         basis: &GpuWeight<R>,
     ) -> Tensor<Self, 2> {
-        add_plain_product(Some(raw(x)), coordinates * delta, basis)
+        add_plain_product(Some(raw(x)), binary(BinaryOp::Multiply, &raw(coordinates), &raw(delta)), basis)
     }
 
     fn addmm(addend: Option<Tensor<Self, 2>>, a: Tensor<Self, 2>, b: Tensor<Self, 2>) -> Tensor<Self, 2> {
-        wrap(addmm(addend.map(raw).as_ref(), &raw(a), raw(b)))
+        wrap(addmm(addend.map(raw).as_ref(), &raw(a), &raw(b)))
     }
 
-    fn rms_norm(x: Tensor<Self, 2>, weight: Tensor<Self, 2>, eps: f32) -> Tensor<Self, 2> {
-        wrap(rms_norm::rms_norm(&raw(x), &raw(weight), eps))
+    fn mul_sum_rows(a: Tensor<Self, 2>, b: Tensor<Self, 2>) -> Tensor<Self, 2> {
+        wrap(binary(BinaryOp::Multiply, &raw(a), &raw(b))).sum_dim(0)
+    }
+
+    fn add_bias(x: Tensor<Self, 2>, bias: Tensor<Self, 2>) -> Tensor<Self, 2> {
+        wrap(binary(BinaryOp::Add, &raw(x), &raw(bias)))
+    }
+
+    fn add_residual(x: Tensor<Self, 2>, residual: Tensor<Self, 2>) -> Tensor<Self, 2> {
+        wrap(binary(BinaryOp::Add, &raw(residual), &raw(x)))
+    }
+
+    fn rms_norm(x: Tensor<Self, 2>, weight: Tensor<Self, 2>, eps: f32, dtype: DType) -> Tensor<Self, 2> {
+        wrap(rms_norm::rms_norm(&raw(x), &raw(weight), eps, dtype))
     }
 
     fn rms_norm_backward(
@@ -144,9 +195,6 @@ where
         if requests.is_empty() {
             return Vec::new();
         }
-        if requests.iter().any(|request| request.params.needs_ranking()) {
-            return sample_on_host(logits, requests);
-        }
         let results = to_host::<Self, 2>(wrap(sampling::sample(&raw(logits), requests)));
         let mut sampled = Vec::with_capacity(requests.len());
         for (&[column, log_prob], request) in results.as_chunks().0.iter().zip(requests) {
@@ -156,8 +204,13 @@ where
         sampled
     }
 
-    fn attention_plan(layout: &AttentionLayout, heads: HeadConfig, device: &R::Device) -> AttentionPlan<R> {
-        AttentionPlan::new(layout, heads, device)
+    fn attention_plan(
+        layout: &AttentionLayout,
+        heads: HeadConfig,
+        dtype: DType,
+        device: &R::Device,
+    ) -> AttentionPlan<R> {
+        AttentionPlan::new(layout, heads, dtype, device)
     }
 
     fn paged_attention(

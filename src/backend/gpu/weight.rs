@@ -1,7 +1,4 @@
-//! Frozen weights on a GPU.
-//!
-//! A weight is stored in 32-bit words whatever its dtype, and the kernels unpack it with integer operations. So bf16
-//! takes two bytes and int8 one, even on a device that has neither type.
+//! Frozen weights on a GPU, in the layouts that [`Matrix`] describes.
 
 use std::sync::{Mutex, PoisonError};
 
@@ -10,114 +7,120 @@ use burn_cubecl::tensor::CubeTensor;
 use burn_cubecl::{CubeRuntime, cubecl};
 use cubecl::prelude::*;
 
-use super::launch::{at, dims, elementwise_grid, empty, empty_of, flat, linear_cube, strided, upload};
+use super::elementwise::copy_buffer;
+use super::launch::{WORD_BYTES, dims, empty, flat, linear_cube, pairwise_grid, upload, view};
+use super::matrix::{Matrix, matrix, own_pair, pair_at, set_pair};
 use crate::backend::{HostMatrix, WeightDtype};
 
 /// A `[out_features, in_features]` matrix.
 #[derive(Clone)]
 pub struct GpuWeight<R: CubeRuntime> {
     /// The matrix's rows, in order. There are several blocks only if one buffer of the device cannot hold them all.
-    pub blocks: Vec<PackedMatrix<R>>,
+    pub blocks: Vec<CubeTensor<R>>,
+    /// Set if the only block is a part of a stack of weights.
+    pub stacked: Option<StackedAt<R>>,
 }
 
-/// A matrix in one buffer.
+/// Where a weight lies among others of its shape, which a grouped product reads through one binding.
 #[derive(Clone)]
-pub struct PackedMatrix<R: CubeRuntime> {
-    /// `[rows, words in a row]`. An f32 matrix may have any strides, and the others are contiguous. A row of int8
-    /// starts with its f32 scale.
-    pub words: CubeTensor<R>,
-    pub num_columns: usize,
-    pub dtype: WeightDtype,
-}
-
-impl<R: CubeRuntime> PackedMatrix<R> {
-    /// Wraps an f32 tensor, without copying it.
-    pub fn from_f32(tensor: CubeTensor<R>) -> Self {
-        let [_, num_columns] = dims(&tensor);
-        Self { words: tensor, num_columns, dtype: WeightDtype::F32 }
-    }
-
-    pub fn num_rows(&self) -> usize {
-        let [num_rows, _] = dims(&self.words);
-        num_rows
-    }
-
-    /// Returns the matrix as an ordinary tensor of a float `dtype`.
-    pub fn unpack(&self, dtype: DType) -> CubeTensor<R> {
-        let output = empty_of(&self.words, [self.num_rows(), self.num_columns], dtype);
-        unpack_kernel::launch(
-            &output.client,
-            elementwise_grid(&output),
-            linear_cube(),
-            strided(&self.words),
-            flat(&output),
-            self.num_columns,
-            self.dtype,
-            dtype.into(),
-        );
-        output
-    }
+pub struct StackedAt<R: CubeRuntime> {
+    pub stack: CubeTensor<R>,
+    pub first_row: usize,
 }
 
 impl<R: CubeRuntime> GpuWeight<R> {
+    /// Wraps a tensor of f32 or bf16, without copying it.
+    pub fn from_tensor(tensor: CubeTensor<R>) -> Self {
+        Self { blocks: vec![tensor], stacked: None }
+    }
+
     /// Rounds `matrix` to `dtype`, and copies it to the device in buffers of at most `max_buffer_bytes`.
     pub fn upload(matrix: HostMatrix, dtype: WeightDtype, max_buffer_bytes: usize, device: &R::Device) -> Self {
         let num_columns = matrix.columns;
         let words_per_row = words_per_row(num_columns, dtype);
-        let rows_per_block = (max_buffer_bytes / (words_per_row * size_of::<u32>())).max(1);
-        let words = pack_on_host(matrix, dtype);
-        let upload_block =
-            |block| PackedMatrix { words: upload_persistent::<R>(block, words_per_row, device), num_columns, dtype };
-        Self { blocks: words.chunks(rows_per_block * words_per_row).map(upload_block).collect() }
+        let rows_per_block = (max_buffer_bytes / (words_per_row * WORD_BYTES)).max(1);
+        let element = element_dtype(dtype);
+        let row_stride = words_per_row * WORD_BYTES / element.size();
+
+        let client = R::client(device);
+        let mut blocks = Vec::new();
+        for words in pack_on_host(matrix, dtype).chunks(rows_per_block * words_per_row) {
+            let handle = allocate_exactly(&client, || client.create_from_slice(bytemuck::cast_slice(words)));
+            blocks.push(view(handle, [words.len() / words_per_row, num_columns], row_stride, element, device));
+        }
+        Self { blocks, stacked: None }
     }
 
-    /// Rounds an f32 tensor to bf16 on its device.
-    pub fn round_to_bf16(master: &CubeTensor<R>) -> Self {
-        let [num_rows, num_columns] = dims(master);
-        let dtype = WeightDtype::Bf16;
-        let words = empty_of(master, [num_rows, words_per_row(num_columns, dtype)], DType::U32);
-        pack_bf16_kernel::launch(
-            &master.client,
-            elementwise_grid(&words),
-            linear_cube(),
-            strided(master),
-            flat(&words),
-        );
-        Self { blocks: vec![PackedMatrix { words, num_columns, dtype }] }
+    /// Moves weights of one shape into one buffer, unless that would exceed `max_buffer_bytes`.
+    pub fn stack(weights: Vec<Self>, max_buffer_bytes: usize) -> Vec<Self> {
+        let Some([first]) = weights.first().map(|weight| &weight.blocks[..]) else { return weights };
+        let CubeTensor { client, device, dtype, .. } = first;
+        let shape @ [num_rows, num_columns] = dims(first);
+        let row_stride = first.meta.strides()[0];
+        let row_bytes = row_stride * dtype.size();
+        // Each weight can still be bound alone, so it must begin where the device lets a binding begin.
+        let alignment = client.properties().memory.alignment as usize;
+        let padded_rows = num_rows.next_multiple_of(alignment / WORD_BYTES);
+        let total_bytes = weights.len() * padded_rows * row_bytes;
+        if total_bytes > max_buffer_bytes {
+            return weights;
+        }
+
+        let handle = allocate_exactly(client, || client.empty(total_bytes));
+        let stack = view(handle.clone(), [weights.len() * padded_rows, num_columns], row_stride, *dtype, device);
+        let mut stacked_weights = Vec::with_capacity(weights.len());
+        for (index, weight) in weights.iter().enumerate() {
+            let first_row = index * padded_rows;
+            let bytes_before = first_row * row_bytes;
+            let bytes_after = total_bytes - bytes_before - num_rows * row_bytes;
+            let part = handle.clone().offset_start(bytes_before as u64).offset_end(bytes_after as u64);
+            let block = view(part, shape, row_stride, *dtype, device);
+            copy_buffer(&weight.blocks[0], &block);
+            let stacked = Some(StackedAt { stack: stack.clone(), first_row });
+            stacked_weights.push(Self { blocks: vec![block], stacked });
+        }
+        stacked_weights
     }
 
     /// Looks up rows, and returns them in f32.
     pub fn select_rows(&self, rows: &[u32]) -> CubeTensor<R> {
         let first_block = &self.blocks[0];
-        let indices = upload::<R>(rows, 1, &first_block.words.device);
-        let output = empty(&indices, [rows.len(), first_block.num_columns]);
+        let [_, num_columns] = dims(first_block);
+        let indices = upload::<R>(rows, 1, &first_block.device);
+        let output = empty(&indices, [rows.len(), num_columns]);
         let mut first_row = 0;
         for block in &self.blocks {
             select_rows_kernel::launch(
                 &output.client,
-                elementwise_grid(&output),
+                pairwise_grid(&output),
                 linear_cube(),
-                strided(&block.words),
+                matrix(block),
                 flat(&indices),
-                flat(&output),
+                matrix(&output),
                 first_row,
-                block.num_columns,
-                block.dtype,
             );
-            first_row += block.num_rows();
+            let [num_rows, _] = dims(block);
+            first_row += num_rows;
         }
         output
     }
 }
 
-/// Uploads words into a buffer of exactly their size. CubeCL's usual pools take pages of up to a quarter of the
-/// device's memory, and weights would leave much of those unusable.
-fn upload_persistent<R: CubeRuntime>(words: &[u32], num_columns: usize, device: &R::Device) -> CubeTensor<R> {
+/// Gives what `allocate` allocates a buffer of exactly its size. CubeCL's usual pools take pages of up to a quarter of
+/// the device's memory, and weights would leave much of those unusable.
+fn allocate_exactly<R: CubeRuntime, T: Send>(client: &ComputeClient<R>, allocate: impl FnOnce() -> T + Send) -> T {
     // The mode of allocation belongs to the stream, which all threads share.
     static MODE_LOCK: Mutex<()> = Mutex::new(());
     let _guard = MODE_LOCK.lock().unwrap_or_else(PoisonError::into_inner);
-    let uploaded = R::client(device).memory_persistent_allocation((), |()| upload::<R>(words, num_columns, device));
-    uploaded.expect("the device has failed")
+    client.memory_persistent_allocation((), |()| allocate()).expect("the device has failed")
+}
+
+fn element_dtype(dtype: WeightDtype) -> DType {
+    match dtype {
+        WeightDtype::F32 => DType::F32,
+        WeightDtype::Bf16 => DType::BF16,
+        WeightDtype::Int8 => DType::I8,
+    }
 }
 
 fn words_per_row(num_columns: usize, dtype: WeightDtype) -> usize {
@@ -128,7 +131,7 @@ fn words_per_row(num_columns: usize, dtype: WeightDtype) -> usize {
     }
 }
 
-/// Returns the words of a [`PackedMatrix`]. The end of a row is padded with zeros.
+/// Returns the words of a [`Matrix`]. The end of a row is padded with zeros.
 fn pack_on_host(matrix: HostMatrix, dtype: WeightDtype) -> Vec<u32> {
     let num_columns = matrix.columns;
     let words_per_row = words_per_row(num_columns, dtype);
@@ -151,79 +154,14 @@ fn pack_on_host(matrix: HostMatrix, dtype: WeightDtype) -> Vec<u32> {
     words
 }
 
-/// Returns one element of a [`PackedMatrix`].
-#[cube]
-pub fn weight_at(words: &Tensor<u32>, row: usize, column: usize, #[comptime] dtype: WeightDtype) -> f32 {
-    let row_start = row * words.stride(0);
-    match dtype {
-        WeightDtype::F32 => f32::reinterpret(words[row_start + column * words.stride(1)]),
-        WeightDtype::Bf16 => {
-            // A bf16 is the upper half of an f32.
-            let word = words[row_start + column / 2];
-            f32::reinterpret((word >> (16 * (column % 2) as u32)) << 16)
-        }
-        WeightDtype::Int8 => {
-            // The byte is moved to the top of the word, so that shifting it back extends its sign.
-            let word = words[row_start + 1 + column / 4];
-            let quantized = i32::reinterpret(word << (24 - 8 * (column % 4) as u32)) >> 24;
-            quantized as f32 * f32::reinterpret(words[row_start])
-        }
-    }
-}
-
-#[cube(launch)]
-pub fn unpack_kernel<F: Float>(
-    words: &Tensor<u32>,
-    output: &mut Array<F>,
-    num_columns: usize,
-    #[comptime] dtype: WeightDtype,
-    #[define(F)] _output_type: StorageType,
-) {
-    let index = ABSOLUTE_POS;
-    if index < output.len() {
-        output[index] = F::cast_from(weight_at(words, index / num_columns, index % num_columns, dtype));
-    }
-}
-
 /// Fills those rows of `output` whose index lies in the block that starts at `first_row`.
 #[cube(launch)]
-pub fn select_rows_kernel(
-    words: &Tensor<u32>,
-    indices: &Array<u32>,
-    output: &mut Array<f32>,
-    first_row: usize,
-    num_columns: usize,
-    #[comptime] dtype: WeightDtype,
-) {
-    let index = ABSOLUTE_POS;
-    if index < output.len() {
-        let row = indices[index / num_columns] as usize;
-        if row >= first_row && row < first_row + words.shape(0) {
-            output[index] = weight_at(words, row - first_row, index % num_columns, dtype);
+fn select_rows_kernel(block: &Matrix, indices: &Array<u32>, output: &mut Matrix, first_row: usize) {
+    let own = own_pair(block.num_columns);
+    if own.row < indices.len() {
+        let row = indices[own.row] as usize;
+        if row >= first_row && row < first_row + block.num_rows {
+            set_pair(output, own.row, own.column, pair_at(block, row - first_row, own.column));
         }
-    }
-}
-
-/// Returns the 16 bits of the nearest bf16, with ties to even. A NaN stays a NaN.
-#[cube]
-fn bf16_bits(value: f32) -> u32 {
-    let bits = u32::reinterpret(value);
-    let is_nan = (bits & 0x7fff_ffff) > 0x7f80_0000;
-    select(is_nan, (bits >> 16) | 0x40, (bits + 0x7fff + ((bits >> 16) & 1)) >> 16)
-}
-
-#[cube(launch)]
-pub fn pack_bf16_kernel(master: &Tensor<f32>, words: &mut Array<u32>) {
-    let index = ABSOLUTE_POS;
-    if index < words.len() {
-        let num_columns = master.shape(1);
-        let words_per_row = num_columns.div_ceil(2);
-        let row = index / words_per_row;
-        let column = 2 * (index % words_per_row);
-        let mut word = bf16_bits(at(master, row, column));
-        if column + 1 < num_columns {
-            word |= bf16_bits(at(master, row, column + 1)) << 16;
-        }
-        words[index] = word;
     }
 }

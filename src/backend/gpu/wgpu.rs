@@ -5,11 +5,13 @@ use burn_cubecl::cubecl::Runtime;
 use burn_wgpu::graphics::{AutoGraphicsApi, GraphicsApi};
 use burn_wgpu::{WgpuDevice, WgpuRuntime};
 
-use super::runtime::{bytes_in_use, configure};
-use crate::backend::device_info::{DetectedDevice, DeviceInfo, DeviceMemory, capacity_from_env, no_device_error};
+use super::metered::Metered;
+use super::runtime::{configure, device_profile};
+use crate::backend::device_info::{DetectedDevice, no_device_error};
+use crate::backend::{DeviceCounters, DeviceInfo, DeviceMemory, DeviceProfile};
 use crate::util::error::Result;
 
-pub type Wgpu = CubeBackend<WgpuRuntime, f32, i32, u32>;
+pub type Wgpu = CubeBackend<Metered<WgpuRuntime>, f32, i32, u32>;
 
 impl DeviceInfo for Wgpu {
     fn describe() -> String {
@@ -21,7 +23,7 @@ impl DeviceInfo for Wgpu {
         // The kinds are in the order of Burn's type ids.
         const KINDS: [&str; 4] = ["discrete GPU", "integrated GPU", "virtual GPU", "software renderer"];
 
-        configure(None);
+        configure(None)?;
         let api = AutoGraphicsApi::backend();
         let ids = WgpuRuntime::enumerate_all_devices(&api);
         let mut devices = Vec::new();
@@ -38,13 +40,22 @@ impl DeviceInfo for Wgpu {
     }
 
     /// wgpu cannot tell how much memory a device has, so only the user can.
-    fn memory(device: &WgpuDevice) -> DeviceMemory {
-        if let Ok(Some(capacity)) = capacity_from_env() {
-            return DeviceMemory::Free { bytes: capacity - bytes_in_use::<WgpuRuntime>(device) };
-        }
-        match device {
+    fn profile(device: &WgpuDevice) -> DeviceProfile {
+        device_profile::<Metered<WgpuRuntime>>(device, || match device {
             WgpuDevice::IntegratedGpu(_) | WgpuDevice::Cpu => DeviceMemory::Host,
             _ => DeviceMemory::Unknown,
-        }
+        })
+    }
+
+    fn is_software_renderer(device: &WgpuDevice) -> bool {
+        *device == WgpuDevice::Cpu
+    }
+
+    fn counters(device: &WgpuDevice) -> Option<DeviceCounters> {
+        Some(Metered::<WgpuRuntime>::counters(device))
+    }
+
+    fn track_peak_memory(device: &WgpuDevice, is_on: bool) {
+        Metered::<WgpuRuntime>::track_peak_memory(device, is_on);
     }
 }

@@ -1,6 +1,6 @@
 //! The parts of [`TransformerOps`] that have no default body.
 
-use burn::tensor::Tensor;
+use burn::tensor::{DType, Tensor};
 use burn_ndarray::{NdArray, NdArrayDevice};
 
 use super::attention::{AttentionPlan, LayerKvCache};
@@ -54,7 +54,12 @@ impl TransformerOps for NdArray {
         x + (coordinates * delta).matmul(basis.clone())
     }
 
-    fn attention_plan(layout: &AttentionLayout, heads: HeadConfig, device: &NdArrayDevice) -> Self::AttentionPlan {
+    fn attention_plan(
+        layout: &AttentionLayout,
+        heads: HeadConfig,
+        _dtype: DType,
+        device: &NdArrayDevice,
+    ) -> Self::AttentionPlan {
         AttentionPlan::new(layout, heads, device)
     }
 

@@ -3,16 +3,16 @@
 use std::sync::Arc;
 
 use burn::backend::Autodiff;
-use burn::tensor::Tensor;
 use burn::tensor::backend::Backend;
+use burn::tensor::{DType, Tensor};
 use burn_flex::Flex;
 use burn_ndarray::NdArray;
 
 use super::helpers::{noise, shared_prefix_layout};
-use crate::backend::lm_head::{CHUNK_ROWS, ChunkedLmHead, KlDirection, Reference};
+use crate::backend::lm_head::{ChunkedLmHead, KlDirection, Reference};
 use crate::backend::{
-    Activation, ExpertChoice, ExpertDispatch, GradAccumulator, HeadConfig, HostMatrix, MaybeAutodiff, Param, Qkv,
-    TransformerOps, WeightDtype, from_host, ops, to_host,
+    Activation, ExpertBatch, ExpertChoice, ExpertDispatch, GradAccumulator, HeadConfig, HostMatrix, MaybeAutodiff,
+    Param, Qkv, TransformerOps, WeightDtype, from_host, ops, to_host,
 };
 
 /// A matrix whose gradient is recorded.
@@ -145,7 +145,9 @@ fn check_norms<B: TransformerOps>() {
     gradcheck::<B, 1>("subtract_mean", [[5, 37]], |[x]| ops::subtract_mean::<B, _>(x));
     // The norm covers each head, and then the whole row.
     for width in [12, 36] {
-        gradcheck_with_param::<B>("rms_norm", [5, 36], [1, width], |x, weight| ops::rms_norm::<B, _>(x, &weight, 1e-2));
+        gradcheck_with_param::<B>("rms_norm", [5, 36], [1, width], |x, weight| {
+            ops::rms_norm::<B, _>(x, &weight, 1e-2, DType::F32)
+        });
     }
 }
 
@@ -161,7 +163,7 @@ fn check_rope<B: TransformerOps>() {
 fn check_attention<B: TransformerOps>() {
     let layout = shared_prefix_layout();
     let heads = HeadConfig { num_heads: 4, num_kv_heads: 2, head_dim: 6 };
-    let plan = Arc::new(B::attention_plan(&layout, heads, &Default::default()));
+    let plan = Arc::new(B::attention_plan(&layout, heads, DType::F32, &Default::default()));
     let num_tokens = layout.slots.len();
     for sliding_window in [None, Some(9)] {
         gradcheck::<B, 3>("attention", [[num_tokens, 24], [num_tokens, 12], [num_tokens, 12]], |[q, k, v]| {
@@ -172,7 +174,6 @@ fn check_attention<B: TransformerOps>() {
 
 fn check_moe_dispatch<B: TransformerOps>() {
     const TOP_K: usize = 2;
-    const NUM_EXPERTS: usize = 4;
     // Expert 2 gets no token.
     const CHOSEN_EXPERTS: [u32; 4 * TOP_K] = [0, 1, 3, 0, 1, 3, 3, 1];
     // The router's scores are the routing weights themselves, so its backward rule is the identity.
@@ -182,13 +183,19 @@ fn check_moe_dispatch<B: TransformerOps>() {
             .zip(to_host(weights.clone()))
             .map(|(expert, weight)| ExpertChoice { expert, weight })
             .collect();
-        let run_expert = |expert, _: &[u32], x: Tracked<B>| ops::swiglu::<B, _>(x.clone() * (expert as f32 + 1.0), x);
-        ExpertDispatch::new(&choices, TOP_K, NUM_EXPERTS).apply::<B, _>(x, weights, run_expert, <[f32]>::to_vec)
+        let run_batch = |batch: &ExpertBatch, x: Tracked<B>| {
+            let factors = batch.experts.iter().map(|&expert| expert as f32 + 1.0).collect();
+            ops::swiglu::<B, _>(x.clone() * from_host(factors, 1, &Default::default()), x)
+        };
+        // Experts 0 and 3 share a batch.
+        let dispatch = ExpertDispatch::new(&choices, TOP_K, |expert| expert != 1);
+        dispatch.apply::<B, _>(x, weights, run_batch, <[f32]>::to_vec)
     });
 }
 
 fn check_lm_head<B: TransformerOps>() {
-    const NUM_TOKENS: usize = CHUNK_ROWS + 3;
+    const CHUNK_ROWS: usize = 8;
+    const NUM_TOKENS: usize = 2 * CHUNK_ROWS + 3;
     const HIDDEN_SIZE: usize = 7;
     const VOCAB_SIZE: usize = 14;
     let targets: Vec<u32> = (0..NUM_TOKENS as u32).map(|row| row % 11).collect();
@@ -209,6 +216,7 @@ fn check_lm_head<B: TransformerOps>() {
                     allowed: allowed.cloned(),
                     with_entropy: allowed.is_some() || reference.is_some(),
                     reference,
+                    chunk_rows: CHUNK_ROWS,
                 };
                 token_losses(hidden, head)
             };

@@ -20,6 +20,7 @@ fn constrained_log_probs_are_normalised_over_the_allowed_tokens() {
         allowed: Some(vec![vec![0, 3]]),
         reference: None,
         with_entropy: true,
+        chunk_rows: 1,
     };
     let stats = head.token_stats(from_host(vec![1.0], 1, &device));
     assert_eq!(to_host(stats.is_argmax), [1.0]);

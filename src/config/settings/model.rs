@@ -21,6 +21,8 @@ pub struct ModelSettings {
     pub template: Option<PathBuf>,
     /// The date for chat templates that print one, such as `2026-01-31`. `None` is the day that the run begins.
     pub template_date: Option<String>,
+    /// The gigabytes of KV cache that the sequences which are generated together may take. `None` follows the device.
+    pub kv_cache_gb: Option<f64>,
 }
 
 impl Default for ModelSettings {
@@ -31,6 +33,7 @@ impl Default for ModelSettings {
             init: WeightInit::Pretrained,
             template: None,
             template_date: None,
+            kv_cache_gb: None,
         }
     }
 }

@@ -28,8 +28,11 @@ pub struct TrainSettings {
     pub max_grad_norm: f64,
     /// The most tokens in a prompt and its reply.
     pub max_length: usize,
-    /// The most tokens in one backward pass. Gradients are accumulated over the micro-batches of a step.
-    pub micro_batch_tokens: usize,
+    /// The most tokens in one backward pass. Gradients are accumulated over the micro-batches of a step. `None`
+    /// follows the device.
+    pub micro_batch_tokens: Option<usize>,
+    /// The tokens whose logits the loss holds at one time. `None` follows the device.
+    pub loss_chunk_tokens: Option<usize>,
     /// Whether to use gradient checkpointing. `None` uses it when memory is short.
     pub recompute: Option<bool>,
     /// The expert-parallel size: the number of ranks that a model's experts are spread over.
@@ -59,7 +62,8 @@ impl Default for TrainSettings {
             betas: [0.9, 0.999],
             max_grad_norm: 1.0,
             max_length: 1024,
-            micro_batch_tokens: 1024,
+            micro_batch_tokens: None,
+            loss_chunk_tokens: None,
             recompute: None,
             ep_size: 1,
             metric: None,
@@ -68,6 +72,16 @@ impl Default for TrainSettings {
             patience: None,
             checkpoint_every: 10,
         }
+    }
+}
+
+impl TrainSettings {
+    /// The micro-batch of a processor, and of a GPU whose free memory is unknown.
+    pub const DEFAULT_MICRO_BATCH_TOKENS: usize = 1024;
+
+    /// Returns the tokens in a micro-batch. Planning a run has always set them.
+    pub fn micro_batch_tokens(&self) -> usize {
+        self.micro_batch_tokens.unwrap_or(Self::DEFAULT_MICRO_BATCH_TOKENS)
     }
 }
 

@@ -45,7 +45,7 @@ impl Case {
             let width = values.len() / num_tokens;
             from_host::<NdArray>(values, width, &device)
         };
-        let plan = NdArray::attention_plan(&self.plan.layout, self.plan.heads, &device);
+        let plan = NdArray::attention_plan(&self.plan.layout, self.plan.heads, burn::tensor::DType::F32, &device);
         let qkv = self.qkv.clone().map(to_tensor);
         let grad_output = to_tensor(self.grad_output.clone());
         let output = NdArray::paged_attention(qkv.clone(), &plan, self.sliding_window, &mut None);

@@ -4,11 +4,12 @@
 //! cut into *tiles* of [`PAGE_SIZE`](crate::backend::PAGE_SIZE). One cube pairs a tile with one page of keys at a time,
 //! with a unit for each pair of a query and a key. Prefill, decoding and training all use the same kernel.
 
-pub(super) mod backward;
-pub(super) mod forward;
-pub(super) mod kv_pages;
+mod backward;
+mod forward;
+mod head_layout;
+mod kv_pages;
 mod plan;
-pub(super) mod tile;
+mod tile;
 
 pub use backward::attention_backward;
 pub use forward::attention;

@@ -2,9 +2,11 @@
 
 use std::sync::OnceLock;
 
+use burn::tensor::DType;
 use burn_cubecl::CubeRuntime;
 use burn_cubecl::tensor::CubeTensor;
 
+use super::head_layout::HeadLayout;
 use crate::backend::gpu::launch::upload;
 use crate::backend::{AttentionLayout, HeadConfig, PAGE_SIZE};
 
@@ -40,7 +42,7 @@ pub mod reader_column {
 pub const NO_ROW: u32 = u32::MAX;
 
 pub struct AttentionPlan<R: CubeRuntime> {
-    pub(super) heads: HeadConfig,
+    pub(super) head_layout: HeadLayout,
     layout: AttentionLayout,
     /// `[num_tokens, 1]`: each row's slot in the KV cache.
     pub(super) slots: CubeTensor<R>,
@@ -65,7 +67,7 @@ pub(super) struct PageReaders<R: CubeRuntime> {
 }
 
 impl<R: CubeRuntime> AttentionPlan<R> {
-    pub fn new(layout: &AttentionLayout, heads: HeadConfig, device: &R::Device) -> Self {
+    pub fn new(layout: &AttentionLayout, heads: HeadConfig, dtype: DType, device: &R::Device) -> Self {
         let num_groups = heads.num_kv_groups();
         let mut tiles = Vec::new();
         let mut spans = Vec::new();
@@ -83,7 +85,7 @@ impl<R: CubeRuntime> AttentionPlan<R> {
             }
         }
         Self {
-            heads,
+            head_layout: HeadLayout { heads, dtype },
             layout: layout.clone(),
             slots: upload_table(&layout.slots, 1, device),
             positions: upload_table(&layout.positions, 1, device),

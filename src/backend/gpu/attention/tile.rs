@@ -1,10 +1,13 @@
 //! What the forward and the backward kernels both do with a tile of queries and a page of keys.
 
-use burn_cubecl::cubecl;
+use burn_cubecl::tensor::CubeTensor;
+use burn_cubecl::{CubeRuntime, cubecl};
 use cubecl::prelude::*;
 
-use super::kv_pages::{key_offset, value_offset};
+use super::head_layout::HeadLayout;
 use super::plan::{span_column, tile_column};
+use crate::backend::gpu::launch::view;
+use crate::backend::gpu::matrix::{Matrix, Pair, load_pair, set_pair};
 use crate::backend::{HeadConfig, PAGE_SIZE};
 
 /// Returns a cube with a unit for each pair of a query and a key.
@@ -18,9 +21,14 @@ pub fn window_len(sliding_window: Option<usize>) -> usize {
     sliding_window.unwrap_or(UNLIMITED).min(UNLIMITED)
 }
 
-/// Returns how many of a head's components one unit owns. Unit `lane` owns `lane`, `lane + PAGE_SIZE`, and so on.
-pub fn components_per_unit(heads: HeadConfig) -> usize {
-    heads.head_dim.div_ceil(PAGE_SIZE)
+/// Returns how many of a head's pairs one unit owns. Unit `lane` owns `lane`, `lane + PAGE_SIZE`, and so on.
+pub fn pairs_per_unit(layout: HeadLayout) -> usize {
+    layout.pairs_per_head().div_ceil(PAGE_SIZE)
+}
+
+/// Views `[num_tokens, heads * head_dim]`, which must be contiguous, as `[num_tokens * heads, head_dim]`.
+pub fn split_heads<R: CubeRuntime>(x: &CubeTensor<R>, head_dim: usize) -> CubeTensor<R> {
+    view(x.handle.clone(), [x.meta.num_elements() / head_dim, head_dim], head_dim, x.dtype, &x.device)
 }
 
 /// Returns a query's index in a `[num_tokens, num_heads]` array.
@@ -110,33 +118,33 @@ pub fn own_query(
     }
 }
 
-/// Returns the dot product of one head of `rows`, `[num_tokens * num_heads, head_dim]`, with one slot of `pages`, which
-/// is laid out as [`KvPages::keys`](super::KvPages) is.
+/// Returns the dot product of one of `heads` with the head that begins at pair `key_start` of `pages`, which is laid out
+/// as [`KvPages::keys`](super::KvPages) is.
 #[cube]
 pub fn dot_with_slot(
-    rows: &Array<f32>,
+    heads: &Array<u32>,
     head_index: usize,
-    pages: &Array<f32>,
-    page: usize,
-    slot_in_page: usize,
-    kv_head: usize,
-    #[comptime] heads: HeadConfig,
+    pages: &Array<u32>,
+    key_start: usize,
+    #[comptime] layout: HeadLayout,
 ) -> f32 {
-    let head_dim = comptime!(heads.head_dim);
-    let row_start = head_index * head_dim;
-    let slot_start = key_offset(page, slot_in_page, kv_head * head_dim, comptime!(heads.num_kv_heads * head_dim));
+    let num_pairs = comptime!(layout.pairs_per_head());
+    let dtype = comptime!(layout.dtype);
+    let head_start = head_index * num_pairs;
     let mut dot = 0.0f32;
     #[unroll]
-    for component in 0..head_dim {
-        dot += rows[row_start + component] * pages[slot_start + comptime!(component * PAGE_SIZE)];
+    for pair in 0..num_pairs {
+        let left = load_pair(heads, head_start + pair, dtype);
+        let right = load_pair(pages, key_start + comptime!(pair * PAGE_SIZE), dtype);
+        dot += left.first * right.first + left.second * right.second;
     }
     dot
 }
 
 /// Returns zeros for the components that a unit owns.
 #[cube]
-pub fn zero_components(#[comptime] heads: HeadConfig) -> Array<f32> {
-    let num_components = comptime!(components_per_unit(heads));
+pub fn zero_components(#[comptime] layout: HeadLayout) -> Array<f32> {
+    let num_components = comptime!(2 * pairs_per_unit(layout));
     let mut sums = Array::<f32>::new(num_components);
     #[unroll]
     for index in 0..num_components {
@@ -145,45 +153,42 @@ pub fn zero_components(#[comptime] heads: HeadConfig) -> Array<f32> {
     sums
 }
 
-/// Adds `factor` times this unit's components of the head that begins at `source[start]` to `sums`.
+/// Adds `factor` times this unit's components of the head that begins at pair `start` of `source` to `sums`.
 #[cube]
 pub fn add_components(
     sums: &mut Array<f32>,
     factor: f32,
-    source: &Array<f32>,
+    source: &Array<u32>,
     start: usize,
-    #[comptime] heads: HeadConfig,
+    #[comptime] layout: HeadLayout,
 ) {
     #[unroll]
-    for index in 0..comptime!(components_per_unit(heads)) {
-        let component = UNIT_POS_X as usize + index * PAGE_SIZE;
-        if component < comptime!(heads.head_dim) {
-            sums[index] += factor * source[start + component];
+    for index in 0..comptime!(pairs_per_unit(layout)) {
+        let pair = UNIT_POS_X as usize + index * PAGE_SIZE;
+        if pair < comptime!(layout.pairs_per_head()) {
+            let values = load_pair(source, start + pair, comptime!(layout.dtype));
+            sums[comptime!(2 * index)] += factor * values.first;
+            sums[comptime!(2 * index + 1)] += factor * values.second;
         }
     }
 }
 
-/// Writes `factor` times this unit's `sums` to the head that begins at `output[start]`.
+/// Writes `factor` times this unit's `sums` to one row of `output`, which is a result of [`split_heads`].
 #[cube]
 pub fn store_components(
     sums: &Array<f32>,
     factor: f32,
-    output: &mut Array<f32>,
-    start: usize,
-    #[comptime] heads: HeadConfig,
+    output: &mut Matrix,
+    head_index: usize,
+    #[comptime] layout: HeadLayout,
 ) {
     #[unroll]
-    for index in 0..comptime!(components_per_unit(heads)) {
-        let component = UNIT_POS_X as usize + index * PAGE_SIZE;
-        if component < comptime!(heads.head_dim) {
-            output[start + component] = factor * sums[index];
+    for index in 0..comptime!(pairs_per_unit(layout)) {
+        let pair = UNIT_POS_X as usize + index * PAGE_SIZE;
+        if pair < comptime!(layout.pairs_per_head()) {
+            let first = factor * sums[comptime!(2 * index)];
+            let second = factor * sums[comptime!(2 * index + 1)];
+            set_pair(output, head_index, 2 * pair, Pair { first, second });
         }
     }
-}
-
-/// Returns where a KV head of a slot begins in pages that are laid out as [`KvPages::values`](super::KvPages) is.
-#[cube]
-pub fn head_start_in_values(page: usize, slot_in_page: usize, kv_head: usize, #[comptime] heads: HeadConfig) -> usize {
-    let head_dim = comptime!(heads.head_dim);
-    value_offset(page, slot_in_page, kv_head * head_dim, comptime!(heads.num_kv_heads * head_dim))
 }

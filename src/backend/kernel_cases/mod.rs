@@ -1,0 +1,32 @@
+//! Calls of every kernel on fixed inputs, whose results must be the same on every backend.
+//!
+//! The tests compare a GPU with the plain Burn bodies on these, and `temper doctor --kernels` compares any backend with
+//! the CPU's portable code. The sizes are no multiple of any tile, and most inputs are transposed views.
+
+mod attention;
+mod case;
+mod products;
+mod rowwise;
+mod sampling;
+
+use super::{TransformerOps, WeightDtype};
+use case::Inputs;
+pub use case::KernelResult;
+
+/// Returns the results of all cases, in an order that is the same for every backend.
+pub fn run_all<B: TransformerOps>(device: &B::Device) -> Vec<KernelResult> {
+    let mut results = Vec::new();
+    // A backend whose activations are always f32 runs the same calls for both.
+    for precision in [WeightDtype::F32, WeightDtype::Bf16] {
+        let inputs = Inputs::<B>::new(precision, device);
+        results.extend(rowwise::activation_cases(&inputs));
+        results.extend(products::cases(&inputs));
+        results.extend(attention::cases(&inputs));
+    }
+    results.extend(products::cases(&Inputs::<B>::new(WeightDtype::Int8, device)));
+
+    let inputs = Inputs::<B>::new(WeightDtype::F32, device);
+    results.extend(rowwise::f32_cases(&inputs));
+    results.extend(sampling::cases(&inputs));
+    results
+}

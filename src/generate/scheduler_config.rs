@@ -1,0 +1,69 @@
+//! How much the scheduler runs at once, given the device's memory.
+
+use burn::tensor::DType;
+
+use crate::backend::{BatchSizing, DeviceProfile, GPU_KV_CACHE_GROWTH, PAGE_SIZE, TransformerOps};
+use crate::model::{Decoder, MemoryLimits, ModelConfig};
+
+/// The KV cache of a processor, and of a GPU whose free memory is unknown.
+const DEFAULT_KV_CACHE_BYTES: f64 = 1.5e9;
+/// With its growth, a GPU's cache then takes at most half of what is free.
+const KV_CACHE_SHARE_OF_FREE_MEMORY: f64 = 0.5 / GPU_KV_CACHE_GROWTH;
+/// The share of a GPU's free memory for a pass's activations, and again for its logits.
+const BATCH_SHARE_OF_FREE_MEMORY: f64 = 0.05;
+/// A layer holds about this many tensors as wide as its widest at one time.
+const ACTIVATION_COPIES: f64 = 4.0;
+
+/// How much may run at once. On a processor these limits change speed and memory, but never a result.
+#[derive(Debug, Clone, Copy)]
+pub struct SchedulerConfig {
+    /// The most tokens in one forward pass.
+    pub max_batch_tokens: usize,
+    /// The most sequences that run at once.
+    pub max_sequences: usize,
+    /// The most slots of the KV cache that the running sequences may come to need, unless one alone needs more.
+    pub max_kv_slots: usize,
+}
+
+impl SchedulerConfig {
+    /// Returns the limits for a model whose KV cache is in `kv_dtype`, on a device that holds its weights and adapters.
+    pub fn new(config: &ModelConfig, kv_dtype: DType, limits: MemoryLimits, profile: DeviceProfile) -> Self {
+        let widest_row_bytes = (config.max_activation_size() * size_of::<f32>()) as f64;
+        let max_batch_tokens = profile.batch_rows(BatchSizing {
+            default_rows: 1024,
+            max_rows: 8192,
+            bytes_per_row: ACTIVATION_COPIES * widest_row_bytes,
+            widest_row_bytes,
+            share_of_free_memory: BATCH_SHARE_OF_FREE_MEMORY,
+        });
+        let max_sequences = profile.batch_rows(BatchSizing {
+            default_rows: 256,
+            max_rows: 1024,
+            bytes_per_row: config.logit_bytes_per_token(),
+            widest_row_bytes: config.logit_bytes_per_token(),
+            share_of_free_memory: BATCH_SHARE_OF_FREE_MEMORY,
+        });
+
+        let by_device =
+            profile.free_bytes().map_or(DEFAULT_KV_CACHE_BYTES, |free| KV_CACHE_SHARE_OF_FREE_MEMORY * free);
+        let kv_cache_bytes = limits.kv_cache_bytes.unwrap_or(by_device);
+        let by_memory = (kv_cache_bytes / config.kv_cache_bytes_per_token(kv_dtype)) as usize;
+        // One layer's keys are one tensor, which also holds the last finished sequence and room to grow.
+        let by_tensor = profile.max_rows_in_tensor(2.0 * GPU_KV_CACHE_GROWTH * config.key_bytes(kv_dtype));
+        Self {
+            max_batch_tokens,
+            max_sequences: max_sequences.min(max_batch_tokens),
+            max_kv_slots: by_memory.min(by_tensor),
+        }
+    }
+
+    /// Returns the limits for the memory that a loaded model's device has free now.
+    pub fn for_decoder<B: TransformerOps>(decoder: &Decoder<B>) -> Self {
+        Self::new(&decoder.config, decoder.activation_dtype(), decoder.limits, decoder.device_profile())
+    }
+
+    /// Returns the slots that a sequence of `num_tokens` may need. Its first and last pages can be partly empty.
+    pub fn slots_for(num_tokens: usize) -> usize {
+        num_tokens.saturating_add(2 * PAGE_SIZE)
+    }
+}
