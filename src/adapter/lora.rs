@@ -6,7 +6,7 @@ use serde::{Deserialize, Serialize};
 
 use super::{ActiveAdapters, AdapterParameter, AdapterWeights, Init, LinearAdapter, TargetModule};
 use crate::backend::ops::LoraWeights;
-use crate::backend::{TransformerOps, contiguous, from_host};
+use crate::backend::{TransformerOps, concat, contiguous, from_host};
 use crate::optim::NamedTensors;
 
 const A: &str = "lora_A";
@@ -70,7 +70,7 @@ impl Lora {
             let mut transposed_factor = |factor: &str, rank_dim: usize| {
                 let name = format!("{}.{factor}", module.name);
                 let factors = adapters.iter().map(|parameters| parameters.get(&name)).collect();
-                active.grads.param(&name, contiguous(Tensor::cat(factors, rank_dim).transpose()))
+                active.grads.param(&name, contiguous(concat(factors, rank_dim).transpose()))
             };
             let lora = LoraWeights {
                 a_transposed: transposed_factor(A, 0),

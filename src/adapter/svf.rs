@@ -14,7 +14,7 @@ use burn::tensor::Tensor;
 use super::ActiveAdapters;
 use super::svd::Svd;
 use super::svf_delta::SvfDelta;
-use crate::backend::{SvfMask, TransformerOps, from_host};
+use crate::backend::{SvfMask, TransformerOps, concat, from_host};
 use crate::optim::{NamedTensors, ParameterInfo, UpdateRule};
 
 /// SVF on some matrices. Each has one parameter, its logits, which is named like its module.
@@ -61,7 +61,7 @@ impl<B: TransformerOps> Svf<B> {
     pub(super) fn install(&self, active: &mut ActiveAdapters<B>, adapters: &[&NamedTensors<B>]) {
         for matrix in &self.matrices {
             let logits = adapters.iter().map(|logits| logits.get(matrix.name())).collect();
-            let delta = B::svf_delta(Tensor::cat(logits, 0), matrix.singular_values.clone()); // [num_adapters, rank]
+            let delta = B::svf_delta(concat(logits, 0), matrix.singular_values.clone()); // [num_adapters, rank]
             let delta = active.grads.param(matrix.name(), delta);
             let Svd { module, singular_vectors, .. } = &*matrix.svd;
             let long_side = module.out_features.max(module.in_features);

@@ -37,7 +37,7 @@ pub struct InferenceWork {
 
 /// Returns the most bytes that merged weights may take. The KV cache may take another half of what is free.
 pub(super) fn max_merged_bytes(profile: DeviceProfile) -> f64 {
-    profile.free_bytes().map_or(0.5e9, |free_bytes| 0.25 * free_bytes)
+    profile.usable_bytes().map_or(0.5e9, |usable_bytes| 0.25 * usable_bytes)
 }
 
 impl<B: TransformerOps> SvfDelta<B> {

@@ -21,7 +21,7 @@ pub trait DeviceInfo: Backend {
         Ok(vec![DetectedDevice { kind: "processor", device: Default::default() }])
     }
 
-    /// Returns what the device can hold at this moment. Under CUDA this waits for the device.
+    /// Returns what the device can hold at this moment. Under CUDA this may wait for the device.
     fn profile(_device: &Self::Device) -> DeviceProfile {
         DeviceProfile::CPU
     }

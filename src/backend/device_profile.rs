@@ -48,12 +48,16 @@ impl GpuProfile {
 
     /// Returns what the allocator may hold beyond its tensors, which is one page of each size that they use.
     pub fn allocator_slack_bytes(&self, largest_tensor_bytes: f64) -> f64 {
-        let smaller_pages = self.max_page_bytes / 3.0;
-        if largest_tensor_bytes > self.max_page_bytes / 8.0 {
-            smaller_pages + self.max_page_bytes
-        } else {
-            smaller_pages
+        const MIN_DIVIDED_PAGE_BYTES: f64 = (32 << 20) as f64;
+        // Each size of page is a quarter of the one before, and takes tensors up to an eighth of that one's.
+        let mut page_bytes = self.max_page_bytes;
+        let mut smaller_page_takes = self.max_page_bytes / 8.0;
+        while largest_tensor_bytes <= smaller_page_takes && page_bytes >= MIN_DIVIDED_PAGE_BYTES {
+            page_bytes /= 4.0;
+            smaller_page_takes /= 8.0;
         }
+        // The smaller pages add up to a third of this one.
+        page_bytes * 4.0 / 3.0
     }
 }
 
@@ -82,6 +86,14 @@ impl DeviceProfile {
         }
     }
 
+    /// Returns those of the [`free_bytes`](Self::free_bytes) that the allocator can be relied on to give to tensors.
+    pub fn usable_bytes(&self) -> Option<f64> {
+        let gpu = self.gpu?;
+        let free_bytes = self.free_bytes()?.max(0.0);
+        // Where little is free, the tensors that are sized from it are too small to use the larger pages.
+        Some(free_bytes - gpu.allocator_slack_bytes(gpu.large_tensor_bytes()).min(free_bytes / 2.0))
+    }
+
     /// Returns the same profile, but with a memory of its own if it shares the host's. No size of a batch changes with
     /// that, and an estimate then counts the device's tensors apart.
     pub fn apart_from_host(self) -> Self {
@@ -108,8 +120,8 @@ impl DeviceProfile {
     /// free memory change nothing.
     pub fn batch_rows(&self, sizing: BatchSizing) -> usize {
         let mut rows = sizing.default_rows;
-        if let (Some(gpu), Some(free_bytes)) = (self.gpu, self.free_bytes()) {
-            let by_memory = sizing.share_of_free_memory * free_bytes / sizing.bytes_per_row;
+        if let (Some(gpu), Some(usable_bytes)) = (self.gpu, self.usable_bytes()) {
+            let by_memory = sizing.share_of_free_memory * usable_bytes / sizing.bytes_per_row;
             let by_tensor = gpu.large_tensor_bytes() / sizing.widest_row_bytes;
             let affordable = (by_memory.min(by_tensor) as usize).clamp(1, sizing.max_rows);
             rows = rows.max(1 << affordable.ilog2());
@@ -136,10 +148,17 @@ mod tests {
     #[test]
     fn a_batch_grows_with_free_memory_and_stays_within_one_buffer() {
         assert_eq!(rows_on(DeviceMemory::Free { bytes: 64e9 }, 20e9), 1024);
-        assert_eq!(rows_on(DeviceMemory::Free { bytes: 9e9 }, 6e9), 256);
+        assert_eq!(rows_on(DeviceMemory::Free { bytes: 9e9 }, 6e9), 128);
         assert_eq!(rows_on(DeviceMemory::Free { bytes: -1e9 }, 6e9), 96);
         assert_eq!(rows_on(DeviceMemory::Free { bytes: 64e9 }, 2e9), 256);
         assert_eq!(rows_on(DeviceMemory::Unknown, 2e9), 96);
         assert_eq!(rows_on(DeviceMemory::Host, 2e7), 40);
+    }
+
+    #[test]
+    fn small_tensors_leave_little_slack_even_on_a_large_card() {
+        let gpu = GpuProfile { max_page_bytes: 19.2e9, has_tensor_cores: true };
+        let slack = [0.0, 30e6, 200e6, 2e9, 3e9].map(|tensor_bytes| gpu.allocator_slack_bytes(tensor_bytes).round());
+        assert_eq!(slack, [25e6, 0.4e9, 1.6e9, 6.4e9, 25.6e9]);
     }
 }

@@ -26,6 +26,11 @@ pub fn index_tensor<B: Backend>(indices: &[u32], device: &B::Device) -> Tensor<B
     Tensor::from_data(TensorData::new(indices, shape), device)
 }
 
+/// Concatenates tensors as `Tensor::cat` does, but returns a single one without copying it.
+pub fn concat<B: Backend>(mut tensors: Vec<Tensor<B, 2>>, dim: usize) -> Tensor<B, 2> {
+    if tensors.len() == 1 { tensors.remove(0) } else { Tensor::cat(tensors, dim) }
+}
+
 /// Copies a transposed or sliced view into row-major order once, so that kernels need not do so at every use.
 pub fn contiguous<B: Backend>(x: Tensor<B, 2>) -> Tensor<B, 2> {
     let [rows, columns] = x.dims();

@@ -35,7 +35,9 @@ pub use cpu::svf::SvfMask;
 pub use device::{Cpu, DefaultBackend, choose_device, open_device};
 pub use device_info::{DEVICE_MEMORY_ENV, DeviceCounters, DeviceInfo};
 pub use device_profile::{BatchSizing, DeviceMemory, DeviceProfile, GPU_KV_CACHE_GROWTH, GpuProfile};
-pub use host::{contiguous, from_host, index_tensor, on_thread_pool, to_host};
+#[cfg(all(test, feature = "cuda"))]
+pub use gpu::simulated_card;
+pub use host::{concat, contiguous, from_host, index_tensor, on_thread_pool, to_host};
 pub use matrix::{HostData, HostMatrix, SourceRange, WeightDtype};
 pub use moe_dispatch::{ExpertBatch, ExpertChoice, ExpertDispatch};
 pub use param::{GradAccumulator, Param, all_gather_columns};

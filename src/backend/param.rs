@@ -67,7 +67,7 @@ impl<B: Backend, V> Param<B, V> {
 
 impl<B: TransformerOps> Param<B, B::Weight> {
     /// Packs this rank's rows of a frozen matrix. Each output is still one rank's whole sum, so sharding changes no bit
-    /// of a result.
+    /// of a result in f32. The gathered outputs are f32, even where activations would be bf16.
     pub fn sharded(matrix: HostMatrix, dtype: WeightDtype, group: &ProcessGroup, device: &B::Device) -> Self {
         let shard = RowShard::new(group, matrix.rows);
         let local = match &shard {

@@ -92,6 +92,8 @@ pub trait ParameterOps: Backend {
 
 /// SVF's logits are raised to this bound, so that no mask vanishes altogether, which would make `ρ` 0/0.
 pub const MIN_SVF_LOGIT: f32 = -60.0;
+/// Singular values are raised to this bound, so that a matrix of zeros gets equal weights. It stays zero under any `ρ`.
+pub const MIN_SINGULAR_VALUE: f32 = 1e-30;
 
 /// SVF's mask `m = sigmoid(z)`, and its mean weighted by the singular values.
 struct Mask<B: Backend> {
@@ -105,8 +107,7 @@ struct Mask<B: Backend> {
 
 impl<B: Backend> Mask<B> {
     fn new(logits: Tensor<B, 2>, singular_values: Tensor<B, 2>) -> Self {
-        // A matrix of zeros stays zero under any finite ρ, so it gets equal weights.
-        let singular_values = singular_values.clamp_min(1e-30);
+        let singular_values = singular_values.clamp_min(MIN_SINGULAR_VALUE);
         let weights = singular_values.clone() / singular_values.sum_dim(1);
         let mask = sigmoid(logits.clamp_min(MIN_SVF_LOGIT));
         // Taken relative to the first element, the mean of a constant mask is that constant exactly, and ρ is then 1.

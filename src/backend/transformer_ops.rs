@@ -5,7 +5,9 @@ use burn::tensor::backend::Backend;
 use burn::tensor::{DType, IndexingUpdateOp, Tensor};
 
 use super::sampling::{SampleRequest, Sampled, sample_on_host};
-use super::{AttentionLayout, DeviceInfo, HeadConfig, HostMatrix, ParameterOps, WeightDtype, from_host, index_tensor};
+use super::{
+    AttentionLayout, DeviceInfo, HeadConfig, HostMatrix, ParameterOps, WeightDtype, concat, from_host, index_tensor,
+};
 
 /// An elementwise activation function.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -390,6 +392,6 @@ fn gather_routed_rows<B: Backend>(tensors: &[Tensor<B, 2>], routes: &[RoutedRow]
     }
     let rows: Vec<u32> = routes.iter().map(|route| first_rows[route.tensor_index as usize] + route.row).collect();
     let [_, width] = tensors[0].dims();
-    let gathered = Tensor::cat(tensors.to_vec(), 0).select(0, index_tensor(&rows, &tensors[0].device()));
+    let gathered = concat(tensors.to_vec(), 0).select(0, index_tensor(&rows, &tensors[0].device()));
     gathered.reshape([routes.len() / top_k, top_k, width])
 }

@@ -88,7 +88,7 @@ impl Benchmark {
 
 /// A [`Benchmark`] on any backend.
 pub struct BenchmarkOn<B: TransformerOps> {
-    options: BenchOptions,
+    pub options: BenchOptions,
     device: B::Device,
     folder: TempDir,
     files: ModelFiles,

@@ -6,10 +6,10 @@
 mod benchmark;
 mod measure;
 mod shape;
+#[cfg(all(test, feature = "cuda"))]
+mod tests;
 mod workload;
 
-#[cfg(all(test, feature = "cuda"))]
-pub use benchmark::BenchmarkOn;
 pub use benchmark::{BenchOptions, BenchResult, Benchmark};
 pub use measure::GpuUsage;
 pub use shape::BenchShape;

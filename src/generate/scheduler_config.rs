@@ -45,7 +45,7 @@ impl SchedulerConfig {
         });
 
         let by_device =
-            profile.free_bytes().map_or(DEFAULT_KV_CACHE_BYTES, |free| KV_CACHE_SHARE_OF_FREE_MEMORY * free);
+            profile.usable_bytes().map_or(DEFAULT_KV_CACHE_BYTES, |free| KV_CACHE_SHARE_OF_FREE_MEMORY * free);
         let kv_cache_bytes = limits.kv_cache_bytes.unwrap_or(by_device);
         let by_memory = (kv_cache_bytes / config.kv_cache_bytes_per_token(kv_dtype)) as usize;
         // One layer's keys are one tensor, which also holds the last finished sequence and room to grow.

@@ -29,7 +29,7 @@ pub struct MemoryBudget {
     resident: Vec<Need>,
     /// What is allocated only during one phase of the work. No two phases overlap.
     phases: Vec<Need>,
-    /// The largest single tensor that any need consists of, as far as it could exceed a GPU's buffers.
+    /// The largest single tensor that any need consists of. It must fit a GPU's buffers, and decides the allocator's slack.
     largest_tensor: Option<Need>,
     /// The setting to which the needs that are added next are attributed.
     pub current_setting: Option<Setting>,

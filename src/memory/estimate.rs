@@ -110,7 +110,9 @@ impl<'a> MemoryEstimate<'a> {
         {
             // Tensor cores get a copy in bf16 of one block of a matrix at a time, and the LM head is the largest.
             let lm_head_bytes = self.model.vocab_size as f64 * self.model.hidden_size as f64 * BF16_BYTES;
-            self.budget.add_resident("weights", lm_head_bytes.min(gpu.large_tensor_bytes()));
+            let block_bytes = lm_head_bytes.min(gpu.large_tensor_bytes());
+            self.budget.add_resident("weights", block_bytes);
+            self.budget.add_tensor("one block of weights", block_bytes);
         }
         let embedding_bytes = self.model.vocab_size as f64 * self.model.hidden_size as f64 * F32_BYTES;
         self.host_budget().add_phase("loading", embedding_bytes);
@@ -183,6 +185,7 @@ impl<'a> MemoryEstimate<'a> {
         let batch_tokens = (num_sequences * max_length as f64).min(scheduler.max_batch_tokens as f64);
         let activation_bytes = self.activation_sizes(batch_tokens).layer_forward_bytes();
         let logit_bytes = num_running * self.model.logit_bytes_per_token();
+        self.budget.add_tensor("the logits of one step", logit_bytes);
         let request_bytes = num_sequences * (BYTES_PER_REQUEST + max_length as f64 * BYTES_PER_REQUEST_TOKEN);
         self.budget.add_phase("generating", kv_cache_bytes + activation_bytes + logit_bytes + request_bytes);
         self
@@ -192,7 +195,7 @@ impl<'a> MemoryEstimate<'a> {
     pub fn with_scoring(mut self, num_tokens: usize) -> Self {
         let bytes = self.activation_sizes(num_tokens as f64).scoring_bytes();
         self.budget.add_phase("scoring", bytes);
-        self
+        self.with_loss_chunk(num_tokens as f64)
     }
 
     /// Adds the scoring and the generation that `evaluator` does.

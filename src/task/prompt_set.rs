@@ -104,6 +104,11 @@ impl<'a> PromptSet<'a> {
         (0..self.prompts.len()).filter(|&row| !self.prompts[row].is_empty()).collect()
     }
 
+    /// Returns the most tokens that a reply can come to.
+    pub fn max_reply_length(&self) -> usize {
+        self.max_new_tokens.min(self.max_length)
+    }
+
     /// Returns the most tokens that a prompt and its reply can come to.
     pub fn max_sequence_length(&self) -> usize {
         let longest_prompt = self.prompts.iter().map(Vec::len).max().unwrap_or(0);

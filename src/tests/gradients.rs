@@ -100,10 +100,12 @@ fn checkpointed() -> PassOptions<'static> {
     PassOptions { gradient_checkpointing: true, ..PassOptions::with_micro_batch_tokens(1024) }
 }
 
-pub fn every_adapter_gradient<B: TransformerOps>() -> Vec<Vec<f32>> {
-    let fixtures = ["qwen3", "gpt2", "gpt-neox", "deepseek-v2"].map(|name| Fixture::<B>::new(name, Precision::F32));
+pub fn every_adapter_gradient<B: TransformerOps>(models: &[&str], precision: Precision) -> Vec<Vec<f32>> {
+    let fixtures: Vec<Fixture<B>> = models.iter().map(|name| Fixture::new(name, precision)).collect();
     fixtures.iter().flat_map(cases).map(|case| case.gradient(checkpointed())).collect()
 }
+
+pub const DIFFERENT_MODELS: [&str; 4] = ["qwen3", "gpt2", "gpt-neox", "deepseek-v2"];
 
 #[test]
 fn every_adapter_has_the_gradient_of_finite_differences() {
@@ -142,7 +144,10 @@ fn gradient_checkpointing_changes_no_bit_and_smaller_micro_batches_only_the_last
 
 #[test]
 fn the_cpu_and_ndarray_give_the_same_gradients() {
-    for (cpu, ndarray) in every_adapter_gradient::<Flex>().iter().zip(every_adapter_gradient::<NdArray>()) {
+    for (cpu, ndarray) in every_adapter_gradient::<Flex>(&DIFFERENT_MODELS, Precision::F32)
+        .iter()
+        .zip(every_adapter_gradient::<NdArray>(&DIFFERENT_MODELS, Precision::F32))
+    {
         assert_close(cpu, &ndarray, 2e-5, "gradient");
     }
 }

@@ -72,7 +72,14 @@ pub fn with_training<'a>(
     let batch_size = data.sampler(train).batch_size as f64;
     let num_sequences = batch_size * sequences_per_row;
     let max_length = data.max_sequence_length();
-    let pass_tokens = (num_sequences * data.max_row_length() as f64).min(micro_batch_tokens.max(max_length) as f64);
+    let step_tokens = match data {
+        // The replies to one prompt share it. One more reply may belong to the format loss.
+        TrainData::Prompts(prompt_set) if !is_search => {
+            batch_size * max_length as f64 + num_sequences * prompt_set.max_reply_length() as f64
+        }
+        _ => num_sequences * data.max_row_length() as f64,
+    };
+    let pass_tokens = step_tokens.min(micro_batch_tokens.max(max_length) as f64);
     let num_parameters = plan.num_parameters() - plan.partition(&files.config, &files.ranks).num_remote_params() as f64;
 
     let mut estimate = estimate.with_svd(plan.svf_modules());

@@ -85,7 +85,9 @@ impl RunPlan<'_> {
             let estimate = MemoryEstimate::new::<B>(&self.files.config, self.dtype, limits, profile);
             if self.is_loaded { estimate } else { estimate.with_model_weights(&self.files.ranks) }
         };
-        let loss_chunk_tokens = with_weights(self.files.limits, profile).loss_chunk_tokens();
+        // The run records one set of sizes, so all ranks take those of the rank with the least memory.
+        let least_of_all_ranks = |own: usize| world().all_gather_objects(vec![own]).into_iter().min().unwrap_or(own);
+        let loss_chunk_tokens = least_of_all_ranks(with_weights(self.files.limits, profile).loss_chunk_tokens());
         let limits = MemoryLimits { loss_chunk_tokens: Some(loss_chunk_tokens), ..self.files.limits };
         let estimate_for = |activations, profile| {
             let estimate = with_weights(limits, profile);
@@ -98,10 +100,10 @@ impl RunPlan<'_> {
         };
 
         let plans = activation_plans(&config.settings.train, profile);
-        let first_that_fits = plans.iter().position(|&plan| estimate_for(plan, profile).fits_safely());
-        // The run records one size of micro-batch, so all ranks take that of the rank with the least memory.
-        let positions = world().all_gather_objects(vec![first_that_fits.unwrap_or(plans.len() - 1)]);
-        let activations = plans[positions.into_iter().max().unwrap_or(0)];
+        let (&leanest, faster) = plans.split_last().expect("every config allows some plan");
+        let mut activations =
+            faster.iter().copied().find(|&plan| estimate_for(plan, profile).fits_safely()).unwrap_or(leanest);
+        activations.micro_batch_tokens = least_of_all_ranks(activations.micro_batch_tokens);
 
         let mut description = estimate_for(activations, profile).check(&config.location("model.source"))?;
         if self.is_loaded {

@@ -30,17 +30,28 @@ fn a_run_is_planned_against_the_memory_of_the_gpu() {
         CommandOutput::capture(dir.command(args).env("TEMPER_DEVICE_MEMORY_GB", gigabytes))
     };
     let train = "train task.toml --set train.steps=1 --set adapter.kind=lora";
-    assert!(run("1", train).ok().stderr.contains("GB of the GPU's memory"));
+    let stderr = run("16", &format!("{train} --out roomy")).ok().stderr;
+    assert!(stderr.contains("GB of the GPU's memory") && stderr.contains("micro-batches of 8192 tokens"), "{stderr}");
+    assert!(dir.text("roomy/config.toml").contains("loss_chunk_tokens = 1024"));
 
-    run("0.1", "generate --model model Hello").assert_refused(&["the GPU's memory", "only 100 MB", "smaller model"]);
-    let many_samples = format!("{train} --set method.samples=4000 --set train.micro_batch_tokens=1000000 --out large");
-    run("0.2", &many_samples).assert_refused(&[
+    run("0.005", "generate --model model Hello").assert_refused(&["the GPU's memory", "only 5 MB", "smaller model"]);
+    let many_samples =
+        format!("{train} --set method.samples=400000 --set train.micro_batch_tokens=100000000 --out large");
+    run("16", &many_samples).assert_refused(&[
         "train.micro_batch_tokens",
         "the GPU's memory",
         "TEMPER_DEVICE_MEMORY_GB",
     ]);
     assert!(!dir.path("large").exists());
     run("plenty", "doctor").assert_refused(&["TEMPER_DEVICE_MEMORY_GB", "not an amount"]);
+}
+
+#[test]
+#[cfg(all(feature = "wgpu", not(feature = "cuda")))]
+fn settings_that_cubecl_cannot_read_get_a_plain_message() {
+    let dir = TestDir::empty();
+    dir.write("cubecl.toml", "[profiling.logger]\nlevel = 3");
+    dir.run("doctor").assert_refused(&["cubecl.toml", "correct or remove"]);
 }
 
 #[test]

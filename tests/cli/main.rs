@@ -1,6 +1,7 @@
 //! The `temper` command as a user meets it, offline, on the tiny checkpoints in `models/`.
 
 mod backends;
+mod bench;
 mod chats;
 mod code;
 mod continued;

@@ -203,3 +203,22 @@ fn a_run_that_only_gets_worse_keeps_the_base() {
     assert!(summary["base"] == summary["tuned"]);
     assert_eq!(dir.scores("--adapter run"), dir.scores(""));
 }
+
+#[test]
+fn the_limits_on_memory_change_no_result_and_a_resumed_run_keeps_them() {
+    let dir = TestDir::with_chats();
+    let train = "train chat.toml --set train.steps=2 --set adapter.kind=lora";
+    dir.ok(&format!("{train} --out plain"));
+    dir.ok(&format!("{train} --out small --set train.loss_chunk_tokens=5 --set model.kv_cache_gb=1e-6"));
+    assert_eq!(dir.text("small/metrics.jsonl"), dir.text("plain/metrics.jsonl"));
+
+    dir.ok(&format!("{train} --out small --resume --set train.steps=3 --set train.micro_batch_tokens=50"));
+    let config = dir.text("small/config.toml");
+    assert!(config.contains("loss_chunk_tokens = 5\n") && config.contains("micro_batch_tokens = 50\n"), "{config}");
+
+    dir.run(&format!("{train} --set train.loss_chunk_tokens=0")).assert_refused(&["loss_chunk_tokens", "at least 1"]);
+    dir.run(&format!("{train} --set model.kv_cache_gb=-1")).assert_refused(&["model.kv_cache_gb", "above 0"]);
+    assert!(dir.run("generate --model model --kv-cache-gb 0 Hello").stderr.contains("write a number above 0"));
+    let generate = "generate --model model --max-new-tokens 4 --input chat.jsonl";
+    assert_eq!(dir.ok(&format!("{generate} --kv-cache-gb 1e-6")).stdout, dir.ok(generate).stdout);
+}

@@ -4,6 +4,7 @@ use std::path::PathBuf;
 
 use burn::tensor::backend::Backend;
 use burn_cubecl::CubeBackend;
+use burn_cubecl::cubecl::Runtime;
 use burn_cubecl::cubecl::cuda::{CudaRuntime, install};
 use burn_cuda::CudaDevice;
 use cudarc::driver::{CudaContext, DriverError, result};
@@ -56,11 +57,16 @@ impl DeviceInfo for Cuda {
     }
 }
 
+/// Returns the card's free memory. CubeCL keeps its empty pages until it is told to return them, and the driver counts
+/// those as used, so they are returned first if they matter.
 fn free_memory(device: &CudaDevice) -> DeviceMemory {
-    // CubeCL keeps its empty pages until it is told to return them, and the driver counts those as used.
-    Cuda::memory_cleanup(device);
-    if Cuda::sync(device).is_err() {
-        return DeviceMemory::Unknown;
+    const NEGLIGIBLE_SHARE: f64 = 0.1;
+    // CubeCL reports a failed launch only once. Going on would compute with what that kernel has not written.
+    let usage = Metered::<CudaRuntime>::client(device).memory_usage().expect("the device has failed");
+    let idle_bytes = (usage.bytes_reserved - usage.bytes_in_use) as f64;
+    if free_bytes_for_each_rank(device).is_ok_and(|free_bytes| idle_bytes > NEGLIGIBLE_SHARE * free_bytes) {
+        Cuda::memory_cleanup(device);
+        Cuda::sync(device).expect("the device has failed");
     }
     match free_bytes_for_each_rank(device) {
         Ok(bytes) => DeviceMemory::Free { bytes },

@@ -21,6 +21,7 @@ mod rms_norm;
 mod rope;
 mod runtime;
 mod sampling;
+mod svf;
 mod swiglu;
 #[cfg(test)]
 mod tests;
@@ -31,5 +32,7 @@ mod wgpu;
 
 #[cfg(feature = "cuda")]
 pub use cuda::Cuda;
+#[cfg(all(test, feature = "cuda"))]
+pub use tests::simulated_card;
 #[cfg(feature = "wgpu")]
 pub use wgpu::Wgpu;

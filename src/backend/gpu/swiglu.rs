@@ -39,7 +39,7 @@ pub fn swiglu_backward<R: CubeRuntime>(
 
 /// The exponent is bounded, because WGSL leaves the result of an overflow undefined.
 #[cube]
-fn sigmoid(x: f32) -> f32 {
+pub fn sigmoid(x: f32) -> f32 {
     1.0f32 / (1.0f32 + f32::exp(min(-x, 80.0f32)))
 }
 

@@ -12,7 +12,7 @@ use super::rope::{self, Rotation};
 use super::runtime::gpu_profile;
 use super::swiglu::{self, GateAndUp};
 use super::weight::GpuWeight;
-use super::{adamw, cross_entropy, rms_norm, sampling};
+use super::{adamw, cross_entropy, rms_norm, sampling, svf};
 use crate::backend::{
     AdamWStep, AdamWTensors, AttentionLayout, CosSin, DeviceInfo, HeadConfig, HostMatrix, ParameterOps, Qkv, RowGroup,
     SampleRequest, Sampled, SwigluGrads, TokenLogProbs, TransformerOps, WeightDtype, to_host,
@@ -254,6 +254,18 @@ impl<R: CubeRuntime, Bool: BoolElement> ParameterOps for Gpu<R, Bool> {
         let tensors = AdamWTensors { param: raw(param), exp_avg: raw(exp_avg), exp_avg_sq: raw(exp_avg_sq) };
         let AdamWTensors { param, exp_avg, exp_avg_sq } = adamw::adamw_step(tensors, &raw(grad), step);
         AdamWTensors { param: wrap(param), exp_avg: wrap(exp_avg), exp_avg_sq: wrap(exp_avg_sq) }
+    }
+
+    fn svf_delta(logits: Tensor<Self, 2>, singular_values: Tensor<Self, 2>) -> Tensor<Self, 2> {
+        wrap(svf::svf_delta(&raw(logits), &raw(singular_values)))
+    }
+
+    fn svf_delta_backward(
+        logits: Tensor<Self, 2>,
+        singular_values: Tensor<Self, 2>,
+        grad: Tensor<Self, 2>,
+    ) -> Tensor<Self, 2> {
+        wrap(svf::svf_delta_backward(&raw(logits), &raw(singular_values), &raw(grad)))
     }
 
     fn squared_norm(tensors: Vec<Tensor<Self, 2>>) -> f64 {

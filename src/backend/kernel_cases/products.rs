@@ -17,7 +17,9 @@ pub fn cases<B: TransformerOps>(inputs: &Inputs<B>) -> Vec<KernelResult> {
 /// Returns the result of everything that reads a weight, for inputs of `num_rows`.
 fn use_weight<B: TransformerOps>(inputs: &Inputs<B>, shape: [usize; 2], num_rows: &[usize]) -> Vec<Tensor<B, 2>> {
     let [out_features, in_features] = shape;
-    let weight = inputs.weight(shape, "weight");
+    // As the second of a stack, the weight does not begin where its buffer does.
+    let weights = ["other weight", "weight"].map(|name| inputs.weight(shape, name));
+    let weight = B::stack_weights(weights.into(), &inputs.device).remove(1);
     let mut outputs = vec![B::packed_embedding(&weight, &[out_features as u32 - 1, 0, 33, 33])];
     for &rows in num_rows {
         let x = inputs.activation([rows, in_features], 1.0, "x");
@@ -35,9 +37,10 @@ fn small_products<B: TransformerOps>(inputs: &Inputs<B>) -> KernelResult {
     inputs.result("small products", outputs)
 }
 
-/// On a card with tensor cores, these products are large enough to go to them.
+/// On a card with tensor cores, these products are large enough to go to them. From a size of 2,048 the
+/// autotuner also tries the kernels that a real model gets.
 fn large_products<B: TransformerOps>(inputs: &Inputs<B>) -> KernelResult {
-    inputs.result("large products", use_weight(inputs, [272, 264], &[257]))
+    inputs.result("large products", use_weight(inputs, [2056, 72], &[131]))
 }
 
 /// The products of LoRA and of a trained matrix's gradient. The last is large enough for tensor cores.
@@ -71,8 +74,6 @@ fn grouped_products<B: TransformerOps>(inputs: &Inputs<B>) -> KernelResult {
             outputs.push(B::grouped_linear(inputs.f32([rows, in_features], "x"), &groups));
             outputs.push(B::grouped_linear_backward_input(inputs.f32([rows, out_features], "grad"), &groups));
         }
-        // A stacked weight must still work alone.
-        outputs.push(B::packed_linear(inputs.f32([9, in_features], "x"), &weights[3]));
     }
     inputs.result("grouped products", outputs)
 }

@@ -15,7 +15,7 @@ pub fn activation_cases<B: TransformerOps>(inputs: &Inputs<B>) -> Vec<KernelResu
 
 /// Returns the cases of the kernels that work only in f32.
 pub fn f32_cases<B: TransformerOps>(inputs: &Inputs<B>) -> Vec<KernelResult> {
-    vec![cross_entropy(inputs), adamw(inputs), squared_norm(inputs)]
+    vec![cross_entropy(inputs), svf_logits(inputs), adamw(inputs), squared_norm(inputs)]
 }
 
 fn rms_norm<B: TransformerOps>(inputs: &Inputs<B>) -> KernelResult {
@@ -77,6 +77,19 @@ fn cross_entropy<B: TransformerOps>(inputs: &Inputs<B>) -> KernelResult {
         outputs.extend([scores.log_prob, scores.is_argmax, scores.grad_logits, B::log_softmax_rows(logits)]);
     }
     inputs.result("cross-entropy", outputs)
+}
+
+/// The second matrix is all zeros, and the logits of the last row are far beyond the range of a sigmoid.
+fn svf_logits<B: TransformerOps>(inputs: &Inputs<B>) -> KernelResult {
+    let mut outputs = Vec::new();
+    for ([_, rank], scale) in SHAPES.into_iter().zip([1.0, 0.0, 9.0]) {
+        let singular_values = inputs.f32([1, rank], "singular values").abs() * scale;
+        let logits = inputs.f32([1, rank], "logits");
+        let population = Tensor::cat(vec![logits.clone(), logits.zeros_like(), logits.clone() * 1e30], 0);
+        outputs.push(B::svf_delta(population, singular_values.clone()));
+        outputs.push(B::svf_delta_backward(logits, singular_values, inputs.f32([1, rank], "grad")));
+    }
+    inputs.result("SVF's logits", outputs)
 }
 
 fn adamw<B: TransformerOps>(inputs: &Inputs<B>) -> KernelResult {

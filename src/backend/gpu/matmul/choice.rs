@@ -24,8 +24,8 @@ const MIN_ROWS_FOR_OWN_LAUNCH: usize = 128;
 
 /// Computes `addend + x W` or `addend + x Wᵀ` for a model's weight, in the dtype of `addend`, or else of `x`.
 ///
-/// Tensor cores would round an f32 weight to TF32, so such a weight never goes to them. That keeps a router, and a
-/// model in precision `f32`, exact.
+/// Tensor cores would round an f32 weight to TF32, so such a weight never goes to them. That keeps a router, and the
+/// frozen weights of a model in precision `f32`, exact.
 pub fn weight_product<R: CubeRuntime>(
     addend: Option<&CubeTensor<R>>,
     x: &CubeTensor<R>,

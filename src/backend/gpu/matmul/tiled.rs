@@ -13,6 +13,7 @@ use crate::backend::gpu::matrix::{Matrix, Pair, at, matrix, set_pair};
 pub const TILE_SIZE: usize = 64;
 /// The cube goes through the inner dimension this many elements at a time.
 const TILE_DEPTH: usize = 16;
+const UNROLLED_DEPTH: usize = 4;
 /// One unit computes this many rows times this many columns of the tile.
 const UNIT_TILE: usize = 4;
 const UNITS_PER_SIDE: usize = TILE_SIZE / UNIT_TILE;
@@ -123,25 +124,34 @@ pub fn multiply_tile(x: &Matrix, weight: &Matrix, tile: Tile, #[comptime] orient
         load_x_tile(x, &mut x_tile, tile, first_inner);
         load_weight_tile(weight, &mut weight_tile, tile, first_inner, x.num_columns, orientation);
         sync_cube();
-        #[unroll]
-        for depth in 0..TILE_DEPTH {
-            let mut weight_values = Array::<f32>::new(UNIT_TILE);
+        // Unrolling all of the depth would make the kernel several times as slow to compile.
+        for first_depth in range_stepped(0, TILE_DEPTH, UNROLLED_DEPTH) {
             #[unroll]
-            for j in 0..UNIT_TILE {
-                weight_values[j] = weight_tile[own_column(j) + comptime!(depth * TILE_STRIDE)];
-            }
-            #[unroll]
-            for i in 0..UNIT_TILE {
-                let x_value = x_tile[own_row(i) + comptime!(depth * TILE_STRIDE)];
-                #[unroll]
-                for j in 0..UNIT_TILE {
-                    sums[comptime!(i * UNIT_TILE + j)] += x_value * weight_values[j];
-                }
+            for offset in 0..UNROLLED_DEPTH {
+                add_outer_product(&x_tile, &weight_tile, first_depth + offset, &mut sums);
             }
         }
         sync_cube();
     }
     sums
+}
+
+/// Adds the products at one `depth` of the two tiles to this unit's `sums`.
+#[cube]
+fn add_outer_product(x_tile: &SharedMemory<f32>, weight_tile: &SharedMemory<f32>, depth: usize, sums: &mut Array<f32>) {
+    let mut weight_values = Array::<f32>::new(UNIT_TILE);
+    #[unroll]
+    for j in 0..UNIT_TILE {
+        weight_values[j] = weight_tile[depth * TILE_STRIDE + own_column(j)];
+    }
+    #[unroll]
+    for i in 0..UNIT_TILE {
+        let x_value = x_tile[depth * TILE_STRIDE + own_row(i)];
+        #[unroll]
+        for j in 0..UNIT_TILE {
+            sums[comptime!(i * UNIT_TILE + j)] += x_value * weight_values[j];
+        }
+    }
 }
 
 /// Writes the result of [`multiply_tile`].
