@@ -142,7 +142,9 @@ mod tests {
     #[test]
     fn svf_agrees_with_the_cpu_and_zero_logits_change_nothing() {
         let logits = [1.0, -2.0, 0.3, 4.0];
-        assert_close(&svf::<NdArray>(&logits, &SINGULAR_VALUES), &svf::<Flex>(&logits, &SINGULAR_VALUES), 1e-5, "SVF");
+        for values in [SINGULAR_VALUES, [0.0; 4]] {
+            assert_close(&svf::<NdArray>(&logits, &values), &svf::<Flex>(&logits, &values), 1e-5, "SVF");
+        }
         assert_eq!(svf::<NdArray>(&[0.0; 4], &SINGULAR_VALUES)[..4], [0.0; 4]);
         assert_eq!(svf::<Flex>(&[0.0; 4], &SINGULAR_VALUES)[..4], [0.0; 4]);
     }

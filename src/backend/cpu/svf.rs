@@ -1,6 +1,6 @@
 //! SVF's mapping from logits to changes of singular values on the host, in f64.
 
-use crate::backend::parameter_ops::MIN_SVF_LOGIT;
+use crate::backend::parameter_ops::{MIN_SINGULAR_VALUE, MIN_SVF_LOGIT};
 
 /// One matrix's mask `m = sigmoid(z)`, with the mean `m̄` that normalises it.
 pub struct SvfMask<'a> {
@@ -15,12 +15,8 @@ impl<'a> SvfMask<'a> {
     pub fn new(singular_values: &'a [f32], logits: &[f32]) -> Self {
         let sigmoid = |&logit: &f32| 1.0 / (1.0 + (-f64::from(logit.max(MIN_SVF_LOGIT))).exp());
         let mask: Vec<f64> = logits.iter().map(sigmoid).collect();
-        let singular_value_sum: f64 = singular_values.iter().map(|&value| f64::from(value)).sum();
-        if singular_value_sum <= 0.0 {
-            // A matrix of zeros stays zero under any finite ρ.
-            return Self { singular_values, mask, singular_value_sum: 1.0, mean: 1.0 };
-        }
-        let masked_sum: f64 = singular_values.iter().zip(&mask).map(|(&value, m)| f64::from(value) * m).sum();
+        let singular_value_sum: f64 = singular_values.iter().copied().map(weight_of).sum();
+        let masked_sum: f64 = singular_values.iter().zip(&mask).map(|(&value, m)| weight_of(value) * m).sum();
         Self { singular_values, mask, singular_value_sum, mean: masked_sum / singular_value_sum }
     }
 
@@ -35,11 +31,15 @@ impl<'a> SvfMask<'a> {
             grad_delta.iter().zip(&self.mask).map(|(&grad, m)| f64::from(grad) * m / self.mean).sum();
         let mut grad_logits = Vec::with_capacity(grad_delta.len());
         for ((&grad, m), &singular_value) in grad_delta.iter().zip(&self.mask).zip(self.singular_values) {
-            let centred = f64::from(grad) - through_mean * f64::from(singular_value) / self.singular_value_sum;
+            let centred = f64::from(grad) - through_mean * weight_of(singular_value) / self.singular_value_sum;
             grad_logits.push((centred * m * (1.0 - m) / self.mean) as f32);
         }
         grad_logits
     }
+}
+
+fn weight_of(singular_value: f32) -> f64 {
+    f64::from(singular_value.max(MIN_SINGULAR_VALUE))
 }
 
 #[cfg(test)]

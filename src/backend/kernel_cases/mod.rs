@@ -30,3 +30,25 @@ pub fn run_all<B: TransformerOps>(device: &B::Device) -> Vec<KernelResult> {
     results.extend(sampling::cases(&inputs));
     results
 }
+
+#[cfg(test)]
+mod tests {
+    use burn_flex::Flex;
+    use burn_ndarray::NdArray;
+
+    use super::case::Inputs;
+    use super::{WeightDtype, rowwise};
+    use crate::backend::tests::assert_close;
+
+    /// `temper doctor` takes the CPU for the truth, so it must agree with the plain bodies in the corner cases too.
+    #[test]
+    fn the_cpu_agrees_with_the_plain_bodies_in_f32() {
+        let found = rowwise::f32_cases(&Inputs::<Flex>::new(WeightDtype::F32, &Default::default()));
+        let expected = rowwise::f32_cases(&Inputs::<NdArray>::new(WeightDtype::F32, &Default::default()));
+        for (found, expected) in found.into_iter().zip(expected) {
+            for (output, reference) in found.outputs.iter().zip(&expected.outputs) {
+                assert_close(output, reference, found.tolerance, &found.name);
+            }
+        }
+    }
+}
