@@ -25,7 +25,7 @@ fn an_8b_model_is_planned_for_the_card() {
 
     assert!(lora(CARD_OF_80_GB, &[]).ends_with("micro-batches of 8192 tokens"));
     assert!(lora(CARD_OF_80_GB, &long_rows).ends_with("micro-batches of 8192 tokens"));
-    assert!(lora(CARD_OF_24_GB, &[]).ends_with("micro-batches of 512 tokens"));
+    assert!(lora(CARD_OF_24_GB, &[]).ends_with("micro-batches of 1024 tokens"));
     assert!(lora(CARD_OF_24_GB, &["train.max_length=2048"]).ends_with("recomputing each layer"));
     assert!(lora(CARD_OF_24_GB, &long_rows).contains("train.max_length"));
     assert!(
