@@ -2,6 +2,7 @@
 
 use serde::{Deserialize, Serialize};
 
+use crate::data::RowTemplate;
 use crate::util::text::to_nfc;
 
 /// How a task turns an input into a prompt, and what replies it allows. Stored files have it under the key `usage`.
@@ -26,6 +27,9 @@ pub struct PromptFormat {
     /// The column of the training rows that held the input, if the input was nothing but that column.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub input_column: Option<String>,
+    /// How the input was made of a row, if it was made of several columns.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub input_template: Option<RowTemplate>,
     /// Whether inputs go into the prompt as they are written, as code does. Others are trimmed and brought to Unicode
     /// NFC.
     #[serde(skip_serializing_if = "std::ops::Not::not")]
@@ -55,6 +59,11 @@ impl PromptFormat {
             Some(prompt) if self.verbatim => prompt.replace(Self::INPUT_PLACEHOLDER, input),
             Some(prompt) => prompt.replace(Self::INPUT_PLACEHOLDER, &to_nfc(input.trim())),
         }
+    }
+
+    /// Returns how the input was made of a row, if that is known.
+    pub fn row_template(&self) -> Option<RowTemplate> {
+        self.input_template.clone().or_else(|| self.input_column.as_deref().map(RowTemplate::of_column))
     }
 
     /// Returns the prefill as it goes into the prompt. A space before a label is part of the label's first token.

@@ -8,7 +8,7 @@ use super::overrides::FormatOverrides;
 use crate::adapter::{Adapter, PromptFormat};
 use crate::backend::{DefaultBackend, DeviceInfo, SamplingParams, on_thread_pool, open_device};
 use crate::config::{Config, TaskKind};
-use crate::data::Table;
+use crate::data::read_rows;
 use crate::memory::MemoryEstimate;
 use crate::pretrained::{ModelFiles, Pretrained};
 use crate::task::dispatch::RoutedInputs;
@@ -161,9 +161,9 @@ impl<'a> Evaluator<'a> {
     pub fn evaluate_predictions(&self, path: &Path) -> Result<EvalResults> {
         self.require_graded_replies()?;
         let task = &self.task;
-        let table = Table::read(path, &["text"], self.monitor)?;
+        let file_rows = read_rows(path, &["text"], self.monitor)?;
         let help = "give one prediction for each row, or choose another --split";
-        let rows = task.match_rows(self.split, &table.rows, path, help)?;
+        let rows = task.match_rows(self.split, &file_rows, path, help)?;
         let texts = rows.iter().map(|row| row.text("text")).collect::<Result<Vec<_>>>()?;
 
         task.start_grader()?;
@@ -202,7 +202,15 @@ impl<'a> Evaluator<'a> {
             max_new_tokens: is_set("task.max_new_tokens").then_some(configured.max_new_tokens),
             min_new_tokens: is_set("task.min_new_tokens").then_some(configured.min_new_tokens),
         };
-        overrides.apply(trained)
+        let format = overrides.apply(trained);
+        if is_set("task.prompt") {
+            return PromptFormat {
+                input_column: configured.input_column,
+                input_template: configured.input_template,
+                ..format
+            };
+        }
+        format
     }
 
     /// Returns the task as it is put to an adapter that was `trained` with this prompt format, or `None` if that is how

@@ -12,7 +12,9 @@ use crate::api::Model;
 use crate::api::overrides::{FormatOverrides, non_empty};
 use crate::api::prompt::PromptInput;
 use crate::api::sweep::{AdapterChoice, GenerationSweep, Prompting, SweepReply};
-use crate::data::{Conversation, MESSAGE_COLUMNS, Row, Table, read_messages, read_tools};
+use crate::data::{
+    BadRows, MESSAGE_COLUMNS, Row, RowTemplate, TemplatePart, conversation_with_tools, read_messages, read_rows,
+};
 use crate::pretrained::ModelFiles;
 use crate::util::error::{Error, Result};
 use crate::util::monitor::Monitor;
@@ -26,7 +28,7 @@ pub struct GenerateArgs {
     /// The user's turn
     #[arg(required_unless_present = "input", conflicts_with = "input")]
     pub prompt: Option<String>,
-    /// Rows with `prompt`, `messages`, or the column that the adapter was trained on
+    /// Rows with `prompt`, `messages`, or the columns that the adapter was trained on
     #[arg(long, value_name = "FILE")]
     pub input: Option<PathBuf>,
     /// Continue the text as it is, without the chat template or anything of the adapter's prompt
@@ -108,16 +110,20 @@ pub fn run(arguments: &GenerateArgs, terminal: &Terminal) -> Result<String> {
     let mut rows = Vec::new();
     let mut inputs = Vec::new();
     if let Some(path) = &arguments.input {
-        let mut trained_columns = trained_input_columns(adapters);
-        if trained_columns.is_empty() {
+        let mut templates = trained_templates(adapters);
+        if templates.is_empty() {
             // An adapter may have been merged into the model.
             let files = opened_files.insert(ModelFiles::open(source, None, terminal)?);
-            trained_columns.extend(files.prompt_format.input_column.as_deref());
+            templates.extend(files.prompt_format.row_template());
         }
-        rows = Table::read(path, &[&["prompt", "messages"], &trained_columns[..]].concat(), terminal)?.rows;
+        let mut columns = vec!["prompt", "messages"];
+        columns.extend(templates.iter().flat_map(RowTemplate::columns));
+        rows = read_rows(path, &columns, terminal)?;
+        let mut bad_rows = BadRows::default();
         for row in &rows {
-            inputs.push(read_input(row, &trained_columns, sweep.prompting)?);
+            inputs.extend(bad_rows.keep_ok(read_input(row, &templates, sweep.prompting)));
         }
+        bad_rows.refuse(None)?;
         warn_if_already_answered(&inputs, &rows, terminal);
     } else if let Some(text) = &arguments.prompt {
         inputs.push(PromptInput::Raw(text.clone()));
@@ -143,28 +149,35 @@ fn format_reply(tagged: &SweepReply) -> String {
     format!("{line}{}\n", tagged.reply.text)
 }
 
-/// Returns the columns that held the inputs of the adapters in training.
-fn trained_input_columns(choice: AdapterChoice<'_>) -> Vec<&str> {
+/// Returns how the inputs of the adapters were made of their training rows.
+fn trained_templates(choice: AdapterChoice<'_>) -> Vec<RowTemplate> {
     let adapters: Vec<&Adapter> = match choice {
         AdapterChoice::Fixed(Some(adapter)) => vec![adapter],
         AdapterChoice::Fixed(None) => Vec::new(),
         AdapterChoice::Dispatched(set) => set.router.targets.iter().map(|target| &target.adapter).collect(),
     };
-    adapters.into_iter().filter_map(|adapter| adapter.manifest.prompt_format.input_column.as_deref()).collect()
+    adapters.into_iter().filter_map(|adapter| adapter.manifest.prompt_format.row_template()).collect()
 }
 
 /// Reads the input of one row of `--input`.
-fn read_input(row: &Row, trained_columns: &[&str], prompting: Prompting) -> Result<PromptInput> {
-    let refuse = |problem: &str, help| Err(Error::input(&row.location, problem, help));
+fn read_input(row: &Row, templates: &[RowTemplate], prompting: Prompting) -> Result<PromptInput> {
+    let refuse = |problem: &str, help: &str| Err(Error::input(&row.location, problem, help));
     let has = |column: &str| row.get(column).is_some_and(|value| !value.is_null());
-    let text_in = |column: &str| row.text(column).map(PromptInput::Raw);
+    let fits = |template: &&RowTemplate| {
+        let columns = template.columns();
+        columns.iter().all(|column| row.get(column).is_some()) && columns.into_iter().any(has)
+    };
+    let fill = |template: &RowTemplate| match &template.parts[..] {
+        [TemplatePart::Column(column)] => row.text(column).map(PromptInput::Raw),
+        _ => template.fill(row, "").map(PromptInput::Raw),
+    };
 
     // The file that an adapter was trained from may have a `prompt` column that was not its input.
-    if let [column] = trained_columns
+    if let [template] = templates
         && prompting == Prompting::AsTrained
-        && has(column)
+        && fits(&template)
     {
-        return text_in(column);
+        return fill(template);
     }
     if let Some(column) = MESSAGE_COLUMNS.into_iter().find(|column| has(column)) {
         if has("prompt") {
@@ -173,14 +186,21 @@ fn read_input(row: &Row, trained_columns: &[&str], prompting: Prompting) -> Resu
         if prompting == Prompting::Raw {
             return refuse("`messages` need the chat template", "leave out --raw, or give the row a `prompt`");
         }
-        return Ok(PromptInput::Chat(Conversation { messages: read_messages(row, column)?, tools: read_tools(row)? }));
+        return Ok(PromptInput::Chat(conversation_with_tools(row, read_messages(row, column)?)?));
     }
     if has("prompt") {
-        return text_in("prompt");
+        return row.text("prompt").map(PromptInput::Raw);
     }
-    match trained_columns.iter().find(|column| has(column)) {
-        Some(column) => text_in(column),
-        None => refuse("the row has neither `prompt` nor `messages`", "give it one of them"),
+    match (templates.iter().find(fits), templates) {
+        (Some(template), _) => fill(template),
+        (None, [template]) => {
+            let help = format!(
+                "give it one of them, or what the adapter was trained on: `{}`",
+                template.columns().join("`, `")
+            );
+            refuse("the row has neither `prompt` nor `messages`", &help)
+        }
+        (None, _) => refuse("the row has neither `prompt` nor `messages`", "give it one of them"),
     }
 }
 

@@ -8,7 +8,7 @@ use super::flags::{ModelArgs, ParallelismArgs};
 use super::terminal::Terminal;
 use super::text::json_lines;
 use crate::api::{Model, Scored};
-use crate::data::Table;
+use crate::data::read_rows;
 use crate::util::error::Result;
 
 #[derive(Args)]
@@ -27,7 +27,7 @@ pub struct ScoreArgs {
 
 pub fn run(arguments: &ScoreArgs, terminal: &Terminal) -> Result<String> {
     let adapter = arguments.model.load_adapter()?;
-    let rows = Table::read(&arguments.input, &["text"], terminal)?.rows;
+    let rows = read_rows(&arguments.input, &["text"], terminal)?;
     let texts = rows.iter().map(|row| row.text("text")).collect::<Result<Vec<_>>>()?;
     let texts: Vec<&str> = texts.iter().map(String::as_str).collect();
 

@@ -34,7 +34,7 @@ fn check_task(settings: &Settings, file: &ConfigFile) -> Result<()> {
         }
         Ok(())
     };
-    only_for("graded", "task.prompt", task.prompt.is_some() && !has_inputs)?;
+    only_for("graded and chat", "task.prompt", task.prompt.is_some() && (is_text || is_ilql))?;
     only_for("graded", "task.prefill", task.prefill.is_some() && !has_inputs)?;
     only_for("graded and chat", "task.system", task.system.is_some() && is_text)?;
     only_for("graded and chat", "task.target", task.target.is_some() && is_text && !is_ilql)?;

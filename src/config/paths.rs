@@ -1,9 +1,10 @@
 //! Makes the paths of a config absolute, so that they mean the same wherever the settings are saved.
 
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use super::file::ConfigFile;
 use super::settings::{ModelSettings, PLAIN_TEMPLATE, Settings, TaskSettings};
+use crate::data::Source;
 
 /// Resolves every path in `settings` against the file or the working directory, whichever set it.
 pub fn make_absolute(settings: &mut Settings, file: &ConfigFile) {
@@ -30,9 +31,9 @@ fn resolve_model_paths(model: &mut ModelSettings, file: &ConfigFile) {
 }
 
 fn resolve_task_paths(task: &mut TaskSettings, file: &ConfigFile) {
-    file.resolve_optional_path("task.train", &mut task.train);
-    file.resolve_optional_path("task.validation", &mut task.validation);
-    file.resolve_optional_path("task.test", &mut task.test);
+    resolve_source("task.train", &mut task.train, file);
+    resolve_source("task.validation", &mut task.validation, file);
+    resolve_source("task.test", &mut task.test, file);
 
     if let Some(directory) = &mut task.directory {
         *directory = file.resolve_path("task.directory", directory);
@@ -48,4 +49,18 @@ fn resolve_task_paths(task: &mut TaskSettings, file: &ConfigFile) {
     {
         *python = file.resolve_path("task.python", folder).join(name);
     }
+}
+
+/// Makes the paths of a split absolute. An empty path or list becomes `None`, which is how `--set` unsets a split.
+fn resolve_source(key: &str, source: &mut Option<Source>, file: &ConfigFile) {
+    // A link to a file is not followed, since the name tells the format and the shard, and the Hub's cache has links.
+    let resolve = |path: &PathBuf| match (path.parent(), path.file_name()) {
+        (Some(folder), Some(name)) if path != Path::new("~") => file.resolve_path(key, &folder.join(".")).join(name),
+        _ => file.resolve_path(key, path),
+    };
+    *source = match source {
+        Some(Source::One(path)) if !path.as_os_str().is_empty() => Some(Source::One(resolve(path))),
+        Some(Source::List(paths)) if !paths.is_empty() => Some(Source::List(paths.iter().map(resolve).collect())),
+        _ => None,
+    };
 }

@@ -8,7 +8,7 @@ use super::file::ConfigFile;
 use super::settings::{
     AdapterSettings, FORMAT_VERSION, MethodKind, MethodSettings, ModelSettings, Settings, TaskSettings, TrainSettings,
 };
-use crate::adapter::{AdapterKind, PromptFormat};
+use crate::adapter::AdapterKind;
 use crate::util::error::Result;
 
 /// The largest magnitude of a weight, a rate or a bound. Products of such numbers stay finite in f32.
@@ -38,7 +38,7 @@ fn check_model(model: &ModelSettings, file: &ConfigFile) -> Result<()> {
 
 fn check_task(task: &TaskSettings, file: &ConfigFile) -> Result<()> {
     if let Some(prompt) = &task.prompt {
-        file.check_range("task.prompt", prompt.contains(PromptFormat::INPUT_PLACEHOLDER), "text with {input} in it")?;
+        file.check_range("task.prompt", prompt.contains('{'), "text with {input} in it, or a column's name in braces")?;
     }
     file.check_range("task.max_new_tokens", task.max_new_tokens != Some(0), "at least 1")?;
     if let Some(stop) = &task.stop {

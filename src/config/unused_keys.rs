@@ -59,6 +59,7 @@ const METHOD_KEYS: &[KeyGroup<MethodKind>] = &[
             "method.balance",
         ],
     },
+    KeyGroup { used_by: &[Reinforce, Supervised, RandomShooting, Cem, Es], keys: &["task.train_flag"] },
     KeyGroup { used_by: &[Reinforce, Supervised], keys: &["method.format_weight"] },
     KeyGroup { used_by: &[Supervised, Ilql], keys: &["method.too_long", "adapter.dropout", "train.generate_rows"] },
     KeyGroup {

@@ -10,6 +10,9 @@ pub(super) const TOOL_CALLS: &str = "tool_calls";
 /// The keys that lead from a message to the name and arguments of a tool call.
 pub(super) const TOOL_CALL_KEYS: [&str; 4] = [TOOL_CALLS, "function", "name", "arguments"];
 
+/// The names under which data sets and chat templates keep the thoughts before a reply.
+pub const THOUGHT_FIELDS: [&str; 3] = ["reasoning_content", "reasoning", "thinking"];
+
 const STANDARD_ROLES: [&str; 4] = ["system", "user", "assistant", "tool"];
 
 /// One turn of a conversation.
@@ -50,6 +53,22 @@ impl Message {
         self.role == "assistant" && !self.is_masked
     }
 
+    /// Returns the thoughts that the turn has in a field of their own.
+    pub(super) fn thoughts(&self) -> Option<&str> {
+        let mut texts = THOUGHT_FIELDS.into_iter().filter_map(|key| self.extra_fields.get(key)?.as_str());
+        texts.find(|text| !text.trim().is_empty())
+    }
+
+    pub(crate) fn with_thoughts(mut self, thoughts: String) -> Self {
+        self.extra_fields.insert(THOUGHT_FIELDS[0].to_owned(), thoughts.into());
+        self
+    }
+
+    /// Returns whether the turn has nothing but its role and its text.
+    pub(super) fn is_plain(&self) -> bool {
+        self.extra_fields.is_empty() && self.structured_result.is_none()
+    }
+
     pub(crate) fn calls_tools(&self) -> bool {
         self.extra_fields.contains_key(TOOL_CALLS)
     }
@@ -81,10 +100,8 @@ impl Message {
     /// A template may quote a turn or change its case, so each part is represented by its longest run of text without
     /// punctuation.
     fn required_phrases(&self) -> Vec<String> {
-        let reasoning =
-            ["reasoning_content", "thinking"].into_iter().filter_map(|key| self.extra_fields.get(key)?.as_str());
         let mut phrases = Vec::new();
-        for part in reasoning.chain(self.content.split("</think>")) {
+        for part in self.thoughts().into_iter().chain(self.content.split("</think>")) {
             let runs = part.split(|c: char| !c.is_alphanumeric() && c != ' ');
             let phrase = runs.max_by_key(|run| run.len()).unwrap_or_default().trim().to_lowercase();
             // The word in a lone `<think>` tag is markup, which a template may drop.

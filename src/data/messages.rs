@@ -1,17 +1,22 @@
 //! Parses a row's list of messages and tools, in the formats of OpenAI, Hugging Face and ShareGPT.
 
-use std::borrow::Cow;
+use serde_json::{Map, Value};
 
-use serde_json::{Map, Value, json};
-
-use super::conversation::{Message, TOOL_CALLS};
+use super::conversation::{Conversation, Message, THOUGHT_FIELDS, TOOL_CALLS};
 use super::python_json;
 use super::table::Row;
+use super::tool_calls::{parse_embedded_json, parse_tool_calls, remove_padding};
 use crate::util::error::{Error, Result};
 use crate::util::text::fold_name;
 
 /// The usual names of the column that holds the messages.
 pub const MESSAGE_COLUMNS: [&str; 3] = ["messages", "conversations", "conversation"];
+
+/// The fields by which false or 0 marks a turn as not to be trained.
+pub const TRAIN_FLAGS: [&str; 9] =
+    ["weight", "train", "training", "trainable", "loss", "loss_mask", "loss_weight", "loss_scale", "step_loss_mask"];
+/// The fields by which true or 1 does.
+pub const MASK_FLAGS: [&str; 2] = ["mask", "masked"];
 
 const FORMAT_HELP: &str = "write the turns as [{\"role\": \"user\", \"content\": \"...\"}]";
 
@@ -22,6 +27,14 @@ type ParseResult<T> = std::result::Result<T, &'static str>;
 pub fn read_messages(row: &Row, column: &str) -> Result<Vec<Message>> {
     let column_error = |problem: &str| Error::input(&row.location, format!("`{column}` {problem}"), FORMAT_HELP);
     let value = row.get(column).map(parse_embedded_json).unwrap_or_default();
+    if value.as_str().is_some_and(|text| text.trim_start().starts_with("[{'")) {
+        let help = "write it with `json.dumps`, or save the table as JSONL";
+        return Err(Error::input(
+            &row.location,
+            format!("`{column}` is a list as Python prints it, and not JSON"),
+            help,
+        ));
+    }
     let Some(turns) = value.as_array() else { return Err(column_error("cannot be read: it is no JSON list")) };
     if turns.is_empty() {
         return Err(column_error("is empty"));
@@ -36,26 +49,33 @@ pub fn read_messages(row: &Row, column: &str) -> Result<Vec<Message>> {
     Ok(messages)
 }
 
-/// Returns the list of schemas in a row's `tools` or `functions`, or `None` if it is absent or empty.
-pub fn read_tools(row: &Row) -> Result<Option<Value>> {
+/// Returns whether a value is a list of turns, and not of other objects.
+pub fn holds_turns(value: &Value) -> bool {
+    let Some(first) = value[0].as_object() else { return false };
+    let has = |name: &str| first.keys().any(|key| fold_name(key) == name);
+    (has("role") && (has("content") || has("text") || has("value") || has(TOOL_CALLS))) || (has("from") && has("value"))
+}
+
+/// Returns the conversation of a row's `messages` and its `tools` or `functions`.
+pub fn conversation_with_tools(row: &Row, messages: Vec<Message>) -> Result<Conversation> {
+    let mut conversation = Conversation { messages, tools: read_tools(row)? };
+    if conversation.tools.is_some() || conversation.messages.iter().any(Message::calls_tools) {
+        let mut turns = row.fields().values().filter_map(Value::as_array).flatten();
+        remove_padding(&mut conversation, turns.any(|turn| turn.get(TOOL_CALLS).is_some_and(Value::is_null)));
+    }
+    Ok(conversation)
+}
+
+/// Returns the list of a row's tools, or `None` if it is absent or empty.
+fn read_tools(row: &Row) -> Result<Option<Value>> {
     let Some(value) = row.get("tools").or(row.get("functions")) else { return Ok(None) };
-    match parse_embedded_json(value).into_owned() {
+    match &*parse_embedded_json(value) {
         Value::Null => Ok(None),
         Value::String(text) if text.trim().is_empty() => Ok(None),
         Value::Array(tools) if tools.is_empty() => Ok(None),
-        Value::Array(tools) => Ok(Some(Value::Array(tools))),
+        Value::Array(tools) => Ok(Some(tools.iter().map(|tool| parse_embedded_json(tool).into_owned()).collect())),
         _ => Err(Error::input(&row.location, "`tools` is no JSON list", "list the tools' schemas, or remove it")),
     }
-}
-
-/// Parses a string that holds a JSON list or object, as a cell of a CSV file must. Returns any other value as it is.
-fn parse_embedded_json(value: &Value) -> Cow<'_, Value> {
-    if let Some(text) = value.as_str()
-        && let Ok(parsed @ (Value::Array(_) | Value::Object(_))) = serde_json::from_str(text)
-    {
-        return Cow::Owned(parsed);
-    }
-    Cow::Borrowed(value)
 }
 
 fn parse_message(turn: &Value) -> ParseResult<Message> {
@@ -72,15 +92,19 @@ fn parse_message(turn: &Value) -> ParseResult<Message> {
     let mut tool_calls = take_field(&mut fields, &[TOOL_CALLS, "function_call"]);
     // ShareGPT gives a call a role of its own, and puts it in the content.
     if role == "function_call" || role == "tool_call" {
-        tool_calls = content.take();
+        (content, tool_calls) = split_thoughts_from_call(content);
     }
     let role = standard_role(&role);
-    let is_masked = take_flag(&mut fields, &["mask"])? == Some(true)
-        || take_flag(&mut fields, &["weight", "train"])? == Some(false);
+    let is_masked = take_flags(&mut fields)?;
     let tool_calls = match tool_calls {
-        Some(tool_calls) => parse_tool_calls(&tool_calls)?,
+        Some(tool_calls) => parse_tool_calls(&tool_calls).ok_or("has a tool call that is not JSON with a `name`")?,
         None => Vec::new(),
     };
+    if let Some(Value::Array(parts)) = &mut content
+        && let Some(thoughts) = take_thinking_parts(parts)
+    {
+        fields.insert(THOUGHT_FIELDS[0].to_owned(), thoughts.into());
+    }
 
     let mut message = Message { is_masked, ..Message::new(role, "") };
     match content {
@@ -104,14 +128,51 @@ fn take_field(fields: &mut Map<String, Value>, names: &[&str]) -> Option<Value> 
     names.iter().find_map(|name| fields.shift_remove(*name))
 }
 
-/// Removes a field that holds a boolean, 0 or 1, or the text of one of these.
-fn take_flag(fields: &mut Map<String, Value>, names: &[&str]) -> ParseResult<Option<bool>> {
-    let Some(value) = take_field(fields, names) else { return Ok(None) };
-    match fold_name(value.to_string().trim_matches('"')).as_str() {
-        "1" | "1.0" | "true" => Ok(Some(true)),
-        "0" | "0.0" | "false" => Ok(Some(false)),
-        _ => Err("has a `mask` or `weight` that is neither 0 nor 1"),
+/// Removes the fields that say whether a turn is trained, and returns whether any says that it is not.
+fn take_flags(fields: &mut Map<String, Value>) -> ParseResult<bool> {
+    let mut is_masked = false;
+    for name in TRAIN_FLAGS.into_iter().chain(MASK_FLAGS) {
+        let Some(value) = fields.shift_remove(name) else { continue };
+        match parse_flag(&value) {
+            Some(flag) => is_masked |= flag == MASK_FLAGS.contains(&name),
+            None if ["mask", "weight", "train"].contains(&name) => {
+                return Err("has a `mask`, `weight` or `train` that is neither 0 nor 1");
+            }
+            // A log may record the loss that a turn had, for example.
+            None => {}
+        }
     }
+    Ok(is_masked)
+}
+
+/// Parses a boolean, 0 or 1, yes or no, or the text of one of these.
+pub fn parse_flag(value: &Value) -> Option<bool> {
+    let text = value.as_str().map_or_else(|| value.to_string(), fold_name);
+    match text.as_str() {
+        "1" | "1.0" | "true" | "yes" => Some(true),
+        "0" | "0.0" | "false" | "no" => Some(false),
+        _ => None,
+    }
+}
+
+/// Splits the content of a call in ShareGPT's layout into the `<think>` block before it, if any, and the call.
+fn split_thoughts_from_call(content: Option<Value>) -> (Option<Value>, Option<Value>) {
+    const CLOSE_TAG: &str = "</think>";
+    if let Some(Value::String(text)) = &content
+        && text.trim_start().starts_with("<think>")
+        && let Some((thoughts, call)) = text.split_once(CLOSE_TAG)
+    {
+        return (Some(format!("{thoughts}{CLOSE_TAG}").into()), Some(call.into()));
+    }
+    (None, content)
+}
+
+/// Removes the parts like `{"type": "thinking", "thinking": "..."}` from a content, and returns their text.
+fn take_thinking_parts(parts: &mut Vec<Value>) -> Option<String> {
+    let is_thinking = |part: &mut Value| part["type"] == "thinking" || part["type"] == "reasoning";
+    let text_of = |part: Value| part["thinking"].as_str().or(part["text"].as_str()).unwrap_or_default().to_owned();
+    let texts: Vec<String> = parts.extract_if(.., is_thinking).map(text_of).collect();
+    if texts.is_empty() { None } else { Some(texts.join("\n")) }
 }
 
 /// Maps the synonyms that data sets use to the roles that chat templates know. An unknown role stays as it is.
@@ -142,31 +203,10 @@ fn parse_content(content: Value) -> ParseResult<String> {
     }
 }
 
-/// Parses one tool call or a list of them.
-fn parse_tool_calls(tool_calls: &Value) -> ParseResult<Vec<Value>> {
-    match &*parse_embedded_json(tool_calls) {
-        Value::Array(calls) => calls.iter().map(normalize_tool_call).collect(),
-        call => Ok(vec![normalize_tool_call(call)?]),
-    }
-}
-
-/// Returns a call in the form that templates expect: under `function`, and with its arguments as an object.
-fn normalize_tool_call(call: &Value) -> ParseResult<Value> {
-    let mut call =
-        if call["function"].is_object() { call.clone() } else { json!({ "type": "function", "function": call }) };
-    let function = &mut call["function"];
-    if !function.get("name").is_some_and(Value::is_string) {
-        return Err("has a tool call that is not JSON with a `name`");
-    }
-    function["arguments"] = match &function["arguments"] {
-        Value::Null => json!({}),
-        arguments => parse_embedded_json(arguments).into_owned(),
-    };
-    Ok(call)
-}
-
 #[cfg(test)]
 mod tests {
+    use serde_json::json;
+
     use super::*;
 
     #[test]

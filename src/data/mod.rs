@@ -9,14 +9,24 @@ mod conversation;
 mod messages;
 pub mod packing;
 mod python_json;
+mod row_template;
 mod sample;
+mod split;
 mod table;
 #[cfg(test)]
 mod tests;
 mod tokenizer;
+mod tool_calls;
 
-pub use conversation::{Conversation, Message};
-pub use messages::{MESSAGE_COLUMNS, read_messages, read_tools};
+pub use conversation::{Conversation, Message, THOUGHT_FIELDS};
+pub use messages::{
+    MASK_FLAGS, MESSAGE_COLUMNS, TRAIN_FLAGS, conversation_with_tools, holds_turns, parse_flag, read_messages,
+};
+pub use row_template::{ParsedTemplate, RowTemplate, TemplatePart};
 pub use sample::Sample;
-pub use table::{Row, Table};
+pub use split::Split;
+pub use table::{
+    BadRows, Header, PackedRow, ReadOptions, Row, RowLocation, Source, Table, read_rows, shard_set_of, splits_in_folder,
+};
 pub use tokenizer::{TemplateIssues, Tokenizer, TokenizerModelInfo, template_in_config};
+pub use tool_calls::parse_embedded_json;

@@ -4,10 +4,15 @@ use std::ops::Range;
 
 use rayon::prelude::*;
 
+use super::table::BadRows;
 use crate::util::error::Result;
 
 /// The most rows that one task of [`Sample::encode_all`] encodes.
-const MAX_ROWS_PER_TASK: usize = 2048;
+const MAX_ROWS_PER_TASK: usize = 1024;
+/// The rows are encoded in blocks that double in size. Work ends after the block in which the bad rows reach the size
+/// of the first, so a fault that every row has is soon reported, however slowly each fails.
+const FIRST_BLOCK_ROWS: usize = 32;
+const MAX_BLOCK_ROWS: usize = 32_768;
 
 /// A sequence of tokens that attend to each other, and which of them count towards the loss.
 #[derive(Debug, Clone, Default, PartialEq)]
@@ -70,33 +75,48 @@ impl Sample {
         self.loss_mask.extend(&other.loss_mask[skip..]);
     }
 
-    /// Applies `encode` to every row, on all threads. It returns a sample and anything else that the caller needs of
-    /// the row. The error is that of the first bad row.
-    pub fn encode_all<R: Sync, T: Send>(
-        rows: &[R],
+    /// Applies `encode` to every row, on all threads, and gives `take` each row with its result, in order.
+    ///
+    /// The result is a sample and anything else that the caller needs of the row. Returns the rows on which either
+    /// function failed.
+    pub fn encode_all<'r, R: Sync, T: Send>(
+        mut rows: &'r [R],
         encode: impl Fn(&R) -> Result<(Self, T)> + Sync,
-    ) -> Result<Vec<(Self, T)>> {
-        let rows_per_task = rows.len().div_ceil(4 * rayon::current_num_threads()).clamp(1, MAX_ROWS_PER_TASK);
-        let buffers: Vec<Result<SampleBuffer<T>>> =
-            rows.par_chunks(rows_per_task).map(|rows| SampleBuffer::encode(rows, &encode)).collect();
-        let mut encoded = Vec::with_capacity(rows.len());
-        for buffer in buffers {
-            let SampleBuffer { concatenated, rows } = buffer?;
-            for BufferedRow { range, extra } in rows {
-                encoded.push((concatenated.slice(range), extra));
+        mut take: impl FnMut(&'r R, Self, T) -> Result<()>,
+    ) -> BadRows {
+        let mut bad_rows = BadRows::default();
+        let mut block_rows = FIRST_BLOCK_ROWS;
+        while !rows.is_empty() {
+            if bad_rows.count() >= FIRST_BLOCK_ROWS {
+                bad_rows.has_unchecked_rows = true;
+                break;
+            }
+            let block;
+            (block, rows) = rows.split_at(block_rows.min(rows.len()));
+            block_rows = MAX_BLOCK_ROWS.min(2 * block_rows);
+
+            let rows_per_task = block.len().div_ceil(4 * rayon::current_num_threads()).min(MAX_ROWS_PER_TASK);
+            let buffers: Vec<SampleBuffer<T>> =
+                block.par_chunks(rows_per_task).map(|rows| SampleBuffer::encode(rows, &encode)).collect();
+            for (task_rows, SampleBuffer { concatenated, rows: results }) in block.chunks(rows_per_task).zip(buffers) {
+                for (row, result) in task_rows.iter().zip(results) {
+                    let taken =
+                        result.and_then(|BufferedRow { range, extra }| take(row, concatenated.slice(range), extra));
+                    bad_rows.keep_ok(taken);
+                }
             }
         }
-        Ok(encoded)
+        bad_rows
     }
 }
 
-/// The samples of many rows in one allocation, in which they stay until all rows are encoded.
+/// The samples of many rows in one allocation, in which they stay until their block is encoded.
 ///
 /// A small allocation for each row would be left among the tokenizer's freed temporaries. That fragments the heap, and
 /// the allocator would grow slower with every row.
 struct SampleBuffer<T> {
     concatenated: Sample,
-    rows: Vec<BufferedRow<T>>,
+    rows: Vec<Result<BufferedRow<T>>>,
 }
 
 struct BufferedRow<T> {
@@ -106,14 +126,15 @@ struct BufferedRow<T> {
 }
 
 impl<T> SampleBuffer<T> {
-    fn encode<R>(rows: &[R], encode: impl Fn(&R) -> Result<(Sample, T)>) -> Result<Self> {
-        let mut buffer = Self { concatenated: Sample::default(), rows: Vec::with_capacity(rows.len()) };
-        for row in rows {
+    fn encode<R>(rows: &[R], encode: impl Fn(&R) -> Result<(Sample, T)>) -> Self {
+        let mut concatenated = Sample::default();
+        let buffer_row = |row: &R| {
             let (sample, extra) = encode(row)?;
-            let start = buffer.concatenated.len();
-            buffer.rows.push(BufferedRow { range: start..start + sample.len(), extra });
-            buffer.concatenated.append(&sample, 0);
-        }
-        Ok(buffer)
+            let start = concatenated.len();
+            concatenated.append(&sample, 0);
+            Ok(BufferedRow { range: start..concatenated.len(), extra })
+        };
+        let rows = rows.iter().map(buffer_row).collect();
+        Self { concatenated, rows }
     }
 }

@@ -6,7 +6,7 @@ use std::path::Path;
 
 use serde_json::{Value, json};
 
-use super::{Conversation, Message, Row, Tokenizer, read_messages, read_tools};
+use super::{Conversation, Message, Row, Tokenizer, conversation_with_tools, read_messages};
 use crate::generate::{AssistantFormat, Completion, DecodeConfig, FinishReason};
 use crate::pretrained::ModelFiles;
 
@@ -123,7 +123,7 @@ fn sentencepiece_tokenizer(config: Value) -> Tokenizer {
 
 fn parse_conversation(row: Value) -> Conversation {
     let row = Row::new("a row", serde_json::from_value(row).unwrap());
-    Conversation { messages: read_messages(&row, "messages").unwrap(), tools: read_tools(&row).unwrap() }
+    conversation_with_tools(&row, read_messages(&row, "messages").unwrap()).unwrap()
 }
 
 /// Returns a conversation in which the user and the assistant say these in turn.

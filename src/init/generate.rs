@@ -1,165 +1,216 @@
-//! The text of a config for a file of data.
+//! The text of a config for a user's rows.
 
-#[cfg(feature = "physics")]
-use std::io::Read;
-use std::path::{Path, PathBuf};
+use std::path::Path;
 
-use super::guess::{Columns, guess_task};
-use super::recipe::write_recipe;
+use super::guess::{column_uses, guess};
+use super::measure::{count_labels, find_missing_column, longest_text};
+use super::options::{InitOptions, Outcome, Question};
+use super::profile::Profile;
+use super::recipe::{DataSize, write_recipe};
+use super::setup::{ColumnUse, Setup};
+use super::split_sources::{find_split, with_part, write_split};
 use super::toml_writer::TomlWriter;
-use crate::config::Config;
-use crate::data::Table;
-#[cfg(feature = "physics")]
-use crate::physics;
-#[cfg(feature = "physics")]
-use crate::physics::data::{Splits, split_file};
-use crate::task::{INPUT_COLUMNS, TARGET_COLUMNS, Task};
-use crate::util::error::{Error, Result};
+use crate::config::TaskKind;
+use crate::data::{BadRows, Header, MESSAGE_COLUMNS, ReadOptions, Source, Split, Table};
+use crate::pretrained::ModelFiles;
+use crate::task::{CONTEXT_COLUMNS, INPUT_COLUMNS, TARGET_COLUMNS};
+use crate::util::error::{Error, Result, excerpt};
 use crate::util::files::parent_dir;
 use crate::util::monitor::Monitor;
 
-#[derive(Clone, Copy)]
-pub enum ConfigKind {
-    LanguageModel,
-    #[cfg(feature = "physics")]
-    Physics,
-}
-
 pub struct GeneratedConfig {
-    pub kind: ConfigKind,
     /// The content of the TOML file.
     pub text: String,
     /// What the data are, such as "600 rows of a choice among 6 labels".
     pub summary: String,
+    pub columns: Vec<ColumnUse>,
 }
 
-/// Returns a config that trains `model` on `data`, and is to be saved at `out`. `given` are the columns that the user
-/// has named.
+/// Returns a config that trains `model`, and is to be saved at `out`. `files` are the model's, if they are at hand.
+///
+/// What is worth telling about the rows themselves is left to the task that loads them.
 pub fn generate_config(
-    data: &Path,
+    options: &InitOptions,
     out: &Path,
     model: &str,
-    given: Columns,
+    files: Option<&ModelFiles>,
     monitor: &dyn Monitor,
-) -> Result<GeneratedConfig> {
-    let config_dir = parent_dir(out);
-    #[cfg(feature = "physics")]
-    if is_physics_data(data) {
-        return physics_config(data, config_dir);
+) -> Result<Outcome<GeneratedConfig>> {
+    let mut train = match &options.data[..] {
+        [path] => Source::One(path.clone()),
+        paths => Source::List(paths.to_vec()),
+    };
+    let named: Vec<&str> =
+        options.inputs.iter().chain(&options.target).chain(&options.reward).map(String::as_str).collect();
+    let expected_columns = [&named, INPUT_COLUMNS, TARGET_COLUMNS, &MESSAGE_COLUMNS, &["instruction"]].concat();
+    let read_options = ReadOptions {
+        expected_columns: &expected_columns,
+        has_header: options.has_header,
+        expects_prose: options.kind == Some(TaskKind::Text) && options.inputs.is_empty(),
+        split: Some(Split::Train),
+        keeps_label_ids: options.reward.is_some(),
+        takes_any_part: true,
+    };
+    let mut bad_rows = BadRows::default();
+    let table = Table::read(&train, read_options, &mut bad_rows, &())?;
+    if let Some(question) = ask_about_table(&table, options) {
+        return Ok(Outcome::Ambiguous(question));
     }
-    let table = read_table(data, &given, monitor)?;
-    let guess = guess_task(&table, given)?;
-    let summary = format!("{} rows of {}", table.rows.len(), guess.task.describe());
+    // So little is left of such a file that a guess would only mislead.
+    if bad_rows.count() > table.rows.len() {
+        bad_rows.refuse(None)?;
+    }
+    if table.rows.len() == 1
+        && table.columns.len() == 1
+        && !table.has_column("messages")
+        && !table.has_column("conversations")
+    {
+        let help = "give a table a delimiter between its columns, and part plain texts by blank lines";
+        return Err(Error::input(&table.rows[0].location, "the whole file is one row", help));
+    }
+    if let ([file], Some(part)) = (&table.files[..], &table.chosen_part) {
+        train = Source::One(with_part(file, part));
+        monitor.note(&format!(
+            "{} has `{}`, and the training rows are `{part}`.",
+            file.display(),
+            table.parts.join("`, `")
+        ));
+    }
+
+    let profile = Profile::new(&table, &named);
+    let setup = match guess(&table, &profile, options)? {
+        Outcome::Clear(setup) => setup,
+        Outcome::Ambiguous(question) => return Ok(Outcome::Ambiguous(question)),
+    };
+    let has_header = if table.header == Header::Absent { Some(false) } else { options.has_header };
+    let mut longest = longest_text(&table, &setup);
+    let mut held_out = Vec::new();
+    for split in [Split::Validation, Split::Test] {
+        let mut source = find_split(&train, Some(&table), split);
+        let expected_columns = [&Vec::from_iter(setup.columns())[..], &expected_columns].concat();
+        let read_options =
+            ReadOptions { expected_columns: &expected_columns, split: Some(split), has_header, ..read_options };
+        // Whatever is wrong with reading a source is reported when the task loads it.
+        if let Some(found) = &source
+            && let Ok(rows) = Table::read(found, read_options, &mut BadRows::default(), &())
+        {
+            if let Some(column) = find_missing_column(&rows, &setup) {
+                monitor.note(&format!("{found} is left out as `task.{split}`: none of its rows has a `{column}`."));
+                source = None;
+            } else {
+                longest = std::cmp::max_by_key(longest, longest_text(&rows, &setup), String::len);
+            }
+        }
+        // A single row has none to spare, and picks the step itself.
+        if split == Split::Validation && table.rows.len() == 1 {
+            source.get_or_insert_with(|| train.clone());
+        }
+        held_out.push((split, source));
+    }
+    let longest_tokens = files.and_then(|files| files.tokenizer.encode_without_special_tokens(&longest, &"").ok());
+    let size = DataSize {
+        num_rows: table.rows.len(),
+        num_labels: count_labels(&table, &setup),
+        longest_row_tokens: longest_tokens.map_or(longest.len() / 3, |tokens| tokens.len()),
+        context_length: files.map(|files| files.config.max_position_embeddings),
+    };
+    let rows = if size.num_rows == 1 { "row" } else { "rows" };
+    let summary = format!("{} {rows} of {}", size.num_rows, setup.describe(size.num_labels));
 
     let mut toml = TomlWriter::default();
     toml.comment(&format!("For {summary}. docs/reference/configuration.md describes every key."));
     toml.section("model");
     toml.key_with_comment("source", model, "a Hugging Face name or a folder");
     toml.section("task");
-    toml.key("kind", guess.task.kind_name());
-    write_split_files(&mut toml, data, config_dir)?;
-    let Columns { input, target, reward } = guess.columns;
-    for (key, column) in [("input", input), ("target", target), ("reward", reward)] {
-        if let Some(column) = column {
-            toml.key_with_comment(key, column, "a column");
-        }
+    toml.key("kind", toml::Value::try_from(setup.kind).expect("a kind is a word"));
+    write_split(&mut toml, Split::Train, Some(&train), parent_dir(out))?;
+    for (split, source) in held_out {
+        write_split(&mut toml, split, source.as_ref(), parent_dir(out))?;
     }
-    write_recipe(&mut toml, guess.task, table.rows.len());
-    Ok(GeneratedConfig { kind: ConfigKind::LanguageModel, text: toml.finish(), summary })
+    write_reading_keys(&mut toml, has_header, options);
+    write_columns(&mut toml, &setup, &table);
+    write_recipe(&mut toml, &setup, &size);
+
+    let columns = column_uses(&table, &profile, &setup, options, size.num_labels);
+    Ok(Outcome::Clear(GeneratedConfig { text: toml.finish(), summary, columns }))
 }
 
-/// Loads the config at `path` and its data as a run would, and returns the task's labels if it has any.
-pub fn check_against_data(path: &Path, kind: ConfigKind, monitor: &dyn Monitor) -> Result<Option<Vec<String>>> {
-    match kind {
-        ConfigKind::LanguageModel => {
-            let config = Config::load(path, &[])?;
-            Ok(Task::load(&config, monitor)?.settings.labels)
-        }
-        #[cfg(feature = "physics")]
-        ConfigKind::Physics => {
-            let config = physics::Config::load(path, &[])?;
-            Splits::load(&config.settings.data, monitor)?;
-            Ok(None)
-        }
+/// Returns the question of which sheet or list is meant, or of whether the first row is a header, if either is open.
+fn ask_about_table(table: &Table, options: &InitOptions) -> Option<Question> {
+    if let [file] = &table.files[..]
+        && !table.parts.is_empty()
+        && table.chosen_part.is_none()
+    {
+        let reading = |part: &String| {
+            options.reading(format!("read `{part}`"), |options| options.data = vec![with_part(file, part)])
+        };
+        return Some(Question {
+            problem: "it has several tables".into(),
+            readings: table.parts.iter().map(reading).collect(),
+        });
     }
-}
-
-fn read_table(data: &Path, given: &Columns, monitor: &dyn Monitor) -> Result<Table> {
-    let mut known_columns: Vec<&str> = Vec::new();
-    known_columns.extend(given.input.as_deref());
-    known_columns.extend(given.target.as_deref());
-    known_columns.extend(INPUT_COLUMNS);
-    known_columns.extend(TARGET_COLUMNS);
-    let table = Table::read(data, &known_columns, monitor)?;
-    if let [only] = &table.rows[..] {
-        let help = "give a table a header and the ending .csv or .tsv, and part plain texts by blank lines";
-        return Err(Error::input(&only.location, "the whole file is one row", help));
-    }
-    Ok(table)
-}
-
-/// Returns whether `data` is a record of atmospheric columns: a NetCDF, HDF5 or `.npz` file, or a folder of splits.
-#[cfg(feature = "physics")]
-fn is_physics_data(data: &Path) -> bool {
-    let mut magic = Vec::new();
-    // A file that cannot be read is taken for a table, whose reader reports it.
-    let _ = std::fs::File::open(data).and_then(|file| file.take(4).read_to_end(&mut magic));
-    matches!(magic[..], [b'C', b'D', b'F', 1..=5] | [0x89, b'H', b'D', b'F'])
-        || data.extension().is_some_and(|extension| extension == "npz")
-        || split_file(data, crate::task::Split::Train).is_file()
-}
-
-#[cfg(feature = "physics")]
-fn physics_config(data: &Path, config_dir: &Path) -> Result<GeneratedConfig> {
-    let defaults = physics::config::Settings::default();
-    let mut toml = TomlWriter::default();
-    toml.comment(
-        "Column physics. docs/reference/physics.md describes every key, and docs/reference/physics-data.md how to name a file's variables.",
-    );
-    toml.section("data");
-    write_split_files(&mut toml, data, config_dir)?;
-    let window = defaults.data.window as i64;
-    toml.key_with_comment("window", window, "states in a training rollout; long ones make it stable");
-    toml.section("train");
-    toml.key("steps", defaults.train.steps as i64);
-    toml.key("learning_rate", defaults.train.learning_rate);
-    let summary = "a record of atmospheric columns".into();
-    Ok(GeneratedConfig { kind: ConfigKind::Physics, text: toml.finish(), summary })
-}
-
-/// Writes the keys `train`, `validation` and `test`. The last two name the files beside `train_file` that look like
-/// them.
-fn write_split_files(toml: &mut TomlWriter, train_file: &Path, config_dir: &Path) -> Result<()> {
-    toml.key("train", path_in_config(train_file, config_dir)?);
-    let mut write_sibling = |key: &str, words: &[&str], purpose: &str| {
-        match find_sibling(train_file, words) {
-            Some(path) => toml.key_with_comment(key, path_in_config(&path, config_dir)?, purpose),
-            None => toml.placeholder_key(key, "FILE", purpose),
-        }
-        Ok(())
-    };
-    write_sibling("validation", &["validation", "valid", "val", "dev"], "picks the best step")?;
-    write_sibling("test", &["test"], "gives the final figure")
-}
-
-/// Returns the file beside `train_file` whose name has one of `words` in place of "train".
-fn find_sibling(train_file: &Path, words: &[&str]) -> Option<PathBuf> {
-    let name = train_file.file_name()?.to_str()?;
-    if !name.contains("train") {
+    if table.header != Header::Assumed || options.has_header.is_some() {
         return None;
     }
-    words.iter().map(|word| train_file.with_file_name(name.replacen("train", word, 1))).find(|path| path.is_file())
+    let names: Vec<&str> = table.columns.iter().map(String::as_str).collect();
+    let readings = vec![
+        options.reading("it names the columns", |options| options.has_header = Some(true)),
+        options.reading("it is a row like the others", |options| options.has_header = Some(false)),
+    ];
+    Some(Question {
+        problem: format!("its first row, {}, may be a header or data", excerpt(&names.join(", "))),
+        readings,
+    })
 }
 
-/// Returns how a config in `config_dir` names `file`: by a relative path if it is below that folder.
-fn path_in_config(file: &Path, config_dir: &Path) -> Result<String> {
-    let file = std::path::absolute(file).map_err(|cause| Error::reading(file, &cause))?;
-    let config_dir = std::path::absolute(config_dir).unwrap_or_default();
-    let Some(path) = file.strip_prefix(config_dir).unwrap_or(&file).to_str() else {
-        let problem = "a config cannot hold this name, which is not UTF-8";
-        return Err(Error::input(file.display(), problem, "rename the file"));
+fn write_reading_keys(toml: &mut TomlWriter, has_header: Option<bool>, options: &InitOptions) {
+    match has_header {
+        Some(true) => toml.key("header", true),
+        Some(false) => toml.key_with_comment("header", false, "the columns go by number"),
+        None => {}
+    }
+    if options.skips_bad_rows {
+        toml.key_with_comment("skip_bad_rows", true, "each run lists them");
+    }
+    if let Some(column) = &options.train_flag {
+        toml.key_with_comment("train_flag", column.as_str(), "the column that marks the rows to train");
+    }
+}
+
+fn write_columns(toml: &mut TomlWriter, setup: &Setup, table: &Table) {
+    // The reader of conversations adds these columns to a prompt unless `task.prompt` says otherwise.
+    let is_unchosen = |name: &&str| {
+        table.has_column(name) && !setup.inputs.iter().chain(&setup.target).any(|used| used.eq_ignore_ascii_case(name))
     };
-    // In a config, these would mean the home folder and generated data.
-    let has_special_meaning = path.starts_with('~') || path == "synthetic";
-    Ok(if has_special_meaning { format!("./{path}") } else { path.to_owned() })
+    let would_add_columns =
+        setup.kind == TaskKind::Chat && setup.reward.is_none() && CONTEXT_COLUMNS.iter().any(is_unchosen);
+    match &setup.inputs[..] {
+        [] => {}
+        // Such a file may have other layouts in other rows.
+        [turns] if setup.target.is_none() && MESSAGE_COLUMNS.contains(&turns.as_str()) => {}
+        [first, ..] if setup.reader_joins_inputs => toml.key_with_comment("input", first.as_str(), "a column"),
+        [only] if !would_add_columns => toml.key_with_comment("input", only.as_str(), "a column"),
+        [only] => toml.key_with_comment("prompt", format!("{{{only}}}"), "a name in braces is a column"),
+        [passages @ .., problem] if setup.kind.has_assembled_input() => {
+            toml.key_with_comment("input", problem.as_str(), "a column");
+            let passages: String = passages.iter().map(|name| format!("{{{name}}}\n\n")).collect();
+            toml.key_with_comment("prompt", passages + "{input}", "a name in braces is a column");
+        }
+        inputs => {
+            // A column of a table without a header has only its number for a name.
+            let line = |name: &String| {
+                if table.header == Header::Absent { format!("{{{name}}}") } else { format!("{name}: {{{name}}}") }
+            };
+            toml.key_with_comment(
+                "prompt",
+                inputs.iter().map(line).collect::<Vec<_>>().join("\n"),
+                "a name in braces is a column",
+            );
+        }
+    }
+    for (key, column) in [("target", &setup.target), ("reward", &setup.reward)] {
+        if let Some(column) = column {
+            toml.key_with_comment(key, column.as_str(), "a column");
+        }
+    }
 }

@@ -1,210 +1,206 @@
-//! Guessing what kind of task a file's rows are for, from the names and the values of their columns.
+//! Works out a table's task and columns, or the question that the user must answer first.
 
-use super::profile::{ColumnProfile, MAX_SHORT_CHARS};
-use crate::data::{MESSAGE_COLUMNS, Table};
-use crate::task::{INPUT_COLUMNS, TARGET_COLUMNS};
-use crate::util::error::{Error, Result, did_you_mean};
+use super::inputs::{is_numbered_option, is_usual_input, reason_for_leaving_out, text_columns, without_leaks};
+use super::known_layouts;
+use super::options::{InitOptions, Outcome};
+use super::profile::{Column, Content, Profile};
+use super::setup::{ColumnUse, Setup};
+use super::target::{Goal, GoalChooser, REPLY_NAMES, kind_for};
+use crate::config::TaskKind;
+use crate::data::Table;
+use crate::task::{PASSAGE_COLUMNS, mark_columns};
+use crate::util::error::{Error, Result};
 
-/// The names of columns of numbers that are always ratings.
-const REWARD_COLUMNS: &[&str] = &["reward", "rewards"];
-/// The names of columns of numbers that are ratings of replies, or else labels of texts.
-const RATING_COLUMNS: &[&str] = &["rating", "score", "return", "stars"];
-const REPLY_COLUMNS: &[&str] = &["completion", "response", "output", "reply", "generation", "dialogue"];
-/// A rating of a plain text with more distinct values than this is no label.
-const MAX_RATING_LABELS: usize = 11;
-
-#[derive(Clone, Copy)]
-pub enum GuessedTask {
-    Choice {
-        num_labels: usize,
-    },
-    Exact,
-    Number,
-    Math,
-    MultipleChoice,
-    Code,
-    Chat,
-    Text,
-    /// Logged outputs with ratings, for ILQL.
-    Rated,
-}
-
-impl GuessedTask {
-    /// Returns the value of `task.kind`.
-    pub fn kind_name(self) -> &'static str {
-        match self {
-            Self::Choice { .. } => "choice",
-            Self::Exact => "exact",
-            Self::Number => "number",
-            Self::Math => "math",
-            Self::MultipleChoice => "multiple_choice",
-            Self::Code => "code",
-            Self::Chat => "chat",
-            Self::Text | Self::Rated => "text",
+/// Returns the task that a table is for.
+pub fn guess(table: &Table, profile: &Profile, options: &InitOptions) -> Result<Outcome<Setup>> {
+    let mut given_inputs = Vec::new();
+    for name in &options.inputs {
+        given_inputs.push(profile.given(name, "--input")?);
+    }
+    for (name, flag) in
+        [(&options.target, "--target"), (&options.reward, "--reward"), (&options.train_flag, "--train-flag")]
+    {
+        if let Some(name) = name.as_deref().filter(|name| !name.is_empty()) {
+            let column = profile.given(name, flag)?;
+            if given_inputs.iter().any(|input| input.index == column.index) {
+                return Err(Error::input(flag, format!("`{name}` is an input too"), "name another column"));
+            }
         }
     }
-
-    /// Returns the words that complete "600 rows of".
-    pub fn describe(self) -> String {
-        match self {
-            Self::Choice { num_labels } => format!("a choice among {num_labels} labels"),
-            Self::Exact => "short answers that must match".into(),
-            Self::Number => "problems whose answer is a number".into(),
-            Self::Math => "problems whose answer is a formula".into(),
-            Self::MultipleChoice => "questions with options".into(),
-            Self::Code => "exercises in Python with their tests".into(),
-            Self::Chat => "replies to imitate".into(),
-            Self::Text => "text to imitate".into(),
-            Self::Rated => "logged outputs with their ratings".into(),
-        }
-    }
-}
-
-/// The columns to name in the config. Those that are `None` are found by the task itself.
-#[derive(Default)]
-pub struct Columns {
-    pub input: Option<String>,
-    pub target: Option<String>,
-    pub reward: Option<String>,
-}
-
-pub struct Guess {
-    pub task: GuessedTask,
-    pub columns: Columns,
-}
-
-/// Guesses the task of `table`, and its columns. `given` are the columns that the user has named.
-pub fn guess_task(table: &Table, given: Columns) -> Result<Guess> {
-    let profile = TableProfile::new(table);
-    let first_row = &table.rows[0];
-    let input_holds_turns =
-        given.input.as_ref().is_some_and(|name| first_row.get(name).is_some_and(|value| value.is_array()));
-    let input = if input_holds_turns { None } else { profile.find_given(given.input.as_deref(), "--input")? };
-    let target = profile.find_given(given.target.as_deref(), "--target")?;
-
-    // First come the formats that are known by their columns.
-    if let Some(rating) = profile.find_rating(target) {
-        let columns = Columns { reward: Some(rating.name.to_owned()), ..given };
-        return Ok(Guess { task: GuessedTask::Rated, columns });
-    }
-    if profile.has_any(&["test_list", "entry_point"]) {
-        return Ok(Guess { task: GuessedTask::Code, columns: given });
-    }
-    let has_nested_choices = first_row.get("question").is_some_and(|question| question["choices"].is_array());
-    if profile.has_any(&["choices", "options"]) || has_nested_choices {
-        return Ok(Guess { task: GuessedTask::MultipleChoice, columns: given });
-    }
-    let has_conversations = input_holds_turns || profile.has_any(&MESSAGE_COLUMNS) || profile.has_any(&["instruction"]);
-    if has_conversations && input.is_none() && target.is_none() {
-        return Ok(Guess { task: GuessedTask::Chat, columns: given });
+    if let Some(outcome) = known_layouts::recognize(profile, options) {
+        return Ok(outcome);
     }
 
-    // Any other table has an input and perhaps a target, which are found by their names or else by their values.
-    let target = target.or_else(|| profile.find_target_by_name(input));
-    let Some(input) = input.or_else(|| profile.find_input(target)) else {
-        let problem = "no column looks like a text for the model to read";
-        return Err(Error::input(&first_row.location, problem, "name one with --input"));
+    // Beside a reply, a `label` of true and false marks the good ones.
+    let has_reply = profile.first_named(REPLY_NAMES).is_some();
+    let marks = marking_columns(table, if has_reply { TaskKind::Chat } else { TaskKind::Choice }, options, &[]);
+    let mut taken = given_inputs.clone();
+    // If a column of yes and no is all that there is to learn, it is no mark, whatever its name.
+    if has_reply || profile.with_content(Content::Label).len() > marks.len() {
+        taken.extend(marks.iter().filter_map(|name| profile.get(name)));
+    }
+    let goal = match (GoalChooser { profile, options, taken }).choose() {
+        Outcome::Clear(goal) => goal,
+        Outcome::Ambiguous(question) => return Ok(Outcome::Ambiguous(question)),
     };
-    let target = target.or_else(|| profile.find_target_by_values(input));
-    let task = target.map_or(GuessedTask::Text, |target| task_for_target(input, target));
-    let target = target.map(|target| target.name.to_owned());
-    Ok(Guess { task, columns: Columns { input: Some(input.name.to_owned()), target, reward: None } })
-}
 
-fn task_for_target(input: &ColumnProfile, target: &ColumnProfile) -> GuessedTask {
-    // GSM8K puts its result after `####`, and MATH in `\boxed`.
-    if target.mostly(|value| value.contains("####")) {
-        return GuessedTask::Number;
+    let target = match goal {
+        Goal::Answer { target, .. } => Some(target),
+        Goal::Rated { output, .. } => output,
+        Goal::PlainText => None,
+    };
+    let inputs = if given_inputs.is_empty() { choose_inputs(profile, &goal, target) } else { given_inputs };
+    let has_rated_output = matches!(goal, Goal::Rated { output: Some(_), .. });
+    let has_only_labels = target.is_none()
+        && options.inputs.is_empty()
+        && inputs.iter().all(|input| input.content == Content::Label && !input.is_named(&["text"]));
+    if (inputs.is_empty() && !has_rated_output) || has_only_labels {
+        let problem = "no column holds a text for the model to read";
+        return Err(Error::input(&table.rows[0].location, problem, "name one with --input"));
     }
-    if target.mostly(|value| value.contains("\\boxed")) || input.is_named("problem") {
-        return GuessedTask::Math;
+    let names: Vec<String> = inputs.iter().map(|column| column.name.clone()).collect();
+    if let Some(name) =
+        names.iter().find(|name| names.len() > 1 && (name.is_empty() || name.contains(['{', '}', '\n'])))
+    {
+        let problem = format!("a prompt cannot name the column {name:?}");
+        return Err(Error::input(&table.rows[0].location, problem, "give it a name of one line without braces"));
     }
-    let is_numeric_answer = target.is_numeric() && target.is_named("answer");
-    if target.holds_labels() && !is_numeric_answer {
-        GuessedTask::Choice { num_labels: target.num_distinct }
-    } else if target.is_numeric() {
-        GuessedTask::Number
-    } else if target.is_short() && target.mean_bytes() < MAX_SHORT_CHARS / 3 {
-        GuessedTask::Exact
-    } else {
-        GuessedTask::Chat
-    }
-}
-
-/// A table with the profiles of its columns of plain values.
-struct TableProfile<'a> {
-    table: &'a Table,
-    columns: Vec<ColumnProfile<'a>>,
-}
-
-impl<'a> TableProfile<'a> {
-    fn new(table: &'a Table) -> Self {
-        let names = table.rows[0].fields().keys();
-        Self { table, columns: names.filter_map(|name| ColumnProfile::new(name, &table.rows)).collect() }
-    }
-
-    /// Returns whether the table has a column with one of `names`, whatever its values.
-    fn has_any(&self, names: &[&str]) -> bool {
-        self.table.find_column(names, "").is_ok()
-    }
-
-    /// Returns the column of plain values that has the earliest of `names`.
-    fn find(&self, names: &[&str]) -> Option<&ColumnProfile<'a>> {
-        names.iter().find_map(|name| self.columns.iter().find(|column| column.is_named(name)))
-    }
-
-    /// Returns the column that the user has named with `flag`, if they have.
-    fn find_given(&self, name: Option<&str>, flag: &str) -> Result<Option<&ColumnProfile<'a>>> {
-        let Some(name) = name else { return Ok(None) };
-        if let Some(column) = self.find(&[name]) {
-            return Ok(Some(column));
+    let target_name = target.map(|column| column.name.clone());
+    Ok(match goal {
+        Goal::Answer { target, reason } => {
+            if options.inputs.is_empty()
+                && let Some(question) = ask_about_later_texts(&inputs, target, options)
+            {
+                return Ok(question);
+            }
+            let has_kto_label =
+                marks.iter().any(|name| name.eq_ignore_ascii_case("label")) && !target.is_named(&["label"]);
+            let kind =
+                options.kind.unwrap_or_else(|| if has_kto_label { TaskKind::Chat } else { kind_for(&inputs, target) });
+            Outcome::Clear(Setup { target_reason: reason, ..Setup::new(kind, names, target_name) })
         }
-        let names: Vec<&str> = self.columns.iter().map(|column| column.name).collect();
-        Err(Error::input(flag, format!("most rows have no text in a column `{name}`"), did_you_mean(name, &names)))
-    }
-
-    /// Returns the column that rates the rows' replies, unless its numbers are rather labels, or the user's `target`
-    /// is.
-    fn find_rating(&self, target: Option<&ColumnProfile>) -> Option<&ColumnProfile<'a>> {
-        let rating = self.find(REWARD_COLUMNS).or_else(|| self.find(RATING_COLUMNS))?;
-        if !rating.is_numeric() || is_same(rating, target) || target.is_some_and(ColumnProfile::holds_labels) {
-            return None;
+        _ if names.len() > 1 => ask_for_one_input(&inputs, options),
+        Goal::Rated { rating, .. } => {
+            let kind = options.kind.filter(|kind| !kind.has_inputs()).unwrap_or(TaskKind::Text);
+            Outcome::Clear(Setup { reward: Some(rating.name.clone()), ..Setup::new(kind, names, target_name) })
         }
-        let has_replies = self.has_any(REPLY_COLUMNS) || self.has_any(&MESSAGE_COLUMNS);
-        let is_no_label = rating.num_distinct > MAX_RATING_LABELS || has_replies || self.has_any(REWARD_COLUMNS);
-        is_no_label.then_some(rating)
-    }
-
-    fn find_target_by_name(&self, input: Option<&ColumnProfile>) -> Option<&ColumnProfile<'a>> {
-        self.find(TARGET_COLUMNS).or_else(|| self.find(REPLY_COLUMNS)).filter(|column| !is_same(column, input))
-    }
-
-    /// Returns the column with the name of an input, or else the first that holds sentences, or else the longest text.
-    fn find_input(&self, target: Option<&ColumnProfile>) -> Option<&ColumnProfile<'a>> {
-        if let Some(column) = self.find(INPUT_COLUMNS)
-            && !is_same(column, target)
-        {
-            return Some(column);
+        Goal::PlainText if options.kind.is_some_and(|kind| kind != TaskKind::Text) => {
+            return Err(Error::input("--kind", "no column holds the answers", "name one with --target"));
         }
-        let mut texts = self.candidates(target);
-        texts.retain(|column| !column.is_numeric() && !column.holds_labels());
-        let with_sentences = texts.iter().find(|column| column.mostly(|value| value.contains(' ')));
-        with_sentences.or_else(|| texts.iter().max_by_key(|column| column.mean_bytes())).copied()
-    }
+        Goal::PlainText => Outcome::Clear(Setup::new(TaskKind::Text, names, None)),
+    })
+}
 
-    /// Returns the last column of labels, or else the last column if its values differ.
-    fn find_target_by_values(&self, input: &ColumnProfile) -> Option<&ColumnProfile<'a>> {
-        let candidates = self.candidates(Some(input));
-        let with_labels = candidates.iter().rfind(|column| column.holds_labels());
-        with_labels.or(candidates.last().filter(|column| column.num_distinct > 1)).copied()
+fn choose_inputs<'a>(profile: &'a Profile, goal: &Goal, target: Option<&Column>) -> Vec<&'a Column> {
+    let mut texts = text_columns(profile, target);
+    let Goal::Answer { target, .. } = *goal else {
+        // A plain or rated text is one column, and the one named `text` is that.
+        if target.is_none() && texts.iter().any(|text| text.is_named(&["text"])) {
+            texts.retain(|text| text.is_named(&["text"]));
+        }
+        if let Some(output) = target {
+            texts = without_leaks(&texts, output);
+            texts.retain(|text| !output.is_named(&["dialogue"]) || text.content == Content::Text);
+        }
+        return texts;
+    };
+    let mut inputs = without_leaks(&texts, target);
+    for column in profile.columns.iter().filter(|column| column.index != target.index) {
+        // A label such as `B` names the column with the right option.
+        let is_named_by_label = !target.is_numeric() && target.filled().any(|label| label == column.name);
+        let is_option = target.holds_labels() && (is_named_by_label || is_numbered_option(column));
+        let is_short_subject =
+            column.content == Content::Phrase && column.is_dense() && is_usual_input(column) && target.holds_labels();
+        // A list before a structured target says what is asked for.
+        let is_request =
+            target.content == Content::Object && column.content == Content::List && column.index < target.index;
+        if (is_option || is_short_subject || is_request) && inputs.iter().all(|input| input.index != column.index) {
+            inputs.push(column);
+        }
     }
+    // A passage is read before the question about it.
+    inputs.sort_by_key(|column| (!column.is_named(PASSAGE_COLUMNS), column.index));
+    inputs
+}
 
-    /// Returns the columns that are neither `taken` nor identifiers.
-    fn candidates(&self, taken: Option<&ColumnProfile>) -> Vec<&ColumnProfile<'a>> {
-        self.columns.iter().filter(|column| !column.is_identifier() && !is_same(column, taken)).collect()
+/// Asks about the texts that stand after the target while others stand before it. They may have been written later,
+/// as the notes on a closed ticket are, and would then be missing when the model is used.
+fn ask_about_later_texts(inputs: &[&Column], target: &Column, options: &InitOptions) -> Option<Outcome<Setup>> {
+    let is_later =
+        |column: &&Column| column.index > target.index && !is_usual_input(column) && column.content == Content::Text;
+    let (later, earlier): (Vec<&Column>, Vec<&Column>) = inputs.iter().copied().partition(is_later);
+    if later.is_empty() || earlier.iter().all(|column| column.index > target.index) {
+        return None;
+    }
+    let reading = |columns: &[&Column]| {
+        let names: Vec<String> = columns.iter().map(|column| column.name.clone()).collect();
+        options.reading(format!("read `{}`", names.join("` and `")), |options| {
+            options.inputs = names;
+            options.target = Some(target.name.clone());
+        })
+    };
+    let problem = format!("`{}` may be known only after `{}` is", later[0].name, target.name);
+    Some(Outcome::ask(problem, vec![reading(&earlier), reading(inputs)]))
+}
+
+fn ask_for_one_input(texts: &[&Column], options: &InitOptions) -> Outcome<Setup> {
+    let reading = |column: &&Column| {
+        options.reading(format!("take `{}`", column.name), |options| options.inputs = vec![column.name.clone()])
+    };
+    Outcome::ask(
+        "plain and rated texts come from one column, and several hold text",
+        texts.iter().map(reading).collect(),
+    )
+}
+
+/// Returns the columns that mark rows as not to be trained, as training finds them.
+fn marking_columns(table: &Table, kind: TaskKind, options: &InitOptions, used: &[&str]) -> Vec<String> {
+    match options.train_flag.as_deref() {
+        Some("") => Vec::new(),
+        Some(name) => vec![name.to_owned()],
+        None => mark_columns(table, kind, used).into_iter().map(|mark| mark.name).collect(),
     }
 }
 
-fn is_same(column: &ColumnProfile, other: Option<&ColumnProfile>) -> bool {
-    other.is_some_and(|other| other.name == column.name)
+/// Returns what becomes of each column: first those that are read, and then the others.
+pub fn column_uses(
+    table: &Table,
+    profile: &Profile,
+    setup: &Setup,
+    options: &InitOptions,
+    num_labels: usize,
+) -> Vec<ColumnUse> {
+    let mut uses = Vec::new();
+    let mut add = |column: &str, role, reason: String| uses.push(ColumnUse { column: column.to_owned(), role, reason });
+    for input in &setup.inputs {
+        add(input, "input", String::new());
+    }
+    if let Some(target) = &setup.target {
+        let count = (setup.kind == TaskKind::Choice).then(|| format!("{num_labels} labels"));
+        add(target, "target", count.into_iter().chain(setup.target_reason.clone()).collect::<Vec<_>>().join("; "));
+    }
+    if let Some(reward) = &setup.reward {
+        add(reward, "reward", String::new());
+    }
+
+    let used: Vec<&str> = setup.columns().collect();
+    let marks = if setup.reward.is_some() { Vec::new() } else { marking_columns(table, setup.kind, options, &used) };
+    let is_among = |column: &Column, names: &[&str]| {
+        names.iter().any(|name| profile.get(name).is_some_and(|c| c.index == column.index))
+    };
+    let target = setup.target.as_deref().and_then(|name| profile.get(name));
+    let mut left_out = Vec::new();
+    for column in profile.columns.iter().filter(|column| !is_among(column, &used)) {
+        if is_among(column, &marks.iter().map(String::as_str).collect::<Vec<_>>()) {
+            add(&column.name, "also read", "it marks the rows that are not trained".to_owned());
+        } else if let Some(purpose) = known_layouts::further_use(column, setup, setup.target.is_none()) {
+            add(&column.name, "also read", purpose.to_owned());
+        } else {
+            left_out.push(column);
+        }
+    }
+    for column in left_out {
+        add(&column.name, "left out", reason_for_leaving_out(column, target));
+    }
+    uses
 }

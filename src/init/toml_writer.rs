@@ -20,11 +20,11 @@ impl TomlWriter {
     }
 
     pub fn key(&mut self, name: &str, value: impl Into<toml::Value>) {
-        self.text += &format!("{name} = {}\n", value.into());
+        self.text += &format!("{name} = {}\n", one_line(value.into()));
     }
 
     pub fn key_with_comment(&mut self, name: &str, value: impl Into<toml::Value>, comment: &str) {
-        self.line_with_comment(&format!("{name} = {}", value.into()), comment);
+        self.line_with_comment(&format!("{name} = {}", one_line(value.into())), comment);
     }
 
     /// Adds a key that is commented out, for the user to fill in.
@@ -38,5 +38,13 @@ impl TomlWriter {
 
     fn line_with_comment(&mut self, line: &str, comment: &str) {
         self.text += &format!("{line:<COMMENT_COLUMN$}  # {comment}\n");
+    }
+}
+
+/// Writes a value without a line break. JSON's strings are valid in TOML, apart from the one character DEL.
+fn one_line(value: toml::Value) -> String {
+    match value.as_str() {
+        Some(text) if text.contains('\n') => serde_json::Value::from(text).to_string().replace('\u{7f}', "\\u007f"),
+        _ => value.to_string(),
     }
 }

@@ -6,7 +6,7 @@ use super::error::ApiError;
 use super::fields::Fields;
 use crate::api::GenerateOptions;
 use crate::api::prompt::PromptInput;
-use crate::data::{Conversation, Row, read_messages, read_tools};
+use crate::data::{Row, conversation_with_tools, read_messages};
 
 /// What error messages call the place of a prompt.
 pub const REQUEST_LOCATION: &str = "the request";
@@ -125,13 +125,13 @@ impl CompletionRequest {
 fn parse_conversation(fields: &Fields) -> Result<PromptInput, ApiError> {
     let row = Row::new(REQUEST_LOCATION, fields.as_map().clone());
     let messages = read_messages(&row, "messages").map_err(|error| ApiError::from(error).with_param("messages"))?;
-    let tools = read_tools(&row).map_err(|error| ApiError::from(error).with_param("tools"))?;
+    let conversation =
+        conversation_with_tools(&row, messages).map_err(|error| ApiError::from(error).with_param("tools"))?;
     let continues = fields.boolean("continue_final_message")?.unwrap_or(false);
     if fields.boolean("add_generation_prompt")? == Some(continues) {
         let problem = "must be the opposite of `continue_final_message`";
         return Err(ApiError::invalid_field("add_generation_prompt", problem));
     }
-    let conversation = Conversation { messages, tools };
     Ok(if continues { PromptInput::Continued(conversation) } else { PromptInput::Chat(conversation) })
 }
 

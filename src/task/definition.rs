@@ -1,6 +1,7 @@
 //! The [`Task`] type, and what it tells about its examples, its metric and its prompts.
 
 use super::example::Example;
+use super::formats::UserPrompt;
 use super::graders::Grader;
 use super::splits::{RepeatedRows, SeenRows, Split, Splits, dedup};
 use crate::adapter::PromptFormat;
@@ -9,14 +10,19 @@ use crate::generate::ChoiceTrie;
 use crate::pretrained::ModelFiles;
 use crate::util::error::Result;
 
+/// The help that goes with any bad rows.
+pub const SKIP_BAD_ROWS_HELP: &str = "`task.skip_bad_rows = true` leaves such rows out";
+
 /// The examples that a config names, split and deduplicated, with the grader of their replies.
 ///
-/// [`Task::load`] makes one. It needs no model.
+/// [`Task::load`] makes one. It needs no weights.
 pub struct Task<'a> {
     pub config: &'a Config,
     /// The config's `[task]` table, with every default and every detected column filled in.
     pub settings: TaskSettings,
     pub(super) splits: Splits,
+    /// What `settings.prompt` means for these rows.
+    pub(super) prompt: UserPrompt,
     pub(super) grader: Grader,
     /// Whether every plain-text prompt starts with a BOS token. That is so if some rated texts have no prompt, since
     /// they need a token to follow.
@@ -125,17 +131,18 @@ impl Task<'_> {
         let fill_in_labels = |text: String| {
             if labels.is_empty() { text } else { text.replace(PromptFormat::LABELS_PLACEHOLDER, &labels.join(", ")) }
         };
-        // These kinds add options or tests to the input, which is then more than one column.
-        let has_assembled_input = matches!(settings.kind, TaskKind::MultipleChoice | TaskKind::Code);
-        let input_is_one_column = settings.kind.has_inputs() && !has_assembled_input;
+        let has_assembled_input = settings.kind.has_assembled_input();
+        let UserPrompt { around_input, input_template } = self.prompt.clone();
+        let input_is_one_column = settings.kind.has_inputs() && !has_assembled_input && input_template.is_none();
         PromptFormat {
             system: settings.system.map(fill_in_labels),
-            prompt: settings.prompt.map(fill_in_labels),
+            prompt: around_input.map(fill_in_labels),
             prefill: settings.prefill.unwrap_or_default(),
             stop: settings.stop.unwrap_or_default(),
             max_new_tokens: settings.max_new_tokens,
             min_new_tokens: settings.min_new_tokens,
             input_column: if input_is_one_column { settings.input } else { None },
+            input_template: input_template.filter(|_| !has_assembled_input),
             verbatim: has_assembled_input,
             raw: settings.kind == TaskKind::Text,
             labels,

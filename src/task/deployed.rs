@@ -2,11 +2,16 @@
 //!
 //! Only then does a score say what the adapter's users will get.
 
+use std::borrow::Cow;
+
 use super::definition::Task;
+use super::formats::UserPrompt;
+use super::formats::qa::normalize;
 use super::graders::Grader;
 use super::splits::{Split, Splits};
 use crate::adapter::PromptFormat;
 use crate::config::TaskKind;
+use crate::data::RowTemplate;
 use crate::util::error::Result;
 
 impl Task<'_> {
@@ -33,8 +38,15 @@ impl Task<'_> {
         self.reformatted(splits, format)
     }
 
+    /// Returns how `format` makes an input of a row, if either it or the task takes several columns, and they differ.
+    fn other_row_template(&self, format: &PromptFormat) -> Option<RowTemplate> {
+        let is_different = format.input_template != self.prompt.input_template;
+        if is_different && !self.settings.kind.has_assembled_input() { format.row_template() } else { None }
+    }
+
     fn reformatted(&self, mut splits: Splits, format: &PromptFormat) -> Result<Self> {
         let mut settings = self.settings.clone();
+        let mut prompt = self.prompt.clone();
         let is_plain_text = self.settings.kind == TaskKind::Text;
 
         // Plain text has no turns to put in a prompt, and an adapter for plain text has no prompt for turns.
@@ -43,10 +55,18 @@ impl Task<'_> {
             settings.prompt.clone_from(&format.prompt);
             settings.prefill = Some(format.prefill.clone());
             settings.labels = Some(format.labels.clone());
+            prompt = UserPrompt { around_input: format.prompt.clone(), input_template: format.input_template.clone() };
+            let row_template = self.other_row_template(format);
             for example in splits.examples_mut() {
-                if let Some(conversation) = example.conversation.as_deref_mut() {
+                if let Some(mut conversation) = example.conversation().map(Cow::into_owned) {
                     conversation.messages.retain(|message| !message.is_default_system);
-                    *conversation = format.apply_to(std::mem::take(conversation));
+                    example.set_conversation(format.apply_to(conversation));
+                } else if let Some(template) = &row_template {
+                    // Rows of another table keep the inputs that the config gives them.
+                    let row = example.row.unpack();
+                    if template.columns().iter().all(|column| row.get(column).is_some()) {
+                        example.input = normalize(&template.fill(&row, "")?);
+                    }
                 }
             }
         }
@@ -65,6 +85,7 @@ impl Task<'_> {
             config: self.config,
             settings,
             splits,
+            prompt,
             grader,
             always_add_bos: self.always_add_bos,
             seeded_digest: None,

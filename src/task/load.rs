@@ -1,12 +1,14 @@
 //! Loads a [`Task`] from a config: fills in defaults, reads the files, separates the splits and checks the metric.
 
-use super::definition::Task;
+use super::definition::{SKIP_BAD_ROWS_HELP, Task};
 use super::example::Example;
-use super::formats::{self, labels};
+use super::formats::{self, TaskRows, labels, qa};
 use super::graders::Grader;
-use super::splits::{RepeatedRows, SeenRows, Split, Splits};
+use super::splits::{RepeatedRows, SeenRows, Split};
 use crate::adapter::{Adapter, PromptFormat};
 use crate::config::{Config, MethodKind, Metric, RUN_CONFIG, TaskKind, TaskSettings};
+use crate::data::{BadRows, RowTemplate, TemplatePart};
+use crate::pretrained::ModelFiles;
 use crate::util::error::Result;
 use crate::util::monitor::Monitor;
 
@@ -58,12 +60,14 @@ impl<'a> Task<'a> {
         let mut settings = settings_with_defaults(config);
         let grader = Grader::new(config, &mut settings)?;
 
-        let mut splits = read_examples(config, &mut settings, purpose, monitor)?;
-        for split in Split::ALL {
-            for example in splits.get(split) {
-                grader.check_target(example)?;
-            }
+        let skips_bad_rows = settings.skip_bad_rows == Some(true);
+        let mut bad_rows = BadRows::default();
+        let read = read_examples(config, &mut settings, purpose, &grader, &mut bad_rows, monitor);
+        // Bad rows may be the cause of any other error, so they come first.
+        if !skips_bad_rows && !read.as_ref().is_err_and(|error| bad_rows.is_reported_by(error)) {
+            bad_rows.refuse(Some(SKIP_BAD_ROWS_HELP))?;
         }
+        let TaskRows { mut splits, prompt } = read?;
 
         let mut seeded_digest = None;
         match purpose {
@@ -93,8 +97,13 @@ impl<'a> Task<'a> {
 
         let always_add_bos =
             is_ilql(config) && settings.kind == TaskKind::Text && splits.train.iter().any(is_text_without_prompt);
-        let task = Self { config, settings, splits, grader, always_add_bos, seeded_digest };
+        let mut task = Self { config, settings, splits, prompt, grader, always_add_bos, seeded_digest };
         task.check_method_and_metric()?;
+        // Work that needs the model reports it if its files cannot be opened.
+        if skips_bad_rows && let Ok(files) = ModelFiles::for_config(config, None, &()) {
+            task.skip_unusable_rows(&files, &mut bad_rows)?;
+        }
+        bad_rows.warn_of_skipping(monitor);
         Ok(task)
     }
 
@@ -175,23 +184,48 @@ fn read_examples(
     config: &Config,
     settings: &mut TaskSettings,
     purpose: LoadPurpose,
+    grader: &Grader,
+    bad_rows: &mut BadRows,
     monitor: &dyn Monitor,
-) -> Result<Splits> {
+) -> Result<TaskRows> {
     let known_labels = purpose.known_labels(config);
     // Evaluating the test rows needs the training rows only for their labels, or for the scale of their ratings.
     let lacks_labels = settings.kind == TaskKind::Choice && settings.labels.is_none() && known_labels.is_empty();
     let needs_only_test = purpose.evaluates_test_file(settings) && !lacks_labels && !is_ilql(config);
     let wanted: &[Split] = if needs_only_test { &[Split::Test] } else { &Split::ALL };
 
-    let mut splits = formats::read_splits(config, settings, wanted, monitor)?;
+    let fixed_labels = config.settings.task.labels.as_deref().unwrap_or(known_labels);
+    let TaskRows { mut splits, mut prompt } =
+        formats::read_splits(config, settings, wanted, fixed_labels, bad_rows, monitor)?;
     if settings.kind == TaskKind::Choice {
-        settings.labels = Some(labels::resolve_labels(config, known_labels, &mut splits, monitor)?);
+        settings.labels = Some(labels::resolve_labels(config, known_labels, &mut splits, bad_rows, monitor)?);
     }
-    Ok(splits)
+    if let Some(template) = &mut prompt.input_template
+        && settings.kind.has_inputs()
+    {
+        fill_in_labels(template, settings.labels.as_deref().unwrap_or_default());
+        splits.retain_ok(bad_rows, |example| {
+            let input = template.fill(&example.row.unpack(), &example.input)?;
+            example.input = if settings.kind == TaskKind::Code { input } else { qa::normalize(&input) };
+            Ok(())
+        })?;
+    }
+    splits.retain_ok(bad_rows, |example| grader.check_target(example))?;
+    Ok(TaskRows { splits, prompt })
+}
+
+fn fill_in_labels(template: &mut RowTemplate, labels: &[String]) {
+    for part in &mut template.parts {
+        if let TemplatePart::Text(text) = part
+            && !labels.is_empty()
+        {
+            *text = text.replace(PromptFormat::LABELS_PLACEHOLDER, &labels.join(", "));
+        }
+    }
 }
 
 /// Returns whether a rated example is a single text, at most with an empty user turn before it.
 fn is_text_without_prompt(example: &Example) -> bool {
-    let has_one_reply = example.conversation.as_ref().is_some_and(|conversation| conversation.messages.len() <= 2);
+    let has_one_reply = example.conversation().is_some_and(|conversation| conversation.messages.len() <= 2);
     has_one_reply && example.input.is_empty()
 }

@@ -28,12 +28,14 @@ mod sandbox;
 mod splits;
 pub mod targets;
 mod thinking;
+mod unusable_rows;
 
 pub use definition::Task;
 pub use evaluation::{Difference, EvalResults, Exposure, PairedValue, RunEvaluators, Score, SplitEvaluator};
 pub use example::Example;
 pub use formats::labels::label_key;
-pub use formats::qa::{INPUT_COLUMNS, TARGET_COLUMNS};
+pub use formats::qa::{INPUT_COLUMNS, TARGET_COLUMNS, listed_answers, target_names};
+pub use formats::{CONTEXT_COLUMNS, PASSAGE_COLUMNS, SYSTEM_COLUMNS, mark_columns};
 pub use graders::Grade;
 pub use grading::{GradedReply, scores_with_failures};
 pub use ilql_decoding::DecodingOverrides;

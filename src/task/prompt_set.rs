@@ -1,6 +1,6 @@
 //! The tokenised prompts of one split, and the generation of replies to them.
 
-use super::definition::Task;
+use super::definition::{SKIP_BAD_ROWS_HELP, Task};
 use super::example::Example;
 use super::prompting::check_prompt_length;
 use super::splits::Split;
@@ -205,7 +205,7 @@ fn opens_thinking(tokenizer: &Tokenizer, format: &PromptFormat) -> bool {
 }
 
 /// Tokenises prompts, and checks that each leaves room for a reply.
-struct PromptEncoder<'a> {
+pub(super) struct PromptEncoder<'a> {
     task: &'a Task<'a>,
     files: &'a ModelFiles,
     format: &'a PromptFormat,
@@ -218,7 +218,7 @@ struct PromptEncoder<'a> {
 }
 
 impl<'a> PromptEncoder<'a> {
-    fn new(task: &'a Task<'a>, files: &'a ModelFiles, format: &'a PromptFormat, min_reply_length: usize) -> Self {
+    pub fn new(task: &'a Task<'a>, files: &'a ModelFiles, format: &'a PromptFormat, min_reply_length: usize) -> Self {
         // These methods never train on a generated reply, so only the model's context limits its length.
         let skips_long_prompts = (task.settings.kind == TaskKind::Chat && task.is_supervised()) || task.is_ilql();
         let context_length = files.config.max_position_embeddings;
@@ -229,11 +229,18 @@ impl<'a> PromptEncoder<'a> {
 
     fn encode_all(&self, examples: &[Example]) -> Result<Vec<Vec<u32>>> {
         // The prompts pass through `Sample` for its parallel encoding, which avoids fragmenting the heap.
-        let encoded = Sample::encode_all(examples, |example| Ok((Sample::trained_from(1, self.encode(example)?), ())))?;
-        Ok(encoded.into_iter().map(|(sample, ())| sample.tokens).collect())
+        self.files.tokenizer.expect_texts(examples.len());
+        let mut prompts = Vec::with_capacity(examples.len());
+        let encode = |example: &Example| Ok((Sample::trained_from(1, self.encode(example)?), ()));
+        let bad_rows = Sample::encode_all(examples, encode, |_, sample, ()| {
+            prompts.push(sample.tokens);
+            Ok(())
+        });
+        bad_rows.refuse(Some(SKIP_BAD_ROWS_HELP))?;
+        Ok(prompts)
     }
 
-    fn encode(&self, example: &Example) -> Result<Vec<u32>> {
+    pub fn encode(&self, example: &Example) -> Result<Vec<u32>> {
         let prompt = self.tokenize(example)?;
         match self.check_length(prompt, example) {
             Err(_) if self.skips_long_prompts => Ok(Vec::new()),
@@ -243,7 +250,7 @@ impl<'a> PromptEncoder<'a> {
 
     /// Returns `None` if the prompt has more tokens than the model's context.
     fn tokenize(&self, example: &Example) -> Result<Option<Vec<u32>>> {
-        let prompt = match &example.conversation {
+        let prompt = match example.conversation() {
             Some(conversation) => {
                 conversation.before(conversation.last_trained_reply().unwrap_or(conversation.messages.len()))
             }

@@ -16,7 +16,7 @@ use crate::adapter::Adapter;
 use crate::adapter::esft::ExpertSelection;
 use crate::checkpoint::Weights;
 use crate::config::{Config, Precision};
-use crate::data::{Conversation, Row, Table, Tokenizer, read_messages, read_tools};
+use crate::data::{Conversation, Row, Tokenizer, conversation_with_tools, read_messages, read_rows};
 use crate::generate::read_transitions;
 use crate::physics::config::DataSettings;
 use crate::physics::data::Record;
@@ -39,21 +39,25 @@ fn tokenizer_of(tiny_model: &str) -> Tokenizer {
 }
 
 fn conversation_in(row: &Row) -> Result<Conversation> {
-    Ok(Conversation { messages: read_messages(row, "messages")?, tools: read_tools(row)? })
+    conversation_with_tools(row, read_messages(row, "messages")?)
 }
 
 #[test]
 fn tables_conversations_and_requests() {
     let corpus = Corpus::new();
     corpus.copy("tests/reference/rows.parquet", "rows.parquet");
+    corpus.copy("tests/reference/labelled.arrow", "labelled.arrow");
     corpus.copy("models/qwen3/chat_template.jinja", "a.jinja");
     let tokenizer = tokenizer_of("qwen3");
 
-    let generate_config = |path: &Path| init::generate_config(path, path, "m", Default::default(), &()).map(drop);
-    let read_table = |path: &Path| Table::read(path, &[], &()).map(drop);
+    let generate_config = |path: &Path| {
+        let options = init::InitOptions { data: vec![path.to_owned()], ..Default::default() };
+        init::generate_config(&options, path, "m", None, &()).map(drop)
+    };
+    let read_table = |path: &Path| read_rows(path, &[], &()).map(drop);
     let encode_conversations = |path: &Path| {
         let tokenizer = tokenizer.with_plain_template();
-        for row in Table::read(path, &[], &())?.rows {
+        for row in read_rows(path, &[], &())? {
             tokenizer.encode_sample(&conversation_in(&row)?, true, &[1], &row.location)?;
         }
         Ok(())
@@ -84,6 +88,8 @@ fn tables_conversations_and_requests() {
         corpus.new_file("a.jsonl", CONVERSATION.replace('\n', ""), &encode_conversations),
         corpus.new_file("request", CONVERSATION, &parse_request),
         corpus.existing_file("rows.parquet", &read_table),
+        corpus.existing_file("labelled.arrow", &read_table),
+        corpus.new_file("b.json", r#"{"a": {"0": "x y", "1": NaN}, "b": {"0": [1], "1": 2}}"#, &generate_config),
         corpus.existing_file("a.jinja", &render_template),
     ]);
 }

@@ -10,7 +10,7 @@ use serde_json::json;
 
 use crate::adapter::{CLASSIFIER, PromptFormat};
 use crate::config::{Config, ModelSettings, RUN_CONFIG};
-use crate::data::Table;
+use crate::data::{BadRows, ReadOptions, Source, Table};
 use crate::task::dispatch::{AdapterRouter, DispatchMode, OTHER, RouteTarget, routing_prefix};
 use crate::task::{INPUT_COLUMNS, Split, Task};
 use crate::util::error::{Error, Result};
@@ -82,9 +82,14 @@ fn run_config(target: &RouteTarget) -> Result<Config> {
 fn other_class(path: Option<&Path>, monitor: &dyn Monitor) -> Result<LabelledInputs<'static>> {
     let mut train: Vec<String> = match path {
         Some(path) => {
-            let table = Table::read(path, INPUT_COLUMNS, monitor)?;
+            let mut bad_rows = BadRows::default();
+            let options = ReadOptions { expected_columns: INPUT_COLUMNS, ..ReadOptions::default() };
+            let table = Table::read(&Source::One(path.to_owned()), options, &mut bad_rows, monitor)?;
             let column = table.find_column(INPUT_COLUMNS, "that name")?;
-            table.rows.iter().map(|row| row.non_blank_text(column)).collect::<Result<_>>()?
+            let texts =
+                table.rows.iter().filter_map(|row| bad_rows.keep_ok(row.unpack().non_blank_text(column))).collect();
+            bad_rows.refuse(None)?;
+            texts
         }
         None => EVERYDAY_REQUESTS.lines().map(str::to_owned).collect(),
     };

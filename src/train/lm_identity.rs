@@ -4,7 +4,7 @@ use serde::{Deserialize, Serialize};
 
 use super::run_identity::{InputDigest, LoopConfig, RunIdentity};
 use crate::adapter::esft::ExpertSelection;
-use crate::config::{Config, Metric, Settings, TrainSettings};
+use crate::config::{Config, Metric, Settings, TaskKind, TrainSettings};
 
 #[derive(Debug, Clone, Serialize, Deserialize)]
 pub struct LmIdentity {
@@ -53,6 +53,15 @@ impl LmIdentity {
         if config.defaulted_keys.contains(&"method.format_weight") {
             method.format_weight = saved.method.format_weight;
         }
+        let task = &mut config.settings.task;
+        if config.defaulted_keys.contains(&"task.prompt") && task.kind.has_inputs() {
+            task.prompt.clone_from(&saved.task.prompt);
+        }
+        // Labels that were numbers stay numbers, though a file of `datasets` has names for them.
+        let are_numbers = |labels: &&Vec<String>| labels.iter().all(|label| label.parse::<u64>().is_ok());
+        if config.defaulted_keys.contains(&"task.labels") && task.kind == TaskKind::Choice {
+            task.labels = saved.task.labels.as_ref().filter(are_numbers).cloned();
+        }
         let train = &mut config.settings.train;
         train.micro_batch_tokens = train.micro_batch_tokens.or(saved.train.micro_batch_tokens);
         train.loss_chunk_tokens = train.loss_chunk_tokens.or(saved.train.loss_chunk_tokens);
@@ -80,6 +89,9 @@ impl RunIdentity for LmIdentity {
         "task.train",
         "task.validation",
         "task.test",
+        "task.header",
+        "task.skip_bad_rows",
+        "task.train_flag",
         "task.command",
         "task.directory",
         "task.python",

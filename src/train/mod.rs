@@ -43,6 +43,7 @@ pub use extensions::Extensions;
 pub use lm_identity::LmIdentity;
 pub use policy_forward::TrainedModel;
 pub use run_dir::Start;
+pub use run_plan::DEFAULT_GENERATE_ROWS;
 pub use setup::train;
 #[cfg(feature = "physics")]
 pub use step_metrics::StepMetrics;

@@ -5,7 +5,7 @@ use serde::de::DeserializeOwned;
 use serde_json::{Value, json};
 
 use crate::config::ConfigFile;
-use crate::optim::{LrScheduler, Schedule};
+use crate::optim::Schedule;
 use crate::util::error::Result;
 use crate::util::monitor::Monitor;
 
@@ -45,12 +45,6 @@ pub struct LoopConfig {
     pub patience: Option<usize>,
     pub schedule: Schedule,
     pub warmup_steps: usize,
-}
-
-impl LoopConfig {
-    pub fn lr_scheduler(&self) -> LrScheduler {
-        LrScheduler { schedule: self.schedule, warmup_steps: self.warmup_steps, total_steps: self.steps }
-    }
 }
 
 /// The digest of something that a run reads.

@@ -15,7 +15,7 @@ use crate::util::error::Result;
 use crate::util::monitor::Monitor;
 
 /// The validation rows that are answered during a run in which the replies do not pick the step.
-const DEFAULT_GENERATE_ROWS: usize = 32;
+pub const DEFAULT_GENERATE_ROWS: usize = 32;
 
 pub struct RunPlan<'a> {
     pub task: &'a Task<'a>,

@@ -13,7 +13,10 @@ pub type Result<T> = std::result::Result<T, Error>;
 #[derive(Debug, Clone)]
 pub struct Error {
     kind: ErrorKind,
-    message: String,
+    /// The location and the problem.
+    headline: String,
+    /// It is empty for an interruption.
+    help: String,
 }
 
 /// The broad cause of an [`Error`].
@@ -38,12 +41,26 @@ impl Error {
 
     /// Builds an error. `location` is what the user should look at, such as a file and line, a config key or a flag.
     fn new(kind: ErrorKind, location: impl Display, problem: impl Display, help: impl Display) -> Self {
-        Self { kind, message: format!("{location}: {problem}\n  help: {help}") }
+        Self { kind, headline: format!("{location}: {problem}"), help: help.to_string() }
     }
 
     /// Returns an error of the kind [`ErrorKind::Input`].
     pub(crate) fn input(location: impl Display, problem: impl Display, help: impl Display) -> Self {
         Self::new(ErrorKind::Input, location, problem, help)
+    }
+
+    /// Returns an error of the kind [`ErrorKind::Input`] whose `headline` lists several problems with their locations.
+    pub(crate) fn about_several(headline: String, help: String) -> Self {
+        Self { kind: ErrorKind::Input, headline, help }
+    }
+
+    /// Returns the location and the problem, without the help.
+    pub(crate) fn headline(&self) -> &str {
+        &self.headline
+    }
+
+    pub(crate) fn help(&self) -> &str {
+        &self.help
     }
 
     /// Returns an error of the kind [`ErrorKind::Failure`].
@@ -58,7 +75,7 @@ impl Error {
 
     /// Returns an error of the kind [`ErrorKind::Interrupted`]. Nothing is wrong, so it has no location and no help.
     pub(crate) fn interrupted(message: impl Into<String>) -> Self {
-        Self { kind: ErrorKind::Interrupted, message: message.into() }
+        Self { kind: ErrorKind::Interrupted, headline: message.into(), help: String::new() }
     }
 
     /// Returns the error for a file that could not be read.
@@ -82,7 +99,8 @@ impl Error {
 
 impl Display for Error {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str(&self.message)
+        f.write_str(&self.headline)?;
+        if self.help.is_empty() { Ok(()) } else { write!(f, "\n  help: {}", self.help) }
     }
 }
 

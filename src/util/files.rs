@@ -84,9 +84,13 @@ pub(crate) fn write_json(path: &Path, value: &impl Serialize) -> Result<()> {
 
 /// Writes a JSON object with the added key `format_version`.
 pub(crate) fn write_versioned(path: &Path, version: u64, object: &impl Serialize) -> Result<()> {
-    let mut object = serde_json::json!(object);
-    object["format_version"] = version.into();
-    write_json(path, &object)
+    #[derive(Serialize)]
+    struct Versioned<T> {
+        #[serde(flatten)]
+        object: T,
+        format_version: u64,
+    }
+    write_json(path, &Versioned { object, format_version: version })
 }
 
 /// Reads what [`write_versioned`] wrote. The version is checked first, since another version may have other fields.

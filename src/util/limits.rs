@@ -8,6 +8,8 @@ use super::error::{Error, Result};
 pub const MAX_CONFIG_BYTES: u64 = 1 << 20;
 /// The largest row of a data set.
 pub const MAX_ROW_BYTES: u64 = 32 << 20;
+/// The most levels of lists and objects within a row, which leaves room below what JSON is parsed to.
+pub const MAX_ROW_DEPTH: usize = 126;
 /// The largest header of a safetensors file. This is the format's own limit.
 pub const MAX_HEADER_BYTES: u64 = 100_000_000;
 /// The most text that a chat template may write for one conversation.
@@ -31,7 +33,7 @@ pub fn max_decompressed_bytes(compressed_bytes: u64) -> u64 {
 }
 
 /// Refuses `what`, such as "the row", if it has more than `limit` bytes.
-pub fn check(location: impl Display, what: &str, bytes: u64, limit: u64, help: &str) -> Result<()> {
+pub fn check(location: impl Display, what: &str, bytes: u64, limit: u64, help: impl Display) -> Result<()> {
     if bytes <= limit {
         return Ok(());
     }

@@ -5,6 +5,7 @@ mod bench;
 mod chats;
 mod code;
 mod continued;
+mod data;
 mod deployment;
 mod errors;
 mod experts;

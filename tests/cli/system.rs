@@ -97,11 +97,11 @@ fn too_many_rows_are_refused_in_every_text_format() {
 #[test]
 fn resource_limits_are_named_in_a_refusal() {
     let dir = TestDir::new();
-    dir.write("many.csv", format!("text,label\n{}", "a,b\n".repeat(4_000_000)));
+    dir.write("many.csv", format!("text,label\n{}", "a,b\n".repeat(3_000_000)));
     for flag in ["-v", "-d"] {
         let mut command = dir
-            .command_after(&format!("ulimit {flag} 3000000"), "train task.toml --set task.train=many.csv --threads 2");
-        CommandOutput::capture(&mut command).assert_refused(&["many.csv", "4000000 rows", &format!("`ulimit {flag}`")]);
+            .command_after(&format!("ulimit {flag} 2000000"), "train task.toml --set task.train=many.csv --threads 2");
+        CommandOutput::capture(&mut command).assert_refused(&["many.csv", "3000000 rows", &format!("`ulimit {flag}`")]);
     }
 }
 

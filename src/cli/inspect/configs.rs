@@ -14,6 +14,7 @@ use crate::pretrained::ModelFiles;
 use crate::task::{Example, PromptSet, Split, SplitEvaluator, Task, targets};
 use crate::train::{expert_selection, train_data};
 use crate::util::error::Result;
+use crate::util::monitor::Monitor;
 
 /// One example, for the plain output and for `--json`.
 struct ShownExample {
@@ -47,16 +48,19 @@ pub fn describe_config(
     });
     let splits: Vec<Split> = Split::ALL.into_iter().filter(|&split| !task.examples(split).is_empty()).collect();
     let preview = Preview { task: &task, files: &files, splits: &splits, num_examples };
-    let shown = if task.is_supervised() || task.is_ilql() {
-        preview.describe_samples(&mut fields, terminal)?
-    } else {
-        preview.describe_prompts(&mut fields)?
-    };
+    let shown = preview.describe(&mut fields, terminal)?;
 
     let texts: String = shown.iter().map(|example| example.text.as_str()).collect();
     fields["examples"] = shown.into_iter().map(|example| example.json).collect();
     let prose = format!("\nThe model writes, and is trained on, what stands between ⟦ and ⟧.\n{}", printable(&texts));
     Ok(Description::new(fields).with_prose("examples", prose))
+}
+
+/// Returns a task's first training row as the model will see it.
+pub fn show_first_example(task: &Task, files: &ModelFiles) -> Result<String> {
+    let preview = Preview { task, files, splits: &[Split::Train], num_examples: 1 };
+    let shown = preview.describe(&mut json!({}), &())?;
+    Ok(shown.into_iter().next().map(|example| example.text).unwrap_or_default())
 }
 
 /// A task whose first examples are to be shown.
@@ -73,18 +77,26 @@ impl Preview<'_> {
         self.task.examples(self.splits[0]).iter().take(self.num_examples)
     }
 
+    fn describe(&self, fields: &mut Value, monitor: &dyn Monitor) -> Result<Vec<ShownExample>> {
+        if self.task.is_supervised() || self.task.is_ilql() {
+            self.describe_samples(fields, monitor)
+        } else {
+            self.describe_prompts(fields)
+        }
+    }
+
     /// Shows the examples of a task that trains on given replies, and adds what it learns of all rows to `fields`.
-    fn describe_samples(&self, fields: &mut Value, terminal: &Terminal) -> Result<Vec<ShownExample>> {
+    fn describe_samples(&self, fields: &mut Value, monitor: &dyn Monitor) -> Result<Vec<ShownExample>> {
         let Self { task, files, splits, .. } = *self;
         let has_training_rows = splits[0] == Split::Train;
         let samples_by_example = if has_training_rows {
-            targets::training_samples(task, files, terminal)?
+            targets::training_samples(task, files, monitor)?
         } else {
-            targets::evaluation_samples(task, splits[0], files, terminal)?
+            targets::evaluation_samples(task, splits[0], files, monitor)?
         };
         // The other splits are tokenised only for their errors and warnings.
         for &split in &splits[1..] {
-            SplitEvaluator::new(task, split, files, terminal)?;
+            SplitEvaluator::new(task, split, files, monitor)?;
         }
 
         let mut shown = Vec::new();
@@ -96,7 +108,7 @@ impl Preview<'_> {
             let ratings = task.rating_stats();
             fields["ratings"] = json!({ "mean": ratings.mean, "deviation": ratings.std });
         } else if has_training_rows {
-            let packs = train_data::pack(task, files, samples_by_example, terminal)?;
+            let packs = train_data::pack(task, files, samples_by_example, monitor)?;
             fields["learns_from"] = train_data::describe_packs(&packs).into();
         }
         Ok(shown)

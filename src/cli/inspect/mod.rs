@@ -8,3 +8,4 @@ mod physics;
 mod stored;
 
 pub use command::{InspectArgs, run};
+pub use configs::show_first_example;

@@ -4,6 +4,7 @@ use std::path::PathBuf;
 
 use serde::{Deserialize, Deserializer, Serialize};
 
+use crate::data::{Source, Split};
 use crate::util::text::to_nfc;
 
 /// The data, the prompt and the grader. Most keys that are `None` get a default once the rows have been read.
@@ -13,11 +14,17 @@ pub struct TaskSettings {
     /// How rows are read and replies are graded.
     pub kind: TaskKind,
     /// The rows to learn from.
-    pub train: Option<PathBuf>,
+    pub train: Option<Source>,
     /// The rows that pick the best step. Without them, some training rows are held out.
-    pub validation: Option<PathBuf>,
+    pub validation: Option<Source>,
     /// The rows that the final score is measured on.
-    pub test: Option<PathBuf>,
+    pub test: Option<Source>,
+    /// Whether CSV files and sheets have a header. `None` leaves that to their values.
+    pub header: Option<bool>,
+    /// Whether rows that cannot be used are left out with a warning, and not refused.
+    pub skip_bad_rows: Option<bool>,
+    /// The column whose false or 0 marks a row as not to be trained, in place of the usual ones. It may be empty.
+    pub train_flag: Option<String>,
     /// The column of the input.
     pub input: Option<String>,
     /// The column of the right answer.
@@ -26,7 +33,7 @@ pub struct TaskSettings {
     pub reward: Option<String>,
     /// The system message.
     pub system: Option<String>,
-    /// The user message, in which `{input}` stands for the input.
+    /// The user message, in which `{input}` stands for the input, and `{name}` for the column `name`.
     pub prompt: Option<String>,
     /// The start of the reply, which the model goes on from.
     pub prefill: Option<String>,
@@ -61,6 +68,17 @@ pub struct TaskSettings {
     pub ids: Option<TaskIdRanges>,
 }
 
+impl TaskSettings {
+    /// Returns where the rows of a split are.
+    pub fn source(&self, split: Split) -> Option<&Source> {
+        match split {
+            Split::Train => self.train.as_ref(),
+            Split::Validation => self.validation.as_ref(),
+            Split::Test => self.test.as_ref(),
+        }
+    }
+}
+
 /// For each split, the `task_id`s that it takes from its file, as `[first, last]`.
 #[derive(Debug, Clone, Copy, Default, Serialize, Deserialize)]
 #[serde(default, deny_unknown_fields)]
@@ -68,6 +86,16 @@ pub struct TaskIdRanges {
     pub train: Option<[u64; 2]>,
     pub validation: Option<[u64; 2]>,
     pub test: Option<[u64; 2]>,
+}
+
+impl TaskIdRanges {
+    pub fn get(&self, split: Split) -> Option<[u64; 2]> {
+        match split {
+            Split::Train => self.train,
+            Split::Validation => self.validation,
+            Split::Test => self.test,
+        }
+    }
 }
 
 /// The kinds of task, which `docs/reference/graders.md` describes.
@@ -99,6 +127,11 @@ impl TaskKind {
     /// Returns whether a row is one input with its target, and not a conversation or a text.
     pub fn has_inputs(self) -> bool {
         !matches!(self, Self::Chat | Self::Text)
+    }
+
+    /// Returns whether options or tests are added to the input, which is then more than a column.
+    pub fn has_assembled_input(self) -> bool {
+        matches!(self, Self::MultipleChoice | Self::Code)
     }
 }
 

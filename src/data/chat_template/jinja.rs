@@ -34,13 +34,16 @@ pub enum RenderError {
 }
 
 impl CompiledTemplate {
-    /// Compiles a template. Its `strftime_now` formats `date`.
-    pub fn new(source: &str, date: Date) -> Result<Self, Error> {
+    /// Compiles a template. It can read the `variables`, and its `strftime_now` formats `date`.
+    pub fn new(source: &str, variables: &Map<String, Value>, date: Date) -> Result<Self, Error> {
         let mut environment = Environment::new();
         environment.set_syntax(SyntaxConfig::builder().trim_blocks(true).lstrip_blocks(true).build()?);
         environment.set_auto_escape_callback(|_| AutoEscape::None);
         environment.set_fuel(Some(limits::TEMPLATE_FUEL));
         environment.set_unknown_method_callback(minijinja_contrib::pycompat::unknown_method_callback);
+        for (name, value) in variables {
+            environment.add_global(name.clone(), Serde(value));
+        }
         environment.add_filter("tojson", tojson);
         environment.add_function("raise_exception", |message: String| Err::<String, _>(invalid_operation(message)));
         environment.add_function("strftime_now", move |state: &State, format: String| {
@@ -53,9 +56,9 @@ impl CompiledTemplate {
     }
 
     /// Renders into `output`, and fails once that is longer than [`limits::MAX_RENDERED_BYTES`].
-    pub fn render(&self, context: &Map<String, Value>, output: &mut Vec<u8>) -> Result<(), RenderError> {
+    pub fn render(&self, context: minijinja::Value, output: &mut Vec<u8>) -> Result<(), RenderError> {
         let template = self.environment.get_template(TEMPLATE_NAME).map_err(RenderError::Failed)?;
-        match template.render_captured_to(Serde(context), LimitedWriter(output)) {
+        match template.render_captured_to(context, LimitedWriter(output)) {
             Ok(_) => Ok(()),
             Err(error) if is_out_of_fuel(&error) => Err(RenderError::OutOfFuel),
             Err(error) => Err(RenderError::Failed(error)),

@@ -3,10 +3,11 @@
 use std::fmt::Display;
 
 use jiff::civil::Date;
+use minijinja::value::Serde;
 use serde_json::{Map, Value, json};
 
 use super::jinja::{CompiledTemplate, RenderError};
-use crate::data::conversation::{Conversation, Message, TOOL_CALLS};
+use crate::data::conversation::{Conversation, Message, THOUGHT_FIELDS, TOOL_CALLS};
 use crate::util::error::{Error, Result};
 use crate::util::limits;
 
@@ -59,7 +60,7 @@ impl ChatTemplate {
     /// Compiles a template. `origin` names it in messages, and `date` is what it gets if it asks for today's date.
     pub fn new(origin: String, source: &str, variables: Map<String, Value>, date: Date) -> Self {
         let source = source.replace("\r\n", "\n");
-        let compiled = CompiledTemplate::new(&source, date).map_err(|cause| cause.to_string());
+        let compiled = CompiledTemplate::new(&source, &variables, date).map_err(|cause| cause.to_string());
         Self { origin, source, compiled, variables, date, tool_use: None }
     }
 
@@ -139,13 +140,17 @@ impl ChatTemplate {
         location: &dyn Display,
     ) -> Result<String> {
         let template = self.select(conversation);
-        let mut context = template.variables.clone();
-        let messages = conversation.messages.iter().map(|message| template.message_json(message)).collect();
-        context.insert("messages".to_owned(), messages);
-        context.insert("add_generation_prompt".to_owned(), json!(add_generation_prompt));
-        context.insert("tools".to_owned(), json!(conversation.tools));
-        context.insert("documents".to_owned(), Value::Null);
-        template.render_context(&context, location)
+        let to_value = |message: &Message| match message.is_plain() {
+            true => minijinja::Value::from_pairs([("role", message.role.as_str()), ("content", &message.content)]),
+            false => Serde(template.message_json(message)).into(),
+        };
+        let context = minijinja::Value::from_pairs([
+            ("messages", conversation.messages.iter().map(to_value).collect::<minijinja::Value>()),
+            ("add_generation_prompt", add_generation_prompt.into()),
+            ("tools", Serde(&conversation.tools).into()),
+            ("documents", ().into()),
+        ]);
+        template.render_context(context, location)
     }
 
     /// Returns the error for a turn that does not appear in the rendered conversation.
@@ -175,11 +180,17 @@ impl ChatTemplate {
 
     /// Returns a message in the form that this template can render without losing any of it.
     fn message_json(&self, message: &Message) -> Value {
+        let mut json = message.to_json();
         if message.calls_tools() && !self.reads_tool_calls() {
             let marker = if self.source.contains(TOOL_CALL_MARKER) { TOOL_CALL_MARKER } else { "" };
-            return Message::new(&message.role, message.content_with_tool_calls(marker)).to_json();
+            json = Message::new(&message.role, message.content_with_tool_calls(marker)).to_json();
         }
-        let mut json = message.to_json();
+        // Each template reads the thoughts under a name of its own.
+        if let Some(thoughts) = message.thoughts() {
+            for name in THOUGHT_FIELDS {
+                json[name] = thoughts.into();
+            }
+        }
         if let Some(result) = &message.structured_result
             && self.source.contains("content is mapping")
         {
@@ -188,19 +199,19 @@ impl ChatTemplate {
         json
     }
 
-    fn render_context(&self, context: &Map<String, Value>, location: &dyn Display) -> Result<String> {
+    fn render_context(&self, context: minijinja::Value, location: &dyn Display) -> Result<String> {
         let compiled = self.compiled.as_ref().map_err(|cause| {
             let problem = format!("the chat template cannot be read: {cause}");
             Error::input(&self.origin, problem, "correct it, or restore the model's original file")
         })?;
-        let mut output = Vec::new();
+        let mut output = Vec::with_capacity(512);
         let result = compiled.render(context, &mut output);
 
-        let limit_help = format!("shorten the row, or correct the template in {}", self.origin);
+        let limit_help = format_args!("shorten the row, or correct the template in {}", self.origin);
         let what = "what the chat template writes";
-        limits::check(location, what, output.len() as u64, limits::MAX_RENDERED_BYTES, &limit_help)?;
+        limits::check(location, what, output.len() as u64, limits::MAX_RENDERED_BYTES, limit_help)?;
         match result {
-            Ok(()) => Ok(String::from_utf8_lossy(&output).into_owned()),
+            Ok(()) => Ok(String::from_utf8(output).expect("a template writes only strings")),
             Err(RenderError::OutOfFuel) => {
                 Err(Error::input(location, "the chat template's work is over the limit", limit_help))
             }

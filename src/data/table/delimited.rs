@@ -1,179 +1,280 @@
 //! Reads CSV, TSV and other delimited text, as spreadsheets and people write it.
 
-use std::collections::HashSet;
-use std::path::Path;
+use std::collections::HashMap;
 
-use csv::{ByteRecord, ReaderBuilder, StringRecord};
+use csv_core::{ReadFieldResult, ReaderBuilder};
 use serde_json::Value;
 
-use super::csv_header::{HeaderPosition, find_header};
-use super::csv_quotes::{QuoteError, is_tsv_with_stray_quotes, trim_fields};
-use super::location::{LineCounter, RowLocation};
-use super::memory::{MemoryBudget, TableSize};
-use super::row::Row;
-use crate::util::error::{Error, Result, excerpt};
-use crate::util::monitor::Monitor;
-use crate::util::text::{diagnose_paste_artifact, fold_name};
+use super::builder::{ReadOptions, TableBuilder};
+use super::grid::{GridReader, Record};
+use super::header::count_expected_names;
+use super::location::LineCounter;
+use crate::util::error::Result;
 
-/// The text of a table from its header on, ready for the `csv` crate.
-struct PreparedTable {
-    text: String,
-    /// Whether quotes enclose values. If not, they are ordinary text.
+/// The delimiters that are tried. Of two that fit equally well, the later wins.
+const DELIMITERS: [u8; 4] = *b"|,;\t";
+/// How many records each delimiter is tried on.
+const SAMPLE_RECORDS: usize = 100;
+/// How many lines at the top of a table may be a title, with blank ones among them.
+const MAX_TITLE_LINES: usize = 4;
+
+/// Reads a table. `default_delimiter` is used where the text does not show one.
+pub fn read_rows(text: &str, default_delimiter: u8, builder: &mut TableBuilder) -> Result<()> {
+    let mut line_counter = LineCounter::new(&builder.file.location, text);
+    let (delimiter, table_text) = match strip_sep_line(text) {
+        Some(declared) => declared,
+        None => (detect_delimiter(text, default_delimiter, builder.options.expected_columns), text),
+    };
+    let uses_quoting = delimiter != b'\t' || tsv_uses_quoting(table_text);
+    let mut grid = GridReader::new(Some(char::from(delimiter)), builder);
+    for ParsedRecord { text, fields, quote_problem } in Records::new(table_text, delimiter, uses_quoting) {
+        let cells = fields.into_iter().map(Value::String).collect();
+        grid.push(Record { location: line_counter.location_of(text), cells, quote_problem })?;
+    }
+    grid.finish()
+}
+
+/// Returns whether text of no known format is a table. If it `may_be_prose`, regular commas or tabs are not enough.
+pub fn looks_like_table(text: &str, may_be_prose: bool, options: ReadOptions) -> bool {
+    let expected_columns = options.expected_columns;
+    let delimiter = detect_delimiter(text, b'\t', expected_columns);
+    let sample = sample_records(text, delimiter);
+    let Some(first) = sample.first() else { return false };
+    let fit = DelimiterFit::new(&sample, delimiter, expected_columns, true);
+    let are_plain_names = first.fields.iter().all(|name| delimiter == b'\t' || !name.contains([' ', '.']));
+    if first.fields.len() > 1 && are_plain_names && count_expected_names(&first.fields, expected_columns) > 0 {
+        return true;
+    }
+    if !may_be_prose {
+        return fit.num_regular > 1;
+    }
+    if options.expects_prose {
+        return false;
+    }
+    // Prose has a space after each comma, blank lines between its paragraphs, and tabs only as indentation.
+    let is_prose = |record: &&ParsedRecord| record.is_punctuated_by(delimiter) || record.fields[0].is_empty();
+    let num_table_records = sample.len() - sample.iter().filter(is_prose).count();
+    let mut lines_below_title = text.trim_end().lines().take(SAMPLE_RECORDS).skip(MAX_TITLE_LINES);
+    let has_paragraphs = lines_below_title.any(|line| line.trim().is_empty());
+    sample.len() > 1 && 5 * fit.num_regular.min(num_table_records) >= 4 * sample.len() && !has_paragraphs
+}
+
+/// Parses a first line like `sep=;`, with which a file tells Excel its delimiter, and returns the text after it too.
+fn strip_sep_line(text: &str) -> Option<(u8, &str)> {
+    let (line, rest) = text.trim_start().split_once('\n')?;
+    let (key, value) = line.trim_start_matches('"').split_once('=')?;
+    let delimiter = value.bytes().next().filter(u8::is_ascii)?;
+    key.eq_ignore_ascii_case("sep").then_some((delimiter, rest))
+}
+
+/// How well a delimiter fits a table. The fields are compared in this order.
+#[derive(PartialEq, Eq, PartialOrd, Ord)]
+struct DelimiterFit {
+    /// The most expected names of columns that one record has.
+    num_expected_names: usize,
+    /// How many records have the commonest number of fields, if that is several and most records have it.
+    num_regular: usize,
+    /// Whether the delimiter is seldom used within a value, as a comma in a sentence is, or a bar in a list of tags.
+    is_unmistakable: bool,
+    /// The commonest number of fields.
+    num_fields: usize,
+    /// A table of one column shows no delimiter, so the file's extension decides.
+    is_default_for_one_column: bool,
+}
+
+impl DelimiterFit {
+    fn new(sample: &[ParsedRecord], delimiter: u8, expected_columns: &[&str], is_default: bool) -> Self {
+        let mut records_by_num_fields: HashMap<usize, usize> = HashMap::new();
+        for record in sample {
+            *records_by_num_fields.entry(record.fields.len()).or_default() += 1;
+        }
+        let is_regular = |&(num_fields, num_records): &(usize, usize)| num_fields > 1 && 2 * num_records > sample.len();
+        let (mut num_fields, mut num_regular) = records_by_num_fields.into_iter().find(is_regular).unwrap_or_default();
+        let count_names = |record: &ParsedRecord| count_expected_names(&record.fields, expected_columns);
+        // A row may list such words too, so only a header counts: the first record, or one as wide as the table.
+        let names_in_table = sample.iter().filter(|record| record.fields.len() == num_fields).map(count_names).max();
+        let names_in_first = sample.first().map_or(0, count_names);
+
+        // Below the header of a single column, the texts may all have a semicolon.
+        let is_punctuation = sample.iter().all(|record| record.is_punctuated_by(delimiter));
+        let has_one_name = sample.first().is_some_and(|first| first.fields.len() == 1);
+        if has_one_name && !is_default && names_in_table.unwrap_or(0) == 0 && (is_punctuation || names_in_first == 1) {
+            (num_fields, num_regular) = (0, 0);
+        }
+        Self {
+            num_expected_names: names_in_first.max(names_in_table.unwrap_or(0)),
+            num_regular,
+            is_unmistakable: num_regular > 0 && !is_punctuation && delimiter != b'|',
+            num_fields,
+            is_default_for_one_column: is_default && num_regular == 0,
+        }
+    }
+}
+
+fn detect_delimiter(text: &str, default: u8, expected_columns: &[&str]) -> u8 {
+    let fit = |&delimiter: &u8| {
+        DelimiterFit::new(&sample_records(text, delimiter), delimiter, expected_columns, delimiter == default)
+    };
+    DELIMITERS.into_iter().max_by_key(fit).unwrap_or(default)
+}
+
+fn sample_records(text: &str, delimiter: u8) -> Vec<ParsedRecord<'_>> {
+    let sample: Vec<_> = Records::new(text, delimiter, true).take(SAMPLE_RECORDS).collect();
+    if delimiter == b'\t' && sample.iter().any(|record| record.quote_problem.is_some()) {
+        return Records::new(text, delimiter, false).take(SAMPLE_RECORDS).collect();
+    }
+    sample
+}
+
+/// Returns whether the quotes of a TSV file enclose values. Many programs write tabs and no quoting at all.
+///
+/// They are ordinary text if one is broken, or if one would join lines that are each a whole row.
+fn tsv_uses_quoting(text: &str) -> bool {
+    let mut joins_lines = false;
+    if text.contains('"') {
+        for record in Records::new(text, b'\t', true) {
+            if record.quote_problem.is_some() {
+                return false;
+            }
+            joins_lines |= record.text.trim_end().contains('\n');
+        }
+    }
+    let mut tab_counts = text.lines().filter(|line| !line.trim().is_empty()).map(|line| line.matches('\t').count());
+    let first_count = tab_counts.next().unwrap_or(0);
+    !(joins_lines && first_count > 0 && tab_counts.all(|count| count == first_count))
+}
+
+struct ParsedRecord<'a> {
+    /// The record as the file has it.
+    text: &'a str,
+    fields: Vec<String>,
+    /// What is wrong with a quote. The fields are then those before it.
+    quote_problem: Option<&'static str>,
+}
+
+impl ParsedRecord<'_> {
+    /// Returns whether each `delimiter` in the record could be punctuation: before a space, or within a number as 1,000.
+    fn is_punctuated_by(&self, delimiter: u8) -> bool {
+        let is_punctuation = |(offset, _)| {
+            let (before, after) = (&self.text[..offset], &self.text[offset + 1..]);
+            let num_digits_after = after.bytes().take_while(u8::is_ascii_digit).count();
+            let is_in_number =
+                delimiter == b',' && num_digits_after == 3 && before.ends_with(|c: char| c.is_ascii_digit());
+            after.starts_with(' ') || is_in_number
+        };
+        delimiter != b'\t' && self.text.match_indices(char::from(delimiter)).all(is_punctuation)
+    }
+}
+
+struct ParsedField<'a> {
+    /// The field as the file has it, without the delimiter or line break after it.
+    text: &'a str,
+    value: String,
+    ends_record: bool,
+}
+
+/// The records of a text, from the parser of the `csv` crate.
+///
+/// The parser is given one field at a time. That lets this skip the spaces before an opening quote, and notice a broken
+/// quote, which the parser passes over.
+struct Records<'a> {
+    rest: &'a str,
+    parser: csv_core::Reader,
     uses_quoting: bool,
+    buffer: Vec<u8>,
 }
 
-/// Reads the rows below the header. `default_delimiter` is used where the header does not show one.
-pub fn read_rows(
-    path: &Path,
-    text: &str,
-    default_delimiter: u8,
-    expected_columns: &[&str],
-    budget: &MemoryBudget,
-    monitor: &dyn Monitor,
-) -> Result<Vec<Row>> {
-    let HeaderPosition { offset: header_offset, delimiter } = find_header(text, default_delimiter, expected_columns);
-    let (preamble, table_text) = text.split_at(header_offset);
-    let table = prepare_table(table_text, delimiter).map_err(|error| {
-        let location = LineCounter::new(path, text).location_at(header_offset + error.offset);
-        Error::input(location, error.problem, "put the whole value in quotes, and write a quote within it as \"\"")
-    })?;
-
-    // Trimming moves no line, so lines are counted in the text to which the reader's offsets refer.
-    let whole_text = format!("{preamble}{}", table.text);
-    let mut line_counter = LineCounter::new(path, &whole_text);
-    if let Some(title) = find_title(preamble) {
-        let location = line_counter.location_at(header_offset);
-        monitor.warning(&format!("{location}: this is taken as the header; {} above it is left out", excerpt(title)));
+impl<'a> Records<'a> {
+    fn new(text: &'a str, delimiter: u8, uses_quoting: bool) -> Self {
+        let parser = ReaderBuilder::new().delimiter(delimiter).quoting(uses_quoting).build();
+        Self { rest: text, parser, uses_quoting, buffer: vec![0; 1024] }
     }
 
-    let mut builder = ReaderBuilder::new();
-    builder.delimiter(delimiter).quoting(table.uses_quoting).has_headers(false).flexible(true);
-    budget.check(measure(&builder, &table.text))?;
+    /// Moves to the start of the next line that has more than spaces, and past any byte order mark of a joined file.
+    fn skip_blank_lines(&mut self) {
+        let content = self.rest.trim_start_matches([' ', '\r', '\n', '\u{feff}']);
+        let skipped = &self.rest[..self.rest.len() - content.len()];
+        let line_start = if content.is_empty() { skipped.len() } else { skipped.trim_end_matches(' ').len() };
+        self.rest = &self.rest[line_start..];
+    }
 
-    let mut header: Option<StringRecord> = None;
-    let mut rows = Vec::new();
-    for record in builder.from_reader(table.text.as_bytes()).into_records() {
-        let record = record.map_err(|cause| Error::input(path.display(), cause, "save the file as CSV again"))?;
-        if record.iter().all(is_blank) {
-            continue;
+    /// Skips the spaces before a quoted field, or a single space before any other. More spaces before an unquoted field
+    /// stay, since they may be the indentation of code.
+    fn skip_padding(&mut self) {
+        let unpadded = self.rest.trim_start_matches(' ');
+        if unpadded.starts_with('"') || self.rest.len() - unpadded.len() == 1 {
+            self.rest = unpadded;
         }
-        // The reader's position is before any empty lines that precede the record.
-        let position = record.position().map_or(0, |position| position.byte() as usize);
-        let text_from_record = table.text[position..].trim_start_matches(['\r', '\n']);
-        let location = line_counter.location_at(whole_text.len() - text_from_record.len());
-        match &header {
-            None => {
-                check_unique_names(&record, &location)?;
-                header = Some(record);
+    }
+
+    fn parse_field(&mut self) -> ParsedField<'a> {
+        let mut num_read = 0;
+        let mut num_written = 0;
+        let (ends_record, terminator_len) = loop {
+            let input = &self.rest.as_bytes()[num_read..];
+            let (result, read, written) = self.parser.read_field(input, &mut self.buffer[num_written..]);
+            num_read += read;
+            num_written += written;
+            match result {
+                ReadFieldResult::InputEmpty => {}
+                ReadFieldResult::OutputFull => self.buffer.resize(2 * self.buffer.len(), 0),
+                ReadFieldResult::Field { record_end } => break (record_end, usize::from(!input.is_empty())),
+                ReadFieldResult::End => break (true, 0),
             }
-            Some(header) if repeats_header(&record, header) => {
-                monitor.warning(&format!("{location}: the header is repeated, and left out"));
+        };
+        let text = &self.rest[..num_read - terminator_len];
+        self.rest = &self.rest[num_read..];
+        ParsedField { text, value: String::from_utf8_lossy(&self.buffer[..num_written]).into_owned(), ends_record }
+    }
+}
+
+impl<'a> Iterator for Records<'a> {
+    type Item = ParsedRecord<'a>;
+
+    fn next(&mut self) -> Option<ParsedRecord<'a>> {
+        self.skip_blank_lines();
+        if self.rest.is_empty() {
+            return None;
+        }
+        self.parser.reset();
+        let record_start = self.rest;
+        let mut fields = Vec::new();
+        let mut quote_problem = None;
+        loop {
+            if self.uses_quoting {
+                self.skip_padding();
             }
-            Some(header) => rows.push(build_row(header, &record, location, delimiter)?),
-        }
-    }
-    check_no_totals_row(&rows)?;
-    Ok(rows)
-}
-
-fn prepare_table(text: &str, delimiter: u8) -> std::result::Result<PreparedTable, QuoteError> {
-    // Many programs write tabs between fields and no quoting at all, so a broken quote in such a file is just text.
-    let is_tsv = delimiter == b'\t';
-    let without_quoting = || PreparedTable { text: text.to_owned(), uses_quoting: false };
-    if is_tsv && is_tsv_with_stray_quotes(text) {
-        return Ok(without_quoting());
-    }
-    match trim_fields(text, char::from(delimiter)) {
-        Ok(trimmed) => Ok(PreparedTable { text: trimmed, uses_quoting: true }),
-        Err(_) if is_tsv => Ok(without_quoting()),
-        Err(error) => Err(error),
-    }
-}
-
-/// Returns the first line above the header that has text on it, other than Excel's `sep=`.
-fn find_title(preamble: &str) -> Option<&str> {
-    preamble.lines().find(|line| line.contains(char::is_alphanumeric) && !fold_name(line).contains("sep="))
-}
-
-/// Measures a table without building its rows.
-fn measure(builder: &ReaderBuilder, text: &str) -> TableSize {
-    let mut reader = builder.from_reader(text.as_bytes());
-    let mut record = ByteRecord::new();
-    let mut size = TableSize { text_bytes: text.len() as u64, ..TableSize::default() };
-    let mut header_bytes = None;
-    // Any error comes again when the rows are read.
-    while reader.read_byte_record(&mut record).unwrap_or(false) {
-        let record_bytes = record.as_slice().len() as u64;
-        if record_bytes == 0 {
-            continue;
-        }
-        match header_bytes {
-            None => header_bytes = Some(record_bytes),
-            Some(header_bytes) => {
-                size.rows += 1;
-                size.values += record.len() as u64;
-                // Each row gets its own copy of the column names.
-                size.text_bytes += header_bytes;
+            let field_start = self.rest;
+            let ParsedField { text, mut value, ends_record } = self.parse_field();
+            if self.uses_quoting {
+                let unpadded = text.trim_end_matches(' ');
+                value.truncate(value.len() - (text.len() - unpadded.len()));
+                quote_problem = find_quote_problem(unpadded, &value);
+            }
+            if quote_problem.is_some() {
+                // The quote may have swallowed good rows, so the next record begins on the next line.
+                self.rest = &field_start[field_start.find('\n').unwrap_or(field_start.len())..];
+                fields.push(String::new());
+                break;
+            }
+            fields.push(if value.contains('\r') { value.replace("\r\n", "\n") } else { value });
+            if ends_record {
+                break;
             }
         }
+        Some(ParsedRecord { text: &record_start[..record_start.len() - self.rest.len()], fields, quote_problem })
     }
-    size
 }
 
-fn is_blank(field: &str) -> bool {
-    field.trim().is_empty()
-}
-
-fn check_unique_names(header: &StringRecord, location: &RowLocation) -> Result<()> {
-    let mut seen = HashSet::new();
-    for name in header.iter().map(str::trim) {
-        if !name.is_empty() && !seen.insert(name) {
-            let problem = format!("the header names `{name}` twice");
-            return Err(Error::input(location, problem, "give each column its own name"));
-        }
+/// Checks that a field whose `text` begins with a quote is just its `value` in quotes, with each quote in it doubled.
+fn find_quote_problem(text: &str, value: &str) -> Option<&'static str> {
+    if !text.starts_with('"') || (text.ends_with('"') && text.len() == value.len() + value.matches('"').count() + 2) {
+        return None;
     }
-    Ok(())
-}
-
-/// Files that were joined end to end repeat the header, perhaps after a byte order mark that hides its first quote.
-fn repeats_header(record: &StringRecord, header: &StringRecord) -> bool {
-    record.iter().map(|field| field.trim_matches(['\u{feff}', '"'])).eq(header)
-}
-
-/// Pairs a record's fields with the header's names. Blank fields at the end of either need no partner.
-fn build_row(header: &StringRecord, record: &StringRecord, location: RowLocation, delimiter: u8) -> Result<Row> {
-    let num_columns = header.len() - header.iter().rev().take_while(|name| is_blank(name)).count();
-    let has_extra_values = !record.iter().skip(num_columns).all(is_blank);
-    if record.len() < num_columns || has_extra_values {
-        let may_be_code_fence = record.len() == 1 && record[0].starts_with('`');
-        if may_be_code_fence && let Some(diagnosis) = diagnose_paste_artifact(&record[0]) {
-            return Err(Error::input(location, diagnosis, "remove it"));
-        }
-        let problem = format!("the row has {} fields, but the header has {num_columns}", record.len());
-        let help = format!("name every column, and put quotes around a value that holds {:?}", char::from(delimiter));
-        return Err(Error::input(location, problem, help));
-    }
-    let columns = header.iter().zip(record).take(num_columns);
-    let fields = columns.map(|(name, value)| (name.trim().to_owned(), value.replace("\r\n", "\n").into())).collect();
-    Ok(Row { location, fields })
-}
-
-/// Refuses a last row that only adds up the others, since it would pass for an example.
-fn check_no_totals_row(rows: &[Row]) -> Result<()> {
-    const TOTALS_LABELS: [&str; 4] = ["total", "totals", "sum", "grand total"];
-    let Some((last, others)) = rows.split_last() else { return Ok(()) };
-    let is_totals_label = |text: &str| TOTALS_LABELS.contains(&fold_name(text).trim_end_matches(':'));
-    let has_totals_label = last.fields.values().filter_map(Value::as_str).any(is_totals_label);
-    if has_totals_label && others.len() > 1 && last.fields.keys().any(|column| is_sum_of(last, others, column)) {
-        return Err(Error::input(&last.location, "this is a row of totals, not an example", "remove it"));
-    }
-    Ok(())
-}
-
-/// Returns whether `row` has, in this `column`, the sum of the numbers that all `others` have there.
-fn is_sum_of(row: &Row, others: &[Row], column: &str) -> bool {
-    let number_in = |row: &Row| row.fields[column].as_str()?.parse::<f64>().ok();
-    let Some(value) = number_in(row) else { return false };
-    let Some(sum) = others.iter().map(number_in).sum::<Option<f64>>() else { return false };
-    (sum - value).abs() <= 1e-6 * sum.abs()
+    let is_closed_on_its_line = text.lines().next().unwrap_or_default().matches('"').count().is_multiple_of(2);
+    Some(if is_closed_on_its_line {
+        "text follows the quote that closes a value"
+    } else {
+        "a quote is opened and never closed"
+    })
 }

@@ -1,19 +1,41 @@
-//! Reads the rows of a user's file: JSON, JSONL, CSV, TSV, Parquet or plain text, which may be compressed.
+//! Reads the rows of a user's files: JSON, JSONL, CSV, TSV, workbooks, Parquet, Arrow or plain text.
 //!
-//! Each row remembers its location in the file, for error messages.
+//! | To find | Look in |
+//! |---|---|
+//! | which files a folder, a glob or a shard's name stands for | `source` |
+//! | how a file's format is told | `read` |
+//! | titles, headers and totals, in CSV files and workbooks alike | `grid`, `header` |
+//! | the limits on size and memory | `builder` |
+//! | how bad rows are reported together | `bad_rows` |
+//!
+//! Each row remembers its location in its file, for error messages.
 
-mod csv_header;
-mod csv_quotes;
+mod arrow;
+mod bad_rows;
+mod builder;
+mod class_labels;
 mod delimited;
+mod grid;
+mod header;
 mod json;
+mod json_document;
 mod location;
-mod memory;
 mod parquet;
 mod plain_text;
 mod read;
 mod row;
+mod rows;
+mod source;
 #[cfg(test)]
 mod tests;
+mod workbook;
+mod workbook_size;
 
-pub use read::Table;
-pub use row::Row;
+pub use bad_rows::BadRows;
+pub use builder::ReadOptions;
+pub use header::Header;
+pub use location::RowLocation;
+pub use read::read_rows;
+pub use row::{PackedRow, Row};
+pub use rows::Table;
+pub use source::{Source, shard_set_of, splits_in_folder};

@@ -1,12 +1,11 @@
-//! One row of a table.
-
-use std::path::Path;
+//! One row of a table, in the form in which it is read and in the form in which it is kept.
 
 use serde_json::{Map, Value};
 
 use super::location::RowLocation;
+use crate::data::python_json;
 use crate::util::error::{Error, Result};
-use crate::util::text::fold_name;
+use crate::util::text::is_same_name;
 
 /// The values of a row by column name, as JSON whatever the file's format was.
 #[derive(Debug, Clone)]
@@ -15,11 +14,37 @@ pub struct Row {
     pub(super) fields: Map<String, Value>,
 }
 
+/// A row as JSON text, which takes a fraction of the memory of a [`Row`].
+#[derive(Debug, Clone)]
+pub struct PackedRow {
+    pub location: RowLocation,
+    json: Box<str>,
+}
+
+impl PackedRow {
+    /// Packs a row that is nested no deeper than JSON is parsed.
+    pub(super) fn new(row: Row) -> Self {
+        // The text is copied, because shrinking its buffer would leave a hole in the heap for every row.
+        let json = serde_json::to_string(&row.fields).expect("a row is JSON").as_str().into();
+        Self { location: row.location, json }
+    }
+
+    pub fn unpack(&self) -> Row {
+        let fields = serde_json::from_str(&self.json).expect("a packed row is a JSON object");
+        Row { location: self.location.clone(), fields }
+    }
+
+    /// Returns the row as a JSON object without spaces. Stored runs have a hash of this text.
+    pub fn json(&self) -> &str {
+        &self.json
+    }
+}
+
 impl Row {
     /// Creates a row that is in no file. Error messages give `name` as its location.
     #[cfg_attr(not(feature = "serve"), allow(dead_code))]
     pub fn new(name: &str, fields: Map<String, Value>) -> Self {
-        Self { location: RowLocation { file: Path::new(name).into(), line: None, index: None }, fields }
+        Self { location: RowLocation::new(name), fields }
     }
 
     pub fn fields(&self) -> &Map<String, Value> {
@@ -27,13 +52,14 @@ impl Row {
     }
 
     /// Returns the value in the column with this name, or else in one whose name differs only in letter case and
-    /// surrounding spaces.
+    /// surrounding spaces. A name such as `fields.text` reaches into an object.
     pub fn get(&self, column: &str) -> Option<&Value> {
-        if let Some(value) = self.fields.get(column) {
-            return Some(value);
-        }
-        let column = fold_name(column);
-        self.fields.iter().find(|(name, _)| fold_name(name) == column).map(|(_, value)| value)
+        get_field(&self.fields, column)
+    }
+
+    /// Returns whether the row has a value in `column` that is neither null nor blank text.
+    pub fn has_value(&self, column: &str) -> bool {
+        self.get(column).is_some_and(|value| !is_blank(value))
     }
 
     /// Returns a column's value as text, which may be empty. Numbers and booleans count as text.
@@ -51,6 +77,14 @@ impl Row {
         }
     }
 
+    /// Returns a column's value as [`Self::text`] does, but a list or an object as JSON text.
+    pub fn text_or_json(&self, column: &str) -> Result<String> {
+        match self.get(column) {
+            Some(value @ (Value::Array(_) | Value::Object(_))) => Ok(python_json::dumps(value)),
+            _ => self.text(column),
+        }
+    }
+
     /// Returns a column's value as text, which must have more than whitespace.
     pub fn non_blank_text(&self, column: &str) -> Result<String> {
         let text = self.text(column)?;
@@ -60,21 +94,27 @@ impl Row {
         Ok(text)
     }
 
-    /// Returns the size of the row's values: the bytes of each string, and 1 for any other scalar.
-    pub(super) fn text_bytes(&self) -> u64 {
-        self.fields.values().map(text_bytes).sum()
-    }
-
     fn column_error(&self, column: &str, problem: &str, help: &str) -> Error {
         Error::input(&self.location, format!("`{column}` {problem}"), help)
     }
 }
 
-fn text_bytes(value: &Value) -> u64 {
+fn get_field<'a>(fields: &'a Map<String, Value>, name: &str) -> Option<&'a Value> {
+    if let Some(value) = fields.get(name) {
+        return Some(value);
+    }
+    if let Some((_, value)) = fields.iter().find(|(key, _)| is_same_name(key, name)) {
+        return Some(value);
+    }
+    let (outer, inner) = name.split_once('.')?;
+    get_field(get_field(fields, outer)?.as_object()?, inner)
+}
+
+/// Returns whether a value is null, or text that has nothing but whitespace.
+pub fn is_blank(value: &Value) -> bool {
     match value {
-        Value::String(text) => text.len() as u64,
-        Value::Array(items) => items.iter().map(text_bytes).sum(),
-        Value::Object(fields) => fields.values().map(text_bytes).sum(),
-        _ => 1,
+        Value::Null => true,
+        Value::String(text) => text.trim().is_empty(),
+        _ => false,
     }
 }

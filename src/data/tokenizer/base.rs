@@ -6,7 +6,8 @@ use std::sync::{Arc, OnceLock};
 use super::control_tokens::ControlTokens;
 use super::encoder::Encoder;
 use super::encoder_input::EncoderInput;
-use crate::data::chat_template::{ChatTemplate, PLACEHOLDER, PLAIN_TEMPLATE};
+use super::word_cache::WordCache;
+use crate::data::chat_template::{ChatTemplate, Frames, PLACEHOLDER, PLAIN_TEMPLATE};
 use crate::data::conversation::Message;
 use crate::util::error::{Error, Result};
 use crate::util::monitor::Monitor;
@@ -58,6 +59,7 @@ pub enum TemplateChoice {
 pub struct TemplateCache {
     control_tokens: OnceLock<ControlTokens>,
     reply_terminator: OnceLock<Option<ReplyTerminator>>,
+    pub(super) frames: Frames,
 }
 
 /// The special tokens that the tokenizer's post-processor puts around plain text.
@@ -111,6 +113,14 @@ impl Tokenizer {
     /// they did before.
     pub fn map_templates(&self, map: &dyn Fn(&str) -> String) -> Self {
         Self { template: self.template.map_sources(map), template_cache: Arc::default(), ..self.clone() }
+    }
+
+    /// Prepares for encoding this many texts. For many, it pays to remember the tokens of each word.
+    pub fn expect_texts(&self, count: usize) {
+        const MIN_TEXTS_FOR_CACHE: usize = 1000;
+        if count >= MIN_TEXTS_FOR_CACHE {
+            self.encoder.word_cache.get_or_init(|| catch_panic(|| WordCache::new(&self.encoder.inner))?);
+        }
     }
 
     /// Returns the source of the template in use, unless it is the model's own.

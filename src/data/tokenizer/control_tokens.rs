@@ -134,6 +134,9 @@ impl ControlTokens {
         // A template may put brackets around a name, so a text that is the inside of a control token is substituted
         // whole.
         let is_inside_token = self.texts.iter().any(|token_text| token_text.contains(text.trim()));
+        if !is_inside_token && !text.contains(|character| self.is_key_char(character)) {
+            return text.to_owned();
+        }
         let mut is_in_literal = vec![false; text.len()];
         for literal in &self.template_literals {
             for (start, _) in text.match_indices(literal) {

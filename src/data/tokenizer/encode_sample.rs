@@ -40,7 +40,14 @@ impl Tokenizer {
         let needs_span = |message: &Message| if message.is_masked { !mask_prompt } else { message.role == "assistant" };
         let messages = &conversation.messages;
         let turns: Vec<usize> = (0..messages.len()).filter(|&turn| needs_span(&messages[turn])).collect();
-        let spans = self.template.turn_spans(conversation, &turns, &encoded.text, location)?;
+        let (spans, omitted_turn) =
+            match self.template_cache.frames.turn_spans(&self.template, conversation, &encoded.text) {
+                Some(all_spans) => (turns.iter().map(|&turn| all_spans[turn].clone()).collect(), None),
+                None => (
+                    self.template.turn_spans(conversation, &turns, &encoded.text, location)?,
+                    conversation.first_omitted_turn(&encoded.text),
+                ),
+            };
 
         let mut lacks_end_token = false;
         for (&turn, span) in turns.iter().zip(&spans) {
@@ -52,7 +59,7 @@ impl Tokenizer {
             }
             loss_mask[positions].fill(is_trained);
         }
-        let issues = TemplateIssues { lacks_end_token, omitted_turn: conversation.first_omitted_turn(&encoded.text) };
+        let issues = TemplateIssues { lacks_end_token, omitted_turn };
         Ok((Sample::new(encoded.ids, loss_mask), issues))
     }
 
@@ -62,8 +69,8 @@ impl Tokenizer {
         let control_tokens = self.control_tokens();
         let untrusted = control_tokens.untrusted_mask(conversation, &text, render, location)?;
         let input = EncoderInput { text: &text, untrusted: &untrusted, control_ids: &control_tokens.ids };
-        let mut ids = Vec::new();
-        let mut offsets = Vec::new();
+        let mut ids = Vec::with_capacity(text.len() / 4);
+        let mut offsets = Vec::with_capacity(text.len() / 4);
         self.encoder.for_each_token(input, usize::MAX, location, |token| {
             ids.push(token.id);
             offsets.push(token.bytes.start as u32..token.bytes.end as u32);

@@ -5,11 +5,13 @@
 
 use std::fmt::Display;
 use std::ops::Range;
+use std::sync::OnceLock;
 
 use tokenizers::{AddedToken, Encoding};
 
 use super::encoder_input::{EncoderInput, TokenSpan};
 use super::literal_controls::encode_with_literal_controls;
+use super::word_cache::WordCache;
 use crate::util::error::{Error, Result};
 use crate::util::limits;
 use crate::util::panics::catch_panic;
@@ -23,6 +25,8 @@ pub struct Encoder {
     pub inner: tokenizers::Tokenizer,
     /// The number of rows of the model's embedding.
     pub vocab_size: usize,
+    /// It is set once many texts are expected, and holds `None` if it does not suit this tokenizer.
+    pub word_cache: OnceLock<Option<WordCache>>,
 }
 
 /// How far [`Encoder::for_each_token`] got.
@@ -72,7 +76,7 @@ impl Encoder {
         max_tokens: usize,
         location: &dyn Display,
     ) -> Result<Option<Vec<u32>>> {
-        if input.text.len() <= WINDOW_BYTES && input.untrusted.is_empty() {
+        if input.text.len() <= WINDOW_BYTES && input.untrusted.is_empty() && self.word_cache().is_none() {
             let encoding = guarded(|| self.inner.encode_fast(input.text, false), location)?;
             self.check_ids(encoding.get_ids(), location)?;
             return Ok(Some(encoding.get_ids().to_vec()));
@@ -187,12 +191,23 @@ impl Encoder {
 
     fn encode_window(&self, input: EncoderInput, start: usize, len: usize, location: &dyn Display) -> Result<Window> {
         let bytes = start..input.text.floor_char_boundary(start + len);
+        let is_whole_trusted_text = bytes.len() == input.text.len() && !input.untrusted.contains(&true);
+        if is_whole_trusted_text
+            && let Some(cache) = self.word_cache()
+            && let Some(Some(tokens)) = catch_panic(|| cache.encode(&self.inner, input.text))
+        {
+            return Ok(Window { bytes, tokens });
+        }
         let encoding = guarded(|| encode_with_literal_controls(&self.inner, input.slice(bytes.clone())), location)?;
         let mut tokens = Vec::with_capacity(encoding.len());
         for (&id, &(token_start, token_end)) in encoding.get_ids().iter().zip(encoding.get_offsets()) {
             tokens.push(TokenSpan { id, bytes: start + token_start..start + token_end });
         }
         Ok(Window { bytes, tokens })
+    }
+
+    fn word_cache(&self) -> Option<&WordCache> {
+        self.word_cache.get()?.as_ref()
     }
 
     /// Returns the definition of a token, if it is an added token.

@@ -60,7 +60,7 @@ impl Tokenizer {
 
         let template_choice =
             if templates.default.is_some() { TemplateChoice::Model } else { TemplateChoice::PlainFallback };
-        let encoder = Encoder { inner, vocab_size: model.vocab_size };
+        let encoder = Encoder { inner, vocab_size: model.vocab_size, word_cache: Default::default() };
         let decode_prefix_id = encoder.encode(EncoderInput::trusted("a"), &"").unwrap_or_default().pop();
         let mut tokenizer = Self {
             encoder: Arc::new(encoder),

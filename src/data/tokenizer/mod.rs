@@ -18,6 +18,7 @@ mod load;
 mod template_files;
 mod tokenizer_class;
 mod tokenizer_config;
+mod word_cache;
 
 pub use base::Tokenizer;
 pub use encode_sample::TemplateIssues;

@@ -7,7 +7,7 @@ use super::identity::PhysicsIdentity;
 use super::task::PhysicsTask;
 use crate::backend::TransformerOps;
 use crate::distributed::{ParallelGroups, ParamPartition};
-use crate::optim::{AdamW, AdamWConfig, ParameterInfo, UpdateRule};
+use crate::optim::{AdamW, AdamWConfig, LrScheduler, ParameterInfo, UpdateRule};
 use crate::physics::config::Config;
 use crate::physics::data::{SeenSteps, Splits};
 use crate::physics::eval::EvalReport;
@@ -19,7 +19,6 @@ use crate::physics::spec::NetworkSpec;
 use crate::task::Split;
 use crate::train::checkpoint::{Checkpoint, CheckpointHeader};
 use crate::train::run_dir::RunDir;
-use crate::train::run_identity::RunIdentity;
 use crate::train::sampler::{EpochSampler, LastBatch};
 use crate::train::train_loop::TrainLoop;
 use crate::train::{Start, Summary};
@@ -112,7 +111,7 @@ fn new_optimizer<B: TransformerOps>(identity: &PhysicsIdentity, initial: &[f32],
     let train = &identity.settings.train;
     let config = AdamWConfig {
         learning_rate: train.learning_rate,
-        scheduler: identity.loop_config().lr_scheduler(),
+        scheduler: LrScheduler { schedule: train.schedule, warmup_steps: train.warmup_steps, total_steps: train.steps },
         beta1: 0.9,
         beta2: 0.999,
         weight_decay: 0.0,

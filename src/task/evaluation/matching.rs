@@ -37,7 +37,7 @@ impl<'a> JoinKey<'a> {
 
     fn value_in_example(self, example: &Example) -> Result<String> {
         match self {
-            Self::Column(_) => self.value_in_row(&example.row),
+            Self::Column(_) => self.value_in_row(&example.row.unpack()),
             Self::Input => Ok(to_nfc(example.input.trim())),
         }
     }
@@ -77,8 +77,9 @@ impl Task<'_> {
     /// Returns the best key that the rows share with the examples, or `None` if only their order can match them.
     fn find_join_key(&self, rows: &[Row], examples: &[Example]) -> Option<JoinKey<'_>> {
         let rows_have = |column: &str| rows.iter().any(|row| row.get(column).is_some());
-        let both_have =
-            |column: &str| rows_have(column) && examples.iter().all(|example| example.row.text(column).is_ok());
+        let both_have = |column: &str| {
+            rows_have(column) && examples.iter().all(|example| example.row.unpack().text(column).is_ok())
+        };
         for column in ID_COLUMNS {
             if both_have(column) && is_unique(examples, column) {
                 return Some(JoinKey::Column(column));
@@ -98,6 +99,7 @@ impl Task<'_> {
 
 /// Returns whether every example has a different value in `column`.
 fn is_unique(examples: &[Example], column: &str) -> bool {
-    let values: HashSet<String> = examples.iter().filter_map(|example| example.row.text(column).ok()).collect();
+    let values: HashSet<String> =
+        examples.iter().filter_map(|example| example.row.unpack().text(column).ok()).collect();
     values.len() == examples.len()
 }

@@ -9,7 +9,7 @@ use super::confidence::{Difference, Exposure, RowDifference, ScoreScale};
 use super::score::Score;
 use crate::backend::lm_head::TokenScore;
 use crate::config::{Metric, TaskKind};
-use crate::data::Table;
+use crate::data::read_rows;
 use crate::generate::FinishReason;
 use crate::task::definition::Task;
 use crate::task::example::Example;
@@ -92,8 +92,8 @@ impl EvalResults {
     /// Reads the results that [`Self::save`] wrote, which must be for the very examples of `split`.
     pub fn read(path: &Path, task: &Task, split: Split, monitor: &dyn Monitor) -> Result<Self> {
         const HELP: &str = "give the outputs of an evaluation on the same rows";
-        let table = Table::read(path, &["input", "score"], monitor)?;
-        let rows = task.match_rows(split, &table.rows, path, HELP)?;
+        let file_rows = read_rows(path, &["input", "score"], monitor)?;
+        let rows = task.match_rows(split, &file_rows, path, HELP)?;
         let mut results = Self::new(task, task.examples(split), task.metric());
         results.rows = rows.iter().map(|row| row.fields().clone()).collect();
         results.failure_score = failure_score(results.rows.iter().filter_map(|row| row.get("score")?.as_f64()));

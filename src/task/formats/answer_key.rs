@@ -8,9 +8,10 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use serde_json::Value;
 
+use super::common::SplitFile;
 use super::multiple_choice::{AnswerOption, option_letter, read_options};
 use crate::config::TaskSettings;
-use crate::data::{Row, Table};
+use crate::data::{BadRows, ReadOptions, Row, RowLocation, Split, Table};
 use crate::task::thinking::strip_thinking;
 use crate::util::error::{Error, Result, excerpt};
 use crate::util::text::to_nfc;
@@ -56,16 +57,16 @@ impl KeyKind {
 type ConventionsByKind = BTreeMap<KeyKind, Conventions>;
 
 /// The answer of one row.
-struct AnswerKey<'a> {
-    row: &'a Row,
+struct AnswerKey {
+    location: RowLocation,
     text: String,
     kind: KeyKind,
     /// The index of the option that the key names under each convention. It lacks those under which it names none.
     options: BTreeMap<Convention, usize>,
 }
 
-impl<'a> AnswerKey<'a> {
-    fn read(row: &'a Row, column: &str) -> Result<Self> {
+impl AnswerKey {
+    fn read(row: &Row, column: &str) -> Result<Self> {
         let options = read_options(row)?;
         let written = row.non_blank_text(column)?;
         let text = to_nfc(strip_thinking(&written).unwrap_or(&written).trim());
@@ -84,7 +85,7 @@ impl<'a> AnswerKey<'a> {
             Some(_) if options.iter().all(|option| option.label.is_some()) => KeyKind::NumberWithLabels,
             Some(_) => KeyKind::Number,
         };
-        Ok(Self { row, text, kind, options: named })
+        Ok(Self { location: row.location.clone(), text, kind, options: named })
     }
 
     /// Returns the conventions under which the key names an option.
@@ -122,7 +123,7 @@ impl<'a> AnswerKey<'a> {
             );
             let help = "write the answers as letters, with A for the first option; \
                 if the options are letters themselves, give them labels, as in {\"text\": [...], \"label\": [...]}";
-            Error::input(&self.row.location, problem, help)
+            Error::input(&self.location, problem, help)
         })
     }
 }
@@ -167,7 +168,7 @@ fn parse_integer(text: &str) -> Option<usize> {
 }
 
 /// Returns the conventions that fit all of `keys`. There are none if there are no keys.
-fn common_conventions<'a>(keys: impl Iterator<Item = &'a AnswerKey<'a>>) -> Conventions {
+fn common_conventions<'a>(keys: impl Iterator<Item = &'a AnswerKey>) -> Conventions {
     keys.map(AnswerKey::conventions).reduce(|a, b| &a & &b).unwrap_or_default()
 }
 
@@ -184,17 +185,32 @@ fn allowed_conventions(keys: &[AnswerKey]) -> ConventionsByKind {
     KeyKind::ALL.into_iter().map(|kind| (kind, for_kind(kind))).collect()
 }
 
+/// The conventions that the keys of one file follow.
+pub struct FileConventions(ConventionsByKind);
+
+impl FileConventions {
+    /// Returns the index of the correct option of a row of that file.
+    pub fn correct_option(&self, row: &Row, column: &str) -> Result<usize> {
+        let key = AnswerKey::read(row, column)?;
+        key.resolve(&self.0[&key.kind])
+    }
+}
+
 /// Resolves the answer keys of one task's files, which all keep their keys in the same column.
-#[derive(Default)]
-pub struct AnswerKeyResolver {
+pub struct AnswerKeyResolver<'a> {
+    options: ReadOptions<'a>,
     /// What each of the task's whole files allows. They are read once, when a key first turns out to be ambiguous.
     split_files: Option<Vec<ConventionsByKind>>,
 }
 
-impl AnswerKeyResolver {
-    /// Returns the index of the correct option for each row of `table`, whose keys are in `column`.
-    pub fn correct_options(&mut self, table: &Table, column: &str, settings: &TaskSettings) -> Result<Vec<usize>> {
-        let keys = table.rows.iter().map(|row| AnswerKey::read(row, column)).collect::<Result<Vec<_>>>()?;
+impl<'a> AnswerKeyResolver<'a> {
+    pub fn new(options: ReadOptions<'a>) -> Self {
+        Self { options, split_files: None }
+    }
+
+    /// Returns the conventions of a file whose keys are in `column`. A key that names no option is no evidence.
+    pub fn conventions(&mut self, file: &SplitFile, column: &str, settings: &TaskSettings) -> Result<FileConventions> {
+        let keys = read_keys(&file.table, column);
         let mut allowed = allowed_conventions(&keys);
         for (&kind, conventions) in &mut allowed {
             let keys_of_kind: Vec<&AnswerKey> = keys.iter().filter(|key| key.kind == kind).collect();
@@ -203,24 +219,31 @@ impl AnswerKeyResolver {
                     return Err(contradiction_error(&keys_of_kind));
                 }
             } else if keys_of_kind.iter().any(|key| key.option_under(conventions).is_none()) {
-                let split_files = self.split_files.get_or_insert_with(|| scan_split_files(column, settings));
+                let split_files =
+                    self.split_files.get_or_insert_with(|| scan_split_files(column, settings, self.options));
                 *conventions = narrow_by_files(conventions, kind, split_files);
             }
         }
-        keys.iter().map(|key| key.resolve(&allowed[&key.kind])).collect()
+        Ok(FileConventions(allowed))
     }
+}
+
+fn read_keys(table: &Table, column: &str) -> Vec<AnswerKey> {
+    table.rows.iter().filter_map(|row| AnswerKey::read(&row.unpack(), column).ok()).collect()
 }
 
 /// Returns the conventions that the file of each split allows, whatever `task.ids` leaves out of it.
 ///
 /// A file or a row that cannot be read is no evidence. It is refused when its own split is read.
-fn scan_split_files(column: &str, settings: &TaskSettings) -> Vec<ConventionsByKind> {
+fn scan_split_files(column: &str, settings: &TaskSettings, options: ReadOptions) -> Vec<ConventionsByKind> {
     let mut files = Vec::new();
-    for path in [&settings.train, &settings.validation, &settings.test] {
-        let Some(path) = path else { continue };
-        let Ok(table) = Table::read(path, &[column], &()) else { continue };
-        let keys: Vec<AnswerKey> = table.rows.iter().filter_map(|row| AnswerKey::read(row, column).ok()).collect();
-        files.push(allowed_conventions(&keys));
+    for split in Split::ALL {
+        let options = ReadOptions { split: Some(split), ..options };
+        if let Some(source) = settings.source(split)
+            && let Ok(table) = Table::read(source, options, &mut BadRows::default(), &())
+        {
+            files.push(allowed_conventions(&read_keys(&table, column)));
+        }
     }
     files
 }
@@ -260,8 +283,8 @@ fn contradiction_error(keys: &[&AnswerKey]) -> Error {
         later.describe(&later.conventions()),
         excerpt(&earlier.text),
         earlier.describe(&conventions),
-        earlier.row.location
+        earlier.location
     );
     let help = "correct the row, or write the answers as letters, with A for the first option";
-    Error::input(&later.row.location, problem, help)
+    Error::input(&later.location, problem, help)
 }

@@ -1,19 +1,23 @@
 //! Reads the examples of `chat` and `text` tasks. The layout of a file is recognised by its columns.
 
+use std::sync::Arc;
+
+use rayon::prelude::*;
 use serde_json::Value;
 
 use super::common::{SplitFile, candidate_columns, has_column};
-use super::conversation::{content_before, read_conversation, report_rows_without_reply};
+use super::conversation::{TurnColumns, content_before, read_conversation};
+use super::user_prompt::UserPrompt;
 use crate::config::{TaskKind, TaskSettings};
-use crate::data::{MESSAGE_COLUMNS, Row, Table};
+use crate::data::{MESSAGE_COLUMNS, PackedRow, Row, Table};
 use crate::task::example::Example;
 use crate::util::error::Result;
 use crate::util::monitor::Monitor;
 use crate::util::text::to_nfc;
 
 // These columns are tried in order when the config names none.
-const PROMPT_COLUMNS: &[&str] = &["instruction", "prompt", "question", "query", "problem", "input", "user", "text"];
-const REPLY_COLUMNS: &[&str] =
+pub const PROMPT_COLUMNS: &[&str] = &["instruction", "prompt", "question", "query", "problem", "input", "user", "text"];
+pub const REPLY_COLUMNS: &[&str] =
     &["completion", "response", "output", "answer", "reply", "assistant", "target", "solution", "summary", "label"];
 const TEXT_COLUMNS: &[&str] = &["text", "content", "document"];
 
@@ -23,7 +27,12 @@ pub fn known_columns() -> Vec<&'static str> {
 }
 
 /// Reads a file's examples. A `chat` task whose first file has nothing but text becomes a `text` task.
-pub fn read(file: SplitFile, settings: &mut TaskSettings, monitor: &dyn Monitor) -> Result<Vec<Example>> {
+pub fn read(
+    file: SplitFile,
+    settings: &mut TaskSettings,
+    prompt: &UserPrompt,
+    monitor: &dyn Monitor,
+) -> Result<Vec<Example>> {
     let has_chat_settings = settings.input.is_some() || settings.target.is_some() || settings.system.is_some();
     if file.is_first && !has_chat_settings && has_only_text(&file.table) {
         settings.kind = TaskKind::Text;
@@ -31,9 +40,9 @@ pub fn read(file: SplitFile, settings: &mut TaskSettings, monitor: &dyn Monitor)
     }
     warn_of_decomposed_accents(&file.table, monitor);
     if settings.kind == TaskKind::Text {
-        read_documents(file.table, settings)
+        read_documents(file, settings)
     } else {
-        read_conversations(file.table, settings, monitor)
+        read_conversations(file, settings, prompt, monitor)
     }
 }
 
@@ -42,48 +51,49 @@ fn has_only_text(table: &Table) -> bool {
     let prompt_columns: Vec<&str> =
         PROMPT_COLUMNS.iter().copied().filter(|name| !TEXT_COLUMNS.contains(name)).collect();
     has_column(table, TEXT_COLUMNS)
-        && !has_column(table, &MESSAGE_COLUMNS)
+        && !has_messages(table)
         && !has_column(table, REPLY_COLUMNS)
         && !has_column(table, &prompt_columns)
 }
 
-fn read_documents(table: Table, settings: &TaskSettings) -> Result<Vec<Example>> {
-    let column = table.find_column(&candidate_columns(&settings.input, TEXT_COLUMNS), "`task.input`")?;
-    let is_blank = |row: &Row| row.text(column).is_ok_and(|text| text.trim().is_empty());
-    // A text that was split at its lines has many blank rows, which are skipped. Only blank rows are an error.
-    let skips_blank_rows = !table.rows.iter().all(is_blank);
-    let mut examples = Vec::new();
-    for row in table.rows {
-        if skips_blank_rows && is_blank(&row) {
-            continue;
-        }
-        examples.push(Example::new(row.non_blank_text(column)?, String::new(), row));
-    }
-    Ok(examples)
+pub fn has_messages(table: &Table) -> bool {
+    has_column(table, &MESSAGE_COLUMNS)
 }
 
-fn read_conversations(table: Table, settings: &TaskSettings, monitor: &dyn Monitor) -> Result<Vec<Example>> {
-    let prompt_column = find_optional_column(&table, &settings.input, PROMPT_COLUMNS, "`task.input`")?;
-    let reply_column = find_optional_column(&table, &settings.target, REPLY_COLUMNS, "`task.target`")?;
+fn read_documents(file: SplitFile, settings: &TaskSettings) -> Result<Vec<Example>> {
+    let column = file.table.find_column(&candidate_columns(&settings.input, TEXT_COLUMNS), "`task.input`")?;
+    let is_blank = |row: &Row| row.text(column).is_ok_and(|text| text.trim().is_empty());
+    // A text that was split at its lines has many blank rows, which are skipped. Only blank rows are an error.
+    let skips_blank_rows = !file.table.rows.iter().all(|row| is_blank(&row.unpack()));
+    let read_row = |row: &Row, packed| {
+        if skips_blank_rows && is_blank(row) {
+            return Ok(None);
+        }
+        Ok(Some(Example::new(row.non_blank_text(column)?, String::new(), packed)))
+    };
+    Ok(file.read_rows(read_row).examples)
+}
 
-    let mut examples = Vec::new();
-    let mut skipped = Vec::new();
-    for row in table.rows {
-        let conversation = read_conversation(&row, prompt_column, reply_column, settings)?;
-        let Some(reply_index) = conversation.last_trained_reply() else {
-            skipped.push(row.location);
-            continue;
-        };
-        examples.push(Example {
-            input: content_before(&conversation, reply_index),
-            target: conversation.messages[reply_index].content_with_tool_calls("").trim().to_owned(),
-            conversation: Some(Box::new(conversation)),
-            rating: None,
-            row,
-        });
-    }
-    report_rows_without_reply(&skipped, &examples, monitor)?;
-    Ok(examples)
+fn read_conversations(
+    file: SplitFile,
+    settings: &TaskSettings,
+    prompt: &UserPrompt,
+    monitor: &dyn Monitor,
+) -> Result<Vec<Example>> {
+    let columns = TurnColumns {
+        prompt: find_optional_column(&file.table, &settings.input, PROMPT_COLUMNS, "`task.input`")?,
+        reply: find_optional_column(&file.table, &settings.target, REPLY_COLUMNS, "`task.target`")?,
+        template: prompt.input_template.as_ref(),
+    };
+    let default_system: Option<Arc<str>> = settings.system.as_deref().map(Arc::from);
+    let read_row = |row: &Row, packed| {
+        let conversation = read_conversation(row, columns, settings)?;
+        let Some(reply_index) = conversation.last_trained_reply() else { return Ok(None) };
+        let input = content_before(&conversation, reply_index);
+        let target = conversation.messages[reply_index].content_with_tool_calls("").trim().to_owned();
+        Ok(Some(Example::new(input, target, packed).with_conversation(conversation, default_system.as_ref())))
+    };
+    file.read_rows(read_row).report_rows_without_reply(monitor)
 }
 
 /// Returns the `configured` column, which must exist, or else the first of the `defaults` that the table has.
@@ -95,13 +105,15 @@ fn find_optional_column<'a>(
 ) -> Result<Option<&'a str>> {
     match configured {
         Some(name) => Ok(Some(table.find_column(&[name], config_key)?)),
-        None => Ok(table.find_column(defaults, config_key).ok()),
+        None => Ok(table.first_column(defaults)),
     }
 }
 
 /// Warns of text that is not in NFC. It is not normalised, so that it reaches the model as it does through other tools.
 fn warn_of_decomposed_accents(table: &Table, monitor: &dyn Monitor) {
-    if let Some(row) = table.rows.iter().find(|row| row.fields().values().any(has_decomposed_accents)) {
+    let is_decomposed =
+        |row: &&PackedRow| !row.json().is_ascii() && row.unpack().fields().values().any(has_decomposed_accents);
+    if let Some(row) = table.rows.par_iter().find_first(is_decomposed) {
         monitor.warning(&format!(
             "{}: accents are stored apart from their letters, which gives other tokens than typing does; \
              convert the file to Unicode NFC unless that is meant",

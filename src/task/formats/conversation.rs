@@ -3,37 +3,38 @@
 //! A row holds either a list of messages, as in OpenAI's and ShareGPT's layouts, or a prompt and a reply in columns of
 //! their own, as in Alpaca's.
 
-use std::fmt::Display;
-
 use serde_json::Value;
 
 use super::common::{candidate_columns, list_columns};
 use crate::config::TaskSettings;
-use crate::data::{Conversation, MESSAGE_COLUMNS, Message, Row, read_messages, read_tools};
-use crate::task::example::Example;
+use crate::data::{
+    Conversation, MESSAGE_COLUMNS, Message, Row, RowTemplate, THOUGHT_FIELDS, conversation_with_tools, holds_turns,
+    read_messages,
+};
 use crate::util::error::{Error, Result, did_you_mean, excerpt};
-use crate::util::monitor::Monitor;
-use crate::util::text::fold_name;
+use crate::util::text::is_same_name;
 
 /// The columns whose text is added to the user's turn, after the prompt.
-const CONTEXT_COLUMNS: &[&str] = &["question", "input", "context"];
-const SYSTEM_COLUMNS: &[&str] = &["system", "system_prompt"];
+pub const CONTEXT_COLUMNS: &[&str] = &["question", "input", "context"];
+pub const SYSTEM_COLUMNS: &[&str] = &["system", "system_prompt"];
 const STANDARD_ROLES: &[&str] = &["system", "user", "assistant", "tool"];
 /// The roles that only particular chat templates know.
 const TEMPLATE_ROLES: &[&str] = &["tool_response", "ipython", "tools", "documents"];
 
+/// Where a file has its prompts and its replies, unless it has whole conversations.
+#[derive(Clone, Copy)]
+pub struct TurnColumns<'a> {
+    pub prompt: Option<&'a str>,
+    pub reply: Option<&'a str>,
+    /// What `task.prompt` makes the user's turn of, in place of `prompt`.
+    pub template: Option<&'a RowTemplate>,
+}
+
 /// Reads the conversation in `row`, with its tools and its system turn.
-///
-/// `prompt_column` and `reply_column` are the file's columns for those, if it has any.
-pub fn read_conversation(
-    row: &Row,
-    prompt_column: Option<&str>,
-    reply_column: Option<&str>,
-    settings: &TaskSettings,
-) -> Result<Conversation> {
-    let messages = read_turns(row, prompt_column, reply_column, settings)?;
+pub fn read_conversation(row: &Row, columns: TurnColumns, settings: &TaskSettings) -> Result<Conversation> {
+    let messages = read_turns(row, columns, settings)?;
     check_messages(row, &messages)?;
-    let mut conversation = Conversation { messages, tools: read_tools(row)? };
+    let mut conversation = conversation_with_tools(row, messages)?;
     if let Some(column) = first_non_blank(row, SYSTEM_COLUMNS) {
         let system = row.text(column)?;
         if conversation.messages.first().is_none_or(|first| first.role != "system") {
@@ -44,12 +45,18 @@ pub fn read_conversation(
     Ok(conversation)
 }
 
-fn read_turns(
-    row: &Row,
-    prompt_column: Option<&str>,
-    reply_column: Option<&str>,
-    settings: &TaskSettings,
-) -> Result<Vec<Message>> {
+fn read_turns(row: &Row, columns: TurnColumns, settings: &TaskSettings) -> Result<Vec<Message>> {
+    let TurnColumns { prompt: prompt_column, reply: reply_column, template } = columns;
+    if let Some(template) = template {
+        let Some(reply_column) = reply_column else {
+            let help = "name the column of the replies with `task.target`; whole conversations take no `task.prompt`";
+            return Err(Error::input(&row.location, "the row has no reply to go with its prompt", help));
+        };
+        let mut messages = read_history(row)?;
+        messages.push(Message::new("user", template.fill(row, "")?));
+        messages.extend(read_reply(row, reply_column)?);
+        return Ok(messages);
+    }
     if let Some(column) = find_messages_column(row, reply_column, settings) {
         let messages = read_messages(row, column)?;
         // The messages are only the prompt if the reply has a column of its own.
@@ -107,13 +114,13 @@ pub fn read_prompt(row: &Row, prompt_column: &str, reply_column: &str) -> Result
         return Ok(read_messages(row, prompt_column)?.into_iter().map(Message::masked).collect());
     }
     // A column called `prompt` is often the other columns, already put together.
-    let may_contain_context = fold_name(prompt_column) == "prompt";
+    let may_contain_context = is_same_name(prompt_column, "prompt");
     let mut parts: Vec<String> = Vec::new();
     for column in std::iter::once(prompt_column).chain(CONTEXT_COLUMNS.iter().copied()) {
-        if fold_name(column) == fold_name(reply_column) || !is_non_blank(row, column) {
+        if is_same_name(column, reply_column) || !row.has_value(column) {
             continue;
         }
-        let text = row.text(column)?;
+        let text = row.text_or_json(column)?;
         let is_repeat = parts.iter().any(|part| *part == text || (may_contain_context && part.contains(&text)));
         if !is_repeat {
             parts.push(text);
@@ -123,23 +130,27 @@ pub fn read_prompt(row: &Row, prompt_column: &str, reply_column: &str) -> Result
     Ok(vec![Message::new("user", content)])
 }
 
-/// Reads a reply that is a text or a list of messages.
+/// Reads a reply that is a text or a list of messages. Any other list or object is a reply in JSON.
 ///
-/// There is none if it is blank, or if a `label` of false marks it as a bad one, as in data for preference tuning.
+/// There is none if it is blank. A column such as `reasoning` has the thoughts before it.
 fn read_reply(row: &Row, column: &str) -> Result<Vec<Message>> {
-    let is_rejected = fold_name(column) != "label" && row.get("label") == Some(&Value::Bool(false));
-    if is_rejected || !is_non_blank(row, column) {
+    if !row.has_value(column) {
         return Ok(Vec::new());
     }
-    if row.get(column).is_some_and(Value::is_array) {
+    if row.get(column).is_some_and(holds_turns) {
         return read_messages(row, column);
     }
-    Ok(vec![Message::new("assistant", row.text(column)?)])
+    let reply = Message::new("assistant", row.text_or_json(column)?);
+    let has_thoughts = |name: &&str| !is_same_name(name, column) && row.get(name).is_some_and(Value::is_string);
+    Ok(vec![match THOUGHT_FIELDS.into_iter().find(has_thoughts) {
+        Some(name) => reply.with_thoughts(row.text(name)?),
+        None => reply,
+    }])
 }
 
 /// Reads the earlier turns in `history`, which lists pairs of a question and its answer, perhaps as a string of JSON.
 fn read_history(row: &Row) -> Result<Vec<Message>> {
-    if !is_non_blank(row, "history") {
+    if !row.has_value("history") {
         return Ok(Vec::new());
     }
     let pairs: serde_json::Result<Vec<[String; 2]>> = match row.get("history") {
@@ -158,31 +169,11 @@ fn read_history(row: &Row) -> Result<Vec<Message>> {
     Ok(messages)
 }
 
-/// Returns whether the row has a value in `column` that is neither null nor blank text.
-fn is_non_blank(row: &Row, column: &str) -> bool {
-    match row.get(column) {
-        None | Some(Value::Null) => false,
-        Some(Value::String(text)) => !text.trim().is_empty(),
-        Some(_) => true,
-    }
-}
-
 fn first_non_blank<'a>(row: &Row, columns: &[&'a str]) -> Option<&'a str> {
-    columns.iter().copied().find(|column| is_non_blank(row, column))
+    columns.iter().copied().find(|column| row.has_value(column))
 }
 
 /// Returns the content of the message before the one at `index`, or nothing if that is the first.
 pub fn content_before(conversation: &Conversation, index: usize) -> String {
     conversation.messages[..index].last().map(|message| message.content.clone()).unwrap_or_default()
-}
-
-/// Warns of the rows at the `skipped` locations, which have no reply. It is an error if they leave no example.
-pub fn report_rows_without_reply(skipped: &[impl Display], examples: &[Example], monitor: &dyn Monitor) -> Result<()> {
-    let Some(first) = skipped.first() else { return Ok(()) };
-    if examples.is_empty() {
-        return Err(Error::input(first, "no row has a reply to learn from", "add an unmasked turn by `assistant`"));
-    }
-    let count = skipped.len();
-    monitor.warning(&format!("{count} rows have no reply to learn from, and are left out; the first is {first}"));
-    Ok(())
 }

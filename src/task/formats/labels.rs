@@ -3,6 +3,7 @@
 use std::collections::{BTreeMap, HashMap, HashSet};
 
 use crate::config::Config;
+use crate::data::BadRows;
 use crate::task::example::Example;
 use crate::task::splits::{Split, Splits};
 use crate::util::error::{Error, Result, did_you_mean, excerpt};
@@ -39,6 +40,7 @@ pub fn resolve_labels(
     config: &Config,
     known: &[String],
     splits: &mut Splits,
+    bad_rows: &mut BadRows,
     monitor: &dyn Monitor,
 ) -> Result<Vec<String>> {
     let labels = match &config.settings.task.labels {
@@ -57,7 +59,7 @@ pub fn resolve_labels(
             return Err(config.error("task.labels", problem, "list each label once"));
         }
     }
-    for example in splits.examples_mut() {
+    splits.retain_ok(bad_rows, |example| {
         let Some(label) = labels_by_key.get(&label_key(&example.target)) else {
             let problem = format!("{} is not one of the task's labels", excerpt(&example.target));
             let suggestion = did_you_mean(&example.target, &labels);
@@ -65,7 +67,8 @@ pub fn resolve_labels(
             return Err(Error::input(&example.row.location, problem, help));
         };
         example.target.clone_from(label);
-    }
+        Ok(())
+    })?;
     Ok(labels)
 }
 

@@ -9,9 +9,14 @@ pub mod code;
 mod common;
 mod conversation;
 pub mod labels;
+mod marked_rows;
 pub mod multiple_choice;
 pub mod qa;
 mod read;
 mod rewards;
+mod user_prompt;
 
-pub use read::read_splits;
+pub use conversation::{CONTEXT_COLUMNS, SYSTEM_COLUMNS};
+pub use marked_rows::mark_columns;
+pub use read::{TaskRows, read_splits};
+pub use user_prompt::{PASSAGE_COLUMNS, UserPrompt};

@@ -3,7 +3,7 @@
 use serde_json::Value;
 
 use super::common::scalar_text;
-use crate::data::Row;
+use crate::data::{Row, parse_embedded_json};
 use crate::util::error::{Error, Result};
 
 /// There is one letter for each option.
@@ -20,14 +20,17 @@ pub fn option_letter(index: usize) -> String {
     char::from(b'A' + index as u8).into()
 }
 
-/// Reads the options in the row's `choices`, `options` or `question.choices`.
+/// Reads the options in the row's `choices`, `options`, `endings` or `question.choices`.
 pub fn read_options(row: &Row) -> Result<Vec<AnswerOption>> {
-    let listed = row.get("choices").or(row.get("options")).or_else(|| row.get("question")?.get("choices"));
-    match listed.and_then(parse_options) {
+    let listed = row
+        .get("choices")
+        .or(row.get("options"))
+        .or(row.get("endings"))
+        .or_else(|| row.get("question")?.get("choices"));
+    match listed.and_then(|listed| parse_options(&parse_embedded_json(listed))) {
         Some(options) if (2..=MAX_OPTIONS).contains(&options.len()) => Ok(options),
         _ => {
-            let help =
-                "write them as a list of texts, or as {\"text\": [...], \"label\": [...]}, in a JSON or JSONL file";
+            let help = "write them as a list of texts, or as {\"text\": [...], \"label\": [...]}, in JSON";
             Err(Error::input(&row.location, "the row has no `choices` with 2 to 26 options", help))
         }
     }

@@ -1,12 +1,14 @@
 //! Reads the examples of ILQL: logged texts or replies, each with a rating. The layout of a file is recognised by its
 //! columns.
 
+use std::sync::Arc;
+
 use serde_json::Value;
 
 use super::common::{SplitFile, has_column, list_columns};
-use super::conversation::{content_before, read_conversation, read_prompt, report_rows_without_reply};
+use super::conversation::{TurnColumns, content_before, read_conversation, read_prompt};
 use crate::config::{TaskKind, TaskSettings};
-use crate::data::{Conversation, MESSAGE_COLUMNS, Message, Row, read_messages};
+use crate::data::{Conversation, MESSAGE_COLUMNS, Message, PackedRow, Row, read_messages};
 use crate::task::example::Example;
 use crate::task::splits::Split;
 use crate::util::error::{Error, Result, excerpt};
@@ -34,25 +36,24 @@ pub fn read(file: SplitFile, settings: &mut TaskSettings, monitor: &dyn Monitor)
     columns.check_complete(&file)?;
     if file.is_first {
         monitor.note(&format!("Columns  {}", columns.describe()));
-        if settings.kind == TaskKind::Text && columns.is_chat(&file.table.rows[0]) {
+        if settings.kind == TaskKind::Text && columns.is_chat(&file.table.rows[0].unpack()) {
             settings.kind = TaskKind::Chat;
             monitor.note("The rows are conversations, so they go through the chat template");
         }
     }
 
-    let mut examples = Vec::new();
-    let mut skipped = Vec::new();
-    for row in file.table.rows {
-        let mut conversation = columns.read_conversation(&row, settings)?;
+    let is_train = file.split == Split::Train;
+    let default_system: Option<Arc<str>> = settings.system.as_deref().map(Arc::from);
+    let read_row = |row: &Row, packed| {
+        let mut conversation = columns.read_conversation(row, settings)?;
         conversation.set_default_system(settings.system.as_deref());
-        if file.split == Split::Train && conversation.last_trained_reply().is_none() {
-            skipped.push(row.location);
-        } else {
-            examples.push(columns.build_example(row, conversation)?);
+        if is_train && conversation.last_trained_reply().is_none() {
+            return Ok(None);
         }
-    }
-    report_rows_without_reply(&skipped, &examples, monitor)?;
-    Ok(examples)
+        let example = columns.build_example(row, packed, &conversation)?;
+        Ok(Some(example.with_conversation(conversation, default_system.as_ref())))
+    };
+    file.read_rows(read_row).report_rows_without_reply(monitor)
 }
 
 /// The columns of one file. With neither a prompt nor messages, the output is a whole text or a dialogue.
@@ -107,13 +108,13 @@ impl Columns {
     /// Refuses a file that lacks a column which it needs. One that only evaluates may lack the rating and the output.
     fn check_complete(&self, file: &SplitFile) -> Result<()> {
         let missing = |what: &str, config_key: &str| {
-            let first = &file.table.rows[0];
+            let first = &file.table.rows[0].unpack();
             let problem = format!("no column is known to hold the {what}; there are {}", list_columns(first));
             Err(Error::input(&first.location, problem, format!("name the column with {config_key}")))
         };
         let is_train = file.split == Split::Train;
         if is_train && self.rating.is_none() {
-            return missing("rating", "`task.reward`; a table needs a header, and the ending .csv or .tsv");
+            return missing("rating", "`task.reward`");
         }
         if self.output.is_none() && !self.has_messages {
             if self.prompt.is_none() {
@@ -147,31 +148,34 @@ impl Columns {
     fn read_conversation(&self, row: &Row, settings: &TaskSettings) -> Result<Conversation> {
         let prompt = self.prompt.as_deref();
         let output = self.output.as_deref();
+        let turn_columns = TurnColumns { prompt, reply: output, template: None };
         if self.has_messages {
-            return read_conversation(row, prompt, output, settings);
+            return read_conversation(row, turn_columns, settings);
         }
         match (prompt, output) {
             (None, Some(output)) => read_single_column(row, output, settings),
             (Some(prompt), _) if settings.kind == TaskKind::Text || output.is_none() => {
                 read_prompt_and_output(row, prompt, output)
             }
-            _ => read_conversation(row, prompt, output, settings),
+            _ => read_conversation(row, turn_columns, settings),
         }
     }
 
     /// Makes the example of a row. One without a reply is only a prompt, and has no rating.
-    fn build_example(&self, row: Row, conversation: Conversation) -> Result<Example> {
+    fn build_example(&self, row: &Row, packed: PackedRow, conversation: &Conversation) -> Result<Example> {
         let reply_index = conversation.last_trained_reply();
         let rating = match &self.rating {
-            Some(column) if reply_index.is_some() => Some(read_rating(&row, column)?),
+            Some(column) if reply_index.is_some() => Some(read_rating(row, column)?),
             _ => None,
         };
-        let input = content_before(&conversation, reply_index.unwrap_or(conversation.messages.len()));
+        let input = content_before(conversation, reply_index.unwrap_or(conversation.messages.len()));
         let target = match reply_index {
             Some(index) => conversation.messages[index].content_with_tool_calls(""),
             None => String::new(),
         };
-        Ok(Example { input, target, conversation: Some(Box::new(conversation)), rating, row })
+        let mut example = Example::new(input, target, packed);
+        example.rating = rating;
+        Ok(example)
     }
 }
 
@@ -208,7 +212,7 @@ fn read_prompt_and_output(row: &Row, prompt_column: &str, output_column: Option<
         _ => read_prompt(row, prompt_column, output_column.unwrap_or_default())?,
     };
     if let Some(column) = output_column {
-        messages.push(Message::new("assistant", row.text(column)?));
+        messages.push(Message::new("assistant", row.text_or_json(column)?));
     }
     Ok(messages.into())
 }

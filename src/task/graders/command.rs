@@ -73,8 +73,7 @@ impl CommandGrader {
 
     /// Sends one reply to the program and returns its grade.
     pub fn grade(&self, example: &Example, reply: &str, monitor: &dyn Monitor) -> Result<Grade> {
-        let request =
-            json!({ "input": example.input, "target": example.target, "reply": reply, "row": example.row.fields() });
+        let request = json!({ "input": example.input, "target": example.target, "reply": reply, "row": example.row.unpack().fields() });
         self.with_process(|process| {
             if let Some(requests) = &process.requests {
                 // If the program has exited, the missing response reports it.

@@ -80,7 +80,7 @@ impl Grader {
     /// Returns an error if the example's target holds no answer that this grader could compare a reply with.
     pub fn check_target(&self, example: &Example) -> Result<()> {
         let GraderKind::BuiltIn(grader) = &self.kind else { return Ok(()) };
-        let target = target_answer(example);
+        let target = without_thinking(&example.target);
         let missing = match grader {
             BuiltInGrader::ExactMatch { .. } | BuiltInGrader::Number | BuiltInGrader::Math if target.is_empty() => {
                 let problem = format!("the target {} has no answer after its thinking", excerpt(&example.target));
@@ -103,7 +103,8 @@ impl Grader {
             GraderKind::BuiltIn(grader) => self.grade_built_in(grader, example, reply, monitor),
             GraderKind::Command(grader) => grader.grade(example, reply, monitor),
             GraderKind::Custom(reward) => {
-                let attempt = Attempt { input: &example.input, target: &example.target, reply, row: &example.row };
+                let row = example.row.unpack();
+                let attempt = Attempt { input: &example.input, target: &example.target, reply, row: &row };
                 Ok(match reward.reward(&attempt) {
                     Ok(reward) => Grade::from_reward(reward),
                     Err(error) => Grade::grader_failure(error.to_string()),
@@ -122,7 +123,7 @@ impl Grader {
         let Some(answer) = FinalAnswer::new(&self.prefill, reply) else {
             return Ok(Grade { answer: None, score: Some(0.0), remark: Some(UNCLOSED_REMARK.into()) });
         };
-        let target = target_answer(example);
+        let is_any_target = |is_equal: &dyn Fn(&str) -> bool| example.targets().map(without_thinking).any(is_equal);
         // With `task.pattern`, both texts are its match in the reply, and are `None` if there is no match.
         let reply_text = match &self.pattern {
             Some(pattern) => first_match(pattern, answer.reply()),
@@ -134,24 +135,31 @@ impl Grader {
             BuiltInGrader::ExactMatch { ignore_case } => {
                 let extracted = reply_text.map(|text| to_nfc(text.trim()));
                 Grade::from_answer(extracted, |answer| {
-                    answer == target || (*ignore_case && case_fold(answer) == case_fold(target))
+                    is_any_target(&|target| {
+                        answer == target || (*ignore_case && case_fold(answer) == case_fold(target))
+                    })
                 })
             }
             BuiltInGrader::Number => {
                 let extracted = text_with_prefill.and_then(number::extract_answer);
                 Grade::from_answer(extracted, |answer| {
-                    number::extract_answer(target).is_some_and(|target| number::is_equal(answer, &target))
+                    is_any_target(&|target| {
+                        number::extract_answer(target).is_some_and(|target| number::is_equal(answer, &target))
+                    })
                 })
             }
             BuiltInGrader::Math => {
                 let extracted = text_with_prefill.and_then(math::extract_answer);
-                Grade::from_answer(extracted, |answer| math::is_equivalent(answer, math_target(target)))
+                Grade::from_answer(extracted, |answer| {
+                    is_any_target(&|target| math::is_equivalent(answer, math_target(target)))
+                })
             }
             BuiltInGrader::MultipleChoice => {
-                let options: Vec<String> = read_options(&example.row)?.into_iter().map(|option| option.text).collect();
+                let options: Vec<String> =
+                    read_options(&example.row.unpack())?.into_iter().map(|option| option.text).collect();
                 let extract = |text: Option<&str>| multiple_choice::extract_answer(text?, &options);
                 let extracted = extract(text_with_prefill).or_else(|| extract(reply_text));
-                Grade::from_answer(extracted, |letter| letter == target)
+                Grade::from_answer(extracted, |letter| letter == example.target)
             }
             BuiltInGrader::TokenF1 => Grade::from_reward(text_overlap::token_f1(answer.reply(), &example.target)),
             BuiltInGrader::Code(grader) => grader.grade(example, answer.reply(), monitor)?,
@@ -215,9 +223,9 @@ fn first_match<'a>(pattern: &Regex, text: &'a str) -> Option<&'a str> {
     first_group.or(captures.get(0)).map(|found| found.as_str())
 }
 
-/// Returns the example's target without its thinking block. It is empty if that block never closes.
-fn target_answer(example: &Example) -> &str {
-    strip_thinking(&example.target).unwrap_or_default().trim()
+/// Returns a target without its thinking block. It is empty if that block never closes.
+fn without_thinking(target: &str) -> &str {
+    strip_thinking(target).unwrap_or_default().trim()
 }
 
 /// Returns the answer in a `math` target, which is either a worked solution with a `\boxed` or the answer itself.

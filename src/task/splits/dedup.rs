@@ -67,7 +67,7 @@ struct ExampleKeys {
 
 impl Example {
     fn keys(&self) -> ExampleKeys {
-        let Some(conversation) = &self.conversation else {
+        let Some(conversation) = self.conversation() else {
             return ExampleKeys { prompt: text_key(&self.input), replies: Vec::new() };
         };
         let last_reply = conversation.last_trained_reply();
@@ -141,11 +141,12 @@ impl Example {
     pub fn mask_trained_replies(&mut self, trained: &HashSet<RowKey>) {
         let mut earlier_reply_keys = self.keys().replies;
         earlier_reply_keys.pop();
-        let Some(conversation) = &mut self.conversation else { return };
+        let Some(mut conversation) = self.stored_conversation().cloned() else { return };
         let replies = conversation.messages.iter_mut().filter(|message| message.is_trained_reply());
         for (reply, key) in replies.zip(earlier_reply_keys) {
             reply.is_masked = trained.contains(&key);
         }
+        self.set_conversation(conversation);
     }
 }
 

@@ -2,12 +2,14 @@
 
 use std::collections::HashSet;
 
+use rayon::prelude::*;
+
 use super::dedup::{KeysFn, RowKey, find_duplicates, key_set};
 use super::repeated::RepeatedRows;
 use super::sampling::{Partition, Ranking, count_set, draw, draw_mask};
 use super::seen::SeenRows;
-use super::split::Split;
 use crate::config::Config;
+use crate::data::{BadRows, Split};
 use crate::task::example::Example;
 use crate::util::error::Result;
 
@@ -48,6 +50,19 @@ impl Splits {
         self.train.iter_mut().chain(&mut self.validation).chain(&mut self.test)
     }
 
+    /// Applies `update` to each example, and moves those on which it fails to `bad_rows`. It is an error if that leaves
+    /// a split empty.
+    pub fn retain_ok(&mut self, bad_rows: &mut BadRows, update: impl Fn(&mut Example) -> Result<()>) -> Result<()> {
+        for examples in [&mut self.train, &mut self.validation, &mut self.test] {
+            let had_rows = !examples.is_empty();
+            examples.retain_mut(|example| bad_rows.keep_ok(update(example)).is_some());
+            if had_rows && examples.is_empty() {
+                bad_rows.refuse(None)?;
+            }
+        }
+        Ok(())
+    }
+
     /// Returns a hash of the rows and of the file in `method.mask`. Checkpoints store it.
     pub fn digest(&self, config: &Config) -> String {
         let mut hasher = blake3::Hasher::new();
@@ -55,7 +70,7 @@ impl Splits {
             let examples = self.get(split);
             hasher.update(&(examples.len() as u64).to_le_bytes());
             for example in examples {
-                hasher.update(serde_json::json!(example.row.fields()).to_string().as_bytes());
+                hasher.update(example.row.json().as_bytes());
             }
         }
         if let Some(path) = &config.settings.method.mask
@@ -128,7 +143,8 @@ impl Splits {
     ///
     /// A held-out conversation may continue one that was trained on. Only its further replies can evaluate a model.
     pub fn mask_trained_replies(&mut self, seen: &SeenRows) {
-        let is_unrated_conversation = |example: &Example| example.conversation.is_some() && example.rating.is_none();
+        let is_unrated_conversation =
+            |example: &Example| example.stored_conversation().is_some() && example.rating.is_none();
         if !self.validation.iter().chain(&self.test).any(is_unrated_conversation) {
             return;
         }
@@ -173,7 +189,10 @@ impl Splits {
 
     /// Returns, for each validation row, whether it repeats a training row.
     fn find_trained_validation_rows(&self) -> Vec<bool> {
-        find_duplicates(&self.validation, Example::evaluation_keys, &key_set(&self.train, Example::training_keys))
+        let validation_keys = key_set(&self.validation, Example::evaluation_keys);
+        let training_keys = self.train.par_iter().flat_map_iter(Example::training_keys);
+        let shared_keys = training_keys.filter(|key| validation_keys.contains(key)).collect();
+        find_duplicates(&self.validation, Example::evaluation_keys, &shared_keys)
     }
 
     /// Removes the flagged validation rows.

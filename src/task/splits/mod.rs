@@ -7,9 +7,9 @@ mod holdout;
 mod repeated;
 mod sampling;
 mod seen;
-mod split;
 
 pub use holdout::Splits;
 pub use repeated::RepeatedRows;
 pub use seen::SeenRows;
-pub use split::Split;
+
+pub use crate::data::Split;

@@ -52,16 +52,10 @@ pub struct Partition {
 
 impl Partition {
     /// Parts `examples` by a flag for each of them.
-    pub fn new(examples: Vec<Example>, is_drawn: &[bool]) -> Self {
-        let mut partition = Self { drawn: Vec::new(), rest: Vec::new() };
-        for (example, &is_drawn) in examples.into_iter().zip(is_drawn) {
-            if is_drawn {
-                partition.drawn.push(example);
-            } else {
-                partition.rest.push(example);
-            }
-        }
-        partition
+    pub fn new(mut examples: Vec<Example>, is_drawn: &[bool]) -> Self {
+        let mut flags = is_drawn.iter();
+        let drawn = examples.extract_if(.., |_| flags.next() == Some(&true)).collect();
+        Self { drawn, rest: examples }
     }
 }
 

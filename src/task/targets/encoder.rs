@@ -38,7 +38,7 @@ impl<'a> SampleEncoder<'a> {
     pub fn encode(&self, example: &Example) -> Result<(Sample, TemplateIssues)> {
         let tokenizer = &self.files.tokenizer;
         let location = &example.row.location;
-        let sample = if let Some(conversation) = &example.conversation {
+        let sample = if let Some(conversation) = example.conversation() {
             if conversation.last_trained_reply().is_none() {
                 Sample::default()
             } else if self.task.settings.kind == TaskKind::Text {
@@ -49,7 +49,7 @@ impl<'a> SampleEncoder<'a> {
                 )?)
             } else {
                 return tokenizer.encode_sample(
-                    conversation,
+                    &conversation,
                     self.masks_prompt(),
                     &self.files.config.eos_token_ids,
                     location,

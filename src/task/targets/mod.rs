@@ -5,4 +5,4 @@ mod samples;
 mod truncation;
 mod warnings;
 
-pub use samples::{evaluation_samples, max_sample_length, training_samples};
+pub use samples::{SampleChecker, evaluation_samples, max_sample_length, training_samples};

@@ -6,7 +6,8 @@ use super::warnings::{LongRows, warn_of_pattern_missing_target, warn_of_template
 use crate::config::{Packing, TooLong};
 use crate::data::Sample;
 use crate::pretrained::ModelFiles;
-use crate::task::definition::Task;
+use crate::task::definition::{SKIP_BAD_ROWS_HELP, Task};
+use crate::task::example::Example;
 use crate::task::splits::Split;
 use crate::util::error::{Error, Result};
 use crate::util::monitor::Monitor;
@@ -28,11 +29,7 @@ pub fn training_samples(task: &Task, files: &ModelFiles, monitor: &dyn Monitor) 
     warn_of_unrendered_tools(task, examples, files, monitor);
     warn_of_pattern_missing_target(task, &examples[0], monitor)?;
 
-    let method = &task.config.settings.method;
-    // This kind of packing cuts the samples itself.
-    let max_length = if method.packing == Packing::CutAndFill { usize::MAX } else { max_sample_length(task, files) };
-    let samples =
-        encode_split(task, Split::Train, files, &Truncation::new(task, max_length, method.too_long), monitor)?;
+    let samples = encode_split(task, Split::Train, files, &training_truncation(task, files), monitor)?;
     if samples.iter().all(Vec::is_empty) {
         return Err(task.config.error("train.max_length", "no training row has a trained token within it", "raise it"));
     }
@@ -48,9 +45,39 @@ pub fn evaluation_samples(
     files: &ModelFiles,
     monitor: &dyn Monitor,
 ) -> Result<Vec<Vec<Sample>>> {
+    encode_split(task, split, files, &evaluation_truncation(task, files), monitor)
+}
+
+fn training_truncation(task: &Task, files: &ModelFiles) -> Truncation {
+    let method = &task.config.settings.method;
+    // This kind of packing cuts the samples itself.
+    let max_length = if method.packing == Packing::CutAndFill { usize::MAX } else { max_sample_length(task, files) };
+    Truncation::new(task, max_length, method.too_long)
+}
+
+fn evaluation_truncation(task: &Task, files: &ModelFiles) -> Truncation {
     // A rating is compared with the value at the very end of its row, so that end must be kept.
     let strategy = if task.is_ilql() { TooLong::CutStart } else { TooLong::Split };
-    encode_split(task, split, files, &Truncation::new(task, max_sample_length(task, files), strategy), monitor)
+    Truncation::new(task, max_sample_length(task, files), strategy)
+}
+
+/// Tells whether single examples of a split can become samples.
+pub struct SampleChecker<'a> {
+    encoder: SampleEncoder<'a>,
+    truncation: Truncation,
+}
+
+impl<'a> SampleChecker<'a> {
+    pub fn new(task: &'a Task<'a>, split: Split, files: &'a ModelFiles) -> Result<Self> {
+        let truncation =
+            if split == Split::Train { training_truncation(task, files) } else { evaluation_truncation(task, files) };
+        Ok(Self { encoder: SampleEncoder::new(task, files)?, truncation })
+    }
+
+    pub fn check(&self, example: &Example) -> Result<()> {
+        let (sample, _) = self.encoder.encode(example)?;
+        self.truncation.apply(sample, &example.row.location).map(drop)
+    }
 }
 
 fn encode_split(
@@ -62,12 +89,13 @@ fn encode_split(
 ) -> Result<Vec<Vec<Sample>>> {
     let examples = task.require_examples(split)?;
     let encoder = SampleEncoder::new(task, files)?;
-    let encoded = Sample::encode_all(examples, |example| encoder.encode(example))?;
+    files.tokenizer.expect_texts(examples.len());
 
-    let mut samples = Vec::new();
+    let mut samples = Vec::with_capacity(examples.len());
     let mut template_issues = Vec::new();
     let mut long_rows = LongRows::default();
-    for (example, (sample, issues)) in examples.iter().zip(encoded) {
+    let encode = |example: &Example| encoder.encode(example);
+    let bad_rows = Sample::encode_all(examples, encode, |example, sample, issues| {
         if split == Split::Train && (issues.lacks_end_token || issues.omitted_turn.is_some()) {
             template_issues.push((example, issues));
         }
@@ -78,7 +106,9 @@ fn encode_split(
             long_rows.record(example, num_targets, &pieces);
         }
         samples.push(pieces);
-    }
+        Ok(())
+    });
+    bad_rows.refuse(Some(SKIP_BAD_ROWS_HELP))?;
 
     warn_of_template_issues(&template_issues, monitor);
     long_rows.report(split, examples.len(), truncation.max_length(), monitor);

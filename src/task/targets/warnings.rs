@@ -69,7 +69,7 @@ pub fn warn_of_template_issues(rows: &[(&Example, TemplateIssues)], monitor: &dy
 /// Warns if the chat template does not render the rows' tools or tool calls.
 pub fn warn_of_unrendered_tools(task: &Task, examples: &[Example], files: &ModelFiles, monitor: &dyn Monitor) {
     let template = &files.tokenizer.template;
-    let conversations = || examples.iter().filter_map(|example| example.conversation.as_ref());
+    let conversations = || examples.iter().filter_map(Example::stored_conversation);
 
     let num_with_tools = conversations().filter(|conversation| conversation.tools.is_some()).count();
     if num_with_tools > 0 && !template.renders_tools() {

@@ -7,5 +7,5 @@ mod paste_artifacts;
 
 pub use encoding::{DecodedText, decode};
 pub use gzip::read_decompressed;
-pub use normalize::{fold_name, to_nfc};
+pub use normalize::{fold_name, is_same_name, to_nfc};
 pub use paste_artifacts::diagnose_paste_artifact;

@@ -15,3 +15,12 @@ pub fn fold_name(name: &str) -> String {
     }
     name.nfkc().collect::<String>().trim().to_lowercase()
 }
+
+/// Returns whether two names have the same [`fold_name`].
+pub fn is_same_name(a: &str, b: &str) -> bool {
+    if a.is_ascii() && b.is_ascii() {
+        a.trim_ascii().eq_ignore_ascii_case(b.trim_ascii())
+    } else {
+        fold_name(a) == fold_name(b)
+    }
+}

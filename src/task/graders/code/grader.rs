@@ -63,7 +63,8 @@ impl CodeGrader {
     pub fn grade(&self, example: &Example, reply: &str, monitor: &dyn Monitor) -> Result<Grade> {
         let interpreter = self.interpreter()?;
         let code = extract_code(reply);
-        let outcome = interpreter.run_tests(&TestHarness::from_row(&example.row, &example.input)?, &code, monitor);
+        let outcome =
+            interpreter.run_tests(&TestHarness::from_row(&example.row.unpack(), &example.input)?, &code, monitor);
         // A program that was cut short gets no grade. A launcher may have signalled it along with Temper.
         check_stop(monitor)?;
         let answer = Some(code);
