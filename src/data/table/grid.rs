@@ -146,6 +146,8 @@ impl<'a, 'b> GridReader<'a, 'b> {
             self.builder.bad_rows.push(error);
             return Ok(());
         }
+        // A short row gets a cell for every column.
+        self.builder.count_unpacked_bytes(names.len().saturating_sub(record.cells.len()) as u64)?;
         self.sums.resize(names.len(), Some(0.0));
         for (column, sum) in self.sums.iter_mut().enumerate() {
             *sum = sum.and_then(|sum| Some(sum + number_in(&record, column)?));

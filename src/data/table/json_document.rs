@@ -139,25 +139,30 @@ fn read_list(
 fn read_pandas_columns(top_level: &[Entry], builder: &mut TableBuilder) -> Result<bool> {
     let is_index = |entries: &[Entry]| entries.iter().all(|entry| entry.name.parse::<i64>().is_ok());
     let Some(first) = top_level.first() else { return Ok(false) };
-    let mut columns: Vec<Vec<&str>> = Vec::new();
+    let columns: Vec<Vec<&str>>;
     if top_level.iter().all(|entry| entry.json.starts_with('{')) {
         let inner = entries(first.json);
-        // Where neither level has numbers for keys, the index is the one with more of them.
-        let is_by_row = is_index(top_level) == is_index(&inner) && top_level.len() > inner.len();
-        if is_by_row || (is_index(top_level) && !is_index(&inner)) {
+        let has_numbered_keys = is_index(top_level) || is_index(&inner);
+        let has_same_keys =
+            |entry: &Entry| entries(entry.json).iter().map(|cell| &cell.name).eq(inner.iter().map(|cell| &cell.name));
+        // Objects without such keys may just as well lie around a list of rows.
+        if !has_numbered_keys && (top_level.len() == 1 || !find_lists(top_level, MAX_WRAPPER_DEPTH).is_empty()) {
+            return Ok(false);
+        }
+        if (!is_index(top_level) || is_index(&inner)) && !top_level.iter().all(has_same_keys) {
+            return Ok(false);
+        }
+        // If the keys do not tell which level is the index, it is the one with more of them.
+        let is_by_row =
+            if is_index(top_level) == is_index(&inner) { top_level.len() > inner.len() } else { is_index(top_level) };
+        if is_by_row {
             for (index, entry) in top_level.iter().enumerate() {
                 push_object(entry.json, builder.file.location.with_row(index), builder)?;
             }
             return Ok(true);
         }
-        for entry in top_level {
-            let cells = entries(entry.json);
-            let has_same_index = cells.iter().map(|cell| &cell.name).eq(inner.iter().map(|cell| &cell.name));
-            if !has_same_index || (top_level.len() == 1 && !is_index(&inner)) {
-                return Ok(false);
-            }
-            columns.push(cells.into_iter().map(|cell| cell.json).collect());
-        }
+        columns =
+            top_level.iter().map(|entry| entries(entry.json).into_iter().map(|cell| cell.json).collect()).collect();
     } else if top_level.iter().all(|entry| entry.json.starts_with('[')) && !top_level.iter().all(is_list_of_rows) {
         columns = top_level.iter().map(|entry| items(entry.json)).collect();
         let is_split_orient = top_level.iter().any(|entry| entry.name == "columns");

@@ -30,10 +30,11 @@ pub fn mark_columns(table: &Table, kind: TaskKind, used: &[&str]) -> Vec<MarkCol
         train_flags.extend(TRAIN_FLAGS);
         exclude_flags.extend(MASK_FLAGS);
     }
+    let has_replies = kind == TaskKind::Chat || used.iter().any(|name| is_same_name(name, "completion"));
     let mut marks = Vec::new();
     for name in &table.columns {
         let is_among = |names: &[&str]| names.iter().any(|other| is_same_name(name, other));
-        let is_kto_label = kind == TaskKind::Chat && is_same_name(name, KTO_LABEL);
+        let is_kto_label = has_replies && is_same_name(name, KTO_LABEL);
         let is_mark = match is_among(&train_flags) || is_among(&exclude_flags) {
             _ if is_among(used) => false,
             true => all_values(table, name, |value| parse_flag(value).is_some()),

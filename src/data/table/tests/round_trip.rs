@@ -105,6 +105,7 @@ fn json_layouts(cells: &[Vec<String>]) -> Vec<String> {
         by_column(&by_index).to_string(),
         by_column(&Value::Array).to_string(),
         by_index(objects.clone()).to_string(),
+        json!({ "meta": { "page": 1 }, "body": { "items": objects } }).to_string(),
         json!({ "columns": names, "index": Vec::from_iter(0..rows.len()), "data": rows }).to_string(),
         json!({ "schema": { "fields": [{ "name": "Nr" }], "pandas_version": "1.4.0" }, "data": objects }).to_string(),
         format!("{:#}", json!({ "ok": true, "errors": [], "response": { "total": 3, "tickets": objects } })),
