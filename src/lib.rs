@@ -36,6 +36,7 @@ mod distributed;
 mod export;
 mod generate;
 mod init;
+mod linear;
 mod memory;
 mod method;
 mod model;
@@ -63,7 +64,9 @@ pub use api::{
     ExportSummary, MixOptions, PromptSource, RoutingScores, SelectedExperts, WeightedAdapter, export, import, mix,
     score_experts, train_classifier, transfer,
 };
+pub use api::{ComparedRun, Comparison, GridAxis, Sweep, SweepCandidate, SweepOptions, SweepRun, compare, sweep};
 pub use api::{Evaluation, GenerateOptions, Model, Prompt, Scored, Trainer, evaluate, train, train_on};
+pub use api::{OnRow, PredictFileOptions, Prediction, Predictor, PredictorOptions};
 pub use api::{World, run_distributed};
 pub use backend::lm_head::{KlDirection, TokenStats};
 pub use bench::{BenchOptions, BenchResult, BenchShape, Benchmark, GpuUsage, Workload};
@@ -78,6 +81,6 @@ pub use optim::{Position, Search};
 pub use serve::{ServeOptions, Server};
 pub use task::dispatch::DispatchMode;
 pub use task::{Difference, RepeatedRows, Score, Split};
-pub use train::{Diagnostics, ReplyCounts, Start, Summary, backends};
+pub use train::{BaselineScore, Diagnostics, ReplyCounts, Start, Summary, backends};
 pub use util::error::{Error, ErrorKind, Result};
 pub use util::monitor::{Monitor, Stage};

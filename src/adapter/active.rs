@@ -6,6 +6,7 @@ use std::sync::Arc;
 
 use burn::tensor::Tensor;
 
+use super::classification_head::{ClassificationHead, TrainedHead};
 use super::svf_delta::{InferenceWork, SvfDelta, max_merged_bytes};
 use super::value_heads::ValueHeads;
 use super::{Dropout, GradRegistry, TargetModule};
@@ -28,6 +29,9 @@ pub struct ActiveAdapters<B: TransformerOps> {
     pub(super) matrices: HashMap<String, Param<B, B::Weight>>,
     pub(super) vectors: HashMap<String, Param<B>>,
     pub value_heads: Option<ValueHeads<B>>,
+    /// The classification head in inference, and in training.
+    pub classification_head: Option<Arc<ClassificationHead>>,
+    pub trained_head: Option<TrainedHead<B>>,
     /// Whether it stands for the base model. A rank's shard of an adapter may be empty without doing so.
     pub is_base: bool,
     pub(super) grads: GradRegistry<B>,
@@ -74,6 +78,8 @@ impl<B: TransformerOps> Default for ActiveAdapters<B> {
             matrices: HashMap::new(),
             vectors: HashMap::new(),
             value_heads: None,
+            classification_head: None,
+            trained_head: None,
             is_base: true,
             grads: GradRegistry::Inference,
             first_trained_layer: 0,
@@ -180,7 +186,8 @@ impl<B: TransformerOps> ActiveAdapters<B> {
     /// Whether it can share a batch with others, through [`Self::stack`].
     #[cfg_attr(not(feature = "serve"), allow(dead_code))]
     pub fn is_batchable(&self) -> bool {
-        self.matrices.is_empty() && self.vectors.is_empty() && self.custom.is_empty() && self.value_heads.is_none()
+        let has_head = self.value_heads.is_some() || self.classification_head.is_some();
+        self.matrices.is_empty() && self.vectors.is_empty() && self.custom.is_empty() && !has_head
     }
 
     /// Joins single SVF and LoRA adapters on any layers, so that a row's adapter id picks one of them. A layer that an

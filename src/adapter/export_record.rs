@@ -28,6 +28,9 @@ pub struct ExportRecord {
     /// For a merged model, the digests of the adapters that are in its weights.
     #[serde(skip_serializing_if = "Vec::is_empty")]
     pub merged_adapters: Vec<String>,
+    /// Whether the export is a sequence classifier, whose answers come from a head beside the model.
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    pub has_classification_head: bool,
 }
 
 impl ExportRecord {

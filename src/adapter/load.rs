@@ -30,7 +30,7 @@ impl Adapter {
         } else {
             Self { files: files(peft::CONFIG_FILE, peft::TENSORS_FILE), ..peft::read(&folder)? }
         };
-        if adapter.tensors.is_empty() && adapter.value_heads.is_none() {
+        if adapter.tensors.is_empty() && adapter.value_heads.is_none() && adapter.classification_head.is_none() {
             return Err(Error::input(adapter.files.tensors.display(), "it holds no tensors", COPY_AGAIN));
         }
         Ok(adapter)

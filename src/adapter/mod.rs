@@ -4,6 +4,7 @@
 //! named parameters and their gradients; and [`ActiveAdapters`] is what a forward pass reads.
 
 mod active;
+pub mod classification_head;
 mod custom;
 mod discover;
 mod dropout;

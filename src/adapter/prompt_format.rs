@@ -1,8 +1,10 @@
 //! How an adapter was prompted in training. It is saved with the adapter, so that inference can prompt it the same way.
 
 use serde::{Deserialize, Serialize};
+use serde_json::Value;
 
 use crate::data::RowTemplate;
+use crate::linear::LabelMode;
 use crate::util::text::to_nfc;
 
 /// How a task turns an input into a prompt, and what replies it allows. Stored files have it under the key `usage`.
@@ -17,6 +19,15 @@ pub struct PromptFormat {
     pub prefill: String,
     /// The only replies that are allowed. If there are none, any reply is.
     pub labels: Vec<String>,
+    /// The labels of a `multi_label` task, of which a reply lists any number.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub multi_labels: Vec<String>,
+    /// The JSON schema that every reply keeps to.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub schema: Option<Value>,
+    /// Whether the adapter's classification head answers. It reads the user message, and nothing is generated.
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    pub head: bool,
     /// The strings that end a reply.
     pub stop: Vec<String>,
     /// The most tokens in a reply.
@@ -42,7 +53,7 @@ pub struct PromptFormat {
 impl PromptFormat {
     /// In the prompt, this stands for the input.
     pub const INPUT_PLACEHOLDER: &str = "{input}";
-    /// In the system message or the prompt of a `choice` task, this stands for the list of its labels.
+    /// In the system message or the prompt of a task with labels, this stands for the list of its labels.
     pub const LABELS_PLACEHOLDER: &str = "{labels}";
     /// The most tokens in a reply, where nothing else sets a limit.
     pub const DEFAULT_MAX_NEW_TOKENS: usize = 256;
@@ -50,6 +61,22 @@ impl PromptFormat {
     /// Returns the format, or `None` if nothing is known of the training, as for a LoRA that PEFT saved.
     pub fn if_recorded(&self) -> Option<&Self> {
         if *self == Self::default() { None } else { Some(self) }
+    }
+
+    /// Returns the labels of a `choice` or a `multi_label` task. Any other task has none.
+    pub fn all_labels(&self) -> &[String] {
+        if self.labels.is_empty() { &self.multi_labels } else { &self.labels }
+    }
+
+    /// Returns how many labels a reply has, or `None` for a task without labels.
+    pub fn label_mode(&self) -> Option<LabelMode> {
+        if !self.labels.is_empty() {
+            Some(LabelMode::Single)
+        } else if !self.multi_labels.is_empty() {
+            Some(LabelMode::Multi)
+        } else {
+            None
+        }
     }
 
     /// Returns the content of the user message for `input`.

@@ -3,14 +3,17 @@
 use std::collections::BTreeMap;
 use std::fmt::Display;
 use std::path::{Path, PathBuf};
+use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
+use super::classification_head::{ClassificationHead, ClassificationHeadConfig};
 use super::value_heads::{IlqlDecoding, StoredValueHeads, ValueHeadsConfig};
 use super::{AdapterDefinition, AdapterKind, Lora, PromptFormat, TargetModule, esft};
 use crate::backend::HostMatrix;
 use crate::checkpoint::tensor_file;
+use crate::linear::Calibration;
 use crate::optim::{ParameterInfo, UpdateRule};
 use crate::util::error::{Error, Result};
 use crate::util::files::{parent_dir, read_json, read_versioned, write_json};
@@ -20,11 +23,13 @@ pub(super) const MANIFEST_FILE: &str = "adapter.json";
 const TENSORS_FILE: &str = "adapter.safetensors";
 /// The manifest's key for the config of the value heads.
 const VALUE_HEADS_KEY: &str = "ilql";
+/// The manifest's key for the config of a classification head.
+const CLASSIFICATION_HEAD_KEY: &str = "classification_head";
 pub(super) const COPY_AGAIN: &str =
     "copy the adapter again, or have its run write it anew with `temper train --resume`";
 
-/// What training made: an SVF expert, a LoRA, a custom adapter or a fully tuned model's tensors, and after ILQL its
-/// value heads. It works on any backend.
+/// What training made: an SVF expert, a LoRA, a custom adapter or a fully tuned model's tensors, with any
+/// classification head or ILQL's value heads. It works on any backend.
 #[derive(Debug, Clone)]
 pub struct Adapter {
     pub(super) files: AdapterFiles,
@@ -32,6 +37,7 @@ pub struct Adapter {
     /// Each tensor's values in row-major order.
     pub(crate) tensors: BTreeMap<String, Vec<f32>>,
     pub(crate) value_heads: Option<StoredValueHeads>,
+    pub(crate) classification_head: Option<Arc<ClassificationHead>>,
     /// The copies of the model's embedding and LM head that PEFT may save beside a LoRA, by the model's names for them.
     pub(crate) embedding_copies: BTreeMap<String, HostMatrix>,
 }
@@ -68,6 +74,12 @@ pub struct Manifest {
     /// The mix, transfer or import that made it.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub made_from: Option<Value>,
+    /// Calibrates the probabilities of generated labels. A classification head has its calibration in its weights.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub calibration: Option<Calibration>,
+    /// The `model.precision` that it was trained on, unless that was `auto`.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub precision: Option<String>,
 }
 
 /// The model that an adapter is for.
@@ -119,15 +131,27 @@ impl Adapter {
         if let Some(config) = &heads_config {
             config.check(&files.manifest)?;
         }
+        let classifier_config: Option<ClassificationHeadConfig> =
+            serde_json::from_value(json[CLASSIFICATION_HEAD_KEY].clone()).map_err(damaged)?;
         let manifest: Manifest = serde_json::from_value(json).map_err(damaged)?;
         manifest.check(&files.manifest)?;
 
-        let mut tensors = tensor_file::read::<()>(&files.tensors, VERSION, COPY_AGAIN)?.vectors;
+        let mut file = tensor_file::read::<()>(&files.tensors, VERSION, COPY_AGAIN)?;
+        let mut classification_head = None;
+        if let Some(config) = classifier_config {
+            config.check(&files.manifest)?;
+            let mut flat = Vec::new();
+            for info in config.parameter_infos(UpdateRule::Frozen) {
+                flat.extend(file.take(&info.name, info.num_elements())?);
+            }
+            classification_head = Some(Arc::new(ClassificationHead::from_flat(config, &flat)));
+        }
+        let mut tensors = file.vectors;
         let value_heads = match heads_config {
             Some(config) => Some(StoredValueHeads::from_flat_tensors(config, &mut tensors, &files.tensors)?),
             None => None,
         };
-        Ok(Self { files, manifest, tensors, value_heads, embedding_copies: BTreeMap::new() })
+        Ok(Self { files, manifest, tensors, value_heads, classification_head, embedding_copies: BTreeMap::new() })
     }
 
     /// Makes a LoRA, or else an SVF adapter, from one flat vector in the order of `modules`.
@@ -164,8 +188,17 @@ impl Adapter {
             prompt_format: PromptFormat::default(),
             chat_template: None,
             made_from: None,
+            calibration: None,
+            precision: None,
         };
-        Self { files: AdapterFiles::default(), manifest, tensors, value_heads: None, embedding_copies: BTreeMap::new() }
+        Self {
+            files: AdapterFiles::default(),
+            manifest,
+            tensors,
+            value_heads: None,
+            classification_head: None,
+            embedding_copies: BTreeMap::new(),
+        }
     }
 
     /// Reads the description in a folder's manifest, and none of its tensors.
@@ -179,6 +212,11 @@ impl Adapter {
         if let Some(heads) = &self.value_heads {
             manifest[VALUE_HEADS_KEY] = json!(heads.config);
             head_tensors = heads.flat_tensors()?;
+        }
+        if let Some(head) = &self.classification_head {
+            manifest[CLASSIFICATION_HEAD_KEY] = json!(head.config);
+            let names = head.config.parameter_infos(UpdateRule::Frozen).into_iter().map(|info| info.name);
+            head_tensors.extend(names.zip(head.tensors()));
         }
         let mut tensors: Vec<(&str, &[f32])> =
             self.tensors.iter().map(|(name, values)| (&name[..], &values[..])).collect();
@@ -194,6 +232,23 @@ impl Adapter {
             hasher.update(name.as_bytes()).update(bytemuck::cast_slice(values));
         }
         hasher.finalize().to_hex()[..16].to_owned()
+    }
+
+    /// Removes a LoRA whose every `B` is zero, as it is beside a head that was fitted and never fine-tuned.
+    pub(crate) fn drop_untrained_lora(&mut self) {
+        let is_zero = |values: &Vec<f32>| values.iter().all(|&value| value == 0.0);
+        let is_untrained = self.tensors.iter().all(|(name, values)| !name.ends_with("lora_B") || is_zero(values));
+        if self.manifest.lora.is_some() && is_untrained {
+            self.tensors.clear();
+        }
+    }
+
+    /// Refuses an adapter with a classification head, for work that would lose the head. `work` is a past participle.
+    pub(crate) fn refuse_classification_head(&self, work: &str, help: &str) -> Result<()> {
+        if self.classification_head.is_none() {
+            return Ok(());
+        }
+        Err(self.error(format!("it has a classification head, which cannot be {work}"), help))
     }
 
     /// Returns how its value heads are meant to generate, if it has any.

@@ -1,10 +1,12 @@
 //! An adapter as something to train: its named parameters, how they are activated, and their gradients.
 
 use std::collections::{BTreeMap, HashMap};
+use std::sync::Arc;
 
 use rayon::prelude::*;
 use serde_json::{Value, json};
 
+use super::classification_head::{ClassificationHead, ClassificationHeadConfig, TrainedHead};
 use super::value_heads::{StoredValueHeads, ValueHeads, ValueHeadsConfig};
 use super::{
     ActiveAdapters, Adapter, AdapterDefinition, AdapterKind, BaseModel, BaseWeights, CustomAdapter, Dropout, Full,
@@ -24,6 +26,8 @@ pub struct TrainableAdapter<B: TransformerOps> {
     pub sharded: Option<ShardedAdapter>,
     /// ILQL's value heads, whose parameters follow the adapter's.
     pub value_heads: Option<ValueHeadsConfig>,
+    /// A classification head, whose parameters follow the adapter's. There are then no value heads.
+    pub classification_head: Option<ClassificationHeadConfig>,
     pub device: B::Device,
 }
 
@@ -43,21 +47,31 @@ pub enum AdapterImpl<B: TransformerOps> {
 }
 
 impl<B: TransformerOps> TrainableAdapter<B> {
-    /// Returns an adapter that is whole on this rank, and has no value heads.
+    /// Returns an adapter that is whole on this rank, and has no heads.
     pub fn new(modules: Vec<TargetModule>, implementation: AdapterImpl<B>, device: &B::Device) -> Self {
-        Self { modules, implementation, sharded: None, value_heads: None, device: device.clone() }
+        Self {
+            modules,
+            implementation,
+            sharded: None,
+            value_heads: None,
+            classification_head: None,
+            device: device.clone(),
+        }
     }
 
-    /// Lists this rank's parameters, in the order of the flat vector. The value heads get `head_update`.
+    /// Lists this rank's parameters, in the order of the flat vector. Any heads get `head_update`.
     pub fn parameter_infos(&self, head_update: UpdateRule) -> Vec<ParameterInfo> {
         let mut infos = self.adapter_infos();
         if let Some(config) = &self.value_heads {
             infos.extend(config.parameter_infos(head_update));
         }
+        if let Some(config) = &self.classification_head {
+            infos.extend(config.parameter_infos(head_update));
+        }
         infos
     }
 
-    /// Lists the parameters without those of the value heads.
+    /// Lists the parameters without those of any heads.
     fn adapter_infos(&self) -> Vec<ParameterInfo> {
         match &self.implementation {
             AdapterImpl::Svf(svf) => svf.parameter_infos(),
@@ -103,6 +117,15 @@ impl<B: TransformerOps> TrainableAdapter<B> {
     fn install(&self, mut active: ActiveAdapters<B>, population: &[&NamedTensors<B>]) -> ActiveAdapters<B> {
         if let Some(config) = &self.value_heads {
             active.value_heads = Some(ValueHeads::from_parameters(config, population[0], &mut active.grads));
+        }
+        if let Some(config) = &self.classification_head {
+            if active.grads.is_training() {
+                active.trained_head = Some(TrainedHead::from_parameters(config, population[0], &mut active.grads));
+            } else {
+                let infos = config.parameter_infos(UpdateRule::Frozen);
+                let flat: Vec<f32> = infos.iter().flat_map(|info| to_host(population[0].get(&info.name))).collect();
+                active.classification_head = Some(Arc::new(ClassificationHead::from_flat(config.clone(), &flat)));
+            }
         }
         match &self.implementation {
             AdapterImpl::Svf(svf) => svf.install(&mut active, population),
@@ -156,6 +179,11 @@ impl<B: TransformerOps> TrainableAdapter<B> {
                 grads.insert(&spec.name, accumulated(&spec.name));
             }
         }
+        if self.classification_head.is_some() {
+            for name in TrainedHead::<B>::TRAINED_TENSORS {
+                grads.insert(name, accumulated(name));
+            }
+        }
         grads
     }
 
@@ -173,10 +201,11 @@ impl<B: TransformerOps> TrainableAdapter<B> {
         self.sharded.as_ref().map(|sharded| sharded.partition.clone()).unwrap_or_default()
     }
 
-    /// Splits a flat vector into the adapter's parameters and those of the value heads.
-    fn split_off_heads<'a>(&self, flat: &'a [f32]) -> (&'a [f32], &'a [f32]) {
-        let num_head_parameters = self.value_heads.as_ref().map_or(0, ValueHeadsConfig::num_parameters);
-        flat.split_at(flat.len() - num_head_parameters)
+    /// Splits a flat vector into the adapter's parameters and those of its heads.
+    pub fn split_off_heads<'a>(&self, flat: &'a [f32]) -> (&'a [f32], &'a [f32]) {
+        let of_value_heads = self.value_heads.as_ref().map_or(0, ValueHeadsConfig::num_parameters);
+        let of_classifier = self.classification_head.as_ref().map_or(0, ClassificationHeadConfig::num_parameters);
+        flat.split_at(flat.len() - of_value_heads - of_classifier)
     }
 
     /// Returns the flat parameters that give exactly the base model.
@@ -243,6 +272,9 @@ impl<B: TransformerOps> TrainableAdapter<B> {
         };
         adapter.value_heads =
             self.value_heads.as_ref().map(|config| StoredValueHeads::from_parameters(config, flat_heads));
+        if let Some(config) = &self.classification_head {
+            adapter.classification_head = Some(Arc::new(ClassificationHead::from_flat(config.clone(), flat_heads)));
+        }
         adapter
     }
 }

@@ -16,8 +16,8 @@ pub struct AdapterSet {
 }
 
 impl AdapterSet {
-    /// Loads each run folder or adapter folder in `folder`, under that subfolder's name. Each adapter needs a
-    /// description.
+    /// Loads each run folder or adapter folder in `folder`, under that subfolder's name. Under
+    /// [`DispatchMode::Prompt`], each adapter needs a description.
     ///
     /// [`DispatchMode::Classifier`] uses the classifier that [`train_classifier`](crate::train_classifier) left in
     /// `folder`. A set without a usable classifier still loads, and [`AdapterSet::check_dispatch`] says what is wrong

@@ -36,7 +36,8 @@ pub struct ClassifierRun {
 /// Trains an adapter that picks among the others in `folder`, from the inputs that they were trained on.
 ///
 /// `folder` holds the whole run folder of each adapter. The new run goes to its subfolder `classifier`, where
-/// [`AdapterSet::load`](crate::AdapterSet::load) finds it.
+/// [`AdapterSet::load`](crate::AdapterSet::load) finds it. A classifier there that picks among other adapters is
+/// replaced.
 ///
 /// ```no_run
 /// use temper::{ClassifierOptions, Start};
@@ -58,6 +59,9 @@ pub fn train_classifier(
 
 fn train_in(folder: &Path, start: Start, options: &ClassifierOptions, monitor: &dyn Monitor) -> Result<ClassifierRun> {
     let run_dir = folder.join(CLASSIFIER);
+    if start != Start::Resume && classifier::is_outdated(folder)? {
+        set_aside(&run_dir, monitor)?;
+    }
     // A run that was killed before its first checkpoint has not begun, and starts anew whether or not it is resumed.
     let has_begun = RunDir::check(&run_dir, Start::New).is_err();
     let config_path = match start {
@@ -76,4 +80,19 @@ fn train_in(folder: &Path, start: Start, options: &ClassifierOptions, monitor: &
     let config = Config::load(config_path, &overrides)?;
     let summary = train(&config, &run_dir, start, monitor)?;
     Ok(ClassifierRun { folder: run_dir, config, summary })
+}
+
+/// Moves a classifier for other adapters to a hidden folder beside it, where it replaces any earlier one.
+fn set_aside(run_dir: &Path, monitor: &dyn Monitor) -> Result<()> {
+    let previous = run_dir.with_file_name(format!(".{CLASSIFIER}-previous"));
+    let write_error = |cause| Error::writing(&previous, &cause);
+    if previous.exists() {
+        std::fs::remove_dir_all(&previous).map_err(write_error)?;
+    }
+    std::fs::rename(run_dir, &previous).map_err(write_error)?;
+    monitor.note(&format!(
+        "The experts have changed, so a new classifier is trained; the old one is in {}",
+        previous.display()
+    ));
+    Ok(())
 }

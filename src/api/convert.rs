@@ -51,6 +51,8 @@ fn transfer_to(
     monitor: &dyn Monitor,
 ) -> Result<Adapter> {
     adapter.require_built_in()?;
+    adapter
+        .refuse_classification_head("carried to another model", "train it again, with that model as `model.source`")?;
     if adapter.manifest.kind.is_dense() {
         let problem = "it replaces its model's tensors, and is no change that another could take";
         return Err(adapter.error(problem, "transfer an adapter of kind svf or lora"));
@@ -68,6 +70,7 @@ fn transfer_to(
         .warning("a transferred expert may do harm as well as good; compare it with the base model by `temper eval`");
     adapter.manifest.made_from = Some(json!({ "transfer": adapter.manifest.base_model }));
     adapter.manifest.base_model = new_base.clone();
+    adapter.manifest.calibration = None;
     save(adapter, options.description.as_deref(), out)
 }
 

@@ -4,10 +4,11 @@ use super::model::Model;
 use super::options::{GenerateOptions, check_can_steer};
 use super::prompt::{PromptInput, PromptStyle};
 use crate::adapter::Adapter;
+use crate::adapter::classification_head::ClassificationHead;
 use crate::adapter::value_heads::IlqlDecoding;
 use crate::backend::SamplingParams;
 use crate::data::{Message, Tokenizer};
-use crate::generate::{ChoiceTrie, DecodeConfig, read_transitions};
+use crate::generate::{ChoiceTrie, DecodeConfig, HeadInput, read_transitions};
 use crate::model::ModelConfig;
 use crate::task::check_prompt_length;
 use crate::train::backends::Backend;
@@ -18,6 +19,8 @@ pub(crate) struct EncodedPrompt {
     pub tokens: Vec<u32>,
     /// The most tokens that the reply may have, which the model's context limits too.
     pub max_new_tokens: usize,
+    /// Set if a classification head answers, and the scheduler has nothing to do.
+    pub head_input: Option<HeadInput>,
 }
 
 /// Encodes prompts for one adapter and one set of options.
@@ -27,6 +30,8 @@ pub(crate) struct PromptEncoder<'a> {
     /// The settings that were saved with the value heads, if there are any.
     saved: Option<&'a IlqlDecoding>,
     options: &'a GenerateOptions,
+    /// The classification head that answers in place of generation, if one does.
+    pub head: Option<&'a ClassificationHead>,
 }
 
 impl<'a> PromptEncoder<'a> {
@@ -38,12 +43,13 @@ impl<'a> PromptEncoder<'a> {
         options: &'a GenerateOptions,
     ) -> Self {
         let model_config = &model.pretrained.decoder.config;
-        Self { model_config, tokenizer, saved: model.saved_decoding(adapter), options }
+        let head = adapter.and_then(|adapter| adapter.classification_head.as_deref()).filter(|_| options.uses_head);
+        Self { model_config, tokenizer, saved: model.saved_decoding(adapter), options, head }
     }
 
     /// Checks the options, and returns how to decode the replies to prompts of this `style`.
     pub fn decode_config(&self, style: PromptStyle) -> Result<DecodeConfig> {
-        let Self { model_config, tokenizer, saved, options } = *self;
+        let Self { model_config, tokenizer, saved, options, .. } = *self;
         options.check()?;
         if options.min_new_tokens > 0 && options.limits_bind_labels && !options.choices.is_empty() {
             let help = "leave it out, or turn off as-trained";
@@ -70,6 +76,13 @@ impl<'a> PromptEncoder<'a> {
             min_new_tokens: options.min_new_tokens,
             stop: options.stop.clone(),
             choices,
+            json: format.json_grammar(
+                style == PromptStyle::Raw,
+                tokenizer,
+                &model_config.eos_token_ids,
+                "the schema",
+            )?,
+            leaves_json_open: options.limits_bind_labels,
             max_choice_tokens: options.limits_bind_labels.then_some(options.max_new_tokens),
             ..DecodeConfig::default()
         })
@@ -77,13 +90,21 @@ impl<'a> PromptEncoder<'a> {
 
     /// Tokenises a prompt, and checks that the model's context has room for a reply to it.
     pub fn encode(&self, input: &PromptInput, decode_config: &DecodeConfig, location: &str) -> Result<EncodedPrompt> {
+        if let Some(head) = self.head {
+            let head_input = HeadInput::new(input.dispatch_text().to_owned(), &head.config, self.tokenizer, &location)?;
+            return Ok(EncodedPrompt {
+                tokens: head_input.tokens.clone(),
+                max_new_tokens: 1,
+                head_input: Some(head_input),
+            });
+        }
         let tokens = self.tokenize(input, location)?;
         let context = self.model_config.max_position_embeddings;
         let longest_choice = decode_config.choices.as_ref().map(ChoiceTrie::max_reply_len);
         let reserved = longest_choice.unwrap_or(self.options.min_new_tokens.max(1));
         check_prompt_length(&tokens, reserved, context, &location, "shorten it, or use a model with a longer context")?;
         let max_new_tokens = longest_choice.unwrap_or(self.options.max_new_tokens).min(context - tokens.len());
-        Ok(EncodedPrompt { tokens, max_new_tokens })
+        Ok(EncodedPrompt { tokens, max_new_tokens, head_input: None })
     }
 
     /// Returns the tokens of a prompt, with the prefill at the start of the reply.

@@ -48,11 +48,11 @@ impl<'a> Evaluator<'a> {
         monitor: &'a dyn Monitor,
     ) -> Result<Self> {
         let seen = Task::rows_seen_by(adapters.iter().copied())?;
-        let labels = match adapters {
-            [only] if prompt_origin == PromptOrigin::Adapter => &only.manifest.prompt_format.labels[..],
-            _ => &[],
+        let trained = match adapters {
+            [only] if prompt_origin == PromptOrigin::Adapter => only.manifest.prompt_format.if_recorded(),
+            _ => None,
         };
-        let task = Task::load_for(config, LoadPurpose::Evaluate { split, seen: &seen, labels }, monitor)?;
+        let task = Task::load_for(config, LoadPurpose::Evaluate { split, seen: &seen, trained }, monitor)?;
         let split = match split {
             // Test rows that were all trained on have become the training split.
             Some(Split::Test) if config.settings.task.test.is_some() => task.final_split(),

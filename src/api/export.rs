@@ -95,6 +95,14 @@ fn export_to(
 ) -> Result<ExportSummary> {
     check_output_dir_is_empty(out)?;
     check_options(format, options)?;
+    if let Some(adapter) = adapter
+        && format != ExportFormat::Merged
+    {
+        adapter.refuse_classification_head(
+            "written in this format",
+            "use --format merged, or train with generated labels",
+        )?;
+    }
     let open_exporter = || Exporter::new(ModelFiles::open(model, None, monitor)?, adapter, monitor);
     let summary = match (format, adapter) {
         (ExportFormat::Merged, _) => {
@@ -146,6 +154,9 @@ fn note_what_other_tools_miss(adapter: Option<&Adapter>, out: &Path, monitor: &d
         let stop = &adapter.manifest.prompt_format.stop;
         monitor
             .note(&format!("note: its replies were judged up to the stop strings {stop:?}; give them to other tools"));
+    }
+    if adapter.is_some_and(|adapter| adapter.classification_head.is_some()) {
+        monitor.note("note: it is a classifier; load it with `pipeline(\"text-classification\", model=FOLDER, trust_remote_code=True)`");
     }
     let heads_file = value_heads::TENSORS_FILE;
     if out.join(heads_file).exists() {

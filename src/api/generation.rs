@@ -8,7 +8,7 @@ use super::options::GenerateOptions;
 use super::prompt::{Prompt, PromptInput, PromptStyle};
 use crate::adapter::{Adapter, PromptFormat};
 use crate::backend::on_thread_pool;
-use crate::generate::{Reply, Request, generate};
+use crate::generate::{HeadInput, Reply, Request, generate, head_completion, head_logits, warn_of_cut_inputs};
 use crate::pretrained::VALUE_HEADS_UNUSED;
 use crate::train::backends::Backend;
 use crate::util::error::Result;
@@ -100,7 +100,7 @@ impl<B: Backend> Model<B> {
         let encoder = PromptEncoder::new(self, adapter, &tokenizer, options);
         let all_raw = prompts.iter().all(|prompt| prompt.input.style() == PromptStyle::Raw);
         let decode_config = encoder.decode_config(if all_raw { PromptStyle::Raw } else { PromptStyle::Chat })?;
-        if !all_raw {
+        if !all_raw && encoder.head.is_none() {
             tokenizer.warn_if_plain(monitor);
         }
         if self.saved_decoding(adapter).is_none() && self.saved_decoding(None).is_some() {
@@ -111,6 +111,24 @@ impl<B: Backend> Model<B> {
         for prompt in prompts {
             encoded.push(encoder.encode(&prompt.input, &decode_config, &location_of(prompt.index))?);
         }
+        if let Some(head) = encoder.head {
+            let inputs: Vec<&HeadInput> = encoded.iter().filter_map(|encoded| encoded.head_input.as_ref()).collect();
+            warn_of_cut_inputs(inputs.iter().filter(|input| input.is_cut).count(), &head.config, monitor);
+            self.check_memory(self.memory_for(adapter.as_slice()).with_scoring(head.config.max_tokens))?;
+            let decoder = &self.pretrained.decoder;
+            let logits = on_thread_pool(|| {
+                head_logits(decoder, &self.pretrained.activate(adapter, monitor)?, head, &inputs, monitor)
+            })?;
+            let mut replies = BTreeMap::new();
+            for (IndexedInput { index, .. }, logits) in prompts.iter().zip(logits) {
+                let completion =
+                    head_completion(&head.config, &logits, &decode_config, &tokenizer, &mut options.rng(*index))?;
+                replies
+                    .insert(*index, decode_config.decode_reply(&tokenizer, &decoder.config.eos_token_ids, completion));
+            }
+            return Ok(replies);
+        }
+
         let mut requests = Vec::new();
         for (prompt, encoded) in prompts.iter().zip(&encoded) {
             requests.push(Request {

@@ -1,6 +1,7 @@
 //! A loaded model. Its work is in `generation.rs`, `scoring.rs` and `dispatch.rs`.
 
 use std::fmt;
+use std::path::Path;
 
 use crate::adapter::value_heads::IlqlDecoding;
 use crate::adapter::{Adapter, CustomAdapter, LinearAdapter, PromptFormat, TargetModule};
@@ -8,7 +9,9 @@ use crate::backend::{DeviceInfo, on_thread_pool, open_device};
 use crate::config::Precision;
 use crate::memory::MemoryEstimate;
 use crate::pretrained::{ModelFiles, Pretrained};
+use crate::task::SeenRows;
 use crate::train::backends::{Backend, Preferred};
+use crate::train::run_dir::MODEL_DIR;
 use crate::util::error::{Error, Result};
 use crate::util::monitor::Monitor;
 
@@ -114,4 +117,27 @@ impl<B: Backend> Model<B> {
         estimate.check(&self.pretrained.identity.source)?;
         Ok(())
     }
+}
+
+/// Returns the source of the model to load: the `given` one, or else the one that `adapter` was trained on.
+pub(crate) fn model_source(given: Option<&str>, adapter: Option<&Adapter>) -> Result<String> {
+    const HELP: &str = "name the model with --model";
+    if let Some(source) = given {
+        return Ok(source.to_owned());
+    }
+    let Some(adapter) = adapter else { return Err(Error::input("--model", "there is no model and no adapter", HELP)) };
+    // A model that was trained from random weights exists only in its run.
+    if let Some(own_model) = SeenRows::run_dir_of(adapter.folder()).map(|run_dir| run_dir.join(MODEL_DIR))
+        && own_model.is_dir()
+    {
+        return Ok(own_model.display().to_string());
+    }
+    let source = &adapter.manifest.base_model.source;
+    if source.is_empty() {
+        return Err(adapter.error("it does not record its model", HELP));
+    }
+    if Path::new(source).is_absolute() && !Path::new(source).exists() {
+        return Err(adapter.error(format!("its model was in {source}, which does not exist here"), HELP));
+    }
+    Ok(source.clone())
 }

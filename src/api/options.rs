@@ -46,9 +46,13 @@ pub struct GenerateOptions {
     pub as_trained: bool,
     /// Whether the other fields already hold what an adapter's training asks for, so that all of them count as set.
     pub(crate) is_resolved: bool,
-    /// Whether `max_new_tokens` and `stop` cut a choice short too. [`FormatOverrides::limits_bind_labels`] has the
+    /// Whether `max_new_tokens` and `stop` cut a choice or JSON short too. [`FormatOverrides::limits_bind_labels`] has the
     /// rule.
     pub(crate) limits_bind_labels: bool,
+    /// The JSON schema of the adapter's task.
+    pub(crate) schema: Option<serde_json::Value>,
+    /// Whether the adapter's classification head answers.
+    pub(crate) uses_head: bool,
 }
 
 impl Default for GenerateOptions {
@@ -68,6 +72,8 @@ impl Default for GenerateOptions {
             as_trained: true,
             is_resolved: false,
             limits_bind_labels: false,
+            schema: None,
+            uses_head: false,
         }
     }
 }
@@ -128,6 +134,8 @@ impl GenerateOptions {
             stop: format.stop,
             prefill: format.prefill,
             choices: format.labels,
+            schema: format.schema,
+            uses_head: format.head,
             is_resolved: true,
             limits_bind_labels: overrides.limits_bind_labels(),
             ..self
@@ -139,9 +147,10 @@ impl GenerateOptions {
         stream(self.seed, "generation", &[index as u64])
     }
 
-    /// Returns a prompt format that holds only the prefill and the choices.
+    /// Returns a prompt format that holds only the prefill, the choices and any schema that replies are generated under.
     pub(super) fn reply_format(&self) -> PromptFormat {
-        PromptFormat { prefill: self.prefill.clone(), labels: self.choices.clone(), ..PromptFormat::default() }
+        let schema = self.schema.clone().filter(|_| self.choices.is_empty() && !self.uses_head);
+        PromptFormat { prefill: self.prefill.clone(), labels: self.choices.clone(), schema, ..PromptFormat::default() }
     }
 
     /// Returns an error for the first option that is out of range.

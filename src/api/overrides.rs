@@ -20,7 +20,12 @@ impl FormatOverrides {
     /// Returns `trained` with these overrides in place.
     pub fn apply(&self, trained: &PromptFormat) -> PromptFormat {
         let overrides = self.clone();
-        let trained = trained.clone();
+        let mut trained = trained.clone();
+        // The caller's labels take the place of any schema too.
+        if overrides.labels.as_ref().is_some_and(|labels| !labels.is_empty()) {
+            trained.schema = None;
+            trained.multi_labels.clear();
+        }
         PromptFormat {
             system: overrides.system.unwrap_or(trained.system),
             prompt: overrides.prompt.unwrap_or(trained.prompt),

@@ -1,152 +1,227 @@
-//! Generation as `temper generate` asks for it: each setting is either given or left to the adapter's training, and
-//! each input may be answered at several values of ILQL's beta.
+//! A grid search: one run for each combination of settings, and the choice among them on validation rows.
 
-use serde::Serialize;
+use std::collections::BTreeMap;
+use std::path::{Path, PathBuf};
 
-use super::adapter_set::AdapterSet;
-use super::generation::IndexedInput;
-use super::model::Model;
-use super::options::GenerateOptions;
-use super::overrides::FormatOverrides;
-use super::prompt::{PromptInput, PromptStyle};
-use crate::adapter::value_heads::IlqlDecoding;
-use crate::adapter::{Adapter, PromptFormat};
-use crate::generate::Reply;
-use crate::task::DecodingOverrides;
-use crate::task::dispatch::RoutedInputs;
-use crate::util::error::Result;
-use crate::util::monitor::Monitor;
+use indexmap::IndexMap;
+use serde::{Deserialize, Serialize};
+use serde_json::json;
 
-/// Which adapters answer the inputs.
-#[derive(Clone, Copy)]
-pub(crate) enum AdapterChoice<'a> {
-    /// This adapter, or the base model, answers every input.
-    Fixed(Option<&'a Adapter>),
-    /// Dispatch picks an adapter for each input.
-    Dispatched(&'a AdapterSet),
+use super::sweep_grid::{GridAxis, GridPoint, grid_points};
+use super::trainer::train;
+use crate::config::{Config, Metric};
+use crate::task::{Split, Task};
+use crate::train::checkpoint::CheckpointHeader;
+use crate::train::run_dir::CHECKPOINT_FILE;
+use crate::train::{LmIdentity, Start, Summary};
+use crate::util::error::{Error, ErrorKind, Result};
+use crate::util::files::{check_output_dir_is_empty, read_versioned, write_versioned};
+use crate::util::monitor::{Monitor, check_stop};
+
+const RECORD_FILE: &str = "sweep.json";
+const FORMAT_VERSION: u64 = 1;
+
+/// The options of [`sweep`].
+#[derive(Debug, Clone, Default, PartialEq)]
+#[non_exhaustive]
+pub struct SweepOptions {
+    /// The keys that vary.
+    pub grid: Vec<GridAxis>,
+    /// Overrides for every run, such as `train.steps=100`.
+    pub overrides: Vec<String>,
 }
 
-/// How much of an adapter's training goes into the prompt.
-#[derive(Clone, Copy, PartialEq, Eq)]
-pub(crate) enum Prompting {
-    /// The adapter gets the system turn, prompt, labels, limits and temperature that it was trained with.
-    AsTrained,
-    /// The adapter gets none of those, but a text still goes through the chat template.
-    TemplateOnly,
-    /// A text is continued as it is.
-    Raw,
+/// A finished [`sweep`].
+#[derive(Debug, Clone, PartialEq, Serialize)]
+#[non_exhaustive]
+pub struct Sweep {
+    /// What the scores measure.
+    pub metric: String,
+    /// Each combination of settings, the best on validation rows first.
+    pub candidates: Vec<SweepCandidate>,
+    /// The folder of the run that was picked: the best on validation rows among the seeds of the first candidate.
+    pub best: PathBuf,
+    /// That run's result. Its test rows had no part in the choice.
+    pub summary: Summary,
 }
 
-/// The settings of one call of `temper generate`.
-pub(crate) struct GenerationSweep {
-    pub prompting: Prompting,
-    pub format_overrides: FormatOverrides,
-    /// Each input gets one reply for each of these. They differ only in beta.
-    pub decodings: Vec<DecodingOverrides>,
-    pub top_p: Option<f32>,
-    pub seed: u64,
+/// One combination of settings, with its run for each seed.
+#[derive(Debug, Clone, PartialEq, Serialize)]
+#[non_exhaustive]
+pub struct SweepCandidate {
+    /// The value of each key of the grid but `seed`, as it was written.
+    pub settings: BTreeMap<String, String>,
+    /// The mean of its runs' validation scores, or `None` if one of them diverged.
+    pub validation: Option<f64>,
+    /// Its runs.
+    pub runs: Vec<SweepRun>,
 }
 
-/// A reply, with whatever tells it from the others of its sweep. It is one line of `temper generate --json`.
-#[derive(Serialize)]
-pub(crate) struct SweepReply<'a> {
-    #[serde(flatten)]
-    pub reply: Reply,
-    /// The name of the adapter that dispatch picked.
-    #[serde(rename = "expert", skip_serializing_if = "Option::is_none")]
-    pub adapter_name: Option<&'a str>,
-    /// The beta of this reply, if there are several.
-    #[serde(skip_serializing_if = "Option::is_none")]
-    pub beta: Option<f32>,
+/// One run of a sweep.
+#[derive(Debug, Clone, PartialEq, Serialize)]
+#[non_exhaustive]
+pub struct SweepRun {
+    /// Its folder.
+    pub run: PathBuf,
+    /// The validation score of its best step, or `None` if it diverged.
+    pub validation: Option<f64>,
 }
 
-impl GenerationSweep {
-    /// Returns an error for a setting that is out of range, with no need of a model.
-    pub fn check(&self) -> Result<()> {
-        for decoding in &self.decodings {
-            self.options(decoding, &PromptFormat::default(), None).check()?;
-        }
-        Ok(())
+/// The content of [`RECORD_FILE`].
+#[derive(Default, Serialize, Deserialize)]
+struct SweepRecord {
+    /// The runs that have ended, by the name of their folder.
+    ended: BTreeMap<String, EndedRun>,
+}
+
+#[derive(Serialize, Deserialize)]
+struct EndedRun {
+    /// A hash of its settings and its rows.
+    digest: String,
+    validation: Option<f64>,
+}
+
+struct PlannedRun {
+    point: GridPoint,
+    config: Config,
+    digest: String,
+}
+
+/// Trains the config at `config_path` once for each point of a grid, each in a folder within `out`, and picks the best
+/// on validation rows. Runs that differ only in `seed` are judged by their mean.
+///
+/// Calling it again goes on where it stopped, and a larger grid reuses the runs that exist.
+///
+/// ```no_run
+/// use temper::{GridAxis, SweepOptions};
+///
+/// let mut options = SweepOptions::default();
+/// options.grid = vec![GridAxis::new("train.learning_rate", ["0.01", "0.03"]), GridAxis::new("seed", ["0", "1"])];
+/// let sweep = temper::sweep("configs/quickstart.toml", &options, "runs/sweep", &())?;
+/// println!("{}: {:.3}", sweep.best.display(), sweep.summary.tuned.score);
+/// # Ok::<(), temper::Error>(())
+/// ```
+#[doc(alias = "GridSearchCV")]
+pub fn sweep(
+    config_path: impl AsRef<Path>,
+    options: &SweepOptions,
+    out: impl AsRef<Path>,
+    monitor: &dyn Monitor,
+) -> Result<Sweep> {
+    sweep_in(config_path.as_ref(), options, out.as_ref(), monitor)
+}
+
+fn sweep_in(config_path: &Path, options: &SweepOptions, out: &Path, monitor: &dyn Monitor) -> Result<Sweep> {
+    let (planned, metric) = plan(config_path, options, monitor)?;
+    let record_path = out.join(RECORD_FILE);
+    let mut record = SweepRecord::default();
+    if record_path.exists() {
+        record = read_versioned(&record_path, FORMAT_VERSION, "sweep into another folder with --out")?;
+    } else {
+        check_output_dir_is_empty(out)?;
+        write_versioned(&record_path, FORMAT_VERSION, &record)?;
     }
 
-    /// Returns the replies in the order of `inputs`, and for each input in the order of the betas. `location_of` names
-    /// the input at an index for error messages.
-    pub fn run<'a>(
-        &self,
-        model: &Model,
-        adapters: AdapterChoice<'a>,
-        inputs: &[PromptInput],
-        location_of: &dyn Fn(usize) -> String,
-        monitor: &dyn Monitor,
-    ) -> Result<Vec<SweepReply<'a>>> {
-        let groups = match adapters {
-            AdapterChoice::Fixed(adapter) => {
-                vec![RoutedInputs { name: "", adapter, indices: (0..inputs.len()).collect() }]
+    let mut candidates: IndexMap<BTreeMap<String, String>, Vec<SweepRun>> = IndexMap::new();
+    for (number, PlannedRun { point, config, digest }) in (1..).zip(&planned) {
+        check_stop(monitor)?;
+        let name = point.folder_name();
+        let run = out.join(&name);
+        let validation = match record.ended.get(&name) {
+            Some(ended)
+                if ended.digest == *digest && (ended.validation.is_none() || Summary::read(&run)?.is_some()) =>
+            {
+                monitor.note(&format!("Run {number} of {}, {name}, has ended already", planned.len()));
+                ended.validation
             }
-            AdapterChoice::Dispatched(set) => {
-                let texts: Vec<&str> = inputs.iter().map(PromptInput::dispatch_text).collect();
-                model.route(&texts, set, monitor)?
+            _ => {
+                monitor.note(&format!("Run {number} of {}: {name}", planned.len()));
+                let validation = train_one(config, &run, monitor)?;
+                record.ended.insert(name, EndedRun { digest: digest.clone(), validation });
+                write_versioned(&record_path, FORMAT_VERSION, &record)?;
+                validation
             }
         };
-        let is_dispatched = matches!(adapters, AdapterChoice::Dispatched(_));
+        candidates.entry(point.without_seed()).or_default().push(SweepRun { run, validation });
+    }
+    pick(candidates, metric, out)
+}
 
-        let mut replies_by_input: Vec<Vec<SweepReply>> = inputs.iter().map(|_| Vec::new()).collect();
-        for group in groups {
-            let trained =
-                if self.prompting == Prompting::AsTrained { model.trained_format(group.adapter) } else { None };
-            let saved = model.saved_decoding(group.adapter);
-            // The saved temperature belongs to the training, and is used only along with its prompt format.
-            let saved_sampling = if trained.is_some() { saved } else { None };
-            let trained = trained.cloned().unwrap_or_default();
-            let prompts = self.format_inputs(inputs, &group.indices, &trained, saved);
-
-            for (position, decoding) in self.decodings.iter().enumerate() {
-                let options = self.options(decoding, &trained, saved_sampling);
-                if position == 0 && options.temperature == 0.0 && (options.top_k.is_some() || options.top_p.is_some()) {
-                    monitor.warning("--top-k and --top-p change nothing while --temperature is 0");
-                }
-                let adapter_name = is_dispatched.then_some(group.name);
-                let beta = if self.decodings.len() > 1 { decoding.beta } else { None };
-                for (index, reply) in model.generate_batch(&prompts, location_of, group.adapter, &options, monitor)? {
-                    replies_by_input[index].push(SweepReply { reply, adapter_name, beta });
-                }
-            }
+/// Loads the config of every run, so that a mistake in the grid shows before any training.
+fn plan(config_path: &Path, options: &SweepOptions, monitor: &dyn Monitor) -> Result<(Vec<PlannedRun>, Metric)> {
+    let mut planned = Vec::new();
+    let mut first_judge = None;
+    let mut has_effect = vec![false; options.grid.len()];
+    for point in grid_points(&options.grid)? {
+        check_stop(monitor)?;
+        let assignments = point.assignments();
+        let overrides: Vec<&str> = options.overrides.iter().chain(&assignments).map(String::as_str).collect();
+        let config = Config::load(config_path, &overrides)?;
+        for (axis, has_effect) in options.grid.iter().zip(&mut has_effect) {
+            *has_effect |= !config.is_unused(&axis.key);
         }
-        Ok(replies_by_input.into_iter().flatten().collect())
-    }
+        let task = Task::load(&config, &())?;
+        task.require_examples(Split::Validation)?;
 
-    /// Puts the inputs at `indices` within the `trained` prompt format, as far as it is not overridden.
-    fn format_inputs(
-        &self,
-        inputs: &[PromptInput],
-        indices: &[usize],
-        trained: &PromptFormat,
-        saved: Option<&IlqlDecoding>,
-    ) -> Vec<IndexedInput> {
-        let format = self.format_overrides.apply(trained);
-        let style = match self.prompting {
-            Prompting::Raw => PromptStyle::Raw,
-            Prompting::AsTrained | Prompting::TemplateOnly => PromptStyle::from_training(&format, saved),
-        };
-        indices.iter().map(|&index| IndexedInput { index, input: inputs[index].formatted(&format, style) }).collect()
-    }
-
-    /// Returns the given settings, and for the rest those of the `trained` prompt format and of the `saved` decoding.
-    fn options(
-        &self,
-        decoding: &DecodingOverrides,
-        trained: &PromptFormat,
-        saved: Option<&IlqlDecoding>,
-    ) -> GenerateOptions {
-        let from_training = GenerateOptions::from_training(trained, saved, &self.format_overrides);
-        GenerateOptions {
-            temperature: decoding.temperature.unwrap_or(from_training.temperature),
-            top_k: decoding.top_k,
-            top_p: self.top_p,
-            seed: self.seed,
-            beta: decoding.beta,
-            mask: decoding.mask.clone(),
-            ..from_training
+        // The input is left out, since the grid may vary the prompt that it is made with.
+        let validation_rows: Vec<String> =
+            task.examples(Split::Validation).iter().map(|example| example.row.json().to_owned()).collect();
+        let judge = (task.metric(), validation_rows);
+        if *first_judge.get_or_insert_with(|| judge.clone()) != judge {
+            let problem = "its runs would be judged on different validation rows or by different metrics";
+            return Err(Error::input("--grid", problem, "give all the same `task.validation` and `train.metric`"));
         }
+        let digest = blake3::hash(json!([config.settings, task.digest()]).to_string().as_bytes()).to_hex().to_string();
+        drop(task);
+        planned.push(PlannedRun { point, config, digest });
     }
+    if let Some((axis, _)) = options.grid.iter().zip(has_effect).find(|(_, has_effect)| !has_effect) {
+        let problem = "the key has no effect with this adapter and method";
+        return Err(Error::input(format!("--grid {}", axis.key), problem, "vary another"));
+    }
+    let (metric, _) = first_judge.expect("a grid has at least one point");
+    Ok((planned, metric))
+}
+
+/// Trains or resumes one run, and returns its best validation score. Returns `None` if it diverges.
+fn train_one(config: &Config, run: &Path, monitor: &dyn Monitor) -> Result<Option<f64>> {
+    match train(config, run, Start::ResumeOrNew, monitor) {
+        Ok(_) => Ok(CheckpointHeader::<LmIdentity>::read(&run.join(CHECKPOINT_FILE))?.best().map(|best| best.score)),
+        Err(error) if error.kind() == ErrorKind::Diverged => {
+            monitor.warning(&format!(
+                "{} diverged, and its settings are ruled out: {}",
+                run.display(),
+                error.headline()
+            ));
+            Ok(None)
+        }
+        Err(error) if error.kind() == ErrorKind::Interrupted => {
+            Err(Error::interrupted(format!("stopped in {}; the same command goes on from there", run.display())))
+        }
+        Err(error) => Err(error),
+    }
+}
+
+fn pick(
+    runs_by_settings: IndexMap<BTreeMap<String, String>, Vec<SweepRun>>,
+    metric: Metric,
+    out: &Path,
+) -> Result<Sweep> {
+    let sign = if Metric::lower_is_better(metric.name()) { 1.0 } else { -1.0 };
+    let rank = |validation: Option<f64>| validation.map_or(f64::INFINITY, |score| sign * score);
+    let mut candidates = Vec::new();
+    for (settings, runs) in runs_by_settings {
+        let total: Option<f64> = runs.iter().map(|run| run.validation).sum();
+        candidates.push(SweepCandidate { settings, validation: total.map(|total| total / runs.len() as f64), runs });
+    }
+    candidates.sort_by(|left, right| rank(left.validation).total_cmp(&rank(right.validation)));
+
+    let finished_runs = candidates[0].runs.iter().filter(|_| candidates[0].validation.is_some());
+    let best = finished_runs.min_by(|left, right| rank(left.validation).total_cmp(&rank(right.validation)));
+    let Some(best) = best.map(|best| best.run.clone()) else {
+        return Err(Error::diverged(out.display(), "every setting diverged", "try a lower `train.learning_rate`"));
+    };
+    let summary =
+        Summary::read(&best)?.ok_or_else(|| Error::input(best.display(), "its summary is gone", "sweep again"))?;
+    Ok(Sweep { metric: metric.name().to_owned(), candidates, best, summary })
 }

@@ -4,6 +4,7 @@
 //! a chunk of rows at a time, reduced to a few numbers for each row, and dropped.
 
 use std::ops::Range;
+use std::sync::Arc;
 
 use burn::backend::Autodiff;
 use burn::tensor::Tensor;
@@ -36,7 +37,7 @@ pub struct ChunkedLmHead<B: TransformerOps> {
     /// For each row, the column of the logits that is scored.
     pub targets: Vec<u32>,
     /// For each row, the columns that the softmax covers. `None` allows all.
-    pub allowed: Option<Vec<Vec<u32>>>,
+    pub allowed: Option<Vec<Arc<[u32]>>>,
     /// Set to have the KL divergence computed.
     pub reference: Option<Reference<B>>,
     pub with_entropy: bool,
@@ -242,7 +243,7 @@ impl<B: TransformerOps> ChunkedLmHead<B> {
         let [_, vocab_size] = logits.dims();
         let mut mask = vec![FORBIDDEN; rows.len() * vocab_size];
         for (mask_row, allowed_columns) in mask.chunks_mut(vocab_size).zip(&allowed[rows.clone()]) {
-            for &column in allowed_columns {
+            for &column in allowed_columns.iter() {
                 mask_row[column as usize] = 0.0;
             }
         }

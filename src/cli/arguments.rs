@@ -6,6 +6,7 @@ use clap::{Parser, Subcommand, value_parser};
 
 use super::bench::BenchArgs;
 use super::classifier::ClassifierArgs;
+use super::compare::CompareArgs;
 use super::convert::{ImportArgs, TransferArgs};
 use super::doctor::DoctorArgs;
 use super::eval::EvalArgs;
@@ -16,10 +17,12 @@ use super::inspect::InspectArgs;
 use super::mix::MixArgs;
 #[cfg(feature = "physics")]
 use super::physics::Physics;
+use super::predict::PredictArgs;
 use super::routing::RoutingCommand;
 use super::score::ScoreArgs;
 #[cfg(feature = "serve")]
 use super::serve::ServeArgs;
+use super::sweep::SweepArgs;
 use super::train::TrainArgs;
 use crate::backend::{DefaultBackend, DeviceInfo};
 
@@ -48,6 +51,15 @@ pub enum Command {
     /// Train an adapter, and compare it with the base model on the test rows
     #[command(after_help = "Example:\n  temper train configs/quickstart.toml --set train.steps=20 --out runs/short")]
     Train(TrainArgs),
+    /// Answer every row of a file with a finished run, with probabilities for labels
+    #[command(after_help = "Example:\n  temper predict runs/tickets new.csv --out labelled.csv")]
+    Predict(PredictArgs),
+    /// Put runs side by side on the same rows
+    #[command(after_help = "Example:\n  temper compare runs/first runs/second")]
+    Compare(CompareArgs),
+    /// Train a grid of settings and seeds, and pick the best on validation rows
+    #[command(after_help = "Example:\n  temper sweep tickets.toml --grid train.steps=1,200 --grid seed=0,1")]
+    Sweep(SweepArgs),
     /// Score a model, an adapter or a file of predictions on a task
     #[command(after_help = "Example:\n  temper eval configs/quickstart.toml --adapter runs/quickstart")]
     Eval(EvalArgs),

@@ -32,7 +32,7 @@ pub fn run(arguments: &ClassifierArgs, terminal: &Terminal) -> Result<String> {
     terminal.catch_interrupts();
     let run = api::train_classifier(folder, start_mode(arguments.resume), &options, terminal)?;
 
-    let command = suggest_generate_command(&run.config, "--experts", folder)?;
+    let command = suggest_generate_command(&run.config, "--experts", folder);
     let verdict = match AdapterSet::load(folder, DispatchMode::Classifier, &())?.check_dispatch() {
         Ok(()) => format!("Dispatch now uses {}. Try it:\n\n  {command}", run.folder.display()),
         Err(error) => format!("Dispatch will not use {error}"),

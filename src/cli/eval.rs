@@ -14,6 +14,7 @@ use crate::api::Evaluation;
 use crate::api::evaluator::{Evaluator, PromptOrigin, align_failure_scores};
 use crate::distributed::is_main_process;
 use crate::task::{Difference, EvalResults, Split};
+use crate::train::run_dir::{OUTPUTS_DIR, tuned_outputs};
 use crate::util::error::{Error, Result};
 use crate::util::files::AtomicFile;
 use crate::util::monitor::Monitor;
@@ -41,7 +42,7 @@ pub struct EvalArgs {
     /// Save every reply with its verdict to this new file, as JSON lines [default: a new file in runs/]
     #[arg(long, value_name = "FILE")]
     pub outputs: Option<PathBuf>,
-    /// Compare with the saved outputs of another evaluation on the same rows
+    /// Compare with a run folder, or the saved outputs of another evaluation, on the same rows
     #[arg(long, value_name = "FILE")]
     pub against: Option<PathBuf>,
     /// Print JSON
@@ -70,7 +71,9 @@ pub fn run(arguments: &EvalArgs, terminal: &Terminal) -> Result<String> {
     let prompt_origin = if arguments.prompting.as_trained { PromptOrigin::Adapter } else { PromptOrigin::Config };
     let evaluator = Evaluator::new(&config, &adapters, arguments.split, prompt_origin, terminal)?;
     let mut against = match &arguments.against {
-        Some(path) => Some(EvalResults::read(path, &evaluator.task, evaluator.split, terminal)?),
+        Some(path) => {
+            Some(EvalResults::read(&outputs_in(path, evaluator.split), &evaluator.task, evaluator.split, terminal)?)
+        }
         None => None,
     };
     let can_steer = arguments.predictions.is_none() && adapter_set.is_none() && evaluator.task.can_grade_replies();
@@ -81,7 +84,7 @@ pub fn run(arguments: &EvalArgs, terminal: &Terminal) -> Result<String> {
     }
 
     let mut all_results = if let Some(path) = &arguments.predictions {
-        vec![evaluator.evaluate_predictions(path)?]
+        vec![evaluator.evaluate_predictions(&outputs_in(path, evaluator.split))?]
     } else if let Some(adapter_set) = &adapter_set {
         vec![evaluator.evaluate_dispatched(adapter_set)?]
     } else {
@@ -110,6 +113,11 @@ pub fn run(arguments: &EvalArgs, terminal: &Terminal) -> Result<String> {
         output += &if arguments.json { report.to_json_line() } else { report.to_text() };
     }
     Ok(output)
+}
+
+/// Returns the tuned model's replies to `split` if `path` is a run's folder, and otherwise `path` itself.
+fn outputs_in(path: &Path, split: Split) -> PathBuf {
+    if path.join(OUTPUTS_DIR).is_dir() { tuned_outputs(path, split) } else { path.to_owned() }
 }
 
 /// Returns the file that `--outputs` asks for. A sweep has one for each beta.

@@ -45,7 +45,8 @@ pub fn run(arguments: &ExportArgs, terminal: &Terminal) -> Result<String> {
     let adapter = model.load_adapter()?;
     let options = ExportOptions { precision: model.precision, rank: rank.map(usize::from) };
     terminal.catch_interrupts();
-    let summary = api::export(&model.model, adapter.as_ref(), *format, out, &options, terminal)?;
+    let source = api::model_source(model.model.as_deref(), adapter.as_ref())?;
+    let summary = api::export(&source, adapter.as_ref(), *format, out, &options, terminal)?;
 
     let written = match summary.rank {
         Some(rank) => format!("The LoRA of rank {rank}"),

@@ -136,9 +136,9 @@ fn number_from(lowest: f32) -> impl Fn(&str) -> std::result::Result<f32, String>
 
 #[derive(Args)]
 pub struct ModelArgs {
-    /// A Hugging Face name, a folder, or a checkpoint of trlX or NeMo
+    /// A Hugging Face name, a folder, or a checkpoint of trlX or NeMo [default: the adapter's own]
     #[arg(long)]
-    pub model: String,
+    pub model: Option<String>,
     /// An adapter folder, a run folder, or a folder of PEFT or ESFT
     #[arg(long, value_name = "DIR")]
     pub adapter: Option<PathBuf>,

@@ -8,15 +8,14 @@ use super::flags::{AsTrainedArgs, DispatchArgs, KvCacheArgs, ModelArgs, Parallel
 use super::terminal::Terminal;
 use super::text::json_lines;
 use crate::adapter::Adapter;
-use crate::api::Model;
+use crate::api::generation_sweep::{AdapterChoice, GenerationSweep, Prompting, SweepReply};
 use crate::api::overrides::{FormatOverrides, non_empty};
 use crate::api::prompt::PromptInput;
-use crate::api::sweep::{AdapterChoice, GenerationSweep, Prompting, SweepReply};
-use crate::data::{
-    BadRows, MESSAGE_COLUMNS, Row, RowTemplate, TemplatePart, conversation_with_tools, read_messages, read_rows,
-};
+use crate::api::row_input::read_input;
+use crate::api::{Model, model_source};
+use crate::data::{BadRows, Row, RowTemplate, read_rows};
 use crate::pretrained::ModelFiles;
-use crate::util::error::{Error, Result};
+use crate::util::error::Result;
 use crate::util::monitor::Monitor;
 
 #[derive(Args)]
@@ -95,9 +94,10 @@ impl GenerateArgs {
 }
 
 pub fn run(arguments: &GenerateArgs, terminal: &Terminal) -> Result<String> {
-    let source = &arguments.model.model;
     let adapter = arguments.model.load_adapter()?;
     let adapter_set = arguments.dispatch.load(terminal)?;
+    let first_expert = adapter_set.as_ref().and_then(|set| set.router.adapters().first().copied());
+    let source = &model_source(arguments.model.model.as_deref(), adapter.as_ref().or(first_expert))?;
     let adapters = match &adapter_set {
         Some(adapter_set) => AdapterChoice::Dispatched(adapter_set),
         None => AdapterChoice::Fixed(adapter.as_ref()),
@@ -157,51 +157,6 @@ fn trained_templates(choice: AdapterChoice<'_>) -> Vec<RowTemplate> {
         AdapterChoice::Dispatched(set) => set.router.targets.iter().map(|target| &target.adapter).collect(),
     };
     adapters.into_iter().filter_map(|adapter| adapter.manifest.prompt_format.row_template()).collect()
-}
-
-/// Reads the input of one row of `--input`.
-fn read_input(row: &Row, templates: &[RowTemplate], prompting: Prompting) -> Result<PromptInput> {
-    let refuse = |problem: &str, help: &str| Err(Error::input(&row.location, problem, help));
-    let has = |column: &str| row.get(column).is_some_and(|value| !value.is_null());
-    let fits = |template: &&RowTemplate| {
-        let columns = template.columns();
-        columns.iter().all(|column| row.get(column).is_some()) && columns.into_iter().any(has)
-    };
-    let fill = |template: &RowTemplate| match &template.parts[..] {
-        [TemplatePart::Column(column)] => row.text(column).map(PromptInput::Raw),
-        _ => template.fill(row, "").map(PromptInput::Raw),
-    };
-
-    // The file that an adapter was trained from may have a `prompt` column that was not its input.
-    if let [template] = templates
-        && prompting == Prompting::AsTrained
-        && fits(&template)
-    {
-        return fill(template);
-    }
-    if let Some(column) = MESSAGE_COLUMNS.into_iter().find(|column| has(column)) {
-        if has("prompt") {
-            return refuse("the row has both `prompt` and `messages`", "keep one of them");
-        }
-        if prompting == Prompting::Raw {
-            return refuse("`messages` need the chat template", "leave out --raw, or give the row a `prompt`");
-        }
-        return Ok(PromptInput::Chat(conversation_with_tools(row, read_messages(row, column)?)?));
-    }
-    if has("prompt") {
-        return row.text("prompt").map(PromptInput::Raw);
-    }
-    match (templates.iter().find(fits), templates) {
-        (Some(template), _) => fill(template),
-        (None, [template]) => {
-            let help = format!(
-                "give it one of them, or what the adapter was trained on: `{}`",
-                template.columns().join("`, `")
-            );
-            refuse("the row has neither `prompt` nor `messages`", &help)
-        }
-        (None, _) => refuse("the row has neither `prompt` nor `messages`", "give it one of them"),
-    }
 }
 
 /// Warns of the first conversation whose last turn is the assistant's.

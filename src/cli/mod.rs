@@ -6,6 +6,7 @@
 mod arguments;
 mod bench;
 mod classifier;
+mod compare;
 mod convert;
 mod doctor;
 mod eval;
@@ -17,12 +18,14 @@ mod inspect;
 mod mix;
 #[cfg(feature = "physics")]
 mod physics;
+mod predict;
 mod process;
 mod routing;
 mod score;
 #[cfg(feature = "serve")]
 mod serve;
 mod signals;
+mod sweep;
 mod terminal;
 mod text;
 mod train;

@@ -12,7 +12,8 @@ use super::arguments::{Arguments, Command};
 use super::physics::{self, Physics};
 use super::terminal::Terminal;
 use super::{
-    bench, classifier, convert, doctor, eval, export, generate, init, inspect, mix, routing, score, signals, train,
+    bench, classifier, compare, convert, doctor, eval, export, generate, init, inspect, mix, predict, routing, score,
+    signals, sweep, train,
 };
 use crate::backend::{self, DefaultBackend, DeviceInfo};
 use crate::distributed::{DistributedRuntime, is_main_process, local_group, world};
@@ -100,6 +101,9 @@ fn run(arguments: Arguments, terminal: &Terminal) -> Result<String> {
     match &arguments.command {
         Command::Init(arguments) => init::run(arguments, terminal),
         Command::Train(arguments) => train::run(arguments, terminal),
+        Command::Predict(arguments) => predict::run(arguments, terminal, print),
+        Command::Compare(arguments) => compare::run(arguments, terminal),
+        Command::Sweep(arguments) => sweep::run(arguments, terminal),
         Command::Eval(arguments) => eval::run(arguments, terminal),
         Command::Generate(arguments) => generate::run(arguments, terminal),
         Command::Score(arguments) => score::run(arguments, terminal),

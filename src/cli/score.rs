@@ -7,7 +7,7 @@ use clap::Args;
 use super::flags::{ModelArgs, ParallelismArgs};
 use super::terminal::Terminal;
 use super::text::json_lines;
-use crate::api::{Model, Scored};
+use crate::api::{Model, Scored, model_source};
 use crate::data::read_rows;
 use crate::util::error::Result;
 
@@ -31,7 +31,8 @@ pub fn run(arguments: &ScoreArgs, terminal: &Terminal) -> Result<String> {
     let texts = rows.iter().map(|row| row.text("text")).collect::<Result<Vec<_>>>()?;
     let texts: Vec<&str> = texts.iter().map(String::as_str).collect();
 
-    let model = Model::load(&arguments.model.model, arguments.model.precision, terminal)?;
+    let source = model_source(arguments.model.model.as_deref(), adapter.as_ref())?;
+    let model = Model::load(&source, arguments.model.precision, terminal)?;
     let location_of = |index: usize| rows[index].location.to_string();
     let scored = model.score_with_locations(&texts, &location_of, adapter.as_ref(), terminal)?;
     Ok(if arguments.json { json_lines(&scored) } else { format_table(&scored) })

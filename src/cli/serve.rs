@@ -7,7 +7,7 @@ use clap::{Args, value_parser};
 
 use super::flags::{AsTrainedArgs, KvCacheArgs, dispatch_parser, precision_parser};
 use super::terminal::Terminal;
-use crate::api::AdapterSet;
+use crate::api::{AdapterSet, model_source};
 use crate::config::Precision;
 use crate::serve::{API_KEY_VARIABLE, ServeOptions, Server};
 use crate::task::dispatch::DispatchMode;
@@ -15,9 +15,9 @@ use crate::util::error::Result;
 
 #[derive(Args)]
 pub struct ServeArgs {
-    /// A Hugging Face name or a folder
+    /// A Hugging Face name or a folder [default: the first adapter's own]
     #[arg(long)]
-    model: String,
+    model: Option<String>,
     /// An adapter or run folder, with the name that requests give as their `model`; may be repeated
     #[arg(long, value_name = "NAME=DIR", value_parser = parse_named_folder)]
     adapter: Vec<NamedFolder>,
@@ -80,7 +80,8 @@ pub fn run(arguments: &ServeArgs, terminal: &Terminal) -> Result<String> {
         kv_cache_gb: arguments.kv_cache.kv_cache_gb,
     };
     terminal.catch_interrupts();
-    Server::bind(&arguments.model, adapters, options, terminal)?.run(terminal)?;
+    let source = model_source(arguments.model.as_deref(), adapters.router.adapters().first().copied())?;
+    Server::bind(&source, adapters, options, terminal)?.run(terminal)?;
     Ok(String::new())
 }
 

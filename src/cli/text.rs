@@ -15,10 +15,11 @@ pub fn format_difference(difference: &Difference) -> String {
 pub fn format_summary(summary: &Summary) -> String {
     let Summary { metric, split, base, tuned, best_step, steps, seconds, .. } = summary;
     let base_name = summary.base_name();
-    let mut lines = vec![
+    let mut lines = Vec::from_iter(summary.baseline_warning());
+    lines.extend([
         format!("The {metric} on {} {split} rows, after {steps} steps and {seconds:.0} s:", base.n),
         format!("  {base_name:<7} {:.3}", base.score),
-    ];
+    ]);
     if *best_step == 0 {
         let remark = format!("no step beat the {base_name} model, so the {base_name} is kept");
         lines.push(format!("  tuned   {:.3}  ({remark})", tuned.score));
@@ -28,6 +29,20 @@ pub fn format_summary(summary: &Summary) -> String {
         if *split != Split::Train {
             lines.push(format!("  {}", format_difference(&summary.difference)));
         }
+    }
+    if let (Some(baseline), Some(Difference { mean, low, high })) = (&summary.baseline, summary.over_baseline) {
+        let in_other_metric =
+            if baseline.metric == *metric { String::new() } else { format!(" in {}", baseline.metric) };
+        lines.push(format!(
+            "The baseline, a linear model on n-grams of the same rows, scores {:.3}{in_other_metric}.",
+            baseline.score
+        ));
+        if *split != Split::Train {
+            lines.push(format!("  tuned minus baseline {mean:+.3}  (95% interval {low:+.3} to {high:+.3})"));
+        }
+    }
+    if let Some(error) = summary.diagnostics.calibration_error {
+        lines.push(format!("The expected calibration error of the tuned model's probabilities is {error:.3}."));
     }
     lines.extend(summary.remarks());
 
@@ -40,6 +55,24 @@ pub fn format_summary(summary: &Summary) -> String {
         }
     }
     lines.join("\n") + "\n"
+}
+
+pub fn format_size(bytes: u64) -> String {
+    if bytes < 1_000_000 { format!("{} KB", bytes.div_ceil(1000)) } else { format!("{:.1} MB", bytes as f64 / 1e6) }
+}
+
+/// Formats rows of cells as indented columns of equal width.
+pub fn format_table(rows: &[Vec<String>]) -> String {
+    let rows: Vec<Vec<String>> =
+        rows.iter().map(|row| row.iter().map(|cell| printable(cell).replace('\n', "\\n")).collect()).collect();
+    let width_of = |column: usize| rows.iter().filter_map(|row| row.get(column)).map(|cell| cell.chars().count()).max();
+    let widths: Vec<usize> = (0..).map_while(width_of).collect();
+    let mut text = String::new();
+    for row in &rows {
+        let line: String = row.iter().zip(&widths).map(|(cell, &width)| format!("  {cell:<width$}")).collect();
+        text += &format!("{}\n", line.trim_end());
+    }
+    text
 }
 
 /// Returns the command line that runs this program with `arguments`, quoted so that a shell takes each as text.

@@ -6,7 +6,7 @@ use clap::Args;
 
 use super::flags::{ConfigArgs, precision_name};
 use super::terminal::Terminal;
-use super::text::{format_summary, shell_command};
+use super::text::{format_size, format_summary, shell_command};
 use crate::api;
 use crate::config::{Config, Precision, RUN_CONFIG, TaskKind, WeightInit};
 use crate::report::REPORT_FILE;
@@ -14,7 +14,7 @@ use crate::task::{Example, Task};
 use crate::train::Start;
 use crate::train::run_dir::{ADAPTER_DIR, MODEL_DIR, RunDir};
 use crate::util::error::Result;
-use crate::util::files::parent_dir;
+use crate::util::files::{parent_dir, total_file_bytes};
 
 /// The input in a suggested command has fewer bytes than this.
 const SAMPLE_INPUT_BYTES: usize = 200;
@@ -41,8 +41,13 @@ pub fn run(arguments: &TrainArgs, terminal: &Terminal) -> Result<String> {
     if summary.best_step > 0 {
         let adapter_dir = out.join(ADAPTER_DIR);
         let size = format_size(total_file_bytes(&adapter_dir));
+        let kind = config.settings.task.kind;
+        if kind.has_labels() || kind.has_schema() {
+            let command = shell_command(&["predict", &out.to_string_lossy(), "FILE"]);
+            output += &format!("`{command}` answers a file of new rows.\n");
+        }
         output += &format!("The adapter is in {} ({size}). Try it:\n\n", adapter_dir.display());
-        output += &format!("  {}\n", suggest_generate_command(&config, "--adapter", &out)?);
+        output += &format!("  {}\n", suggest_generate_command(&config, "--adapter", &out));
     }
     Ok(output)
 }
@@ -65,20 +70,11 @@ pub fn run_dir(arguments: &TrainArgs) -> PathBuf {
     Path::new("runs").join(config_path.file_stem().unwrap_or_default())
 }
 
-/// Returns the size of the files in `folder`, as far as they can be read.
-fn total_file_bytes(folder: &Path) -> u64 {
-    let Ok(entries) = folder.read_dir() else { return 0 };
-    entries.flatten().filter_map(|entry| entry.metadata().ok()).map(|metadata| metadata.len()).sum()
-}
-
-fn format_size(bytes: u64) -> String {
-    if bytes < 1_000_000 { format!("{} KB", bytes.div_ceil(1000)) } else { format!("{:.1} MB", bytes as f64 / 1e6) }
-}
-
 /// Returns a `temper generate` that puts one of the task's inputs to what was trained. `flag` is the flag that takes
 /// `folder`.
-pub fn suggest_generate_command(config: &Config, flag: &str, folder: &Path) -> Result<String> {
-    let task = Task::load(config, &())?;
+pub fn suggest_generate_command(config: &Config, flag: &str, folder: &Path) -> String {
+    // A run that continues another may have too few labels in its own rows to load without it.
+    let task = Task::load(config, &()).ok();
     let model = &config.settings.model;
     // A model that was trained from random weights exists only in its run.
     let source = if model.init == WeightInit::Random {
@@ -87,10 +83,10 @@ pub fn suggest_generate_command(config: &Config, flag: &str, folder: &Path) -> R
         model.source.clone()
     };
     let folder = folder.to_string_lossy();
-    let input = sample_input(&task);
+    let input = task.as_ref().and_then(sample_input).unwrap_or_else(|| "Your input".into());
 
     let mut words = vec!["generate", "--model", &source, flag, &folder];
-    if task.is_ilql() {
+    if task.is_some_and(|task| task.is_ilql()) {
         words.push("--beta=0,1,4");
     }
     if model.precision != Precision::Auto {
@@ -100,18 +96,18 @@ pub fn suggest_generate_command(config: &Config, flag: &str, folder: &Path) -> R
         words.push("--");
     }
     words.push(&input);
-    Ok(shell_command(&words))
+    shell_command(&words)
 }
 
 /// Returns the first of the task's inputs that fits on a command line.
-fn sample_input(task: &Task) -> String {
+fn sample_input(task: &Task) -> Option<String> {
     for example in task.examples(task.selection_split()) {
         let input = input_of(example, task);
         if input.len() < SAMPLE_INPUT_BYTES && !input.contains(char::is_control) {
-            return input;
+            return Some(input);
         }
     }
-    "Your input".into()
+    None
 }
 
 /// Returns what to ask the model for `example`. A text that has no prompt gives its first words, to be continued.

@@ -23,10 +23,12 @@ fn check_task(settings: &Settings, file: &ConfigFile) -> Result<()> {
     }
 
     let is_choice = task.kind == TaskKind::Choice;
+    let has_schema = task.kind.has_schema();
+    let is_constrained = is_choice || has_schema;
     let is_code = task.kind == TaskKind::Code;
     let is_text = task.kind == TaskKind::Text;
     let runs_command = task.kind == TaskKind::Command || is_ilql;
-    let extracts_answer = has_inputs && !is_choice && !is_code && !runs_command;
+    let extracts_answer = has_inputs && !is_constrained && !is_code && !runs_command;
     let only_for = |task_kinds: &str, key: &str, is_misplaced: bool| {
         if is_misplaced {
             let problem = format!("the key applies only to {task_kinds} tasks");
@@ -38,12 +40,19 @@ fn check_task(settings: &Settings, file: &ConfigFile) -> Result<()> {
     only_for("graded", "task.prefill", task.prefill.is_some() && !has_inputs)?;
     only_for("graded and chat", "task.system", task.system.is_some() && is_text)?;
     only_for("graded and chat", "task.target", task.target.is_some() && is_text && !is_ilql)?;
-    only_for("choice", "task.labels", task.labels.is_some() && !is_choice)?;
+    only_for(
+        "choice and free-text",
+        "task.prefill",
+        task.prefill.as_ref().is_some_and(|text| !text.is_empty()) && has_schema,
+    )?;
+    only_for("choice and multi_label", "task.labels", task.labels.is_some() && !task.kind.has_labels())?;
+    only_for("choice and multi_label", "adapter.head", settings.adapter.head && !task.kind.has_labels())?;
+    only_for("json", "task.schema", task.schema.is_some() && task.kind != TaskKind::Json)?;
     only_for("exact, number, math and multiple_choice", "task.pattern", task.pattern.is_some() && !extracts_answer)?;
     only_for("exact", "task.ignore_case", task.ignore_case.is_some() && task.kind != TaskKind::Exact)?;
-    only_for("free-text", "task.stop", task.stop.is_some() && is_choice)?;
+    only_for("free-text", "task.stop", task.stop.is_some() && is_constrained)?;
     only_for("free-text", "task.max_new_tokens", task.max_new_tokens.is_some() && is_choice)?;
-    only_for("free-text", "task.min_new_tokens", task.min_new_tokens.is_some() && is_choice)?;
+    only_for("free-text", "task.min_new_tokens", task.min_new_tokens.is_some() && is_constrained)?;
     only_for("command", "task.command", task.command.is_some() && !runs_command)?;
     only_for("command", "task.directory", task.directory.is_some() && !runs_command)?;
     only_for("code and command", "task.timeout", task.timeout.is_some() && !is_code && !runs_command)?;
@@ -53,7 +62,17 @@ fn check_task(settings: &Settings, file: &ConfigFile) -> Result<()> {
 }
 
 fn check_adapter(settings: &Settings, file: &ConfigFile) -> Result<()> {
-    let Settings { model, adapter, method, .. } = settings;
+    let Settings { model, adapter, method, train, .. } = settings;
+    if adapter.head && adapter.kind == AdapterKind::Mix {
+        return Err(file.error("adapter.head", "a mix has no classification head", "remove the key"));
+    }
+    if adapter.head && train.ep_size > 1 {
+        let help = "remove the key; data parallelism works";
+        return Err(file.error("train.ep_size", "a classification head cannot be divided by expert", help));
+    }
+    if adapter.head && train.metric.is_some_and(|metric| metric.is_teacher_forced()) {
+        return Err(file.error("train.metric", "a classification head predicts no tokens", "remove the key"));
+    }
     if adapter.kind == AdapterKind::Mix && adapter.experts.is_empty() {
         let help = "list their folders, or a folder that holds them";
         return Err(file.error("adapter.experts", "a mix needs experts", help));

@@ -14,6 +14,7 @@ use crate::util::text::to_nfc;
 /// This works on the TOML table, since the kinds decide which of the other keys are read at all.
 pub fn infer_kinds(table: &mut Table) {
     let is_ilql = text_of(table, "method.kind") == Some("ilql");
+    let has_head = dotted_key::get(table, "adapter.head") == Some(&true.into());
     let has_random_weights = text_of(table, "model.init") == Some("random");
     let trains_only_heads = dotted_key::get(table, "adapter.top_layers") == Some(&0.into());
     if is_ilql {
@@ -21,10 +22,10 @@ pub fn infer_kinds(table: &mut Table) {
     }
     if has_random_weights || trains_only_heads {
         set_default_kind(table, "adapter", "full");
-    } else if is_ilql {
+    } else if is_ilql || has_head {
         set_default_kind(table, "adapter", "lora");
     }
-    if matches!(text_of(table, "task.kind"), Some("chat" | "text")) {
+    if has_head || matches!(text_of(table, "task.kind"), Some("chat" | "text" | "multi_label" | "json")) {
         set_default_kind(table, "method", "supervised");
     }
 }
@@ -94,7 +95,7 @@ fn fill_in_search(settings: &mut Settings, given: GivenKeys) {
 }
 
 fn fill_in_loss(settings: &mut Settings, given: GivenKeys) {
-    let is_choice = settings.task.kind == TaskKind::Choice;
+    let is_choice = settings.task.kind == TaskKind::Choice && !settings.adapter.head;
     let method = &mut settings.method;
     match method.kind {
         MethodKind::Supervised => {
@@ -127,8 +128,8 @@ fn fill_in_train(settings: &mut Settings, given: GivenKeys) {
         given.default_to("train.batch_size", &mut train.batch_size, 32);
         given.default_to("train.eval_every", &mut train.eval_every, 50);
     }
-    if adapter.kind.is_dense() || method.kind == MethodKind::Ilql {
-        // Such a checkpoint is several times the size of the model, or of the Q heads, in f32.
+    if adapter.kind.is_dense() || adapter.head || method.kind == MethodKind::Ilql {
+        // Such a checkpoint is several times the size of the model, or of the heads, in f32.
         given.default_to("train.checkpoint_every", &mut train.checkpoint_every, 100);
     }
     if method.kind.is_search()

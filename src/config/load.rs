@@ -123,6 +123,11 @@ impl Config {
         }
     }
 
+    /// Returns whether `key` was set, but has no effect.
+    pub(crate) fn is_unused(&self, key: &str) -> bool {
+        self.unused_keys.iter().any(|unused| unused.key == key)
+    }
+
     /// Returns where `key` was set, or would be, for a message.
     pub(crate) fn location(&self, key: &str) -> String {
         self.file.location(key)

@@ -34,6 +34,7 @@ fn resolve_task_paths(task: &mut TaskSettings, file: &ConfigFile) {
     resolve_source("task.train", &mut task.train, file);
     resolve_source("task.validation", &mut task.validation, file);
     resolve_source("task.test", &mut task.test, file);
+    file.resolve_optional_path("task.schema", &mut task.schema);
 
     if let Some(directory) = &mut task.directory {
         *directory = file.resolve_path("task.directory", directory);

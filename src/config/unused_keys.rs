@@ -57,6 +57,7 @@ const METHOD_KEYS: &[KeyGroup<MethodKind>] = &[
             "method.random_concat_ratio",
             "method.labels_only",
             "method.balance",
+            "adapter.head",
         ],
     },
     KeyGroup { used_by: &[Reinforce, Supervised, RandomShooting, Cem, Es], keys: &["task.train_flag"] },
@@ -75,7 +76,6 @@ const METHOD_KEYS: &[KeyGroup<MethodKind>] = &[
             "method.sync_every",
             "method.two_qs",
             "method.head_size",
-            "method.head_learning_rate",
             "method.beta",
             "method.top_k",
             "method.mask",
@@ -106,6 +106,17 @@ const METHOD_KEYS: &[KeyGroup<MethodKind>] = &[
     KeyGroup { used_by: &[Es], keys: &["method.sigma"] },
 ];
 
+/// The keys of supervised tuning that concern generated replies, which a classification head has none of.
+const GENERATED_REPLY_KEYS: &[&str] = &[
+    "method.mask_prompt",
+    "method.packing",
+    "method.random_concat_ratio",
+    "method.labels_only",
+    "method.format_weight",
+    "method.too_long",
+    "method.balance",
+];
+
 /// The keys of an adapter on selected experts of a mixture-of-experts model.
 const EXPERT_SELECTION_KEYS: &[&str] = &["adapter.selection", "adapter.shared_experts"];
 /// The keys that matter only if those experts are selected by their scores, and not by a file or a start adapter.
@@ -131,6 +142,12 @@ pub fn remove_unused_keys(settings: &Settings, table: &mut Table) -> Vec<UnusedK
             remove(group.keys, "method.kind");
         }
     }
+    if settings.adapter.head && settings.method.kind == Supervised {
+        remove(GENERATED_REPLY_KEYS, "adapter.head");
+    } else if settings.method.kind != Ilql {
+        remove(&["method.head_learning_rate"], "method.kind");
+    }
+
     let AdapterSettings { selection, start, .. } = &settings.adapter;
     if !settings.adapter.selects_experts() {
         remove(EXPERT_SELECTION_KEYS, "adapter.targets");

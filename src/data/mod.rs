@@ -8,7 +8,7 @@ mod chat_template;
 mod conversation;
 mod messages;
 pub mod packing;
-mod python_json;
+pub mod python_json;
 mod row_template;
 mod sample;
 mod split;
@@ -26,7 +26,8 @@ pub use row_template::{ParsedTemplate, RowTemplate, TemplatePart};
 pub use sample::Sample;
 pub use split::Split;
 pub use table::{
-    BadRows, Header, PackedRow, ReadOptions, Row, RowLocation, Source, Table, read_rows, shard_set_of, splits_in_folder,
+    BadRows, ColumnType, Header, OutputFormat, PackedRow, ReadOptions, Row, RowLocation, Source, Table, TableWriter,
+    read_rows, shard_set_of, splits_in_folder, stream_rows,
 };
 pub use tokenizer::{TemplateIssues, Tokenizer, TokenizerModelInfo, template_in_config};
 pub use tool_calls::parse_embedded_json;

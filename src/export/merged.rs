@@ -46,6 +46,9 @@ impl Exporter<'_> {
         config.insert("dtype".into(), json!(dtype_name));
         config.insert("torch_dtype".into(), json!(dtype_name));
         config.insert("tie_word_embeddings".into(), json!(self.files.config.tie_word_embeddings));
+        if let Some(head) = self.adapter.and_then(|adapter| adapter.classification_head.as_deref()) {
+            self.write_classifier(head, &mut config, folder)?;
+        }
         write_json(&folder.join(MODEL_CONFIG), &config)
     }
 
@@ -58,7 +61,8 @@ impl Exporter<'_> {
         if merged_adapters.is_empty() {
             return Ok(());
         }
-        ExportRecord { merged_adapters, ..self.common_record() }.save(folder)
+        let has_classification_head = self.adapter.is_some_and(|adapter| adapter.classification_head.is_some());
+        ExportRecord { merged_adapters, has_classification_head, ..self.common_record() }.save(folder)
     }
 
     /// Writes the tensors in the checkpoint's own layout, and returns their relative error.

@@ -3,6 +3,7 @@
 //! [`Exporter`] has one method for each format, each in the file of its name: `merged` writes a Hugging Face model
 //! folder, `peft` a LoRA for PEFT, and `esft` the trained experts of a mixture-of-experts model.
 
+mod classifier;
 mod esft;
 mod exporter;
 mod merged;

@@ -16,13 +16,13 @@ pub struct AssistantFormat<'a> {
     /// A short prompt that ends as the real ones do. A reply's first token can depend on how its prompt ends.
     prompt: String,
     /// The whitespace before an answer.
-    leading_space: String,
+    pub(super) leading_space: String,
     /// The whitespace between an answer and the end token.
-    trailing_space: String,
+    pub(super) trailing_space: String,
     /// Whether the chat template trims an answer.
     trims_answer: bool,
     /// The token that ends a reply.
-    end_token: u32,
+    pub(super) end_token: u32,
 }
 
 impl<'a> AssistantFormat<'a> {

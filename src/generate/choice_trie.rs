@@ -104,6 +104,11 @@ impl ChoiceTrie {
         replies
     }
 
+    /// Returns the whole reply of every label, in the order in which the labels were listed.
+    pub(super) fn replies_by_label(&self) -> &[Vec<u32>] {
+        &self.replies
+    }
+
     /// Returns the whole reply that says `label`, or `None` if that is not one of the labels.
     pub fn reply(&self, label: &str) -> Option<&[u32]> {
         let index = self.labels.iter().position(|known| known == label)?;

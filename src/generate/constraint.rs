@@ -1,7 +1,7 @@
 //! Constrained decoding: which tokens may come next.
 //!
-//! The constraints are a trie of labels (`choice_trie`), a transition mask (`transitions`) and [`MinNewTokens`].
-//! `DecodeConfig::allowed_tokens` applies those that a request has.
+//! The constraints are a trie of labels (`choice_trie`), a JSON schema (`json_grammar`), a transition mask
+//! (`transitions`) and [`MinNewTokens`]. `DecodeConfig::allowed_tokens` applies those that a request has.
 
 use crate::backend::AllowedColumns;
 

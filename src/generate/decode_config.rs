@@ -2,6 +2,7 @@
 
 use super::choice_trie::ChoiceTrie;
 use super::constraint::{AllowedTokens, Constraint, MinNewTokens};
+use super::json_grammar::{JsonGrammar, JsonMatcher};
 use super::reply::{Completion, FinishReason, Reply};
 use crate::adapter::value_heads::TransitionMask;
 use crate::backend::SamplingParams;
@@ -24,6 +25,10 @@ pub struct DecodeConfig {
     /// If set, a choice is cut to this many tokens and at stop strings, as a free reply would be. Otherwise it is
     /// whole.
     pub max_choice_tokens: Option<usize>,
+    /// If set, every reply is JSON under this grammar's schema.
+    pub json: Option<JsonGrammar>,
+    /// Whether JSON that reaches the limit on new tokens is left unfinished. Otherwise its text is closed.
+    pub leaves_json_open: bool,
     /// ILQL's β: the factor with which the Q-values of an adapter's value heads are added to the logits.
     pub beta: f32,
     /// The tokens that may follow each token. They do not apply to choices.
@@ -33,13 +38,21 @@ pub struct DecodeConfig {
 }
 
 impl DecodeConfig {
-    /// Returns the tokens that the constraints allow after `prompt` and the `reply` so far.
-    pub(super) fn allowed_tokens(&self, prompt: &[u32], reply: &[u32], eos_token_ids: &[u32]) -> AllowedTokens {
+    /// Returns the tokens that the constraints allow after `prompt` and the `reply` so far. `json` has read
+    /// that reply, if there is a schema.
+    pub(super) fn allowed_tokens(
+        &self,
+        prompt: &[u32],
+        reply: &[u32],
+        json: Option<&JsonMatcher>,
+        eos_token_ids: &[u32],
+    ) -> AllowedTokens {
         let min_new_tokens =
             MinNewTokens { min_new_tokens: self.min_new_tokens, eos_token_ids, stop_token_ids: &self.stop_token_ids };
-        let constraints: &[&dyn Constraint] = match &self.choices {
-            Some(choices) => &[choices],
-            None => &[&self.transitions, &min_new_tokens],
+        let constraints: &[&dyn Constraint] = match (&self.choices, json) {
+            (Some(choices), _) => &[choices],
+            (None, Some(json)) => &[json],
+            (None, None) => &[&self.transitions, &min_new_tokens],
         };
         let mut allowed = AllowedTokens::default();
         for constraint in constraints {
@@ -72,7 +85,14 @@ impl DecodeConfig {
     pub fn decode_reply(&self, tokenizer: &Tokenizer, eos_token_ids: &[u32], completion: Completion) -> Reply {
         let Completion { token_ids, finish_reason, .. } = completion;
         let Some(choices) = &self.choices else {
-            return Reply { text: self.free_text(tokenizer, eos_token_ids, &token_ids), token_ids, finish_reason };
+            let mut text_tokens = token_ids.clone();
+            if let Some(json) = &self.json
+                && finish_reason == FinishReason::Length
+                && !self.leaves_json_open
+            {
+                text_tokens.extend(json.closing_tokens(&token_ids));
+            }
+            return Reply { text: self.free_text(tokenizer, eos_token_ids, &text_tokens), token_ids, finish_reason };
         };
         let mut reply = Reply { text: choices.label(&token_ids).to_owned(), token_ids, finish_reason };
         if let Some(max_tokens) = self.max_choice_tokens {

@@ -15,7 +15,7 @@ use crate::util::monitor::{Monitor, Stage, check_stop};
 /// The most tokens in one forward pass of scoring, unless one text alone has more.
 pub const SCORE_BATCH_TOKENS: usize = 1024;
 /// The most samples in one forward pass. Samples that repeat others add no tokens, so they need a limit of their own.
-const SCORE_BATCH_SAMPLES: usize = 1024;
+pub(super) const SCORE_BATCH_SAMPLES: usize = 1024;
 
 /// Returns for each sequence the log-probability of every token after the first.
 pub fn log_probs<B: TransformerOps>(

@@ -1,6 +1,7 @@
 //! The state of one request while it is being generated: its tokens, its pages of the KV cache, and its next token.
 
 use super::constraint::LogitColumns;
+use super::json_grammar::JsonMatcher;
 use super::reply::{Completion, FinishReason};
 use super::request::{Request, RequestHandle};
 use crate::backend::{SampleRequest, Sampled};
@@ -22,6 +23,8 @@ pub(super) struct Sequence<H> {
     pub logits_row: Option<u32>,
     /// The log-probability of the reply so far, if the decode config asks for it.
     log_prob: f64,
+    /// The state of the reply under its schema, if it has one.
+    json: Option<JsonMatcher>,
 }
 
 impl<H: RequestHandle> Sequence<H> {
@@ -31,7 +34,18 @@ impl<H: RequestHandle> Sequence<H> {
         if let Some(choices) = &handle.decode_config().choices {
             tokens.extend(choices.forced_tokens(&[]));
         }
+        let mut json = handle.decode_config().json.as_ref().map(|grammar| grammar.matcher());
+        // At least one token is left to be sampled, since only sampling ends a sequence.
+        while let Some(matcher) = &mut json
+            && let Some(token) = matcher.forced_token()
+            && !matcher.is_end_token(token)
+            && tokens.len() + 1 < prompt.len() + max_new_tokens
+        {
+            matcher.advance(token);
+            tokens.push(token);
+        }
         Self {
+            json,
             handle,
             tokens,
             prompt_len: prompt.len(),
@@ -62,7 +76,7 @@ impl<H: RequestHandle> Sequence<H> {
         SampleRequest {
             row,
             params: config.sampling,
-            allowed: columns.of(&config.allowed_tokens(prompt, reply, eos_token_ids)),
+            allowed: columns.of(&config.allowed_tokens(prompt, reply, self.json.as_ref(), eos_token_ids)),
             uniform: config.sampling.draw(&mut self.rng),
             with_log_prob: config.with_log_probs,
         }
@@ -76,6 +90,10 @@ impl<H: RequestHandle> Sequence<H> {
         eos_token_ids: &[u32],
     ) -> Result<Option<Completion>> {
         let config = self.handle.decode_config();
+        if let Some(cause) = self.json.as_ref().and_then(JsonMatcher::failure) {
+            let problem = format!("the reply cannot be kept to its schema: {cause}");
+            return Err(Error::input(self.handle.location(), problem, "simplify the schema"));
+        }
         let Some(Sampled { column, log_prob }) = sampled else {
             let help = "check the model's weights and config; while training, lower `train.learning_rate`";
             return Err(Error::diverged(self.handle.location(), "the model's logits are not finite", help));
@@ -86,6 +104,15 @@ impl<H: RequestHandle> Sequence<H> {
             self.tokens.extend(choices.forced_tokens(self.reply()));
         }
 
+        if let Some(matcher) = &mut self.json {
+            matcher.advance(columns.token(column));
+            while let Some(token) = matcher.forced_token()
+                && self.tokens.len() < self.max_len
+            {
+                matcher.advance(token);
+                self.tokens.push(token);
+            }
+        }
         let Some(finish_reason) = self.finish_reason(eos_token_ids) else {
             return Ok(None);
         };
@@ -99,7 +126,9 @@ impl<H: RequestHandle> Sequence<H> {
         if let Some(choices) = &config.choices {
             return choices.is_complete(reply).then_some(FinishReason::Stop);
         }
-        if config.is_stop_token(*reply.last()?, eos_token_ids) || self.handle.should_stop(reply) {
+        let last_token = *reply.last()?;
+        let ends_json = self.json.as_ref().is_some_and(|matcher| matcher.is_end_token(last_token));
+        if ends_json || config.is_stop_token(last_token, eos_token_ids) || self.handle.should_stop(reply) {
             Some(FinishReason::Stop)
         } else if self.tokens.len() >= self.max_len {
             Some(FinishReason::Length)

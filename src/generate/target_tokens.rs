@@ -1,5 +1,7 @@
 //! The tokens of a sample that the model is scored or trained on.
 
+use std::sync::Arc;
+
 use super::choice_trie::ChoiceTrie;
 use crate::backend::lm_head::ChunkedLmHead;
 use crate::backend::{Param, TransformerOps};
@@ -12,15 +14,15 @@ pub struct TargetToken {
     pub position: usize,
     /// The token's id or, in a choice, its column among [`ChoiceTrie::tokens`].
     pub target: u32,
-    /// In a choice, the columns among which the model chooses here. It is empty otherwise.
-    pub allowed: Vec<u32>,
+    /// In a choice or under a schema, the columns among which the model chooses here. It is empty otherwise.
+    pub allowed: Arc<[u32]>,
 }
 
 /// Returns the targets of a sample. Without `choices`, they are all tokens under its loss mask. With `choices`, they
 /// are only those tokens of its reply at which the trie branches.
 pub fn target_tokens(sample: &Sample, choices: Option<&ChoiceTrie>) -> Vec<TargetToken> {
     let Some(choices) = choices else {
-        let target = |position| TargetToken { position, target: sample.tokens[position], allowed: Vec::new() };
+        let target = |position| TargetToken { position, target: sample.tokens[position], allowed: Arc::default() };
         return sample.target_positions().map(target).collect();
     };
     let reply_start = sample.target_positions().next().unwrap_or(sample.len());
@@ -37,7 +39,7 @@ impl ChoiceTrie {
         let target = move |position| TargetToken {
             position,
             target: self.column(tokens[position]),
-            allowed: self.allowed_columns(&tokens[reply_start..position]),
+            allowed: self.allowed_columns(&tokens[reply_start..position]).into(),
         };
         (reply_start..tokens.len()).map(target).filter(|target| !target.allowed.is_empty())
     }

@@ -60,7 +60,8 @@ impl RowTokens {
         let num_targets = mean(&|sample| sample.target_positions().count());
         let prompt = (mean(&Sample::len) - num_targets - num_shared as f64).max(1.0);
         // A model that has not learned the task's length often goes on to the limit.
-        let generated = if sample.settings.kind == TaskKind::Choice { num_targets } else { 0.6 * max_new_tokens };
+        let is_constrained = sample.settings.kind == TaskKind::Choice || sample.settings.kind.has_schema();
+        let generated = if is_constrained && num_targets > 0.0 { num_targets } else { 0.6 * max_new_tokens };
         Ok(Self { prompt, trained: if is_teacher_forced { num_targets } else { generated }, generated })
     }
 }
@@ -93,9 +94,22 @@ pub fn estimate_seconds(task: &Task, sample: &Task, files: &ModelFiles) -> Resul
     };
     let generated_in_validation = if task.metric().is_teacher_forced() { DEFAULT_GENERATE_ROWS } else { usize::MAX };
     let num_validations = 1 + train.steps.div_ceil(train.eval_every.max(1));
-    let multiply_adds = (train.steps * train.batch_size) as f64 * training_row
+    let mut multiply_adds = (train.steps * train.batch_size) as f64 * training_row
         + num_validations as f64 * evaluation(task.examples(task.selection_split()).len(), generated_in_validation)
         + 2.0 * evaluation(task.examples(task.final_split()).len(), usize::MAX);
+    if task.uses_head() {
+        // A head reads four fifths of the layers, and none of the template's tokens. Only the base model generates.
+        const TEMPLATE_TOKENS: f64 = 6.0;
+        let pass = 0.8 * (tokens.prompt - TEMPLATE_TOKENS).max(1.0) * body;
+        let [num_train, num_validation, num_final] =
+            [Split::Train, task.selection_split(), task.final_split()].map(|split| task.examples(split).len());
+        let is_fitted_twice = task.has_held_out_validation() && task.final_split() == Split::Test;
+        let num_passes = num_train * (1 + usize::from(is_fitted_twice))
+            + 2 * train.steps.saturating_sub(1) * train.batch_size
+            + num_validations * num_validation
+            + num_final;
+        multiply_adds = num_passes as f64 * pass + (num_validation + num_final) as f64 * generation(tokens.generated);
+    }
     let rate = on_thread_pool(|| multiply_adds_per_second::<DefaultBackend>(model))?;
     Ok(multiply_adds / (SHARE_OF_PRODUCTS * rate))
 }

@@ -129,7 +129,7 @@ pub fn generate_config(
     }
     write_reading_keys(&mut toml, has_header, options);
     write_columns(&mut toml, &setup, &table);
-    write_recipe(&mut toml, &setup, &size);
+    write_recipe(&mut toml, &setup, &size, options.generates_labels);
 
     let columns = column_uses(&table, &profile, &setup, options, size.num_labels);
     Ok(Outcome::Clear(GeneratedConfig { text: toml.finish(), summary, columns }))

@@ -176,7 +176,7 @@ pub fn column_uses(
         add(input, "input", String::new());
     }
     if let Some(target) = &setup.target {
-        let count = (setup.kind == TaskKind::Choice).then(|| format!("{num_labels} labels"));
+        let count = setup.kind.has_labels().then(|| format!("{num_labels} labels"));
         add(target, "target", count.into_iter().chain(setup.target_reason.clone()).collect::<Vec<_>>().join("; "));
     }
     if let Some(reward) = &setup.reward {

@@ -7,14 +7,19 @@ use rayon::prelude::*;
 use super::setup::Setup;
 use crate::config::TaskKind;
 use crate::data::{PackedRow, Row, Table};
-use crate::task::{label_key, listed_answers};
+use crate::task::{label_key, listed_answers, parse_label_list, separator_in};
 
 /// The columns that a task adds to its prompts by itself.
 const ADDED_TO_PROMPTS: [&str; 4] = ["choices", "options", "endings", "test_list"];
 
-/// Returns the number of labels that training will find, or 0 if the task is no choice.
+/// Returns the number of labels that training will find, or 0 if the task has none.
 pub fn count_labels(table: &Table, setup: &Setup) -> usize {
-    let Some(target) = setup.target.as_deref().filter(|_| setup.kind == TaskKind::Choice) else { return 0 };
+    let Some(target) = setup.target.as_deref().filter(|_| setup.kind.has_labels()) else { return 0 };
+    if setup.kind == TaskKind::MultiLabel {
+        let separator = separator_in(table, target);
+        let lists = table.rows.iter().filter_map(|row| parse_label_list(row.unpack().get(target)?, separator));
+        return lists.flatten().map(|label| label_key(&label)).collect::<HashSet<String>>().len();
+    }
     let key_of = |row: Row| {
         let listed = row.get(target).and_then(listed_answers).and_then(|mut labels| labels.pop());
         let label = listed.or_else(|| row.non_blank_text(target).ok())?;

@@ -16,6 +16,8 @@ pub struct InitOptions {
     pub has_header: Option<bool>,
     pub train_flag: Option<String>,
     pub skips_bad_rows: bool,
+    /// Whether a task with labels is to do without a classification head.
+    pub generates_labels: bool,
 }
 
 /// A result, or the question that must be answered first.

@@ -7,7 +7,7 @@ use regex::Regex;
 use serde_json::Value;
 
 use crate::data::{Row, Table, holds_turns, parse_embedded_json};
-use crate::task::{label_key, listed_answers};
+use crate::task::{find_separator, label_key, listed_answers, parse_label_list};
 use crate::util::error::{Error, Result, did_you_mean};
 use crate::util::random::stream;
 use crate::util::text::{fold_name, is_same_name};
@@ -51,6 +51,8 @@ pub struct Column {
     pub num_distinct: usize,
     /// Whether the values are lists of answers, or objects with such a list as in SQuAD.
     pub lists_answers: bool,
+    /// Whether the values list labels that repeat, be it as JSON or as in `billing|urgent`.
+    pub lists_labels: bool,
 }
 
 impl Column {
@@ -66,6 +68,7 @@ impl Column {
             name: name.to_owned(),
             index,
             content: Content::Empty,
+            lists_labels: are_lists_of_labels(&values),
             values,
             num_distinct: distinct.len(),
             lists_answers: is_most(&|value| listed_answers(value).is_some()),
@@ -76,9 +79,9 @@ impl Column {
             || (is_same_name(name, "messages") && column.mostly(|value| value.starts_with("[{")))
         {
             Content::Turns
-        } else if is_most(&Value::is_array) {
+        } else if is_most(&|value| parse_embedded_json(value).is_array()) || column.lists_labels {
             Content::List
-        } else if is_most(&Value::is_object) {
+        } else if is_most(&|value| parse_embedded_json(value).is_object()) {
             Content::Object
         } else {
             column.scalar_content()
@@ -193,6 +196,34 @@ impl Column {
     pub fn holds_questions(&self) -> bool {
         self.share(|value| value.ends_with(['?', '？'])) >= 0.8
     }
+}
+
+fn are_lists_of_labels(values: &[String]) -> bool {
+    let filled = values.iter().map(String::as_str).filter(|value| !value.is_empty());
+    let separator = find_separator(filled.clone());
+    let lists: Option<Vec<Vec<String>>> =
+        filled.clone().map(|value| parse_label_list(&value.into(), separator)).collect();
+    let lists = lists.unwrap_or_default();
+    let labels: HashSet<String> = lists.iter().flatten().map(|label| label_key(label)).collect();
+    let num_uses: usize = lists.iter().map(Vec::len).sum();
+    let are_labels = (2..=MAX_LABELS.min(num_uses / 3)).contains(&labels.len())
+        && labels.iter().all(|label| label.chars().count() <= MAX_SHORT_CHARS && !label.starts_with('{'));
+    // Words or tags of a text repeat within a row, and labels do not.
+    let has_repeats =
+        lists.iter().any(|list| list.len() > 2 && list.iter().collect::<HashSet<_>>().len() + 1 < list.len());
+    if !are_labels || has_repeats || lists.iter().all(|list| list.len() == 1) {
+        return false;
+    }
+    if filled.clone().all(|value| value.starts_with('[')) {
+        return true;
+    }
+    // A comma may as well stand within a label, a name or a number. Then its parts never stand alone.
+    let alone: HashSet<String> = lists.iter().filter(|list| list.len() == 1).map(|list| label_key(&list[0])).collect();
+    let parts: HashSet<String> =
+        lists.iter().filter(|list| list.len() > 1).flatten().map(|part| label_key(part)).collect();
+    let is_numeric = labels.iter().all(|label| parse_number(label).is_some());
+    (separator == Some('|') || 2 * parts.intersection(&alone).count() > parts.len())
+        && !(is_numeric && separator == Some(','))
 }
 
 /// A rating with more distinct values than this is no label.

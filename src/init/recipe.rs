@@ -4,15 +4,21 @@ use super::setup::Setup;
 use super::toml_writer::TomlWriter;
 use crate::adapter::PromptFormat;
 use crate::config::{TaskKind, TrainSettings};
+use crate::train::probe::PROBE_STEP;
 
 /// The most labels that the system turn lists.
 const MAX_LISTED_LABELS: usize = 40;
 /// How many rows of each label a run sees at the least, if there are so many.
 const MIN_ROWS_SEEN_PER_LABEL: usize = 32;
 
+/// With fewer rows than this, fine-tuning does not beat the probe on validation rows.
+const MIN_ROWS_TO_FINE_TUNE: usize = 3000;
+
+const ADVICE: &str = "a line on what the task is helps most";
+
 pub struct DataSize {
     pub num_rows: usize,
-    /// It is 0 unless the task is a choice.
+    /// It is 0 unless the task has labels.
     pub num_labels: usize,
     /// The tokens of the longest row's own text.
     pub longest_row_tokens: usize,
@@ -29,7 +35,75 @@ struct Budget {
 }
 
 /// Writes the rest of `[task]`, and the sections after it.
-pub fn write_recipe(toml: &mut TomlWriter, setup: &Setup, size: &DataSize) {
+pub fn write_recipe(toml: &mut TomlWriter, setup: &Setup, size: &DataSize, generates_labels: bool) {
+    if setup.kind.has_labels() && !generates_labels {
+        write_head_recipe(toml, setup.kind, size);
+    } else if setup.kind.has_schema() {
+        write_json_recipe(toml, setup.kind, size);
+    } else {
+        write_plain_recipe(toml, setup, size);
+    }
+    if let Some(max_length) = max_length_for(setup, size) {
+        toml.key_with_comment("max_length", max_length as i64, "tokens, with room for the longest row");
+    }
+}
+
+/// A probe, and where there are many rows some fine-tuning after it.
+fn write_head_recipe(toml: &mut TomlWriter, kind: TaskKind, size: &DataSize) {
+    const BATCH_SIZE: usize = 32;
+    const MAX_STEPS: usize = 3000;
+    toml.key_with_comment(
+        "system",
+        label_instruction(kind, size.num_labels),
+        "for the base model; a head reads only the text",
+    );
+    toml.section("adapter");
+    toml.key_with_comment("head", true, "a classification head names the labels");
+    toml.key_with_comment("kind", "lora", "what the steps after the first change in the model");
+    toml.section("method");
+    toml.key("kind", "supervised");
+    toml.section("train");
+    if size.num_rows < MIN_ROWS_TO_FINE_TUNE {
+        toml.key_with_comment("steps", PROBE_STEP as i64, "step 1 fits the head; further steps fine-tune the model");
+    } else {
+        let steps = (2 * size.num_rows / BATCH_SIZE).min(MAX_STEPS);
+        toml.key_with_comment("steps", steps as i64, "step 1 fits the head; the others fine-tune the model");
+        toml.key("eval_every", (steps / 8) as i64);
+    }
+    toml.key("batch_size", BATCH_SIZE as i64);
+    write_schedule(toml, 0.0005);
+}
+
+/// A LoRA that learns to write the targets.
+fn write_json_recipe(toml: &mut TomlWriter, kind: TaskKind, size: &DataSize) {
+    const EPOCHS: usize = 3;
+    let batch_size = 8.min(size.num_rows);
+    if kind == TaskKind::Json {
+        toml.key_with_comment("system", "Fill in the fields from the text, as JSON.", ADVICE);
+        toml.placeholder_key("schema", "schema.json", "without one, the targets imply it");
+    } else {
+        toml.key_with_comment("system", label_instruction(kind, size.num_labels), ADVICE);
+    }
+    toml.section("adapter");
+    toml.key("kind", "lora");
+    toml.key("rank", 16);
+    toml.section("method");
+    toml.key_with_comment("kind", "supervised", "learns the targets; reinforce needs only a grader");
+    toml.section("train");
+    let steps = (EPOCHS * size.num_rows / batch_size).clamp(100, 2000);
+    toml.key_with_comment("steps", steps as i64, "raise it while validation still improves");
+    toml.key("batch_size", batch_size as i64);
+    toml.key("eval_every", (steps / 6) as i64);
+    write_schedule(toml, 0.001);
+}
+
+fn write_schedule(toml: &mut TomlWriter, learning_rate: f64) {
+    toml.key("learning_rate", learning_rate);
+    toml.key("schedule", "linear");
+    toml.key_with_comment("patience", 4, "stops after so many validations without a gain");
+}
+
+fn write_plain_recipe(toml: &mut TomlWriter, setup: &Setup, size: &DataSize) {
     write_prompt(toml, setup.kind, size.num_labels);
 
     toml.section("adapter");
@@ -46,9 +120,16 @@ pub fn write_recipe(toml: &mut TomlWriter, setup: &Setup, size: &DataSize) {
     toml.key_with_comment("steps", steps, "raise it while validation still improves");
     toml.key("batch_size", batch_size as i64);
     toml.key("eval_every", steps / 4);
-    if let Some(max_length) = max_length_for(setup, size) {
-        toml.key_with_comment("max_length", max_length as i64, "tokens, with room for the longest row");
+}
+
+/// Returns the system message of a task with labels. It lists them unless they are many.
+fn label_instruction(kind: TaskKind, num_labels: usize) -> String {
+    let request =
+        if kind == TaskKind::MultiLabel { "List the labels of the text as JSON" } else { "Name the label of the text" };
+    if num_labels > MAX_LISTED_LABELS {
+        return format!("{request}.");
     }
+    format!("{request}: {}.", PromptFormat::LABELS_PLACEHOLDER)
 }
 
 fn budget_for(setup: &Setup, size: &DataSize) -> Budget {
@@ -77,14 +158,8 @@ fn max_length_for(setup: &Setup, size: &DataSize) -> Option<usize> {
 }
 
 fn write_prompt(toml: &mut TomlWriter, kind: TaskKind, num_labels: usize) {
-    const ADVICE: &str = "a line on what the task is helps most";
-    const LABELS: &str = PromptFormat::LABELS_PLACEHOLDER;
     match kind {
-        TaskKind::Choice if num_labels <= MAX_LISTED_LABELS => {
-            let comment = format!("{ADVICE}; {LABELS} lists those of the training rows");
-            toml.key_with_comment("system", format!("Name the label of the text: {LABELS}."), &comment);
-        }
-        TaskKind::Choice => toml.key_with_comment("system", "Name the label of the text.", ADVICE),
+        TaskKind::Choice => toml.key_with_comment("system", label_instruction(kind, num_labels), ADVICE),
         TaskKind::Exact => toml.key_with_comment("system", "Reply with the answer alone.", ADVICE),
         TaskKind::Number => toml.key("system", "Work through the problem, and end with the number that answers it."),
         TaskKind::Math => toml.key("system", "Work through the problem, and put the answer in \\boxed{}."),
@@ -92,7 +167,12 @@ fn write_prompt(toml: &mut TomlWriter, kind: TaskKind, num_labels: usize) {
             toml.key_with_comment("prefill", "The answer is (", "asks for the letter at once");
             toml.key("max_new_tokens", 1);
         }
-        TaskKind::Code | TaskKind::Command | TaskKind::Chat | TaskKind::Text => {}
+        TaskKind::MultiLabel
+        | TaskKind::Json
+        | TaskKind::Code
+        | TaskKind::Command
+        | TaskKind::Chat
+        | TaskKind::Text => {}
     }
 }
 
@@ -101,7 +181,7 @@ fn write_method(toml: &mut TomlWriter, setup: &Setup) {
         _ if setup.reward.is_some() => {
             toml.key_with_comment("kind", "ilql", "learns which outputs are rated well, and steers towards them");
         }
-        TaskKind::Choice | TaskKind::Exact => {
+        TaskKind::Choice | TaskKind::MultiLabel | TaskKind::Json | TaskKind::Exact => {
             toml.key_with_comment("kind", "supervised", "learns the targets; reinforce needs only a grader");
         }
         TaskKind::Chat | TaskKind::Text => toml.key("kind", "supervised"),

@@ -32,6 +32,8 @@ impl Setup {
         match self.kind {
             _ if self.reward.is_some() => "logged outputs with their ratings".into(),
             TaskKind::Choice => format!("a choice among {num_labels} labels"),
+            TaskKind::MultiLabel => format!("any number of {num_labels} labels"),
+            TaskKind::Json => "fields to fill in as JSON".into(),
             TaskKind::Exact => "short answers that must match".into(),
             TaskKind::Number => "problems whose answer is a number".into(),
             TaskKind::Math => "problems whose answer is a formula".into(),

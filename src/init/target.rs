@@ -185,7 +185,7 @@ impl<'a> GoalChooser<'a> {
 
         let may_be_answer = |column: &&Column| {
             let kinds = [Content::Text, Content::Phrase, Content::Number, Content::List, Content::Object];
-            column.is_dense()
+            (column.is_dense() || column.lists_labels)
                 && kinds.contains(&column.content)
                 && !column.is_named(&["meta", "metadata"])
                 && !is_rejected_reply(column)
@@ -205,7 +205,12 @@ impl<'a> GoalChooser<'a> {
             [only] if self.options.kind.is_some() || asks_questions => Goal::answer(only),
             [only] if only.content == Content::Number => self.ask_about(&answers, Some(only), true),
             // A deep structure below a title is more likely the data themselves.
-            [only] if only.content == Content::List && !only.lists_answers && texts[0].content != Content::Text => {
+            [only]
+                if only.content == Content::List
+                    && !only.lists_answers
+                    && !only.lists_labels
+                    && texts[0].content != Content::Text =>
+            {
                 self.ask_about(&answers, None, true)
             }
             [only] if only.content != Content::Phrase || texts[0].content != Content::Text => Goal::answer(only),
@@ -314,7 +319,9 @@ pub fn kind_for(inputs: &[&Column], target: &Column) -> TaskKind {
         return match target.lists_answers && is_answer {
             true => TaskKind::Exact,
             false if is_one_label => TaskKind::Choice,
-            false => TaskKind::Chat,
+            false if target.lists_labels => TaskKind::MultiLabel,
+            false if target.content == Content::Turns => TaskKind::Chat,
+            false => TaskKind::Json,
         };
     }
     // GSM8K puts its result after `####`, and MATH in `\boxed`.

@@ -2,6 +2,7 @@
 //!
 //! A loss is a scalar Burn tensor. It does no I/O, and knows nothing of micro-batches, gradient checkpointing or ranks.
 
+mod classification;
 mod format_loss;
 mod ilql;
 mod loss_output;
@@ -12,6 +13,7 @@ mod sequence;
 mod step;
 mod supervised;
 
+pub use classification::Classification;
 pub use ilql::Ilql;
 pub use loss_output::{LossOutput, Metric, Reduction};
 pub use objective::{Objective, StepBatch};
@@ -20,5 +22,5 @@ pub use policy::{Policy, PolicyForward, Target, TokenStatsOptions};
 pub use reinforce::Episode;
 pub use reinforce::Reinforce;
 pub use sequence::{Sequence, SharedForwardPosition};
-pub use step::{Rollout, StepContext, StepSource, Trajectory};
+pub use step::{LabelledSequence, Rollout, StepContext, StepSource, Trajectory};
 pub use supervised::Supervised;

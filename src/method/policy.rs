@@ -25,7 +25,7 @@ pub struct Target<'a> {
 }
 
 impl Target<'_> {
-    /// Whether its softmax covers only the labels of a `choice` task, and not the whole vocabulary.
+    /// Whether its softmax covers only the labels of a `choice` task or the tokens that a schema allows, and not the whole vocabulary.
     pub fn is_constrained(&self) -> bool {
         !self.scored_as.allowed.is_empty()
     }
@@ -70,6 +70,7 @@ pub trait PolicyForward<B: AutodiffBackend> {
     fn token_stats(&self, targets: &[Target], options: TokenStatsOptions) -> TokenStats<B>;
     fn reference_log_probs(&self, targets: &[Target]) -> Tensor<B, 1>;
     fn value_heads(&self, targets: &[Target]) -> Option<ValueHeadOutput<B>>;
+    fn classification_logits(&self, targets: &[Target]) -> Tensor<B, 2>;
 }
 
 /// The model with its adapter, after its forward pass over one micro-batch.
@@ -135,6 +136,11 @@ impl<'a, B: AutodiffBackend> Policy<'a, B> {
     /// Runs ILQL's value heads. Returns `None` unless `method.kind` is `"ilql"`.
     pub fn value_heads(&self) -> Option<ValueHeadOutput<B>> {
         self.forward.value_heads(&self.targets)
+    }
+
+    /// Runs the classification head on each sequence, and returns `[num_sequences, num_labels]`.
+    pub(crate) fn classification_logits(&self) -> Tensor<B, 2> {
+        self.forward.classification_logits(&self.targets)
     }
 
     /// Returns the same policy for only some of its targets, or `None` if there are no such targets.

@@ -38,6 +38,11 @@ impl Sequence {
         Self { targets: target_tokens(&sample, labels), sample, shared_forward: None }
     }
 
+    /// Joins a sample with targets that a schema constrains.
+    pub(crate) fn with_targets(sample: Sample, targets: Vec<TargetToken>) -> Self {
+        Self { sample, targets, shared_forward: None }
+    }
+
     /// Returns all its token ids.
     pub fn tokens(&self) -> &[u32] {
         &self.sample.tokens

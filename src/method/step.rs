@@ -32,10 +32,33 @@ impl AsRef<[Sequence]> for Trajectory {
     }
 }
 
+/// A text for a classification head. Each of its tokens predicts one target, and only their hidden states are used.
+pub struct LabelledSequence {
+    sequence: Sequence,
+    /// The indices of its labels.
+    pub labels: Vec<usize>,
+}
+
+impl LabelledSequence {
+    /// `tokens` are the start token and then at least one token of the text.
+    pub fn new(tokens: &[u32], labels: Vec<usize>) -> Self {
+        // The start token is repeated at the end, to be what the text's last token predicts.
+        let (first_two, rest) = tokens.split_at(2);
+        Self { sequence: Sequence::new(first_two, &[rest, &tokens[..1]].concat()), labels }
+    }
+}
+
+impl AsRef<[Sequence]> for LabelledSequence {
+    fn as_ref(&self) -> &[Sequence] {
+        self.sequence.as_ref()
+    }
+}
+
 /// The trainer's side of a [`StepContext`].
 pub trait StepSource {
     fn references(&self) -> Result<Vec<Sequence>>;
     fn trajectories(&self) -> Result<Vec<Trajectory>>;
+    fn labelled_sequences(&self) -> Vec<LabelledSequence>;
     fn prompts(&self) -> Result<Vec<&[u32]>>;
     fn labels(&self) -> Vec<&[u32]>;
     fn rollouts(&self, extra: &mut [Sequence]) -> Result<Vec<Vec<Rollout>>>;
@@ -74,6 +97,11 @@ impl<'a> StepContext<'a> {
     /// Returns the rows with their ratings.
     pub fn trajectories(&self) -> Result<Vec<Trajectory>> {
         self.source.trajectories()
+    }
+
+    /// Returns the rows of a run with a classification head.
+    pub(crate) fn labelled_sequences(&self) -> Vec<LabelledSequence> {
+        self.source.labelled_sequences()
     }
 
     /// Returns the token ids of each row's prompt.

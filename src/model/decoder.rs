@@ -74,6 +74,25 @@ impl<B: TransformerOps> Decoder<B> {
         self.final_norm(hidden, &ctx)
     }
 
+    /// Returns the hidden states of every row after so many layers, side by side: `[rows, depths * hidden_size]`.
+    ///
+    /// These are entries of `output_hidden_states` in `transformers`. The `depths` ascend and leave out the last layer,
+    /// and no layer beyond them is run. This rank must hold all layers.
+    pub fn hidden_states(&self, batch: &Batch, depths: &[usize], adapters: &ActiveAdapters<B>) -> Tensor<B, 2> {
+        let ctx = self.forward_context(batch, &[0], adapters);
+        let mut hidden = self.embed(&ctx);
+        let mut states = Vec::new();
+        let mut num_layers_run = 0;
+        for &depth in depths {
+            for layer in &self.layers[num_layers_run..depth] {
+                hidden = layer.forward_cached(hidden, &ctx, &mut B::LayerKvCache::default());
+            }
+            num_layers_run = depth;
+            states.push(hidden.clone());
+        }
+        Tensor::cat(states, 1)
+    }
+
     /// Returns the dtype of the KV cache, and of the activations within a block.
     pub fn activation_dtype(&self) -> DType {
         B::activation_dtype(self.weight_dtype)

@@ -80,7 +80,12 @@ impl ModelFiles {
         let mut prompt_format = PromptFormat::default();
         let mut merged_adapters = Vec::new();
         if let Some(path) = source.optional_file(ExportRecord::FILE, monitor)? {
-            ExportRecord { prompt_format, merged_adapters, .. } = ExportRecord::read(&path)?;
+            let record = ExportRecord::read(&path)?;
+            if record.has_classification_head {
+                let help = "give Temper the run's folder, as in `temper predict RUN FILE`";
+                return Err(Error::input(name, "this is a classifier that was exported for `transformers`", help));
+            }
+            ExportRecord { prompt_format, merged_adapters, .. } = record;
             // Temper applies the prompt itself, so that it can also keep to the labels, or leave the prompt out.
             tokenizer = tokenizer.map_templates(&prompt_template::without_prompt);
         }

@@ -1,8 +1,9 @@
 //! A loaded model, and the activation of stored adapters on it.
 
 use std::collections::HashSet;
-use std::sync::OnceLock;
+use std::sync::{Arc, OnceLock};
 
+use crate::adapter::classification_head::ClassificationHeadConfig;
 use crate::adapter::value_heads::{StoredValueHeads, ValueHeads};
 use crate::adapter::{
     ActiveAdapters, Adapter, AdapterImpl, AdapterKind, BaseModel, CustomAdapter, Full, Mix, MixWeighting, NamedAdapter,
@@ -69,6 +70,32 @@ impl<B: TransformerOps> Pretrained<B> {
     /// Checks that `adapter` is for this model, and puts it on the device. `None` stands for the base model.
     pub fn activate(&self, adapter: Option<&Adapter>, monitor: &dyn Monitor) -> Result<ActiveAdapters<B>> {
         let Some(adapter) = adapter else { return Ok(ActiveAdapters::default()) };
+        let mut active = self.activate_weights(adapter, monitor)?;
+        if let Some(head) = &adapter.classification_head {
+            self.check_head_fits(&head.config, adapter)?;
+            active.classification_head = Some(Arc::clone(head));
+        }
+        Ok(active)
+    }
+
+    fn check_head_fits(&self, head: &ClassificationHeadConfig, adapter: &Adapter) -> Result<()> {
+        let Decoder { config, ranks, .. } = &self.decoder;
+        if ranks.pipeline.size > 1 {
+            let problem = "a classification head reads several layers, and so needs all of them on one rank";
+            return Err(adapter.error(problem, "leave out --pp; --tp works"));
+        }
+        let fits = head.hidden_size == config.hidden_size
+            && head.depth() < config.num_layers()
+            && (head.start_token_id as usize) < config.vocab_size
+            && head.max_tokens <= config.max_position_embeddings;
+        if !fits {
+            let help = "use it with the model that it was trained on";
+            return Err(adapter.error("its classification head is for a model of other sizes", help));
+        }
+        Ok(())
+    }
+
+    fn activate_weights(&self, adapter: &Adapter, monitor: &dyn Monitor) -> Result<ActiveAdapters<B>> {
         if adapter.manifest.kind.is_dense() {
             return self.activate_dense(adapter);
         }
@@ -149,6 +176,7 @@ impl<B: TransformerOps> Pretrained<B> {
         let modules = Adapter::svf_targets(&adapters, self.decoder.config.target_modules());
         let mut logits = Vec::new();
         for NamedAdapter { name, adapter } in components {
+            adapter.refuse_classification_head("mixed", "mix experts that were trained with `adapter.head = false`")?;
             if adapter.value_heads.is_some() {
                 monitor.warning(&format!("the value heads of {name} are no part of the mix"));
             }

@@ -1,15 +1,15 @@
 //! The one loop that runs the model for all clients, with continuous batching.
 //!
-//! The base model, SVF adapters and LoRAs share a batch. An adapter that replaces whole tensors or has value heads gets
+//! The base model, SVF adapters and LoRAs share a batch. An adapter that replaces whole tensors or has any head gets
 //! a batch of its own, and the batches take steps in turn.
 
 use std::sync::mpsc::{Receiver, RecvTimeoutError};
 use std::time::Duration;
 
-use super::job::{Job, ReplyHandle};
+use super::job::{Job, ReplyDecoder, ReplyHandle};
 use crate::adapter::{ActiveAdapters, Adapter};
 use crate::backend::TransformerOps;
-use crate::generate::{Request, Scheduler, SchedulerConfig};
+use crate::generate::{HeadInput, Request, Scheduler, SchedulerConfig, head_completion, head_logits};
 use crate::pretrained::Pretrained;
 use crate::util::error::Result;
 use crate::util::monitor::Monitor;
@@ -73,7 +73,7 @@ impl<'a, B: TransformerOps> Engine<'a, B> {
         let decoder = &self.model.decoder;
         let mut config = SchedulerConfig::for_decoder(decoder);
         // Each batch has a KV cache of its own, and they share the memory.
-        config.max_kv_slots /= self.batches.len();
+        config.max_kv_slots /= self.batches.iter().filter(|batch| batch.adapters.classification_head.is_none()).count();
         let mut schedulers = Vec::new();
         for batch in &self.batches {
             schedulers.push(Scheduler::new(decoder, &batch.adapters, None, batch.beta, config));
@@ -85,7 +85,10 @@ impl<'a, B: TransformerOps> Engine<'a, B> {
                 return;
             }
             let Some(new_jobs) = receive(&jobs, state) else { return };
-            for Job { adapter_index, prompt, max_new_tokens, rng, handle } in new_jobs {
+            let (head_jobs, new_jobs): (Vec<Job>, Vec<Job>) =
+                new_jobs.into_iter().partition(|job| job.head_input.is_some());
+            self.answer_with_heads(head_jobs);
+            for Job { adapter_index, prompt, max_new_tokens, rng, handle, .. } in new_jobs {
                 let Placement { batch, adapter_id } = self.placements[adapter_index];
                 schedulers[batch].push(Request { prompt: &prompt, max_new_tokens, rng, adapter_id }, handle);
             }
@@ -94,6 +97,25 @@ impl<'a, B: TransformerOps> Engine<'a, B> {
                 for (handle, completion) in scheduler.step() {
                     handle.finish(completion);
                 }
+            }
+        }
+    }
+
+    /// Answers jobs for classification heads at once. Those of one adapter share their forward passes.
+    fn answer_with_heads(&self, mut jobs: Vec<Job>) {
+        while let Some(adapter_index) = jobs.first().map(|job| job.adapter_index) {
+            let group: Vec<Job> = jobs.extract_if(.., |job| job.adapter_index == adapter_index).collect();
+            let adapters = &self.batches[self.placements[adapter_index].batch].adapters;
+            let head = adapters.classification_head.as_deref().expect("only an adapter with a head gets such jobs");
+            let inputs: Vec<&HeadInput> = group.iter().filter_map(|job| job.head_input.as_ref()).collect();
+            let logits = head_logits(&self.model.decoder, adapters, head, &inputs, &());
+            for (index, Job { mut rng, handle, .. }) in group.into_iter().enumerate() {
+                let ReplyDecoder { config, tokenizer, .. } = &*handle.decoder;
+                let completion = match &logits {
+                    Ok(logits) => head_completion(&head.config, &logits[index], config, tokenizer, &mut rng),
+                    Err(error) => Err(error.clone()),
+                };
+                handle.finish(completion);
             }
         }
     }

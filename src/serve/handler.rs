@@ -112,6 +112,7 @@ impl RequestHandler {
                 adapter_index,
                 prompt: prompt.encoded.tokens.clone(),
                 max_new_tokens: prompt.encoded.max_new_tokens,
+                head_input: prompt.encoded.head_input.clone(),
                 rng: options.rng(index),
                 handle,
             };

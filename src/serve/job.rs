@@ -7,7 +7,7 @@ use tokio::sync::mpsc::UnboundedSender;
 
 use super::prefix_cache::{CACHED_SEQUENCES, Owner};
 use crate::data::Tokenizer;
-use crate::generate::{Completion, DecodeConfig, Reply, RequestHandle};
+use crate::generate::{Completion, DecodeConfig, HeadInput, Reply, RequestHandle};
 use crate::util::error::Result;
 use crate::util::random::SeededRng;
 
@@ -16,6 +16,8 @@ pub struct Job {
     pub adapter_index: usize,
     pub prompt: Vec<u32>,
     pub max_new_tokens: usize,
+    /// Set if the adapter's classification head answers, with nothing generated.
+    pub head_input: Option<HeadInput>,
     pub rng: SeededRng,
     pub handle: ReplyHandle,
 }

@@ -46,7 +46,7 @@ pub fn prepare_dispatch(
     let tokens = dispatch.prompt.encode(&catalog.model.pretrained, text)?;
     let prompt = PreparedPrompt {
         num_public_tokens: common_prefix_len(&tokens, &dispatch.public_prefix),
-        encoded: EncodedPrompt { tokens, max_new_tokens: dispatch.prompt.max_new_tokens },
+        encoded: EncodedPrompt { tokens, max_new_tokens: dispatch.prompt.max_new_tokens, head_input: None },
         owner: Owner::new(requester.clone(), &PromptInput::Raw(text.into())),
     };
     Ok(PreparedRequest {
@@ -125,6 +125,8 @@ fn resolve_options(request: &CompletionRequest, prompting: &AdapterPrompting, to
     options.stop.extend(trained.stop);
     options.prefill = trained.prefill;
     options.choices = trained.choices;
+    options.schema = trained.schema;
+    options.uses_head = trained.uses_head;
     options
 }
 
@@ -137,6 +139,12 @@ fn check_adapter_honours_fields(
     const HAS_LABELS: &str = "cannot be used with an adapter that answers with one of its labels";
     if input.has_tools() && !tokenizer.template.renders_tools() {
         return Err(ApiError::invalid_field("tools", "have no place in this model's chat template; leave them out"));
+    }
+    if decode_config.json.is_some() && matches!(input, PromptInput::Continued(_)) {
+        return Err(ApiError::invalid_field(
+            "continue_final_message",
+            "cannot be used with an adapter that has a schema",
+        ));
     }
     let Some(choices) = &decode_config.choices else { return Ok(()) };
     if matches!(input, PromptInput::Continued(_)) {

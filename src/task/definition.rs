@@ -1,5 +1,7 @@
 //! The [`Task`] type, and what it tells about its examples, its metric and its prompts.
 
+use serde_json::Value;
+
 use super::example::Example;
 use super::formats::UserPrompt;
 use super::graders::Grader;
@@ -24,6 +26,11 @@ pub struct Task<'a> {
     /// What `settings.prompt` means for these rows.
     pub(super) prompt: UserPrompt,
     pub(super) grader: Grader,
+    /// The JSON schema that replies keep to, and whether that is the schema of a list of the labels.
+    pub(super) schema: Option<Value>,
+    pub(super) is_multi_label: bool,
+    /// Whether an adapter that has a classification head answers with it.
+    pub(super) uses_head: bool,
     /// Whether every plain-text prompt starts with a BOS token. That is so if some rated texts have no prompt, since
     /// they need a token to follow.
     pub(super) always_add_bos: bool,
@@ -83,13 +90,23 @@ impl Task<'_> {
         }
     }
 
-    /// Returns a hash of the examples and of the file in `method.mask`, which tells whether a run's data has changed.
+    /// Returns a hash of the examples and of the files in `method.mask` and `task.schema`, which tells whether a run's data has changed.
     pub fn digest(&self) -> String {
         self.seeded_digest.clone().unwrap_or_else(|| self.splits.digest(self.config))
     }
 
     pub fn is_supervised(&self) -> bool {
         self.config.settings.method.kind == MethodKind::Supervised
+    }
+
+    /// Returns whether an adapter that has a classification head answers with it. The base model always generates.
+    pub fn uses_head(&self) -> bool {
+        self.uses_head
+    }
+
+    /// Returns whether the validation rows were held out of the user's training rows.
+    pub fn has_held_out_validation(&self) -> bool {
+        self.settings.validation.is_none() && !self.splits.validation.is_empty()
     }
 
     /// Returns whether the method is ILQL, whose rows are logged replies with ratings.
@@ -145,7 +162,10 @@ impl Task<'_> {
             input_template: input_template.filter(|_| !has_assembled_input),
             verbatim: has_assembled_input,
             raw: settings.kind == TaskKind::Text,
-            labels,
+            schema: self.schema.clone(),
+            head: self.uses_head,
+            multi_labels: if self.is_multi_label { labels.clone() } else { Vec::new() },
+            labels: if self.is_multi_label { Vec::new() } else { labels },
         }
     }
 

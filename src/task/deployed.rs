@@ -54,7 +54,7 @@ impl Task<'_> {
             settings.system.clone_from(&format.system);
             settings.prompt.clone_from(&format.prompt);
             settings.prefill = Some(format.prefill.clone());
-            settings.labels = Some(format.labels.clone());
+            settings.labels = Some(format.all_labels().to_vec());
             prompt = UserPrompt { around_input: format.prompt.clone(), input_template: format.input_template.clone() };
             let row_template = self.other_row_template(format);
             for example in splits.examples_mut() {
@@ -80,13 +80,18 @@ impl Task<'_> {
         }
 
         // The grader is built anew, because an answer's marker may stand in the new prefill.
-        let grader = Grader::new(self.config, &mut settings)?;
+        let mut grader = Grader::new(self.config, &mut settings)?;
+        // An adapter for another kind of task is held against the schema of this one.
+        grader.set_schema(format.schema.as_ref().or(self.schema.as_ref()), self.config)?;
         Ok(Self {
             config: self.config,
             settings,
             splits,
             prompt,
             grader,
+            schema: format.schema.clone().filter(|_| !is_plain_text),
+            is_multi_label: !format.multi_labels.is_empty() && !is_plain_text,
+            uses_head: format.head && !is_plain_text,
             always_add_bos: self.always_add_bos,
             seeded_digest: None,
         })

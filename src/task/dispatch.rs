@@ -51,6 +51,7 @@ pub struct RouteTarget {
 /// Several adapters, and the means to choose among them.
 pub struct AdapterRouter {
     pub targets: Vec<RouteTarget>,
+    mode: DispatchMode,
     /// What chooses, or why nothing can. The error waits until an input is routed, since adapters can also be asked
     /// for by name.
     chooser: Result<Chooser>,
@@ -111,7 +112,7 @@ impl AdapterRouter {
             let name = folder.file_name().unwrap_or_default().to_string_lossy().into_owned();
             targets.push(RouteTarget { name, adapter: Adapter::load(&folder)?, folder });
         }
-        let mut router = Self { targets, chooser: Ok(Chooser::BaseModel) };
+        let mut router = Self { targets, mode, chooser: Ok(Chooser::BaseModel) };
         router.check_targets()?;
         if mode == DispatchMode::Classifier {
             let classifier = load_classifier(folder, &router.prompt_format().labels);
@@ -128,7 +129,7 @@ impl AdapterRouter {
             let help = format!("put the runs in one folder, give that as --experts, and {TRAIN_CLASSIFIER_HELP}");
             Err(Error::input("--adapter", "there is no classifier to pick among these", help))
         };
-        Self { targets, chooser }
+        Self { targets, mode, chooser }
     }
 
     /// Returns the classifier, if one chooses among the adapters.
@@ -152,15 +153,16 @@ impl AdapterRouter {
         }
     }
 
-    /// Returns an error if an adapter has no description, or has the name that stands for the base model.
+    /// Returns an error if an adapter has the name that stands for the base model, or lacks a description that is needed.
     pub fn check_targets(&self) -> Result<()> {
         for target in &self.targets {
             if target.name.eq_ignore_ascii_case(OTHER) {
                 let location = target.folder.display();
                 return Err(Error::input(location, "this name stands for the base model", "rename the folder"));
             }
-            if target.description().is_empty() {
-                let help = "set `description` in this file to a line about the requests that it is for; `adapter.description` does so when training";
+            // A classifier learns from rows what each adapter is for.
+            if self.mode == DispatchMode::Prompt && target.description().is_none() {
+                let help = "set `description` in this file to a line about the requests that it is for, as `adapter.description` does when training, or dispatch by a classifier";
                 return Err(target.adapter.error("the expert has no description", help));
             }
         }
@@ -169,8 +171,11 @@ impl AdapterRouter {
 
     /// Returns the format of the routing prompt. Its labels are the adapters' names, and then [`OTHER`].
     pub fn prompt_format(&self) -> PromptFormat {
-        let descriptions: String =
-            self.targets.iter().map(|target| format!("{}: {}\n", target.name, target.description())).collect();
+        let line = |target: &RouteTarget| match target.description() {
+            Some(description) => format!("{}: {description}\n", target.name),
+            None => format!("{}\n", target.name),
+        };
+        let descriptions: String = self.targets.iter().map(line).collect();
         PromptFormat {
             system: Some(format!(
                 "Do not answer the request. Only name its kind, which is one of these.\n{descriptions}{OTHER}: anything else"
@@ -234,9 +239,9 @@ impl AdapterRouter {
 }
 
 impl RouteTarget {
-    /// Returns the line that says what requests the adapter is for. It is empty if the adapter has none.
-    fn description(&self) -> &str {
-        self.adapter.manifest.description.as_deref().unwrap_or_default().trim()
+    /// Returns the line that says what requests the adapter is for, if it has one.
+    fn description(&self) -> Option<&str> {
+        Some(self.adapter.manifest.description.as_deref()?.trim()).filter(|description| !description.is_empty())
     }
 }
 
@@ -251,7 +256,7 @@ fn load_classifier(folder: &Path, labels: &[String]) -> Result<Adapter> {
     if trained_labels != labels {
         let problem =
             format!("it picks among {}, but the choices are now {}", trained_labels.join(", "), labels.join(", "));
-        return Err(Error::input(path.display(), problem, format!("remove it and {TRAIN_CLASSIFIER_HELP}")));
+        return Err(Error::input(path.display(), problem, "train it again with `temper classifier`"));
     }
     // An adapter that was copied out of its run folder has no recorded accuracy to check.
     if path.join(RUN_CONFIG).exists() {

@@ -1,10 +1,13 @@
 //! Loads a [`Task`] from a config: fills in defaults, reads the files, separates the splits and checks the metric.
 
+use serde_json::Value;
+
 use super::definition::{SKIP_BAD_ROWS_HELP, Task};
 use super::example::Example;
-use super::formats::{self, TaskRows, labels, qa};
+use super::formats::{self, TaskRows, UserPrompt, json_targets, labels, qa};
 use super::graders::Grader;
-use super::splits::{RepeatedRows, SeenRows, Split};
+use super::kept_rows::KeptRows;
+use super::splits::{RepeatedRows, SeenRows, Split, Splits};
 use crate::adapter::{Adapter, PromptFormat};
 use crate::config::{Config, MethodKind, Metric, RUN_CONFIG, TaskKind, TaskSettings};
 use crate::data::{BadRows, RowTemplate, TemplatePart};
@@ -19,6 +22,8 @@ pub enum LoadPurpose<'a> {
     Train {
         /// The rows that the adapters which the run starts from have learned from.
         seen: &'a SeenRows,
+        /// The rows that the run which this one continues has kept.
+        kept: Option<&'a KeptRows>,
     },
     /// Resuming a run whose checkpoint says that its splits were drawn by its seed.
     ResumeSeeded,
@@ -28,8 +33,8 @@ pub enum LoadPurpose<'a> {
         split: Option<Split>,
         /// The rows that the adapters have learned from.
         seen: &'a SeenRows,
-        /// The labels that the adapters were trained with, if they have any.
-        labels: &'a [String],
+        /// The prompt format of the adapter, if there is one and it is used as it was trained.
+        trained: Option<&'a PromptFormat>,
     },
 }
 
@@ -42,8 +47,8 @@ impl<'a> LoadPurpose<'a> {
     /// Returns the labels that an earlier run has fixed: those of the adapters, or else those that its config records.
     fn known_labels(self, config: &'a Config) -> &'a [String] {
         match self {
-            Self::Evaluate { labels: [], .. } => config.recorded_labels.as_deref().unwrap_or_default(),
-            Self::Evaluate { labels, .. } => labels,
+            Self::Evaluate { trained: Some(format), .. } if format.label_mode().is_some() => format.all_labels(),
+            Self::Evaluate { .. } => config.recorded_labels.as_deref().unwrap_or_default(),
             Self::Train { .. } | Self::ResumeSeeded => &[],
         }
     }
@@ -52,13 +57,13 @@ impl<'a> LoadPurpose<'a> {
 impl<'a> Task<'a> {
     /// Loads the task as a run that starts from the base model sees it.
     pub fn load(config: &'a Config, monitor: &dyn Monitor) -> Result<Self> {
-        Self::load_for(config, LoadPurpose::Train { seen: &SeenRows::default() }, monitor)
+        Self::load_for(config, LoadPurpose::Train { seen: &SeenRows::default(), kept: None }, monitor)
     }
 
     /// Loads the task for the given purpose.
     pub fn load_for(config: &'a Config, purpose: LoadPurpose, monitor: &dyn Monitor) -> Result<Self> {
         let mut settings = settings_with_defaults(config);
-        let grader = Grader::new(config, &mut settings)?;
+        let mut grader = Grader::new(config, &mut settings)?;
 
         let skips_bad_rows = settings.skip_bad_rows == Some(true);
         let mut bad_rows = BadRows::default();
@@ -67,7 +72,8 @@ impl<'a> Task<'a> {
         if !skips_bad_rows && !read.as_ref().is_err_and(|error| bad_rows.is_reported_by(error)) {
             bad_rows.refuse(Some(SKIP_BAD_ROWS_HELP))?;
         }
-        let TaskRows { mut splits, prompt } = read?;
+        let ReadExamples { mut splits, prompt, schema, replayed } = read?;
+        grader.set_schema(schema.as_ref(), config)?;
 
         let mut seeded_digest = None;
         match purpose {
@@ -86,8 +92,12 @@ impl<'a> Task<'a> {
                 splits.remove_trained_from_test(&seen.train);
                 splits.mask_trained_replies(seen);
             }
-            LoadPurpose::Train { seen } | LoadPurpose::Evaluate { seen, .. } => {
+            LoadPurpose::Train { seen, .. } | LoadPurpose::Evaluate { seen, .. } => {
                 splits.separate(config, seen)?;
+                if !replayed.is_empty() {
+                    let count = splits.add_replayed(replayed, seen);
+                    monitor.note(&format!("{count} rows of the run that this one continues are used again"));
+                }
                 splits.mask_trained_replies(seen);
             }
         }
@@ -97,7 +107,20 @@ impl<'a> Task<'a> {
 
         let always_add_bos =
             is_ilql(config) && settings.kind == TaskKind::Text && splits.train.iter().any(is_text_without_prompt);
-        let mut task = Self { config, settings, splits, prompt, grader, always_add_bos, seeded_digest };
+        let is_multi_label = settings.kind == TaskKind::MultiLabel;
+        let uses_head = config.settings.adapter.head;
+        let mut task = Self {
+            config,
+            settings,
+            splits,
+            prompt,
+            grader,
+            schema,
+            is_multi_label,
+            uses_head,
+            always_add_bos,
+            seeded_digest,
+        };
         task.check_method_and_metric()?;
         // Work that needs the model reports it if its files cannot be opened.
         if skips_bad_rows && let Ok(files) = ModelFiles::for_config(config, None, &()) {
@@ -144,7 +167,8 @@ impl<'a> Task<'a> {
                 refuse("train.metric", "plain text has no prompts to answer", "use \"loss\" or \"token_accuracy\"")
             };
         }
-        if matches!(metric, Metric::Accuracy | Metric::Reward) && metric != self.grader_metric() {
+        let is_grader_metric = matches!(metric, Metric::Accuracy | Metric::Reward) || metric.is_micro_averaged();
+        if is_grader_metric && metric != self.grader_metric() {
             let help = format!("its grader gives {:?}", self.grader_metric().name());
             return refuse("train.metric", &format!("this task has no {}", metric.name()), &help);
         }
@@ -167,7 +191,8 @@ fn settings_with_defaults(config: &Config) -> TaskSettings {
         settings.prompt.get_or_insert_with(|| PromptFormat::INPUT_PLACEHOLDER.to_owned());
         settings.prefill.get_or_insert_default();
     }
-    let has_free_replies = is_ilql(config) || !matches!(settings.kind, TaskKind::Choice | TaskKind::Text);
+    let has_free_replies =
+        is_ilql(config) || !(matches!(settings.kind, TaskKind::Choice | TaskKind::Text) || settings.kind.has_schema());
     if has_free_replies {
         settings.stop.get_or_insert_default();
         settings.max_new_tokens.get_or_insert(match settings.kind {
@@ -179,6 +204,15 @@ fn settings_with_defaults(config: &Config) -> TaskSettings {
     settings
 }
 
+/// The examples of a task's files with their final targets, and with no duplicates removed.
+struct ReadExamples {
+    splits: Splits,
+    prompt: UserPrompt,
+    schema: Option<Value>,
+    /// The rows of the run that this one continues, if they are to be used again.
+    replayed: Vec<Example>,
+}
+
 /// Reads the files that `purpose` needs. The columns and the labels that are found are written to `settings`.
 fn read_examples(
     config: &Config,
@@ -187,18 +221,40 @@ fn read_examples(
     grader: &Grader,
     bad_rows: &mut BadRows,
     monitor: &dyn Monitor,
-) -> Result<TaskRows> {
+) -> Result<ReadExamples> {
     let known_labels = purpose.known_labels(config);
-    // Evaluating the test rows needs the training rows only for their labels, or for the scale of their ratings.
-    let lacks_labels = settings.kind == TaskKind::Choice && settings.labels.is_none() && known_labels.is_empty();
-    let needs_only_test = purpose.evaluates_test_file(settings) && !lacks_labels && !is_ilql(config);
+    // Evaluating the test rows needs the training rows only for their labels, their schema, or the scale of their
+    // ratings.
+    let lacks_labels = settings.kind.has_labels() && settings.labels.is_none() && known_labels.is_empty();
+    let lacks_schema = settings.kind.has_schema() && !matches!(purpose, LoadPurpose::Evaluate { trained: Some(_), .. });
+    let needs_only_test = purpose.evaluates_test_file(settings) && !lacks_labels && !lacks_schema && !is_ilql(config);
     let wanted: &[Split] = if needs_only_test { &[Split::Test] } else { &Split::ALL };
 
     let fixed_labels = config.settings.task.labels.as_deref().unwrap_or(known_labels);
     let TaskRows { mut splits, mut prompt } =
         formats::read_splits(config, settings, wanted, fixed_labels, bad_rows, monitor)?;
-    if settings.kind == TaskKind::Choice {
-        settings.labels = Some(labels::resolve_labels(config, known_labels, &mut splits, bad_rows, monitor)?);
+    let kept = match purpose {
+        LoadPurpose::Train { kept, .. } => kept.filter(|kept| kept.should_replay(config, &splits)),
+        LoadPurpose::ResumeSeeded | LoadPurpose::Evaluate { .. } => None,
+    };
+    let mut replayed = Vec::new();
+    let mut schema = None;
+    if settings.kind.has_labels() {
+        let known_labels = kept.map_or(known_labels, |kept| &kept.labels);
+        let labels = labels::resolve_labels(config, known_labels, &mut splits, bad_rows, monitor)?;
+        replayed.extend(kept.into_iter().flat_map(|kept| kept.to_examples(&labels)));
+        if settings.kind == TaskKind::MultiLabel {
+            schema = Some(labels::label_list_schema(&labels, splits.first_with_rows().iter().chain(&replayed)));
+        }
+        settings.labels = Some(labels);
+    } else if settings.kind == TaskKind::Json {
+        schema = Some(json_targets::resolve_schema(config, &mut splits, bad_rows)?);
+    }
+    if schema.is_some() {
+        // A token of JSON has two bytes or more on average.
+        const SPARE_TOKENS: usize = 32;
+        let longest_target = splits.first_with_rows().iter().chain(&replayed).map(|example| example.target.len()).max();
+        settings.max_new_tokens.get_or_insert(longest_target.unwrap_or(0) / 2 + SPARE_TOKENS);
     }
     if let Some(template) = &mut prompt.input_template
         && settings.kind.has_inputs()
@@ -211,7 +267,7 @@ fn read_examples(
         })?;
     }
     splits.retain_ok(bad_rows, |example| grader.check_target(example))?;
-    Ok(TaskRows { splits, prompt })
+    Ok(ReadExamples { splits, prompt, schema, replayed })
 }
 
 fn fill_in_labels(template: &mut RowTemplate, labels: &[String]) {

@@ -2,15 +2,20 @@
 
 use super::definition::{SKIP_BAD_ROWS_HELP, Task};
 use super::example::Example;
+use super::labelled::LabelPrediction;
 use super::prompting::check_prompt_length;
 use super::splits::Split;
 use super::thinking;
+use crate::adapter::classification_head::ClassificationHead;
 use crate::adapter::value_heads::IlqlDecoding;
 use crate::adapter::{ActiveAdapters, PromptFormat};
 use crate::backend::{SamplingParams, TransformerOps};
 use crate::config::TaskKind;
 use crate::data::{Sample, Tokenizer};
-use crate::generate::{AssistantFormat, ChoiceTrie, Completion, DecodeConfig, Reply, Request, generate};
+use crate::generate::{
+    AssistantFormat, ChoiceTrie, Completion, DecodeConfig, HeadInput, Reply, Request, generate, head_completion,
+    head_logits, score_labels,
+};
 use crate::pretrained::{ModelFiles, Pretrained};
 use crate::util::error::{Error, Result};
 use crate::util::monitor::Monitor;
@@ -69,13 +74,17 @@ impl<'a> PromptSet<'a> {
         let prompts = encoder.encode_all(examples)?;
         let max_length = encoder.max_length;
 
+        let location = task.config.location("task.schema");
+        let json = format.json_grammar(false, &files.tokenizer, &files.config.eos_token_ids, &location)?;
+        let is_constrained = choices.is_some() || json.is_some();
         let prompt_opens_thinking =
-            task.settings.kind != TaskKind::Text && choices.is_none() && opens_thinking(&files.tokenizer, &format);
+            task.settings.kind != TaskKind::Text && !is_constrained && opens_thinking(&files.tokenizer, &format);
         let decode_config = DecodeConfig {
             sampling,
             min_new_tokens: format.min_new_tokens.unwrap_or(0),
             stop: format.stop,
             choices,
+            json,
             ..DecodeConfig::default()
         };
         Ok(Self {
@@ -163,9 +172,62 @@ impl<'a> PromptSet<'a> {
         rollouts: &[RolloutRequest],
         monitor: &dyn Monitor,
     ) -> Result<Vec<Reply>> {
+        if let Some(head) = self.head_in(adapters) {
+            let rows = rollouts.iter().map(|rollout| rollout.row);
+            let mut replies = Vec::with_capacity(rollouts.len());
+            for (logits, rollout) in self.head_logits(model, adapters, head, rows, monitor)?.iter().zip(rollouts) {
+                let rng = &mut rollout.rng.clone();
+                let completion = head_completion(&head.config, logits, &self.decode_config, &self.tokenizer, rng)?;
+                replies.push(self.decode_completion(model, completion));
+            }
+            return Ok(replies);
+        }
         let requests = self.requests(rollouts);
         let replies = generate(&model.decoder, &self.tokenizer, adapters, &self.decode_config, &requests, monitor)?;
         Ok(replies.into_iter().map(|reply| self.mark_unclosed_thinking(reply)).collect())
+    }
+
+    /// Returns the labels that the model gives each row of a task with labels, and its logits for all of them.
+    pub fn predict_labels<B: TransformerOps>(
+        &self,
+        model: &Pretrained<B>,
+        adapters: &ActiveAdapters<B>,
+        monitor: &dyn Monitor,
+    ) -> Result<Vec<LabelPrediction>> {
+        let rows = 0..self.examples.len();
+        if let Some(head) = self.head_in(adapters) {
+            let logits = self.head_logits(model, adapters, head, rows, monitor)?.into_iter();
+            return Ok(logits.map(|logits| LabelPrediction::from_logits(logits, head.config.problem_type)).collect());
+        }
+        if let Some(choices) = &self.decode_config.choices {
+            let scores = score_labels(&model.decoder, adapters, &self.prompts, choices, monitor)?;
+            return Ok(scores.into_iter().map(LabelPrediction::from_scores).collect());
+        }
+        let rollouts: Vec<RolloutRequest> = rows.map(|row| RolloutRequest::for_evaluation(row, 0)).collect();
+        let replies = self.generate(model, adapters, &rollouts, monitor)?;
+        Ok(replies.iter().map(|reply| LabelPrediction::from_list(&reply.text, self.task.labels())).collect())
+    }
+
+    /// Returns the classification head that answers in place of generation, if one does.
+    fn head_in<'b, B: TransformerOps>(&self, adapters: &'b ActiveAdapters<B>) -> Option<&'b ClassificationHead> {
+        adapters.classification_head.as_deref().filter(|_| self.task.uses_head())
+    }
+
+    fn head_logits<B: TransformerOps>(
+        &self,
+        model: &Pretrained<B>,
+        adapters: &ActiveAdapters<B>,
+        head: &ClassificationHead,
+        rows: impl Iterator<Item = usize>,
+        monitor: &dyn Monitor,
+    ) -> Result<Vec<Vec<f32>>> {
+        let format = self.task.prompt_format();
+        let mut inputs = Vec::new();
+        for example in rows.map(|row| &self.examples[row]) {
+            let text = format.user_message(&example.input);
+            inputs.push(HeadInput::new(text, &head.config, &self.tokenizer, &example.row.location)?);
+        }
+        head_logits(&model.decoder, adapters, head, &Vec::from_iter(&inputs), monitor)
     }
 
     /// Decodes generated tokens to the reply that the grader reads.

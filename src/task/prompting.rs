@@ -4,7 +4,7 @@ use std::fmt::Display;
 
 use crate::adapter::PromptFormat;
 use crate::data::{Conversation, Message, Tokenizer};
-use crate::generate::ChoiceTrie;
+use crate::generate::{ChoiceTrie, JsonGrammar};
 use crate::util::error::{Error, Result};
 
 impl PromptFormat {
@@ -45,6 +45,20 @@ impl PromptFormat {
         location: &str,
     ) -> Result<Option<ChoiceTrie>> {
         self.choice_trie(None, tokenizer, eos_token_ids, location)
+    }
+
+    /// Returns the schema as a grammar of an assistant's turn, or of what continues plain text if the reply `is_raw`.
+    /// Returns `None` if there is no schema.
+    pub fn json_grammar(
+        &self,
+        is_raw: bool,
+        tokenizer: &Tokenizer,
+        eos_token_ids: &[u32],
+        location: &str,
+    ) -> Result<Option<JsonGrammar>> {
+        let Some(schema) = &self.schema else { return Ok(None) };
+        let prefill = if is_raw { None } else { Some(self.prefill.as_str()) };
+        Ok(Some(JsonGrammar::new(schema, prefill, tokenizer, eos_token_ids, location)?))
     }
 
     fn choice_trie(

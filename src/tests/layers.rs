@@ -11,7 +11,7 @@ use import_graph::{Import, imports};
 /// The folders of `src/`, lowest layer first. A folder may import from its own layer and from those before it.
 const LAYERS: &[&[&str]] = &[
     &["util", "distributed"],
-    &["report"],
+    &["report", "linear"],
     &["backend"],
     &["optim"],
     &["checkpoint"],

@@ -8,6 +8,8 @@ use serde_json::json;
 
 use super::adapter_targets::{chosen_layers, is_in_layers, select_targets};
 use super::mix_components::{check_mix_weights, names_of};
+use super::probe::PROBE_STEP;
+use crate::adapter::classification_head::ClassificationHeadConfig;
 use crate::adapter::esft::ExpertSelection;
 use crate::adapter::value_heads::ValueHeadsConfig;
 use crate::adapter::{
@@ -17,6 +19,7 @@ use crate::adapter::{
 use crate::backend::TransformerOps;
 use crate::config::{AdapterConfig, Config, MixConfig, SvfConfig};
 use crate::distributed::{ParallelGroups, ParamBlock, ParamPartition};
+use crate::linear::ModelShape;
 use crate::model::ModelConfig;
 use crate::pretrained::Pretrained;
 use crate::util::error::Result;
@@ -39,6 +42,7 @@ pub struct AdapterPlan<'a> {
     /// The layers that are adapted. `None` is the whole model.
     layers: Option<Vec<usize>>,
     pub value_heads: Option<ValueHeadsConfig>,
+    pub classification_head: Option<ClassificationHeadConfig>,
     pub selection: Option<ExpertSelection>,
 }
 
@@ -89,12 +93,26 @@ impl<'a> AdapterPlan<'a> {
             start: None,
             layers,
             value_heads: None,
+            classification_head: None,
             selection: None,
         })
     }
 
     fn kind(&self) -> AdapterKind {
         self.config.settings.adapter.kind
+    }
+
+    /// Adds a classification head, and leaves alone the layers that it does not read.
+    pub fn add_classification_head(&mut self, head: ClassificationHeadConfig) -> Result<()> {
+        let depth = head.depth();
+        self.modules.retain(|module| module.layer < depth);
+        if self.modules.is_empty() {
+            let problem =
+                format!("a classification head reads only the first {depth} layers, and none of them is adapted");
+            return Err(self.config.error("adapter.layers", problem, "choose some of those, or remove the key"));
+        }
+        self.classification_head = Some(head);
+        Ok(())
     }
 
     /// Limits the plan to these experts of a sparse model.
@@ -119,6 +137,10 @@ impl<'a> AdapterPlan<'a> {
 
     /// Has training continue from `start`, which must be the same kind of adapter on the same tensors.
     pub fn continue_from(&mut self, start: &'a Adapter, model_config: &ModelConfig) -> Result<()> {
+        // A probe has only its head, which is fitted anew.
+        if start.tensors.is_empty() && start.classification_head.is_some() {
+            return Ok(());
+        }
         let refuse = |problem: &str, help: String| Err(self.config.error("adapter.start", problem, help));
         if let (Some(stored), Some(new)) = (&start.value_heads, &self.value_heads) {
             let old = &stored.config;
@@ -235,6 +257,14 @@ impl<'a> AdapterPlan<'a> {
                 format!("{count} numbers of `{name}` on {num_matrices} matrices")
             }
         };
+        if let Some(head) = &self.classification_head {
+            let ModelShape { num_labels, num_dense, num_sparse } = head.shape();
+            let head =
+                format!("a head from {num_dense} hidden features and {num_sparse} n-grams to {num_labels} labels");
+            let train = &self.config.settings.train;
+            let is_fine_tuned = train.steps > PROBE_STEP || train.epochs.is_some();
+            return if is_fine_tuned { format!("{adapter}; {head}") } else { head };
+        }
         let Some(heads) = &self.value_heads else { return adapter };
         format!(
             "{adapter}; value heads with {} trained numbers",
@@ -326,8 +356,11 @@ impl<'a> AdapterPlan<'a> {
             });
         }
 
+        // A classification head gets its values from the probe.
+        initial.resize(initial.len() + self.classification_head.as_ref().map_or(0, |head| head.num_parameters()), 0.0);
         let mut adapter = TrainableAdapter::new(local_modules, implementation, &decoder.device);
         adapter.value_heads = self.value_heads;
+        adapter.classification_head = self.classification_head;
         if decoder.ranks.experts.size > 1 {
             adapter.sharded = Some(ShardedAdapter { modules: self.modules, specs: self.replaced, partition });
         }

@@ -56,7 +56,7 @@ impl<'a> BareSteps<'a> {
         let config = task.config;
         model.decoder.limits.loss_chunk_tokens = Some(memory.loss_chunk_tokens);
         let InitializedAdapter { adapter, initial } = adapter_plan.build(model, None, monitor)?;
-        let objective = built_in_objective::<B>(&settings.method_config());
+        let objective = built_in_objective::<B>(&settings.method_config(), &data);
         let mut optimization =
             Optimization::new(config, &settings, objective.as_deref(), &adapter, initial, memory.activations);
 

@@ -1,101 +1,30 @@
 //! The sections of the HTML report that show what an adapter changed: in the replies, and in the singular values.
 
-use std::cmp::Reverse;
 use std::collections::BTreeMap;
 
 use serde_json::{Map, Value};
 
 use crate::adapter::TargetModule;
 use crate::report::plot::{Axis, Content, Figure, Heatmap, Panel};
-use crate::report::{Html, Section, Tint, format_number, paragraph, table};
+use crate::report::{Html, Section, format_number, paragraph, table};
 use crate::task::{EvalResults, PairedValue};
 
 /// The most rows in each of the tables of changed replies.
 const MAX_CHANGED_ROWS: usize = 10;
-/// The most labels in a confusion matrix, and the most rows in the table that stands in for a larger one.
-const MAX_LABELS: usize = 40;
 const MAX_HEATMAPS: usize = 8;
 /// The number of columns of a heat map. Each covers an equal part of a matrix's singular values.
 const SPECTRUM_BINS: usize = 48;
 
 /// The element of a table whose cells hold prose.
-const TEXT_TABLE: &str = r#"table class="texts""#;
+pub const TEXT_TABLE: &str = r#"table class="texts""#;
 
 /// Returns the text in a column of an evaluated row, which is empty if the row has none.
-fn column<'a>(row: &'a Map<String, Value>, key: &str) -> &'a str {
+pub fn column<'a>(row: &'a Map<String, Value>, key: &str) -> &'a str {
     row.get(key).and_then(Value::as_str).unwrap_or_default()
 }
 
-fn table_row(cells: impl IntoIterator<Item = Html>) -> Html {
+pub fn table_row(cells: impl IntoIterator<Item = Html>) -> Html {
     cells.into_iter().map(|cell| cell.wrap_in("td")).collect()
-}
-
-/// Returns the confusion matrices of the tuned and the base model, or `None` for a task without labels.
-///
-/// `base_name` is what the report calls the model that the run started from.
-pub fn confusion_matrix(
-    labels: &[String],
-    base: &EvalResults,
-    tuned: &EvalResults,
-    base_name: &str,
-) -> Option<Section> {
-    if labels.is_empty() {
-        return None;
-    }
-    let parts = if labels.len() <= MAX_LABELS {
-        vec![
-            paragraph("Each row is a true label, and each column a reply. The tuned model:"),
-            confusion_table(labels, tuned),
-            paragraph(format!("The {base_name} model:")),
-            confusion_table(labels, base),
-        ]
-    } else {
-        vec![
-            paragraph("There are too many labels for a matrix. The tuned model's commonest mistakes:"),
-            commonest_mistakes_table(tuned),
-        ]
-    };
-    Some(Section::new("Confusion", parts))
-}
-
-fn confusion_table(labels: &[String], results: &EvalResults) -> Html {
-    let mut rows = Vec::new();
-    for target in labels {
-        let with_target = results.rows().iter().filter(|row| column(row, "target") == target);
-        let replies: Vec<&str> = with_target.map(|row| column(row, "text")).collect();
-        let mut cells = vec![Html::excerpt(target).wrap_in("th")];
-        for label in labels {
-            let count = replies.iter().filter(|reply| *reply == label).count();
-            let content = if count > 0 { Html::text(count) } else { Html::default() };
-            let tint = if label == target { Tint::Good } else { Tint::Bad };
-            cells.push(content.tinted_cell(count as f64 / replies.len().max(1) as f64, tint));
-        }
-        rows.push(cells.into_iter().collect());
-    }
-    let header = [""].into_iter().chain(labels.iter().map(String::as_str));
-    table(r#"table class="matrix""#, header, rows)
-}
-
-fn commonest_mistakes_table(results: &EvalResults) -> Html {
-    #[derive(PartialEq, Eq, PartialOrd, Ord)]
-    struct Mistake<'a> {
-        target: &'a str,
-        reply: &'a str,
-    }
-
-    let mut counts = BTreeMap::<Mistake, usize>::new();
-    for row in results.rows() {
-        let mistake = Mistake { target: column(row, "target"), reply: column(row, "text") };
-        if mistake.target != mistake.reply {
-            *counts.entry(mistake).or_default() += 1;
-        }
-    }
-    let mut counts: Vec<_> = counts.into_iter().collect();
-    counts.sort_by_key(|&(_, count)| Reverse(count));
-    let rows = counts.iter().take(MAX_LABELS).map(|(mistake, count)| {
-        table_row([Html::excerpt(mistake.target), Html::excerpt(mistake.reply), Html::text(count)])
-    });
-    table(TEXT_TABLE, ["label", "reply", "rows"], rows)
 }
 
 /// The results of both models on the rows that both have a value for.

@@ -44,6 +44,9 @@ pub struct CheckpointHeader<I> {
     /// The score of `adapter.start`, in a checkpoint whose step 0 has the base model's score in place of it.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub start_score: Option<f64>,
+    /// Whether any later step is better than step 0, which cannot give all of the run's labels.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub passes_over_step_0: bool,
     /// What a reply that breaks the grader is worth: the lowest score of any validation so far, and at most 0.
     #[serde(default)]
     pub failure_score: f64,
@@ -90,7 +93,8 @@ impl<I: RunIdentity> CheckpointHeader<I> {
         let better = |best: StepScore, other: StepScore| {
             if self.identity.is_better(other.score, best.score) { other } else { best }
         };
-        self.scores.iter().copied().reduce(better)
+        let num_passed_over = usize::from(self.passes_over_step_0 && self.scores.len() > 1);
+        self.scores.iter().copied().skip(num_passed_over).reduce(better)
     }
 
     pub fn best_step(&self) -> usize {
@@ -134,6 +138,7 @@ impl<I: RunIdentity> Checkpoint<I> {
             step: 0,
             scores: Vec::new(),
             start_score: None,
+            passes_over_step_0: false,
             failure_score: 0.0,
             picked_on_train: false,
             flat_steps: 0,

@@ -8,11 +8,11 @@ use std::path::{Path, PathBuf};
 use rand::seq::SliceRandom;
 use serde_json::json;
 
-use crate::adapter::{CLASSIFIER, PromptFormat};
+use crate::adapter::{Adapter, CLASSIFIER, PromptFormat};
 use crate::config::{Config, ModelSettings, RUN_CONFIG};
 use crate::data::{BadRows, ReadOptions, Source, Table};
 use crate::task::dispatch::{AdapterRouter, DispatchMode, OTHER, RouteTarget, routing_prefix};
-use crate::task::{INPUT_COLUMNS, Split, Task};
+use crate::task::{INPUT_COLUMNS, KeptRow, KeptRows, Task};
 use crate::util::error::{Error, Result};
 use crate::util::files::write_atomically;
 use crate::util::monitor::Monitor;
@@ -39,19 +39,18 @@ struct LabelledInputs<'a> {
 ///
 /// `other_requests` is a table of requests that no adapter is for. No adapter's test rows are used.
 pub fn prepare(folder: &Path, other_requests: Option<&Path>, monitor: &dyn Monitor) -> Result<PathBuf> {
-    let router = AdapterRouter::load(folder, DispatchMode::Prompt, monitor)?;
+    let router = AdapterRouter::load(folder, DispatchMode::Classifier, monitor)?;
     let mut classes = Vec::new();
     let mut model = None;
     for target in &router.targets {
         target.adapter.check_base_model(&router.targets[0].adapter.manifest.base_model)?;
         let config = run_config(target)?;
-        let task = Task::load(&config, &())?;
-        let inputs = |split| task.examples(split).iter().map(|example| example.input.clone()).collect();
-        classes.push(LabelledInputs {
-            label: &target.name,
-            train: inputs(Split::Train),
-            validation: inputs(Split::Validation),
-        });
+        let KeptRows { train, validation, .. } = match KeptRows::read(&target.folder)? {
+            Some(kept) => kept,
+            None => Task::load(&config, &())?.kept_rows(),
+        };
+        let inputs = |rows: Vec<KeptRow>| rows.into_iter().map(|row| row.input).collect();
+        classes.push(LabelledInputs { label: &target.name, train: inputs(train), validation: inputs(validation) });
         model.get_or_insert(config.settings.model.clone());
     }
     classes.push(other_class(other_requests, monitor)?);
@@ -60,6 +59,13 @@ pub fn prepare(folder: &Path, other_requests: Option<&Path>, monitor: &dyn Monit
     write_rows(classes, &path)?;
     write_config(model.as_ref(), &router.prompt_format(), &path)?;
     Ok(path)
+}
+
+/// Returns whether the classifier in a `folder` of adapters picks among other adapters than the folder now has.
+pub fn is_outdated(folder: &Path) -> Result<bool> {
+    let Ok(classifier) = Adapter::load(folder.join(CLASSIFIER)) else { return Ok(false) };
+    let router = AdapterRouter::load(folder, DispatchMode::Classifier, &())?;
+    Ok(classifier.manifest.prompt_format.labels != router.prompt_format().labels)
 }
 
 /// Returns where [`prepare`] writes the config for a `folder` of adapters.

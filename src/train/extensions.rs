@@ -59,6 +59,13 @@ impl<B: TransformerOps> Extensions<'_, B> {
             let problem = format!("a search takes no gradient, and would not use the objective `{name}`");
             return Err(config.error("method.kind", problem, "set it to \"supervised\", \"reinforce\" or \"ilql\""));
         }
+        if let Some(name) = self.objective_name()
+            && settings.adapter.head
+        {
+            let problem =
+                format!("a classification head has a loss of its own, and would not use the objective `{name}`");
+            return Err(config.error("adapter.head", problem, "remove the key"));
+        }
         let Some(name) = self.adapter_name() else {
             if settings.adapter.kind == AdapterKind::Custom {
                 let help = "run it from a Rust program with `Trainer::with_adapter`, or choose another kind";

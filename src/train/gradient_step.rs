@@ -15,7 +15,7 @@ use crate::adapter::Dropout;
 use crate::backend::TransformerOps;
 use crate::config::{AdapterConfig, MethodConfig};
 use crate::generate::ChoiceTrie;
-use crate::method::{Rollout, Sequence, StepContext, StepSource, Trajectory};
+use crate::method::{LabelledSequence, Rollout, Sequence, StepContext, StepSource, Trajectory};
 use crate::optim::AdamW;
 use crate::util::error::{Error, Result};
 
@@ -115,6 +115,12 @@ impl<B: TransformerOps> StepSource for Source<'_, B> {
             total_return: rated[row].total_return,
         };
         Ok(self.inputs.rows.iter().map(trajectory).collect())
+    }
+
+    fn labelled_sequences(&self) -> Vec<LabelledSequence> {
+        let TrainData::Labelled(texts) = self.inputs.data else { return Vec::new() };
+        let sequence = |&row: &usize| LabelledSequence::new(&texts.inputs[row].tokens, texts.labels[row].clone());
+        self.inputs.rows.iter().map(sequence).collect()
     }
 
     fn prompts(&self) -> Result<Vec<&[u32]>> {

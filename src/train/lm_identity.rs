@@ -79,6 +79,7 @@ impl RunIdentity for LmIdentity {
         "train.epochs",
         "train.checkpoint_every",
         "train.patience",
+        "train.keep_rows",
         "train.recompute",
         "train.micro_batch_tokens",
         "train.loss_chunk_tokens",
@@ -89,6 +90,7 @@ impl RunIdentity for LmIdentity {
         "task.train",
         "task.validation",
         "task.test",
+        "task.schema",
         "task.header",
         "task.skip_bad_rows",
         "task.train_flag",
@@ -127,7 +129,11 @@ impl RunIdentity for LmIdentity {
     }
 
     fn inputs(&self) -> Vec<InputDigest<'_>> {
-        let rows = if self.settings.method.mask.is_some() { "rows or the mask" } else { "rows" };
+        let rows = match (&self.settings.method.mask, &self.settings.task.schema) {
+            (Some(_), _) => "rows or the mask",
+            (None, Some(_)) => "rows or the schema",
+            (None, None) => "rows",
+        };
         vec![
             InputDigest { key: "model.source", description: "model's weights", digest: Some(&self.model) },
             InputDigest {

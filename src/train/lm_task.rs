@@ -4,14 +4,14 @@ use std::path::Path;
 
 use serde_json::json;
 
-use super::changes;
 use super::checkpoint::CheckpointHeader;
 use super::lm_identity::LmIdentity;
 use super::optimization::Optimization;
+use super::probe::{FittedProbe, PROBE_STEP, fit_probe};
 use super::run_dir::{ADAPTER_DIR, MODEL_DIR, OUTPUTS_DIR, RunDir};
 use super::start_adapter::StartAdapter;
 use super::step_metrics::StepMetrics;
-use super::summary::{Diagnostics, ReplyCounts, Summary};
+use super::summary::Summary;
 use super::train_data::{StepInputs, TrainData};
 use super::train_loop::{TrainLoop, TrainTask, ValidationResult};
 use crate::adapter::{ActiveAdapters, Adapter, TrainableAdapter};
@@ -21,12 +21,12 @@ use crate::export::Exporter;
 use crate::optim::{OptimizerState, StateVector};
 use crate::pretrained::{ModelFiles, Pretrained};
 use crate::routing::ExpertScores;
-use crate::task::{Difference, EvalResults, RunEvaluators, Score, SeenRows, Split, Task};
+use crate::task::{EvalResults, HeldOutRow, RunEvaluators, Score, SeenRows, Split, Task};
 use crate::util::error::Result;
 use crate::util::monitor::Monitor;
 
 /// The metrics that a validation's line on the terminal shows beside the one that picks the step.
-const SHOWN_METRICS: [&str; 6] = ["accuracy", "reward", "value_error", "loss", "rouge_l", "finished"];
+const SHOWN_METRICS: [&str; 7] = ["accuracy", "all_right", "reward", "value_error", "loss", "rouge_l", "finished"];
 
 pub struct LmTraining<'a, B: TransformerOps> {
     pub task: &'a Task<'a>,
@@ -43,6 +43,8 @@ pub struct LmTraining<'a, B: TransformerOps> {
     pub seen: SeenRows,
     /// The routing scores that have just selected the run's experts.
     pub expert_scores: Option<ExpertScores>,
+    /// What the probe made of its own rows, once this process has fitted it.
+    pub probe_rows: Option<Vec<HeldOutRow<'a>>>,
     pub monitor: &'a dyn Monitor,
 }
 
@@ -52,6 +54,9 @@ impl<B: TransformerOps> TrainTask for LmTraining<'_, B> {
 
     fn begin(&self, run_dir: &Path) -> Result<()> {
         self.seen.save(run_dir)?;
+        if self.settings().train.keep_rows {
+            self.task.kept_rows().save(run_dir)?;
+        }
         if let Some(start) = self.start {
             start.save_copy(run_dir)?;
         }
@@ -68,6 +73,9 @@ impl<B: TransformerOps> TrainTask for LmTraining<'_, B> {
     }
 
     fn step(&mut self, step: usize) -> Result<StepMetrics> {
+        if self.is_probe_step(step) {
+            return self.take_probe_step();
+        }
         let settings = &self.identity.settings;
         let rows = self.data.sampler(&settings.train).batch(settings.seed, step);
         let inputs = StepInputs {
@@ -92,6 +100,10 @@ impl<B: TransformerOps> TrainTask for LmTraining<'_, B> {
             Optimization::Gradient { optimizer, .. } => optimizer.as_ref(),
             Optimization::Search { position, .. } => position,
         }
+    }
+
+    fn always_validates(&self, step: usize) -> bool {
+        self.is_probe_step(step)
     }
 
     fn validate(&self, header: &mut CheckpointHeader<LmIdentity>, run_dir: &RunDir) -> Result<ValidationResult> {
@@ -139,7 +151,11 @@ impl<B: TransformerOps> TrainTask for LmTraining<'_, B> {
             None => self.to_stored(initial),
         };
         adapter.manifest.base_model = self.model.identity.clone();
-        if self.start_evaluators.is_none() {
+        if self.start.is_none() {
+            // No head has been fitted yet.
+            adapter.classification_head = None;
+        }
+        if self.start_evaluators.is_none() && adapter.classification_head.is_none() {
             self.record_prompt_format(&mut adapter);
         } else if adapter.manifest.prompt_format.if_recorded().is_none() {
             adapter.manifest.prompt_format = self.model.prompt_format.clone();
@@ -152,71 +168,57 @@ impl<B: TransformerOps> TrainTask for LmTraining<'_, B> {
     }
 
     fn finish(&self, run: &TrainLoop<LmIdentity>) -> Result<Summary> {
-        let header = &run.checkpoint.header;
-        let split = self.task.final_split();
-        let initial_evaluator = self.initial_evaluators().final_split();
-        let mut base = initial_evaluator.evaluate(&self.model, &self.activate_initial()?, usize::MAX, self.monitor)?;
-        base.lower_failure_score(header.failure_score);
-
-        let mut tuned = base.clone();
-        let mut difference = Difference::default();
-        let mut unconstrained_agreement = None;
-        if header.best_step() == 0 {
-            self.warn_of_no_gain(header);
-        } else {
-            let evaluator = self.evaluators.final_split();
-            let best = self.adapter.activate(&self.adapter.upload(&run.checkpoint.best));
-            tuned = evaluator.evaluate(&self.model, &best, usize::MAX, self.monitor)?;
-            tuned.lower_failure_score(base.failure_score());
-            base.lower_failure_score(tuned.failure_score());
-            difference = tuned.difference_from(&base, header.exposure(split));
-            unconstrained_agreement = evaluator.unconstrained_agreement(&self.model, &best, &tuned, self.monitor)?;
-        }
-
-        let summary = Summary {
-            metric: self.task.metric().name().to_owned(),
-            split,
-            base: save_outputs(&run.run_dir, &base, split, "base")?,
-            tuned: save_outputs(&run.run_dir, &tuned, split, "tuned")?,
-            difference,
-            base_metrics: base.metrics(),
-            tuned_metrics: tuned.metrics(),
-            best_step: header.best_step(),
-            steps: header.step,
-            seconds: run.seconds(),
-            diagnostics: Diagnostics {
-                base_is_start_adapter: self.start.is_some(),
-                picked_on_train: self.selection_split() == Split::Train,
-                repeated_rows: self.task.repeated_rows(),
-                cut_replies: ReplyCounts { base: base.cut_replies(), tuned: tuned.cut_replies() },
-                ungraded_replies: ReplyCounts { base: base.ungraded_replies(), tuned: tuned.ungraded_replies() },
-                unconstrained_agreement,
-            },
-        };
-        self.write_report(run, &summary, &base, &tuned)?;
-        Ok(summary)
+        self.finish_run(run)
     }
 }
 
 impl<'a, B: TransformerOps> LmTraining<'a, B> {
-    fn settings(&self) -> &Settings {
+    pub(super) fn settings(&self) -> &Settings {
         &self.identity.settings
     }
 
     /// Names what step 0 is.
-    fn initial_name(&self) -> &'static str {
+    pub(super) fn initial_name(&self) -> &'static str {
         if self.start.is_some() { "start adapter" } else { "base model" }
     }
 
-    fn initial_evaluators(&self) -> &RunEvaluators<'a> {
+    pub(super) fn initial_evaluators(&self) -> &RunEvaluators<'a> {
         self.start_evaluators.as_ref().unwrap_or(&self.evaluators)
     }
 
-    fn activate_initial(&self) -> Result<ActiveAdapters<B>> {
+    pub(super) fn activate_initial(&self) -> Result<ActiveAdapters<B>> {
         match self.start {
-            Some(start) => self.model.activate_with_value_heads(Some(&start.adapter), self.monitor),
+            Some(start) => {
+                let mut active = self.model.activate_with_value_heads(Some(&start.adapter), self.monitor)?;
+                // A head for another task gives none of this task's labels, so the model generates them.
+                let is_for_another_task = self.start_evaluators.is_none();
+                active
+                    .classification_head
+                    .take_if(|head| is_for_another_task && head.config.labels != self.task.labels());
+                Ok(active)
+            }
             None => Ok(ActiveAdapters::default()),
         }
+    }
+
+    fn is_probe_step(&self, step: usize) -> bool {
+        step == PROBE_STEP && self.adapter.classification_head.is_some()
+    }
+
+    /// Fits the probe, and makes it the parameters of the head.
+    fn take_probe_step(&mut self) -> Result<StepMetrics> {
+        let config = self.adapter.classification_head.as_ref().expect("only a run with a head has this step");
+        let FittedProbe { head, held_out } =
+            fit_probe(self.task, &[Split::Train], config, &self.model, &self.activate_current(), self.monitor)?;
+        let current = self.optimizer().vector(StateVector::Parameters).into_owned();
+        let (of_adapter, _) = self.adapter.split_off_heads(&current);
+        let parameters = [of_adapter, &head.tensors().concat()].concat();
+        self.optimization.state_mut().restore(StateVector::Parameters, parameters);
+
+        let metrics = json!({ "probe_rows": held_out.len() });
+        let status = format!("fitted the probe to {} rows", held_out.len());
+        self.probe_rows = Some(held_out);
+        Ok(StepMetrics { metrics, status, flat_reward_advice: None })
     }
 
     fn activate_current(&self) -> ActiveAdapters<B> {
@@ -226,87 +228,37 @@ impl<'a, B: TransformerOps> LmTraining<'a, B> {
         }
     }
 
-    fn to_stored(&self, parameters: &[f32]) -> Adapter {
+    pub(super) fn to_stored(&self, parameters: &[f32]) -> Adapter {
         let mut adapter = self.adapter.to_stored(&self.model.identity, parameters);
         adapter.manifest.selection.clone_from(&self.identity.selection);
         adapter
     }
 
     /// Records the run's own prompt in an adapter that was judged with it.
-    fn record_prompt_format(&self, adapter: &mut Adapter) {
+    pub(super) fn record_prompt_format(&self, adapter: &mut Adapter) {
         adapter.manifest.prompt_format = self.task.prompt_format();
+        adapter.manifest.prompt_format.head = adapter.classification_head.is_some();
         adapter.manifest.chat_template.clone_from(&self.identity.template);
     }
 
-    fn save_adapter(&self, mut adapter: Adapter, run_dir: &Path) -> Result<()> {
+    pub(super) fn save_adapter(&self, mut adapter: Adapter, run_dir: &Path) -> Result<()> {
         let adapter_dir = run_dir.join(ADAPTER_DIR);
         // The user may have edited the description since it was last saved.
         let edited = Adapter::read_description(&adapter_dir);
         let configured = self.settings().adapter.description.clone();
         adapter.manifest.description = edited.or(configured).or(adapter.manifest.description.take());
+        if adapter.classification_head.is_some() {
+            adapter.drop_untrained_lora();
+        }
+        let precision = self.settings().model.precision;
+        adapter.manifest.precision =
+            json!(precision).as_str().filter(|_| precision != Precision::Auto).map(str::to_owned);
         adapter.save(&adapter_dir)
-    }
-
-    fn write_report(
-        &self,
-        run: &TrainLoop<LmIdentity>,
-        summary: &Summary,
-        base: &EvalResults,
-        tuned: &EvalResults,
-    ) -> Result<()> {
-        let Settings { model, task, adapter, method, .. } = self.settings();
-        let in_words = |kind: serde_json::Value| kind.as_str().unwrap_or_default().replace('_', " ");
-        let adapter_name = self.identity.custom_adapter.clone().unwrap_or_else(|| in_words(json!(adapter.kind)));
-        let method_name = self.identity.custom_objective.clone().unwrap_or_else(|| in_words(json!(method.kind)));
-        let title = format!("{}: {adapter_name}, {method_name}", model.source);
-
-        // All ranks take part in this gather, and only the main one draws.
-        let deltas = self.adapter.singular_value_deltas(&run.checkpoint.best, &self.model.decoder.ranks.experts);
-        run.run_dir.write_report_and_summary(summary, &title, || {
-            let labels = task.labels.as_deref().unwrap_or_default();
-            let mut sections = Vec::new();
-            sections.extend(changes::confusion_matrix(labels, base, tuned, summary.base_name()));
-            sections.extend(changes::changed_outputs(base, tuned, summary.base_name()));
-            if summary.best_step > 0 {
-                sections.extend(changes::singular_values(&deltas));
-            }
-            sections
-        })
-    }
-
-    fn warn_of_no_gain(&self, header: &CheckpointHeader<LmIdentity>) {
-        let [first, .., last] = header.scores[..] else { return };
-        let initial = self.initial_name();
-        let split = self.selection_split();
-        let is_flat = header.flat_steps == header.step;
-        let is_worse = self.task.metric().is_better(first.score, last.score);
-        let problem = if is_flat {
-            "the rewards never varied, so training had nothing to learn from".to_owned()
-        } else if is_worse {
-            format!("training only made the model worse ({split} went from {:.3} to {:.3})", first.score, last.score)
-        } else {
-            format!("no step beat the {initial}'s {:.3} on {split}", first.score)
-        };
-        let help = if self.settings().method.kind.is_search() {
-            "more rows in a step, a larger `method.population` or another `method.fitness`"
-        } else if is_flat {
-            "a grader that tells better replies from worse, or a prompt with which the model is sometimes right"
-        } else if !is_worse {
-            "more `train.steps` or a higher `train.learning_rate`"
-        } else if self.task.is_ilql() {
-            "more rows, or a lower `train.learning_rate` and `method.head_learning_rate`"
-        } else if self.task.is_supervised() {
-            "a lower `train.learning_rate`"
-        } else {
-            "a lower `train.learning_rate` or some `method.kl`"
-        };
-        let saved = if self.start.is_some() { "is a copy of it" } else { "changes nothing" };
-        self.monitor.warning(&format!("{problem}, so the {initial} is kept: the saved adapter {saved}. Try {help}."));
     }
 }
 
 /// Writes an evaluation's replies to the run's `outputs` folder, and returns its score.
-fn save_outputs(run_dir: &RunDir, results: &EvalResults, split: Split, name: &str) -> Result<Score> {
+pub(super) fn save_outputs(run_dir: &RunDir, results: &EvalResults, split: Split, name: &str) -> Result<Score> {
     run_dir.write(format!("{OUTPUTS_DIR}/{split}-{name}.jsonl"), |path| results.save(path))?;
     Ok(results.score())
 }

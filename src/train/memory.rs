@@ -97,6 +97,12 @@ pub fn with_training<'a>(
         estimate = estimate.with_adapter_params(COPIES_OF_VALUE_HEADS * value_heads.num_parameters() as f64);
         estimate = estimate.with_largest_trained_tensor((value_heads.width * value_heads.vocabulary) as f64);
     }
+    if let TrainData::Labelled(texts) = data {
+        estimate = blame(estimate, "task.train", "use a sample of the rows");
+        let num_head_parameters = texts.head.num_parameters() as f64;
+        estimate = estimate.with_adapter_params(COPIES_ON_DEVICE * num_head_parameters);
+        estimate = estimate.with_host_adapter_params(copies_on_host * num_head_parameters + texts.num_probe_values());
+    }
     if is_search {
         // A candidate is one copy, and another when it is activated.
         estimate = blame(estimate, "method.population", "lower it");

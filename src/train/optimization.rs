@@ -5,12 +5,12 @@ use burn::backend::Autodiff;
 use super::any_objective::AnyObjective;
 use super::memory::ActivationPlan;
 use super::step_metrics::StepMetrics;
-use super::train_data::StepInputs;
+use super::train_data::{StepInputs, TrainData};
 use super::{gradient_step, search_step};
 use crate::adapter::TrainableAdapter;
 use crate::backend::TransformerOps;
 use crate::config::{Config, MethodConfig, Settings};
-use crate::method::{Ilql, Reinforce, Supervised};
+use crate::method::{Classification, Ilql, Reinforce, Supervised};
 use crate::optim::{AdamW, AdamWConfig, EvolutionStrategy, LrScheduler, OptimizerState, Position, UpdateRule};
 use crate::util::error::Result;
 
@@ -62,7 +62,11 @@ impl<'a, B: TransformerOps> Optimization<'a, B> {
 /// Returns the objective that `method.kind` names, or `None` for a search.
 pub fn built_in_objective<'a, B: TransformerOps>(
     method: &MethodConfig,
+    data: &TrainData,
 ) -> Option<Box<dyn AnyObjective<Autodiff<B>> + 'a>> {
+    if let TrainData::Labelled(texts) = data {
+        return Some(Box::new(Classification { mode: texts.head.problem_type }));
+    }
     match method {
         MethodConfig::Supervised(config) => Some(Box::new(Supervised { format_weight: config.format_weight })),
         MethodConfig::Reinforce(config) => Some(Box::new(Reinforce { config: config.clone() })),

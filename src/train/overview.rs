@@ -48,12 +48,28 @@ fn result_section(summary: &Summary) -> Section {
     let metric = summary.metric.replace('_', " ");
     let direction = if summary.lower_is_better() { "Less" } else { "More" };
     let num_rows = summary.base.n;
-    let mut parts = vec![
+    let mut parts =
+        Vec::from_iter(summary.baseline_warning().map(|text| Html::text(text).wrap_in(r#"p class="alert""#)));
+    parts.extend([
         score_tiles(summary),
         paragraph(format!(
             "The {metric} on {num_rows} {split} rows. {direction} is better. The run took {seconds:.0} s."
         )),
-    ];
+    ]);
+    if let (Some(baseline), Some(over_baseline)) = (&summary.baseline, summary.over_baseline) {
+        let mut tiles = vec![tile(
+            "div",
+            &format_number(baseline.score),
+            &format!("baseline {}", baseline.metric.replace('_', " ")),
+        )];
+        if summary.split != Split::Train {
+            tiles.push(difference_tile(over_baseline, "over the baseline", false));
+        }
+        parts.push(tiles.into_iter().collect::<Html>().wrap_in(r#"div class="tiles""#));
+        parts.push(paragraph(
+            "The baseline is a linear model on the TF-IDF of word and character n-grams, fitted to the same rows.",
+        ));
+    }
     if summary.best_step == 0 {
         parts.push(paragraph(format!("No step beat the {base_name} model, so the {base_name} is kept.")));
     }
@@ -78,19 +94,21 @@ fn score_tiles(summary: &Summary) -> Html {
         tile("div", &format_number(summary.tuned.score), &tuned_label),
     ];
     if summary.split != Split::Train {
-        let Difference { mean, low, high } = summary.difference;
-        let is_significant = low > 0.0 || high < 0.0;
-        let tag = if !is_significant {
-            "div"
-        } else if (mean < 0.0) == summary.lower_is_better() {
-            r#"div class="gain""#
-        } else {
-            r#"div class="loss""#
-        };
-        let label = format!("change; 95% interval {} to {}", with_sign(low), with_sign(high));
-        tiles.push(tile(tag, &with_sign(mean), &label));
+        tiles.push(difference_tile(summary.difference, "change", summary.lower_is_better()));
     }
     tiles.into_iter().collect::<Html>().wrap_in(r#"div class="tiles""#)
+}
+
+fn difference_tile(Difference { mean, low, high }: Difference, name: &str, lower_is_better: bool) -> Html {
+    let is_significant = low > 0.0 || high < 0.0;
+    let tag = if !is_significant {
+        "div"
+    } else if (mean < 0.0) == lower_is_better {
+        r#"div class="gain""#
+    } else {
+        r#"div class="loss""#
+    };
+    tile(tag, &with_sign(mean), &format!("{name}; 95% interval {} to {}", with_sign(low), with_sign(high)))
 }
 
 fn tile(tag: &'static str, value: &str, label: &str) -> Html {

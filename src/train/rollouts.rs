@@ -1,5 +1,7 @@
 //! Sampling and grading the replies of one step.
 
+use std::collections::HashSet;
+
 use serde_json::json;
 
 use super::accumulate::SharedForward;
@@ -79,14 +81,19 @@ impl<'a, B: TransformerOps> RolloutSampler<'a, B> {
         let scores = scores_with_failures(&grades);
         let metrics = self.metrics(&replies, &graded, &scores);
 
+        let mut allowed_sets = HashSet::new();
         let mut rollouts = Vec::with_capacity(replies.len());
         for ((request, reply), score) in requests.iter().zip(replies).zip(scores) {
-            let sample = Sample::from_prompt_and_reply(&self.prompt_set.prompts[request.row], &reply.token_ids);
-            rollouts.push(Rollout {
-                sequence: Sequence::from_sample(sample, self.model.labels),
-                reply,
-                reward: self.reward(score),
-            });
+            let prompt = &self.prompt_set.prompts[request.row];
+            let sample = Sample::from_prompt_and_reply(prompt, &reply.token_ids);
+            let sequence = match &self.prompt_set.decode_config.json {
+                Some(grammar) => {
+                    let targets = grammar.target_tokens(&sample.tokens, prompt.len(), &mut allowed_sets);
+                    Sequence::with_targets(sample, targets)
+                }
+                None => Sequence::from_sample(sample, self.model.labels),
+            };
+            rollouts.push(Rollout { sequence, reply, reward: self.reward(score) });
         }
         if shared_forward.is_some() {
             self.record_shared_positions(&mut rollouts, extra);

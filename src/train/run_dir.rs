@@ -13,6 +13,7 @@ use super::summary::Summary;
 use crate::config::{RUN_CONFIG, RUN_METRICS, RUN_SUMMARY};
 use crate::distributed::{is_main_process, world};
 use crate::report::{self, REPORT_FILE, Section, tensorboard};
+use crate::task::Split;
 use crate::util::error::{Error, Result};
 use crate::util::files::{list_dir, read_text, write_atomically};
 use crate::util::monitor::Monitor;
@@ -235,6 +236,11 @@ impl RunDir {
     fn write_error(&self, name: &str, error: &io::Error) -> Error {
         Error::writing(&self.file(name), error)
     }
+}
+
+/// Returns the file of the tuned model's replies to the rows of `split`, in the run at `run_dir`.
+pub fn tuned_outputs(run_dir: &Path, split: Split) -> PathBuf {
+    run_dir.join(OUTPUTS_DIR).join(format!("{split}-tuned.jsonl"))
 }
 
 /// Opens the file `name` in `folder` without truncating it, and creates both if need be.

@@ -2,6 +2,7 @@
 
 use super::adapter_plan::AdapterPlan;
 use super::memory::{self, ActivationPlan, activation_plans};
+use super::probe::PROBE_STEP;
 use super::train_data::{TrainData, describe_packs};
 use crate::adapter::AdapterKind;
 use crate::backend::{DeviceProfile, TransformerOps, WeightDtype};
@@ -62,7 +63,8 @@ impl RunPlan<'_> {
             method.top_k = Some(heads.decoding.top_k.unwrap_or(0));
         }
         if let Some(epochs) = train.epochs {
-            train.steps = self.data.sampler(train).steps_in(epochs);
+            let probe_steps = if adapter.head { PROBE_STEP } else { 0 };
+            train.steps = probe_steps + self.data.sampler(train).steps_in(epochs);
         }
         train.micro_batch_tokens = Some(memory.activations.micro_batch_tokens);
         train.loss_chunk_tokens = Some(memory.loss_chunk_tokens);

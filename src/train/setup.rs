@@ -68,11 +68,15 @@ pub fn train<B: TransformerOps>(
     if let Some(start_adapter) = &start_adapter {
         seen.extend(start_adapter.seen.clone());
     }
-    let purpose = if has_fixed_splits { LoadPurpose::Train { seen: &seen } } else { LoadPurpose::ResumeSeeded };
+    let kept = start_adapter.as_ref().and_then(|start| start.kept.as_ref());
+    let purpose = if has_fixed_splits { LoadPurpose::Train { seen: &seen, kept } } else { LoadPurpose::ResumeSeeded };
     let task = Task::load_for(config, purpose, monitor)?;
     task.require_examples(Split::Train)?;
     if initial_adapter.is_some() {
         check_rows_are_held_out(&task)?;
+    }
+    if let Some(start_adapter) = &start_adapter {
+        start_adapter.warn_of_lost_labels(&task, monitor);
     }
     task.start_grader()?;
 
@@ -94,6 +98,9 @@ pub fn train<B: TransformerOps>(
     let mut plan = AdapterPlan::new(config, &files.config, mix_components, custom_definition)?;
     if let MethodConfig::Ilql(ilql) = config.settings.method_config() {
         plan.value_heads = Some(ilql_setup::value_heads_config(&ilql, &task, &files)?);
+    }
+    if let TrainData::Labelled(texts) = &data {
+        plan.add_classification_head(texts.head.clone())?;
     }
     let mut loaded_model = None;
     let mut expert_scores = None;
@@ -151,7 +158,7 @@ pub fn train<B: TransformerOps>(
 
     // The parameters and the optimiser, new or from the checkpoint.
     let InitializedAdapter { adapter, initial } = plan.build(&model, extensions.adapter.as_ref(), monitor)?;
-    let objective = extensions.objective.or_else(|| built_in_objective::<B>(&method));
+    let objective = extensions.objective.or_else(|| built_in_objective::<B>(&method, &data));
     let mut optimization =
         Optimization::new(config, &identity.settings, objective.as_deref(), &adapter, initial, memory.activations);
     let run_dir = RunDir::open(out, start)?;
@@ -165,8 +172,9 @@ pub fn train<B: TransformerOps>(
             Checkpoint::resume(&path, identity.clone(), optimizer, adapter.partition(), &config.file, monitor)?
         }
     };
-    if start_adapter.is_some() {
+    if let Some(start_adapter) = &start_adapter {
         checkpoint.header.make_start_step_0();
+        checkpoint.header.passes_over_step_0 = task.uses_head() && start_adapter.lacks_a_label_of(&task);
     }
 
     seen.extend(task.seen_rows());
@@ -182,6 +190,7 @@ pub fn train<B: TransformerOps>(
         start_evaluators,
         seen,
         expert_scores,
+        probe_rows: None,
         monitor,
     };
     TrainLoop::new(run_dir, checkpoint, started, monitor).run(&mut training)

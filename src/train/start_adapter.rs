@@ -1,13 +1,14 @@
 //! Step 0 of a run that continues an adapter. The run is judged against step 0, and keeps it unless it does better.
 
+use std::collections::HashSet;
 use std::path::Path;
 
 use super::run_dir::START_ADAPTER_DIR;
 use crate::adapter::{Adapter, PromptFormat};
 use crate::config::Config;
 use crate::pretrained::ModelFiles;
-use crate::task::{RunEvaluators, SeenRows, Task, label_key};
-use crate::util::error::Result;
+use crate::task::{KeptRows, RunEvaluators, SeenRows, Task, label_key};
+use crate::util::error::{Result, excerpt};
 use crate::util::monitor::Monitor;
 
 /// The adapter that `adapter.start` names.
@@ -15,6 +16,8 @@ pub struct StartAdapter {
     pub adapter: Adapter,
     /// The rows that it has learned from.
     pub seen: SeenRows,
+    /// The sample of those rows that its run's folder keeps.
+    pub kept: Option<KeptRows>,
 }
 
 impl StartAdapter {
@@ -25,11 +28,33 @@ impl StartAdapter {
         let Some(original) = &config.settings.adapter.start else { return Ok(None) };
         let copy = out.join(START_ADAPTER_DIR);
         if let Some(seen) = SeenRows::read(&copy)? {
-            return Ok(Some(Self { adapter: Adapter::load(copy)?, seen }));
+            return Ok(Some(Self { kept: KeptRows::read(&copy)?, adapter: Adapter::load(copy)?, seen }));
         }
         let adapter = Adapter::load(original)?;
         let seen = Task::rows_seen_by([&adapter])?;
-        Ok(Some(Self { adapter, seen }))
+        let kept = match SeenRows::run_dir_of(adapter.folder()) {
+            Some(run_dir) => KeptRows::read(&run_dir)?,
+            None => None,
+        };
+        Ok(Some(Self { adapter, seen, kept }))
+    }
+
+    pub fn lacks_a_label_of(&self, task: &Task) -> bool {
+        !missing_labels(task.labels(), self.adapter.manifest.prompt_format.all_labels()).is_empty()
+    }
+
+    /// Warns if the run goes on with the adapter's task, but without some of its labels.
+    pub fn warn_of_lost_labels(&self, task: &Task, monitor: &dyn Monitor) {
+        let own_labels = self.adapter.manifest.prompt_format.all_labels();
+        let lost = missing_labels(own_labels, task.labels());
+        if !lost.is_empty() && lost.len() < own_labels.len() && task.config.settings.task.labels.is_none() {
+            monitor.warning(&format!(
+                "no row has the labels {} of `adapter.start`, so the new adapter will not give them; add such rows, or \
+                 start from a whole run folder that has its {}",
+                excerpt(&lost.join(", ")),
+                KeptRows::FILE
+            ));
+        }
     }
 
     /// Saves the run's own copy in `out`, unless it has one. The seen rows are written last, and mark the copy as
@@ -40,6 +65,9 @@ impl StartAdapter {
             return Ok(());
         }
         self.adapter.save(&copy)?;
+        if let Some(kept) = &self.kept {
+            kept.save(&copy)?;
+        }
         self.seen.save(&copy)
     }
 }
@@ -84,9 +112,12 @@ impl<'a> DeployedBaseline<'a> {
 
 /// Returns whether either format has labels, and the two have none in common.
 fn is_for_another_task(deployed: &PromptFormat, run: &PromptFormat) -> bool {
-    if deployed.labels.is_empty() && run.labels.is_empty() {
-        return false;
-    }
-    let run_keys: Vec<_> = run.labels.iter().map(|label| label_key(label)).collect();
-    !deployed.labels.iter().any(|label| run_keys.contains(&label_key(label)))
+    let has_labels = deployed.label_mode().is_some() || run.label_mode().is_some();
+    has_labels && missing_labels(deployed.all_labels(), run.all_labels()).len() == deployed.all_labels().len()
+}
+
+/// Returns the `labels` that are not among `others`, in any spelling.
+fn missing_labels<'a>(labels: &'a [String], others: &[String]) -> Vec<&'a str> {
+    let other_keys: HashSet<String> = others.iter().map(|label| label_key(label)).collect();
+    labels.iter().map(String::as_str).filter(|label| !other_keys.contains(&label_key(label))).collect()
 }

@@ -28,6 +28,12 @@ pub struct Summary {
     /// The tuned score minus the base score, with its paired 95% interval. On validation rows the interval is widened,
     /// because those rows also picked the best step.
     pub difference: Difference,
+    /// In a task with labels, the score of a linear model on n-grams that learned from the same rows.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub baseline: Option<BaselineScore>,
+    /// The tuned score minus the baseline's, with its paired 95% interval.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub over_baseline: Option<Difference>,
     /// Every metric of the base model by name, if more than one was measured.
     #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
     pub base_metrics: BTreeMap<String, f64>,
@@ -45,6 +51,20 @@ pub struct Summary {
     pub diagnostics: Diagnostics,
 }
 
+/// The score of the simple model that a run with labels is compared with.
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct BaselineScore {
+    /// Which model it is.
+    pub name: String,
+    /// What the score measures. It is the run's metric, unless that is measured on tokens.
+    pub metric: String,
+    /// The score.
+    pub score: f64,
+    /// The number of rows.
+    pub n: usize,
+}
+
 /// What a reader of the scores in a [`Summary`] should know. In `summary.json` these fields stand beside the summary's.
 #[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default)]
@@ -60,10 +80,13 @@ pub struct Diagnostics {
     pub cut_replies: ReplyCounts,
     /// The replies on which the grader failed. They count as wrong.
     pub ungraded_replies: ReplyCounts,
-    /// In a `choice` task, the share of rows on which the tuned model gives the same label and stops when it is decoded
-    /// without the constraint, as an export is.
+    /// Where replies keep to labels or to a schema, the share of rows on which the tuned model gives the same reply and
+    /// stops when it is decoded without that constraint, as an export is.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub unconstrained_agreement: Option<f64>,
+    /// The expected calibration error of the tuned model's answers to the test rows, in ten bins of equal width.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub calibration_error: Option<f64>,
 }
 
 /// A number of replies of each of the two models in a [`Summary`].
@@ -85,6 +108,14 @@ impl Summary {
     /// Returns one word for the model that the tuned model is compared with.
     pub(crate) fn base_name(&self) -> &'static str {
         if self.diagnostics.base_is_start_adapter { "start" } else { "base" }
+    }
+
+    /// Returns the sentence that opens the result, if the baseline has beaten the tuned model on held-out rows.
+    pub(crate) fn baseline_warning(&self) -> Option<String> {
+        let Difference { mean, high, .. } =
+            self.over_baseline.filter(|over| over.mean < 0.0 && self.split != Split::Train)?;
+        let doubt = if high < 0.0 { "" } else { ", though these rows do not prove that" };
+        Some(format!("The baseline wins: a linear model on n-grams beats the tuned model by {:.3}{doubt}.", -mean))
     }
 
     /// Returns sentences on how to read the scores, for the terminal and the report.
@@ -113,7 +144,7 @@ impl Summary {
         if let Some(agreement) = diagnostics.unconstrained_agreement {
             let percent = 100.0 * agreement;
             remarks.push(format!(
-                "Decoded freely, as an export is, it gives the same label on {percent:.1}% of the rows."
+                "Decoded freely, as an export is, it gives the same answer on {percent:.1}% of the rows."
             ));
         }
         remarks

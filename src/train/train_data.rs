@@ -1,5 +1,6 @@
 //! The training rows, tokenised in the form that the method learns from.
 
+use super::probe::LabelledTexts;
 use super::sampler::{EpochSampler, LastBatch};
 use crate::adapter::TrainableAdapter;
 use crate::backend::{SamplingParams, TransformerOps};
@@ -19,6 +20,8 @@ pub enum TrainData<'a> {
     References { packs: Vec<Pack>, labels: Option<ChoiceTrie> },
     /// Rated replies for ILQL.
     Rated(Vec<RatedSample>),
+    /// Texts with their labels, for a classification head.
+    Labelled(LabelledTexts),
 }
 
 pub struct RatedSample {
@@ -50,6 +53,9 @@ impl<'a> TrainData<'a> {
         };
         let search = match task.config.settings.method_config() {
             MethodConfig::Ilql(_) => return Ok(Self::Rated(rated_samples(task, files, monitor)?)),
+            MethodConfig::Supervised(_) if task.uses_head() => {
+                return Ok(Self::Labelled(LabelledTexts::new(task, files, monitor)?));
+            }
             MethodConfig::Supervised(_) => {
                 let packs = pack(task, files, targets::training_samples(task, files, monitor)?, monitor)?;
                 return Ok(Self::References { packs, labels: task.trained_choices(files)? });
@@ -72,7 +78,7 @@ impl<'a> TrainData<'a> {
         match self {
             Self::Prompts(prompt_set) => prompt_set.decode_config.choices.as_ref(),
             Self::References { labels, .. } => labels.as_ref(),
-            Self::Rated(_) => None,
+            Self::Rated(_) | Self::Labelled(_) => None,
         }
     }
 
@@ -82,6 +88,7 @@ impl<'a> TrainData<'a> {
                 EpochSampler::new(prompt_set.examples.len(), train.batch_size, LastBatch::Drop)
             }
             Self::References { packs, .. } => EpochSampler::new(packs.len(), train.batch_size, LastBatch::Keep),
+            Self::Labelled(texts) => EpochSampler::new(texts.inputs.len(), train.batch_size, LastBatch::Keep),
             Self::Rated(rated) => EpochSampler::new(rated.len(), train.batch_size, LastBatch::Keep),
         }
     }
@@ -92,6 +99,7 @@ impl<'a> TrainData<'a> {
             Self::Prompts(prompt_set) => prompt_set.prompts.iter().map(Vec::as_slice).collect(),
             Self::References { packs, .. } => packs.iter().flatten().map(|sample| &sample.tokens[..]).collect(),
             Self::Rated(rated) => rated.iter().map(|rated| &rated.sample.tokens[..]).collect(),
+            Self::Labelled(texts) => texts.inputs.iter().map(|input| &input.tokens[..]).collect(),
         }
     }
 
@@ -99,7 +107,7 @@ impl<'a> TrainData<'a> {
     pub fn max_sequence_length(&self) -> usize {
         match self {
             Self::Prompts(prompt_set) => prompt_set.max_sequence_length(),
-            Self::References { .. } | Self::Rated(_) => {
+            Self::References { .. } | Self::Rated(_) | Self::Labelled(_) => {
                 self.known_tokens().iter().map(|tokens| tokens.len()).max().unwrap_or(0)
             }
         }
@@ -109,7 +117,7 @@ impl<'a> TrainData<'a> {
     pub fn max_row_length(&self) -> usize {
         match self {
             Self::References { packs, .. } => packs.iter().map(count_tokens).max().unwrap_or(0),
-            Self::Prompts(_) | Self::Rated(_) => self.max_sequence_length(),
+            Self::Prompts(_) | Self::Rated(_) | Self::Labelled(_) => self.max_sequence_length(),
         }
     }
 }

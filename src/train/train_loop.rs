@@ -35,6 +35,11 @@ pub trait TrainTask {
 
     fn optimizer(&self) -> &dyn OptimizerState;
 
+    /// Returns whether this step is validated, whatever `train.eval_every` says.
+    fn always_validates(&self, _step: usize) -> bool {
+        false
+    }
+
     /// Scores the current parameters, at `header.step`.
     fn validate(&self, header: &mut CheckpointHeader<Self::Identity>, run_dir: &RunDir) -> Result<ValidationResult>;
 
@@ -165,7 +170,8 @@ impl<'a, I: RunIdentity> TrainLoop<'a, I> {
             let is_last = steps_done == config.steps;
             let is_validated = header.scores.last().is_some_and(|last| last.step == steps_done);
             self.monitor.progress(Stage::Train(&status), steps_done as u64, config.steps as u64);
-            if (steps_done.is_multiple_of(config.eval_every) || is_last) && !is_validated {
+            let is_due = steps_done.is_multiple_of(config.eval_every) || is_last || task.always_validates(steps_done);
+            if is_due && !is_validated {
                 self.validate(task)?;
             }
             if is_last {

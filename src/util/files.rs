@@ -158,3 +158,9 @@ pub(crate) fn user_cache_dir() -> PathBuf {
 pub(crate) fn temper_cache_dir() -> PathBuf {
     path_from_env("TEMPER_CACHE").unwrap_or_else(|| user_cache_dir().join("temper"))
 }
+
+/// Returns the size of the files in `folder`, as far as they can be read.
+pub(crate) fn total_file_bytes(folder: &Path) -> u64 {
+    let Ok(entries) = folder.read_dir() else { return 0 };
+    entries.flatten().filter_map(|entry| entry.metadata().ok()).map(|metadata| metadata.len()).sum()
+}

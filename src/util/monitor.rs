@@ -47,6 +47,12 @@ pub enum Stage<'a> {
     Route,
     /// Exporting, counted in tensors written.
     Export,
+    /// Reading texts for a classification head, counted in texts.
+    Classify,
+    /// Fitting a linear classifier, counted in folds of its cross-validation.
+    Fit,
+    /// Answering the rows of a file, counted in rows.
+    Predict,
 }
 
 /// Returns an error of the kind `Interrupted` if the monitor asks to stop.

@@ -199,7 +199,7 @@ fn check_lm_head<B: TransformerOps>() {
     const HIDDEN_SIZE: usize = 7;
     const VOCAB_SIZE: usize = 14;
     let targets: Vec<u32> = (0..NUM_TOKENS as u32).map(|row| row % 11).collect();
-    let constraints: Vec<Vec<u32>> = targets.iter().map(|&target| vec![target, 11, 13]).collect();
+    let constraints: Vec<Arc<[u32]>> = targets.iter().map(|&target| Arc::from([target, 11, 13])).collect();
     for kl_direction in [None, Some(KlDirection::PolicyBase), Some(KlDirection::BasePolicy)] {
         for allowed in [None, Some(&constraints)] {
             let losses = |hidden, weight| {

@@ -17,7 +17,7 @@ fn constrained_log_probs_are_normalised_over_the_allowed_tokens() {
         bias: None,
         temperature: 0.5,
         targets: vec![3],
-        allowed: Some(vec![vec![0, 3]]),
+        allowed: Some(vec![[0, 3].into()]),
         reference: None,
         with_entropy: true,
         chunk_rows: 1,

@@ -8,7 +8,8 @@ use clap::builder::{PossibleValuesParser, TypedValueParser};
 use crate::config::{ModelSettings, TaskKind};
 use crate::init::InitOptions;
 
-const KINDS: [&str; 8] = ["choice", "exact", "number", "math", "multiple_choice", "code", "chat", "text"];
+const KINDS: [&str; 10] =
+    ["choice", "multi_label", "json", "exact", "number", "math", "multiple_choice", "code", "chat", "text"];
 
 #[derive(Args)]
 pub struct InitArgs {
@@ -33,6 +34,9 @@ pub struct InitArgs {
     /// The kind of task [default: guessed]
     #[arg(long, value_parser = PossibleValuesParser::new(KINDS).try_map(|name| toml::Value::from(name).try_into::<TaskKind>()))]
     kind: Option<TaskKind>,
+    /// Have the model write its labels, as any tool can run it, and train no classification head
+    #[arg(long)]
+    generate_labels: bool,
     /// Whether the first row of a CSV file or a sheet names the columns [default: guessed]
     #[arg(long, value_name = "BOOL")]
     header: Option<bool>,
@@ -58,6 +62,7 @@ impl InitArgs {
             has_header: self.header,
             train_flag: self.train_flag.clone(),
             skips_bad_rows: self.skip_bad_rows,
+            generates_labels: self.generate_labels,
         }
     }
 
@@ -81,6 +86,7 @@ impl InitArgs {
         add("--header", options.has_header.map(|has_header| has_header.to_string()));
         add("--train-flag", options.train_flag.clone());
         words.extend(options.skips_bad_rows.then(|| "--skip-bad-rows".to_owned()));
+        words.extend(options.generates_labels.then(|| "--generate-labels".to_owned()));
         words.extend(self.json.then(|| "--json".to_owned()));
         words
     }

@@ -8,11 +8,12 @@ use super::description::Description;
 use crate::backend::SamplingParams;
 use crate::cli::terminal::Terminal;
 use crate::cli::text::printable;
-use crate::config::Config;
+use crate::config::{Config, TaskKind};
 use crate::data::{Sample, Tokenizer};
+use crate::generate::HeadInput;
 use crate::pretrained::ModelFiles;
 use crate::task::{Example, PromptSet, Split, SplitEvaluator, Task, targets};
-use crate::train::{expert_selection, train_data};
+use crate::train::{expert_selection, probe, train_data};
 use crate::util::error::Result;
 use crate::util::monitor::Monitor;
 
@@ -45,6 +46,7 @@ pub fn describe_config(
         "metric": task.metric(),
         "rows": count_by_split(|split| task.examples(split).len()),
         "labels": task.settings.labels,
+        "schema": task.prompt_format().schema.filter(|_| task.settings.kind == TaskKind::Json),
     });
     let splits: Vec<Split> = Split::ALL.into_iter().filter(|&split| !task.examples(split).is_empty()).collect();
     let preview = Preview { task: &task, files: &files, splits: &splits, num_examples };
@@ -78,11 +80,32 @@ impl Preview<'_> {
     }
 
     fn describe(&self, fields: &mut Value, monitor: &dyn Monitor) -> Result<Vec<ShownExample>> {
-        if self.task.is_supervised() || self.task.is_ilql() {
+        if self.task.uses_head() {
+            self.describe_head_inputs(fields, monitor)
+        } else if self.task.is_supervised() || self.task.is_ilql() {
             self.describe_samples(fields, monitor)
         } else {
             self.describe_prompts(fields)
         }
+    }
+
+    /// Shows the examples as a classification head reads them, each with its target.
+    fn describe_head_inputs(&self, fields: &mut Value, monitor: &dyn Monitor) -> Result<Vec<ShownExample>> {
+        let Self { task, files, splits, .. } = *self;
+        for &split in splits.iter().filter(|&&split| split != Split::Train) {
+            SplitEvaluator::new(task, split, files, monitor)?;
+        }
+        let head = probe::head_config(task, files)?;
+        fields["head"] = json!({ "layers": head.layers, "max_tokens": head.max_tokens });
+        let format = task.prompt_format();
+        let mut shown = Vec::new();
+        for Example { input, target, row, .. } in self.examples() {
+            let input = HeadInput::new(format.user_message(input), &head, &files.tokenizer, &row.location)?;
+            let text = format!("{}⟦{target}⟧", files.tokenizer.decode_from_start(&input.tokens));
+            let json = json!({ "text": text, "token_ids": input.tokens, "target": target });
+            shown.push(ShownExample { text: format!("\n--- {}\n{text}\n", row.location), json });
+        }
+        Ok(shown)
     }
 
     /// Shows the examples of a task that trains on given replies, and adds what it learns of all rows to `fields`.

@@ -46,7 +46,7 @@ pub fn describe_run(folder: &Path) -> Result<Description> {
 }
 
 pub fn describe_adapter(folder: &Path) -> Result<Description> {
-    let Adapter { manifest, tensors, value_heads, .. } = &Adapter::load(folder)?;
+    let Adapter { manifest, tensors, value_heads, classification_head, .. } = &Adapter::load(folder)?;
     // A module is, for example, `model.layers.3.mlp.up_proj`, with the short name `up_proj` and the layer 3.
     let modules: BTreeSet<&str> =
         tensors.keys().filter_map(|name| name.trim_end_matches(".weight").split(".lora_").next()).collect();
@@ -68,6 +68,10 @@ pub fn describe_adapter(folder: &Path) -> Result<Description> {
         "parameters": tensors.values().map(Vec::len).sum::<usize>(),
         "own_template": manifest.chat_template.is_some().then_some(true),
         "usage": manifest.prompt_format,
+        "classification_head": classification_head.as_ref().map(|head| {
+            json!({ "layers": head.config.layers, "ngrams": head.config.num_ngrams, "parameters": head.config.num_parameters() })
+        }),
+        "calibration": manifest.calibration,
         "value_heads": value_heads.as_ref().map(describe_value_heads),
     })))
 }

@@ -16,6 +16,8 @@ pub struct AdapterSettings {
     pub description: Option<String>,
     /// The folder of an adapter to go on training from.
     pub start: Option<PathBuf>,
+    /// Whether a classification head names the labels, which the model would otherwise generate.
+    pub head: bool,
     /// The matrices of a layer that are adapted, like PEFT's `target_modules`.
     pub targets: Targets,
     /// The layers that are adapted, counted from 0. `None` is all.
@@ -53,6 +55,7 @@ impl Default for AdapterSettings {
             kind: AdapterKind::Svf,
             description: None,
             start: None,
+            head: false,
             targets: Targets::Mlp,
             layers: None,
             top_layers: None,

@@ -44,7 +44,7 @@ pub struct MethodSettings {
     pub random_concat_ratio: f64,
     pub balance: f64,
 
-    // The keys of `IlqlConfig`.
+    // The keys of `IlqlConfig`. A classification head shares `head_learning_rate`.
     pub tau: f64,
     pub gamma: f64,
     pub cql_scale: f64,

@@ -37,9 +37,11 @@ pub struct TaskSettings {
     pub prompt: Option<String>,
     /// The start of the reply, which the model goes on from.
     pub prefill: Option<String>,
-    /// The replies that a `choice` task allows.
+    /// The labels of a `choice` or a `multi_label` task.
     #[serde(deserialize_with = "deserialize_labels")]
     pub labels: Option<Vec<String>>,
+    /// The JSON schema of a `json` task's replies. `None` infers one from the targets.
+    pub schema: Option<PathBuf>,
     /// A regular expression that extracts the answer from a reply.
     pub pattern: Option<String>,
     /// Whether an `exact` task ignores upper and lower case.
@@ -105,6 +107,10 @@ pub enum TaskKind {
     /// Classification: the reply is constrained to one of the labels.
     #[default]
     Choice,
+    /// Classification with any number of labels: the reply is a JSON list of them.
+    MultiLabel,
+    /// Extraction: the reply is JSON under a schema, and is scored by field.
+    Json,
     /// The reply must equal the target.
     Exact,
     /// The reply must give the target number.
@@ -127,6 +133,16 @@ impl TaskKind {
     /// Returns whether a row is one input with its target, and not a conversation or a text.
     pub fn has_inputs(self) -> bool {
         !matches!(self, Self::Chat | Self::Text)
+    }
+
+    /// Returns whether the targets are labels.
+    pub fn has_labels(self) -> bool {
+        matches!(self, Self::Choice | Self::MultiLabel)
+    }
+
+    /// Returns whether a reply is JSON under a schema.
+    pub fn has_schema(self) -> bool {
+        matches!(self, Self::MultiLabel | Self::Json)
     }
 
     /// Returns whether options or tests are added to the input, which is then more than a column.

@@ -47,6 +47,8 @@ pub struct TrainSettings {
     pub patience: Option<usize>,
     /// The number of steps between checkpoints.
     pub checkpoint_every: usize,
+    /// Whether the run's folder keeps a sample of its rows, for a run that continues it and for a dispatcher.
+    pub keep_rows: bool,
 }
 
 impl Default for TrainSettings {
@@ -71,6 +73,7 @@ impl Default for TrainSettings {
             eval_every: 20,
             patience: None,
             checkpoint_every: 10,
+            keep_rows: true,
         }
     }
 }
@@ -91,6 +94,10 @@ impl TrainSettings {
 pub enum Metric {
     /// The share of replies that the grader finds right.
     Accuracy,
+    /// The F1 score over all labels of all rows of a `multi_label` task.
+    MicroF1,
+    /// The F1 score over all fields that are not null in a `json` task.
+    FieldF1,
     /// The mean reward of the replies.
     Reward,
     /// The mean cross-entropy of the reference tokens.
@@ -113,6 +120,8 @@ impl Metric {
     pub fn name(self) -> &'static str {
         match self {
             Self::Accuracy => "accuracy",
+            Self::MicroF1 => "micro_f1",
+            Self::FieldF1 => "field_f1",
             Self::Reward => "reward",
             Self::Loss => "loss",
             Self::TokenAccuracy => "token_accuracy",
@@ -126,6 +135,11 @@ impl Metric {
     /// Returns whether the metric is measured on the reference answers, with nothing generated.
     pub fn is_teacher_forced(self) -> bool {
         matches!(self, Self::Loss | Self::TokenAccuracy | Self::ValueError)
+    }
+
+    /// Returns whether the metric counts the labels or fields of all rows together, and is no mean over rows.
+    pub fn is_micro_averaged(self) -> bool {
+        matches!(self, Self::MicroF1 | Self::FieldF1)
     }
 
     /// Returns whether a lower value is better for the metric called `name`, which may also be that of column physics.

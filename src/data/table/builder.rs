@@ -101,13 +101,29 @@ pub struct TableBuilder<'a> {
     size: TableSize,
     /// The memory that was available at the start. It is `None` if that is not known, and nothing is then refused.
     headroom: Option<Headroom>,
+    /// If set, it takes each row, and the table keeps none.
+    sink: Option<&'a mut dyn FnMut(Row) -> Result<()>>,
 }
 
 impl<'a> TableBuilder<'a> {
     pub fn new(options: ReadOptions<'a>, bad_rows: &'a mut BadRows, monitor: &'a dyn Monitor) -> Result<Self> {
         let file = CurrentFile { location: RowLocation::new(""), requested_part: None, num_bytes: 0, value_bytes: 0 };
         let headroom = headroom()?;
-        Ok(Self { options, monitor, bad_rows, file, table: Table::default(), size: TableSize::default(), headroom })
+        Ok(Self {
+            options,
+            monitor,
+            bad_rows,
+            file,
+            table: Table::default(),
+            size: TableSize::default(),
+            headroom,
+            sink: None,
+        })
+    }
+
+    /// Has each row handed to `sink`. No number of rows is then too large.
+    pub fn streaming_to(self, sink: &'a mut dyn FnMut(Row) -> Result<()>) -> Self {
+        Self { sink: Some(sink), headroom: None, ..self }
     }
 
     /// Begins a file that has `num_bytes` once any gzip is undone.
@@ -130,6 +146,9 @@ impl<'a> TableBuilder<'a> {
             if !self.table.columns.contains(name) {
                 self.table.columns.insert(name.clone());
             }
+        }
+        if let Some(sink) = &mut self.sink {
+            return sink(Row { location, fields });
         }
         let row = PackedRow::new(Row { location, fields });
         self.size.rows += 1;

@@ -9,7 +9,9 @@ use super::builder::{ReadOptions, TableBuilder};
 use super::grid::{GridReader, Record};
 use super::header::count_expected_names;
 use super::location::LineCounter;
+use super::text_blocks::TextBlocks;
 use crate::util::error::Result;
+use crate::util::limits;
 
 /// The delimiters that are tried. Of two that fit equally well, the later wins.
 const DELIMITERS: [u8; 4] = *b"|,;\t";
@@ -32,6 +34,49 @@ pub fn read_rows(text: &str, default_delimiter: u8, builder: &mut TableBuilder) 
         grid.push(Record { location: line_counter.location_of(text), cells, quote_problem })?;
     }
     grid.finish()
+}
+
+/// Reads a large table as [`read_rows`] does. Its first block tells the dialect.
+pub fn read_blocks(blocks: &mut TextBlocks, default_delimiter: u8, builder: &mut TableBuilder) -> Result<()> {
+    let first_block = blocks.text();
+    let (delimiter, table_text) = match strip_sep_line(first_block) {
+        Some(declared) => declared,
+        None => (detect_delimiter(first_block, default_delimiter, builder.options.expected_columns), first_block),
+    };
+    // The block may end within a quoted value, so the records of its first half decide.
+    let record_ends = Records::new(table_text, delimiter, true).map(|record| end_of(record.text, table_text));
+    let half = record_ends.take_while(|&end| end <= table_text.len() / 2).last().unwrap_or(table_text.len());
+    let uses_quoting = delimiter != b'\t' || tsv_uses_quoting(&table_text[..half]);
+    let mut start = first_block.len() - table_text.len();
+
+    let file = builder.file.location.clone();
+    let mut grid = GridReader::new(Some(char::from(delimiter)), builder);
+    loop {
+        let block = blocks.text();
+        let mut line_counter = LineCounter::new(&file, block).after_lines(blocks.first_line());
+        let mut num_consumed = block.len();
+        for ParsedRecord { text, fields, quote_problem } in Records::new(&block[start..], delimiter, uses_quoting) {
+            // A quote that is still open may be closed in the next block.
+            let record_start = end_of(text, block) - text.len();
+            let may_go_on = !blocks.is_last() && ((block.len() - record_start) as u64) < limits::MAX_ROW_BYTES;
+            if quote_problem.is_some() && may_go_on {
+                num_consumed = record_start;
+                break;
+            }
+            let cells = fields.into_iter().map(Value::String).collect();
+            grid.push(Record { location: line_counter.location_of(text), cells, quote_problem })?;
+        }
+        if blocks.is_last() {
+            return grid.finish();
+        }
+        blocks.advance(num_consumed)?;
+        start = 0;
+    }
+}
+
+/// Returns the offset in `text` at which its `slice` ends.
+fn end_of(slice: &str, text: &str) -> usize {
+    slice.as_ptr().addr() - text.as_ptr().addr() + slice.len()
 }
 
 /// Returns whether text of no known format is a table. If it `may_be_prose`, regular commas or tabs are not enough.

@@ -9,6 +9,7 @@ use serde_json::value::RawValue;
 use super::builder::TableBuilder;
 use super::json_document::{self, HELP, push_object};
 use super::location::LineCounter;
+use super::text_blocks::TextBlocks;
 use crate::util::error::{Error, Result};
 use crate::util::text::diagnose_paste_artifact;
 
@@ -41,17 +42,31 @@ pub fn read_rows(text: &str, layout: Layout, builder: &mut TableBuilder) -> Resu
             }
             Ok(())
         }
-        Err(_) => {
-            for line in text.lines() {
-                // Files that were joined end to end may have a byte order mark in the middle.
-                let json = line.trim_start_matches('\u{feff}');
-                if !json.trim().is_empty() {
-                    push_object(json, line_counter.location_of(json), builder)?;
-                }
-            }
-            Ok(())
+        Err(_) => read_lines(text, line_counter, builder),
+    }
+}
+
+/// Reads a large file that has one object on each line.
+pub fn read_blocks(blocks: &mut TextBlocks, builder: &mut TableBuilder) -> Result<()> {
+    loop {
+        let text = &*replace_non_finite(blocks.text());
+        read_lines(text, LineCounter::new(&builder.file.location, text).after_lines(blocks.first_line()), builder)?;
+        if blocks.is_last() {
+            return Ok(());
+        }
+        blocks.advance(blocks.text().len())?;
+    }
+}
+
+fn read_lines(text: &str, mut line_counter: LineCounter, builder: &mut TableBuilder) -> Result<()> {
+    for line in text.lines() {
+        // Files that were joined end to end may have a byte order mark in the middle.
+        let json = line.trim_start_matches('\u{feff}');
+        if !json.trim().is_empty() {
+            push_object(json, line_counter.location_of(json), builder)?;
         }
     }
+    Ok(())
 }
 
 /// Replaces the `NaN` and `Infinity` that Python writes, and that JSON does not have, by `null`.

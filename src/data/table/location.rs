@@ -65,6 +65,11 @@ impl<'a> LineCounter<'a> {
         Self { file: file.clone(), text, offset: 0, line_index: 0 }
     }
 
+    /// Says that this many lines of the file come before the text.
+    pub fn after_lines(self, line_index: usize) -> Self {
+        Self { line_index, ..self }
+    }
+
     pub fn location_at(&mut self, offset: usize) -> RowLocation {
         self.line_index += self.text.as_bytes()[self.offset..offset].iter().filter(|&&byte| byte == b'\n').count();
         self.offset = offset;

@@ -1,7 +1,7 @@
 //! Reads Parquet, with its lists and groups as JSON lists and objects.
 
 use parquet::file::metadata::ParquetMetaData;
-use parquet::file::reader::{FileReader, SerializedFileReader};
+use parquet::file::reader::{ChunkReader, FileReader, SerializedFileReader};
 use parquet::record::reader::RowIter;
 use parquet::record::{Field, Row as Record};
 use serde_json::{Map, Value};
@@ -13,8 +13,12 @@ use crate::util::error::Result;
 pub const MAGIC: &[u8] = b"PAR1";
 
 pub fn read_rows(content: Vec<u8>, builder: &mut TableBuilder) -> Result<()> {
-    let reader = SerializedFileReader::new(bytes::Bytes::from(content))
-        .map_err(|cause| builder.unreadable_error("Parquet", cause))?;
+    read_from(bytes::Bytes::from(content), builder)
+}
+
+/// Reads the rows of bytes or of an open file, one row group at a time.
+pub fn read_from(content: impl ChunkReader + 'static, builder: &mut TableBuilder) -> Result<()> {
+    let reader = SerializedFileReader::new(content).map_err(|cause| builder.unreadable_error("Parquet", cause))?;
     let declared_bytes = declared_decompressed_bytes(reader.metadata());
     builder.check_unpacked_bytes(declared_bytes)?;
     let file_metadata = reader.metadata().file_metadata();

@@ -33,13 +33,7 @@ impl Table {
         let num_bad_before = bad_rows.count();
         let mut builder = TableBuilder::new(options, bad_rows, monitor)?;
         for SourceFile { path, part } in source.files(options.split, monitor)? {
-            let bytes = read_decompressed(&path)?;
-            builder.start_file(&path, part, bytes.len());
-            read_file(&path, bytes, &mut builder)?;
-            if let Some(part) = &builder.file.requested_part {
-                let problem = format!("it has no sheets or named lists, so `#{part}` means nothing");
-                return Err(Error::input(path.display(), problem, "leave that out"));
-            }
+            read_whole_file(&path, part, &mut builder)?;
             builder.check_rows_fit()?;
         }
         let table = builder.finish();
@@ -51,6 +45,18 @@ impl Table {
         }
         Ok(table)
     }
+}
+
+/// Reads a file, or the sheet or list of it that is called `part`.
+pub(super) fn read_whole_file(path: &Path, part: Option<String>, builder: &mut TableBuilder) -> Result<()> {
+    let bytes = read_decompressed(path)?;
+    builder.start_file(path, part, bytes.len());
+    read_file(path, bytes, builder)?;
+    if let Some(part) = &builder.file.requested_part {
+        let problem = format!("it has no sheets or named lists, so `#{part}` means nothing");
+        return Err(Error::input(path.display(), problem, "leave that out"));
+    }
+    Ok(())
 }
 
 fn read_file(path: &Path, bytes: Vec<u8>, builder: &mut TableBuilder) -> Result<()> {

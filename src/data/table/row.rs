@@ -23,7 +23,7 @@ pub struct PackedRow {
 
 impl PackedRow {
     /// Packs a row that is nested no deeper than JSON is parsed.
-    pub(super) fn new(row: Row) -> Self {
+    pub fn new(row: Row) -> Self {
         // The text is copied, because shrinking its buffer would leave a hole in the heap for every row.
         let json = serde_json::to_string(&row.fields).expect("a row is JSON").as_str().into();
         Self { location: row.location, json }
@@ -42,13 +42,16 @@ impl PackedRow {
 
 impl Row {
     /// Creates a row that is in no file. Error messages give `name` as its location.
-    #[cfg_attr(not(feature = "serve"), allow(dead_code))]
     pub fn new(name: &str, fields: Map<String, Value>) -> Self {
         Self { location: RowLocation::new(name), fields }
     }
 
     pub fn fields(&self) -> &Map<String, Value> {
         &self.fields
+    }
+
+    pub fn into_fields(self) -> Map<String, Value> {
+        self.fields
     }
 
     /// Returns the value in the column with this name, or else in one whose name differs only in letter case and

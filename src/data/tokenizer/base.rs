@@ -34,7 +34,7 @@ pub struct Tokenizer {
     pub(super) named_token_ids: Vec<u32>,
     /// The token from which the first token of a text without a prompt is predicted: the start token if there is one,
     /// or else the end token.
-    pub(super) bos_or_eos_id: Option<u32>,
+    pub bos_or_eos_id: Option<u32>,
     /// Whether that token goes before raw prompts too, though the tokenizer itself would put none there.
     pub always_add_bos: bool,
     /// An ordinary token, which stands in for the prompt when a reply is decoded.
@@ -60,6 +60,7 @@ pub struct TemplateCache {
     control_tokens: OnceLock<ControlTokens>,
     reply_terminator: OnceLock<Option<ReplyTerminator>>,
     pub(super) frames: Frames,
+    pub(super) parser_factory: OnceLock<std::result::Result<llguidance::ParserFactory, String>>,
 }
 
 /// The special tokens that the tokenizer's post-processor puts around plain text.

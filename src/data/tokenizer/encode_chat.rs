@@ -66,6 +66,13 @@ impl Tokenizer {
         Ok(self.encoder.encode_continuation(reply_input, usize::MAX, location)?.unwrap_or_default())
     }
 
+    /// Encodes a user's text with no template around it. A control token that it spells stays ordinary text.
+    pub fn encode_untrusted(&self, text: &str, location: &dyn Display) -> Result<Vec<u32>> {
+        let untrusted = vec![true; text.len()];
+        self.encoder
+            .encode(EncoderInput { text, untrusted: &untrusted, control_ids: &self.control_tokens().ids }, location)
+    }
+
     fn encode_prompt_within(
         &self,
         conversation: &Conversation,

@@ -13,6 +13,7 @@ mod encode_text;
 pub(super) mod encoder;
 pub(super) mod encoder_input;
 mod files;
+mod grammar;
 mod literal_controls;
 mod load;
 mod template_files;

@@ -143,6 +143,8 @@ impl EvalReport {
             base: Score { score: base.score(), n: self.num_windows },
             tuned: Score { score: tuned.score(), n: self.num_windows },
             difference: self.paired_difference(tuned, base, exposure),
+            baseline: None,
+            over_baseline: None,
             base_metrics: metrics(base),
             tuned_metrics: metrics(tuned),
             best_step,

@@ -56,7 +56,8 @@ impl<'a> SplitEvaluator<'a> {
     pub fn new(task: &'a Task<'a>, split: Split, files: &ModelFiles, monitor: &dyn Monitor) -> Result<Self> {
         let examples = task.require_examples(split)?;
         let prompt_set = evaluation_prompts(task, split, files)?;
-        let is_teacher_forced = task.is_supervised() || task.is_ilql() || task.metric().is_teacher_forced();
+        let has_trained_tokens = task.is_supervised() && !task.uses_head();
+        let is_teacher_forced = has_trained_tokens || task.is_ilql() || task.metric().is_teacher_forced();
         let samples =
             if is_teacher_forced { targets::evaluation_samples(task, split, files, monitor)? } else { Vec::new() };
 
@@ -125,7 +126,7 @@ impl<'a> SplitEvaluator<'a> {
 
     /// Returns the fraction of rows on which unconstrained greedy decoding gives the reply in `results` and then stops.
     ///
-    /// That is how other programs decode an export. Returns `None` unless this is a `choice` task.
+    /// That is how other programs decode an export. Returns `None` unless its replies are constrained.
     pub fn unconstrained_agreement<B: TransformerOps>(
         &self,
         model: &Pretrained<B>,
@@ -134,7 +135,8 @@ impl<'a> SplitEvaluator<'a> {
         monitor: &dyn Monitor,
     ) -> Result<Option<f64>> {
         let Some(prompt_set) = &self.prompt_set else { return Ok(None) };
-        if prompt_set.decode_config.choices.is_none() {
+        let DecodeConfig { choices, json, .. } = &prompt_set.decode_config;
+        if (choices.is_none() && json.is_none()) || self.task.uses_head() {
             return Ok(None);
         }
         let rows = prompt_set.rows_with_prompt();
@@ -145,7 +147,8 @@ impl<'a> SplitEvaluator<'a> {
 
         let mut num_agreeing = 0_usize;
         for (&row, reply) in rows.iter().zip(&replies) {
-            if reply.finish_reason == FinishReason::Stop && results.rows()[row]["text"] == reply.text.trim() {
+            let constrained = results.rows()[row]["text"].as_str().unwrap_or_default();
+            if reply.finish_reason == FinishReason::Stop && constrained.trim() == reply.text.trim() {
                 num_agreeing += 1;
             }
         }

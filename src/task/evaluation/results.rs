@@ -13,10 +13,11 @@ use crate::data::read_rows;
 use crate::generate::FinishReason;
 use crate::task::definition::Task;
 use crate::task::example::Example;
+use crate::task::graders::items::INVALID_REMARK;
 use crate::task::graders::text_overlap;
 use crate::task::grading::{GradedReply, failure_score};
 use crate::task::splits::Split;
-use crate::task::splits::dedup::RowKey;
+use crate::task::splits::dedup::{RowKey, text_key};
 use crate::task::thinking::UNCLOSED_REMARK;
 use crate::util::error::{Error, Result};
 use crate::util::files::write_atomically;
@@ -55,7 +56,7 @@ pub struct EvalResults {
 #[derive(Clone, Copy)]
 struct RowValue {
     value: f64,
-    /// The row's weight in the mean: its number of tokens, or 1.
+    /// The row's weight in the mean: its number of tokens or of items, or 1.
     weight: f64,
 }
 
@@ -65,14 +66,16 @@ pub struct PairedValue {
     pub row: usize,
     pub baseline: f64,
     pub value: f64,
-    /// The row's weight in the mean.
+    /// The row's weight in the mean, and in that of the baseline.
     weight: f64,
+    baseline_weight: f64,
 }
 
 impl EvalResults {
     /// Returns results for `examples` in which nothing is measured yet.
     pub fn new(task: &Task, examples: &[Example], metric: Metric) -> Self {
-        let has_free_text = task.is_supervised() && task.settings.kind != TaskKind::Choice;
+        let has_free_text =
+            task.is_supervised() && task.settings.kind != TaskKind::Choice && !task.settings.kind.has_schema();
         Self {
             metric,
             grader_metric: task.grader_metric(),
@@ -102,6 +105,34 @@ impl EvalResults {
             return Err(Error::input(path.display(), problem, HELP));
         }
         Ok(results)
+    }
+
+    /// Returns the results in `rows` that [`Self::save`] wrote, with no need of the task that they are of.
+    pub fn from_saved_rows(rows: Vec<Map<String, Value>>, metric: Metric) -> Self {
+        let has_own_column = rows.iter().any(|row| row.contains_key(metric.name()));
+        let input_key =
+            |row: &Map<String, Value>| text_key(row.get("input").and_then(Value::as_str).unwrap_or_default());
+        Self {
+            metric,
+            grader_metric: if has_own_column { Metric::Reward } else { metric },
+            has_text_metrics: false,
+            clusters: rows.iter().map(input_key).collect(),
+            failure_score: failure_score(rows.iter().filter_map(|row| row.get("score")?.as_f64())),
+            rows,
+        }
+    }
+
+    /// Records the probability that the model gives to its own answer to the example at index `row`.
+    pub fn add_probability(&mut self, row: usize, probability: f64) {
+        self.rows[row].insert("probability".into(), json!(probability));
+    }
+
+    /// Returns for each row that has a probability that probability, and whether the answer was wholly right.
+    pub fn confidences(&self) -> Vec<(f64, bool)> {
+        let confidence = |row: &Map<String, Value>| {
+            Some((row.get("probability")?.as_f64()?, row.get("text")? == row.get("target")?))
+        };
+        self.rows.iter().filter_map(confidence).collect()
     }
 
     /// Writes the rows as JSON lines, which `temper eval --predictions` and `--against` read.
@@ -187,6 +218,12 @@ impl EvalResults {
             let num_finished = self.count_rows_with("finish_reason", &json!(FinishReason::Stop));
             metrics.insert("finished".into(), num_finished as f64 / num_replies as f64);
         }
+        if self.grader_metric.is_micro_averaged() {
+            let num_replies = self.rows.iter().filter(|row| row.contains_key("score")).count() as f64;
+            let num_invalid = self.count_rows_with("remark", &json!(INVALID_REMARK)) as f64;
+            metrics.insert("all_right".into(), self.count_rows_with("score", &json!(1.0)) as f64 / num_replies);
+            metrics.insert("valid".into(), 1.0 - num_invalid / num_replies);
+        }
         // The mean of a metric that no row has is NaN.
         metrics.retain(|_, value| value.is_finite());
         if metrics.len() > 1 { metrics } else { BTreeMap::new() }
@@ -220,7 +257,13 @@ impl EvalResults {
             if let Some(RowValue { value, weight }) = self.row_value(fields, self.metric)
                 && let Some(baseline) = baseline.row_value(baseline_fields, self.metric)
             {
-                pairs.push(PairedValue { row, baseline: baseline.value, value, weight });
+                pairs.push(PairedValue {
+                    row,
+                    baseline: baseline.value,
+                    value,
+                    weight,
+                    baseline_weight: baseline.weight,
+                });
             }
         }
         pairs
@@ -229,6 +272,9 @@ impl EvalResults {
     /// Returns the main metric here minus that in `baseline`, over the rows on which both have a value.
     pub fn difference_from(&self, baseline: &Self, exposure: Exposure) -> Difference {
         let pairs = self.paired_values(baseline);
+        if self.metric.is_micro_averaged() {
+            return self.difference_of_ratios(&pairs, exposure);
+        }
         let scale = if matches!(self.metric, Metric::Accuracy | Metric::ExactMatch) {
             ScoreScale::Binary
         } else {
@@ -243,6 +289,29 @@ impl EvalResults {
         Difference::paired(&pairs.iter().map(row_difference).collect::<Vec<_>>(), scale, exposure)
     }
 
+    /// Returns the difference between two weighted means whose weights differ, as those of two F1 scores do.
+    ///
+    /// By the delta method, each row counts with its first-order influence on either mean.
+    fn difference_of_ratios(&self, pairs: &[PairedValue], exposure: Exposure) -> Difference {
+        let influences = |values: Vec<RowValue>| -> Vec<f64> {
+            let mean = weighted_mean(&values);
+            let mean_weight = values.iter().map(|row| row.weight).sum::<f64>() / values.len() as f64;
+            let influence = |row: &RowValue| row.weight * (row.value - mean) / mean_weight.max(f64::MIN_POSITIVE);
+            values.iter().map(|row| mean + influence(row)).collect()
+        };
+        let own = influences(pairs.iter().map(|pair| RowValue { value: pair.value, weight: pair.weight }).collect());
+        let of_baseline = influences(
+            pairs.iter().map(|pair| RowValue { value: pair.baseline, weight: pair.baseline_weight }).collect(),
+        );
+        let mut rows = Vec::new();
+        for (index, pair) in pairs.iter().enumerate() {
+            let difference = own[index] - of_baseline[index];
+            rows.push(RowDifference { difference, weight: 1.0, cluster: self.clusters[pair.row] });
+        }
+        let Difference { mean, low, high } = Difference::paired(&rows, ScoreScale::Continuous { range: 1.0 }, exposure);
+        Difference { mean, low: low.max(-1.0), high: high.min(1.0) }
+    }
+
     /// Returns the key under which a row holds `metric`.
     fn column(&self, metric: Metric) -> &'static str {
         if metric == self.grader_metric { "score" } else { metric.name() }
@@ -250,8 +319,11 @@ impl EvalResults {
 
     /// Returns `None` if `metric` was not measured on the row.
     fn row_value(&self, row: &Map<String, Value>, metric: Metric) -> Option<RowValue> {
-        let is_per_token = matches!(metric, Metric::Loss | Metric::TokenAccuracy);
-        let weight = if is_per_token { row.get("tokens")?.as_f64()? } else { 1.0 };
+        let weight = match metric {
+            Metric::Loss | Metric::TokenAccuracy => row.get("tokens")?.as_f64()?,
+            Metric::MicroF1 | Metric::FieldF1 => row.get("items").map_or(Some(1.0), Value::as_f64)?,
+            _ => 1.0,
+        };
         let value = match row.get(self.column(metric))? {
             Value::Null if metric == self.grader_metric => self.failure_score,
             value => value.as_f64()?,
@@ -262,14 +334,21 @@ impl EvalResults {
     /// Returns the weighted mean of `metric` over the rows that have it, which is NaN if there are none.
     fn mean(&self, metric: Metric) -> Score {
         let values: Vec<RowValue> = self.rows.iter().filter_map(|row| self.row_value(row, metric)).collect();
-        let weighted_sum: f64 = values.iter().map(|row| row.value * row.weight).sum();
-        let total_weight: f64 = values.iter().map(|row| row.weight).sum();
-        Score { score: weighted_sum / total_weight, n: values.len() }
+        Score { score: weighted_mean(&values), n: values.len() }
     }
 
     fn count_rows_with(&self, key: &str, value: &Value) -> usize {
         self.rows.iter().filter(|row| row.get(key) == Some(value)).count()
     }
+}
+
+/// If no row has any weight, as where no row has a label and none is predicted, all count alike.
+fn weighted_mean(values: &[RowValue]) -> f64 {
+    let total_weight: f64 = values.iter().map(|row| row.weight).sum();
+    if total_weight == 0.0 {
+        return values.iter().map(|row| row.value).sum::<f64>() / values.len() as f64;
+    }
+    values.iter().map(|row| row.value * row.weight).sum::<f64>() / total_weight
 }
 
 /// Returns what is saved of an example even if nothing is measured on it: its input, and its reply if that is rated.

@@ -1,11 +1,14 @@
-//! Works out the labels of a `choice` task, however its rows spell them.
+//! Works out the labels of a `choice` or a `multi_label` task, however its rows spell them.
 
-use std::collections::{BTreeMap, HashMap, HashSet};
+use std::collections::{BTreeMap, BTreeSet, HashMap, HashSet};
 
-use crate::config::Config;
+use serde_json::{Value, json};
+
+use super::label_lists::{format_labels, parse_labels};
+use crate::config::{Config, TaskKind};
 use crate::data::BadRows;
 use crate::task::example::Example;
-use crate::task::splits::{Split, Splits};
+use crate::task::splits::Splits;
 use crate::util::error::{Error, Result, did_you_mean, excerpt};
 use crate::util::monitor::Monitor;
 use crate::util::text::fold_name;
@@ -32,6 +35,59 @@ fn simplify_integer(label: &str) -> String {
     }
 }
 
+/// Returns the labels in a target, as they are spelt there.
+pub fn labels_in(target: &str, kind: TaskKind) -> Vec<String> {
+    if kind == TaskKind::MultiLabel { parse_labels(target) } else { vec![target.to_owned()] }
+}
+
+/// Finds a task's labels under any of their spellings.
+pub struct LabelIndex<'a> {
+    labels: &'a [String],
+    index_by_key: HashMap<String, usize>,
+}
+
+impl<'a> LabelIndex<'a> {
+    pub fn new(labels: &'a [String]) -> Self {
+        Self { labels, index_by_key: labels.iter().map(|label| label_key(label)).zip(0..).collect() }
+    }
+
+    pub fn get(&self, spelling: &str) -> Option<usize> {
+        self.index_by_key.get(&label_key(spelling)).copied()
+    }
+
+    /// Returns the indices of an example's labels in ascending order. It is an error if one is unknown.
+    pub fn indices_in(&self, example: &Example, kind: TaskKind) -> Result<Vec<usize>> {
+        let mut indices = BTreeSet::new();
+        for spelling in labels_in(&example.target, kind) {
+            let Some(index) = self.get(&spelling) else {
+                let problem = format!("{} is not one of the task's labels", excerpt(&spelling));
+                let suggestion = did_you_mean(&spelling, self.labels);
+                let help = format!("list it in `task.labels`, or correct the row: {suggestion}");
+                return Err(Error::input(&example.row.location, problem, help));
+            };
+            indices.insert(index);
+        }
+        Ok(indices.into_iter().collect())
+    }
+
+    /// Rewrites an example's target with the labels' own spelling and order.
+    pub fn respell(&self, example: &mut Example, kind: TaskKind) -> Result<()> {
+        let labels: Vec<&String> =
+            self.indices_in(example, kind)?.into_iter().map(|index| &self.labels[index]).collect();
+        example.target = if kind == TaskKind::MultiLabel { format_labels(&labels) } else { labels[0].clone() };
+        Ok(())
+    }
+}
+
+/// Returns the schema of a `multi_label` task's replies. A list may be a little longer than that of any of the
+/// `examples`, which keeps an untrained model from repeating itself.
+pub fn label_list_schema<'a>(labels: &[String], examples: impl Iterator<Item = &'a Example>) -> Value {
+    const SPARE_ITEMS: usize = 2;
+    let longest = examples.map(|example| parse_labels(&example.target).len()).max();
+    let max_items = labels.len().min(longest.unwrap_or(0) + SPARE_ITEMS);
+    json!({ "type": "array", "items": { "enum": labels }, "maxItems": max_items })
+}
+
 /// Returns the task's labels, and rewrites every target to the spelling of its label.
 ///
 /// Unless the config lists the labels, they are those that are `known` from an earlier run, and then the others in the
@@ -43,69 +99,61 @@ pub fn resolve_labels(
     bad_rows: &mut BadRows,
     monitor: &dyn Monitor,
 ) -> Result<Vec<String>> {
+    let kind = config.settings.task.kind;
     let labels = match &config.settings.task.labels {
         Some(labels) => labels.clone(),
-        None => infer_labels(known, splits, monitor),
+        None => infer_labels(known, splits, kind, monitor),
     };
     if labels.len() < 2 {
         let problem = format!("a choice needs at least two labels, and there are {labels:?}");
         let help = "list the labels with this key, or add rows with other labels";
         return Err(config.error("task.labels", problem, help));
     }
-    let mut labels_by_key = HashMap::new();
+    let mut keys = HashSet::new();
     for label in &labels {
-        if labels_by_key.insert(label_key(label), label).is_some() {
+        if !keys.insert(label_key(label)) {
             let problem = format!("{} is listed twice, letter case aside", excerpt(label));
             return Err(config.error("task.labels", problem, "list each label once"));
         }
     }
-    splits.retain_ok(bad_rows, |example| {
-        let Some(label) = labels_by_key.get(&label_key(&example.target)) else {
-            let problem = format!("{} is not one of the task's labels", excerpt(&example.target));
-            let suggestion = did_you_mean(&example.target, &labels);
-            let help = format!("list it in `task.labels`, or correct the row: {suggestion}");
-            return Err(Error::input(&example.row.location, problem, help));
-        };
-        example.target.clone_from(label);
-        Ok(())
-    })?;
+    let index = LabelIndex::new(&labels);
+    splits.retain_ok(bad_rows, |example| index.respell(example, kind))?;
     Ok(labels)
 }
 
-fn infer_labels(known: &[String], splits: &Splits, monitor: &dyn Monitor) -> Vec<String> {
-    let first_split = Split::ALL.into_iter().map(|split| splits.get(split)).find(|examples| !examples.is_empty());
-    let examples = first_split.unwrap_or_default();
-    let counts = count_labels(examples);
-    if known.is_empty() {
+fn infer_labels(known: &[String], splits: &Splits, kind: TaskKind, monitor: &dyn Monitor) -> Vec<String> {
+    let examples = splits.first_with_rows();
+    let counts = count_labels(examples, kind);
+    if known.is_empty() && kind == TaskKind::Choice {
         warn_of_rare_labels(&counts, examples, monitor);
     }
     let known_keys: HashSet<String> = known.iter().map(|label| label_key(label)).collect();
-    let found = counts.iter().map(|count| simplify_integer(count.commonest_spelling));
+    let found = counts.iter().map(|count| simplify_integer(&count.commonest_spelling));
     known.iter().cloned().chain(found.filter(|label| !known_keys.contains(&label_key(label)))).collect()
 }
 
-struct LabelCount<'a> {
-    commonest_spelling: &'a str,
+#[derive(Default)]
+struct LabelCount {
+    commonest_spelling: String,
     /// The number of rows with the label, in any spelling.
     num_rows: usize,
 }
 
 /// Counts the rows of each label, and returns the labels in the order of their keys.
-fn count_labels(examples: &[Example]) -> Vec<LabelCount<'_>> {
-    let mut rows_by_spelling: HashMap<&str, usize> = HashMap::new();
-    for example in examples {
-        *rows_by_spelling.entry(&example.target).or_default() += 1;
+fn count_labels(examples: &[Example], kind: TaskKind) -> Vec<LabelCount> {
+    let mut rows_by_spelling: HashMap<String, usize> = HashMap::new();
+    for spelling in examples.iter().flat_map(|example| labels_in(&example.target, kind)) {
+        *rows_by_spelling.entry(spelling).or_default() += 1;
     }
-    // Of two equally common spellings, the one that sorts last wins.
-    let priority = |spelling| (rows_by_spelling[spelling], spelling);
+    // The commonest spelling comes last, and of two equally common ones, that which sorts last.
+    let mut spellings: Vec<(usize, String)> =
+        rows_by_spelling.into_iter().map(|(spelling, num_rows)| (num_rows, spelling)).collect();
+    spellings.sort_unstable();
     let mut labels: BTreeMap<String, LabelCount> = BTreeMap::new();
-    for (&spelling, &num_rows) in &rows_by_spelling {
-        let label =
-            labels.entry(label_key(spelling)).or_insert(LabelCount { commonest_spelling: spelling, num_rows: 0 });
+    for (num_rows, spelling) in spellings {
+        let label = labels.entry(label_key(&spelling)).or_default();
         label.num_rows += num_rows;
-        if priority(spelling) > priority(label.commonest_spelling) {
-            label.commonest_spelling = spelling;
-        }
+        label.commonest_spelling = spelling;
     }
     labels.into_values().collect()
 }

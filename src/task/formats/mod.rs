@@ -8,6 +8,8 @@ mod chat;
 pub mod code;
 mod common;
 mod conversation;
+pub mod json_targets;
+pub mod label_lists;
 pub mod labels;
 mod marked_rows;
 pub mod multiple_choice;

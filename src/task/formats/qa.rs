@@ -9,6 +9,7 @@ use super::code::{self, CodeProblem};
 use super::common::{SplitFile, candidate_columns, has_column, scalar_text};
 use super::multiple_choice::{format_question, option_letter};
 use super::user_prompt::UserPrompt;
+use super::{json_targets, label_lists};
 use crate::config::{TaskKind, TaskSettings};
 use crate::data::{MESSAGE_COLUMNS, PackedRow, Row, Table};
 use crate::task::example::Example;
@@ -20,6 +21,7 @@ pub const INPUT_COLUMNS: &[&str] = &["text", "input", "question", "prompt", "sen
 /// The columns that are tried for the target, in order, when the config names none.
 pub const TARGET_COLUMNS: &[&str] = &["label", "target", "answer", "output", "completion", "solution", "answers"];
 const MULTIPLE_CHOICE_TARGET_COLUMNS: &[&str] = &["answerKey", "answer", "label", "target"];
+const MULTI_LABEL_TARGET_COLUMNS: &[&str] = &["labels", "label", "tags", "intents", "target"];
 const CODE_TARGET_COLUMNS: &[&str] = &["canonical_solution", "code", "solution"];
 
 /// Returns the columns by which a file in this format is recognised.
@@ -32,6 +34,7 @@ pub fn target_names(kind: TaskKind) -> &'static [&'static str] {
     match kind {
         TaskKind::MultipleChoice => MULTIPLE_CHOICE_TARGET_COLUMNS,
         TaskKind::Code => CODE_TARGET_COLUMNS,
+        TaskKind::MultiLabel => MULTI_LABEL_TARGET_COLUMNS,
         _ => TARGET_COLUMNS,
     }
 }
@@ -67,11 +70,28 @@ pub(super) fn read(
     }
     // A template without `{input}` makes the whole input itself.
     let needs_input = prompt.input_template.as_ref().is_none_or(|template| template.has_input());
+    let separator = match &target_column {
+        Some(column) if kind == TaskKind::MultiLabel => label_lists::separator_in(table, column),
+        _ => None,
+    };
     let read_row = |row: &Row, packed| {
         let input = if needs_input { row.non_blank_text(&input_column)? } else { String::new() };
-        read_example(row, packed, kind, input, target_column.as_deref()).map(Some)
+        let target = match (kind, &target_column) {
+            (TaskKind::MultiLabel, Some(column)) => label_lists::read_target(row, column, separator)?,
+            (TaskKind::Json, Some(column)) => json_targets::read_target(row, column)?,
+            _ => return read_example(row, packed, kind, input, target_column.as_deref()).map(Some),
+        };
+        Ok(Some(Example::new(normalize(&input), target, packed)))
     };
     Ok(file.read_rows(read_row).examples)
+}
+
+/// Returns the problem in a row of a `multiple_choice` or a `code` task, with its options or its test.
+pub fn assembled_input(row: &Row, kind: TaskKind, column: &str) -> Result<String> {
+    if kind == TaskKind::MultipleChoice {
+        return Ok(normalize(&format_question(row, column)?));
+    }
+    Ok(code::read_problem(row, row.non_blank_text(column)?, String::new())?.prompt)
 }
 
 fn looks_like_conversations(table: &Table) -> bool {
@@ -127,7 +147,7 @@ fn read_targets(row: &Row, column: &str, kind: TaskKind) -> Result<Vec<String>> 
         None if kind == TaskKind::Exact => Ok(vec![row.text_or_json(column)?]),
         _ => refuse(
             "holds a list or an object",
-            "make it text or a number, or set `task.kind = \"chat\"` to learn it as JSON",
+            "make it text or a number, or set `task.kind` to \"multi_label\" or \"json\"",
         ),
     }
 }

@@ -2,7 +2,7 @@
 
 use super::common::candidate_columns;
 use crate::adapter::PromptFormat;
-use crate::config::{Config, TaskKind, TaskSettings};
+use crate::config::{Config, TaskSettings};
 use crate::data::{ParsedTemplate, RowTemplate, Table, TemplatePart};
 use crate::util::error::{Result, did_you_mean};
 use crate::util::monitor::Monitor;
@@ -36,7 +36,7 @@ impl UserPrompt {
     ) -> Result<Self> {
         add_passage_to_default_prompt(config, settings, table, input_names, monitor);
         let Some(prompt) = settings.prompt.clone() else { return Ok(Self::default()) };
-        let is_labels = |name: &str| settings.kind == TaskKind::Choice && name == "labels";
+        let is_labels = |name: &str| settings.kind.has_labels() && name == "labels";
         let target = table.first_column(&candidate_columns(&settings.target, target_names));
         let is_target = |name: &str| target.is_some_and(|target| is_same_name(name, target));
         let ParsedTemplate { mut template, mut unknown_names } =

@@ -16,9 +16,16 @@ pub struct Grade {
     /// Why the generated program or the grader failed.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub remark: Option<String>,
+    /// The number of labels or fields in the reply and the target together, which is the row's weight in an F1 score.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub items: Option<usize>,
 }
 
 impl Grade {
+    pub(super) fn new(answer: Option<String>, score: Option<f64>, remark: Option<String>) -> Self {
+        Self { answer, score, remark, items: None }
+    }
+
     /// Returns an error if there are grades and none of them has a score.
     ///
     /// The first grade must belong to a reply to `first_example`, which the error names.
@@ -38,7 +45,7 @@ impl Grade {
     /// Scores an extracted answer 1 if `is_correct` accepts it. A wrong or missing answer scores 0.
     pub(super) fn from_answer(answer: Option<String>, is_correct: impl FnOnce(&str) -> bool) -> Self {
         let score = f64::from(answer.as_deref().is_some_and(is_correct));
-        Self { answer, score: Some(score), remark: None }
+        Self::new(answer, Some(score), None)
     }
 
     /// Uses `reward` as the score. A reward that is not finite as an `f32` counts as a failure of the grader.
@@ -46,11 +53,11 @@ impl Grade {
         if !(reward as f32).is_finite() {
             return Self::grader_failure(format!("the reward is {reward:e}"));
         }
-        Self { answer: None, score: Some(reward), remark: None }
+        Self::new(None, Some(reward), None)
     }
 
     /// Records that the grader failed on a reply, and why.
     pub(super) fn grader_failure(reason: String) -> Self {
-        Self { answer: None, score: None, remark: Some(reason) }
+        Self::new(None, None, Some(reason))
     }
 }

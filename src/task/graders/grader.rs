@@ -3,15 +3,17 @@
 use std::sync::Arc;
 
 use regex::{Regex, RegexBuilder};
+use serde_json::Value;
 
 use super::code::CodeGrader;
 use super::command::CommandGrader;
 use super::grade::Grade;
 use super::math::{self, number};
 use super::words::case_fold;
-use super::{multiple_choice, text_overlap};
+use super::{items, multiple_choice, text_overlap};
 use crate::config::{Attempt, Reward};
 use crate::config::{Config, Metric, TaskKind, TaskSettings};
+use crate::generate::JsonSchema;
 use crate::task::example::Example;
 use crate::task::formats::multiple_choice::read_options;
 use crate::task::thinking::{FinalAnswer, UNCLOSED_REMARK, strip_thinking};
@@ -38,11 +40,16 @@ enum GraderKind {
 }
 
 enum BuiltInGrader {
-    ExactMatch { ignore_case: bool },
+    ExactMatch {
+        ignore_case: bool,
+    },
     Number,
     Math,
     MultipleChoice,
     TokenF1,
+    MultiLabel,
+    /// The schema is known once the rows have been read.
+    Json(Option<Box<JsonSchema>>),
     Code(CodeGrader),
 }
 
@@ -54,11 +61,21 @@ impl Grader {
         Ok(Self { kind, pattern, prefill: settings.prefill.clone().unwrap_or_default() })
     }
 
+    /// Has the grader of a `json` task check that replies are valid under `schema`.
+    pub fn set_schema(&mut self, schema: Option<&Value>, config: &Config) -> Result<()> {
+        if let (GraderKind::BuiltIn(BuiltInGrader::Json(compiled)), Some(schema)) = (&mut self.kind, schema) {
+            *compiled = Some(Box::new(JsonSchema::new(schema.clone(), &config.location("task.schema"))?));
+        }
+        Ok(())
+    }
+
     /// Returns the metric that the mean of this grader's scores is.
     pub fn metric(&self) -> Metric {
         match self.kind {
             GraderKind::Command(_) | GraderKind::Custom(_) => Metric::Reward,
             GraderKind::BuiltIn(BuiltInGrader::TokenF1) => Metric::TokenF1,
+            GraderKind::BuiltIn(BuiltInGrader::MultiLabel) => Metric::MicroF1,
+            GraderKind::BuiltIn(BuiltInGrader::Json(_)) => Metric::FieldF1,
             GraderKind::BuiltIn(_) => Metric::Accuracy,
         }
     }
@@ -121,7 +138,7 @@ impl Grader {
         monitor: &dyn Monitor,
     ) -> Result<Grade> {
         let Some(answer) = FinalAnswer::new(&self.prefill, reply) else {
-            return Ok(Grade { answer: None, score: Some(0.0), remark: Some(UNCLOSED_REMARK.into()) });
+            return Ok(Grade::new(None, Some(0.0), Some(UNCLOSED_REMARK.into())));
         };
         let is_any_target = |is_equal: &dyn Fn(&str) -> bool| example.targets().map(without_thinking).any(is_equal);
         // With `task.pattern`, both texts are its match in the reply, and are `None` if there is no match.
@@ -162,6 +179,10 @@ impl Grader {
                 Grade::from_answer(extracted, |letter| letter == example.target)
             }
             BuiltInGrader::TokenF1 => Grade::from_reward(text_overlap::token_f1(answer.reply(), &example.target)),
+            BuiltInGrader::MultiLabel => items::grade(answer.reply(), &example.target, TaskKind::MultiLabel, None),
+            BuiltInGrader::Json(schema) => {
+                items::grade(answer.reply(), &example.target, TaskKind::Json, schema.as_deref())
+            }
             BuiltInGrader::Code(grader) => grader.grade(example, answer.reply(), monitor)?,
         })
     }
@@ -179,6 +200,8 @@ impl GraderKind {
                 let default = settings.pattern.as_deref().is_some_and(has_ignore_case_flag);
                 BuiltInGrader::ExactMatch { ignore_case: *settings.ignore_case.get_or_insert(default) }
             }
+            TaskKind::MultiLabel => BuiltInGrader::MultiLabel,
+            TaskKind::Json => BuiltInGrader::Json(None),
             TaskKind::Number => BuiltInGrader::Number,
             TaskKind::Math => BuiltInGrader::Math,
             TaskKind::MultipleChoice => BuiltInGrader::MultipleChoice,

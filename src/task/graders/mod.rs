@@ -4,6 +4,7 @@ mod code;
 mod command;
 mod grade;
 mod grader;
+pub mod items;
 mod math;
 mod multiple_choice;
 mod patterns;

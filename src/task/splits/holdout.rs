@@ -8,7 +8,7 @@ use super::dedup::{KeysFn, RowKey, find_duplicates, key_set};
 use super::repeated::RepeatedRows;
 use super::sampling::{Partition, Ranking, count_set, draw, draw_mask};
 use super::seen::SeenRows;
-use crate::config::Config;
+use crate::config::{Config, TaskKind};
 use crate::data::{BadRows, Split};
 use crate::task::example::Example;
 use crate::util::error::Result;
@@ -45,6 +45,11 @@ impl Splits {
         }
     }
 
+    /// Returns the examples of the first split that has any. They are the training rows, unless those were not read.
+    pub fn first_with_rows(&self) -> &[Example] {
+        Split::ALL.into_iter().map(|split| self.get(split)).find(|examples| !examples.is_empty()).unwrap_or_default()
+    }
+
     /// Iterates over the examples of all three splits.
     pub fn examples_mut(&mut self) -> impl Iterator<Item = &mut Example> {
         self.train.iter_mut().chain(&mut self.validation).chain(&mut self.test)
@@ -63,7 +68,7 @@ impl Splits {
         Ok(())
     }
 
-    /// Returns a hash of the rows and of the file in `method.mask`. Checkpoints store it.
+    /// Returns a hash of the rows and of the files in `method.mask` and `task.schema`. Checkpoints store it.
     pub fn digest(&self, config: &Config) -> String {
         let mut hasher = blake3::Hasher::new();
         for split in Split::ALL {
@@ -73,10 +78,8 @@ impl Splits {
                 hasher.update(example.row.json().as_bytes());
             }
         }
-        if let Some(path) = &config.settings.method.mask
-            && let Ok(mask) = std::fs::read(path)
-        {
-            hasher.update(&mask);
+        for path in config.settings.method.mask.iter().chain(&config.settings.task.schema) {
+            hasher.update(&std::fs::read(path).unwrap_or_default());
         }
         hasher.finalize().to_hex()[..16].to_owned()
     }
@@ -137,6 +140,23 @@ impl Splits {
             let keys = key_set(self.get(split), Example::training_keys);
             self.remove_duplicates(Split::Test, Example::evaluation_keys, &keys);
         }
+    }
+
+    /// Adds the rows of the run that this one continues, unless a new row has the same input.
+    ///
+    /// Each joins the training rows if that run has `seen` it there, and otherwise the validation rows.
+    pub fn add_replayed(&mut self, replayed: Vec<Example>, seen: &SeenRows) -> usize {
+        let mut known_keys = HashSet::new();
+        for split in Split::ALL {
+            known_keys.extend(key_set(self.get(split), Example::training_keys));
+        }
+        let mut num_added = 0;
+        for example in replayed.into_iter().filter(|example| !example.is_contaminated_by(&known_keys)) {
+            let split = if example.is_contaminated_by(&seen.train) { Split::Train } else { Split::Validation };
+            self.get_mut(split).push(example);
+            num_added += 1;
+        }
+        num_added
     }
 
     /// Masks the replies in held-out conversations that a model is, or has been, trained on.
@@ -266,6 +286,9 @@ impl Splits {
         for (&row, is_drawn) in candidate_rows.iter().zip(draw_mask(&candidates, count, ranking)) {
             is_held_out[row] = is_drawn;
         }
+        if ranking == Ranking::Fixed && config.settings.task.kind == TaskKind::Choice {
+            keep_every_label_in_training(&self.train, &mut is_held_out);
+        }
         let partition = Partition::new(std::mem::take(&mut self.train), &is_held_out);
         self.validation = partition.drawn;
         self.train = partition.rest;
@@ -274,5 +297,17 @@ impl Splits {
             return Err(config.error("task.train", "there are too few rows to split validation rows off", help));
         }
         Ok(())
+    }
+}
+
+/// Takes back the rows of a rare label that would all be held out, unless that leaves no validation row.
+fn keep_every_label_in_training(examples: &[Example], is_held_out: &mut [bool]) {
+    let rows = || examples.iter().zip(is_held_out.iter());
+    let trained_labels: HashSet<&str> =
+        rows().filter(|(_, is_held_out)| !**is_held_out).map(|(example, _)| example.target.as_str()).collect();
+    let stays_held_out: Vec<bool> =
+        rows().map(|(example, &is_held_out)| is_held_out && trained_labels.contains(example.target.as_str())).collect();
+    if stays_held_out.contains(&true) {
+        is_held_out.copy_from_slice(&stays_held_out);
     }
 }

@@ -69,9 +69,9 @@ impl CodeGrader {
         check_stop(monitor)?;
         let answer = Some(code);
         match outcome {
-            TestOutcome::Passed => Ok(Grade { answer, score: Some(1.0), remark: None }),
-            TestOutcome::Failed(reason) => Ok(Grade { answer, score: Some(0.0), remark: Some(reason) }),
-            TestOutcome::GraderFailed(reason) => Ok(Grade { answer, score: None, remark: Some(reason) }),
+            TestOutcome::Passed => Ok(Grade::new(answer, Some(1.0), None)),
+            TestOutcome::Failed(reason) => Ok(Grade::new(answer, Some(0.0), Some(reason))),
+            TestOutcome::GraderFailed(reason) => Ok(Grade::new(answer, None, Some(reason))),
             TestOutcome::Interrupted => Err(Error::interrupted(StopReason::Interrupted.to_string())),
         }
     }
