@@ -1,7 +1,7 @@
 """Check that a run's exports answer in `transformers` as the run did.
 
-Each export gets only the user's text, and is decoded greedily with no constraint. Needs a release
-build, PyTorch, `transformers` and PEFT.
+Each export gets only the user's text, and is decoded greedily with no constraint. One with a
+classification head runs as a pipeline. Needs a release build, PyTorch, `transformers` and PEFT.
 """
 
 import argparse
@@ -13,7 +13,7 @@ from typing import Any
 
 import torch
 from peft import AutoPeftModelForCausalLM
-from transformers import AutoModelForCausalLM, AutoTokenizer
+from transformers import AutoModelForCausalLM, AutoTokenizer, pipeline
 
 TEMPER = Path(__file__).resolve().parent.parent / "target" / "release" / "temper"
 LOADERS = {"merged": AutoModelForCausalLM, "peft": AutoPeftModelForCausalLM}
@@ -38,24 +38,27 @@ def replies(folder: Path, kind: str, inputs: list[str]) -> list[str]:
     return [text.strip() for text in texts]
 
 
+def labels(folder: Path, inputs: list[str]) -> list[str]:
+    classify = pipeline(
+        "text-classification", model=str(folder), trust_remote_code=True, dtype=torch.float32
+    )
+    return [answer["label"] for answer in classify(inputs, batch_size=BATCH_SIZE)]
+
+
 def check(run: Path, temper: Path) -> bool:
     split = json.loads((run / "summary.json").read_text(encoding="utf-8"))["split"]
     lines = (run / "outputs" / f"{split}-tuned.jsonl").read_text(encoding="utf-8").splitlines()
     rows: list[dict[str, Any]] = [json.loads(line) for line in lines]
     manifest = json.loads((run / "adapter" / "adapter.json").read_text(encoding="utf-8"))
     passes = True
-    for kind in LOADERS:
-        with tempfile.TemporaryDirectory() as folder:
-            flags = [
-                "--model",
-                manifest["base_model"]["source"],
-                "--adapter",
-                run,
-                "--format",
-                kind,
-            ]
-            subprocess.run([temper, "export", *flags, "--out", folder], check=True)
-            found = replies(Path(folder), kind, [row["input"] for row in rows])
+    has_head = "classification_head" in manifest
+    inputs = [row["input"] for row in rows]
+    for kind in ["merged"] if has_head else LOADERS:
+        with tempfile.TemporaryDirectory() as name:
+            folder = Path(name)
+            flags = ["--adapter", str(run), "--format", kind, "--out", name]
+            subprocess.run([temper, "export", *flags], check=True)
+            found = labels(folder, inputs) if has_head else replies(folder, kind, inputs)
         same = sum(text == row["text"] for text, row in zip(found, rows, strict=True))
         right = sum(text == row["target"] for text, row in zip(found, rows, strict=True))
         print(

@@ -15,9 +15,10 @@ pub fn format_difference(difference: &Difference) -> String {
 pub fn format_summary(summary: &Summary) -> String {
     let Summary { metric, split, base, tuned, best_step, steps, seconds, .. } = summary;
     let base_name = summary.base_name();
+    let unit = if *steps == 1 { "step" } else { "steps" };
     let mut lines = Vec::from_iter(summary.baseline_warning());
     lines.extend([
-        format!("The {metric} on {} {split} rows, after {steps} steps and {seconds:.0} s:", base.n),
+        format!("The {metric} on {} {split} rows, after {steps} {unit} and {seconds:.0} s:", base.n),
         format!("  {base_name:<7} {:.3}", base.score),
     ]);
     if *best_step == 0 {

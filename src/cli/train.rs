@@ -6,7 +6,7 @@ use clap::Args;
 
 use super::flags::{ConfigArgs, precision_name};
 use super::terminal::Terminal;
-use super::text::{format_size, format_summary, shell_command};
+use super::text::{format_size, format_summary, json_lines, shell_command};
 use crate::api;
 use crate::config::{Config, Precision, RUN_CONFIG, TaskKind, WeightInit};
 use crate::report::REPORT_FILE;
@@ -29,6 +29,9 @@ pub struct TrainArgs {
     /// Go on from the folder's checkpoint
     #[arg(long)]
     pub resume: bool,
+    /// Print the summary as JSON
+    #[arg(long)]
+    pub json: bool,
 }
 
 pub fn run(arguments: &TrainArgs, terminal: &Terminal) -> Result<String> {
@@ -36,6 +39,9 @@ pub fn run(arguments: &TrainArgs, terminal: &Terminal) -> Result<String> {
     let out = run_dir(arguments);
     terminal.catch_interrupts();
     let summary = api::train(&config, &out, start_mode(arguments.resume), terminal)?;
+    if arguments.json {
+        return Ok(json_lines(&[summary]));
+    }
 
     let mut output = format!("\n{}\nThe report is {}.\n", format_summary(&summary), out.join(REPORT_FILE).display());
     if summary.best_step > 0 {

@@ -110,7 +110,11 @@ class TemperForSequenceClassification(PreTrainedModel):  # type: ignore[misc]
         layers = [output.hidden_states[layer].float().cpu() for layer in settings["layers"]]
         states = with_squared_norm(torch.stack(layers, 2), 1.0)  # [texts, tokens, layers, hidden]
 
-        means = torch.stack([states[index, 1 : len(row)].mean(0) for index, row in enumerate(rows)])
+        weights = self.head["token_weights"][padded.cpu(), 0]  # [texts, tokens]
+        for index, row in enumerate(rows):
+            weights[index, 0] = 0
+            weights[index, len(row) :] = 0
+        means = torch.einsum("bt,btlh->blh", weights / weights.sum(1, keepdim=True), states)
         last = torch.stack([states[index, len(row) - 1] for index, row in enumerate(rows)])
         pooled = torch.cat([means, last[:, -settings["last_token_layers"] :]], 1).flatten(1)
         standardised = (pooled - self.head["feature_mean"]) * self.head["feature_scale"]

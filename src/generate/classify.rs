@@ -73,7 +73,7 @@ pub fn head_logits<B: TransformerOps>(
 ) -> Result<Vec<Vec<f32>>> {
     let logits_of = |pooled: Vec<f32>, input: &HeadInput| head.logits(&pooled, &input.text);
     decoder.map_data_parallel(adapters, inputs, |shard| {
-        map_pooled_states(decoder, adapters, &head.config, shard, logits_of, monitor)
+        map_pooled_states(decoder, adapters, &head.config, &head.token_weights, shard, logits_of, monitor)
     })
 }
 
@@ -82,11 +82,12 @@ pub fn pooled_states<B: TransformerOps>(
     decoder: &Decoder<B>,
     adapters: &ActiveAdapters<B>,
     config: &ClassificationHeadConfig,
+    token_weights: &[f32],
     inputs: &[&HeadInput],
     monitor: &dyn Monitor,
 ) -> Result<Vec<Vec<f32>>> {
     decoder.map_data_parallel(adapters, inputs, |shard| {
-        map_pooled_states(decoder, adapters, config, shard, |pooled, _| pooled, monitor)
+        map_pooled_states(decoder, adapters, config, token_weights, shard, |pooled, _| pooled, monitor)
     })
 }
 
@@ -95,6 +96,7 @@ fn map_pooled_states<B: TransformerOps>(
     decoder: &Decoder<B>,
     adapters: &ActiveAdapters<B>,
     config: &ClassificationHeadConfig,
+    token_weights: &[f32],
     inputs: &[&HeadInput],
     finish: impl Fn(Vec<f32>, &HeadInput) -> Vec<f32> + Sync,
     monitor: &dyn Monitor,
@@ -114,7 +116,11 @@ fn map_pooled_states<B: TransformerOps>(
         let mut hidden = to_host(decoder.hidden_states(&batch, &config.layers, adapters));
         hidden.par_chunks_mut(config.num_mean_features()).for_each(|states| config.normalize_states(states));
 
-        let finish_one = |(rows, &index): (&Vec<u32>, &usize)| finish(config.pool(&hidden, &rows[1..]), inputs[index]);
+        let finish_one = |(rows, &index): (&Vec<u32>, &usize)| {
+            let input = inputs[index];
+            let weights: Vec<f32> = input.tokens[1..].iter().map(|&token| token_weights[token as usize]).collect();
+            finish(config.pool(&hidden, &rows[1..], &weights), input)
+        };
         let finished: Vec<Vec<f32>> = rows.par_iter().zip(waiting).map(finish_one).collect();
         num_done += finished.len();
         for (&index, values) in waiting.iter().zip(finished) {

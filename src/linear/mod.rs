@@ -16,5 +16,5 @@ pub use calibration::{Calibration, expected_calibration_error};
 pub use cross_validation::{CrossValidated, fit_cross_validated};
 pub use label_mode::{LabelMode, sigmoid};
 pub use model::{Features, LinearModel, ModelShape};
-pub use ngrams::NgramVocabulary;
+pub use ngrams::{NgramVocabulary, inverse_document_frequency};
 pub use svm::LabelledFeatures;

@@ -45,7 +45,7 @@ impl NgramVocabulary {
         hashes.truncate(MAX_NGRAMS.min(MAX_WEIGHTS / num_labels));
         hashes.sort_unstable();
 
-        let idf_of = |num_texts: u32| (((1 + texts.len()) as f64 / f64::from(1 + num_texts)).ln() + 1.0) as f32;
+        let idf_of = |num_texts: u32| inverse_document_frequency(num_texts, texts.len()) as f32;
         let mut idf: Vec<f32> = hashes.iter().map(|hash| idf_of(num_texts_by_hash[hash])).collect();
         idf.push(idf_of(1));
         Self { hashes, idf }
@@ -76,6 +76,11 @@ impl NgramVocabulary {
         features.shrink_to_fit();
         features
     }
+}
+
+/// Returns the smoothed IDF of a term that `num_with_term` of `num_texts` texts have, as scikit-learn defines it.
+pub fn inverse_document_frequency(num_with_term: u32, num_texts: usize) -> f64 {
+    ((1 + num_texts) as f64 / f64::from(1 + num_with_term)).ln() + 1.0
 }
 
 /// Returns the hash of every n-gram of `text`, as often as it occurs. Letter case is ignored.

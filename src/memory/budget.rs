@@ -1,5 +1,7 @@
 //! Adding up needs for memory, and deciding which setting to name when they do not fit.
 
+use indexmap::IndexMap;
+
 use crate::backend::{DEVICE_MEMORY_ENV, GpuProfile};
 use crate::util::available::{format_bytes, headroom};
 use crate::util::error::{Error, Result};
@@ -132,11 +134,12 @@ impl MemoryBudget {
 
 /// Returns a phrase such as "about 1.2 GB of memory (weights 0.42, training 0.80)".
 fn summarize(total_bytes: f64, needs: &[&Need], memory_name: &str) -> String {
-    let listed: Vec<String> = needs
-        .iter()
-        .filter(|need| need.bytes >= MIN_LISTED_BYTES)
-        .map(|need| format!("{} {:.2}", need.name, need.bytes / 1e9))
-        .collect();
+    let mut bytes_by_name = IndexMap::<String, f64>::new();
+    for need in needs {
+        *bytes_by_name.entry(need.name.to_string()).or_default() += need.bytes;
+    }
+    bytes_by_name.retain(|_, bytes| *bytes >= MIN_LISTED_BYTES);
+    let listed: Vec<String> = bytes_by_name.iter().map(|(name, bytes)| format!("{name} {:.2}", bytes / 1e9)).collect();
     format!("about {:.1} GB of {memory_name} ({})", total_bytes / 1e9, listed.join(", "))
 }
 

@@ -30,7 +30,8 @@ impl<B: AutodiffBackend> Objective<B> for Classification {
     }
 
     fn loss(&self, policy: &Policy<B>, rows: &[&LabelledSequence]) -> LossOutput<B> {
-        let logits = policy.classification_logits(); // [num_rows, num_labels]
+        let texts: Vec<&[u32]> = rows.iter().map(|row| row.text_tokens()).collect();
+        let logits = policy.classification_logits(&texts); // [num_rows, num_labels]
         let [_, num_labels] = logits.dims();
         let mut targets = vec![0.0; rows.len() * num_labels];
         for (row_targets, row) in targets.chunks_mut(num_labels).zip(rows) {

@@ -70,7 +70,7 @@ pub trait PolicyForward<B: AutodiffBackend> {
     fn token_stats(&self, targets: &[Target], options: TokenStatsOptions) -> TokenStats<B>;
     fn reference_log_probs(&self, targets: &[Target]) -> Tensor<B, 1>;
     fn value_heads(&self, targets: &[Target]) -> Option<ValueHeadOutput<B>>;
-    fn classification_logits(&self, targets: &[Target]) -> Tensor<B, 2>;
+    fn classification_logits(&self, targets: &[Target], texts: &[&[u32]]) -> Tensor<B, 2>;
 }
 
 /// The model with its adapter, after its forward pass over one micro-batch.
@@ -138,9 +138,9 @@ impl<'a, B: AutodiffBackend> Policy<'a, B> {
         self.forward.value_heads(&self.targets)
     }
 
-    /// Runs the classification head on each sequence, and returns `[num_sequences, num_labels]`.
-    pub(crate) fn classification_logits(&self) -> Tensor<B, 2> {
-        self.forward.classification_logits(&self.targets)
+    /// Runs the classification head on each sequence, whose tokens are `texts`, and returns `[num_sequences, num_labels]`.
+    pub(crate) fn classification_logits(&self, texts: &[&[u32]]) -> Tensor<B, 2> {
+        self.forward.classification_logits(&self.targets, texts)
     }
 
     /// Returns the same policy for only some of its targets, or `None` if there are no such targets.

@@ -46,6 +46,12 @@ impl LabelledSequence {
         let (first_two, rest) = tokens.split_at(2);
         Self { sequence: Sequence::new(first_two, &[rest, &tokens[..1]].concat()), labels }
     }
+
+    /// Returns the tokens of the text alone. Each has one target, which its hidden states predict.
+    pub fn text_tokens(&self) -> &[u32] {
+        let tokens = self.sequence.tokens();
+        &tokens[1..tokens.len() - 1]
+    }
 }
 
 impl AsRef<[Sequence]> for LabelledSequence {

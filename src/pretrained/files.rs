@@ -61,6 +61,12 @@ impl ModelFiles {
         let config_path = source
             .required_file("config.json", "give a model in the Hugging Face layout, or NeMo's shards", monitor)
             .map_err(|missing| lora_given_as_model(&source, monitor).unwrap_or(missing))?;
+        let record_path = source.optional_file(ExportRecord::FILE, monitor)?;
+        let export_record = record_path.map(|path| ExportRecord::read(&path)).transpose()?;
+        if export_record.as_ref().is_some_and(|record| record.has_classification_head) {
+            let help = "give Temper the run's folder, as in `temper predict RUN FILE`";
+            return Err(Error::input(name, "this export has a classification head, and is for `transformers`", help));
+        }
         let generation_config = source.optional_file("generation_config.json", monitor)?;
         let mut config = ModelConfig::read(&config_path, generation_config.as_deref())?;
         let date = date.unwrap_or_else(|| jiff::tz::Offset::UTC.to_datetime(jiff::Timestamp::now()).date());
@@ -79,12 +85,7 @@ impl ModelFiles {
         tokenizer.always_add_bos = exported_value_heads.as_ref().is_some_and(|heads| heads.decoding.opens_with_start);
         let mut prompt_format = PromptFormat::default();
         let mut merged_adapters = Vec::new();
-        if let Some(path) = source.optional_file(ExportRecord::FILE, monitor)? {
-            let record = ExportRecord::read(&path)?;
-            if record.has_classification_head {
-                let help = "give Temper the run's folder, as in `temper predict RUN FILE`";
-                return Err(Error::input(name, "this is a classifier that was exported for `transformers`", help));
-            }
+        if let Some(record) = export_record {
             ExportRecord { prompt_format, merged_adapters, .. } = record;
             // Temper applies the prompt itself, so that it can also keep to the labels, or leave the prompt out.
             tokenizer = tokenizer.map_templates(&prompt_template::without_prompt);

@@ -85,6 +85,7 @@ impl<B: TransformerOps> Pretrained<B> {
             return Err(adapter.error(problem, "leave out --pp; --tp works"));
         }
         let fits = head.hidden_size == config.hidden_size
+            && head.vocab_size == config.vocab_size
             && head.depth() < config.num_layers()
             && (head.start_token_id as usize) < config.vocab_size
             && head.max_tokens <= config.max_position_embeddings;

@@ -41,7 +41,7 @@ struct LabelledInputs<'a> {
 pub fn prepare(folder: &Path, other_requests: Option<&Path>, monitor: &dyn Monitor) -> Result<PathBuf> {
     let router = AdapterRouter::load(folder, DispatchMode::Classifier, monitor)?;
     let mut classes = Vec::new();
-    let mut model = None;
+    let mut models = Vec::new();
     for target in &router.targets {
         target.adapter.check_base_model(&router.targets[0].adapter.manifest.base_model)?;
         let config = run_config(target)?;
@@ -51,13 +51,16 @@ pub fn prepare(folder: &Path, other_requests: Option<&Path>, monitor: &dyn Monit
         };
         let inputs = |rows: Vec<KeptRow>| rows.into_iter().map(|row| row.input).collect();
         classes.push(LabelledInputs { label: &target.name, train: inputs(train), validation: inputs(validation) });
-        model.get_or_insert(config.settings.model.clone());
+        models.push(config.settings.model.clone());
     }
     classes.push(other_class(other_requests, monitor)?);
 
     let path = config_path(folder);
     write_rows(classes, &path)?;
-    write_config(model.as_ref(), &router.prompt_format(), &path)?;
+    // All are the same model, but a run from another machine may name a folder that is not here.
+    let is_at_hand =
+        |model: &&ModelSettings| Path::new(&model.source).is_relative() || Path::new(&model.source).exists();
+    write_config(models.iter().find(is_at_hand).or(models.first()), &router.prompt_format(), &path)?;
     Ok(path)
 }
 

@@ -138,10 +138,9 @@ impl<B: TransformerOps> PolicyForward<Autodiff<B>> for MicroBatchForward<'_, B> 
         Tensor::from_inner(lm_head.log_probs(&self.reference_hidden(targets)))
     }
 
-    fn classification_logits(&self, targets: &[Target]) -> Tensor<Autodiff<B>, 2> {
+    fn classification_logits(&self, targets: &[Target], texts: &[&[u32]]) -> Tensor<Autodiff<B>, 2> {
         let head = self.model.adapters.trained_head.as_ref().expect("only a run with a head has this objective");
-        let text_lengths: Vec<usize> = targets.chunk_by(|a, b| a.sequence == b.sequence).map(<[Target]>::len).collect();
-        head.forward(self.hidden_states(targets), &text_lengths)
+        head.forward(self.hidden_states(targets), texts)
     }
 
     fn value_heads(&self, targets: &[Target]) -> Option<ValueHeadOutput<Autodiff<B>>> {

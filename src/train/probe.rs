@@ -3,7 +3,7 @@
 use rayon::prelude::*;
 
 use crate::adapter::classification_head::{
-    ClassificationHead, ClassificationHeadConfig, FeatureScaler, NGRAM_SQUARED_NORM,
+    ClassificationHead, ClassificationHeadConfig, FeatureScaler, NGRAM_SQUARED_NORM, fit_token_weights,
 };
 use crate::adapter::{ActiveAdapters, PromptFormat};
 use crate::backend::TransformerOps;
@@ -78,6 +78,7 @@ pub fn head_config(task: &Task, files: &ModelFiles) -> Result<ClassificationHead
         labels: task.labels().to_vec(),
         problem_type: task.label_mode().ok_or_else(|| refuse("the task has no labels"))?,
         hidden_size: files.config.hidden_size,
+        vocab_size: files.config.vocab_size,
         layers: ClassificationHeadConfig::default_layers(files.config.num_layers()),
         start_token_id: start_token_id.ok_or_else(|| refuse("the model has neither a start token nor an end token"))?,
         max_tokens: targets::max_sample_length(task, files),
@@ -134,7 +135,9 @@ pub fn fit_probe<'a, B: TransformerOps>(
         inputs.push(HeadInput::new(text, &config, &model.tokenizer, &task.config.location("task.labels"))?);
         labels.push(vec![label]);
     }
-    let pooled = pooled_states(&model.decoder, adapters, &config, &Vec::from_iter(&inputs), monitor)?;
+    let texts: Vec<&[u32]> = inputs.iter().map(|input| &input.tokens[1..]).collect();
+    let token_weights = fit_token_weights(&texts, config.vocab_size);
+    let pooled = pooled_states(&model.decoder, adapters, &config, &token_weights, &Vec::from_iter(&inputs), monitor)?;
     let scaler = FeatureScaler::fit(&pooled[..rows.len()]);
     let to_features = |((pooled, input), labels): ((Vec<f32>, HeadInput), Vec<usize>)| {
         let sparse = vocabulary.features(&input.text, NGRAM_SQUARED_NORM);
@@ -147,7 +150,10 @@ pub fn fit_probe<'a, B: TransformerOps>(
 
     let ngram_bias = centre_ngrams(&mut model, of_rows);
     let held_out = rows.into_iter().zip(out_of_fold_logits).map(|(row, logits)| HeldOutRow { row, logits }).collect();
-    Ok(FittedProbe { head: ClassificationHead { config, scaler, vocabulary, model, ngram_bias }, held_out })
+    Ok(FittedProbe {
+        head: ClassificationHead { config, token_weights, scaler, vocabulary, model, ngram_bias },
+        held_out,
+    })
 }
 
 /// Moves the mean of what the n-grams add to each logit into the model's bias, and returns its negative.

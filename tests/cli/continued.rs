@@ -36,7 +36,7 @@ fn a_merged_model_is_judged_with_its_own_prompt_and_a_start_for_other_labels_wit
     dir.ok("train task.toml --set task.system=Answer. --set task.prefill=So --out first");
     dir.ok("export --model model --adapter first --format merged --out merged");
     dir.ok("train task.toml --set model.source=merged --set train.steps=0 --out second");
-    assert_eq!(dir.text("second/outputs/test-base.jsonl"), dir.text("first/outputs/test-tuned.jsonl"));
+    assert_eq!(dir.replies("second/outputs/test-base.jsonl"), dir.replies("first/outputs/test-tuned.jsonl"));
     assert_eq!(dir.json("second/adapter/adapter.json")["usage"], dir.json("first/adapter/adapter.json")["usage"]);
     let generate = |flags: &str| dir.ok(&format!("generate --input test.jsonl --model {flags}")).stdout;
     assert_eq!(generate("merged"), generate("model --adapter first"));

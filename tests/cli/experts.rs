@@ -149,7 +149,7 @@ fn a_folder_of_experts_is_checked() {
     dir.edit_json("experts/classifier/summary.json", |summary| summary["tuned"] = json!({ "score": 0.05, "n": 90 }));
     dispatch("experts").assert_refused(&["classifier", "worse than chance"]);
     dir.ok("mix --model model experts/words --out experts/third");
-    dispatch("experts").assert_refused(&["third", "adapter.json", "no description"]);
+    dispatch("experts --dispatch prompt").assert_refused(&["third", "adapter.json", "no description"]);
     dir.edit_json("experts/third/adapter.json", |manifest| manifest["description"] = json!("More"));
     dispatch("experts").assert_refused(&["classifier", "are now digits, third, words, other"]);
     assert!(dispatch("experts --dispatch prompt").ok().stdout.starts_with('['));

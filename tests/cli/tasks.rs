@@ -116,7 +116,7 @@ fn every_evaluation_keeps_its_outputs_and_can_be_compared_with() {
     assert!(dir.ok("eval task.toml").stderr.contains("task-test-1.jsonl"));
     let compared = dir.ok("eval task.toml --adapter runs/task --against runs/task-test-1.jsonl --json").json();
     assert_eq!(compared["difference"], dir.json("runs/task/summary.json")["difference"]);
-    assert_eq!(dir.text("runs/task-test-2.jsonl"), dir.text("runs/task/outputs/test-tuned.jsonl"));
+    assert_eq!(dir.replies("runs/task-test-2.jsonl"), dir.replies("runs/task/outputs/test-tuned.jsonl"));
     dir.run("eval task.toml --split train --against runs/task-test-1.jsonl")
         .assert_refused(&["task-test-1.jsonl", "30 rows"]);
     dir.write_rows("reversed.jsonl", dir.read_rows("runs/task-test-1.jsonl").into_iter().rev());

@@ -12,10 +12,10 @@ use crate::util::error::{RangeCheck, Result, check_ranges};
 /// and are part of the stored format.
 pub const MEAN_SQUARED_NORM: f32 = 0.67;
 pub const LAST_TOKEN_SQUARED_NORM: f32 = 0.33;
-pub const NGRAM_SQUARED_NORM: f32 = 0.6;
+pub const NGRAM_SQUARED_NORM: f32 = 0.8;
 
 /// The depths at which the hidden states are read, as shares of the layers. The layers above them prepare the next
-/// token, add nothing to a head, and so are never run.
+/// token, add nothing to a head on average, and so are never run.
 const DEPTHS: [f64; 5] = [0.0, 0.2, 0.4, 0.6, 0.8];
 /// The last token is read at this many of the greatest depths.
 const MAX_LAST_TOKEN_LAYERS: usize = 2;
@@ -28,6 +28,7 @@ pub(super) const NGRAM_HASHES: &str = "classifier.ngram_hashes";
 pub(super) const NGRAM_IDF: &str = "classifier.ngram_idf";
 pub(super) const FEATURE_MEAN: &str = "classifier.feature_mean";
 pub(super) const FEATURE_SCALE: &str = "classifier.feature_scale";
+pub(super) const TOKEN_WEIGHTS: &str = "classifier.token_weights";
 
 /// What `adapter.json` holds under `classification_head`.
 #[derive(Debug, Clone, Serialize, Deserialize)]
@@ -35,6 +36,7 @@ pub struct ClassificationHeadConfig {
     pub labels: Vec<String>,
     pub problem_type: LabelMode,
     pub hidden_size: usize,
+    pub vocab_size: usize,
     /// The hidden states that are read, in ascending order. As in `transformers`, 0 is the embeddings, and `n` is the
     /// output of the first `n` layers.
     pub layers: Vec<usize>,
@@ -92,6 +94,7 @@ impl ClassificationHeadConfig {
             ParameterInfo::new(NGRAM_IDF, [1, num_sparse + 1], UpdateRule::Frozen),
             ParameterInfo::new(FEATURE_MEAN, [1, num_dense], UpdateRule::Frozen),
             ParameterInfo::new(FEATURE_SCALE, [1, num_dense], UpdateRule::Frozen),
+            ParameterInfo::new(TOKEN_WEIGHTS, [self.vocab_size, 1], UpdateRule::Frozen),
         ]
     }
 
@@ -107,6 +110,7 @@ impl ClassificationHeadConfig {
         let checks = [
             RangeCheck::new("labels", self.labels.len() > 1, AS_IT_WAS),
             RangeCheck::new("hidden_size", is_size(self.hidden_size), AS_IT_WAS),
+            RangeCheck::new("vocab_size", is_size(self.vocab_size), AS_IT_WAS),
             RangeCheck::new("layers", are_layers_valid, AS_IT_WAS),
             RangeCheck::new("max_tokens", is_size(self.max_tokens) && self.max_tokens > 1, "at least 2"),
             RangeCheck::new("num_ngrams", is_size(self.num_ngrams), AS_IT_WAS),

@@ -1,8 +1,10 @@
 //! A classification head on the host, where inference runs it. It costs far less than one token of the model.
 
+use std::collections::BTreeSet;
+
 use super::config::{ClassificationHeadConfig, LAST_TOKEN_SQUARED_NORM, MEAN_SQUARED_NORM, NGRAM_SQUARED_NORM};
 use crate::data::python_json;
-use crate::linear::{Calibration, Features, LabelMode, LinearModel, NgramVocabulary};
+use crate::linear::{Calibration, Features, LabelMode, LinearModel, NgramVocabulary, inverse_document_frequency};
 use crate::optim::UpdateRule;
 
 /// Keeps a division by a norm finite.
@@ -11,12 +13,28 @@ pub(super) const NORM_EPSILON: f32 = 1e-12;
 #[derive(Debug, Clone)]
 pub struct ClassificationHead {
     pub config: ClassificationHeadConfig,
+    /// The weight of each token id in the mean of a text's hidden states.
+    pub token_weights: Vec<f32>,
     pub scaler: FeatureScaler,
     pub vocabulary: NgramVocabulary,
     pub model: LinearModel,
     /// Centres what the n-grams add to each logit. Fine-tuning leaves the n-grams out, and so starts from logits that
     /// are right on average.
     pub ngram_bias: Vec<f32>,
+}
+
+/// Returns a weight for each token id that is the higher the fewer of the `texts` have it: a power of its inverse document
+/// frequency. Words such as "the" then count for little in a mean.
+pub fn fit_token_weights(texts: &[&[u32]], vocab_size: usize) -> Vec<f32> {
+    const IDF_POWER: f64 = 1.5;
+    let mut num_texts_by_token = vec![0_u32; vocab_size];
+    for text in texts {
+        for token in BTreeSet::from_iter(*text) {
+            num_texts_by_token[*token as usize] += 1;
+        }
+    }
+    let weight = |num_texts| inverse_document_frequency(num_texts, texts.len()).powf(IDF_POWER) as f32;
+    num_texts_by_token.into_iter().map(weight).collect()
 }
 
 /// Standardises pooled hidden states, like scikit-learn's `StandardScaler`.
@@ -79,15 +97,17 @@ impl ClassificationHeadConfig {
         }
     }
 
-    /// Returns the mean of the `rows` of the normalised `hidden` states, and then the last row's deepest states.
-    pub fn pool(&self, hidden: &[f32], rows: &[u32]) -> Vec<f32> {
+    /// Returns the weighted mean of the `rows` of the normalised `hidden` states, and then the last row's deepest states.
+    pub fn pool(&self, hidden: &[f32], rows: &[u32], weights: &[f32]) -> Vec<f32> {
         let width = self.num_mean_features();
         let states_of = |row: u32| &hidden[row as usize * width..][..width];
+        let total_weight: f32 = weights.iter().sum();
         let mut pooled = Vec::with_capacity(self.shape().num_dense);
         pooled.resize(width, 0.0);
-        for &row in rows {
+        for (&row, weight) in rows.iter().zip(weights) {
+            let share = weight / total_weight;
             for (sum, value) in pooled.iter_mut().zip(states_of(row)) {
-                *sum += value / rows.len() as f32;
+                *sum += share * value;
             }
         }
         pooled.extend(&states_of(rows[rows.len() - 1])[width - self.num_last_token_features()..]);
@@ -131,7 +151,8 @@ impl ClassificationHead {
         let hashes = next().into_iter().map(|hash| hash as u32).collect();
         let vocabulary = NgramVocabulary { hashes, idf: next() };
         let scaler = FeatureScaler { mean: next(), scale: next() };
-        Self { config, scaler, vocabulary, model: LinearModel { dense_weight, sparse_weight, bias }, ngram_bias }
+        let model = LinearModel { dense_weight, sparse_weight, bias };
+        Self { config, token_weights: next(), scaler, vocabulary, model, ngram_bias }
     }
 
     /// Returns the values of each tensor of [`ClassificationHeadConfig::parameter_infos`].
@@ -145,6 +166,7 @@ impl ClassificationHead {
             self.vocabulary.idf.clone(),
             self.scaler.mean.clone(),
             self.scaler.scale.clone(),
+            self.token_weights.clone(),
         ]
     }
 }

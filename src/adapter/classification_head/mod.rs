@@ -5,8 +5,10 @@
 
 mod config;
 mod head;
+#[cfg(test)]
+mod tests;
 mod trained;
 
 pub use config::{ClassificationHeadConfig, LAST_TOKEN_SQUARED_NORM, MEAN_SQUARED_NORM, NGRAM_SQUARED_NORM};
-pub use head::{ClassificationHead, FeatureScaler, reply_with_labels};
+pub use head::{ClassificationHead, FeatureScaler, fit_token_weights, reply_with_labels};
 pub use trained::TrainedHead;

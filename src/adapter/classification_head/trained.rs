@@ -5,7 +5,8 @@ use burn::tensor::Tensor;
 use burn::tensor::backend::Backend;
 
 use super::config::{
-    BIAS, ClassificationHeadConfig, FEATURE_MEAN, FEATURE_SCALE, LAST_TOKEN_SQUARED_NORM, MEAN_SQUARED_NORM, WEIGHT,
+    BIAS, ClassificationHeadConfig, FEATURE_MEAN, FEATURE_SCALE, LAST_TOKEN_SQUARED_NORM, MEAN_SQUARED_NORM,
+    TOKEN_WEIGHTS, WEIGHT,
 };
 use super::head::NORM_EPSILON;
 use crate::adapter::GradRegistry;
@@ -22,6 +23,8 @@ pub struct TrainedHead<B: TransformerOps> {
     /// Both are `[1, num_features]`.
     feature_mean: Tensor<B, 2>,
     feature_scale: Tensor<B, 2>,
+    /// `[vocab_size, 1]`.
+    token_weights: Tensor<B, 2>,
 }
 
 impl<B: TransformerOps> TrainedHead<B> {
@@ -41,29 +44,33 @@ impl<B: TransformerOps> TrainedHead<B> {
             bias: grads.param(BIAS, parameters.get(BIAS)),
             feature_mean: parameters.get(FEATURE_MEAN),
             feature_scale: parameters.get(FEATURE_SCALE),
+            token_weights: parameters.get(TOKEN_WEIGHTS),
         }
     }
 
     /// Returns the logits without the n-grams, `[num_texts, num_labels]`.
     ///
-    /// `hidden` is `[num_tokens, num_layers * hidden_size]`, and has the tokens of one text after another.
-    pub fn forward(&self, hidden: Tensor<Autodiff<B>, 2>, text_lengths: &[usize]) -> Tensor<Autodiff<B>, 2> {
+    /// `hidden` is `[num_tokens, num_layers * hidden_size]`, and has the tokens of one of the `texts` after another.
+    pub fn forward(&self, hidden: Tensor<Autodiff<B>, 2>, texts: &[&[u32]]) -> Tensor<Autodiff<B>, 2> {
         let config = &self.config;
         let device = hidden.device();
         let [num_tokens, width] = hidden.dims();
         let states = hidden.reshape([num_tokens * config.layers.len(), config.hidden_size]);
         let states = with_squared_norm(states, 1.0).reshape([num_tokens, width]);
 
-        let mut averaging = vec![0.0; text_lengths.len() * num_tokens]; // [num_texts, num_tokens]
+        let mut membership = vec![0.0; texts.len() * num_tokens]; // [num_texts, num_tokens]
         let mut last_tokens = Vec::new();
         let mut first_token = 0;
-        for (weights, &length) in averaging.chunks_mut(num_tokens).zip(text_lengths) {
-            weights[first_token..][..length].fill(1.0 / length as f32);
-            first_token += length;
+        for (is_member, text) in membership.chunks_mut(num_tokens).zip(texts) {
+            is_member[first_token..][..text.len()].fill(1.0);
+            first_token += text.len();
             last_tokens.push(first_token as u32 - 1);
         }
+        let weights = self.token_weights.clone().select(0, index_tensor(&texts.concat(), &device));
+        let weights = from_host::<B>(membership, num_tokens, &device) * weights.reshape([1, num_tokens]);
+        let shares = weights.clone() / weights.sum_dim(1);
         let num_last = config.num_last_token_features();
-        let mean = from_host::<Autodiff<B>>(averaging, num_tokens, &device).matmul(states.clone());
+        let mean = Tensor::from_inner(shares).matmul(states.clone());
         let last = states.select(0, index_tensor(&last_tokens, &device)).narrow(1, width - num_last, num_last);
         let pooled = Tensor::cat(vec![mean, last], 1); // [num_texts, num_features]
 

@@ -7,6 +7,7 @@ use serde_json::json;
 use super::arguments::{EvalArgs, ExportArgs, Physics, PrepareArgs, WavesArgs};
 use super::text::{format_report, format_stability};
 use crate::cli::terminal::Terminal;
+use crate::cli::text::json_lines;
 use crate::cli::train::{TrainArgs, run_dir, start_mode};
 use crate::config::{ConfigFile, RUN_CONFIG};
 use crate::physics::config::{DataSettings, NpzUnits, VariableMapping};
@@ -79,6 +80,9 @@ fn train(args: &TrainArgs, terminal: &Terminal) -> Result<String> {
     let out = run_dir(args);
     terminal.catch_interrupts();
     let (summary, report) = Trainer::new(&config).fit_and_report(&out, start_mode(args.resume), terminal)?;
+    if args.json {
+        return Ok(json_lines(&[summary]));
+    }
     Ok(format!(
         "\nKept step {} of {}, after {:.0} s.\n\n{}\nThe network is in {}, and the report is {}.\n",
         summary.best_step,

@@ -55,7 +55,8 @@ pub fn resolve_schema(config: &Config, splits: &mut Splits, bad_rows: &mut BadRo
             shape.to_schema(false)
         }
     };
-    let schema = JsonSchema::new(value.clone(), &config.location(KEY))?;
+    let location = path.as_ref().map_or_else(|| config.location(KEY), |path| path.display().to_string());
+    let schema = JsonSchema::new(value.clone(), &location)?;
     splits.retain_ok(bad_rows, |example| {
         example.target = schema.format(&parse(&example.target));
         if path.is_some()

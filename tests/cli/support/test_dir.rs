@@ -122,6 +122,15 @@ impl TestDir {
         json_lines(&self.text(name))
     }
 
+    /// Reads saved outputs, without the calibrated probability that only a run's final ones have.
+    pub fn replies(&self, name: &str) -> Vec<Value> {
+        let mut rows = self.read_rows(name);
+        for row in &mut rows {
+            row.as_object_mut().unwrap().shift_remove("probability");
+        }
+        rows
+    }
+
     /// Returns the lines of a run's `metrics.jsonl` that are of training steps, and not of validations.
     pub fn step_metrics(&self, run: &str) -> Vec<Value> {
         let lines = self.read_rows(&format!("{run}/metrics.jsonl"));
