@@ -18,7 +18,9 @@ BATCH_SIZE = 32
 
 
 def repeated(texts: list[str], count: int, path: Path) -> str:
-    return write_rows(path, [{"text": text} for text in itertools.islice(itertools.cycle(texts), count)])
+    return write_rows(
+        path, [{"text": text} for text in itertools.islice(itertools.cycle(texts), count)]
+    )
 
 
 def compare(temper: Path, run_folder: Path, texts: list[str], folder: Path) -> None:

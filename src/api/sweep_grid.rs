@@ -31,8 +31,10 @@ impl GridAxis {
         let mut pending = String::new();
         for part in list.split(',') {
             pending += part;
-            let is_open = pending.trim_start().starts_with(['[', '{', '"', '\''])
-                && pending.trim().parse::<toml::Value>().is_err();
+            let value = pending.trim();
+            let is_in_brackets =
+                value.starts_with(['[', '{']) && value.matches(['[', '{']).count() > value.matches([']', '}']).count();
+            let is_open = (is_in_brackets || value.starts_with(['"', '\''])) && value.parse::<toml::Value>().is_err();
             if is_open {
                 pending.push(',');
             } else {
@@ -65,7 +67,7 @@ impl GridPoint {
     pub fn folder_name(&self) -> String {
         let spelt = self.assignments().join("+");
         let is_plain = |character: char| matches!(character, 'a'..='z' | '0'..='9' | '.' | '_' | '-' | '=' | '+');
-        let mut name = spelt.replace(|character| !is_plain(character), "_");
+        let mut name = spelt.to_lowercase().replace(|character| !is_plain(character), "_");
         name.truncate(MAX_NAME_BYTES);
         if name == spelt { name } else { format!("{name}-{}", &blake3::hash(spelt.as_bytes()).to_hex()[..8]) }
     }
@@ -100,4 +102,17 @@ pub(super) fn grid_points(grid: &[GridAxis]) -> Result<Vec<GridPoint>> {
         points = extended;
     }
     Ok(points)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_comma_within_brackets_or_quotes_belongs_to_its_value() {
+        let values = |text: &str| GridAxis::parse(text).map(|axis| axis.values);
+        assert_eq!(values("k=[0,1],[[2],[3]]").unwrap(), ["[0,1]", "[[2],[3]]"]);
+        assert_eq!(values(r#"k={input},"Well, {input}""#).unwrap(), ["{input}", r#""Well, {input}""#]);
+        assert!(values("k=[0,1").is_err());
+    }
 }

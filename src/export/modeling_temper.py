@@ -71,7 +71,9 @@ class TemperForSequenceClassification(PreTrainedModel):  # type: ignore[misc]
     def from_pretrained(cls, path: str, *_: object, **options: object) -> PreTrainedModel:
         hub_names = ["cache_dir", "revision", "token", "local_files_only"]
         hub_options = {name: options[name] for name in hub_names if name in options}
-        decoder_options = {name: options[name] for name in ["dtype", "device_map"] if name in options}
+        decoder_options = {
+            name: options[name] for name in ["dtype", "device_map"] if name in options
+        }
         decoder = AutoModel.from_pretrained(path, **hub_options, **decoder_options)
         tokenizer = AutoTokenizer.from_pretrained(path, **hub_options)
         head = load_file(cached_file(path, "classification_head.safetensors", **hub_options))
@@ -133,7 +135,9 @@ class TemperForSequenceClassification(PreTrainedModel):  # type: ignore[misc]
                 (1 + math.log(count)) * self.idf[index]
                 for index, count in zip(found, counts.values(), strict=True)
             ]
-            scale = math.sqrt(0.5 * self.settings["ngram_squared_norm"]) / (math.hypot(*tf_idf) or 1)
+            scale = math.sqrt(0.5 * self.settings["ngram_squared_norm"]) / (
+                math.hypot(*tf_idf) or 1
+            )
             for index, value in zip(found, tf_idf, strict=True):
                 if index >= 0:
                     indices.append(index)

@@ -11,7 +11,7 @@ const MAX_LISTED_LABELS: usize = 40;
 /// How many rows of each label a run sees at the least, if there are so many.
 const MIN_ROWS_SEEN_PER_LABEL: usize = 32;
 
-/// With fewer rows than this, fine-tuning does not beat the probe on validation rows.
+/// With fewer rows than this, fine-tuning takes several times as long as the probe, and has gained a point at most.
 const MIN_ROWS_TO_FINE_TUNE: usize = 3000;
 
 const ADVICE: &str = "a line on what the task is helps most";

@@ -96,3 +96,11 @@ fn every_command_runs() {
     let server = serve::Server::start(&dir, "--adapter one=experts/one");
     assert_eq!(server.json("/v1/chat/completions", &serve::chat("one", "Hello", 0))["model"], "one");
 }
+
+#[test]
+fn a_classification_head_is_fitted_and_tuned() {
+    let dir = super::classification::with_topics();
+    let summary = dir.ok("train head.toml --set train.steps=2 --set train.batch_size=4 --out run --json").json();
+    assert_eq!(summary["tuned"]["score"], 1.0);
+    assert!(number(&dir.step_metrics("run")[1]["grad_norm"]) > 0.0);
+}

@@ -289,3 +289,14 @@ fn a_program_of_ones_own_trains_its_objective_and_adapter_on_several_ranks() {
     // This is the status of a failed test. A job that hung until its timeout would have another.
     assert_eq!(on_two_ranks("failing").status, Some(101));
 }
+
+#[test]
+fn a_classification_head_is_fitted_and_tuned_as_in_one_process() {
+    let dir = super::classification::with_topics();
+    let train = format!("train head.toml --set train.steps=3 --set train.eval_every=1 {SMALL_F32_BATCHES}");
+    dir.ok(&format!("{train} --out one"));
+    run_on_ranks(&dir, 2, &format!("{train} --out two"));
+    assert_same_metrics(&dir, "two", "one");
+    let [found, expected] = ["two", "one"].map(|run| dir.json(&format!("{run}/summary.json")));
+    assert_eq!([&found["tuned"], &found["baseline"]], [&expected["tuned"], &expected["baseline"]]);
+}
