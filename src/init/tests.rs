@@ -86,11 +86,12 @@ fn labels_in_words_win_over_their_numbers_and_over_a_score() {
 }
 
 #[test]
-fn hundreds_of_long_labels_are_a_choice_and_get_more_steps() {
+fn hundreds_of_long_labels_are_a_choice_and_get_more_steps_if_they_are_generated() {
     let dir = tempfile::tempdir().unwrap();
     let rows: String = (0..1200).map(|i| format!("{},Home > repairs > part {}\n", sentence(i), i % 300)).collect();
     std::fs::write(dir.path().join("a.csv"), format!("note,path\n{rows}")).unwrap();
-    let options = InitOptions { data: vec![dir.path().join("a.csv")], ..InitOptions::default() };
+    let options =
+        InitOptions { data: vec![dir.path().join("a.csv")], generates_labels: true, ..InitOptions::default() };
     let Ok(Outcome::Clear(generated)) = generate_config(&options, Path::new("a.toml"), "model", None, &()) else {
         panic!("no config")
     };
@@ -119,11 +120,11 @@ fn every_text_is_read_unless_it_gives_the_answer_away() {
 fn structured_targets_are_json_unless_they_list_answers() {
     assert_outcome(
         |i| json!({ "text": sentence(i), "job": { "room": topic(i), "day": i } }),
-        "chat by supervised: input text, target job",
+        "json by supervised: input text, target job",
     );
     assert_outcome(
         |i| json!({ "text": sentence(i), "tags": [topic(i), coin(i)] }),
-        "chat by supervised: input text, target tags",
+        "multi_label by supervised: input text, target tags",
     );
     assert_outcome(
         |i| json!({ "question": sentence(i), "answer": [i, format!("day {i}")] }),
