@@ -102,6 +102,8 @@ def check_training(temper: list[object], models: Path, deadline: float, report: 
 def record(temper: list[object], models: Path, deadline: float) -> None:
     if " on cpu" not in run([*temper, "--version"], deadline).stdout:
         raise SystemExit("error: --record needs --temper to be a build for the CPU")
+    # Some CPU kernels round their activations to bf16, and these do not.
+    os.environ["TEMPER_ISA"] = "portable"
     lines = []
     for training, outcome, curves in train_all(temper, models, deadline):
         if outcome.problem:

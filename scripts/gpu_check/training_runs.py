@@ -9,7 +9,7 @@ from commands import Outcome, run
 
 NUM_STEPS = 3
 F32_TOLERANCE = 1e-3
-# A GPU rounds its activations to bf16, which has 8 bits, and the CPU does not.
+# A GPU rounds its activations to bf16, which has 8 bits, and the stored runs did not.
 BF16_TOLERANCE = 5e-2
 # Tensor cores may round the network's f32 products to TF32.
 PHYSICS_TOLERANCE = 1e-2
@@ -68,6 +68,19 @@ class TrainingRun:
     tolerance: float
 
 
+def copy_with_dense_routing(model: Path, folder: Path) -> Path:
+    """Copy a sparse model, and send every token to all its experts.
+
+    Rounding to bf16 can change which experts win a near tie, and the loss then jumps. The runs in
+    f32 check the routing.
+    """
+    copy = Path(shutil.copytree(model, folder / "dense-routing", copy_function=shutil.copyfile))
+    config = json.loads((copy / "config.json").read_text(encoding="utf-8"))
+    config["num_experts_per_tok"] = config["num_experts"]
+    (copy / "config.json").write_text(json.dumps(config), encoding="utf-8")
+    return copy
+
+
 def write_inputs(folder: Path, models: Path) -> list[TrainingRun]:
     """Write the configs and the rows to `folder`, and return the runs on them."""
 
@@ -91,9 +104,10 @@ def write_inputs(folder: Path, models: Path) -> list[TrainingRun]:
 
     runs = []
     language = write("language.toml", LANGUAGE_CONFIG)
+    sparse = {"f32": models / "olmoe", "bf16": copy_with_dense_routing(models / "olmoe", folder)}
     for precision, tolerance in [("f32", F32_TOLERANCE), ("bf16", BF16_TOLERANCE)]:
         for method, keys in METHODS.items():
-            model = json.dumps(str(models / ("olmoe" if method == "esft" else "llama")))
+            model = json.dumps(str(sparse[precision] if method == "esft" else models / "llama"))
             command = train(
                 language, f"model.source={model}", f"model.precision={precision}", *keys
             )
