@@ -61,17 +61,18 @@ pub use adapter::value_heads::ValueHeadOutput;
 pub use adapter::{Adapter, AdapterParameter, AdapterWeights, Init, LinearAdapter, TargetModule};
 pub use api::{
     AdapterSet, ClassifierOptions, ClassifierRun, ConvertOptions, DispatchedReply, ExportFormat, ExportOptions,
-    ExportSummary, MixOptions, PromptSource, RoutingScores, SelectedExperts, WeightedAdapter, export, import, mix,
-    score_experts, train_classifier, transfer,
+    ExportScore, ExportSummary, MixOptions, PromptSource, RoutingScores, SelectedExperts, WeightedAdapter, export,
+    import, mix, score_experts, train_classifier, transfer,
 };
+pub use api::{Chat, Evaluation, GenerateOptions, Model, Prompt, Scored, Trainer, evaluate, train, train_on};
 pub use api::{ComparedRun, Comparison, GridAxis, Sweep, SweepCandidate, SweepOptions, SweepRun, compare, sweep};
-pub use api::{Evaluation, GenerateOptions, Model, Prompt, Scored, Trainer, evaluate, train, train_on};
 pub use api::{OnRow, PredictFileOptions, Prediction, Predictor, PredictorOptions};
 pub use api::{World, run_distributed};
 pub use backend::lm_head::{KlDirection, TokenStats};
 pub use bench::{BenchOptions, BenchResult, BenchShape, Benchmark, GpuUsage, Workload};
 pub use config::{Attempt, Config, ExpertScore, Precision, Reward, RewardError};
 pub use data::Message;
+pub use export::Quantization;
 pub use generate::{FinishReason, Reply};
 pub use method::{
     LossOutput, Objective, Policy, Rollout, Sequence, StepBatch, StepContext, Target, TokenStatsOptions, Trajectory,
@@ -81,6 +82,6 @@ pub use optim::{Position, Search};
 pub use serve::{ServeOptions, Server};
 pub use task::dispatch::DispatchMode;
 pub use task::{Difference, RepeatedRows, Score, Split};
-pub use train::{BaselineScore, Diagnostics, ReplyCounts, Start, Summary, backends};
+pub use train::{BaselineScore, Diagnostics, ReplyCounts, RowCounts, Start, Summary, backends};
 pub use util::error::{Error, ErrorKind, Result};
 pub use util::monitor::{Monitor, Stage};

@@ -7,12 +7,14 @@ use crate::adapter::Adapter;
 use crate::adapter::classification_head::ClassificationHead;
 use crate::adapter::value_heads::IlqlDecoding;
 use crate::backend::SamplingParams;
-use crate::data::{Message, Tokenizer};
-use crate::generate::{ChoiceTrie, DecodeConfig, HeadInput, read_transitions};
+use crate::data::thinking::Thinking;
+use crate::data::{Conversation, Message, Tokenizer, template_variables};
+use crate::generate::{ChoiceTrie, DecodeConfig, HeadInput, JsonGrammar, ReplyRules, read_transitions};
 use crate::model::ModelConfig;
 use crate::task::check_prompt_length;
 use crate::train::backends::Backend;
 use crate::util::error::{Error, Result};
+use crate::util::monitor::Monitor;
 
 /// A prompt that is ready for the scheduler.
 pub(crate) struct EncodedPrompt {
@@ -76,16 +78,49 @@ impl<'a> PromptEncoder<'a> {
             min_new_tokens: options.min_new_tokens,
             stop: options.stop.clone(),
             choices,
-            json: format.json_grammar(
-                style == PromptStyle::Raw,
-                tokenizer,
-                &model_config.eos_token_ids,
-                "the schema",
-            )?,
-            leaves_json_open: options.limits_bind_labels,
+            json: self.json_grammar(style)?,
+            leaves_json_open: options.limits_bind_labels || options.schema.is_some(),
             max_choice_tokens: options.limits_bind_labels.then_some(options.max_new_tokens),
             ..DecodeConfig::default()
         })
+    }
+
+    /// Returns the grammar of the caller's schema, or else of the one that the adapter was trained with.
+    fn json_grammar(&self, style: PromptStyle) -> Result<Option<JsonGrammar>> {
+        const LOCATION: &str = "the schema";
+        let Self { model_config, tokenizer, options, .. } = *self;
+        let is_raw = style == PromptStyle::Raw;
+        let Some(schema) = &options.schema else {
+            return options.reply_format().json_grammar(is_raw, tokenizer, &model_config.eos_token_ids, LOCATION);
+        };
+        let mut rules = ReplyRules::for_schema(schema);
+        let probe = self.with_variables(&vec![Message::new("user", "a")].into());
+        if !is_raw && tokenizer.thinking_after(&probe, &options.prefill) == Thinking::OpenedByPrompt {
+            rules.thinking = Thinking::OpenedByPrompt;
+        }
+        let prefill = if is_raw { None } else { Some(options.prefill.as_str()) };
+        JsonGrammar::new(&rules, prefill, tokenizer, &model_config.eos_token_ids, LOCATION).map(Some)
+    }
+
+    fn with_variables(&self, conversation: &Conversation) -> Conversation {
+        let mut conversation = conversation.clone();
+        conversation.template_variables.extend(self.options.template_variables.clone());
+        conversation
+    }
+
+    /// Warns of what the options or the model's files leave without effect on prompts of this `style`.
+    pub fn warn_of_template(&self, style: PromptStyle, monitor: &dyn Monitor) {
+        let variables = &self.options.template_variables;
+        if style == PromptStyle::Raw || self.head.is_some() {
+            if !variables.is_empty() {
+                monitor.warning("the template's variables have no effect, since no chat template is used");
+            }
+            return;
+        }
+        self.tokenizer.warn_if_plain(monitor);
+        for warning in template_variables::unused_warnings(&self.tokenizer.template.combined_source(), variables) {
+            monitor.warning(&warning);
+        }
     }
 
     /// Tokenises a prompt, and checks that the model's context has room for a reply to it.
@@ -117,9 +152,11 @@ impl<'a> PromptEncoder<'a> {
         let reply_format = self.options.reply_format();
         let prefill = reply_format.effective_prefill();
         match input {
-            PromptInput::Chat(conversation) => tokenizer.encode_chat(conversation, prefill, &location),
+            PromptInput::Chat(conversation) => {
+                tokenizer.encode_chat(&self.with_variables(conversation), prefill, &location)
+            }
             PromptInput::Continued(conversation) => {
-                let mut conversation = conversation.clone();
+                let mut conversation = self.with_variables(conversation);
                 if let Some(last) = conversation.messages.last_mut()
                     && last.role == "assistant"
                 {

@@ -5,8 +5,9 @@ use std::path::Path;
 use super::adapter_set::AdapterSet;
 use super::options::check_can_steer;
 use super::overrides::FormatOverrides;
-use crate::adapter::{Adapter, PromptFormat};
-use crate::backend::{DefaultBackend, DeviceInfo, SamplingParams, on_thread_pool, open_device};
+use crate::adapter::{ActiveAdapters, Adapter, PromptFormat};
+use crate::backend::{DefaultBackend, DeviceInfo, SamplingParams, WeightDtype, on_thread_pool, open_device};
+use crate::checkpoint::Weights;
 use crate::config::{Config, TaskKind};
 use crate::data::read_rows;
 use crate::memory::MemoryEstimate;
@@ -35,6 +36,13 @@ pub(crate) struct Evaluator<'a> {
     pub exposure: Exposure,
     prompt_origin: PromptOrigin,
     monitor: &'a dyn Monitor,
+}
+
+/// The outcome of [`Evaluator::evaluate_merged`].
+pub(crate) struct MergedEvaluation {
+    pub results: EvalResults,
+    /// The share of rows on which unconstrained decoding gives the adapter's reply.
+    pub agreement: Option<f64>,
 }
 
 impl<'a> Evaluator<'a> {
@@ -100,6 +108,54 @@ impl<'a> Evaluator<'a> {
                 results.push(split_evaluator.evaluate(&model, &active_adapters, usize::MAX, monitor)?);
             }
             Ok(results)
+        })
+    }
+
+    /// Evaluates `weights` into which `adapter` is merged, prompted as that was trained. `of_adapter` has the adapter's
+    /// own replies.
+    pub fn evaluate_merged(
+        &self,
+        adapter: &Adapter,
+        weights: Weights,
+        of_adapter: &EvalResults,
+    ) -> Result<MergedEvaluation> {
+        let monitor = self.monitor;
+        let mut files = self.open_model_files(PromptOrigin::Adapter)?;
+        let reformatted_task = match adapter.manifest.prompt_format.if_recorded() {
+            Some(trained) => self.reformat_task(trained)?,
+            None => None,
+        };
+        let task = reformatted_task.as_ref().unwrap_or(&self.task);
+        on_thread_pool(|| {
+            files.tokenizer = files.tokenizer.for_adapter(Some(adapter));
+            // Only the checkpoint shows whether its embeddings are tied.
+            files.config.tie_word_embeddings = !weights.contains(&files.config.weight_names.lm_head_weight());
+            let split_evaluator = SplitEvaluator::new(task, self.split, &files, monitor)?;
+            let device = open_device::<DefaultBackend>()?;
+            let check_memory = |dtype| {
+                MemoryEstimate::new::<DefaultBackend>(
+                    &files.config,
+                    dtype,
+                    files.limits,
+                    DefaultBackend::profile(&device),
+                )
+                .with_model_weights(&files.ranks)
+                .with_evaluation(&split_evaluator, task.config)
+                .check("the export")
+            };
+            let mut dtype = WeightDtype::F32;
+            if check_memory(dtype).is_err() {
+                dtype = WeightDtype::Bf16;
+                check_memory(dtype)?;
+                monitor
+                    .note("note: the export is scored in bf16 to fit in memory, which adds some rounding of its own");
+            }
+            let model = files.load::<DefaultBackend>(weights, dtype, device, monitor)?;
+
+            let no_adapter = ActiveAdapters::default();
+            let results = split_evaluator.evaluate(&model, &no_adapter, usize::MAX, monitor)?;
+            let agreement = split_evaluator.unconstrained_agreement(&model, &no_adapter, of_adapter, monitor)?;
+            Ok(MergedEvaluation { agreement: agreement.or_else(|| results.agreement_with(of_adapter)), results })
         })
     }
 
@@ -201,6 +257,7 @@ impl<'a> Evaluator<'a> {
             stop: is_set("task.stop").then_some(configured.stop),
             max_new_tokens: is_set("task.max_new_tokens").then_some(configured.max_new_tokens),
             min_new_tokens: is_set("task.min_new_tokens").then_some(configured.min_new_tokens),
+            has_schema: false,
         };
         let format = overrides.apply(trained);
         if is_set("task.prompt") {
@@ -229,8 +286,11 @@ impl<'a> Evaluator<'a> {
     /// template makes way for the adapter's or the model's own.
     fn open_model_files(&self, template_origin: PromptOrigin) -> Result<ModelFiles> {
         let mut config = self.task.config.clone();
-        if template_origin == PromptOrigin::Adapter && !config.file.is_overridden("model.template") {
+        let overrides_template =
+            config.file.is_overridden("model.template") || config.file.overrides_part_of("model.template_variables");
+        if template_origin == PromptOrigin::Adapter && !overrides_template {
             config.settings.model.template = None;
+            config.settings.model.template_variables = None;
         }
         // A grader that cannot start should fail before any download.
         self.task.start_grader()?;

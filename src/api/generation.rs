@@ -99,10 +99,9 @@ impl<B: Backend> Model<B> {
         let tokenizer = self.pretrained.tokenizer.for_adapter(adapter);
         let encoder = PromptEncoder::new(self, adapter, &tokenizer, options);
         let all_raw = prompts.iter().all(|prompt| prompt.input.style() == PromptStyle::Raw);
-        let decode_config = encoder.decode_config(if all_raw { PromptStyle::Raw } else { PromptStyle::Chat })?;
-        if !all_raw && encoder.head.is_none() {
-            tokenizer.warn_if_plain(monitor);
-        }
+        let style = if all_raw { PromptStyle::Raw } else { PromptStyle::Chat };
+        let decode_config = encoder.decode_config(style)?;
+        encoder.warn_of_template(style, monitor);
         if self.saved_decoding(adapter).is_none() && self.saved_decoding(None).is_some() {
             monitor.warning(VALUE_HEADS_UNUSED);
         }

@@ -2,6 +2,7 @@
 //! each input may be answered at several values of ILQL's beta.
 
 use serde::Serialize;
+use serde_json::{Map, Value};
 
 use super::adapter_set::AdapterSet;
 use super::generation::IndexedInput;
@@ -45,6 +46,8 @@ pub(crate) struct GenerationSweep {
     pub decodings: Vec<DecodingOverrides>,
     pub top_p: Option<f32>,
     pub seed: u64,
+    pub schema: Option<Value>,
+    pub template_variables: Map<String, Value>,
 }
 
 /// A reply, with whatever tells it from the others of its sweep. It is one line of `temper generate --json`.
@@ -144,6 +147,8 @@ impl GenerationSweep {
             top_k: decoding.top_k,
             top_p: self.top_p,
             seed: self.seed,
+            schema: self.schema.clone(),
+            template_variables: self.template_variables.clone(),
             beta: decoding.beta,
             mask: decoding.mask.clone(),
             ..from_training

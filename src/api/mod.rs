@@ -1,6 +1,7 @@
 //! The library's entries. The command line calls these, and adds only parsing and printing.
 
 pub(crate) mod adapter_set;
+mod chat;
 mod classifier;
 mod compare;
 mod convert;
@@ -11,10 +12,12 @@ pub(crate) mod encoder;
 mod evaluation;
 pub(crate) mod evaluator;
 mod export;
+mod export_score;
 mod generation;
 pub(crate) mod generation_sweep;
 mod mix;
 mod model;
+mod model_card;
 mod new_adapter;
 mod options;
 pub(crate) mod overrides;
@@ -30,6 +33,7 @@ mod sweep_grid;
 mod trainer;
 
 pub use adapter_set::AdapterSet;
+pub use chat::Chat;
 pub use classifier::{ClassifierOptions, ClassifierRun, train_classifier};
 pub use compare::{ComparedRun, Comparison, compare};
 pub use convert::{ConvertOptions, import, transfer};
@@ -37,6 +41,7 @@ pub use dispatch::DispatchedReply;
 pub use distributed::{World, run_distributed};
 pub use evaluation::{Evaluation, evaluate};
 pub use export::{ExportFormat, ExportOptions, ExportSummary, export};
+pub use export_score::ExportScore;
 pub use mix::{MixOptions, PromptSource, WeightedAdapter, mix};
 pub use model::Model;
 pub(crate) use model::model_source;

@@ -2,9 +2,12 @@
 
 use std::path::PathBuf;
 
+use serde_json::{Map, Value};
+
 use super::overrides::{FormatOverrides, non_empty};
 use crate::adapter::value_heads::IlqlDecoding;
 use crate::adapter::{Adapter, PromptFormat};
+use crate::data::template_variables;
 use crate::util::error::{Error, RangeCheck, Result, check_ranges};
 use crate::util::random::{SeededRng, stream};
 
@@ -35,6 +38,14 @@ pub struct GenerateOptions {
     pub prefill: String,
     /// If there are any choices, every reply is exactly one of them, whatever the limits on new tokens.
     pub choices: Vec<String>,
+    /// A JSON schema that every reply keeps to. It takes the place of an adapter's labels, schema, prefill and stop
+    /// strings. A reply that reaches `max_new_tokens` is unfinished JSON.
+    #[doc(alias = "response_format")]
+    pub schema: Option<Value>,
+    /// Further variables for the chat template, such as `enable_thinking`. They take the place of those of an
+    /// adapter's training.
+    #[doc(alias = "chat_template_kwargs")]
+    pub template_variables: Map<String, Value>,
     /// How strongly the value heads of ILQL steer, if the adapter or the model has any. `None` is the value that was
     /// saved with them.
     pub beta: Option<f32>,
@@ -50,7 +61,7 @@ pub struct GenerateOptions {
     /// rule.
     pub(crate) limits_bind_labels: bool,
     /// The JSON schema of the adapter's task.
-    pub(crate) schema: Option<serde_json::Value>,
+    pub(crate) trained_schema: Option<Value>,
     /// Whether the adapter's classification head answers.
     pub(crate) uses_head: bool,
 }
@@ -67,12 +78,14 @@ impl Default for GenerateOptions {
             stop: Vec::new(),
             prefill: String::new(),
             choices: Vec::new(),
+            schema: None,
+            template_variables: Map::new(),
             beta: None,
             mask: None,
             as_trained: true,
             is_resolved: false,
             limits_bind_labels: false,
-            schema: None,
+            trained_schema: None,
             uses_head: false,
         }
     }
@@ -113,6 +126,7 @@ impl GenerateOptions {
             stop: non_empty(&self.stop),
             max_new_tokens: sets_maximum.then_some(Some(self.max_new_tokens)),
             min_new_tokens: (self.min_new_tokens > 0).then_some(Some(self.min_new_tokens)),
+            has_schema: self.schema.is_some(),
             ..FormatOverrides::default()
         }
     }
@@ -134,7 +148,7 @@ impl GenerateOptions {
             stop: format.stop,
             prefill: format.prefill,
             choices: format.labels,
-            schema: format.schema,
+            trained_schema: format.schema,
             uses_head: format.head,
             is_resolved: true,
             limits_bind_labels: overrides.limits_bind_labels(),
@@ -147,17 +161,25 @@ impl GenerateOptions {
         stream(self.seed, "generation", &[index as u64])
     }
 
-    /// Returns a prompt format that holds only the prefill, the choices and any schema that replies are generated under.
+    /// Returns a prompt format that holds only the prefill, the choices and any schema of the training.
     pub(super) fn reply_format(&self) -> PromptFormat {
-        let schema = self.schema.clone().filter(|_| self.choices.is_empty() && !self.uses_head);
+        let schema = self.trained_schema.clone().filter(|_| self.choices.is_empty() && !self.uses_head);
         PromptFormat { prefill: self.prefill.clone(), labels: self.choices.clone(), schema, ..PromptFormat::default() }
     }
 
     /// Returns an error for the first option that is out of range.
     pub(crate) fn check(&self) -> Result<()> {
+        if self.schema.is_some() && (!self.choices.is_empty() || self.uses_head) {
+            let problem = "a reply cannot both keep to it and be one of the labels";
+            return Err(Error::input("option schema", problem, "set it in options that have no labels"));
+        }
+        if let Some(problem) = template_variables::find_problem(&self.template_variables) {
+            return Err(Error::input("option template-variable", problem, "correct it, or leave it out"));
+        }
         let ranges = [
             RangeCheck::new("max-new-tokens", self.max_new_tokens > 0, "at least 1"),
             RangeCheck::new("min-new-tokens", self.min_new_tokens <= self.max_new_tokens, "at most max-new-tokens"),
+            RangeCheck::new("min-new-tokens", self.min_new_tokens == 0 || self.schema.is_none(), "0 beside a schema"),
             RangeCheck::new("temperature", self.temperature.is_finite() && self.temperature >= 0.0, "0 or more"),
             RangeCheck::new("top-p", self.top_p.is_none_or(|p| p > 0.0 && p <= 1.0), "above 0 and at most 1"),
             RangeCheck::new("beta", self.beta.is_none_or(|beta| beta.abs() <= 1e6), "a number within a million of 0"),

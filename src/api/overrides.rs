@@ -14,6 +14,8 @@ pub(crate) struct FormatOverrides {
     pub stop: Option<Vec<String>>,
     pub max_new_tokens: Option<Option<usize>>,
     pub min_new_tokens: Option<Option<usize>>,
+    /// Whether the caller has a schema for the replies. Nothing then holds of how the trained ones were to look.
+    pub has_schema: bool,
 }
 
 impl FormatOverrides {
@@ -21,6 +23,11 @@ impl FormatOverrides {
     pub fn apply(&self, trained: &PromptFormat) -> PromptFormat {
         let overrides = self.clone();
         let mut trained = trained.clone();
+        if overrides.has_schema {
+            let PromptFormat { system, prompt, input_column, input_template, verbatim, raw, .. } = trained;
+            trained =
+                PromptFormat { system, prompt, input_column, input_template, verbatim, raw, ..Default::default() };
+        }
         // The caller's labels take the place of any schema too.
         if overrides.labels.as_ref().is_some_and(|labels| !labels.is_empty()) {
             trained.schema = None;

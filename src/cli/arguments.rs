@@ -5,6 +5,7 @@ use std::sync::LazyLock;
 use clap::{Parser, Subcommand, value_parser};
 
 use super::bench::BenchArgs;
+use super::chat::ChatArgs;
 use super::classifier::ClassifierArgs;
 use super::compare::CompareArgs;
 use super::convert::{ImportArgs, TransferArgs};
@@ -68,6 +69,9 @@ pub enum Command {
         after_help = "Example:\n  temper generate --model HuggingFaceTB/SmolLM2-135M-Instruct 'Why is the sky blue?'"
     )]
     Generate(Box<GenerateArgs>),
+    /// Talk with a model or an adapter in the terminal
+    #[command(after_help = "Example:\n  temper chat --adapter runs/chat --compare")]
+    Chat(ChatArgs),
     /// Give the log-probability of each token of some texts
     #[command(
         after_help = "Example:\n  temper score --model HuggingFaceTB/SmolLM2-135M-Instruct --input texts.jsonl --json"
@@ -83,7 +87,9 @@ pub enum Command {
     #[command(after_help = "Example:\n  temper inspect configs/quickstart.toml")]
     Inspect(InspectArgs),
     /// Write a model with its adapter for other tools
-    #[command(after_help = "Example:\n  temper export --model MODEL --adapter runs/chat --format merged --out tuned")]
+    #[command(
+        after_help = "Example:\n  temper export --model MODEL --adapter runs/chat --format merged --out tuned\n  temper export --adapter runs/chat --format gguf --quantize q8_0 --out tuned-gguf"
+    )]
     Export(ExportArgs),
     /// Score and select the experts of a mixture-of-experts model
     #[command(subcommand, after_help = "Example:\n  temper routing score configs/esft.toml --out scored")]

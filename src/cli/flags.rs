@@ -6,11 +6,13 @@ use std::path::PathBuf;
 
 use clap::builder::{PossibleValuesParser, TypedValueParser};
 use clap::{ArgAction, Args, value_parser};
+use serde_json::{Map, Value};
 
 use crate::adapter::Adapter;
 use crate::api::AdapterSet;
 use crate::config::{Config, Precision};
 use crate::distributed::ParallelGroups;
+use crate::generate::{JsonSchema, read_schema};
 use crate::task::dispatch::DispatchMode;
 use crate::task::{DecodingOverrides, Split};
 use crate::util::error::Result;
@@ -66,6 +68,39 @@ pub struct AsTrainedArgs {
     #[arg(long, value_name = "BOOL", default_value_t = true, action = ArgAction::Set)]
     #[arg(num_args = 0..=1, require_equals = true, default_missing_value = "true")]
     pub as_trained: bool,
+}
+
+#[derive(Args)]
+pub struct ReplyFormatArgs {
+    /// A JSON schema that every reply keeps to
+    #[arg(long, value_name = "FILE")]
+    schema: Option<PathBuf>,
+    /// A variable for the chat template, such as enable_thinking=false; may be repeated
+    #[arg(long, value_name = "NAME=VALUE", value_parser = parse_template_variable)]
+    template_variable: Vec<(String, Value)>,
+}
+
+impl ReplyFormatArgs {
+    /// Reads the schema, and checks it before any model is loaded.
+    pub fn read_schema(&self) -> Result<Option<Value>> {
+        let Some(path) = &self.schema else { return Ok(None) };
+        let schema = read_schema(path)?;
+        JsonSchema::new(schema.clone(), &path.display())?;
+        Ok(Some(schema))
+    }
+
+    pub fn template_variables(&self) -> Map<String, Value> {
+        self.template_variable.iter().cloned().collect()
+    }
+}
+
+/// Parses `NAME=VALUE`. A value that is not JSON is a text.
+fn parse_template_variable(text: &str) -> std::result::Result<(String, Value), &'static str> {
+    let (name, value) = text.split_once('=').ok_or("write NAME=VALUE, as in enable_thinking=false")?;
+    if ["True", "False"].contains(&value) {
+        return Err("write true or false in lower case");
+    }
+    Ok((name.to_owned(), serde_json::from_str(value).unwrap_or_else(|_| value.into())))
 }
 
 #[derive(Args)]

@@ -4,7 +4,9 @@ use std::path::PathBuf;
 
 use clap::Args;
 
-use super::flags::{AsTrainedArgs, DispatchArgs, KvCacheArgs, ModelArgs, ParallelismArgs, SteeringArgs};
+use super::flags::{
+    AsTrainedArgs, DispatchArgs, KvCacheArgs, ModelArgs, ParallelismArgs, ReplyFormatArgs, SteeringArgs,
+};
 use super::terminal::Terminal;
 use super::text::json_lines;
 use crate::adapter::Adapter;
@@ -14,6 +16,7 @@ use crate::api::prompt::PromptInput;
 use crate::api::row_input::read_input;
 use crate::api::{Model, model_source};
 use crate::data::{BadRows, Row, RowTemplate, read_rows};
+use crate::generate::FinishReason;
 use crate::pretrained::ModelFiles;
 use crate::util::error::Result;
 use crate::util::monitor::Monitor;
@@ -42,8 +45,10 @@ pub struct GenerateArgs {
     #[arg(long, value_name = "TEXT", allow_hyphen_values = true)]
     pub prefill: Option<String>,
     /// Allow only these replies; repeat it for each
-    #[arg(long, value_name = "LABEL", allow_hyphen_values = true, conflicts_with_all = ["stop", "min_new_tokens", "max_new_tokens"])]
+    #[arg(long, value_name = "LABEL", allow_hyphen_values = true, conflicts_with_all = ["stop", "min_new_tokens", "max_new_tokens", "schema"])]
     pub choice: Vec<String>,
+    #[command(flatten)]
+    pub format: ReplyFormatArgs,
     /// End a reply before this text; may be repeated
     #[arg(long, value_name = "TEXT", allow_hyphen_values = true)]
     pub stop: Vec<String>,
@@ -71,7 +76,8 @@ pub struct GenerateArgs {
 }
 
 impl GenerateArgs {
-    fn to_sweep(&self) -> GenerationSweep {
+    fn to_sweep(&self) -> Result<GenerationSweep> {
+        let schema = self.format.read_schema()?;
         let prompting = if self.raw {
             Prompting::Raw
         } else if self.prompting.as_trained {
@@ -87,9 +93,18 @@ impl GenerateArgs {
             stop: non_empty(&self.stop),
             max_new_tokens: self.max_new_tokens.map(Some),
             min_new_tokens: self.min_new_tokens.map(Some),
+            has_schema: schema.is_some(),
         };
         let decodings = self.steering.sweep();
-        GenerationSweep { prompting, format_overrides, decodings, top_p: self.top_p, seed: self.seed }
+        Ok(GenerationSweep {
+            prompting,
+            format_overrides,
+            decodings,
+            top_p: self.top_p,
+            seed: self.seed,
+            schema,
+            template_variables: self.format.template_variables(),
+        })
     }
 }
 
@@ -102,7 +117,7 @@ pub fn run(arguments: &GenerateArgs, terminal: &Terminal) -> Result<String> {
         Some(adapter_set) => AdapterChoice::Dispatched(adapter_set),
         None => AdapterChoice::Fixed(adapter.as_ref()),
     };
-    let sweep = arguments.to_sweep();
+    let sweep = arguments.to_sweep()?;
     sweep.check()?;
 
     // The inputs are read before the weights, so that an error in them shows at once.
@@ -135,6 +150,10 @@ pub fn run(arguments: &GenerateArgs, terminal: &Terminal) -> Result<String> {
     }
     let location_of = |index: usize| rows.get(index).map_or("PROMPT".into(), |row| row.location.to_string());
     let replies = sweep.run(&model, adapters, &inputs, &location_of, terminal)?;
+    let num_cut = replies.iter().filter(|tagged| tagged.reply.finish_reason == FinishReason::Length).count();
+    if sweep.schema.is_some() && num_cut > 0 {
+        terminal.warning(&format!("{num_cut} replies reached --max-new-tokens, so their JSON is unfinished"));
+    }
     Ok(if arguments.json { json_lines(&replies) } else { replies.iter().map(format_reply).collect() })
 }
 

@@ -5,6 +5,7 @@
 
 mod arguments;
 mod bench;
+mod chat;
 mod classifier;
 mod compare;
 mod convert;

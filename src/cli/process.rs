@@ -12,8 +12,8 @@ use super::arguments::{Arguments, Command};
 use super::physics::{self, Physics};
 use super::terminal::Terminal;
 use super::{
-    bench, classifier, compare, convert, doctor, eval, export, generate, init, inspect, mix, predict, routing, score,
-    signals, sweep, train,
+    bench, chat, classifier, compare, convert, doctor, eval, export, generate, init, inspect, mix, predict, routing,
+    score, signals, sweep, train,
 };
 use crate::backend::{self, DefaultBackend, DeviceInfo};
 use crate::distributed::{DistributedRuntime, is_main_process, local_group, world};
@@ -106,6 +106,7 @@ fn run(arguments: Arguments, terminal: &Terminal) -> Result<String> {
         Command::Sweep(arguments) => sweep::run(arguments, terminal),
         Command::Eval(arguments) => eval::run(arguments, terminal),
         Command::Generate(arguments) => generate::run(arguments, terminal),
+        Command::Chat(arguments) => chat::run(arguments, terminal, print),
         Command::Score(arguments) => score::run(arguments, terminal),
         #[cfg(feature = "serve")]
         Command::Serve(arguments) => super::serve::run(arguments, terminal),
@@ -167,7 +168,8 @@ fn print(output: &str) -> Result<()> {
     if !is_main_process() {
         return Ok(());
     }
-    match std::io::stdout().write_all(output.as_bytes()) {
+    let mut stdout = std::io::stdout().lock();
+    match stdout.write_all(output.as_bytes()).and_then(|()| stdout.flush()) {
         Ok(()) => Ok(()),
         // A reader such as `head` has seen all that it wants.
         Err(cause) if cause.kind() == std::io::ErrorKind::BrokenPipe => Ok(()),

@@ -3,8 +3,8 @@
 //! Only the command line installs handlers. The library learns of a signal through `Monitor::should_stop`.
 
 use std::io;
-use std::sync::OnceLock;
 use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::{Mutex, MutexGuard, PoisonError};
 use std::time::{Duration, Instant};
 
 use crate::distributed::is_main_process;
@@ -19,7 +19,14 @@ const WAIT_FOR_MAIN_PROCESS: Duration = Duration::from_secs(20);
 static HANDLERS_INSTALLED: AtomicBool = AtomicBool::new(false);
 /// Whether a signal asks the work to stop. Otherwise it ends the process.
 static STOPS_GRACEFULLY: AtomicBool = AtomicBool::new(false);
-static STOP_REQUESTED_AT: OnceLock<Instant> = OnceLock::new();
+static STOP_REQUEST: Mutex<Option<StopRequest>> = Mutex::new(None);
+
+/// The first signal that asked the work to stop.
+#[derive(Clone, Copy)]
+struct StopRequest {
+    signal: i32,
+    received_at: Instant,
+}
 
 /// Installs the handlers in process 1 of a container, since Linux lets no signal end that process unless it has a
 /// handler.
@@ -35,7 +42,25 @@ pub fn stop_gracefully() -> io::Result<()> {
 
 /// Returns whether a signal has asked the work to stop.
 pub fn should_stop() -> bool {
-    STOP_REQUESTED_AT.get().is_some()
+    stop_request().is_some()
+}
+
+/// Runs `work`, during which a signal asks it to stop. Before and after, a signal ends the process.
+pub fn while_stopping_gracefully<T>(work: impl FnOnce() -> T) -> T {
+    // Without handlers a signal ends the process, which is the next best thing.
+    let _ = stop_gracefully();
+    let result = work();
+    STOPS_GRACEFULLY.store(false, Ordering::Relaxed);
+    result
+}
+
+/// Returns whether it was Ctrl-C that asked the work to stop. If so, the request is forgotten and work can go on.
+pub fn take_ctrl_c() -> bool {
+    stop_request().take_if(|request| request.signal == SIGINT).is_some()
+}
+
+fn stop_request() -> MutexGuard<'static, Option<StopRequest>> {
+    STOP_REQUEST.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
 fn on_signal(signal: i32) {
@@ -48,10 +73,13 @@ fn on_signal(signal: i32) {
         std::thread::sleep(WAIT_FOR_MAIN_PROCESS);
         std::process::exit(1);
     }
-    let is_first = STOP_REQUESTED_AT.set(Instant::now()).is_ok();
-    let is_duplicate =
-        signal != SIGINT && STOP_REQUESTED_AT.get().is_some_and(|first| first.elapsed() < DUPLICATE_WINDOW);
-    if !is_first && !is_duplicate {
+    let mut request = stop_request();
+    let Some(first) = *request else {
+        *request = Some(StopRequest { signal, received_at: Instant::now() });
+        return;
+    };
+    let is_duplicate = signal != SIGINT && first.received_at.elapsed() < DUPLICATE_WINDOW;
+    if !is_duplicate {
         std::process::exit(1);
     }
 }

@@ -81,7 +81,12 @@ pub fn shell_command(arguments: &[&str]) -> String {
     let program = std::env::args_os().next().map_or("temper".into(), |program| program.to_string_lossy().into_owned());
     let mut words = vec![program.as_str()];
     words.extend(arguments);
-    shlex::Quoter::new().allow_nul(true).join(words).unwrap_or_default()
+    shell_words(&words)
+}
+
+/// Joins the words of a command line, quoted so that a shell takes each as text.
+pub fn shell_words(words: &[&str]) -> String {
+    shlex::Quoter::new().allow_nul(true).join(words.iter().copied()).unwrap_or_default()
 }
 
 /// Returns the text with its control characters escaped, so that a data file cannot drive the terminal.

@@ -176,6 +176,12 @@ impl ConfigFile {
         matches!(self.origins.get(key), Some(Origin::Override(_)))
     }
 
+    /// Returns whether a `--set` gave the table at `key`, or anything in it.
+    pub fn overrides_part_of(&self, key: &str) -> bool {
+        let prefix = format!("{key}.");
+        self.origins.keys().any(|other| (other == key || other.starts_with(&prefix)) && self.is_overridden(other))
+    }
+
     /// Returns the absolute form of the `path` that `key` gives.
     ///
     /// A path in the file is relative to the file, and a path in an override to the working directory.

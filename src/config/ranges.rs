@@ -9,6 +9,7 @@ use super::settings::{
     AdapterSettings, FORMAT_VERSION, MethodKind, MethodSettings, ModelSettings, Settings, TaskSettings, TrainSettings,
 };
 use crate::adapter::AdapterKind;
+use crate::data::template_variables;
 use crate::util::error::Result;
 
 /// The largest magnitude of a weight, a rate or a bound. Products of such numbers stay finite in f32.
@@ -32,6 +33,15 @@ fn check_model(model: &ModelSettings, file: &ConfigFile) -> Result<()> {
     file.check_range("model.source", !model.source.is_empty(), "a folder or a Hugging Face name")?;
     if let Some(date) = &model.template_date {
         file.check_range("model.template_date", date.parse::<Date>().is_ok(), "a date like \"2026-01-31\"")?;
+    }
+    if let Some(variables) = &model.template_variables {
+        const KEY: &str = "model.template_variables";
+        if let Some(problem) = template_variables::find_problem(variables) {
+            return Err(file.error(KEY, problem, "write it as in { enable_thinking = false }"));
+        }
+        // TOML's dates have no counterpart in a template, and arrive as a table with this key.
+        let has_date = serde_json::json!(variables).to_string().contains("$__toml_private_datetime");
+        file.check_range(KEY, !has_date, "a table whose dates are in quotes")?;
     }
     file.check_range("model.kv_cache_gb", model.kv_cache_gb.is_none_or(is_positive), "above 0")
 }

@@ -15,6 +15,18 @@ pub const THOUGHT_FIELDS: [&str; 3] = ["reasoning_content", "reasoning", "thinki
 
 const STANDARD_ROLES: [&str; 4] = ["system", "user", "assistant", "tool"];
 
+/// The tag that opens a tool call in the format of Hermes and Qwen.
+pub(super) const TOOL_CALL_TAG: &str = "<tool_call>";
+
+/// How tool calls are written into a turn's content, for a template that does not write them itself.
+#[derive(Clone, Copy)]
+pub(super) enum InlineCalls {
+    /// They are one JSON list after a marker, which may be empty.
+    List { marker: &'static str },
+    /// Each is a JSON object in a `<tool_call>` element.
+    Tagged,
+}
+
 /// One turn of a conversation.
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub struct Message {
@@ -73,16 +85,35 @@ impl Message {
         self.extra_fields.contains_key(TOOL_CALLS)
     }
 
-    /// Returns the content, followed by `marker` and a JSON list of names and arguments if there are tool calls.
-    pub(crate) fn content_with_tool_calls(&self, marker: &str) -> String {
+    /// Returns this turn with `calls`, each of which has a `function` with a `name` and `arguments`.
+    pub(crate) fn with_tool_calls(mut self, calls: Vec<Value>) -> Self {
+        if !calls.is_empty() {
+            self.extra_fields.insert(TOOL_CALLS.to_owned(), calls.into());
+        }
+        self
+    }
+
+    /// Returns the content, followed by a JSON list of names and arguments if there are tool calls.
+    pub(crate) fn content_with_tool_calls(&self) -> String {
+        self.content_with_inline_calls(InlineCalls::List { marker: "" })
+    }
+
+    pub(super) fn content_with_inline_calls(&self, style: InlineCalls) -> String {
         let Some(Value::Array(tool_calls)) = self.extra_fields.get(TOOL_CALLS) else { return self.content.clone() };
         let mut calls = Vec::new();
         for call in tool_calls {
             let function = call.get("function").unwrap_or(call);
             calls.push(json!({ "name": function["name"], "arguments": function["arguments"] }));
         }
+        let written = match style {
+            InlineCalls::List { marker } => format!("{marker}{}", python_json::dumps(&calls.into())),
+            InlineCalls::Tagged => {
+                let tag = |call| format!("{TOOL_CALL_TAG}\n{}\n</tool_call>", python_json::dumps(call));
+                calls.iter().map(tag).collect::<Vec<_>>().join("\n")
+            }
+        };
         let separator = if self.content.is_empty() { "" } else { "\n" };
-        format!("{}{separator}{marker}{}", self.content, python_json::dumps(&calls.into()))
+        format!("{}{separator}{written}", self.content)
     }
 
     /// Returns the message as the dictionary that a chat template reads.
@@ -131,11 +162,13 @@ pub struct Conversation {
     pub messages: Vec<Message>,
     /// The list of the tools' JSON schemas.
     pub tools: Option<Value>,
+    /// Further variables for the chat template, such as `enable_thinking`.
+    pub template_variables: Map<String, Value>,
 }
 
 impl From<Vec<Message>> for Conversation {
     fn from(messages: Vec<Message>) -> Self {
-        Self { messages, tools: None }
+        Self { messages, ..Self::default() }
     }
 }
 
@@ -152,7 +185,12 @@ impl Conversation {
 
     /// Returns the conversation up to, and without, the turn at `index`.
     pub fn before(&self, index: usize) -> Self {
-        Self { messages: self.messages[..index].to_vec(), tools: self.tools.clone() }
+        self.with_messages(self.messages[..index].to_vec())
+    }
+
+    /// Returns a conversation with these tools and variables, and other turns.
+    pub(super) fn with_messages(&self, messages: Vec<Message>) -> Self {
+        Self { messages, tools: self.tools.clone(), template_variables: self.template_variables.clone() }
     }
 
     /// Puts a system turn with this content first, unless the conversation begins with its own.
@@ -189,6 +227,11 @@ impl Conversation {
         Self {
             messages: self.messages.iter().map(|message| message.map_strings(map)).collect(),
             tools: self.tools.as_ref().map(|tools| map_json_strings(tools, map)),
+            template_variables: self
+                .template_variables
+                .iter()
+                .map(|(name, value)| (name.clone(), map_json_strings(value, map)))
+                .collect(),
         }
     }
 }

@@ -58,7 +58,7 @@ pub fn holds_turns(value: &Value) -> bool {
 
 /// Returns the conversation of a row's `messages` and its `tools` or `functions`.
 pub fn conversation_with_tools(row: &Row, messages: Vec<Message>) -> Result<Conversation> {
-    let mut conversation = Conversation { messages, tools: read_tools(row)? };
+    let mut conversation = Conversation { messages, tools: read_tools(row)?, ..Conversation::default() };
     if conversation.tools.is_some() || conversation.messages.iter().any(Message::calls_tools) {
         let mut turns = row.fields().values().filter_map(Value::as_array).flatten();
         remove_padding(&mut conversation, turns.any(|turn| turn.get(TOOL_CALLS).is_some_and(Value::is_null)));

@@ -9,19 +9,25 @@ mod conversation;
 mod messages;
 pub mod packing;
 pub mod python_json;
+#[cfg(any(test, feature = "serve"))]
+mod reply_parser;
 mod row_template;
 mod sample;
 mod split;
 mod table;
 #[cfg(test)]
 mod tests;
+pub mod thinking;
 mod tokenizer;
 mod tool_calls;
 
+pub use chat_template::{CallSyntax, PLACEHOLDER, ToolCallFormat, template_variables};
 pub use conversation::{Conversation, Message, THOUGHT_FIELDS};
 pub use messages::{
     MASK_FLAGS, MESSAGE_COLUMNS, TRAIN_FLAGS, conversation_with_tools, holds_turns, parse_flag, read_messages,
 };
+#[cfg(feature = "serve")]
+pub use reply_parser::{ParsedReply, ReplyParser, ToolCall, ToolCallParser};
 pub use row_template::{ParsedTemplate, RowTemplate, TemplatePart};
 pub use sample::Sample;
 pub use split::Split;
@@ -30,4 +36,5 @@ pub use table::{
     read_rows, shard_set_of, splits_in_folder, stream_rows,
 };
 pub use tokenizer::{TemplateIssues, Tokenizer, TokenizerModelInfo, template_in_config};
+pub use tool_calls::Tool;
 pub use tool_calls::parse_embedded_json;

@@ -7,7 +7,7 @@ use std::path::Path;
 use serde_json::{Value, json};
 
 use super::{Conversation, Message, Row, Tokenizer, conversation_with_tools, read_messages};
-use crate::generate::{AssistantFormat, Completion, DecodeConfig, FinishReason};
+use crate::generate::{AssistantFormat, Completion, DecodeConfig, TextStream};
 use crate::pretrained::ModelFiles;
 
 mod control_tokens;

@@ -6,6 +6,28 @@ use serde_json::{Value, json};
 
 use super::conversation::{Conversation, TOOL_CALLS};
 
+/// A function that the model may call.
+#[derive(Debug, Clone)]
+pub struct Tool {
+    pub name: String,
+    /// The JSON schema of the object of its arguments.
+    pub parameters: Value,
+    /// Whether the caller relies on arguments that keep to that schema.
+    pub is_strict: bool,
+}
+
+impl Tool {
+    /// Returns whether the parameter with this name may be a string.
+    pub fn takes_string(&self, parameter: &str) -> bool {
+        let schema = &self.parameters["properties"][parameter];
+        let alternatives = schema["anyOf"].as_array().into_iter().flatten();
+        std::iter::once(schema).chain(alternatives).any(|schema| {
+            schema["type"] == "string"
+                || schema["type"].as_array().is_some_and(|types| types.contains(&json!("string")))
+        })
+    }
+}
+
 /// Parses a string that holds a JSON list or object, as a cell of a CSV file must, even if it was encoded twice.
 /// Returns any other value as it is.
 pub fn parse_embedded_json(value: &Value) -> Cow<'_, Value> {
@@ -31,7 +53,7 @@ pub fn parse_tool_calls(tool_calls: &Value) -> Option<Vec<Value>> {
 }
 
 /// Returns a call under `function`, and with its arguments as an object.
-fn normalize_tool_call(call: &Value) -> Option<Value> {
+pub(super) fn normalize_tool_call(call: &Value) -> Option<Value> {
     let call = parse_embedded_json(call).into_owned();
     let mut call = if call["function"].is_object() { call } else { json!({ "type": "function", "function": call }) };
     let function = &mut call["function"];
@@ -56,7 +78,7 @@ fn normalize_tool_call(call: &Value) -> Option<Value> {
 /// A null can also be meant, so those of the arguments go only if the row shows that it is padded: by a null in a
 /// schema, by a null argument that its tool does not have, or, without tools, by `has_null_tool_calls` in a turn.
 pub fn remove_padding(conversation: &mut Conversation, has_null_tool_calls: bool) {
-    let Conversation { messages, tools } = conversation;
+    let Conversation { messages, tools, .. } = conversation;
     let mut is_padded = match tools {
         Some(tools) => remove_nulls(tools, &["default", "const"]),
         None => has_null_tool_calls,

@@ -15,6 +15,8 @@ use crate::util::error::{Error, Result};
 use crate::util::files::{REDOWNLOAD_HELP, check_output_dir_is_empty, parent_dir, read_json, write_atomically};
 use crate::util::monitor::Monitor;
 
+pub(super) const USE_MERGED_HELP: &str = "use --format merged, and serve that with `transformers` or `temper serve`";
+
 /// The content of a JSON file such as `config.json`.
 pub type JsonObject = Map<String, Value>;
 
@@ -78,7 +80,7 @@ impl<'a> Exporter<'a> {
     }
 
     /// Returns how the export is to be prompted: as the adapter was trained, or else as the model's own record says.
-    pub(super) fn prompt_format(&self) -> &PromptFormat {
+    pub fn prompt_format(&self) -> &PromptFormat {
         self.adapter
             .and_then(|adapter| adapter.manifest.prompt_format.if_recorded())
             .unwrap_or(&self.files.prompt_format)
@@ -115,9 +117,21 @@ impl<'a> Exporter<'a> {
         write_atomically(&folder.join(name), &content)
     }
 
-    /// Has `write_files` fill a temporary folder, adds any value heads, and then moves the files to `out`. So no file
-    /// appears in `out` before all are complete.
-    pub(super) fn write_folder<T>(&self, out: &Path, write_files: impl FnOnce(&Path) -> Result<T>) -> Result<T> {
+    pub(super) fn copy_license(&self, folder: &Path) -> Result<()> {
+        self.copy_model_file("LICENSE", folder)
+    }
+
+    pub fn has_value_heads(&self) -> bool {
+        self.files.value_heads_for(self.adapter).is_some()
+    }
+
+    pub(super) fn write_value_heads(&self, folder: &Path) -> Result<()> {
+        self.files.value_heads_for(self.adapter).map_or(Ok(()), |value_heads| value_heads.export(folder))
+    }
+
+    /// Has `write_files` fill a temporary folder, and then moves the files to `out`. So no file appears in `out` before
+    /// all are complete.
+    pub fn write_folder<T>(&self, out: &Path, write_files: impl FnOnce(&Path) -> Result<T>) -> Result<T> {
         let write_error = |error| Error::writing(out, &error);
         check_output_dir_is_empty(out)?;
         // A folder that exists may be a mount point or the working directory, so it is filled and not replaced.
@@ -128,10 +142,6 @@ impl<'a> Exporter<'a> {
         fs::create_dir(&staging).map_err(write_error)?;
 
         let result = write_files(&staging)?;
-        if let Some(value_heads) = self.files.value_heads_for(self.adapter) {
-            value_heads.export(&staging)?;
-        }
-
         if out.exists() {
             for entry in staging.read_dir().map_err(write_error)? {
                 let entry = entry.map_err(write_error)?;

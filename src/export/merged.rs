@@ -23,15 +23,14 @@ struct TensorPart<'a> {
 }
 
 impl Exporter<'_> {
-    /// Writes the model to `out`.
-    pub fn merged(&self, precision: Precision, out: &Path) -> Result<WrittenWeights> {
+    /// Writes the model to `folder`.
+    pub fn merged(&self, precision: Precision, folder: &Path) -> Result<WrittenWeights> {
         let dtype = self.output_dtype(precision)?;
-        let relative_error = self.write_folder(out, |folder| {
-            self.write_model_config(dtype, folder)?;
-            self.write_tokenizer_files(folder)?;
-            self.write_merge_record(folder)?;
-            self.write_merged_weights(dtype, folder)
-        })?;
+        self.write_model_config(dtype, folder)?;
+        self.write_tokenizer_files(folder)?;
+        self.write_merge_record(folder)?;
+        self.write_value_heads(folder)?;
+        let relative_error = self.write_merged_weights(dtype, folder)?;
         Ok(WrittenWeights { dtype, relative_error })
     }
 
@@ -41,7 +40,7 @@ impl Exporter<'_> {
         for file in remote_code_files(&config) {
             self.copy_model_file(&file, folder)?;
         }
-        self.copy_model_file("LICENSE", folder)?;
+        self.copy_license(folder)?;
         let dtype_name = if dtype == WeightDtype::F32 { "float32" } else { "bfloat16" };
         config.insert("dtype".into(), json!(dtype_name));
         config.insert("torch_dtype".into(), json!(dtype_name));
@@ -78,7 +77,7 @@ impl Exporter<'_> {
         self.write_tensors(writer, &parts, |part| {
             let mut merged = self.merged_tensor(part.param, dtype)?;
             if part.is_transposed {
-                merged.matrix = merged.matrix.transposed();
+                merged.values = merged.values.transposed();
             }
             Ok(merged)
         })

@@ -12,17 +12,17 @@ use crate::util::error::Result;
 use crate::util::files::write_json;
 
 impl Exporter<'_> {
-    /// Writes the LoRA to `out`. An SVF adapter is truncated to `max_rank`.
-    pub fn peft(&self, adapter: &Adapter, max_rank: Option<usize>, out: &Path) -> Result<WrittenLora> {
+    /// Writes the LoRA to `folder`. An SVF adapter is truncated to `max_rank`.
+    pub fn peft(&self, adapter: &Adapter, max_rank: Option<usize>, folder: &Path) -> Result<WrittenLora> {
         self.check_fits_peft(adapter)?;
         let lora = self.exported_lora(adapter, max_rank)?;
-        let relative_error = self.write_folder(out, |folder| {
-            self.write_tokenizer_files(folder)?;
-            self.write_adapter_record(adapter, folder)?;
-            self.write_peft_config(lora, folder)?;
-            let writer = self.create_factors_file(lora.rank, folder)?;
-            self.write_tensors(writer, &self.adapted_modules, |module| self.factors(adapter, module, lora.rank))
-        })?;
+        self.write_tokenizer_files(folder)?;
+        self.write_adapter_record(adapter, folder)?;
+        self.write_value_heads(folder)?;
+        self.write_peft_config(lora, folder)?;
+        let writer = self.create_factors_file(lora.rank, folder)?;
+        let relative_error =
+            self.write_tensors(writer, &self.adapted_modules, |module| self.factors(adapter, module, lora.rank))?;
         Ok(WrittenLora { rank: lora.rank, relative_error })
     }
 
@@ -82,7 +82,7 @@ impl Exporter<'_> {
         }
         let delta = DeltaWeight::new(adapter, module, &self.base_weights, rank, self.monitor)?;
         Ok(ExportedTensor {
-            matrix: HostMatrix::from_f32([delta.lora_a(rank), delta.lora_b(rank)].concat(), 1),
+            values: HostMatrix::from_f32([delta.lora_a(rank), delta.lora_b(rank)].concat(), 1),
             squared_error: delta.dropped_squared_norm,
             squared_change: delta.kept_squared_norm + delta.dropped_squared_norm,
         })

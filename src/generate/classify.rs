@@ -1,13 +1,16 @@
 //! Answers with a classification head: one forward pass over each text, and no generated token.
 
+use std::collections::BTreeMap;
 use std::fmt::Display;
 
 use rand::RngExt;
 use rayon::prelude::*;
 
+use super::choice_trie::ChoiceTrie;
 use super::decode_config::DecodeConfig;
-use super::reply::{Completion, FinishReason};
+use super::reply::Completion;
 use super::score::{SCORE_BATCH_SAMPLES, SCORE_BATCH_TOKENS};
+use super::token_log_probs::{ScoredToken, TokenLogProbs};
 use crate::adapter::ActiveAdapters;
 use crate::adapter::classification_head::{ClassificationHead, ClassificationHeadConfig, reply_with_labels};
 use crate::backend::{TransformerOps, to_host};
@@ -161,5 +164,37 @@ pub fn head_completion(
         })?,
         None => tokenizer.encode_reply("\n", &text, &"the labels")?,
     };
-    Ok(Completion { token_ids, finish_reason: FinishReason::Stop, log_prob: 0.0 })
+    let mut completion = Completion::stopped(token_ids);
+    if let Some(num_top) = decode_config.top_log_probs
+        && let Some(choices) = &decode_config.choices
+    {
+        completion.token_log_probs =
+            label_token_log_probs(&completion.token_ids, &config.labels, logits, choices, num_top);
+    }
+    Ok(completion)
+}
+
+/// Returns the log-probabilities with which a model would write `reply` if it gave `labels` these `logits`. They add up
+/// to the log-probability of the reply's label.
+fn label_token_log_probs(
+    reply: &[u32],
+    labels: &[String],
+    logits: &[f32],
+    choices: &ChoiceTrie,
+    num_top: usize,
+) -> Vec<TokenLogProbs> {
+    let mut log_probs = Vec::new();
+    for (position, &token) in reply.iter().enumerate() {
+        // A token's logit is the log-sum-exp of the logits of all labels that go on with it.
+        let mut token_logits = BTreeMap::<u32, f32>::new();
+        for (label, &logit) in labels.iter().zip(logits) {
+            if let Some(rest) = choices.reply(label).and_then(|tokens| tokens.strip_prefix(&reply[..position])) {
+                let log_add = |sum: &mut f32| *sum = sum.max(logit) + (-(*sum - logit).abs()).exp().ln_1p();
+                token_logits.entry(rest[0]).and_modify(log_add).or_insert(logit);
+            }
+        }
+        let token_logits = token_logits.into_iter().map(|(token, score)| ScoredToken { token, score });
+        log_probs.push(TokenLogProbs::from_logits(token, token_logits.collect(), num_top));
+    }
+    log_probs
 }

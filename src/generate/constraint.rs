@@ -3,6 +3,7 @@
 //! The constraints are a trie of labels (`choice_trie`), a JSON schema (`json_grammar`), a transition mask
 //! (`transitions`) and [`MinNewTokens`]. `DecodeConfig::allowed_tokens` applies those that a request has.
 
+use super::token_log_probs::ScoredToken;
 use crate::backend::AllowedColumns;
 
 /// A rule on the next token of a reply, like a `LogitsProcessor` of `transformers` that only masks.
@@ -69,6 +70,17 @@ impl LogitColumns<'_> {
         match allowed {
             AllowedTokens::AllExcept(excluded) => AllowedColumns::AllExcept(columns(excluded)),
             AllowedTokens::Only(tokens) => AllowedColumns::Only(columns(tokens)),
+        }
+    }
+
+    /// Returns the `allowed` ones of a row's logits, each with its token.
+    pub fn logits_by_token(&self, row_logits: &[f32], allowed: &AllowedColumns) -> Vec<ScoredToken> {
+        let scored = |column: u32| ScoredToken { token: self.token(column), score: row_logits[column as usize] };
+        match allowed {
+            AllowedColumns::Only(columns) => columns.iter().copied().map(scored).collect(),
+            AllowedColumns::AllExcept(excluded) => {
+                (0..row_logits.len() as u32).filter(|column| !excluded.contains(column)).map(scored).collect()
+            }
         }
     }
 

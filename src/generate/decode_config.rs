@@ -20,12 +20,14 @@ pub struct DecodeConfig {
     pub stop_token_ids: Vec<u32>,
     /// Whether special tokens are left out of a reply's text, where stop strings then do not find them.
     pub skip_special_tokens: bool,
+    /// The special tokens that stay in the text all the same, because they mark thoughts or tool calls.
+    pub markup_token_ids: Vec<u32>,
     /// If set, every reply is one of these labels.
     pub choices: Option<ChoiceTrie>,
     /// If set, a choice is cut to this many tokens and at stop strings, as a free reply would be. Otherwise it is
     /// whole.
     pub max_choice_tokens: Option<usize>,
-    /// If set, every reply is JSON under this grammar's schema.
+    /// If set, every reply keeps to this grammar: it is JSON under a schema, or calls of tools.
     pub json: Option<JsonGrammar>,
     /// Whether JSON that reaches the limit on new tokens is left unfinished. Otherwise its text is closed.
     pub leaves_json_open: bool,
@@ -35,6 +37,8 @@ pub struct DecodeConfig {
     pub transitions: TransitionMask,
     /// Whether each completion is to carry its log-probability.
     pub with_log_probs: bool,
+    /// If set, each completion carries the log-probability of every token, and of this many of the likeliest.
+    pub top_log_probs: Option<usize>,
 }
 
 impl DecodeConfig {
@@ -101,32 +105,21 @@ impl DecodeConfig {
         reply
     }
 
-    /// Returns the start of an unfinished reply's text that no later token can change, for streaming. Half a character,
-    /// or what may yet become a stop string, is held back. So is all of a choice.
-    #[cfg_attr(not(feature = "serve"), allow(dead_code))]
-    pub fn stable_prefix(&self, tokenizer: &Tokenizer, reply: &[u32]) -> String {
-        if self.choices.is_some() {
-            return String::new();
-        }
-        let text = self.decode_visible(tokenizer, reply);
-        let text = text.trim_end_matches(char::REPLACEMENT_CHARACTER);
-        for (offset, _) in text.char_indices() {
-            let rest = &text[offset..];
-            if self.stop.iter().any(|stop| stop.starts_with(rest) || rest.starts_with(stop)) {
-                return text[..offset].to_owned();
+    /// Returns a finished reply without the token that ended it, if one did.
+    pub fn without_end_token<'a>(&self, tokenizer: &Tokenizer, eos_token_ids: &[u32], reply: &'a [u32]) -> &'a [u32] {
+        match reply.split_last() {
+            Some((&last, before_last))
+                if self.is_stop_token(last, eos_token_ids) || self.ends_with_terminator(tokenizer, reply) =>
+            {
+                before_last
             }
+            _ => reply,
         }
-        text.to_owned()
     }
 
     /// Returns the text of a reply that is no choice, without its end token and up to its first stop string.
-    fn free_text(&self, tokenizer: &Tokenizer, eos_token_ids: &[u32], mut reply: &[u32]) -> String {
-        if let Some((&last, before_last)) = reply.split_last()
-            && (self.is_stop_token(last, eos_token_ids) || self.ends_with_terminator(tokenizer, reply))
-        {
-            reply = before_last;
-        }
-        let mut text = self.decode_visible(tokenizer, reply);
+    fn free_text(&self, tokenizer: &Tokenizer, eos_token_ids: &[u32], reply: &[u32]) -> String {
+        let mut text = self.decode_visible(tokenizer, self.without_end_token(tokenizer, eos_token_ids, reply));
         if let Some(offset) = self.find_stop_string(&text) {
             text.truncate(offset);
         }
@@ -160,10 +153,10 @@ impl DecodeConfig {
     }
 
     fn is_visible(&self, tokenizer: &Tokenizer, token: u32) -> bool {
-        !(self.skip_special_tokens && tokenizer.is_special(token))
+        !(self.skip_special_tokens && tokenizer.is_special(token)) || self.markup_token_ids.contains(&token)
     }
 
-    fn decode_visible(&self, tokenizer: &Tokenizer, tokens: &[u32]) -> String {
+    pub(super) fn decode_visible(&self, tokenizer: &Tokenizer, tokens: &[u32]) -> String {
         let visible: Vec<u32> = tokens.iter().copied().filter(|&token| self.is_visible(tokenizer, token)).collect();
         tokenizer.decode(&visible)
     }

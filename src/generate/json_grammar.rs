@@ -1,4 +1,5 @@
-//! The constraint that a reply is JSON under a schema. `llguidance` computes the tokens that may come next.
+//! The constraint that a reply is JSON under a schema, or calls tools with such JSON. `llguidance` computes the tokens
+//! that may come next.
 //!
 //! Tokens that the schema forces, such as those of a key, cost no decoding step and have no gradient.
 
@@ -6,11 +7,11 @@ use std::collections::HashSet;
 use std::sync::{Arc, Mutex, PoisonError};
 
 use llguidance::Matcher;
-use serde_json::Value;
 
 use super::assistant_format::AssistantFormat;
 use super::constraint::{AllowedTokens, Constraint};
 use super::json_schema::compile;
+use super::reply_rules::ReplyRules;
 use super::target_tokens::TargetToken;
 use crate::data::Tokenizer;
 use crate::util::error::Result;
@@ -21,7 +22,7 @@ const MAX_CLOSING_TOKENS: usize = 4096;
 const CLOSING_BYTES: &[u8] = b"]}\",n0f";
 const CLOSING_BYTES_IN_STRING: &[u8] = b"\"";
 
-/// A schema, compiled for one model's tokens.
+/// [`ReplyRules`], compiled for one model's tokens.
 pub struct JsonGrammar {
     start: Mutex<Matcher>,
     end_token: u32,
@@ -38,7 +39,7 @@ pub(super) struct JsonMatcher {
 impl JsonGrammar {
     /// Compiles the grammar of replies in a chat that follow `prefill`, or a raw prompt if that is `None`.
     pub fn new(
-        schema: &Value,
+        rules: &ReplyRules,
         prefill: Option<&str>,
         tokenizer: &Tokenizer,
         eos_token_ids: &[u32],
@@ -46,7 +47,7 @@ impl JsonGrammar {
     ) -> Result<Self> {
         let format = AssistantFormat::new(prefill, tokenizer, eos_token_ids, location)?;
         let factory = tokenizer.parser_factory(&location)?;
-        let start = compile(schema, &format.leading_space, &format.trailing_space, factory, &location)?;
+        let start = compile(rules.to_lark(&format, tokenizer, location)?, factory, &location)?;
         Ok(Self { start: Mutex::new(start), end_token: format.end_token })
     }
 

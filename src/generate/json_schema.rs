@@ -3,6 +3,7 @@
 //! That way is Python's `json.dumps`, with an object's keys in the order of the schema's `properties`.
 
 use std::fmt::Display;
+use std::path::Path;
 use std::sync::{Mutex, PoisonError};
 
 use llguidance::api::TopLevelGrammar;
@@ -12,8 +13,9 @@ use serde_json::{Map, Value, json};
 
 use crate::data::python_json;
 use crate::util::error::{Error, Result};
+use crate::util::limits;
 use crate::util::panics::catch_panic;
-use crate::util::text::to_nfc;
+use crate::util::text::{decode, read_decompressed, to_nfc};
 
 /// How many references and alternatives within each other are followed.
 const MAX_INDIRECTIONS: usize = 6;
@@ -30,7 +32,8 @@ impl JsonSchema {
         let mut factory =
             ParserFactory::new_simple(&ApproximateTokEnv::single_byte_env()).expect("bytes are a valid vocabulary");
         factory.quiet();
-        let byte_matcher = Mutex::new(compile(&value, "", "", &factory, location)?);
+        let grammar = format!("start: {}", lark_json(&value, UnknownKeywords::Refuse, location)?);
+        let byte_matcher = Mutex::new(compile(grammar, &factory, location)?);
         Ok(Self { value, byte_matcher })
     }
 
@@ -104,6 +107,14 @@ impl JsonSchema {
     }
 }
 
+/// Reads a user's file with a JSON schema.
+pub fn read_schema(path: &Path) -> Result<Value> {
+    let bytes = read_decompressed(path)?;
+    limits::check(path.display(), "the schema", bytes.len() as u64, limits::MAX_CONFIG_BYTES, "simplify it")?;
+    serde_json::from_str(&decode(path, bytes)?.text)
+        .map_err(|cause| Error::input(path.display(), format!("it is not valid JSON: {cause}"), "correct it"))
+}
+
 /// Brings a text to NFC, and makes a whole number an integer. Values that are equal then have the same JSON.
 pub fn normalize_scalar(value: &Value) -> Value {
     if let Some(text) = value.as_str() {
@@ -115,24 +126,36 @@ pub fn normalize_scalar(value: &Value) -> Value {
     }
 }
 
-/// Returns a matcher of the text `before`, a value under `schema`, and the text `after`.
-pub(super) fn compile(
-    schema: &Value,
-    before: &str,
-    after: &str,
-    factory: &ParserFactory,
-    location: &dyn Display,
-) -> Result<Matcher> {
-    const HELP: &str = "correct or simplify the schema; docs/reference/graders.md lists the keywords that it may use";
-    let Value::Object(mut schema) = schema.clone() else {
-        return Err(Error::input(location, "the schema is no JSON object", HELP));
-    };
-    let options = json!({ "whitespace_flexible": false, "item_separator": ", ", "key_separator": ": " });
-    schema.insert("x-guidance".into(), options);
-    let literal = |text: &str| if text.is_empty() { String::new() } else { json!(text).to_string() };
-    let grammar = format!("start: {} value {}\nvalue: %json {}", literal(before), literal(after), json!(schema));
+const SCHEMA_HELP: &str =
+    "correct or simplify the schema; docs/reference/graders.md lists the keywords that it may use";
 
-    let refuse = |cause: &str| Error::input(location, format!("the schema cannot be used: {cause}"), HELP);
+/// What becomes of a schema's keywords that no grammar can enforce, such as `uniqueItems`.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum UnknownKeywords {
+    Refuse,
+    Ignore,
+}
+
+/// Returns the right-hand side of a Lark rule for a value under `schema`.
+pub(super) fn lark_json(schema: &Value, unknown_keywords: UnknownKeywords, location: &dyn Display) -> Result<String> {
+    let Value::Object(mut schema) = schema.clone() else {
+        return Err(Error::input(location, "the schema is no JSON object", SCHEMA_HELP));
+    };
+    let lenient = unknown_keywords == UnknownKeywords::Ignore;
+    let options =
+        json!({ "whitespace_flexible": false, "item_separator": ", ", "key_separator": ": ", "lenient": lenient });
+    schema.insert("x-guidance".into(), options);
+    Ok(format!("%json {}", json!(schema)))
+}
+
+/// Returns `text` as a string of a Lark grammar. An empty text stays empty, since Lark has no empty strings.
+pub(super) fn lark_string(text: &str) -> String {
+    if text.is_empty() { String::new() } else { json!(text).to_string() }
+}
+
+/// Returns a matcher for a `grammar` in `llguidance`'s dialect of Lark.
+pub(super) fn compile(grammar: String, factory: &ParserFactory, location: &dyn Display) -> Result<Matcher> {
+    let refuse = |cause: &str| Error::input(location, format!("the schema cannot be used: {cause}"), SCHEMA_HELP);
     let parser = catch_panic(|| factory.create_parser(TopLevelGrammar::from_lark(grammar)))
         .ok_or_else(|| refuse("it is malformed"))?;
     if let Err(cause) = &parser {

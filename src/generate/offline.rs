@@ -43,7 +43,7 @@ pub fn generate_tokens<B: TransformerOps>(
 ) -> Result<Vec<Completion>> {
     let choices = decode_config.choices.as_ref();
     let work = inference_work(requests, choices.is_some());
-    let adapters = &adapters.for_inference(work, decoder.weight_dtype, decoder.device_profile());
+    let adapters = adapters.for_inference(work, decoder.weight_dtype, decoder.device_profile());
     let mut scheduler = Scheduler::new(decoder, adapters, choices, decode_config.beta, scheduler_config);
     let mut unqueued = requests.iter().enumerate();
     let mut completions = vec![None; requests.len()];
@@ -53,11 +53,11 @@ pub fn generate_tokens<B: TransformerOps>(
     while num_done < requests.len() {
         check_stop(monitor)?;
         // A queued request holds a copy of its prompt, so no more are queued than one step can admit.
-        let room = scheduler_config.max_sequences.saturating_sub(scheduler.num_waiting());
+        let room = scheduler_config.max_sequences.saturating_sub(scheduler.load().num_waiting);
         for (index, request) in unqueued.by_ref().take(room) {
             scheduler.push(request.clone(), OfflineHandle { index, decode_config, should_stop });
         }
-        for (handle, completion) in scheduler.step() {
+        for (handle, completion) in scheduler.step(usize::MAX).finished {
             completions[handle.index] = Some(completion?);
             num_done += 1;
         }

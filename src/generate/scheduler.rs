@@ -1,52 +1,45 @@
-//! Continuous batching, with chunked prefill and prefix caching.
+//! Continuous batching: one forward pass at a time for all requests, which may come and go between any two steps.
 //!
-//! Sequences join the batch as room comes free, prompts are read in chunks beside the sequences that are already
-//! decoding, and a prefix that another sequence has computed is shared with it.
+//! `batch_planner` decides which tokens a step computes. This file runs the model on them, and samples.
 
-use std::collections::VecDeque;
+use std::borrow::Cow;
 
 use burn::tensor::Tensor;
 use rayon::prelude::*;
 
+use super::batch_planner::{BatchPlanner, PlannedBatch, SchedulerLoad};
 use super::choice_trie::ChoiceTrie;
 use super::constraint::LogitColumns;
-use super::reply::Completion;
+use super::reply::{Completion, PartialReply};
 use super::request::{Request, RequestHandle};
 use super::scheduler_config::SchedulerConfig;
-use super::sequence::Sequence;
+use super::token_log_probs::TokenLogProbs;
 use crate::adapter::ActiveAdapters;
-use crate::backend::{Param, TransformerOps, index_tensor};
-use crate::model::{Batch, BlockTable, Decoder, KvCache, PageAllocator, common_prefix_len};
+use crate::backend::{Param, TransformerOps, index_tensor, to_host};
+use crate::model::{Batch, Decoder, KvCache};
 use crate::util::error::Result;
 
-/// Generates for many requests at once, one forward pass at a time. Requests may come and go between any two steps.
+/// Generates for many requests at once.
 pub struct Scheduler<'a, B: TransformerOps, H: RequestHandle> {
     decoder: &'a Decoder<B>,
-    adapters: &'a ActiveAdapters<B>,
+    adapters: Cow<'a, ActiveAdapters<B>>,
     lm_head: Param<B, B::Weight>,
     /// The tokens for which `lm_head` has rows, or `None` if it has the whole vocabulary.
     lm_head_tokens: Option<&'a [u32]>,
     beta: f32,
-    config: SchedulerConfig,
     kv_cache: KvCache<B>,
-    allocator: PageAllocator,
-    waiting: VecDeque<Sequence<H>>,
-    running: Vec<Sequence<H>>,
-    /// The sequences that finished last, the oldest first, so that a prefix outlives the batch that computed it.
-    prefix_cache: VecDeque<CachedSequence<H::Owner>>,
+    planner: BatchPlanner<H>,
 }
 
-/// A finished sequence whose keys and values are still in the KV cache.
-struct CachedSequence<O> {
-    tokens: Vec<u32>,
-    block_table: BlockTable,
-    owner: O,
-}
-
-/// The start of another sequence, which a new one can share.
-struct PrefixMatch<'a> {
-    source: &'a BlockTable,
-    len: usize,
+/// What one step has done.
+#[cfg_attr(not(feature = "serve"), allow(dead_code))]
+pub struct StepOutput<H> {
+    pub finished: Vec<(H, Result<Completion>)>,
+    /// The number of tokens in the forward pass.
+    pub num_tokens: usize,
+    /// How many of those were of prompts, or were computed again after a preemption.
+    pub num_prefill_tokens: usize,
+    pub num_preempted: usize,
 }
 
 impl<'a, B: TransformerOps, H: RequestHandle> Scheduler<'a, B, H> {
@@ -54,7 +47,7 @@ impl<'a, B: TransformerOps, H: RequestHandle> Scheduler<'a, B, H> {
     /// the factor with which the Q-values of the adapter's value heads are added to the logits.
     pub fn new(
         decoder: &'a Decoder<B>,
-        adapters: &'a ActiveAdapters<B>,
+        adapters: Cow<'a, ActiveAdapters<B>>,
         choices: Option<&'a ChoiceTrie>,
         beta: f32,
         config: SchedulerConfig,
@@ -62,120 +55,56 @@ impl<'a, B: TransformerOps, H: RequestHandle> Scheduler<'a, B, H> {
         let lm_head_tokens = choices.map(ChoiceTrie::tokens);
         Self {
             decoder,
+            lm_head: decoder.lm_head_weight(lm_head_tokens, &adapters),
             adapters,
-            lm_head: decoder.lm_head_weight(lm_head_tokens, adapters),
             lm_head_tokens,
             beta,
-            config,
             kv_cache: decoder.new_kv_cache(),
-            allocator: PageAllocator::default(),
-            waiting: VecDeque::new(),
-            running: Vec::new(),
-            prefix_cache: VecDeque::new(),
+            planner: BatchPlanner::new(config),
         }
+    }
+
+    pub fn adapters(&self) -> &ActiveAdapters<B> {
+        &self.adapters
     }
 
     /// Queues a request.
     pub fn push(&mut self, request: Request, handle: H) {
-        self.waiting.push_back(Sequence::new(request, handle));
+        self.planner.push(request, handle);
     }
 
-    #[cfg_attr(not(feature = "serve"), allow(dead_code))]
-    pub fn is_idle(&self) -> bool {
-        self.waiting.is_empty() && self.running.is_empty()
-    }
-
-    pub(super) fn num_waiting(&self) -> usize {
-        self.waiting.len()
+    pub fn load(&self) -> SchedulerLoad {
+        self.planner.load()
     }
 
     /// Shows each request's handle and its reply so far to `keep`, and cancels those for which it returns false.
-    #[cfg_attr(not(feature = "serve"), allow(dead_code))]
-    pub fn retain(&mut self, mut keep: impl FnMut(&H, &[u32]) -> bool) {
-        self.waiting.retain(|sequence| keep(&sequence.handle, &[]));
-        for cancelled in self.running.extract_if(.., |sequence| !keep(&sequence.handle, sequence.reply())) {
-            self.allocator.release(cancelled.block_table);
-        }
+    pub fn retain(&mut self, keep: impl FnMut(&mut H, PartialReply) -> bool) {
+        self.planner.retain(keep);
     }
 
-    /// Runs one forward pass, unless the scheduler is idle. Returns the requests that finished with it.
-    pub fn step(&mut self) -> Vec<(H, Result<Completion>)> {
-        let batch = self.schedule();
-        if self.running.is_empty() {
-            return Vec::new();
-        }
-        let outcomes = self.forward_and_sample(&batch);
-
+    /// Runs one forward pass, unless there are no requests. It reads at most `max_prefill_tokens` of their prompts.
+    pub fn step(&mut self, max_prefill_tokens: usize) -> StepOutput<H> {
+        let PlannedBatch { batch, num_prefill_tokens, num_preempted } = self.planner.plan(max_prefill_tokens);
         let mut finished = Vec::new();
-        for (sequence, outcome) in std::mem::take(&mut self.running).into_iter().zip(outcomes) {
-            let Some(completion) = outcome.transpose() else {
-                self.running.push(sequence);
-                continue;
-            };
-            let Sequence { handle, tokens, block_table, .. } = sequence;
-            let owner = handle.owner(completion.as_ref().ok());
-            self.prefix_cache.push_back(CachedSequence { tokens, block_table, owner });
-            finished.push((handle, completion));
+        if batch.len() > 0 {
+            let outcomes = self.forward_and_sample(&batch);
+            for (sequence, outcome) in std::mem::take(&mut self.planner.running).into_iter().zip(outcomes) {
+                match outcome.transpose() {
+                    Some(completion) => {
+                        finished.push((self.planner.finish(sequence, completion.as_ref().ok()), completion));
+                    }
+                    None => self.planner.running.push(sequence),
+                }
+            }
         }
-        self.evict_cached_prefixes();
-        finished
+        StepOutput { finished, num_tokens: batch.len(), num_prefill_tokens, num_preempted }
     }
 
-    /// Builds the next batch: first from the running sequences, and then from as many waiting ones as there is room
-    /// for.
-    fn schedule(&mut self) -> Batch {
-        let max_batch_tokens = self.config.max_batch_tokens;
-        let mut batch = Batch::default();
-        for sequence in &mut self.running {
-            sequence.add_to_batch(&mut batch, &mut self.allocator, max_batch_tokens);
-        }
-        while batch.len() < max_batch_tokens
-            && self.waiting.front().is_some_and(|next| self.can_admit(next))
-            && let Some(mut sequence) = self.waiting.pop_front()
-        {
-            self.share_longest_prefix(&mut sequence, &batch);
-            sequence.add_to_batch(&mut batch, &mut self.allocator, max_batch_tokens);
-            self.running.push(sequence);
-        }
-        batch
-    }
-
-    /// A sequence starts only if the KV cache can hold it at its full length, so none is ever preempted.
-    fn can_admit(&self, sequence: &Sequence<H>) -> bool {
-        let slots = self.reserved_slots().saturating_add(SchedulerConfig::slots_for(sequence.max_len));
-        self.running.is_empty() || (self.running.len() < self.config.max_sequences && slots <= self.config.max_kv_slots)
-    }
-
-    /// Returns the slots that the running sequences may come to need.
-    fn reserved_slots(&self) -> usize {
-        self.running.iter().map(|sequence| SchedulerConfig::slots_for(sequence.max_len)).sum()
-    }
-
-    /// Starts the block table of a new sequence with the longest prefix that it may share with a cached or running one.
-    fn share_longest_prefix(&mut self, new: &mut Sequence<H>, batch: &Batch) {
-        let cached = self
-            .prefix_cache
-            .iter()
-            .filter_map(|cached| match_prefix(new, &cached.tokens, &cached.block_table, &cached.owner));
-        let running = self
-            .running
-            .iter()
-            .filter_map(|other| match_prefix(new, &other.tokens, &other.block_table, &other.handle.owner(None)));
-        let Some(PrefixMatch { source, mut len }) = cached.chain(running).max_by_key(|prefix| prefix.len) else {
-            return;
-        };
-        // The cache holds keys and values but no logits, so the last token is computed again unless this batch has it.
-        if len == new.tokens.len() && batch.row_of(source, len - 1).is_none() {
-            len -= 1;
-        }
-        new.block_table = self.allocator.share_prefix(source, len);
-    }
-
-    /// Runs the model, and samples a token for each running sequence whose prompt is all computed. Returns for each
+    /// Runs the model, and samples a token for each running sequence whose tokens are all computed. Returns for each
     /// running sequence its completion, if it has now ended.
     fn forward_and_sample(&mut self, batch: &Batch) -> Vec<Result<Option<Completion>>> {
         // Several samples of one prompt ask for the same row.
-        let mut rows: Vec<u32> = self.running.iter().filter_map(|sequence| sequence.logits_row).collect();
+        let mut rows: Vec<u32> = self.planner.running.iter().filter_map(|sequence| sequence.logits_row).collect();
         rows.sort_unstable();
         rows.dedup();
         if rows.is_empty() {
@@ -183,35 +112,48 @@ impl<'a, B: TransformerOps, H: RequestHandle> Scheduler<'a, B, H> {
             rows.push(0);
         }
         let logits = self.logits(batch, &rows);
+        let [_, num_columns] = logits.dims();
         let columns = match self.lm_head_tokens {
             Some(tokens) => LogitColumns::Tokens(tokens),
-            None => LogitColumns::Vocabulary { vocab_size: logits.dims()[1] },
+            None => LogitColumns::Vocabulary { vocab_size: num_columns },
         };
 
         let eos_token_ids = &self.decoder.config.eos_token_ids;
+        let running = &mut self.planner.running;
         let mut requests = Vec::new();
-        for sequence in &mut self.running {
+        let mut needs_host_logits = false;
+        for sequence in running.iter_mut() {
             if let Some(row) = sequence.logits_row {
                 let logits_row = rows.partition_point(|&other| other < row);
                 requests.push(sequence.sample_request(logits_row, columns, eos_token_ids));
+                needs_host_logits |= sequence.handle.decode_config().top_log_probs.is_some();
             }
         }
-        // This is a step's only read from the device.
-        let mut sampled = B::sample(logits, &requests).into_iter();
+        let host_logits = if needs_host_logits { to_host(logits.clone()) } else { Vec::new() };
+        // Unless log-probabilities are asked for, this is a step's only read from the device.
+        let mut samples = requests.iter().zip(B::sample(logits, &requests));
+        let sample_by_sequence: Vec<_> =
+            running.iter().map(|sequence| sequence.logits_row.and_then(|_| samples.next())).collect();
 
         // Looking for a stop string decodes the reply, so the tokens are appended in parallel.
-        let sampled_by_sequence: Vec<_> =
-            self.running.iter().map(|sequence| sequence.logits_row.and_then(|_| sampled.next())).collect();
-        let append = |(sequence, sampled): (&mut Sequence<H>, _)| match sampled {
-            Some(sampled) => sequence.append(sampled, columns, eos_token_ids),
-            None => Ok(None),
-        };
-        self.running.par_iter_mut().zip(sampled_by_sequence).map(append).collect()
+        let outcomes = running.par_iter_mut().zip(sample_by_sequence).map(|(sequence, sample)| {
+            let Some((request, sampled)) = sample else { return Ok(None) };
+            let mut log_probs = None;
+            if let Some(num_top) = sequence.handle.decode_config().top_log_probs
+                && let Some(sampled) = sampled
+            {
+                let row_logits = &host_logits[request.row * num_columns..][..num_columns];
+                let allowed_logits = columns.logits_by_token(row_logits, &request.allowed);
+                log_probs = Some(TokenLogProbs::from_logits(columns.token(sampled.column), allowed_logits, num_top));
+            }
+            sequence.append(sampled, log_probs, columns, eos_token_ids)
+        });
+        outcomes.collect()
     }
 
     /// Returns the logits, `[rows, columns of lm_head]`.
     fn logits(&mut self, batch: &Batch, rows: &[u32]) -> Tensor<B, 2> {
-        let hidden = self.decoder.forward_cached(batch, rows, self.adapters, &mut self.kv_cache);
+        let hidden = self.decoder.forward_cached(batch, rows, &self.adapters, &mut self.kv_cache);
         let mut logits = self.lm_head.linear(hidden.clone());
         if self.beta != 0.0
             && let Some(value_heads) = &self.adapters.value_heads
@@ -226,34 +168,4 @@ impl<'a, B: TransformerOps, H: RequestHandle> Scheduler<'a, B, H> {
         }
         logits
     }
-
-    /// Drops the oldest cached sequences until the rest fit beside the running ones. The newest always stays.
-    fn evict_cached_prefixes(&mut self) {
-        let slots_of = |cached: &CachedSequence<H::Owner>| SchedulerConfig::slots_for(cached.tokens.len());
-        let reserved_slots = self.reserved_slots();
-        let mut cached_slots: usize = self.prefix_cache.iter().map(slots_of).sum();
-        while self.prefix_cache.len() > 1
-            && (self.prefix_cache.len() > H::CACHED_SEQUENCES
-                || reserved_slots.saturating_add(cached_slots) > self.config.max_kv_slots)
-            && let Some(oldest) = self.prefix_cache.pop_front()
-        {
-            cached_slots -= slots_of(&oldest);
-            self.allocator.release(oldest.block_table);
-        }
-    }
-}
-
-/// Returns how much `new` can share of another sequence, which has these `tokens` and belongs to `owner`. Sequences
-/// under different adapters share nothing.
-fn match_prefix<'a, H: RequestHandle>(
-    new: &Sequence<H>,
-    tokens: &[u32],
-    block_table: &'a BlockTable,
-    owner: &H::Owner,
-) -> Option<PrefixMatch<'a>> {
-    if block_table.adapter_id() != new.block_table.adapter_id() {
-        return None;
-    }
-    let num_reusable = block_table.len().min(new.handle.max_reusable_tokens(owner));
-    Some(PrefixMatch { source: block_table, len: common_prefix_len(&new.tokens, &tokens[..num_reusable]) })
 }

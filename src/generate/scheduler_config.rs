@@ -21,8 +21,21 @@ pub struct SchedulerConfig {
     pub max_batch_tokens: usize,
     /// The most sequences that run at once.
     pub max_sequences: usize,
-    /// The most slots of the KV cache that the running sequences may come to need, unless one alone needs more.
+    /// The most slots of the KV cache that may be in use, unless one sequence alone needs more.
     pub max_kv_slots: usize,
+    pub policy: SchedulingPolicy,
+}
+
+/// Which sequences go first when the batch or the KV cache is full.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum SchedulingPolicy {
+    /// Sequences start in order, each once the KV cache could hold it at its full length. No work is done twice, which
+    /// suits a list of requests that is awaited as a whole.
+    FirstComeFirstServed,
+    /// Sequences start at once. The oldest goes first, so that none starves, and then those with the least work left.
+    /// A sequence that needs a page of a full KV cache preempts the last in that order.
+    #[cfg_attr(not(any(test, feature = "serve")), allow(dead_code))]
+    ShortestFirst,
 }
 
 impl SchedulerConfig {
@@ -54,6 +67,7 @@ impl SchedulerConfig {
             max_batch_tokens,
             max_sequences: max_sequences.min(max_batch_tokens),
             max_kv_slots: by_memory.min(by_tensor),
+            policy: SchedulingPolicy::FirstComeFirstServed,
         }
     }
 

@@ -2,8 +2,9 @@
 
 use super::constraint::LogitColumns;
 use super::json_grammar::JsonMatcher;
-use super::reply::{Completion, FinishReason};
+use super::reply::{Completion, FinishReason, PartialReply};
 use super::request::{Request, RequestHandle};
+use super::token_log_probs::TokenLogProbs;
 use crate::backend::{SampleRequest, Sampled};
 use crate::model::{Batch, BlockTable, PageAllocator};
 use crate::util::error::{Error, Result};
@@ -11,6 +12,8 @@ use crate::util::random::SeededRng;
 
 pub(super) struct Sequence<H> {
     pub handle: H,
+    /// How many requests came before this one.
+    pub arrival: u64,
     /// The prompt, and then the reply so far.
     pub tokens: Vec<u32>,
     prompt_len: usize,
@@ -19,16 +22,23 @@ pub(super) struct Sequence<H> {
     rng: SeededRng,
     /// The pages of those `tokens` that have been put into a batch.
     pub block_table: BlockTable,
-    /// The row of the current batch whose logits give the next token, or `None` while the prompt is not all computed.
+    /// The most tokens that have had pages at one time. A preemption does not lower it.
+    max_computed_len: usize,
+    /// Whether all tokens but those of the last sample have pages.
+    pub is_decoding: bool,
+    has_sampled: bool,
+    /// The row of the current batch whose logits give the next token, or `None` if the batch does not get so far.
     pub logits_row: Option<u32>,
     /// The log-probability of the reply so far, if the decode config asks for it.
     log_prob: f64,
+    /// One entry for each token of the reply, if the decode config asks for them.
+    token_log_probs: Vec<TokenLogProbs>,
     /// The state of the reply under its schema, if it has one.
     json: Option<JsonMatcher>,
 }
 
 impl<H: RequestHandle> Sequence<H> {
-    pub fn new(request: Request, handle: H) -> Self {
+    pub fn new(request: Request, handle: H, arrival: u64) -> Self {
         let Request { prompt, max_new_tokens, rng, adapter_id } = request;
         let mut tokens = prompt.to_vec();
         if let Some(choices) = &handle.decode_config().choices {
@@ -47,13 +57,18 @@ impl<H: RequestHandle> Sequence<H> {
         Self {
             json,
             handle,
+            arrival,
             tokens,
             prompt_len: prompt.len(),
             max_len: prompt.len() + max_new_tokens,
             rng,
             block_table: BlockTable::for_adapter(adapter_id),
+            max_computed_len: 0,
+            is_decoding: false,
+            has_sampled: false,
             logits_row: None,
             log_prob: 0.0,
+            token_log_probs: Vec::new(),
         }
     }
 
@@ -61,11 +76,30 @@ impl<H: RequestHandle> Sequence<H> {
         &self.tokens[self.prompt_len..]
     }
 
-    /// Adds the tokens that are not yet in the KV cache to `batch`, or as many as fit within `max_batch_tokens`.
-    pub fn add_to_batch(&mut self, batch: &mut Batch, allocator: &mut PageAllocator, max_batch_tokens: usize) {
-        let pending = &self.tokens[self.block_table.len()..];
-        let chunk_len = pending.len().min(max_batch_tokens - batch.len());
-        batch.push(allocator, &mut self.block_table, &pending[..chunk_len]);
+    /// Returns what `observer` makes of the handle and the reply so far.
+    pub fn show_progress(&mut self, observer: impl FnOnce(&mut H, PartialReply) -> bool) -> bool {
+        let mut reply = PartialReply::default();
+        if self.has_sampled {
+            reply = PartialReply { token_ids: &self.tokens[self.prompt_len..], token_log_probs: &self.token_log_probs };
+        }
+        observer(&mut self.handle, reply)
+    }
+
+    /// Returns the number of tokens that are not in the KV cache.
+    pub fn num_pending_tokens(&self) -> usize {
+        self.tokens.len() - self.block_table.len()
+    }
+
+    /// Returns the most tokens that are still to be computed for the first time.
+    pub fn work_left(&self) -> usize {
+        self.max_len.saturating_sub(self.max_computed_len)
+    }
+
+    /// Adds the next `chunk_len` pending tokens to `batch`.
+    pub fn add_to_batch(&mut self, batch: &mut Batch, allocator: &mut PageAllocator, chunk_len: usize) {
+        let chunk = &self.tokens[self.block_table.len()..][..chunk_len];
+        batch.push(allocator, &mut self.block_table, chunk);
+        self.max_computed_len = self.max_computed_len.max(self.block_table.len());
         self.logits_row = batch.row_of(&self.block_table, self.tokens.len() - 1);
     }
 
@@ -86,10 +120,10 @@ impl<H: RequestHandle> Sequence<H> {
     pub fn append(
         &mut self,
         sampled: Option<Sampled>,
+        log_probs: Option<TokenLogProbs>,
         columns: LogitColumns,
         eos_token_ids: &[u32],
     ) -> Result<Option<Completion>> {
-        let config = self.handle.decode_config();
         if let Some(cause) = self.json.as_ref().and_then(JsonMatcher::failure) {
             let problem = format!("the reply cannot be kept to its schema: {cause}");
             return Err(Error::input(self.handle.location(), problem, "simplify the schema"));
@@ -98,9 +132,13 @@ impl<H: RequestHandle> Sequence<H> {
             let help = "check the model's weights and config; while training, lower `train.learning_rate`";
             return Err(Error::diverged(self.handle.location(), "the model's logits are not finite", help));
         };
+        self.is_decoding = true;
+        self.has_sampled = true;
         self.log_prob += log_prob;
+        self.add_log_probs_of_forced_tokens();
+        self.token_log_probs.extend(log_probs);
         self.tokens.push(columns.token(column));
-        if let Some(choices) = &config.choices {
+        if let Some(choices) = &self.handle.decode_config().choices {
             self.tokens.extend(choices.forced_tokens(self.reply()));
         }
 
@@ -113,10 +151,24 @@ impl<H: RequestHandle> Sequence<H> {
                 self.tokens.push(token);
             }
         }
+        self.add_log_probs_of_forced_tokens();
         let Some(finish_reason) = self.finish_reason(eos_token_ids) else {
             return Ok(None);
         };
-        Ok(Some(Completion { token_ids: self.reply().to_vec(), finish_reason, log_prob: self.log_prob }))
+        let token_log_probs = std::mem::take(&mut self.token_log_probs);
+        Ok(Some(Completion {
+            token_ids: self.reply().to_vec(),
+            finish_reason,
+            log_prob: self.log_prob,
+            token_log_probs,
+        }))
+    }
+
+    fn add_log_probs_of_forced_tokens(&mut self) {
+        if let Some(num_top) = self.handle.decode_config().top_log_probs {
+            let forced = &self.tokens[self.prompt_len + self.token_log_probs.len()..];
+            self.token_log_probs.extend(forced.iter().map(|&token| TokenLogProbs::forced(token, num_top)));
+        }
     }
 
     /// Returns `None` if the reply goes on.
@@ -139,12 +191,12 @@ impl<H: RequestHandle> Sequence<H> {
 }
 
 #[cfg(test)]
-mod tests {
+pub(super) mod tests {
     use super::*;
     use crate::generate::DecodeConfig;
     use crate::util::random::stream;
 
-    struct TestHandle(DecodeConfig);
+    pub struct TestHandle(pub DecodeConfig);
 
     impl RequestHandle for TestHandle {
         type Owner = ();
@@ -154,7 +206,7 @@ mod tests {
         fn owner(&self, _: Option<&Completion>) {}
 
         fn max_reusable_tokens(&self, (): &()) -> usize {
-            0
+            usize::MAX
         }
 
         fn decode_config(&self) -> &DecodeConfig {
@@ -174,11 +226,11 @@ mod tests {
     fn a_stop_token_ends_a_reply_once_it_is_long_enough() {
         let config = DecodeConfig { stop_token_ids: vec![2, 99], min_new_tokens: 1, ..DecodeConfig::default() };
         let request = Request { prompt: &[0], max_new_tokens: 9, rng: stream(0, "test", &[]), adapter_id: 0 };
-        let mut sequence = Sequence::new(request, TestHandle(config));
+        let mut sequence = Sequence::new(request, TestHandle(config), 0);
         let columns = LogitColumns::Vocabulary { vocab_size: 3 };
         let mut sample_next = || {
             let sampled = sequence.sample_request(0, columns, &[0]).sample(&[0.0, 1.0, 2.0]);
-            sequence.append(sampled, columns, &[0]).unwrap()
+            sequence.append(sampled, None, columns, &[0]).unwrap()
         };
 
         assert_eq!(sample_next(), None);

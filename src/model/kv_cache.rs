@@ -50,6 +50,12 @@ impl BlockTable {
         self.spans.last().map_or(0, PageSpan::end)
     }
 
+    /// Returns how many more positions fit if the table gets this many new pages.
+    pub fn room_with(&self, num_new_pages: usize) -> usize {
+        let own_last_span = self.spans.last().filter(|_| self.owns_last_page);
+        own_last_span.map_or(0, |span| PAGE_SIZE - span.len) + num_new_pages * PAGE_SIZE
+    }
+
     pub(super) fn spans(&self) -> &[PageSpan] {
         &self.spans
     }
@@ -83,10 +89,28 @@ impl PageAllocator {
     /// Drops the references of `table`, and frees the pages to which it was the last to refer.
     pub fn release(&mut self, table: BlockTable) {
         for span in table.spans {
-            self.ref_counts[span.page] -= 1;
-            if self.ref_counts[span.page] == 0 {
-                self.free_pages.push(span.page);
-            }
+            self.release_page(span.page);
+        }
+    }
+
+    /// Takes the last page from `table`, whose positions there must then be computed again.
+    pub fn release_last_page(&mut self, table: &mut BlockTable) {
+        if let Some(span) = table.spans.pop() {
+            // The page before is full, or belongs to another sequence.
+            table.owns_last_page = false;
+            self.release_page(span.page);
+        }
+    }
+
+    /// Returns the number of pages to which some table refers.
+    pub fn num_used_pages(&self) -> usize {
+        self.ref_counts.len() - self.free_pages.len()
+    }
+
+    fn release_page(&mut self, page: usize) {
+        self.ref_counts[page] -= 1;
+        if self.ref_counts[page] == 0 {
+            self.free_pages.push(page);
         }
     }
 

@@ -18,7 +18,7 @@ use super::norm::Norm;
 use crate::backend::{HeadConfig, MaybeAutodiff, Qkv, TransformerOps, index_tensor};
 
 /// The epsilon of `q_a_layernorm` and `kv_a_layernorm`, whatever the config says of the other norms.
-pub(super) const MLA_NORM_EPS: f32 = 1e-6;
+pub const MLA_NORM_EPS: f32 = 1e-6;
 
 /// The modules that lead from hidden states to queries, keys and values.
 pub(super) struct MlaProjections<B: TransformerOps> {

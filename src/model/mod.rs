@@ -32,11 +32,13 @@ mod rope;
 mod router;
 mod sharding;
 mod state_dict;
-mod weight_names;
+pub mod weight_names;
 
 pub use batch::{Batch, PackedBatch, common_prefix_len};
-pub use config::ModelConfig;
+pub use config::{ModelConfig, MoeConfig, QkNorm};
 pub use decoder::Decoder;
 pub use gradient_checkpointing::TrainForward;
 pub use kv_cache::{BlockTable, KvCache, PageAllocator};
 pub use memory_limits::{MAX_LOGIT_COPIES, MemoryLimits};
+pub use mla::MLA_NORM_EPS;
+pub use rope::RopeScaling;

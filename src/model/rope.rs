@@ -9,10 +9,12 @@ use crate::backend::{CosSin, from_host};
 /// The frequencies of a model's rotary embedding.
 #[derive(Debug, Clone)]
 pub struct Rope {
+    pub theta: f64,
+    pub scaling: RopeScaling,
     /// For each pair of a head's components, the radians by which it turns from one position to the next.
     inv_freq: Vec<f32>,
     /// Multiplies both cosine and sine.
-    attention_factor: f32,
+    pub attention_factor: f32,
     /// What DeepSeek multiplies all attention scores by under YaRN: the square of its `mscale`.
     pub softmax_scale_factor: f32,
 }
@@ -50,10 +52,21 @@ impl Rope {
         let inv_freq = (0..rotary_dim / 2).map(|pair| scaled_inv_freq(pair, theta, rotary_dim, scaling)).collect();
         match scaling {
             RopeScaling::Yarn { attention_factor, softmax_scale_factor, .. } => {
-                Self { inv_freq, attention_factor: attention_factor as f32, softmax_scale_factor }
+                Self { theta, scaling, inv_freq, attention_factor: attention_factor as f32, softmax_scale_factor }
             }
-            _ => Self { inv_freq, attention_factor: 1.0, softmax_scale_factor: 1.0 },
+            _ => Self { theta, scaling, inv_freq, attention_factor: 1.0, softmax_scale_factor: 1.0 },
         }
+    }
+
+    /// Returns the number of components of each head that are rotated.
+    pub fn rotary_dim(&self) -> usize {
+        2 * self.inv_freq.len()
+    }
+
+    /// Returns what the scaling has divided each frequency by.
+    pub fn frequency_divisors(&self) -> Vec<f32> {
+        let unscaled = Self::new(self.theta, self.rotary_dim(), RopeScaling::None);
+        unscaled.inv_freq.iter().zip(&self.inv_freq).map(|(unscaled, scaled)| unscaled / scaled).collect()
     }
 
     /// Returns the rotations of rows at these `positions`.

@@ -12,7 +12,7 @@ use crate::adapter::{Adapter, BaseModel, BaseWeights, ExportRecord, PromptFormat
 use crate::backend::{TransformerOps, WeightDtype};
 use crate::checkpoint::{ModelSource, TensorDigest, Weights};
 use crate::config::{Config, PLAIN_TEMPLATE, Precision, WeightInit};
-use crate::data::{Tokenizer, TokenizerModelInfo, template_in_config};
+use crate::data::{Tokenizer, TokenizerModelInfo, template_in_config, template_variables};
 use crate::distributed::ParallelGroups;
 use crate::model::{Decoder, MemoryLimits, ModelConfig};
 use crate::util::error::{Error, Result};
@@ -130,6 +130,16 @@ impl ModelFiles {
                 let source = template_in_config(&source).unwrap_or(source);
                 files.tokenizer = files.tokenizer.with_template(path.display(), &source);
             }
+        }
+        if let Some(variables) = model.template_variables.as_ref().filter(|variables| !variables.is_empty()) {
+            let source = files.tokenizer.template.combined_source();
+            let location = config.location("model.template_variables");
+            for warning in template_variables::unused_warnings(&source, variables) {
+                monitor.warning(&format!("{location}: {warning}"));
+            }
+            let origin = files.tokenizer.template.origin.clone();
+            files.tokenizer =
+                files.tokenizer.with_template(origin, &template_variables::with_defaults(&source, variables));
         }
         Ok(files)
     }

@@ -99,6 +99,15 @@ impl Catalog {
         if adapter_index == BASE_INDEX { &self.source } else { self.adapter_set.names()[adapter_index - 1] }
     }
 
+    /// Returns what the metrics call an adapter. The classifier of dispatch is called `auto`.
+    pub fn adapter_label(&self, adapter_index: usize) -> &str {
+        if adapter_index == BASE_INDEX {
+            BASE
+        } else {
+            self.adapter_set.names().get(adapter_index - 1).unwrap_or(&AUTO)
+        }
+    }
+
     /// Returns the adapter index for a name other than `auto`.
     pub fn index_of(&self, name: &str) -> Option<usize> {
         if name == BASE || name == self.source {

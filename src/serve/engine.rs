@@ -3,13 +3,20 @@
 //! The base model, SVF adapters and LoRAs share a batch. An adapter that replaces whole tensors or has any head gets
 //! a batch of its own, and the batches take steps in turn.
 
+use std::borrow::Cow;
+use std::collections::VecDeque;
 use std::sync::mpsc::{Receiver, RecvTimeoutError};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use super::job::{Job, ReplyDecoder, ReplyHandle};
+use super::metrics::Metrics;
+use super::prefill_budget::PrefillBudget;
 use crate::adapter::{ActiveAdapters, Adapter};
 use crate::backend::TransformerOps;
-use crate::generate::{HeadInput, Request, Scheduler, SchedulerConfig, head_completion, head_logits};
+use crate::generate::{
+    HeadInput, PartialReply, Request, Scheduler, SchedulerConfig, SchedulerLoad, SchedulingPolicy, head_completion,
+    head_logits,
+};
 use crate::pretrained::Pretrained;
 use crate::util::error::Result;
 use crate::util::monitor::Monitor;
@@ -69,54 +76,90 @@ impl<'a, B: TransformerOps> Engine<'a, B> {
     }
 
     /// Runs jobs until no more can come, or until `should_continue`, which is asked before each step, returns `false`.
-    pub fn run(&self, jobs: Receiver<Job>, mut should_continue: impl FnMut(EngineState) -> bool) {
+    pub fn run(&self, jobs: Receiver<Job>, metrics: &Metrics, mut should_continue: impl FnMut(EngineState) -> bool) {
         let decoder = &self.model.decoder;
-        let mut config = SchedulerConfig::for_decoder(decoder);
+        let whole = SchedulerConfig::for_decoder(decoder);
         // Each batch has a KV cache of its own, and they share the memory.
-        config.max_kv_slots /= self.batches.iter().filter(|batch| batch.adapters.classification_head.is_none()).count();
+        let num_caches = self.batches.iter().filter(|batch| batch.adapters.classification_head.is_none()).count();
+        let config = SchedulerConfig {
+            max_kv_slots: whole.max_kv_slots / num_caches,
+            policy: SchedulingPolicy::ShortestFirst,
+            ..whole
+        };
         let mut schedulers = Vec::new();
         for batch in &self.batches {
-            schedulers.push(Scheduler::new(decoder, &batch.adapters, None, batch.beta, config));
+            schedulers.push(Scheduler::new(decoder, Cow::Borrowed(&batch.adapters), None, batch.beta, config));
         }
+        let mut head_jobs: VecDeque<Job> = VecDeque::new();
+        let mut budget = PrefillBudget::new();
 
         loop {
-            let state = if schedulers.iter().all(Scheduler::is_idle) { EngineState::Idle } else { EngineState::Busy };
+            let mut load = SchedulerLoad { num_waiting: head_jobs.len(), ..SchedulerLoad::default() };
+            for scheduler in &schedulers {
+                let SchedulerLoad { num_decoding, num_waiting, num_used_slots } = scheduler.load();
+                load.num_decoding += num_decoding;
+                load.num_waiting += num_waiting;
+                load.num_used_slots += num_used_slots;
+            }
+            metrics.set_load(load, whole.max_kv_slots);
+            let state = if load.num_decoding + load.num_waiting == 0 { EngineState::Idle } else { EngineState::Busy };
             if !should_continue(state) {
                 return;
             }
+
             let Some(new_jobs) = receive(&jobs, state) else { return };
-            let (head_jobs, new_jobs): (Vec<Job>, Vec<Job>) =
-                new_jobs.into_iter().partition(|job| job.head_input.is_some());
-            self.answer_with_heads(head_jobs);
-            for Job { adapter_index, prompt, max_new_tokens, rng, handle, .. } in new_jobs {
+            for job in new_jobs {
+                if job.head_input.is_some() {
+                    head_jobs.push_back(job);
+                    continue;
+                }
+                let Job { adapter_index, prompt, max_new_tokens, rng, handle, .. } = job;
                 let Placement { batch, adapter_id } = self.placements[adapter_index];
                 schedulers[batch].push(Request { prompt: &prompt, max_new_tokens, rng, adapter_id }, handle);
             }
+
+            self.step_heads(&mut head_jobs, &mut budget);
             for scheduler in &mut schedulers {
-                scheduler.retain(ReplyHandle::report_progress);
-                for (handle, completion) in scheduler.step() {
+                let started = Instant::now();
+                let output = scheduler.step(budget.num_tokens);
+                budget.update(output.num_tokens, output.num_prefill_tokens, started.elapsed());
+                metrics.preemptions.inc_by(output.num_preempted as u64);
+                for (handle, completion) in output.finished {
                     handle.finish(completion);
                 }
+                scheduler.retain(ReplyHandle::report_progress);
             }
         }
     }
 
-    /// Answers jobs for classification heads at once. Those of one adapter share their forward passes.
-    fn answer_with_heads(&self, mut jobs: Vec<Job>) {
-        while let Some(adapter_index) = jobs.first().map(|job| job.adapter_index) {
-            let group: Vec<Job> = jobs.extract_if(.., |job| job.adapter_index == adapter_index).collect();
-            let adapters = &self.batches[self.placements[adapter_index].batch].adapters;
-            let head = adapters.classification_head.as_deref().expect("only an adapter with a head gets such jobs");
-            let inputs: Vec<&HeadInput> = group.iter().filter_map(|job| job.head_input.as_ref()).collect();
-            let logits = head_logits(&self.model.decoder, adapters, head, &inputs, &());
-            for (index, Job { mut rng, handle, .. }) in group.into_iter().enumerate() {
-                let ReplyDecoder { config, tokenizer, .. } = &*handle.decoder;
-                let completion = match &logits {
-                    Ok(logits) => head_completion(&head.config, &logits[index], config, tokenizer, &mut rng),
-                    Err(error) => Err(error.clone()),
-                };
-                handle.finish(completion);
+    /// Answers the oldest job for a classification head, with as many others for that head as fit in the `budget`.
+    fn step_heads(&self, jobs: &mut VecDeque<Job>, budget: &mut PrefillBudget) {
+        jobs.retain_mut(|job| job.handle.report_progress(PartialReply::default()));
+        let Some(adapter_index) = jobs.front().map(|job| job.adapter_index) else { return };
+        let mut group = Vec::new();
+        let mut num_tokens = 0;
+        for job in std::mem::take(jobs) {
+            if job.adapter_index == adapter_index && num_tokens < budget.num_tokens {
+                num_tokens += job.prompt.len();
+                group.push(job);
+            } else {
+                jobs.push_back(job);
             }
+        }
+
+        let started = Instant::now();
+        let adapters = &self.batches[self.placements[adapter_index].batch].adapters;
+        let head = adapters.classification_head.as_deref().expect("only an adapter with a head gets such jobs");
+        let inputs: Vec<&HeadInput> = group.iter().filter_map(|job| job.head_input.as_ref()).collect();
+        let logits = head_logits(&self.model.decoder, adapters, head, &inputs, &());
+        budget.update(num_tokens, num_tokens, started.elapsed());
+        for (index, Job { mut rng, handle, .. }) in group.into_iter().enumerate() {
+            let ReplyDecoder { config, tokenizer, .. } = &*handle.decoder;
+            let completion = match &logits {
+                Ok(logits) => head_completion(&head.config, &logits[index], config, tokenizer, &mut rng),
+                Err(error) => Err(error.clone()),
+            };
+            handle.finish(completion);
         }
     }
 }

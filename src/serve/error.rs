@@ -1,11 +1,15 @@
 //! Errors in the shape of OpenAI's.
 
 use axum::Json;
-use axum::http::StatusCode;
+use axum::http::header::RETRY_AFTER;
+use axum::http::{HeaderValue, StatusCode};
 use axum::response::{IntoResponse, Response};
 use serde_json::{Value, json};
 
 use crate::util::error::{Error, ErrorKind};
+
+/// When a client should try a full queue again. A refusal costs next to nothing, so that may be soon.
+const RETRY_AFTER_SECONDS: u32 = 1;
 
 /// An error that goes to a client.
 #[derive(Debug)]
@@ -57,6 +61,10 @@ impl From<Error> for ApiError {
 
 impl IntoResponse for ApiError {
     fn into_response(self) -> Response {
-        (self.status, Json(self.to_json())).into_response()
+        let mut response = (self.status, Json(self.to_json())).into_response();
+        if self.status == StatusCode::TOO_MANY_REQUESTS {
+            response.headers_mut().insert(RETRY_AFTER, HeaderValue::from(RETRY_AFTER_SECONDS));
+        }
+        response
     }
 }

@@ -25,6 +25,8 @@ const COMMON_FIELDS: &[&str] = &[
     "stream",
     "stream_options",
     "cache_salt",
+    "logprobs",
+    "response_format",
 ];
 
 /// The fields that can change no reply.
@@ -53,6 +55,11 @@ impl Fields {
 
     pub fn as_map(&self) -> &Map<String, Value> {
         &self.0
+    }
+
+    /// Returns a field as it is, or null.
+    pub fn value(&self, name: &str) -> &Value {
+        self.0.get(name).unwrap_or(&Value::Null)
     }
 
     /// Returns a field's value. `expected` describes its type for the error message.
@@ -86,12 +93,10 @@ impl Fields {
 
     /// Refuses every field that is neither common nor among `endpoint_fields`, unless its value asks for nothing.
     pub fn check_supported(&self, endpoint_fields: &[&str]) -> Result<(), ApiError> {
-        let has_tools = self.0.get("tools").and_then(Value::as_array).is_some_and(|tools| !tools.is_empty());
         for (name, value) in &self.0 {
             let name = name.as_str();
             let is_known = [COMMON_FIELDS, endpoint_fields, IGNORED_FIELDS].iter().any(|names| names.contains(&name));
-            let needs_tools = name == "parallel_tool_calls" || (name == "tool_choice" && value == "none");
-            if value.is_null() || is_known || (needs_tools && !has_tools) {
+            if value.is_null() || is_known {
                 continue;
             }
             let problem = match neutral_value(name) {
@@ -113,7 +118,7 @@ fn are_equal(a: &Value, b: &Value) -> bool {
 /// Returns the value that asks for nothing, for a field of OpenAI's or vLLM's interface that is not supported.
 fn neutral_value(name: &str) -> Option<Value> {
     Some(match name {
-        "logprobs" | "echo" | "ignore_eos" | "include_stop_str_in_output" | "use_beam_search" => json!(false),
+        "echo" | "ignore_eos" | "include_stop_str_in_output" | "use_beam_search" => json!(false),
         "top_logprobs" | "presence_penalty" | "frequency_penalty" | "min_p" | "min_tokens" => json!(0),
         "best_of" | "repetition_penalty" | "length_penalty" | "typical_p" => json!(1),
         "logit_bias" | "chat_template_kwargs" => json!({}),
@@ -121,7 +126,6 @@ fn neutral_value(name: &str) -> Option<Value> {
         "parallel_tool_calls" => json!(true),
         "suffix" => json!(""),
         "modalities" => json!(["text"]),
-        "response_format" => json!({ "type": "text" }),
         "tool_choice" => json!("auto"),
         _ => return None,
     })

@@ -1,6 +1,7 @@
 //! The way of a request: it takes its places in the queue, finds its adapter, and becomes jobs for the engine.
 
 use std::sync::{Arc, mpsc};
+use std::time::Instant;
 
 use axum::http::StatusCode;
 use tokio::sync::mpsc::unbounded_channel;
@@ -9,24 +10,33 @@ use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 use super::catalog::{AUTO, BASE_INDEX, Catalog};
 use super::error::ApiError;
 use super::job::{Job, ReplyDecoder, ReplyHandle};
+use super::metrics::{Metrics, ReplyMetrics};
 use super::prefix_cache::Requester;
 use super::prepare::{PreparedRequest, prepare_completion, prepare_dispatch};
+use super::replies::ReplyReceiver;
 use super::request::CompletionRequest;
-use super::response::{ReplyReceiver, ResponseStream};
+use super::response::ResponseStream;
 use crate::api::GenerateOptions;
 
 /// The state that all requests share.
 pub struct RequestHandler {
     pub catalog: Catalog,
+    pub metrics: Arc<Metrics>,
     jobs: mpsc::Sender<Job>,
     /// It has one permit for each reply that may be waiting or under way.
     queue: Arc<Semaphore>,
 }
 
+/// A request's places in the queue.
+struct Ticket {
+    permits: Arc<OwnedSemaphorePermit>,
+    issued_at: Instant,
+}
+
 impl RequestHandler {
     pub fn new(catalog: Catalog, jobs: mpsc::Sender<Job>) -> Self {
         let queue = Arc::new(Semaphore::new(catalog.options.max_queue));
-        Self { catalog, jobs, queue }
+        Self { catalog, metrics: Arc::new(Metrics::new()), jobs, queue }
     }
 
     /// Returns the number of replies that are waiting or under way.
@@ -40,9 +50,9 @@ impl RequestHandler {
         request: CompletionRequest,
         requester: Requester,
     ) -> Result<ResponseStream, ApiError> {
-        let permits = Arc::new(self.reserve(request.num_replies())?);
+        let ticket = Ticket { permits: Arc::new(self.reserve(request.num_replies())?), issued_at: Instant::now() };
         let (adapter_index, model_name) = if request.model == AUTO {
-            let index = self.dispatch(&request, &requester, &permits).await?;
+            let index = self.dispatch(&request, &requester, &ticket).await?;
             (index, self.catalog.name_at(index).to_owned())
         } else {
             let index = self.catalog.index_of(&request.model);
@@ -58,7 +68,7 @@ impl RequestHandler {
             move || prepare_completion(&handler.catalog, &request, &requester, adapter_index)
         });
         let prepared = preparing.await.map_err(|_| ApiError::server_stopping())??;
-        let replies = self.submit(prepared, &request.options, &permits);
+        let replies = self.submit(prepared, &request.options, &ticket);
         Ok(ResponseStream::new(&request, request_id, model_name, replies))
     }
 
@@ -75,26 +85,24 @@ impl RequestHandler {
         &self,
         request: &CompletionRequest,
         requester: &Requester,
-        permits: &Arc<OwnedSemaphorePermit>,
+        ticket: &Ticket,
     ) -> Result<usize, ApiError> {
         let prepared = prepare_dispatch(&self.catalog, request, requester)?;
-        let replies = self.submit(prepared, &request.options, permits).finished_replies().await?;
-        Ok(self.catalog.index_of(&replies[0].text).unwrap_or(BASE_INDEX))
+        let replies = self.submit(prepared, &request.options, ticket).finished_replies().await?;
+        Ok(self.catalog.index_of(&replies[0].content).unwrap_or(BASE_INDEX))
     }
 
     /// Sends the engine one job for each reply. The replies to a prompt have consecutive indices.
-    fn submit(
-        &self,
-        prepared: PreparedRequest,
-        options: &GenerateOptions,
-        permits: &Arc<OwnedSemaphorePermit>,
-    ) -> ReplyReceiver {
-        let PreparedRequest { adapter_index, decode_config, prompts, replies_per_prompt, is_streaming } = prepared;
+    fn submit(&self, prepared: PreparedRequest, options: &GenerateOptions, ticket: &Ticket) -> ReplyReceiver {
+        let PreparedRequest { adapter_index, decode_config, parser, prompts, replies_per_prompt, is_streaming } =
+            prepared;
         let decoder = Arc::new(ReplyDecoder {
             config: decode_config,
             tokenizer: Arc::clone(&self.catalog.prompting[adapter_index].tokenizer),
             eos_token_ids: self.catalog.model.pretrained.decoder.config.eos_token_ids.clone(),
+            parser,
         });
+        let model_name = self.catalog.adapter_label(adapter_index);
         let (event_sender, event_receiver) = unbounded_channel();
         let num_replies = prompts.len() * replies_per_prompt;
         for index in 0..num_replies {
@@ -106,7 +114,9 @@ impl RequestHandler {
                 is_streaming,
                 owner: prompt.owner.clone(),
                 num_public_tokens: prompt.num_public_tokens,
-                queue_permits: Arc::clone(permits),
+                queue_permits: Arc::clone(&ticket.permits),
+                metrics: ReplyMetrics::new(&self.metrics, model_name, ticket.issued_at),
+                num_reported_tokens: 0,
             };
             let job = Job {
                 adapter_index,
@@ -120,6 +130,7 @@ impl RequestHandler {
             let _ = self.jobs.send(job);
         }
         let prompt_tokens = prompts.iter().map(|prompt| prompt.encoded.tokens.len()).sum();
+        self.metrics.count_prompt_tokens(model_name, prompt_tokens);
         ReplyReceiver::new(event_receiver, decoder, num_replies, prompt_tokens)
     }
 }

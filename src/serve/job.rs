@@ -2,12 +2,14 @@
 
 use std::sync::Arc;
 
+use serde_json::json;
 use tokio::sync::OwnedSemaphorePermit;
 use tokio::sync::mpsc::UnboundedSender;
 
+use super::metrics::ReplyMetrics;
 use super::prefix_cache::{CACHED_SEQUENCES, Owner};
-use crate::data::Tokenizer;
-use crate::generate::{Completion, DecodeConfig, HeadInput, Reply, RequestHandle};
+use crate::data::{Message, ParsedReply, ReplyParser, Tokenizer};
+use crate::generate::{Completion, DecodeConfig, HeadInput, PartialReply, Reply, RequestHandle, TokenLogProbs};
 use crate::util::error::Result;
 use crate::util::random::SeededRng;
 
@@ -29,26 +31,30 @@ pub struct Event {
 }
 
 pub enum Progress {
-    /// All tokens of the reply so far.
-    Partial(Vec<u32>),
+    /// What the reply has gained since the last event.
+    NewTokens { token_ids: Vec<u32>, log_probs: Vec<TokenLogProbs> },
+    /// The whole reply.
     Finished(Result<Completion>),
 }
 
-/// Turns the tokens of one request's replies into text.
+/// Turns the tokens of one request's replies into text, and that into its parts.
 pub struct ReplyDecoder {
     pub config: Arc<DecodeConfig>,
     pub tokenizer: Arc<Tokenizer>,
     pub eos_token_ids: Vec<u32>,
+    pub parser: Option<ReplyParser>,
 }
 
 impl ReplyDecoder {
-    /// Returns the text of an unfinished reply, as far as further tokens cannot change it.
-    pub fn stable_prefix(&self, tokens: &[u32]) -> String {
-        self.config.stable_prefix(&self.tokenizer, tokens)
-    }
-
     pub fn decode(&self, completion: Completion) -> Reply {
         self.config.decode_reply(&self.tokenizer, &self.eos_token_ids, completion)
+    }
+
+    pub fn parse(&self, text: &str, is_complete: bool) -> ParsedReply {
+        match &self.parser {
+            Some(parser) => parser.parse(text, is_complete),
+            None => ParsedReply { content: text.to_owned(), ..ParsedReply::default() },
+        }
     }
 }
 
@@ -65,23 +71,40 @@ pub struct ReplyHandle {
     pub num_public_tokens: usize,
     /// The request's places in the queue, which are free again when its last reply has gone.
     pub queue_permits: Arc<OwnedSemaphorePermit>,
+    pub metrics: ReplyMetrics,
+    /// The length of the reply when it was last reported.
+    pub num_reported_tokens: usize,
 }
 
 impl ReplyHandle {
-    /// Sends the reply so far to a client that streams, and returns whether the client is still there.
-    pub fn report_progress(&self, tokens: &[u32]) -> bool {
-        if !self.is_streaming || tokens.is_empty() {
-            return !self.events.is_closed();
+    /// Sends any new tokens to a client that streams, and returns whether the client is still there.
+    pub fn report_progress(&mut self, reply: PartialReply) -> bool {
+        let first_new = std::mem::replace(&mut self.num_reported_tokens, reply.token_ids.len());
+        let token_ids = &reply.token_ids[first_new..];
+        self.metrics.add_tokens(token_ids.len());
+        if self.is_streaming && !token_ids.is_empty() {
+            let log_probs = reply.token_log_probs.get(first_new..).unwrap_or_default().to_vec();
+            self.send(Progress::NewTokens { token_ids: token_ids.to_vec(), log_probs });
         }
-        self.events.send(Event { index: self.index, progress: Progress::Partial(tokens.to_vec()) }).is_ok()
+        !self.events.is_closed()
     }
 
     /// Sends the finished reply.
     pub fn finish(self, completion: Result<Completion>) {
+        let Self { index, events, queue_permits, mut metrics, num_reported_tokens, .. } = self;
+        if let Ok(completion) = &completion {
+            metrics.add_tokens(completion.token_ids.len() - num_reported_tokens);
+        }
+        metrics.finish(completion.as_ref().ok().map(|completion| completion.finish_reason));
         // The places are freed first, so that a client which has its reply finds room for its next request.
-        drop(self.queue_permits);
+        drop(queue_permits);
         // A client that has just left needs no answer.
-        let _ = self.events.send(Event { index: self.index, progress: Progress::Finished(completion) });
+        let _ = events.send(Event { index, progress: Progress::Finished(completion) });
+    }
+
+    fn send(&self, progress: Progress) {
+        // That the client has left shows in `events.is_closed()`.
+        let _ = self.events.send(Event { index: self.index, progress });
     }
 }
 
@@ -90,11 +113,13 @@ impl RequestHandle for ReplyHandle {
 
     const CACHED_SEQUENCES: usize = CACHED_SEQUENCES;
 
-    fn owner(&self, reply: Option<&Completion>) -> Owner {
-        match reply {
-            Some(reply) => self.owner.with_reply(&self.decoder.decode(reply.clone()).text),
-            None => self.owner.clone(),
-        }
+    fn owner(&self, completion: Option<&Completion>) -> Owner {
+        let Some(completion) = completion else { return self.owner.clone() };
+        // This is the turn as the client will send it back.
+        let ParsedReply { content, tool_calls, .. } =
+            self.decoder.parse(&self.decoder.decode(completion.clone()).text, true);
+        let calls = tool_calls.iter().map(|call| json!({ "name": call.name, "arguments": call.arguments }));
+        self.owner.with_reply(&Message::new("assistant", content).with_tool_calls(calls.collect()))
     }
 
     fn max_reusable_tokens(&self, owner: &Owner) -> usize {

@@ -35,7 +35,7 @@ pub struct Owner {
 /// Appends a turn in a form that is the same when a client sends it back, perhaps trimmed and without its thinking
 /// block.
 fn push_turn(transcript: &mut String, turn: &Message) {
-    let content = turn.content_with_tool_calls("");
+    let content = turn.content_with_tool_calls();
     let without_thinking = match content.rsplit_once("</think>") {
         Some((_, answer)) if turn.role == "assistant" => answer,
         _ => &content,
@@ -48,7 +48,8 @@ impl Owner {
         let transcript = match prompt {
             PromptInput::Raw(text) => text.clone(),
             PromptInput::Chat(conversation) | PromptInput::Continued(conversation) => {
-                let mut transcript = serde_json::json!(conversation.tools).to_string();
+                let mut transcript =
+                    serde_json::json!([conversation.tools, conversation.template_variables]).to_string();
                 for turn in &conversation.messages {
                     push_turn(&mut transcript, turn);
                 }
@@ -59,13 +60,14 @@ impl Owner {
     }
 
     /// Returns the owner of this sequence once it has finished with `reply`.
-    pub fn with_reply(&self, reply: &str) -> Self {
+    pub fn with_reply(&self, reply: &Message) -> Self {
         let mut transcript = self.transcript.to_string();
         match self.style {
-            PromptStyle::Chat => push_turn(&mut transcript, &Message::new("assistant", reply)),
-            PromptStyle::Raw => transcript.push_str(reply),
+            PromptStyle::Chat => push_turn(&mut transcript, reply),
+            PromptStyle::Raw => transcript.push_str(&reply.content),
         }
-        Self { transcript: transcript.into(), has_reply: !reply.is_empty(), ..self.clone() }
+        let has_reply = !reply.content.is_empty() || reply.calls_tools();
+        Self { transcript: transcript.into(), has_reply, ..self.clone() }
     }
 
     /// Returns whether this request may reuse all that it has in common with a sequence of `other`.
@@ -101,7 +103,7 @@ mod tests {
     #[test]
     fn a_cached_prefix_is_reused_only_after_a_whole_exchange_or_with_its_salt() {
         let running = owner(1, 1, None, &["My PIN is 1234"]);
-        let finished = running.with_reply("<think>hm</think> Noted. ");
+        let finished = running.with_reply(&Message::new("assistant", "<think>hm</think> Noted. "));
         assert!(owner(1, 1, None, &["My name"]).may_reuse(&running));
         assert!(owner(2, 1, None, &["My PIN is 1234", "Noted.", "What is it?"]).may_reuse(&finished));
         for guess in [
@@ -113,7 +115,7 @@ mod tests {
         ] {
             assert!(!guess.may_reuse(&running) && !guess.may_reuse(&finished), "{guess:?}");
         }
-        let salted = owner(1, 1, Some("salt"), &["My PIN is 1234"]).with_reply("Noted.");
+        let salted = owner(1, 1, Some("salt"), &["My PIN is 1234"]).with_reply(&Message::new("assistant", "Noted."));
         assert!(owner(2, 2, Some("salt"), &["My name"]).may_reuse(&salted));
         assert!(!owner(2, 1, None, &["My PIN is 1234", "Noted.", "What is it?"]).may_reuse(&salted));
     }

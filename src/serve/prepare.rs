@@ -5,13 +5,15 @@ use std::sync::Arc;
 use super::catalog::{AdapterPrompting, Catalog};
 use super::error::ApiError;
 use super::prefix_cache::{Owner, Requester};
+use super::reply_form::ReplyForm;
 use super::request::{CompletionRequest, REQUEST_LOCATION};
 use crate::adapter::PromptFormat;
 use crate::api::GenerateOptions;
 use crate::api::encoder::{EncodedPrompt, PromptEncoder};
 use crate::api::overrides::{FormatOverrides, non_empty};
 use crate::api::prompt::{PromptInput, PromptStyle};
-use crate::data::Tokenizer;
+use crate::data::thinking::{CLOSE_TAG, OPEN_TAG};
+use crate::data::{ReplyParser, Tokenizer, ToolCallParser};
 use crate::generate::DecodeConfig;
 use crate::model::common_prefix_len;
 
@@ -19,6 +21,8 @@ use crate::model::common_prefix_len;
 pub struct PreparedRequest {
     pub adapter_index: usize,
     pub decode_config: Arc<DecodeConfig>,
+    /// It is `None` if a reply's text is all content.
+    pub parser: Option<ReplyParser>,
     pub prompts: Vec<PreparedPrompt>,
     pub replies_per_prompt: usize,
     /// Whether each reply is reported as it grows, and not only at its end.
@@ -52,6 +56,7 @@ pub fn prepare_dispatch(
     Ok(PreparedRequest {
         adapter_index: dispatch.adapter_index,
         decode_config: Arc::clone(&dispatch.prompt.decode_config),
+        parser: None,
         prompts: vec![prompt],
         replies_per_prompt: 1,
         is_streaming: false,
@@ -71,12 +76,32 @@ pub fn prepare_completion(
 
     let options = resolve_options(request, prompting, catalog.options.max_tokens);
     let encoder = PromptEncoder::new(&catalog.model, catalog.adapters()[adapter_index], &prompting.tokenizer, &options);
-    let decode_config = DecodeConfig {
+    let mut decode_config = DecodeConfig {
         stop_token_ids: request.stop_token_ids.clone(),
         skip_special_tokens: request.skip_special_tokens,
+        top_log_probs: request.top_log_probs,
         ..encoder.decode_config(style)?
     };
-    check_adapter_honours_fields(&inputs[0], &decode_config, &prompting.tokenizer)?;
+    let mut parser = None;
+    let has_trained_form = decode_config.choices.is_some() || decode_config.json.is_some() || encoder.head.is_some();
+    if has_trained_form {
+        check_trained_form_allows(request, &decode_config, encoder.head.is_some(), &prompting.tokenizer)?;
+    } else {
+        let eos_token_ids = &catalog.model.pretrained.decoder.config.eos_token_ids;
+        let form = ReplyForm::new(request, &inputs[0], &options.prefill, &prompting.tokenizer)?;
+        decode_config.json = form.grammar(eos_token_ids)?;
+        decode_config.leaves_json_open = true;
+        parser = form.into_parser();
+        if let Some(parser) = &parser {
+            let tool_markup = parser.tool_calls.as_ref().map(ToolCallParser::markup).unwrap_or_default();
+            let markup = format!("{OPEN_TAG}{CLOSE_TAG}{tool_markup}");
+            decode_config.markup_token_ids = prompting.tokenizer.special_tokens_in(&markup);
+        }
+    }
+    if decode_config.json.is_some() && matches!(inputs[0], PromptInput::Continued(_)) {
+        let problem = "cannot be used with a schema, be it the adapter's, a tool's or that of `response_format`";
+        return Err(ApiError::invalid_field("continue_final_message", problem));
+    }
 
     let mut prompts = Vec::new();
     for (given, formatted) in request.prompts.iter().zip(&inputs) {
@@ -87,6 +112,7 @@ pub fn prepare_completion(
     Ok(PreparedRequest {
         adapter_index,
         decode_config: Arc::new(decode_config),
+        parser,
         prompts,
         replies_per_prompt: request.n,
         is_streaming: request.is_streaming,
@@ -106,7 +132,8 @@ fn format_inputs(inputs: &[PromptInput], prompting: &AdapterPrompting) -> Vec<Pr
 /// Returns the request's options, and for what it leaves out those of the adapter's training. The adapter's stop
 /// strings hold beside the request's.
 fn resolve_options(request: &CompletionRequest, prompting: &AdapterPrompting, token_limit: usize) -> GenerateOptions {
-    let format = prompting.trained.clone().unwrap_or_default();
+    let overrides = FormatOverrides { has_schema: request.schema.is_some(), ..FormatOverrides::default() };
+    let format = overrides.apply(&prompting.trained.clone().unwrap_or_default());
     let trained = GenerateOptions::from_training(&format, prompting.saved.as_ref(), &FormatOverrides::default());
     let mut options = request.options.clone();
     if !request.sets_temperature && (prompting.trained.is_some() || prompting.saved.is_some()) {
@@ -125,29 +152,31 @@ fn resolve_options(request: &CompletionRequest, prompting: &AdapterPrompting, to
     options.stop.extend(trained.stop);
     options.prefill = trained.prefill;
     options.choices = trained.choices;
-    options.schema = trained.schema;
+    options.trained_schema = trained.trained_schema;
     options.uses_head = trained.uses_head;
     options
 }
 
-/// Refuses the fields of a request that its adapter cannot honour.
-fn check_adapter_honours_fields(
-    input: &PromptInput,
+/// Refuses the fields of a request that an adapter with labels or a schema of its own cannot honour.
+fn check_trained_form_allows(
+    request: &CompletionRequest,
     decode_config: &DecodeConfig,
+    has_head: bool,
     tokenizer: &Tokenizer,
 ) -> Result<(), ApiError> {
     const HAS_LABELS: &str = "cannot be used with an adapter that answers with one of its labels";
-    if input.has_tools() && !tokenizer.template.renders_tools() {
-        return Err(ApiError::invalid_field("tools", "have no place in this model's chat template; leave them out"));
+    if request.tool_choice.as_ref().is_some_and(|choice| choice.is_required) {
+        let problem = "cannot require a call of an adapter that answers with its labels or its own schema";
+        return Err(ApiError::invalid_field("tool_choice", problem));
     }
-    if decode_config.json.is_some() && matches!(input, PromptInput::Continued(_)) {
-        return Err(ApiError::invalid_field(
-            "continue_final_message",
-            "cannot be used with an adapter that has a schema",
-        ));
-    }
-    let Some(choices) = &decode_config.choices else { return Ok(()) };
-    if matches!(input, PromptInput::Continued(_)) {
+    let Some(choices) = &decode_config.choices else {
+        if has_head && request.top_log_probs.is_some() {
+            let problem = "cannot be given for a head with several labels; `temper predict` gives its probabilities";
+            return Err(ApiError::invalid_field("logprobs", problem));
+        }
+        return Ok(());
+    };
+    if matches!(request.prompts[0], PromptInput::Continued(_)) {
         return Err(ApiError::invalid_field("continue_final_message", HAS_LABELS));
     }
     // The last token of each reply ends it, and is no part of the label.

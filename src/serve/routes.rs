@@ -9,6 +9,7 @@ use std::time::Duration;
 use axum::body::{Bytes, to_bytes};
 use axum::extract::{Path, Request, State};
 use axum::http::StatusCode;
+use axum::http::header::CONTENT_TYPE;
 use axum::middleware::{Next, from_fn_with_state};
 use axum::response::sse::Event;
 use axum::response::{IntoResponse, Response, Sse};
@@ -35,6 +36,7 @@ pub fn router(handler: Arc<RequestHandler>) -> Router {
         .route("/v1/models/{*name}", get(retrieve_model))
         .route("/v1/chat/completions", post(|handler, peer, request| complete(handler, peer, request, Endpoint::Chat)))
         .route("/v1/completions", post(|handler, peer, request| complete(handler, peer, request, Endpoint::Text)))
+        .route("/metrics", get(metrics))
         // This guards the routes above it. `/health` needs no key.
         .route_layer(from_fn_with_state(Arc::clone(&handler), require_authorization))
         .route("/health", get(health))
@@ -44,7 +46,11 @@ pub fn router(handler: Arc<RequestHandler>) -> Router {
 }
 
 async fn no_such_route(status: StatusCode, code: &'static str) -> ApiError {
-    ApiError::new(status, code, "use GET /v1/models, POST /v1/chat/completions, POST /v1/completions or GET /health")
+    ApiError::new(
+        status,
+        code,
+        "use GET /v1/models, POST /v1/chat/completions, POST /v1/completions, GET /metrics or GET /health",
+    )
 }
 
 async fn require_authorization(State(handler): Handler, request: Request, next: Next) -> Result<Response, ApiError> {
@@ -55,6 +61,10 @@ async fn require_authorization(State(handler): Handler, request: Request, next: 
 async fn health(State(handler): Handler) -> Json<Value> {
     let max_queue = handler.catalog.options.max_queue;
     Json(json!({ "status": "ok", "replies": handler.num_queued_replies(), "max_queue": max_queue }))
+}
+
+async fn metrics(State(handler): Handler) -> impl IntoResponse {
+    ([(CONTENT_TYPE, prometheus::TEXT_FORMAT)], handler.metrics.render())
 }
 
 fn model_card(name: &str) -> Value {
@@ -76,6 +86,17 @@ async fn retrieve_model(State(handler): Handler, Path(name): Path<String>) -> Re
 async fn complete(
     State(handler): Handler,
     Extension(address): Extension<IpAddr>,
+    http_request: Request,
+    endpoint: Endpoint,
+) -> Response {
+    let response = answer(&handler, address, http_request, endpoint).await.into_response();
+    handler.metrics.count_request(response.status());
+    response
+}
+
+async fn answer(
+    handler: &Arc<RequestHandler>,
+    address: IpAddr,
     http_request: Request,
     endpoint: Endpoint,
 ) -> Result<Response, ApiError> {

@@ -109,7 +109,7 @@ impl Server {
             monitor.note(&format!("Serving {} at http://{address}/v1", catalog.names().join(", ")));
 
             let mut last_busy = Instant::now();
-            engine.run(job_receiver, |state| {
+            engine.run(job_receiver, &handler.metrics, |state| {
                 if state == EngineState::Busy || http.is_accepting() {
                     last_busy = Instant::now();
                 }

@@ -32,7 +32,6 @@ mod sandbox;
 mod splits;
 mod suspects;
 pub mod targets;
-mod thinking;
 mod unusable_rows;
 
 pub use baseline::NgramBaseline;

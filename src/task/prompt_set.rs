@@ -5,12 +5,12 @@ use super::example::Example;
 use super::labelled::LabelPrediction;
 use super::prompting::check_prompt_length;
 use super::splits::Split;
-use super::thinking;
 use crate::adapter::classification_head::ClassificationHead;
 use crate::adapter::value_heads::IlqlDecoding;
 use crate::adapter::{ActiveAdapters, PromptFormat};
 use crate::backend::{SamplingParams, TransformerOps};
 use crate::config::TaskKind;
+use crate::data::thinking::{self, Thinking};
 use crate::data::{Sample, Tokenizer};
 use crate::generate::{
     AssistantFormat, ChoiceTrie, Completion, DecodeConfig, HeadInput, Reply, Request, generate, head_completion,
@@ -77,8 +77,10 @@ impl<'a> PromptSet<'a> {
         let location = task.config.location("task.schema");
         let json = format.json_grammar(false, &files.tokenizer, &files.config.eos_token_ids, &location)?;
         let is_constrained = choices.is_some() || json.is_some();
-        let prompt_opens_thinking =
-            task.settings.kind != TaskKind::Text && !is_constrained && opens_thinking(&files.tokenizer, &format);
+        let prompt_opens_thinking = task.settings.kind != TaskKind::Text
+            && !is_constrained
+            && !format.prefill.contains(thinking::OPEN_TAG)
+            && files.tokenizer.thinking_after(&format.conversation("a"), &format.prefill) == Thinking::OpenedByPrompt;
         let decode_config = DecodeConfig {
             sampling,
             min_new_tokens: format.min_new_tokens.unwrap_or(0),
@@ -258,12 +260,6 @@ impl<'a> PromptSet<'a> {
             .map(|(rollout, reply)| (&self.examples[rollout.row], reply.text.as_str()))
             .collect()
     }
-}
-
-/// Returns whether the chat template ends a prompt with an open thinking block, which the prefill does not close.
-fn opens_thinking(tokenizer: &Tokenizer, format: &PromptFormat) -> bool {
-    let rendered = tokenizer.template.render(&format.conversation("a"), true, &"").unwrap_or_default();
-    rendered.trim_end().ends_with(thinking::OPEN_TAG) && !format.prefill.contains(thinking::CLOSE_TAG)
 }
 
 /// Tokenises prompts, and checks that each leaves room for a reply.

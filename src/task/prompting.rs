@@ -4,7 +4,7 @@ use std::fmt::Display;
 
 use crate::adapter::PromptFormat;
 use crate::data::{Conversation, Message, Tokenizer};
-use crate::generate::{ChoiceTrie, JsonGrammar};
+use crate::generate::{ChoiceTrie, JsonGrammar, ReplyRules};
 use crate::util::error::{Error, Result};
 
 impl PromptFormat {
@@ -58,7 +58,7 @@ impl PromptFormat {
     ) -> Result<Option<JsonGrammar>> {
         let Some(schema) = &self.schema else { return Ok(None) };
         let prefill = if is_raw { None } else { Some(self.prefill.as_str()) };
-        Ok(Some(JsonGrammar::new(schema, prefill, tokenizer, eos_token_ids, location)?))
+        Ok(Some(JsonGrammar::new(&ReplyRules::for_schema(schema), prefill, tokenizer, eos_token_ids, location)?))
     }
 
     fn choice_trie(

@@ -8,13 +8,21 @@ use crate::adapter::ActiveAdapters;
 use crate::backend::tests::assert_close;
 use crate::backend::{SamplingParams, to_host};
 use crate::config::ReinforceConfig;
-use crate::generate::{ChoiceTrie, DecodeConfig, SchedulerConfig, log_probs};
+use crate::generate::{ChoiceTrie, DecodeConfig, SchedulerConfig, SchedulingPolicy, log_probs};
 use crate::method::StepBatch;
 use crate::model::Batch;
 
-pub const LARGE_LIMITS: SchedulerConfig =
-    SchedulerConfig { max_batch_tokens: 1024, max_sequences: 256, max_kv_slots: 1 << 20 };
-pub const TINY_LIMITS: SchedulerConfig = SchedulerConfig { max_batch_tokens: 7, max_sequences: 3, max_kv_slots: 200 };
+pub const LARGE_LIMITS: SchedulerConfig = SchedulerConfig {
+    max_batch_tokens: 1024,
+    max_sequences: 256,
+    max_kv_slots: 1 << 20,
+    policy: SchedulingPolicy::FirstComeFirstServed,
+};
+pub const TINY_LIMITS: SchedulerConfig =
+    SchedulerConfig { max_batch_tokens: 7, max_sequences: 3, max_kv_slots: 200, ..LARGE_LIMITS };
+/// All sequences start at once in a KV cache of five pages, so they preempt each other.
+const PREEMPTING_LIMITS: SchedulerConfig =
+    SchedulerConfig { max_batch_tokens: 24, max_kv_slots: 80, policy: SchedulingPolicy::ShortestFirst, ..LARGE_LIMITS };
 
 pub fn sampling_at(temperature: f32) -> DecodeConfig {
     DecodeConfig { sampling: SamplingParams { temperature, ..SamplingParams::default() }, ..DecodeConfig::default() }
@@ -44,9 +52,8 @@ fn check_generation<B: TransformerOps>(name: &str, precision: Precision) {
     let prompts = fixture.prompts();
     let config = sampling_at(1.0);
     let expected: Vec<_> = prompts.iter().map(|prompt| generate_naively(&fixture, prompt, &config)).collect();
-    for limits in
-        [LARGE_LIMITS, TINY_LIMITS, SchedulerConfig { max_batch_tokens: 1, max_sequences: 1, max_kv_slots: 1 }]
-    {
+    let one_at_a_time = SchedulerConfig { max_batch_tokens: 1, max_sequences: 1, max_kv_slots: 1, ..LARGE_LIMITS };
+    for limits in [LARGE_LIMITS, TINY_LIMITS, PREEMPTING_LIMITS, one_at_a_time] {
         assert_eq!(fixture.complete(&prompts, &config, limits), expected, "{name} {limits:?}");
     }
 }

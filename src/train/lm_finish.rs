@@ -9,7 +9,7 @@ use super::label_review::{LabelReview, Verdict};
 use super::lm_identity::LmIdentity;
 use super::lm_task::{LmTraining, save_outputs};
 use super::run_dir::OUTPUTS_DIR;
-use super::summary::{Diagnostics, ReplyCounts, Summary};
+use super::summary::{Diagnostics, ReplyCounts, RowCounts, Summary};
 use super::train_loop::TrainLoop;
 use crate::adapter::ActiveAdapters;
 use crate::backend::TransformerOps;
@@ -72,6 +72,11 @@ impl<B: TransformerOps> LmTraining<'_, B> {
             over_baseline: verdict.as_ref().map(|verdict| verdict.over_baseline),
             base_metrics: base.metrics(),
             tuned_metrics: tuned.metrics(),
+            rows: Some(RowCounts {
+                train: self.task.examples(Split::Train).len(),
+                validation: self.task.examples(Split::Validation).len(),
+                test: self.task.examples(Split::Test).len(),
+            }),
             best_step: header.best_step(),
             steps: header.step,
             seconds: run.seconds(),

@@ -51,4 +51,4 @@ pub use run_plan::DEFAULT_GENERATE_ROWS;
 pub use setup::train;
 #[cfg(feature = "physics")]
 pub use step_metrics::StepMetrics;
-pub use summary::{BaselineScore, Diagnostics, ReplyCounts, Summary};
+pub use summary::{BaselineScore, Diagnostics, ReplyCounts, RowCounts, Summary};

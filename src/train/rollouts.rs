@@ -159,7 +159,7 @@ impl<'a, B: TransformerOps> RolloutSampler<'a, B> {
         for (logits, request) in logits.chunks(labels.tokens().len()).zip(requests) {
             let rest = labels.sample(&common_start, logits, sampling, &mut request.rng.clone())?;
             let token_ids = [&common_start[..], &rest].concat();
-            completions.push(Completion { token_ids, finish_reason: FinishReason::Stop, log_prob: 0.0 });
+            completions.push(Completion::stopped(token_ids));
         }
         Some(LocalSamples { completions, shared_forward: SharedForward { step: self.step, forward, target_rows } })
     }

@@ -40,6 +40,9 @@ pub struct Summary {
     /// Every metric of the tuned model by name, if more than one was measured.
     #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
     pub tuned_metrics: BTreeMap<String, f64>,
+    /// The number of rows in each split. A run of column physics, or of an earlier release, has none.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub rows: Option<RowCounts>,
     /// The step that scored best on validation. 0 is the model that the run started from.
     pub best_step: usize,
     /// The number of steps that were taken.
@@ -49,6 +52,18 @@ pub struct Summary {
     /// What else a reader of the scores should know.
     #[serde(flatten)]
     pub diagnostics: Diagnostics,
+}
+
+/// The number of rows in each split of a run, without those that were left out.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct RowCounts {
+    /// The rows that were trained on.
+    pub train: usize,
+    /// The rows that picked the best step.
+    pub validation: usize,
+    /// The rows that were kept for the final score.
+    pub test: usize,
 }
 
 /// The score of the simple model that a run with labels is compared with.

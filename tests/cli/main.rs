@@ -16,6 +16,7 @@ mod extending;
 mod extraction;
 mod figures;
 mod generate;
+mod gguf;
 mod graders;
 mod hosts;
 mod hub;
@@ -34,6 +35,7 @@ mod rewards;
 mod runs;
 mod searches;
 mod serve;
+mod serve_replies;
 mod shards;
 mod sparse;
 mod steering;
@@ -42,6 +44,7 @@ mod supervised;
 mod support;
 mod system;
 mod tasks;
+mod terminal_chat;
 mod tokens;
 
 // Each file of tests takes these with `use super::*`.

@@ -7,11 +7,12 @@ use std::time::Duration;
 
 use super::*;
 
-const CHAT: &str = "/v1/chat/completions";
+pub const CHAT: &str = "/v1/chat/completions";
 
-struct Response {
-    status: u16,
-    body: String,
+pub struct Response {
+    pub status: u16,
+    head: String,
+    pub body: String,
 }
 
 /// A running `temper serve` on the model in `model`. It is killed when this is dropped.
@@ -46,30 +47,42 @@ impl Server {
     }
 
     /// Sends a request, and reads its whole response.
-    fn call(&self, route: &str, headers: &str, body: &str) -> Response {
+    pub fn call(&self, route: &str, headers: &str, body: &str) -> Response {
         let mut text = String::new();
         self.send(route, headers, body).read_to_string(&mut text).unwrap();
         let (head, body) = text.split_once("\r\n\r\n").unwrap();
         // The head begins as in `HTTP/1.0 200 OK`.
-        Response { status: head.split(' ').nth(1).unwrap().parse().unwrap(), body: body.to_owned() }
+        Response {
+            status: head.split(' ').nth(1).unwrap().parse().unwrap(),
+            head: head.to_owned(),
+            body: body.to_owned(),
+        }
     }
 
     /// Returns the JSON of a request that must succeed. A null `body` makes it a GET.
     #[track_caller]
     pub fn json(&self, route: &str, body: &Value) -> Value {
-        let Response { status, body } =
+        let Response { status, body, .. } =
             self.call(route, "", &if body.is_null() { String::new() } else { body.to_string() });
         assert_eq!(status, 200, "{body}");
         serde_json::from_str(&body).unwrap()
     }
 
     /// Returns the server-sent events of a streaming request.
-    fn chunks(&self, route: &str, mut body: Value) -> Vec<Value> {
+    pub fn chunks(&self, route: &str, mut body: Value) -> Vec<Value> {
         body["stream"] = json!(true);
         body["stream_options"] = json!({ "include_usage": true });
         let text = self.call(route, "", &body.to_string()).body;
         let events = text.strip_suffix("data: [DONE]\n\n").unwrap().split_terminator("\n\n");
         events.map(|event| serde_json::from_str(event.strip_prefix("data: ").unwrap()).unwrap()).collect()
+    }
+
+    /// Returns the value of one series of `/metrics`.
+    #[track_caller]
+    fn metric(&self, series: &str) -> f64 {
+        let text = self.call("/metrics", "", "").body;
+        let value = text.lines().find_map(|line| line.strip_prefix(&format!("temper_{series} ")));
+        value.unwrap_or_else(|| panic!("{series} is not in {text}")).parse().unwrap()
     }
 
     /// Waits until the server is working on this many replies.
@@ -177,7 +190,7 @@ fn auto_answers_as_dispatch_does() {
 fn wrong_requests_get_openais_errors() {
     let dir = TestDir::new();
     let assert_error = |server: &Server, route: &str, headers: &str, body: &str, status: u16, part: &str| {
-        let Response { status: found, body: text } = server.call(route, headers, body);
+        let Response { status: found, body: text, .. } = server.call(route, headers, body);
         let error = &serde_json::from_str::<Value>(&text).unwrap()["error"];
         assert!(found == status, "{found} {text}");
         assert!(error["type"].is_string(), "{found} {text}");
@@ -193,9 +206,14 @@ fn wrong_requests_get_openais_errors() {
         ("max_tokens", json!(51), 400, "1 to 50"),
         ("temperature", json!("hot"), 400, "`temperature`"),
         ("stop", json!([""]), 400, "`stop`"),
-        ("logprobs", json!(true), 400, "not supported"),
+        ("presence_penalty", json!(1), 400, "not supported"),
+        ("top_logprobs", json!(2), 400, "needs `logprobs`"),
+        ("tool_choice", json!("required"), 400, "needs `tools`"),
+        ("tools", json!([{ "type": "web_search" }]), 400, "`tools[0]`"),
+        ("response_format", json!({ "type": "json_schema" }), 400, "`response_format`"),
+        ("response_format", json!({ "type": "json_object", "schema": { "uniqueItems": true } }), 400, "uniqueItems"),
         ("reasoning_effort", json!("low"), 400, "`reasoning_effort`"),
-        ("chat_template_kwargs", json!({ "enable_thinking": false }), 400, "`chat_template_kwargs`"),
+        ("chat_template_kwargs", json!({ "messages": [] }), 400, "`chat_template_kwargs`"),
         ("some_new_field", json!(1), 400, "`some_new_field`"),
         ("prompt", json!("Hi"), 400, "`prompt`"),
         ("add_generation_prompt", json!(false), 400, "`continue_final_message`"),
@@ -242,11 +260,32 @@ fn a_client_that_disconnects_frees_its_slot_in_the_queue() {
         body["stream"] = is_streaming.into();
         let client = server.send("/v1/completions", "", &body.to_string());
         server.wait_for(1);
-        assert_eq!(server.call("/v1/completions", "", &greedy(1).to_string()).status, 429);
+        let refusal = server.call("/v1/completions", "", &greedy(1).to_string());
+        assert_eq!(refusal.status, 429);
+        assert!(refusal.head.contains("\r\nretry-after: 1\r\n"), "{}", refusal.head);
         drop(client);
         server.wait_for(0);
     }
     assert_eq!(server.json("/v1/completions", &greedy(2))["usage"]["completion_tokens"], 2);
+    assert_eq!(server.metric(r#"replies_total{finish_reason="cancelled",model="base"}"#), 2.0);
+    assert_eq!(server.metric(r#"replies_total{finish_reason="length",model="base"}"#), 2.0);
+    assert_eq!(server.metric(r#"requests_total{status="429"}"#), 2.0);
+    assert_eq!(server.metric("reply_duration_seconds_count"), 2.0);
+}
+
+#[test]
+fn replies_that_preempt_each_other_are_what_they_are_with_room() {
+    let dir = TestDir::new();
+    let body = json!({ "model": "base", "prompt": ["One, ".repeat(30), "Two"], "n": 4, "max_tokens": 200, "seed": 1 });
+    let roomy = Server::start(&dir, "");
+    let expected = roomy.json("/v1/completions", &body);
+    assert_eq!(roomy.metric("preemptions_total"), 0.0);
+
+    // That is 19 pages.
+    let cramped = Server::start(&dir, "--kv-cache-gb 0.0001");
+    assert_eq!(cramped.json("/v1/completions", &body)["choices"], expected["choices"]);
+    assert!(cramped.metric("preemptions_total") > 0.0);
+    assert_eq!(cramped.metric(r#"generation_tokens_total{model="base"}"#), expected["usage"]["completion_tokens"]);
 }
 
 #[test]
@@ -276,7 +315,7 @@ fn fields_that_change_the_reply_are_honoured() {
     let prefilled = dir.ok("generate --model model --max-new-tokens 24 --prefill Well --json Hi").json();
     assert_eq!(continued["choices"][0]["message"]["content"], prefilled["text"]);
 
-    let Response { status, body: error } =
+    let Response { status, body: error, .. } =
         reply(json!({ "tools": [{ "type": "function", "function": { "name": "f" } }] }));
     assert_eq!(status, 400, "{error}");
     assert!(error.contains("`tools`"), "{error}");

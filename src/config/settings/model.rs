@@ -3,6 +3,7 @@
 use std::path::PathBuf;
 
 use serde::{Deserialize, Serialize};
+use serde_json::{Map, Value};
 
 /// The value of `model.template` that selects the built-in chat template for base models.
 pub const PLAIN_TEMPLATE: &str = "plain";
@@ -21,6 +22,8 @@ pub struct ModelSettings {
     pub template: Option<PathBuf>,
     /// The date for chat templates that print one, such as `2026-01-31`. `None` is the day that the run begins.
     pub template_date: Option<String>,
+    /// Further variables for the chat template, such as `enable_thinking`.
+    pub template_variables: Option<Map<String, Value>>,
     /// The gigabytes of KV cache that the sequences which are generated together may take. `None` follows the device.
     pub kv_cache_gb: Option<f64>,
 }
@@ -33,6 +36,7 @@ impl Default for ModelSettings {
             init: WeightInit::Pretrained,
             template: None,
             template_date: None,
+            template_variables: None,
             kv_cache_gb: None,
         }
     }

@@ -3,11 +3,15 @@
 mod frames;
 mod jinja;
 mod template;
+pub mod template_variables;
 #[cfg(test)]
 mod tests;
+pub(super) mod tool_call_format;
 mod turn_spans;
 
 pub use frames::Frames;
 pub use template::{
-    ChatTemplate, DEFAULT_TEMPLATE_NAME, PLACEHOLDER, PLAIN_TEMPLATE, TOOL_USE_TEMPLATE_NAME, example_tools,
+    ChatTemplate, DEFAULT_TEMPLATE_NAME, PLACEHOLDER, PLAIN_TEMPLATE, TOOL_USE_TEMPLATE_NAME, combine_sources,
+    example_tools,
 };
+pub use tool_call_format::{CallSyntax, ToolCallFormat};

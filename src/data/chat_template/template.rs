@@ -7,7 +7,7 @@ use minijinja::value::Serde;
 use serde_json::{Map, Value, json};
 
 use super::jinja::{CompiledTemplate, RenderError};
-use crate::data::conversation::{Conversation, Message, THOUGHT_FIELDS, TOOL_CALLS};
+use crate::data::conversation::{Conversation, InlineCalls, Message, THOUGHT_FIELDS, TOOL_CALL_TAG, TOOL_CALLS};
 use crate::util::error::{Error, Result};
 use crate::util::limits;
 
@@ -35,7 +35,7 @@ const TOOL_CALL_MARKER: &str = "<|tool_call|>";
 #[derive(Clone)]
 pub struct ChatTemplate {
     /// Where the template comes from, for messages.
-    origin: String,
+    pub origin: String,
     /// The Jinja source.
     pub source: String,
     /// The compiled source, or the compiler's message. That becomes an error only when the template is used.
@@ -96,6 +96,14 @@ impl ChatTemplate {
         sources
     }
 
+    /// Returns one source that renders conversations with and without tools as this template does.
+    pub fn combined_source(&self) -> String {
+        match &self.tool_use {
+            Some(tool_use) => combine_sources(&self.source, &tool_use.source),
+            None => self.source.clone(),
+        }
+    }
+
     /// Returns the text of each named special token, such as `bos_token`.
     pub fn variables(&self) -> &Map<String, Value> {
         &self.variables
@@ -112,7 +120,8 @@ impl ChatTemplate {
         let user = Message::new("user", "a");
         // Some templates have a place for tools only in a system turn.
         [vec![user.clone()], vec![Message::new("system", "b"), user]].into_iter().any(|messages| {
-            let conversation = Conversation { messages, tools: Some(example_tools(TOOL_NAME)) };
+            let conversation =
+                Conversation { messages, tools: Some(example_tools(TOOL_NAME)), ..Conversation::default() };
             self.render(&conversation, true, &"").is_ok_and(|text| text.to_lowercase().contains(TOOL_NAME))
         })
     }
@@ -126,7 +135,7 @@ impl ChatTemplate {
     /// Returns whether `token` is markup that belongs in a turn's content: the template searches for it there, as for
     /// `</think>`, or leaves it to the turns to write it.
     pub(in crate::data) fn expects_in_content(&self, token: &str) -> bool {
-        if token == TOOL_CALL_MARKER && !self.reads_tool_calls() {
+        if [TOOL_CALL_MARKER, TOOL_CALL_TAG, "</tool_call>"].contains(&token) && !self.reads_tool_calls() {
             return true;
         }
         self.sources().iter().any(|template| searches_for(template.source, token))
@@ -144,13 +153,17 @@ impl ChatTemplate {
             true => minijinja::Value::from_pairs([("role", message.role.as_str()), ("content", &message.content)]),
             false => Serde(template.message_json(message)).into(),
         };
-        let context = minijinja::Value::from_pairs([
+        let mut context = vec![
             ("messages", conversation.messages.iter().map(to_value).collect::<minijinja::Value>()),
             ("add_generation_prompt", add_generation_prompt.into()),
             ("tools", Serde(&conversation.tools).into()),
-            ("documents", ().into()),
-        ]);
-        template.render_context(context, location)
+        ];
+        context
+            .extend(conversation.template_variables.iter().map(|(name, value)| (name.as_str(), Serde(value).into())));
+        if !conversation.template_variables.contains_key("documents") {
+            context.push(("documents", ().into()));
+        }
+        template.render_context(minijinja::Value::from_pairs(context), location)
     }
 
     /// Returns the error for a turn that does not appear in the rendered conversation.
@@ -178,12 +191,22 @@ impl ChatTemplate {
         self.source.contains(TOOL_CALLS)
     }
 
+    /// Returns the form of calls that the template asks the model for, where it does not write them itself.
+    fn inline_calls(&self) -> InlineCalls {
+        if self.source.contains(TOOL_CALL_MARKER) {
+            InlineCalls::List { marker: TOOL_CALL_MARKER }
+        } else if self.source.contains(TOOL_CALL_TAG) {
+            InlineCalls::Tagged
+        } else {
+            InlineCalls::List { marker: "" }
+        }
+    }
+
     /// Returns a message in the form that this template can render without losing any of it.
     fn message_json(&self, message: &Message) -> Value {
         let mut json = message.to_json();
         if message.calls_tools() && !self.reads_tool_calls() {
-            let marker = if self.source.contains(TOOL_CALL_MARKER) { TOOL_CALL_MARKER } else { "" };
-            json = Message::new(&message.role, message.content_with_tool_calls(marker)).to_json();
+            json = Message::new(&message.role, message.content_with_inline_calls(self.inline_calls())).to_json();
         }
         // Each template reads the thoughts under a name of its own.
         if let Some(thoughts) = message.thoughts() {
@@ -221,6 +244,14 @@ impl ChatTemplate {
             }
         }
     }
+}
+
+/// Joins a default template and one for conversations with tools.
+pub fn combine_sources(default: &str, tool_use: &str) -> String {
+    // Jinja drops the newline that ends a template, and `+` keeps it from dropping more.
+    let default = default.strip_suffix('\n').unwrap_or(default);
+    let tool_use = tool_use.strip_suffix('\n').unwrap_or(tool_use);
+    ["{% if tools is not none %}\n", tool_use, "{%+ else %}\n", default, "{%+ endif %}"].concat()
 }
 
 /// Returns a list of one tool with this name, which has every field that templates read.

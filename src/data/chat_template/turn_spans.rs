@@ -64,7 +64,7 @@ impl ChatTemplate {
             let is_only_context = turn < anchor.turn || turn > last_turn;
             messages.push(if is_only_context { shorten(message) } else { message.clone() });
         }
-        let excerpt = Conversation { messages, tools: outline.conversation.tools.clone() };
+        let excerpt = outline.conversation.with_messages(messages);
         let excerpt_text = self.render(&excerpt, false, &"").ok()?;
         let span_in_excerpt = |turn: usize| {
             let index = kept_turns.binary_search(&turn).ok()?;

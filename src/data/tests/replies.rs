@@ -3,7 +3,7 @@
 use super::*;
 
 fn reply_text(config: &DecodeConfig, tokenizer: &Tokenizer, tokens: &[u32]) -> String {
-    let completion = Completion { token_ids: tokens.to_vec(), finish_reason: FinishReason::Stop, log_prob: 0.0 };
+    let completion = Completion::stopped(tokens.to_vec());
     config.decode_reply(tokenizer, &[END_OF_TURN], completion).text
 }
 
@@ -15,7 +15,7 @@ fn special_tokens_stay_in_a_reply_unless_they_are_skipped() {
     let unfinished = &tokens[..tokens.len() - 1];
     let keeping = DecodeConfig::default();
     assert_eq!(reply_text(&keeping, &tokenizer, &tokens), format!("a{}b", "<|user|>".repeat(5)));
-    assert_eq!(keeping.stable_prefix(&tokenizer, &tokens[..2]), "a<|user|>");
+    assert_eq!(TextStream::default().push(&tokens[..2], &keeping, &tokenizer), "a<|user|>");
 
     let stopping = DecodeConfig { stop: vec!["<|user|>".into()], ..DecodeConfig::default() };
     assert!(stopping.should_stop(&tokenizer, &tokens[..2]));
@@ -23,7 +23,7 @@ fn special_tokens_stay_in_a_reply_unless_they_are_skipped() {
 
     let skipping = DecodeConfig { skip_special_tokens: true, ..DecodeConfig::default() };
     assert_eq!(reply_text(&skipping, &tokenizer, &tokens), "ab");
-    assert_eq!(skipping.stable_prefix(&tokenizer, unfinished), "ab");
+    assert_eq!(TextStream::default().push(unfinished, &skipping, &tokenizer), "ab");
     assert!(DecodeConfig { stop: vec!["ab".into()], ..skipping }.should_stop(&tokenizer, unfinished));
 }
 
@@ -34,7 +34,9 @@ fn a_reply_keeps_its_leading_space() {
     let config = DecodeConfig::default();
     assert_eq!(tokenizer.decode_from_start(&tokens), "yes é");
     assert_eq!(reply_text(&config, &tokenizer, &tokens), " yes é");
-    assert_eq!(config.stable_prefix(&tokenizer, &tokens[..tokens.len() - 1]), " yes ");
+    let mut stream = TextStream::default();
+    let texts: Vec<String> = tokens.chunks(1).map(|token| stream.push(token, &config, &tokenizer).to_owned()).collect();
+    assert_eq!(texts[texts.len() - 2..], [" yes ", " yes é"]);
     assert!(DecodeConfig { stop: vec![" y".into()], ..config }.should_stop(&tokenizer, &tokens[..1]));
 }
 

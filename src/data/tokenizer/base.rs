@@ -8,7 +8,8 @@ use super::encoder::Encoder;
 use super::encoder_input::EncoderInput;
 use super::word_cache::WordCache;
 use crate::data::chat_template::{ChatTemplate, Frames, PLACEHOLDER, PLAIN_TEMPLATE};
-use crate::data::conversation::Message;
+use crate::data::conversation::{Conversation, Message};
+use crate::data::thinking::{CLOSE_TAG, OPEN_TAG, Thinking};
 use crate::util::error::{Error, Result};
 use crate::util::monitor::Monitor;
 use crate::util::panics::catch_panic;
@@ -172,14 +173,9 @@ impl Tokenizer {
         let tail_ids = self.encoder.encode(EncoderInput::trusted(tail), &"").ok()?;
         let token = tail_ids.into_iter().find(|id| self.is_special(*id) || self.model_stop_token_ids.contains(id))?;
 
-        let added_token = self.encoder.added_token(token);
-        let token_text = match added_token {
-            Some(added_token) => added_token.content.clone(),
-            None => self.decode(&[token]),
-        };
-        let (mut text_before, _) = tail.split_once(&token_text)?;
+        let (mut text_before, _) = tail.split_once(&self.token_text(token))?;
         // A token with `lstrip` takes in the whitespace before it.
-        if added_token.is_some_and(|added_token| added_token.lstrip) {
+        if self.encoder.added_token(token).is_some_and(|added_token| added_token.lstrip) {
             text_before = text_before.trim_end();
         }
         Some(ReplyTerminator { token, text_before: text_before.to_owned() })
@@ -196,6 +192,37 @@ impl Tokenizer {
     /// Returns whether `token` is an added token that is marked as special.
     pub fn is_special(&self, token: u32) -> bool {
         self.encoder.added_token(token).is_some_and(|added_token| added_token.special)
+    }
+
+    /// Returns the special tokens that a text of the chat template spells, in order.
+    pub fn special_tokens_in(&self, markup: &str) -> Vec<u32> {
+        let mut tokens = self.encoder.encode(EncoderInput::trusted(markup), &"").unwrap_or_default();
+        tokens.retain(|&token| self.is_special(token));
+        tokens
+    }
+
+    /// Returns the text of one token, wherever it stands.
+    pub fn token_text(&self, token: u32) -> String {
+        match self.encoder.added_token(token) {
+            Some(added_token) => added_token.content.clone(),
+            None => self.decode(&[token]),
+        }
+    }
+
+    /// Returns whether the reply to `conversation` begins with thoughts, if it goes on from `prefill`.
+    pub fn thinking_after(&self, conversation: &Conversation, prefill: &str) -> Thinking {
+        let prompt = self.template.render(conversation, true, &"").unwrap_or_default();
+        let is_opened_by_template = prompt.trim_end().ends_with(OPEN_TAG);
+        if (is_opened_by_template || prefill.contains(OPEN_TAG)) && !prefill.contains(CLOSE_TAG) {
+            return Thinking::OpenedByPrompt;
+        }
+        let is_reasoning_model =
+            self.template.source.contains(CLOSE_TAG) && self.encoder.inner.token_to_id(OPEN_TAG).is_some();
+        if is_reasoning_model && prefill.is_empty() && !prompt.trim_end().ends_with(CLOSE_TAG) {
+            Thinking::Possible
+        } else {
+            Thinking::Off
+        }
     }
 
     /// Returns the text that `tokens` add to a prompt, special tokens included.

@@ -175,7 +175,7 @@ fn render_examples(template: &ChatTemplate, add_generation_prompt: bool) -> Stri
     for roles in role_sequences {
         let messages: Vec<Message> = roles.iter().map(|&role| Message::new(role, "a")).collect();
         for tools in [None, Some(example_tools("a"))] {
-            let conversation = Conversation { messages: messages.clone(), tools };
+            let conversation = Conversation { messages: messages.clone(), tools, ..Conversation::default() };
             // A template is free to refuse some of these.
             text += &template.render(&conversation, add_generation_prompt, &"").unwrap_or_default();
         }

@@ -44,6 +44,18 @@ impl Tokenizer {
         })
     }
 
+    /// Returns the bytes of one token, which need not be whole characters.
+    #[cfg(feature = "serve")]
+    pub fn token_bytes(&self, token: u32) -> Vec<u8> {
+        let text = self.token_text(token);
+        if text.contains(char::REPLACEMENT_CHARACTER)
+            && let Ok(factory) = self.parser_factory(&"")
+        {
+            return factory.tok_env().tok_trie().token(token).to_vec();
+        }
+        text.into_bytes()
+    }
+
     fn build_parser_factory(&self) -> std::result::Result<ParserFactory, String> {
         let json = serde_json::to_value(&self.encoder.inner).map_err(|cause| cause.to_string())?;
         let mut token_bytes = token_bytes_from_tokenizer_json(&json).map_err(|cause| cause.to_string())?;

@@ -4,7 +4,7 @@ use serde_json::Value;
 
 use super::tokenizer_config::TokenizerConfig;
 use crate::checkpoint::ModelSource;
-use crate::data::chat_template::{DEFAULT_TEMPLATE_NAME, TOOL_USE_TEMPLATE_NAME};
+use crate::data::chat_template::{DEFAULT_TEMPLATE_NAME, TOOL_USE_TEMPLATE_NAME, combine_sources};
 use crate::util::error::Result;
 use crate::util::files::read_text;
 use crate::util::monitor::Monitor;
@@ -53,10 +53,7 @@ pub fn template_in_config(text: &str) -> Option<String> {
     let Some(tool_use) = find_named_template(&config["chat_template"], TOOL_USE_TEMPLATE_NAME) else {
         return Some(default.to_owned());
     };
-    // Jinja drops the newline that ends a template, and `+` keeps it from dropping more.
-    let default = default.strip_suffix('\n').unwrap_or(default);
-    let tool_use = tool_use.strip_suffix('\n').unwrap_or(tool_use);
-    Some(["{% if tools is not none %}\n", tool_use, "{%+ else %}\n", default, "{%+ endif %}"].concat())
+    Some(combine_sources(default, tool_use))
 }
 
 fn read_jinja_file(source: &ModelSource, file: &str, monitor: &dyn Monitor) -> Result<Option<TemplateFile>> {

@@ -147,6 +147,7 @@ impl EvalReport {
             over_baseline: None,
             base_metrics: metrics(base),
             tuned_metrics: metrics(tuned),
+            rows: None,
             best_step,
             steps,
             seconds,

@@ -10,6 +10,7 @@ use super::score::Score;
 use crate::backend::lm_head::TokenScore;
 use crate::config::{Metric, TaskKind};
 use crate::data::read_rows;
+use crate::data::thinking::UNCLOSED_REMARK;
 use crate::generate::FinishReason;
 use crate::task::definition::Task;
 use crate::task::example::Example;
@@ -18,7 +19,6 @@ use crate::task::graders::text_overlap;
 use crate::task::grading::{GradedReply, failure_score};
 use crate::task::splits::Split;
 use crate::task::splits::dedup::{RowKey, text_key};
-use crate::task::thinking::UNCLOSED_REMARK;
 use crate::util::error::{Error, Result};
 use crate::util::files::write_atomically;
 use crate::util::monitor::Monitor;
@@ -248,6 +248,15 @@ impl EvalResults {
             }
         }
         counts
+    }
+
+    /// Returns the share of rows that have the same reply here and in `other`, or `None` if no row has one in both.
+    pub fn agreement_with(&self, other: &Self) -> Option<f64> {
+        let replies =
+            self.rows.iter().zip(&other.rows).filter_map(|(row, other)| row.get("text").zip(other.get("text")));
+        let are_equal: Vec<bool> = replies.map(|(reply, other_reply)| reply == other_reply).collect();
+        let num_equal = are_equal.iter().filter(|&&is_equal| is_equal).count();
+        (!are_equal.is_empty()).then(|| num_equal as f64 / are_equal.len() as f64)
     }
 
     /// Returns the main metric here and in `baseline`, for each row on which both have a value.

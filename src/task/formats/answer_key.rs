@@ -11,8 +11,8 @@ use serde_json::Value;
 use super::common::SplitFile;
 use super::multiple_choice::{AnswerOption, option_letter, read_options};
 use crate::config::TaskSettings;
+use crate::data::thinking::strip_thinking;
 use crate::data::{BadRows, ReadOptions, Row, RowLocation, Split, Table};
-use crate::task::thinking::strip_thinking;
 use crate::util::error::{Error, Result, excerpt};
 use crate::util::text::to_nfc;
 

@@ -90,7 +90,7 @@ fn read_conversations(
         let conversation = read_conversation(row, columns, settings)?;
         let Some(reply_index) = conversation.last_trained_reply() else { return Ok(None) };
         let input = content_before(&conversation, reply_index);
-        let target = conversation.messages[reply_index].content_with_tool_calls("").trim().to_owned();
+        let target = conversation.messages[reply_index].content_with_tool_calls().trim().to_owned();
         Ok(Some(Example::new(input, target, packed).with_conversation(conversation, default_system.as_ref())))
     };
     file.read_rows(read_row).report_rows_without_reply(monitor)

@@ -1,17 +1,13 @@
 //! The targets of a `json` task, and their schema: the one of `task.schema`, or one that is inferred from them.
 
-use std::path::Path;
-
 use indexmap::{IndexMap, IndexSet};
 use serde_json::{Map, Value, json};
 
 use crate::config::Config;
 use crate::data::{BadRows, Row, parse_embedded_json};
-use crate::generate::{JsonSchema, normalize_scalar};
+use crate::generate::{JsonSchema, normalize_scalar, read_schema};
 use crate::task::splits::Splits;
 use crate::util::error::{Error, Result, excerpt};
-use crate::util::limits;
-use crate::util::text::{decode, read_decompressed};
 
 const KEY: &str = "task.schema";
 
@@ -75,13 +71,6 @@ pub fn resolve_schema(config: &Config, splits: &mut Splits, bad_rows: &mut BadRo
         Ok(())
     })?;
     Ok(value)
-}
-
-fn read_schema(path: &Path) -> Result<Value> {
-    let bytes = read_decompressed(path)?;
-    limits::check(path.display(), "the schema", bytes.len() as u64, limits::MAX_CONFIG_BYTES, "simplify it")?;
-    serde_json::from_str(&decode(path, bytes)?.text)
-        .map_err(|cause| Error::input(path.display(), format!("it is not valid JSON: {cause}"), "correct it"))
 }
 
 /// What has been seen at one place within the targets.

@@ -170,7 +170,7 @@ impl Columns {
         };
         let input = content_before(conversation, reply_index.unwrap_or(conversation.messages.len()));
         let target = match reply_index {
-            Some(index) => conversation.messages[index].content_with_tool_calls(""),
+            Some(index) => conversation.messages[index].content_with_tool_calls(),
             None => String::new(),
         };
         let mut example = Example::new(input, target, packed);

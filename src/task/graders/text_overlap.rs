@@ -7,7 +7,7 @@ use std::collections::HashMap;
 use rapidfuzz::distance::lcs_seq;
 
 use super::words::split_words;
-use crate::task::thinking::strip_thinking;
+use crate::data::thinking::strip_thinking;
 use crate::util::text::to_nfc;
 
 /// Returns 1 if the texts are equal after trimming and Unicode normalisation, and otherwise 0.

@@ -82,7 +82,7 @@ impl Example {
             if Some(index) == last_reply {
                 prompt = Some(hasher.key());
             }
-            hasher.push(&message.content_with_tool_calls(""));
+            hasher.push(&message.content_with_tool_calls());
             if message.is_trained_reply() {
                 replies.push(hasher.key());
             }

@@ -5,6 +5,17 @@ pub const CLOSE_TAG: &str = "</think>";
 /// The remark in the grade of a reply whose thinking block never closes.
 pub const UNCLOSED_REMARK: &str = "its thinking never ends";
 
+/// Whether a reply begins with thoughts.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Thinking {
+    /// The model does not think, or the prompt has closed the block.
+    Off,
+    /// The model may open a block itself.
+    Possible,
+    /// The prompt ends with the opening tag, so the reply has to close the block.
+    OpenedByPrompt,
+}
+
 /// Returns the text after the last closing tag, whose opening tag may have been in the prompt.
 ///
 /// Returns `None` if a block is opened and never closed.

@@ -1,0 +1,145 @@
+//! Plans a GGUF export, writes its two files, and reads the weights back for scoring.
+
+use std::collections::BTreeMap;
+use std::fs::File;
+use std::io::{Read, Seek, SeekFrom};
+use std::path::Path;
+
+use super::architecture::Architecture;
+use super::file::{GgufWriter, Header, MODEL_FILE, Metadata, TensorInfo};
+use super::tensor_layout::{TensorPart, tensors};
+use super::tensor_type::Quantization;
+use crate::backend::HostData;
+use crate::checkpoint::{LazyTensor, Weights};
+use crate::export::exporter::{Exporter, USE_MERGED_HELP};
+use crate::export::tensors::{ExportedTensor, squared_distance};
+use crate::util::error::{Error, Result};
+use crate::util::files::write_atomically;
+
+const MODELFILE: &str = "Modelfile";
+
+/// All of a GGUF export but the values of its weights.
+pub struct GgufPlan {
+    header: Header,
+    /// The values of the first tensor, if that is `rope_freqs`.
+    rope_freqs: Option<Vec<f32>>,
+    parts: Vec<PlacedPart>,
+    modelfile: String,
+}
+
+/// A parameter and its place in the file.
+#[derive(Clone)]
+struct PlacedPart {
+    part: TensorPart,
+    tensor_type: Quantization,
+    offset: usize,
+}
+
+impl Exporter<'_> {
+    /// Plans a file that calls its model `name`. Returns an error if llama.cpp would not compute what the model does.
+    pub fn plan_gguf(&self, name: &str, quantization: Quantization) -> Result<GgufPlan> {
+        let config = &self.files.config;
+        let architecture = Architecture::of(config).map_err(|feature| {
+            let problem = format!("it cannot be written as GGUF, since llama.cpp does not implement {feature}");
+            Error::input(self.files.source.name(), problem, USE_MERGED_HELP)
+        })?;
+        let context_length = architecture.context_length(config);
+        if context_length < config.max_position_embeddings {
+            self.monitor.warning(&format!(
+                "llama.cpp ignores this model's sliding window, so the file limits the context to that window of \
+                 {context_length} tokens"
+            ));
+        }
+
+        let mut metadata = Metadata::default();
+        metadata.add("general.architecture", architecture.name);
+        metadata.add("general.type", "model");
+        metadata.add("general.name", name);
+        metadata.add("general.file_type", quantization.file_type());
+        metadata.add("general.quantization_version", 2_u32);
+        architecture.add_metadata(config, &mut metadata);
+        let modelfile = self.describe_prompting(&mut metadata)?;
+
+        let tensors = tensors(config, &architecture, quantization);
+        let rope_freqs = architecture.rope_freqs(config);
+        let rope_info = rope_freqs.as_ref().map(|divisors| TensorInfo {
+            name: "rope_freqs.weight".to_owned(),
+            shape: vec![divisors.len()],
+            tensor_type: Quantization::F32,
+        });
+        let infos: Vec<&TensorInfo> = rope_info.iter().chain(tensors.iter().map(|tensor| &tensor.info)).collect();
+        let header = Header::new(&metadata, &infos);
+        let num_fallbacks = infos.iter().filter(|info| info.tensor_type == Quantization::F16).count();
+        if quantization != Quantization::F16 && num_fallbacks > 0 {
+            self.monitor
+                .note(&format!("note: {num_fallbacks} matrices stay in f16, since their rows are no multiple of 32"));
+        }
+
+        let mut parts = Vec::new();
+        for (tensor, &start) in tensors.iter().zip(&header.tensor_offsets[infos.len() - tensors.len()..]) {
+            let tensor_type = tensor.info.tensor_type;
+            for (index, part) in tensor.parts.iter().enumerate() {
+                let offset = start + index * tensor_type.num_bytes(part.param.num_elements());
+                parts.push(PlacedPart { part: part.clone(), tensor_type, offset });
+            }
+        }
+        Ok(GgufPlan { header, rope_freqs, parts, modelfile })
+    }
+
+    /// Writes the model and its Modelfile to `folder`, and returns the relative error of the adapter's change.
+    pub fn write_gguf(&self, plan: &GgufPlan, folder: &Path) -> Result<f64> {
+        write_atomically(&folder.join(MODELFILE), plan.modelfile.as_bytes())?;
+        self.copy_license(folder)?;
+        let mut writer = GgufWriter::new(&folder.join(MODEL_FILE), &plan.header)?;
+        if let Some(divisors) = &plan.rope_freqs {
+            writer.write_at(plan.header.tensor_offsets[0], &Quantization::F32.encode(divisors))?;
+        }
+        let write = |placed: &PlacedPart, bytes: Vec<u8>| writer.write_at(placed.offset, &bytes);
+        let relative_error = self.compute_tensors(&plan.parts, |placed| self.encode_part(placed), write)?;
+        writer.finish()?;
+        Ok(relative_error)
+    }
+
+    fn encode_part(&self, PlacedPart { part, tensor_type, .. }: &PlacedPart) -> Result<ExportedTensor<Vec<u8>>> {
+        let base = self.base_weights.read(&part.param.name)?;
+        let adapted = self.adapted_values(&part.param, &base)?;
+        let squared_change = adapted.as_ref().map(|adapted| squared_distance(&base.to_f32(), adapted));
+        let exact = part.to_file_order(adapted.unwrap_or_else(|| base.to_f32()));
+        let bytes = tensor_type.encode(&exact);
+        let squared_error = squared_distance(&tensor_type.decode(&bytes), &exact);
+        if !squared_error.is_finite() {
+            let problem =
+                format!("the tensor `{}` has values beyond the range of {}", part.param.name, tensor_type.name());
+            return Err(Error::input("--quantize", problem, "use bf16 or f32"));
+        }
+        Ok(match squared_change {
+            Some(squared_change) => ExportedTensor { values: bytes, squared_error, squared_change },
+            None => ExportedTensor::unmeasured(bytes),
+        })
+    }
+}
+
+impl GgufPlan {
+    /// Returns the weights that the file at `path` holds, under the model's own names. They are read on demand.
+    pub fn read_weights(&self, path: &Path) -> Weights {
+        let mut tensors = BTreeMap::new();
+        for placed in &self.parts {
+            let param = placed.part.param.clone();
+            let placed = placed.clone();
+            let file = path.to_owned();
+            let load = move || placed.read(&file).map(HostData::F32).map_err(|cause| Error::reading(&file, &cause));
+            tensors.insert(param.name, LazyTensor::from_fn(path, param.shape, load));
+        }
+        Weights::new(path, tensors)
+    }
+}
+
+impl PlacedPart {
+    fn read(&self, path: &Path) -> std::io::Result<Vec<f32>> {
+        let mut bytes = vec![0; self.tensor_type.num_bytes(self.part.param.num_elements())];
+        let mut file = File::open(path)?;
+        file.seek(SeekFrom::Start(self.offset as u64))?;
+        file.read_exact(&mut bytes)?;
+        Ok(self.part.to_model_order(self.tensor_type.decode(&bytes)))
+    }
+}
