@@ -69,9 +69,9 @@ pub struct ReplyHandle {
     /// How many tokens at the prompt's start the server itself wrote. Those may be reused from anyone's cached
     /// sequence.
     pub num_public_tokens: usize,
+    pub metrics: ReplyMetrics,
     /// The request's places in the queue, which are free again when its last reply has gone.
     pub queue_permits: Arc<OwnedSemaphorePermit>,
-    pub metrics: ReplyMetrics,
     /// The length of the reply when it was last reported.
     pub num_reported_tokens: usize,
 }

@@ -93,11 +93,15 @@ fn the_files_own_weights_are_scored_on_the_runs_rows() {
 #[test]
 fn an_export_runs_a_runs_command_only_when_it_is_asked_to() {
     let dir = TestDir::new();
-    dir.ok("train task.toml --out run");
-    let with_command = dir.text("run/config.toml").replace("[task]\n", "[task]\ncommand = [\"touch\", \"ran\"]\n");
-    dir.write("run/config.toml", with_command);
-    assert!(dir.ok("export --adapter run --format gguf --out gguf").stderr.contains("--score"));
-    assert!(!dir.path("run/ran").exists() && !dir.path("ran").exists());
+    dir.write("grade.sh", "touch ran; while read -r line; do echo 1; done");
+    let task = "[task]\nkind = 'command'\ncommand = ['sh', 'grade.sh']\nmax_new_tokens = 2\n";
+    dir.write("task.toml", dir.text("task.toml").replace("[task]\n", task));
+    dir.ok("train task.toml --set train.steps=1 --out run");
+    fs::remove_file(dir.path("ran")).unwrap();
+    assert!(dir.ok("export --adapter run --format gguf --out unscored").stderr.contains("--score"));
+    assert!(!dir.path("ran").exists());
+    assert!(dir.ok("export --adapter run --format gguf --score --out scored").stdout.contains("30 test rows"));
+    assert!(dir.path("ran").exists());
 }
 
 #[test]

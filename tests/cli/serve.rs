@@ -87,7 +87,9 @@ impl Server {
 
     /// Waits until the server is working on this many replies.
     fn wait_for(&self, replies: usize) {
-        while self.json("/health", &Value::Null)["replies"] != replies {
+        while self.json("/health", &Value::Null)["replies"] != replies
+            || self.metric("replies_running") != replies as f64
+        {
             std::thread::sleep(Duration::from_millis(2));
         }
     }
