@@ -108,7 +108,7 @@ def fairness(url: str) -> None:
     for request, beside in zip(clients, probe_beside(url, "32 clients", clients, 600), strict=True):
         assert beside.first_choice_text == ask(url, **request).first_choice_text
 
-    long_prompt: dict[str, Any] = {"text": " ".join(SENTENCES[:430]), "max_tokens": 8}
+    long_prompt: dict[str, Any] = {"text": " ".join(SENTENCES[:470]), "max_tokens": 8}
     (beside,) = probe_beside(url, "a long prompt", [long_prompt], 600)
     alone = ask(url, **long_prompt)
     assert beside.first_choice_text == alone.first_choice_text

@@ -48,11 +48,17 @@ CONFIG_CHANGES: dict[str, dict[str, Any]] = {
     "mixtral": {"sliding_window": None},
     "qwen2": {"use_sliding_window": False},
     "qwen3": {"use_sliding_window": False, "layer_types": None, "rope_parameters": YARN},
+    "phi3": {
+        "sliding_window": None,
+        "original_max_position_embeddings": 1024,
+        "max_position_embeddings": 4096,
+    },
     "deepseek-v2": {"topk_method": "greedy"},
 }
 # These changes need weights of other shapes.
 SHAPE_CHANGES: dict[str, dict[str, Any]] = {
     "olmoe": {"clip_qkv": None, "num_key_value_heads": 4},
+    "qwen3.5": {"num_hidden_layers": 4, "layer_types": ["linear_attention", "full_attention"] * 2},
     "qwen2-moe": {"mlp_only_layers": []},
     "qwen3-moe": {"decoder_sparse_step": 1},
 }

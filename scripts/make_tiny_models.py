@@ -18,6 +18,7 @@ from tiny_checkpoints import (
     BEGIN_OF_TEXT,
     CHECKPOINTS,
     COMMON_CONFIG,
+    SMALL_FAMILIES,
     SPECIAL_TOKENS,
     TOKENIZER_SIZE,
     Checkpoint,
@@ -39,6 +40,7 @@ PROMPT_LENGTH = 12
 GREEDY_LENGTH = 24
 TEMPERATURE = 0.7
 KL_WEIGHT = 0.3
+LORA_RANK = 2
 CHAT = [
     {"role": "system", "content": "Be brief."},
     {"role": "user", "content": "Héllo, wörld 12!"},
@@ -117,12 +119,16 @@ def random_parameter(name: str, shape: torch.Size) -> Tensor:
     module, kind = name.split(".")[-2:]
     if kind == "bias":
         return 0.3 * torch.randn(shape)
+    if kind in ("A_log", "dt_bias"):
+        return -1.0 + 0.7 * torch.randn(shape)
+    if module in ("conv", "conv1d"):
+        return 0.7 * torch.randn(shape)
     if module in ("q_norm", "k_norm"):
         return 1.4 + 0.3 * torch.randn(shape)
-    if module in ("norm", "ln_f", "final_layer_norm"):
+    if module in ("norm", "embedding_norm", "ln_f", "final_layer_norm"):
         # With only positive gains before a tied head, greedy decoding repeats one token.
         return torch.randn(shape).sign() + 0.3 * torch.randn(shape)
-    if module.endswith(("layernorm", "ln_1", "ln_2")):
+    if module.endswith(("norm", "ln_1", "ln_2")):
         return 1.0 + 0.3 * torch.randn(shape)
     if module in ("embed_tokens", "wte", "wpe", "embed_in", "embed_out", "lm_head"):
         return 0.25 * torch.randn(shape)
@@ -155,7 +161,9 @@ def write_model(checkpoint: Checkpoint, folder: Path) -> None:
     )
     with torch.no_grad():
         for name, parameter in model.named_parameters():
-            parameter.copy_(random_parameter(name, parameter.shape))
+            # A vector that starts at zero is a bias, or the weight of a norm that adds 1 to it.
+            is_zero_centered = name.endswith(".weight") and not parameter.any()
+            parameter.copy_(random_parameter(name, parameter.shape) - is_zero_centered * 1.0)
     model.generation_config = GenerationConfig(
         bos_token_id=BEGIN_OF_TEXT, eos_token_id=checkpoint.end_tokens
     )
@@ -199,6 +207,10 @@ def total_kl(log_p: Tensor, log_q: Tensor) -> Tensor:
     return (log_p.exp() * (log_p - log_q)).sum()
 
 
+def holds_experts(name: str) -> bool:
+    return name.endswith(("experts.gate_up_proj", "experts.down_proj"))
+
+
 def expert_names(model: PreTrainedModel, name: str) -> list[str]:
     """What Temper calls the matrices in a tensor of all experts, in their order there."""
     module, kind = name.rsplit(".", 1)
@@ -214,7 +226,7 @@ def projections(model: PreTrainedModel) -> dict[str, Tensor]:
     found: dict[str, Tensor] = {}
     for name, weight in model.named_parameters():
         module = name.removesuffix(".weight")
-        if weight.dim() == 3:
+        if holds_experts(name):
             names = expert_names(model, name)
             found |= dict(zip(names, weight.flatten(0, 1).chunk(len(names)), strict=True))
         elif weight.dim() == 2 and any(part.isdigit() for part in name.split(".")):
@@ -226,10 +238,21 @@ def as_parameters(model: PreTrainedModel, matrices: dict[str, Tensor]) -> dict[s
     """The reverse of `projections`."""
     return {
         name: torch.cat([matrices[part] for part in expert_names(model, name)]).view(weight.shape)
-        if weight.dim() == 3
+        if holds_experts(name)
         else matrices.get(name.removesuffix(".weight"), weight)
         for name, weight in model.named_parameters()
     }
+
+
+def prefix_logits(model: PreTrainedModel, matrices: dict[str, Tensor], tokens: Tensor) -> Tensor:
+    """Row t has the logits after `tokens[: t + 1]` alone. Under LongRoPE, that takes two passes."""
+    parameters = as_parameters(model, matrices)
+    logits = torch.func.functional_call(model, parameters, tokens[None]).logits[0]
+    if getattr(model.config, "rope_parameters", {}).get("rope_type") == "longrope":
+        short = tokens[None, : model.config.original_max_position_embeddings]
+        of_short = torch.func.functional_call(model, parameters, short).logits[0]
+        logits = torch.cat([of_short, logits[len(of_short) :]])
+    return logits[:-1].double()
 
 
 def svf_results(
@@ -249,8 +272,9 @@ def svf_results(
         "adapted_logprobs": next_token_logprobs(logits.log_softmax(-1), tokens),
     }
 
-    policy = (logits / TEMPERATURE).log_softmax(-1)
-    base = (base_logits[:-1] / TEMPERATURE).log_softmax(-1)
+    frozen = {name: matrix.to(model.dtype) for name, matrix in matrices.items()}
+    policy = (prefix_logits(model, adapted, tokens) / TEMPERATURE).log_softmax(-1)
+    base = (prefix_logits(model, frozen, tokens) / TEMPERATURE).log_softmax(-1)
     divergences = {"policy_base": total_kl(policy, base), "base_policy": total_kl(base, policy)}
     for direction, divergence in divergences.items():
         loss = -weights @ next_token_logprobs(policy, tokens) + KL_WEIGHT * divergence
@@ -258,6 +282,25 @@ def svf_results(
         for name, gradient in torch.autograd.grad(loss, z, retain_graph=True).items():
             results[f"grad.{direction}.{name}"] = gradient
     return results
+
+
+def lora_results(
+    model: PreTrainedModel, matrices: dict[str, Tensor], tokens: Tensor, weights: Tensor
+) -> dict[str, Tensor]:
+    """A random LoRA of scaling 1 on all `matrices`, and its gradient. Both are flat, in name order."""
+    factors = []
+    adapted = {}
+    for name, matrix in sorted(matrices.items()):
+        a = (0.2 * torch.randn(LORA_RANK, matrix.shape[1])).double().requires_grad_()
+        b = (0.2 * torch.randn(matrix.shape[0], LORA_RANK)).double().requires_grad_()
+        factors += [a, b]
+        adapted[name] = matrix + b @ a
+    logprobs = prefix_logits(model, adapted, tokens).log_softmax(-1)
+    loss = -weights @ next_token_logprobs(logprobs, tokens)
+    return {
+        "lora": torch.cat([factor.flatten() for factor in factors]),
+        "lora_grad": torch.cat([grad.flatten() for grad in torch.autograd.grad(loss, factors)]),
+    }
 
 
 def rounding_errors(rounded: dict[str, Tensor], exact: dict[str, Tensor]) -> dict[str, Tensor]:
@@ -314,6 +357,8 @@ def write_expectations(folder: Path) -> None:
         **exact,
         **rounding_errors(rounded, exact),
     }
+    if folder.name in SMALL_FAMILIES:
+        expected |= lora_results(model, matrices, tokens, weights)
     stored = {
         name: value.detach().to(torch.float32 if value.is_floating_point() else torch.int32)
         for name, value in expected.items()

@@ -97,6 +97,19 @@ DEEPSEEK = {
         "mscale_all_dim": 0.707,
     },
 }
+GRANITE_MULTIPLIERS = {
+    "embedding_multiplier": 2.0,
+    "attention_multiplier": 0.3,
+    "residual_multiplier": 0.7,
+    "logits_scaling": 0.8,
+}
+GRANITE_HYBRID = GRANITE_MULTIPLIERS | {
+    "model_type": "granitemoehybrid",
+    "layer_types": ["attention", "attention"],
+    "position_embedding_type": "rope",
+    "shared_intermediate_size": 20,
+    "mamba_n_heads": 2,
+}
 SPARSE_FAMILIES: dict[str, dict[str, Any]] = {
     "granitemoe": {
         "model_type": "granitemoe",
@@ -106,6 +119,7 @@ SPARSE_FAMILIES: dict[str, dict[str, Any]] = {
         "residual_multiplier": 0.6,
         "logits_scaling": 0.75,
     },
+    "granite4-moe": GRANITE_HYBRID | {"num_local_experts": 3},
     "olmoe": {"model_type": "olmoe", "num_experts": 5, "clip_qkv": 2.0, "pad_token_id": None},
     "qwen2-moe": {
         "model_type": "qwen2_moe",
@@ -125,6 +139,84 @@ SPARSE_FAMILIES: dict[str, dict[str, Any]] = {
     | {"q_lora_rank": 9, "topk_method": "group_limited_greedy", "n_group": 3, "topk_group": 2},
     "deepseek-v2-lite": DEEPSEEK
     | {"q_lora_rank": None, "first_k_dense_replace": 1, "norm_topk_prob": True},
+}
+
+SMALL_CONFIG: dict[str, Any] = {
+    "hidden_size": 24,
+    "intermediate_size": 28,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+    "tie_word_embeddings": True,
+    "pad_token_id": None,
+}
+GEMMA = {"head_dim": 8, "query_pre_attn_scalar": 5, "sliding_window": 9}
+SMALL_FAMILIES: dict[str, dict[str, Any]] = {
+    "granite": {"model_type": "granite", **GRANITE_MULTIPLIERS},
+    "granite4": GRANITE_HYBRID | {"num_local_experts": 0},
+    "smollm3": {"model_type": "smollm3", "num_hidden_layers": 4},
+    "olmo2": {"model_type": "olmo2", "tie_word_embeddings": False},
+    "olmo3": {
+        "model_type": "olmo3",
+        "num_hidden_layers": 4,
+        "sliding_window": 9,
+        "rope_parameters": {
+            "sliding_attention": {"rope_type": "default", "rope_theta": 700.0},
+            "full_attention": {
+                "rope_type": "yarn",
+                "rope_theta": 700.0,
+                "factor": 4.0,
+                "original_max_position_embeddings": 256,
+            },
+        },
+    },
+    "phi3": {
+        "model_type": "phi3",
+        "hidden_size": 32,
+        "sliding_window": 11,
+        # The greedy continuation begins below this length, and ends beyond it.
+        "original_max_position_embeddings": 20,
+        "rope_parameters": {
+            "rope_type": "longrope",
+            "rope_theta": 300.0,
+            "partial_rotary_factor": 0.75,
+            "short_factor": [1.1, 1.3, 1.6],
+            "long_factor": [1.5, 3.0, 7.0],
+        },
+    },
+    "gemma2": GEMMA
+    | {"model_type": "gemma2", "attn_logit_softcapping": 3.0, "final_logit_softcapping": 4.0},
+    "gemma3": GEMMA
+    | {
+        "model_type": "gemma3_text",
+        "num_hidden_layers": 6,
+        "rope_parameters": {
+            "sliding_attention": {"rope_type": "default", "rope_theta": 100.0},
+            "full_attention": {"rope_type": "linear", "rope_theta": 3000.0, "factor": 2.0},
+        },
+    },
+    "lfm2": {
+        "model_type": "lfm2",
+        "num_hidden_layers": 3,
+        "layer_types": ["conv", "full_attention", "conv"],
+        "intermediate_size": 40,
+        "block_multiple_of": 4,
+    },
+    "qwen3.5": {
+        "model_type": "qwen3_5_text",
+        "num_hidden_layers": 3,
+        "layer_types": ["linear_attention", "full_attention", "linear_attention"],
+        "head_dim": 16,
+        "linear_num_key_heads": 2,
+        "linear_num_value_heads": 6,
+        "linear_key_head_dim": 8,
+        "linear_value_head_dim": 8,
+        "rope_parameters": {
+            "rope_type": "default",
+            "rope_theta": 400.0,
+            "partial_rotary_factor": 0.5,
+            "mrope_section": [2, 1, 1],
+        },
+    },
 }
 
 CHECKPOINTS = [
@@ -263,6 +355,10 @@ CHECKPOINTS = [
             },
         },
         dtype=torch.float16,
+    ),
+    *(
+        Checkpoint(name=name, config=SMALL_CONFIG | config, dtype=torch.bfloat16)
+        for name, config in SMALL_FAMILIES.items()
     ),
     *(
         Checkpoint(name=name, config=SPARSE_CONFIG | config, dtype=torch.bfloat16)

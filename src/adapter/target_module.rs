@@ -20,6 +20,7 @@ pub struct TargetModule {
 /// The part of a decoder layer that a linear layer belongs to.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum ModuleKind {
+    /// Attention, or the recurrent block that stands in for it.
     Attention,
     Mlp,
     /// The router of a sparse layer, or the gate of its shared expert.
@@ -54,7 +55,7 @@ impl TargetModule {
     }
 }
 
-/// The name and shape of a matrix or a vector of a model.
+/// The name and shape of a tensor of a model. Any but a matrix is held as a vector.
 #[derive(Debug, Clone)]
 pub struct ParamSpec {
     /// The name in the checkpoint.

@@ -189,9 +189,10 @@ impl<B: TransformerOps> TestModel<B> {
     /// Returns the base model's logits, `[NUM_TOKENS, VOCAB_SIZE]`, from a single forward pass.
     fn logits(&self) -> Vec<f32> {
         let no_adapters = ActiveAdapters::default();
-        let PackedBatch { batch, rows: rows_by_sequence } = Batch::with_shared_prefixes([&self.tokens[..]], NUM_TOKENS);
+        let PackedBatch { batch, rows: rows_by_sequence } =
+            Batch::with_shared_prefixes(self.decoder.config.cache_spec(), [&self.tokens[..]], NUM_TOKENS);
         let hidden = self.decoder.forward(&batch, &rows_by_sequence[0], &no_adapters);
-        to_host(self.decoder.lm_head_weight(None, &no_adapters).linear(hidden))
+        to_host(self.decoder.lm_head(None, &no_adapters).logits(hidden))
     }
 
     /// Returns the base model's logits at the end of the prompt, and then after each further token, as decoding does.
@@ -199,7 +200,7 @@ impl<B: TransformerOps> TestModel<B> {
         let no_adapters = ActiveAdapters::default();
         let mut kv_cache = self.decoder.new_kv_cache();
         let mut page_allocator = PageAllocator::default();
-        let mut block_table = BlockTable::for_adapter(0);
+        let mut block_table = BlockTable::default();
         let (prompt, reply) = self.tokens.split_at(NUM_PROMPT_TOKENS);
         let mut logits = Vec::new();
         for tokens in std::iter::once(prompt).chain(reply.chunks(1)) {
@@ -207,7 +208,7 @@ impl<B: TransformerOps> TestModel<B> {
             batch.push(&mut page_allocator, &mut block_table, tokens);
             let last_row = tokens.len() as u32 - 1;
             let hidden = self.decoder.forward_cached(&batch, &[last_row], &no_adapters, &mut kv_cache);
-            logits.extend(to_host(self.decoder.lm_head_weight(None, &no_adapters).linear(hidden)));
+            logits.extend(to_host(self.decoder.lm_head(None, &no_adapters).logits(hidden)));
         }
         logits
     }

@@ -27,12 +27,34 @@ pub enum KlDirection {
     BasePolicy,
 }
 
+/// The output layer, which takes final hidden states to logits.
+#[derive(Clone)]
+pub struct LmHead<B: TransformerOps> {
+    /// `[vocab_size, hidden_size]`.
+    pub weight: Param<B, B::Weight>,
+    /// Gemma 2's `final_logit_softcapping`.
+    pub softcap: Option<f32>,
+}
+
+impl<B: TransformerOps> LmHead<B> {
+    /// Maps `[rows, hidden_size]` to `[rows, vocab_size]`.
+    pub fn logits(&self, hidden: Tensor<B, 2>) -> Tensor<B, 2> {
+        let logits = self.weight.linear(hidden);
+        match self.softcap {
+            Some(cap) => B::softcap(logits, cap),
+            None => logits,
+        }
+    }
+}
+
 /// An output layer together with the target of each row of hidden states.
 pub struct ChunkedLmHead<B: TransformerOps> {
     /// `[vocab_size, hidden_size]`.
     pub weight: Param<B, B::Weight>,
     /// `[1, vocab_size]`.
     pub bias: Option<Param<B>>,
+    /// Caps the logits, as in [`LmHead`].
+    pub softcap: Option<f32>,
     pub temperature: f32,
     /// For each row, the column of the logits that is scored.
     pub targets: Vec<u32>,
@@ -116,6 +138,7 @@ impl<B: TransformerOps> ChunkedLmHead<B> {
         Self {
             weight,
             bias: None,
+            softcap: None,
             temperature: 1.0,
             targets,
             allowed: None,
@@ -230,12 +253,19 @@ impl<B: TransformerOps> ChunkedLmHead<B> {
         (0..num_rows).step_by(chunk_rows).map(move |start| start..num_rows.min(start + chunk_rows))
     }
 
-    /// Returns the logits of some rows, `[rows, vocab_size]`, after the temperature and the mask.
+    /// Returns the logits of some rows, `[rows, vocab_size]`, before the temperature and the mask.
     fn logits(&self, hidden: &Tensor<B, 2>, weight: &Param<B, B::Weight>, rows: &Range<usize>) -> Tensor<B, 2> {
         let mut logits = weight.linear(hidden.clone().slice([rows.clone()]));
         if let Some(bias) = &self.bias {
             logits = B::add_bias(logits, bias.value.clone());
         }
+        if let Some(cap) = self.softcap {
+            logits = B::softcap(logits, cap);
+        }
+        logits
+    }
+
+    fn apply_temperature_and_mask(&self, mut logits: Tensor<B, 2>, rows: &Range<usize>) -> Tensor<B, 2> {
         if self.temperature != 1.0 {
             logits = logits / self.temperature;
         }
@@ -247,11 +277,14 @@ impl<B: TransformerOps> ChunkedLmHead<B> {
                 mask_row[column as usize] = 0.0;
             }
         }
-        logits + from_host(mask, vocab_size, &hidden.device())
+        let mask = from_host(mask, vocab_size, &logits.device());
+        logits + mask
     }
 
     fn chunk_stats(&self, hidden: &Tensor<B, 2>, rows: &Range<usize>) -> ChunkStats<B> {
         let logits = self.logits(hidden, &self.weight, rows);
+        let softcap_slope = self.softcap.map(|cap| (logits.clone() / cap).square().neg() + 1.0);
+        let logits = self.apply_temperature_and_mask(logits, rows);
         let mut kl = None;
         let mut entropy = None;
         if self.with_entropy || self.reference.is_some() {
@@ -261,7 +294,8 @@ impl<B: TransformerOps> ChunkedLmHead<B> {
                 entropy = Some(expectation(&probs, log_probs.clone().neg()));
             }
             if let Some(reference) = &self.reference {
-                let reference_log_probs = B::log_softmax_rows(self.logits(&reference.hidden, &reference.weight, rows));
+                let reference_logits = self.logits(&reference.hidden, &reference.weight, rows);
+                let reference_log_probs = B::log_softmax_rows(self.apply_temperature_and_mask(reference_logits, rows));
                 kl = Some(match reference.direction {
                     KlDirection::PolicyBase => expectation(&probs, log_probs - reference_log_probs),
                     KlDirection::BasePolicy => {
@@ -272,7 +306,14 @@ impl<B: TransformerOps> ChunkedLmHead<B> {
                 });
             }
         }
-        ChunkStats { target: B::token_log_probs(logits, &self.targets[rows.clone()]), kl, entropy }
+        let mut target = B::token_log_probs(logits, &self.targets[rows.clone()]);
+        if let Some(slope) = softcap_slope {
+            target.grad_logits = target.grad_logits * slope.clone();
+            for statistic in kl.iter_mut().chain(&mut entropy) {
+                statistic.grad_logits = statistic.grad_logits.clone() * slope.clone();
+            }
+        }
+        ChunkStats { target, kl, entropy }
     }
 }
 

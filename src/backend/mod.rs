@@ -22,6 +22,8 @@ mod ndarray;
 pub mod ops;
 mod param;
 mod parameter_ops;
+mod recurrent_layout;
+mod recurrent_ops;
 mod sampling;
 #[cfg(test)]
 pub mod tests;
@@ -42,6 +44,8 @@ pub use matrix::{HostData, HostMatrix, SourceRange, WeightDtype};
 pub use moe_dispatch::{ExpertBatch, ExpertChoice, ExpertDispatch};
 pub use param::{GradAccumulator, Param, all_gather_columns};
 pub use parameter_ops::{AdamWStep, AdamWTensors, ParameterOps};
+pub use recurrent_layout::{ConvLayout, PADDING, RecurrentLayout, Run};
+pub use recurrent_ops::{DeltaRuleHeads, DeltaRuleInputs, DeltaRuleOutput, RecurrentOps};
 pub use sampling::{AllowedColumns, SampleRequest, Sampled, SamplingParams};
 pub use transformer_ops::{Activation, CosSin, Qkv, RoutedRow, RowGroup, SwigluGrads, TokenLogProbs, TransformerOps};
 use transformer_ops::{GELU_TANH_CUBIC, GELU_TANH_LINEAR, NORMAL_PDF_AT_ZERO};

@@ -3,12 +3,16 @@
 //! The functions named `*_with_backward` return the rule and record nothing. They make up an adapted linear layer,
 //! which expert parallelism must be able to differentiate outside Burn's graph.
 
+mod recurrent;
+
 use std::sync::Arc;
 
 use burn::tensor::{DType, IndexingUpdateOp, Tensor};
 
+pub use self::recurrent::{causal_conv, gated_delta_rule};
 use super::{
-    Activation, BackwardFn, MaybeAutodiff, Param, Qkv, RowGroup, SwigluGrads, TransformerOps, from_host, index_tensor,
+    Activation, BackwardFn, MaybeAutodiff, Param, Qkv, RowGroup, SwigluGrads, TransformerOps, contiguous, from_host,
+    index_tensor,
 };
 
 /// Converts an activation to f32, as Burn's own operations need it. The gradient is f32 on both sides.
@@ -240,6 +244,28 @@ pub fn swiglu<B: TransformerOps, T: MaybeAutodiff<B>>(gate: Tensor<T, 2>, up: Te
             [grad_gate, grad_up]
         };
         (output, backward)
+    })
+}
+
+/// Computes `activation(gate) ⊙ up`, the gated linear unit. Its inputs must be f32 unless the activation is SiLU.
+pub fn glu<B: TransformerOps, T: MaybeAutodiff<B>>(
+    gate: Tensor<T, 2>,
+    up: Tensor<T, 2>,
+    kind: Activation,
+) -> Tensor<T, 2> {
+    if kind == Activation::Silu { swiglu::<B, T>(gate, up) } else { activation::<B, T>(gate, kind) * up }
+}
+
+/// Splits the columns of an f32 tensor into parts of these `sizes`, like `torch.split`.
+pub fn split_columns<B: TransformerOps, T: MaybeAutodiff<B>, const N: usize>(
+    x: Tensor<T, 2>,
+    sizes: [usize; N],
+) -> [Tensor<T, 2>; N] {
+    let mut start = 0;
+    sizes.map(|size| {
+        let part = contiguous(x.clone().narrow(1, start, size));
+        start += size;
+        part
     })
 }
 

@@ -6,13 +6,16 @@ use burn::tensor::{DType, IndexingUpdateOp, Tensor};
 
 use super::sampling::{SampleRequest, Sampled, sample_on_host};
 use super::{
-    AttentionLayout, DeviceInfo, HeadConfig, HostMatrix, ParameterOps, WeightDtype, concat, from_host, index_tensor,
+    AttentionLayout, DeviceInfo, HeadConfig, HostMatrix, ParameterOps, RecurrentOps, WeightDtype, concat, from_host,
+    index_tensor,
 };
 
 /// An elementwise activation function.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum Activation {
     Relu,
+    /// `x sigmoid(x)`.
+    Silu,
     /// `x Φ(x)`, where `Φ` is the normal distribution's CDF.
     Gelu,
     /// GPT-2's `gelu_new`, which approximates `Φ` by `sigmoid(a x + b x³)`.
@@ -24,6 +27,8 @@ pub const GELU_TANH_LINEAR: f32 = 1.595_769;
 /// The `b` of [`Activation::GeluTanh`].
 pub const GELU_TANH_CUBIC: f32 = GELU_TANH_LINEAR * 0.044_715;
 pub const NORMAL_PDF_AT_ZERO: f32 = 0.398_942_3;
+/// Beyond this, `tanh` is 1 in f32, and some GPUs overflow on the way there.
+pub const TANH_SATURATION: f32 = 15.0;
 
 /// Queries, keys and values, or something that there is one of for each.
 #[derive(Debug, Clone, Copy)]
@@ -89,7 +94,7 @@ pub struct TokenLogProbs<B: Backend> {
 /// [`activation_dtype`](Self::activation_dtype), and a forward kernel's output has the dtype of its first input unless
 /// it says otherwise. Not every device has bf16 for Burn's own operations, so [`cast`](Self::cast) an activation to f32
 /// before giving it to one of those. The same holds for `activation`, `subtract_mean` and `moe_combine`.
-pub trait TransformerOps: DeviceInfo + ParameterOps {
+pub trait TransformerOps: DeviceInfo + ParameterOps + RecurrentOps {
     /// A `[out_features, in_features]` matrix in the form that the kernels read. Clones share their values.
     type Weight: Clone + Send + Sync + 'static;
     /// One layer's keys and values, in pages.
@@ -234,7 +239,7 @@ pub trait TransformerOps: DeviceInfo + ParameterOps {
     fn activation(x: Tensor<Self, 2>, activation: Activation) -> Tensor<Self, 2> {
         match activation {
             Activation::Relu => relu(x),
-            Activation::Gelu | Activation::GeluTanh => activation_gate(x.clone(), activation) * x,
+            Activation::Silu | Activation::Gelu | Activation::GeluTanh => activation_gate(x.clone(), activation) * x,
         }
     }
 
@@ -247,6 +252,7 @@ pub trait TransformerOps: DeviceInfo + ParameterOps {
         let x_squared = || x.clone() * x.clone();
         let gate_derivative = match activation {
             Activation::Relu => return gate * grad_output,
+            Activation::Silu => gate.clone() * (gate.clone().neg() + 1.0),
             Activation::Gelu => (x_squared() * -0.5).exp() * NORMAL_PDF_AT_ZERO,
             Activation::GeluTanh => {
                 gate.clone() * (gate.clone().neg() + 1.0) * (x_squared() * (3.0 * GELU_TANH_CUBIC) + GELU_TANH_LINEAR)
@@ -307,15 +313,22 @@ pub trait TransformerOps: DeviceInfo + ParameterOps {
         x.exp()
     }
 
+    /// Computes `cap tanh(x / cap)`, which bounds logits softly.
+    fn softcap(x: Tensor<Self, 2>, cap: f32) -> Tensor<Self, 2> {
+        (x / cap).clamp(-TANH_SATURATION, TANH_SATURATION).tanh() * cap
+    }
+
     /// Picks a column of `logits` for each request. A request gets `None` if its logits are not finite.
     fn sample(logits: Tensor<Self, 2>, requests: &[SampleRequest]) -> Vec<Option<Sampled>> {
         sample_on_host(logits, requests)
     }
 
     /// Prepares a batch's layout once, for all layers. `dtype` is that of the KV cache and of the attention's output.
+    /// With a `softcap`, the scaled scores go through [`Self::softcap`].
     fn attention_plan(
         layout: &AttentionLayout,
         heads: HeadConfig,
+        softcap: Option<f32>,
         dtype: DType,
         device: &Self::Device,
     ) -> Self::AttentionPlan;
@@ -376,6 +389,7 @@ fn root_mean_square<B: Backend>(x: Tensor<B, 2>, eps: f32) -> Tensor<B, 2> {
 fn activation_gate<B: Backend>(x: Tensor<B, 2>, activation: Activation) -> Tensor<B, 2> {
     match activation {
         Activation::Relu => x.greater_elem(0.0).float(),
+        Activation::Silu => sigmoid(x),
         Activation::Gelu => ((x * std::f32::consts::FRAC_1_SQRT_2).erf() + 1.0) * 0.5,
         Activation::GeluTanh => sigmoid((x.clone() * x.clone() * GELU_TANH_CUBIC + GELU_TANH_LINEAR) * x),
     }

@@ -23,6 +23,12 @@ pub enum BenchShape {
     SmolLm2_135M,
     /// Qwen3 with 0.6 billion parameters.
     Qwen3_0_6B,
+    /// Gemma 3 with 270 million parameters.
+    Gemma3_270M,
+    /// LFM2 with 350 million parameters.
+    Lfm2_350M,
+    /// The text model of Qwen3.5 with 0.8 billion parameters.
+    Qwen3_5_0_8B,
     /// Llama 3 with 8 billion parameters.
     Llama3_8B,
     /// Two narrow layers, which even a software renderer runs in seconds.
@@ -35,6 +41,9 @@ impl BenchShape {
         match self {
             Self::SmolLm2_135M => "smollm2-135m",
             Self::Qwen3_0_6B => "qwen3-0.6b",
+            Self::Gemma3_270M => "gemma3-270m",
+            Self::Lfm2_350M => "lfm2-350m",
+            Self::Qwen3_5_0_8B => "qwen3.5-0.8b",
             Self::Llama3_8B => "llama3-8b",
             Self::Tiny => "tiny",
         }
@@ -44,6 +53,9 @@ impl BenchShape {
         match self {
             Self::SmolLm2_135M => include_str!("shapes/smollm2-135m.json"),
             Self::Qwen3_0_6B => include_str!("shapes/qwen3-0.6b.json"),
+            Self::Gemma3_270M => include_str!("shapes/gemma3-270m.json"),
+            Self::Lfm2_350M => include_str!("shapes/lfm2-350m.json"),
+            Self::Qwen3_5_0_8B => include_str!("shapes/qwen3.5-0.8b.json"),
             Self::Llama3_8B => include_str!("shapes/llama3-8b.json"),
             Self::Tiny => include_str!("shapes/tiny.json"),
         }

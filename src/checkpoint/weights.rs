@@ -116,7 +116,7 @@ impl Weights {
         if !is_all_finite(&values) {
             return Err(self.tensor_error(name, "it holds NaN or infinity", DAMAGED_FILE_HELP));
         }
-        let stored_columns = if tensor.is_transposed { shape[0] } else { shape[shape.len() - 1] };
+        let stored_columns = if tensor.is_transposed { shape[0] } else { shape.last().map_or(1, |&len| len.max(1)) };
         let stored_rows = shape.iter().product::<usize>() / stored_columns;
         let stored = HostMatrix { rows: stored_rows, columns: stored_columns, values };
         Ok(if tensor.is_transposed { stored.transposed() } else { stored })

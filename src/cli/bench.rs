@@ -20,6 +20,9 @@ const WORKLOADS: &[(&str, Workload)] = &[
 const SHAPES: &[(&str, BenchShape)] = &[
     (BenchShape::SmolLm2_135M.name(), BenchShape::SmolLm2_135M),
     (BenchShape::Qwen3_0_6B.name(), BenchShape::Qwen3_0_6B),
+    (BenchShape::Gemma3_270M.name(), BenchShape::Gemma3_270M),
+    (BenchShape::Lfm2_350M.name(), BenchShape::Lfm2_350M),
+    (BenchShape::Qwen3_5_0_8B.name(), BenchShape::Qwen3_5_0_8B),
     (BenchShape::Llama3_8B.name(), BenchShape::Llama3_8B),
     (BenchShape::Tiny.name(), BenchShape::Tiny),
 ];

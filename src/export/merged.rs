@@ -1,25 +1,36 @@
 //! Exports a whole Hugging Face model folder, with the adapter merged into its weights.
 
+use std::collections::HashMap;
 use std::path::Path;
 
 use serde_json::{Value, json};
 
 use super::exporter::{Exporter, JsonObject};
+use super::tensors::ExportedTensor;
 use super::written::WrittenWeights;
 use crate::adapter::{ExportRecord, ParamSpec};
 use crate::backend::WeightDtype;
-use crate::checkpoint::{PYTORCH_METADATA, SAFETENSORS_FILE, SafetensorsWriter};
+use crate::checkpoint::{PYTORCH_METADATA, SAFETENSORS_FILE, SafetensorsWriter, Weights};
 use crate::config::Precision;
+use crate::model::text_tower_name;
 use crate::util::error::Result;
 use crate::util::files::write_json;
 
 const MODEL_CONFIG: &str = "config.json";
+/// The files that tell `transformers` how to prepare a multimodal model's images.
+const PROCESSOR_FILES: [&str; 3] =
+    ["preprocessor_config.json", "processor_config.json", "video_preprocessor_config.json"];
 
-/// One of the decoder's parameters, as a part of a tensor of the checkpoint. A fused QKV tensor has three such parts.
-struct TensorPart<'a> {
-    param: &'a ParamSpec,
-    /// Whether the checkpoint holds it as `[in_features, out_features]`.
-    is_transposed: bool,
+/// A tensor of the checkpoint, or a part of one.
+enum TensorPart<'a> {
+    /// One of the decoder's parameters. A tensor of stacked experts has several.
+    Param {
+        param: &'a ParamSpec,
+        /// Whether the checkpoint holds it as `[in_features, out_features]`.
+        is_transposed: bool,
+    },
+    /// The tensor of this name, which is no part of the text model and is copied.
+    OtherTower(&'a str),
 }
 
 impl Exporter<'_> {
@@ -42,9 +53,18 @@ impl Exporter<'_> {
         }
         self.copy_license(folder)?;
         let dtype_name = if dtype == WeightDtype::F32 { "float32" } else { "bfloat16" };
-        config.insert("dtype".into(), json!(dtype_name));
-        config.insert("torch_dtype".into(), json!(dtype_name));
-        config.insert("tie_word_embeddings".into(), json!(self.files.config.tie_word_embeddings));
+        let changes = [
+            ("dtype".to_owned(), json!(dtype_name)),
+            ("torch_dtype".to_owned(), json!(dtype_name)),
+            ("tie_word_embeddings".to_owned(), json!(self.files.config.tie_word_embeddings)),
+        ];
+        if let Some(Value::Object(text_config)) = config.get_mut("text_config") {
+            text_config.extend(changes.clone());
+            for file in PROCESSOR_FILES {
+                self.copy_model_file(file, folder)?;
+            }
+        }
+        config.extend(changes);
         if let Some(head) = self.adapter.and_then(|adapter| adapter.classification_head.as_deref()) {
             self.write_classifier(head, &mut config, folder)?;
         }
@@ -67,19 +87,39 @@ impl Exporter<'_> {
     /// Writes the tensors in the checkpoint's own layout, and returns their relative error.
     fn write_merged_weights(&self, dtype: WeightDtype, folder: &Path) -> Result<f64> {
         let tensors = self.files.config.checkpoint_tensors();
-        let shapes = tensors.iter().map(|tensor| (tensor.name.as_str(), tensor.shape.clone()));
-        let writer = SafetensorsWriter::new(&folder.join(SAFETENSORS_FILE), PYTORCH_METADATA, dtype, shapes)?;
+        // A multimodal checkpoint has longer names for its text model, and other towers that stay as they are.
+        let mut stored = Weights::new(folder, Default::default());
+        if self.files.config.multimodal.is_some() {
+            stored = Weights::open(&self.files.source, self.monitor)?;
+        }
+        let stored_names: HashMap<String, &str> =
+            stored.names().filter_map(|name| Some((text_tower_name(name)?, name))).collect();
 
+        let mut shapes = Vec::new();
         let mut parts = Vec::new();
         for tensor in &tensors {
-            parts.extend(tensor.params.iter().map(|param| TensorPart { param, is_transposed: tensor.is_transposed }));
+            shapes.push((stored_names.get(&tensor.name).copied().unwrap_or(&tensor.name), tensor.shape.clone()));
+            parts.extend(
+                tensor.params.iter().map(|param| TensorPart::Param { param, is_transposed: tensor.is_transposed }),
+            );
         }
-        self.write_tensors(writer, &parts, |part| {
-            let mut merged = self.merged_tensor(part.param, dtype)?;
-            if part.is_transposed {
-                merged.values = merged.values.transposed();
+        for name in stored.names().filter(|name| text_tower_name(name).is_none()) {
+            shapes.push((name, stored.shape(name).to_vec()));
+            parts.push(TensorPart::OtherTower(name));
+        }
+
+        let writer = SafetensorsWriter::new(&folder.join(SAFETENSORS_FILE), PYTORCH_METADATA, dtype, shapes)?;
+        self.write_tensors(writer, &parts, |part| match *part {
+            TensorPart::Param { param, is_transposed } => {
+                let mut merged = self.merged_tensor(param, dtype)?;
+                if is_transposed {
+                    merged.values = merged.values.transposed();
+                }
+                Ok(merged)
             }
-            Ok(merged)
+            TensorPart::OtherTower(name) => {
+                Ok(ExportedTensor::unmeasured(stored.read(name, stored.shape(name))?.cast(dtype)))
+            }
         })
     }
 }

@@ -57,8 +57,21 @@ impl Exporter<'_> {
     fn write_peft_config(&self, lora: Lora, folder: &Path) -> Result<()> {
         let all_modules: Vec<TargetModule> = self.files.config.target_modules().collect();
         let fan_in_fan_out = self.files.config.weight_names.is_transposed;
-        let config = peft::export_config(&self.files.source, lora, &self.adapted_modules, &all_modules, fan_in_fan_out);
+        let mut config =
+            peft::export_config(&self.files.source, lora, &self.adapted_modules, &all_modules, fan_in_fan_out);
+        if self.files.config.multimodal.is_some() {
+            // Short names would match the vision tower's modules too.
+            config["target_modules"] =
+                self.adapted_modules.iter().map(|module| self.name_in_transformers(module)).collect();
+        }
         write_json(&folder.join(peft::CONFIG_FILE), &config)
+    }
+
+    fn name_in_transformers(&self, module: &TargetModule) -> String {
+        match self.files.config.multimodal {
+            Some(multimodal) => module.name.replacen("model.", multimodal.module_prefix, 1),
+            None => module.name.clone(),
+        }
     }
 
     /// Starts a safetensors file that has `A` and then `B` for each adapted module.
@@ -66,9 +79,10 @@ impl Exporter<'_> {
         let mut names = Vec::new();
         let mut shapes = Vec::new();
         for module in &self.adapted_modules {
-            names.push(peft::lora_a_name(&module.name));
+            let name = self.name_in_transformers(module);
+            names.push(peft::lora_a_name(&name));
             shapes.push(vec![rank, module.in_features]);
-            names.push(peft::lora_b_name(&module.name));
+            names.push(peft::lora_b_name(&name));
             shapes.push(vec![module.out_features, rank]);
         }
         let tensors = names.iter().map(String::as_str).zip(shapes);

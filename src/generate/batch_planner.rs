@@ -4,7 +4,7 @@
 //! read in chunks, within a budget for each step, so that a long one does not hold up those that decode.
 //!
 //! Pages are taken as they are needed. If none is free, cached prefixes are evicted. After that, a sequence of lower
-//! priority is *preempted*: it loses only as many of its last pages as are needed, and computes them again later. Its
+//! priority is *preempted*: it loses as few of its last pages as its model allows, and computes them again later. Its
 //! tokens and its random numbers stay, so its reply does not change. No tensor is touched here.
 
 use std::collections::VecDeque;
@@ -14,10 +14,11 @@ use super::request::{Request, RequestHandle};
 use super::scheduler_config::{SchedulerConfig, SchedulingPolicy};
 use super::sequence::Sequence;
 use crate::backend::PAGE_SIZE;
-use crate::model::{Batch, BlockTable, PageAllocator, common_prefix_len};
+use crate::model::{Batch, BlockTable, CacheSpec, PageAllocator, common_prefix_len};
 
 pub(super) struct BatchPlanner<H: RequestHandle> {
     config: SchedulerConfig,
+    spec: CacheSpec,
     allocator: PageAllocator,
     waiting: VecDeque<Sequence<H>>,
     /// The sequences that may hold pages, the highest priority first.
@@ -61,9 +62,10 @@ struct PrefixMatch<'a> {
 }
 
 impl<H: RequestHandle> BatchPlanner<H> {
-    pub fn new(config: SchedulerConfig) -> Self {
+    pub fn new(config: SchedulerConfig, spec: CacheSpec) -> Self {
         Self {
             config,
+            spec,
             allocator: PageAllocator::default(),
             waiting: VecDeque::new(),
             running: Vec::new(),
@@ -107,6 +109,7 @@ impl<H: RequestHandle> BatchPlanner<H> {
     /// Builds the next batch. It is empty only if there are no sequences.
     pub fn plan(&mut self, max_prefill_tokens: usize) -> PlannedBatch {
         self.admit_waiting();
+        self.restart_outgrown_sequences();
         self.sort_by_priority();
         let max_batch_tokens = self.config.max_batch_tokens;
         let decoding = self.running.iter().filter(|sequence| sequence.is_decoding);
@@ -120,7 +123,8 @@ impl<H: RequestHandle> BatchPlanner<H> {
             let mut max_chunk_len = max_batch_tokens - planned.batch.len();
             if is_prefill {
                 let budget_left = prefill_budget - planned.num_prefill_tokens;
-                if budget_left == 0 {
+                // A prefix that is not kept may be shared only in this batch, so even those that wait look for one.
+                if budget_left == 0 && self.spec.keeps_every_position() {
                     continue;
                 }
                 self.share_longest_prefix(index, &planned.batch);
@@ -133,7 +137,37 @@ impl<H: RequestHandle> BatchPlanner<H> {
                 planned.num_prefill_tokens += chunk_len;
             }
         }
+        if !self.spec.keeps_every_position() {
+            self.keep_states_within_limit(&mut planned.batch);
+        }
         planned
+    }
+
+    /// Drops what was computed for a sequence under LongRoPE's short frequencies, once it needs the long ones.
+    fn restart_outgrown_sequences(&mut self) {
+        for sequence in &mut self.running {
+            let key = self.spec.prefix_key(sequence.block_table.key().adapter_id, sequence.tokens.len());
+            if key != sequence.block_table.key() {
+                self.allocator.release(std::mem::replace(&mut sequence.block_table, BlockTable::new(key)));
+                sequence.is_decoding = false;
+            }
+        }
+    }
+
+    /// Tells `batch` which sequences outlive it. Cached prefixes and then checkpoints go if there are too many states.
+    fn keep_states_within_limit(&mut self, batch: &mut Batch) {
+        loop {
+            let running = self.running.iter().map(|sequence| &sequence.block_table);
+            let cached = self.prefix_cache.iter().map(|cached| &cached.block_table);
+            if batch.keep(self.spec, running.chain(cached)) <= self.config.max_recurrent_states() {
+                return;
+            }
+            let has_made_room = self.evict_oldest_prefix()
+                || self.running.iter_mut().rev().any(|sequence| sequence.block_table.drop_last_checkpoint());
+            if !has_made_room {
+                return;
+            }
+        }
     }
 
     fn admit_waiting(&mut self) {
@@ -191,7 +225,7 @@ impl<H: RequestHandle> BatchPlanner<H> {
             let Some(victim) = self.running[index + 1..].iter_mut().rfind(|other| other.block_table.len() > 0) else {
                 return if index == 0 { wanted_len } else { room };
             };
-            self.allocator.release_last_page(&mut victim.block_table);
+            self.allocator.release_last_page(&mut victim.block_table, self.spec);
             *num_preempted += usize::from(victim.is_decoding);
             victim.is_decoding = false;
         }
@@ -216,29 +250,40 @@ impl<H: RequestHandle> BatchPlanner<H> {
             .running
             .iter()
             .filter_map(|other| match_prefix(sequence, &other.tokens, &other.block_table, &other.handle.owner(None)));
-        let Some(PrefixMatch { source, mut len }) = cached.chain(running).max_by_key(|prefix| prefix.len) else {
-            return;
+        let matches: Vec<PrefixMatch> = cached.chain(running).collect();
+        let usable_len = |&PrefixMatch { source, len }: &PrefixMatch| {
+            if len > 0 && batch.row_of(source, len - 1).is_some() {
+                return len;
+            }
+            // The cache holds no logits, so the last token is computed again unless this batch has it.
+            source.resumable_len(len.min(sequence.tokens.len() - 1), self.spec)
         };
-        // The cache holds keys and values but no logits, so the last token is computed again unless this batch has it.
-        if len == sequence.tokens.len() && batch.row_of(source, len - 1).is_none() {
-            len -= 1;
-        }
+        let longest = matches.iter().max_by_key(|prefix| usable_len(prefix));
+        let Some((source, len)) = longest.map(|prefix| (prefix.source, usable_len(prefix))) else { return };
+        // Where this sequence branches off from another, more are likely to.
+        let branches = matches.iter().filter(|prefix| prefix.len < prefix.source.len());
+        let branch_len = branches.map(|prefix| prefix.len.min(sequence.tokens.len() - 1)).max().unwrap_or(0);
+
         if len > sequence.block_table.len() {
             let shared = self.allocator.share_prefix(source, len);
             self.allocator.release(std::mem::replace(&mut self.running[index].block_table, shared));
         }
+        let block_table = &mut self.running[index].block_table;
+        if branch_len >= block_table.len() {
+            block_table.add_checkpoint(branch_len);
+        }
     }
 }
 
-/// Returns how much `sequence` can share of another, which has these `tokens` and belongs to `owner`. Sequences under
-/// different adapters share nothing.
+/// Returns how much `sequence` can share of another, which has these `tokens` and belongs to `owner`. Sequences with
+/// different keys share nothing.
 fn match_prefix<'a, H: RequestHandle>(
     sequence: &Sequence<H>,
     tokens: &[u32],
     block_table: &'a BlockTable,
     owner: &H::Owner,
 ) -> Option<PrefixMatch<'a>> {
-    if block_table.adapter_id() != sequence.block_table.adapter_id() {
+    if block_table.key() != sequence.block_table.key() {
         return None;
     }
     let num_reusable = block_table.len().min(sequence.handle.max_reusable_tokens(owner));

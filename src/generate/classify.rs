@@ -115,7 +115,8 @@ fn map_pooled_states<B: TransformerOps>(
         monitor.progress(Stage::Classify, num_done as u64, inputs.len() as u64);
         let waiting = &order[num_done..];
         let sequences = waiting.iter().take(SCORE_BATCH_SAMPLES).map(|&index| &inputs[index].tokens[..]);
-        let PackedBatch { batch, rows } = Batch::with_shared_prefixes(sequences, SCORE_BATCH_TOKENS);
+        let PackedBatch { batch, rows } =
+            Batch::with_shared_prefixes(decoder.config.cache_spec(), sequences, SCORE_BATCH_TOKENS);
         let mut hidden = to_host(decoder.hidden_states(&batch, &config.layers, adapters));
         hidden.par_chunks_mut(config.num_mean_features()).for_each(|states| config.normalize_states(states));
 

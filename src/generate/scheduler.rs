@@ -15,7 +15,8 @@ use super::request::{Request, RequestHandle};
 use super::scheduler_config::SchedulerConfig;
 use super::token_log_probs::TokenLogProbs;
 use crate::adapter::ActiveAdapters;
-use crate::backend::{Param, TransformerOps, index_tensor, to_host};
+use crate::backend::lm_head::LmHead;
+use crate::backend::{TransformerOps, index_tensor, to_host};
 use crate::model::{Batch, Decoder, KvCache};
 use crate::util::error::Result;
 
@@ -23,7 +24,7 @@ use crate::util::error::Result;
 pub struct Scheduler<'a, B: TransformerOps, H: RequestHandle> {
     decoder: &'a Decoder<B>,
     adapters: Cow<'a, ActiveAdapters<B>>,
-    lm_head: Param<B, B::Weight>,
+    lm_head: LmHead<B>,
     /// The tokens for which `lm_head` has rows, or `None` if it has the whole vocabulary.
     lm_head_tokens: Option<&'a [u32]>,
     beta: f32,
@@ -55,12 +56,12 @@ impl<'a, B: TransformerOps, H: RequestHandle> Scheduler<'a, B, H> {
         let lm_head_tokens = choices.map(ChoiceTrie::tokens);
         Self {
             decoder,
-            lm_head: decoder.lm_head_weight(lm_head_tokens, &adapters),
+            lm_head: decoder.lm_head(lm_head_tokens, &adapters),
             adapters,
             lm_head_tokens,
             beta,
             kv_cache: decoder.new_kv_cache(),
-            planner: BatchPlanner::new(config),
+            planner: BatchPlanner::new(config, decoder.config.cache_spec()),
         }
     }
 
@@ -154,7 +155,7 @@ impl<'a, B: TransformerOps, H: RequestHandle> Scheduler<'a, B, H> {
     /// Returns the logits, `[rows, columns of lm_head]`.
     fn logits(&mut self, batch: &Batch, rows: &[u32]) -> Tensor<B, 2> {
         let hidden = self.decoder.forward_cached(batch, rows, &self.adapters, &mut self.kv_cache);
-        let mut logits = self.lm_head.linear(hidden.clone());
+        let mut logits = self.lm_head.logits(hidden.clone());
         if self.beta != 0.0
             && let Some(value_heads) = &self.adapters.value_heads
         {

@@ -13,6 +13,10 @@ const KV_CACHE_SHARE_OF_FREE_MEMORY: f64 = 0.5 / GPU_KV_CACHE_GROWTH;
 const BATCH_SHARE_OF_FREE_MEMORY: f64 = 0.05;
 /// A layer holds about this many tensors as wide as its widest at one time.
 const ACTIVATION_COPIES: f64 = 4.0;
+/// The states of recurrent layers take at most this share of the cache.
+const STATE_SHARE_OF_CACHE: f64 = 0.7;
+/// Each running sequence has a recurrent state. For every so many, there is one more for a shared prefix.
+const SEQUENCES_PER_SPARE_STATE: usize = 4;
 
 /// How much may run at once. On a processor these limits change speed and memory, but never a result.
 #[derive(Debug, Clone, Copy)]
@@ -49,7 +53,7 @@ impl SchedulerConfig {
             widest_row_bytes,
             share_of_free_memory: BATCH_SHARE_OF_FREE_MEMORY,
         });
-        let max_sequences = profile.batch_rows(BatchSizing {
+        let mut max_sequences = profile.batch_rows(BatchSizing {
             default_rows: 256,
             max_rows: 1024,
             bytes_per_row: config.logit_bytes_per_token(),
@@ -59,7 +63,14 @@ impl SchedulerConfig {
 
         let by_device =
             profile.usable_bytes().map_or(DEFAULT_KV_CACHE_BYTES, |free| KV_CACHE_SHARE_OF_FREE_MEMORY * free);
-        let kv_cache_bytes = limits.kv_cache_bytes.unwrap_or(by_device);
+        let mut kv_cache_bytes = limits.kv_cache_bytes.unwrap_or(by_device);
+        let state_bytes = config.recurrent_state_bytes();
+        if state_bytes > 0.0 {
+            let max_states = (STATE_SHARE_OF_CACHE * kv_cache_bytes / state_bytes) as usize;
+            max_sequences =
+                max_sequences.min(max_states * SEQUENCES_PER_SPARE_STATE / (SEQUENCES_PER_SPARE_STATE + 1)).max(1);
+            kv_cache_bytes -= (max_sequences as f64 * state_bytes).min(STATE_SHARE_OF_CACHE * kv_cache_bytes);
+        }
         let by_memory = (kv_cache_bytes / config.kv_cache_bytes_per_token(kv_dtype)) as usize;
         // One layer's keys are one tensor, which also holds the last finished sequence and room to grow.
         let by_tensor = profile.max_rows_in_tensor(2.0 * GPU_KV_CACHE_GROWTH * config.key_bytes(kv_dtype));
@@ -74,6 +85,11 @@ impl SchedulerConfig {
     /// Returns the limits for the memory that a loaded model's device has free now.
     pub fn for_decoder<B: TransformerOps>(decoder: &Decoder<B>) -> Self {
         Self::new(&decoder.config, decoder.activation_dtype(), decoder.limits, decoder.device_profile())
+    }
+
+    /// Returns the most recurrent states that are kept between two steps.
+    pub fn max_recurrent_states(&self) -> usize {
+        self.max_sequences + self.max_sequences.div_ceil(SEQUENCES_PER_SPARE_STATE)
     }
 
     /// Returns the slots that a sequence of `num_tokens` may need. Its first and last pages can be partly empty.

@@ -59,8 +59,8 @@ pub fn teacher_forced_per_adapter<B: TransformerOps>(
     let chunk_rows = decoder.loss_chunk_tokens();
     let find_targets = |sample: &Sample| target_tokens(sample, choices);
     let score = |hidden: &Tensor<B, 2>, targets: &[&TargetToken]| {
-        let weight = decoder.lm_head_weight(choices.map(ChoiceTrie::tokens), adapters);
-        lm_head_for_targets(weight, targets.iter().copied(), choices.is_some(), chunk_rows).score(hidden)
+        let lm_head = decoder.lm_head(choices.map(ChoiceTrie::tokens), adapters);
+        lm_head_for_targets(lm_head, targets.iter().copied(), choices.is_some(), chunk_rows).score(hidden)
     };
     score_in_batches(decoder, adapters, samples, max_batch_tokens, find_targets, score, monitor)
 }
@@ -121,7 +121,7 @@ fn score_in_batches<B: TransformerOps, T>(
             (adapter_id, &sample.tokens[..input_len])
         });
         let PackedBatch { batch, rows: rows_by_sample } =
-            Batch::with_shared_prefixes_per_adapter(inputs, max_batch_tokens);
+            Batch::with_shared_prefixes_per_adapter(decoder.config.cache_spec(), inputs, max_batch_tokens);
         targets_by_sample.truncate(rows_by_sample.len());
 
         let mut output_rows = Vec::new();

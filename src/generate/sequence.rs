@@ -6,7 +6,7 @@ use super::reply::{Completion, FinishReason, PartialReply};
 use super::request::{Request, RequestHandle};
 use super::token_log_probs::TokenLogProbs;
 use crate::backend::{SampleRequest, Sampled};
-use crate::model::{Batch, BlockTable, PageAllocator};
+use crate::model::{Batch, BlockTable, PageAllocator, PrefixKey};
 use crate::util::error::{Error, Result};
 use crate::util::random::SeededRng;
 
@@ -62,7 +62,7 @@ impl<H: RequestHandle> Sequence<H> {
             prompt_len: prompt.len(),
             max_len: prompt.len() + max_new_tokens,
             rng,
-            block_table: BlockTable::for_adapter(adapter_id),
+            block_table: BlockTable::new(PrefixKey { adapter_id, ..PrefixKey::default() }),
             max_computed_len: 0,
             is_decoding: false,
             has_sampled: false,

@@ -3,8 +3,8 @@
 use std::sync::Arc;
 
 use super::choice_trie::ChoiceTrie;
-use crate::backend::lm_head::ChunkedLmHead;
-use crate::backend::{Param, TransformerOps};
+use crate::backend::TransformerOps;
+use crate::backend::lm_head::{ChunkedLmHead, LmHead};
 use crate::data::Sample;
 
 /// A token whose log-probability counts.
@@ -48,11 +48,11 @@ impl ChoiceTrie {
 /// Returns an LM head that scores `targets` at temperature 1, with no other term. In a choice, each softmax covers only
 /// the target's allowed columns.
 pub fn lm_head_for_targets<'a, B: TransformerOps>(
-    weight: Param<B, B::Weight>,
+    LmHead { weight, softcap }: LmHead<B>,
     targets: impl Iterator<Item = &'a TargetToken>,
     is_choice: bool,
     chunk_rows: usize,
 ) -> ChunkedLmHead<B> {
     let (targets, allowed) = targets.map(|token| (token.target, token.allowed.clone())).unzip();
-    ChunkedLmHead { allowed: is_choice.then_some(allowed), ..ChunkedLmHead::new(weight, targets, chunk_rows) }
+    ChunkedLmHead { allowed: is_choice.then_some(allowed), softcap, ..ChunkedLmHead::new(weight, targets, chunk_rows) }
 }

@@ -3,7 +3,8 @@
 use burn::tensor::DType;
 
 use crate::adapter::TargetModule;
-use crate::backend::GpuProfile;
+use crate::backend::{Activation, GpuProfile};
+use crate::model::weight_names::MlpNames;
 use crate::model::{MAX_LOGIT_COPIES, ModelConfig};
 
 const F32_BYTES: f64 = 4.0;
@@ -48,21 +49,28 @@ impl ActivationSizes<'_> {
         Widths {
             hidden: self.model.hidden_size as f64,
             queries: (heads.num_heads * heads.head_dim) as f64,
-            qkv: ((heads.num_heads + 2 * heads.num_kv_heads) * heads.head_dim) as f64,
+            qkv: self.model.max_projection_size() as f64,
             intermediate: self.model.active_intermediate_size() as f64,
         }
     }
 
     /// Returns the bytes of one value within a block. The families that are not like Llama work mostly in f32.
     fn value_bytes(&self) -> f64 {
-        let ModelConfig { moe, mla, activation, .. } = self.model;
-        if moe.is_some() || mla.is_some() || activation.is_some() { F32_BYTES } else { self.dtype.size() as f64 }
+        let model = self.model;
+        let is_like_llama = model.moe.is_none()
+            && model.mla.is_none()
+            && model.conv_kernel_size().is_none()
+            && model.weight_names.norms.before_mlp.is_some()
+            && model.activation == Activation::Silu
+            && matches!(model.weight_names.mlp, MlpNames::Gated(_));
+        if is_like_llama { self.dtype.size() as f64 } else { F32_BYTES }
     }
 
     /// Returns the temporary activations of one decoder layer's forward pass.
     pub fn layer_forward_bytes(&self) -> f64 {
-        let Widths { hidden, queries, intermediate, .. } = self.widths();
-        self.num_tokens * (4.0 * hidden * F32_BYTES + (6.0 * queries + 4.0 * intermediate) * self.value_bytes())
+        let Widths { hidden, queries, qkv, intermediate } = self.widths();
+        let by_attention = if self.model.conv_kernel_size().is_some() { 4.0 * qkv } else { 6.0 * queries };
+        self.num_tokens * (4.0 * hidden * F32_BYTES + (by_attention + 4.0 * intermediate) * self.value_bytes())
     }
 
     pub fn scoring_bytes(&self) -> f64 {
@@ -99,15 +107,27 @@ impl ActivationSizes<'_> {
     /// Returns what one layer saves of one token for the backward pass, if `num_layers` are trained.
     fn saved_bytes_per_token(&self, pass: &TrainingPass, num_layers: f64) -> f64 {
         let Widths { hidden, queries, qkv, intermediate } = self.widths();
-        let by_attention = if self.model.qk_norm.is_some() { 2.0 * qkv } else { qkv };
+        let model = self.model;
+        let copies_of_qkv = if model.conv_kernel_size().is_some() {
+            3.0
+        } else if model.qk_norm.is_some() {
+            2.0
+        } else {
+            1.0
+        };
+        let by_attention = copies_of_qkv * qkv;
+        // Any other gated MLP than SwiGLU also saves the activated gate.
+        let is_geglu = model.activation != Activation::Silu && matches!(model.weight_names.mlp, MlpNames::Gated(_));
+        let by_mlp = if is_geglu { 3.0 * intermediate } else { 2.0 * intermediate };
         let by_adapter = if pass.saves_inputs {
             2.0 * hidden + queries + intermediate
         } else {
             let num_coordinates: f64 = pass.modules.iter().map(|module| module.num_singular_values() as f64).sum();
             (num_coordinates / num_layers).min(3.0 * (hidden + intermediate))
         };
-        // Each of the two norms saves the residual stream.
-        2.0 * hidden * F32_BYTES + (by_attention + 2.0 * intermediate + by_adapter) * self.value_bytes()
+        // Each norm saves its input.
+        let num_norms = model.weight_names.norms.all().count() as f64;
+        num_norms * hidden * F32_BYTES + (by_attention + by_mlp + by_adapter) * self.value_bytes()
     }
 
     /// Returns the `[chunk_tokens, vocab_size]` tensors that the LM head holds at once.

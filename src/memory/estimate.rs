@@ -179,7 +179,9 @@ impl<'a> MemoryEstimate<'a> {
             (num_running * slots_per_sequence).min(scheduler.max_kv_slots as f64).max(slots_per_sequence);
         let growth = if self.profile.gpu.is_some() { GPU_KV_CACHE_GROWTH } else { 1.0 };
         let num_slots = growth * (running_slots + slots_per_sequence);
-        let kv_cache_bytes = num_slots * self.model.kv_cache_bytes_per_token(self.activation_dtype);
+        let num_states = (2.0 * num_running).min(scheduler.max_recurrent_states() as f64);
+        let state_bytes = num_states * self.model.recurrent_state_bytes();
+        let kv_cache_bytes = num_slots * self.model.kv_cache_bytes_per_token(self.activation_dtype) + state_bytes;
         self.budget.add_tensor("one layer's keys", num_slots * self.model.key_bytes(self.activation_dtype));
 
         let batch_tokens = (num_sequences * max_length as f64).min(scheduler.max_batch_tokens as f64);

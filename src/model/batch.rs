@@ -1,8 +1,9 @@
 //! The input of a forward pass: tokens of many sequences, packed without padding. No tensor is touched here.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 
-use super::kv_cache::{BlockTable, PageAllocator};
+use super::block_table::{BlockTable, PageAllocator};
+use super::cache_spec::{CacheSpec, PrefixKey};
 use super::router::AuxLoss;
 use crate::adapter::RowAdapterIds;
 use crate::backend::{AttentionLayout, Segment};
@@ -14,13 +15,22 @@ use crate::backend::{AttentionLayout, Segment};
 #[derive(Default)]
 pub struct Batch {
     pub(super) tokens: Vec<u32>,
-    /// The adapter that serves each row.
-    adapter_ids: Vec<u32>,
+    /// The key of each row's sequence.
+    pub(super) keys: Vec<PrefixKey>,
     pub(super) layout: AttentionLayout,
     /// The row that fills each slot of the KV cache that this batch writes.
     row_of_slot: HashMap<usize, u32>,
     /// Multiplies the load-balancing loss of each segment in each sparse layer.
     aux_loss_coef: f32,
+    pub(super) kept: Kept,
+}
+
+/// What sliding windows and recurrent layers must keep in the cache after a batch.
+#[derive(Default)]
+pub(super) struct Kept {
+    pub window_pages: HashSet<usize>,
+    /// The slots of the tokens after which a recurrent state is kept.
+    pub state_slots: HashSet<usize>,
 }
 
 /// A sequence that is already in a batch, and whose prefix later ones may share.
@@ -39,8 +49,12 @@ pub struct PackedBatch {
 impl Batch {
     /// Packs as many of `sequences` as fit in `max_rows`, but at least one, into a batch that needs no KV cache.
     /// Every common prefix is computed once.
-    pub fn with_shared_prefixes<'a>(sequences: impl IntoIterator<Item = &'a [u32]>, max_rows: usize) -> PackedBatch {
-        Self::with_shared_prefixes_per_adapter(sequences.into_iter().map(|tokens| (0, tokens)), max_rows)
+    pub fn with_shared_prefixes<'a>(
+        spec: CacheSpec,
+        sequences: impl IntoIterator<Item = &'a [u32]>,
+        max_rows: usize,
+    ) -> PackedBatch {
+        Self::with_shared_prefixes_per_adapter(spec, sequences.into_iter().map(|tokens| (0, tokens)), max_rows)
     }
 
     /// Packs like [`Self::with_shared_prefixes`], but gives every token of every sequence a row of its own, for work
@@ -48,13 +62,17 @@ impl Batch {
     ///
     /// With an `aux_loss_coef` above 0, the backward pass adds that multiple of each sequence's load-balancing loss.
     pub fn without_sharing<'a>(
+        spec: CacheSpec,
         sequences: impl IntoIterator<Item = &'a [u32]>,
         max_rows: usize,
         aux_loss_coef: f32,
     ) -> PackedBatch {
         // Sequences under different adapters share nothing, so each has an id of its own while it is packed.
-        let PackedBatch { mut batch, rows } = Self::with_shared_prefixes_per_adapter((0..).zip(sequences), max_rows);
-        batch.adapter_ids.fill(0);
+        let PackedBatch { mut batch, rows } =
+            Self::with_shared_prefixes_per_adapter(spec, (0..).zip(sequences), max_rows);
+        for key in &mut batch.keys {
+            key.adapter_id = 0;
+        }
         batch.aux_loss_coef = aux_loss_coef;
         PackedBatch { batch, rows }
     }
@@ -62,6 +80,7 @@ impl Batch {
     /// Packs like [`Self::with_shared_prefixes`], given pairs of an adapter id and a sequence. Only sequences under the
     /// same adapter share a prefix.
     pub fn with_shared_prefixes_per_adapter<'a>(
+        spec: CacheSpec,
         sequences: impl IntoIterator<Item = (u32, &'a [u32])>,
         max_rows: usize,
     ) -> PackedBatch {
@@ -70,14 +89,15 @@ impl Batch {
         let mut packed: Vec<PackedSequence> = Vec::new();
         let mut rows = Vec::new();
         for (adapter_id, tokens) in sequences {
+            let key = spec.prefix_key(adapter_id, tokens.len());
             let longest_match = packed
                 .iter()
-                .filter(|other| other.block_table.adapter_id() == adapter_id)
+                .filter(|other| other.block_table.key() == key)
                 .map(|other| (&other.block_table, common_prefix_len(tokens, other.tokens)))
                 .max_by_key(|&(_, shared_len)| shared_len);
             let mut block_table = match longest_match {
                 Some((source, shared_len)) => allocator.share_prefix(source, shared_len),
-                None => BlockTable::for_adapter(adapter_id),
+                None => BlockTable::new(key),
             };
 
             let new_tokens = &tokens[block_table.len()..];
@@ -109,9 +129,27 @@ impl Batch {
             self.layout.slots.push(slot);
             self.row_of_slot.insert(slot, self.len() as u32);
             self.tokens.push(token);
-            self.adapter_ids.push(block_table.adapter_id());
+            self.keys.push(block_table.key());
         }
         self.layout.segments.push(Segment { rows: first_row..self.len(), kv_spans: block_table.spans().to_vec() });
+    }
+
+    /// Names all sequences that are still to be continued or shared after this batch, whether they are in it or not.
+    /// Returns the number of recurrent states that they hold.
+    pub fn keep<'a>(&mut self, spec: CacheSpec, block_tables: impl Iterator<Item = &'a BlockTable>) -> usize {
+        self.kept = Kept::default();
+        for table in block_tables {
+            for len in table.kept_lengths() {
+                if spec.has_recurrent_state {
+                    self.kept.state_slots.extend(table.slot(len - 1));
+                }
+                if let Some(window) = spec.sliding_window {
+                    let in_window = table.spans().iter().filter(|span| span.start < len && span.end() + window > len);
+                    self.kept.window_pages.extend(in_window.map(|span| span.page));
+                }
+            }
+        }
+        self.kept.state_slots.len()
     }
 
     /// Returns the row that computes a `position` of a sequence, or `None` if this batch does not compute it.
@@ -124,7 +162,7 @@ impl Batch {
     pub(super) fn row_adapter_ids(&self) -> RowAdapterIds {
         let rows = self.layout.positions.iter().zip(&self.tokens);
         let dropout_keys = rows.map(|(&position, &token)| (position as u64) << 32 | u64::from(token)).collect();
-        RowAdapterIds { adapter_ids: self.adapter_ids.clone(), dropout_keys }
+        RowAdapterIds { adapter_ids: self.keys.iter().map(|key| key.adapter_id).collect(), dropout_keys }
     }
 
     /// Returns a new accumulator for the load-balancing loss, if this batch asks for that loss.
@@ -155,7 +193,7 @@ mod tests {
     #[test]
     fn a_shared_prefix_is_computed_once() {
         let sequences: [&[u32]; 4] = [&[1, 2, 3, 4], &[1, 2, 5], &[1, 2, 5], &[6, 2]];
-        let PackedBatch { batch, rows } = Batch::with_shared_prefixes(sequences, 100);
+        let PackedBatch { batch, rows } = Batch::with_shared_prefixes(CacheSpec::default(), sequences, 100);
         assert_eq!(batch.tokens, [1, 2, 3, 4, 5, 6, 2]);
         assert_eq!(batch.layout.positions, [0, 1, 2, 3, 2, 0, 1]);
         assert_eq!(rows, [vec![0, 1, 2, 3], vec![0, 1, 4], vec![0, 1, 4], vec![5, 6]]);
@@ -165,7 +203,7 @@ mod tests {
     fn a_batch_keeps_to_max_rows_but_takes_at_least_one_sequence() {
         let sequences: [&[u32]; 3] = [&[1, 2, 3], &[1, 2, 4], &[5, 6]];
         let num_taken = |max_rows| {
-            let rows = Batch::with_shared_prefixes(sequences, max_rows).rows;
+            let rows = Batch::with_shared_prefixes(CacheSpec::default(), sequences, max_rows).rows;
             rows.len()
         };
         assert_eq!(num_taken(4), 2);

@@ -2,10 +2,11 @@
 
 use burn::tensor::DType;
 
+use super::multimodal::Multimodal;
 use super::rope::Rope;
 use super::router::RouterConfig;
-use super::weight_names::{MoeNames, WeightNames};
-use crate::backend::{Activation, HeadConfig};
+use super::weight_names::{MlpNames, MoeNames, WeightNames};
+use crate::backend::{Activation, DeltaRuleHeads, HeadConfig};
 
 /// The sizes and options of a decoder, under the names that `transformers` gives them where it has one.
 #[derive(Debug, Clone)]
@@ -18,12 +19,14 @@ pub struct ModelConfig {
     /// The inner size of a dense MLP.
     pub intermediate_size: usize,
     pub heads: HeadConfig,
-    /// One entry for each layer: how many positions its attention sees, or `None` if it sees all.
-    pub sliding_windows: Vec<Option<usize>>,
-    /// The rotary position embedding, or `None` for a model with learned positions.
+    /// One entry for each layer.
+    pub layer_types: Vec<LayerType>,
+    /// The rotary position embedding, if the model has one.
     pub rope: Option<Rope>,
-    /// The activation of a plain MLP, or `None` for a model with gated MLPs, which always use SiLU.
-    pub activation: Option<Activation>,
+    /// That of the layers with a sliding window, if it is another.
+    pub sliding_rope: Option<Rope>,
+    /// The activation of a dense MLP. Experts always use SiLU.
+    pub activation: Activation,
     /// Whether the MLP reads the layer's input, as in GPT-NeoX, and not the residual stream after attention.
     pub parallel_residual: bool,
     /// The standard deviation of randomly initialised weights.
@@ -33,6 +36,12 @@ pub struct ModelConfig {
     pub qk_norm: Option<QkNorm>,
     /// Queries, keys and values are clamped to within this distance of 0.
     pub clip_qkv: Option<f32>,
+    /// Whether `q_proj` also gives each head a gate, whose sigmoid multiplies the head's output.
+    pub attn_output_gate: bool,
+    /// Attention scores `x` become `cap tanh(x / cap)`.
+    pub attn_logit_softcapping: Option<f32>,
+    /// The same cap for the logits.
+    pub final_logit_softcapping: Option<f32>,
     pub mla: Option<MlaConfig>,
     pub moe: Option<MoeConfig>,
     pub multipliers: Multipliers,
@@ -42,6 +51,60 @@ pub struct ModelConfig {
     /// The end tokens that the config files name. Opening a model adds the tokenizer's, and the one with which its
     /// chat template closes a reply.
     pub eos_token_ids: Vec<u32>,
+    /// Set if this is the text tower of a multimodal checkpoint.
+    pub multimodal: Option<&'static Multimodal>,
+}
+
+/// How a layer passes information from one token to later ones.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum LayerType {
+    Attention {
+        /// How many positions a query sees, or `None` if it sees all up to its own. A model has only one such size.
+        sliding_window: Option<usize>,
+        /// Whether the layer applies the model's RoPE, if the model has one.
+        has_rope: bool,
+    },
+    /// LFM2's gated convolution.
+    ShortConv { kernel_size: usize, has_bias: bool },
+    /// Qwen3.5's linear attention.
+    GatedDeltaNet(GatedDeltaNetConfig),
+}
+
+impl LayerType {
+    pub const FULL_ATTENTION: Self = Self::attention(None);
+
+    pub const fn attention(sliding_window: Option<usize>) -> Self {
+        Self::Attention { sliding_window, has_rope: true }
+    }
+
+    pub fn sliding_window(self) -> Option<usize> {
+        if let Self::Attention { sliding_window, .. } = self { sliding_window } else { None }
+    }
+}
+
+/// The sizes of a gated delta net.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub struct GatedDeltaNetConfig {
+    /// The heads of the values. Consecutive ones may share their query and key.
+    pub heads: DeltaRuleHeads,
+    pub num_key_heads: usize,
+    pub kernel_size: usize,
+}
+
+impl GatedDeltaNetConfig {
+    /// Returns the width of all keys together, and of all queries.
+    pub fn key_size(&self) -> usize {
+        self.num_key_heads * self.heads.key_dim
+    }
+
+    pub fn value_size(&self) -> usize {
+        self.heads.num_heads * self.heads.value_dim
+    }
+
+    /// Returns the channels of the convolution, which runs over queries, keys and values.
+    pub fn conv_size(&self) -> usize {
+        2 * self.key_size() + self.value_size()
+    }
 }
 
 /// Which linear layers have a bias.
@@ -102,7 +165,33 @@ pub struct Multipliers {
 
 impl ModelConfig {
     pub fn num_layers(&self) -> usize {
-        self.sliding_windows.len()
+        self.layer_types.len()
+    }
+
+    /// Returns the window of the layers that have one.
+    pub fn sliding_window(&self) -> Option<usize> {
+        self.layer_types.iter().find_map(|layer_type| layer_type.sliding_window())
+    }
+
+    /// Returns the kernel size of the recurrent layers' convolutions, or `None` if all layers are attention.
+    pub fn conv_kernel_size(&self) -> Option<usize> {
+        self.layer_types.iter().find_map(|layer_type| match *layer_type {
+            LayerType::Attention { .. } => None,
+            LayerType::ShortConv { kernel_size, .. } => Some(kernel_size),
+            LayerType::GatedDeltaNet(net) => Some(net.kernel_size),
+        })
+    }
+
+    /// Returns the width of all that a layer projects its input to before its MLP, in the layer where that is widest.
+    pub fn max_projection_size(&self) -> usize {
+        let HeadConfig { num_heads, num_kv_heads, head_dim } = self.heads;
+        let num_gates = if self.attn_output_gate { num_heads } else { 0 };
+        let size_in_layer = |layer_type: &LayerType| match layer_type {
+            LayerType::Attention { .. } => (num_heads + num_gates + 2 * num_kv_heads) * head_dim,
+            LayerType::ShortConv { .. } => 3 * self.hidden_size,
+            LayerType::GatedDeltaNet(net) => net.conv_size() + net.value_size(),
+        };
+        self.layer_types.iter().map(size_in_layer).max().unwrap_or(0)
     }
 
     /// Returns the mixture of experts of a sparse layer, or `None` for a layer with a dense MLP.
@@ -134,10 +223,10 @@ impl ModelConfig {
 
     /// Returns the width of the widest activation within a layer. The copies that a token's experts get count as one.
     pub fn max_activation_size(&self) -> usize {
-        let qkv_size = (self.heads.num_heads + 2 * self.heads.num_kv_heads) * self.heads.head_dim;
-        let mut size = qkv_size.max(self.hidden_size);
+        let mut size = self.max_projection_size().max(self.hidden_size);
         if self.moe.as_ref().is_none_or(|moe| moe.layers.len() < self.num_layers()) {
-            size = size.max(self.intermediate_size);
+            let is_fused = matches!(self.weight_names.mlp, MlpNames::FusedGated { .. });
+            size = size.max(if is_fused { 2 * self.intermediate_size } else { self.intermediate_size });
         }
         if let Some(moe) = &self.moe {
             let routed = moe.router.top_k * moe.intermediate_size.max(self.hidden_size);
@@ -153,7 +242,18 @@ impl ModelConfig {
 
     /// Returns the bytes that the keys and values of one token take in a KV cache of `dtype`, in all layers together.
     pub fn kv_cache_bytes_per_token(&self, dtype: DType) -> f64 {
-        2.0 * self.num_layers() as f64 * self.key_bytes(dtype)
+        let attention_layers = self.layer_types.iter().filter(|layer| matches!(layer, LayerType::Attention { .. }));
+        2.0 * attention_layers.count() as f64 * self.key_bytes(dtype)
+    }
+
+    /// Returns the bytes of one sequence's state in all recurrent layers together.
+    pub fn recurrent_state_bytes(&self) -> f64 {
+        let values_in_layer = |layer_type: &LayerType| match *layer_type {
+            LayerType::Attention { .. } => 0.0,
+            LayerType::ShortConv { kernel_size, .. } => ((kernel_size - 1) * self.hidden_size) as f64,
+            LayerType::GatedDeltaNet(net) => ((net.kernel_size - 1) * net.conv_size() + net.heads.state_size()) as f64,
+        };
+        self.layer_types.iter().map(values_in_layer).sum::<f64>() * size_of::<f32>() as f64
     }
 
     /// Returns the bytes of one token's logits.

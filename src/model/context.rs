@@ -7,6 +7,7 @@ use burn::tensor::{DType, Tensor};
 use super::config::ModelConfig;
 use super::expert_parallel::ExpertParallel;
 use super::linear::RowAdapters;
+use super::recurrent_states::RecurrentPlan;
 use super::router::{AuxLoss, RouterOutput};
 use crate::backend::{CosSin, MaybeAutodiff, TransformerOps, index_tensor, ops};
 use crate::distributed::ProcessGroup;
@@ -22,8 +23,14 @@ pub(super) struct ForwardContext<'a, B: TransformerOps> {
     pub position_ids: Vec<u32>,
     /// Says which rows attend to which, and so stands in for the attention mask.
     pub attention_plan: Arc<B::AttentionPlan>,
-    /// RoPE's rotations, or `None` for a model with learned positions.
+    /// The plan of the layers with a sliding window, if they have pages of their own in a KV cache.
+    pub sliding_attention_plan: Option<Arc<B::AttentionPlan>>,
+    /// RoPE's rotations, if the model has RoPE.
     pub cos_sin: Option<CosSin<B>>,
+    /// Those of the layers with a sliding window, if they are others.
+    pub sliding_cos_sin: Option<CosSin<B>>,
+    /// Set if the model has recurrent layers.
+    pub recurrent_plan: Option<RecurrentPlan>,
     /// The adapters of all rows.
     pub adapters: RowAdapters<'a, B>,
     /// The rows whose final hidden states the caller wants.
@@ -41,6 +48,10 @@ pub(super) struct ForwardContext<'a, B: TransformerOps> {
 }
 
 impl<B: TransformerOps> ForwardContext<'_, B> {
+    pub fn recurrent_plan(&self) -> &RecurrentPlan {
+        self.recurrent_plan.as_ref().expect("a model with recurrent layers has a plan for them")
+    }
+
     /// Maps `[rows, features]` to `[output_rows, features]`.
     pub fn select_output_rows<T: MaybeAutodiff<B>>(&self, x: Tensor<T, 2>) -> Tensor<T, 2> {
         let rows = index_tensor(&self.output_rows, &x.device());

@@ -16,11 +16,15 @@ use super::linear::RowAdapters;
 use super::memory_limits::MemoryLimits;
 use super::named_param::NamedMatrix;
 use super::norm::Norm;
+use super::recurrent_states::StateAllocator;
+use super::rope::Rope;
 use super::router::RouterOutput;
 use super::sharding::HeadShard;
 use crate::adapter::ActiveAdapters;
+use crate::backend::lm_head::LmHead;
 use crate::backend::{
-    DeviceMemory, DeviceProfile, HostMatrix, MaybeAutodiff, Param, TransformerOps, WeightDtype, from_host, ops, to_host,
+    AttentionLayout, DeviceMemory, DeviceProfile, HostMatrix, MaybeAutodiff, Param, TransformerOps, WeightDtype,
+    from_host, ops, to_host,
 };
 use crate::distributed::ParallelGroups;
 use crate::util::error::Result;
@@ -48,18 +52,16 @@ pub struct Decoder<B: TransformerOps> {
 impl<B: TransformerOps> Decoder<B> {
     /// Returns the final hidden states, `[output_rows, hidden_size]`, of a batch that holds its whole context.
     ///
-    /// Their product with [`Self::lm_head_weight`] gives the logits. For training, see [`Self::forward_train`].
+    /// [`Self::lm_head`] takes them to the logits. For training, see [`Self::forward_train`].
     pub fn forward(&self, batch: &Batch, output_rows: &[u32], adapters: &ActiveAdapters<B>) -> Tensor<B, 2> {
         let ctx = self.forward_context(batch, output_rows, adapters);
         // Each layer's keys and values are dropped as soon as the layer is done.
-        let hidden = self.run_layers(self.embed(&ctx), |layer, hidden| {
-            layer.forward_cached(hidden, &ctx, &mut B::LayerKvCache::default())
-        });
+        let hidden = self.run_layers(self.embed(&ctx), |layer, hidden| layer.forward_cached(hidden, &ctx, None));
         self.final_norm(hidden, &ctx)
     }
 
     /// Returns the final hidden states, `[output_rows, hidden_size]`, of a batch that continues those in `kv_cache`.
-    /// The batch's keys and values are added to the cache.
+    /// The batch is added to the cache. Sliding windows and recurrent layers keep only what [`Batch::keep`] has named.
     pub fn forward_cached(
         &self,
         batch: &Batch,
@@ -67,9 +69,13 @@ impl<B: TransformerOps> Decoder<B> {
         adapters: &ActiveAdapters<B>,
         kv_cache: &mut KvCache<B>,
     ) -> Tensor<B, 2> {
-        let ctx = self.forward_context(batch, output_rows, adapters);
+        let mut ctx = self.context_with_states(batch, output_rows, adapters, &mut kv_cache.states);
+        if let Some(window) = self.config.sliding_window() {
+            let layout = kv_cache.window_pages.plan(&batch.layout, window, &batch.kept.window_pages);
+            ctx.sliding_attention_plan = Some(self.attention_plan(&layout));
+        }
         let hidden = self.run_layers(self.embed(&ctx), |layer, hidden| {
-            layer.forward_cached(hidden, &ctx, kv_cache.layer_mut(layer.index))
+            layer.forward_cached(hidden, &ctx, Some(&mut kv_cache.layers[layer.index]))
         });
         self.final_norm(hidden, &ctx)
     }
@@ -85,7 +91,7 @@ impl<B: TransformerOps> Decoder<B> {
         let mut num_layers_run = 0;
         for &depth in depths {
             for layer in &self.layers[num_layers_run..depth] {
-                hidden = layer.forward_cached(hidden, &ctx, &mut B::LayerKvCache::default());
+                hidden = layer.forward_cached(hidden, &ctx, None);
             }
             num_layers_run = depth;
             states.push(hidden.clone());
@@ -115,16 +121,15 @@ impl<B: TransformerOps> Decoder<B> {
         KvCache::new(self.config.num_layers())
     }
 
-    /// Returns the matrix that takes final hidden states to logits. It is `[vocab_size, hidden_size]`, or has only the
-    /// rows of `tokens` if those are given.
-    pub fn lm_head_weight(&self, tokens: Option<&[u32]>, adapters: &ActiveAdapters<B>) -> Param<B, B::Weight> {
-        let lm_head = self.lm_head.resolve(adapters);
-        let Some(tokens) = tokens else {
-            return lm_head.clone();
-        };
-        let rows = HostMatrix::from_f32(to_host(lm_head.select_rows(tokens)), self.config.hidden_size);
-        let grad = lm_head.grad.as_ref().map(|grad| grad.for_rows(tokens));
-        Param::new(B::pack_weight(rows, self.weight_dtype, &self.device), grad)
+    /// Returns the layer that takes final hidden states to logits. If `tokens` are given, it has only their rows.
+    pub fn lm_head(&self, tokens: Option<&[u32]>, adapters: &ActiveAdapters<B>) -> LmHead<B> {
+        let mut weight = self.lm_head.resolve(adapters).clone();
+        if let Some(tokens) = tokens {
+            let rows = HostMatrix::from_f32(to_host(weight.select_rows(tokens)), self.config.hidden_size);
+            let grad = weight.grad.as_ref().map(|grad| grad.for_rows(tokens));
+            weight = Param::new(B::pack_weight(rows, self.weight_dtype, &self.device), grad);
+        }
+        LmHead { weight, softcap: self.config.final_logit_softcapping }
     }
 
     /// Returns where each sparse layer of the base model routes the rows of a batch. Every rank must pass the same
@@ -160,26 +165,37 @@ impl<B: TransformerOps> Decoder<B> {
         self.ranks.data.map_sharded(items, |shard| self.with_expert_parallel(adapters, || work(shard)))
     }
 
+    /// Returns the context of a batch that continues no other.
     pub(super) fn forward_context<'a>(
         &'a self,
         batch: &Batch,
         output_rows: &[u32],
         adapters: &'a ActiveAdapters<B>,
     ) -> ForwardContext<'a, B> {
+        self.context_with_states(batch, output_rows, adapters, &mut StateAllocator::default())
+    }
+
+    fn context_with_states<'a>(
+        &'a self,
+        batch: &Batch,
+        output_rows: &[u32],
+        adapters: &'a ActiveAdapters<B>,
+        states: &mut StateAllocator,
+    ) -> ForwardContext<'a, B> {
         let positions = &batch.layout.positions;
-        let local_heads = match HeadShard::new(self.config.heads, &self.ranks.tensor) {
-            Some(shard) => shard.heads,
-            None => self.config.heads,
-        };
+        let cos_sin = |rope: &Rope| rope.cos_sin(positions, &batch.keys, &self.device);
+        let plan_states = |kernel_size| states.plan(&batch.layout, &batch.kept.state_slots, kernel_size);
         let row_adapters = RowAdapters { active: adapters, ids: batch.row_adapter_ids() };
-        let activation_dtype = self.activation_dtype();
         ForwardContext {
             config: &self.config,
-            activation_dtype,
+            activation_dtype: self.activation_dtype(),
             input_ids: batch.tokens.clone(),
             position_ids: positions.iter().map(|&position| position as u32).collect(),
-            attention_plan: Arc::new(B::attention_plan(&batch.layout, local_heads, activation_dtype, &self.device)),
-            cos_sin: self.config.rope.as_ref().map(|rope| rope.cos_sin(positions, &self.device)),
+            attention_plan: self.attention_plan(&batch.layout),
+            sliding_attention_plan: None,
+            cos_sin: self.config.rope.as_ref().map(cos_sin),
+            sliding_cos_sin: self.config.sliding_rope.as_ref().map(cos_sin),
+            recurrent_plan: self.config.conv_kernel_size().map(plan_states),
             output_rows: output_rows.to_vec(),
             output_adapters: row_adapters.select(output_rows),
             adapters: row_adapters,
@@ -188,6 +204,15 @@ impl<B: TransformerOps> Decoder<B> {
             aux_loss: batch.aux_loss().map(Arc::new),
             router_outputs: None,
         }
+    }
+
+    fn attention_plan(&self, layout: &AttentionLayout) -> Arc<B::AttentionPlan> {
+        let local_heads = match HeadShard::new(self.config.heads, &self.ranks.tensor) {
+            Some(shard) => shard.heads,
+            None => self.config.heads,
+        };
+        let softcap = self.config.attn_logit_softcapping;
+        Arc::new(B::attention_plan(layout, local_heads, softcap, self.activation_dtype(), &self.device))
     }
 
     /// Returns the input of the first layer, `[rows, hidden_size]`.

@@ -1,28 +1,44 @@
-//! One layer of the decoder: attention and then an MLP, each behind a norm and within a residual connection.
+//! One layer of the decoder: attention or a recurrent block, and then an MLP. Each has its norms and a residual connection.
 
 use burn::tensor::{DType, Tensor};
 
 use super::attention::Attention;
 use super::context::ForwardContext;
-use super::linear::RowAdapters;
-use super::mlp::{GatedMlp, PlainMlp};
+use super::gated_delta_net::GatedDeltaNet;
+use super::kv_cache::{LayerCache, RecurrentCache};
+use super::linear::{Linear, RowAdapters};
+use super::mlp::{FusedGatedMlp, GatedMlp, PlainMlp};
 use super::moe::SparseMoe;
 use super::norm::Norm;
-use crate::backend::{MaybeAutodiff, Qkv, TransformerOps, ops};
+use super::short_conv::ShortConv;
+use crate::backend::{Activation, MaybeAutodiff, Qkv, TransformerOps, ops};
 
 pub(super) struct DecoderLayer<B: TransformerOps> {
     /// The layer's index in the whole model, even if this rank holds only some layers.
     pub index: usize,
-    pub input_layernorm: Norm<B>,
-    pub self_attn: Attention<B>,
-    pub post_attention_layernorm: Norm<B>,
+    pub mixer: TokenMixer<B>,
+    pub mixer_norms: BlockNorms<B>,
     pub mlp: Mlp<B>,
+    pub mlp_norms: BlockNorms<B>,
+}
+
+/// The block of a layer that passes information between tokens.
+pub(super) enum TokenMixer<B: TransformerOps> {
+    Attention(Attention<B>),
+    ShortConv(ShortConv<B>),
+    GatedDeltaNet(GatedDeltaNet<B>),
+}
+
+/// The norms of a block's input and of its output. Llama has only the first, OLMo 2 only the second, and Gemma both.
+pub(super) struct BlockNorms<B: TransformerOps> {
+    pub before: Option<Norm<B>>,
+    pub after: Option<Norm<B>>,
 }
 
 /// The feed-forward block of a layer.
-#[expect(clippy::large_enum_variant, reason = "there is one for each layer, and it never moves")]
 pub(super) enum Mlp<B: TransformerOps> {
     Gated(GatedMlp<B>),
+    FusedGated(FusedGatedMlp<B>),
     Plain(PlainMlp<B>),
     Sparse(SparseMoe<B>),
 }
@@ -30,17 +46,23 @@ pub(super) enum Mlp<B: TransformerOps> {
 impl<B: TransformerOps> DecoderLayer<B> {
     /// Runs the layer on a batch that holds its whole context, with no KV cache. This is the path of training.
     pub fn forward<T: MaybeAutodiff<B>>(&self, hidden: Tensor<T, 2>, ctx: &ForwardContext<B>) -> Tensor<T, 2> {
-        self.forward_with(hidden, ctx, |qkv| self.self_attn.attend(qkv, ctx))
+        self.forward_with(hidden, ctx, |attention, qkv| attention.attend(qkv, ctx), None)
     }
 
-    /// Runs the layer on a batch that continues those in `kv_cache`, and adds the batch's keys and values to it.
+    /// Runs the layer on a batch that continues those in `cache`, and adds the batch to it. Without a cache, the batch
+    /// must hold its whole context.
     pub fn forward_cached(
         &self,
         hidden: Tensor<B, 2>,
         ctx: &ForwardContext<B>,
-        kv_cache: &mut B::LayerKvCache,
+        cache: Option<&mut LayerCache<B>>,
     ) -> Tensor<B, 2> {
-        self.forward_with::<B>(hidden, ctx, |qkv| self.self_attn.attend_cached(qkv, ctx, kv_cache))
+        let mut for_this_batch = B::LayerKvCache::default();
+        let (kv_cache, recurrent) = match cache {
+            Some(cache) => (&mut cache.keys_and_values, Some(&mut cache.recurrent)),
+            None => (&mut for_this_batch, None),
+        };
+        self.forward_with::<B>(hidden, ctx, |attention, qkv| attention.attend_cached(qkv, ctx, kv_cache), recurrent)
     }
 
     /// Maps `[rows, hidden_size]` to the same shape. The last layer returns only `[output_rows, hidden_size]`.
@@ -48,48 +70,91 @@ impl<B: TransformerOps> DecoderLayer<B> {
         &self,
         mut hidden: Tensor<T, 2>,
         ctx: &ForwardContext<B>,
-        attention_fn: impl FnOnce(Qkv<Tensor<T, 2>>) -> Tensor<T, 2>,
+        attention_fn: impl FnOnce(&Attention<B>, Qkv<Tensor<T, 2>>) -> Tensor<T, 2>,
+        recurrent_cache: Option<&mut RecurrentCache<B>>,
     ) -> Tensor<T, 2> {
         let config = ctx.config;
         let mut adapters = &ctx.adapters;
-        let add_residual = |block_output, residual| {
-            ops::add_residual::<B, T>(ops::scale::<B, T>(block_output, config.multipliers.residual), residual)
+
+        let normed = self.mixer_norms.input(hidden.clone(), self.mixer.input_dtype(ctx), ctx);
+        let mut mixed = match &self.mixer {
+            TokenMixer::Attention(attention) => attention.forward(normed, ctx, |qkv| attention_fn(attention, qkv)),
+            TokenMixer::ShortConv(conv) => conv.forward(normed, ctx, recurrent_cache),
+            TokenMixer::GatedDeltaNet(net) => net.forward(normed, ctx, recurrent_cache),
         };
 
-        let normed = self.input_layernorm.forward(hidden.clone(), self.self_attn.input_dtype(ctx), adapters.active);
-        let mut attn_output = self.self_attn.forward(normed, ctx, attention_fn); // [rows, num_heads * v_head_dim]
-
-        // After the last attention no row needs another, so only the output rows go on. The exception is the
+        // After the last mixer no row needs another, so only the output rows go on. The exception is the
         // load-balancing loss, for which the router must see every row.
         let is_last = self.index + 1 == config.num_layers();
         if is_last && ctx.aux_loss.is_none() {
             hidden = ctx.select_output_rows(hidden);
-            attn_output = ctx.select_output_rows(attn_output);
+            mixed = ctx.select_output_rows(mixed);
             adapters = &ctx.output_adapters;
         }
 
-        let attn_output = self.self_attn.o_proj.forward(attn_output, adapters); // [rows, hidden_size]
-        let residual = add_residual(attn_output, hidden.clone());
+        let mixer_output = self.mixer.output_projection().forward(mixed, adapters); // [rows, hidden_size]
+        let residual = self.mixer_norms.add_output(mixer_output, hidden.clone(), ctx);
 
         let mlp_input = if config.parallel_residual { hidden } else { residual.clone() };
-        let normed = self.post_attention_layernorm.forward(mlp_input, self.mlp.input_dtype(ctx), adapters.active);
+        let normed = self.mlp_norms.input(mlp_input, self.mlp.input_dtype(ctx), ctx);
         let mlp_output = self.mlp.forward(normed, ctx, adapters); // [rows, hidden_size]
-        let output = add_residual(mlp_output, residual);
+        let output = self.mlp_norms.add_output(mlp_output, residual, ctx);
 
         if is_last && ctx.aux_loss.is_some() { ctx.select_output_rows(output) } else { output }
     }
 }
 
-impl<B: TransformerOps> Mlp<B> {
-    /// Returns the dtype that the block works in. A router needs f32, and so do Burn's operations in a plain MLP.
-    fn input_dtype(&self, ctx: &ForwardContext<B>) -> DType {
-        match self {
-            Self::Gated(_) => ctx.activation_dtype,
-            Self::Plain(_) | Self::Sparse(_) => DType::F32,
+impl<B: TransformerOps> BlockNorms<B> {
+    /// Returns the block's input, in `dtype` if there is a norm and else in f32.
+    fn input<T: MaybeAutodiff<B>>(&self, hidden: Tensor<T, 2>, dtype: DType, ctx: &ForwardContext<B>) -> Tensor<T, 2> {
+        match &self.before {
+            Some(norm) => norm.forward(hidden, dtype, ctx.adapters.active),
+            None => hidden,
         }
     }
 
-    fn forward<T: MaybeAutodiff<B>>(
+    /// Adds the block's `output` to the residual stream.
+    fn add_output<T: MaybeAutodiff<B>>(
+        &self,
+        mut output: Tensor<T, 2>,
+        residual: Tensor<T, 2>,
+        ctx: &ForwardContext<B>,
+    ) -> Tensor<T, 2> {
+        if let Some(norm) = &self.after {
+            output = norm.forward(output, DType::F32, ctx.adapters.active);
+        }
+        ops::add_residual::<B, T>(ops::scale::<B, T>(output, ctx.config.multipliers.residual), residual)
+    }
+}
+
+impl<B: TransformerOps> TokenMixer<B> {
+    fn input_dtype(&self, ctx: &ForwardContext<B>) -> DType {
+        match self {
+            Self::Attention(attention) => attention.input_dtype(ctx),
+            Self::ShortConv(_) | Self::GatedDeltaNet(_) => DType::F32,
+        }
+    }
+
+    /// The layer applies this itself, after it has dropped any rows that are no longer needed.
+    fn output_projection(&self) -> &Linear<B> {
+        match self {
+            Self::Attention(attention) => &attention.o_proj,
+            Self::ShortConv(conv) => &conv.out_proj,
+            Self::GatedDeltaNet(net) => &net.out_proj,
+        }
+    }
+}
+
+impl<B: TransformerOps> Mlp<B> {
+    /// Returns the dtype that the block works in. A router needs f32, and so do Burn's own operations.
+    fn input_dtype(&self, ctx: &ForwardContext<B>) -> DType {
+        match self {
+            Self::Gated(mlp) if mlp.activation == Activation::Silu => ctx.activation_dtype,
+            Self::Gated(_) | Self::FusedGated(_) | Self::Plain(_) | Self::Sparse(_) => DType::F32,
+        }
+    }
+
+    pub fn forward<T: MaybeAutodiff<B>>(
         &self,
         x: Tensor<T, 2>,
         ctx: &ForwardContext<B>,
@@ -97,6 +162,7 @@ impl<B: TransformerOps> Mlp<B> {
     ) -> Tensor<T, 2> {
         match self {
             Self::Gated(mlp) => mlp.forward(x, adapters),
+            Self::FusedGated(mlp) => mlp.forward(x, adapters),
             Self::Plain(mlp) => mlp.forward(x, adapters),
             Self::Sparse(moe) => moe.forward(x, ctx, adapters),
         }

@@ -5,9 +5,10 @@ use burn::tensor::Tensor;
 use super::linear::{Linear, RowAdapters};
 use crate::backend::{Activation, BackwardFn, MaybeAutodiff, SwigluGrads, TransformerOps, ops};
 
-/// Llama's SwiGLU block: `down_proj(silu(gate_proj(x)) * up_proj(x))`.
+/// Llama's SwiGLU block or Gemma's GeGLU block: `down_proj(activation(gate_proj(x)) * up_proj(x))`.
 pub(super) struct GatedMlp<B: TransformerOps> {
     pub gate_proj: Linear<B>,
+    pub activation: Activation,
     pub up_proj: Linear<B>,
     pub down_proj: Linear<B>,
 }
@@ -17,10 +18,10 @@ impl<B: TransformerOps> GatedMlp<B> {
     pub fn forward<T: MaybeAutodiff<B>>(&self, x: Tensor<T, 2>, adapters: &RowAdapters<B>) -> Tensor<T, 2> {
         let gate = self.gate_proj.forward(x.clone(), adapters); // [rows, intermediate_size]
         let up = self.up_proj.forward(x, adapters); // [rows, intermediate_size]
-        self.down_proj.forward(ops::swiglu::<B, T>(gate, up), adapters)
+        self.down_proj.forward(ops::glu::<B, T>(gate, up, self.activation), adapters)
     }
 
-    /// Computes [`Self::forward`] outside any autodiff graph, for an MLP without biases.
+    /// Computes [`Self::forward`] outside any autodiff graph, for an expert, which has SiLU and no biases.
     ///
     /// Also returns the backward function, which gives the gradient of `x` and accumulates those of the adapter.
     pub fn forward_with_backward(
@@ -41,6 +42,21 @@ impl<B: TransformerOps> GatedMlp<B> {
             [grad_x_through_gate + grad_x_through_up]
         };
         (output, backward)
+    }
+}
+
+/// A SwiGLU block with one matrix for the gate and the up projection, as Phi-3 and Granite 4.0 have it.
+pub(super) struct FusedGatedMlp<B: TransformerOps> {
+    pub gate_up_proj: Linear<B>,
+    pub down_proj: Linear<B>,
+}
+
+impl<B: TransformerOps> FusedGatedMlp<B> {
+    /// Maps `[rows, hidden_size]` to the same shape.
+    pub fn forward<T: MaybeAutodiff<B>>(&self, x: Tensor<T, 2>, adapters: &RowAdapters<B>) -> Tensor<T, 2> {
+        let gate_up = self.gate_up_proj.forward(x, adapters); // [rows, 2 * intermediate_size]
+        let [gate, up] = ops::split_columns::<B, T, 2>(gate_up, [self.down_proj.module.in_features; 2]);
+        self.down_proj.forward(ops::swiglu::<B, T>(gate, up), adapters)
     }
 }
 

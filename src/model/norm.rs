@@ -13,6 +13,8 @@ pub(super) struct Norm<B: TransformerOps> {
     pub weight: NamedVector<B>,
     pub bias: Option<NamedVector<B>>,
     pub eps: f32,
+    /// Whether it multiplies by `1 + weight`.
+    pub is_zero_centered: bool,
 }
 
 impl<B: TransformerOps> Norm<B> {
@@ -23,7 +25,10 @@ impl<B: TransformerOps> Norm<B> {
         dtype: DType,
         adapters: &ActiveAdapters<B>,
     ) -> Tensor<T, 2> {
-        let weight = self.weight.resolve(adapters);
+        let mut weight = self.weight.resolve(adapters);
+        if self.is_zero_centered {
+            weight.value = weight.value + 1.0;
+        }
         let Some(bias) = &self.bias else {
             return ops::rms_norm::<B, T>(x, &weight, self.eps, dtype);
         };

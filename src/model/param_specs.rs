@@ -2,8 +2,8 @@
 //!
 //! The order of these lists is the order of the trained parameters in adapters and checkpoints, so it must not change.
 
-use super::config::{MlaConfig, ModelConfig, MoeConfig, QkNorm};
-use super::weight_names::{K_NORM, MLA, MlpNames, Q_NORM, QkvNames};
+use super::config::{GatedDeltaNetConfig, LayerType, MlaConfig, ModelConfig, MoeConfig, QkNorm};
+use super::weight_names::{GATED_DELTA_NET, MLA, MlpNames, QkvNames, SHORT_CONV};
 use crate::adapter::{ModuleKind, ParamSpec, TargetModule};
 
 /// A linear layer as the config describes it.
@@ -81,6 +81,7 @@ impl LayerSpec<'_> {
     fn params(&self) -> Vec<ParamSpec> {
         let layer = Some(self.index);
         let mut params = self.norms();
+        params.extend(self.recurrent_params());
         for LinearSpec { module, has_bias } in self.linears() {
             let shape = vec![module.out_features, module.in_features];
             params.push(ParamSpec { name: module.weight_name(), layer, shape });
@@ -102,8 +103,12 @@ impl LayerSpec<'_> {
             params.extend(self.config.norm_params(&names.in_layer(self.index, module), Some(self.index), size));
         };
 
-        add_norm(names.input_layernorm, hidden_size);
-        add_norm(names.post_attention_layernorm, hidden_size);
+        for name in names.norms.all() {
+            add_norm(name, hidden_size);
+        }
+        if !matches!(self.config.layer_types[self.index], LayerType::Attention { .. }) {
+            return params;
+        }
         if let Some(mla) = mla {
             add_norm(MLA.kv_a_layernorm, mla.kv_lora_rank);
             if let Some(q_lora_rank) = mla.q_lora_rank {
@@ -112,27 +117,55 @@ impl LayerSpec<'_> {
         }
         match qk_norm {
             Some(QkNorm::PerHead) => {
-                add_norm(Q_NORM, heads.head_dim);
-                add_norm(K_NORM, heads.head_dim);
+                add_norm(names.q_norm, heads.head_dim);
+                add_norm(names.k_norm, heads.head_dim);
             }
             Some(QkNorm::AcrossHeads) => {
-                add_norm(Q_NORM, heads.num_heads * heads.head_dim);
-                add_norm(K_NORM, heads.num_kv_heads * heads.head_dim);
+                add_norm(names.q_norm, heads.num_heads * heads.head_dim);
+                add_norm(names.k_norm, heads.num_kv_heads * heads.head_dim);
             }
             None => {}
         }
         params
     }
 
-    fn linears(&self) -> Vec<LinearSpec> {
-        let mut linears = match self.config.mla {
-            Some(mla) => self.mla_projections(mla),
-            None => self.qkv_projections(),
+    /// Returns the parameters of a recurrent block that belong to no linear layer.
+    fn recurrent_params(&self) -> Vec<ParamSpec> {
+        let param = |name: &str, shape: &[usize]| ParamSpec {
+            name: self.config.weight_names.in_layer(self.index, name),
+            layer: Some(self.index),
+            shape: shape.to_vec(),
         };
-        linears.push(self.o_proj());
+        match self.config.layer_types[self.index] {
+            LayerType::Attention { .. } => Vec::new(),
+            LayerType::ShortConv { kernel_size, has_bias } => {
+                let channels = self.config.hidden_size;
+                let mut params = vec![param(&format!("{}.weight", SHORT_CONV.conv), &[channels, 1, kernel_size])];
+                if has_bias {
+                    params.push(param(&format!("{}.bias", SHORT_CONV.conv), &[channels]));
+                }
+                params
+            }
+            LayerType::GatedDeltaNet(net) => vec![
+                param(&format!("{}.weight", GATED_DELTA_NET.conv1d), &[net.conv_size(), 1, net.kernel_size]),
+                param(&format!("{}.weight", GATED_DELTA_NET.norm), &[net.heads.value_dim]),
+                param(GATED_DELTA_NET.a_log, &[net.heads.num_heads]),
+                param(GATED_DELTA_NET.dt_bias, &[net.heads.num_heads]),
+            ],
+        }
+    }
+
+    fn linears(&self) -> Vec<LinearSpec> {
+        let mut linears = match self.config.layer_types[self.index] {
+            LayerType::Attention { .. } => self.attention_projections(),
+            LayerType::ShortConv { has_bias, .. } => self.short_conv_projections(has_bias),
+            LayerType::GatedDeltaNet(net) => self.delta_net_projections(net),
+        };
         linears.extend(match self.config.moe_at(self.index) {
             Some(moe) => self.moe_projections(moe),
-            None => self.mlp_projections(),
+            None => {
+                self.mlp_projections(ModuleKind::Mlp, "", self.config.weight_names.mlp, self.config.intermediate_size)
+            }
         });
         linears
     }
@@ -146,6 +179,33 @@ impl LayerSpec<'_> {
         }
     }
 
+    fn attention_projections(&self) -> Vec<LinearSpec> {
+        let mut linears = match self.config.mla {
+            Some(mla) => self.mla_projections(mla),
+            None => self.qkv_projections(),
+        };
+        linears.push(self.o_proj());
+        linears
+    }
+
+    fn short_conv_projections(&self, has_bias: bool) -> Vec<LinearSpec> {
+        let hidden_size = self.config.hidden_size;
+        let linear = |module, size| self.linear(ModuleKind::Attention, module, hidden_size, size).with_bias(has_bias);
+        vec![linear(SHORT_CONV.in_proj, 3 * hidden_size), linear(SHORT_CONV.out_proj, hidden_size)]
+    }
+
+    fn delta_net_projections(&self, net: GatedDeltaNetConfig) -> Vec<LinearSpec> {
+        let hidden_size = self.config.hidden_size;
+        let in_proj = |module, size| self.linear(ModuleKind::Attention, module, hidden_size, size);
+        vec![
+            in_proj(GATED_DELTA_NET.in_proj_qkv, net.conv_size()),
+            in_proj(GATED_DELTA_NET.in_proj_z, net.value_size()),
+            in_proj(GATED_DELTA_NET.in_proj_b, net.heads.num_heads),
+            in_proj(GATED_DELTA_NET.in_proj_a, net.heads.num_heads),
+            self.linear(ModuleKind::Attention, GATED_DELTA_NET.out_proj, net.value_size(), hidden_size),
+        ]
+    }
+
     fn qkv_projections(&self) -> Vec<LinearSpec> {
         let ModelConfig { weight_names: names, hidden_size, heads, biases, .. } = *self.config;
         let q_size = heads.num_heads * heads.head_dim;
@@ -153,7 +213,8 @@ impl LayerSpec<'_> {
         let linear = |module, size| self.linear(ModuleKind::Attention, module, hidden_size, size).with_bias(biases.qkv);
         match names.qkv {
             QkvNames::Separate { q_proj, k_proj, v_proj } => {
-                vec![linear(q_proj, q_size), linear(k_proj, kv_size), linear(v_proj, kv_size)]
+                let q_and_gate_size = if self.config.attn_output_gate { 2 * q_size } else { q_size };
+                vec![linear(q_proj, q_and_gate_size), linear(k_proj, kv_size), linear(v_proj, kv_size)]
             }
             QkvNames::Fused { qkv_proj, .. } => vec![linear(qkv_proj, q_size + 2 * kv_size)],
         }
@@ -186,12 +247,25 @@ impl LayerSpec<'_> {
             .with_bias(biases.o_proj)
     }
 
-    fn mlp_projections(&self) -> Vec<LinearSpec> {
-        let ModelConfig { weight_names: names, hidden_size, intermediate_size, biases, .. } = *self.config;
-        let up = |module| self.linear(ModuleKind::Mlp, module, hidden_size, intermediate_size).with_bias(biases.mlp);
-        let down = |module| self.linear(ModuleKind::Mlp, module, intermediate_size, hidden_size).with_bias(biases.mlp);
-        match names.mlp {
+    /// Lists the projections of an MLP or an expert of this `intermediate_size`, whose `names` follow `prefix`.
+    fn mlp_projections(
+        &self,
+        kind: ModuleKind,
+        prefix: &str,
+        names: MlpNames,
+        intermediate_size: usize,
+    ) -> Vec<LinearSpec> {
+        let ModelConfig { hidden_size, biases, .. } = *self.config;
+        let linear = |name, in_features, out_features| {
+            self.linear(kind, &format!("{prefix}{name}"), in_features, out_features).with_bias(biases.mlp)
+        };
+        let up = |name| linear(name, hidden_size, intermediate_size);
+        let down = |name| linear(name, intermediate_size, hidden_size);
+        match names {
             MlpNames::Gated(mlp) => vec![up(mlp.gate_proj), up(mlp.up_proj), down(mlp.down_proj)],
+            MlpNames::FusedGated { gate_up_proj, down_proj } => {
+                vec![linear(gate_up_proj, hidden_size, 2 * intermediate_size), down(down_proj)]
+            }
             MlpNames::Plain { up_proj, down_proj } => vec![up(up_proj), down(down_proj)],
         }
     }
@@ -199,24 +273,23 @@ impl LayerSpec<'_> {
     fn moe_projections(&self, moe: &MoeConfig) -> Vec<LinearSpec> {
         let hidden_size = self.config.hidden_size;
         let names = moe.names;
-        let expert = |kind, expert: &str, intermediate_size| {
-            let name = |projection| format!("{expert}.{projection}");
-            [
-                self.linear(kind, &name(names.projections.gate_proj), hidden_size, intermediate_size),
-                self.linear(kind, &name(names.projections.up_proj), hidden_size, intermediate_size),
-                self.linear(kind, &name(names.projections.down_proj), intermediate_size, hidden_size),
-            ]
-        };
-
         let mut linears = vec![self.linear(ModuleKind::Router, names.router, hidden_size, moe.router.num_experts)];
         if let Some(shared_expert_gate) = names.shared_expert_gate {
             linears.push(self.linear(ModuleKind::Router, shared_expert_gate, hidden_size, 1));
         }
         for id in 0..moe.router.num_experts {
-            linears.extend(expert(ModuleKind::Expert(id), &names.expert(id), moe.intermediate_size));
+            let prefix = format!("{}.", names.expert(id));
+            let projections = MlpNames::Gated(names.projections);
+            linears.extend(self.mlp_projections(ModuleKind::Expert(id), &prefix, projections, moe.intermediate_size));
         }
         if let Some(intermediate_size) = moe.shared_intermediate_size {
-            linears.extend(expert(ModuleKind::SharedExpert, names.shared_expert, intermediate_size));
+            let prefix = format!("{}.", names.shared_expert);
+            linears.extend(self.mlp_projections(
+                ModuleKind::SharedExpert,
+                &prefix,
+                names.shared_projections,
+                intermediate_size,
+            ));
         }
         linears
     }

@@ -4,6 +4,7 @@ use std::f64::consts::TAU;
 
 use burn::tensor::backend::Backend;
 
+use super::cache_spec::PrefixKey;
 use crate::backend::{CosSin, from_host};
 
 /// The frequencies of a model's rotary embedding.
@@ -17,6 +18,15 @@ pub struct Rope {
     pub attention_factor: f32,
     /// What DeepSeek multiplies all attention scores by under YaRN: the square of its `mscale`.
     pub softmax_scale_factor: f32,
+    /// Set under LongRoPE, where the frequencies above are those of short sequences.
+    pub long: Option<LongRope>,
+}
+
+/// The frequencies that LongRoPE gives to all positions of a sequence with more than `threshold` tokens.
+#[derive(Debug, Clone)]
+pub struct LongRope {
+    pub threshold: usize,
+    inv_freq: Vec<f32>,
 }
 
 /// How frequencies are lowered to lengthen the context, with the fields of `rope_scaling` in `config.json`.
@@ -51,11 +61,29 @@ impl Rope {
     pub fn new(theta: f64, rotary_dim: usize, scaling: RopeScaling) -> Self {
         let inv_freq = (0..rotary_dim / 2).map(|pair| scaled_inv_freq(pair, theta, rotary_dim, scaling)).collect();
         match scaling {
-            RopeScaling::Yarn { attention_factor, softmax_scale_factor, .. } => {
-                Self { theta, scaling, inv_freq, attention_factor: attention_factor as f32, softmax_scale_factor }
-            }
-            _ => Self { theta, scaling, inv_freq, attention_factor: 1.0, softmax_scale_factor: 1.0 },
+            RopeScaling::Yarn { attention_factor, softmax_scale_factor, .. } => Self {
+                theta,
+                scaling,
+                inv_freq,
+                attention_factor: attention_factor as f32,
+                softmax_scale_factor,
+                long: None,
+            },
+            _ => Self { theta, scaling, inv_freq, attention_factor: 1.0, softmax_scale_factor: 1.0, long: None },
         }
+    }
+
+    /// Applies LongRoPE to unscaled frequencies. Each list has a divisor for each of them.
+    pub fn with_long_rope(
+        self,
+        short_factor: &[f32],
+        long_factor: &[f32],
+        threshold: usize,
+        attention_factor: f32,
+    ) -> Self {
+        let divided = |factors: &[f32]| self.inv_freq.iter().zip(factors).map(|(freq, factor)| freq / factor).collect();
+        let long = LongRope { threshold, inv_freq: divided(long_factor) };
+        Self { inv_freq: divided(short_factor), attention_factor, long: Some(long), ..self }
     }
 
     /// Returns the number of components of each head that are rotated.
@@ -69,13 +97,14 @@ impl Rope {
         unscaled.inv_freq.iter().zip(&self.inv_freq).map(|(unscaled, scaled)| unscaled / scaled).collect()
     }
 
-    /// Returns the rotations of rows at these `positions`.
-    pub fn cos_sin<B: Backend>(&self, positions: &[usize], device: &B::Device) -> CosSin<B> {
+    /// Returns the rotations of rows at these `positions`, in sequences with these `keys`.
+    pub fn cos_sin<B: Backend>(&self, positions: &[usize], keys: &[PrefixKey], device: &B::Device) -> CosSin<B> {
         let num_pairs = self.inv_freq.len();
         let mut cos_table = Vec::with_capacity(positions.len() * num_pairs);
         let mut sin_table = Vec::with_capacity(positions.len() * num_pairs);
-        for &position in positions {
-            for inv_freq in &self.inv_freq {
+        for (&position, key) in positions.iter().zip(keys) {
+            let long = self.long.as_ref().filter(|_| key.uses_long_rope);
+            for inv_freq in long.map_or(&self.inv_freq, |long| &long.inv_freq) {
                 let (sin, cos) = (position as f32 * inv_freq).sin_cos();
                 cos_table.push(cos * self.attention_factor);
                 sin_table.push(sin * self.attention_factor);

@@ -6,6 +6,8 @@ use std::path::Path;
 use rand_distr::{Distribution, StandardNormal};
 
 use super::config::{ModelConfig, MoeConfig};
+use super::multimodal::text_tower_name;
+use super::weight_names::{GATED_DELTA_NET, GatedMlpNames};
 use crate::adapter::{Adapter, BaseWeights, ParamSpec};
 use crate::backend::HostData;
 use crate::checkpoint::{LazyTensor, TensorDigest, Weights};
@@ -84,15 +86,16 @@ impl ModelConfig {
     pub fn validate_state_dict(&mut self, weights: &mut Weights) -> Result<()> {
         self.normalise_names(weights);
         self.resolve_tied_embeddings(weights)?;
-        if let Some(name) = weights.names().find(|name| name.ends_with("experts.gate_up_proj")) {
-            let problem = "this is the layout that `transformers` 5 has in memory, not the family's own";
-            let help = "save the model again with `save_pretrained`, leaving `save_original_format` on";
-            return Err(weights.tensor_error(name, problem, help));
+        if let Some(moe) = &self.moe {
+            self.split_fused_experts(moe, weights)?;
         }
 
         for CheckpointTensor { name, shape, params, is_transposed } in self.checkpoint_tensors() {
-            weights.check(&name, &shape)?;
             let is_stacked = params.iter().any(|param| param.name != name);
+            if is_stacked && params.iter().all(|param| weights.contains(&param.name)) {
+                continue;
+            }
+            weights.check(&name, &shape)?;
             if is_transposed {
                 weights.transpose(&name);
             } else if is_stacked {
@@ -100,7 +103,11 @@ impl ModelConfig {
             }
         }
 
-        let expected: BTreeSet<String> = self.param_specs().into_iter().map(|param| param.name).collect();
+        let mut expected = BTreeSet::new();
+        for param in self.param_specs() {
+            weights.check(&param.name, &param.shape)?;
+            expected.insert(param.name);
+        }
         if let Some(name) = weights.names().find(|name| !expected.contains(*name)) {
             let help = "check that config.json and the weights come from the same model";
             return Err(weights.tensor_error(name, "config.json describes no such tensor", help));
@@ -108,10 +115,45 @@ impl ModelConfig {
         Ok(())
     }
 
-    /// Drops ignored buffers, and adds the prefix that a checkpoint lacks if it was saved without its LM head.
+    /// Splits the two tensors in which `transformers` 5 holds all experts of a layer, if the checkpoint has them. It
+    /// does if it was saved with `save_original_format=False`.
+    fn split_fused_experts(&self, moe: &MoeConfig, weights: &mut Weights) -> Result<()> {
+        let num_experts = moe.router.num_experts;
+        let GatedMlpNames { gate_proj, up_proj, down_proj } = moe.names.projections;
+        for &layer in &moe.layers {
+            let in_layer = |name: &str| self.weight_names.in_layer(layer, name);
+            let mut modules = ["mlp.experts", moe.names.experts].map(in_layer).into_iter();
+            let Some(experts) = modules.find(|experts| weights.contains(&format!("{experts}.gate_up_proj"))) else {
+                continue;
+            };
+            let mut split = |tensor: &str, projections: &[&str], [rows, columns]: [usize; 2]| -> Result<()> {
+                let fused_name = format!("{experts}.{tensor}");
+                weights.check(&fused_name, &[num_experts, projections.len() * rows, columns])?;
+                let mut parts = Vec::new();
+                for id in 0..num_experts {
+                    let expert = in_layer(&moe.names.expert(id));
+                    parts.extend(
+                        projections.iter().map(|name| (format!("{expert}.{name}.weight"), vec![rows, columns])),
+                    );
+                }
+                weights.split_tensor(&fused_name, parts.into_iter());
+                Ok(())
+            };
+            split("gate_up_proj", &[gate_proj, up_proj], [moe.intermediate_size, self.hidden_size])?;
+            split("down_proj", &[down_proj], [self.hidden_size, moe.intermediate_size])?;
+            for router in ["mlp.gate.weight", "block_sparse_moe.router.weight"] {
+                weights.rename(&in_layer(router), &format!("{}.weight", in_layer(moe.names.router)));
+            }
+        }
+        Ok(())
+    }
+
+    /// Drops ignored buffers and all but the text tower, and adds the prefix that a checkpoint lacks if it was saved
+    /// without its LM head.
     fn normalise_names(&self, weights: &mut Weights) {
         let names = self.weight_names;
         let lm_head = names.lm_head_weight();
+        weights.rename_all(text_tower_name);
         let lacks_prefix = weights.contains(&format!("{}.weight", names.embed_tokens));
         weights.rename_all(|name| {
             if IGNORED_BUFFERS.iter().any(|suffix| name.ends_with(suffix)) {
@@ -153,9 +195,17 @@ impl ModelConfig {
                 // GPT-2 keeps its residual stream from growing with the depth.
                 std /= (2.0 * self.num_layers() as f32).sqrt();
             }
+            let is_zero_centered =
+                self.weight_names.has_zero_centered_norms && !param.name.contains(GATED_DELTA_NET.norm);
+            let norm_weight = if is_zero_centered { 0.0 } else { 1.0 };
             let name = param.name.clone();
             let shape = param.shape.clone();
-            (name, LazyTensor::from_fn(source, shape, move || Ok(HostData::F32(initial_values(&param, std, seed)))))
+            (
+                name,
+                LazyTensor::from_fn(source, shape, move || {
+                    Ok(HostData::F32(initial_values(&param, std, norm_weight, seed)))
+                }),
+            )
         };
         Weights::new(source, self.param_specs().into_iter().map(lazy_tensor).collect())
     }
@@ -197,10 +247,10 @@ impl ModelConfig {
     }
 }
 
-/// Returns ones for the weight of a norm, zeros for a bias, and normal noise with deviation `std` for a matrix.
-fn initial_values(param: &ParamSpec, std: f32, seed: u64) -> Vec<f32> {
+/// Returns `norm_weight` for the weight of a norm, zeros for another vector, and else normal noise with deviation `std`.
+fn initial_values(param: &ParamSpec, std: f32, norm_weight: f32, seed: u64) -> Vec<f32> {
     match param.shape[..] {
-        [len] if param.name.ends_with(".weight") => vec![1.0; len],
+        [len] if param.name.ends_with(".weight") => vec![norm_weight; len],
         [len] => vec![0.0; len],
         _ => {
             let rng = stream(seed, &format!("initial {}", param.name), &[]);

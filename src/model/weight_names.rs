@@ -11,17 +11,45 @@ pub struct WeightNames {
     /// The table of learned position embeddings, if the family has one.
     pub embed_positions: Option<&'static str>,
     pub layers: &'static str,
-    pub input_layernorm: &'static str,
+    pub norms: LayerNormNames,
     pub qkv: QkvNames,
     pub o_proj: &'static str,
-    pub post_attention_layernorm: &'static str,
+    pub q_norm: &'static str,
+    pub k_norm: &'static str,
     pub mlp: MlpNames,
     pub final_norm: &'static str,
     pub lm_head: &'static str,
     /// Whether the norms are LayerNorm with a bias, and not RMSNorm.
     pub has_layer_norm: bool,
+    /// Whether the norms multiply by `1 + weight`, as Gemma's do.
+    pub has_zero_centered_norms: bool,
     /// Whether the checkpoint holds the layers' matrices as `[in, out]`, as GPT-2's `Conv1D` does.
     pub is_transposed: bool,
+}
+
+/// The norms around a layer's two blocks. One after a block acts on its output, before that joins the residual stream.
+#[derive(Debug, Clone, Copy)]
+pub struct LayerNormNames {
+    pub before_attention: Option<&'static str>,
+    pub before_mlp: Option<&'static str>,
+    pub after_attention: Option<&'static str>,
+    pub after_mlp: Option<&'static str>,
+}
+
+impl LayerNormNames {
+    /// Names the norms of a family that has one before each block, and none after.
+    pub const fn pre_norm(before_attention: &'static str, before_mlp: &'static str) -> Self {
+        Self {
+            before_attention: Some(before_attention),
+            before_mlp: Some(before_mlp),
+            after_attention: None,
+            after_mlp: None,
+        }
+    }
+
+    pub fn all(self) -> impl Iterator<Item = &'static str> {
+        [self.before_attention, self.before_mlp, self.after_attention, self.after_mlp].into_iter().flatten()
+    }
 }
 
 /// The projections to queries, keys and values. A model with latent attention has those of [`MLA`] instead.
@@ -44,7 +72,15 @@ pub enum FusedQkvLayout {
 #[derive(Debug, Clone, Copy)]
 pub enum MlpNames {
     Gated(GatedMlpNames),
-    Plain { up_proj: &'static str, down_proj: &'static str },
+    /// One matrix holds the rows of the gate, and then those of the up projection.
+    FusedGated {
+        gate_up_proj: &'static str,
+        down_proj: &'static str,
+    },
+    Plain {
+        up_proj: &'static str,
+        down_proj: &'static str,
+    },
 }
 
 /// The projections of a gated MLP, which may be a dense layer's or an expert's.
@@ -61,9 +97,11 @@ pub struct MoeNames {
     pub router: &'static str,
     /// The list of routed experts. Each is named by this, a dot and its id.
     pub experts: &'static str,
-    /// The projections within each routed or shared expert.
+    /// The projections within each routed expert.
     pub projections: GatedMlpNames,
     pub shared_expert: &'static str,
+    /// The projections within the shared expert.
+    pub shared_projections: MlpNames,
     pub shared_expert_gate: Option<&'static str>,
     /// The two tensors that hold all routed experts of a layer, if the checkpoint stacks them.
     pub stacked: Option<StackedExpertNames>,
@@ -90,8 +128,40 @@ pub struct MlaNames {
     pub kv_b_proj: &'static str,
 }
 
-pub const Q_NORM: &str = "self_attn.q_norm";
-pub const K_NORM: &str = "self_attn.k_norm";
+/// The modules of LFM2's convolution block.
+pub struct ShortConvNames {
+    pub in_proj: &'static str,
+    pub conv: &'static str,
+    pub out_proj: &'static str,
+}
+
+/// The modules of a gated delta net. The last two are tensors, not modules.
+pub struct GatedDeltaNetNames {
+    pub in_proj_qkv: &'static str,
+    pub in_proj_z: &'static str,
+    pub in_proj_b: &'static str,
+    pub in_proj_a: &'static str,
+    pub conv1d: &'static str,
+    pub norm: &'static str,
+    pub out_proj: &'static str,
+    pub a_log: &'static str,
+    pub dt_bias: &'static str,
+}
+
+pub const SHORT_CONV: ShortConvNames =
+    ShortConvNames { in_proj: "conv.in_proj", conv: "conv.conv", out_proj: "conv.out_proj" };
+
+pub const GATED_DELTA_NET: GatedDeltaNetNames = GatedDeltaNetNames {
+    in_proj_qkv: "linear_attn.in_proj_qkv",
+    in_proj_z: "linear_attn.in_proj_z",
+    in_proj_b: "linear_attn.in_proj_b",
+    in_proj_a: "linear_attn.in_proj_a",
+    conv1d: "linear_attn.conv1d",
+    norm: "linear_attn.norm",
+    out_proj: "linear_attn.out_proj",
+    a_log: "linear_attn.A_log",
+    dt_bias: "linear_attn.dt_bias",
+};
 
 pub const MLA: MlaNames = MlaNames {
     q_proj: "self_attn.q_proj",
@@ -108,10 +178,11 @@ pub const LLAMA: WeightNames = WeightNames {
     embed_tokens: "embed_tokens",
     embed_positions: None,
     layers: "layers",
-    input_layernorm: "input_layernorm",
+    norms: LayerNormNames::pre_norm("input_layernorm", "post_attention_layernorm"),
     qkv: QkvNames::Separate { q_proj: "self_attn.q_proj", k_proj: "self_attn.k_proj", v_proj: "self_attn.v_proj" },
     o_proj: "self_attn.o_proj",
-    post_attention_layernorm: "post_attention_layernorm",
+    q_norm: "self_attn.q_norm",
+    k_norm: "self_attn.k_norm",
     mlp: MlpNames::Gated(GatedMlpNames {
         gate_proj: "mlp.gate_proj",
         up_proj: "mlp.up_proj",
@@ -120,6 +191,7 @@ pub const LLAMA: WeightNames = WeightNames {
     final_norm: "norm",
     lm_head: "lm_head",
     has_layer_norm: false,
+    has_zero_centered_norms: false,
     is_transposed: false,
 };
 
@@ -128,10 +200,9 @@ pub const GPT2: WeightNames = WeightNames {
     embed_tokens: "wte",
     embed_positions: Some("wpe"),
     layers: "h",
-    input_layernorm: "ln_1",
+    norms: LayerNormNames::pre_norm("ln_1", "ln_2"),
     qkv: QkvNames::Fused { qkv_proj: "attn.c_attn", layout: FusedQkvLayout::Concatenated },
     o_proj: "attn.c_proj",
-    post_attention_layernorm: "ln_2",
     mlp: MlpNames::Plain { up_proj: "mlp.c_fc", down_proj: "mlp.c_proj" },
     final_norm: "ln_f",
     has_layer_norm: true,

@@ -33,7 +33,7 @@ impl ExpertScores {
             check_stop(monitor)?;
             monitor.progress(Stage::Route, num_done, num_tokens);
             let PackedBatch { batch, rows: rows_by_text } =
-                Batch::without_sharing(remaining.iter().copied(), SCORE_BATCH_TOKENS, 0.0);
+                Batch::without_sharing(decoder.config.cache_spec(), remaining.iter().copied(), SCORE_BATCH_TOKENS, 0.0);
             for (choices, routing) in choices_by_layer.values_mut().zip(decoder.router_outputs(&batch)) {
                 choices.extend(routing.choices);
             }

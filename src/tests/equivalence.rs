@@ -2,15 +2,16 @@
 
 use burn_flex::Flex;
 use burn_ndarray::NdArray;
+use rand::RngExt;
 
 use super::*;
 use crate::adapter::ActiveAdapters;
 use crate::backend::tests::assert_close;
-use crate::backend::{SamplingParams, to_host};
+use crate::backend::{PAGE_SIZE, SamplingParams, to_host};
 use crate::config::ReinforceConfig;
 use crate::generate::{ChoiceTrie, DecodeConfig, SchedulerConfig, SchedulingPolicy, log_probs};
 use crate::method::StepBatch;
-use crate::model::Batch;
+use crate::model::{Batch, BlockTable, PageAllocator};
 
 pub const LARGE_LIMITS: SchedulerConfig = SchedulerConfig {
     max_batch_tokens: 1024,
@@ -35,9 +36,9 @@ fn generate_naively<B: TransformerOps>(fixture: &Fixture<B>, prompt: &KeyedPromp
     let mut tokens = prompt.tokens.clone();
     let mut rng = stream(0, "test", &[prompt.key]);
     for _ in 0..prompt.max_new_tokens() {
-        let batch = Batch::with_shared_prefixes([&tokens[..]], usize::MAX).batch;
+        let batch = Batch::with_shared_prefixes(decoder.config.cache_spec(), [&tokens[..]], usize::MAX).batch;
         let hidden = decoder.forward(&batch, &[tokens.len() as u32 - 1], &active);
-        let logits = to_host(decoder.lm_head_weight(None, &active).linear(hidden));
+        let logits = to_host(decoder.lm_head(None, &active).logits(hidden));
         let token = config.sampling.sample(&logits, config.sampling.draw(&mut rng)).unwrap() as u32;
         tokens.push(token);
         if decoder.config.eos_token_ids.contains(&token) {
@@ -60,17 +61,62 @@ fn check_generation<B: TransformerOps>(name: &str, precision: Precision) {
 
 #[test]
 fn cached_batched_generation_equals_naive_generation() {
-    for name in MODELS.into_iter().chain(SPARSE) {
+    for name in all_models() {
         check_generation::<Flex>(name, Precision::F32);
         check_generation::<Flex>(name, Precision::Bf16);
         check_generation::<Flex>(name, Precision::Int8);
     }
     check_generation::<NdArray>("qwen2", Precision::F32);
+    check_generation::<NdArray>("qwen3.5", Precision::F32);
+}
+
+/// Prompts branch off from each other at random places, under random limits.
+#[test]
+fn forgetful_caches_change_no_reply_however_prompts_overlap() {
+    for name in ["mistral", "gemma3", "phi3", "lfm2", "qwen3.5"] {
+        let fixture = Fixture::<Flex>::new(name, Precision::F32);
+        let mut rng = stream(0, name, &[]);
+        let mut prompts = vec![KeyedPrompt { key: 0, tokens: fixture.ids("tokens") }];
+        for key in 1..20 {
+            let other = &prompts[rng.random_range(0..prompts.len())].tokens;
+            let mut tokens = other[..rng.random_range(1..=other.len())].to_vec();
+            let num_own = [0, 1, 30][key as usize % 3];
+            tokens.extend((0..num_own).map(|_| rng.random_range(6..300_u32)));
+            prompts.push(KeyedPrompt { key, tokens });
+        }
+        let config = sampling_at(1.0);
+        let expected: Vec<_> = prompts.iter().map(|prompt| generate_naively(&fixture, prompt, &config)).collect();
+        for policy in [SchedulingPolicy::FirstComeFirstServed, SchedulingPolicy::ShortestFirst].repeat(6) {
+            let limits = SchedulerConfig {
+                max_batch_tokens: rng.random_range(12..150),
+                max_sequences: rng.random_range(1..12),
+                max_kv_slots: rng.random_range(60..600),
+                policy,
+            };
+            assert_eq!(fixture.complete(&prompts, &config, limits), expected, "{name} {limits:?}");
+        }
+    }
+}
+
+#[test]
+fn a_sliding_window_frees_the_pages_that_it_has_passed() {
+    let decoder = &Fixture::<Flex>::new("gemma3", Precision::F32).model.decoder;
+    let mut kv_cache = decoder.new_kv_cache();
+    let mut allocator = PageAllocator::default();
+    let mut block_table = BlockTable::default();
+    for _ in 0..40 {
+        let mut batch = Batch::default();
+        batch.push(&mut allocator, &mut block_table, &[7; PAGE_SIZE]);
+        batch.keep(decoder.config.cache_spec(), [&block_table].into_iter());
+        decoder.forward_cached(&batch, &[0], &ActiveAdapters::default(), &mut kv_cache);
+    }
+    assert_eq!(allocator.num_used_pages(), 40);
+    assert_eq!(kv_cache.num_window_pages(), 2);
 }
 
 #[test]
 fn a_score_has_the_same_bits_alone_and_in_a_batch() {
-    for name in MODELS.into_iter().chain(SPARSE) {
+    for name in all_models() {
         let fixture = Fixture::<Flex>::new(name, Precision::Bf16);
         let active = fixture.active_svf();
         let score = |sequences: &[Vec<u32>]| log_probs(&fixture.model.decoder, &active, sequences, &()).unwrap();

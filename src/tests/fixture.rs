@@ -19,8 +19,15 @@ use crate::train::{MicroBatching, ObjectiveBatch, TrainedModel, accumulate_gradi
 use crate::util::random::stream;
 
 pub const MODELS: [&str; 7] = ["llama", "llama-bias", "mistral", "qwen2", "qwen3", "gpt2", "gpt-neox"];
-pub const SPARSE: [&str; 7] =
-    ["granitemoe", "olmoe", "qwen2-moe", "qwen3-moe", "mixtral", "deepseek-v2", "deepseek-v2-lite"];
+pub const SPARSE: [&str; 8] =
+    ["granitemoe", "granite4-moe", "olmoe", "qwen2-moe", "qwen3-moe", "mixtral", "deepseek-v2", "deepseek-v2-lite"];
+/// The dense models that also come with the gradient of a LoRA.
+pub const WITH_LORA: [&str; 10] =
+    ["granite", "granite4", "smollm3", "olmo2", "olmo3", "phi3", "gemma2", "gemma3", "lfm2", "qwen3.5"];
+
+pub fn all_models() -> impl Iterator<Item = &'static str> {
+    MODELS.into_iter().chain(WITH_LORA).chain(SPARSE)
+}
 
 /// A tiny model with a random SVF adapter on all its matrices, and what `transformers` computed from both.
 pub struct Fixture<B: TransformerOps> {

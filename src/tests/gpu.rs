@@ -17,10 +17,19 @@ use crate::backend::tests::assert_close;
 use crate::backend::{DefaultBackend as Gpu, to_host};
 use crate::model::{Batch, PackedBatch};
 
+/// Between them, these have every kernel and every path of dtypes that the other dense models lack.
+const WITH_OTHER_KERNELS: [&str; 5] = ["olmo2", "phi3", "gemma2", "lfm2", "qwen3.5"];
+
 #[test]
 fn cached_generation_and_an_svf_step_agree_with_ndarray() {
-    let gpu = Fixture::<Gpu>::new("qwen3", Precision::F32);
-    let reference = Fixture::<NdArray>::new("qwen3", Precision::F32);
+    for name in ["qwen3", "gemma2", "qwen3.5"] {
+        check_generation_and_svf_step(name);
+    }
+}
+
+fn check_generation_and_svf_step(name: &str) {
+    let gpu = Fixture::<Gpu>::new(name, Precision::F32);
+    let reference = Fixture::<NdArray>::new(name, Precision::F32);
     let replies = reference.complete(&reference.prompts(), &sampling_at(1.0), LARGE_LIMITS);
     for limits in [LARGE_LIMITS, TINY_LIMITS] {
         assert_eq!(gpu.complete(&gpu.prompts(), &sampling_at(1.0), limits), replies);
@@ -73,7 +82,11 @@ fn a_merged_svf_adapter_gives_what_its_residual_gives() {
         let merged = for_tokens(100_000);
         assert!(matches!(merged, Cow::Owned(_)));
 
-        let PackedBatch { batch, rows } = Batch::with_shared_prefixes([&fixture.ids("tokens")[..]], usize::MAX);
+        let PackedBatch { batch, rows } = Batch::with_shared_prefixes(
+            fixture.model.decoder.config.cache_spec(),
+            [&fixture.ids("tokens")[..]],
+            usize::MAX,
+        );
         let hidden = |adapters| to_host(decoder.forward(&batch, &rows[0], adapters));
         assert_close(&hidden(&merged), &hidden(&adapters), tolerance, "hidden states");
     }
@@ -91,7 +104,7 @@ fn column_physics_matches_pytorch() {
 
 #[test]
 fn the_logits_of_every_family_match_transformers() {
-    for name in MODELS.into_iter().chain(SPARSE) {
+    for name in MODELS.into_iter().chain(SPARSE).chain(WITH_OTHER_KERNELS) {
         let fixture = Fixture::<Gpu>::new(name, Precision::F32);
         assert_close(&parity::logits(&fixture), &fixture.expected["logits"], 1e-4, name);
     }
@@ -99,7 +112,7 @@ fn the_logits_of_every_family_match_transformers() {
 
 #[test]
 fn the_logits_in_bf16_are_at_least_as_close_as_those_of_transformers() {
-    for name in MODELS {
+    for name in MODELS.into_iter().chain(WITH_OTHER_KERNELS) {
         let fixture = Fixture::<Gpu>::new(name, Precision::Bf16);
         let found = parity::logits(&fixture);
         let exact = &fixture.expected["logits"];

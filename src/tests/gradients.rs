@@ -111,7 +111,10 @@ pub const DIFFERENT_MODELS: [&str; 4] = ["qwen3", "gpt2", "gpt-neox", "deepseek-
 fn every_adapter_has_the_gradient_of_finite_differences() {
     const STEP: f32 = 2e-3;
     let fixture = Fixture::<Flex>::new("llama", Precision::F32);
-    for (index, case) in cases(&fixture).iter().enumerate() {
+    // Full fine-tuning also trains the convolutions, the decays and the norms that add 1 to their weight.
+    let others = ["gemma2", "lfm2", "qwen3.5"].map(|name| Fixture::<Flex>::new(name, Precision::F32));
+    let fully_tuned = others.iter().filter_map(|fixture| cases(fixture).pop());
+    for (index, case) in cases(&fixture).into_iter().chain(fully_tuned).enumerate() {
         for replies in [Replies::Free, Replies::Labels] {
             let direction: Vec<f32> =
                 noise(case.parameters.len(), "direction").iter().map(|value| case.direction_scale * value).collect();
@@ -135,7 +138,11 @@ fn every_adapter_has_the_gradient_of_finite_differences() {
 
 #[test]
 fn gradient_checkpointing_changes_no_bit_and_smaller_micro_batches_only_the_last() {
-    for case in ["qwen3", "qwen2-moe"].map(|name| Fixture::<Flex>::new(name, Precision::F32)).iter().flat_map(cases) {
+    for case in ["qwen3", "qwen2-moe", "lfm2", "qwen3.5"]
+        .map(|name| Fixture::<Flex>::new(name, Precision::F32))
+        .iter()
+        .flat_map(cases)
+    {
         let whole = case.gradient(PassOptions::with_micro_batch_tokens(1024));
         assert_eq!(case.gradient(checkpointed()), whole);
         assert_close(&case.gradient(PassOptions::with_micro_batch_tokens(1)), &whole, 2e-5, "gradient");

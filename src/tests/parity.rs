@@ -4,23 +4,22 @@ use burn_flex::Flex;
 use burn_ndarray::NdArray;
 
 use super::*;
-use crate::adapter::ActiveAdapters;
+use crate::adapter::{ActiveAdapters, AdapterImpl, Lora, TrainableAdapter};
 use crate::backend::lm_head::KlDirection;
 use crate::backend::tests::assert_close;
 use crate::backend::to_host;
 use crate::config::ReinforceConfig;
 use crate::data::Message;
 use crate::generate::{DecodeConfig, Request, SchedulerConfig, generate_tokens, log_probs};
-use crate::method::StepBatch;
+use crate::method::{Episode, Reinforce, StepBatch};
 use crate::model::{Batch, PackedBatch};
 
 pub fn logits<B: TransformerOps>(fixture: &Fixture<B>) -> Vec<f32> {
     let decoder = &fixture.model.decoder;
-    let PackedBatch { batch, rows } = Batch::with_shared_prefixes([&fixture.ids("tokens")[..]], usize::MAX);
-    to_host(B::packed_linear(
-        decoder.forward(&batch, &rows[0], &ActiveAdapters::default()),
-        &decoder.lm_head_weight(None, &ActiveAdapters::default()).value,
-    ))
+    let PackedBatch { batch, rows } =
+        Batch::with_shared_prefixes(decoder.config.cache_spec(), [&fixture.ids("tokens")[..]], usize::MAX);
+    let no_adapters = ActiveAdapters::default();
+    to_host(decoder.lm_head(None, &no_adapters).logits(decoder.forward(&batch, &rows[0], &no_adapters)))
 }
 
 fn check_forward<B: TransformerOps>(name: &str) {
@@ -47,13 +46,16 @@ fn check_forward<B: TransformerOps>(name: &str) {
     assert_eq!(greedy[0].token_ids, fixture.ids("greedy"), "{name}");
 }
 
-/// The loss that `models/README.md` states.
-fn reference_loss<B: TransformerOps>(fixture: &Fixture<B>, kl_direction: KlDirection) -> LossAndGradient {
+/// The reference weighs each token on its own, so each is a reply to all that comes before it.
+fn reference_episodes<B: TransformerOps>(fixture: &Fixture<B>) -> Vec<Episode> {
     let tokens = fixture.ids("tokens");
     let weights = &fixture.expected["weights"];
-    // The reference weighs each token on its own, so each is a reply to all that comes before it.
-    let episodes: Vec<_> =
-        (1..tokens.len()).map(|t| episode(&tokens[..t], &tokens[t..=t], weights[t - 1].into(), None)).collect();
+    (1..tokens.len()).map(|t| episode(&tokens[..t], &tokens[t..=t], weights[t - 1].into(), None)).collect()
+}
+
+/// The loss that `models/README.md` states.
+fn reference_loss<B: TransformerOps>(fixture: &Fixture<B>, kl_direction: KlDirection) -> LossAndGradient {
+    let episodes = reference_episodes(fixture);
     let config = ReinforceConfig { temperature: 0.7, kl: 0.3, kl_direction, ..reinforce_config() };
     fixture.differentiate_svf(config, StepBatch::new(episodes, 1), PassOptions::with_micro_batch_tokens(1024))
 }
@@ -79,29 +81,48 @@ fn check_gradients<B: TransformerOps>(name: &str) {
 
 #[test]
 fn the_cpu_matches_logits_and_greedy_tokens() {
-    for name in MODELS.into_iter().chain(SPARSE) {
+    for name in all_models() {
         check_forward::<Flex>(name);
     }
 }
 
 #[test]
 fn ndarray_matches_logits_and_greedy_tokens() {
-    for name in MODELS.into_iter().chain(SPARSE) {
+    for name in all_models() {
         check_forward::<NdArray>(name);
     }
 }
 
 #[test]
 fn the_cpu_matches_the_gradient_of_every_matrix() {
-    for name in MODELS.into_iter().chain(SPARSE) {
+    for name in all_models() {
         check_gradients::<Flex>(name);
     }
 }
 
 #[test]
 fn ndarray_matches_the_gradient_of_every_matrix() {
-    for name in MODELS.into_iter().chain(SPARSE) {
+    for name in all_models() {
         check_gradients::<NdArray>(name);
+    }
+}
+
+#[test]
+fn the_gradient_of_a_lora_matches_alone_and_with_shared_prefixes() {
+    const RANK: usize = 2;
+    for name in WITH_LORA {
+        let fixture = Fixture::<Flex>::new(name, Precision::F32);
+        let mut modules = fixture.modules.clone();
+        modules.sort_by(|a, b| a.name.cmp(&b.name));
+        let lora = Lora { rank: RANK, alpha: RANK as f64 };
+        let adapter = TrainableAdapter::new(modules, AdapterImpl::Lora(lora), &fixture.model.decoder.device);
+        let objective = Reinforce { config: ReinforceConfig { temperature: 1.0, kl: 0.0, ..reinforce_config() } };
+        for micro_batch_tokens in [1, 1024] {
+            let batch = StepBatch::new(reference_episodes(&fixture), 1);
+            let options = PassOptions::with_micro_batch_tokens(micro_batch_tokens);
+            let found = differentiate(&fixture.model, &adapter, &fixture.expected["lora"], &objective, batch, options);
+            assert_close(&found.gradient, &fixture.expected["lora_grad"], 1e-4, name);
+        }
     }
 }
 
@@ -109,7 +130,7 @@ fn ndarray_matches_the_gradient_of_every_matrix() {
 fn bf16_is_at_least_as_close_as_that_of_transformers() {
     let norm = |values: &[f32]| values.iter().map(|value| value * value).sum::<f32>().sqrt();
     let errors = |found: &[f32], exact: &[f32]| found.iter().zip(exact).map(|(a, b)| (a - b).abs()).collect::<Vec<_>>();
-    for name in MODELS {
+    for name in MODELS.into_iter().chain(WITH_LORA) {
         let fixture = Fixture::<Flex>::new(name, Precision::Bf16);
         let logit_errors = errors(&logits(&fixture), &fixture.expected["logits"]);
         let exact = fixture.expected_by_module("grad.policy_base");

@@ -185,9 +185,9 @@ impl<'a, 'b, B: TransformerOps> Accumulator<'a, 'b, B> {
         let pack_sequences = |items: &[usize], max_tokens: usize| {
             let inputs = self.sequences_of(items).map(Sequence::input_tokens);
             if balance_per_sequence > 0.0 {
-                Batch::without_sharing(inputs, max_tokens, balance_per_sequence)
+                Batch::without_sharing(self.model.decoder.config.cache_spec(), inputs, max_tokens, balance_per_sequence)
             } else {
-                Batch::with_shared_prefixes(inputs, max_tokens)
+                Batch::with_shared_prefixes(self.model.decoder.config.cache_spec(), inputs, max_tokens)
             }
         };
         let PackedBatch { batch, rows: token_rows } = pack_sequences(items, max_tokens);

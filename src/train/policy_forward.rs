@@ -7,8 +7,8 @@ use burn::tensor::Tensor;
 
 use crate::adapter::ActiveAdapters;
 use crate::adapter::value_heads::ValueHeadOutput;
-use crate::backend::lm_head::{ChunkedLmHead, Reference, TokenStats};
-use crate::backend::{Param, TransformerOps, index_tensor, to_host};
+use crate::backend::lm_head::{ChunkedLmHead, LmHead, Reference, TokenStats};
+use crate::backend::{TransformerOps, index_tensor, to_host};
 use crate::generate::{ChoiceTrie, lm_head_for_targets};
 use crate::method::{PolicyForward, Sequence, Target, TokenStatsOptions};
 use crate::model::{Batch, Decoder, ModelConfig, TrainForward};
@@ -69,7 +69,7 @@ impl<'a, B: TransformerOps> MicroBatchForward<'a, B> {
     /// Returns the logits of the labels' tokens at the first `num_rows` output rows, in row-major order on the host.
     pub fn label_logits(&self, num_rows: usize) -> Vec<f32> {
         let hidden = self.decoder_forward.hidden.clone().narrow(0, 0, num_rows);
-        to_host(self.lm_head_weight(true, self.model.adapters).linear(hidden))
+        to_host(self.lm_head(true, self.model.adapters).logits(hidden))
     }
 
     /// Adds the gradient of `loss` to the adapter's accumulators. Returns the router's load-balancing loss, whose
@@ -84,16 +84,16 @@ impl<'a, B: TransformerOps> MicroBatchForward<'a, B> {
         self.decoder_forward.backward(grad_hidden)
     }
 
-    fn lm_head_weight(&self, is_constrained: bool, adapters: &ActiveAdapters<B>) -> Param<B, B::Weight> {
+    fn lm_head(&self, is_constrained: bool, adapters: &ActiveAdapters<B>) -> LmHead<B> {
         let label_tokens = if is_constrained { self.model.labels.map(ChoiceTrie::tokens) } else { None };
-        self.model.decoder.lm_head_weight(label_tokens, adapters)
+        self.model.decoder.lm_head(label_tokens, adapters)
     }
 
-    fn lm_head(&self, targets: &[Target], adapters: &ActiveAdapters<B>) -> ChunkedLmHead<B> {
+    fn chunked_lm_head(&self, targets: &[Target], adapters: &ActiveAdapters<B>) -> ChunkedLmHead<B> {
         let is_constrained = targets[0].is_constrained();
-        let weight = self.lm_head_weight(is_constrained, adapters);
+        let lm_head = self.lm_head(is_constrained, adapters);
         let chunk_rows = self.model.decoder.loss_chunk_tokens();
-        lm_head_for_targets(weight, targets.iter().map(|target| target.scored_as), is_constrained, chunk_rows)
+        lm_head_for_targets(lm_head, targets.iter().map(|target| target.scored_as), is_constrained, chunk_rows)
     }
 
     fn reference_hidden(&self, targets: &[Target]) -> Tensor<B, 2> {
@@ -123,18 +123,18 @@ impl<B: TransformerOps> PolicyForward<Autodiff<B>> for MicroBatchForward<'_, B> 
     }
 
     fn token_stats(&self, targets: &[Target], options: TokenStatsOptions) -> TokenStats<Autodiff<B>> {
-        let mut lm_head = self.lm_head(targets, self.model.adapters);
+        let mut lm_head = self.chunked_lm_head(targets, self.model.adapters);
         lm_head.temperature = options.temperature;
         lm_head.with_entropy = options.entropy;
         if let Some(direction) = options.kl {
-            let weight = self.lm_head_weight(targets[0].is_constrained(), &ActiveAdapters::default());
+            let weight = self.lm_head(targets[0].is_constrained(), &ActiveAdapters::default()).weight;
             lm_head.reference = Some(Reference { hidden: self.reference_hidden(targets), weight, direction });
         }
         lm_head.token_stats(self.hidden_states(targets))
     }
 
     fn reference_log_probs(&self, targets: &[Target]) -> Tensor<Autodiff<B>, 1> {
-        let lm_head = self.lm_head(targets, &ActiveAdapters::default());
+        let lm_head = self.chunked_lm_head(targets, &ActiveAdapters::default());
         Tensor::from_inner(lm_head.log_probs(&self.reference_hidden(targets)))
     }
 

@@ -133,7 +133,8 @@ impl<'a, B: TransformerOps> RolloutSampler<'a, B> {
 
         // The longer sequences go first, so that each prompt and its label are one segment of the batch.
         let all_inputs = extra.iter().map(Sequence::input_tokens).chain(inputs.iter().map(Vec::as_slice));
-        let PackedBatch { batch, rows: token_rows } = Batch::with_shared_prefixes(all_inputs, self.micro_batch_tokens);
+        let PackedBatch { batch, rows: token_rows } =
+            Batch::with_shared_prefixes(self.model.decoder.config.cache_spec(), all_inputs, self.micro_batch_tokens);
         if token_rows.len() < extra.len() + requests.len() {
             return None;
         }

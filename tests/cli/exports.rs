@@ -20,7 +20,7 @@ fn reported_error(output: &CommandOutput) -> f64 {
 
 #[test]
 fn every_export_is_the_model_that_was_trained() {
-    for model in ["llama", "llama-bias", "mistral", "gpt2", "gpt-neox"] {
+    for model in ["llama", "llama-bias", "mistral", "gpt2", "gpt-neox", "phi3", "gemma2", "lfm2", "qwen3.5"] {
         let dir = TestDir::with_chats();
         fs::remove_dir_all(dir.path("model")).unwrap();
         dir.copy_model(model, "model");

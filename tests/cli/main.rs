@@ -14,6 +14,7 @@ mod experts;
 mod exports;
 mod extending;
 mod extraction;
+mod families;
 mod figures;
 mod generate;
 mod gguf;

@@ -184,7 +184,7 @@ fn a_model_over_several_ranks_gives_the_same_bits() {
     let mut commands =
         vec![format!("generate --model tp2-pp2 {steer}"), "score --model tp4 --input text.jsonl --json".into()];
     let other = TestDir::with_chats();
-    for (model, kind) in [("llama", "svf"), ("qwen2", "full"), ("deepseek-v2", "lora")] {
+    for (model, kind) in [("llama", "svf"), ("qwen2", "full"), ("deepseek-v2", "lora"), ("qwen3.5", "lora")] {
         other.copy_model(model, model);
         other.ok(&format!("train chat.toml --set model.source={model} --set adapter.kind={kind} --out {kind}"));
         let [model, run] = [model, kind].map(|name| other.path(name).display().to_string());

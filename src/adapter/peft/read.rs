@@ -8,6 +8,7 @@ use super::sidecar::read_sidecar_files;
 use super::tensor_names::{PREFIX, TENSORS_FILE, lora_a_name, lora_b_name};
 use crate::adapter::{Adapter, AdapterKind, BaseModel, Lora};
 use crate::checkpoint::Weights;
+use crate::model::text_tower_name;
 use crate::util::error::{Error, Result};
 
 /// The file of the tensors in older versions of PEFT.
@@ -24,8 +25,17 @@ pub fn read(folder: &Path) -> Result<Adapter> {
     let mut ranks = BTreeMap::new();
     let mut embedding_copies = BTreeMap::new();
     for name in weights.names() {
+        if text_tower_name(name.strip_prefix(PREFIX).unwrap_or(name)).is_none() {
+            // PEFT's short names match a vision tower's modules too. Training on text leaves their `B` at zero.
+            if !name.contains(".lora_A.")
+                && weights.read(name, weights.shape(name))?.to_f32().iter().any(|&value| value != 0.0)
+            {
+                return Err(weights.tensor_error(name, "it was trained, and is no part of the text model", MERGE_HELP));
+            }
+            continue;
+        }
         if let Some(model_name) = embedding_copy_name(name, weights.shape(name)) {
-            embedding_copies.insert(model_name.to_owned(), weights.read(name, weights.shape(name))?);
+            embedding_copies.insert(name_in_text_tower(model_name), weights.read(name, weights.shape(name))?);
             continue;
         }
         let Some(module) = module_of_factor(name) else {
@@ -53,6 +63,7 @@ pub fn read(folder: &Path) -> Result<Adapter> {
             padded_b.extend(row.iter().map(|value| value * rescale));
             padded_b.resize(padded_b.len() + lora.rank - module_rank, 0.0);
         }
+        let module = name_in_text_tower(module);
         tensors.insert(format!("{module}.lora_A"), padded_a);
         tensors.insert(format!("{module}.lora_B"), padded_b);
     }
@@ -65,6 +76,10 @@ pub fn read(folder: &Path) -> Result<Adapter> {
     adapter.embedding_copies = embedding_copies;
     read_sidecar_files(&mut adapter, folder)?;
     Ok(adapter)
+}
+
+fn name_in_text_tower(name: &str) -> String {
+    text_tower_name(name).unwrap_or_else(|| name.to_owned())
 }
 
 fn open_tensors(folder: &Path) -> Result<Weights> {

@@ -9,7 +9,7 @@ use rayon::prelude::*;
 
 use super::buffer::par_zeros;
 use super::kv_pages::{RowPages, TransposedPages};
-use super::math::exp_shifted_by_max;
+use super::math::{exp_shifted_by_max, tanh};
 use super::simd::Simd;
 use crate::backend::{AttentionLayout, HeadConfig, PAGE_SIZE, PageSpan, Qkv, Segment};
 
@@ -31,6 +31,7 @@ pub struct LayerKvCache {
 pub struct AttentionPlan {
     pub layout: AttentionLayout,
     pub heads: HeadConfig,
+    pub softcap: Option<f32>,
 }
 
 /// One value for each query of a block and each position of its sequence: `[query][position]`.
@@ -74,7 +75,7 @@ pub fn attention<S: Simd>(
     sliding_window: Option<usize>,
     cache: &mut LayerKvCache,
 ) -> Vec<f32> {
-    let AttentionPlan { layout, heads } = plan;
+    let AttentionPlan { layout, heads, .. } = plan;
     let mut write_keys = || cache.keys.write(k, layout, *heads);
     let mut write_values = || cache.values.write(v, layout, *heads);
     // A few rows are written before another thread would have begun.
@@ -102,7 +103,7 @@ pub fn attention<S: Simd>(
 
 /// Divides the queries, and their parts of `out`, into one task for each KV head and each few rows of a segment.
 fn split_into_tasks<'a>(scorer: &Scorer<'a>, out: &'a mut [f32]) -> Vec<Task<'a>> {
-    let AttentionPlan { layout, heads } = scorer.plan;
+    let AttentionPlan { layout, heads, .. } = scorer.plan;
     let mut outputs = out.chunks_mut(heads.head_dim);
     let mut tasks = Vec::new();
     for segment in &layout.segments {
@@ -176,7 +177,14 @@ impl Scorer<'_> {
             scores[spans[0].start..visible.start].fill(0.0);
             scores[visible.end..spans[spans.len() - 1].end()].fill(0.0);
             let scores = &mut scores[visible];
-            let inverse_sum = exp_shifted_by_max(scores, self.plan.heads.softmax_scale()).sum.recip();
+            let mut scale = self.plan.heads.softmax_scale();
+            if let Some(cap) = self.plan.softcap {
+                for score in scores.iter_mut() {
+                    *score = tanh(*score * (scale / cap));
+                }
+                scale = cap;
+            }
+            let inverse_sum = exp_shifted_by_max(scores, scale).sum.recip();
             for score in scores {
                 *score *= inverse_sum;
             }

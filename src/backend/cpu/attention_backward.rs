@@ -5,7 +5,7 @@ use rayon::prelude::*;
 use super::attention::{AttentionPlan, QUERY_BLOCK, ScoreBuffer, Scorer, score_buffer, with_num_queries};
 use super::buffer::par_zeros;
 use super::kv_pages::{RowPages, TransposedPages};
-use super::math::dot;
+use super::math::{dot, tanh};
 use super::simd::Simd;
 use crate::backend::{Qkv, Segment};
 
@@ -30,7 +30,7 @@ pub fn attention_backward<S: Simd>(
     sliding_window: Option<usize>,
     grad_output: &[f32],
 ) -> Qkv<Vec<f32>> {
-    let AttentionPlan { layout, heads } = plan;
+    let AttentionPlan { layout, heads, .. } = plan;
     let mut transposed_keys = TransposedPages::default();
     let mut transposed_values = TransposedPages::default();
     let mut keys = RowPages::default();
@@ -63,7 +63,7 @@ fn sum_over_groups(
     kv_grads: &[HeadKvGrads],
     field: impl Fn(&HeadKvGrads) -> &RowPages + Sync,
 ) -> Vec<f32> {
-    let AttentionPlan { layout, heads } = plan;
+    let AttentionPlan { layout, heads, .. } = plan;
     let width = heads.num_kv_heads * heads.head_dim;
     let mut sums = par_zeros(layout.slots.len() * width);
     sums.par_chunks_mut(width).zip(&layout.slots).with_min_len(32).for_each(|(row, &slot)| {
@@ -89,7 +89,7 @@ struct Backward<'a> {
 impl Backward<'_> {
     /// Writes one query head's `grad_q`, `[tokens][head_dim]`, and returns its part of the keys' and values' gradients.
     fn backward_head<S: Simd>(&self, simd: S, head: usize, grad_q: &mut [&mut [f32]]) -> HeadKvGrads {
-        let AttentionPlan { layout, heads } = self.scorer.plan;
+        let AttentionPlan { layout, heads, .. } = self.scorer.plan;
         let mut kv_grads = HeadKvGrads {
             grad_k: RowPages::zeros_for_one_head(layout.num_pages(), heads.head_dim),
             grad_v: RowPages::zeros_for_one_head(layout.num_pages(), heads.head_dim),
@@ -139,8 +139,19 @@ impl Backward<'_> {
             }
         }
 
-        self.keys.weighted_sums::<S, R>(simd, kv_head, spans, grad_scores, grad_q);
-        kv_grads.grad_k.add_outer_products::<S, R>(simd, spans, grad_scores, scorer.head_vectors(scorer.q, queries));
         kv_grads.grad_v.add_outer_products::<S, R>(simd, spans, weights, grad_output);
+
+        let q = scorer.head_vectors::<R>(scorer.q, queries);
+        if let Some(cap) = scorer.plan.softcap {
+            // The weights are done with, so their buffer takes the scores from before the cap.
+            scorer.keys.dot_products::<S, R>(simd, kv_head, spans, q, weights);
+            for (scores, grads) in weights.iter().zip(&mut grad_scores[..R]) {
+                for (grad, score) in grads[positions.clone()].iter_mut().zip(&scores[positions.clone()]) {
+                    *grad *= 1.0 - tanh(score * (softmax_scale / cap)).powi(2);
+                }
+            }
+        }
+        self.keys.weighted_sums::<S, R>(simd, kv_head, spans, grad_scores, grad_q);
+        kv_grads.grad_k.add_outer_products::<S, R>(simd, spans, grad_scores, q);
     }
 }

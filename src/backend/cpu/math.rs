@@ -28,6 +28,16 @@ pub fn sigmoid(x: f32) -> f32 {
     1.0 / (1.0 + exp(-x))
 }
 
+#[inline(always)]
+pub fn tanh(x: f32) -> f32 {
+    // Near 0 the form with an exponential loses its digits, and a Taylor series needs few terms.
+    let mut series = 62.0 / 2835.0;
+    for coefficient in [-17.0 / 315.0, 2.0 / 15.0, -1.0 / 3.0, 1.0] {
+        series = series * (x * x) + coefficient;
+    }
+    if x.abs() < 0.25 { x * series } else { 1.0 - 2.0 / (exp((2.0 * x).min(40.0)) + 1.0) }
+}
+
 /// Folds `term(a[i], b[i])` with `combine`, first lane by lane and then across the lanes.
 ///
 /// The order does not depend on the instruction set.

@@ -7,7 +7,7 @@
 //! - `rowwise` for norms, activations, RoPE and softmax.
 //!
 //! Each is compiled for every `simd::Simd`, and `isa` chooses the instruction set at run time. The optimiser's kernels
-//! are in `parameter_ops`.
+//! are in `parameter_ops`, and those of recurrent layers in `recurrent_ops` and `delta_rule`.
 #![allow(unsafe_code, reason = "SIMD intrinsics, buffers that are not zeroed, and advice to the allocator")]
 
 pub mod adamw;
@@ -17,6 +17,7 @@ mod attention_backward;
 mod buffer;
 mod compute_mode;
 mod contiguous;
+pub mod delta_rule;
 mod gemm;
 mod isa;
 mod kv_pages;
@@ -24,6 +25,7 @@ mod math;
 mod microkernel;
 mod packed_weight;
 mod parameter_ops;
+mod recurrent_ops;
 mod rowwise;
 mod sgemm;
 mod simd;

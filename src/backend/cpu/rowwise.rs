@@ -3,7 +3,7 @@
 //! They are plain loops that the compiler vectorises. Each must be inlined into code that has an instruction set
 //! enabled.
 
-use super::math::{SoftmaxStats, dot, exp, exp_shifted_by_max, sigmoid, sum};
+use super::math::{SoftmaxStats, dot, exp, exp_shifted_by_max, sigmoid, sum, tanh};
 use crate::backend::{Activation, GELU_TANH_CUBIC, GELU_TANH_LINEAR, NORMAL_PDF_AT_ZERO};
 
 /// Every [`Activation`] has the form `x * gate(x)`. This is the gate and its derivative at one `x`.
@@ -15,6 +15,12 @@ struct Gate {
 #[inline(always)]
 fn relu_gate(x: f32) -> Gate {
     Gate { value: f32::from(x > 0.0), derivative: 0.0 }
+}
+
+#[inline(always)]
+fn silu_gate(x: f32) -> Gate {
+    let value = sigmoid(x.max(-50.0));
+    Gate { value, derivative: value * (1.0 - value) }
 }
 
 /// Returns the standard normal CDF, to within 2e-7 (Abramowitz and Stegun, 26.2.17), and its density.
@@ -60,6 +66,7 @@ fn scale_by_gate<const BACKWARD: bool>(x: &[f32], activation: Activation, factor
     }
     match activation {
         Activation::Relu => fill_with!(relu_gate),
+        Activation::Silu => fill_with!(silu_gate),
         Activation::Gelu => fill_with!(gelu_gate),
         Activation::GeluTanh => fill_with!(gelu_tanh_gate),
     }
@@ -86,6 +93,13 @@ pub fn swiglu_backward_gate(gate: &[f32], up: &[f32], grad_output: &[f32], grad_
 pub fn exp_each(x: &[f32], out: &mut [f32]) {
     for (out, &x) in out.iter_mut().zip(x) {
         *out = exp(x);
+    }
+}
+
+#[inline(always)]
+pub fn softcap(x: &[f32], cap: f32, out: &mut [f32]) {
+    for (out, &x) in out.iter_mut().zip(x) {
+        *out = cap * tanh(x / cap);
     }
 }
 

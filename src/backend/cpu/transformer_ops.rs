@@ -204,13 +204,19 @@ impl TransformerOps for Flex {
         map_rows!(x, |row, out| rowwise::exp_each(x.row(row), out))
     }
 
+    fn softcap(x: Tensor<Self, 2>, cap: f32) -> Tensor<Self, 2> {
+        let x = Contiguous::new(x);
+        map_rows!(x, |row, out| rowwise::softcap(x.row(row), cap, out))
+    }
+
     fn attention_plan(
         layout: &AttentionLayout,
         heads: HeadConfig,
+        softcap: Option<f32>,
         _dtype: DType,
         _device: &FlexDevice,
     ) -> AttentionPlan {
-        AttentionPlan { layout: layout.clone(), heads }
+        AttentionPlan { layout: layout.clone(), heads, softcap }
     }
 
     fn paged_attention(

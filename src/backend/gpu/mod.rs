@@ -11,6 +11,7 @@ mod attention;
 mod cross_entropy;
 #[cfg(feature = "cuda")]
 mod cuda;
+mod delta_rule;
 mod elementwise;
 mod launch;
 mod matmul;

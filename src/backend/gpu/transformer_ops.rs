@@ -18,7 +18,7 @@ use crate::backend::{
     SampleRequest, Sampled, SwigluGrads, TokenLogProbs, TransformerOps, WeightDtype, to_host,
 };
 
-type Gpu<R, Bool> = CubeBackend<R, f32, i32, Bool>;
+pub(super) type Gpu<R, Bool> = CubeBackend<R, f32, i32, Bool>;
 
 /// Returns the buffer, shape and strides of a Burn tensor.
 pub(super) fn raw<R: CubeRuntime, Bool: BoolElement>(tensor: Tensor<Gpu<R, Bool>, 2>) -> CubeTensor<R> {
@@ -207,10 +207,11 @@ where
     fn attention_plan(
         layout: &AttentionLayout,
         heads: HeadConfig,
+        softcap: Option<f32>,
         dtype: DType,
         device: &R::Device,
     ) -> AttentionPlan<R> {
-        AttentionPlan::new(layout, heads, dtype, device)
+        AttentionPlan::new(layout, heads, softcap, dtype, device)
     }
 
     fn paged_attention(

@@ -10,12 +10,17 @@ use crate::backend::{AttentionLayout, CosSin, HeadConfig, PAGE_SIZE, PageSpan, Q
 struct Case {
     heads: HeadConfig,
     sliding_window: Option<usize>,
+    softcap: Option<f32>,
 }
 
 const CASES: [Case; 3] = [
-    Case { heads: HeadConfig { num_heads: 6, num_kv_heads: 2, head_dim: 40 }, sliding_window: None },
-    Case { heads: HeadConfig { num_heads: 6, num_kv_heads: 2, head_dim: 40 }, sliding_window: Some(40) },
-    Case { heads: HeadConfig { num_heads: 2, num_kv_heads: 2, head_dim: 11 }, sliding_window: Some(5) },
+    Case { heads: HeadConfig { num_heads: 6, num_kv_heads: 2, head_dim: 40 }, sliding_window: None, softcap: None },
+    Case {
+        heads: HeadConfig { num_heads: 6, num_kv_heads: 2, head_dim: 40 },
+        sliding_window: Some(40),
+        softcap: Some(1.5),
+    },
+    Case { heads: HeadConfig { num_heads: 2, num_kv_heads: 2, head_dim: 11 }, sliding_window: Some(5), softcap: None },
 ];
 
 pub fn cases<B: TransformerOps>(inputs: &Inputs<B>) -> Vec<KernelResult> {
@@ -55,14 +60,14 @@ fn random_qkv<B: TransformerOps>(inputs: &Inputs<B>, num_tokens: usize, heads: H
 }
 
 /// Runs both directions on a long sequence, another that shares a prefix which ends inside a page, and a single token.
-fn packed<B: TransformerOps>(inputs: &Inputs<B>, &Case { heads, sliding_window }: &Case) -> Vec<Tensor<B, 2>> {
+fn packed<B: TransformerOps>(inputs: &Inputs<B>, &Case { heads, sliding_window, softcap }: &Case) -> Vec<Tensor<B, 2>> {
     let mut layout = AttentionLayout::default();
     push_segment(&mut layout, spans(0, 0..150), 0);
     push_segment(&mut layout, [spans(0, 0..21), spans(10, 21..40)].concat(), 21);
     push_segment(&mut layout, spans(12, 0..1), 0);
     let num_tokens = layout.slots.len();
 
-    let plan = B::attention_plan(&layout, heads, inputs.activation_dtype, &inputs.device);
+    let plan = B::attention_plan(&layout, heads, softcap, inputs.activation_dtype, &inputs.device);
     let qkv = random_qkv(inputs, num_tokens, heads);
     let output = B::paged_attention(qkv.clone(), &plan, sliding_window, &mut Default::default());
     let grad_output = inputs.f32([num_tokens, heads.num_heads * heads.head_dim], "grad");
@@ -71,7 +76,10 @@ fn packed<B: TransformerOps>(inputs: &Inputs<B>, &Case { heads, sliding_window }
 }
 
 /// Continues two sequences with RoPE. In the third step the second outgrows the cache.
-fn decoding<B: TransformerOps>(inputs: &Inputs<B>, &Case { heads, sliding_window }: &Case) -> Vec<Tensor<B, 2>> {
+fn decoding<B: TransformerOps>(
+    inputs: &Inputs<B>,
+    &Case { heads, sliding_window, softcap }: &Case,
+) -> Vec<Tensor<B, 2>> {
     const FIRST_PAGES: [usize; 2] = [0, 2];
     let mut kv_cache = Default::default();
     let mut lengths = [0; 2];
@@ -83,7 +91,7 @@ fn decoding<B: TransformerOps>(inputs: &Inputs<B>, &Case { heads, sliding_window
             *length += num_new;
         }
         let num_tokens = layout.slots.len();
-        let plan = B::attention_plan(&layout, heads, inputs.activation_dtype, &inputs.device);
+        let plan = B::attention_plan(&layout, heads, softcap, inputs.activation_dtype, &inputs.device);
         let qkv = random_qkv(inputs, num_tokens, heads);
         let cos_sin = CosSin { cos: inputs.f32([num_tokens, 4], "cos"), sin: inputs.f32([num_tokens, 4], "sin") };
         outputs.push(B::rope_and_paged_attention(qkv, heads.head_dim, &cos_sin, &plan, sliding_window, &mut kv_cache));

@@ -6,6 +6,7 @@
 mod attention;
 mod case;
 mod products;
+mod recurrent;
 mod rowwise;
 mod sampling;
 
@@ -27,6 +28,7 @@ pub fn run_all<B: TransformerOps>(device: &B::Device) -> Vec<KernelResult> {
 
     let inputs = Inputs::<B>::new(WeightDtype::F32, device);
     results.extend(rowwise::f32_cases(&inputs));
+    results.extend(recurrent::cases(&inputs));
     results.extend(sampling::cases(&inputs));
     results
 }

@@ -15,7 +15,7 @@ pub fn activation_cases<B: TransformerOps>(inputs: &Inputs<B>) -> Vec<KernelResu
 
 /// Returns the cases of the kernels that work only in f32.
 pub fn f32_cases<B: TransformerOps>(inputs: &Inputs<B>) -> Vec<KernelResult> {
-    vec![cross_entropy(inputs), svf_logits(inputs), adamw(inputs), squared_norm(inputs)]
+    vec![cross_entropy(inputs), softcap(inputs), svf_logits(inputs), adamw(inputs), squared_norm(inputs)]
 }
 
 fn rms_norm<B: TransformerOps>(inputs: &Inputs<B>) -> KernelResult {
@@ -77,6 +77,12 @@ fn cross_entropy<B: TransformerOps>(inputs: &Inputs<B>) -> KernelResult {
         outputs.extend([scores.log_prob, scores.is_argmax, scores.grad_logits, B::log_softmax_rows(logits)]);
     }
     inputs.result("cross-entropy", outputs)
+}
+
+/// The last scale would make a plain hyperbolic tangent overflow.
+fn softcap<B: TransformerOps>(inputs: &Inputs<B>) -> KernelResult {
+    let cap = |(shape, scale): ([usize; 2], f32)| B::softcap(inputs.f32(shape, "logits") * scale, 30.0);
+    inputs.result("softcap", SHAPES.into_iter().zip([8.0, 64.0, 1e5]).map(cap).collect())
 }
 
 /// The second matrix is all zeros, and the logits of the last row are far beyond the range of a sigmoid.

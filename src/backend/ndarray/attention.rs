@@ -29,6 +29,7 @@ pub struct LayerKvCache<B: Backend> {
 /// The indices that attention needs for one batch. They are uploaded once and serve every layer.
 pub struct AttentionPlan<B: Backend> {
     heads: HeadConfig,
+    softcap: Option<f32>,
     num_pages: usize,
     /// `[tokens]`: each row's slot in the KV cache.
     slots: Tensor<B, 1, Int>,
@@ -65,7 +66,7 @@ struct Bucket<B: Backend> {
 }
 
 impl<B: Backend> AttentionPlan<B> {
-    pub fn new(layout: &AttentionLayout, heads: HeadConfig, device: &B::Device) -> Self {
+    pub fn new(layout: &AttentionLayout, heads: HeadConfig, softcap: Option<f32>, device: &B::Device) -> Self {
         let mut buckets = Vec::new();
         let mut output_rows = vec![0; layout.slots.len()];
         let mut next_output_row = 0;
@@ -85,6 +86,7 @@ impl<B: Backend> AttentionPlan<B> {
         let slots: Vec<u32> = layout.slots.iter().map(|&slot| slot as u32).collect();
         Self {
             heads,
+            softcap,
             num_pages: layout.num_pages(),
             slots: index_tensor(&slots, device),
             buckets,
@@ -106,7 +108,7 @@ impl<B: Backend> AttentionPlan<B> {
             let q = bucket.gather_queries(&q);
             let k = bucket.gather_kv(&cache.keys);
             let v = bucket.gather_kv(&cache.values);
-            let output = bucket.attention_weights(q, k, sliding_window).matmul(v);
+            let output = bucket.attention_weights(self.scores(q, k), sliding_window).matmul(v);
             outputs.push(merge_heads(output, self.heads, self.heads.num_kv_groups()));
         }
         self.restore_row_order(outputs)
@@ -133,10 +135,14 @@ impl<B: Backend> AttentionPlan<B> {
             let grad_output = split_heads(grad_output, bucket.num_chunks, heads, heads.num_kv_groups());
 
             // The softmax's backward rule: grad_scores = weights ⊙ (grad_weights - Σ weights ⊙ grad_weights).
-            let weights = bucket.attention_weights(q.clone(), k.clone(), sliding_window);
+            let scores = self.scores(q.clone(), k.clone());
+            let weights = bucket.attention_weights(scores.clone(), sliding_window);
             let weighted_grad = grad_output.clone().matmul(v.transpose()) * weights.clone();
-            let grad_scores =
+            let mut grad_scores =
                 (weighted_grad.clone() - weights.clone() * weighted_grad.sum_dim(2)) * heads.softmax_scale();
+            if let Some(cap) = self.softcap {
+                grad_scores = grad_scores * ((scores / cap).square().neg() + 1.0);
+            }
 
             grad_q_by_bucket.push(merge_heads(grad_scores.clone().matmul(k), heads, heads.num_kv_groups()));
             grad_k_by_slot = bucket.scatter_add_kv(grad_k_by_slot, grad_scores.transpose().matmul(q));
@@ -146,6 +152,15 @@ impl<B: Backend> AttentionPlan<B> {
         let grad_k = grad_k_by_slot.select(0, self.slots.clone());
         let grad_v = grad_v_by_slot.select(0, self.slots.clone());
         Qkv { q: grad_q, k: grad_k, v: grad_v }
+    }
+
+    /// Returns `q kᵀ / √head_dim` under any softcap, `[chunks * num_kv_heads, num_kv_groups * query_len, kv_len]`.
+    fn scores(&self, q: Tensor<B, 3>, k: Tensor<B, 3>) -> Tensor<B, 3> {
+        let scores = q.matmul(k.transpose()) * self.heads.softmax_scale();
+        match self.softcap {
+            Some(cap) => (scores / cap).tanh() * cap,
+            None => scores,
+        }
     }
 
     /// Returns the cache with this batch's keys and values in their slots.
@@ -242,9 +257,8 @@ impl<B: Backend> Bucket<B> {
         by_slot.select_assign(0, self.kv_slots.clone(), merge_heads(grad, self.heads, 1), IndexingUpdateOp::Add)
     }
 
-    /// Returns `softmax(q kᵀ / √head_dim + mask)`, `[chunks * num_kv_heads, num_kv_groups * query_len, kv_len]`.
-    fn attention_weights(&self, q: Tensor<B, 3>, k: Tensor<B, 3>, sliding_window: Option<usize>) -> Tensor<B, 3> {
-        let scores = q.matmul(k.transpose()) * self.heads.softmax_scale();
+    /// Returns `softmax(scores + mask)`.
+    fn attention_weights(&self, scores: Tensor<B, 3>, sliding_window: Option<usize>) -> Tensor<B, 3> {
         let shape = scores.dims();
         let [_, grouped_query_len, kv_len] = shape;
         let query_len = grouped_query_len / self.heads.num_kv_groups();

@@ -5,11 +5,13 @@ use burn_ndarray::{NdArray, NdArrayDevice};
 
 use super::attention::{AttentionPlan, LayerKvCache};
 use crate::backend::{
-    AttentionLayout, HeadConfig, HostMatrix, ParameterOps, Qkv, TransformerOps, WeightDtype, from_host, index_tensor,
-    to_host,
+    AttentionLayout, HeadConfig, HostMatrix, ParameterOps, Qkv, RecurrentOps, TransformerOps, WeightDtype, from_host,
+    index_tensor, to_host,
 };
 
 impl ParameterOps for NdArray {}
+
+impl RecurrentOps for NdArray {}
 
 impl TransformerOps for NdArray {
     /// A weight is rounded to its dtype, but kept in f32.
@@ -57,10 +59,11 @@ impl TransformerOps for NdArray {
     fn attention_plan(
         layout: &AttentionLayout,
         heads: HeadConfig,
+        softcap: Option<f32>,
         _dtype: DType,
         device: &NdArrayDevice,
     ) -> Self::AttentionPlan {
-        AttentionPlan::new(layout, heads, device)
+        AttentionPlan::new(layout, heads, softcap, device)
     }
 
     fn paged_attention(

@@ -163,7 +163,7 @@ fn check_rope<B: TransformerOps>() {
 fn check_attention<B: TransformerOps>() {
     let layout = shared_prefix_layout();
     let heads = HeadConfig { num_heads: 4, num_kv_heads: 2, head_dim: 6 };
-    let plan = Arc::new(B::attention_plan(&layout, heads, DType::F32, &Default::default()));
+    let plan = Arc::new(B::attention_plan(&layout, heads, None, DType::F32, &Default::default()));
     let num_tokens = layout.slots.len();
     for sliding_window in [None, Some(9)] {
         gradcheck::<B, 3>("attention", [[num_tokens, 24], [num_tokens, 12], [num_tokens, 12]], |[q, k, v]| {
@@ -211,6 +211,7 @@ fn check_lm_head<B: TransformerOps>() {
                 let head = ChunkedLmHead {
                     weight: pack_param(weight),
                     bias: None,
+                    softcap: allowed.map(|_| 1.5),
                     temperature: 0.8,
                     targets: targets.clone(),
                     allowed: allowed.cloned(),

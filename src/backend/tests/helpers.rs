@@ -33,7 +33,7 @@ pub fn shared_prefix_layout() -> AttentionLayout {
     let long: Vec<u32> = (0..150).collect();
     let prefix = &long[..21];
     let sequences = [&long[..], &[prefix, &[7; 19]].concat(), &[prefix, &[7, 7, 8]].concat(), &[9], &[9, 1]];
-    let batch = Batch::with_shared_prefixes(sequences, usize::MAX).batch;
+    let batch = Batch::with_shared_prefixes(Default::default(), sequences, usize::MAX).batch;
     batch.layout().clone()
 }
 

@@ -13,6 +13,7 @@ fn constrained_log_probs_are_normalised_over_the_allowed_tokens() {
     // At a temperature of 0.5, the allowed tokens 0 and 3 have the odds 1² to 3².
     let logits = [1.0f32, 2.0, 50.0, 3.0].map(f32::ln).to_vec();
     let head = ChunkedLmHead::<Flex> {
+        softcap: None,
         weight: Param::frozen(Flex::pack_weight(HostMatrix::from_f32(logits, 1), WeightDtype::F32, &device)),
         bias: None,
         temperature: 0.5,

@@ -125,7 +125,7 @@ pub fn describe_model(source: &Path, terminal: &Terminal) -> Result<Description>
         "vocabulary": config.vocab_size,
         "tied_head": config.tie_word_embeddings,
         "context": config.max_position_embeddings,
-        "sliding_window": config.sliding_windows.iter().flatten().next(),
+        "sliding_window": config.sliding_window(),
         "end_tokens": config.eos_token_ids,
         "chat_template": files.tokenizer.template_override().is_none(),
         "value_heads": files.value_heads.as_ref().map(describe_value_heads),

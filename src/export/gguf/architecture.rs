@@ -3,9 +3,8 @@
 //! llama.cpp has fixed code for each, which ignores the keys that it has no use for. So whatever that code lacks is
 //! refused here, since the file would load and give other answers.
 
-use super::file::{Metadata, MetadataValue};
 use crate::backend::Activation;
-use crate::model::{ModelConfig, MoeConfig, QkNorm, RopeScaling};
+use crate::model::{LayerType, ModelConfig, MoeConfig, RopeScaling};
 
 /// A model with a shorter sliding window is of no use within that window.
 const MIN_CONTEXT_LENGTH: usize = 1024;
@@ -19,11 +18,15 @@ pub struct Architecture {
     /// Whether it needs an LM head even if that is the embedding.
     pub needs_lm_head: bool,
     /// Whether it divides RoPE's frequencies by a tensor `rope_freqs`.
-    reads_rope_freqs: bool,
+    pub reads_rope_freqs: bool,
     /// Whether `q_proj`, `k_proj` and `v_proj` have biases, or `None` if it takes any linear layer with or without.
     qkv_bias: Option<bool>,
     /// Whether it scales the chosen experts' weights to a sum of 1, or `None` if a key says so.
     norm_topk_prob: Option<bool>,
+    /// Whether it has Llama's MLP even where the checkpoint has one matrix for the gate and the up projection.
+    pub splits_fused_mlp: bool,
+    /// If it has a sliding window: all layers have it but the last of every so many.
+    pub sliding_period: Option<usize>,
 }
 
 const LLAMA: Architecture = Architecture {
@@ -33,6 +36,8 @@ const LLAMA: Architecture = Architecture {
     reads_rope_freqs: true,
     qkv_bias: None,
     norm_topk_prob: Some(true),
+    splits_fused_mlp: false,
+    sliding_period: None,
 };
 const QWEN3: Architecture =
     Architecture { name: "qwen3", interleaves_rope: false, reads_rope_freqs: false, qkv_bias: Some(false), ..LLAMA };
@@ -43,7 +48,18 @@ impl Architecture {
     pub fn of(config: &ModelConfig) -> Result<Self, String> {
         let architecture = match config.model_type.as_str() {
             "llama" | "mistral" | "mixtral" => LLAMA,
-            "granitemoe" => Self { name: "granitemoe", ..LLAMA },
+            "granite" | "granitemoe" | "granitemoehybrid" => {
+                let name = if config.moe.is_some() { "granitemoe" } else { "granite" };
+                Self { name, splits_fused_mlp: true, ..LLAMA }
+            }
+            "smollm3" => Self { name: "smollm3", interleaves_rope: true, ..QWEN3 },
+            "olmo2" => Self { name: "olmo2", needs_lm_head: true, ..QWEN3 },
+            "olmo3" => Self { name: "olmo2", needs_lm_head: true, sliding_period: Some(4), ..QWEN3 },
+            "phi3" => Self { name: "phi3", ..QWEN3 },
+            "gemma2" => Self { name: "gemma2", sliding_period: Some(2), ..QWEN3 },
+            "gemma3_text" => Self { name: "gemma3", sliding_period: Some(6), ..QWEN3 },
+            "lfm2" => Self { name: "lfm2", ..QWEN3 },
+            "qwen3_5_text" => Self { name: "qwen35", ..QWEN3 },
             "qwen2" => QWEN2,
             "qwen3" => QWEN3,
             "qwen2_moe" => Self { name: "qwen2moe", needs_lm_head: true, norm_topk_prob: Some(false), ..QWEN2 },
@@ -66,17 +82,34 @@ impl Architecture {
         if self.qkv_bias.is_some_and(|qkv_bias| qkv_bias != config.biases.qkv || has_other_biases) {
             return Some("this choice of `attention_bias` or `mlp_bias`");
         }
-        if config.sliding_windows.iter().any(Option::is_some) && self.context_length(config) < MIN_CONTEXT_LENGTH {
-            return Some("`sliding_window`");
+        if self.context_length(config) < config.max_position_embeddings.min(MIN_CONTEXT_LENGTH) {
+            return Some(self.context_limit(config));
+        }
+        if let Some(feature) = self.missing_layer_feature(config) {
+            return Some(feature);
+        }
+        if self.name == "gemma2" && !config.tie_word_embeddings {
+            return Some("an LM head that is not the embedding");
+        }
+        if self.name == "gemma2" && config.attn_logit_softcapping.and(config.final_logit_softcapping).is_none() {
+            return Some("logits without a softcap");
+        }
+        if self.name.starts_with("granite") && config.rope.is_none() {
+            return Some("attention without RoPE");
         }
         if config.clip_qkv.is_some() {
             return Some("`clip_qkv`");
         }
-        if matches!(config.activation, Some(Activation::Relu)) {
-            return Some("ReLU");
+        if config.activation == Activation::Relu
+            || (self.name.starts_with("gemma") && config.activation != Activation::GeluTanh)
+        {
+            return Some("this activation");
         }
-        if matches!(config.qk_norm, Some(QkNorm::AcrossHeads)) && config.heads.num_kv_groups() > 1 {
+        if self.name == "olmoe" && config.heads.num_kv_groups() > 1 {
             return Some("grouped-query attention");
+        }
+        if self.name != "phi3" && config.cache_spec().long_rope_threshold.is_some() {
+            return Some("LongRoPE");
         }
         match config.rope.as_ref().map(|rope| rope.scaling) {
             Some(RopeScaling::Llama3 { .. }) if !self.reads_rope_freqs => return Some("Llama 3's scaling of RoPE"),
@@ -97,6 +130,36 @@ impl Architecture {
         }
     }
 
+    /// llama.cpp has a fixed order of layers for each architecture but LFM2.
+    fn missing_layer_feature(&self, config: &ModelConfig) -> Option<&'static str> {
+        for (count, layer_type) in (1_usize..).zip(&config.layer_types) {
+            let slides = self.sliding_period.map(|period| !count.is_multiple_of(period));
+            match *layer_type {
+                LayerType::Attention { has_rope, .. }
+                    if self.name == "smollm3" && has_rope == count.is_multiple_of(4) =>
+                {
+                    return Some("this choice of `no_rope_layers`");
+                }
+                LayerType::Attention { sliding_window, .. }
+                    if slides.is_some_and(|slides| slides != sliding_window.is_some())
+                        && config.sliding_window().is_some() =>
+                {
+                    return Some("this order of `layer_types`");
+                }
+                LayerType::ShortConv { has_bias: true, .. } => return Some("`conv_bias`"),
+                LayerType::GatedDeltaNet(net) if net.heads.key_dim != net.heads.value_dim => {
+                    return Some("keys and values of different widths in linear attention");
+                }
+                _ => {}
+            }
+            let is_attention = matches!(layer_type, LayerType::Attention { .. });
+            if self.name == "qwen35" && is_attention != count.is_multiple_of(full_attention_interval(config)) {
+                return Some("this order of `layer_types`");
+            }
+        }
+        None
+    }
+
     fn missing_moe_feature(&self, config: &ModelConfig, moe: &MoeConfig) -> Option<&'static str> {
         if self.norm_topk_prob.is_some_and(|norm_topk_prob| norm_topk_prob != moe.router.norm_topk_prob) {
             Some("this choice of `norm_topk_prob`")
@@ -112,106 +175,48 @@ impl Architecture {
         }
     }
 
-    /// Returns the longest sequence on which llama.cpp computes what the model does. It attends to all positions, which
-    /// comes to the same within a sliding window.
+    /// Returns the longest sequence on which llama.cpp computes what the model does.
+    ///
+    /// Most of its architectures attend to all positions, which comes to the same within a sliding window. It also
+    /// chooses between LongRoPE's frequencies by the size of its cache and not by a sequence's length, so the file has
+    /// only those of short sequences.
     pub fn context_length(&self, config: &ModelConfig) -> usize {
-        config.sliding_windows.iter().flatten().copied().fold(config.max_position_embeddings, usize::min)
+        let ignored_window = config.sliding_window().filter(|_| self.sliding_period.is_none());
+        let limits = [ignored_window, config.cache_spec().long_rope_threshold];
+        limits.into_iter().flatten().fold(config.max_position_embeddings, usize::min)
     }
 
-    /// Returns what llama.cpp is to divide each of RoPE's frequencies by, if the scaling goes into a tensor.
-    pub fn rope_freqs(&self, config: &ModelConfig) -> Option<Vec<f32>> {
-        let rope = config.rope.as_ref().filter(|_| self.reads_rope_freqs)?;
-        matches!(rope.scaling, RopeScaling::Llama3 { .. } | RopeScaling::Yarn { .. }).then(|| rope.frequency_divisors())
+    /// Names what makes [`Self::context_length`] shorter than the model's own.
+    pub fn context_limit(&self, config: &ModelConfig) -> &'static str {
+        let is_window = config.sliding_window() == Some(self.context_length(config));
+        if is_window { "`sliding_window`" } else { "LongRoPE's change of frequencies with a sequence's length" }
     }
 
-    pub fn add_metadata(&self, config: &ModelConfig, metadata: &mut Metadata) {
-        let mut keys = ArchitectureKeys { prefix: self.name, metadata };
-        keys.add("vocab_size", config.vocab_size);
-        keys.add("context_length", self.context_length(config));
-        keys.add("embedding_length", config.hidden_size);
-        keys.add("block_count", config.num_layers());
-        keys.add("feed_forward_length", config.intermediate_size);
-        keys.add("attention.head_count", config.heads.num_heads);
-        keys.add("attention.head_count_kv", config.heads.num_kv_heads);
-        keys.add("attention.key_length", config.heads.head_dim);
-        keys.add("attention.value_length", config.mla.map_or(config.heads.head_dim, |mla| mla.v_head_dim));
-        if config.weight_names.has_layer_norm {
-            keys.add("attention.layer_norm_epsilon", config.norm_eps);
-            keys.add("use_parallel_residual", config.parallel_residual);
-        } else {
-            keys.add("attention.layer_norm_rms_epsilon", config.norm_eps);
-        }
-        if let Some(mla) = config.mla {
-            keys.add("attention.q_lora_rank", mla.q_lora_rank.unwrap_or(0));
-            keys.add("attention.kv_lora_rank", mla.kv_lora_rank);
-        }
-        if self.name.starts_with("granite") {
-            let multipliers = config.multipliers;
-            keys.add("embedding_scale", multipliers.embedding);
-            keys.add("attention.scale", multipliers.attention * config.heads.softmax_scale());
-            keys.add("residual_scale", multipliers.residual);
-            keys.add("logit_scale", multipliers.logits.recip());
-        }
-        self.add_rope_keys(config, &mut keys);
-        if let Some(moe) = &config.moe {
-            self.add_moe_keys(config, moe, &mut keys);
-        }
+    /// Returns what llama.cpp is to divide each of RoPE's frequencies by, and the names of the tensors that it reads this
+    /// from. There are none unless the scaling goes into a tensor.
+    pub fn rope_divisors(&self, config: &ModelConfig) -> (Vec<f32>, &'static [&'static str]) {
+        let Some(rope) = &config.rope else { return (Vec::new(), &[]) };
+        let names: &[&str] = match rope.scaling {
+            RopeScaling::Llama3 { .. } | RopeScaling::Yarn { .. } if self.reads_rope_freqs => &["rope_freqs.weight"],
+            _ if rope.long.is_some() => &["rope_factors_long.weight", "rope_factors_short.weight"],
+            _ => &[],
+        };
+        (rope.frequency_divisors(), names)
     }
 
-    fn add_rope_keys(&self, config: &ModelConfig, keys: &mut ArchitectureKeys) {
-        let Some(rope) = &config.rope else { return };
-        keys.add("rope.freq_base", rope.theta as f32);
-        keys.add("rope.dimension_count", rope.rotary_dim());
-        match rope.scaling {
-            RopeScaling::None | RopeScaling::Llama3 { .. } => {}
-            RopeScaling::Linear { factor } => {
-                keys.add("rope.scaling.type", "linear");
-                keys.add("rope.scaling.factor", factor as f32);
-            }
-            RopeScaling::Yarn { attention_factor, .. } if self.reads_rope_freqs => {
-                keys.add("rope.scaling.attn_factor", attention_factor as f32);
-            }
-            RopeScaling::Yarn { factor, original_max_positions, attention_factor, softmax_scale_factor, .. } => {
-                keys.add("rope.scaling.type", "yarn");
-                keys.add("rope.scaling.factor", factor as f32);
-                keys.add("rope.scaling.original_context_length", original_max_positions as usize);
-                let log_factor = factor.max(1.0).ln();
-                if config.mla.is_none() {
-                    // llama.cpp multiplies this by YaRN's default.
-                    keys.add("rope.scaling.attn_factor", (attention_factor / (1.0 + 0.1 * log_factor)) as f32);
-                } else {
-                    // This is a tenth of `mscale_all_dim`.
-                    let mscale = f64::from(softmax_scale_factor).sqrt();
-                    keys.add("rope.scaling.yarn_log_multiplier", ((mscale - 1.0) / log_factor) as f32);
-                }
-            }
-        }
-    }
-
-    fn add_moe_keys(&self, config: &ModelConfig, moe: &MoeConfig, keys: &mut ArchitectureKeys) {
-        keys.add("expert_count", moe.router.num_experts);
-        keys.add("expert_used_count", moe.router.top_k);
-        keys.add("expert_feed_forward_length", moe.intermediate_size);
-        let shared_size = moe.shared_intermediate_size.unwrap_or(0);
-        if config.mla.is_some() {
-            keys.add("leading_dense_block_count", moe.layers[0]);
-            keys.add("expert_shared_count", shared_size / moe.intermediate_size);
-            keys.add("expert_weights_scale", moe.router.routed_scaling_factor);
-            keys.add("expert_weights_norm", moe.router.norm_topk_prob);
-        } else if shared_size > 0 {
-            keys.add("expert_shared_feed_forward_length", shared_size);
-        }
+    /// Returns what the queries must be multiplied by. For Gemma, llama.cpp infers the scale of the attention scores from
+    /// the number of layers.
+    pub fn query_scale(&self, config: &ModelConfig) -> f32 {
+        let assumed_width = match (self.name, config.num_layers()) {
+            ("gemma2", 46) | ("gemma3", 62) => config.hidden_size / config.heads.num_heads,
+            ("gemma2" | "gemma3", _) => config.heads.head_dim,
+            _ => return 1.0,
+        };
+        config.multipliers.attention * (assumed_width as f32 / config.heads.head_dim as f32).sqrt()
     }
 }
 
-/// Adds keys under an architecture's name.
-struct ArchitectureKeys<'a> {
-    prefix: &'static str,
-    metadata: &'a mut Metadata,
-}
-
-impl ArchitectureKeys<'_> {
-    fn add(&mut self, key: &str, value: impl MetadataValue) {
-        self.metadata.add(&format!("{}.{key}", self.prefix), value);
-    }
+/// Returns the number of layers up to the first with attention.
+pub fn full_attention_interval(config: &ModelConfig) -> usize {
+    config.layer_types.iter().take_while(|layer| !matches!(layer, LayerType::Attention { .. })).count() + 1
 }

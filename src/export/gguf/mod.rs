@@ -7,10 +7,13 @@
 
 mod architecture;
 mod file;
+mod model_keys;
 mod modelfile;
 mod pre_tokenizer;
 mod prompting;
 mod tensor_layout;
+mod tensor_names;
+mod tensor_part;
 mod tensor_type;
 mod vocabulary;
 mod write;

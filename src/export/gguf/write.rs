@@ -7,7 +7,8 @@ use std::path::Path;
 
 use super::architecture::Architecture;
 use super::file::{GgufWriter, Header, MODEL_FILE, Metadata, TensorInfo};
-use super::tensor_layout::{TensorPart, tensors};
+use super::tensor_layout::tensors;
+use super::tensor_part::TensorPart;
 use super::tensor_type::Quantization;
 use crate::backend::HostData;
 use crate::checkpoint::{LazyTensor, Weights};
@@ -21,8 +22,9 @@ const MODELFILE: &str = "Modelfile";
 /// All of a GGUF export but the values of its weights.
 pub struct GgufPlan {
     header: Header,
-    /// The values of the first tensor, if that is `rope_freqs`.
-    rope_freqs: Option<Vec<f32>>,
+    /// The values of each of the first `num_rope_tensors` tensors.
+    rope_divisors: Vec<f32>,
+    num_rope_tensors: usize,
     parts: Vec<PlacedPart>,
     modelfile: String,
 }
@@ -46,8 +48,8 @@ impl Exporter<'_> {
         let context_length = architecture.context_length(config);
         if context_length < config.max_position_embeddings {
             self.monitor.warning(&format!(
-                "llama.cpp ignores this model's sliding window, so the file limits the context to that window of \
-                 {context_length} tokens"
+                "llama.cpp does not implement {} for this model, so the file limits the context to {context_length} tokens",
+architecture.context_limit(config)
             ));
         }
 
@@ -61,13 +63,14 @@ impl Exporter<'_> {
         let modelfile = self.describe_prompting(&mut metadata)?;
 
         let tensors = tensors(config, &architecture, quantization);
-        let rope_freqs = architecture.rope_freqs(config);
-        let rope_info = rope_freqs.as_ref().map(|divisors| TensorInfo {
-            name: "rope_freqs.weight".to_owned(),
-            shape: vec![divisors.len()],
+        let (rope_divisors, rope_names) = architecture.rope_divisors(config);
+        let rope_info = |name: &&str| TensorInfo {
+            name: (*name).to_owned(),
+            shape: vec![rope_divisors.len()],
             tensor_type: Quantization::F32,
-        });
-        let infos: Vec<&TensorInfo> = rope_info.iter().chain(tensors.iter().map(|tensor| &tensor.info)).collect();
+        };
+        let rope_infos: Vec<TensorInfo> = rope_names.iter().map(rope_info).collect();
+        let infos: Vec<&TensorInfo> = rope_infos.iter().chain(tensors.iter().map(|tensor| &tensor.info)).collect();
         let header = Header::new(&metadata, &infos);
         let num_fallbacks = infos.iter().filter(|info| info.tensor_type == Quantization::F16).count();
         if quantization != Quantization::F16 && num_fallbacks > 0 {
@@ -76,14 +79,14 @@ impl Exporter<'_> {
         }
 
         let mut parts = Vec::new();
-        for (tensor, &start) in tensors.iter().zip(&header.tensor_offsets[infos.len() - tensors.len()..]) {
+        for (tensor, &start) in tensors.iter().zip(&header.tensor_offsets[rope_infos.len()..]) {
             let tensor_type = tensor.info.tensor_type;
             for (index, part) in tensor.parts.iter().enumerate() {
-                let offset = start + index * tensor_type.num_bytes(part.param.num_elements());
+                let offset = start + index * tensor_type.num_bytes(part.num_elements());
                 parts.push(PlacedPart { part: part.clone(), tensor_type, offset });
             }
         }
-        Ok(GgufPlan { header, rope_freqs, parts, modelfile })
+        Ok(GgufPlan { header, rope_divisors, num_rope_tensors: rope_names.len(), parts, modelfile })
     }
 
     /// Writes the model and its Modelfile to `folder`, and returns the relative error of the adapter's change.
@@ -91,8 +94,8 @@ impl Exporter<'_> {
         write_atomically(&folder.join(MODELFILE), plan.modelfile.as_bytes())?;
         self.copy_license(folder)?;
         let mut writer = GgufWriter::new(&folder.join(MODEL_FILE), &plan.header)?;
-        if let Some(divisors) = &plan.rope_freqs {
-            writer.write_at(plan.header.tensor_offsets[0], &Quantization::F32.encode(divisors))?;
+        for &offset in &plan.header.tensor_offsets[..plan.num_rope_tensors] {
+            writer.write_at(offset, &Quantization::F32.encode(&plan.rope_divisors))?;
         }
         let write = |placed: &PlacedPart, bytes: Vec<u8>| writer.write_at(placed.offset, &bytes);
         let relative_error = self.compute_tensors(&plan.parts, |placed| self.encode_part(placed), write)?;
@@ -103,8 +106,10 @@ impl Exporter<'_> {
     fn encode_part(&self, PlacedPart { part, tensor_type, .. }: &PlacedPart) -> Result<ExportedTensor<Vec<u8>>> {
         let base = self.base_weights.read(&part.param.name)?;
         let adapted = self.adapted_values(&part.param, &base)?;
-        let squared_change = adapted.as_ref().map(|adapted| squared_distance(&base.to_f32(), adapted));
-        let exact = part.to_file_order(adapted.unwrap_or_else(|| base.to_f32()));
+        let base = part.to_file_order(&base.to_f32());
+        let adapted = adapted.map(|adapted| part.to_file_order(&adapted));
+        let squared_change = adapted.as_ref().map(|adapted| squared_distance(&base, adapted));
+        let exact = adapted.unwrap_or(base);
         let bytes = tensor_type.encode(&exact);
         let squared_error = squared_distance(&tensor_type.decode(&bytes), &exact);
         if !squared_error.is_finite() {
@@ -122,24 +127,31 @@ impl Exporter<'_> {
 impl GgufPlan {
     /// Returns the weights that the file at `path` holds, under the model's own names. They are read on demand.
     pub fn read_weights(&self, path: &Path) -> Weights {
-        let mut tensors = BTreeMap::new();
+        let mut parts_by_name: BTreeMap<String, Vec<PlacedPart>> = BTreeMap::new();
         for placed in &self.parts {
-            let param = placed.part.param.clone();
-            let placed = placed.clone();
+            parts_by_name.entry(placed.part.param.name.clone()).or_default().push(placed.clone());
+        }
+        let mut tensors = BTreeMap::new();
+        for (name, parts) in parts_by_name {
+            let shape = parts[0].part.param.shape.clone();
             let file = path.to_owned();
-            let load = move || placed.read(&file).map(HostData::F32).map_err(|cause| Error::reading(&file, &cause));
-            tensors.insert(param.name, LazyTensor::from_fn(path, param.shape, load));
+            let load =
+                move || read_param(&parts, &file).map(HostData::F32).map_err(|cause| Error::reading(&file, &cause));
+            tensors.insert(name, LazyTensor::from_fn(path, shape, load));
         }
         Weights::new(path, tensors)
     }
 }
 
-impl PlacedPart {
-    fn read(&self, path: &Path) -> std::io::Result<Vec<f32>> {
-        let mut bytes = vec![0; self.tensor_type.num_bytes(self.part.param.num_elements())];
-        let mut file = File::open(path)?;
-        file.seek(SeekFrom::Start(self.offset as u64))?;
+/// Reads the parameter that all of `parts` belong to.
+fn read_param(parts: &[PlacedPart], path: &Path) -> std::io::Result<Vec<f32>> {
+    let mut values = vec![0.0; parts[0].part.param.num_elements()];
+    let mut file = File::open(path)?;
+    for PlacedPart { part, tensor_type, offset } in parts {
+        let mut bytes = vec![0; tensor_type.num_bytes(part.num_elements())];
+        file.seek(SeekFrom::Start(*offset as u64))?;
         file.read_exact(&mut bytes)?;
-        Ok(self.part.to_model_order(self.tensor_type.decode(&bytes)))
+        part.restore(&tensor_type.decode(&bytes), &mut values);
     }
+    Ok(values)
 }

@@ -8,6 +8,9 @@ use crate::generate::sequence::tests::TestHandle;
 use crate::util::random::stream;
 
 const PREFILL_BUDGET: usize = 64;
+const SLIDING: CacheSpec =
+    CacheSpec { sliding_window: Some(20), has_recurrent_state: false, long_rope_threshold: None };
+const RECURRENT: CacheSpec = CacheSpec { sliding_window: None, has_recurrent_state: true, ..SLIDING };
 
 struct Simulation {
     planner: BatchPlanner<TestHandle>,
@@ -17,15 +20,22 @@ struct Simulation {
 
 impl Simulation {
     fn new(max_kv_slots: usize) -> Self {
+        Self::for_model(CacheSpec::default(), max_kv_slots)
+    }
+
+    fn for_model(spec: CacheSpec, max_kv_slots: usize) -> Self {
         let policy = SchedulingPolicy::ShortestFirst;
         let config = SchedulerConfig { max_batch_tokens: 1024, max_sequences: 256, max_kv_slots, policy };
-        Self { planner: BatchPlanner::new(config), num_computed_tokens: 0, num_preempted: 0 }
+        Self { planner: BatchPlanner::new(config, spec), num_computed_tokens: 0, num_preempted: 0 }
     }
 
     /// Adds a request whose prompt repeats one token.
     fn push(&mut self, token: u32, prompt_len: usize, max_new_tokens: usize) {
-        let prompt = vec![token; prompt_len];
-        let request = Request { prompt: &prompt, max_new_tokens, rng: stream(0, "test", &[]), adapter_id: 0 };
+        self.push_prompt(&vec![token; prompt_len], max_new_tokens);
+    }
+
+    fn push_prompt(&mut self, prompt: &[u32], max_new_tokens: usize) {
+        let request = Request { prompt, max_new_tokens, rng: stream(0, "test", &[]), adapter_id: 0 };
         self.planner.push(request, TestHandle(DecodeConfig::default()));
     }
 
@@ -97,12 +107,26 @@ fn a_short_request_preempts_long_replies_that_fill_the_cache_and_little_is_compu
 
 #[test]
 fn samples_of_a_long_prompt_compute_it_once() {
-    let mut simulation = Simulation::new(1 << 20);
-    for _ in 0..8 {
-        simulation.push(1, 1000, 2);
+    for spec in [CacheSpec::default(), SLIDING, RECURRENT] {
+        let mut simulation = Simulation::for_model(spec, 1 << 20);
+        for _ in 0..8 {
+            simulation.push(1, 1000, 2);
+        }
+        simulation.run_to_the_end();
+        assert_eq!(simulation.num_computed_tokens, 1000 + 8, "{spec:?}");
     }
-    simulation.run_to_the_end();
-    assert_eq!(simulation.num_computed_tokens, 1000 + 8);
+}
+
+#[test]
+fn a_system_prompt_that_a_model_has_forgotten_is_computed_once_more_and_then_kept() {
+    for (spec, num_times) in [(CacheSpec::default(), 1), (SLIDING, 2), (RECURRENT, 2)] {
+        let mut simulation = Simulation::for_model(spec, 1 << 20);
+        for question in 10..16 {
+            simulation.push_prompt(&[vec![1; 300], vec![question; 50]].concat(), 1);
+            simulation.run_to_the_end();
+        }
+        assert_eq!(simulation.num_computed_tokens, num_times * 300 + 6 * 50, "{spec:?}");
+    }
 }
 
 #[test]

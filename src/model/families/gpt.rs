@@ -2,7 +2,7 @@
 
 use serde_json::json;
 
-use super::common::{base_config, read_num_layers};
+use super::common::{base_config, read_activation, read_num_layers};
 use super::hf_config::HfConfigReader;
 use super::rope::{RopeDefaults, read_rope};
 use crate::backend::{Activation, HeadConfig};
@@ -31,7 +31,7 @@ pub fn read_gpt2(reader: &mut HfConfigReader) -> Result<ModelConfig> {
     Ok(ModelConfig {
         vocab_size: reader.size("vocab_size")?.unwrap_or(50_257),
         intermediate_size: reader.size("n_inner")?.unwrap_or(4 * hidden_size),
-        activation: Some(read_activation(reader, "activation_function", Activation::GeluTanh)?),
+        activation: read_activation(reader, "activation_function", Activation::GeluTanh)?,
         norm_eps: reader.positive("layer_norm_epsilon")?.unwrap_or(1e-5) as f32,
         tie_word_embeddings: reader.take("tie_word_embeddings")?.unwrap_or(true),
         max_position_embeddings,
@@ -55,7 +55,7 @@ pub fn read_gpt_neox(reader: &mut HfConfigReader) -> Result<ModelConfig> {
         vocab_size: reader.size("vocab_size")?.unwrap_or(50_432),
         intermediate_size: reader.size("intermediate_size")?.unwrap_or(24_576),
         rope: Some(rope),
-        activation: Some(read_activation(reader, "hidden_act", Activation::Gelu)?),
+        activation: read_activation(reader, "hidden_act", Activation::Gelu)?,
         parallel_residual: reader.take("use_parallel_residual")?.unwrap_or(true),
         norm_eps: reader.positive("layer_norm_eps")?.unwrap_or(1e-5) as f32,
         biases: Biases { qkv: attention_bias, o_proj: attention_bias, mlp: true },
@@ -69,16 +69,4 @@ fn read_heads(reader: &mut HfConfigReader, field: &str, default: usize, hidden_s
     let num_heads = reader.size(field)?.unwrap_or(default);
     reader.ensure(field, hidden_size.is_multiple_of(num_heads), "a divisor of the hidden size")?;
     Ok(HeadConfig { num_heads, num_kv_heads: num_heads, head_dim: hidden_size / num_heads })
-}
-
-fn read_activation(reader: &mut HfConfigReader, field: &str, default: Activation) -> Result<Activation> {
-    match reader.take::<String>(field)?.as_deref() {
-        None => Ok(default),
-        Some("gelu" | "gelu_python") => Ok(Activation::Gelu),
-        Some("gelu_new" | "gelu_fast" | "gelu_pytorch_tanh" | "gelu_accurate") => Ok(Activation::GeluTanh),
-        Some("relu") => Ok(Activation::Relu),
-        Some(other) => {
-            Err(reader.error(field, format!("{other:?} is not supported"), "use a model with gelu, gelu_new or relu"))
-        }
-    }
 }

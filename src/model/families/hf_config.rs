@@ -37,6 +37,25 @@ impl<'a> HfConfigReader<'a> {
         self.fields.insert(field.to_owned(), value.into());
     }
 
+    /// Sets a field that is absent to the value that `transformers` gives it.
+    pub fn set_default(&mut self, field: &str, value: impl Into<Value>) {
+        self.fields.entry(field).or_insert(value.into());
+    }
+
+    /// Moves a field, if it is present, to the name that `transformers` reads it as.
+    pub fn rename(&mut self, alias: &str, field: &str) {
+        if let Some(value) = self.fields.shift_remove(alias) {
+            self.set(field, value);
+        }
+    }
+
+    /// Takes fields that cannot change what the model computes. Their names are separated by spaces.
+    pub fn ignore(&mut self, fields: &str) {
+        for field in fields.split(' ') {
+            self.fields.shift_remove(field);
+        }
+    }
+
     /// Returns whether a field is present, even if it is null.
     pub fn contains(&self, field: &str) -> bool {
         self.fields.contains_key(field)
@@ -50,7 +69,12 @@ impl<'a> HfConfigReader<'a> {
 
     /// Takes a field that is an object, and returns a reader of that object.
     pub fn nested(&mut self, field: &str) -> Result<Option<Self>> {
-        Ok(self.take(field)?.map(|fields| Self { path: self.path, prefix: format!("{field}."), fields }))
+        Ok(self.take(field)?.map(|fields| Self { path: self.path, prefix: format!("{}{field}.", self.prefix), fields }))
+    }
+
+    /// Puts back as `field` what is left of a [`Self::nested`] object.
+    pub fn set_nested(&mut self, field: &str, nested: Self) {
+        self.set(field, nested.fields);
     }
 
     /// Takes a field with `take`, such as [`Self::size`], and refuses a config in which it is absent or null.

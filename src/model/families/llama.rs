@@ -1,14 +1,13 @@
 //! Llama, and the dense families that share its architecture: Mistral, Qwen2 and Qwen3.
 
-use serde::Deserialize;
 use serde_json::json;
 
-use super::common::{base_config, read_num_layers};
+use super::common::{base_config, read_layer_types, read_num_layers};
 use super::hf_config::HfConfigReader;
 use super::rope::{RopeDefaults, read_rope};
 use crate::backend::HeadConfig;
-use crate::model::config::{Biases, ModelConfig, QkNorm};
-use crate::model::weight_names;
+use crate::model::config::{Biases, LayerType, ModelConfig, QkNorm};
+use crate::model::weight_names::{self, WeightNames};
 use crate::util::error::Result;
 
 const DEFAULT_SLIDING_WINDOW: usize = 4096;
@@ -17,6 +16,7 @@ const DEFAULT_SLIDING_WINDOW: usize = 4096;
 pub struct LlamaVariant {
     /// The Python class that `architectures` names.
     pub class: &'static str,
+    pub names: &'static WeightNames,
     /// Whether `q_proj`, `k_proj` and `v_proj` have biases and `o_proj` has none, whatever the config says.
     pub qkv_bias: bool,
     pub qk_norm: Option<QkNorm>,
@@ -26,6 +26,8 @@ pub struct LlamaVariant {
     pub default_max_positions: usize,
     pub default_rope_theta: f64,
     pub default_norm_eps: f64,
+    /// The share of each head that RoPE rotates, or `None` if the family always rotates whole heads.
+    pub default_partial_rotary_factor: Option<f64>,
 }
 
 /// Which layers of a family use the config's `sliding_window`.
@@ -34,10 +36,13 @@ pub enum SlidingLayers {
     All,
     /// Those that `layer_types` marks, or else those from `max_window_layers` on, and only with `use_sliding_window`.
     Configured,
+    /// Those that `layer_types` marks, or else all but the last of every so many.
+    AllButEvery(usize),
 }
 
 pub const LLAMA: LlamaVariant = LlamaVariant {
     class: "LlamaForCausalLM",
+    names: &weight_names::LLAMA,
     qkv_bias: false,
     qk_norm: None,
     sliding_layers: SlidingLayers::None,
@@ -46,6 +51,7 @@ pub const LLAMA: LlamaVariant = LlamaVariant {
     default_max_positions: 2048,
     default_rope_theta: 1e4,
     default_norm_eps: 1e-6,
+    default_partial_rotary_factor: None,
 };
 
 pub const MISTRAL: LlamaVariant = LlamaVariant {
@@ -82,17 +88,21 @@ pub fn read(reader: &mut HfConfigReader, variant: &LlamaVariant) -> Result<Model
     let rope_defaults = RopeDefaults {
         theta: variant.default_rope_theta,
         max_position_embeddings: variant.default_max_positions,
-        partial_rotary_factor: None,
+        partial_rotary_factor: variant.default_partial_rotary_factor,
     };
     let (rope, max_position_embeddings) = read_rope(reader, heads.head_dim, rope_defaults)?;
     let attention_bias = reader.flag("attention_bias")?;
     Ok(ModelConfig {
         vocab_size: reader.required("vocab_size", HfConfigReader::size)?,
         intermediate_size: reader.required("intermediate_size", HfConfigReader::size)?,
-        sliding_windows: match variant.sliding_layers {
-            SlidingLayers::None => vec![None; num_layers],
-            SlidingLayers::All => vec![read_sliding_window(reader)?; num_layers],
+        layer_types: match variant.sliding_layers {
+            SlidingLayers::None => vec![LayerType::FULL_ATTENTION; num_layers],
+            SlidingLayers::All => vec![LayerType::attention(read_sliding_window(reader)?); num_layers],
             SlidingLayers::Configured => read_configured_windows(reader, num_layers)?,
+            SlidingLayers::AllButEvery(period) => {
+                let window = read_sliding_window(reader)?;
+                read_attention_types(reader, num_layers, window, |layer| !(layer + 1).is_multiple_of(period))?
+            }
         },
         rope: Some(rope),
         norm_eps: reader.positive("rms_norm_eps")?.unwrap_or(variant.default_norm_eps) as f32,
@@ -104,7 +114,7 @@ pub fn read(reader: &mut HfConfigReader, variant: &LlamaVariant) -> Result<Model
         qk_norm: variant.qk_norm,
         tie_word_embeddings: reader.flag("tie_word_embeddings")?,
         max_position_embeddings,
-        ..base_config(&weight_names::LLAMA, hidden_size, heads, num_layers)
+        ..base_config(variant.names, hidden_size, heads, num_layers)
     })
 }
 
@@ -126,30 +136,27 @@ fn read_sliding_window(reader: &mut HfConfigReader) -> Result<Option<usize>> {
     reader.nullable_size("sliding_window", Some(DEFAULT_SLIDING_WINDOW))
 }
 
-/// Reads the window of each layer under [`SlidingLayers::Configured`].
-fn read_configured_windows(reader: &mut HfConfigReader, num_layers: usize) -> Result<Vec<Option<usize>>> {
-    #[derive(PartialEq, Deserialize)]
-    #[serde(rename_all = "snake_case")]
-    enum LayerType {
-        FullAttention,
-        SlidingAttention,
-    }
-
+/// Reads the type of each layer under [`SlidingLayers::Configured`].
+fn read_configured_windows(reader: &mut HfConfigReader, num_layers: usize) -> Result<Vec<LayerType>> {
     let mut window = read_sliding_window(reader)?;
     if !reader.flag("use_sliding_window")? {
         window = None;
     }
     let max_window_layers = reader.take::<usize>("max_window_layers")?.unwrap_or(28);
-    let Some(layer_types) = reader.take::<Vec<LayerType>>("layer_types")? else {
-        return Ok((0..num_layers).map(|layer| if layer >= max_window_layers { window } else { None }).collect());
-    };
+    read_attention_types(reader, num_layers, window, |layer| layer >= max_window_layers)
+}
 
-    reader.ensure("layer_types", layer_types.len() == num_layers, "as long as `num_hidden_layers`")?;
-    let is_consistent = window.is_some() || !layer_types.contains(&LayerType::SlidingAttention);
-    reader.ensure("layer_types", is_consistent, "all `full_attention` when there is no sliding window")?;
-    let windows = layer_types.into_iter().map(|layer_type| match layer_type {
-        LayerType::FullAttention => None,
-        LayerType::SlidingAttention => window,
-    });
-    Ok(windows.collect())
+/// Reads which layers have the sliding `window`. Without `layer_types`, those do for which `slides_by_default` holds.
+pub fn read_attention_types(
+    reader: &mut HfConfigReader,
+    num_layers: usize,
+    window: Option<usize>,
+    slides_by_default: impl Fn(usize) -> bool,
+) -> Result<Vec<LayerType>> {
+    let mut known = vec![("full_attention", LayerType::FULL_ATTENTION)];
+    if window.is_some() {
+        known.push(("sliding_attention", LayerType::attention(window)));
+    }
+    let default = |layer| LayerType::attention(window.filter(|_| slides_by_default(layer)));
+    read_layer_types(reader, num_layers, &known, default)
 }

@@ -4,9 +4,16 @@
 
 mod common;
 mod deepseek;
+mod gemma;
 mod gpt;
+mod granite;
 mod hf_config;
+mod lfm2;
 mod llama;
 mod moe;
+mod olmo;
+mod phi3;
+mod qwen3_5;
 mod registry;
 mod rope;
+mod smollm3;

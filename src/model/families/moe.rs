@@ -1,24 +1,26 @@
-//! The families that are one of Llama's kin with mixtures of experts for MLPs: Granite MoE, Mixtral, OLMoE and Qwen
-//! MoE.
+//! The families that are one of Llama's kin with mixtures of experts for MLPs: Mixtral, OLMoE and Qwen MoE.
 
 use serde_json::{Value, json};
 
 use super::hf_config::HfConfigReader;
 use super::llama::{self, LLAMA, LlamaVariant, MISTRAL, QWEN2, QWEN3};
-use crate::model::config::{ModelConfig, MoeConfig, Multipliers, QkNorm};
+use crate::model::config::{ModelConfig, MoeConfig, QkNorm};
 use crate::model::router::RouterConfig;
-use crate::model::weight_names::{GatedMlpNames, MoeNames, StackedExpertNames};
+use crate::model::weight_names::{GatedMlpNames, MlpNames, MoeNames};
 use crate::util::error::Result;
 
 /// This bounds the experts of all layers together. The largest published models have a tenth of it.
 const MAX_EXPERTS: usize = 1 << 18;
 
+const PROJECTIONS: GatedMlpNames = GatedMlpNames { gate_proj: "gate_proj", up_proj: "up_proj", down_proj: "down_proj" };
+
 /// The names that most families give to the modules of a sparse layer.
 pub const COMMON_NAMES: MoeNames = MoeNames {
     router: "mlp.gate",
     experts: "mlp.experts",
-    projections: GatedMlpNames { gate_proj: "gate_proj", up_proj: "up_proj", down_proj: "down_proj" },
+    projections: PROJECTIONS,
     shared_expert: "mlp.shared_experts",
+    shared_projections: MlpNames::Gated(PROJECTIONS),
     shared_expert_gate: None,
     stacked: None,
 };
@@ -65,29 +67,6 @@ pub fn read_moe(reader: &mut HfConfigReader, dense: &ModelConfig, variant: &MoeV
 /// Adds `moe` to a config. A model in which no layer is sparse stays dense.
 pub fn with_moe(dense: ModelConfig, moe: MoeConfig) -> ModelConfig {
     if moe.layers.is_empty() { dense } else { ModelConfig { moe: Some(moe), ..dense } }
-}
-
-pub fn read_granite_moe(reader: &mut HfConfigReader) -> Result<ModelConfig> {
-    const NAMES: MoeNames = MoeNames {
-        router: "block_sparse_moe.router.layer",
-        experts: "block_sparse_moe.experts",
-        stacked: Some(StackedExpertNames {
-            gate_up_proj: "block_sparse_moe.input_linear",
-            down_proj: "block_sparse_moe.output_linear",
-        }),
-        ..COMMON_NAMES
-    };
-    let mut config = llama::read(reader, &LlamaVariant { class: "GraniteMoeForCausalLM", ..LLAMA })?;
-    let mut multiplier = |field| reader.positive(field).map(|multiplier| multiplier.unwrap_or(1.0) as f32);
-    config.multipliers = Multipliers {
-        embedding: multiplier("embedding_multiplier")?,
-        // Granite's multiplier replaces the usual scale, which the attention kernel always applies.
-        attention: multiplier("attention_multiplier")? / config.heads.softmax_scale(),
-        residual: multiplier("residual_multiplier")?,
-        logits: multiplier("logits_scaling")?.recip(),
-    };
-    let moe = read_moe(reader, &config, &MoeVariant { names: &NAMES, default_num_experts: 8, default_top_k: 2 })?;
-    Ok(with_moe(config, moe))
 }
 
 pub fn read_mixtral(reader: &mut HfConfigReader) -> Result<ModelConfig> {

@@ -6,8 +6,9 @@ use serde::Deserialize;
 use serde_json::{Value, json};
 
 use super::hf_config::HfConfigReader;
-use super::{deepseek, gpt, llama, moe};
-use crate::model::config::ModelConfig;
+use super::{deepseek, gemma, gpt, granite, lfm2, llama, moe, olmo, phi3, qwen3_5, smollm3};
+use crate::model::config::{LayerType, ModelConfig};
+use crate::model::multimodal::{MULTIMODAL, Multimodal};
 use crate::util::error::Result;
 
 struct Family {
@@ -15,14 +16,24 @@ struct Family {
     read: fn(&mut HfConfigReader) -> Result<ModelConfig>,
 }
 
-const FAMILIES: [Family; 12] = [
+const FAMILIES: &[Family] = &[
     Family { model_type: "llama", read: |reader| llama::read(reader, &llama::LLAMA) },
     Family { model_type: "mistral", read: |reader| llama::read(reader, &llama::MISTRAL) },
     Family { model_type: "qwen2", read: |reader| llama::read(reader, &llama::QWEN2) },
     Family { model_type: "qwen3", read: |reader| llama::read(reader, &llama::QWEN3) },
+    Family { model_type: "qwen3_5_text", read: qwen3_5::read },
+    Family { model_type: "gemma2", read: gemma::read_gemma2 },
+    Family { model_type: "gemma3_text", read: gemma::read_gemma3 },
+    Family { model_type: "granite", read: granite::read_granite },
+    Family { model_type: "granitemoe", read: granite::read_granite_moe },
+    Family { model_type: "granitemoehybrid", read: granite::read_granite_hybrid },
+    Family { model_type: "lfm2", read: lfm2::read },
+    Family { model_type: "olmo2", read: |reader| llama::read(reader, &olmo::OLMO2) },
+    Family { model_type: "olmo3", read: olmo::read_olmo3 },
+    Family { model_type: "phi3", read: phi3::read },
+    Family { model_type: "smollm3", read: smollm3::read },
     Family { model_type: "gpt2", read: gpt::read_gpt2 },
     Family { model_type: "gpt_neox", read: gpt::read_gpt_neox },
-    Family { model_type: "granitemoe", read: moe::read_granite_moe },
     Family { model_type: "olmoe", read: moe::read_olmoe },
     Family { model_type: "qwen2_moe", read: moe::read_qwen2_moe },
     Family { model_type: "qwen3_moe", read: moe::read_qwen3_moe },
@@ -43,9 +54,12 @@ impl ModelConfig {
 
 fn read_config(mut reader: HfConfigReader) -> Result<ModelConfig> {
     let model_type: String = reader.required("model_type", HfConfigReader::take)?;
+    if let Some(multimodal) = MULTIMODAL.iter().find(|multimodal| multimodal.model_type == model_type) {
+        return read_text_tower(reader, multimodal);
+    }
     let is_quantised = reader.take::<Value>("quantization_config")?.is_some();
     let Some(family) = FAMILIES.iter().find(|family| family.model_type == model_type) else {
-        let supported = FAMILIES.map(|family| family.model_type).join(", ");
+        let supported = FAMILIES.iter().map(|family| family.model_type).collect::<Vec<_>>().join(", ");
         let problem = format!("the architecture {model_type:?} is not supported");
         return Err(reader.error("model_type", problem, &format!("use a model of one of the families {supported}")));
     };
@@ -60,12 +74,35 @@ fn read_config(mut reader: HfConfigReader) -> Result<ModelConfig> {
         return Err(reader.error("quantization_config", "quantised checkpoints are not supported", help));
     }
 
+    for layer_type in &mut config.layer_types {
+        // Some configs state a window that no sequence can fill, and the cache is simpler without it.
+        if let LayerType::Attention { sliding_window, .. } = layer_type
+            && config.sliding_rope.is_none()
+        {
+            sliding_window.take_if(|window| *window > config.max_position_embeddings);
+        }
+    }
     config.model_type = model_type;
     if let Some(initializer_range) = reader.take("initializer_range")? {
         config.initializer_range = initializer_range;
     }
     read_eos_tokens(&mut reader, &mut config)?;
     reader.deny_unknown_fields(is_ignored)?;
+    Ok(config)
+}
+
+/// Reads the text model of a multimodal checkpoint. The fields beside `text_config` are about images, but for a few.
+fn read_text_tower(mut reader: HfConfigReader, multimodal: &'static Multimodal) -> Result<ModelConfig> {
+    let mut text_reader = reader.required("text_config", HfConfigReader::nested)?;
+    text_reader.set_default("model_type", multimodal.text_model_type);
+    text_reader.ignore("architectures");
+    if let Some(quantization) = reader.take::<Value>("quantization_config")? {
+        text_reader.set("quantization_config", quantization);
+    }
+    let mut config = read_config(text_reader)?;
+    config.multimodal = Some(multimodal);
+    config.tie_word_embeddings |= reader.take("tie_word_embeddings")?.unwrap_or(multimodal.default_tie_word_embeddings);
+    read_eos_tokens(&mut reader, &mut config)?;
     Ok(config)
 }
 

@@ -36,7 +36,7 @@ pub fn read_rope(reader: &mut HfConfigReader, head_dim: usize, defaults: RopeDef
     }
     let rotary_dim = (head_dim as f64 * rotary_fraction) as usize;
     let is_valid = (1..=head_dim).contains(&rotary_dim) && rotary_dim.is_multiple_of(2);
-    reader.ensure("rotary_pct", is_valid, "a share of a head that is an even number of its components")?;
+    reader.ensure("partial_rotary_factor", is_valid, "a share of a head that is an even number of its components")?;
 
     let Some(mut section) = rope_scaling.or(rope_parameters) else {
         return Ok((Rope::new(theta, rotary_dim, RopeScaling::None), max_positions));
@@ -53,8 +53,15 @@ pub fn read_rope(reader: &mut HfConfigReader, head_dim: usize, defaults: RopeDef
         "linear" => RopeScaling::Linear { factor: section.required("factor", HfConfigReader::positive)? },
         "llama3" => read_llama3(&mut section, original_max_positions)?,
         "yarn" => read_yarn(&mut section, original_max_positions, max_positions)?,
+        // Early Phi-3 models call it `su`.
+        "longrope" | "su" => {
+            let unscaled = Rope::new(theta, rotary_dim, RopeScaling::None);
+            let rope = read_long_rope(&mut section, unscaled, original_max_positions, max_positions)?;
+            section.deny_unknown_fields(|_| false)?;
+            return Ok((rope, max_positions));
+        }
         other => {
-            let help = "use a model with no RoPE scaling, or with linear, llama3 or yarn";
+            let help = "use a model with no RoPE scaling, or with linear, llama3, yarn or longrope";
             return Err(section.error(type_field, format!("the scaling {other:?} is not supported"), help));
         }
     };
@@ -67,6 +74,47 @@ pub fn read_rope(reader: &mut HfConfigReader, head_dim: usize, defaults: RopeDef
         RopeScaling::None | RopeScaling::Llama3 { .. } => max_positions,
     };
     Ok((Rope::new(theta, rotary_dim, scaling), max_positions))
+}
+
+/// Reads `rope_parameters` that has a section for each type of layer. Returns the base frequency of the sliding layers,
+/// if it states one, and leaves the section of the others for [`read_rope`].
+pub fn read_sliding_rope_theta(reader: &mut HfConfigReader) -> Result<Option<f64>> {
+    let Some(mut by_layer_type) = reader.nested("rope_parameters")? else { return Ok(None) };
+    let mut theta = None;
+    if let Some(mut sliding) = by_layer_type.nested("sliding_attention")? {
+        sliding.allow_only("rope_type", &[json!("default")])?;
+        theta = sliding.positive("rope_theta")?;
+        sliding.deny_unknown_fields(|_| false)?;
+    }
+    match by_layer_type.nested("full_attention")? {
+        Some(full) => {
+            by_layer_type.deny_unknown_fields(|_| false)?;
+            reader.set_nested("rope_parameters", full);
+        }
+        None => reader.set_nested("rope_parameters", by_layer_type),
+    }
+    Ok(theta)
+}
+
+fn read_long_rope(
+    section: &mut HfConfigReader,
+    unscaled: Rope,
+    original_max_positions: f64,
+    max_positions: usize,
+) -> Result<Rope> {
+    let num_pairs = unscaled.rotary_dim() / 2;
+    let mut divisors = |field| -> Result<Vec<f32>> {
+        let divisors: Vec<f32> = section.required(field, HfConfigReader::take)?;
+        let is_valid = divisors.len() == num_pairs && divisors.iter().all(|&divisor| divisor > 0.0);
+        section.ensure(field, is_valid, &format!("a list of {num_pairs} numbers above 0"))?;
+        Ok(divisors)
+    };
+    let short_factor = divisors("short_factor")?;
+    let long_factor = divisors("long_factor")?;
+    let factor = section.positive("factor")?.unwrap_or(max_positions as f64 / original_max_positions);
+    let default_attention_factor = (1.0 + factor.max(1.0).ln() / original_max_positions.ln()).sqrt();
+    let attention_factor = section.positive("attention_factor")?.unwrap_or(default_attention_factor);
+    Ok(unscaled.with_long_rope(&short_factor, &long_factor, original_max_positions as usize, attention_factor as f32))
 }
 
 fn read_llama3(section: &mut HfConfigReader, original_max_positions: f64) -> Result<RopeScaling> {

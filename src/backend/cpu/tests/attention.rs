@@ -31,7 +31,7 @@ impl Case {
         let q_len = layout.slots.len() * heads.num_heads * heads.head_dim;
         let kv_len = layout.slots.len() * heads.num_kv_heads * heads.head_dim;
         Self {
-            plan: AttentionPlan { layout, heads },
+            plan: AttentionPlan { layout, heads, softcap: None },
             sliding_window,
             qkv: Qkv { q: noise(q_len, "q"), k: noise(kv_len, "k"), v: noise(kv_len, "v") },
             grad_output: noise(q_len, "grad"),
@@ -45,7 +45,7 @@ impl Case {
             let width = values.len() / num_tokens;
             from_host::<NdArray>(values, width, &device)
         };
-        let plan = NdArray::attention_plan(&self.plan.layout, self.plan.heads, burn::tensor::DType::F32, &device);
+        let plan = NdArray::attention_plan(&self.plan.layout, self.plan.heads, None, burn::tensor::DType::F32, &device);
         let qkv = self.qkv.clone().map(to_tensor);
         let grad_output = to_tensor(self.grad_output.clone());
         let output = NdArray::paged_attention(qkv.clone(), &plan, self.sliding_window, &mut None);

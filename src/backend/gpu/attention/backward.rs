@@ -14,8 +14,8 @@ use super::head_layout::HeadLayout;
 use super::kv_pages::{KvPages, key_start, value_start};
 use super::plan::{AttentionPlan, NO_ROW, reader_column};
 use super::tile::{
-    add_components, dot_with_slot, has_tile, head_index, is_visible, own_query, read_span, split_heads,
-    store_components, tile_cube, window_len, zero_components,
+    add_components, cap_score, cap_slope, dot_with_slot, has_tile, head_index, is_visible, own_query, read_span,
+    split_heads, store_components, tile_cube, window_len, zero_components,
 };
 use crate::backend::gpu::launch::{NUM_UNITS, dims, empty, flat, grid, words};
 use crate::backend::gpu::matrix::{Matrix, load_pair, matrix, pair_at};
@@ -62,6 +62,7 @@ pub fn attention_backward<R: CubeRuntime>(
         by_head(&grads.q),
         window_len(sliding_window),
         heads.softmax_scale(),
+        plan.softcap,
         plan.head_layout,
     );
     let page_readers = plan.page_readers();
@@ -83,6 +84,7 @@ pub fn attention_backward<R: CubeRuntime>(
         by_head(&grads.v),
         window_len(sliding_window),
         heads.softmax_scale(),
+        plan.softcap,
         plan.head_layout,
     );
     grads
@@ -105,6 +107,7 @@ fn grad_queries_kernel(
     grad_q: &mut Matrix,
     window: usize,
     softmax_scale: f32,
+    softcap: f32,
     #[comptime] layout: HeadLayout,
 ) {
     let heads = comptime!(layout.heads);
@@ -132,9 +135,10 @@ fn grad_queries_kernel(
         let mut grad_score = 0.0f32;
         if query.is_real && slot < span.len && is_visible(query.position, span.start + slot, window) {
             let key = key_start(span.page, slot, query.kv_head, layout);
-            let score = dot_with_slot(queries, head, keys_by_component, key, layout) * softmax_scale;
+            let score =
+                cap_score(dot_with_slot(queries, head, keys_by_component, key, layout) * softmax_scale, softcap);
             let grad_weight = dot_with_slot(grad_output, head, values_by_component, key, layout);
-            grad_score = f32::exp(score - log_sum_exp[head]) * (grad_weight - own_delta);
+            grad_score = f32::exp(score - log_sum_exp[head]) * (grad_weight - own_delta) * cap_slope(score, softcap);
         }
         grad_scores[own_scores + slot] = grad_score;
         sync_cube();
@@ -173,6 +177,7 @@ fn grad_keys_values_kernel(
     grad_v: &mut Matrix,
     window: usize,
     softmax_scale: f32,
+    softcap: f32,
     #[comptime] layout: HeadLayout,
 ) {
     let heads = comptime!(layout.heads);
@@ -208,10 +213,11 @@ fn grad_keys_values_kernel(
                 if is_visible(position, start + slot, window) {
                     let head = head_index(query, kv_head, heads);
                     let key = key_start(page, slot, kv_head, layout);
-                    let score = dot_with_slot(queries, head, keys_by_component, key, layout);
+                    let dot = dot_with_slot(queries, head, keys_by_component, key, layout);
+                    let score = cap_score(dot * softmax_scale, softcap);
                     let grad_weight = dot_with_slot(grad_output, head, values_by_component, key, layout);
-                    weight = f32::exp(score * softmax_scale - log_sum_exp[head]);
-                    grad_score = weight * (grad_weight - delta[head]);
+                    weight = f32::exp(score - log_sum_exp[head]);
+                    grad_score = weight * (grad_weight - delta[head]) * cap_slope(score, softcap);
                 }
             }
             weights[UNIT_POS as usize] = weight;

@@ -9,7 +9,7 @@ use super::head_layout::HeadLayout;
 use super::kv_pages::{KvPages, key_start, value_start};
 use super::plan::AttentionPlan;
 use super::tile::{
-    add_components, dot_with_slot, has_tile, is_visible, own_query, pairs_per_unit, read_span, split_heads,
+    add_components, cap_score, dot_with_slot, has_tile, is_visible, own_query, pairs_per_unit, read_span, split_heads,
     store_components, tile_cube, window_len, zero_components,
 };
 use crate::backend::gpu::launch::{NUM_UNITS, dims, empty, empty_of, flat, grid, words};
@@ -71,6 +71,7 @@ pub(super) fn attend<R: CubeRuntime>(
         flat(&log_sum_exp),
         window_len(sliding_window),
         heads.softmax_scale(),
+        plan.softcap,
         plan.head_layout,
     );
     AttentionOutput { output, log_sum_exp }
@@ -90,6 +91,7 @@ fn attention_kernel(
     log_sum_exp: &mut Array<f32>,
     window: usize,
     softmax_scale: f32,
+    softcap: f32,
     #[comptime] layout: HeadLayout,
 ) {
     let heads = comptime!(layout.heads);
@@ -111,7 +113,7 @@ fn attention_kernel(
         let mut score = f32::new(MASKED_SCORE);
         if query.is_real && slot < span.len && is_visible(query.position, span.start + slot, window) {
             let key = key_start(span.page, slot, query.kv_head, layout);
-            score = dot_with_slot(queries, head, keys, key, layout) * softmax_scale;
+            score = cap_score(dot_with_slot(queries, head, keys, key, layout) * softmax_scale, softcap);
         }
         scores[own_scores + slot] = score;
         sync_cube();

@@ -43,6 +43,8 @@ pub const NO_ROW: u32 = u32::MAX;
 
 pub struct AttentionPlan<R: CubeRuntime> {
     pub(super) head_layout: HeadLayout,
+    /// The cap of the scores, or 0 for none.
+    pub(super) softcap: f32,
     layout: AttentionLayout,
     /// `[num_tokens, 1]`: each row's slot in the KV cache.
     pub(super) slots: CubeTensor<R>,
@@ -67,7 +69,13 @@ pub(super) struct PageReaders<R: CubeRuntime> {
 }
 
 impl<R: CubeRuntime> AttentionPlan<R> {
-    pub fn new(layout: &AttentionLayout, heads: HeadConfig, dtype: DType, device: &R::Device) -> Self {
+    pub fn new(
+        layout: &AttentionLayout,
+        heads: HeadConfig,
+        softcap: Option<f32>,
+        dtype: DType,
+        device: &R::Device,
+    ) -> Self {
         let num_groups = heads.num_kv_groups();
         let mut tiles = Vec::new();
         let mut spans = Vec::new();
@@ -86,6 +94,7 @@ impl<R: CubeRuntime> AttentionPlan<R> {
         }
         Self {
             head_layout: HeadLayout { heads, dtype },
+            softcap: softcap.unwrap_or(0.0),
             layout: layout.clone(),
             slots: upload_table(&layout.slots, 1, device),
             positions: upload_table(&layout.positions, 1, device),

@@ -8,6 +8,7 @@ use super::head_layout::HeadLayout;
 use super::plan::{span_column, tile_column};
 use crate::backend::gpu::launch::view;
 use crate::backend::gpu::matrix::{Matrix, Pair, load_pair, set_pair};
+use crate::backend::transformer_ops::TANH_SATURATION;
 use crate::backend::{HeadConfig, PAGE_SIZE};
 
 /// Returns a cube with a unit for each pair of a query and a key.
@@ -41,6 +42,27 @@ pub fn head_index(query: usize, kv_head: usize, #[comptime] heads: HeadConfig) -
 #[cube]
 pub fn is_visible(query_position: usize, key_position: usize, window: usize) -> bool {
     key_position <= query_position && query_position < key_position + window
+}
+
+/// Returns `softcap tanh(score / softcap)`, or the score itself if `softcap` is 0.
+#[cube]
+pub fn cap_score(score: f32, softcap: f32) -> f32 {
+    let mut capped = score;
+    if softcap > 0.0f32 {
+        let limit = f32::new(TANH_SATURATION);
+        capped = softcap * f32::tanh(clamp(score / softcap, -limit, limit));
+    }
+    capped
+}
+
+/// Returns the derivative of [`cap_score`], given its result.
+#[cube]
+pub fn cap_slope(capped: f32, softcap: f32) -> f32 {
+    let mut slope = 1.0f32;
+    if softcap > 0.0f32 {
+        slope -= (capped / softcap) * (capped / softcap);
+    }
+    slope
 }
 
 /// The first `len` slots of a page, which hold the positions from `start`.
