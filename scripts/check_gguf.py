@@ -136,7 +136,7 @@ def export(out: Path, quantize: str, *source: object) -> Path:
 
 
 def compare_tiny_model(model: Path, gguf: Path) -> bool:
-    """`llama-debug` saves the logits after a prompt. `llama-completion` prints its tokens' bytes."""
+    """`llama-debug` saves the logits after a prompt. `llama-completion` prints raw bytes."""
     # llama.cpp takes `</s>` for an end token by its name, so both programs must pass it over.
     end_tokens = {"eos_token_id": [END_OF_TURN, END_OF_TEXT]}
     (model / "generation_config.json").write_text(json.dumps(end_tokens), encoding="utf-8")

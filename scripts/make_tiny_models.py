@@ -287,7 +287,7 @@ def svf_results(
 def lora_results(
     model: PreTrainedModel, matrices: dict[str, Tensor], tokens: Tensor, weights: Tensor
 ) -> dict[str, Tensor]:
-    """A random LoRA of scaling 1 on all `matrices`, and its gradient. Both are flat, in name order."""
+    """A random LoRA of scaling 1 on all `matrices`, and its gradient, both flat in name order."""
     factors = []
     adapted = {}
     for name, matrix in sorted(matrices.items()):

@@ -109,9 +109,9 @@ fn a_multimodal_checkpoint_is_tuned_as_its_text_model_and_exported_whole() {
         assert!(max_abs_diff(&tuned, &dir.logprobs("--model whole")) > 0.05);
         dir.ok("export --adapter run --format merged --out merged");
         dir.ok("export --adapter run --format peft --out peft");
-        for flags in ["--model merged", "--model whole --adapter peft"] {
-            assert!(max_abs_diff(&dir.logprobs(flags), &tuned) < 1e-4, "{name} {flags}");
-        }
+        dir.ok("export --model text --adapter run --format merged --out merged-text");
+        assert_eq!(dir.logprobs("--model merged"), dir.logprobs("--model merged-text"), "{name}");
+        assert_eq!(dir.logprobs("--model whole --adapter peft"), tuned, "{name}");
         let targets = dir.json("peft/adapter_config.json")["target_modules"].clone();
         assert!(targets[0].as_str().unwrap().starts_with(peft_prefix), "{targets}");
 

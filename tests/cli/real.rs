@@ -91,7 +91,7 @@ fn train(name: &str) -> Value {
 
 #[test]
 #[ignore = "needs the real model"]
-fn quick_the_quickstart_proves_a_gain_and_ships_it() {
+fn long_the_quickstart_proves_a_gain_and_ships_it() {
     let dir = TestDir::empty();
     CommandOutput::capture(dir.online_command("train --out run").arg(repo_path("configs/quickstart.toml"))).ok();
     let summary = dir.json("run/summary.json");

@@ -7,13 +7,21 @@ use std::mem::MaybeUninit;
 use bytemuck::Pod;
 use rayon::prelude::*;
 
-use super::simd::LANES;
+use super::allocator::advise_huge_pages;
+use super::simd::{LANES, prefetch_l2};
+
+/// Returns an empty buffer with room for `len` values. A product strides through it, which is faster in huge pages.
+fn allocate<T>(len: usize) -> Vec<T> {
+    let mut values = Vec::with_capacity(len);
+    advise_huge_pages(values.spare_capacity_mut());
+    values
+}
 
 /// Allocates `len` values and initialises them in parallel.
 ///
 /// `fill(chunk_index, chunk)` is called for every chunk of `chunk_len` values, which it receives zeroed.
 pub fn par_init<T: Pod + Send>(len: usize, chunk_len: usize, fill: impl Fn(usize, &mut [T]) + Sync) -> Vec<T> {
-    let mut values = Vec::with_capacity(len);
+    let mut values = allocate(len);
     values.spare_capacity_mut()[..len].par_chunks_mut(chunk_len).enumerate().for_each(|(chunk_index, chunk)| {
         chunk.fill(MaybeUninit::zeroed());
         // SAFETY: the chunk was just zeroed, and zeros are a valid `Pod`.
@@ -45,7 +53,7 @@ unsafe impl Sync for SharedOutput {}
 
 impl SharedOutput {
     pub fn new(rows: usize, width: usize) -> Self {
-        let mut values = Vec::with_capacity(rows * width);
+        let mut values = allocate(rows * width);
         Self { base: values.as_mut_ptr(), values, rows, width }
     }
 
@@ -54,6 +62,12 @@ impl SharedOutput {
     fn element_ptr(&self, row: usize, column: usize) -> *mut f32 {
         assert!(row < self.rows);
         self.base.wrapping_add(row * self.width + column.min(self.width))
+    }
+
+    /// Prefetches the cache line of an element.
+    #[inline(always)]
+    pub fn prefetch(&self, row: usize, column: usize) {
+        prefetch_l2(self.element_ptr(row, column).cast());
     }
 
     /// Writes the vector that starts at `row` and `column`.

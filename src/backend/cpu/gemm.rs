@@ -23,6 +23,10 @@ use crate::backend::WeightDtype;
 const DEPTH_BLOCK_TILES: usize = 48;
 /// The bytes of packed activations that a task multiplies with those tiles. They stay in the third-level cache.
 const ROW_BLOCK_BYTES: usize = 2 << 20;
+/// The bytes of the panels that each strip is multiplied with in turn. They stay in the second-level cache too.
+const PANEL_GROUP_BYTES: usize = 384 << 10;
+/// The fewest rows for which panels are taken in such groups.
+const MIN_GROUPED_ROWS: usize = 48;
 /// The number of multiplications below which waking another thread costs more than it saves.
 const MIN_PARALLEL_MULTIPLICATIONS: usize = 1 << 16;
 /// The lines of packed activations that make a task of the packing worth its start.
@@ -71,7 +75,7 @@ impl Gemm<'_> {
         let depth_block_tiles = self.depth().div_ceil(TILE).min(DEPTH_BLOCK_TILES);
         let strip_bytes = depth_block_tiles * S::GEMM_ROWS * lines_per_row(MODE) * size_of::<CacheLine>();
         let num_row_blocks = num_strips.div_ceil(ROW_BLOCK_BYTES / strip_bytes);
-        let num_column_blocks = self.preferred_column_blocks(rows).min(num_panels);
+        let num_column_blocks = self.preferred_column_blocks::<S>(rows).min(num_panels);
 
         let output = SharedOutput::new(rows, self.width());
         (0..num_row_blocks * num_column_blocks).into_par_iter().with_max_len(1).for_each(|task| {
@@ -85,13 +89,30 @@ impl Gemm<'_> {
     }
 
     /// Returns the number of blocks into which the output's columns are best divided for the threads.
-    fn preferred_column_blocks(&self, rows: usize) -> usize {
+    fn preferred_column_blocks<S: Simd>(&self, rows: usize) -> usize {
         if rows * self.depth() * self.width() < MIN_PARALLEL_MULTIPLICATIONS {
             return 1;
         }
+        let num_threads = rayon::current_num_threads();
+        let group_len = self.panels_per_group::<S>(rows);
         // A product with few rows is bound by reading the weights, which is fastest in long contiguous ranges.
-        let blocks_per_thread = if rows > 4 { 9 } else { 1 };
-        rayon::current_num_threads() * blocks_per_thread
+        let mut blocks_per_thread = if rows > 4 { 9 } else { 1 };
+        if group_len > 1 {
+            // A block should have a whole group.
+            blocks_per_thread = (self.width() / (TILE * group_len * num_threads)).clamp(2, blocks_per_thread);
+        }
+        num_threads * blocks_per_thread
+    }
+
+    /// Returns how many panels a strip is multiplied with before the next strip is taken.
+    ///
+    /// AVX-512 would otherwise wait for the strips, which come from the third-level cache. A few strips stay nearer.
+    fn panels_per_group<S: Simd>(&self, rows: usize) -> usize {
+        if !S::WIDE_REGISTERS || rows < MIN_GROUPED_ROWS {
+            return 1;
+        }
+        let panel_lines = self.depth().div_ceil(TILE).min(DEPTH_BLOCK_TILES) * lines_per_tile(self.weight.dtype);
+        PANEL_GROUP_BYTES / (panel_lines * size_of::<CacheLine>())
     }
 
     /// Packs all rows of `x` as `[strip][tile][row within the strip][lines_per_row]`.
@@ -151,8 +172,12 @@ impl Gemm<'_> {
         let num_tiles = self.depth().div_ceil(TILE);
         let weight_tile_lines = lines_per_tile(self.weight.dtype);
         let activation_tile_lines = S::GEMM_ROWS * lines_per_row(MODE);
-        let scratch_lines = if self.transposed { num_tiles.min(DEPTH_BLOCK_TILES) * weight_tile_lines } else { 0 };
-        let mut scratch = vec![CacheLine::ZERO; scratch_lines];
+        let panel_lines = num_tiles.min(DEPTH_BLOCK_TILES) * weight_tile_lines;
+        let group_len = self.panels_per_group::<S>(rows).min(panels.len());
+        let mut scratch = vec![Vec::new(); group_len];
+        if self.transposed {
+            scratch.fill(vec![CacheLine::ZERO; panel_lines]);
+        }
 
         for first_tile in (0..num_tiles).step_by(DEPTH_BLOCK_TILES) {
             let tiles = first_tile..num_tiles.min(first_tile + DEPTH_BLOCK_TILES);
@@ -161,32 +186,32 @@ impl Gemm<'_> {
                 Some(values) => InitialSums::Addend { values, width: self.width() },
                 None => InitialSums::Zero,
             };
-            for panel in panels.clone() {
-                let panel_tiles = self.panel_tiles(simd, panel, tiles.clone(), &mut scratch);
-                let output_scales = if MODE == INT8 && !self.transposed {
-                    zero_padded(&self.weight.scales[panel * TILE..])
-                } else {
-                    [1.0; TILE]
-                };
+            for first_panel in panels.clone().step_by(group_len) {
+                let group = (first_panel..panels.end).zip(&mut scratch);
+                let group: Vec<PanelTiles> = group
+                    .map(|(panel, scratch)| self.panel_tiles(simd, panel, group_len, tiles.clone(), scratch))
+                    .collect();
                 for (strip_in_block, strip) in strips.clone().enumerate() {
                     let first_line = (strip * num_tiles + first_tile) * activation_tile_lines;
-                    // The strips take turns to prefetch the next panel, a part of each tile at a time.
-                    let prefetch_line = panel_tiles.next_panel_start + strip_in_block * LANES % weight_tile_lines;
-                    let microkernel = Microkernel {
-                        activations: &activations[first_line..][..tiles.len() * activation_tile_lines],
-                        weights: panel_tiles.lines,
-                        output_scales: &output_scales,
-                        prefetch_start: self.weight.lines.as_ptr().wrapping_add(prefetch_line),
-                        prefetch_stride: panel_tiles.next_panel_stride,
-                        first_row: strip * S::GEMM_ROWS,
-                        first_column: panel * TILE,
-                        initial_sums,
-                        output,
-                    };
                     let num_rows = S::GEMM_ROWS.min(rows - strip * S::GEMM_ROWS);
-                    // SAFETY: the caller has the block to itself, and the first block of the depth has written it
-                    // before any later one reads it.
-                    unsafe { microkernel.run::<S, MODE>(simd, num_rows) };
+                    for (panel, panel_tiles) in (first_panel..).zip(&group) {
+                        // The strips take turns to prefetch the next group, a part of each tile at a time.
+                        let prefetch_line = panel_tiles.next_panel_start + strip_in_block * LANES % weight_tile_lines;
+                        let microkernel = Microkernel {
+                            activations: &activations[first_line..][..tiles.len() * activation_tile_lines],
+                            weights: panel_tiles.lines,
+                            output_scales: &panel_tiles.output_scales,
+                            prefetch_start: self.weight.lines.as_ptr().wrapping_add(prefetch_line),
+                            prefetch_stride: panel_tiles.next_panel_stride,
+                            first_row: strip * S::GEMM_ROWS,
+                            first_column: panel * TILE,
+                            initial_sums,
+                            output,
+                        };
+                        // SAFETY: the caller has the block to itself, and the first block of the depth has written it
+                        // before any later one reads it.
+                        unsafe { microkernel.run::<S, MODE>(simd, num_rows) };
+                    }
                 }
             }
         }
@@ -198,6 +223,7 @@ impl Gemm<'_> {
         &'s self,
         simd: S,
         panel: usize,
+        group_len: usize,
         tiles: Range<usize>,
         scratch: &'s mut [CacheLine],
     ) -> PanelTiles<'s> {
@@ -205,9 +231,11 @@ impl Gemm<'_> {
         let tile_lines = lines_per_tile(weight.dtype);
         let num_lines = tiles.len() * tile_lines;
         if !self.transposed {
+            let is_scaled = weight.dtype == WeightDtype::Int8;
             return PanelTiles {
+                output_scales: if is_scaled { zero_padded(&weight.scales[panel * TILE..]) } else { [1.0; TILE] },
                 lines: &weight.lines[weight.tile_start(panel, tiles.start)..][..num_lines],
-                next_panel_start: weight.tile_start(panel + 1, tiles.start),
+                next_panel_start: weight.tile_start(panel + group_len, tiles.start),
                 next_panel_stride: tile_lines,
             };
         }
@@ -222,15 +250,18 @@ impl Gemm<'_> {
         );
         PanelTiles {
             lines: &scratch[..num_lines],
-            next_panel_start: weight.tile_start(tiles.start, panel + 1),
+            output_scales: [1.0; TILE],
+            next_panel_start: weight.tile_start(tiles.start, panel + group_len),
             next_panel_stride: weight.lines_per_panel(),
         }
     }
 }
 
-/// Consecutive tiles of one panel, and where the same tiles of the next panel can be prefetched.
+/// Consecutive tiles of one panel, and where the same tiles of its successor in the next group can be prefetched.
 struct PanelTiles<'a> {
     lines: &'a [CacheLine],
+    /// The factor of each of the panel's outputs, which is 1 but in int8.
+    output_scales: [f32; TILE],
     /// The index of the next panel's first tile among the lines of the packed weight. It may lie beyond their end.
     next_panel_start: usize,
     /// The number of lines from one tile of the next panel to the following one.

@@ -19,6 +19,10 @@ use super::simd::{CacheLine, LANES, Simd, prefetch_l1, prefetch_l2};
 const MAX_STREAMING_ROWS: usize = 2;
 /// How far ahead of their use such a product prefetches the weights: one kilobyte.
 const STREAMING_DISTANCE_LINES: usize = 16;
+/// A block of so many rows, which only AVX-512 has registers for, outruns the processor's own prefetching.
+const MIN_PREFETCHING_ROWS: usize = 8;
+/// How far ahead of their use such a block prefetches the activations.
+const ACTIVATION_DISTANCE_TILES: usize = 2;
 
 /// What the microkernel adds its products to.
 #[derive(Clone, Copy)]
@@ -132,6 +136,14 @@ impl Microkernel<'_> {
                 }
             }
         }
+        if R >= MIN_PREFETCHING_ROWS {
+            // The rows of the output lie far apart, and each would miss the cache when it is written.
+            for row in first_row..first_row + R {
+                for line in 0..=C {
+                    self.output.prefetch(row, first_column + line * LANES);
+                }
+            }
+        }
         let staging = black_box(&mut staging);
         let mut sums = [[simd.splat(0.0); C]; R];
         // In int8 the initial sums are added at the end, since the weights' scales must not apply to them.
@@ -148,6 +160,11 @@ impl Microkernel<'_> {
         // Where the panel is computed in halves, each half prefetches its own part of the next panel.
         let mut prefetch = self.prefetch_start.wrapping_add(if MODE == INT8 { 0 } else { half * LANES });
         for (x, weights) in activation_tiles.zip(self.weights.chunks_exact(tile_lines)) {
+            if R >= MIN_PREFETCHING_ROWS {
+                for line in 0..R * lines_per_row(MODE) {
+                    prefetch_l1(x.as_ptr().wrapping_add(ACTIVATION_DISTANCE_TILES * x.len() + line));
+                }
+            }
             let x = cast_slice(&x[row * lines_per_row(MODE)..][..R * lines_per_row(MODE)]);
             // The lines of the two halves alternate, so the second half starts one line later.
             let weights = &weights[usize::from(half > 0)..][..tile_lines - 2 + C];

@@ -6,11 +6,12 @@
 use std::array::from_fn;
 use std::borrow::Cow;
 use std::ops::Range;
+use std::slice::ChunksExact;
 
 use rayon::prelude::*;
 
 use super::buffer::{copy_truncated, zero_padded};
-use super::simd::{LANES, Simd};
+use super::simd::{LANES, Simd, prefetch_l2};
 
 /// The rows of the output that one task computes.
 const TASK_ROWS: usize = 48;
@@ -18,6 +19,8 @@ const TASK_ROWS: usize = 48;
 const TASK_COLUMNS: usize = 192;
 /// The terms of each sum that are added in one pass, so that their rows of `b` stay in the cache.
 const DEPTH_BLOCK: usize = 96;
+/// The vectors of one row that a short sum accumulates side by side.
+const SHORT_SUM_VECTORS: usize = 4;
 
 /// Whether a matrix enters a product transposed.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -56,9 +59,38 @@ impl Sgemm<'_> {
         let width = self.b.len() / self.depth;
         let padded_b = pad_rows_to_vectors(self.b, width);
         let padded = Sgemm { b: &padded_b, ..*self };
-        // A short sum is bound by memory, which is read fastest in whole rows.
-        let task_columns = if self.depth <= LANES { width } else { TASK_COLUMNS };
-        split_into_tasks(out, width, task_columns).into_par_iter().for_each(|task| padded.run_task(simd, task));
+        if self.depth <= LANES && self.transpose_a == Transpose::No {
+            let rows = out.par_chunks_mut(width).zip(self.a.par_chunks(self.depth)).with_min_len(TASK_ROWS / 4);
+            rows.for_each(|(out_row, a_row)| {
+                simd.enable(
+                    #[inline(always)]
+                    || padded.add_short_sums(simd, a_row, out_row),
+                );
+            });
+            return;
+        }
+        split_into_tasks(out, width).into_par_iter().for_each(|task| padded.run_task(simd, task));
+    }
+
+    /// Adds `a_row b` to `out_row`. A short sum is bound by memory, which is read fastest one whole row after another.
+    #[inline(always)]
+    fn add_short_sums<S: Simd>(&self, simd: S, a_row: &[f32], out_row: &mut [f32]) {
+        let (b_vectors, _) = self.b.as_chunks::<LANES>();
+        let b_rows = b_vectors.chunks_exact(b_vectors.len() / self.depth);
+        let (vectors, tail) = out_row.as_chunks_mut::<LANES>();
+        let num_vectors = vectors.len();
+        let (blocks, _) = vectors.as_chunks_mut::<SHORT_SUM_VECTORS>();
+        for (index, block) in blocks.iter_mut().enumerate() {
+            add_to_vectors::<S, SHORT_SUM_VECTORS>(simd, block, a_row, b_rows.clone(), index * SHORT_SUM_VECTORS);
+        }
+        for index in num_vectors - num_vectors % SHORT_SUM_VECTORS..num_vectors {
+            add_to_vectors::<S, 1>(simd, std::array::from_mut(&mut vectors[index]), a_row, b_rows.clone(), index);
+        }
+        if !tail.is_empty() {
+            let mut padded_tail = [zero_padded(tail)];
+            add_to_vectors::<S, 1>(simd, &mut padded_tail, a_row, b_rows.clone(), num_vectors);
+            copy_truncated(&padded_tail[0], tail);
+        }
     }
 
     fn run_task<S: Simd>(&self, simd: S, mut task: Task) {
@@ -131,6 +163,10 @@ impl Sgemm<'_> {
                 let a_width = self.a.len() / self.depth;
                 for (a_row, b_row) in self.a[terms.start * a_width..].chunks_exact(a_width).zip(b_rows) {
                     let a = &a_row[origin.row..][..R];
+                    // The rows of `b` lie too far apart for the processor to foresee those of the next pass.
+                    for c in 0..C {
+                        prefetch_l2(b_row.as_ptr().wrapping_add(DEPTH_BLOCK * b_width + column + c * LANES).cast());
+                    }
                     add_outer_product(simd, &mut sums, from_fn(|r| a[r]), &b_row[column..]);
                 }
             }
@@ -152,6 +188,27 @@ impl Sgemm<'_> {
     }
 }
 
+/// Adds to `out` the `C` vectors of each of `b_rows` from `first_vector` on, weighted by `a_row`.
+#[inline(always)]
+fn add_to_vectors<S: Simd, const C: usize>(
+    simd: S,
+    out: &mut [[f32; LANES]; C],
+    a_row: &[f32],
+    b_rows: ChunksExact<[f32; LANES]>,
+    first_vector: usize,
+) {
+    let mut sums = [[simd.splat(0.0); C]];
+    for (sum, vector) in sums[0].iter_mut().zip(&*out) {
+        *sum = simd.load(vector);
+    }
+    for (&a, b_row) in a_row.iter().zip(b_rows) {
+        add_outer_product(simd, &mut sums, [a], b_row[first_vector..].as_flattened());
+    }
+    for (vector, sum) in out.iter_mut().zip(sums[0]) {
+        *vector = simd.store(sum);
+    }
+}
+
 /// Pads each row of a matrix with zeros to a whole number of vectors. It copies only if that is needed.
 fn pad_rows_to_vectors(matrix: &[f32], width: usize) -> Cow<'_, [f32]> {
     if width.is_multiple_of(LANES) {
@@ -166,16 +223,16 @@ fn pad_rows_to_vectors(matrix: &[f32], width: usize) -> Cow<'_, [f32]> {
     Cow::Owned(padded)
 }
 
-/// Cuts `out`, `[rows, width]`, into blocks of up to [`TASK_ROWS`] by `task_columns`.
-fn split_into_tasks(out: &mut [f32], width: usize, task_columns: usize) -> Vec<Task<'_>> {
+/// Cuts `out`, `[rows, width]`, into blocks of up to [`TASK_ROWS`] by [`TASK_COLUMNS`].
+fn split_into_tasks(out: &mut [f32], width: usize) -> Vec<Task<'_>> {
     let mut tasks = Vec::new();
     for (row_block, rows) in out.chunks_mut(TASK_ROWS * width).enumerate() {
         let first_task = tasks.len();
-        for column in (0..width).step_by(task_columns) {
+        for column in (0..width).step_by(TASK_COLUMNS) {
             tasks.push(Task { origin: Origin { row: row_block * TASK_ROWS, column }, out: Vec::new() });
         }
         for row in rows.chunks_mut(width) {
-            for (task, columns) in tasks[first_task..].iter_mut().zip(row.chunks_mut(task_columns)) {
+            for (task, columns) in tasks[first_task..].iter_mut().zip(row.chunks_mut(TASK_COLUMNS)) {
                 task.out.push(columns);
             }
         }

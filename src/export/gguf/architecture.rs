@@ -142,7 +142,7 @@ impl Architecture {
                 }
                 LayerType::Attention { sliding_window, .. }
                     if slides.is_some_and(|slides| slides != sliding_window.is_some())
-                        && config.sliding_window().is_some() =>
+                        && (config.sliding_window().is_some() || config.sliding_rope.is_some()) =>
                 {
                     return Some("this order of `layer_types`");
                 }

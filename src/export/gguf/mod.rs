@@ -11,6 +11,7 @@ mod model_keys;
 mod modelfile;
 mod pre_tokenizer;
 mod prompting;
+mod rstrip;
 mod tensor_layout;
 mod tensor_names;
 mod tensor_part;

@@ -17,8 +17,7 @@ const RAW_TEMPLATE: &str = "{% for message in messages %}{{ message['content'] }
 const END_TOKEN_KEYS: [&str; 3] = ["eos_token_id", "eot_token_id", "eom_token_id"];
 
 impl Exporter<'_> {
-    /// Adds the tokenizer, the chat template and the decoding settings to `metadata`, and returns the Modelfile.
-    pub(super) fn describe_prompting(&self, metadata: &mut Metadata) -> Result<String> {
+    pub(super) fn gguf_vocabulary(&self) -> Result<Vocabulary> {
         let location = self.files.source.name();
         let tokenizer = self.files.tokenizer.for_adapter(self.adapter);
         let json: Value = serde_json::from_str(&tokenizer.to_json(&location)?).unwrap_or_default();
@@ -32,7 +31,13 @@ impl Exporter<'_> {
             self.monitor
                 .note("note: llama.cpp leaves out this tokenizer's normalisation, so give it text in Unicode NFC");
         }
+        Ok(vocabulary)
+    }
 
+    /// Adds the tokenizer, the chat template and the decoding settings to `metadata`, and returns the Modelfile.
+    pub(super) fn describe_prompting(&self, vocabulary: &Vocabulary, metadata: &mut Metadata) -> Result<String> {
+        let location = self.files.source.name();
+        let tokenizer = self.files.tokenizer.for_adapter(self.adapter);
         let format = self.prompt_format();
         let saved = self.files.value_heads_for(self.adapter).map(|value_heads| &value_heads.config.decoding);
         let is_raw = (format.raw || saved.is_some_and(|saved| saved.raw)) && format.system.is_none();
@@ -42,7 +47,7 @@ impl Exporter<'_> {
         let mut frames = None;
         let mut add_bos = tokenizer.bos_token_id.is_some() || tokenizer.always_add_bos;
         if is_for_chat {
-            let chat = ChatPrompting::new(&tokenizer, format, &vocabulary, location)?;
+            let chat = ChatPrompting::new(&tokenizer, format, vocabulary, location)?;
             chat.add_templates(metadata);
             add_bos &= chat.begins_with_bos;
             frames = Some(chat.turn_frames(add_bos, location)?);

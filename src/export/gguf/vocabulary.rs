@@ -9,6 +9,7 @@ use serde_json::{Value, json};
 
 use super::file::Metadata;
 use super::pre_tokenizer::{byte_level_rule, steps};
+use super::rstrip;
 
 /// SentencePiece's stand-in for a space.
 const METASPACE: &str = "▁";
@@ -68,6 +69,8 @@ pub struct Vocabulary {
     algorithm: Algorithm,
     /// Whether the tokenizer brings text to Unicode NFC, which llama.cpp leaves out.
     pub normalizes: bool,
+    /// Whether added tokens take in the whitespace after them.
+    pub strips_whitespace: bool,
 }
 
 impl Vocabulary {
@@ -95,10 +98,6 @@ impl Vocabulary {
             set(id, token, if is_byte { TokenType::Byte } else { TokenType::Normal });
         }
         for (index, added) in added_tokens.iter().enumerate() {
-            let takes_whitespace = added.lstrip || added.rstrip || added.single_word;
-            if takes_whitespace && (!added.special || template.contains(&added.content)) {
-                return Err(format!("the `lstrip`, `rstrip` or `single_word` of its token {:?}", added.content));
-            }
             let id = tokenizer["added_tokens"][index]["id"].as_u64().map_or(usize::MAX, |id| id as usize);
             let token_type = match added.special {
                 true if model.byte_fallback && model.unk_token.as_ref() == Some(&added.content) => TokenType::Unknown,
@@ -106,6 +105,15 @@ impl Vocabulary {
                 false => TokenType::UserDefined,
             };
             set(id, &added.content, token_type);
+        }
+
+        // A control token that the template never writes does not occur in a prompt.
+        let in_prompts: Vec<_> =
+            added_tokens.iter().filter(|added| !added.special || template.contains(&added.content)).collect();
+        let strips_whitespace = rstrip::must_strip(&in_prompts)
+            .map_err(|added| format!("the `lstrip`, `rstrip` or `single_word` of its token {:?}", added.content))?;
+        if strips_whitespace {
+            name_spare_tokens(&mut tokens, &token_types).ok_or("the `rstrip` of its tokens")?;
         }
 
         let mut normalizers = steps(&tokenizer["normalizer"]);
@@ -119,7 +127,7 @@ impl Vocabulary {
         } else {
             return Err("its `normalizer`".to_owned());
         };
-        Ok(Self { tokens, token_types, merges: model.merges, algorithm, normalizes })
+        Ok(Self { tokens, token_types, merges: model.merges, algorithm, normalizes, strips_whitespace })
     }
 
     /// Returns what must go before a `prompt` so that llama.cpp gives it the tokenizer's own tokens.
@@ -158,6 +166,18 @@ impl Vocabulary {
             metadata.add("tokenizer.ggml.unknown_token_id", id);
         }
     }
+}
+
+/// Gives unused rows of the embedding the names that llama.cpp requires in order to strip. Returns `None` if there are
+/// too few.
+fn name_spare_tokens(tokens: &mut [String], token_types: &[TokenType]) -> Option<()> {
+    let mut spare_ids = (0..tokens.len()).filter(|&id| token_types[id] == TokenType::Unused);
+    for required in rstrip::REQUIRED_TOKENS {
+        if !tokens.iter().any(|token| token == required) {
+            required.clone_into(&mut tokens[spare_ids.next()?]);
+        }
+    }
+    Some(())
 }
 
 /// Returns `None` unless the steps do nothing but turn spaces into [`METASPACE`] and add one.

@@ -7,6 +7,7 @@ use std::path::Path;
 
 use super::architecture::Architecture;
 use super::file::{GgufWriter, Header, MODEL_FILE, Metadata, TensorInfo};
+use super::rstrip;
 use super::tensor_layout::tensors;
 use super::tensor_part::TensorPart;
 use super::tensor_type::Quantization;
@@ -53,14 +54,15 @@ architecture.context_limit(config)
             ));
         }
 
+        let vocabulary = self.gguf_vocabulary()?;
         let mut metadata = Metadata::default();
         metadata.add("general.architecture", architecture.name);
         metadata.add("general.type", "model");
-        metadata.add("general.name", name);
+        metadata.add("general.name", rstrip::model_name(name, vocabulary.strips_whitespace).as_str());
         metadata.add("general.file_type", quantization.file_type());
         metadata.add("general.quantization_version", 2_u32);
         architecture.add_metadata(config, &mut metadata);
-        let modelfile = self.describe_prompting(&mut metadata)?;
+        let modelfile = self.describe_prompting(&vocabulary, &mut metadata)?;
 
         let tensors = tensors(config, &architecture, quantization);
         let (rope_divisors, rope_names) = architecture.rope_divisors(config);
