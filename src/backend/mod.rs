@@ -7,6 +7,7 @@
 mod attention_layout;
 mod autodiff;
 mod cpu;
+mod delta_rule;
 pub mod device;
 mod device_info;
 mod device_profile;
@@ -34,6 +35,7 @@ pub use autodiff::{BackwardFn, GenericLinearFn, LinearFn, MaybeAutodiff, backwar
 pub use cpu::adamw::{adamw_step_on_host, squared_norm_on_host};
 pub use cpu::keep_freed_memory;
 pub use cpu::svf::SvfMask;
+pub use delta_rule::{DeltaRuleHeads, DeltaRuleInputs, DeltaRuleOutput};
 pub use device::{Cpu, DefaultBackend, choose_device, open_device};
 pub use device_info::{DEVICE_MEMORY_ENV, DeviceCounters, DeviceInfo};
 pub use device_profile::{BatchSizing, DeviceMemory, DeviceProfile, GPU_KV_CACHE_GROWTH, GpuProfile};
@@ -45,7 +47,7 @@ pub use moe_dispatch::{ExpertBatch, ExpertChoice, ExpertDispatch};
 pub use param::{GradAccumulator, Param, all_gather_columns};
 pub use parameter_ops::{AdamWStep, AdamWTensors, ParameterOps};
 pub use recurrent_layout::{ConvLayout, PADDING, RecurrentLayout, Run};
-pub use recurrent_ops::{DeltaRuleHeads, DeltaRuleInputs, DeltaRuleOutput, RecurrentOps};
+pub use recurrent_ops::RecurrentOps;
 pub use sampling::{AllowedColumns, SampleRequest, Sampled, SamplingParams};
 pub use transformer_ops::{Activation, CosSin, Qkv, RoutedRow, RowGroup, SwigluGrads, TokenLogProbs, TransformerOps};
 use transformer_ops::{GELU_TANH_CUBIC, GELU_TANH_LINEAR, NORMAL_PDF_AT_ZERO};

@@ -10,9 +10,8 @@ use super::tensors::ExportedTensor;
 use super::written::WrittenWeights;
 use crate::adapter::{ExportRecord, ParamSpec};
 use crate::backend::WeightDtype;
-use crate::checkpoint::{PYTORCH_METADATA, SAFETENSORS_FILE, SafetensorsWriter, Weights};
+use crate::checkpoint::{PYTORCH_METADATA, SAFETENSORS_FILE, SafetensorsWriter, Weights, text_tower_name};
 use crate::config::Precision;
-use crate::model::text_tower_name;
 use crate::util::error::Result;
 use crate::util::files::write_json;
 

@@ -1,7 +1,5 @@
 //! What batching must know of a model in order to share and keep its computed positions.
 
-use super::config::ModelConfig;
-
 /// The ways in which a model's cache differs from that of full attention. The default has none of them.
 #[derive(Debug, Clone, Copy, Default)]
 pub struct CacheSpec {
@@ -30,16 +28,6 @@ impl CacheSpec {
         PrefixKey {
             adapter_id,
             uses_long_rope: self.long_rope_threshold.is_some_and(|threshold| num_tokens > threshold),
-        }
-    }
-}
-
-impl ModelConfig {
-    pub fn cache_spec(&self) -> CacheSpec {
-        CacheSpec {
-            sliding_window: self.sliding_window(),
-            has_recurrent_state: self.conv_kernel_size().is_some(),
-            long_rope_threshold: self.rope.as_ref().and_then(|rope| Some(rope.long.as_ref()?.threshold)),
         }
     }
 }

@@ -2,6 +2,7 @@
 
 use burn::tensor::DType;
 
+use super::cache_spec::CacheSpec;
 use super::multimodal::Multimodal;
 use super::rope::Rope;
 use super::router::RouterConfig;
@@ -180,6 +181,14 @@ impl ModelConfig {
             LayerType::ShortConv { kernel_size, .. } => Some(kernel_size),
             LayerType::GatedDeltaNet(net) => Some(net.kernel_size),
         })
+    }
+
+    pub fn cache_spec(&self) -> CacheSpec {
+        CacheSpec {
+            sliding_window: self.sliding_window(),
+            has_recurrent_state: self.conv_kernel_size().is_some(),
+            long_rope_threshold: self.rope.as_ref().and_then(|rope| Some(rope.long.as_ref()?.threshold)),
+        }
     }
 
     /// Returns the width of all that a layer projects its input to before its MLP, in the layer where that is widest.

@@ -7,7 +7,7 @@ use super::context::ForwardContext;
 use super::gated_delta_net::GatedDeltaNet;
 use super::kv_cache::{LayerCache, RecurrentCache};
 use super::linear::{Linear, RowAdapters};
-use super::mlp::{FusedGatedMlp, GatedMlp, PlainMlp};
+use super::mlp::DenseMlp;
 use super::moe::SparseMoe;
 use super::norm::Norm;
 use super::short_conv::ShortConv;
@@ -36,10 +36,9 @@ pub(super) struct BlockNorms<B: TransformerOps> {
 }
 
 /// The feed-forward block of a layer.
+#[expect(clippy::large_enum_variant, reason = "there is one for each layer, and it never moves")]
 pub(super) enum Mlp<B: TransformerOps> {
-    Gated(GatedMlp<B>),
-    FusedGated(FusedGatedMlp<B>),
-    Plain(PlainMlp<B>),
+    Dense(DenseMlp<B>),
     Sparse(SparseMoe<B>),
 }
 
@@ -149,21 +148,19 @@ impl<B: TransformerOps> Mlp<B> {
     /// Returns the dtype that the block works in. A router needs f32, and so do Burn's own operations.
     fn input_dtype(&self, ctx: &ForwardContext<B>) -> DType {
         match self {
-            Self::Gated(mlp) if mlp.activation == Activation::Silu => ctx.activation_dtype,
-            Self::Gated(_) | Self::FusedGated(_) | Self::Plain(_) | Self::Sparse(_) => DType::F32,
+            Self::Dense(DenseMlp::Gated(mlp)) if mlp.activation == Activation::Silu => ctx.activation_dtype,
+            Self::Dense(_) | Self::Sparse(_) => DType::F32,
         }
     }
 
-    pub fn forward<T: MaybeAutodiff<B>>(
+    fn forward<T: MaybeAutodiff<B>>(
         &self,
         x: Tensor<T, 2>,
         ctx: &ForwardContext<B>,
         adapters: &RowAdapters<B>,
     ) -> Tensor<T, 2> {
         match self {
-            Self::Gated(mlp) => mlp.forward(x, adapters),
-            Self::FusedGated(mlp) => mlp.forward(x, adapters),
-            Self::Plain(mlp) => mlp.forward(x, adapters),
+            Self::Dense(mlp) => mlp.forward(x, adapters),
             Self::Sparse(moe) => moe.forward(x, ctx, adapters),
         }
     }

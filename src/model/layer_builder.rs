@@ -10,9 +10,9 @@ use super::gated_delta_net::GatedDeltaNet;
 use super::grouped_experts::stack_experts;
 use super::layer::{BlockNorms, DecoderLayer, Mlp, TokenMixer};
 use super::linear::Linear;
-use super::load::Loader;
+use super::loader::Loader;
 use super::mla::{MLA_NORM_EPS, MlaProjections, MlaQuery};
-use super::mlp::{FusedGatedMlp, GatedMlp, PlainMlp};
+use super::mlp::{DenseMlp, FusedGatedMlp, GatedMlp, PlainMlp};
 use super::moe::SparseMoe;
 use super::named_param::NamedVector;
 use super::norm::Norm;
@@ -60,7 +60,7 @@ impl<'a, 'w, B: TransformerOps> LayerBuilder<'a, 'w, B> {
             mixer_norms: self.block_norms(norms.before_attention, norms.after_attention),
             mlp: match self.config.moe_at(self.index) {
                 Some(moe) => Mlp::Sparse(self.sparse_moe(moe)),
-                None => self.dense_mlp("", self.config.weight_names.mlp),
+                None => Mlp::Dense(self.dense_mlp("", self.config.weight_names.mlp)),
             },
             mlp_norms: self.block_norms(norms.before_mlp, norms.after_mlp),
         }
@@ -159,16 +159,16 @@ impl<'a, 'w, B: TransformerOps> LayerBuilder<'a, 'w, B> {
     }
 
     /// Takes the MLP whose projections are called `prefix` and then one of `names`.
-    fn dense_mlp(&mut self, prefix: &str, names: MlpNames) -> Mlp<B> {
+    fn dense_mlp(&mut self, prefix: &str, names: MlpNames) -> DenseMlp<B> {
         let activation = self.config.activation;
         let mut linear = |name| self.linear(&format!("{prefix}{name}"));
         match names {
-            MlpNames::Gated(names) => Mlp::Gated(GatedMlp { activation, ..self.swiglu(prefix, names) }),
+            MlpNames::Gated(names) => DenseMlp::Gated(GatedMlp { activation, ..self.swiglu(prefix, names) }),
             MlpNames::FusedGated { gate_up_proj, down_proj } => {
-                Mlp::FusedGated(FusedGatedMlp { gate_up_proj: linear(gate_up_proj), down_proj: linear(down_proj) })
+                DenseMlp::FusedGated(FusedGatedMlp { gate_up_proj: linear(gate_up_proj), down_proj: linear(down_proj) })
             }
             MlpNames::Plain { up_proj, down_proj } => {
-                Mlp::Plain(PlainMlp { up_proj: linear(up_proj), activation, down_proj: linear(down_proj) })
+                DenseMlp::Plain(PlainMlp { up_proj: linear(up_proj), activation, down_proj: linear(down_proj) })
             }
         }
     }
@@ -197,7 +197,7 @@ impl<'a, 'w, B: TransformerOps> LayerBuilder<'a, 'w, B> {
             experts: Arc::new(experts),
             shared_expert: moe
                 .shared_intermediate_size
-                .map(|_| Box::new(self.dense_mlp(&shared_prefix, names.shared_projections))),
+                .map(|_| self.dense_mlp(&shared_prefix, names.shared_projections)),
             shared_expert_gate: names.shared_expert_gate.map(|name| self.linear(name)),
         }
     }

@@ -5,6 +5,24 @@ use burn::tensor::Tensor;
 use super::linear::{Linear, RowAdapters};
 use crate::backend::{Activation, BackwardFn, MaybeAutodiff, SwigluGrads, TransformerOps, ops};
 
+/// An MLP that every token goes through: that of a dense layer, or a shared expert.
+pub(super) enum DenseMlp<B: TransformerOps> {
+    Gated(GatedMlp<B>),
+    FusedGated(FusedGatedMlp<B>),
+    Plain(PlainMlp<B>),
+}
+
+impl<B: TransformerOps> DenseMlp<B> {
+    /// Maps `[rows, hidden_size]` to the same shape.
+    pub fn forward<T: MaybeAutodiff<B>>(&self, x: Tensor<T, 2>, adapters: &RowAdapters<B>) -> Tensor<T, 2> {
+        match self {
+            Self::Gated(mlp) => mlp.forward(x, adapters),
+            Self::FusedGated(mlp) => mlp.forward(x, adapters),
+            Self::Plain(mlp) => mlp.forward(x, adapters),
+        }
+    }
+}
+
 /// Llama's SwiGLU block or Gemma's GeGLU block: `down_proj(activation(gate_proj(x)) * up_proj(x))`.
 pub(super) struct GatedMlp<B: TransformerOps> {
     pub gate_proj: Linear<B>,

@@ -8,8 +8,8 @@ use burn::tensor::activation::sigmoid;
 use super::context::ForwardContext;
 use super::expert_parallel::LocalExperts;
 use super::grouped_experts::{forward_grouped, should_group};
-use super::layer::Mlp;
 use super::linear::{Linear, RowAdapters};
+use super::mlp::DenseMlp;
 use super::router::RouterConfig;
 use crate::backend::{ExpertBatch, ExpertChoice, ExpertDispatch, MaybeAutodiff, TransformerOps, to_host};
 
@@ -20,7 +20,7 @@ pub(super) struct SparseMoe<B: TransformerOps> {
     /// Gives the router's logits.
     pub gate: Linear<B>,
     pub experts: Arc<LocalExperts<B>>,
-    pub shared_expert: Option<Box<Mlp<B>>>,
+    pub shared_expert: Option<DenseMlp<B>>,
     /// Gives one logit for each token, whose sigmoid weights the shared expert's output.
     pub shared_expert_gate: Option<Linear<B>>,
 }
@@ -40,9 +40,9 @@ impl<B: TransformerOps> SparseMoe<B> {
         let shared_output = match &self.shared_expert_gate {
             Some(shared_expert_gate) => {
                 let weight = sigmoid(shared_expert_gate.forward(x.clone(), adapters)); // [rows, 1]
-                shared_expert.forward(x, ctx, adapters) * weight
+                shared_expert.forward(x, adapters) * weight
             }
-            None => shared_expert.forward(x, ctx, adapters),
+            None => shared_expert.forward(x, adapters),
         };
         routed_output + shared_output
     }

@@ -1,5 +1,7 @@
 //! Checkpoints that hold a text model beside a vision tower. Temper loads the text model under its own names.
 
+use crate::checkpoint::TEXT_TOWER_PREFIX;
+
 /// A `model_type` that wraps a text model, whose fields are under `text_config`.
 #[derive(Debug)]
 pub struct Multimodal {
@@ -12,13 +14,11 @@ pub struct Multimodal {
     pub module_prefix: &'static str,
 }
 
-const WITHIN_WRAPPER: &str = "model.language_model.";
-
 const GEMMA3: Multimodal = Multimodal {
     model_type: "gemma3",
     text_model_type: "gemma3_text",
     default_tie_word_embeddings: true,
-    module_prefix: WITHIN_WRAPPER,
+    module_prefix: TEXT_TOWER_PREFIX,
 };
 
 pub(super) const MULTIMODAL: [Multimodal; 4] = [
@@ -32,18 +32,3 @@ pub(super) const MULTIMODAL: [Multimodal; 4] = [
         module_prefix: "model.",
     },
 ];
-
-/// The modules beside a text model. `mtp` is Qwen3.5's head for speculative decoding.
-const OTHER_TOWERS: [&str; 4] = ["vision_tower.", "multi_modal_projector.", "visual.", "mtp."];
-
-/// Returns the name that a tensor or module would have in the text model alone, or `None` if it is no part of that.
-pub fn text_tower_name(name: &str) -> Option<String> {
-    let within_model = name.strip_prefix("model.").unwrap_or(name);
-    if OTHER_TOWERS.iter().any(|tower| within_model.starts_with(tower)) {
-        return None;
-    }
-    match name.strip_prefix(WITHIN_WRAPPER) {
-        Some(within_text_model) => Some(format!("model.{within_text_model}")),
-        None => Some(name.strip_prefix("language_model.").unwrap_or(name).to_owned()),
-    }
-}

@@ -6,11 +6,10 @@ use std::path::Path;
 use rand_distr::{Distribution, StandardNormal};
 
 use super::config::{ModelConfig, MoeConfig};
-use super::multimodal::text_tower_name;
 use super::weight_names::{GATED_DELTA_NET, GatedMlpNames};
 use crate::adapter::{Adapter, BaseWeights, ParamSpec};
 use crate::backend::HostData;
-use crate::checkpoint::{LazyTensor, TensorDigest, Weights};
+use crate::checkpoint::{LazyTensor, TensorDigest, Weights, text_tower_name};
 use crate::util::error::Result;
 use crate::util::random::stream;
 

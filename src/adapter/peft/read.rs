@@ -7,8 +7,7 @@ use super::config::{CONFIG_FILE, MERGE_HELP, PeftConfig, SAVE_AGAIN_HELP};
 use super::sidecar::read_sidecar_files;
 use super::tensor_names::{PREFIX, TENSORS_FILE, lora_a_name, lora_b_name};
 use crate::adapter::{Adapter, AdapterKind, BaseModel, Lora};
-use crate::checkpoint::Weights;
-use crate::model::text_tower_name;
+use crate::checkpoint::{Weights, text_tower_name};
 use crate::util::error::{Error, Result};
 
 /// The file of the tensors in older versions of PEFT.

@@ -79,12 +79,12 @@ impl Sgemm<'_> {
         let b_rows = b_vectors.chunks_exact(b_vectors.len() / self.depth);
         let (vectors, tail) = out_row.as_chunks_mut::<LANES>();
         let num_vectors = vectors.len();
-        let (blocks, _) = vectors.as_chunks_mut::<SHORT_SUM_VECTORS>();
+        let (blocks, last_vectors) = vectors.as_chunks_mut::<SHORT_SUM_VECTORS>();
         for (index, block) in blocks.iter_mut().enumerate() {
             add_to_vectors::<S, SHORT_SUM_VECTORS>(simd, block, a_row, b_rows.clone(), index * SHORT_SUM_VECTORS);
         }
-        for index in num_vectors - num_vectors % SHORT_SUM_VECTORS..num_vectors {
-            add_to_vectors::<S, 1>(simd, std::array::from_mut(&mut vectors[index]), a_row, b_rows.clone(), index);
+        for (index, vector) in (num_vectors - last_vectors.len()..).zip(last_vectors) {
+            add_to_vectors::<S, 1>(simd, std::array::from_mut(vector), a_row, b_rows.clone(), index);
         }
         if !tail.is_empty() {
             let mut padded_tail = [zero_padded(tail)];
