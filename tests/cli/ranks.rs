@@ -186,8 +186,8 @@ fn a_model_over_several_ranks_gives_the_same_bits() {
     let other = TestDir::with_chats();
     for (model, kind) in [("llama", "svf"), ("qwen2", "full"), ("deepseek-v2", "lora"), ("qwen3.5", "lora")] {
         other.copy_model(model, model);
-        other.ok(&format!("train chat.toml --set model.source={model} --set adapter.kind={kind} --out {kind}"));
-        let [model, run] = [model, kind].map(|name| other.path(name).display().to_string());
+        other.ok(&format!("train chat.toml --set model.source={model} --set adapter.kind={kind} --out {model}-run"));
+        let [model, run] = [model, &format!("{model}-run")].map(|name| other.path(name).display().to_string());
         commands.push(format!("score --model {model} --adapter {run} --input text.jsonl --json"));
     }
     commands.push(format!("eval {} --json", other.path("task.toml").display()));

@@ -29,7 +29,7 @@ impl<R: CubeRuntime, Bool: BoolElement> RecurrentOps for Gpu<R, Bool> {
         let states = dense(states);
         let output = empty(&v, shape);
         let residual = empty(&v, shape);
-        forward_kernel::launch(
+        delta_rule_kernel::launch(
             &v.client,
             grid_of_units(heads.num_heads * heads.value_dim),
             linear_cube(),
@@ -64,7 +64,7 @@ impl<R: CubeRuntime, Bool: BoolElement> RecurrentOps for Gpu<R, Bool> {
         let zero_states = |size| dense(Tensor::<Self, 2>::zeros([layout.num_states, size], &device));
 
         let [grad_v, beta_terms] = [(); 2].map(|()| empty(&q, [num_rows, num_heads * value_dim]));
-        grad_columns_kernel::launch(
+        delta_rule_grad_columns_kernel::launch(
             &q.client,
             grid_of_units(num_heads * value_dim),
             linear_cube(),
@@ -81,7 +81,7 @@ impl<R: CubeRuntime, Bool: BoolElement> RecurrentOps for Gpu<R, Bool> {
             heads,
         );
         let [grad_q, grad_k, decay_terms] = [(); 3].map(|()| empty(&q, [num_rows, num_heads * key_dim]));
-        grad_rows_kernel::launch(
+        delta_rule_grad_rows_kernel::launch(
             &q.client,
             grid_of_units(num_heads * key_dim),
             linear_cube(),
@@ -199,7 +199,7 @@ fn start_run_backward(grads: &mut Array<f32>, part: &StatePart, run: &Run) {
 }
 
 #[cube(launch)]
-fn forward_kernel(
+fn delta_rule_kernel(
     runs: &Array<u32>,
     q: &Array<f32>,
     k: &Array<f32>,
@@ -246,7 +246,7 @@ fn forward_kernel(
 
 /// Takes one column of the state's gradient back through the rows. The gradient of `beta` is the sum of its terms.
 #[cube(launch)]
-fn grad_columns_kernel(
+fn delta_rule_grad_columns_kernel(
     runs: &Array<u32>,
     q: &Array<f32>,
     k: &Array<f32>,
@@ -298,7 +298,7 @@ fn grad_columns_kernel(
 ///
 /// For each state, `scratch` holds that row, its gradient, and the running sum of the unit's terms.
 #[cube(launch)]
-fn grad_rows_kernel(
+fn delta_rule_grad_rows_kernel(
     runs: &Array<u32>,
     q: &Array<f32>,
     k: &Array<f32>,
