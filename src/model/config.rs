@@ -78,6 +78,10 @@ impl LayerType {
         Self::Attention { sliding_window, has_rope: true }
     }
 
+    pub fn is_attention(self) -> bool {
+        matches!(self, Self::Attention { .. })
+    }
+
     pub fn sliding_window(self) -> Option<usize> {
         if let Self::Attention { sliding_window, .. } = self { sliding_window } else { None }
     }
@@ -251,7 +255,7 @@ impl ModelConfig {
 
     /// Returns the bytes that the keys and values of one token take in a KV cache of `dtype`, in all layers together.
     pub fn kv_cache_bytes_per_token(&self, dtype: DType) -> f64 {
-        let attention_layers = self.layer_types.iter().filter(|layer| matches!(layer, LayerType::Attention { .. }));
+        let attention_layers = self.layer_types.iter().filter(|layer| layer.is_attention());
         2.0 * attention_layers.count() as f64 * self.key_bytes(dtype)
     }
 

@@ -106,7 +106,7 @@ impl LayerSpec<'_> {
         for name in names.norms.all() {
             add_norm(name, hidden_size);
         }
-        if !matches!(self.config.layer_types[self.index], LayerType::Attention { .. }) {
+        if !self.config.layer_types[self.index].is_attention() {
             return params;
         }
         if let Some(mla) = mla {

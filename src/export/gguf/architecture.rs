@@ -152,8 +152,9 @@ impl Architecture {
                 }
                 _ => {}
             }
-            let is_attention = matches!(layer_type, LayerType::Attention { .. });
-            if self.name == "qwen35" && is_attention != count.is_multiple_of(full_attention_interval(config)) {
+            if self.name == "qwen35"
+                && layer_type.is_attention() != count.is_multiple_of(full_attention_interval(config))
+            {
                 return Some("this order of `layer_types`");
             }
         }
@@ -218,5 +219,5 @@ impl Architecture {
 
 /// Returns the number of layers up to the first with attention.
 pub fn full_attention_interval(config: &ModelConfig) -> usize {
-    config.layer_types.iter().take_while(|layer| !matches!(layer, LayerType::Attention { .. })).count() + 1
+    config.layer_types.iter().take_while(|layer| !layer.is_attention()).count() + 1
 }

@@ -16,7 +16,7 @@ impl Architecture {
         if self.name == "lfm2" {
             // A layer without key-value heads is a convolution.
             let num_kv_heads = |layer: &LayerType| {
-                if matches!(layer, LayerType::Attention { .. }) { config.heads.num_kv_heads as i32 } else { 0 }
+                if layer.is_attention() { config.heads.num_kv_heads as i32 } else { 0 }
             };
             keys.add("attention.head_count_kv", config.layer_types.iter().map(num_kv_heads).collect::<Vec<_>>());
         } else {
@@ -58,7 +58,7 @@ impl Architecture {
         if self.sliding_period.is_some() {
             keys.add("attention.sliding_window", config.sliding_window().unwrap_or(config.max_position_embeddings));
         }
-        match config.layer_types.iter().find(|layer| !matches!(layer, LayerType::Attention { .. })) {
+        match config.layer_types.iter().find(|layer| !layer.is_attention()) {
             Some(&LayerType::ShortConv { kernel_size, .. }) => keys.add("shortconv.l_cache", kernel_size),
             Some(LayerType::GatedDeltaNet(net)) => {
                 keys.add("ssm.conv_kernel", net.kernel_size);
