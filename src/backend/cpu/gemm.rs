@@ -174,10 +174,9 @@ impl Gemm<'_> {
         let activation_tile_lines = S::GEMM_ROWS * lines_per_row(MODE);
         let panel_lines = num_tiles.min(DEPTH_BLOCK_TILES) * weight_tile_lines;
         let group_len = self.panels_per_group::<S>(rows).min(panels.len());
-        let mut scratch = vec![Vec::new(); group_len];
-        if self.transposed {
-            scratch.fill(vec![CacheLine::ZERO; panel_lines]);
-        }
+        // A transposed product builds the tiles of each panel of a group here.
+        let scratch_lines = if self.transposed { panel_lines } else { 0 };
+        let mut scratch = vec![CacheLine::ZERO; group_len * scratch_lines];
 
         for first_tile in (0..num_tiles).step_by(DEPTH_BLOCK_TILES) {
             let tiles = first_tile..num_tiles.min(first_tile + DEPTH_BLOCK_TILES);
@@ -187,14 +186,18 @@ impl Gemm<'_> {
                 None => InitialSums::Zero,
             };
             for first_panel in panels.clone().step_by(group_len) {
-                let group = (first_panel..panels.end).zip(&mut scratch);
-                let group: Vec<PanelTiles> = group
-                    .map(|(panel, scratch)| self.panel_tiles(simd, panel, group_len, tiles.clone(), scratch))
-                    .collect();
+                let group = first_panel..panels.end.min(first_panel + group_len);
+                if self.transposed {
+                    for (panel, out) in group.clone().zip(scratch.chunks_mut(scratch_lines)) {
+                        self.transpose_panel(simd, panel, tiles.clone(), out);
+                    }
+                }
                 for (strip_in_block, strip) in strips.clone().enumerate() {
                     let first_line = (strip * num_tiles + first_tile) * activation_tile_lines;
                     let num_rows = S::GEMM_ROWS.min(rows - strip * S::GEMM_ROWS);
-                    for (panel, panel_tiles) in (first_panel..).zip(&group) {
+                    for panel in group.clone() {
+                        let transposed = &scratch[(panel - first_panel) * scratch_lines..];
+                        let panel_tiles = self.panel_tiles(panel, group_len, tiles.clone(), transposed);
                         // The strips take turns to prefetch the next group, a part of each tile at a time.
                         let prefetch_line = panel_tiles.next_panel_start + strip_in_block * LANES % weight_tile_lines;
                         let microkernel = Microkernel {
@@ -217,15 +220,26 @@ impl Gemm<'_> {
         }
     }
 
-    /// Returns the weights of some `tiles` of a panel of the output. A transposed product builds them in `scratch`.
+    /// Writes some `tiles` of a panel of the transposed matrix to `out`. There, panels and tiles change roles.
+    fn transpose_panel<S: Simd>(&self, simd: S, panel: usize, tiles: Range<usize>, out: &mut [CacheLine]) {
+        simd.enable(
+            #[inline(always)]
+            || {
+                for (tile, out) in tiles.zip(out.chunks_mut(lines_per_tile(self.weight.dtype))) {
+                    self.weight.transpose_tile(simd, tile, panel, out);
+                }
+            },
+        );
+    }
+
+    /// Returns the weights of some `tiles` of a panel of the output. In a transposed product, `transposed` begins with them.
     #[inline(always)]
-    fn panel_tiles<'s, S: Simd>(
+    fn panel_tiles<'s>(
         &'s self,
-        simd: S,
         panel: usize,
         group_len: usize,
         tiles: Range<usize>,
-        scratch: &'s mut [CacheLine],
+        transposed: &'s [CacheLine],
     ) -> PanelTiles<'s> {
         let weight = self.weight;
         let tile_lines = lines_per_tile(weight.dtype);
@@ -239,17 +253,8 @@ impl Gemm<'_> {
                 next_panel_stride: tile_lines,
             };
         }
-        // In the transposed matrix, panels and tiles change roles.
-        simd.enable(
-            #[inline(always)]
-            || {
-                for (tile, out) in tiles.clone().zip(scratch.chunks_mut(tile_lines)) {
-                    weight.transpose_tile(simd, tile, panel, out);
-                }
-            },
-        );
         PanelTiles {
-            lines: &scratch[..num_lines],
+            lines: &transposed[..num_lines],
             output_scales: [1.0; TILE],
             next_panel_start: weight.tile_start(tiles.start, panel + group_len),
             next_panel_stride: weight.lines_per_panel(),
