@@ -71,6 +71,7 @@ fn float_gemm_matches_plain_sums() {
         Shape { rows: 2, depth: 64, width: 32 },
         Shape { rows: 140, depth: 1571, width: 35 },
         Shape { rows: 5, depth: 70, width: 1571 },
+        Shape { rows: 50, depth: 70, width: 300 },
     ]);
     for case in shapes.flat_map(GemmCase::both_directions) {
         let Shape { rows, depth, width } = case.shape;
