@@ -30,8 +30,10 @@ impl Full {
     pub(super) fn install<B: TransformerOps>(&self, active: &mut ActiveAdapters<B>, masters: &NamedTensors<B>) {
         let (matrices, vectors): (Vec<&ParamSpec>, Vec<&ParamSpec>) =
             self.specs.iter().partition(|spec| spec.is_matrix());
-        let weights: Vec<B::Weight> =
-            matrices.par_iter().map(|spec| B::pack_master_weight(masters.get(&spec.name), self.dtype)).collect();
+        let weights: Vec<B::Weight> = matrices
+            .par_iter()
+            .map(|spec| B::pack_master_weight(masters.get(&spec.name), spec.dtype_in(self.dtype)))
+            .collect();
         for (spec, weight) in matrices.into_iter().zip(weights) {
             let grad = active.grads.register(&spec.name, spec.shape_2d());
             active.matrices.insert(spec.name.clone(), Param::new(weight, grad));
@@ -54,7 +56,10 @@ impl Full {
         let pack = |spec: &ParamSpec| {
             let [_, in_features] = spec.shape_2d();
             let matrix = HostMatrix::from_f32(tensors[&spec.name].clone(), in_features);
-            (spec.name.clone(), Param::<B, _>::sharded(matrix, self.dtype, spec.process_group(groups), device))
+            (
+                spec.name.clone(),
+                Param::<B, _>::sharded(matrix, spec.dtype_in(self.dtype), spec.process_group(groups), device),
+            )
         };
         let mut active = ActiveAdapters::empty();
         active.matrices = matrices.into_par_iter().map(pack).collect();

@@ -22,20 +22,22 @@ pub struct DeltaWeight {
 }
 
 impl DeltaWeight {
-    /// Returns the change that an SVF or LoRA `adapter` makes to a `module` which it adapts.
+    /// Returns the change that an SVF or LoRA `adapter` makes to the `weight` of a `module` which it adapts. That may be
+    /// the checkpoint's matrix or a quantized one, and the singular vectors are those of the checkpoint's in both cases.
     ///
     /// SVF is truncated to the `max_rank` singular directions that it changes most, which is the best that any product
     /// of that rank can do.
     pub fn new(
         adapter: &Adapter,
         module: &TargetModule,
+        weight: &[f32],
         base_weights: &BaseWeights,
         max_rank: usize,
         monitor: &dyn Monitor,
     ) -> Result<Self> {
         match (adapter.manifest.kind, adapter.manifest.lora, adapter.tensors_for(module).as_slice()) {
             (AdapterKind::Lora, Some(lora), [a, b]) => Ok(Self::from_lora(lora, a, b, module)),
-            (_, _, [logits]) => Self::from_svf(logits, module, base_weights, max_rank, monitor),
+            (_, _, [logits]) => Self::from_svf(logits, module, weight, base_weights, max_rank, monitor),
             _ => unreachable!("a LoRA has two tensors for a module, and SVF one"),
         }
     }
@@ -55,6 +57,7 @@ impl DeltaWeight {
     fn from_svf(
         logits: &[f32],
         module: &TargetModule,
+        weight: &[f32],
         base_weights: &BaseWeights,
         max_rank: usize,
         monitor: &dyn Monitor,
@@ -76,8 +79,7 @@ impl DeltaWeight {
         // [full_rank, rank]
         let scaled_vectors =
             Mat::from_fn(full_rank, kept.len(), |row, column| vectors[(column, row)] * delta[kept[column]] as f32);
-        let weight = base_weights.read(&module.weight_name())?.to_f32();
-        let weight = MatRef::from_row_major_slice(&weight, module.out_features, module.in_features);
+        let weight = MatRef::from_row_major_slice(weight, module.out_features, module.in_features);
         if module.is_tall() {
             let b = sequential_matmul(weight, scaled_vectors.as_ref());
             Ok(Self { a: vectors, b, kept_squared_norm, dropped_squared_norm })

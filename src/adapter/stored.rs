@@ -11,7 +11,7 @@ use serde_json::{Value, json};
 use super::classification_head::{ClassificationHead, ClassificationHeadConfig};
 use super::value_heads::{IlqlDecoding, StoredValueHeads, ValueHeadsConfig};
 use super::{AdapterDefinition, AdapterKind, Lora, PromptFormat, TargetModule, esft};
-use crate::backend::HostMatrix;
+use crate::backend::{HostMatrix, WeightDtype};
 use crate::checkpoint::tensor_file;
 use crate::linear::Calibration;
 use crate::optim::{ParameterInfo, UpdateRule};
@@ -121,6 +121,12 @@ impl Manifest {
 }
 
 impl Adapter {
+    /// Returns the dtype of the weights that it was trained on, if that was int8 or int4.
+    pub(crate) fn quantization(&self) -> Option<WeightDtype> {
+        let precision = self.manifest.precision.as_deref()?;
+        [WeightDtype::Int8, WeightDtype::Int4].into_iter().find(|dtype| dtype.name() == precision)
+    }
+
     /// Reads a folder in Temper's own format.
     pub(super) fn read(folder: &Path) -> Result<Self> {
         let files = AdapterFiles { manifest: folder.join(MANIFEST_FILE), tensors: folder.join(TENSORS_FILE) };

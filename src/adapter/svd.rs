@@ -96,9 +96,9 @@ fn workspace_bytes(module: &TargetModule) -> f64 {
 }
 
 impl<B: TransformerOps> SvdCache<B> {
-    /// Creates an empty cache, which will put singular vectors on `device` in `dtype`.
-    pub fn new(base_weights: BaseWeights, dtype: WeightDtype, device: B::Device) -> Self {
-        Self { base_weights, dtype, device, by_module_name: Mutex::default() }
+    /// Creates an empty cache, for a model on `device` whose weights are in `model_dtype`.
+    pub fn new(base_weights: BaseWeights, model_dtype: WeightDtype, device: B::Device) -> Self {
+        Self { base_weights, dtype: model_dtype.at_least_8_bits(), device, by_module_name: Mutex::default() }
     }
 
     #[cfg(test)]
@@ -144,7 +144,7 @@ impl<B: TransformerOps> SvdCache<B> {
             let mut kept_bytes = 0.0;
             if matches!(B::profile(&self.device).memory, DeviceMemory::Host) {
                 let num_values: usize = uncached.iter().map(|module| module.num_singular_values().pow(2)).sum();
-                kept_bytes = (num_values * B::bytes_per_weight(self.dtype)) as f64;
+                kept_bytes = num_values as f64 * B::bytes_per_weight(self.dtype);
             }
             let num_workers = num_svd_workers(modules, kept_bytes);
             self.load_all(&uncached, num_workers, monitor)?;

@@ -47,17 +47,17 @@ impl<B: TransformerOps> SvfDelta<B> {
     }
 
     pub fn merged_bytes(&self, dtype: WeightDtype) -> f64 {
-        self.num_weights() * B::bytes_per_weight(dtype) as f64
+        self.num_weights() * B::bytes_per_weight(dtype)
     }
 
     /// Merging applies the residual to each vector along the long side, and converts the matrix twice. That is counted
-    /// as twice as many tokens. An int8 weight is never merged, since it would be quantised a second time.
+    /// as twice as many tokens. A quantized weight is never merged, since it would be rounded a second time.
     pub fn is_worth_merging(&self, work: InferenceWork, dtype: WeightDtype, profile: DeviceProfile) -> bool {
         let Some(gpu) = profile.gpu else { return false };
         let [num_adapters, _] = self.delta.value.dims();
         let fits_in_f32 = self.merged_bytes(WeightDtype::F32) <= gpu.large_tensor_bytes();
         let tokens = work.num_tokens.max(work.num_passes.saturating_mul(MIN_TOKENS_PER_PASS));
-        num_adapters == 1 && dtype != WeightDtype::Int8 && fits_in_f32 && tokens >= 2 * self.long_side
+        num_adapters == 1 && !dtype.is_quantized() && fits_in_f32 && tokens >= 2 * self.long_side
     }
 
     pub fn merge_when_used(&mut self, dtype: WeightDtype) {

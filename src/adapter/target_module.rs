@@ -1,5 +1,6 @@
 //! What an adapter knows of a model: the names and shapes of its linear layers and tensors.
 
+use crate::backend::WeightDtype;
 use crate::distributed::{ParallelGroups, ProcessGroup};
 
 /// A linear layer of the model that can be adapted, as in PEFT's `target_modules`.
@@ -71,11 +72,16 @@ impl ParamSpec {
         if self.layer.is_some() { &groups.tensor } else { &groups.model }
     }
 
+    /// Returns its dtype in a model of `model_dtype`, if it is a matrix other than a router.
+    pub fn dtype_in(&self, model_dtype: WeightDtype) -> WeightDtype {
+        if self.layer.is_some() { model_dtype } else { model_dtype.at_least_8_bits() }
+    }
+
     pub fn num_elements(&self) -> usize {
         self.shape.iter().product()
     }
 
-    pub(super) fn is_matrix(&self) -> bool {
+    pub fn is_matrix(&self) -> bool {
         self.shape.len() == 2
     }
 

@@ -76,7 +76,7 @@ pub fn check_kernels() -> Result<Vec<Check>> {
     let found = on_thread_pool(|| kernel_cases::run_all::<DefaultBackend>(&device));
     let mut checks = Vec::new();
     for (found, expected) in found.into_iter().zip(expected) {
-        let tolerance = f64::from(found.tolerance);
+        let tolerance = f64::from(found.tolerance + found.activation_rounding);
         let outputs = found.outputs.iter().zip(&expected.outputs);
         let by_output = outputs.map(|(output, reference)| Check::new(found.name.clone(), output, reference, tolerance));
         checks.extend(by_output.max_by(|a, b| b.passed.cmp(&a.passed).then(a.error.total_cmp(&b.error))));

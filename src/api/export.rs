@@ -74,7 +74,8 @@ pub struct ExportSummary {
 /// ESFT code to load. A model card goes with it.
 ///
 /// `model` is a source as [`Model::load`](crate::Model::load) takes it. Unless it is scored, it is never in memory
-/// whole. No file appears in `out` before all are complete.
+/// whole. No file appears in `out` before all are complete. An adapter that was trained on int8 or int4 is merged into
+/// the weights as that precision rounds them, so that the export is the model which its run measured.
 ///
 /// ```no_run
 /// use temper::{Adapter, ExportFormat, ExportOptions, Quantization};
@@ -144,7 +145,7 @@ fn export_to(
             score: None,
         };
         let mut set_weights = |WrittenWeights { dtype, relative_error }| {
-            summary.precision = precision_of(dtype);
+            summary.precision = Precision::of(dtype);
             summary.relative_error = relative_error;
         };
         let card_format = match (format, adapter) {
@@ -215,14 +216,6 @@ fn check_options(format: ExportFormat, options: &ExportOptions) -> Result<()> {
     Ok(())
 }
 
-fn precision_of(dtype: WeightDtype) -> Precision {
-    match dtype {
-        WeightDtype::F32 => Precision::F32,
-        WeightDtype::Bf16 => Precision::Bf16,
-        WeightDtype::Int8 => Precision::Int8,
-    }
-}
-
 fn note_what_other_tools_miss(
     adapter: Option<&Adapter>,
     format: ExportFormat,
@@ -235,6 +228,11 @@ fn note_what_other_tools_miss(
         let stop = &adapter.manifest.prompt_format.stop;
         let tools = if format == ExportFormat::Gguf { "llama.cpp; the Modelfile has them" } else { "other tools" };
         monitor.note(&format!("note: its replies were judged up to the stop strings {stop:?}; give them to {tools}"));
+    }
+    if format == ExportFormat::Peft && adapter.and_then(Adapter::quantization) == Some(WeightDtype::Int4) {
+        monitor.warning(
+            "the adapter was trained on int4 weights, and PEFT will put it on the original ones, where it answers differently; --format merged exports what the run measured",
+        );
     }
     if adapter.is_some_and(|adapter| adapter.classification_head.is_some()) {
         monitor.note("note: it is a classifier; load it with `pipeline(\"text-classification\", model=FOLDER, trust_remote_code=True)`");

@@ -8,6 +8,7 @@ use serde_json::json;
 
 use super::export_score::{ExportScore, FinishedRun};
 use crate::adapter::{Adapter, PromptFormat};
+use crate::backend::WeightDtype;
 use crate::config::RUN_CONFIG;
 use crate::export::{GGUF_FILE, Quantization};
 use crate::task::{Difference, SeenRows, Split};
@@ -97,6 +98,14 @@ impl ModelCard<'_> {
         };
         let mut blocks =
             vec![format!("This is {what}{file}. Temper exported it. The licence of the base model applies.")];
+        if let Some(precision) = self.adapter.and_then(Adapter::quantization).map(WeightDtype::name) {
+            blocks.push(match self.format {
+                CardFormat::Peft { .. } => format!(
+                    "It was trained and measured on the base model in Temper's {precision}, and may score otherwise on the original weights."
+                ),
+                _ => format!("The base model's weights are rounded to Temper's {precision}, as they were in training."),
+            });
+        }
         if let Some(description) = self.adapter.and_then(|adapter| adapter.manifest.description.as_ref()) {
             blocks.extend(["It is meant for:".to_owned(), code_block("text", description)]);
         }

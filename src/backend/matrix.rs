@@ -6,17 +6,17 @@ use bytemuck::Pod;
 use half::bf16;
 use rayon::prelude::*;
 
-/// Adding this, 1.5 · 2²³, rounds a small f32 to the nearest integer, and leaves that integer in the low bits of the
-/// sum.
-pub const ROUND_TO_INTEGER: f32 = 12_582_912.0;
+use super::quantization::{Bits, QuantizedMatrix};
 
 /// The number format in which a backend stores frozen weights.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
 pub enum WeightDtype {
     F32,
     Bf16,
-    /// Symmetric 8-bit quantization with one scale for each row.
+    /// Symmetric 8-bit quantization with one scale for each row, after a Hadamard rotation.
     Int8,
+    /// As `Int8`, but each group of 32 values of a row keeps only 16 evenly spaced levels.
+    Int4,
 }
 
 impl WeightDtype {
@@ -25,7 +25,27 @@ impl WeightDtype {
             Self::F32 => "f32",
             Self::Bf16 => "bf16",
             Self::Int8 => "int8",
+            Self::Int4 => "int4",
         }
+    }
+
+    /// Returns `None` for a float dtype.
+    pub(super) fn bits(self) -> Option<Bits> {
+        match self {
+            Self::F32 | Self::Bf16 => None,
+            Self::Int8 => Some(Bits::Eight),
+            Self::Int4 => Some(Bits::Four),
+        }
+    }
+
+    pub fn is_quantized(self) -> bool {
+        self.bits().is_some()
+    }
+
+    /// Returns the dtype that a model in this one has for what four bits would harm too much: the embeddings, the LM
+    /// head and SVF's singular vectors.
+    pub fn at_least_8_bits(self) -> Self {
+        if self == Self::Int4 { Self::Int8 } else { self }
     }
 }
 
@@ -76,14 +96,6 @@ pub struct HostMatrix {
     pub values: HostData,
 }
 
-/// A matrix in int8. An element stands for its value times the scale of its row.
-pub struct QuantizedMatrix {
-    /// `[rows, columns]`.
-    pub values: Vec<i8>,
-    /// `[rows]`.
-    pub scales: Vec<f32>,
-}
-
 impl HostMatrix {
     pub fn from_f32(values: Vec<f32>, columns: usize) -> Self {
         Self { rows: values.len() / columns, columns, values: HostData::F32(values) }
@@ -114,7 +126,8 @@ impl HostMatrix {
         Self { rows: rows.len(), columns: self.columns, values }
     }
 
-    /// Rounds the values to `dtype`. They remain floats: for int8 they are quantized, and dequantized again to f32.
+    /// Rounds the values to `dtype`. They remain floats: for int8 and int4 they are quantized, and dequantized again to
+    /// f32.
     pub fn cast(self, dtype: WeightDtype) -> Self {
         let values = match (&self.values, dtype) {
             (HostData::F32(_), WeightDtype::F32) | (HostData::Bf16(_), WeightDtype::Bf16) => return self,
@@ -122,35 +135,25 @@ impl HostMatrix {
                 HostData::Bf16(values.iter().copied().map(bf16::from_f32).collect())
             }
             (HostData::Bf16(_), WeightDtype::F32) => HostData::F32(self.to_f32()),
-            (_, WeightDtype::Int8) => {
-                let quantized = self.quantize_int8();
-                let mut dequantized = Vec::with_capacity(quantized.values.len());
-                for (row, scale) in quantized.values.chunks(self.columns).zip(quantized.scales) {
-                    dequantized.extend(row.iter().map(|&value| f32::from(value) * scale));
-                }
-                HostData::F32(dequantized)
-            }
+            (_, WeightDtype::Int8) => HostData::F32(self.quantize(Bits::Eight).dequantize()),
+            (_, WeightDtype::Int4) => HostData::F32(self.quantize(Bits::Four).dequantize()),
         };
         Self { values, ..self }
     }
 
-    /// Quantizes each row with [`quantize_symmetric`].
-    pub fn quantize_int8(&self) -> QuantizedMatrix {
-        let mut quantized = vec![0; self.rows * self.columns];
-        let rows = quantized.par_chunks_mut(self.columns).enumerate();
-        let scales = rows.map_init(Vec::new, |row_in_f32, (row, out)| {
+    /// Quantizes the matrix row by row, so that it is never held in f32 as a whole.
+    pub fn quantize(&self, bits: Bits) -> QuantizedMatrix {
+        QuantizedMatrix::from_rows(self.rows, self.columns, bits, |row, out| {
             let range = row * self.columns..(row + 1) * self.columns;
             match &self.values {
-                HostData::F32(values) => quantize_symmetric(&values[range], out),
+                HostData::F32(values) => out.copy_from_slice(&values[range]),
                 HostData::Bf16(values) => {
-                    row_in_f32.clear();
-                    row_in_f32.extend(values[range].iter().map(|&value| bf16_to_f32(value)));
-                    quantize_symmetric(row_in_f32, out)
+                    for (out, &value) in out.iter_mut().zip(&values[range]) {
+                        *out = bf16_to_f32(value);
+                    }
                 }
             }
-        });
-        let scales = scales.collect();
-        QuantizedMatrix { values: quantized, scales }
+        })
     }
 }
 
@@ -173,20 +176,4 @@ fn transposed<T: Pod + Send + Sync>(values: &[T], columns: usize) -> Vec<T> {
 /// Converts to f32. Unlike `half`'s conversion it has no branch, so it vectorises.
 fn bf16_to_f32(value: bf16) -> f32 {
     f32::from_bits(u32::from(value.to_bits()) << 16)
-}
-
-/// Quantizes `values` to integers from -127 to 127, and returns their scale, `absmax / 127`. A NaN makes the scale NaN.
-#[inline(always)]
-pub fn quantize_symmetric(values: &[f32], out: &mut [i8]) -> f32 {
-    // This floor keeps the inverse of the scale finite, and the products normal.
-    const MIN_ABSMAX: f32 = 1e-20;
-    // Magnitudes are compared by their bits, as integers, because that vectorises.
-    let absmax_bits =
-        values.iter().fold(MIN_ABSMAX.to_bits() as i32, |max, value| max.max(value.abs().to_bits() as i32));
-    let absmax = f32::from_bits(absmax_bits as u32);
-    let inverse_scale = 127.0 / absmax;
-    for (out, value) in out.iter_mut().zip(values) {
-        *out = (value * inverse_scale + ROUND_TO_INTEGER).to_bits() as i8;
-    }
-    absmax / 127.0
 }

@@ -23,6 +23,7 @@ mod ndarray;
 pub mod ops;
 mod param;
 mod parameter_ops;
+mod quantization;
 mod recurrent_layout;
 mod recurrent_ops;
 mod sampling;

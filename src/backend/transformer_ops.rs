@@ -103,11 +103,13 @@ pub trait TransformerOps: DeviceInfo + ParameterOps + RecurrentOps {
     type AttentionPlan: Send + Sync + 'static;
 
     /// Returns the bytes that one element of a weight occupies.
-    fn bytes_per_weight(dtype: WeightDtype) -> usize {
+    fn bytes_per_weight(dtype: WeightDtype) -> f64 {
         match dtype {
-            WeightDtype::F32 => 4,
-            WeightDtype::Bf16 => 2,
-            WeightDtype::Int8 => 1,
+            WeightDtype::F32 => 4.0,
+            WeightDtype::Bf16 => 2.0,
+            WeightDtype::Int8 => 1.0,
+            // Each group of 32 has two more bytes.
+            WeightDtype::Int4 => 4.5 / 8.0,
         }
     }
 

@@ -145,7 +145,7 @@ impl<B: TransformerOps> BenchmarkOn<B> {
         if self.model.is_none() {
             return 0.0;
         }
-        self.files.config.num_local_parameters(&self.files.ranks) * B::bytes_per_weight(self.dtype) as f64
+        self.files.config.local_parameter_counts(&self.files.ranks).bytes(self.dtype, B::bytes_per_weight)
     }
 
     fn generation_estimate(&self, num_prompts: usize, profile: DeviceProfile) -> MemoryEstimate<'_> {

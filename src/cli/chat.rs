@@ -7,7 +7,7 @@ use rustyline::DefaultEditor;
 use rustyline::error::ReadlineError;
 use serde_json::json;
 
-use super::flags::{AsTrainedArgs, ModelArgs, ReplyFormatArgs};
+use super::flags::{AsTrainedArgs, ModelArgs, ReplyFormatArgs, precision_for};
 use super::signals;
 use super::terminal::Terminal;
 use super::text::printable;
@@ -79,7 +79,7 @@ pub fn run(arguments: &ChatArgs, terminal: &Terminal, print: fn(&str) -> Result<
     let adapter = arguments.model.load_adapter()?;
     let schema = arguments.format.read_schema()?;
     let source = model_source(arguments.model.model.as_deref(), adapter.as_ref())?;
-    let model = Model::load(&source, arguments.model.precision, terminal)?;
+    let model = Model::load(&source, precision_for(arguments.model.precision, &adapter), terminal)?;
 
     let as_trained = arguments.prompting.as_trained;
     let trained = model.trained_format(adapter.as_ref()).filter(|_| as_trained);

@@ -21,7 +21,7 @@ const QUANTIZATIONS: &[(&str, Quantization)] = &[
 ];
 
 #[derive(Args)]
-#[command(mut_arg("precision", |arg| arg.help("The number format of a merged model; auto is f32 if there is an adapter")))]
+#[command(mut_arg("precision", |arg| arg.help("The number format of a merged model; auto, the default, is f32 if there is an adapter")))]
 pub struct ExportArgs {
     #[command(flatten)]
     pub model: ModelArgs,
@@ -64,8 +64,12 @@ fn format_parser() -> impl TypedValueParser<Value = ExportFormat> {
 pub fn run(arguments: &ExportArgs, terminal: &Terminal) -> Result<String> {
     let ExportArgs { model, format, out, rank, quantize, score, json } = arguments;
     let adapter = model.load_adapter()?;
-    let options =
-        ExportOptions { precision: model.precision, rank: rank.map(usize::from), quantize: *quantize, score: *score };
+    let options = ExportOptions {
+        precision: model.precision.unwrap_or_default(),
+        rank: rank.map(usize::from),
+        quantize: *quantize,
+        score: *score,
+    };
     terminal.catch_interrupts();
     let source = api::model_source(model.model.as_deref(), adapter.as_ref())?;
     let summary = api::export(&source, adapter.as_ref(), *format, out, &options, terminal)?;

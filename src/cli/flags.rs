@@ -18,8 +18,13 @@ use crate::task::{DecodingOverrides, Split};
 use crate::util::error::Result;
 use crate::util::monitor::Monitor;
 
-const PRECISIONS: &[(&str, Precision)] =
-    &[("auto", Precision::Auto), ("f32", Precision::F32), ("bf16", Precision::Bf16), ("int8", Precision::Int8)];
+const PRECISIONS: &[(&str, Precision)] = &[
+    ("auto", Precision::Auto),
+    ("f32", Precision::F32),
+    ("bf16", Precision::Bf16),
+    ("int8", Precision::Int8),
+    ("int4", Precision::Int4),
+];
 
 #[derive(Args)]
 #[command(next_help_heading = "A model over several ranks")]
@@ -177,16 +182,23 @@ pub struct ModelArgs {
     /// An adapter folder, a run folder, or a folder of PEFT or ESFT
     #[arg(long, value_name = "DIR")]
     pub adapter: Option<PathBuf>,
-    /// The weights' number format; auto keeps the checkpoint's values
-    #[arg(long, value_name = "P", default_value = "auto")]
-    #[arg(value_parser = precision_parser())]
-    pub precision: Precision,
+    /// The weights' number format; auto keeps the checkpoint's values [default: the adapter's int8 or int4, or auto]
+    #[arg(long, value_name = "P", value_parser = precision_parser())]
+    pub precision: Option<Precision>,
 }
 
 impl ModelArgs {
     pub fn load_adapter(&self) -> Result<Option<Adapter>> {
         self.adapter.as_ref().map(Adapter::load).transpose()
     }
+}
+
+/// Returns the `given` precision. Without one it is int8 or int4 if all `adapters` were trained on that, and else auto.
+pub fn precision_for<'a>(given: Option<Precision>, adapters: impl IntoIterator<Item = &'a Adapter>) -> Precision {
+    let mut quantizations = adapters.into_iter().map(Adapter::quantization);
+    let first = quantizations.next().flatten();
+    let shared = first.filter(|_| quantizations.all(|other| other == first));
+    given.or(shared.map(Precision::of)).unwrap_or(Precision::Auto)
 }
 
 #[derive(Args)]

@@ -5,7 +5,7 @@ use std::path::PathBuf;
 use clap::Args;
 
 use super::flags::{
-    AsTrainedArgs, DispatchArgs, KvCacheArgs, ModelArgs, ParallelismArgs, ReplyFormatArgs, SteeringArgs,
+    AsTrainedArgs, DispatchArgs, KvCacheArgs, ModelArgs, ParallelismArgs, ReplyFormatArgs, SteeringArgs, precision_for,
 };
 use super::terminal::Terminal;
 use super::text::json_lines;
@@ -144,7 +144,9 @@ pub fn run(arguments: &GenerateArgs, terminal: &Terminal) -> Result<String> {
         inputs.push(PromptInput::Raw(text.clone()));
     }
 
-    let mut model = Model::load_reusing(source, opened_files, arguments.model.precision, terminal)?;
+    let experts = adapter_set.iter().flat_map(|set| set.router.adapters());
+    let precision = precision_for(arguments.model.precision, adapter.iter().chain(experts));
+    let mut model = Model::load_reusing(source, opened_files, precision, terminal)?;
     if let Some(gigabytes) = arguments.kv_cache.kv_cache_gb {
         model = model.with_kv_cache_gb(gigabytes)?;
     }

@@ -4,7 +4,7 @@ use std::path::PathBuf;
 
 use clap::Args;
 
-use super::flags::{ModelArgs, ParallelismArgs};
+use super::flags::{ModelArgs, ParallelismArgs, precision_for};
 use super::terminal::Terminal;
 use super::text::json_lines;
 use crate::api::{Model, Scored, model_source};
@@ -32,7 +32,7 @@ pub fn run(arguments: &ScoreArgs, terminal: &Terminal) -> Result<String> {
     let texts: Vec<&str> = texts.iter().map(String::as_str).collect();
 
     let source = model_source(arguments.model.model.as_deref(), adapter.as_ref())?;
-    let model = Model::load(&source, arguments.model.precision, terminal)?;
+    let model = Model::load(&source, precision_for(arguments.model.precision, &adapter), terminal)?;
     let location_of = |index: usize| rows[index].location.to_string();
     let scored = model.score_with_locations(&texts, &location_of, adapter.as_ref(), terminal)?;
     Ok(if arguments.json { json_lines(&scored) } else { format_table(&scored) })

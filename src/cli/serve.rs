@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 
 use clap::{Args, value_parser};
 
-use super::flags::{AsTrainedArgs, KvCacheArgs, dispatch_parser, precision_parser};
+use super::flags::{AsTrainedArgs, KvCacheArgs, dispatch_parser, precision_for, precision_parser};
 use super::terminal::Terminal;
 use crate::api::{AdapterSet, model_source};
 use crate::config::Precision;
@@ -29,9 +29,9 @@ pub struct ServeArgs {
     dispatch: Option<DispatchMode>,
     #[command(flatten)]
     prompting: AsTrainedArgs,
-    /// The weights' number format; auto keeps the checkpoint's values
-    #[arg(long, value_name = "P", default_value = "auto", value_parser = precision_parser())]
-    precision: Precision,
+    /// The weights' number format; auto keeps the checkpoint's values [default: the adapters' int8 or int4, or auto]
+    #[arg(long, value_name = "P", value_parser = precision_parser())]
+    precision: Option<Precision>,
     /// The address to listen on; any but loopback needs a key
     #[arg(long, value_name = "IP", default_value = "127.0.0.1")]
     host: IpAddr,
@@ -71,7 +71,7 @@ pub fn run(arguments: &ServeArgs, terminal: &Terminal) -> Result<String> {
     let adapters = load_adapters(arguments, terminal)?;
     let key_in_environment = std::env::var_os(API_KEY_VARIABLE).map(|key| key.to_string_lossy().into_owned());
     let options = ServeOptions {
-        precision: arguments.precision,
+        precision: precision_for(arguments.precision, adapters.router.adapters()),
         address: SocketAddr::new(arguments.host, arguments.port),
         api_key: arguments.api_key.clone().or(key_in_environment),
         as_trained: arguments.prompting.as_trained,

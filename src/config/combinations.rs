@@ -2,7 +2,7 @@
 
 use super::file::ConfigFile;
 use super::method::{CemConfig, MethodConfig, ReinforceConfig, SupervisedConfig};
-use super::settings::{Baseline, Fitness, MethodKind, Packing, Precision, Settings, TaskKind, TooLong};
+use super::settings::{Baseline, Fitness, MethodKind, Packing, Settings, TaskKind, TooLong};
 use crate::adapter::AdapterKind;
 use crate::util::error::Result;
 
@@ -81,9 +81,10 @@ fn check_adapter(settings: &Settings, file: &ConfigFile) -> Result<()> {
         let help = "search with svf, lora or mix, or set `method.kind` to \"supervised\" or \"reinforce\"";
         return Err(file.error("adapter.kind", "a search cannot hold whole matrices for each candidate", help));
     }
-    let trains_weights = adapter.kind.is_dense() && adapter.top_layers != Some(0);
-    if trains_weights && model.precision == Precision::Int8 {
-        let problem = "int8 is for frozen weights, and this adapter trains the weights themselves";
+    if adapter.trains_weights()
+        && let Some(dtype) = model.precision.weight_dtype().filter(|dtype| dtype.is_quantized())
+    {
+        let problem = format!("{} is for frozen weights, and this adapter trains the weights themselves", dtype.name());
         return Err(file.error("model.precision", problem, "use bf16 or f32, or train an adapter of another kind"));
     }
     Ok(())

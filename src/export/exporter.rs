@@ -30,6 +30,8 @@ pub struct Exporter<'a> {
     pub(super) adapter: Option<&'a Adapter>,
     /// The matrices that an SVF or LoRA adapter adds to.
     pub(super) adapted_modules: Vec<TargetModule>,
+    /// The dtype that each matrix had under an adapter which was trained on int8 or int4, by the matrix's name.
+    pub(super) quantized_matrices: HashMap<String, WeightDtype>,
     pub(super) monitor: &'a dyn Monitor,
 }
 
@@ -61,7 +63,18 @@ impl<'a> Exporter<'a> {
         } else if files.value_heads.is_some() {
             monitor.warning(VALUE_HEADS_UNUSED);
         }
-        Ok(Self { files, base_model, base_weights, checkpoint_dtype, adapter, adapted_modules, monitor })
+        let quantization = adapter.and_then(Adapter::quantization);
+        let quantized_matrices = quantization.map(|dtype| files.config.matrix_dtypes(dtype)).unwrap_or_default();
+        Ok(Self {
+            files,
+            base_model,
+            base_weights,
+            checkpoint_dtype,
+            adapter,
+            adapted_modules,
+            quantized_matrices,
+            monitor,
+        })
     }
 
     /// Returns the dtype of the exported weights.
@@ -73,7 +86,7 @@ impl<'a> Exporter<'a> {
             Precision::Auto if self.adapter.is_none() => Ok(self.checkpoint_dtype),
             Precision::Auto | Precision::F32 => Ok(WeightDtype::F32),
             Precision::Bf16 => Ok(WeightDtype::Bf16),
-            Precision::Int8 => {
+            Precision::Int8 | Precision::Int4 => {
                 Err(Error::input("--precision", "a Hugging Face folder holds floats", "use f32 or bf16"))
             }
         }

@@ -94,7 +94,8 @@ impl Exporter<'_> {
         if adapter.manifest.lora.is_some() {
             return Ok(ExportedTensor::unmeasured(HostMatrix::from_f32(adapter.tensors_for(module).concat(), 1)));
         }
-        let delta = DeltaWeight::new(adapter, module, &self.base_weights, rank, self.monitor)?;
+        let weight = self.base_weights.read(&module.weight_name())?.to_f32();
+        let delta = DeltaWeight::new(adapter, module, &weight, &self.base_weights, rank, self.monitor)?;
         Ok(ExportedTensor {
             values: HostMatrix::from_f32([delta.lora_a(rank), delta.lora_b(rank)].concat(), 1),
             squared_error: delta.dropped_squared_norm,

@@ -26,9 +26,18 @@ impl<T> ExportedTensor<T> {
 }
 
 impl Exporter<'_> {
+    /// Returns one of the model's tensors as the adapter was trained on it, with any rounding to int8 or int4.
+    pub(super) fn base_tensor(&self, param: &ParamSpec) -> Result<HostMatrix> {
+        let tensor = self.base_weights.read(&param.name)?;
+        Ok(match self.quantized_matrices.get(&param.name) {
+            Some(&dtype) => tensor.cast(dtype),
+            None => tensor,
+        })
+    }
+
     /// Returns one of the model's tensors with the adapter merged into it, rounded to `dtype`.
     pub(super) fn merged_tensor(&self, param: &ParamSpec, dtype: WeightDtype) -> Result<ExportedTensor> {
-        let base = self.base_weights.read(&param.name)?;
+        let base = self.base_tensor(param)?;
         let Some(exact) = self.adapted_values(param, &base)? else {
             return Ok(ExportedTensor::unmeasured(base.cast(dtype)));
         };
@@ -47,7 +56,7 @@ impl Exporter<'_> {
             return Ok(adapter.tensors.get(&param.name).cloned());
         };
         let mut values = base.to_f32();
-        DeltaWeight::new(adapter, module, &self.base_weights, usize::MAX, self.monitor)?.add_to(&mut values);
+        DeltaWeight::new(adapter, module, &values, &self.base_weights, usize::MAX, self.monitor)?.add_to(&mut values);
         Ok(Some(values))
     }
 

@@ -8,13 +8,24 @@ use crate::util::error::{Error, Result};
 
 /// The summary leaves out a need that is smaller than this, since it would be shown as 0.00 GB.
 const MIN_LISTED_BYTES: f64 = 0.005e9;
-const MODEL_TOO_LARGE_HELP: &str = "use a smaller model, or precision bf16 or int8";
 
 /// A config key or flag that sets the size of a need, and how to change it.
 #[derive(Clone, PartialEq)]
 pub struct Setting {
     pub location: String,
     pub help: &'static str,
+}
+
+/// A precision that the weights could have in place of their present one.
+pub struct LowerPrecision {
+    pub name: &'static str,
+    pub saved_bytes: f64,
+}
+
+/// Where a refusal points, and what it advises.
+struct Remedy<'a> {
+    location: &'a str,
+    help: String,
 }
 
 struct Need {
@@ -81,7 +92,7 @@ impl MemoryBudget {
     ///
     /// The error names the setting behind the largest need. If the model is too large by itself, it names
     /// `model_location`, the key or flag that gave the model.
-    pub fn check_on_host(&self, model_location: &str) -> Result<String> {
+    pub fn check_on_host(&self, model_location: &str, precisions: &[LowerPrecision]) -> Result<String> {
         let needs = self.needs_at_peak();
         let total_bytes: f64 = needs.iter().map(|need| need.bytes).sum();
         let summary = summarize(total_bytes, &needs, "memory");
@@ -89,10 +100,8 @@ impl MemoryBudget {
             Some(headroom) if total_bytes > headroom.bytes => headroom,
             _ => return Ok(summary),
         };
-        Err(match setting_to_lower(&needs, headroom.bytes) {
-            Some(setting) => headroom.error_for_need(&setting.location, "the work", summary, setting.help),
-            None => headroom.error_for_need(model_location, "the work", summary, MODEL_TOO_LARGE_HELP),
-        })
+        let Remedy { location, help } = remedy(&needs, headroom.bytes, model_location, precisions);
+        Err(headroom.error_for_need(location, "the work", summary, &help))
     }
 
     /// Returns an error if one tensor would exceed the GPU's largest buffer.
@@ -109,7 +118,13 @@ impl MemoryBudget {
     }
 
     /// Does for a GPU what [`Self::check_on_host`] does. Nothing is refused if its `free_bytes` are not known.
-    pub fn check_on_device(&self, gpu: GpuProfile, free_bytes: Option<f64>, model_location: &str) -> Result<String> {
+    pub fn check_on_device(
+        &self,
+        gpu: GpuProfile,
+        free_bytes: Option<f64>,
+        model_location: &str,
+        precisions: &[LowerPrecision],
+    ) -> Result<String> {
         let allocator = Need { name: "allocator", bytes: self.allocator_slack_bytes(gpu), setting: None };
         let mut needs = self.needs_at_peak();
         needs.push(&allocator);
@@ -117,8 +132,7 @@ impl MemoryBudget {
         let summary = summarize(total_bytes, &needs, "the GPU's memory");
         let Some(free_bytes) = free_bytes.filter(|&free_bytes| total_bytes > free_bytes) else { return Ok(summary) };
 
-        let model = Setting { location: model_location.to_owned(), help: MODEL_TOO_LARGE_HELP };
-        let Setting { location, help } = setting_to_lower(&needs, free_bytes).unwrap_or(&model);
+        let Remedy { location, help } = remedy(&needs, free_bytes, model_location, precisions);
         let problem = format!("the work needs {summary}, but only {} is free there", format_bytes(free_bytes.max(0.0)));
         Err(Error::input(location, problem, format!("{help}; {DEVICE_MEMORY_ENV} overrides the amount available")))
     }
@@ -141,6 +155,38 @@ fn summarize(total_bytes: f64, needs: &[&Need], memory_name: &str) -> String {
     bytes_by_name.retain(|_, bytes| *bytes >= MIN_LISTED_BYTES);
     let listed: Vec<String> = bytes_by_name.iter().map(|(name, bytes)| format!("{name} {:.2}", bytes / 1e9)).collect();
     format!("about {:.1} GB of {memory_name} ({})", total_bytes / 1e9, listed.join(", "))
+}
+
+/// Advises the first of `precisions` in which the needs would fit, and what else would make them smaller.
+fn remedy<'a>(
+    needs: &[&'a Need],
+    available_bytes: f64,
+    model_location: &'a str,
+    precisions: &[LowerPrecision],
+) -> Remedy<'a> {
+    let total_bytes: f64 = needs.iter().map(|need| need.bytes).sum();
+    let setting = setting_to_lower(needs, available_bytes);
+    let location = setting.map_or(model_location, |setting| &setting.location);
+    let help = setting.map_or("use a smaller model", |setting| setting.help);
+    let bytes_in = |precision: &LowerPrecision| total_bytes - precision.saved_bytes;
+
+    if let Some(fitting) = precisions.iter().find(|precision| bytes_in(precision) <= available_bytes) {
+        let in_precision = format!("use precision {}, which needs {}", fitting.name, format_bytes(bytes_in(fitting)));
+        let help = if setting.is_some() {
+            format!("{help}; or {in_precision}")
+        } else {
+            format!("{in_precision}, or a smaller model")
+        };
+        return Remedy { location, help };
+    }
+    match precisions.last() {
+        Some(lowest) if setting.is_none() => {
+            let help =
+                format!("{help}, since the work needs {} even in {}", format_bytes(bytes_in(lowest)), lowest.name);
+            Remedy { location, help }
+        }
+        _ => Remedy { location, help: help.to_owned() },
+    }
 }
 
 /// Returns the setting behind the largest need that has one, or `None` if the model does not fit by itself.
@@ -174,6 +220,18 @@ mod tests {
         let needs = budget.needs_at_peak();
         let total_bytes = needs.iter().map(|need| need.bytes).sum();
         assert_eq!(summarize(total_bytes, &needs, "memory"), "about 4.0 GB of memory (weights 1.00, training 3.00)");
+    }
+
+    #[test]
+    fn a_refusal_names_the_most_exact_precision_that_fits() {
+        let mut budget = MemoryBudget::default();
+        budget.add_resident("weights", 16e9);
+        let precisions =
+            [LowerPrecision { name: "int8", saved_bytes: 8e9 }, LowerPrecision { name: "int4", saved_bytes: 11e9 }];
+        let help = |available_bytes| remedy(&budget.needs_at_peak(), available_bytes, "--model", &precisions).help;
+        assert_eq!(help(9e9), "use precision int8, which needs 8.0 GB, or a smaller model");
+        assert_eq!(help(7e9), "use precision int4, which needs 5.0 GB, or a smaller model");
+        assert_eq!(help(4e9), "use a smaller model, since the work needs 5.0 GB even in int4");
     }
 
     #[test]

@@ -3,14 +3,14 @@
 use burn::tensor::DType;
 
 use super::activations::{ActivationSizes, TrainingPass};
-use super::budget::{MemoryBudget, Setting};
+use super::budget::{LowerPrecision, MemoryBudget, Setting};
 use crate::adapter::value_heads::StoredValueHeads;
 use crate::adapter::{TargetModule, svd_workspace_bytes};
 use crate::backend::{DeviceMemory, DeviceProfile, GPU_KV_CACHE_GROWTH, TransformerOps, WeightDtype};
 use crate::config::Config;
 use crate::distributed::ParallelGroups;
 use crate::generate::{SCORE_BATCH_TOKENS, SchedulerConfig};
-use crate::model::{MemoryLimits, ModelConfig};
+use crate::model::{MemoryLimits, ModelConfig, ParameterCounts};
 use crate::task::SplitEvaluator;
 use crate::util::error::Result;
 
@@ -28,8 +28,13 @@ const BYTES_PER_REQUEST_TOKEN: f64 = 12.0;
 /// A builder for the peak memory of some work on a model. Each `with_` method adds one part of that work.
 pub struct MemoryEstimate<'a> {
     model: &'a ModelConfig,
-    /// The bytes that one element of a frozen weight takes.
-    bytes_per_weight: f64,
+    weight_dtype: WeightDtype,
+    /// The backend's [`TransformerOps::bytes_per_weight`].
+    bytes_per_weight: fn(WeightDtype) -> f64,
+    /// The weights that are yet to be loaded, if there are any. SVF's singular vectors count as outside the layers.
+    frozen_weights: Option<ParameterCounts>,
+    /// Whether the weights themselves are trained, which rules out quantizing them.
+    trains_weights: bool,
     activation_dtype: DType,
     limits: MemoryLimits,
     profile: DeviceProfile,
@@ -48,7 +53,10 @@ impl<'a> MemoryEstimate<'a> {
     ) -> Self {
         Self {
             model,
-            bytes_per_weight: B::bytes_per_weight(dtype) as f64,
+            weight_dtype: dtype,
+            bytes_per_weight: B::bytes_per_weight,
+            frozen_weights: None,
+            trains_weights: false,
             activation_dtype: B::activation_dtype(dtype),
             limits,
             profile,
@@ -59,6 +67,24 @@ impl<'a> MemoryEstimate<'a> {
 
     fn is_on_host(&self) -> bool {
         matches!(self.profile.memory, DeviceMemory::Host)
+    }
+
+    fn bytes_per_weight_outside_layers(&self) -> f64 {
+        (self.bytes_per_weight)(self.weight_dtype.at_least_8_bits())
+    }
+
+    /// Returns the precisions that would take less memory than the present one, the most exact first.
+    fn lower_precisions(&self) -> Vec<LowerPrecision> {
+        let Some(counts) = self.frozen_weights else { return Vec::new() };
+        let present_bytes = counts.bytes(self.weight_dtype, self.bytes_per_weight);
+        let mut precisions = Vec::new();
+        for dtype in [WeightDtype::Bf16, WeightDtype::Int8, WeightDtype::Int4] {
+            let saved_bytes = present_bytes - counts.bytes(dtype, self.bytes_per_weight);
+            if saved_bytes > 0.0 && !(self.trains_weights && dtype.is_quantized()) {
+                precisions.push(LowerPrecision { name: dtype.name(), saved_bytes });
+            }
+        }
+        precisions
     }
 
     fn host_budget(&mut self) -> &mut MemoryBudget {
@@ -101,12 +127,13 @@ impl<'a> MemoryEstimate<'a> {
 
     /// Adds this rank's shard of the weights, and the embedding in f32 while it is being loaded.
     pub fn with_model_weights(mut self, groups: &ParallelGroups) -> Self {
-        let weight_bytes = self.model.num_local_parameters(groups) * self.bytes_per_weight;
-        self.budget.add_resident("weights", weight_bytes);
+        let counts = self.model.local_parameter_counts(groups);
+        self.frozen_weights = Some(counts);
+        self.budget.add_resident("weights", counts.bytes(self.weight_dtype, self.bytes_per_weight));
         self.host_budget().add_resident("weights", OVERHEAD_BYTES);
         if let Some(gpu) = self.profile.gpu
             && gpu.has_tensor_cores
-            && self.bytes_per_weight < BF16_BYTES
+            && self.weight_dtype.is_quantized()
         {
             // Tensor cores get a copy in bf16 of one block of a matrix at a time, and the LM head is the largest.
             let lm_head_bytes = self.model.vocab_size as f64 * self.model.hidden_size as f64 * BF16_BYTES;
@@ -125,7 +152,10 @@ impl<'a> MemoryEstimate<'a> {
             return self;
         }
         let num_values: f64 = modules.iter().map(|module| (module.num_singular_values() as f64).powi(2)).sum();
-        self.budget.add_resident("singular vectors", num_values * self.bytes_per_weight);
+        self.budget.add_resident("singular vectors", num_values * self.bytes_per_weight_outside_layers());
+        if let Some(counts) = &mut self.frozen_weights {
+            counts.outside_layers += num_values;
+        }
         self.host_budget().add_phase("decomposing", svd_workspace_bytes(modules));
         self
     }
@@ -133,6 +163,12 @@ impl<'a> MemoryEstimate<'a> {
     /// Adds this many f32 values of adapters: parameters, and any gradients and optimiser state.
     pub fn with_adapter_params(mut self, num_values: f64) -> Self {
         self.budget.add_resident("adapters", num_values * F32_BYTES);
+        self
+    }
+
+    /// Records whether the model's own weights are trained.
+    pub fn with_trained_weights(mut self, trains_weights: bool) -> Self {
+        self.trains_weights = trains_weights;
         self
     }
 
@@ -160,7 +196,7 @@ impl<'a> MemoryEstimate<'a> {
     /// Heads that belong to an adapter are kept in f32, and those of the model in the dtype of its weights.
     pub fn with_value_heads(mut self, value_heads: Option<&StoredValueHeads>, belong_to_adapter: bool) -> Self {
         let Some(value_heads) = value_heads else { return self };
-        let bytes_per_parameter = if belong_to_adapter { F32_BYTES } else { self.bytes_per_weight };
+        let bytes_per_parameter = if belong_to_adapter { F32_BYTES } else { self.bytes_per_weight_outside_layers() };
         let parameter_bytes = value_heads.config.num_target_parameters() as f64 * bytes_per_parameter;
         let max_sequences = self.scheduler_config().max_sequences as f64;
         let output_bytes = 3.0 * max_sequences * self.model.vocab_size as f64 * F32_BYTES;
@@ -242,14 +278,16 @@ impl<'a> MemoryEstimate<'a> {
 
     /// Returns a phrase that states the estimate, or an error if that much memory is not available.
     ///
-    /// The error names the key or flag behind the largest need, or `model_location` if the model alone is too large.
+    /// The error names the key or flag behind the largest need, or `model_location` if the model alone is too large. It
+    /// also names a lower precision in which the work would fit.
     pub fn check(&self, model_location: &str) -> Result<String> {
-        let Some(gpu) = self.profile.gpu else { return self.budget.check_on_host(model_location) };
+        let precisions = self.lower_precisions();
+        let Some(gpu) = self.profile.gpu else { return self.budget.check_on_host(model_location, &precisions) };
         let summary = if self.is_on_host() {
-            self.budget.check_on_host(model_location)?
+            self.budget.check_on_host(model_location, &precisions)?
         } else {
-            self.separate_host_budget.check_on_host(model_location)?;
-            self.budget.check_on_device(gpu, self.profile.free_bytes(), model_location)?
+            self.separate_host_budget.check_on_host(model_location, &[])?;
+            self.budget.check_on_device(gpu, self.profile.free_bytes(), model_location, &precisions)?
         };
         self.budget.check_largest_tensor(gpu, model_location)?;
         Ok(summary)

@@ -127,7 +127,7 @@ impl<B: TransformerOps> Decoder<B> {
         if let Some(tokens) = tokens {
             let rows = HostMatrix::from_f32(to_host(weight.select_rows(tokens)), self.config.hidden_size);
             let grad = weight.grad.as_ref().map(|grad| grad.for_rows(tokens));
-            weight = Param::new(B::pack_weight(rows, self.weight_dtype, &self.device), grad);
+            weight = Param::new(B::pack_weight(rows, self.weight_dtype.at_least_8_bits(), &self.device), grad);
         }
         LmHead { weight, softcap: self.config.final_logit_softcapping }
     }

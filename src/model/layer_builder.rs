@@ -18,7 +18,7 @@ use super::named_param::NamedVector;
 use super::norm::Norm;
 use super::short_conv::ShortConv;
 use super::weight_names::{GATED_DELTA_NET, GatedMlpNames, MLA, MlpNames, QkvNames, SHORT_CONV};
-use crate::adapter::{ModuleKind, ParamSpec, TargetModule};
+use crate::adapter::{ParamSpec, TargetModule};
 use crate::backend::{Activation, TransformerOps, WeightDtype};
 use crate::util::error::Result;
 
@@ -43,9 +43,7 @@ impl<'a, 'w, B: TransformerOps> LayerBuilder<'a, 'w, B> {
         let modules: HashMap<String, TargetModule> =
             config.linear_specs(index).into_iter().map(|linear| (linear.module.name.clone(), linear.module)).collect();
 
-        // Routers stay in f32. They are small, and the least rounding of their logits can send a token elsewhere.
-        let routers = modules.values().filter(|module| module.kind == ModuleKind::Router);
-        let router_weights: Vec<String> = routers.map(TargetModule::weight_name).collect();
+        let router_weights = config.router_weights(index);
         let (routers, others): (Vec<_>, Vec<_>) = params.partition(|param| router_weights.contains(&param.name));
         loader.read(&routers, WeightDtype::F32)?;
         loader.read(&others, dtype)?;

@@ -37,7 +37,7 @@ impl<B: TransformerOps> Decoder<B> {
 
         // The embeddings are the largest tensors, so they are read one at a time.
         for param in params_in(None) {
-            loader.read(&[param], weight_dtype)?;
+            loader.read(&[param], param.dtype_in(weight_dtype))?;
         }
         let embed_tokens = loader.take_matrix(names.embed_tokens_weight());
         let embed_positions = names.embed_positions_weight().map(|name| loader.take_matrix(name));

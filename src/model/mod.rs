@@ -41,6 +41,7 @@ mod router;
 mod sharding;
 mod short_conv;
 mod state_dict;
+mod weight_dtypes;
 pub mod weight_names;
 mod window_pages;
 
@@ -54,3 +55,4 @@ pub use kv_cache::KvCache;
 pub use memory_limits::{MAX_LOGIT_COPIES, MemoryLimits};
 pub use mla::MLA_NORM_EPS;
 pub use rope::RopeScaling;
+pub use weight_dtypes::ParameterCounts;

@@ -4,7 +4,6 @@ use std::collections::HashMap;
 use std::ops::Range;
 
 use super::config::ModelConfig;
-use super::param_specs::num_elements;
 use crate::adapter::{ModuleKind, ParamSpec, TargetModule};
 use crate::backend::HeadConfig;
 use crate::distributed::{ParallelGroups, ProcessGroup};
@@ -36,12 +35,6 @@ impl ModelConfig {
         let expert_ranks = self.expert_ranks(ranks);
         params.retain(|param| self.is_on_this_rank(param.layer, expert_ranks.get(&param.name).copied(), ranks));
         params
-    }
-
-    /// Returns about how many of the model's parameters this rank holds.
-    pub fn num_local_parameters(&self, ranks: &ParallelGroups) -> f64 {
-        let params = self.local_params(self.param_specs(), ranks);
-        params.iter().map(|param| num_elements(param) / param.process_group(ranks).size as f64).sum()
     }
 
     /// A tensor is on this rank unless its layer belongs to another pipeline stage, or its expert to another rank.

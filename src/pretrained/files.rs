@@ -150,12 +150,7 @@ impl ModelFiles {
             Some(seed) => self.config.random_weights(self.source.name().as_ref(), seed),
             None => self.open_checkpoint(monitor)?,
         };
-        let dtype = match precision {
-            Precision::Auto => weights.lossless_dtype(),
-            Precision::F32 => WeightDtype::F32,
-            Precision::Bf16 => WeightDtype::Bf16,
-            Precision::Int8 => WeightDtype::Int8,
-        };
+        let dtype = precision.weight_dtype().unwrap_or_else(|| weights.lossless_dtype());
         Ok((weights, dtype))
     }
 

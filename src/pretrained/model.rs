@@ -60,7 +60,7 @@ impl<B: TransformerOps> Pretrained<B> {
         } else if let Some(loaded) = self.loaded_value_heads.get() {
             loaded.clone()
         } else {
-            let loaded = stored.load(*weight_dtype, &ranks.model, device)?;
+            let loaded = stored.load(weight_dtype.at_least_8_bits(), &ranks.model, device)?;
             self.loaded_value_heads.get_or_init(|| loaded).clone()
         };
         active.value_heads = Some(heads);
@@ -71,6 +71,13 @@ impl<B: TransformerOps> Pretrained<B> {
     pub fn activate(&self, adapter: Option<&Adapter>, monitor: &dyn Monitor) -> Result<ActiveAdapters<B>> {
         let Some(adapter) = adapter else { return Ok(ActiveAdapters::default()) };
         let mut active = self.activate_weights(adapter, monitor)?;
+        let dtype = self.decoder.weight_dtype;
+        if adapter.quantization() == Some(WeightDtype::Int4) && dtype != WeightDtype::Int4 {
+            monitor.warning(&format!(
+                "the adapter was trained on int4 weights, so in {} it answers differently than its run measured",
+                dtype.name()
+            ));
+        }
         if let Some(head) = &adapter.classification_head {
             self.check_head_fits(&head.config, adapter)?;
             active.classification_head = Some(Arc::clone(head));

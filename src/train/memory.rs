@@ -82,7 +82,7 @@ pub fn with_training<'a>(
     let pass_tokens = step_tokens.min(micro_batch_tokens.max(max_length) as f64);
     let num_parameters = plan.num_parameters() - plan.partition(&files.config, &files.ranks).num_remote_params() as f64;
 
-    let mut estimate = estimate.with_svd(plan.svf_modules());
+    let mut estimate = estimate.with_svd(plan.svf_modules()).with_trained_weights(adapter.trains_weights());
     estimate = match adapter.kind {
         AdapterKind::Lora => blame(estimate, "adapter.rank", "lower it, or adapt fewer layers"),
         _ => blame(estimate, "adapter.kind", "train a smaller kind of adapter, or fewer layers"),

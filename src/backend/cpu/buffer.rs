@@ -83,7 +83,9 @@ impl SharedOutput {
             if remaining >= LANES {
                 first.cast::<[f32; LANES]>().write(values);
             } else {
-                first.copy_from_nonoverlapping(values.as_ptr(), remaining);
+                // This copy of the values is what keeps the usual case from going through the stack.
+                let last_values = std::hint::black_box(values);
+                first.copy_from_nonoverlapping(last_values.as_ptr(), remaining);
             }
         }
     }
@@ -121,10 +123,16 @@ pub fn zero_padded<const N: usize>(values: &[f32]) -> [f32; N] {
         padded[..values.len()].copy_from_slice(values);
         padded
     }
-    match values.first_chunk() {
-        Some(whole) => *whole,
-        None => pad(values),
-    }
+    // Choosing a reference and not a value spares the usual case a copy through the stack.
+    let padded;
+    let source = match values.first_chunk() {
+        Some(whole) => whole,
+        None => {
+            padded = pad(values);
+            &padded
+        }
+    };
+    *source
 }
 
 /// Copies as many lanes of a vector as `out` has room for.

@@ -3,7 +3,7 @@
 use std::cell::Cell;
 use std::sync::OnceLock;
 
-use super::simd;
+use super::simd::{self, IntegerSimd};
 use crate::util::error::{Error, Result, did_you_mean};
 
 /// The environment variable that forces an instruction set.
@@ -18,13 +18,22 @@ thread_local! {
 #[derive(Debug, Clone, Copy)]
 pub enum Isa {
     #[cfg(target_arch = "x86_64")]
-    Avx512Bf16(simd::Avx512Bf16),
+    Avx512Bf16 {
+        float: simd::Avx512Bf16,
+        integer: simd::Avx512Vnni,
+    },
     #[cfg(target_arch = "x86_64")]
-    Avx512(simd::Avx512),
+    Avx512Vnni(simd::Avx512Vnni),
     #[cfg(target_arch = "x86_64")]
-    Avx2(simd::Avx2),
+    Avx512(simd::Avx512Madd),
+    #[cfg(target_arch = "x86_64")]
+    AvxVnni(simd::AvxVnni),
+    #[cfg(target_arch = "x86_64")]
+    Avx2(simd::Avx2Madd),
     #[cfg(target_arch = "aarch64")]
-    Neon(simd::Neon),
+    NeonDot(simd::NeonSdot),
+    #[cfg(target_arch = "aarch64")]
+    Neon(simd::NeonMull),
     Portable(simd::Portable),
 }
 
@@ -33,13 +42,21 @@ impl Isa {
     pub fn available() -> Vec<Self> {
         let detected = [
             #[cfg(target_arch = "x86_64")]
-            simd::Avx512Bf16::detect().map(Self::Avx512Bf16),
+            simd::Avx512Bf16::detect()
+                .zip(simd::Avx512Vnni::detect())
+                .map(|(float, integer)| Self::Avx512Bf16 { float, integer }),
             #[cfg(target_arch = "x86_64")]
-            simd::Avx512::detect().map(Self::Avx512),
+            simd::Avx512Vnni::detect().map(Self::Avx512Vnni),
             #[cfg(target_arch = "x86_64")]
-            simd::Avx2::detect().map(Self::Avx2),
+            simd::Avx512Madd::detect().map(Self::Avx512),
+            #[cfg(target_arch = "x86_64")]
+            simd::AvxVnni::detect().map(Self::AvxVnni),
+            #[cfg(target_arch = "x86_64")]
+            simd::Avx2Madd::detect().map(Self::Avx2),
             #[cfg(target_arch = "aarch64")]
-            simd::Neon::detect().map(Self::Neon),
+            simd::NeonSdot::detect().map(Self::NeonDot),
+            #[cfg(target_arch = "aarch64")]
+            simd::NeonMull::detect().map(Self::Neon),
             Some(Self::Portable(simd::Portable)),
         ];
         detected.into_iter().flatten().collect()
@@ -49,11 +66,17 @@ impl Isa {
     pub fn name(self) -> &'static str {
         match self {
             #[cfg(target_arch = "x86_64")]
-            Self::Avx512Bf16(_) => "avx512bf16",
+            Self::Avx512Bf16 { .. } => "avx512bf16",
+            #[cfg(target_arch = "x86_64")]
+            Self::Avx512Vnni(_) => "avx512vnni",
             #[cfg(target_arch = "x86_64")]
             Self::Avx512(_) => "avx512",
             #[cfg(target_arch = "x86_64")]
+            Self::AvxVnni(_) => "avxvnni",
+            #[cfg(target_arch = "x86_64")]
             Self::Avx2(_) => "avx2",
+            #[cfg(target_arch = "aarch64")]
+            Self::NeonDot(_) => "neondot",
             #[cfg(target_arch = "aarch64")]
             Self::Neon(_) => "neon",
             Self::Portable(_) => "portable",
@@ -86,6 +109,41 @@ impl Isa {
         }
         *PROCESS_ISA.get_or_init(|| Self::from_env().unwrap_or(portable))
     }
+
+    /// Returns the part of this instruction set that the float kernels use.
+    #[inline]
+    pub(super) fn float(self) -> FloatIsa {
+        match self {
+            #[cfg(target_arch = "x86_64")]
+            Self::Avx512Bf16 { float, .. } => FloatIsa::Avx512Bf16(float),
+            #[cfg(target_arch = "x86_64")]
+            Self::Avx512Vnni(integer) => FloatIsa::Avx512(integer.base()),
+            #[cfg(target_arch = "x86_64")]
+            Self::Avx512(integer) => FloatIsa::Avx512(integer.base()),
+            #[cfg(target_arch = "x86_64")]
+            Self::AvxVnni(integer) => FloatIsa::Avx2(integer.base()),
+            #[cfg(target_arch = "x86_64")]
+            Self::Avx2(integer) => FloatIsa::Avx2(integer.base()),
+            #[cfg(target_arch = "aarch64")]
+            Self::NeonDot(integer) => FloatIsa::Neon(integer.base()),
+            #[cfg(target_arch = "aarch64")]
+            Self::Neon(integer) => FloatIsa::Neon(integer.base()),
+            Self::Portable(integer) => FloatIsa::Portable(integer.base()),
+        }
+    }
+}
+
+/// The instruction sets for which the float kernels are compiled. Several of [`Isa`] share one.
+pub(super) enum FloatIsa {
+    #[cfg(target_arch = "x86_64")]
+    Avx512Bf16(simd::Avx512Bf16),
+    #[cfg(target_arch = "x86_64")]
+    Avx512(simd::Avx512),
+    #[cfg(target_arch = "x86_64")]
+    Avx2(simd::Avx2),
+    #[cfg(target_arch = "aarch64")]
+    Neon(simd::Neon),
+    Portable(simd::Portable),
 }
 
 /// Runs `work` with CPU kernels that use no SIMD intrinsics, as a reference for those that do.
@@ -99,23 +157,46 @@ pub fn with_portable_isa<T: Send>(work: impl FnOnce() -> T + Send) -> Result<T> 
     }
 }
 
-/// Compiles `$body` once for each instruction set, with `$simd` bound to its token, and runs the one for `$isa`.
+/// Compiles `$body` once for each [`FloatIsa`], with `$simd` bound to its `Simd` token, and runs the one for `$isa`.
 macro_rules! with_simd {
+    ($isa:expr, |$simd:ident| $body:expr) => {{
+        use $crate::backend::cpu::isa::FloatIsa;
+        match $isa.float() {
+            #[cfg(target_arch = "x86_64")]
+            FloatIsa::Avx512Bf16($simd) => $body,
+            #[cfg(target_arch = "x86_64")]
+            FloatIsa::Avx512($simd) => $body,
+            #[cfg(target_arch = "x86_64")]
+            FloatIsa::Avx2($simd) => $body,
+            #[cfg(target_arch = "aarch64")]
+            FloatIsa::Neon($simd) => $body,
+            FloatIsa::Portable($simd) => $body,
+        }
+    }};
+}
+pub(super) use with_simd;
+
+/// Does as [`with_simd`] does, with the `IntegerSimd` token.
+macro_rules! with_integer_simd {
     ($isa:expr, |$simd:ident| $body:expr) => {
         match $isa {
             #[cfg(target_arch = "x86_64")]
-            Isa::Avx512Bf16($simd) => $body,
+            Isa::Avx512Bf16 { integer: $simd, .. } | Isa::Avx512Vnni($simd) => $body,
             #[cfg(target_arch = "x86_64")]
             Isa::Avx512($simd) => $body,
             #[cfg(target_arch = "x86_64")]
+            Isa::AvxVnni($simd) => $body,
+            #[cfg(target_arch = "x86_64")]
             Isa::Avx2($simd) => $body,
+            #[cfg(target_arch = "aarch64")]
+            Isa::NeonDot($simd) => $body,
             #[cfg(target_arch = "aarch64")]
             Isa::Neon($simd) => $body,
             Isa::Portable($simd) => $body,
         }
     };
 }
-pub(super) use with_simd;
+pub(super) use with_integer_simd;
 
 #[cfg(test)]
 mod tests {

@@ -1,7 +1,7 @@
 //! Scalar functions and reductions, written so that the compiler vectorises them for the enabled instruction set.
 
 use super::simd::LANES;
-use crate::backend::matrix::ROUND_TO_INTEGER;
+use crate::backend::quantization::ROUND_TO_INTEGER;
 
 /// Returns `eˣ` to within two units in the last place. Below -80 it returns 0, so that no subnormal slows later
 /// products.

@@ -2,7 +2,7 @@
 //!
 //! `transformer_ops` implements the kernel trait and is the place to start reading. It calls:
 //!
-//! - `gemm` and `microkernel` for products with a `packed_weight`, and `sgemm` for those of two plain f32 matrices;
+//! - `gemm` for products with a `packed_weight`, and `sgemm` for those of two plain f32 matrices;
 //! - `attention` and `attention_backward`, over the paged KV cache of `kv_pages`;
 //! - `rowwise` for norms, activations, RoPE and softmax.
 //!
@@ -15,14 +15,13 @@ mod allocator;
 mod attention;
 mod attention_backward;
 mod buffer;
-mod compute_mode;
 mod contiguous;
 pub mod delta_rule;
 mod gemm;
+mod int4;
 mod isa;
 mod kv_pages;
 mod math;
-mod microkernel;
 mod packed_weight;
 mod parameter_ops;
 mod recurrent_ops;

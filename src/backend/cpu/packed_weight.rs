@@ -4,18 +4,21 @@
 //! The `[out_features, in_features]` matrix is padded with zeros and cut into *tiles* of 32 by 32. A *panel* is all the
 //! tiles of 32 outputs, one after the other. Within a tile the 32 outputs lie side by side, one 32-bit word of each at
 //! a time. A word holds one input in f32, two in bf16, or four in int8. So the layout is
-//! `[panel][tile][word][output][input within the word]`.
+//! `[panel][tile][word][output][input within the word]`. A tile of `int4` has a layout of its own, and unpacks to one of
+//! int8.
 
 use bytemuck::{Pod, cast_slice, cast_slice_mut};
 use half::bf16;
 use rayon::prelude::*;
 
+use super::int4::{self, Int4Tile};
 use super::simd::{CacheLine, Simd};
 use super::weight_memory::WeightMemory;
+use crate::backend::quantization::{GROUP_SIZE, QuantizedMatrix, dequantize_byte, rotate_row};
 use crate::backend::{HostData, HostMatrix, WeightDtype};
 
-/// The number of outputs, and of inputs, in a tile.
-pub const TILE: usize = 32;
+/// The number of outputs, and of inputs, in a tile. The inputs of a tile are one group of the quantization.
+pub const TILE: usize = GROUP_SIZE;
 
 /// A weight matrix in the layout that this module describes.
 pub struct PackedWeight {
@@ -23,7 +26,7 @@ pub struct PackedWeight {
     pub in_features: usize,
     pub dtype: WeightDtype,
     pub lines: WeightMemory,
-    /// The quantization scale of each output in int8, and empty otherwise.
+    /// The quantization scale of each output in int8 and int4, and empty otherwise.
     pub scales: Vec<f32>,
 }
 
@@ -33,6 +36,7 @@ pub const fn lines_per_tile(dtype: WeightDtype) -> usize {
         WeightDtype::F32 => 2 * TILE,
         WeightDtype::Bf16 => TILE,
         WeightDtype::Int8 => TILE / 2,
+        WeightDtype::Int4 => int4::LINES_PER_TILE,
     }
 }
 
@@ -41,10 +45,16 @@ impl PackedWeight {
     pub fn new(matrix: HostMatrix, dtype: WeightDtype) -> Self {
         let out_features = matrix.rows;
         let in_features = matrix.columns;
-        if dtype == WeightDtype::Int8 {
-            let quantized = matrix.quantize_int8();
-            let lines = pack_panels::<i8, 4>(&quantized.values, in_features, dtype);
-            return Self { out_features, in_features, dtype, lines, scales: quantized.scales };
+        if let Some(bits) = dtype.bits() {
+            let quantized = matrix.quantize(bits);
+            drop(matrix);
+            return Self {
+                out_features,
+                in_features,
+                dtype,
+                lines: pack_quantized(&quantized),
+                scales: quantized.scales,
+            };
         }
         let lines = match matrix.cast(dtype).values {
             HostData::F32(values) => pack_panels::<f32, 1>(&values, in_features, dtype),
@@ -72,10 +82,29 @@ impl PackedWeight {
                 WeightDtype::F32 => cast_slice::<_, [f32; TILE]>(panel)[input][lane],
                 WeightDtype::Bf16 => cast_slice::<_, [[bf16; 2]; TILE]>(panel)[input / 2][lane][input % 2].to_f32(),
                 WeightDtype::Int8 => {
-                    f32::from(cast_slice::<_, [[i8; 4]; TILE]>(panel)[input / 4][lane][input % 4]) * self.scales[row]
+                    let byte = cast_slice::<_, [[u8; 4]; TILE]>(panel)[input / 4][lane][input % 4];
+                    dequantize_byte(byte, self.scales[row])
+                }
+                WeightDtype::Int4 => {
+                    let tile = Int4Tile::new(&panel[input / TILE * int4::LINES_PER_TILE..]);
+                    dequantize_byte(tile.byte(lane, input % TILE), self.scales[row])
                 }
             };
         }
+        if self.dtype.is_quantized() {
+            rotate_row(out);
+        }
+    }
+
+    /// Returns the dtype of the tiles that [`Self::transpose_tile`] and [`Self::unpack_int4_tile`] write.
+    pub fn unpacked_dtype(&self) -> WeightDtype {
+        self.dtype.at_least_8_bits()
+    }
+
+    /// Writes a tile of an int4 weight as a tile of int8.
+    #[inline(always)]
+    pub fn unpack_int4_tile(&self, panel: usize, tile: usize, out: &mut [CacheLine]) {
+        Int4Tile::new(&self.lines[self.tile_start(panel, tile)..]).unpack(out);
     }
 
     /// Writes a tile as the transposed matrix would hold it, so that the backward pass needs no second copy of the
@@ -87,8 +116,31 @@ impl PackedWeight {
             WeightDtype::F32 => transpose_blocks::<S, 1>(simd, source, out),
             WeightDtype::Bf16 => transpose_blocks::<S, 2>(simd, source, out),
             WeightDtype::Int8 => transpose_blocks::<S, 4>(simd, source, out),
+            WeightDtype::Int4 => {
+                let mut bytes = [CacheLine::ZERO; lines_per_tile(WeightDtype::Int8)];
+                Int4Tile::new(source).unpack(&mut bytes);
+                transpose_blocks::<S, 4>(simd, std::hint::black_box(&bytes), out);
+            }
         }
     }
+}
+
+fn pack_quantized(matrix: &QuantizedMatrix) -> WeightMemory {
+    let QuantizedMatrix { columns, codes, scales, grids } = matrix;
+    let Some(grids) = grids else { return pack_panels::<u8, 4>(codes, *columns, WeightDtype::Int8) };
+    let num_tiles = columns.div_ceil(TILE);
+    let lines_per_panel = num_tiles * int4::LINES_PER_TILE;
+    let mut lines = WeightMemory::zeroed(scales.len().div_ceil(TILE) * lines_per_panel);
+    let panels = codes.par_chunks(TILE * columns).zip(grids.par_chunks(TILE * num_tiles));
+    lines.par_chunks_mut(lines_per_panel).zip(panels).for_each(|(panel, (codes, grids))| {
+        for (output, (row_codes, row_grids)) in codes.chunks(*columns).zip(grids.chunks(num_tiles)).enumerate() {
+            let groups = row_codes.chunks(TILE).zip(row_grids);
+            for (tile, (indices, &grid)) in panel.chunks_mut(int4::LINES_PER_TILE).zip(groups) {
+                int4::pack_group(tile, output, indices, grid);
+            }
+        }
+    });
+    lines
 }
 
 /// Packs a row-major matrix by interleaving the rows of each panel, one word of `N` values at a time.

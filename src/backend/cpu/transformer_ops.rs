@@ -250,8 +250,7 @@ impl TransformerOps for Flex {
 fn run_gemm(x: Tensor<Flex, 2>, gemm: Gemm) -> Tensor<Flex, 2> {
     let x = Contiguous::new(x);
     assert_eq!(x.width, gemm.depth(), "the activations do not fit the matrix");
-    let output = with_simd!(Isa::current(), |simd| gemm.run(simd, x.values()));
-    to_tensor(output, gemm.width())
+    to_tensor(gemm.run(Isa::current(), x.values()), gemm.width())
 }
 
 /// Returns `addend + a b` or `addend + aᵀ b`. The sum is built in the memory of `addend`.

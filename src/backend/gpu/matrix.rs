@@ -1,7 +1,7 @@
-//! How kernels read and write matrices of f32, bf16 and int8.
+//! How kernels read and write matrices of f32, bf16, int8 and int4.
 //!
-//! A kernel sees every buffer as 32-bit words, and converts with integer operations. So bf16 takes two bytes and int8
-//! one even on a device that has neither type, and a T4 or software Vulkan runs the same code as an H100. All arithmetic
+//! A kernel sees every buffer as 32-bit words, and converts with integer operations. So weights stay packed even on a
+//! device that has no such type, and a T4 or software Vulkan runs the same code as an H100. All arithmetic
 //! is f32.
 
 use burn::tensor::DType;
@@ -10,6 +10,13 @@ use burn_cubecl::{CubeRuntime, cubecl};
 use cubecl::prelude::*;
 
 use super::launch::{dims, words};
+use crate::backend::quantization::{GROUP_SIZE, ZERO_POINT};
+
+/// The dtype of a tensor that holds int8 weights. A row has its f32 scale in one word, and then its bytes.
+pub const INT8: DType = DType::I8;
+/// The dtype of a tensor that holds int4 weights. A row has its f32 scale in one word, then the step and the lowest byte
+/// of each group's grid, padded to a whole word, and then eight indices in each word. Strides count bytes.
+pub const INT4: DType = DType::U8;
 
 /// A matrix as a kernel's parameter.
 ///
@@ -24,7 +31,7 @@ pub struct Matrix {
     pub row_stride: usize,
     /// In elements. Only an f32 matrix may be a transposed view.
     pub column_stride: usize,
-    /// `F32`, `BF16` or `I8`. A row of `I8` begins with a word that holds its f32 scale.
+    /// `F32`, `BF16`, [`INT8`] or [`INT4`].
     #[cube(comptime)]
     pub dtype: DType,
 }
@@ -34,7 +41,7 @@ pub fn matrix<R: CubeRuntime>(tensor: &CubeTensor<R>) -> MatrixLaunch<R> {
     let [num_rows, num_columns] = dims(tensor);
     let strides = tensor.meta.strides();
     let row_stride = if num_rows == 1 { 0 } else { strides[0] };
-    let is_packed = matches!(tensor.dtype, DType::BF16 | DType::I8) && strides[1] == 1;
+    let is_packed = matches!(tensor.dtype, DType::BF16 | INT8 | INT4) && strides[1] == 1;
     assert!(tensor.dtype == DType::F32 || is_packed, "the kernels cannot read {tensor:?}");
     MatrixLaunch::new(words(tensor), num_rows, num_columns, row_stride, strides[1], tensor.dtype)
 }
@@ -60,7 +67,12 @@ pub fn own_pair(num_columns: usize) -> PairPosition {
     PairPosition { row: ABSOLUTE_POS / pairs_per_row, column: 2 * (ABSOLUTE_POS % pairs_per_row) }
 }
 
-/// Returns `matrix[row, column]`.
+/// Returns whether a tensor holds quantized weights, whose rows are rotated as `hadamard` rotates them.
+pub fn is_quantized<R: CubeRuntime>(tensor: &CubeTensor<R>) -> bool {
+    matches!(tensor.dtype, INT8 | INT4)
+}
+
+/// Returns `matrix[row, column]`. For quantized weights it is the rotated value.
 #[cube]
 pub fn at(matrix: &Matrix, row: usize, column: usize) -> f32 {
     let row_start = row * matrix.row_stride;
@@ -68,14 +80,24 @@ pub fn at(matrix: &Matrix, row: usize, column: usize) -> f32 {
         // A bf16 is the upper half of an f32.
         let word = matrix.words[(row_start + column) / 2];
         f32::reinterpret((word >> (16 * (column % 2) as u32)) << 16)
-    } else if comptime!(matrix.dtype == DType::I8) {
-        // The byte is moved to the top of the word, so that shifting it back extends its sign.
+    } else if comptime!(matrix.dtype == INT8) {
         let word = matrix.words[row_start / 4 + 1 + column / 4];
-        let quantized = i32::reinterpret(word << (24 - 8 * (column % 4) as u32)) >> 24;
-        quantized as f32 * f32::reinterpret(matrix.words[row_start / 4])
+        dequantize((word >> (8 * (column % 4) as u32)) & 0xff, matrix.words[row_start / 4])
+    } else if comptime!(matrix.dtype == INT4) {
+        let group = column / GROUP_SIZE;
+        let first_grid_word = row_start / 4 + 1;
+        let first_index_word = first_grid_word + matrix.num_columns.div_ceil(comptime!(2 * GROUP_SIZE));
+        let grid = matrix.words[first_grid_word + group / 2] >> (16 * (group % 2) as u32);
+        let index = (matrix.words[first_index_word + column / 8] >> (4 * (column % 8) as u32)) & 0xf;
+        dequantize(((grid >> 8) & 0xff) + (grid & 0xff) * index, matrix.words[row_start / 4])
     } else {
         f32::reinterpret(matrix.words[row_start + column * matrix.column_stride])
     }
+}
+
+#[cube]
+fn dequantize(byte: u32, scale_bits: u32) -> f32 {
+    (byte as f32 - f32::new(comptime!(f32::from(ZERO_POINT)))) * f32::reinterpret(scale_bits)
 }
 
 /// Returns `matrix.flatten()[index]`.

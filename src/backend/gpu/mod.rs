@@ -13,6 +13,7 @@ mod cross_entropy;
 mod cuda;
 mod delta_rule;
 mod elementwise;
+mod hadamard;
 mod launch;
 mod matmul;
 mod matrix;

@@ -63,7 +63,7 @@ where
     fn activation_dtype(weight_dtype: WeightDtype) -> DType {
         match weight_dtype {
             WeightDtype::F32 => DType::F32,
-            WeightDtype::Bf16 | WeightDtype::Int8 => DType::BF16,
+            WeightDtype::Bf16 | WeightDtype::Int8 | WeightDtype::Int4 => DType::BF16,
         }
     }
 
@@ -75,7 +75,9 @@ where
         let gpu = gpu_profile::<R>(device);
         let max_buffer_bytes = match dtype {
             // Tensor cores get a copy in bf16 of one block at a time, which should not need one of the largest pages.
-            WeightDtype::Int8 if gpu.has_tensor_cores => gpu.large_tensor_bytes() / 2.0,
+            WeightDtype::Int8 | WeightDtype::Int4 if gpu.has_tensor_cores => {
+                gpu.large_tensor_bytes() * Self::bytes_per_weight(dtype) / Self::bytes_per_weight(WeightDtype::Bf16)
+            }
             _ => gpu.max_tensor_bytes(),
         };
         GpuWeight::upload(matrix, dtype, max_buffer_bytes as usize, device)
@@ -85,7 +87,7 @@ where
         match dtype {
             WeightDtype::F32 => GpuWeight::from_tensor(raw(master)),
             WeightDtype::Bf16 => GpuWeight::from_tensor(convert(&raw(master), DType::BF16)),
-            WeightDtype::Int8 => {
+            WeightDtype::Int8 | WeightDtype::Int4 => {
                 let [_, in_features] = master.dims();
                 let device = master.device();
                 Self::pack_weight(HostMatrix::from_f32(to_host(master), in_features), dtype, &device)

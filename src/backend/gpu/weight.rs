@@ -8,8 +8,10 @@ use burn_cubecl::{CubeRuntime, cubecl};
 use cubecl::prelude::*;
 
 use super::elementwise::copy_buffer;
+use super::hadamard::rotate;
 use super::launch::{WORD_BYTES, dims, empty, flat, linear_cube, pairwise_grid, upload, view};
-use super::matrix::{Matrix, matrix, own_pair, pair_at, set_pair};
+use super::matrix::{INT4, INT8, Matrix, is_quantized, matrix, own_pair, pair_at, set_pair};
+use crate::backend::quantization::{GROUP_SIZE, QuantizedMatrix};
 use crate::backend::{HostMatrix, WeightDtype};
 
 /// A `[out_features, in_features]` matrix.
@@ -102,7 +104,7 @@ impl<R: CubeRuntime> GpuWeight<R> {
             let [num_rows, _] = dims(block);
             first_row += num_rows;
         }
-        output
+        if is_quantized(first_block) { rotate(None, &output, DType::F32) } else { output }
     }
 }
 
@@ -119,7 +121,8 @@ fn element_dtype(dtype: WeightDtype) -> DType {
     match dtype {
         WeightDtype::F32 => DType::F32,
         WeightDtype::Bf16 => DType::BF16,
-        WeightDtype::Int8 => DType::I8,
+        WeightDtype::Int8 => INT8,
+        WeightDtype::Int4 => INT4,
     }
 }
 
@@ -128,6 +131,7 @@ fn words_per_row(num_columns: usize, dtype: WeightDtype) -> usize {
         WeightDtype::F32 => num_columns,
         WeightDtype::Bf16 => num_columns.div_ceil(2),
         WeightDtype::Int8 => 1 + num_columns.div_ceil(4),
+        WeightDtype::Int4 => 1 + num_columns.div_ceil(2 * GROUP_SIZE) + num_columns.div_ceil(8),
     }
 }
 
@@ -137,11 +141,10 @@ fn pack_on_host(matrix: HostMatrix, dtype: WeightDtype) -> Vec<u32> {
     let words_per_row = words_per_row(num_columns, dtype);
     let mut words = vec![0u32; matrix.rows * words_per_row];
     let packed_rows = words.chunks_mut(words_per_row);
-    if dtype == WeightDtype::Int8 {
-        let quantized = matrix.quantize_int8();
-        for ((packed, row), scale) in packed_rows.zip(quantized.values.chunks(num_columns)).zip(quantized.scales) {
-            packed[0] = scale.to_bits();
-            bytemuck::cast_slice_mut(&mut packed[1..])[..num_columns].copy_from_slice(row);
+    if let Some(bits) = dtype.bits() {
+        let quantized = matrix.quantize(bits);
+        for (row, packed) in packed_rows.enumerate() {
+            pack_quantized_row(&quantized, row, packed);
         }
     } else {
         let num_rows = matrix.rows;
@@ -152,6 +155,24 @@ fn pack_on_host(matrix: HostMatrix, dtype: WeightDtype) -> Vec<u32> {
         }
     }
     words
+}
+
+fn pack_quantized_row(matrix: &QuantizedMatrix, row: usize, words: &mut [u32]) {
+    words[0] = matrix.scales[row].to_bits();
+    let bytes: &mut [u8] = bytemuck::cast_slice_mut(&mut words[1..]);
+    let codes = &matrix.codes[row * matrix.columns..][..matrix.columns];
+    let Some(grids) = &matrix.grids else {
+        bytes[..codes.len()].copy_from_slice(codes);
+        return;
+    };
+    let num_groups = matrix.columns.div_ceil(GROUP_SIZE);
+    let (grid_bytes, index_bytes) = bytes.split_at_mut((2 * num_groups).next_multiple_of(WORD_BYTES));
+    for (out, grid) in grid_bytes.as_chunks_mut().0.iter_mut().zip(&grids[row * num_groups..][..num_groups]) {
+        *out = [grid.step, grid.lowest];
+    }
+    for (out, indices) in index_bytes.iter_mut().zip(codes.chunks(2)) {
+        *out = indices[0] | indices.get(1).map_or(0, |second| second << 4);
+    }
 }
 
 /// Fills those rows of `output` whose index lies in the block that starts at `first_row`.

@@ -11,6 +11,8 @@ use crate::util::random::stream;
 pub const F32_TOLERANCE: f32 = 1e-5;
 /// Allows for two roundings to bf16, each by up to 2⁻⁸.
 pub const BF16_TOLERANCE: f32 = 8e-3;
+/// Allows for activations in 8 bits. A step is about 3% of their standard deviation, and an error at most half a step.
+const INT8_ACTIVATION_ROUNDING: f32 = 1e-2;
 
 /// What one case has computed.
 pub struct KernelResult {
@@ -18,6 +20,9 @@ pub struct KernelResult {
     pub outputs: Vec<Vec<f32>>,
     /// The largest difference from the reference that is right, as a share of an output's largest magnitude.
     pub tolerance: f32,
+    /// The further difference that is right if only one side is the tuned CPU path, which quantizes the activations
+    /// that meet an int8 or int4 weight.
+    pub activation_rounding: f32,
 }
 
 /// Makes inputs as a model of one precision has them.
@@ -61,6 +66,7 @@ impl<B: TransformerOps> Inputs<B> {
             name: format!("{name} in {}", self.precision.name()),
             outputs: outputs.into_iter().map(|output| to_host(B::cast(output, DType::F32))).collect(),
             tolerance: if self.precision == WeightDtype::F32 { F32_TOLERANCE } else { BF16_TOLERANCE },
+            activation_rounding: if self.precision.is_quantized() { INT8_ACTIVATION_ROUNDING } else { 0.0 },
         }
     }
 }

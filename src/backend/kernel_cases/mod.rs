@@ -24,7 +24,9 @@ pub fn run_all<B: TransformerOps>(device: &B::Device) -> Vec<KernelResult> {
         results.extend(products::cases(&inputs));
         results.extend(attention::cases(&inputs));
     }
-    results.extend(products::cases(&Inputs::<B>::new(WeightDtype::Int8, device)));
+    for precision in [WeightDtype::Int8, WeightDtype::Int4] {
+        results.extend(products::cases(&Inputs::<B>::new(precision, device)));
+    }
 
     let inputs = Inputs::<B>::new(WeightDtype::F32, device);
     results.extend(rowwise::f32_cases(&inputs));

@@ -114,5 +114,5 @@ fn adamw<B: TransformerOps>(inputs: &Inputs<B>) -> KernelResult {
 fn squared_norm<B: TransformerOps>(inputs: &Inputs<B>) -> KernelResult {
     let tensors: Vec<Tensor<B, 2>> = [[131, 257], [1, 1], [3, 5]].map(|shape| inputs.f32(shape, "grad")).into();
     let outputs = vec![vec![B::squared_norm(tensors) as f32]];
-    KernelResult { name: "gradient norm in f32".into(), outputs, tolerance: 2e-6 }
+    KernelResult { name: "gradient norm in f32".into(), outputs, tolerance: 2e-6, activation_rounding: 0.0 }
 }

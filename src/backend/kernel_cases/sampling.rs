@@ -53,5 +53,10 @@ fn sample<B: TransformerOps>(inputs: &Inputs<B>, name: &str, all_params: &[Sampl
         log_probs.push(sampled.map_or(f32::NAN, |sampled| sampled.log_prob as f32));
     }
     // Another column differs by at least 1 in 777, which is far beyond the tolerance.
-    KernelResult { name: name.to_owned(), outputs: vec![columns, log_probs], tolerance: F32_TOLERANCE }
+    KernelResult {
+        name: name.to_owned(),
+        outputs: vec![columns, log_probs],
+        tolerance: F32_TOLERANCE,
+        activation_rounding: 0.0,
+    }
 }

@@ -20,8 +20,8 @@ impl TransformerOps for NdArray {
     type LayerKvCache = Option<LayerKvCache<Self>>;
     type AttentionPlan = AttentionPlan<Self>;
 
-    fn bytes_per_weight(_dtype: WeightDtype) -> usize {
-        size_of::<f32>()
+    fn bytes_per_weight(_dtype: WeightDtype) -> f64 {
+        size_of::<f32>() as f64
     }
 
     fn pack_weight(matrix: HostMatrix, dtype: WeightDtype, device: &NdArrayDevice) -> Self::Weight {

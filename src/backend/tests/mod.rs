@@ -3,5 +3,6 @@
 mod gradcheck;
 mod helpers;
 mod lm_head;
+mod quantization;
 
 pub use helpers::{assert_close, noise, shared_prefix_layout};

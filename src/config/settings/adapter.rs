@@ -79,6 +79,11 @@ impl Default for AdapterSettings {
 }
 
 impl AdapterSettings {
+    /// Returns whether some of the model's own weights are trained.
+    pub(crate) fn trains_weights(&self) -> bool {
+        self.kind.is_dense() && self.top_layers != Some(0)
+    }
+
     /// Returns whether only some experts of a mixture-of-experts model are adapted.
     pub fn selects_experts(&self) -> bool {
         self.kind == AdapterKind::Experts || self.targets == Targets::Selected

@@ -3,6 +3,8 @@
 use std::path::PathBuf;
 
 use serde::{Deserialize, Serialize};
+
+use crate::backend::WeightDtype;
 use serde_json::{Map, Value};
 
 /// The value of `model.template` that selects the built-in chat template for base models.
@@ -66,4 +68,28 @@ pub enum Precision {
     Bf16,
     /// 8-bit integers: half the memory again, for a small loss of accuracy.
     Int8,
+    /// 4-bit integers in groups: little more than half the memory of `Int8`, for a loss that small models feel.
+    Int4,
+}
+
+impl Precision {
+    /// Returns the dtype of the weights, or `None` if that depends on the checkpoint.
+    pub(crate) fn weight_dtype(self) -> Option<WeightDtype> {
+        match self {
+            Self::Auto => None,
+            Self::F32 => Some(WeightDtype::F32),
+            Self::Bf16 => Some(WeightDtype::Bf16),
+            Self::Int8 => Some(WeightDtype::Int8),
+            Self::Int4 => Some(WeightDtype::Int4),
+        }
+    }
+
+    pub(crate) fn of(dtype: WeightDtype) -> Self {
+        match dtype {
+            WeightDtype::F32 => Self::F32,
+            WeightDtype::Bf16 => Self::Bf16,
+            WeightDtype::Int8 => Self::Int8,
+            WeightDtype::Int4 => Self::Int4,
+        }
+    }
 }

@@ -106,7 +106,7 @@ architecture.context_limit(config)
     }
 
     fn encode_part(&self, PlacedPart { part, tensor_type, .. }: &PlacedPart) -> Result<ExportedTensor<Vec<u8>>> {
-        let base = self.base_weights.read(&part.param.name)?;
+        let base = self.base_tensor(&part.param)?;
         let adapted = self.adapted_values(&part.param, &base)?;
         let base = part.to_file_order(&base.to_f32());
         let adapted = adapted.map(|adapted| part.to_file_order(&adapted));

@@ -1,8 +1,10 @@
 //! NEON, on 64-bit Arm.
 
 use std::arch::aarch64::*;
+use std::arch::asm;
 
-use super::impl_simd::impl_simd;
+use super::impl_simd::{impl_integer_simd, impl_simd};
+use super::integer::{IntegerSimd, Vector};
 use super::vector::{HIGH_BF16_MASK, Simd};
 
 impl_simd! {
@@ -13,8 +15,23 @@ impl_simd! {
     mul_add: mul_add,
     low_bf16: low_bf16,
     high_bf16: high_bf16,
-    dot_i8: dot_i8,
     i32_to_f32: i32_to_f32,
+}
+
+impl_integer_simd! {
+    /// NEON's widening multiplication of bytes.
+    NeonMull extends Neon, detected by is_aarch64_feature_detected("neon");
+    const GEMM_ROWS: usize = 4;
+    const SIGNED_WEIGHTS: bool = true;
+    dot_bytes: dot_bytes_mull,
+}
+
+impl_integer_simd! {
+    /// NEON with `sdot`, the dot product of four bytes.
+    NeonSdot extends Neon, detected by is_aarch64_feature_detected("neon", "dotprod");
+    const GEMM_ROWS: usize = 6;
+    const SIGNED_WEIGHTS: bool = true;
+    dot_bytes: dot_bytes_sdot,
 }
 
 #[inline]
@@ -37,8 +54,31 @@ fn high_bf16(pairs: float32x4_t) -> float32x4_t {
 
 #[inline]
 #[target_feature(enable = "neon")]
-fn dot_i8(weights: float32x4_t, x: float32x4_t, sum: float32x4_t) -> float32x4_t {
-    let weights = vreinterpretq_s8_f32(weights);
+fn signed_weights(weights: float32x4_t) -> int8x16_t {
+    // Flipping the top bit subtracts 128.
+    veorq_s8(vreinterpretq_s8_f32(weights), vdupq_n_s8(i8::MIN))
+}
+
+#[inline]
+#[target_feature(enable = "neon,dotprod")]
+fn dot_bytes_sdot(weights: float32x4_t, x: float32x4_t, mut sum: float32x4_t) -> float32x4_t {
+    // SAFETY: the instruction touches only these registers. Its intrinsic, `vdotq_s32`, is not stable.
+    unsafe {
+        asm!(
+            "sdot {sum:v}.4s, {weights:v}.16b, {x:v}.16b",
+            sum = inout(vreg) sum,
+            weights = in(vreg) signed_weights(weights),
+            x = in(vreg) x,
+            options(pure, nomem, nostack, preserves_flags),
+        );
+    }
+    sum
+}
+
+#[inline]
+#[target_feature(enable = "neon")]
+fn dot_bytes_mull(weights: float32x4_t, x: float32x4_t, sum: float32x4_t) -> float32x4_t {
+    let weights = signed_weights(weights);
     let x = vreinterpretq_s8_f32(x);
     let pair_sums = vpaddq_s16(vmull_s8(vget_low_s8(weights), vget_low_s8(x)), vmull_high_s8(weights, x));
     vreinterpretq_f32_s32(vpadalq_s16(vreinterpretq_s32_f32(sum), pair_sums))

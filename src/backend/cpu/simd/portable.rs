@@ -2,6 +2,7 @@
 
 use bytemuck::cast;
 
+use super::integer::{IntegerSimd, Vector};
 use super::vector::{HIGH_BF16_MASK, LANES, Simd};
 
 /// Plain Rust without intrinsics, which the compiler vectorises as far as the compilation target allows.
@@ -11,7 +12,6 @@ pub struct Portable;
 impl Simd for Portable {
     type Vector = [f32; LANES];
     const GEMM_ROWS: usize = 2;
-    const UNSIGNED_WEIGHTS: bool = true;
 
     #[inline(always)]
     fn enable<T>(self, work: impl FnOnce() -> T) -> T {
@@ -48,23 +48,36 @@ impl Simd for Portable {
     }
 
     #[inline(always)]
-    fn dot_i8(self, weights: Self::Vector, x: Self::Vector, sum: Self::Vector) -> Self::Vector {
-        let weights: [[u8; 4]; LANES] = cast(weights);
-        let x: [[i8; 4]; LANES] = cast(x);
-        let mut sum: [i32; LANES] = cast(sum);
-        for lane in 0..LANES {
-            // Flipping the sign bit adds 128 to a weight.
-            sum[lane] +=
-                (0..4).map(|byte| i32::from(weights[lane][byte] ^ 0x80) * i32::from(x[lane][byte])).sum::<i32>();
-        }
-        cast(sum)
-    }
-
-    #[inline(always)]
     fn i32_to_f32(self, mut integers: Self::Vector) -> Self::Vector {
         for lane in &mut integers {
             *lane = lane.to_bits() as i32 as f32;
         }
         integers
+    }
+}
+
+impl IntegerSimd for Portable {
+    type Base = Self;
+    const GEMM_ROWS: usize = 2;
+
+    #[inline(always)]
+    fn enable<T>(self, work: impl FnOnce() -> T) -> T {
+        work()
+    }
+
+    #[inline(always)]
+    fn base(self) -> Self {
+        self
+    }
+
+    #[inline(always)]
+    fn dot_bytes(self, weights: Vector<Self>, x: Vector<Self>, sum: Vector<Self>) -> Vector<Self> {
+        let weights: [[u8; 4]; LANES] = cast(weights);
+        let x: [[i8; 4]; LANES] = cast(x);
+        let mut sum: [i32; LANES] = cast(sum);
+        for lane in 0..LANES {
+            sum[lane] += (0..4).map(|byte| i32::from(weights[lane][byte]) * i32::from(x[lane][byte])).sum::<i32>();
+        }
+        cast(sum)
     }
 }

@@ -8,7 +8,7 @@ pub const LANES: usize = 16;
 /// Selects the upper bf16 of a 32-bit lane, which is then a valid f32.
 pub const HIGH_BF16_MASK: u32 = 0xffff_0000;
 
-/// One vector in memory, aligned to a cache line. A lane holds an f32, or the bits of two bf16, four i8 or an i32.
+/// One vector in memory, aligned to a cache line. A lane holds an f32, or the bits of two bf16, four bytes or an i32.
 #[derive(Clone, Copy, Pod, Zeroable)]
 #[repr(C, align(64))]
 pub struct CacheLine(pub [f32; LANES]);
@@ -28,8 +28,6 @@ pub trait Simd: Copy + Send + Sync {
     const WIDE_REGISTERS: bool = false;
     /// Whether [`Self::dot_bf16`] is a single instruction.
     const NATIVE_BF16: bool = false;
-    /// Whether [`Self::dot_i8`] adds 128 to each weight, as VNNI needs one operand unsigned.
-    const UNSIGNED_WEIGHTS: bool = false;
 
     /// Runs `work` with this instruction set's target features enabled. `work` must be `#[inline(always)]`, and so
     /// must all that it calls: a function that is not inlined is compiled without them.
@@ -40,6 +38,19 @@ pub trait Simd: Copy + Send + Sync {
 
     /// Returns `a * b + sum`.
     fn mul_add(self, a: Self::Vector, b: Self::Vector, sum: Self::Vector) -> Self::Vector;
+
+    /// Returns `a * b`.
+    #[inline(always)]
+    fn mul(self, a: Self::Vector, b: Self::Vector) -> Self::Vector {
+        // Adding a negative zero changes no value, so the compiler drops the addition.
+        self.mul_add(a, b, self.splat(-0.0))
+    }
+
+    /// Returns `a + b`.
+    #[inline(always)]
+    fn add(self, a: Self::Vector, b: Self::Vector) -> Self::Vector {
+        self.mul_add(a, self.splat(1.0), b)
+    }
 
     /// Returns the lower bf16 of each lane, which comes first in memory, as f32.
     fn low_bf16(self, pairs: Self::Vector) -> Self::Vector;
@@ -52,10 +63,6 @@ pub trait Simd: Copy + Send + Sync {
     fn dot_bf16(self, a: Self::Vector, b: Self::Vector, sum: Self::Vector) -> Self::Vector {
         self.mul_add(self.low_bf16(a), self.low_bf16(b), self.mul_add(self.high_bf16(a), self.high_bf16(b), sum))
     }
-
-    /// Returns the i32 `sum` plus, in each lane, the dot product of four i8 from `weights` and four from `x`.
-    /// No i8 may be -128.
-    fn dot_i8(self, weights: Self::Vector, x: Self::Vector, sum: Self::Vector) -> Self::Vector;
 
     /// Converts each lane from i32 to f32.
     fn i32_to_f32(self, integers: Self::Vector) -> Self::Vector;

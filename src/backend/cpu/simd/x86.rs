@@ -3,7 +3,8 @@
 use std::arch::x86_64::*;
 use std::mem::transmute;
 
-use super::impl_simd::impl_simd;
+use super::impl_simd::{impl_integer_simd, impl_simd};
+use super::integer::{IntegerSimd, Vector};
 use super::vector::{HIGH_BF16_MASK, Simd};
 
 impl_simd! {
@@ -14,7 +15,6 @@ impl_simd! {
     mul_add: _mm256_fmadd_ps,
     low_bf16: low_bf16_256,
     high_bf16: high_bf16_256,
-    dot_i8: dot_i8_256,
     i32_to_f32: i32_to_f32_256,
     transpose_4x4: transpose_4x4,
 }
@@ -28,27 +28,53 @@ impl_simd! {
     mul_add: _mm512_fmadd_ps,
     low_bf16: low_bf16_512,
     high_bf16: high_bf16_512,
-    dot_i8: dot_i8_512,
     i32_to_f32: i32_to_f32_512,
     transpose_4x4: transpose_4x4,
 }
 
 impl_simd! {
-    /// AVX-512 with the dot products of bf16 and of 8-bit integers (VNNI).
+    /// AVX-512 with the dot product of bf16.
     Avx512Bf16: [__m512; 1],
-    detected by is_x86_feature_detected("avx512f", "avx512bw", "avx512dq", "avx512vl", "avx512bf16", "avx512vnni");
+    detected by is_x86_feature_detected("avx512f", "avx512bw", "avx512dq", "avx512vl", "avx512bf16");
     const GEMM_ROWS: usize = 12;
     const WIDE_REGISTERS: bool = true;
     const NATIVE_BF16: bool = true;
-    const UNSIGNED_WEIGHTS: bool = true;
     splat: _mm512_set1_ps,
     mul_add: _mm512_fmadd_ps,
     low_bf16: low_bf16_512,
     high_bf16: high_bf16_512,
-    dot_i8: dot_i8_vnni,
     i32_to_f32: i32_to_f32_512,
     transpose_4x4: transpose_4x4,
     dot_bf16: dot_bf16_512,
+}
+
+impl_integer_simd! {
+    /// AVX2's `vpmaddubsw`, whose products take two more instructions to add up.
+    Avx2Madd extends Avx2, detected by is_x86_feature_detected("avx2", "fma");
+    const GEMM_ROWS: usize = 4;
+    dot_bytes: dot_bytes_madd_256,
+}
+
+impl_integer_simd! {
+    /// AVX2 with `vpdpbusd`, the dot product of four bytes.
+    AvxVnni extends Avx2, detected by is_x86_feature_detected("avx2", "fma", "avxvnni");
+    const GEMM_ROWS: usize = 6;
+    dot_bytes: dot_bytes_vnni_256,
+}
+
+impl_integer_simd! {
+    /// AVX-512's `vpmaddubsw`.
+    Avx512Madd extends Avx512, detected by is_x86_feature_detected("avx512f", "avx512bw", "avx512dq", "avx512vl");
+    const GEMM_ROWS: usize = 8;
+    dot_bytes: dot_bytes_madd_512,
+}
+
+impl_integer_simd! {
+    /// AVX-512 with `vpdpbusd`.
+    Avx512Vnni extends Avx512,
+    detected by is_x86_feature_detected("avx512f", "avx512bw", "avx512dq", "avx512vl", "avx512vnni");
+    const GEMM_ROWS: usize = 12;
+    dot_bytes: dot_bytes_vnni_512,
 }
 
 #[inline]
@@ -82,35 +108,34 @@ fn dot_bf16_512(a: __m512, b: __m512, sum: __m512) -> __m512 {
     unsafe { _mm512_dpbf16_ps(sum, transmute::<__m512, __m512bh>(a), transmute::<__m512, __m512bh>(b)) }
 }
 
-/// `vpmaddubsw` takes one operand unsigned, so the signs of `x` move to the weights.
 #[inline]
 #[target_feature(enable = "avx2")]
-fn dot_i8_256(weights: __m256, x: __m256, sum: __m256) -> __m256 {
-    let weights = _mm256_castps_si256(weights);
-    let x = _mm256_castps_si256(x);
-    let pair_sums = _mm256_maddubs_epi16(_mm256_abs_epi8(x), _mm256_sign_epi8(weights, x));
+fn dot_bytes_madd_256(weights: __m256, x: __m256, sum: __m256) -> __m256 {
+    let pair_sums = _mm256_maddubs_epi16(_mm256_castps_si256(weights), _mm256_castps_si256(x));
     let quad_sums = _mm256_madd_epi16(pair_sums, _mm256_set1_epi16(1));
     _mm256_castsi256_ps(_mm256_add_epi32(_mm256_castps_si256(sum), quad_sums))
 }
 
-/// `vpmaddubsw` takes one operand unsigned, so the weights are negated where `x` is negative.
+#[inline]
+#[target_feature(enable = "avx2,avxvnni")]
+fn dot_bytes_vnni_256(weights: __m256, x: __m256, sum: __m256) -> __m256 {
+    let sum = _mm256_castps_si256(sum);
+    _mm256_castsi256_ps(_mm256_dpbusd_avx_epi32(sum, _mm256_castps_si256(weights), _mm256_castps_si256(x)))
+}
+
 #[inline]
 #[target_feature(enable = "avx512bw")]
-fn dot_i8_512(weights: __m512, x: __m512, sum: __m512) -> __m512 {
-    let weights = _mm512_castps_si512(weights);
-    let x = _mm512_castps_si512(x);
-    let signed_weights = _mm512_mask_sub_epi8(weights, _mm512_movepi8_mask(x), _mm512_setzero_si512(), weights);
-    let pair_sums = _mm512_maddubs_epi16(_mm512_abs_epi8(x), signed_weights);
+fn dot_bytes_madd_512(weights: __m512, x: __m512, sum: __m512) -> __m512 {
+    let pair_sums = _mm512_maddubs_epi16(_mm512_castps_si512(weights), _mm512_castps_si512(x));
     let quad_sums = _mm512_madd_epi16(pair_sums, _mm512_set1_epi16(1));
     _mm512_castsi512_ps(_mm512_add_epi32(_mm512_castps_si512(sum), quad_sums))
 }
 
-/// `vpdpbusd` takes one operand unsigned, so 128 is added to the weights. The caller cancels that offset.
 #[inline]
 #[target_feature(enable = "avx512f,avx512vnni")]
-fn dot_i8_vnni(weights: __m512, x: __m512, sum: __m512) -> __m512 {
-    let unsigned_weights = _mm512_xor_si512(_mm512_castps_si512(weights), _mm512_set1_epi8(i8::MIN));
-    _mm512_castsi512_ps(_mm512_dpbusd_epi32(_mm512_castps_si512(sum), unsigned_weights, _mm512_castps_si512(x)))
+fn dot_bytes_vnni_512(weights: __m512, x: __m512, sum: __m512) -> __m512 {
+    let sum = _mm512_castps_si512(sum);
+    _mm512_castsi512_ps(_mm512_dpbusd_epi32(sum, _mm512_castps_si512(weights), _mm512_castps_si512(x)))
 }
 
 #[inline]

@@ -5,7 +5,7 @@ use std::io::Write;
 use crate::backend::cpu::isa::Isa;
 
 /// Every instruction set that has kernels, on any architecture.
-const ALL_ISAS: [&str; 5] = ["avx512bf16", "avx512", "avx2", "neon", "portable"];
+const ALL_ISAS: [&str; 8] = ["avx512bf16", "avx512vnni", "avx512", "avxvnni", "avx2", "neondot", "neon", "portable"];
 /// The environment variable that lists, with commas, the instruction sets that a test run must cover.
 const REQUIRED_ISAS_ENV: &str = "TEMPER_TEST_ISAS";
 

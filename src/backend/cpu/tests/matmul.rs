@@ -5,11 +5,13 @@ use half::bf16;
 use super::harness::on_threads;
 use crate::backend::cpu::gemm::Gemm;
 use crate::backend::cpu::isa::{Isa, with_simd};
-use crate::backend::cpu::packed_weight::{PackedWeight, TILE};
+use crate::backend::cpu::packed_weight::PackedWeight;
 use crate::backend::cpu::sgemm::{Sgemm, Transpose};
-use crate::backend::matrix::quantize_symmetric;
+use crate::backend::quantization::{ZERO_POINT, rotate_row};
 use crate::backend::tests::{assert_close, noise};
 use crate::backend::{HostMatrix, WeightDtype};
+
+const DTYPES: [WeightDtype; 4] = [WeightDtype::F32, WeightDtype::Bf16, WeightDtype::Int8, WeightDtype::Int4];
 
 /// The shape of a product `[rows, depth] × [depth, width]`.
 #[derive(Debug, Clone, Copy)]
@@ -54,7 +56,7 @@ impl GemmCase {
 
     fn run(self, isa: Isa, weight: &PackedWeight, x: &[f32], addend: Option<&[f32]>) -> Vec<f32> {
         let gemm = Gemm { weight, transposed: self.transposed, input_scale: None, addend };
-        with_simd!(isa, |simd| gemm.run(simd, x))
+        gemm.run(isa, x)
     }
 }
 
@@ -91,58 +93,109 @@ fn float_gemm_matches_plain_sums() {
     }
 }
 
-/// Returns the dot product of `x`, quantized tile by tile, with the int8 `weight(term)`.
-fn quantized_dot(x: &[f32], weight: impl Fn(usize) -> i8) -> f32 {
-    let mut sum = 0.0;
-    for (tile, values) in x.chunks(TILE).enumerate() {
-        let mut quantized = vec![0; values.len()];
-        let scale = quantize_symmetric(values, &mut quantized);
-        let products = (tile * TILE..).zip(quantized).map(|(term, x)| f64::from(x) * f64::from(weight(term)));
-        sum += f64::from(scale) * products.sum::<f64>();
+/// Returns `x` as the integer microkernel rounds it, by the rule that `QuantizedGroup::new` states.
+fn rounded_activations(x: &[f32]) -> Vec<f64> {
+    let mut rounded = Vec::new();
+    for group in x.chunks(128) {
+        let pair_sums = group.chunks(2).map(|pair| pair.iter().sum::<f32>());
+        let absmax = group.iter().copied().chain(pair_sums).map(f32::abs).fold(0.0, f32::max);
+        let levels = group.iter().map(|value| (value * (127.0 / absmax)).round_ties_even());
+        rounded.extend(levels.map(|level| f64::from(level) * f64::from(absmax / 127.0)));
     }
-    sum as f32
+    rounded
+}
+
+/// Checks a product with a quantized weight on every instruction set, against sums in f64 of the same rounded values.
+fn check_integer_gemm(case: GemmCase, dtype: WeightDtype, x: &[f32], matrix: HostMatrix) {
+    let Shape { rows, depth, width } = case.shape;
+    let addend = noise(rows * width, "start");
+    let quantized = matrix.quantize(dtype.bits().unwrap());
+    let level = |row, column| f64::from(quantized.byte(row, column)) - f64::from(ZERO_POINT);
+
+    let mut expected = Vec::new();
+    for x_row in x.chunks(depth) {
+        let mut inputs = x_row.to_vec();
+        if case.transposed {
+            // A scale belongs to a row of the weight, which is an input of the transposed product.
+            inputs.iter_mut().zip(&quantized.scales).for_each(|(input, scale)| *input *= scale);
+        } else {
+            rotate_row(&mut inputs);
+        }
+        let inputs = rounded_activations(&inputs);
+        let output = |column: usize| {
+            let weight = |term| match case.transposed {
+                true => level(term, column),
+                false => level(column, term) * f64::from(quantized.scales[column]),
+            };
+            (0..depth).map(|term| inputs[term] * weight(term)).sum::<f64>() as f32
+        };
+        let mut outputs: Vec<f32> = (0..width).map(output).collect();
+        if case.transposed {
+            rotate_row(&mut outputs);
+        }
+        expected.extend(outputs);
+    }
+    expected.iter_mut().zip(&addend).for_each(|(sum, addend)| *sum += addend);
+
+    let weight = PackedWeight::new(matrix, dtype);
+    for isa in Isa::available() {
+        let found = case.run(isa, &weight, x, Some(&addend));
+        assert_close(&found, &expected, 3e-6, &format!("{} {dtype:?} {case:?}", isa.name()));
+    }
 }
 
 #[test]
-fn int8_gemm_matches_plain_sums_of_the_quantized_values() {
+fn integer_gemm_matches_plain_sums_of_the_quantized_values() {
     let shapes = Shape::every_row_remainder(33, 47).chain([
         Shape { rows: 3, depth: 1, width: 1 },
         Shape { rows: 14, depth: 1571, width: 35 },
+        Shape { rows: 2, depth: 1571, width: 70 },
         Shape { rows: 5, depth: 70, width: 1571 },
+        Shape { rows: 50, depth: 160, width: 300 },
     ]);
     for case in shapes.flat_map(GemmCase::both_directions) {
         let Shape { rows, depth, width } = case.shape;
-        let x = noise(rows * depth, "x");
-        let addend = noise(rows * width, "start");
-        let matrix = case.weight_matrix(noise(depth * width, "w"));
-        let quantized = matrix.quantize_int8();
-        let expected = case.shape.tabulate(|row, column| {
-            let x = &x[row * depth..][..depth];
-            let weight = |term| quantized.values[case.weight_index(term, column)];
-            // A scale belongs to a row of the weight, which is an input of the transposed product.
-            let product = if case.transposed {
-                let scaled_x: Vec<f32> = x.iter().zip(&quantized.scales).map(|(x, scale)| x * scale).collect();
-                quantized_dot(&scaled_x, weight)
-            } else {
-                quantized_dot(x, weight) * quantized.scales[column]
-            };
-            product + addend[row * width + column]
-        });
-        let weight = PackedWeight::new(matrix, WeightDtype::Int8);
+        for dtype in [WeightDtype::Int8, WeightDtype::Int4] {
+            check_integer_gemm(case, dtype, &noise(rows * depth, "x"), case.weight_matrix(noise(depth * width, "w")));
+        }
+    }
+}
+
+/// A matrix of fewer than 32 columns is not rotated, so its weights are all the byte 255. Two of those times two
+/// activations of 127 would overflow the 16 bits of `vpmaddubsw`.
+#[test]
+fn the_largest_products_do_not_saturate() {
+    for case in GemmCase::both_directions(Shape { rows: 4, depth: 28, width: 28 }) {
+        let pairs = [[1.0, 1.0], [-1.0, -1.0], [1.0, -1.0], [0.503, 0.497]];
+        let x: Vec<f32> = pairs.iter().flat_map(|pair| pair.repeat(14)).collect();
+        check_integer_gemm(case, WeightDtype::Int8, &x, case.weight_matrix(vec![1.0; 28 * 28]));
+    }
+}
+
+#[test]
+fn a_nan_among_the_activations_of_an_integer_gemm_spoils_its_row_and_no_other() {
+    for case in GemmCase::both_directions(Shape { rows: 2, depth: 200, width: 40 }) {
+        let weight = PackedWeight::new(case.weight_matrix(noise(200 * 40, "w")), WeightDtype::Int8);
+        let mut x = noise(2 * 200, "x");
+        x[150] = f32::NAN;
         for isa in Isa::available() {
-            let found = case.run(isa, &weight, &x, Some(&addend));
-            assert_close(&found, &expected, 3e-6, &format!("{} {case:?}", isa.name()));
+            let is_nan: Vec<bool> = case.run(isa, &weight, &x, None).into_iter().map(f32::is_nan).collect();
+            assert_eq!(is_nan, [[true; 40], [false; 40]].concat(), "{} {case:?}", isa.name());
         }
     }
 }
 
 #[test]
-fn quantization_rounds_to_the_nearest_and_survives_extremes() {
-    let rows = [[254.0, -254.0, 3.1, -2.9], [0.0; 4], [1e-44, 3e38, -1e38, 0.0]];
-    let quantized = HostMatrix::from_f32(rows.concat(), 4).quantize_int8();
-    assert_eq!(quantized.values, [[127, -127, 2, -1], [0; 4], [0, 127, -42, 0]].concat());
-    assert_eq!(quantized.scales[0], 2.0);
-    assert!(quantized.scales.iter().all(|scale| scale.is_normal()));
+fn a_row_of_a_packed_weight_is_the_rounded_row() {
+    let matrix = HostMatrix::from_f32(noise(37 * 70, "w"), 70);
+    for dtype in DTYPES {
+        let weight = PackedWeight::new(matrix.clone(), dtype);
+        let mut found = vec![0.0; 37 * 70];
+        for (row, out) in found.chunks_mut(70).enumerate() {
+            weight.copy_row(row, out);
+        }
+        assert_eq!(found, matrix.clone().cast(dtype).to_f32(), "{dtype:?}");
+    }
 }
 
 #[test]
@@ -150,7 +203,7 @@ fn a_gemm_row_has_the_same_bits_alone_and_in_a_batch_on_any_number_of_threads() 
     let shape = Shape { rows: 31, depth: 200, width: 200 };
     let x = noise(shape.rows * shape.depth, "x");
     for case in GemmCase::both_directions(shape) {
-        for dtype in [WeightDtype::F32, WeightDtype::Bf16, WeightDtype::Int8] {
+        for dtype in DTYPES {
             let weight = PackedWeight::new(case.weight_matrix(noise(shape.depth * shape.width, "w")), dtype);
             for isa in Isa::available() {
                 let alone: Vec<f32> = x.chunks(shape.depth).flat_map(|row| case.run(isa, &weight, row, None)).collect();

@@ -9,7 +9,9 @@ use super::orientation::Orientation;
 use super::tensor_cores;
 use super::tiled::tiled_matmul;
 use crate::backend::gpu::elementwise::{BinaryOp, binary};
+use crate::backend::gpu::hadamard::rotate;
 use crate::backend::gpu::launch::dims;
+use crate::backend::gpu::matrix::is_quantized;
 use crate::backend::gpu::weight::GpuWeight;
 
 /// The matrix-vector kernel reads the whole weight for each row of the input, so it takes fewer rows than this.
@@ -33,6 +35,23 @@ pub fn weight_product<R: CubeRuntime>(
     orientation: Orientation,
 ) -> CubeTensor<R> {
     let dtype = addend.unwrap_or(x).dtype;
+    if !is_quantized(weight) {
+        return product_as_stored(addend, x, weight, orientation, dtype);
+    }
+    match orientation {
+        Orientation::Transposed => product_as_stored(addend, &rotate(None, x, x.dtype), weight, orientation, dtype),
+        Orientation::Plain => rotate(addend, &product_as_stored(None, x, weight, orientation, dtype), dtype),
+    }
+}
+
+/// Computes [`weight_product`] with the values that the weight stores, which are rotated if it is quantized.
+fn product_as_stored<R: CubeRuntime>(
+    addend: Option<&CubeTensor<R>>,
+    x: &CubeTensor<R>,
+    weight: &CubeTensor<R>,
+    orientation: Orientation,
+    dtype: DType,
+) -> CubeTensor<R> {
     let [num_rows, _] = dims(x);
     if weight.dtype != DType::F32 && suits_tensor_cores(x, weight) {
         on_tensor_cores(addend, x, weight, orientation, dtype)

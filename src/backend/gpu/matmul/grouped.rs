@@ -8,8 +8,9 @@ use super::matvec::{compute_pair, matvec_grid, own_output};
 use super::orientation::Orientation;
 use super::tiled::{TILE_SIZE, Tile, multiply_tile, store_tile};
 use crate::backend::RowGroup;
+use crate::backend::gpu::hadamard::rotate;
 use crate::backend::gpu::launch::{empty_activations, flat, grid, linear_cube, upload};
-use crate::backend::gpu::matrix::{Matrix, matrix};
+use crate::backend::gpu::matrix::{Matrix, is_quantized, matrix};
 use crate::backend::gpu::weight::{GpuWeight, StackedAt};
 
 /// Up to this many rows for an expert on average, as in decoding, a tile would be almost empty.
@@ -25,6 +26,21 @@ mod tile_column {
 
 /// Computes `x W` or `x Wᵀ` for each group's rows of `x`. The groups' weights must belong to one stack.
 pub fn grouped_product<R: CubeRuntime>(
+    x: &CubeTensor<R>,
+    groups: &[RowGroup<GpuWeight<R>>],
+    orientation: Orientation,
+) -> CubeTensor<R> {
+    if !is_quantized(&groups[0].weight.blocks[0]) {
+        return product_as_stored(x, groups, orientation);
+    }
+    match orientation {
+        Orientation::Transposed => product_as_stored(&rotate(None, x, x.dtype), groups, orientation),
+        Orientation::Plain => rotate(None, &product_as_stored(x, groups, orientation), x.dtype),
+    }
+}
+
+/// Computes [`grouped_product`] with the values that the weights store, which are rotated if they are quantized.
+fn product_as_stored<R: CubeRuntime>(
     x: &CubeTensor<R>,
     groups: &[RowGroup<GpuWeight<R>>],
     orientation: Orientation,

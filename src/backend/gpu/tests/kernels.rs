@@ -13,7 +13,7 @@ use crate::backend::{
     from_host, kernel_cases, to_host,
 };
 
-const DTYPES: [WeightDtype; 3] = [WeightDtype::F32, WeightDtype::Bf16, WeightDtype::Int8];
+const DTYPES: [WeightDtype; 4] = [WeightDtype::F32, WeightDtype::Bf16, WeightDtype::Int8, WeightDtype::Int4];
 const OUT_FEATURES: usize = 70;
 /// This fills neither a word of bf16 nor one of int8.
 const IN_FEATURES: usize = 37;
@@ -44,7 +44,7 @@ fn every_kernel_agrees_with_its_plain_body() {
     }
 }
 
-/// With f32 activations, the products with a bf16 or an int8 weight must be exact to f32.
+/// With f32 activations, the products with a weight of any dtype must be exact to f32.
 #[test]
 fn a_weight_agrees_in_one_buffer_and_in_several() {
     fn run<B: TransformerOps>(weight: &B::Weight) -> Vec<f32> {
@@ -59,7 +59,7 @@ fn a_weight_agrees_in_one_buffer_and_in_several() {
         results.into_iter().flat_map(to_host).collect()
     }
     for dtype in DTYPES {
-        let split = GpuWeight::upload(matrix(), dtype, 1400, &Default::default());
+        let split = GpuWeight::upload(matrix(), dtype, 900, &Default::default());
         assert!(split.blocks.len() > 2);
         for weight in [packed::<Gpu>(dtype), split] {
             assert_close(&run::<Gpu>(&weight), &run::<NdArray>(&packed::<NdArray>(dtype)), 1e-5, dtype.name());
@@ -68,10 +68,10 @@ fn a_weight_agrees_in_one_buffer_and_in_several() {
 }
 
 #[test]
-fn bf16_takes_two_bytes_and_int8_one() {
+fn weights_stay_packed_on_the_device() {
     let row_bytes = |dtype| packed::<Gpu>(dtype).blocks[0].handle.size_in_used() as usize / OUT_FEATURES;
-    // A row is padded to whole words, and one of int8 has a scale.
-    assert_eq!(DTYPES.map(row_bytes), [4 * 37, 2 * 38, 40 + 4]);
+    // A row is padded to whole words, and a quantized one has a scale. In int4 it has two grids as well.
+    assert_eq!(DTYPES.map(row_bytes), [4 * 37, 2 * 38, 40 + 4, 20 + 4 + 4]);
 
     let activation = Gpu::cast(strided_noise(3, 38, "x"), Gpu::activation_dtype(WeightDtype::Int8));
     assert_eq!(raw(activation).handle.size_in_used(), 3 * 38 * 2);

@@ -1,11 +1,10 @@
-//! The number formats in which the GEMM multiplies, and how each of them packs the activations.
+//! The number formats in which the float microkernel multiplies, and how each of them packs the activations.
 
 use bytemuck::cast_slice_mut;
 
-use super::packed_weight::TILE;
-use super::simd::CacheLine;
 use crate::backend::WeightDtype;
-use crate::backend::matrix::quantize_symmetric;
+use crate::backend::cpu::packed_weight::TILE;
+use crate::backend::cpu::simd::CacheLine;
 
 /// One of the constants of this module. It is an integer because a const generic parameter cannot be an enum.
 pub type ComputeMode = u8;
@@ -16,26 +15,15 @@ pub const F32: ComputeMode = 0;
 pub const BF16_UPCAST: ComputeMode = 1;
 /// Weights are bf16, and activations are rounded to bf16 too, for the processor's own dot product.
 pub const BF16_NATIVE: ComputeMode = 2;
-/// Weights are int8, and activations are quantized to int8 with a scale for each tile, within which the sum is exact.
-pub const INT8: ComputeMode = 3;
-
-/// In a line of int8 activations, the lane that follows the values. It holds their quantization scale.
-pub const SCALE_LANE: usize = TILE / 4;
-/// In a line of int8 activations, the lane with the i32 that cancels the 128 which `Simd::UNSIGNED_WEIGHTS` adds.
-pub const OFFSET_LANE: usize = SCALE_LANE + 1;
 
 /// Returns the dtype of the weights that `mode` reads.
 pub const fn weight_dtype(mode: ComputeMode) -> WeightDtype {
-    match mode {
-        F32 => WeightDtype::F32,
-        BF16_UPCAST | BF16_NATIVE => WeightDtype::Bf16,
-        _ => WeightDtype::Int8,
-    }
+    if mode == F32 { WeightDtype::F32 } else { WeightDtype::Bf16 }
 }
 
 /// Returns the number of cache lines that [`TILE`] activations of one row take once they are packed.
 pub const fn lines_per_row(mode: ComputeMode) -> usize {
-    if mode == BF16_NATIVE || mode == INT8 { 1 } else { 2 }
+    if mode == BF16_NATIVE { 1 } else { 2 }
 }
 
 /// Converts [`TILE`] activations of one row to the format of `MODE`, and writes them to [`lines_per_row`] lines.
@@ -49,13 +37,6 @@ pub fn pack_activations<const MODE: ComputeMode>(values: [f32; TILE], lines: &mu
                 *out = round_to_bf16(value);
             }
             lines[0] = bytemuck::cast(rounded);
-        }
-        INT8 => {
-            let mut quantized = [0; TILE];
-            let CacheLine(lanes) = &mut lines[0];
-            lanes[SCALE_LANE] = quantize_symmetric(&values, &mut quantized);
-            lanes[OFFSET_LANE] = bytemuck::cast(-128 * quantized.iter().map(|&value| i32::from(value)).sum::<i32>());
-            cast_slice_mut(lines)[..TILE].copy_from_slice(&quantized);
         }
         _ => cast_slice_mut(lines).copy_from_slice(&values),
     }
