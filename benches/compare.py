@@ -28,6 +28,15 @@ HELD_TO_AVX2 = {
     "ONEDNN_MAX_CPU_ISA": "AVX2",
     "MKL_ENABLE_INSTRUCTIONS": "AVX2",
 }
+WITHOUT_BF16 = {"TEMPER_ISA": "avx512vnni", "ONEDNN_MAX_CPU_ISA": "AVX512_CORE_VNNI"}
+FLOAT_PEERS = ("PyTorch bf16", "PyTorch f32", "llama.cpp bf16")
+# Each row of the table that gives a ratio: one of Temper's sides, and those that it is set against.
+RATIOS = {
+    "bf16 over the fastest float peer": ("Temper bf16", FLOAT_PEERS),
+    "int8 over the fastest peer": ("Temper int8", (*FLOAT_PEERS, "llama.cpp q8_0")),
+    "int8 over Temper's bf16": ("Temper int8", ("Temper bf16",)),
+    "int4 over llama.cpp's q4_0": ("Temper int4", ("llama.cpp q4_0",)),
+}
 
 
 @dataclass
@@ -49,21 +58,19 @@ def timed(*command: object) -> Timing:
     return Timing(json.loads(outcome.output.splitlines()[-1])["seconds"], outcome.gigabytes)
 
 
+def write_gguf(source: Path, model: Path) -> None:
+    """Convert the model with llama.cpp's own tools, to the type that the file is named after."""
+    folder = snapshot_download(MODEL, allow_patterns=["*.json", "merges.txt", "model.safetensors"])
+    converted = model.with_stem("converted")
+    converter = source / "convert_hf_to_gguf.py"
+    run(sys.executable, converter, folder, "--outtype", "bf16", "--outfile", converted)
+    run(source / "build/bin/llama-quantize", converted, model, model.stem)
+
+
 def llama_cpp(source: Path, model: Path, prompts: int, repeats: int) -> Timing:
     """Its own benchmark of the same lengths, on random tokens. The first batch warms up."""
     if not model.exists():
-        folder = snapshot_download(
-            MODEL, allow_patterns=["*.json", "merges.txt", "model.safetensors"]
-        )
-        run(
-            sys.executable,
-            source / "convert_hf_to_gguf.py",
-            folder,
-            "--outtype",
-            model.stem,
-            "--outfile",
-            model,
-        )
+        write_gguf(source, model)
     batches = ",".join([str(prompts)] * (repeats + 1))
     flags = [
         "-npp",
@@ -97,15 +104,17 @@ def contenders(
         found["Temper bf16, recomputing"] = partial(
             timed, temper, file, "bf16", 1, "train.recompute=true"
         )
-    if workload.startswith("generate-"):
+    if workload != "esft-step":
         found["Temper int8"] = partial(timed, temper, file, "int8", repeats)
+    if workload.startswith("generate-"):
+        found["Temper int4"] = partial(timed, temper, file, "int4", repeats)
         prompts = int(workload.removeprefix("generate-"))
-        for precision in ("bf16", "q8_0") if arguments.llama_cpp else ():
+        for precision in ("bf16", "q8_0", "q4_0") if arguments.llama_cpp else ():
             model = folder / f"{precision}.gguf"
             found[f"llama.cpp {precision}"] = partial(
                 llama_cpp, arguments.llama_cpp.resolve(), model, prompts, repeats
             )
-    return found
+    return {name: side for name, side in found.items() if name not in arguments.skip}
 
 
 def measure(
@@ -122,14 +131,10 @@ def measure(
     return totals
 
 
-def lead(timings: dict[str, Timing], precisions: tuple[str, ...]) -> str:
-    """Temper in bf16 against the fastest peer in one of these precisions."""
-    peers = [
-        timing
-        for name, timing in timings.items()
-        if "Temper" not in name and name.endswith(precisions)
-    ]
-    return f"{min(peer.median() for peer in peers) / timings['Temper bf16'].median():.2f}"
+def speed_up(timings: dict[str, Timing], side: str, others: tuple[str, ...]) -> str:
+    """How much faster `side` is than the fastest of `others`, if both were timed."""
+    medians = [timings[name].median() for name in others if name in timings]
+    return f"{min(medians) / timings[side].median():.2f}" if medians and side in timings else ""
 
 
 def print_tables(results: dict[str, dict[str, Timing]]) -> None:
@@ -141,13 +146,8 @@ def print_tables(results: dict[str, dict[str, Timing]]) -> None:
     rows += [
         [name, *(str(timings.get(name, "")) for timings in results.values())] for name in names
     ]
-    for label, precisions in [("bf16", ("bf16",)), ("bf16 or f32", ("bf16", "f32"))]:
-        rows.append(
-            [
-                f"Lead over the fastest peer in {label}",
-                *(lead(timings, precisions) for timings in results.values()),
-            ]
-        )
+    for label, (side, others) in RATIOS.items():
+        rows.append([label, *(speed_up(timings, side, others) for timings in results.values())])
     print("\n".join(f"| {' | '.join(row)} |" for row in rows))
     peaks = results.get("lora-step", {}).items()
     print(
@@ -196,6 +196,16 @@ def parse_arguments() -> argparse.Namespace:
         help="its source, built for this machine in DIR/build",
     )
     parser.add_argument("--avx2", action="store_true", help="hold Temper and PyTorch to AVX2")
+    parser.add_argument(
+        "--no-bf16", action="store_true", help="hold them to AVX-512 with VNNI, but without bf16"
+    )
+    parser.add_argument(
+        "--skip",
+        action="append",
+        default=[],
+        metavar="SIDE",
+        help="leave out a side, such as 'PyTorch bf16'",
+    )
     parser.add_argument("--rounds", type=int, default=2, help="runs of each side (default: 2)")
     parser.add_argument("--repeats", type=int, default=3, help="timings in a run (default: 3)")
     arguments = parser.parse_args()
@@ -212,6 +222,7 @@ def parse_arguments() -> argparse.Namespace:
 
 def main() -> None:
     arguments = parse_arguments()
+    os.environ.update(WITHOUT_BF16 if arguments.no_bf16 else {})
     os.environ.update(HELD_TO_AVX2 if arguments.avx2 else {})
     temper, results = built("--bench", "workloads"), {}
     with tempfile.TemporaryDirectory() as folder:

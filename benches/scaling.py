@@ -1,16 +1,19 @@
-"""Measure how Temper's time and memory grow, its start, and what int8 costs in perplexity."""
+"""Measure how Temper's time and memory grow, its start, and what quantizing costs."""
 
 import argparse
 import json
 import math
 import os
+import shutil
 import statistics
 import tempfile
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
+import gguf
 import torch
+from huggingface_hub import snapshot_download
 from inputs import (
     MODEL,
     ROOT,
@@ -23,12 +26,10 @@ from inputs import (
     write_config,
     write_rows,
 )
-from safetensors.torch import save_file
+from safetensors.torch import load_file, save_file
 
 # Llama 3.2 3B and Llama 3.1 8B: hidden size, MLP size, layers, query heads, and a tied head or not.
 SHAPES = {"3b": (3072, 8192, 28, 24, True), "8b": (4096, 14336, 32, 32, False)}
-# The memory that Temper is told it has.
-MACHINE_GB = {"3b": 12, "8b": 24}
 VOCABULARY, KEY_HEADS, HEAD_SIZE = 128256, 8, 128
 
 
@@ -79,37 +80,44 @@ class Bench:
     def perplexity(self) -> Iterator[str]:
         with (self.data / "chat/oasst_messages.jsonl").open(encoding="utf-8") as lines:
             replies = dict.fromkeys(json.loads(line)["messages"][1]["content"] for line in lines)
-        texts = write_rows(
-            self.folder / "replies.jsonl", [{"text": text} for text in replies][::12][:24]
-        )
-        for precision in ("bf16", "int8"):
-            outcome = run(
-                self.temper,
-                "score",
-                "--model",
-                MODEL,
-                "--input",
-                texts,
-                "--precision",
-                precision,
-                "--json",
-            )
-            scores = [
-                each
-                for line in outcome.output.splitlines()
-                for each in json.loads(line)["logprobs"]
-            ]
+        rows = [{"text": text} for text in replies][::3]
+        texts = write_rows(self.folder / "replies.jsonl", rows)
+        sides = {precision: (MODEL, precision) for precision in ("f32", "bf16", "int8", "int4")}
+        sides["llama.cpp's q4_0"] = (model_in_q4_0(self.folder / "q4_0"), "f32")
+        for name, (model, precision) in sides.items():
+            flags = ["--model", model, "--precision", precision, "--input", texts, "--json"]
+            lines = run(self.temper, "score", *flags).output.splitlines()
+            scores = [each for line in lines for each in json.loads(line)["logprobs"]]
             perplexity = math.exp(-statistics.fmean(scores))
-            yield f"perplexity of {len(scores):,} tokens in {precision}: {perplexity:.3f}"
+            yield f"perplexity of {len(scores):,} tokens in {name}: {perplexity:.3f}"
 
     def large(self, shape: str) -> Iterator[str]:
-        config = svf_step(self.data / "topics", self.folder) | {
-            "model": {"source": random_model(self.folder / shape, *SHAPES[shape])}
-        }
-        os.environ["TEMPER_MEMORY_GB"] = str(MACHINE_GB[shape])
+        model = {"model": {"source": random_model(self.folder / shape, *SHAPES[shape])}}
         os.environ["TEMPER_CACHE"] = str(self.folder / "cache")
-        outcome = run(self.workloads, write_config(self.folder / "large.toml", config), "bf16", 0)
-        yield f"one `svf-step` on the {shape} shape: {outcome.gigabytes:.1f} GB"
+        # Each step comes with the gigabytes that Temper is told the machine has.
+        for name, step, gigabytes in [("svf-step", svf_step, 12), ("lora-step", lora_step, 8)]:
+            os.environ["TEMPER_MEMORY_GB"] = str(gigabytes)
+            config = step(self.data / "topics", self.folder) | model
+            outcome = run(
+                self.workloads, write_config(self.folder / "large.toml", config), "int4", 0
+            )
+            figures = f"{outcome.gigabytes:.1f} GB, and {outcome.seconds:.0f} s with loading"
+            yield f"one `{name}` on the {shape} shape in int4: {figures}"
+
+
+def model_in_q4_0(folder: Path) -> str:
+    """The model in f32, with the values that llama.cpp's q4_0 gives it: q8_0 for the tied head."""
+    patterns = ["*.json", "merges.txt", "model.safetensors"]
+    shutil.copytree(snapshot_download(MODEL, allow_patterns=patterns), folder)
+    tensors = load_file(folder / "model.safetensors")
+    for name, tensor in tensors.items():
+        if tensor.ndim == 2:
+            kind = gguf.GGMLQuantizationType["Q8_0" if "embed_tokens" in name else "Q4_0"]
+            rounded = gguf.dequantize(gguf.quantize(tensor.float().numpy(), kind), kind)
+            tensors[name] = torch.from_numpy(rounded)
+    (folder / "model.safetensors").unlink()
+    save_file(tensors, folder / "model.safetensors")
+    return str(folder)
 
 
 def random_model(folder: Path, hidden: int, inner: int, layers: int, heads: int, tied: bool) -> str:

@@ -113,7 +113,12 @@ def write_inputs(folder: Path, models: Path) -> list[TrainingRun]:
             )
             runs.append(TrainingRun(f"{method} in {precision}", command, tolerance))
     wide = write("wide.toml", WIDE_CONFIG)
-    for adapter, precision in [("lora", "bf16"), ("svf", "bf16"), ("lora", "int8")]:
+    for adapter, precision in [
+        ("lora", "bf16"),
+        ("svf", "bf16"),
+        ("lora", "int8"),
+        ("svf", "int4"),
+    ]:
         command = train(wide, f"adapter.kind={adapter}", f"model.precision={precision}")
         runs.append(TrainingRun(f"wide {adapter} in {precision}", command, BF16_TOLERANCE))
     physics = ["physics", *train(write("physics.toml", PHYSICS_CONFIG))]

@@ -31,7 +31,7 @@ fn an_8b_model_is_planned_for_the_card() {
     assert!(
         lora(CARD_OF_24_GB, &["train.max_length=8192", "model.precision=int8"]).ends_with("recomputing each layer")
     );
-    assert!(lora(CARD_OF_24_GB, &["model.precision=f32"]).contains("use a smaller model"));
+    assert!(lora(CARD_OF_24_GB, &["model.precision=f32"]).contains("use precision bf16"));
     for card in [CARD_OF_24_GB, CARD_OF_80_GB] {
         for workload in [Workload::Generate32, Workload::SvfStep, Workload::CemGeneration] {
             assert!(plan(card, workload, &[]).starts_with("about"));

@@ -210,6 +210,27 @@ impl<'a> PromptSet<'a> {
         Ok(replies.iter().map(|reply| LabelPrediction::from_list(&reply.text, self.task.labels())).collect())
     }
 
+    /// Returns the replies that [`Self::generate`] would give the rows of these `predictions`, if those decide them: when
+    /// a single label is decoded greedily, and no value heads steer it.
+    pub fn replies_of_predictions<B: TransformerOps>(
+        &self,
+        model: &Pretrained<B>,
+        adapters: &ActiveAdapters<B>,
+        predictions: &[LabelPrediction],
+    ) -> Option<Vec<Reply>> {
+        let choices = self.decode_config.choices.as_ref()?;
+        if self.decode_config.sampling.temperature != 0.0 || adapters.value_heads.is_some() {
+            return None;
+        }
+        let mut replies = Vec::with_capacity(predictions.len());
+        for prediction in predictions {
+            let [label] = prediction.labels[..] else { return None };
+            let tokens = choices.reply(&self.task.labels()[label])?;
+            replies.push(self.decode_completion(model, Completion::stopped(tokens.to_vec())));
+        }
+        Some(replies)
+    }
+
     /// Returns the classification head that answers in place of generation, if one does.
     fn head_in<'b, B: TransformerOps>(&self, adapters: &'b ActiveAdapters<B>) -> Option<&'b ClassificationHead> {
         adapters.classification_head.as_deref().filter(|_| self.task.uses_head())

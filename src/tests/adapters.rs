@@ -129,6 +129,7 @@ fn a_candidate_scores_the_same_in_a_population_as_alone() {
         (Precision::Bf16, LARGE_LIMITS),
         (Precision::Bf16, TINY_LIMITS),
         (Precision::Int8, TINY_LIMITS),
+        (Precision::Int4, TINY_LIMITS),
     ] {
         compare_populations::<Flex>(precision, limits, |together, alone| assert_eq!(together, alone));
     }

@@ -66,6 +66,8 @@ fn cached_batched_generation_equals_naive_generation() {
         check_generation::<Flex>(name, Precision::Bf16);
         check_generation::<Flex>(name, Precision::Int8);
     }
+    check_generation::<Flex>("qwen2", Precision::Int4);
+    check_generation::<Flex>("mixtral", Precision::Int4);
     check_generation::<NdArray>("qwen2", Precision::F32);
     check_generation::<NdArray>("qwen3.5", Precision::F32);
 }

@@ -32,6 +32,8 @@ pub struct LabelReview<'a, B: TransformerOps> {
     pub calibration: Option<Calibration>,
     /// The rows of the user's training file as a probe scores them, if the final model is one.
     probe_rows: Option<Vec<HeldOutRow<'a>>>,
+    /// What the final model predicted for the calibration, which a run without test rows is also judged by.
+    validation_predictions: Option<Vec<LabelPrediction>>,
 }
 
 /// How the tuned model compares with the baseline, and what the two make of the training rows.
@@ -60,6 +62,7 @@ impl<'a, B: TransformerOps> LabelReview<'a, B> {
             learned_splits: &[Split::Train],
             calibration: None,
             probe_rows: None,
+            validation_predictions: None,
         })
     }
 
@@ -99,7 +102,9 @@ impl<'a, B: TransformerOps> LabelReview<'a, B> {
             return Ok(());
         };
         let predictions = prompt_set.predict_labels(self.model, best, self.monitor)?;
-        let logits: Vec<Vec<f32>> = predictions.into_iter().map(|prediction| prediction.logits).collect();
+        let logits: Vec<Vec<f32>> = predictions.iter().map(|prediction| prediction.logits.clone()).collect();
+        // Calibrating a head changes its predictions.
+        self.validation_predictions = best.classification_head.is_none().then_some(predictions);
         if self.probe_rows.is_none() || rows.len() >= MIN_CALIBRATION_ROWS {
             let labels: Vec<Vec<usize>> = rows.iter().map(|row| row.labels.clone()).collect();
             let calibration = Calibration::fit(&logits, &labels, self.mode);
@@ -117,7 +122,7 @@ impl<'a, B: TransformerOps> LabelReview<'a, B> {
     }
 
     /// Evaluates the finalised adapters on the final split, and records the probability of each answer.
-    pub fn evaluate(&self, best: &ActiveAdapters<B>) -> Result<EvalResults> {
+    pub fn evaluate(&mut self, best: &ActiveAdapters<B>) -> Result<EvalResults> {
         let Self { task, mode, model, monitor, .. } = *self;
         let evaluator = self.evaluators.final_split();
         let has_head = best.classification_head.is_some();
@@ -125,10 +130,13 @@ impl<'a, B: TransformerOps> LabelReview<'a, B> {
         let Some(prompt_set) = evaluator.prompt_set.as_ref().filter(|_| has_head || mode == LabelMode::Single) else {
             return evaluator.evaluate(model, best, usize::MAX, monitor);
         };
-        let predictions = prompt_set.predict_labels(model, best, monitor)?;
+        let predictions = match self.validation_predictions.take() {
+            Some(predictions) if task.final_split() == Split::Validation => predictions,
+            _ => prompt_set.predict_labels(model, best, monitor)?,
+        };
         let mut results = match has_head {
             true => task.grade_labels(task.final_split(), &predictions, mode, monitor)?,
-            false => evaluator.evaluate(model, best, usize::MAX, monitor)?,
+            false => evaluator.evaluate_with_predictions(model, best, &predictions, monitor)?,
         };
         for (row, LabelPrediction { labels, mut logits }) in predictions.into_iter().enumerate() {
             if let Some(calibration) = self.calibration {

@@ -65,7 +65,7 @@ fn the_gpu_check_passes_here_and_reports_a_program_that_fails() {
     };
     let (status, report) = check(env!("CARGO_BIN_EXE_temper"));
     assert!(status == Some(0) && report.contains("Every check passed"), "{report}");
-    assert!(report.contains("| grouped products in int8 |") && report.contains("| column physics |"), "{report}");
+    assert!(report.contains("| grouped products in int4 |") && report.contains("| column physics |"), "{report}");
 
     let (status, report) = check("absent");
     assert_eq!(status, Some(1));

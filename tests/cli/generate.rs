@@ -120,7 +120,7 @@ fn every_instruction_set_trains_and_scores_alike() {
         scored.rows().iter().flat_map(|row| numbers(&row["logprobs"])).collect::<Vec<_>>()
     };
     let expected = scores("portable");
-    for name in ["avx512bf16", "avx512", "avx2", "neon"] {
+    for name in ["avx512bf16", "avx512vnni", "avx512", "avxvnni", "avx2", "neondot", "neon"] {
         if forced(name, "--version").stdout.contains(&format!("({name})")) {
             assert!(scores(name).iter().zip(&expected).all(|(a, b)| (a - b).abs() < 1e-3), "{name}");
         } else {

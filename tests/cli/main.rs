@@ -29,6 +29,7 @@ mod physics;
 mod physics_data;
 mod predict;
 mod published;
+mod quantized;
 mod ranks;
 mod real;
 mod reports;

@@ -89,20 +89,6 @@ fn a_choice_is_learned_among_its_labels_or_so_that_it_is_said_unaided() {
 }
 
 #[test]
-fn adapters_are_trained_over_int8_and_serve_any_precision() {
-    let dir = TestDir::with_chats();
-    for (kind, rate) in [("svf", 0.3), ("lora", 0.02)] {
-        dir.ok(&format!("train chat.toml --set model.precision=int8 --set adapter.kind={kind} --set train.learning_rate={rate} --out {kind}"));
-        let summary = dir.json(&format!("{kind}/summary.json"));
-        let in_f32 = number(&dir.ok(&format!("eval chat.toml --adapter {kind} --json")).json()["score"]);
-        assert!(number(&summary["difference"]["mean"]) < -0.5, "{summary}");
-        assert!((in_f32 - number(&summary["tuned"]["score"])).abs() < 0.1, "{summary}");
-    }
-    dir.run("train chat.toml --set model.precision=int8 --set adapter.kind=full")
-        .assert_refused(&["model.precision", "frozen"]);
-}
-
-#[test]
 fn threads_resuming_and_recomputing_change_no_byte() {
     for kind in ["lora --set adapter.dropout=0.2", "full"] {
         let dir = TestDir::with_chats();

@@ -9,16 +9,14 @@ use rayon::prelude::*;
 
 use super::buffer::par_zeros;
 use super::kv_pages::{RowPages, TransposedPages};
-use super::math::{exp_shifted_by_max, tanh};
-use super::simd::Simd;
+use super::math::{softmax_in_whole_vectors, tanh};
+use super::simd::{LANES, Simd};
 use crate::backend::{AttentionLayout, HeadConfig, PAGE_SIZE, PageSpan, Qkv, Segment};
 
 /// The number of queries that share one pass over the keys.
 pub const QUERY_BLOCK: usize = 4;
 /// The number of rows of a segment that one task of the forward pass takes.
 const ROWS_PER_TASK: usize = 4 * QUERY_BLOCK;
-/// The number of pages of values that decoding prefetches: as many as the second-level cache holds with ease.
-const PREFETCHED_PAGES: usize = 32;
 
 /// One layer's KV cache.
 #[derive(Default)]
@@ -150,7 +148,12 @@ impl Scorer<'_> {
     #[inline(always)]
     pub fn head_vectors<'v, const R: usize>(&self, rows: &'v [f32], queries: &[usize]) -> [&'v [f32]; R] {
         let head_dim = self.plan.heads.head_dim;
-        from_fn(|r| &rows[queries[r] * head_dim..][..head_dim])
+        // Unlike `from_fn`, a loop is always inlined, and so keeps the slices out of memory.
+        let mut vectors: [&[f32]; R] = [&[]; R];
+        for (vector, query) in vectors.iter_mut().zip(&queries[..R]) {
+            *vector = &rows[query * head_dim..][..head_dim];
+        }
+        vectors
     }
 
     /// Writes `softmax(q kᵀ / √head_dim)` to `weights`, for `R` queries that share a KV head.
@@ -174,20 +177,19 @@ impl Scorer<'_> {
         self.keys.dot_products::<S, R>(simd, self.kv_head(queries[0]), spans, q, weights);
         for (&query, scores) in queries.iter().zip(weights) {
             let visible = self.visible_positions(query);
-            scores[spans[0].start..visible.start].fill(0.0);
-            scores[visible.end..spans[spans.len() - 1].end()].fill(0.0);
-            let scores = &mut scores[visible];
+            // Whole vectors spare the softmax a scalar loop over the last few scores, which would take most of its time.
+            let padded = &mut scores[visible.start..][..visible.len().next_multiple_of(LANES)];
             let mut scale = self.plan.heads.softmax_scale();
             if let Some(cap) = self.plan.softcap {
-                for score in scores.iter_mut() {
+                for score in padded.iter_mut() {
                     *score = tanh(*score * (scale / cap));
                 }
                 scale = cap;
             }
-            let inverse_sum = exp_shifted_by_max(scores, scale).sum.recip();
-            for score in scores {
-                *score *= inverse_sum;
-            }
+            softmax_in_whole_vectors(padded, visible.len(), scale);
+            let padded_end = visible.start + padded.len();
+            scores[spans[0].start..visible.start].fill(0.0);
+            scores[padded_end..spans[spans.len() - 1].end().max(padded_end)].fill(0.0);
         }
         spans
     }
@@ -204,11 +206,6 @@ impl Scorer<'_> {
         outputs: &mut [&mut [f32]],
     ) {
         let kv_head = self.kv_head(queries[0]);
-        // In decoding, each value is read once and comes from main memory. The weighted sum goes through a page in
-        // strides, which is slow from there.
-        if segment.rows.len() == 1 {
-            values.prefetch(kv_head, &segment.kv_spans[segment.kv_spans.len().saturating_sub(PREFETCHED_PAGES)..]);
-        }
         let spans = self.attention_weights::<S, R>(simd, segment, queries, weights);
         values.weighted_sums::<S, R>(simd, kv_head, spans, weights, outputs);
     }

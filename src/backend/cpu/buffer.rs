@@ -140,6 +140,7 @@ pub fn zero_padded<const N: usize>(values: &[f32]) -> [f32; N] {
 pub fn copy_truncated(values: &[f32; LANES], out: &mut [f32]) {
     match out.first_chunk_mut() {
         Some(whole) => *whole = *values,
-        None => out.copy_from_slice(&values[..out.len()]),
+        // As in `SharedOutput::write`, the copy keeps the usual case from going through the stack.
+        None => out.copy_from_slice(&std::hint::black_box(*values)[..out.len()]),
     }
 }

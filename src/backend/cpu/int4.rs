@@ -1,27 +1,27 @@
 //! The layout of a 32 by 32 tile in int4, and its unpacking to the bytes of int8.
 //!
 //! The first cache line has the grids of the 32 outputs. Lane `i` holds the step and the lowest byte of output `i`, and
-//! then those of output `16 + i`. Eight lines of indices follow, as `[octet][output][byte]`, where an *octet* is eight
-//! inputs. Its first four are in the low halves of the bytes, and its last four in the high halves.
+//! then those of output `16 + i`. Eight lines of indices follow, as `[word][output][byte]`. A word has eight
+//! inputs: the first four in the low halves of its bytes, and the last four in the high halves.
 
 use bytemuck::{cast, cast_slice, cast_slice_mut};
 
 use super::simd::{CacheLine, LANES};
 use crate::backend::quantization::{GROUP_SIZE, Int4Grid};
 
-/// The number of octets in a tile.
-pub const OCTETS: usize = GROUP_SIZE / 8;
-pub const LINES_PER_TILE: usize = 1 + 2 * OCTETS;
+/// The number of 32-bit words of indices that one output has in a tile.
+const WORDS: usize = GROUP_SIZE / 8;
+pub const LINES_PER_TILE: usize = 1 + 2 * WORDS;
 
 /// Writes one `output` of a tile that was zero: its grid, and the indices of up to 32 inputs.
 pub fn pack_group(tile: &mut [CacheLine], output: usize, indices: &[u8], grid: Int4Grid) {
-    let (grids, octets) = tile.split_at_mut(1);
+    let (grids, words) = tile.split_at_mut(1);
     cast_slice_mut::<_, [[u8; 2]; 2]>(grids)[output % LANES][output / LANES] = [grid.step, grid.lowest];
     let mut padded = [0; GROUP_SIZE];
     padded[..indices.len()].copy_from_slice(indices);
-    let words: [[u32; 2]; OCTETS] = cast(padded);
-    for (octet, [first_four, last_four]) in cast_slice_mut::<_, [u32; 2 * LANES]>(octets).iter_mut().zip(words) {
-        octet[output] = first_four | (last_four << 4);
+    let inputs: [[u32; 2]; WORDS] = cast(padded);
+    for (outputs, [first_four, last_four]) in cast_slice_mut::<_, [u32; 2 * LANES]>(words).iter_mut().zip(inputs) {
+        outputs[output] = first_four | (last_four << 4);
     }
 }
 
@@ -66,26 +66,28 @@ impl<'a> Int4Tile<'a> {
         HalfGrids { steps: cast(steps), lowest: cast(lowest) }
     }
 
-    /// Returns the line that a tile of int8 has for one `half` of the outputs and the four inputs from `4 * quad` on.
+    /// Returns the two lines of a tile of int8 that one `word` of indices stands for, for one `half` of the outputs.
     #[inline(always)]
-    pub fn line(self, quad: usize, half: usize, grids: &HalfGrids) -> CacheLine {
-        let mut pairs: [u16; 2 * LANES] = cast(self.lines[1 + quad / 2 * 2 + half]);
+    pub fn unpack_word(self, word: usize, half: usize, grids: &HalfGrids) -> [CacheLine; 2] {
+        let packed: [u16; 2 * LANES] = cast(self.lines[1 + 2 * word + half]);
+        let mut first = packed;
+        let mut second = packed;
         // No byte exceeds 255, so none carries into its neighbour.
-        for (i, pair) in pairs.iter_mut().enumerate() {
-            let indices = (*pair >> (4 * (quad % 2))) & 0x0f0f;
-            *pair = indices.wrapping_mul(grids.steps[i]).wrapping_add(grids.lowest[i]);
+        for i in 0..2 * LANES {
+            first[i] = (packed[i] & 0x0f0f).wrapping_mul(grids.steps[i]).wrapping_add(grids.lowest[i]);
+            second[i] = ((packed[i] >> 4) & 0x0f0f).wrapping_mul(grids.steps[i]).wrapping_add(grids.lowest[i]);
         }
-        cast(pairs)
+        [cast(first), cast(second)]
     }
 
     /// Writes the tile of int8 that this one stands for.
     #[inline(always)]
     pub fn unpack(self, out: &mut [CacheLine]) {
-        let out = &mut out[..4 * OCTETS];
+        let out = &mut out[..4 * WORDS];
         for half in 0..2 {
             let grids = self.grids(half);
-            for quad in 0..2 * OCTETS {
-                out[2 * quad + half] = self.line(quad, half, &grids);
+            for word in 0..WORDS {
+                [out[4 * word + half], out[4 * word + 2 + half]] = self.unpack_word(word, half, &grids);
             }
         }
     }

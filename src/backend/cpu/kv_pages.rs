@@ -6,8 +6,6 @@
 //! The const parameter `R` is the number of queries that share a pass, and `C` the number of vectors that each of them
 //! accumulates at once.
 
-use std::array::from_fn;
-
 use bytemuck::{cast_slice, cast_slice_mut};
 
 use super::buffer::{copy_truncated, zero_padded};
@@ -74,7 +72,11 @@ impl TransposedPages {
         out: &mut [Vec<f32>],
     ) {
         if S::WIDE_REGISTERS {
-            self.dot_products_blocked::<S, R, 4>(simd, kv_head, spans, x, out);
+            // One or two last pages would waste much of a block of four.
+            let num_last = if spans.len() % 4 <= 2 { spans.len() % 4 } else { 0 };
+            let (first_spans, last_spans) = spans.split_at(spans.len() - num_last);
+            self.dot_products_blocked::<S, R, 4>(simd, kv_head, first_spans, x, out);
+            self.dot_products_blocked::<S, R, 2>(simd, kv_head, last_spans, x, out);
         } else {
             self.dot_products_blocked::<S, R, 1>(simd, kv_head, spans, x, out);
         }
@@ -96,17 +98,19 @@ impl TransposedPages {
             *x = &x[..head_dim];
         }
         for (block_index, block) in spans.chunks(C).enumerate() {
-            // Pages lie apart in memory, so the processor cannot foresee the next ones without a prefetch.
-            let next_pages: [usize; C] = from_fn(|c| spans[(spans.len() - 1).min((block_index + 1) * C + c)].page);
             // A last block with fewer than `C` pages repeats its last page.
             let mut pages = [&self.lines[..head_dim]; C];
-            for (c, page) in pages.iter_mut().enumerate() {
-                *page = &self.lines[self.page_start(block[c.min(block.len() - 1)].page, kv_head)..][..head_dim];
+            // Pages lie apart in memory, so the processor cannot foresee the next ones without a prefetch.
+            let mut next_pages = [self.lines.as_ptr(); C];
+            for c in 0..C {
+                pages[c] = &self.lines[self.page_start(block[c.min(block.len() - 1)].page, kv_head)..][..head_dim];
+                let next_span = spans[(spans.len() - 1).min((block_index + 1) * C + c)];
+                next_pages[c] = next_pages[c].wrapping_add(self.page_start(next_span.page, kv_head));
             }
             let mut sums = [[simd.splat(0.0); C]; R];
             for component in 0..head_dim {
                 for page in next_pages {
-                    prefetch_l2(self.lines.as_ptr().wrapping_add(self.page_start(page, kv_head) + component));
+                    prefetch_l2(page.wrapping_add(component));
                 }
                 for (query_sums, x) in sums.iter_mut().zip(x) {
                     let x = simd.splat(x[component]);
@@ -115,9 +119,12 @@ impl TransposedPages {
                     }
                 }
             }
-            for (query_sums, out) in sums.into_iter().zip(&mut out[..R]) {
-                for (sum, span) in query_sums.into_iter().zip(block) {
-                    out[span.start..][..LANES].copy_from_slice(&simd.store(sum));
+            // Loops of a constant length let the sums go straight from their registers.
+            for c in 0..C {
+                if let Some(span) = block.get(c) {
+                    for r in 0..R {
+                        out[r][span.start..][..LANES].copy_from_slice(&simd.store(sums[r][c]));
+                    }
                 }
             }
         }
@@ -163,17 +170,6 @@ impl RowPages {
         cast_slice(&self.lines[self.slot_start(slot, kv_head)..][..self.lines_per_vector])
     }
 
-    /// Prefetches one head's vectors at `spans`, ahead of a [`Self::weighted_sums`] whose weights are not yet known.
-    #[inline(always)]
-    pub fn prefetch(&self, kv_head: usize, spans: &[PageSpan]) {
-        for span in spans {
-            let page = self.lines.as_ptr().wrapping_add(self.page_start(span.page, kv_head));
-            for line in 0..span.len * self.lines_per_vector {
-                prefetch_l2(page.wrapping_add(line));
-            }
-        }
-    }
-
     /// Computes `out[r] = Σ weights[r][position] * stored[position]` over the positions of `spans`.
     #[inline(always)]
     pub fn weighted_sums<S: Simd, const R: usize>(
@@ -203,11 +199,16 @@ impl RowPages {
     ) {
         for first_line in (0..self.lines_per_vector).step_by(C) {
             let mut sums = [[simd.splat(0.0); C]; R];
-            for span in spans {
+            for (index, span) in spans.iter().enumerate() {
                 let page = &self.lines[self.page_start(span.page, kv_head) + first_line..];
+                let next_span = spans[(spans.len() - 1).min(index + 1)];
+                let next_page = self.lines.as_ptr().wrapping_add(self.page_start(next_span.page, kv_head));
                 let span_weights = slice_to_span::<R>(weights, span);
                 for slot in 0..span.len {
                     let stored = &page[slot * self.lines_per_vector..][..C];
+                    for c in 0..C {
+                        prefetch_l2(next_page.wrapping_add(slot * self.lines_per_vector + first_line + c));
+                    }
                     for (query_sums, query_weights) in sums.iter_mut().zip(span_weights) {
                         let weight = simd.splat(query_weights[slot]);
                         for (sum, line) in query_sums.iter_mut().zip(stored) {
@@ -216,9 +217,9 @@ impl RowPages {
                     }
                 }
             }
-            for (query_sums, out) in sums.into_iter().zip(&mut out[..R]) {
-                for (line, sum) in (first_line..).zip(query_sums) {
-                    copy_truncated(&simd.store(sum), &mut out[line * LANES..]);
+            for r in 0..R {
+                for c in 0..C {
+                    copy_truncated(&simd.store(sums[r][c]), &mut out[r][(first_line + c) * LANES..]);
                 }
             }
         }
@@ -235,21 +236,46 @@ impl RowPages {
         weights: &[Vec<f32>],
         x: [&[f32]; R],
     ) {
-        for line in 0..self.lines_per_vector {
-            let mut x_vectors = [simd.splat(0.0); R];
-            for (vector, x) in x_vectors.iter_mut().zip(x) {
-                *vector = simd.load(&zero_padded(&x[line * LANES..]));
+        if S::WIDE_REGISTERS && self.lines_per_vector.is_multiple_of(4) {
+            self.add_outer_products_blocked::<S, R, 4>(simd, spans, weights, x);
+        } else {
+            self.add_outer_products_blocked::<S, R, 1>(simd, spans, weights, x);
+        }
+    }
+
+    /// Computes [`Self::add_outer_products`] for `C` lines of the head's vector at a time.
+    #[inline(always)]
+    fn add_outer_products_blocked<S: Simd, const R: usize, const C: usize>(
+        &mut self,
+        simd: S,
+        spans: &[PageSpan],
+        weights: &[Vec<f32>],
+        x: [&[f32]; R],
+    ) {
+        let lines_per_vector = self.lines_per_vector;
+        for first_line in (0..lines_per_vector).step_by(C) {
+            let mut x_vectors = [[simd.splat(0.0); C]; R];
+            for r in 0..R {
+                for c in 0..C {
+                    x_vectors[r][c] = simd.load(&zero_padded(&x[r][(first_line + c) * LANES..]));
+                }
             }
             for span in spans {
-                let start = self.page_start(span.page, 0) + line;
+                let start = self.page_start(span.page, 0);
+                let page = &mut self.lines[start..][..span.len * lines_per_vector];
                 let span_weights = slice_to_span::<R>(weights, span);
-                for slot in 0..span.len {
-                    let stored = &mut self.lines[start + slot * self.lines_per_vector].0;
-                    let mut sum = simd.load(stored);
-                    for (x, query_weights) in x_vectors.into_iter().zip(span_weights) {
-                        sum = simd.mul_add(simd.splat(query_weights[slot]), x, sum);
+                for (slot, vector) in (0..span.len).zip(page.chunks_exact_mut(lines_per_vector)) {
+                    let mut slot_weights = [simd.splat(0.0); R];
+                    for r in 0..R {
+                        slot_weights[r] = simd.splat(span_weights[r][slot]);
                     }
-                    *stored = simd.store(sum);
+                    for (c, CacheLine(stored)) in vector[first_line..][..C].iter_mut().enumerate() {
+                        let mut sum = simd.load(stored);
+                        for r in 0..R {
+                            sum = simd.mul_add(slot_weights[r], x_vectors[r][c], sum);
+                        }
+                        *stored = simd.store(sum);
+                    }
                 }
             }
         }

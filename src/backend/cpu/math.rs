@@ -102,3 +102,21 @@ pub fn exp_shifted_by_max(values: &mut [f32], scale: f32) -> SoftmaxStats {
     }
     SoftmaxStats { max, sum: sum(values) }
 }
+
+/// Replaces the first `len` values by the softmax of `scale` times them, and the rest by zeros. `values` must be a whole
+/// number of vectors, of which only the last reaches beyond `len`.
+#[inline(always)]
+pub fn softmax_in_whole_vectors(values: &mut [f32], len: usize, scale: f32) {
+    let (vectors, _) = values.as_chunks_mut::<LANES>();
+    let last_len = (len - (vectors.len() - 1) * LANES) as u32;
+    if let Some(last) = vectors.last_mut() {
+        for (lane, value) in (0..).zip(last) {
+            *value = if lane < last_len { *value } else { f32::NEG_INFINITY };
+        }
+    }
+    let values = vectors.as_flattened_mut();
+    let inverse_sum = exp_shifted_by_max(values, scale).sum.recip();
+    for value in values {
+        *value *= inverse_sum;
+    }
+}

@@ -179,9 +179,9 @@ impl Sgemm<'_> {
             }
         }
 
-        for (row_sums, out_row) in sums.into_iter().zip(&mut out[..R]) {
-            for (c, sum) in row_sums.into_iter().enumerate() {
-                copy_truncated(&simd.store(sum), &mut out_row[offset + c * LANES..]);
+        for r in 0..R {
+            for c in 0..C {
+                copy_truncated(&simd.store(sums[r][c]), &mut out[r][offset + c * LANES..]);
             }
         }
         C * LANES

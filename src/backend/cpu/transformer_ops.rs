@@ -72,11 +72,16 @@ impl TransformerOps for Flex {
         let a = Contiguous::new(a);
         let b = Contiguous::new(b);
         let mut sums = vec![0.0; a.width];
-        for row in 0..a.rows {
-            for ((sum, a), b) in sums.iter_mut().zip(a.row(row)).zip(b.row(row)) {
-                *sum += a * b;
+        // The threads divide the columns, which leaves the order of each sum as it is.
+        let columns_per_task = a.width.div_ceil(rayon::current_num_threads()).max(VALUES_PER_TASK.div_ceil(a.rows));
+        sums.par_chunks_mut(columns_per_task).enumerate().for_each(|(task, sums)| {
+            let first_column = task * columns_per_task;
+            for (a_row, b_row) in a.values().chunks(a.width).zip(b.values().chunks(a.width)) {
+                for ((sum, a), b) in sums.iter_mut().zip(&a_row[first_column..]).zip(&b_row[first_column..]) {
+                    *sum += a * b;
+                }
             }
-        }
+        });
         to_tensor(sums, a.width)
     }
 
@@ -121,6 +126,18 @@ impl TransformerOps for Flex {
             }
         });
         to_tensor(values, bias.width)
+    }
+
+    fn add_residual(x: Tensor<Self, 2>, residual: Tensor<Self, 2>) -> Tensor<Self, 2> {
+        let residual = Contiguous::new(residual);
+        let mut values = to_host(x);
+        let chunks = values.par_chunks_mut(VALUES_PER_TASK).zip(residual.values().par_chunks(VALUES_PER_TASK));
+        chunks.with_min_len(4).for_each(|(values, residual)| {
+            for (value, residual) in values.iter_mut().zip(residual) {
+                *value += residual;
+            }
+        });
+        to_tensor(values, residual.width)
     }
 
     fn subtract_mean(x: Tensor<Self, 2>) -> Tensor<Self, 2> {

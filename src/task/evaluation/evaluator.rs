@@ -10,6 +10,7 @@ use crate::generate::{ChoiceTrie, DecodeConfig, FinishReason, final_values, gene
 use crate::pretrained::{ModelFiles, Pretrained};
 use crate::task::definition::Task;
 use crate::task::example::Example;
+use crate::task::labelled::LabelPrediction;
 use crate::task::prompt_set::{PromptSet, RolloutRequest};
 use crate::task::splits::Split;
 use crate::task::targets;
@@ -119,6 +120,30 @@ impl<'a> SplitEvaluator<'a> {
     ) -> Result<EvalResults> {
         let mut results = EvalResults::new(self.task, self.examples, self.task.metric());
         self.add_replies(&mut results, model, adapters, max_replies, monitor)?;
+        self.add_teacher_forced(&mut results, model, adapters, monitor)?;
+        self.add_ratings(&mut results, model, adapters, monitor)?;
+        Ok(results)
+    }
+
+    /// Evaluates all rows as [`Self::evaluate`] does, but takes the replies from the `predictions` of the same model where
+    /// it can, so that the prompts are not computed again.
+    pub fn evaluate_with_predictions<B: TransformerOps>(
+        &self,
+        model: &Pretrained<B>,
+        adapters: &ActiveAdapters<B>,
+        predictions: &[LabelPrediction],
+        monitor: &dyn Monitor,
+    ) -> Result<EvalResults> {
+        let prompt_set = self.prompt_set.as_ref();
+        let Some(replies) = prompt_set.and_then(|set| set.replies_of_predictions(model, adapters, predictions)) else {
+            return self.evaluate(model, adapters, usize::MAX, monitor);
+        };
+        let mut results = EvalResults::new(self.task, self.examples, self.task.metric());
+        let texts = replies.iter().map(|reply| reply.text.as_str());
+        let graded = self.task.grade_and_warn(self.examples.iter().zip(texts), monitor)?;
+        for (row, (graded, reply)) in graded.iter().zip(&replies).enumerate() {
+            results.add_reply(row, graded, Some(reply.finish_reason));
+        }
         self.add_teacher_forced(&mut results, model, adapters, monitor)?;
         self.add_ratings(&mut results, model, adapters, monitor)?;
         Ok(results)

@@ -1,5 +1,6 @@
 //! The division of a GEMM among the caches and the threads.
 
+use std::cell::Cell;
 use std::ops::Range;
 
 use rayon::prelude::*;
@@ -22,9 +23,14 @@ const MIN_GROUPED_ROWS: usize = 48;
 /// The number of multiplications below which waking another thread costs more than it saves.
 const MIN_PARALLEL_MULTIPLICATIONS: usize = 1 << 16;
 /// The activations that make a task of the packing worth its start.
-const VALUES_PER_PACKING_TASK: usize = 32 << 10;
+const VALUES_PER_PACKING_TASK: usize = 12 << 10;
 /// The most rows for which the microkernel unpacks int4 in its registers. More rows share an unpacked copy of a panel.
 pub const MAX_ROWS_FOR_PACKED_INT4: usize = 4;
+
+thread_local! {
+    /// Where a thread builds the transposed or unpacked copies of a group of panels. It stays in that thread's cache.
+    static PANEL_COPIES: Cell<Vec<CacheLine>> = const { Cell::new(Vec::new()) };
+}
 
 /// Returns the product, `[rows, width]`, for the activations `x`, `[rows, depth]`.
 pub fn multiply<K: GemmKernel>(gemm: &Gemm, kernel: K, x: &[f32]) -> Vec<f32> {
@@ -125,14 +131,17 @@ impl<K: GemmKernel> Blocking<'_, K> {
         panels: Range<usize>,
         output: &SharedOutput,
     ) {
-        let weight = self.gemm.weight;
-        let tile_lines = lines_per_tile(self.tile_dtype());
+        let weight_lines = &self.gemm.weight.lines[..];
+        let weight_dtype = self.tile_dtype();
+        let tile_lines = lines_per_tile(weight_dtype);
+        let tile_stride = self.tile_start(0, 1);
+        let panel_stride = self.tile_start(1, 0);
         let group_len = self.panels_per_group().min(panels.len());
-        let lines_per_copy = if self.copies_panels() { self.depth_block_tiles() * tile_lines } else { 0 };
-        let mut copies = vec![CacheLine::ZERO; group_len * lines_per_copy];
+        let mut copies = PANEL_COPIES.take();
 
         for first_tile in (0..self.num_tiles).step_by(DEPTH_BLOCK_TILES) {
             let tiles = first_tile..self.num_tiles.min(first_tile + DEPTH_BLOCK_TILES);
+            let panel_lines = tiles.len() * tile_lines;
             let initial_sums = match self.gemm.addend {
                 _ if first_tile > 0 => InitialSums::Output,
                 Some(values) => InitialSums::Addend(values),
@@ -140,30 +149,28 @@ impl<K: GemmKernel> Blocking<'_, K> {
             };
             for first_panel in panels.clone().step_by(group_len) {
                 let group = first_panel..panels.end.min(first_panel + group_len);
-                if self.copies_panels() {
-                    for (panel, out) in group.clone().zip(copies.chunks_mut(lines_per_copy)) {
-                        self.copy_panel(panel, tiles.clone(), out);
-                    }
-                }
+                let group_start = self.tile_start(first_panel, first_tile);
+                let (group_lines, group_stride) = if self.copies_panels() {
+                    self.copy_panels(group.clone(), tiles.clone(), &mut copies);
+                    (&copies[..], panel_lines)
+                } else {
+                    (&weight_lines[group_start..], panel_stride)
+                };
                 for (strip_in_block, strip) in strips.clone().enumerate() {
                     let strip_activations = &activations[strip * K::strip_len(self.num_tiles)..];
                     let num_rows = K::STRIP_ROWS.min(self.rows - strip * K::STRIP_ROWS);
-                    for panel in group.clone() {
-                        let weights = if self.copies_panels() {
-                            &copies[(panel - first_panel) * lines_per_copy..]
-                        } else {
-                            &weight.lines[weight.tile_start(panel, first_tile)..]
-                        };
-                        // The strips take turns to prefetch the next group, a part of each tile at a time.
-                        let next_panel = self.tile_start(panel + group_len, first_tile);
-                        let prefetch_line = next_panel + strip_in_block * LANES % tile_lines;
+                    // The strips take turns to prefetch the next group, a part of each tile at a time.
+                    let next_group = group_start + group_len * panel_stride + strip_in_block * LANES % tile_lines;
+                    for (panel_in_group, panel) in group.clone().enumerate() {
                         let operands = Operands {
                             gemm: self.gemm,
                             activations: &strip_activations[K::strip_len(tiles.start)..K::strip_len(tiles.end)],
-                            weights: &weights[..tiles.len() * tile_lines],
-                            weight_dtype: self.tile_dtype(),
-                            prefetch_start: weight.lines.as_ptr().wrapping_add(prefetch_line),
-                            prefetch_stride: self.tile_start(0, 1),
+                            weights: &group_lines[panel_in_group * group_stride..][..panel_lines],
+                            weight_dtype,
+                            prefetch_start: weight_lines
+                                .as_ptr()
+                                .wrapping_add(next_group + panel_in_group * panel_stride),
+                            prefetch_stride: tile_stride,
                             first_row: strip * K::STRIP_ROWS,
                             first_column: panel * TILE,
                             initial_sums,
@@ -176,6 +183,7 @@ impl<K: GemmKernel> Blocking<'_, K> {
                 }
             }
         }
+        PANEL_COPIES.set(copies);
     }
 
     /// Returns the index among the weight's lines of a `tile` of a `panel` of the output. In a transposed product,
@@ -185,18 +193,22 @@ impl<K: GemmKernel> Blocking<'_, K> {
         if self.gemm.transposed { weight.tile_start(tile, panel) } else { weight.tile_start(panel, tile) }
     }
 
-    /// Writes some `tiles` of a panel to `out`, transposed or unpacked as the microkernel needs them.
-    fn copy_panel(&self, panel: usize, tiles: Range<usize>, out: &mut [CacheLine]) {
+    /// Writes some `tiles` of each of `panels` to the start of `out`, transposed or unpacked as the microkernel needs them.
+    fn copy_panels(&self, panels: Range<usize>, tiles: Range<usize>, out: &mut Vec<CacheLine>) {
         let simd = self.kernel.simd();
         let weight = self.gemm.weight;
+        let tile_lines = lines_per_tile(weight.unpacked_dtype());
+        out.resize(out.len().max(panels.len() * tiles.len() * tile_lines), CacheLine::ZERO);
         simd.enable(
             #[inline(always)]
             || {
-                for (tile, out) in tiles.zip(out.chunks_mut(lines_per_tile(weight.unpacked_dtype()))) {
-                    if self.gemm.transposed {
-                        weight.transpose_tile(simd, tile, panel, out);
-                    } else {
-                        weight.unpack_int4_tile(panel, tile, out);
+                for (panel, panel_out) in panels.zip(out.chunks_mut(tiles.len() * tile_lines)) {
+                    for (tile, out) in tiles.clone().zip(panel_out.chunks_mut(tile_lines)) {
+                        if self.gemm.transposed {
+                            weight.transpose_tile(simd, tile, panel, out);
+                        } else {
+                            weight.unpack_int4_tile(panel, tile, out);
+                        }
                     }
                 }
             },

@@ -18,14 +18,18 @@ use super::kernel::{
     GemmKernel, InitialSums, MAX_STREAMING_ROWS, MIN_PREFETCHING_ROWS, Operands, for_row_blocks, prefetch_streaming,
 };
 use super::product::{Gemm, TileRow, load_tile, multiply_tiles};
-use super::quantized_activations::{QUADS_PER_GROUP, QuantizedGroup, TILES_PER_GROUP, rotate_tile};
+use super::quantized_activations::{QuantizedGroup, STEPS_PER_TILE, TILES_PER_GROUP, rotate_tile};
 use crate::backend::WeightDtype;
 use crate::backend::cpu::int4::{self, Int4Tile};
 use crate::backend::cpu::packed_weight::{TILE, lines_per_tile};
 use crate::backend::cpu::simd::{CacheLine, IntegerSimd, LANES, Simd, Vector, prefetch_l2};
 
-/// A *quad* is four consecutive inputs, which one lane of the dot product takes.
-const QUADS_PER_TILE: usize = TILE / 4;
+/// The place of one call of `dot_bytes` within a group.
+#[derive(Clone, Copy)]
+struct Step {
+    tile: usize,
+    index: usize,
+}
 
 /// The weights of the next panel that are prefetched while one group is multiplied.
 #[derive(Clone, Copy)]
@@ -149,7 +153,7 @@ impl<I: IntegerSimd> IntegerKernel<I> {
         let simd = self.simd();
         let tile_lines = lines_per_tile(if INT4 { WeightDtype::Int4 } else { WeightDtype::Int8 });
         // Where the panel is computed in halves, each half prefetches its own part of the next panel.
-        let start = operands.prefetch_start.wrapping_add(half * QUADS_PER_TILE);
+        let start = operands.prefetch_start.wrapping_add(half * tile_lines / 2);
         let mut prefetch = Prefetch { start, tile_stride: operands.prefetch_stride };
         let weight_groups = operands.weights.chunks(TILES_PER_GROUP * tile_lines);
         for (group_rows, weights) in operands.activations.chunks_exact(I::GEMM_ROWS).zip(weight_groups) {
@@ -188,20 +192,24 @@ impl<I: IntegerSimd> IntegerKernel<I> {
         prefetch: Prefetch,
     ) {
         let simd = self.simd();
-        for (quad, lines) in (0..QUADS_PER_GROUP).zip(weights.as_chunks::<2>().0) {
-            if R <= MAX_STREAMING_ROWS {
-                prefetch_streaming(lines, 0, 2);
-            } else {
-                let line = quad / QUADS_PER_TILE * prefetch.tile_stride + quad % QUADS_PER_TILE * C;
-                for c in 0..C {
-                    prefetch_l2(prefetch.start.wrapping_add(line + c));
+        let (tiles, _) = weights.as_chunks::<{ lines_per_tile(WeightDtype::Int8) }>();
+        for (tile, lines) in (0..TILES_PER_GROUP).zip(tiles) {
+            let next_panel = prefetch.start.wrapping_add(tile * prefetch.tile_stride);
+            for index in 0..STEPS_PER_TILE {
+                if R <= MAX_STREAMING_ROWS {
+                    prefetch_streaming(lines, index, 4);
+                } else {
+                    for line in 0..2 * C {
+                        prefetch_l2(next_panel.wrapping_add(index * 2 * C + line));
+                    }
                 }
+                let mut w = [[simd.splat(0.0); 2]; C];
+                for (c, w) in w.iter_mut().enumerate() {
+                    let line = 4 * index + half + c;
+                    *w = [simd.load(&lines[line].0), simd.load(&lines[line + 2].0)];
+                }
+                self.accumulate_step(sums, x, Step { tile, index }, w);
             }
-            let mut w = [simd.splat(0.0); C];
-            for (c, w) in w.iter_mut().enumerate() {
-                *w = simd.load(&lines[half + c].0);
-            }
-            self.accumulate_quad(sums, x, quad, w);
         }
     }
 
@@ -214,31 +222,34 @@ impl<I: IntegerSimd> IntegerKernel<I> {
         half: usize,
     ) {
         let simd = self.simd();
-        for (tile_index, lines) in (0..TILES_PER_GROUP).zip(weights.chunks_exact(int4::LINES_PER_TILE)) {
+        for (tile, lines) in (0..TILES_PER_GROUP).zip(weights.chunks_exact(int4::LINES_PER_TILE)) {
             prefetch_streaming(lines, 0, lines.len());
-            let tile = Int4Tile::new(lines);
-            let grids = [tile.grids(half), tile.grids(half + C - 1)];
-            for quad in 0..QUADS_PER_TILE {
-                let mut w = [simd.splat(0.0); C];
+            let packed = Int4Tile::new(lines);
+            let grids = [packed.grids(half), packed.grids(half + C - 1)];
+            for index in 0..STEPS_PER_TILE {
+                let step = Step { tile, index };
+                let mut w = [[simd.splat(0.0); 2]; C];
                 for (c, w) in w.iter_mut().enumerate() {
-                    *w = simd.load(&tile.line(quad, half + c, &grids[c]).0);
+                    *w = cast(packed.unpack_word(index, half + c, &grids[c]));
                 }
-                self.accumulate_quad(sums, x, tile_index * QUADS_PER_TILE + quad, w);
+                self.accumulate_step(sums, x, step, w);
             }
         }
     }
 
-    /// Adds the products of four inputs of each row with their `weights`.
+    /// Adds the products of eight inputs of each row with their `weights`.
     #[inline(always)]
-    fn accumulate_quad<const R: usize, const C: usize>(
+    fn accumulate_step<const R: usize, const C: usize>(
         self,
         sums: &mut [[Vector<I>; C]; R],
         x: &[QuantizedGroup],
-        quad: usize,
-        weights: [Vector<I>; C],
+        step: Step,
+        weights: [[Vector<I>; 2]; C],
     ) {
+        let simd = self.simd();
         for r in 0..R {
-            let inputs = self.simd().splat(f32::from_bits(x[r].quads[quad]));
+            let [first, second] = &x[r].words[step.tile][step.index];
+            let inputs = [simd.splat(cast(*first)), simd.splat(cast(*second))];
             for c in 0..C {
                 sums[r][c] = self.0.dot_bytes(weights[c], inputs, sums[r][c]);
             }

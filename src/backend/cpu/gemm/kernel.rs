@@ -7,13 +7,13 @@ use bytemuck::Pod;
 use super::product::Gemm;
 use crate::backend::WeightDtype;
 use crate::backend::cpu::buffer::{SharedOutput, zero_padded};
-use crate::backend::cpu::simd::{CacheLine, LANES, Simd, prefetch_l1};
+use crate::backend::cpu::simd::{CacheLine, LANES, Simd, prefetch_l2};
 
 /// A product of up to this many rows waits only for memory. That is fastest when every line is prefetched, in order
 /// and just in time.
 pub const MAX_STREAMING_ROWS: usize = 2;
-/// How far ahead of their use such a product prefetches the weights: one kilobyte.
-const STREAMING_DISTANCE_LINES: usize = 16;
+/// How far ahead of their use such a product prefetches the weights: two kilobytes.
+const STREAMING_DISTANCE_LINES: usize = 32;
 /// A block of so many rows, which only AVX-512 has registers for, outruns the processor's own prefetching.
 pub const MIN_PREFETCHING_ROWS: usize = 8;
 
@@ -107,7 +107,7 @@ impl<Packed> Operands<'_, Packed> {
 #[inline(always)]
 pub fn prefetch_streaming(weights: &[CacheLine], step: usize, lines_per_step: usize) {
     for line in 0..lines_per_step {
-        prefetch_l1(weights.as_ptr().wrapping_add(STREAMING_DISTANCE_LINES + step * lines_per_step + line));
+        prefetch_l2(weights.as_ptr().wrapping_add(STREAMING_DISTANCE_LINES + step * lines_per_step + line));
     }
 }
 

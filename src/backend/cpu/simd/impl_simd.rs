@@ -111,10 +111,12 @@ macro_rules! impl_integer_simd {
             }
 
             #[inline(always)]
-            fn dot_bytes(self, weights: Vector<Self>, x: Vector<Self>, mut sum: Vector<Self>) -> Vector<Self> {
+            fn dot_bytes(self, weights: [Vector<Self>; 2], x: [Vector<Self>; 2], mut sum: Vector<Self>) -> Vector<Self> {
                 for register in 0..sum.len() {
+                    let weights = [weights[0][register], weights[1][register]];
+                    let x = [x[0][register], x[1][register]];
                     // SAFETY: `self` proves that the features were detected.
-                    sum[register] = unsafe { $dot_bytes(weights[register], x[register], sum[register]) };
+                    sum[register] = unsafe { $dot_bytes(weights, x, sum[register]) };
                 }
                 sum
             }

@@ -23,9 +23,11 @@ pub trait IntegerSimd: Copy + Send + Sync {
 
     fn base(self) -> Self::Base;
 
-    /// Returns the i32 `sum` plus, in each lane, the dot product of four u8 from `weights` and four i8 from `x`.
+    /// Returns the i32 `sum` plus, in each lane, the dot product of eight u8 from `weights` and eight i8 from `x`. Each
+    /// of the two vectors has four of them.
     ///
-    /// No i8 may be -128, and the first two of a lane must add up to at most 128 in magnitude, as must the last two.
-    /// That keeps the 16-bit sums of `vpmaddubsw` from saturating.
-    fn dot_bytes(self, weights: Vector<Self>, x: Vector<Self>, sum: Vector<Self>) -> Vector<Self>;
+    /// Without VNNI, four products are summed in 16 bits: those of the first two bytes of both vectors, and likewise
+    /// those of the last two. So the positive ones among such four of `x` may add up to at most 128, and the negative
+    /// ones to at least -128.
+    fn dot_bytes(self, weights: [Vector<Self>; 2], x: [Vector<Self>; 2], sum: Vector<Self>) -> Vector<Self>;
 }

@@ -61,27 +61,33 @@ fn signed_weights(weights: float32x4_t) -> int8x16_t {
 
 #[inline]
 #[target_feature(enable = "neon,dotprod")]
-fn dot_bytes_sdot(weights: float32x4_t, x: float32x4_t, mut sum: float32x4_t) -> float32x4_t {
-    // SAFETY: the instruction touches only these registers. Its intrinsic, `vdotq_s32`, is not stable.
-    unsafe {
-        asm!(
-            "sdot {sum:v}.4s, {weights:v}.16b, {x:v}.16b",
-            sum = inout(vreg) sum,
-            weights = in(vreg) signed_weights(weights),
-            x = in(vreg) x,
-            options(pure, nomem, nostack, preserves_flags),
-        );
+fn dot_bytes_sdot(weights: [float32x4_t; 2], x: [float32x4_t; 2], mut sum: float32x4_t) -> float32x4_t {
+    for (weights, x) in weights.into_iter().zip(x) {
+        // SAFETY: the instruction touches only these registers. Its intrinsic, `vdotq_s32`, is not stable.
+        unsafe {
+            asm!(
+                "sdot {sum:v}.4s, {weights:v}.16b, {x:v}.16b",
+                sum = inout(vreg) sum,
+                weights = in(vreg) signed_weights(weights),
+                x = in(vreg) x,
+                options(pure, nomem, nostack, preserves_flags),
+            );
+        }
     }
     sum
 }
 
 #[inline]
 #[target_feature(enable = "neon")]
-fn dot_bytes_mull(weights: float32x4_t, x: float32x4_t, sum: float32x4_t) -> float32x4_t {
-    let weights = signed_weights(weights);
-    let x = vreinterpretq_s8_f32(x);
-    let pair_sums = vpaddq_s16(vmull_s8(vget_low_s8(weights), vget_low_s8(x)), vmull_high_s8(weights, x));
-    vreinterpretq_f32_s32(vpadalq_s16(vreinterpretq_s32_f32(sum), pair_sums))
+fn dot_bytes_mull(weights: [float32x4_t; 2], x: [float32x4_t; 2], sum: float32x4_t) -> float32x4_t {
+    let first_weights = signed_weights(weights[0]);
+    let second_weights = signed_weights(weights[1]);
+    let first_x = vreinterpretq_s8_f32(x[0]);
+    let second_x = vreinterpretq_s8_f32(x[1]);
+    let low = vmull_s8(vget_low_s8(first_weights), vget_low_s8(first_x));
+    let low = vmlal_s8(low, vget_low_s8(second_weights), vget_low_s8(second_x));
+    let high = vmlal_high_s8(vmull_high_s8(first_weights, first_x), second_weights, second_x);
+    vreinterpretq_f32_s32(vpadalq_s16(vreinterpretq_s32_f32(sum), vpaddq_s16(low, high)))
 }
 
 #[inline]

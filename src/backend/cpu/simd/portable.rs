@@ -71,12 +71,14 @@ impl IntegerSimd for Portable {
     }
 
     #[inline(always)]
-    fn dot_bytes(self, weights: Vector<Self>, x: Vector<Self>, sum: Vector<Self>) -> Vector<Self> {
-        let weights: [[u8; 4]; LANES] = cast(weights);
-        let x: [[i8; 4]; LANES] = cast(x);
+    fn dot_bytes(self, weights: [Vector<Self>; 2], x: [Vector<Self>; 2], sum: Vector<Self>) -> Vector<Self> {
         let mut sum: [i32; LANES] = cast(sum);
-        for lane in 0..LANES {
-            sum[lane] += (0..4).map(|byte| i32::from(weights[lane][byte]) * i32::from(x[lane][byte])).sum::<i32>();
+        for (weights, x) in weights.into_iter().zip(x) {
+            let weights: [[u8; 4]; LANES] = cast(weights);
+            let x: [[i8; 4]; LANES] = cast(x);
+            for lane in 0..LANES {
+                sum[lane] += (0..4).map(|byte| i32::from(weights[lane][byte]) * i32::from(x[lane][byte])).sum::<i32>();
+            }
         }
         cast(sum)
     }

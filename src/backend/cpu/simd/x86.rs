@@ -3,6 +3,8 @@
 use std::arch::x86_64::*;
 use std::mem::transmute;
 
+use bytemuck::cast;
+
 use super::impl_simd::{impl_integer_simd, impl_simd};
 use super::integer::{IntegerSimd, Vector};
 use super::vector::{HIGH_BF16_MASK, Simd};
@@ -49,7 +51,7 @@ impl_simd! {
 }
 
 impl_integer_simd! {
-    /// AVX2's `vpmaddubsw`, whose products take two more instructions to add up.
+    /// AVX2's `vpmaddubsw`, whose 16-bit results take more instructions to add up.
     Avx2Madd extends Avx2, detected by is_x86_feature_detected("avx2", "fma");
     const GEMM_ROWS: usize = 4;
     dot_bytes: dot_bytes_madd_256,
@@ -110,32 +112,34 @@ fn dot_bf16_512(a: __m512, b: __m512, sum: __m512) -> __m512 {
 
 #[inline]
 #[target_feature(enable = "avx2")]
-fn dot_bytes_madd_256(weights: __m256, x: __m256, sum: __m256) -> __m256 {
-    let pair_sums = _mm256_maddubs_epi16(_mm256_castps_si256(weights), _mm256_castps_si256(x));
-    let quad_sums = _mm256_madd_epi16(pair_sums, _mm256_set1_epi16(1));
-    _mm256_castsi256_ps(_mm256_add_epi32(_mm256_castps_si256(sum), quad_sums))
+fn dot_bytes_madd_256(weights: [__m256; 2], x: [__m256; 2], sum: __m256) -> __m256 {
+    let first = _mm256_maddubs_epi16(cast(weights[0]), cast(x[0]));
+    let second = _mm256_maddubs_epi16(cast(weights[1]), cast(x[1]));
+    let products = _mm256_madd_epi16(_mm256_add_epi16(first, second), _mm256_set1_epi16(1));
+    cast(_mm256_add_epi32(cast(sum), products))
 }
 
 #[inline]
 #[target_feature(enable = "avx2,avxvnni")]
-fn dot_bytes_vnni_256(weights: __m256, x: __m256, sum: __m256) -> __m256 {
-    let sum = _mm256_castps_si256(sum);
-    _mm256_castsi256_ps(_mm256_dpbusd_avx_epi32(sum, _mm256_castps_si256(weights), _mm256_castps_si256(x)))
+fn dot_bytes_vnni_256(weights: [__m256; 2], x: [__m256; 2], sum: __m256) -> __m256 {
+    let with_first = _mm256_dpbusd_avx_epi32(cast(sum), cast(weights[0]), cast(x[0]));
+    cast(_mm256_dpbusd_avx_epi32(with_first, cast(weights[1]), cast(x[1])))
 }
 
 #[inline]
 #[target_feature(enable = "avx512bw")]
-fn dot_bytes_madd_512(weights: __m512, x: __m512, sum: __m512) -> __m512 {
-    let pair_sums = _mm512_maddubs_epi16(_mm512_castps_si512(weights), _mm512_castps_si512(x));
-    let quad_sums = _mm512_madd_epi16(pair_sums, _mm512_set1_epi16(1));
-    _mm512_castsi512_ps(_mm512_add_epi32(_mm512_castps_si512(sum), quad_sums))
+fn dot_bytes_madd_512(weights: [__m512; 2], x: [__m512; 2], sum: __m512) -> __m512 {
+    let first = _mm512_maddubs_epi16(cast(weights[0]), cast(x[0]));
+    let second = _mm512_maddubs_epi16(cast(weights[1]), cast(x[1]));
+    let products = _mm512_madd_epi16(_mm512_add_epi16(first, second), _mm512_set1_epi16(1));
+    cast(_mm512_add_epi32(cast(sum), products))
 }
 
 #[inline]
 #[target_feature(enable = "avx512f,avx512vnni")]
-fn dot_bytes_vnni_512(weights: __m512, x: __m512, sum: __m512) -> __m512 {
-    let sum = _mm512_castps_si512(sum);
-    _mm512_castsi512_ps(_mm512_dpbusd_epi32(sum, _mm512_castps_si512(weights), _mm512_castps_si512(x)))
+fn dot_bytes_vnni_512(weights: [__m512; 2], x: [__m512; 2], sum: __m512) -> __m512 {
+    let with_first = _mm512_dpbusd_epi32(cast(sum), cast(weights[0]), cast(x[0]));
+    cast(_mm512_dpbusd_epi32(with_first, cast(weights[1]), cast(x[1])))
 }
 
 #[inline]

@@ -97,10 +97,16 @@ fn float_gemm_matches_plain_sums() {
 fn rounded_activations(x: &[f32]) -> Vec<f64> {
     let mut rounded = Vec::new();
     for group in x.chunks(128) {
-        let pair_sums = group.chunks(2).map(|pair| pair.iter().sum::<f32>());
-        let absmax = group.iter().copied().chain(pair_sums).map(f32::abs).fold(0.0, f32::max);
-        let levels = group.iter().map(|value| (value * (127.0 / absmax)).round_ties_even());
-        rounded.extend(levels.map(|level| f64::from(level) * f64::from(absmax / 127.0)));
+        let at = |index: usize| group.get(index).copied().unwrap_or(0.0);
+        let mut largest_sum = 0.0f32;
+        for start in (0..128).step_by(2).filter(|start| start % 8 < 4) {
+            let [a, b, c, d] = [start, start + 4, start + 1, start + 5].map(at);
+            let magnitudes = (a.abs() + b.abs()) + (c.abs() + d.abs());
+            largest_sum = largest_sum.max((magnitudes + ((a + b) + (c + d)).abs()) / 2.0);
+        }
+        let scale = largest_sum * (1.0 / 126.0);
+        let levels = group.iter().map(|value| (value * scale.recip()).round_ties_even());
+        rounded.extend(levels.map(|level| f64::from(level) * f64::from(scale)));
     }
     rounded
 }
@@ -161,12 +167,12 @@ fn integer_gemm_matches_plain_sums_of_the_quantized_values() {
     }
 }
 
-/// A matrix of fewer than 32 columns is not rotated, so its weights are all the byte 255. Two of those times two
-/// activations of 127 would overflow the 16 bits of `vpmaddubsw`.
+/// A matrix of fewer than 32 columns is not rotated, so its weights are all the byte 255. Two of those times
+/// activations of 127 would overflow the 16 bits in which AVX2 sums them.
 #[test]
 fn the_largest_products_do_not_saturate() {
     for case in GemmCase::both_directions(Shape { rows: 4, depth: 28, width: 28 }) {
-        let pairs = [[1.0, 1.0], [-1.0, -1.0], [1.0, -1.0], [0.503, 0.497]];
+        let pairs = [[1.0, 1.0], [-1.0, -1.0], [1.0, -1.0], [1.0, 0.0]];
         let x: Vec<f32> = pairs.iter().flat_map(|pair| pair.repeat(14)).collect();
         check_integer_gemm(case, WeightDtype::Int8, &x, case.weight_matrix(vec![1.0; 28 * 28]));
     }
