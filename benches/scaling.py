@@ -86,8 +86,8 @@ class Bench:
         sides["llama.cpp's q4_0"] = (model_in_q4_0(self.folder / "q4_0"), "f32")
         for name, (model, precision) in sides.items():
             flags = ["--model", model, "--precision", precision, "--input", texts, "--json"]
-            lines = run(self.temper, "score", *flags).output.splitlines()
-            scores = [each for line in lines for each in json.loads(line)["logprobs"]]
+            output = run(self.temper, "score", *flags).output
+            scores = [each for line in output.splitlines() for each in json.loads(line)["logprobs"]]
             perplexity = math.exp(-statistics.fmean(scores))
             yield f"perplexity of {len(scores):,} tokens in {name}: {perplexity:.3f}"
 
