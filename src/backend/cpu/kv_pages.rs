@@ -120,6 +120,7 @@ impl TransposedPages {
                 }
             }
             // Loops of a constant length let the sums go straight from their registers.
+            #[expect(clippy::needless_range_loop)]
             for c in 0..C {
                 if let Some(span) = block.get(c) {
                     for r in 0..R {
