@@ -4,6 +4,7 @@ use burn::tensor::backend::Backend;
 use burn::tensor::{DType, Tensor};
 use burn_ndarray::NdArray;
 
+use crate::backend::gpu::hadamard::rotate;
 use crate::backend::gpu::matmul::{Orientation, tensor_cores};
 use crate::backend::gpu::transformer_ops::{raw, wrap};
 use crate::backend::gpu::weight::GpuWeight;
@@ -87,7 +88,12 @@ fn a_master_weight_is_rounded_as_on_the_host() {
         to_host(B::packed_embedding(&B::pack_master_weight(master, dtype), &[0, 1, 2]))
     }
     for dtype in DTYPES {
-        assert_eq!(run::<Gpu>(dtype), run::<NdArray>(dtype), "{dtype:?}");
+        if dtype.is_quantized() {
+            // Rotating a row back adds in another order than on the host. A step of int8 is thousands of times this.
+            assert_close(&run::<Gpu>(dtype), &run::<NdArray>(dtype), 1e-6, dtype.name());
+        } else {
+            assert_eq!(run::<Gpu>(dtype), run::<NdArray>(dtype), "{dtype:?}");
+        }
     }
 }
 
@@ -105,9 +111,15 @@ fn burns_product_agrees_on_every_dtype_of_weight() {
     for dtype in DTYPES {
         let weight = packed::<Gpu>(dtype);
         let reference = packed::<NdArray>(dtype);
+        // The product is with the stored values, whose input features are rotated if they are quantized.
+        let rotated = |x| if dtype.is_quantized() { rotate(None, &x, DType::F32) } else { x };
+        let stored_product =
+            |x, orientation| tensor_cores::product(&x, &weight.blocks[0], orientation, DType::F32, DType::F32);
         let product = |x: Tensor<Gpu, 2>, orientation| {
-            let product = tensor_cores::product(&raw(x), &weight.blocks[0], orientation, DType::F32, DType::F32);
-            to_host::<Gpu, 2>(wrap(product))
+            to_host::<Gpu, 2>(wrap(match orientation {
+                Orientation::Transposed => stored_product(rotated(raw(x)), orientation),
+                Orientation::Plain => rotated(stored_product(raw(x), orientation)),
+            }))
         };
         let forward = NdArray::packed_linear(strided_noise(67, IN_FEATURES, "x"), &reference);
         let found = product(strided_noise(67, IN_FEATURES, "x"), Orientation::Transposed);
