@@ -70,7 +70,7 @@ pub use api::{OnRow, PredictFileOptions, Prediction, Predictor, PredictorOptions
 pub use api::{World, run_distributed};
 pub use backend::lm_head::{KlDirection, TokenStats};
 pub use bench::{BenchOptions, BenchResult, BenchShape, Benchmark, GpuUsage, Workload};
-pub use config::{Attempt, Config, ExpertScore, Precision, Reward, RewardError};
+pub use config::{Attempt, Config, ExpertScore, Precision, Reward, RewardDetails, RewardError};
 pub use data::Message;
 pub use export::Quantization;
 pub use generate::{FinishReason, Reply};

@@ -217,8 +217,13 @@ impl<B: TransformerOps> TestModel<B> {
     fn forward_backward(&self, parameters: &[f32]) -> Result<LossAndGradient> {
         let parameters = self.lora.upload(parameters);
         let adapters = self.lora.activate_for_training(&parameters, None);
-        let model =
-            TrainedModel { decoder: &self.decoder, adapters: &adapters, labels: None, gradient_checkpointing: false };
+        let model = TrainedModel {
+            decoder: &self.decoder,
+            adapters: &adapters,
+            labels: None,
+            teacher: None,
+            gradient_checkpointing: false,
+        };
         let (first_token, targets) = self.tokens.split_at(1);
         let items = vec![Sequence::new(first_token, targets).into()];
         let batch =

@@ -8,7 +8,7 @@ use super::overrides::FormatOverrides;
 use crate::adapter::{ActiveAdapters, Adapter, PromptFormat};
 use crate::backend::{DefaultBackend, DeviceInfo, SamplingParams, WeightDtype, on_thread_pool, open_device};
 use crate::checkpoint::Weights;
-use crate::config::{Config, TaskKind};
+use crate::config::{Config, Metric, TaskKind};
 use crate::data::read_rows;
 use crate::memory::MemoryEstimate;
 use crate::pretrained::{ModelFiles, Pretrained};
@@ -16,6 +16,7 @@ use crate::task::dispatch::RoutedInputs;
 use crate::task::{
     DecodingOverrides, EvalResults, Exposure, LoadPurpose, PromptSet, RolloutRequest, Split, SplitEvaluator, Task,
 };
+use crate::train::load_teacher;
 use crate::util::error::{Error, Result};
 use crate::util::monitor::Monitor;
 
@@ -234,7 +235,7 @@ impl<'a> Evaluator<'a> {
     }
 
     fn require_graded_replies(&self) -> Result<()> {
-        if self.task.can_grade_replies() {
+        if self.task.can_grade_replies() && self.task.metric() != Metric::TeacherKl {
             return Ok(());
         }
         let location = self.task.config.location("task.kind");
@@ -309,6 +310,10 @@ impl<'a> Evaluator<'a> {
         if self.task.settings.kind != TaskKind::Text {
             files.tokenizer.warn_if_plain(self.monitor);
         }
+        let mut teacher = None;
+        if self.task.metric() == Metric::TeacherKl {
+            teacher = load_teacher(&self.task, files, split_evaluator.max_sequence_length(), &device, self.monitor)?;
+        }
         let (weights, dtype) = files.open_weights(config.settings.model.precision, self.monitor)?;
         let svf_targets = Adapter::svf_targets(adapters, files.config.target_modules());
         // One adapter is active at a time, so the estimate counts one set of value heads.
@@ -320,7 +325,9 @@ impl<'a> Evaluator<'a> {
             .with_value_heads(files.value_heads_for(counted_adapter), counted_adapter.is_some())
             .with_evaluation(split_evaluator, config)
             .check(&config.location("model.source"))?;
-        files.load::<DefaultBackend>(weights, dtype, device, self.monitor)
+        let mut model = files.load::<DefaultBackend>(weights, dtype, device, self.monitor)?;
+        model.teacher = teacher;
+        Ok(model)
     }
 }
 

@@ -82,8 +82,14 @@ impl<'a> FinishedRun<'a> {
     fn compare(&self, config: &Config, weights: Weights, monitor: &dyn Monitor) -> Result<Option<ExportScore>> {
         let split = self.summary.split;
         let evaluator = Evaluator::new(config, &[self.adapter], Some(split), PromptOrigin::Adapter, monitor)?;
-        if evaluator.task.metric() == Metric::ValueError {
-            monitor.note("note: the export is not scored, since the run was judged by its value heads");
+        let judge = match evaluator.task.metric() {
+            Metric::ValueError => Some("by its value heads"),
+            Metric::PreferenceAccuracy => Some("against its base model"),
+            Metric::TeacherKl => Some("against its teacher"),
+            _ => None,
+        };
+        if let Some(judge) = judge {
+            monitor.note(&format!("note: the export is not scored, since the run was judged {judge}"));
             return Ok(None);
         }
         let mut of_run = EvalResults::read(&tuned_outputs(&self.folder, split), &evaluator.task, split, monitor)?;

@@ -67,11 +67,11 @@ pub struct ChunkedLmHead<B: TransformerOps> {
     pub chunk_rows: usize,
 }
 
-/// What gives the base model's distributions for the same rows.
+/// What gives another model's distributions for the same rows: the base model's, or a teacher's.
 pub struct Reference<B: TransformerOps> {
     /// `[num_tokens, hidden_size]`.
     pub hidden: Tensor<B, 2>,
-    pub weight: Param<B, B::Weight>,
+    pub lm_head: LmHead<B>,
     pub direction: KlDirection,
 }
 
@@ -91,7 +91,7 @@ pub struct TokenStats<B: Backend> {
     pub log_probs: Tensor<B, 1>,
     /// 1 where greedy decoding would have chosen the target, and 0 elsewhere. It has no gradient.
     pub is_argmax: Tensor<B, 1>,
-    /// The exact KL divergence between the policy and the base model, if it was asked for.
+    /// The exact KL divergence between the policy and the base model or the teacher, if it was asked for.
     pub kl: Option<Tensor<B, 1>>,
     /// The entropy of the policy, if it was asked for.
     pub entropy: Option<Tensor<B, 1>>,
@@ -164,6 +164,12 @@ impl<B: TransformerOps> ChunkedLmHead<B> {
     pub fn log_probs(&self, hidden: &Tensor<B, 2>) -> Tensor<B, 1> {
         let chunks = self.chunks().map(|rows| self.chunk_stats(hidden, &rows).target.log_prob).collect();
         Tensor::cat(chunks, 0).reshape([self.targets.len()])
+    }
+
+    /// Returns the KL divergence from the reference for each row, without gradients. It is empty if there is no reference.
+    pub fn kl_divergences(&self, hidden: &Tensor<B, 2>) -> Vec<f32> {
+        let chunks = self.chunks().filter_map(|rows| self.chunk_stats(hidden, &rows).kl);
+        chunks.flat_map(|kl| to_host(kl.value)).collect()
     }
 
     /// Computes the statistics as tensors that any loss can be built from and differentiated through.
@@ -254,8 +260,8 @@ impl<B: TransformerOps> ChunkedLmHead<B> {
     }
 
     /// Returns the logits of some rows, `[rows, vocab_size]`, before the temperature and the mask.
-    fn logits(&self, hidden: &Tensor<B, 2>, weight: &Param<B, B::Weight>, rows: &Range<usize>) -> Tensor<B, 2> {
-        let mut logits = weight.linear(hidden.clone().slice([rows.clone()]));
+    fn logits(&self, hidden: &Tensor<B, 2>, rows: &Range<usize>) -> Tensor<B, 2> {
+        let mut logits = self.weight.linear(hidden.clone().slice([rows.clone()]));
         if let Some(bias) = &self.bias {
             logits = B::add_bias(logits, bias.value.clone());
         }
@@ -282,7 +288,7 @@ impl<B: TransformerOps> ChunkedLmHead<B> {
     }
 
     fn chunk_stats(&self, hidden: &Tensor<B, 2>, rows: &Range<usize>) -> ChunkStats<B> {
-        let logits = self.logits(hidden, &self.weight, rows);
+        let logits = self.logits(hidden, rows);
         let softcap_slope = self.softcap.map(|cap| (logits.clone() / cap).square().neg() + 1.0);
         let logits = self.apply_temperature_and_mask(logits, rows);
         let mut kl = None;
@@ -294,7 +300,7 @@ impl<B: TransformerOps> ChunkedLmHead<B> {
                 entropy = Some(expectation(&probs, log_probs.clone().neg()));
             }
             if let Some(reference) = &self.reference {
-                let reference_logits = self.logits(&reference.hidden, &reference.weight, rows);
+                let reference_logits = reference.lm_head.logits(reference.hidden.clone().slice([rows.clone()]));
                 let reference_log_probs = B::log_softmax_rows(self.apply_temperature_and_mask(reference_logits, rows));
                 kl = Some(match reference.direction {
                     KlDirection::PolicyBase => expectation(&probs, log_probs - reference_log_probs),

@@ -16,7 +16,7 @@ pub fn format_summary(summary: &Summary) -> String {
     let Summary { metric, split, base, tuned, best_step, steps, seconds, .. } = summary;
     let base_name = summary.base_name();
     let unit = if *steps == 1 { "step" } else { "steps" };
-    let mut lines = Vec::from_iter(summary.baseline_warning());
+    let mut lines = summary.alerts();
     lines.extend([
         format!("The {metric} on {} {split} rows, after {steps} {unit} and {seconds:.0} s:", base.n),
         format!("  {base_name:<7} {:.3}", base.score),
@@ -48,11 +48,11 @@ pub fn format_summary(summary: &Summary) -> String {
     lines.extend(summary.remarks());
 
     if !summary.base_metrics.is_empty() {
-        lines.push(format!("\n  {:<15}{base_name:>9}{:>9}", "", "tuned"));
+        lines.push(format!("\n  {:<20}{base_name:>8}{:>9}", "", "tuned"));
     }
     for (name, base) in &summary.base_metrics {
         if let Some(tuned) = summary.tuned_metrics.get(name) {
-            lines.push(format!("  {name:<15} {base:>8.3} {tuned:>8.3}"));
+            lines.push(format!("  {name:<19} {base:>8.3} {tuned:>8.3}"));
         }
     }
     lines.join("\n") + "\n"

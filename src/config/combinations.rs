@@ -1,7 +1,7 @@
 //! The combinations of keys that make no sense, although each value is in range.
 
 use super::file::ConfigFile;
-use super::method::{CemConfig, MethodConfig, ReinforceConfig, SupervisedConfig};
+use super::method::{CemConfig, DistillConfig, DpoConfig, MethodConfig, ReinforceConfig, SupervisedConfig};
 use super::settings::{Baseline, Fitness, MethodKind, Packing, Settings, TaskKind, TooLong};
 use crate::adapter::AdapterKind;
 use crate::util::error::Result;
@@ -20,6 +20,15 @@ fn check_task(settings: &Settings, file: &ConfigFile) -> Result<()> {
     if is_ilql && has_inputs {
         let help = "use \"text\", or \"chat\" for a chat template; `task.command` can judge the replies of either";
         return Err(file.error("task.kind", "ilql learns from rated texts or conversations", help));
+    }
+
+    let is_dpo = settings.method.kind == MethodKind::Dpo;
+    if is_dpo && task.kind != TaskKind::Preference {
+        return Err(file.error("task.kind", "dpo learns from pairs of replies", "set it to \"preference\""));
+    }
+    if !is_dpo && task.kind == TaskKind::Preference {
+        let help = "set it to \"dpo\"; to imitate the chosen replies, use a chat task with `task.target = \"chosen\"`";
+        return Err(file.error("method.kind", "only dpo learns from pairs of replies", help));
     }
 
     let is_choice = task.kind == TaskKind::Choice;
@@ -100,6 +109,8 @@ fn check_method(settings: &Settings, file: &ConfigFile) -> Result<()> {
             let help = "raise `train.max_length`, or use \"cut\", \"cut_start\" or \"drop\"";
             return Err(file.error("method.too_long", problem, help));
         }
+        MethodConfig::Dpo(dpo) => check_dpo(dpo, file)?,
+        MethodConfig::Distill(distill) => check_distill(distill, settings, file)?,
         MethodConfig::Cem(cem) => check_cem(cem, file)?,
         _ => {}
     }
@@ -126,6 +137,42 @@ fn check_reinforce(reinforce: &ReinforceConfig, task: TaskKind, file: &ConfigFil
     if reinforce.samples == 1 && reinforce.baseline == Baseline::LeaveOneOut {
         let help = "raise `method.samples`, or set the baseline to \"none\"";
         return Err(file.error("method.baseline", "one sample leaves no others to compare it with", help));
+    }
+    if reinforce.samples == 1 && reinforce.redraws > 0 {
+        return Err(file.error(
+            "method.redraws",
+            "one sample is no group",
+            "raise `method.samples`, or remove this key",
+        ));
+    }
+    Ok(())
+}
+
+fn check_dpo(dpo: &DpoConfig, file: &ConfigFile) -> Result<()> {
+    file.check_range("method.beta", dpo.beta > 0.0, "above 0")?;
+    if dpo.too_long == TooLong::Split {
+        let help = "raise `train.max_length`, or use \"cut\", \"cut_start\" or \"drop\"";
+        return Err(file.error("method.too_long", "a pair cannot be split: its preference is for whole replies", help));
+    }
+    Ok(())
+}
+
+fn check_distill(distill: &DistillConfig, settings: &Settings, file: &ConfigFile) -> Result<()> {
+    if distill.teacher.is_empty() {
+        let help = "set this key to a model's name or folder, or to the folder of a run";
+        return Err(file.error("method.teacher", "distillation needs a teacher", help));
+    }
+    if settings.task.kind.has_schema() || settings.task.kind == TaskKind::Text {
+        let problem = "distillation needs prompts whose replies are free, or one of some labels";
+        return Err(file.error("task.kind", problem, "set it to \"chat\""));
+    }
+    if distill.samples > 1 && distill.temperature == 0.0 {
+        let problem = "greedy samples of one prompt would all be the same";
+        return Err(file.error("method.temperature", problem, "raise it, or remove `method.samples`"));
+    }
+    if settings.train.ep_size > 1 {
+        let help = "remove the key; data parallelism works";
+        return Err(file.error("train.ep_size", "a teacher cannot be divided by expert", help));
     }
     Ok(())
 }

@@ -20,9 +20,18 @@ pub fn infer_kinds(table: &mut Table) {
     if is_ilql {
         set_default_kind(table, "task", "text");
     }
+    match text_of(table, "method.kind") {
+        Some("dpo") => set_default_kind(table, "task", "preference"),
+        Some("distill") => set_default_kind(table, "task", "chat"),
+        _ => {}
+    }
+    let has_pairs = text_of(table, "task.kind") == Some("preference");
+    if has_pairs {
+        set_default_kind(table, "method", "dpo");
+    }
     if has_random_weights || trains_only_heads {
         set_default_kind(table, "adapter", "full");
-    } else if is_ilql || has_head {
+    } else if is_ilql || has_head || has_pairs {
         set_default_kind(table, "adapter", "lora");
     }
     if has_head || matches!(text_of(table, "task.kind"), Some("chat" | "text" | "multi_label" | "json")) {
@@ -107,6 +116,7 @@ fn fill_in_loss(settings: &mut Settings, given: GivenKeys) {
             }
         }
         MethodKind::Reinforce if is_choice => given.default_to("method.format_weight", &mut method.format_weight, 0.1),
+        MethodKind::Distill => given.default_to("method.samples", &mut method.samples, 1),
         MethodKind::Ilql => {
             given.default_to("method.normalize_rewards", &mut method.normalize_rewards, true);
             // A rating is for the whole row, so no part of the row can stand alone.
@@ -140,9 +150,14 @@ fn fill_in_train(settings: &mut Settings, given: GivenKeys) {
 }
 
 fn default_learning_rate(settings: &Settings) -> f64 {
-    // A loss on given tokens has a less noisy gradient than one on sampled replies.
-    let is_teacher_forced = matches!(settings.method.kind, MethodKind::Supervised | MethodKind::Ilql);
+    // A loss on given tokens or distributions has a less noisy gradient than one on the rewards of sampled replies.
+    let is_teacher_forced =
+        matches!(settings.method.kind, MethodKind::Supervised | MethodKind::Ilql | MethodKind::Distill);
+    // DPO moves the probabilities of whole replies, and damages a model at the rates of the other methods.
+    let is_dpo = settings.method.kind == MethodKind::Dpo;
     match settings.adapter.kind {
+        AdapterKind::Lora | AdapterKind::Custom if is_dpo => 1e-4,
+        AdapterKind::Full if is_dpo && settings.model.init != WeightInit::Random => 2e-6,
         AdapterKind::Svf if is_teacher_forced => 0.03,
         AdapterKind::Svf => 0.01,
         AdapterKind::Lora | AdapterKind::Custom => 0.0005,

@@ -5,7 +5,7 @@
 
 use std::path::PathBuf;
 
-use super::settings::{Baseline, Fitness, MethodKind, Packing, Settings, TooLong};
+use super::settings::{Baseline, CutReplies, Fitness, MethodKind, Packing, Settings, TooLong};
 use crate::backend::lm_head::KlDirection;
 
 /// The training method that `method.kind` selects, with the keys of `[method]` that apply to it.
@@ -18,6 +18,10 @@ pub enum MethodConfig {
     Supervised(SupervisedConfig),
     /// Implicit language Q-learning on rated texts or conversations.
     Ilql(IlqlConfig),
+    /// Direct preference optimisation on pairs of a chosen and a rejected reply.
+    Dpo(DpoConfig),
+    /// On-policy distillation: the KL divergence from a teacher on the model's own replies.
+    Distill(DistillConfig),
     /// A search that draws candidates uniformly and moves to the best.
     RandomShooting(RandomShootingConfig),
     /// The cross-entropy method: a search that fits a normal distribution to the best candidates.
@@ -48,6 +52,40 @@ pub struct ReinforceConfig {
     pub entropy: f64,
     /// The weight of the loss that teaches the model to give only labels when it is decoded without a constraint.
     pub format_weight: f64,
+    /// The number of updates on each step's replies. From the second on, the loss is PPO's clipped one.
+    pub updates: usize,
+    /// How far the ratio of a token's new probability to its old one may fall below 1 before it is clipped.
+    pub clip_low: f64,
+    /// How far that ratio may rise above 1.
+    pub clip_high: f64,
+    /// How often in a step the groups with equal rewards are replaced by groups of other prompts.
+    pub redraws: usize,
+    /// What becomes of a reply that reached the limit on new tokens.
+    pub cut_replies: CutReplies,
+}
+
+/// The settings of `method.kind = "dpo"`.
+#[derive(Debug, Clone, PartialEq)]
+#[non_exhaustive]
+pub struct DpoConfig {
+    /// The scale of the implicit reward. A higher one keeps the model closer to the base model.
+    pub beta: f64,
+    /// What happens to a pair with a side of more than `train.max_length` tokens.
+    pub too_long: TooLong,
+}
+
+/// The settings of `method.kind = "distill"`.
+#[derive(Debug, Clone, PartialEq)]
+#[non_exhaustive]
+pub struct DistillConfig {
+    /// A model's name or folder, or the folder of a run or an adapter.
+    pub teacher: String,
+    /// The number of replies that are sampled for each prompt.
+    pub samples: usize,
+    /// The sampling temperature. The divergence is always taken at 1.
+    pub temperature: f64,
+    /// Which way the divergence is taken, where the teacher stands in for the base model.
+    pub kl_direction: KlDirection,
 }
 
 /// The settings of `method.kind = "supervised"`.
@@ -178,7 +216,7 @@ impl MethodConfig {
             Self::RandomShooting(config) => Some(&config.search),
             Self::Cem(config) => Some(&config.search),
             Self::Es(config) => Some(&config.search),
-            Self::Reinforce(_) | Self::Supervised(_) | Self::Ilql(_) => None,
+            Self::Reinforce(_) | Self::Supervised(_) | Self::Ilql(_) | Self::Dpo(_) | Self::Distill(_) => None,
         }
     }
 }
@@ -210,6 +248,18 @@ impl Settings {
                 kl_direction: method.kl_direction,
                 entropy: method.entropy(self.task.kind),
                 format_weight: method.format_weight,
+                updates: method.updates,
+                clip_low: method.clip_low,
+                clip_high: method.clip_high,
+                redraws: method.redraws,
+                cut_replies: method.cut_replies,
+            }),
+            MethodKind::Dpo => MethodConfig::Dpo(DpoConfig { beta: method.dpo_beta(), too_long: method.too_long }),
+            MethodKind::Distill => MethodConfig::Distill(DistillConfig {
+                teacher: method.teacher.clone().unwrap_or_default(),
+                samples: method.samples,
+                temperature: method.temperature(),
+                kl_direction: method.kl_direction,
             }),
             MethodKind::Supervised => MethodConfig::Supervised(SupervisedConfig {
                 mask_prompt: method.mask_prompt,

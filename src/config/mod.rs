@@ -32,6 +32,6 @@ pub use load::Config;
 #[cfg(feature = "physics")]
 pub(crate) use load::is_physics_config;
 pub use method::*;
-pub use reward::{Attempt, Reward, RewardError};
+pub use reward::{Attempt, Reward, RewardDetails, RewardError};
 pub(crate) use run_files::{RUN_CONFIG, RUN_METRICS, RUN_SUMMARY};
 pub use settings::*;

@@ -17,16 +17,23 @@ pub fn make_absolute(settings: &mut Settings, file: &ConfigFile) {
     file.resolve_optional_path("adapter.start", &mut adapter.start);
     file.resolve_optional_path("adapter.selection", &mut adapter.selection);
     file.resolve_optional_path("method.mask", &mut method.mask);
+    if let Some(teacher) = &mut method.teacher {
+        resolve_model_source("method.teacher", teacher, file);
+    }
 }
 
 fn resolve_model_paths(model: &mut ModelSettings, file: &ConfigFile) {
     if model.template.as_deref() != Some(Path::new(PLAIN_TEMPLATE)) {
         file.resolve_optional_path("model.template", &mut model.template);
     }
-    // A source that neither exists nor looks like a path is a name on the Hugging Face Hub.
-    let folder = file.resolve_path("model.source", Path::new(&model.source));
-    if !model.source.is_empty() && (folder.exists() || model.source.starts_with(['.', '~'])) {
-        model.source = folder.display().to_string();
+    resolve_model_source("model.source", &mut model.source, file);
+}
+
+/// A source that neither exists nor looks like a path is a name on the Hugging Face Hub, and stays as it is.
+fn resolve_model_source(key: &str, source: &mut String, file: &ConfigFile) {
+    let folder = file.resolve_path(key, Path::new(source));
+    if !source.is_empty() && (folder.exists() || source.starts_with(['.', '~'])) {
+        *source = folder.display().to_string();
     }
 }
 

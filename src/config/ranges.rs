@@ -110,6 +110,10 @@ fn check_reinforce(method: &MethodSettings, file: &ConfigFile) -> Result<()> {
     file.check_range("method.temperature", is_valid_temperature, "0, or between 0.01 and 100")?;
     file.check_range("method.reward_clip", method.reward_clip.is_none_or(is_positive), "above 0")?;
     file.check_range("method.kl", is_zero_or_positive(method.kl), "0 or more")?;
+    file.check_range("method.updates", (1..=100).contains(&method.updates), "between 1 and 100")?;
+    check_fraction_above_zero("method.clip_low", method.clip_low, file)?;
+    file.check_range("method.clip_high", is_positive(method.clip_high), "above 0")?;
+    file.check_range("method.redraws", method.redraws <= 100, "at most 100")?;
     check_non_negative("method.format_weight", method.format_weight, file)?;
     file.check_range("method.entropy", method.entropy.is_none_or(is_zero_or_positive), "0 or more")
 }

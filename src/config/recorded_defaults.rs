@@ -19,6 +19,7 @@ const DEPEND_ON_KEYS: &[&str] = &[
     "adapter.targets",
     "adapter.alpha",
     "adapter.threshold",
+    "method.samples",
     "method.temperature",
     "method.baseline",
     "method.entropy",

@@ -1,6 +1,6 @@
 //! The trait through which a user grades replies in Rust.
 
-use serde_json::Value;
+use serde_json::{Map, Value};
 
 use crate::data::Row;
 
@@ -30,6 +30,25 @@ pub trait Reward: Send + Sync {
     ///
     /// Replies are graded on several threads, in no fixed order.
     fn reward(&self, attempt: &Attempt) -> Result<f64, RewardError>;
+
+    /// Returns the reward as [`Self::reward`] does, and may note in `details` how it came about. This is the method that
+    /// Temper calls, so override it to have the parts of a reward logged.
+    fn reward_with_details(&self, attempt: &Attempt, _details: &mut RewardDetails) -> Result<f64, RewardError> {
+        self.reward(attempt)
+    }
+}
+
+/// What a [`Reward`] says of one reply beside its reward. It is saved with the reply.
+#[derive(Debug, Default)]
+pub struct RewardDetails {
+    pub(crate) fields: Map<String, Value>,
+}
+
+impl RewardDetails {
+    /// Adds a number, a boolean or a text. The mean of a number or a boolean gets a curve in the run's report.
+    pub fn add(&mut self, name: &str, value: impl Into<Value>) {
+        self.fields.insert(name.to_owned(), value.into());
+    }
 }
 
 /// The reason why a [`Reward`] could not grade a reply.

@@ -5,7 +5,7 @@ use std::path::Path;
 use toml::Table;
 
 use super::dotted_key;
-use super::settings::MethodKind::{Cem, Es, Ilql, RandomShooting, Reinforce, Supervised};
+use super::settings::MethodKind::{Cem, Distill, Dpo, Es, Ilql, RandomShooting, Reinforce, Supervised};
 use super::settings::{AdapterSettings, MethodKind, Settings};
 use crate::adapter::AdapterKind::{self, Custom, Experts, Full, Lora, Mix, Svf};
 
@@ -40,15 +40,23 @@ const METHOD_KEYS: &[KeyGroup<MethodKind>] = &[
     KeyGroup {
         used_by: &[Reinforce],
         keys: &[
-            "method.samples",
             "method.baseline",
             "method.reward_clip",
             "method.kl",
-            "method.kl_direction",
             "method.entropy",
+            "method.updates",
+            "method.clip_low",
+            "method.clip_high",
+            "method.redraws",
+            "method.cut_replies",
         ],
     },
-    KeyGroup { used_by: &[Reinforce, Ilql], keys: &["method.temperature", "method.normalize_rewards"] },
+    KeyGroup { used_by: &[Reinforce, Distill], keys: &["method.samples", "method.kl_direction"] },
+    KeyGroup { used_by: &[Reinforce, Ilql, Distill], keys: &["method.temperature"] },
+    KeyGroup { used_by: &[Reinforce, Ilql], keys: &["method.normalize_rewards"] },
+    KeyGroup { used_by: &[Distill], keys: &["method.teacher"] },
+    KeyGroup { used_by: &[Dpo], keys: &["task.rejected"] },
+    KeyGroup { used_by: &[Ilql, Dpo], keys: &["method.beta"] },
     KeyGroup {
         used_by: &[Supervised],
         keys: &[
@@ -60,9 +68,12 @@ const METHOD_KEYS: &[KeyGroup<MethodKind>] = &[
             "adapter.head",
         ],
     },
-    KeyGroup { used_by: &[Reinforce, Supervised, RandomShooting, Cem, Es], keys: &["task.train_flag"] },
+    KeyGroup { used_by: &[Reinforce, Supervised, Dpo, Distill, RandomShooting, Cem, Es], keys: &["task.train_flag"] },
     KeyGroup { used_by: &[Reinforce, Supervised], keys: &["method.format_weight"] },
-    KeyGroup { used_by: &[Supervised, Ilql], keys: &["method.too_long", "adapter.dropout", "train.generate_rows"] },
+    KeyGroup {
+        used_by: &[Supervised, Ilql, Dpo],
+        keys: &["method.too_long", "adapter.dropout", "train.generate_rows"],
+    },
     KeyGroup {
         used_by: &[Ilql],
         keys: &[
@@ -76,13 +87,12 @@ const METHOD_KEYS: &[KeyGroup<MethodKind>] = &[
             "method.sync_every",
             "method.two_qs",
             "method.head_size",
-            "method.beta",
             "method.top_k",
             "method.mask",
         ],
     },
     KeyGroup {
-        used_by: &[Reinforce, Supervised, Ilql],
+        used_by: &[Reinforce, Supervised, Ilql, Dpo, Distill],
         keys: &[
             "train.max_grad_norm",
             "train.weight_decay",
@@ -93,7 +103,7 @@ const METHOD_KEYS: &[KeyGroup<MethodKind>] = &[
             "train.ep_size",
         ],
     },
-    KeyGroup { used_by: &[Reinforce, Supervised, Ilql, Es], keys: &["train.learning_rate"] },
+    KeyGroup { used_by: &[Reinforce, Supervised, Ilql, Dpo, Distill, Es], keys: &["train.learning_rate"] },
     KeyGroup {
         used_by: &[RandomShooting, Cem, Es],
         keys: &["method.population", "method.fitness", "method.tie_break"],

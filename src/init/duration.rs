@@ -45,7 +45,7 @@ struct RowTokens {
 impl RowTokens {
     fn measure(sample: &Task, files: &ModelFiles) -> Result<Self> {
         let max_new_tokens = sample.settings.max_new_tokens.unwrap_or(0) as f64;
-        let is_teacher_forced = sample.is_supervised() || sample.is_ilql();
+        let is_teacher_forced = sample.trains_on_given_replies();
         let samples: Vec<Sample> = if is_teacher_forced {
             targets::training_samples(sample, files, &())?.into_iter().flatten().collect()
         } else {
@@ -81,9 +81,11 @@ pub fn estimate_seconds(task: &Task, sample: &Task, files: &ModelFiles) -> Resul
     let generation = |reply_tokens: f64| tokens.prompt * body + DECODING_FACTOR * reply_tokens * (body + head);
 
     // With frozen weights, the backward pass costs what the forward pass does.
-    let is_teacher_forced = task.is_supervised() || task.is_ilql();
+    let is_teacher_forced = task.trains_on_given_replies();
     let num_samples = method.samples as f64;
     let training_row = match is_teacher_forced {
+        // A pair has two replies, and the base model reads them too.
+        true if task.has_pairs() => 3.0 * forward(2.0 * tokens.trained),
         true => 2.0 * forward(tokens.trained),
         false => generation(num_samples * tokens.trained) + 2.0 * forward(num_samples * tokens.trained),
     };

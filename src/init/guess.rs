@@ -30,6 +30,10 @@ pub fn guess(table: &Table, profile: &Profile, options: &InitOptions) -> Result<
     if let Some(outcome) = known_layouts::recognize(profile, options) {
         return Ok(outcome);
     }
+    if options.kind == Some(TaskKind::Preference) {
+        let help = "call the columns of the two replies `chosen` and `rejected`";
+        return Err(Error::input("--kind", "the rows hold no pairs of replies", help));
+    }
 
     // Beside a reply, a `label` of true and false marks the good ones.
     let has_reply = profile.first_named(REPLY_NAMES).is_some();

@@ -3,15 +3,13 @@
 use super::evidence::{contains_answer, determines};
 use super::profile::{Column, Content, Profile};
 use crate::data::THOUGHT_FIELDS;
-use crate::task::{INPUT_COLUMNS, PASSAGE_COLUMNS, SYSTEM_COLUMNS};
+use crate::task::{INPUT_COLUMNS, PASSAGE_COLUMNS, REJECTED_COLUMNS, SYSTEM_COLUMNS};
 
 /// Beside those that tasks look for, these names make a column an input even if its values are short or repeat.
 const FURTHER_INPUT_NAMES: &[&str] = &["instruction", "query", "premise", "hypothesis"];
 /// A text whose name has one of these words is an input wherever it stands.
 const USUAL_TEXT_WORDS: &[&str] =
     &["title", "subject", "body", "description", "content", "message", "sentence", "question"];
-/// The names of the worse reply of a pair, which is neither read nor imitated.
-const REJECTED_NAMES: &[&str] = &["rejected", "rejected_response"];
 /// The names of texts that were written from the answer.
 const EXPLANATION_NAMES: &[&str] = &["solution", "explanation", "rationale"];
 
@@ -33,7 +31,7 @@ pub fn is_numbered_option(column: &Column) -> bool {
 }
 
 pub fn is_rejected_reply(column: &Column) -> bool {
-    column.is_named(REJECTED_NAMES)
+    column.is_named(REJECTED_COLUMNS)
 }
 
 /// Returns the columns that a model could read, other than the `target`. If none holds text, it is the longest.

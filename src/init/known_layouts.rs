@@ -1,4 +1,4 @@
-//! Recognises the layouts that a task reads by their structure: tests, options, conversations and instructions.
+//! Recognises the layouts that a task reads by their structure: tests, options, pairs, conversations and instructions.
 
 use super::inputs::{is_rejected_reply, text_columns};
 use super::options::{InitOptions, Outcome};
@@ -7,7 +7,10 @@ use super::setup::Setup;
 use super::target::{REPLY_NAMES, find_rating};
 use crate::config::TaskKind;
 use crate::data::{MESSAGE_COLUMNS, THOUGHT_FIELDS};
-use crate::task::{CONTEXT_COLUMNS, INPUT_COLUMNS, PASSAGE_COLUMNS, SYSTEM_COLUMNS, target_names};
+use crate::task::{
+    CHOSEN_COLUMNS, CONTEXT_COLUMNS, INPUT_COLUMNS, PASSAGE_COLUMNS, PROMPT_COLUMNS, REJECTED_COLUMNS, SYSTEM_COLUMNS,
+    target_names,
+};
 
 const TEST_COLUMNS: &[&str] = &["test_list", "entry_point", "test", "test_imports", "test_setup_code"];
 const OPTION_COLUMNS: &[&str] = &["choices", "options", "endings"];
@@ -24,11 +27,37 @@ pub fn recognize(profile: &Profile, options: &InitOptions) -> Option<Outcome<Set
     if !is_rated && is_multiple_choice && allows(TaskKind::MultipleChoice) {
         return problem_layout(TaskKind::MultipleChoice, profile, options);
     }
+    if !is_rated
+        && allows(TaskKind::Preference)
+        && let Some(setup) = pairs(profile, options)
+    {
+        return Some(Outcome::Clear(setup));
+    }
     if allows(TaskKind::Chat) {
         conversations(profile, options).or_else(|| instructions(profile, options))
     } else {
         None
     }
+}
+
+/// Returns a task of a chosen and a rejected reply for each prompt. Naming a target asks to imitate it, unless the kind is given.
+fn pairs(profile: &Profile, options: &InitOptions) -> Option<Setup> {
+    profile.first_named(REJECTED_COLUMNS)?;
+    let chosen = match &options.target {
+        Some(name) => profile.get(name).filter(|_| options.kind.is_some())?,
+        None => profile.first_named(CHOSEN_COLUMNS)?,
+    };
+    let mut inputs = options.inputs.clone();
+    if inputs.is_empty() {
+        let named = profile.first_named(&[&MESSAGE_COLUMNS[..], PROMPT_COLUMNS].concat());
+        let is_prompt = |column: &&Column| !is_rejected_reply(column) && !column.is_named(SYSTEM_COLUMNS);
+        let prompt = named.or_else(|| text_columns(profile, Some(chosen)).into_iter().find(is_prompt));
+        // Whole conversations have their own prompts.
+        let has_own_prompt = chosen.content == Content::Turns && chosen.mostly(|json| json.contains("\"user\""));
+        inputs.extend(prompt.filter(|_| !has_own_prompt).map(|column| column.name.clone()));
+    }
+    let reader_joins_inputs = inputs.len() == 1;
+    Some(Setup { reader_joins_inputs, ..Setup::new(TaskKind::Preference, inputs, Some(chosen.name.clone())) })
 }
 
 fn has_options(profile: &Profile) -> bool {
@@ -137,10 +166,14 @@ pub fn further_use(column: &Column, setup: &Setup, has_whole_conversations: bool
         _ if column.content == Content::Empty => None,
         TaskKind::Code if column.is_named(TEST_COLUMNS) => Some("it is part of the tests"),
         TaskKind::MultipleChoice if column.is_named(OPTION_COLUMNS) => Some("it holds the options"),
-        TaskKind::Chat if column.is_named(SYSTEM_COLUMNS) => Some("it is the system message"),
-        TaskKind::Chat if column.is_named(&["tools", "functions"]) => Some("it holds the tools"),
+        TaskKind::Preference if is_rejected_reply(column) => Some("it holds the rejected replies"),
+        TaskKind::Preference if column.is_named(CONTEXT_COLUMNS) && setup.reader_joins_inputs => {
+            Some("it is added to the prompt")
+        }
+        TaskKind::Chat | TaskKind::Preference if column.is_named(SYSTEM_COLUMNS) => Some("it is the system message"),
+        TaskKind::Chat | TaskKind::Preference if column.is_named(&["tools", "functions"]) => Some("it holds the tools"),
         TaskKind::Chat if has_whole_conversations => None,
-        TaskKind::Chat if column.is_named(&["history"]) => Some("it holds the earlier turns"),
+        TaskKind::Chat | TaskKind::Preference if column.is_named(&["history"]) => Some("it holds the earlier turns"),
         TaskKind::Chat if column.is_named(&THOUGHT_FIELDS) => Some("it holds the thoughts before the reply"),
         _ => None,
     }

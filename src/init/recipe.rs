@@ -135,7 +135,9 @@ fn label_instruction(kind: TaskKind, num_labels: usize) -> String {
 fn budget_for(setup: &Setup, size: &DataSize) -> Budget {
     match setup.kind {
         _ if setup.reward.is_some() => Budget { batch_size: 16, epochs: 3, min_steps: 20, max_steps: 120 },
-        TaskKind::Chat | TaskKind::Text => Budget { batch_size: 8, epochs: 2, min_steps: 20, max_steps: 300 },
+        TaskKind::Chat | TaskKind::Text | TaskKind::Preference => {
+            Budget { batch_size: 8, epochs: 2, min_steps: 20, max_steps: 300 }
+        }
         TaskKind::Choice | TaskKind::Exact => {
             // More rows are worth more steps, up to a few hundred, and more labels need them.
             let batch_size = 16;
@@ -172,7 +174,8 @@ fn write_prompt(toml: &mut TomlWriter, kind: TaskKind, num_labels: usize) {
         | TaskKind::Code
         | TaskKind::Command
         | TaskKind::Chat
-        | TaskKind::Text => {}
+        | TaskKind::Text
+        | TaskKind::Preference => {}
     }
 }
 
@@ -185,6 +188,9 @@ fn write_method(toml: &mut TomlWriter, setup: &Setup) {
             toml.key_with_comment("kind", "supervised", "learns the targets; reinforce needs only a grader");
         }
         TaskKind::Chat | TaskKind::Text => toml.key("kind", "supervised"),
+        TaskKind::Preference => {
+            toml.key_with_comment("kind", "dpo", "makes the chosen replies likelier than the rejected ones")
+        }
         TaskKind::Number | TaskKind::Math | TaskKind::MultipleChoice | TaskKind::Code | TaskKind::Command => {
             let comment = "strengthens what the model sometimes gets right, so a larger one may be needed";
             toml.key_with_comment("kind", "reinforce", comment);

@@ -41,6 +41,7 @@ impl Setup {
             TaskKind::Code => "exercises in Python with their tests".into(),
             TaskKind::Command => "prompts for a grader".into(),
             TaskKind::Chat => "replies to imitate".into(),
+            TaskKind::Preference => "a chosen and a rejected reply".into(),
             TaskKind::Text => "text to imitate".into(),
         }
     }

@@ -187,7 +187,7 @@ fn usual_layouts_of_other_data_sets_are_not_mistaken() {
     assert_outcome(|i| json!({ "text": sentence(i), "meta": { "set": coin(i) } }), "text by supervised: input text");
     assert_outcome(
         |i| json!({ "prompt": sentence(i), "chosen": sentence(i + 1), "rejected": sentence(i + 2) }),
-        "chat by supervised: input prompt, target chosen",
+        "preference by dpo: input prompt, target chosen, also read rejected",
     );
     assert_outcome(
         |i| json!({ "sentence": sentence(i), "option1": topic(i), "option2": topic(i + 1), "answer": 1 + i % 2 }),

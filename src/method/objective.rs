@@ -5,7 +5,7 @@ use burn::tensor::backend::AutodiffBackend;
 use super::{LossOutput, Policy, Sequence, StepContext};
 use crate::util::error::Result;
 
-/// A loss, together with the choice of what each step trains on. Supervised tuning, REINFORCE and ILQL are three of
+/// A loss, together with the choice of what each step trains on. Every built-in method but the searches is one of
 /// these, and [`Trainer::with_objective`](crate::Trainer::with_objective) takes yours.
 ///
 /// In each step the trainer calls [`Self::batch`] once, divides the items into micro-batches and over ranks, runs the
@@ -55,12 +55,19 @@ pub trait Objective<B: AutodiffBackend>: Send + Sync {
 pub struct StepBatch<T> {
     pub(crate) items: Vec<T>,
     pub(crate) denominator: usize,
+    pub(crate) num_updates: usize,
 }
 
 impl<T: AsRef<[Sequence]>> StepBatch<T> {
     /// Divides the loss by `denominator`. A denominator of 0 counts as 1.
     pub fn new(items: Vec<T>, denominator: usize) -> Self {
-        Self { items, denominator: denominator.max(1) }
+        Self { items, denominator: denominator.max(1), num_updates: 1 }
+    }
+
+    /// Has the step update the adapter this many times, each time with a new forward pass over the same items. Give
+    /// every step of a run the same number. 0 counts as 1.
+    pub fn with_updates(self, num_updates: usize) -> Self {
+        Self { num_updates: num_updates.max(1), ..self }
     }
 
     /// Makes the loss a mean over all targets of the step.

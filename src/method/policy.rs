@@ -37,6 +37,14 @@ pub struct TokenStatsOptions {
     pub(crate) temperature: f32,
     pub(crate) entropy: bool,
     pub(crate) kl: Option<KlDirection>,
+    pub(crate) kl_reference: KlReference,
+}
+
+/// The model from which a KL divergence is taken.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum KlReference {
+    BaseModel,
+    Teacher,
 }
 
 impl TokenStatsOptions {
@@ -52,13 +60,19 @@ impl TokenStatsOptions {
 
     /// Asks for the KL divergence from the base model, which costs a forward pass of that model.
     pub fn with_kl(self, direction: KlDirection) -> Self {
-        Self { kl: Some(direction), ..self }
+        Self { kl: Some(direction), kl_reference: KlReference::BaseModel, ..self }
+    }
+
+    /// Asks for the KL divergence from `method.teacher`, in place of that from the base model. There is none unless
+    /// `method.kind` is `"distill"`.
+    pub fn with_teacher_kl(self, direction: KlDirection) -> Self {
+        Self { kl: Some(direction), kl_reference: KlReference::Teacher, ..self }
     }
 }
 
 impl Default for TokenStatsOptions {
     fn default() -> Self {
-        Self { temperature: 1.0, entropy: false, kl: None }
+        Self { temperature: 1.0, entropy: false, kl: None, kl_reference: KlReference::BaseModel }
     }
 }
 

@@ -5,17 +5,25 @@
 //! optionally standardised over the step and clipped, less the mean of the prompt's other samples. With one greedy
 //! sample, no baseline and no entropy this is the recipe of Transformer².
 //!
+//! With several updates on a step's replies, `A log π(yₜ)` gives way to PPO's `min(ρₜ A, clip(ρₜ) A)` from the second
+//! update on, as in GRPO. `ρₜ` is the token's probability now over that in the first update, where the two losses have
+//! the same gradient.
+//!
 //! In a `choice` task `π` covers only the labels, so one further reply to each prompt trains the [`format_loss`].
 //!
 //! It departs from that paper's code in these ways: the generated ids are trained, not a new tokenisation of their
 //! text; the EOS token is among them; `π` is the distribution that drew them, with its temperature and constraint;
 //! and rows come in shuffled epochs, not independent draws.
 
+use std::sync::OnceLock;
+
 use burn::tensor::Tensor;
 use burn::tensor::backend::AutodiffBackend;
 
 use super::{LossOutput, Objective, Policy, Sequence, StepBatch, StepContext, TokenStatsOptions, format_loss};
-use crate::config::{Baseline, ReinforceConfig};
+use crate::backend::{from_host, to_host};
+use crate::config::{Baseline, CutReplies, ReinforceConfig};
+use crate::generate::FinishReason;
 use crate::util::error::Result;
 
 /// The objective of `method.kind = "reinforce"`.
@@ -26,7 +34,12 @@ pub struct Reinforce {
 /// A prompt with a reply, and the part that it plays in the loss.
 pub enum Episode {
     /// A reply that the policy sampled.
-    Sampled { sequence: Sequence, advantage: f64 },
+    Sampled {
+        sequence: Sequence,
+        advantage: f64,
+        /// The log-probabilities of its targets in the step's first update, if there are more updates.
+        old_log_probs: OnceLock<Vec<f32>>,
+    },
     /// A label as the reply, for the format loss.
     Format { sequence: Sequence, weight: f64 },
 }
@@ -39,6 +52,17 @@ impl AsRef<[Sequence]> for Episode {
 }
 
 impl Episode {
+    pub fn sampled(sequence: Sequence, advantage: f64) -> Self {
+        Self::Sampled { sequence, advantage, old_log_probs: OnceLock::new() }
+    }
+
+    fn old_log_probs(&self) -> Option<&OnceLock<Vec<f32>>> {
+        match self {
+            Self::Sampled { old_log_probs, .. } => Some(old_log_probs),
+            Self::Format { .. } => None,
+        }
+    }
+
     fn advantage(&self) -> Option<f64> {
         match self {
             Self::Sampled { advantage, .. } => Some(*advantage),
@@ -77,15 +101,17 @@ impl<B: AutodiffBackend> Objective<B> for Reinforce {
         for group in groups {
             for (rollout, advantage) in group.into_iter().zip(&mut advantages) {
                 // Without a regulariser, a reply of no advantage has no gradient and is not worth a forward pass.
-                if advantage != 0.0 || has_regularizer {
-                    episodes.push(Episode::Sampled { sequence: rollout.sequence, advantage });
+                let has_gradient = advantage != 0.0 || has_regularizer;
+                let is_cut = rollout.reply.finish_reason == FinishReason::Length;
+                if has_gradient && !(is_cut && self.config.cut_replies == CutReplies::Mask) {
+                    episodes.push(Episode::sampled(rollout.sequence, advantage));
                 }
             }
             if let Some(sequence) = format_sequences.next() {
                 episodes.push(Episode::Format { sequence, weight });
             }
         }
-        Ok(StepBatch::new(episodes, rewards.len()))
+        Ok(StepBatch::new(episodes, rewards.len()).with_updates(self.config.updates))
     }
 
     fn loss(&self, policy: &Policy<B>, episodes: &[&Episode]) -> LossOutput<B> {
@@ -119,7 +145,15 @@ impl Reinforce {
         let stats = policy.token_stats(options);
         let advantages = policy.per_target(|target| episodes[target.item].advantage().unwrap_or(0.0) as f32);
 
-        let mut output = LossOutput::new(-(advantages * stats.log_probs).sum());
+        let mut output = match recall_old_log_probs(policy, episodes) {
+            Some(old_log_probs) => self.clipped_loss(stats.log_probs - old_log_probs, advantages),
+            None => {
+                if config.updates > 1 {
+                    record_old_log_probs(policy, episodes, stats.log_probs.clone());
+                }
+                LossOutput::new(-(advantages * stats.log_probs).sum())
+            }
+        };
         if let Some(kl) = stats.kl {
             output = output.with_weighted_loss("kl", config.kl, kl.sum());
         }
@@ -127,6 +161,18 @@ impl Reinforce {
             output = output.with_weighted_loss("entropy", -config.entropy, entropy.sum());
         }
         output
+    }
+
+    /// PPO's clipped surrogate loss, summed over the sampled tokens.
+    fn clipped_loss<B: AutodiffBackend>(&self, log_ratios: Tensor<B, 1>, advantages: Tensor<B, 1>) -> LossOutput<B> {
+        let ratios = log_ratios.exp();
+        let clipped_ratios = ratios.clone().detach().clamp(1.0 - self.config.clip_low, 1.0 + self.config.clip_high);
+        let unclipped = ratios * advantages.clone();
+        let clipped = clipped_ratios * advantages;
+        // Where the clipped term is the smaller one, its ratio is at a bound, and so it has no gradient.
+        let is_clipped = (unclipped.clone().detach() - clipped.clone()).sign().clamp_min(0.0);
+        let surrogate = unclipped * (1.0f32 - is_clipped.clone()) + clipped * is_clipped.clone();
+        LossOutput::new(-surrogate.sum()).with_mean("clipped_tokens", is_clipped)
     }
 
     /// Answers the step's prompts with the labels in turn, whatever they ask, since REINFORCE may not look at the
@@ -142,6 +188,26 @@ impl Reinforce {
         let labels_in_turn = labels.iter().cycle().skip(first_label);
         Ok(prompts.iter().zip(labels_in_turn).map(|(prompt, label)| Sequence::new(prompt, label)).collect())
     }
+}
+
+/// Keeps the `log_probs` of the targets of `policy` in their episodes, for the step's later updates.
+fn record_old_log_probs<B: AutodiffBackend>(policy: &Policy<B>, episodes: &[&Episode], log_probs: Tensor<B, 1>) {
+    let mut log_probs = to_host(log_probs.inner()).into_iter();
+    for targets in policy.targets().chunk_by(|a, b| a.item == b.item) {
+        let of_episode = log_probs.by_ref().take(targets.len()).collect();
+        if let Some(old_log_probs) = episodes[targets[0].item].old_log_probs() {
+            old_log_probs.get_or_init(|| of_episode);
+        }
+    }
+}
+
+/// Returns what [`record_old_log_probs`] has kept, `[num_targets]`, or `None` in a step's first update.
+fn recall_old_log_probs<B: AutodiffBackend>(policy: &Policy<B>, episodes: &[&Episode]) -> Option<Tensor<B, 1>> {
+    let mut values = Vec::with_capacity(policy.targets().len());
+    for targets in policy.targets().chunk_by(|a, b| a.item == b.item) {
+        values.extend(episodes[targets[0].item].old_log_probs()?.get()?);
+    }
+    Some(from_host::<B>(values, 1, &policy.device()).reshape([policy.targets().len()]))
 }
 
 /// Returns the advantage of each reward. The `config.samples` rewards of a prompt follow each other.

@@ -64,6 +64,8 @@ impl AsRef<[Sequence]> for LabelledSequence {
 pub trait StepSource {
     fn references(&self) -> Result<Vec<Sequence>>;
     fn trajectories(&self) -> Result<Vec<Trajectory>>;
+    fn pairs(&self) -> Result<Vec<[Sequence; 2]>>;
+    fn sampled_replies(&self) -> Result<Vec<Sequence>>;
     fn labelled_sequences(&self) -> Vec<LabelledSequence>;
     fn prompts(&self) -> Result<Vec<&[u32]>>;
     fn labels(&self) -> Vec<&[u32]>;
@@ -78,6 +80,8 @@ pub trait StepSource {
 /// | `"supervised"` | [`references`](Self::references) |
 /// | `"reinforce"` | [`prompts`](Self::prompts), and [`rollouts`](Self::rollouts) of them |
 /// | `"ilql"` | [`trajectories`](Self::trajectories) |
+/// | `"dpo"` | [`pairs`](Self::pairs) |
+/// | `"distill"` | [`prompts`](Self::prompts), and [`sampled_replies`](Self::sampled_replies) to them |
 ///
 /// Asking for another form is an error that names the key to change. Every rank sees the whole step.
 pub struct StepContext<'a> {
@@ -105,6 +109,17 @@ impl<'a> StepContext<'a> {
         self.source.trajectories()
     }
 
+    /// Returns each row's prompt with its chosen reply, and then with its rejected one. The replies are the targets.
+    pub fn pairs(&self) -> Result<Vec<[Sequence; 2]>> {
+        self.source.pairs()
+    }
+
+    /// Samples `method.samples` replies to each prompt from the current model, without grading them, and logs their mean
+    /// length. The replies to one prompt follow each other.
+    pub fn sampled_replies(&self) -> Result<Vec<Sequence>> {
+        self.source.sampled_replies()
+    }
+
     /// Returns the rows of a run with a classification head.
     pub(crate) fn labelled_sequences(&self) -> Vec<LabelledSequence> {
         self.source.labelled_sequences()
@@ -122,7 +137,7 @@ impl<'a> StepContext<'a> {
     }
 
     /// Samples `method.samples` replies to each prompt from the current model, and grades them. Returns one group for
-    /// each prompt, and logs the mean reward and length.
+    /// each prompt, and logs the mean reward and length. With `method.redraws`, a group may be of another prompt.
     ///
     /// Where one token decides between the labels, the replies are sampled from the same forward pass that then trains
     /// them. That happens by itself if the step's items hold only these sequences, one to an item.

@@ -56,6 +56,15 @@ pub struct AdamWConfig {
     pub max_grad_norm: f64,
 }
 
+/// Where an update stands in its run. Both numbers count from 1.
+#[derive(Debug, Clone, Copy)]
+pub struct UpdateCount {
+    /// Decides the learning rate.
+    pub step: usize,
+    /// Counts through all steps, and decides the correction of the moments' bias.
+    pub update: usize,
+}
+
 /// What an update reports for the metrics.
 #[derive(Debug, Clone, Copy)]
 pub struct UpdateStats {
@@ -88,7 +97,18 @@ impl<B: ParameterOps> AdamW<B> {
 
     /// Takes update number `step`, counted from 1. `grads` holds this rank's share of the gradient of every parameter
     /// that is not frozen, in the parameters' order. If the gradient is not finite, nothing is changed.
-    pub fn step(&mut self, step: usize, mut grads: NamedTensors<B>, partition: &ParamPartition) -> Result<UpdateStats> {
+    pub fn step(&mut self, step: usize, grads: NamedTensors<B>, partition: &ParamPartition) -> Result<UpdateStats> {
+        self.update(UpdateCount { step, update: step }, grads, partition)
+    }
+
+    /// Does what [`Self::step`] does, for a run whose steps have several updates.
+    pub fn update(
+        &mut self,
+        count: UpdateCount,
+        mut grads: NamedTensors<B>,
+        partition: &ParamPartition,
+    ) -> Result<UpdateStats> {
+        let UpdateCount { step, update } = count;
         let grad_norm = all_reduce_gradients(&mut grads, partition);
         if !(grad_norm as f32).powi(2).is_finite() {
             let help = "start a new run with a lower `train.learning_rate`; the best result so far is kept";
@@ -97,8 +117,14 @@ impl<B: ParameterOps> AdamW<B> {
         let AdamWConfig { learning_rate, scheduler, beta1, beta2, weight_decay, max_grad_norm } = self.config;
         let lr_factor = scheduler.lr_factor(step);
         let grad_scale = clip_coefficient(grad_norm, max_grad_norm);
-        let without_decay =
-            AdamWStep { step, learning_rate: lr_factor * learning_rate, beta1, beta2, weight_decay: 0.0, grad_scale };
+        let without_decay = AdamWStep {
+            step: update,
+            learning_rate: lr_factor * learning_rate,
+            beta1,
+            beta2,
+            weight_decay: 0.0,
+            grad_scale,
+        };
 
         // The tensors are moved out and back, so that the kernel can update them in place.
         let mut parameters = std::mem::take(&mut self.parameters);

@@ -9,7 +9,7 @@ mod state;
 #[cfg(test)]
 mod tests;
 
-pub use adamw::{AdamW, AdamWConfig, ParameterInfo, UpdateRule};
+pub use adamw::{AdamW, AdamWConfig, ParameterInfo, UpdateCount, UpdateRule};
 pub use evolution::{CandidateSelection, EvolutionStrategy, Fitness, Strategy, ranking};
 pub use named_tensors::NamedTensors;
 pub use schedule::{LrScheduler, Schedule};

@@ -230,6 +230,7 @@ impl ModelFiles {
             prompt_format: self.prompt_format.clone(),
             svd_cache: SvdCache::new(base_weights, dtype, device),
             custom_adapters: Vec::new(),
+            teacher: None,
             value_heads: self.value_heads.clone(),
             loaded_value_heads: OnceLock::new(),
         })

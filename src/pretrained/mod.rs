@@ -2,6 +2,8 @@
 
 mod files;
 mod model;
+mod teacher;
 
 pub use files::{ModelFiles, VALUE_HEADS_UNUSED};
 pub use model::Pretrained;
+pub use teacher::{Teacher, TokenPlace};

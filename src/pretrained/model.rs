@@ -3,6 +3,7 @@
 use std::collections::HashSet;
 use std::sync::{Arc, OnceLock};
 
+use super::teacher::Teacher;
 use crate::adapter::classification_head::ClassificationHeadConfig;
 use crate::adapter::value_heads::{StoredValueHeads, ValueHeads};
 use crate::adapter::{
@@ -24,6 +25,8 @@ pub struct Pretrained<B: TransformerOps> {
     pub svd_cache: SvdCache<B>,
     /// The implementations of the custom adapters that can be activated.
     pub custom_adapters: Vec<CustomAdapter<B>>,
+    /// The model that this one is distilled from, and evaluated against.
+    pub teacher: Option<Teacher<B>>,
     /// The checkpoint's own value heads.
     pub(super) value_heads: Option<StoredValueHeads>,
     /// They can be as large as the model, so they go to the device only when they first steer.

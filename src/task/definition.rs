@@ -114,6 +114,27 @@ impl Task<'_> {
         self.config.settings.method.kind == MethodKind::Ilql
     }
 
+    /// Returns whether the rows are pairs of a chosen and a rejected reply, which DPO learns from.
+    pub fn has_pairs(&self) -> bool {
+        self.settings.kind == TaskKind::Preference
+    }
+
+    /// Returns whether the method is distillation, whose rows need no targets.
+    pub fn is_distillation(&self) -> bool {
+        self.config.settings.method.kind == MethodKind::Distill
+    }
+
+    /// Returns whether the method trains on replies that the rows give, and not on those that the model writes.
+    pub fn trains_on_given_replies(&self) -> bool {
+        self.is_supervised() || self.is_ilql() || self.has_pairs()
+    }
+
+    /// Returns whether a reply to `example` has nothing that it could be graded by.
+    pub fn lacks_reference(&self, example: &Example) -> bool {
+        let needs_no_target = self.grader_metric() == Metric::Reward || self.settings.kind == TaskKind::Code;
+        self.is_distillation() && example.target.is_empty() && !needs_no_target
+    }
+
     /// Returns whether a model can be evaluated by the replies that it generates.
     ///
     /// A logged reply is no reference to compare them with, so ILQL needs a reward for this.
@@ -123,7 +144,15 @@ impl Task<'_> {
 
     /// Returns the metric that picks the best step and is reported.
     pub fn metric(&self) -> Metric {
+        let has_ungradable_rows = || {
+            let mut evaluated = self.examples(self.selection_split()).iter().chain(self.examples(self.final_split()));
+            evaluated.any(|example| self.lacks_reference(example))
+        };
         let default = match self.grader_metric() {
+            _ if self.has_pairs() => Metric::PreferenceAccuracy,
+            metric if self.is_distillation() && (metric == Metric::TokenF1 || has_ungradable_rows()) => {
+                Metric::TeacherKl
+            }
             Metric::TokenF1 if self.is_ilql() => Metric::ValueError,
             Metric::TokenF1 if self.is_supervised() => Metric::Loss,
             grader_metric => grader_metric,

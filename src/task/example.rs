@@ -16,8 +16,18 @@ pub struct Example {
     pub other_targets: Box<[String]>,
     /// The rating of a logged reply, which ILQL learns from.
     pub rating: Option<f64>,
+    /// The other side of a preference pair, whose chosen side is the conversation.
+    pub(super) rejected: Option<Box<RejectedReply>>,
     pub row: PackedRow,
     turns: Turns,
+}
+
+/// The end of a pair's rejected conversation. The turns before it are those of the chosen one.
+#[derive(Debug, Clone)]
+pub(super) struct RejectedReply {
+    /// The number of messages at the end of the chosen conversation that `messages` take the place of.
+    pub num_chosen_messages: usize,
+    pub messages: Vec<Message>,
 }
 
 #[derive(Debug, Clone)]
@@ -34,7 +44,7 @@ enum Turns {
 impl Example {
     /// Returns an example that is not a conversation and has no rating.
     pub(super) fn new(input: String, target: String, row: PackedRow) -> Self {
-        Self { input, target, other_targets: Box::default(), rating: None, row, turns: Turns::None }
+        Self { input, target, other_targets: Box::default(), rating: None, rejected: None, row, turns: Turns::None }
     }
 
     /// Returns this example with all its turns. `default_system` is the task's system message.
@@ -63,6 +73,15 @@ impl Example {
             }
             Turns::Conversation(conversation) => Some(Cow::Borrowed(conversation)),
         }
+    }
+
+    /// Returns the prompt of a preference pair with its rejected reply.
+    pub fn rejected_conversation(&self) -> Option<Conversation> {
+        let rejected = self.rejected.as_ref()?;
+        let mut conversation = self.conversation()?.into_owned();
+        conversation.messages.truncate(conversation.messages.len() - rejected.num_chosen_messages);
+        conversation.messages.extend_from_slice(&rejected.messages);
+        Some(conversation)
     }
 
     /// Returns the conversation unless it is a single exchange of plain text.

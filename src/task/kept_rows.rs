@@ -46,7 +46,8 @@ impl Task<'_> {
         let kind = self.settings.kind;
         let sample_of = |split: Split| -> Vec<KeptRow> {
             let examples = self.examples(split);
-            if kind.has_labels() {
+            // The rows of a distillation need not have labels.
+            if kind.has_labels() && !self.is_distillation() {
                 let rows = self.labelled_sample(&[split], MAX_LABELLED_ROWS).into_iter().map(|row| row.example);
                 return rows.map(|row| KeptRow { input: row.input.clone(), target: row.target.clone() }).collect();
             }

@@ -160,6 +160,12 @@ impl<'a> Task<'a> {
         if metric == Metric::ValueError && !self.is_ilql() {
             return refuse("train.metric", "only ilql has values", "remove the key");
         }
+        if metric == Metric::PreferenceAccuracy && !self.has_pairs() {
+            return refuse("train.metric", "only a preference task has pairs", "remove the key");
+        }
+        if metric == Metric::TeacherKl && !self.is_distillation() {
+            return refuse("train.metric", "only distill has a teacher", "remove the key");
+        }
         if needs_replies && !self.can_grade_replies() {
             return if self.is_ilql() {
                 refuse("train.metric", "the task has no grader for replies", "set `task.command`, or remove this key")
@@ -266,7 +272,10 @@ fn read_examples(
             Ok(())
         })?;
     }
-    splits.retain_ok(bad_rows, |example| grader.check_target(example))?;
+    let needs_targets = config.settings.method.kind != MethodKind::Distill;
+    splits.retain_ok(bad_rows, |example| {
+        if needs_targets || !example.target.is_empty() { grader.check_target(example) } else { Ok(()) }
+    })?;
     Ok(ReadExamples { splits, prompt, schema, replayed })
 }
 

@@ -40,9 +40,10 @@ pub use evaluation::{Difference, EvalResults, Exposure, PairedValue, RunEvaluato
 pub use example::Example;
 pub use formats::label_lists::{find_separator, parse_label_list, separator_in};
 pub use formats::labels::label_key;
+pub use formats::pairs::{CHOSEN_COLUMNS, REJECTED_COLUMNS};
 pub use formats::qa::assembled_input;
 pub use formats::qa::{INPUT_COLUMNS, TARGET_COLUMNS, listed_answers, target_names};
-pub use formats::{CONTEXT_COLUMNS, PASSAGE_COLUMNS, SYSTEM_COLUMNS, mark_columns};
+pub use formats::{CONTEXT_COLUMNS, PASSAGE_COLUMNS, PROMPT_COLUMNS, SYSTEM_COLUMNS, mark_columns};
 pub use graders::Grade;
 pub use graders::items::{Item, items_in};
 pub use grading::{GradedReply, scores_with_failures};

@@ -299,7 +299,8 @@ pub(super) struct PromptEncoder<'a> {
 impl<'a> PromptEncoder<'a> {
     pub fn new(task: &'a Task<'a>, files: &'a ModelFiles, format: &'a PromptFormat, min_reply_length: usize) -> Self {
         // These methods never train on a generated reply, so only the model's context limits its length.
-        let skips_long_prompts = (task.settings.kind == TaskKind::Chat && task.is_supervised()) || task.is_ilql();
+        let skips_long_prompts =
+            (task.settings.kind == TaskKind::Chat && task.is_supervised()) || task.is_ilql() || task.has_pairs();
         let context_length = files.config.max_position_embeddings;
         let max_length =
             if skips_long_prompts { context_length } else { context_length.min(task.config.settings.train.max_length) };

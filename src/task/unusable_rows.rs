@@ -28,7 +28,7 @@ impl Task<'_> {
 
     /// Tokenises each row of a split in every way that a run would.
     fn check_rows(&self, split: Split, files: &ModelFiles) -> Result<Vec<Result<()>>> {
-        let is_teacher_forced = (self.is_supervised() && !self.uses_head) || self.is_ilql();
+        let is_teacher_forced = self.trains_on_given_replies() && !self.uses_head;
         let is_answered = split != Split::Train || !is_teacher_forced || self.selection_split() == Split::Train;
         let format = self.prompt_format();
         let mut prompts = None;

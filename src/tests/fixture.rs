@@ -63,10 +63,7 @@ pub fn reinforce_config() -> ReinforceConfig {
 
 /// Returns a sampled reply for the REINFORCE loss.
 pub fn episode(prompt: &[u32], reply: &[u32], advantage: f64, labels: Option<&ChoiceTrie>) -> Episode {
-    Episode::Sampled {
-        sequence: Sequence::from_sample(Sample::from_prompt_and_reply(prompt, reply), labels),
-        advantage,
-    }
+    Episode::sampled(Sequence::from_sample(Sample::from_prompt_and_reply(prompt, reply), labels), advantage)
 }
 
 /// Activates flat parameters for inference.
@@ -109,18 +106,35 @@ pub fn differentiate<B: TransformerOps, O: Objective<Autodiff<B>>>(
     batch: StepBatch<O::Item>,
     options: PassOptions,
 ) -> LossAndGradient {
+    differentiate_batch(model, adapter, parameters, &ObjectiveBatch { objective, batch }, options)
+}
+
+/// Does what [`differentiate`] does, and leaves the batch for a further update.
+pub fn differentiate_batch<B: TransformerOps, O: Objective<Autodiff<B>>>(
+    model: &Pretrained<B>,
+    adapter: &TrainableAdapter<B>,
+    parameters: &[f32],
+    batch: &ObjectiveBatch<O, O::Item>,
+    options: PassOptions,
+) -> LossAndGradient {
     let parameters = adapter.upload(parameters);
     let active = adapter.activate_for_training(&parameters, options.dropout);
     let PassOptions { labels, gradient_checkpointing, .. } = options;
-    let model = TrainedModel { decoder: &model.decoder, adapters: &active, labels, gradient_checkpointing };
+    let model = TrainedModel {
+        decoder: &model.decoder,
+        adapters: &active,
+        labels,
+        teacher: model.teacher.as_ref(),
+        gradient_checkpointing,
+    };
     let micro_batching = MicroBatching { max_tokens: options.micro_batch_tokens, balance_weight: 0.0 };
-    let metrics =
-        accumulate_gradients(&model, &ObjectiveBatch { objective, batch }, micro_batching, None, &()).unwrap();
+    let metrics = accumulate_gradients(&model, batch, micro_batching, None, &()).unwrap();
     LossAndGradient { metrics, gradient: adapter.gradients(&parameters, active).to_flat() }
 }
 
-fn read_expected(name: &str) -> HashMap<String, Vec<f32>> {
-    let bytes = std::fs::read(model_dir(name).join("expected.safetensors")).unwrap();
+/// Reads each tensor of a safetensors file as a flat vector.
+pub fn read_tensors(path: &Path) -> HashMap<String, Vec<f32>> {
+    let bytes = std::fs::read(path).unwrap();
     let mut expected = HashMap::new();
     for (name, view) in SafeTensors::deserialize(&bytes).unwrap().tensors() {
         let values = match view.dtype() {
@@ -143,8 +157,8 @@ impl<B: TransformerOps> Fixture<B> {
         let modules: Vec<TargetModule> = model.decoder.config.target_modules().collect();
         let implementation = AdapterImpl::Svf(model.svf(&modules, &()).unwrap());
         let svf = TrainableAdapter::new(modules.clone(), implementation, &model.decoder.device);
-        let fixture =
-            Self { model, modules, svf, logits: Vec::new(), expected: read_expected(name), _svd_cache: svd_cache };
+        let expected = read_tensors(&model_dir(name).join("expected.safetensors"));
+        let fixture = Self { model, modules, svf, logits: Vec::new(), expected, _svd_cache: svd_cache };
         Self { logits: fixture.expected_by_module("z"), ..fixture }
     }
 

@@ -98,6 +98,12 @@ fn the_terms_of_ilql_match_pytorch() {
 }
 
 #[test]
+fn distillation_and_the_clipped_loss_match_pytorch() {
+    super::losses::check_distillation::<Gpu>();
+    super::losses::check_clipped_loss::<Gpu>();
+}
+
+#[test]
 fn column_physics_matches_pytorch() {
     crate::physics::tests::check_against_pytorch::<Gpu>();
 }

@@ -8,6 +8,7 @@ mod gpu;
 mod gradients;
 mod ilql;
 mod layers;
+mod losses;
 mod objectives;
 mod parity;
 

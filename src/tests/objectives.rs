@@ -1,42 +1,20 @@
-//! What the trainer promises any objective, shown with losses that Temper does not ship.
+//! What the trainer promises any objective.
 
-use burn::tensor::activation::log_sigmoid;
 use burn::tensor::backend::AutodiffBackend;
 use burn_flex::Flex;
 
 use super::*;
 use crate::adapter::ActiveAdapters;
 use crate::backend::tests::{assert_close, noise};
+use crate::config::{DpoConfig, TooLong};
 use crate::data::Sample;
 use crate::generate::{ChoiceTrie, log_probs};
-use crate::method::{LossOutput, Objective, Policy, Sequence, StepBatch, StepContext};
+use crate::method::{Dpo, LossOutput, Objective, Policy, Sequence, StepBatch, StepContext};
 use crate::util::error::Result;
 
 const CHOSEN: [u32; 3] = [9, 8, 7];
 const REJECTED: [u32; 2] = [9, 5];
 const BETA: f32 = 0.5;
-
-/// Direct preference optimisation, whose item is a chosen and a rejected reply.
-struct Dpo;
-
-impl<B: AutodiffBackend> Objective<B> for Dpo {
-    type Item = [Sequence; 2];
-
-    fn name(&self) -> String {
-        "dpo".into()
-    }
-
-    fn batch(&self, _: &StepContext) -> Result<StepBatch<Self::Item>> {
-        unreachable!("the tests make the batches")
-    }
-
-    fn loss(&self, policy: &Policy<B>, pairs: &[&Self::Item]) -> LossOutput<B> {
-        let log_ratios = policy.sum_per_sequence(policy.log_probs() - policy.reference_log_probs());
-        let log_ratios = log_ratios.reshape([pairs.len(), 2]);
-        let margins = log_ratios.clone().narrow(1, 0, 1) - log_ratios.narrow(1, 1, 1);
-        LossOutput::new(-log_sigmoid(margins * BETA).sum())
-    }
-}
 
 fn dpo_at(fixture: &Fixture<Flex>, logits: &[f32], micro_batch_tokens: usize) -> LossAndGradient {
     let pair =
@@ -46,7 +24,7 @@ fn dpo_at(fixture: &Fixture<Flex>, logits: &[f32], micro_batch_tokens: usize) ->
         &fixture.model,
         &fixture.svf,
         logits,
-        &Dpo,
+        &Dpo { config: DpoConfig { beta: BETA.into(), too_long: TooLong::Refuse } },
         batch,
         PassOptions::with_micro_batch_tokens(micro_batch_tokens),
     )

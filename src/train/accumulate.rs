@@ -14,6 +14,7 @@ use super::step_metrics::{distribution, mean};
 use crate::backend::{TransformerOps, to_host};
 use crate::method::{Metric, Policy, Reduction, Sequence, Target};
 use crate::model::{Batch, PackedBatch};
+use crate::pretrained::TokenPlace;
 use crate::util::error::{Error, Result};
 use crate::util::monitor::{Monitor, check_stop};
 
@@ -169,12 +170,19 @@ impl<'a, 'b, B: TransformerOps> Accumulator<'a, 'b, B> {
             let mut in_row_order: Vec<&mut Target> = targets.iter_mut().collect();
             in_row_order.sort_by_key(|target| !target.is_constrained());
             let mut output_rows = Vec::with_capacity(in_row_order.len());
+            let mut places = Vec::with_capacity(in_row_order.len());
             for target in in_row_order {
+                places.push(TokenPlace { sequence: target.sequence, position: target.position });
                 target.row = output_rows.len() as u32;
                 output_rows.push(token_rows[target.sequence][target.position - 1]);
             }
             if !targets.is_empty() {
-                self.backward(MicroBatchForward::run(self.model, batch, output_rows), packed_items, targets)?;
+                // The teacher goes first, so that its activations are freed before the student's are kept.
+                let inputs: Vec<&[u32]> = self.sequences_of(packed_items).map(Sequence::input_tokens).collect();
+                let teacher_hidden = self.model.teacher.map(|teacher| teacher.hidden_states(&inputs, &places));
+                let mut forward = MicroBatchForward::run(self.model, batch, output_rows);
+                forward.teacher_hidden = teacher_hidden;
+                self.backward(forward, packed_items, targets)?;
             }
         }
         Ok(())

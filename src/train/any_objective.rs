@@ -17,6 +17,8 @@ pub trait AnyBatch<B: AutodiffBackend> {
 
     fn denominator(&self) -> usize;
 
+    fn num_updates(&self) -> usize;
+
     fn sequences(&self, item: usize) -> &[Sequence];
 
     fn loss(&self, policy: &Policy<B>, items: &[usize]) -> LossOutput<B>;
@@ -45,6 +47,10 @@ impl<B: AutodiffBackend, O: Objective<B, Item = T>, T: AsRef<[Sequence]>> AnyBat
 
     fn denominator(&self) -> usize {
         self.batch.denominator
+    }
+
+    fn num_updates(&self) -> usize {
+        self.batch.num_updates
     }
 
     fn sequences(&self, item: usize) -> &[Sequence] {

@@ -14,7 +14,10 @@ use crate::util::error::{Error, Result};
 use crate::util::monitor::Monitor;
 
 /// The keys that only the built-in objectives read.
-const BUILT_IN_LOSS_KEYS: [&str; 11] = [
+const BUILT_IN_LOSS_KEYS: [&str; 14] = [
+    "method.updates",
+    "method.clip_low",
+    "method.clip_high",
     "method.baseline",
     "method.reward_clip",
     "method.kl",

@@ -8,15 +8,18 @@ use serde_json::{Value, json};
 use super::accumulate::{MicroBatching, SharedForward, accumulate_gradients};
 use super::any_objective::AnyObjective;
 use super::policy_forward::TrainedModel;
+use super::redraw::sample_with_redraws;
 use super::rollouts::RolloutSampler;
 use super::step_metrics::StepMetrics;
 use super::train_data::{StepInputs, TrainData};
-use crate::adapter::Dropout;
+use crate::adapter::{ActiveAdapters, Dropout};
 use crate::backend::TransformerOps;
-use crate::config::{AdapterConfig, MethodConfig};
+use crate::config::{AdapterConfig, CutReplies, MethodConfig};
 use crate::generate::ChoiceTrie;
 use crate::method::{LabelledSequence, Rollout, Sequence, StepContext, StepSource, Trajectory};
-use crate::optim::AdamW;
+use crate::optim::{AdamW, UpdateCount};
+use crate::pretrained::Pretrained;
+use crate::task::PromptSet;
 use crate::util::error::{Error, Result};
 
 pub fn step<B: TransformerOps>(
@@ -30,12 +33,7 @@ pub fn step<B: TransformerOps>(
     let method = settings.method_config();
 
     let active = adapter.activate_for_training(&optimizer.parameters, dropout(inputs));
-    let model = TrainedModel {
-        decoder: &inputs.pretrained.decoder,
-        adapters: &active,
-        labels: inputs.data.labels(),
-        gradient_checkpointing,
-    };
+    let model = trained_model(inputs, &active, gradient_checkpointing);
     let source = Source {
         inputs,
         model: &model,
@@ -49,10 +47,24 @@ pub fn step<B: TransformerOps>(
     let balance_weight = if let MethodConfig::Supervised(config) = &method { config.balance } else { 0.0 };
     let micro_batching = MicroBatching { max_tokens: settings.train.micro_batch_tokens(), balance_weight };
     let shared_forward = source.shared_forward.into_inner();
-    let loss_metrics = accumulate_gradients(&model, &*batch, micro_batching, shared_forward, inputs.monitor)?;
+    let mut loss_metrics = accumulate_gradients(&model, &*batch, micro_batching, shared_forward, inputs.monitor)?;
 
+    let num_updates = batch.num_updates();
+    let count = |update_in_step: usize| UpdateCount { step, update: (step - 1) * num_updates + update_in_step };
     let grads = adapter.gradients(&optimizer.parameters, active);
-    let update = optimizer.step(step, grads, &adapter.partition())?;
+    let update = optimizer.update(count(1), grads, &adapter.partition())?;
+    for update_in_step in 2..=num_updates {
+        let active = adapter.activate_for_training(&optimizer.parameters, dropout(inputs));
+        let model = trained_model(inputs, &active, gradient_checkpointing);
+        // The state between two updates of a step cannot be saved, so a request to stop waits for the last of them.
+        let later_metrics = accumulate_gradients(&model, &*batch, micro_batching, None, &())?;
+        let grads = adapter.gradients(&optimizer.parameters, active);
+        optimizer.update(count(update_in_step), grads, &adapter.partition())?;
+        // The step logs its first update, and from its last one what the first has no value for.
+        for (name, value) in later_metrics.into_iter().filter(|_| update_in_step == num_updates) {
+            loss_metrics.entry(name).or_insert(value);
+        }
+    }
     if let (MethodConfig::Ilql(ilql), Some(value_heads)) = (&method, &adapter.value_heads)
         && step.is_multiple_of(ilql.sync_every)
     {
@@ -68,6 +80,15 @@ pub fn step<B: TransformerOps>(
     outcome.metrics["learning_rate"] = json!(update.learning_rate);
     outcome.metrics["grad_norm"] = json!(update.grad_norm);
     Ok(outcome)
+}
+
+fn trained_model<'a, B: TransformerOps>(
+    inputs: &StepInputs<'a, B>,
+    adapters: &'a ActiveAdapters<B>,
+    gradient_checkpointing: bool,
+) -> TrainedModel<'a, B> {
+    let Pretrained { decoder, teacher, .. } = inputs.pretrained;
+    TrainedModel { decoder, adapters, labels: inputs.data.labels(), teacher: teacher.as_ref(), gradient_checkpointing }
 }
 
 /// Returns LoRA's dropout for this step. Rollouts get none, since they must be trained under the distribution that
@@ -92,7 +113,27 @@ struct Source<'a, B: TransformerOps> {
     shared_forward: RefCell<Option<SharedForward<'a, B>>>,
 }
 
-impl<B: TransformerOps> Source<'_, B> {
+impl<'a, B: TransformerOps> Source<'a, B> {
+    /// Returns the sampler of the step's replies, which is given out only once.
+    fn sampler(&self, prompt_set: &'a PromptSet<'a>, samples_per_prompt: usize) -> Result<RolloutSampler<'a, B>> {
+        if self.has_sampled.replace(true) {
+            let problem = "it asks for rollouts twice in one step, and would get the same replies again";
+            return Err(Error::input("the objective's `batch`", problem, "ask once, and raise `method.samples`"));
+        }
+        Ok(RolloutSampler {
+            pretrained: self.inputs.pretrained,
+            model: self.model,
+            prompt_set,
+            rows: self.inputs.rows,
+            samples_per_prompt,
+            cut_replies: CutReplies::Keep,
+            micro_batch_tokens: self.inputs.settings.train.micro_batch_tokens(),
+            step: self.inputs.step,
+            redraw: 0,
+            monitor: self.inputs.monitor,
+        })
+    }
+
     fn wrong_method(&self, wanted: &str, kind: &str) -> Error {
         let problem = format!("the objective asks for {wanted}, which this method does not prepare");
         self.inputs.config.error("method.kind", problem, format!("set it to \"{kind}\""))
@@ -115,6 +156,26 @@ impl<B: TransformerOps> StepSource for Source<'_, B> {
             total_return: rated[row].total_return,
         };
         Ok(self.inputs.rows.iter().map(trajectory).collect())
+    }
+
+    fn pairs(&self) -> Result<Vec<[Sequence; 2]>> {
+        let TrainData::Pairs(pairs) = self.inputs.data else { return Err(self.wrong_method("pairs", "dpo")) };
+        let sequences = |&row: &usize| pairs[row].clone().map(|sample| Sequence::from_sample(sample, None));
+        Ok(self.inputs.rows.iter().map(sequences).collect())
+    }
+
+    fn sampled_replies(&self) -> Result<Vec<Sequence>> {
+        let (TrainData::Prompts(prompt_set), MethodConfig::Distill(distill)) =
+            (self.inputs.data, self.inputs.settings.method_config())
+        else {
+            return Err(self.wrong_method("sampled replies", "distill"));
+        };
+        let sampler = self.sampler(prompt_set, distill.samples)?;
+        let requests = sampler.requests();
+        let replies = sampler.generate(&requests)?;
+        let num_tokens: usize = replies.iter().map(|reply| reply.token_ids.len()).sum();
+        self.log("length", json!(num_tokens as f64 / replies.len() as f64));
+        Ok(sampler.sequences(&requests, &replies))
     }
 
     fn labelled_sequences(&self) -> Vec<LabelledSequence> {
@@ -140,22 +201,10 @@ impl<B: TransformerOps> StepSource for Source<'_, B> {
         else {
             return Err(self.wrong_method("rollouts", "reinforce"));
         };
-        if self.has_sampled.replace(true) {
-            let problem = "it asks for rollouts twice in one step, and would get the same replies again";
-            return Err(Error::input("the objective's `batch`", problem, "ask once, and raise `method.samples`"));
-        }
+        let sampler =
+            RolloutSampler { cut_replies: reinforce.cut_replies, ..self.sampler(prompt_set, reinforce.samples)? };
         self.model.check_sequences(extra)?;
-        let sampler = RolloutSampler {
-            pretrained: self.inputs.pretrained,
-            model: self.model,
-            prompt_set,
-            rows: self.inputs.rows,
-            samples_per_prompt: reinforce.samples,
-            micro_batch_tokens: self.inputs.settings.train.micro_batch_tokens(),
-            step: self.inputs.step,
-            monitor: self.inputs.monitor,
-        };
-        let sampled = sampler.sample(extra)?;
+        let sampled = sample_with_redraws(&sampler, reinforce.redraws, extra)?;
         self.shared_forward.replace(sampled.shared_forward);
         let logged_before = self.metrics.replace(sampled.metrics).metrics;
         for (name, value) in logged_before.as_object().into_iter().flatten() {

@@ -45,14 +45,14 @@ pub struct Verdict<'a> {
 }
 
 impl<'a, B: TransformerOps> LabelReview<'a, B> {
-    /// Returns `None` for a task without labels.
+    /// Returns `None` for a task without labels, and for a distillation, which does not learn from the rows' labels.
     pub fn new(
         task: &'a Task<'a>,
         model: &'a Pretrained<B>,
         evaluators: &'a RunEvaluators<'a>,
         monitor: &'a dyn Monitor,
     ) -> Option<Self> {
-        let mode = task.label_mode()?;
+        let mode = task.label_mode().filter(|_| !task.is_distillation())?;
         Some(Self {
             task,
             mode,

@@ -8,12 +8,15 @@ use super::label_report::{ItemReport, confidence_section, suspects_section};
 use super::label_review::{LabelReview, Verdict};
 use super::lm_identity::LmIdentity;
 use super::lm_task::{LmTraining, save_outputs};
+use super::reward_problems::reward_problems;
 use super::run_dir::OUTPUTS_DIR;
+use super::step_metrics::step_lines;
 use super::summary::{Diagnostics, ReplyCounts, RowCounts, Summary};
 use super::train_loop::TrainLoop;
 use crate::adapter::ActiveAdapters;
 use crate::backend::TransformerOps;
 use crate::config::Settings;
+use crate::distributed::{is_main_process, world};
 use crate::linear::expected_calibration_error;
 use crate::task::{Difference, EvalResults, Split};
 use crate::util::error::Result;
@@ -62,7 +65,7 @@ impl<B: TransformerOps> LmTraining<'_, B> {
         }
         // Validation rows have set the calibration, and so cannot judge it.
         let confidences = if split == Split::Test { tuned.confidences() } else { Vec::new() };
-        let summary = Summary {
+        let mut summary = Summary {
             metric: self.task.metric().name().to_owned(),
             split,
             base: save_outputs(&run.run_dir, &base, split, "base")?,
@@ -89,10 +92,21 @@ impl<B: TransformerOps> LmTraining<'_, B> {
                 unconstrained_agreement,
                 calibration_error: (!confidences.is_empty())
                     .then(|| expected_calibration_error(confidences.into_iter())),
+                reward_problems: Vec::new(),
             },
         };
+        summary.diagnostics.reward_problems = self.find_reward_problems(run, &summary)?;
         self.write_report(run, &summary, &base, &tuned, verdict.as_ref())?;
         Ok(summary)
+    }
+
+    /// Reads the run's metrics for what has gone wrong with its reward. All ranks must call this.
+    fn find_reward_problems(&self, run: &TrainLoop<LmIdentity>, summary: &Summary) -> Result<Vec<String>> {
+        let mut problems = Vec::new();
+        if is_main_process() {
+            problems = reward_problems(&step_lines(&run.run_dir.read_metrics()?), !summary.proves_gain());
+        }
+        Ok(world().all_gather_objects(problems))
     }
 
     /// Saves the best adapter again, with its final head or its calibration. All ranks must call this.
@@ -172,7 +186,7 @@ impl<B: TransformerOps> LmTraining<'_, B> {
             "more `train.steps` or a higher `train.learning_rate`"
         } else if self.task.is_ilql() {
             "more rows, or a lower `train.learning_rate` and `method.head_learning_rate`"
-        } else if self.task.is_supervised() {
+        } else if self.task.is_supervised() || self.task.has_pairs() || self.task.is_distillation() {
             "a lower `train.learning_rate`"
         } else {
             "a lower `train.learning_rate` or some `method.kl`"

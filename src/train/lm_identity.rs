@@ -35,6 +35,9 @@ pub struct LmIdentity {
     /// The name of the user's [`LinearAdapter`](crate::LinearAdapter), if there is one.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub custom_adapter: Option<String>,
+    /// The digest of the teacher of a distillation.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub teacher: Option<String>,
     /// The keys that the config left to their defaults.
     #[serde(skip)]
     pub defaulted_keys: Vec<&'static str>,
@@ -104,6 +107,7 @@ impl RunIdentity for LmIdentity {
         "adapter.start",
         "adapter.selection",
         "method.mask",
+        "method.teacher",
     ];
 
     fn settings(&self) -> &Settings {
@@ -154,6 +158,7 @@ impl RunIdentity for LmIdentity {
                 digest: self.chat_format.as_deref(),
             },
             InputDigest { key: "adapter.experts", description: "experts", digest: Some(&self.experts) },
+            InputDigest { key: "method.teacher", description: "teacher's weights", digest: self.teacher.as_deref() },
         ]
     }
 }

@@ -26,7 +26,8 @@ use crate::util::error::Result;
 use crate::util::monitor::Monitor;
 
 /// The metrics that a validation's line on the terminal shows beside the one that picks the step.
-const SHOWN_METRICS: [&str; 7] = ["accuracy", "all_right", "reward", "value_error", "loss", "rouge_l", "finished"];
+const SHOWN_METRICS: [&str; 9] =
+    ["reward_margin", "reply_tokens", "accuracy", "all_right", "reward", "value_error", "loss", "rouge_l", "finished"];
 
 pub struct LmTraining<'a, B: TransformerOps> {
     pub task: &'a Task<'a>,
@@ -218,7 +219,7 @@ impl<'a, B: TransformerOps> LmTraining<'a, B> {
         let metrics = json!({ "probe_rows": held_out.len() });
         let status = format!("fitted the probe to {} rows", held_out.len());
         self.probe_rows = Some(held_out);
-        Ok(StepMetrics { metrics, status, flat_reward_advice: None })
+        Ok(StepMetrics { metrics, status, ..StepMetrics::default() })
     }
 
     fn activate_current(&self) -> ActiveAdapters<B> {

@@ -66,6 +66,7 @@ pub fn with_training<'a>(
 
     let sequences_per_row = match (&method, method.search()) {
         (MethodConfig::Reinforce(reinforce), _) => reinforce.samples,
+        (MethodConfig::Distill(distill), _) => distill.samples,
         (_, Some(search)) => search.population.div_ceil(files.ranks.data.size),
         _ => 1,
     } as f64;
@@ -119,7 +120,7 @@ pub fn with_training<'a>(
             modules: &plan.modules,
             saves_inputs: !matches!(adapter.kind, AdapterKind::Svf | AdapterKind::Mix),
             gradient_checkpointing,
-            needs_distributions: matches!(method, MethodConfig::Reinforce(_)),
+            needs_distributions: matches!(method, MethodConfig::Reinforce(_) | MethodConfig::Distill(_)),
         };
         estimate.with_training(pass_tokens, pass)
     };

@@ -27,6 +27,11 @@ mod optimization;
 mod overview;
 mod policy_forward;
 pub mod probe;
+mod redraw;
+mod reward_problems;
+mod rollout_log;
+mod rollout_metrics;
+mod rollout_report;
 mod rollouts;
 pub mod run_dir;
 pub mod run_identity;
@@ -37,6 +42,7 @@ mod setup;
 mod start_adapter;
 mod step_metrics;
 mod summary;
+mod teacher_setup;
 pub mod train_data;
 pub mod train_loop;
 
@@ -52,3 +58,4 @@ pub use setup::train;
 #[cfg(feature = "physics")]
 pub use step_metrics::StepMetrics;
 pub use summary::{BaselineScore, Diagnostics, ReplyCounts, RowCounts, Summary};
+pub use teacher_setup::load_teacher;

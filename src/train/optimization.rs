@@ -10,7 +10,7 @@ use super::{gradient_step, search_step};
 use crate::adapter::TrainableAdapter;
 use crate::backend::TransformerOps;
 use crate::config::{Config, MethodConfig, Settings};
-use crate::method::{Classification, Ilql, Reinforce, Supervised};
+use crate::method::{Classification, Distill, Dpo, Ilql, Reinforce, Supervised};
 use crate::optim::{AdamW, AdamWConfig, EvolutionStrategy, LrScheduler, OptimizerState, Position, UpdateRule};
 use crate::util::error::Result;
 
@@ -71,6 +71,8 @@ pub fn built_in_objective<'a, B: TransformerOps>(
         MethodConfig::Supervised(config) => Some(Box::new(Supervised { format_weight: config.format_weight })),
         MethodConfig::Reinforce(config) => Some(Box::new(Reinforce { config: config.clone() })),
         MethodConfig::Ilql(config) => Some(Box::new(Ilql { config: config.clone() })),
+        MethodConfig::Dpo(config) => Some(Box::new(Dpo { config: config.clone() })),
+        MethodConfig::Distill(config) => Some(Box::new(Distill { config: config.clone() })),
         MethodConfig::RandomShooting(_) | MethodConfig::Cem(_) | MethodConfig::Es(_) => None,
     }
 }

@@ -1,11 +1,14 @@
 //! The sections that open the HTML report of any run: its result, and its learning curves.
 
-use serde_json::Value;
+use indexmap::IndexSet;
+use serde_json::{Map, Value};
 
+use super::rollout_metrics::MAX_REWARD_PARTS;
 use super::summary::Summary;
 use crate::report::plot::{Axis, Content, Figure, Panel, Series};
 use crate::report::{Html, Section, format_number, number_row, paragraph, table};
 use crate::task::{Difference, Split};
+use crate::util::error::excerpt;
 
 /// The most points in a curve. Beyond that, neighbouring points are averaged.
 const MAX_POINTS: usize = 400;
@@ -22,11 +25,17 @@ const CURVE_PANELS: &[CurvePanel] = &[
     CurvePanel { title: "Reward in training", keys: &["reward"] },
     CurvePanel { title: "Fitness of the candidates", keys: &["fitness/max", "fitness/mean"] },
     CurvePanel { title: "Loss in training", keys: &["loss"] },
+    CurvePanel { title: "Preference accuracy in training", keys: &["preference_accuracy"] },
+    CurvePanel { title: "Implicit rewards", keys: &["reward_chosen", "reward_rejected"] },
+    CurvePanel { title: "Share of clipped tokens", keys: &["clipped_tokens"] },
     CurvePanel { title: "Format loss", keys: &["loss_format"] },
     CurvePanel { title: "Terms of the loss", keys: &["loss_q", "loss_v", "loss_cql", "loss_awac"] },
     CurvePanel { title: "KL divergence from the base model", keys: &["kl"] },
     CurvePanel { title: "Entropy", keys: &["entropy"] },
     CurvePanel { title: "Tokens in a reply", keys: &["length"] },
+    CurvePanel { title: "Share of groups with equal rewards", keys: &["uniform_groups"] },
+    CurvePanel { title: "Share of replies cut at the limit", keys: &["cut_replies"] },
+    CurvePanel { title: "Share of distinct replies", keys: &["distinct_replies"] },
     CurvePanel { title: "Gradient norm", keys: &["grad_norm"] },
     CurvePanel { title: "Learning rate", keys: &["learning_rate"] },
 ];
@@ -49,7 +58,7 @@ fn result_section(summary: &Summary) -> Section {
     let direction = if summary.lower_is_better() { "Less" } else { "More" };
     let num_rows = summary.base.n;
     let mut parts =
-        Vec::from_iter(summary.baseline_warning().map(|text| Html::text(text).wrap_in(r#"p class="alert""#)));
+        Vec::from_iter(summary.alerts().into_iter().map(|text| Html::text(text).wrap_in(r#"p class="alert""#)));
     parts.extend([
         score_tiles(summary),
         paragraph(format!(
@@ -138,7 +147,22 @@ fn curves(summary: &Summary, metrics: &[Value]) -> Figure {
         }
         panels.push(panel_over_steps(title, all_series));
     }
+    panels.extend(reward_part_panels(&step_lines));
     Figure::new(2, panels)
+}
+
+/// Returns a panel for each part of a reward. A constant one is shown too, since a part that is never earned is a finding.
+fn reward_part_panels(step_lines: &[&Value]) -> Vec<Panel> {
+    let logged_parts = step_lines.iter().filter_map(|line| line["reward_parts"].as_object());
+    let names: IndexSet<&String> = logged_parts.flat_map(Map::keys).collect();
+    let mut panels = Vec::new();
+    for name in names.into_iter().take(MAX_REWARD_PARTS) {
+        // These are the escapes of a JSON pointer.
+        let key = format!("reward_parts/{}", name.replace('~', "~0").replace('/', "~1"));
+        panels
+            .push(panel_over_steps(&format!("Grader's {}", excerpt(name)), vec![series("", &curve(step_lines, &key))]));
+    }
+    panels
 }
 
 /// Returns the panel of the score that picks the best step, with that step marked.

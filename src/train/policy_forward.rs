@@ -7,11 +7,12 @@ use burn::tensor::Tensor;
 
 use crate::adapter::ActiveAdapters;
 use crate::adapter::value_heads::ValueHeadOutput;
-use crate::backend::lm_head::{ChunkedLmHead, LmHead, Reference, TokenStats};
+use crate::backend::lm_head::{ChunkedLmHead, KlDirection, LmHead, Reference, TokenStats};
 use crate::backend::{TransformerOps, index_tensor, to_host};
 use crate::generate::{ChoiceTrie, lm_head_for_targets};
-use crate::method::{PolicyForward, Sequence, Target, TokenStatsOptions};
+use crate::method::{KlReference, PolicyForward, Sequence, Target, TokenStatsOptions};
 use crate::model::{Batch, Decoder, ModelConfig, TrainForward};
+use crate::pretrained::Teacher;
 use crate::util::error::{Error, Result};
 
 /// The model and the adapter that one step trains.
@@ -20,6 +21,7 @@ pub struct TrainedModel<'a, B: TransformerOps> {
     pub adapters: &'a ActiveAdapters<B>,
     /// The labels that constrained targets are scored against.
     pub labels: Option<&'a ChoiceTrie>,
+    pub teacher: Option<&'a Teacher<B>>,
     pub gradient_checkpointing: bool,
 }
 
@@ -56,6 +58,8 @@ pub struct MicroBatchForward<'a, B: TransformerOps> {
     hidden: Tensor<Autodiff<B>, 2>,
     /// The base model's hidden states, once something has asked for them.
     reference_hidden: OnceCell<Tensor<B, 2>>,
+    /// The teacher's hidden states for the same output rows, if there is a teacher.
+    pub teacher_hidden: Option<Tensor<B, 2>>,
 }
 
 impl<'a, B: TransformerOps> MicroBatchForward<'a, B> {
@@ -63,7 +67,15 @@ impl<'a, B: TransformerOps> MicroBatchForward<'a, B> {
         let decoder_forward =
             model.decoder.forward_train(&batch, &output_rows, model.adapters, model.gradient_checkpointing);
         let hidden = Tensor::from_inner(decoder_forward.hidden.clone()).require_grad();
-        Self { model, batch, output_rows, decoder_forward, hidden, reference_hidden: OnceCell::new() }
+        Self {
+            model,
+            batch,
+            output_rows,
+            decoder_forward,
+            hidden,
+            reference_hidden: OnceCell::new(),
+            teacher_hidden: None,
+        }
     }
 
     /// Returns the logits of the labels' tokens at the first `num_rows` output rows, in row-major order on the host.
@@ -85,8 +97,29 @@ impl<'a, B: TransformerOps> MicroBatchForward<'a, B> {
     }
 
     fn lm_head(&self, is_constrained: bool, adapters: &ActiveAdapters<B>) -> LmHead<B> {
-        let label_tokens = if is_constrained { self.model.labels.map(ChoiceTrie::tokens) } else { None };
-        self.model.decoder.lm_head(label_tokens, adapters)
+        self.model.decoder.lm_head(self.lm_head_tokens(is_constrained), adapters)
+    }
+
+    /// Returns the tokens that an LM head needs rows for, or `None` if it needs all.
+    fn lm_head_tokens(&self, is_constrained: bool) -> Option<&[u32]> {
+        self.model.labels.map(ChoiceTrie::tokens).filter(|_| is_constrained)
+    }
+
+    /// Returns what gives the distributions of another model at `targets`, or `None` if the run has no such model.
+    fn reference(&self, targets: &[Target], model: KlReference, direction: KlDirection) -> Option<Reference<B>> {
+        let is_constrained = targets[0].is_constrained();
+        Some(match model {
+            KlReference::BaseModel => Reference {
+                hidden: self.reference_hidden(targets),
+                lm_head: self.lm_head(is_constrained, &ActiveAdapters::default()),
+                direction,
+            },
+            KlReference::Teacher => Reference {
+                hidden: rows_of(self.teacher_hidden.clone()?, targets),
+                lm_head: self.model.teacher?.lm_head(self.lm_head_tokens(is_constrained)),
+                direction,
+            },
+        })
     }
 
     fn chunked_lm_head(&self, targets: &[Target], adapters: &ActiveAdapters<B>) -> ChunkedLmHead<B> {
@@ -126,10 +159,7 @@ impl<B: TransformerOps> PolicyForward<Autodiff<B>> for MicroBatchForward<'_, B> 
         let mut lm_head = self.chunked_lm_head(targets, self.model.adapters);
         lm_head.temperature = options.temperature;
         lm_head.with_entropy = options.entropy;
-        if let Some(direction) = options.kl {
-            let weight = self.lm_head(targets[0].is_constrained(), &ActiveAdapters::default()).weight;
-            lm_head.reference = Some(Reference { hidden: self.reference_hidden(targets), weight, direction });
-        }
+        lm_head.reference = options.kl.and_then(|direction| self.reference(targets, options.kl_reference, direction));
         lm_head.token_stats(self.hidden_states(targets))
     }
 

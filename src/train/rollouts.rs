@@ -2,20 +2,19 @@
 
 use std::collections::HashSet;
 
-use serde_json::json;
-
 use super::accumulate::SharedForward;
 use super::policy_forward::{MicroBatchForward, TrainedModel};
-use super::step_metrics::StepMetrics;
+use super::rollout_metrics::GradedStep;
+use super::step_metrics::{StepMetrics, mean};
 use crate::backend::TransformerOps;
-use crate::config::{Metric, TaskKind};
+use crate::config::{CutReplies, Metric};
 use crate::data::Sample;
 use crate::generate::{ChoiceTrie, Completion, FinishReason, Reply};
 use crate::method::{Rollout, Sequence, SharedForwardPosition};
 use crate::model::{Batch, PackedBatch};
 use crate::pretrained::Pretrained;
-use crate::task::{GradedReply, PromptSet, RolloutRequest, scores_with_failures};
-use crate::util::error::{Result, excerpt};
+use crate::task::{PromptSet, RolloutRequest, scores_with_failures};
+use crate::util::error::Result;
 use crate::util::monitor::{Monitor, StopOnlyMonitor};
 use crate::util::random::stream;
 
@@ -26,8 +25,11 @@ pub struct RolloutSampler<'a, B: TransformerOps> {
     /// The step's rows of the prompt set.
     pub rows: &'a [usize],
     pub samples_per_prompt: usize,
+    pub cut_replies: CutReplies,
     pub micro_batch_tokens: usize,
     pub step: usize,
+    /// How many times the step has sampled before.
+    pub redraw: usize,
     pub monitor: &'a dyn Monitor,
 }
 
@@ -67,33 +69,36 @@ impl<'a, B: TransformerOps> RolloutSampler<'a, B> {
                     .map(|completion| self.prompt_set.decode_completion(self.pretrained, completion))
                     .collect()
             }
-            None => self.prompt_set.generate(
-                self.pretrained,
-                self.model.adapters,
-                &requests,
-                &StopOnlyMonitor(self.monitor),
-            )?,
+            None => self.generate(&requests)?,
         };
 
         let examples = self.prompt_set.pair_with_examples(&requests, &replies);
         let graded = self.prompt_set.task.grade(&examples, &StopOnlyMonitor(self.monitor))?;
         let grades: Vec<Option<f64>> = graded.iter().map(|reply| reply.grade.score).collect();
-        let scores = scores_with_failures(&grades);
-        let metrics = self.metrics(&replies, &graded, &scores);
-
-        let mut allowed_sets = HashSet::new();
-        let mut rollouts = Vec::with_capacity(replies.len());
-        for ((request, reply), score) in requests.iter().zip(replies).zip(scores) {
-            let prompt = &self.prompt_set.prompts[request.row];
-            let sample = Sample::from_prompt_and_reply(prompt, &reply.token_ids);
-            let sequence = match &self.prompt_set.decode_config.json {
-                Some(grammar) => {
-                    let targets = grammar.target_tokens(&sample.tokens, prompt.len(), &mut allowed_sets);
-                    Sequence::with_targets(sample, targets)
+        let mut scores = scores_with_failures(&grades);
+        if self.cut_replies == CutReplies::Penalize {
+            let lowest_score = scores.iter().copied().fold(0.0, f64::min);
+            for (score, reply) in scores.iter_mut().zip(&replies) {
+                if reply.finish_reason == FinishReason::Length {
+                    *score = lowest_score;
                 }
-                None => Sequence::from_sample(sample, self.model.labels),
-            };
-            rollouts.push(Rollout { sequence, reply, reward: self.reward(score) });
+            }
+        }
+        let rewards: Vec<f64> = scores.iter().map(|&score| self.reward(score)).collect();
+        let graded_step = GradedStep {
+            step: self.step,
+            replies: &replies,
+            graded: &graded,
+            rewards: &rewards,
+            group_size: self.samples_per_prompt,
+            accuracy: mean(&scores).filter(|_| self.is_graded_by_accuracy()),
+            task_kind: self.prompt_set.task.settings.kind,
+        };
+        let metrics = graded_step.metrics();
+
+        let mut rollouts = Vec::with_capacity(replies.len());
+        for ((sequence, reply), reward) in self.sequences(&requests, &replies).into_iter().zip(replies).zip(rewards) {
+            rollouts.push(Rollout { sequence, reply, reward });
         }
         if shared_forward.is_some() {
             self.record_shared_positions(&mut rollouts, extra);
@@ -102,16 +107,39 @@ impl<'a, B: TransformerOps> RolloutSampler<'a, B> {
         Ok(SampledRollouts { groups, shared_forward, metrics })
     }
 
-    fn requests(&self) -> Vec<RolloutRequest> {
+    pub fn requests(&self) -> Vec<RolloutRequest> {
         let seed = self.prompt_set.task.config.settings.seed;
         let mut requests = Vec::new();
         for &row in self.rows {
-            for sample in 0..self.samples_per_prompt {
+            // A row that is drawn again gets other random numbers.
+            for sample in self.redraw * self.samples_per_prompt..(self.redraw + 1) * self.samples_per_prompt {
                 let rng = stream(seed, "rollout", &[self.step as u64, row as u64, sample as u64]);
                 requests.push(RolloutRequest { row, adapter_id: 0, rng });
             }
         }
         requests
+    }
+
+    pub fn generate(&self, requests: &[RolloutRequest]) -> Result<Vec<Reply>> {
+        self.prompt_set.generate(self.pretrained, self.model.adapters, requests, &StopOnlyMonitor(self.monitor))
+    }
+
+    /// Joins each reply with its prompt. Its targets are the sampled tokens, under the constraint that they had.
+    pub fn sequences(&self, requests: &[RolloutRequest], replies: &[Reply]) -> Vec<Sequence> {
+        let mut allowed_sets = HashSet::new();
+        let mut sequences = Vec::with_capacity(replies.len());
+        for (request, reply) in requests.iter().zip(replies) {
+            let prompt = &self.prompt_set.prompts[request.row];
+            let sample = Sample::from_prompt_and_reply(prompt, &reply.token_ids);
+            sequences.push(match &self.prompt_set.decode_config.json {
+                Some(grammar) => {
+                    let targets = grammar.target_tokens(&sample.tokens, prompt.len(), &mut allowed_sets);
+                    Sequence::with_targets(sample, targets)
+                }
+                None => Sequence::from_sample(sample, self.model.labels),
+            });
+        }
+        sequences
     }
 
     /// Samples the replies that generation would give from the forward pass that also trains them. That is possible if
@@ -122,7 +150,7 @@ impl<'a, B: TransformerOps> RolloutSampler<'a, B> {
         extra: &[Sequence],
     ) -> Option<LocalSamples<'a, B>> {
         let labels: &ChoiceTrie = self.model.labels?;
-        if !labels.branches_once() || requests.is_empty() {
+        if !labels.branches_once() || requests.is_empty() || self.redraw > 0 {
             return None;
         }
         let common_start = labels.forced_tokens(&[]);
@@ -185,58 +213,4 @@ impl<'a, B: TransformerOps> RolloutSampler<'a, B> {
     fn reward(&self, score: f64) -> f64 {
         if self.is_graded_by_accuracy() { 2.0 * score - 1.0 } else { score }
     }
-
-    fn metrics(&self, replies: &[Reply], graded: &[GradedReply], scores: &[f64]) -> StepMetrics {
-        let num_replies = replies.len() as f64;
-        let mean_score = scores.iter().sum::<f64>() / num_replies;
-        let accuracy = self.is_graded_by_accuracy().then_some(mean_score);
-        let num_ungraded = graded.iter().filter(|reply| reply.grade.score.is_none()).count();
-        let num_tokens: usize = replies.iter().map(|reply| reply.token_ids.len()).sum();
-
-        let is_uniform = |scores: &[f64]| scores.iter().all(|score| *score == scores[0]);
-        let mut uniform_groups = None;
-        let mut is_flat = scores.len() > 1 && is_uniform(scores);
-        if self.samples_per_prompt > 1 {
-            let num_uniform = scores.chunks(self.samples_per_prompt).filter(|group| is_uniform(group)).count();
-            uniform_groups = Some(num_uniform as f64 / self.rows.len() as f64);
-            is_flat = num_uniform == self.rows.len();
-        }
-
-        let task_kind = self.prompt_set.task.settings.kind;
-        StepMetrics {
-            metrics: json!({
-                "reward": self.reward(mean_score),
-                "accuracy": accuracy,
-                "ungraded": (num_ungraded > 0).then_some(num_ungraded),
-                "length": num_tokens as f64 / num_replies,
-                "uniform_groups": uniform_groups,
-            }),
-            status: format!("reward {:+.2}", self.reward(mean_score)),
-            flat_reward_advice: is_flat.then(|| flat_reward_advice(replies, &graded[0], accuracy, task_kind)),
-        }
-    }
-}
-
-/// Says why the rewards of a step did not vary, and what to try.
-fn flat_reward_advice(replies: &[Reply], example: &GradedReply, accuracy: Option<f64>, kind: TaskKind) -> String {
-    if accuracy == Some(1.0) {
-        return "every reply was right, so there is nothing to learn. Try harder rows.".into();
-    }
-    if accuracy != Some(0.0) {
-        return "all samples of each prompt earned the same. Try a higher `method.temperature` or more `method.samples`."
-            .into();
-    }
-    let last_resort = if kind == TaskKind::Exact {
-        "a `task.pattern` that finds the answer, or a `choice` task"
-    } else {
-        "easier rows, or a larger model"
-    };
-    let all_truncated = replies.iter().all(|reply| reply.finish_reason == FinishReason::Length);
-    let truncation = if all_truncated { "; all replies were also cut off by `task.max_new_tokens`" } else { "" };
-    format!(
-        "every reply was wrong; one was {} where the target is {}. The base model must be right now and then. Try a clearer \
-         `task.system`, a `task.prefill`, {last_resort}{truncation}.",
-        excerpt(&example.text),
-        excerpt(example.target),
-    )
 }

@@ -8,7 +8,10 @@ use serde_json::Value;
 
 use super::checkpoint;
 use super::overview;
+use super::rollout_log::{FirstAndLastGroups, ROLLOUTS_FILE};
+use super::rollout_report;
 use super::run_identity::RunIdentity;
+use super::step_metrics::step_lines;
 use super::summary::Summary;
 use crate::config::{RUN_CONFIG, RUN_METRICS, RUN_SUMMARY};
 use crate::distributed::{is_main_process, world};
@@ -221,7 +224,10 @@ impl RunDir {
         task_sections: impl FnOnce() -> Vec<Section>,
     ) -> Result<()> {
         self.write(REPORT_FILE, |path| {
-            let mut sections = overview::sections(summary, &self.read_metrics()?);
+            let metrics = self.read_metrics()?;
+            let mut sections = overview::sections(summary, &metrics);
+            let saved_groups = FirstAndLastGroups::read(&self.file(ROLLOUTS_FILE))?;
+            sections.extend(rollout_report::section(&step_lines(&metrics), &saved_groups));
             sections.extend(task_sections());
             sections.push(Section::new("Config", [report::preformatted(&read_text(&self.file(RUN_CONFIG))?)]));
             write_atomically(path, report::page(title, &sections).as_bytes())

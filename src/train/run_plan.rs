@@ -69,7 +69,7 @@ impl RunPlan<'_> {
         train.micro_batch_tokens = Some(memory.activations.micro_batch_tokens);
         train.loss_chunk_tokens = Some(memory.loss_chunk_tokens);
         train.metric = Some(task.metric());
-        if task.is_supervised() && task.metric().is_teacher_forced() {
+        if (task.is_supervised() || task.has_pairs()) && task.metric().is_teacher_forced() {
             train.generate_rows.get_or_insert(DEFAULT_GENERATE_ROWS);
         }
         settings

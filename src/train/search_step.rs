@@ -27,7 +27,11 @@ pub fn strategy_of(config: &Config) -> Option<EvolutionStrategy> {
     };
     let method = config.settings.method_config();
     let built_in = match &method {
-        MethodConfig::Reinforce(_) | MethodConfig::Supervised(_) | MethodConfig::Ilql(_) => return None,
+        MethodConfig::Reinforce(_)
+        | MethodConfig::Supervised(_)
+        | MethodConfig::Ilql(_)
+        | MethodConfig::Dpo(_)
+        | MethodConfig::Distill(_) => return None,
         MethodConfig::RandomShooting(shooting) => {
             Strategy::RandomShooting(selection(shooting.bounds, shooting.moving_average, shooting.reevaluate_best))
         }
@@ -100,7 +104,12 @@ pub fn step<B: TransformerOps>(
              `method.bounds` or `method.sigma`."
         )
     });
-    Ok(StepMetrics { metrics, status: format!("best fitness {best_score:.3}"), flat_reward_advice })
+    Ok(StepMetrics {
+        metrics,
+        status: format!("best fitness {best_score:.3}"),
+        flat_reward_advice,
+        ..StepMetrics::default()
+    })
 }
 
 /// Refuses what a user's search returned, unless it is `len` finite numbers.

@@ -14,6 +14,7 @@ use super::run_dir::{RunDir, Start};
 use super::run_plan::RunPlan;
 use super::start_adapter::{DeployedBaseline, StartAdapter};
 use super::summary::Summary;
+use super::teacher_setup::load_teacher;
 use super::train_data::TrainData;
 use super::train_loop::TrainLoop;
 use super::{expert_selection, ilql_setup};
@@ -118,6 +119,8 @@ pub fn train<B: TransformerOps>(
     }
 
     // The memory check, and then the weights.
+    let max_length = data.max_sequence_length().max(evaluators.max_sequence_length());
+    let teacher = load_teacher::<B>(&task, &files, max_length, &device, monitor)?;
     let (weights, dtype) = files.open_weights(config.settings.model.precision, monitor)?;
     if files.value_heads.is_some() {
         monitor.warning(VALUE_HEADS_UNUSED);
@@ -133,6 +136,7 @@ pub fn train<B: TransformerOps>(
         None => files.load::<B>(weights, dtype, device, monitor)?,
     };
     model.decoder.limits.loss_chunk_tokens = Some(memory.loss_chunk_tokens);
+    model.teacher = teacher;
     model.custom_adapters.extend(extensions.adapter.clone());
 
     let identity = LmIdentity {
@@ -149,6 +153,7 @@ pub fn train<B: TransformerOps>(
         has_fixed_splits,
         custom_objective: extensions.objective_name(),
         custom_adapter: extensions.adapter_name(),
+        teacher: model.teacher.as_ref().map(|teacher| teacher.digest.clone()),
         defaulted_keys: defaulted_keys(&task),
     };
     let method = identity.settings.method_config();

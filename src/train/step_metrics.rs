@@ -2,6 +2,8 @@
 
 use serde_json::{Value, json};
 
+use super::rollout_log::SavedGroup;
+
 /// What a task reports of a step.
 #[derive(Default)]
 pub struct StepMetrics {
@@ -11,6 +13,15 @@ pub struct StepMetrics {
     pub status: String,
     /// Set if the rewards did not vary. It says what happened, and what to try.
     pub flat_reward_advice: Option<String>,
+    /// Some of the groups of replies that the step has sampled.
+    pub saved_groups: Vec<SavedGroup>,
+    /// Two lines that the console shows if the step is validated.
+    pub best_and_worst_replies: Option<String>,
+}
+
+/// Returns the lines of `metrics.jsonl` that belong to training steps. Only the line of a validation names a split.
+pub fn step_lines(metrics: &[Value]) -> Vec<&Value> {
+    metrics.iter().filter(|line| line.get("split").is_none()).collect()
 }
 
 /// Returns `None` if there are no values.

@@ -102,6 +102,9 @@ pub struct Diagnostics {
     /// The expected calibration error of the tuned model's answers to the test rows, in ten bins of equal width.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub calibration_error: Option<f64>,
+    /// What has gone wrong with the reward, such as replies that have collapsed into one text, with the likely remedy.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub reward_problems: Vec<String>,
 }
 
 /// A number of replies of each of the two models in a [`Summary`].
@@ -125,8 +128,13 @@ impl Summary {
         if self.diagnostics.base_is_start_adapter { "start" } else { "base" }
     }
 
-    /// Returns the sentence that opens the result, if the baseline has beaten the tuned model on held-out rows.
-    pub(crate) fn baseline_warning(&self) -> Option<String> {
+    /// Returns the sentences that open the result, since they call its scores into question.
+    pub(crate) fn alerts(&self) -> Vec<String> {
+        self.baseline_warning().into_iter().chain(self.diagnostics.reward_problems.clone()).collect()
+    }
+
+    /// Returns a sentence if the baseline has beaten the tuned model on held-out rows.
+    fn baseline_warning(&self) -> Option<String> {
         let Difference { mean, high, .. } =
             self.over_baseline.filter(|over| over.mean < 0.0 && self.split != Split::Train)?;
         let doubt = if high < 0.0 { "" } else { ", though these rows do not prove that" };
@@ -163,6 +171,11 @@ impl Summary {
             ));
         }
         remarks
+    }
+
+    /// Returns whether the interval of the change lies wholly on the better side of 0.
+    pub(super) fn proves_gain(&self) -> bool {
+        if self.lower_is_better() { self.difference.high < 0.0 } else { self.difference.low > 0.0 }
     }
 
     /// Returns why the scores prove no gain. It is `None` if they prove one, or if the run kept step 0 and so claims

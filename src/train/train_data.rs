@@ -14,12 +14,14 @@ use crate::util::error::Result;
 use crate::util::monitor::Monitor;
 
 pub enum TrainData<'a> {
-    /// Prompts for the model to answer, for REINFORCE and the searches.
+    /// Prompts for the model to answer, for REINFORCE, distillation and the searches.
     Prompts(Box<PromptSet<'a>>),
     /// Reference replies for supervised tuning, with the labels that their targets are constrained to.
     References { packs: Vec<Pack>, labels: Option<ChoiceTrie> },
     /// Rated replies for ILQL.
     Rated(Vec<RatedSample>),
+    /// A prompt with its chosen reply and then with its rejected one, for DPO.
+    Pairs(Vec<[Sample; 2]>),
     /// Texts with their labels, for a classification head.
     Labelled(LabelledTexts),
 }
@@ -61,6 +63,11 @@ impl<'a> TrainData<'a> {
                 return Ok(Self::References { packs, labels: task.trained_choices(files)? });
             }
             MethodConfig::Reinforce(config) => return Ok(Self::Prompts(prompts(config.temperature)?)),
+            MethodConfig::Distill(config) => return Ok(Self::Prompts(prompts(config.temperature)?)),
+            MethodConfig::Dpo(_) => {
+                let by_example = targets::training_samples(task, files, monitor)?;
+                return Ok(Self::Pairs(by_example.into_iter().filter_map(|pair| pair.try_into().ok()).collect()));
+            }
             MethodConfig::RandomShooting(config) => config.search,
             MethodConfig::Cem(config) => config.search,
             MethodConfig::Es(config) => config.search,
@@ -78,7 +85,7 @@ impl<'a> TrainData<'a> {
         match self {
             Self::Prompts(prompt_set) => prompt_set.decode_config.choices.as_ref(),
             Self::References { labels, .. } => labels.as_ref(),
-            Self::Rated(_) | Self::Labelled(_) => None,
+            Self::Rated(_) | Self::Pairs(_) | Self::Labelled(_) => None,
         }
     }
 
@@ -89,6 +96,7 @@ impl<'a> TrainData<'a> {
             }
             Self::References { packs, .. } => EpochSampler::new(packs.len(), train.batch_size, LastBatch::Keep),
             Self::Labelled(texts) => EpochSampler::new(texts.inputs.len(), train.batch_size, LastBatch::Keep),
+            Self::Pairs(pairs) => EpochSampler::new(pairs.len(), train.batch_size, LastBatch::Keep),
             Self::Rated(rated) => EpochSampler::new(rated.len(), train.batch_size, LastBatch::Keep),
         }
     }
@@ -98,15 +106,17 @@ impl<'a> TrainData<'a> {
         match self {
             Self::Prompts(prompt_set) => prompt_set.prompts.iter().map(Vec::as_slice).collect(),
             Self::References { packs, .. } => packs.iter().flatten().map(|sample| &sample.tokens[..]).collect(),
+            Self::Pairs(pairs) => pairs.iter().flatten().map(|sample| &sample.tokens[..]).collect(),
             Self::Rated(rated) => rated.iter().map(|rated| &rated.sample.tokens[..]).collect(),
             Self::Labelled(texts) => texts.inputs.iter().map(|input| &input.tokens[..]).collect(),
         }
     }
 
-    /// Returns the most tokens that attend to each other.
+    /// Returns the most tokens that must be in one forward pass: those that attend to each other, or those of a pair.
     pub fn max_sequence_length(&self) -> usize {
         match self {
             Self::Prompts(prompt_set) => prompt_set.max_sequence_length(),
+            Self::Pairs(pairs) => pairs.iter().map(count_tokens).max().unwrap_or(0),
             Self::References { .. } | Self::Rated(_) | Self::Labelled(_) => {
                 self.known_tokens().iter().map(|tokens| tokens.len()).max().unwrap_or(0)
             }
@@ -117,7 +127,7 @@ impl<'a> TrainData<'a> {
     pub fn max_row_length(&self) -> usize {
         match self {
             Self::References { packs, .. } => packs.iter().map(count_tokens).max().unwrap_or(0),
-            Self::Prompts(_) | Self::Rated(_) | Self::Labelled(_) => self.max_sequence_length(),
+            Self::Prompts(_) | Self::Rated(_) | Self::Pairs(_) | Self::Labelled(_) => self.max_sequence_length(),
         }
     }
 }

@@ -6,6 +6,8 @@ use std::time::Instant;
 use serde_json::{Value, json};
 
 use super::checkpoint::{Checkpoint, CheckpointHeader, StepScore};
+use super::reward_problems::RewardWatch;
+use super::rollout_log::{self, ROLLOUTS_FILE};
 use super::run_dir::{CHECKPOINT_FILE, RunDir};
 use super::run_identity::RunIdentity;
 use super::step_metrics::StepMetrics;
@@ -14,10 +16,6 @@ use crate::optim::{OptimizerState, StateVector};
 use crate::task::Split;
 use crate::util::error::{Error, ErrorKind, Result};
 use crate::util::monitor::{Monitor, Stage, check_stop};
-
-/// The user is warned after this many steps in a row whose rewards did not vary, or at once if the first step's did
-/// not.
-const FLAT_STEPS_BEFORE_WARNING: usize = 5;
 
 /// What the loop trains. It owns the parameters, through its optimiser.
 pub trait TrainTask {
@@ -93,6 +91,7 @@ impl<'a, I: RunIdentity> TrainLoop<'a, I> {
         self.run_dir.write_config(&self.checkpoint.header.identity)?;
         self.checkpoint.save(&self.run_dir.file(CHECKPOINT_FILE), task.optimizer())?;
         self.run_dir.rewind(self.checkpoint.header.metrics_bytes)?;
+        self.run_dir.write(ROLLOUTS_FILE, |path| rollout_log::rewind(path, self.checkpoint.header.step))?;
         self.save_best(task)?;
         match self.train_and_finish(task) {
             Ok(outcome) => Ok(outcome),
@@ -162,7 +161,8 @@ impl<'a, I: RunIdentity> TrainLoop<'a, I> {
             );
         }
         let first_step = self.checkpoint.header.step;
-        let mut flat_reward_watch = FlatRewardWatch::default();
+        let mut reward_watch = RewardWatch::default();
+        let mut best_and_worst_replies: Option<String> = None;
         let mut status = String::new();
         loop {
             let header = &self.checkpoint.header;
@@ -172,6 +172,9 @@ impl<'a, I: RunIdentity> TrainLoop<'a, I> {
             self.monitor.progress(Stage::Train(&status), steps_done as u64, config.steps as u64);
             let is_due = steps_done.is_multiple_of(config.eval_every) || is_last || task.always_validates(steps_done);
             if is_due && !is_validated {
+                if let Some(lines) = best_and_worst_replies.take() {
+                    self.monitor.note(&lines);
+                }
                 self.validate(task)?;
             }
             if is_last {
@@ -193,10 +196,12 @@ impl<'a, I: RunIdentity> TrainLoop<'a, I> {
             let outcome = task.step(step)?;
             self.checkpoint.header.step = step;
             self.is_checkpoint_untested = false;
-            self.log(json!({ "step": step }), outcome.metrics)?;
-            status = outcome.status;
+            self.log(json!({ "step": step }), outcome.metrics.clone())?;
+            self.run_dir.write(ROLLOUTS_FILE, |path| rollout_log::append(path, &outcome.saved_groups))?;
             self.checkpoint.header.flat_steps += usize::from(outcome.flat_reward_advice.is_some());
-            flat_reward_watch.observe(step, outcome.flat_reward_advice, self.monitor);
+            reward_watch.observe(step, &outcome, self.monitor);
+            best_and_worst_replies = outcome.best_and_worst_replies;
+            status = outcome.status;
         }
     }
 
@@ -245,26 +250,5 @@ impl<'a, I: RunIdentity> TrainLoop<'a, I> {
         self.checkpoint.header.seconds = self.seconds();
         self.run_dir.back_up_checkpoint();
         self.checkpoint.save(&self.run_dir.file(CHECKPOINT_FILE), task.optimizer())
-    }
-}
-
-/// Warns once if the rewards stop varying, since nothing is learned then.
-#[derive(Default)]
-struct FlatRewardWatch {
-    flat_steps_in_a_row: usize,
-    has_warned: bool,
-}
-
-impl FlatRewardWatch {
-    fn observe(&mut self, step: usize, advice: Option<String>, monitor: &dyn Monitor) {
-        let Some(advice) = advice else {
-            self.flat_steps_in_a_row = 0;
-            return;
-        };
-        self.flat_steps_in_a_row += 1;
-        if !self.has_warned && (step == 1 || self.flat_steps_in_a_row == FLAT_STEPS_BEFORE_WARNING) {
-            monitor.warning(&format!("the rewards do not vary at step {step}: {advice}"));
-            self.has_warned = true;
-        }
     }
 }

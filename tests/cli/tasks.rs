@@ -147,7 +147,7 @@ fn every_shipped_config_is_valid() {
         let path = entry.unwrap().path();
         if path.file_name().unwrap().to_string_lossy().starts_with("physics") {
             temper::physics::Config::load(path, &[]).unwrap();
-        } else {
+        } else if path.extension().unwrap() == "toml" {
             temper::Config::load(path, &[]).unwrap();
         }
     }

@@ -9,7 +9,7 @@ use burn_flex::Flex;
 use burn_ndarray::NdArray;
 
 use super::helpers::{noise, shared_prefix_layout};
-use crate::backend::lm_head::{ChunkedLmHead, KlDirection, Reference};
+use crate::backend::lm_head::{ChunkedLmHead, KlDirection, LmHead, Reference};
 use crate::backend::{
     Activation, ExpertBatch, ExpertChoice, ExpertDispatch, GradAccumulator, HeadConfig, HostMatrix, MaybeAutodiff,
     Param, Qkv, TransformerOps, WeightDtype, from_host, ops, to_host,
@@ -205,7 +205,10 @@ fn check_lm_head<B: TransformerOps>() {
             let losses = |hidden, weight| {
                 let reference = kl_direction.map(|direction| Reference {
                     hidden: random_tensor([NUM_TOKENS, HIDDEN_SIZE], "base"),
-                    weight: Param::frozen(random_weight::<B>(VOCAB_SIZE, HIDDEN_SIZE)),
+                    lm_head: LmHead {
+                        weight: Param::frozen(random_weight::<B>(VOCAB_SIZE, HIDDEN_SIZE)),
+                        softcap: None,
+                    },
                     direction,
                 });
                 let head = ChunkedLmHead {

@@ -8,8 +8,19 @@ use clap::builder::{PossibleValuesParser, TypedValueParser};
 use crate::config::{ModelSettings, TaskKind};
 use crate::init::InitOptions;
 
-const KINDS: [&str; 10] =
-    ["choice", "multi_label", "json", "exact", "number", "math", "multiple_choice", "code", "chat", "text"];
+const KINDS: [&str; 11] = [
+    "choice",
+    "multi_label",
+    "json",
+    "exact",
+    "number",
+    "math",
+    "multiple_choice",
+    "code",
+    "chat",
+    "text",
+    "preference",
+];
 
 #[derive(Args)]
 pub struct InitArgs {

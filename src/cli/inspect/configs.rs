@@ -82,7 +82,7 @@ impl Preview<'_> {
     fn describe(&self, fields: &mut Value, monitor: &dyn Monitor) -> Result<Vec<ShownExample>> {
         if self.task.uses_head() {
             self.describe_head_inputs(fields, monitor)
-        } else if self.task.is_supervised() || self.task.is_ilql() {
+        } else if self.task.trains_on_given_replies() {
             self.describe_samples(fields, monitor)
         } else {
             self.describe_prompts(fields)
@@ -124,7 +124,10 @@ impl Preview<'_> {
 
         let mut shown = Vec::new();
         for (example, samples) in self.examples().zip(&samples_by_example) {
-            shown.extend(samples.iter().map(|sample| show_sample(example, sample, &files.tokenizer)));
+            for (index, sample) in samples.iter().enumerate() {
+                let side = task.has_pairs().then(|| ["chosen", "rejected"][index]);
+                shown.push(show_sample(example, sample, side, &files.tokenizer));
+            }
         }
         fields["longest_sample"] = json!(samples_by_example.iter().flatten().map(Sample::len).max());
         if task.is_ilql() {
@@ -155,6 +158,7 @@ fn show_prompt(example: &Example, prompt: &[u32], prompt_set: &PromptSet, tokeni
     let prompt_text = tokenizer.decode_from_start(prompt);
     let label_tokens = prompt_set.decode_config.choices.as_ref().and_then(|choices| choices.reply(&example.target));
     let trained_text = match label_tokens {
+        _ if prompt_set.task.is_distillation() => "its own reply, compared with the teacher's predictions".to_owned(),
         Some(tokens) => tokenizer.decode_from_start(tokens),
         None => format!("its own reply, graded against: {}", example.target),
     };
@@ -164,14 +168,18 @@ fn show_prompt(example: &Example, prompt: &[u32], prompt_set: &PromptSet, tokeni
     }
 }
 
-/// Shows a sample with the tokens that count in the loss marked.
-fn show_sample(example: &Example, sample: &Sample, tokenizer: &Tokenizer) -> ShownExample {
+/// Shows a sample with the tokens that count in the loss marked. A sample of a pair has the name of its `side`.
+fn show_sample(example: &Example, sample: &Sample, side: Option<&str>, tokenizer: &Tokenizer) -> ShownExample {
     let marked = mark_trained_spans(sample, tokenizer);
     let mut json = json!({ "text": marked, "token_ids": sample.tokens, "trained": sample.loss_mask });
     let mut heading = example.row.location.to_string();
     if let Some(rating) = example.rating {
         json["rating"] = rating.into();
         heading += &format!(", rated {rating}");
+    }
+    if let Some(side) = side {
+        json["side"] = side.into();
+        heading += &format!(", {side}");
     }
     ShownExample { text: format!("\n--- {heading}\n{marked}\n"), json }
 }

@@ -23,6 +23,14 @@ pub struct MethodSettings {
     pub kl: f64,
     pub kl_direction: KlDirection,
     pub entropy: Option<f64>,
+    pub updates: usize,
+    pub clip_low: f64,
+    pub clip_high: f64,
+    pub redraws: usize,
+    pub cut_replies: CutReplies,
+
+    // The key of `DistillConfig`, which shares `samples`, `temperature` and `kl_direction`.
+    pub teacher: Option<String>,
 
     // The keys of the searches: `SearchConfig`, `RandomShootingConfig`, `CemConfig` and `EsConfig`.
     pub population: usize,
@@ -35,7 +43,7 @@ pub struct MethodSettings {
     pub min_deviation: f64,
     pub sigma: f64,
 
-    // The keys of `SupervisedConfig`. REINFORCE shares `format_weight`, and ILQL `too_long`.
+    // The keys of `SupervisedConfig`. REINFORCE shares `format_weight`, and ILQL and DPO `too_long`.
     pub mask_prompt: bool,
     pub labels_only: bool,
     pub format_weight: f64,
@@ -44,7 +52,7 @@ pub struct MethodSettings {
     pub random_concat_ratio: f64,
     pub balance: f64,
 
-    // The keys of `IlqlConfig`. A classification head shares `head_learning_rate`.
+    // The keys of `IlqlConfig`. A classification head shares `head_learning_rate`, and DPO `beta`.
     pub tau: f64,
     pub gamma: f64,
     pub cql_scale: f64,
@@ -72,6 +80,12 @@ impl Default for MethodSettings {
             kl: 0.0,
             kl_direction: KlDirection::PolicyBase,
             entropy: None,
+            updates: 1,
+            clip_low: 0.2,
+            clip_high: 0.2,
+            redraws: 0,
+            cut_replies: CutReplies::Keep,
+            teacher: None,
             population: 32,
             fitness: Fitness::Score,
             tie_break: false,
@@ -106,10 +120,15 @@ impl Default for MethodSettings {
 }
 
 impl MethodSettings {
-    /// Returns REINFORCE's sampling temperature. One sample for each prompt selects the greedy recipe of the
+    /// Returns the sampling temperature. Under REINFORCE, one sample for each prompt selects the greedy recipe of the
     /// Transformer² paper.
     pub fn temperature(&self) -> f64 {
-        self.temperature.unwrap_or(if self.samples == 1 { 0.0 } else { 1.0 })
+        self.temperature.unwrap_or(if self.samples == 1 && self.kind != MethodKind::Distill { 0.0 } else { 1.0 })
+    }
+
+    /// Returns DPO's `beta`.
+    pub fn dpo_beta(&self) -> f64 {
+        self.beta.unwrap_or(0.1)
     }
 
     /// Returns REINFORCE's baseline. One sample for each prompt has none, as in the Transformer² paper.
@@ -117,8 +136,11 @@ impl MethodSettings {
         self.baseline.unwrap_or(if self.samples == 1 { Baseline::None } else { Baseline::LeaveOneOut })
     }
 
-    /// Sets `temperature`, `baseline` and `entropy` to their resolved values, so that they are saved.
+    /// Sets `temperature`, `baseline`, `entropy` and DPO's `beta` to their resolved values, so that they are saved.
     pub fn fill_in_defaults(&mut self, task: TaskKind) {
+        if self.kind == MethodKind::Dpo {
+            self.beta = Some(self.dpo_beta());
+        }
         self.temperature = Some(self.temperature());
         self.baseline = Some(self.baseline());
         self.entropy = Some(self.entropy(task));
@@ -148,6 +170,10 @@ pub enum MethodKind {
     Supervised,
     /// Implicit language Q-learning.
     Ilql,
+    /// Direct preference optimisation.
+    Dpo,
+    /// On-policy distillation from a teacher.
+    Distill,
     /// Random search.
     RandomShooting,
     /// The cross-entropy method.
@@ -209,4 +235,16 @@ pub enum Baseline {
     LeaveOneOut,
     /// Nothing: the advantage is the reward.
     None,
+}
+
+/// What REINFORCE makes of a reply that reached the limit on new tokens.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum CutReplies {
+    /// It is graded and trained like any other.
+    Keep,
+    /// It is not trained, though its reward still counts in the baseline of the others.
+    Mask,
+    /// It counts as a reply that broke the grader does: as wrong, or with the lowest reward of its step.
+    Penalize,
 }

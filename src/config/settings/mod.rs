@@ -12,7 +12,7 @@ mod top_level;
 mod train;
 
 pub use adapter::{AdapterSettings, ExpertScore};
-pub use method::{Baseline, Fitness, MethodKind, MethodSettings, Packing, TooLong};
+pub use method::{Baseline, CutReplies, Fitness, MethodKind, MethodSettings, Packing, TooLong};
 pub use model::{ModelSettings, PLAIN_TEMPLATE, Precision, WeightInit};
 pub use task::{TaskKind, TaskSettings};
 pub use top_level::{FORMAT_VERSION, Settings};

@@ -29,6 +29,8 @@ pub struct TaskSettings {
     pub input: Option<String>,
     /// The column of the right answer.
     pub target: Option<String>,
+    /// The column of the rejected reply in a `preference` task, whose `target` is the chosen one.
+    pub rejected: Option<String>,
     /// The column of the rating, under ILQL.
     pub reward: Option<String>,
     /// The system message.
@@ -127,12 +129,14 @@ pub enum TaskKind {
     Chat,
     /// Each row is a plain text to learn.
     Text,
+    /// Each row is a prompt with a chosen and a rejected reply.
+    Preference,
 }
 
 impl TaskKind {
-    /// Returns whether a row is one input with its target, and not a conversation or a text.
+    /// Returns whether a row is one input with its target, and not a conversation, a text or a pair.
     pub fn has_inputs(self) -> bool {
-        !matches!(self, Self::Chat | Self::Text)
+        !matches!(self, Self::Chat | Self::Text | Self::Preference)
     }
 
     /// Returns whether the targets are labels.

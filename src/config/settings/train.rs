@@ -113,6 +113,10 @@ pub enum Metric {
     RougeL,
     /// The error of ILQL's value estimates against the ratings.
     ValueError,
+    /// The share of pairs whose chosen reply has gained more probability over the base model than the rejected one.
+    PreferenceAccuracy,
+    /// The KL divergence from the teacher for each token of the model's own replies.
+    TeacherKl,
 }
 
 impl Metric {
@@ -129,12 +133,14 @@ impl Metric {
             Self::TokenF1 => "token_f1",
             Self::RougeL => "rouge_l",
             Self::ValueError => "value_error",
+            Self::PreferenceAccuracy => "preference_accuracy",
+            Self::TeacherKl => "teacher_kl",
         }
     }
 
     /// Returns whether the metric is measured on the reference answers, with nothing generated.
     pub fn is_teacher_forced(self) -> bool {
-        matches!(self, Self::Loss | Self::TokenAccuracy | Self::ValueError)
+        matches!(self, Self::Loss | Self::TokenAccuracy | Self::ValueError | Self::PreferenceAccuracy)
     }
 
     /// Returns whether the metric counts the labels or fields of all rows together, and is no mean over rows.
@@ -144,7 +150,7 @@ impl Metric {
 
     /// Returns whether a lower value is better for the metric called `name`, which may also be that of column physics.
     pub fn lower_is_better(name: &str) -> bool {
-        name == "loss" || name.ends_with("error")
+        name == "loss" || name == Self::TeacherKl.name() || name.ends_with("error")
     }
 
     /// Returns whether `score` is strictly better than `other`.

@@ -189,6 +189,11 @@ impl Tokenizer {
         })
     }
 
+    /// Returns a token as the vocabulary spells it, or `None` for an id that only pads the embeddings.
+    pub fn vocabulary_entry(&self, token: u32) -> Option<String> {
+        self.encoder.inner.id_to_token(token)
+    }
+
     /// Returns whether `token` is an added token that is marked as special.
     pub fn is_special(&self, token: u32) -> bool {
         self.encoder.added_token(token).is_some_and(|added_token| added_token.special)

@@ -85,7 +85,7 @@ impl<B: TransformerOps> TrainTask for PhysicsTask<'_, B> {
         Ok(StepMetrics {
             metrics: json!({ "loss": loss, "learning_rate": update.learning_rate, "grad_norm": update.grad_norm }),
             status: format!("loss {loss:.3}"),
-            flat_reward_advice: None,
+            ..StepMetrics::default()
         })
     }
 

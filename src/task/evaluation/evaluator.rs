@@ -1,12 +1,13 @@
 //! Evaluates a model on one split in two ways: by grading its replies, and by teacher forcing the reference answers.
 
-use super::results::EvalResults;
+use super::preferences::PairRanker;
+use super::results::{EvalResults, REPLY_TOKENS};
 use crate::adapter::ActiveAdapters;
 use crate::backend::lm_head::TokenScore;
 use crate::backend::{SamplingParams, TransformerOps};
 use crate::config::Metric;
 use crate::data::Sample;
-use crate::generate::{ChoiceTrie, DecodeConfig, FinishReason, final_values, generate, teacher_forced};
+use crate::generate::{ChoiceTrie, DecodeConfig, FinishReason, Reply, final_values, generate, teacher_forced};
 use crate::pretrained::{ModelFiles, Pretrained};
 use crate::task::definition::Task;
 use crate::task::example::Example;
@@ -34,6 +35,11 @@ impl<'a> RunEvaluators<'a> {
         Ok(Self { selection, test })
     }
 
+    /// Returns the most tokens that a prompt and its generated reply may have together.
+    pub fn max_sequence_length(&self) -> usize {
+        self.selection.max_sequence_length().max(self.final_split().max_sequence_length())
+    }
+
     /// Returns the evaluator of the split that the result is reported on.
     pub fn final_split(&self) -> &SplitEvaluator<'a> {
         self.test.as_ref().unwrap_or(&self.selection)
@@ -46,10 +52,12 @@ pub struct SplitEvaluator<'a> {
     examples: &'a [Example],
     /// The prompts, or `None` if no replies are generated.
     pub prompt_set: Option<PromptSet<'a>>,
-    /// The samples of each example's reference answer. It is empty if nothing is teacher-forced.
+    /// The samples of each example's reference answer, or the two sides of its pair. It is empty if nothing is teacher-forced.
     samples: Vec<Vec<Sample>>,
     /// The labels, if the loss is normalised over them alone.
     choices: Option<ChoiceTrie>,
+    /// It is `None` unless the rows are pairs.
+    pair_ranker: Option<PairRanker>,
 }
 
 impl<'a> SplitEvaluator<'a> {
@@ -57,12 +65,13 @@ impl<'a> SplitEvaluator<'a> {
     pub fn new(task: &'a Task<'a>, split: Split, files: &ModelFiles, monitor: &dyn Monitor) -> Result<Self> {
         let examples = task.require_examples(split)?;
         let prompt_set = evaluation_prompts(task, split, files)?;
-        let has_trained_tokens = task.is_supervised() && !task.uses_head();
-        let is_teacher_forced = has_trained_tokens || task.is_ilql() || task.metric().is_teacher_forced();
+        let has_trained_tokens = task.trains_on_given_replies() && !task.uses_head();
+        let is_teacher_forced = has_trained_tokens || task.metric().is_teacher_forced();
         let samples =
             if is_teacher_forced { targets::evaluation_samples(task, split, files, monitor)? } else { Vec::new() };
 
-        let mut evaluator = Self { task, examples, prompt_set, samples, choices: None };
+        let pair_ranker = task.has_pairs().then(|| PairRanker::new(task.config.settings.method.dpo_beta()));
+        let mut evaluator = Self { task, examples, prompt_set, samples, choices: None, pair_ranker };
         let num_without_prompt = evaluator.count_rows_without_prompt();
         if num_without_prompt > 0 {
             monitor.warning(&format!(
@@ -93,13 +102,22 @@ impl<'a> SplitEvaluator<'a> {
         } else {
             let has_prompts = self.count_rows_without_prompt() < self.examples.len();
             let has_targets = self.examples.iter().any(|example| !example.target.is_empty());
-            has_prompts && (metric == self.task.grader_metric() || has_targets)
+            let can_be_graded = self.examples.iter().any(|example| !self.task.lacks_reference(example));
+            has_prompts
+                && (metric == Metric::TeacherKl
+                    || has_targets
+                    || (metric == self.task.grader_metric() && can_be_graded))
         };
         if !is_measurable {
             let problem = format!("no {split} row has a reference answer that fits, so there is no {}", metric.name());
             return Err(self.task.config.error(&config_key, problem, "add such rows, or raise `train.max_length`"));
         }
         Ok(())
+    }
+
+    /// Returns the most tokens that a prompt and its generated reply may have together.
+    pub fn max_sequence_length(&self) -> usize {
+        self.prompt_set.as_ref().map_or(0, PromptSet::max_sequence_length)
     }
 
     /// Returns the number of tokens in the longest teacher-forced sample, if there is any.
@@ -197,12 +215,48 @@ impl<'a> SplitEvaluator<'a> {
             .map(|index| RolloutRequest::for_evaluation(rows[index * rows.len() / num_replies], seed))
             .collect();
         let replies = prompt_set.generate(model, adapters, &rollouts, monitor)?;
-        let graded =
-            self.task.grade_and_warn(prompt_set.pair_with_examples(&rollouts, &replies).into_iter(), monitor)?;
-        for (index, rollout) in rollouts.iter().enumerate() {
-            results.add_reply(rollout.row, &graded[index], Some(replies[index].finish_reason));
+        let (gradable, ungradable): (Vec<_>, Vec<_>) = rollouts
+            .iter()
+            .map(|rollout| rollout.row)
+            .zip(&replies)
+            .partition(|&(row, _)| !self.task.lacks_reference(&self.examples[row]));
+        let texts = gradable.iter().map(|&(row, reply)| (&self.examples[row], reply.text.as_str()));
+        for (&(row, reply), graded) in gradable.iter().zip(self.task.grade_and_warn(texts, monitor)?) {
+            results.add_reply(row, &graded, Some(reply.finish_reason));
+        }
+        for (row, reply) in ungradable {
+            results.add_ungradable_reply(row, reply);
+        }
+        if self.task.has_pairs() || self.task.is_distillation() {
+            for (rollout, reply) in rollouts.iter().zip(&replies) {
+                results.add_number(rollout.row, REPLY_TOKENS, reply.token_ids.len() as f64);
+            }
+        }
+        if self.task.metric() == Metric::TeacherKl {
+            let prompt_and_reply = |(rollout, reply): (&RolloutRequest, &Reply)| {
+                Sample::from_prompt_and_reply(&prompt_set.prompts[rollout.row], &reply.token_ids)
+            };
+            let samples: Vec<Sample> = rollouts.iter().zip(&replies).map(prompt_and_reply).collect();
+            for (rollout, kl) in rollouts.iter().zip(self.teacher_divergences(model, adapters, &samples, monitor)?) {
+                results.add_number(rollout.row, Metric::TeacherKl.name(), kl);
+            }
         }
         Ok(())
+    }
+
+    fn teacher_divergences<B: TransformerOps>(
+        &self,
+        model: &Pretrained<B>,
+        adapters: &ActiveAdapters<B>,
+        samples: &[Sample],
+        monitor: &dyn Monitor,
+    ) -> Result<Vec<f64>> {
+        let config = self.task.config;
+        let Some(teacher) = &model.teacher else {
+            let help = "give the rows targets, and set this key to the grader's metric";
+            return Err(config.error("train.metric", "this evaluation has no teacher to compare with", help));
+        };
+        teacher.mean_kl_divergences(&model.decoder, adapters, samples, config.settings.method.kl_direction, monitor)
     }
 
     /// Measures the loss and the token accuracy on each row's reference answer.
@@ -214,10 +268,10 @@ impl<'a> SplitEvaluator<'a> {
         monitor: &dyn Monitor,
     ) -> Result<()> {
         let all_samples: Vec<&Sample> = self.samples.iter().flatten().collect();
-        let mut sample_scores =
-            teacher_forced(&model.decoder, adapters, &all_samples, self.choices.as_ref(), monitor)?.into_iter();
+        let scores = teacher_forced(&model.decoder, adapters, &all_samples, self.choices.as_ref(), monitor)?;
+        let mut sample_scores = scores.iter();
         for (row, samples) in self.samples.iter().enumerate() {
-            let token_scores: Vec<TokenScore> = sample_scores.by_ref().take(samples.len()).flatten().collect();
+            let token_scores: Vec<TokenScore> = sample_scores.by_ref().take(samples.len()).flatten().copied().collect();
             if !token_scores.iter().all(|score| score.log_prob.is_finite()) {
                 let help = "check the model's weights and config; while training, lower `train.learning_rate`";
                 return Err(Error::diverged(
@@ -227,6 +281,9 @@ impl<'a> SplitEvaluator<'a> {
                 ));
             }
             results.add_token_scores(row, &token_scores);
+        }
+        if let Some(pair_ranker) = &self.pair_ranker {
+            pair_ranker.add_preferences(results, &model.decoder, &self.samples, &scores, monitor)?;
         }
         Ok(())
     }

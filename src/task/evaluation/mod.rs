@@ -4,6 +4,7 @@ mod confidence;
 mod evaluator;
 mod exposure;
 mod matching;
+mod preferences;
 mod results;
 mod score;
 

@@ -11,7 +11,7 @@ use crate::backend::lm_head::TokenScore;
 use crate::config::{Metric, TaskKind};
 use crate::data::read_rows;
 use crate::data::thinking::UNCLOSED_REMARK;
-use crate::generate::FinishReason;
+use crate::generate::{FinishReason, Reply};
 use crate::task::definition::Task;
 use crate::task::example::Example;
 use crate::task::graders::items::INVALID_REMARK;
@@ -34,6 +34,13 @@ const TEXT_METRICS: [TextMetric; 3] = [
     TextMetric { metric: Metric::TokenF1, compute: text_overlap::token_f1 },
     TextMetric { metric: Metric::RougeL, compute: text_overlap::rouge_l },
 ];
+
+/// The column of the length of a generated reply.
+pub const REPLY_TOKENS: &str = "reply_tokens";
+/// The column of the difference between the implicit rewards of a pair's two replies.
+pub const REWARD_MARGIN: &str = "reward_margin";
+/// The column that says whether the model finds a pair's chosen reply likelier than the rejected one.
+pub const CHOSEN_LIKELIER: &str = "chosen_likelier";
 
 /// What was measured of one model on each row of a split.
 #[derive(Clone)]
@@ -178,6 +185,16 @@ impl EvalResults {
         }
     }
 
+    /// Records a reply to a row that has nothing to grade it by.
+    pub(super) fn add_ungradable_reply(&mut self, row: usize, reply: &Reply) {
+        self.rows[row].insert("text".into(), json!(reply.text));
+        self.rows[row].insert("finish_reason".into(), json!(reply.finish_reason));
+    }
+
+    pub(super) fn add_number(&mut self, row: usize, column: &str, value: f64) {
+        self.rows[row].insert(column.into(), json!(value));
+    }
+
     /// Records the loss and the token accuracy of a row, from the scores of its teacher-forced tokens.
     pub(super) fn add_token_scores(&mut self, row: usize, scores: &[TokenScore]) {
         if scores.is_empty() {
@@ -208,11 +225,22 @@ impl EvalResults {
     /// Returns the mean of every metric that was measured, by name. It is empty if there is only one.
     pub fn metrics(&self) -> BTreeMap<String, f64> {
         let mut metrics = BTreeMap::new();
-        let other_metrics = [self.grader_metric, Metric::Loss, Metric::TokenAccuracy, Metric::ValueError];
+        let other_metrics = [
+            self.grader_metric,
+            Metric::Loss,
+            Metric::TokenAccuracy,
+            Metric::ValueError,
+            Metric::PreferenceAccuracy,
+            Metric::TeacherKl,
+        ];
         for metric in other_metrics.into_iter().chain(TEXT_METRICS.map(|text_metric| text_metric.metric)) {
             metrics.insert(metric.name().to_owned(), self.mean(metric).score);
         }
         metrics.insert("perplexity".into(), metrics[Metric::Loss.name()].exp());
+        for column in [REWARD_MARGIN, CHOSEN_LIKELIER, REPLY_TOKENS] {
+            let values: Vec<f64> = self.rows.iter().filter_map(|row| row.get(column)?.as_f64()).collect();
+            metrics.insert(column.into(), values.iter().sum::<f64>() / values.len() as f64);
+        }
         if self.has_text_metrics {
             let num_replies = self.rows.iter().filter(|row| row.contains_key("finish_reason")).count();
             let num_finished = self.count_rows_with("finish_reason", &json!(FinishReason::Stop));

@@ -34,7 +34,7 @@ pub fn read(
     monitor: &dyn Monitor,
 ) -> Result<Vec<Example>> {
     let has_chat_settings = settings.input.is_some() || settings.target.is_some() || settings.system.is_some();
-    if file.is_first && !has_chat_settings && has_only_text(&file.table) {
+    if file.is_first && !has_chat_settings && !file.allows_bare_prompts && has_only_text(&file.table) {
         settings.kind = TaskKind::Text;
         monitor.note("The rows have no replies, so they are learned as plain text; `task.input` and `task.target` name other columns");
     }
@@ -84,11 +84,17 @@ fn read_conversations(
         prompt: find_optional_column(&file.table, &settings.input, PROMPT_COLUMNS, "`task.input`")?,
         reply: find_optional_column(&file.table, &settings.target, REPLY_COLUMNS, "`task.target`")?,
         template: prompt.input_template.as_ref(),
+        allows_bare_prompts: file.allows_bare_prompts,
     };
     let default_system: Option<Arc<str>> = settings.system.as_deref().map(Arc::from);
     let read_row = |row: &Row, packed| {
         let conversation = read_conversation(row, columns, settings)?;
-        let Some(reply_index) = conversation.last_trained_reply() else { return Ok(None) };
+        let Some(reply_index) = conversation.last_trained_reply() else {
+            let input = content_before(&conversation, conversation.messages.len());
+            let prompt =
+                Example::new(input, String::new(), packed).with_conversation(conversation, default_system.as_ref());
+            return Ok(columns.allows_bare_prompts.then_some(prompt));
+        };
         let input = content_before(&conversation, reply_index);
         let target = conversation.messages[reply_index].content_with_tool_calls().trim().to_owned();
         Ok(Some(Example::new(input, target, packed).with_conversation(conversation, default_system.as_ref())))
@@ -97,7 +103,7 @@ fn read_conversations(
 }
 
 /// Returns the `configured` column, which must exist, or else the first of the `defaults` that the table has.
-fn find_optional_column<'a>(
+pub fn find_optional_column<'a>(
     table: &Table,
     configured: &'a Option<String>,
     defaults: &[&'a str],
@@ -110,7 +116,7 @@ fn find_optional_column<'a>(
 }
 
 /// Warns of text that is not in NFC. It is not normalised, so that it reaches the model as it does through other tools.
-fn warn_of_decomposed_accents(table: &Table, monitor: &dyn Monitor) {
+pub fn warn_of_decomposed_accents(table: &Table, monitor: &dyn Monitor) {
     let is_decomposed =
         |row: &&PackedRow| !row.json().is_ascii() && row.unpack().fields().values().any(has_decomposed_accents);
     if let Some(row) = table.rows.par_iter().find_first(is_decomposed) {

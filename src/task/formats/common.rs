@@ -18,6 +18,8 @@ pub struct SplitFile<'a> {
     pub split: Split,
     /// Whether it is the first file that is read. Only that one may change the kind of the task.
     pub is_first: bool,
+    /// Whether a row may be a prompt alone, as in a distillation.
+    pub allows_bare_prompts: bool,
     pub bad_rows: &'a mut BadRows,
 }
 
@@ -54,6 +56,18 @@ impl SplitFile<'_> {
 }
 
 impl FileExamples {
+    /// Returns the examples, with a warning if pairs were skipped because their replies are equal. It is an error if all were.
+    pub fn report_equal_pairs(self, monitor: &dyn Monitor) -> Result<Vec<Example>> {
+        let Some(first) = self.skipped.first() else { return Ok(self.examples) };
+        if self.examples.is_empty() {
+            let help = "name two different columns with `task.target` and `task.rejected`";
+            return Err(Error::input(first, "in every row the chosen reply equals the rejected one", help));
+        }
+        let count = self.skipped.len();
+        monitor.warning(&format!("{count} rows have two equal replies, and are left out; the first is {first}"));
+        Ok(self.examples)
+    }
+
     /// Returns the examples, with a warning if rows were skipped for lack of a reply. It is an error if all were.
     pub fn report_rows_without_reply(self, monitor: &dyn Monitor) -> Result<Vec<Example>> {
         let Some(first) = self.skipped.first() else { return Ok(self.examples) };

@@ -28,11 +28,17 @@ pub struct TurnColumns<'a> {
     pub reply: Option<&'a str>,
     /// What `task.prompt` makes the user's turn of, in place of `prompt`.
     pub template: Option<&'a RowTemplate>,
+    /// Whether a row may be a prompt without a reply.
+    pub allows_bare_prompts: bool,
 }
 
 /// Reads the conversation in `row`, with its tools and its system turn.
 pub fn read_conversation(row: &Row, columns: TurnColumns, settings: &TaskSettings) -> Result<Conversation> {
-    let messages = read_turns(row, columns, settings)?;
+    complete_conversation(row, read_turns(row, columns, settings)?, settings)
+}
+
+/// Checks the `messages` of `row`, and adds its tools and its system turn.
+pub fn complete_conversation(row: &Row, messages: Vec<Message>, settings: &TaskSettings) -> Result<Conversation> {
     check_messages(row, &messages)?;
     let mut conversation = conversation_with_tools(row, messages)?;
     if let Some(column) = first_non_blank(row, SYSTEM_COLUMNS) {
@@ -46,18 +52,23 @@ pub fn read_conversation(row: &Row, columns: TurnColumns, settings: &TaskSetting
 }
 
 fn read_turns(row: &Row, columns: TurnColumns, settings: &TaskSettings) -> Result<Vec<Message>> {
-    let TurnColumns { prompt: prompt_column, reply: reply_column, template } = columns;
+    let TurnColumns { prompt: prompt_column, reply: reply_column, template, allows_bare_prompts } = columns;
+    let lacks_needed_reply = reply_column.is_none() && !allows_bare_prompts;
+    let read_any_reply = || match reply_column {
+        Some(column) => read_reply(row, column),
+        None => Ok(Vec::new()),
+    };
     if let Some(template) = template {
-        let Some(reply_column) = reply_column else {
+        if lacks_needed_reply {
             let help = "name the column of the replies with `task.target`; whole conversations take no `task.prompt`";
             return Err(Error::input(&row.location, "the row has no reply to go with its prompt", help));
-        };
+        }
         let mut messages = read_history(row)?;
         messages.push(Message::new("user", template.fill(row, "")?));
-        messages.extend(read_reply(row, reply_column)?);
+        messages.extend(read_any_reply()?);
         return Ok(messages);
     }
-    if let Some(column) = find_messages_column(row, reply_column, settings) {
+    if let Some(column) = find_messages_column(row, !lacks_needed_reply, settings) {
         let messages = read_messages(row, column)?;
         // The messages are only the prompt if the reply has a column of its own.
         if let Some(reply_column) = reply_column
@@ -68,12 +79,12 @@ fn read_turns(row: &Row, columns: TurnColumns, settings: &TaskSettings) -> Resul
         return Ok(messages);
     }
     if let Some(prompt_column) = prompt_column
-        && let Some(reply_column) = reply_column
+        && !lacks_needed_reply
         && row.get(prompt_column).is_some()
     {
         let mut messages = read_history(row)?;
-        messages.extend(read_prompt(row, prompt_column, reply_column)?);
-        messages.extend(read_reply(row, reply_column)?);
+        messages.extend(read_prompt(row, prompt_column, reply_column.unwrap_or_default())?);
+        messages.extend(read_any_reply()?);
         return Ok(messages);
     }
     let problem = format!("the row holds no conversation; its columns are {}", list_columns(row));
@@ -83,11 +94,10 @@ fn read_turns(row: &Row, columns: TurnColumns, settings: &TaskSettings) -> Resul
 }
 
 /// Returns the column in which this row has a list of messages, if it has one.
-fn find_messages_column<'a>(row: &Row, reply_column: Option<&str>, settings: &'a TaskSettings) -> Option<&'a str> {
+fn find_messages_column<'a>(row: &Row, may_be_prompt: bool, settings: &'a TaskSettings) -> Option<&'a str> {
     let column = first_non_blank(row, &candidate_columns(&settings.input, &MESSAGE_COLUMNS))?;
-    // Beside a column of replies, the column in `task.input` is a plain prompt unless it holds a list.
-    let is_plain_prompt =
-        settings.input.is_some() && reply_column.is_some() && !row.get(column).is_some_and(Value::is_array);
+    // Where a prompt is enough, as beside a column of replies, `task.input` is a plain one unless it holds a list.
+    let is_plain_prompt = settings.input.is_some() && may_be_prompt && !row.get(column).is_some_and(Value::is_array);
     if is_plain_prompt { None } else { Some(column) }
 }
 
@@ -133,7 +143,7 @@ pub fn read_prompt(row: &Row, prompt_column: &str, reply_column: &str) -> Result
 /// Reads a reply that is a text or a list of messages. Any other list or object is a reply in JSON.
 ///
 /// There is none if it is blank. A column such as `reasoning` has the thoughts before it.
-fn read_reply(row: &Row, column: &str) -> Result<Vec<Message>> {
+pub fn read_reply(row: &Row, column: &str) -> Result<Vec<Message>> {
     if !row.has_value(column) {
         return Ok(Vec::new());
     }
@@ -149,7 +159,7 @@ fn read_reply(row: &Row, column: &str) -> Result<Vec<Message>> {
 }
 
 /// Reads the earlier turns in `history`, which lists pairs of a question and its answer, perhaps as a string of JSON.
-fn read_history(row: &Row) -> Result<Vec<Message>> {
+pub fn read_history(row: &Row) -> Result<Vec<Message>> {
     if !row.has_value("history") {
         return Ok(Vec::new());
     }

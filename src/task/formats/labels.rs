@@ -8,7 +8,7 @@ use super::label_lists::{format_labels, parse_labels};
 use crate::config::{Config, TaskKind};
 use crate::data::BadRows;
 use crate::task::example::Example;
-use crate::task::splits::Splits;
+use crate::task::splits::{Split, Splits};
 use crate::util::error::{Error, Result, did_you_mean, excerpt};
 use crate::util::monitor::Monitor;
 use crate::util::text::fold_name;
@@ -91,7 +91,7 @@ pub fn label_list_schema<'a>(labels: &[String], examples: impl Iterator<Item = &
 /// Returns the task's labels, and rewrites every target to the spelling of its label.
 ///
 /// Unless the config lists the labels, they are those that are `known` from an earlier run, and then the others in the
-/// first split that has rows.
+/// first split that has any.
 pub fn resolve_labels(
     config: &Config,
     known: &[String],
@@ -117,12 +117,15 @@ pub fn resolve_labels(
         }
     }
     let index = LabelIndex::new(&labels);
-    splits.retain_ok(bad_rows, |example| index.respell(example, kind))?;
+    // Only the rows of a distillation can lack a label.
+    splits
+        .retain_ok(bad_rows, |example| if example.target.is_empty() { Ok(()) } else { index.respell(example, kind) })?;
     Ok(labels)
 }
 
 fn infer_labels(known: &[String], splits: &Splits, kind: TaskKind, monitor: &dyn Monitor) -> Vec<String> {
-    let examples = splits.first_with_rows();
+    let has_labels = |examples: &&[Example]| examples.iter().any(|example| !example.target.is_empty());
+    let examples = Split::ALL.into_iter().map(|split| splits.get(split)).find(has_labels).unwrap_or_default();
     let counts = count_labels(examples, kind);
     if known.is_empty() && kind == TaskKind::Choice {
         warn_of_rare_labels(&counts, examples, monitor);
@@ -142,7 +145,11 @@ struct LabelCount {
 /// Counts the rows of each label, and returns the labels in the order of their keys.
 fn count_labels(examples: &[Example], kind: TaskKind) -> Vec<LabelCount> {
     let mut rows_by_spelling: HashMap<String, usize> = HashMap::new();
-    for spelling in examples.iter().flat_map(|example| labels_in(&example.target, kind)) {
+    for spelling in examples
+        .iter()
+        .filter(|example| !example.target.is_empty())
+        .flat_map(|example| labels_in(&example.target, kind))
+    {
         *rows_by_spelling.entry(spelling).or_default() += 1;
     }
     // The commonest spelling comes last, and of two equally common ones, that which sorts last.

@@ -13,11 +13,13 @@ pub mod label_lists;
 pub mod labels;
 mod marked_rows;
 pub mod multiple_choice;
+pub mod pairs;
 pub mod qa;
 mod read;
 mod rewards;
 mod user_prompt;
 
+pub use chat::PROMPT_COLUMNS;
 pub use conversation::{CONTEXT_COLUMNS, SYSTEM_COLUMNS};
 pub use marked_rows::mark_columns;
 pub use read::{TaskRows, read_splits};

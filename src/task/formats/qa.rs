@@ -13,6 +13,7 @@ use super::{json_targets, label_lists};
 use crate::config::{TaskKind, TaskSettings};
 use crate::data::{MESSAGE_COLUMNS, PackedRow, Row, Table};
 use crate::task::example::Example;
+use crate::task::splits::Split;
 use crate::util::error::{Error, Result};
 use crate::util::text::to_nfc;
 
@@ -53,9 +54,14 @@ pub(super) fn read(
     }
     let input_column =
         table.find_column(&candidate_columns(&settings.input, INPUT_COLUMNS), "`task.input`")?.to_owned();
-    let target_column = find_target_column(table, settings)?;
+    let allows_bare_prompts = file.allows_bare_prompts;
+    let target_column = match find_target_column(table, settings) {
+        // A column that the config names is a promise for the held-out rows.
+        Err(_) if allows_bare_prompts && (settings.target.is_none() || file.split == Split::Train) => None,
+        found => found?,
+    };
     settings.input = Some(input_column.clone());
-    settings.target.clone_from(&target_column);
+    settings.target = target_column.clone().or(settings.target.take());
 
     let kind = settings.kind;
     if kind == TaskKind::MultipleChoice
@@ -76,10 +82,14 @@ pub(super) fn read(
     };
     let read_row = |row: &Row, packed| {
         let input = if needs_input { row.non_blank_text(&input_column)? } else { String::new() };
-        let target = match (kind, &target_column) {
+        let target_column = target_column.as_deref().filter(|column| !allows_bare_prompts || row.has_value(column));
+        let target = match (kind, target_column) {
+            (TaskKind::MultipleChoice, _) => {
+                return Ok(Some(Example::new(assembled_input(row, kind, &input_column)?, String::new(), packed)));
+            }
             (TaskKind::MultiLabel, Some(column)) => label_lists::read_target(row, column, separator)?,
             (TaskKind::Json, Some(column)) => json_targets::read_target(row, column)?,
-            _ => return read_example(row, packed, kind, input, target_column.as_deref()).map(Some),
+            _ => return read_example(row, packed, kind, input, target_column).map(Some),
         };
         Ok(Some(Example::new(normalize(&input), target, packed)))
     };

@@ -4,7 +4,7 @@ use super::answer_key::AnswerKeyResolver;
 use super::common::{SplitFile, candidate_columns};
 use super::marked_rows::remove_marked_rows;
 use super::user_prompt::UserPrompt;
-use super::{chat, qa, rewards};
+use super::{chat, pairs, qa, rewards};
 use crate::config::{Config, MethodKind, TaskKind, TaskSettings};
 use crate::data::{BadRows, ReadOptions, Row, RowTemplate, Source, Table, shard_set_of};
 use crate::task::splits::{Split, Splits};
@@ -16,12 +16,15 @@ enum Format {
     Qa,
     Chat,
     Rewards,
+    Pairs,
 }
 
 impl Format {
     fn new(config: &Config) -> Self {
         if config.settings.task.kind.has_inputs() {
             Self::Qa
+        } else if config.settings.task.kind == TaskKind::Preference {
+            Self::Pairs
         } else if config.settings.method.kind == MethodKind::Ilql {
             Self::Rewards
         } else {
@@ -31,13 +34,17 @@ impl Format {
 
     /// Returns every column that may be read: those that `settings` name, and then those that the format knows.
     fn columns(self, settings: &TaskSettings) -> Vec<String> {
-        let mut columns: Vec<String> =
-            [&settings.input, &settings.target, &settings.reward].into_iter().flatten().cloned().collect();
+        let mut columns: Vec<String> = [&settings.input, &settings.target, &settings.rejected, &settings.reward]
+            .into_iter()
+            .flatten()
+            .cloned()
+            .collect();
         let in_prompt = RowTemplate::parse(settings.prompt.as_deref().unwrap_or_default(), |_| true).template;
         let known = match self {
             Self::Qa => qa::known_columns(),
             Self::Chat => chat::known_columns(),
             Self::Rewards => rewards::known_columns(),
+            Self::Pairs => pairs::known_columns(),
         };
         columns.extend(in_prompt.columns().into_iter().chain(known).map(str::to_owned));
         columns
@@ -50,7 +57,11 @@ impl Format {
 
     /// Returns the same for the target.
     fn target_names(self, kind: TaskKind) -> &'static [&'static str] {
-        if self == Self::Qa { qa::target_names(kind) } else { chat::REPLY_COLUMNS }
+        match self {
+            Self::Qa => qa::target_names(kind),
+            Self::Chat | Self::Rewards => chat::REPLY_COLUMNS,
+            Self::Pairs => pairs::CHOSEN_COLUMNS,
+        }
     }
 }
 
@@ -104,7 +115,7 @@ pub fn read_splits(
         };
         prompt.check_columns(&table, monitor)?;
         // A held-out reply that is marked as bad is no reference either, but a held-out question is still a question.
-        if format == Format::Chat || (format == Format::Qa && split == Split::Train) {
+        if matches!(format, Format::Chat | Format::Pairs) || (format == Format::Qa && split == Split::Train) {
             let mut used = prompt.columns();
             used.extend(table.first_column(&candidate_columns(&settings.input, input_names)));
             used.extend(table.first_column(&candidate_columns(&settings.target, target_names)).filter(|&name| {
@@ -115,10 +126,12 @@ pub fn read_splits(
             }
         }
 
-        let file = SplitFile { table, split, is_first, bad_rows };
+        let allows_bare_prompts = config.settings.method.kind == MethodKind::Distill;
+        let file = SplitFile { table, split, is_first, allows_bare_prompts, bad_rows };
         *splits.get_mut(split) = match format {
             Format::Qa => qa::read(file, settings, prompt, &mut answer_keys)?,
             Format::Chat => chat::read(file, settings, prompt, monitor)?,
+            Format::Pairs => pairs::read(file, settings, prompt, monitor)?,
             Format::Rewards => rewards::read(file, settings, monitor)?,
         };
         if splits.get(split).is_empty() {

@@ -148,7 +148,7 @@ impl Columns {
     fn read_conversation(&self, row: &Row, settings: &TaskSettings) -> Result<Conversation> {
         let prompt = self.prompt.as_deref();
         let output = self.output.as_deref();
-        let turn_columns = TurnColumns { prompt, reply: output, template: None };
+        let turn_columns = TurnColumns { prompt, reply: output, template: None, allows_bare_prompts: false };
         if self.has_messages {
             return read_conversation(row, turn_columns, settings);
         }

@@ -163,14 +163,24 @@ fn relay_lines(mut stdin: ChildStdin, stdout: ChildStdout, requests: Receiver<St
 }
 
 /// Parses `{"reward": ...}`, `{"error": ...}` or a bare reward. Returns `None` for anything else.
+///
+/// The other fields of an object become the grade's details.
 fn parse_response(line: &str) -> Option<Grade> {
     let response: Value = serde_json::from_str(line).ok()?;
+    let mut grade = parse_reward(&response)?;
+    if let Value::Object(fields) = response {
+        grade.details = fields.into_iter().filter(|(name, _)| name != "reward" && name != "error").collect();
+    }
+    Some(grade)
+}
+
+fn parse_reward(response: &Value) -> Option<Grade> {
     match &response["error"] {
         Value::Null => {}
         Value::String(error) => return Some(Grade::grader_failure(error.clone())),
         error => return Some(Grade::grader_failure(error.to_string())),
     }
-    match response.get("reward").unwrap_or(&response) {
+    match response.get("reward").unwrap_or(response) {
         Value::Number(reward) => Some(match reward.as_f64() {
             Some(reward) => Grade::from_reward(reward),
             None => Grade::grader_failure(String::new()),

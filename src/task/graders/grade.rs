@@ -1,6 +1,7 @@
 //! The result of grading one reply.
 
 use serde::{Deserialize, Serialize};
+use serde_json::{Map, Value};
 
 use crate::task::example::Example;
 use crate::util::error::{Error, Result};
@@ -19,11 +20,14 @@ pub struct Grade {
     /// The number of labels or fields in the reply and the target together, which is the row's weight in an F1 score.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub items: Option<usize>,
+    /// What else a user's grader has said of the reply, such as the parts of its reward.
+    #[serde(default, skip_serializing_if = "Map::is_empty")]
+    pub details: Map<String, Value>,
 }
 
 impl Grade {
     pub(super) fn new(answer: Option<String>, score: Option<f64>, remark: Option<String>) -> Self {
-        Self { answer, score, remark, items: None }
+        Self { answer, score, remark, items: None, details: Map::new() }
     }
 
     /// Returns an error if there are grades and none of them has a score.

@@ -11,7 +11,7 @@ use super::grade::Grade;
 use super::math::{self, number};
 use super::words::case_fold;
 use super::{items, multiple_choice, text_overlap};
-use crate::config::{Attempt, Reward};
+use crate::config::{Attempt, Reward, RewardDetails};
 use crate::config::{Config, Metric, TaskKind, TaskSettings};
 use crate::data::thinking::{FinalAnswer, UNCLOSED_REMARK, strip_thinking};
 use crate::generate::JsonSchema;
@@ -122,10 +122,12 @@ impl Grader {
             GraderKind::Custom(reward) => {
                 let row = example.row.unpack();
                 let attempt = Attempt { input: &example.input, target: &example.target, reply, row: &row };
-                Ok(match reward.reward(&attempt) {
+                let mut details = RewardDetails::default();
+                let grade = match reward.reward_with_details(&attempt, &mut details) {
                     Ok(reward) => Grade::from_reward(reward),
                     Err(error) => Grade::grader_failure(error.to_string()),
-                })
+                };
+                Ok(Grade { details: details.fields, ..grade })
             }
         }
     }
@@ -206,6 +208,7 @@ impl GraderKind {
             TaskKind::Math => BuiltInGrader::Math,
             TaskKind::MultipleChoice => BuiltInGrader::MultipleChoice,
             TaskKind::Code => BuiltInGrader::Code(CodeGrader::new(config, settings)),
+            TaskKind::Preference => BuiltInGrader::TokenF1,
             TaskKind::Chat | TaskKind::Text if settings.command.is_none() => BuiltInGrader::TokenF1,
             TaskKind::Command | TaskKind::Chat | TaskKind::Text => {
                 return Ok(Self::Command(CommandGrader::new(config, settings)?));

@@ -163,8 +163,9 @@ impl Splits {
     ///
     /// A held-out conversation may continue one that was trained on. Only its further replies can evaluate a model.
     pub fn mask_trained_replies(&mut self, seen: &SeenRows) {
-        let is_unrated_conversation =
-            |example: &Example| example.stored_conversation().is_some() && example.rating.is_none();
+        let is_unrated_conversation = |example: &Example| {
+            example.stored_conversation().is_some() && example.rating.is_none() && example.rejected.is_none()
+        };
         if !self.validation.iter().chain(&self.test).any(is_unrated_conversation) {
             return;
         }

@@ -63,6 +63,12 @@ impl<'a> SampleEncoder<'a> {
         Ok((sample, TemplateIssues::default()))
     }
 
+    /// Does what [`Self::encode`] does for the rejected side of a pair. The sample is empty for any other example.
+    pub fn encode_rejected(&self, example: &Example) -> Result<(Sample, TemplateIssues)> {
+        let Some(conversation) = example.rejected_conversation() else { return Ok(Default::default()) };
+        self.files.tokenizer.encode_sample(&conversation, true, &self.files.config.eos_token_ids, &example.row.location)
+    }
+
     fn masks_prompt(&self) -> bool {
         self.task.config.settings.method.mask_prompt
     }

@@ -4,7 +4,7 @@ use super::encoder::SampleEncoder;
 use super::truncation::{Truncation, effective_length};
 use super::warnings::{LongRows, warn_of_pattern_missing_target, warn_of_template_issues, warn_of_unrendered_tools};
 use crate::config::{Packing, TooLong};
-use crate::data::Sample;
+use crate::data::{Sample, TemplateIssues};
 use crate::pretrained::ModelFiles;
 use crate::task::definition::{SKIP_BAD_ROWS_HELP, Task};
 use crate::task::example::Example;
@@ -18,6 +18,8 @@ pub fn max_sample_length(task: &Task, files: &ModelFiles) -> usize {
 }
 
 /// Returns the samples of each training example: one, none if it is dropped, or several if a long row is split.
+///
+/// A pair has its chosen side and then its rejected one, or neither.
 pub fn training_samples(task: &Task, files: &ModelFiles, monitor: &dyn Monitor) -> Result<Vec<Vec<Sample>>> {
     let examples = task.require_examples(Split::Train)?;
     if task.settings.kind.has_inputs()
@@ -57,7 +59,13 @@ fn training_truncation(task: &Task, files: &ModelFiles) -> Truncation {
 
 fn evaluation_truncation(task: &Task, files: &ModelFiles) -> Truncation {
     // A rating is compared with the value at the very end of its row, so that end must be kept.
-    let strategy = if task.is_ilql() { TooLong::CutStart } else { TooLong::Split };
+    let strategy = if task.is_ilql() {
+        TooLong::CutStart
+    } else if task.has_pairs() {
+        TooLong::Cut
+    } else {
+        TooLong::Split
+    };
     Truncation::new(task, max_sample_length(task, files), strategy)
 }
 
@@ -75,8 +83,10 @@ impl<'a> SampleChecker<'a> {
     }
 
     pub fn check(&self, example: &Example) -> Result<()> {
-        let (sample, _) = self.encoder.encode(example)?;
-        self.truncation.apply(sample, &example.row.location).map(drop)
+        for (sample, _) in [self.encoder.encode(example)?, self.encoder.encode_rejected(example)?] {
+            self.truncation.apply(sample, &example.row.location)?;
+        }
+        Ok(())
     }
 }
 
@@ -90,11 +100,31 @@ fn encode_split(
     let examples = task.require_examples(split)?;
     let encoder = SampleEncoder::new(task, files)?;
     files.tokenizer.expect_texts(examples.len());
+    let mut samples = encode_examples(examples, split, |example| encoder.encode(example), truncation, monitor)?;
+    if task.has_pairs() {
+        let rejected =
+            encode_examples(examples, split, |example| encoder.encode_rejected(example), truncation, monitor)?;
+        for (pair, rejected) in samples.iter_mut().zip(rejected) {
+            pair.extend(rejected);
+            // One side is no pair. The warning on long rows has told of the other.
+            if pair.len() != 2 {
+                pair.clear();
+            }
+        }
+    }
+    Ok(samples)
+}
 
+fn encode_examples(
+    examples: &[Example],
+    split: Split,
+    encode: impl Fn(&Example) -> Result<(Sample, TemplateIssues)> + Sync,
+    truncation: &Truncation,
+    monitor: &dyn Monitor,
+) -> Result<Vec<Vec<Sample>>> {
     let mut samples = Vec::with_capacity(examples.len());
     let mut template_issues = Vec::new();
     let mut long_rows = LongRows::default();
-    let encode = |example: &Example| encoder.encode(example);
     let bad_rows = Sample::encode_all(examples, encode, |example, sample, issues| {
         if split == Split::Train && (issues.lacks_end_token || issues.omitted_turn.is_some()) {
             template_issues.push((example, issues));

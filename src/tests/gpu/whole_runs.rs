@@ -31,7 +31,7 @@ struct Run {
 }
 
 impl Run {
-    /// Returns a run of a tiny model, in f32, on four rows that have both a label and a rating.
+    /// Returns a run of a tiny model, in f32, on four rows that have a label, a rating and a rejected reply.
     fn language_model(model: &str, overrides: &[&str]) -> Self {
         let source = model_dir(model);
         let mut overrides: Vec<String> = overrides.iter().map(|&text| text.to_owned()).collect();
@@ -40,7 +40,9 @@ impl Run {
 
         let mut rows = String::new();
         for (index, label) in ["yes", "no", "yes", "no"].into_iter().enumerate() {
-            rows += &format!("{}\n", json!({ "text": format!("row {index}"), "label": label, "rating": index % 3 }));
+            let row =
+                json!({ "text": format!("row {index}"), "label": label, "rating": index % 3, "rejected": "maybe" });
+            rows += &format!("{row}\n");
         }
         fs::write(run.dir.path().join("rows.jsonl"), rows).unwrap();
         let config = "task = { train = 'rows.jsonl', validation = 'rows.jsonl' }
@@ -132,6 +134,18 @@ fn every_gradient_method_agrees_with_ndarray() {
         Run::physics(),
     ] {
         run.assert_agrees_with_ndarray(GRADIENT_KEYS, F32_TOLERANCE);
+    }
+}
+
+#[test]
+fn dpo_distillation_and_clipped_updates_agree_with_ndarray() {
+    let teacher = format!("method.teacher={}", model_dir("qwen3").display());
+    for overrides in [
+        &["task.kind=preference", "task.input=text", "task.target=label", "train.generate_rows=0"][..],
+        &["method.kind=distill", &teacher, "task.input=text", "task.max_new_tokens=4"],
+        &["method.kind=reinforce", "method.updates=2"],
+    ] {
+        Run::language_model("llama", overrides).assert_agrees_with_ndarray(GRADIENT_KEYS, F32_TOLERANCE);
     }
 }
 

@@ -184,6 +184,19 @@ impl TestDir {
         self.run(args).ok()
     }
 
+    /// Asserts that `train`, which is to take six steps, writes the same bytes on one thread as on three with a break.
+    #[track_caller]
+    pub fn assert_resumes_exactly(&self, train: &str, further_files: &[&str]) {
+        let train = format!("{train} --set train.eval_every=3");
+        self.ok(&format!("{train} --threads 1 --set train.steps=6 --out whole"));
+        self.ok(&format!("{train} --threads 3 --set train.steps=3 --out parts"));
+        self.ok("train parts/config.toml --resume --set train.steps=6");
+        assert!(self.logged("whole", "grad_norm")[3..].iter().any(|&norm| norm > 0.0));
+        for file in ["metrics.jsonl", "adapter/adapter.safetensors"].iter().chain(further_files) {
+            assert!(self.read(&format!("whole/{file}")) == self.read(&format!("parts/{file}")), "{file}");
+        }
+    }
+
     /// Returns what `temper inspect <args>` says of the number of tokens that a config trains.
     #[track_caller]
     pub fn trained_tokens(&self, args: &str) -> String {
