@@ -4,11 +4,12 @@ import json
 import tempfile
 from typing import Any
 
-from datasets import Dataset
 from make_tuning_reference import OUT, ROOT, load
 from peft import PeftModel
 from transformers import PreTrainedModel, PreTrainedTokenizerFast
 from trl import DPOConfig, DPOTrainer
+
+from datasets import Dataset
 
 STEPS = 10
 BETA = 0.2

@@ -4,6 +4,7 @@ Needs only the standard library.
 """
 
 import argparse
+import itertools
 import json
 import random
 from collections import defaultdict
@@ -36,6 +37,12 @@ REVIEW_RATING = 1.0
 REVIEW_SPLITS = {"test": 150, "validation": 50}
 # Rows of all ratings. The rest are for training.
 RATING_SPLITS = {"test": 400, "validation": 200}
+# A pair is two sentences with the same first words, whose ratings are at least this far apart.
+OPENING_WORDS = 2
+PAIR_RATING_GAP = 1.0
+PAIRS_PER_OPENING = 8
+# Openings in each split, so that no prompt and no sentence is in two. The rest are for training.
+OPENING_SPLITS = {"test": 80, "validation": 30}
 
 
 def write_rows(path: Path, rows: Sequence[Mapping[str, object]]) -> None:
@@ -112,6 +119,33 @@ def prepare_ratings(ratings: Path, out: Path) -> None:
         del rows[:count]
 
 
+def prepare_pairs(ratings: Path, out: Path) -> None:
+    """Take a common opening as the prompt, and prefer the continuation with the higher rating."""
+    continuations: defaultdict[str, dict[str, float]] = defaultdict(dict)
+    for line in ratings.read_text(encoding="utf-8").splitlines():
+        _, rating, text = line.split("\t", 2)
+        words = text.split()
+        if len(words) > OPENING_WORDS:
+            opening = " ".join(words[:OPENING_WORDS])
+            continuations[opening][" ".join(words[OPENING_WORDS:])] = float(rating)
+
+    rng = random.Random(0)
+    groups: list[list[Row]] = []
+    for opening, rating_of in continuations.items():
+        pairs = [
+            {"prompt": opening, "chosen": chosen, "rejected": rejected}
+            for chosen, rejected in itertools.permutations(rating_of, 2)
+            if rating_of[chosen] - rating_of[rejected] >= PAIR_RATING_GAP
+        ]
+        if pairs:
+            groups.append(rng.sample(pairs, min(len(pairs), PAIRS_PER_OPENING)))
+    rng.shuffle(groups)
+    out.mkdir(parents=True, exist_ok=True)
+    for name, count in [*OPENING_SPLITS.items(), ("train", len(groups))]:
+        write_rows(out / f"{name}.jsonl", [pair for group in groups[:count] for pair in group])
+        del groups[:count]
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     commands = parser.add_subparsers(dest="command", required=True)
@@ -132,6 +166,12 @@ def main() -> None:
             "ratings",
             prepare_ratings,
             "all of those sentences, each with its rating",
+            "the file amazonReviewSnippets_GroundTruth.txt",
+        ),
+        (
+            "pairs",
+            prepare_pairs,
+            "preference pairs of those sentences that begin alike",
             "the file amazonReviewSnippets_GroundTruth.txt",
         ),
     ]:

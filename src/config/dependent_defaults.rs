@@ -7,6 +7,7 @@ use toml::Table;
 use super::dotted_key;
 use super::settings::{Fitness, MethodKind, Packing, Settings, TaskKind, TooLong, WeightInit};
 use crate::adapter::{AdapterKind, Targets};
+use crate::backend::lm_head::KlDirection;
 use crate::util::text::to_nfc;
 
 /// Sets the kinds of task, adapter and method that follow from other keys.
@@ -116,7 +117,13 @@ fn fill_in_loss(settings: &mut Settings, given: GivenKeys) {
             }
         }
         MethodKind::Reinforce if is_choice => given.default_to("method.format_weight", &mut method.format_weight, 0.1),
-        MethodKind::Distill => given.default_to("method.samples", &mut method.samples, 1),
+        MethodKind::Distill => {
+            given.default_to("method.samples", &mut method.samples, 1);
+            // The other direction hardly raises a label that the student finds unlikely, so some are never learned.
+            if is_choice {
+                given.default_to("method.kl_direction", &mut method.kl_direction, KlDirection::BasePolicy);
+            }
+        }
         MethodKind::Ilql => {
             given.default_to("method.normalize_rewards", &mut method.normalize_rewards, true);
             // A rating is for the whole row, so no part of the row can stand alone.

@@ -23,6 +23,7 @@ const DEPEND_ON_KEYS: &[&str] = &[
     "method.temperature",
     "method.baseline",
     "method.entropy",
+    "method.kl_direction",
     "method.normalize_rewards",
     "method.tie_break",
     "method.bounds",

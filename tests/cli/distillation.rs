@@ -46,6 +46,7 @@ fn a_tuned_run_teaches_its_labels_from_unlabelled_rows() {
     );
     let summary = dir.json("run/summary.json");
     assert_eq!(summary["metric"], "accuracy");
+    assert!(dir.text("run/config.toml").contains("kl_direction = \"base_policy\""));
     assert!(number(&summary["difference"]["low"]) > 0.0, "{summary}");
     assert_eq!(summary["tuned"], dir.json("tuned/summary.json")["tuned"]);
 }
