@@ -95,14 +95,9 @@ impl<B: ParameterOps> AdamW<B> {
         Self { config, infos, parameters, exp_avg, exp_avg_sq }
     }
 
-    /// Takes update number `step`, counted from 1. `grads` holds this rank's share of the gradient of every parameter
-    /// that is not frozen, in the parameters' order. If the gradient is not finite, nothing is changed.
-    pub fn step(&mut self, step: usize, grads: NamedTensors<B>, partition: &ParamPartition) -> Result<UpdateStats> {
-        self.update(UpdateCount { step, update: step }, grads, partition)
-    }
-
-    /// Does what [`Self::step`] does, for a run whose steps have several updates.
-    pub fn update(
+    /// Takes one update. `grads` holds this rank's share of the gradient of every parameter that is not frozen, in the
+    /// parameters' order. If the gradient is not finite, nothing is changed.
+    pub fn step(
         &mut self,
         count: UpdateCount,
         mut grads: NamedTensors<B>,
@@ -219,7 +214,7 @@ mod tests {
         let mut optimizer = AdamW::<B>::new(config, infos.clone(), &[0.1, 0.2, 0.3], &device);
         for (step, grad) in (1..).zip(grads) {
             let grads = NamedTensors::from_flat(infos.iter().map(ParameterInfo::name_and_shape), grad, &device);
-            optimizer.step(step, grads, &ParamPartition::default())?;
+            optimizer.step(UpdateCount { step, update: step }, grads, &ParamPartition::default())?;
         }
         Ok(optimizer.parameters.to_flat())
     }

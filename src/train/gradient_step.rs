@@ -52,14 +52,14 @@ pub fn step<B: TransformerOps>(
     let num_updates = batch.num_updates();
     let count = |update_in_step: usize| UpdateCount { step, update: (step - 1) * num_updates + update_in_step };
     let grads = adapter.gradients(&optimizer.parameters, active);
-    let update = optimizer.update(count(1), grads, &adapter.partition())?;
+    let update = optimizer.step(count(1), grads, &adapter.partition())?;
     for update_in_step in 2..=num_updates {
         let active = adapter.activate_for_training(&optimizer.parameters, dropout(inputs));
         let model = trained_model(inputs, &active, gradient_checkpointing);
         // The state between two updates of a step cannot be saved, so a request to stop waits for the last of them.
         let later_metrics = accumulate_gradients(&model, &*batch, micro_batching, None, &())?;
         let grads = adapter.gradients(&optimizer.parameters, active);
-        optimizer.update(count(update_in_step), grads, &adapter.partition())?;
+        optimizer.step(count(update_in_step), grads, &adapter.partition())?;
         // The step logs its first update, and from its last one what the first has no value for.
         for (name, value) in later_metrics.into_iter().filter(|_| update_in_step == num_updates) {
             loss_metrics.entry(name).or_insert(value);

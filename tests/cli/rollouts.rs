@@ -72,7 +72,9 @@ fn the_parts_of_a_reward_are_saved_and_get_curves() {
     assert_eq!(group["replies"].as_array().unwrap().len(), 8);
     assert_eq!(group["replies"][0]["details"]["why"], "<b>so</b>");
     let report = dir.text("run/report.html");
-    assert!(report.contains("&quot;style.lower&quot;") && report.contains("&lt;b&gt;so") && !report.contains("<b>so"));
+    assert!(
+        report.contains("&quot;style.lower&quot;") && report.contains("&#60;b&#62;so") && !report.contains("<b>so")
+    );
 }
 
 #[cfg(unix)]

@@ -9,7 +9,7 @@ use super::gradients::GradientSum;
 use super::identity::PhysicsIdentity;
 use crate::backend::TransformerOps;
 use crate::distributed::{ParamPartition, is_main_process, world};
-use crate::optim::{AdamW, OptimizerState};
+use crate::optim::{AdamW, OptimizerState, UpdateCount};
 use crate::physics::config::Settings;
 use crate::physics::data::{Splits, WindowStart};
 use crate::physics::eval::forecast::{Forecast, ForecastWindows};
@@ -81,7 +81,7 @@ impl<B: TransformerOps> TrainTask for PhysicsTask<'_, B> {
         }
         let (local_loss, grads) = sum.finish();
         let [loss] = world().all_reduce_f64([local_loss]);
-        let update = self.optimizer.step(step, grads, &ParamPartition::default())?;
+        let update = self.optimizer.step(UpdateCount { step, update: step }, grads, &ParamPartition::default())?;
         Ok(StepMetrics {
             metrics: json!({ "loss": loss, "learning_rate": update.learning_rate, "grad_norm": update.grad_norm }),
             status: format!("loss {loss:.3}"),
