@@ -28,7 +28,7 @@ pub struct GradedReply<'a> {
 
 /// Returns the score of a reply on which the grader failed: 0, which is wrong, or the lowest of `scores` if that is
 /// less.
-pub(super) fn failure_score(scores: impl IntoIterator<Item = f64>) -> f64 {
+pub fn failure_score(scores: impl IntoIterator<Item = f64>) -> f64 {
     scores.into_iter().fold(0.0, f64::min)
 }
 

@@ -46,7 +46,7 @@ pub use formats::qa::{INPUT_COLUMNS, TARGET_COLUMNS, listed_answers, target_name
 pub use formats::{CONTEXT_COLUMNS, PASSAGE_COLUMNS, PROMPT_COLUMNS, SYSTEM_COLUMNS, mark_columns};
 pub use graders::Grade;
 pub use graders::items::{Item, items_in};
-pub use grading::{GradedReply, scores_with_failures};
+pub use grading::{GradedReply, failure_score, scores_with_failures};
 pub use ilql_decoding::DecodingOverrides;
 pub use kept_rows::{KeptRow, KeptRows};
 pub use labelled::{LabelPrediction, LabelledRow};

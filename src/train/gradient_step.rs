@@ -61,8 +61,10 @@ pub fn step<B: TransformerOps>(
         let grads = adapter.gradients(&optimizer.parameters, active);
         optimizer.step(count(update_in_step), grads, &adapter.partition())?;
         // The step logs its first update, and from its last one what the first has no value for.
-        for (name, value) in later_metrics.into_iter().filter(|_| update_in_step == num_updates) {
-            loss_metrics.entry(name).or_insert(value);
+        if update_in_step == num_updates {
+            for (name, value) in later_metrics {
+                loss_metrics.entry(name).or_insert(value);
+            }
         }
     }
     if let (MethodConfig::Ilql(ilql), Some(value_heads)) = (&method, &adapter.value_heads)

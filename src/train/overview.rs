@@ -4,6 +4,7 @@ use indexmap::IndexSet;
 use serde_json::{Map, Value};
 
 use super::rollout_metrics::MAX_REWARD_PARTS;
+use super::step_metrics::is_validation;
 use super::summary::Summary;
 use crate::report::plot::{Axis, Content, Figure, Panel, Series};
 use crate::report::{Html, Section, format_number, number_row, paragraph, table};
@@ -130,9 +131,8 @@ fn with_sign(value: f64) -> String {
 }
 
 fn curves(summary: &Summary, metrics: &[Value]) -> Figure {
-    // Only the line of a validation names a split.
     let (validation_lines, step_lines): (Vec<&Value>, Vec<&Value>) =
-        metrics.iter().partition(|line| line.get("split").is_some());
+        metrics.iter().partition(|line| is_validation(line));
     let mut panels = vec![validation_panel(summary, &validation_lines)];
     for CurvePanel { title, keys } in CURVE_PANELS {
         let curves: Vec<Vec<Point>> = keys.iter().map(|key| curve(&step_lines, key)).collect();

@@ -13,7 +13,7 @@ use crate::generate::{ChoiceTrie, Completion, FinishReason, Reply};
 use crate::method::{Rollout, Sequence, SharedForwardPosition};
 use crate::model::{Batch, PackedBatch};
 use crate::pretrained::Pretrained;
-use crate::task::{PromptSet, RolloutRequest, scores_with_failures};
+use crate::task::{PromptSet, RolloutRequest, failure_score, scores_with_failures};
 use crate::util::error::Result;
 use crate::util::monitor::{Monitor, StopOnlyMonitor};
 use crate::util::random::stream;
@@ -77,10 +77,10 @@ impl<'a, B: TransformerOps> RolloutSampler<'a, B> {
         let grades: Vec<Option<f64>> = graded.iter().map(|reply| reply.grade.score).collect();
         let mut scores = scores_with_failures(&grades);
         if self.cut_replies == CutReplies::Penalize {
-            let lowest_score = scores.iter().copied().fold(0.0, f64::min);
+            let penalty = failure_score(scores.iter().copied());
             for (score, reply) in scores.iter_mut().zip(&replies) {
                 if reply.finish_reason == FinishReason::Length {
-                    *score = lowest_score;
+                    *score = penalty;
                 }
             }
         }

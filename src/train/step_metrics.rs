@@ -19,9 +19,14 @@ pub struct StepMetrics {
     pub best_and_worst_replies: Option<String>,
 }
 
-/// Returns the lines of `metrics.jsonl` that belong to training steps. Only the line of a validation names a split.
+/// Returns whether a line of `metrics.jsonl` is that of a validation. Only those name a split.
+pub fn is_validation(line: &Value) -> bool {
+    line.get("split").is_some()
+}
+
+/// Returns the lines of `metrics.jsonl` that belong to training steps.
 pub fn step_lines(metrics: &[Value]) -> Vec<&Value> {
-    metrics.iter().filter(|line| line.get("split").is_none()).collect()
+    metrics.iter().filter(|line| !is_validation(line)).collect()
 }
 
 /// Returns `None` if there are no values.
