@@ -17,6 +17,7 @@ sys.path.insert(0, str(ROOT / "scripts"))
 from torch_physics import Options, Physics, Windows
 
 ROUNDS, STEPS = 5, 40
+SAME_WORK_AS_PYTORCH = ["train.init=zeros", "train.window_growth_steps=0"]
 
 
 def pytorch(data: Windows) -> list[float]:
@@ -44,7 +45,8 @@ def main() -> None:
         data = Windows.load(Path(folder) / "train.npz", torch.float32)
         for _ in range(ROUNDS):
             config = ROOT / "configs" / "physics.toml"
-            output = run(workloads, config, "physics", STEPS, f"data.train={folder}").output
+            keys = [f"data.train={folder}", *SAME_WORK_AS_PYTORCH]
+            output = run(workloads, config, "physics", STEPS, *keys).output
             seconds["Temper"] += json.loads(output)["seconds"]
             seconds["PyTorch"] += pytorch(data)
     for name, values in seconds.items():

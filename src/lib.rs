@@ -82,6 +82,6 @@ pub use optim::{Position, Search};
 pub use serve::{ServeOptions, Server};
 pub use task::dispatch::DispatchMode;
 pub use task::{Difference, RepeatedRows, Score, Split};
-pub use train::{BaselineScore, Diagnostics, ReplyCounts, RowCounts, Start, Summary, backends};
+pub use train::{BaselineScore, Diagnostics, ForecastScore, ReplyCounts, RowCounts, Start, Summary, backends};
 pub use util::error::{Error, ErrorKind, Result};
 pub use util::monitor::{Monitor, Stage};

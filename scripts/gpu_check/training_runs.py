@@ -21,6 +21,7 @@ train.learning_rate = 0.003
 PHYSICS_CONFIG = """
 data = { train = "synthetic", window = 4, stride = 50 }
 model.hidden = 8
+train = { init = "zeros", window_growth_steps = 0, learning_rate = 0.01 }
 eval = { leads = 2, long_run = 4 }
 """
 # The products of this model are large enough for tensor cores, unlike those of the tiny models.

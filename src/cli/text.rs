@@ -3,7 +3,7 @@
 use serde::Serialize;
 
 use crate::task::{Difference, Split};
-use crate::train::Summary;
+use crate::train::{ForecastScore, Summary};
 
 /// Formats a paired difference with its confidence interval.
 pub fn format_difference(difference: &Difference) -> String {
@@ -21,7 +21,7 @@ pub fn format_summary(summary: &Summary) -> String {
         format!("The {metric} on {} {split} rows, after {steps} {unit} and {seconds:.0} s:", base.n),
         format!("  {base_name:<7} {:.3}", base.score),
     ]);
-    if *best_step == 0 {
+    if summary.keeps_base() {
         let remark = format!("no step beat the {base_name} model, so the {base_name} is kept");
         lines.push(format!("  tuned   {:.3}  ({remark})", tuned.score));
     } else {
@@ -54,6 +54,13 @@ pub fn format_summary(summary: &Summary) -> String {
         if let Some(tuned) = summary.tuned_metrics.get(name) {
             lines.push(format!("  {name:<19} {base:>8.3} {tuned:>8.3}"));
         }
+    }
+    if !summary.forecasts.is_empty() {
+        lines.push("\nEach forecast, with 95% intervals:".to_owned());
+    }
+    for ForecastScore { forecast, metric, score, interval } in &summary.forecasts {
+        let interval = interval.map(|[low, high]| format!("  ({low:.3} to {high:.3})")).unwrap_or_default();
+        lines.push(format!("  {forecast:<12} {metric} {score:>7.3}{interval}"));
     }
     lines.join("\n") + "\n"
 }

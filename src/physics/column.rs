@@ -30,10 +30,10 @@ pub struct ColumnModel<B: Backend> {
     pub spec: NetworkSpec,
     pub device: B::Device,
     network: Box<dyn ColumnNetwork<B>>,
-    /// One over each input's scale, or 0 for a level that `model.input_levels` hides. `[1, inputs]`
+    /// What normalises each input. `[1, inputs]`
     input_gain: Tensor<B, 2>,
-    /// `model.output_scale` for each output. `[1, 2 * levels]`
-    output_gain: Tensor<B, 2>,
+    /// `model.output_scale` for each output, unless it is 1. `[1, 2 * levels]`
+    output_gain: Option<Tensor<B, 2>>,
     /// The anomaly of `q` at which a level is dry. `[1, levels]`
     dry_anomaly: Tensor<B, 2>,
 }
@@ -42,36 +42,61 @@ pub struct ColumnModel<B: Backend> {
 pub struct StepOutput<B: Backend> {
     /// The new anomalies. `[columns, 2 * levels]`
     pub state: Tensor<B, 2>,
-    /// The tendency of the physics, averaged over the substeps. `[columns, 2 * levels]`
-    pub tendency: Tensor<B, 2>,
-    /// The moistening that the limiter added in the last substep, unless it is off. `[columns, levels]`
-    pub limiter_moistening: Option<Tensor<B, 2>>,
+    last_substep: Physics<B>,
+    /// The sum of the tendencies in the substeps before the last, if there are any.
+    earlier_tendencies: Option<Tensor<B, 2>>,
+    num_substeps: usize,
 }
 
-/// A tendency after the limiter.
-pub struct LimitedTendency<B: Backend> {
-    /// `[columns, 2 * levels]`
-    pub tendency: Tensor<B, 2>,
-    /// The moistening that the limiter added, unless it is off. `[columns, levels]`
-    moistening: Option<Tensor<B, 2>>,
+/// What the physics does in one substep.
+pub struct Physics<B: Backend> {
+    /// The tendency before the limiter. `[columns, 2 * levels]`
+    unlimited: Tensor<B, 2>,
+    /// What the limiter adds to the state, unless it is off. `[columns, 2 * levels]`
+    correction: Option<Tensor<B, 2>>,
+    dt_days: f64,
+}
+
+impl<B: Backend> Physics<B> {
+    /// Returns the tendency after the limiter. `[columns, 2 * levels]`
+    pub fn tendency(&self) -> Tensor<B, 2> {
+        match &self.correction {
+            Some(correction) => self.unlimited.clone() + correction.clone() / self.dt_days,
+            None => self.unlimited.clone(),
+        }
+    }
+}
+
+impl<B: Backend> StepOutput<B> {
+    /// Returns the tendency of the physics, averaged over the substeps. `[columns, 2 * levels]`
+    pub fn tendency(&self) -> Tensor<B, 2> {
+        self.tendency_sum() / self.num_substeps as f64
+    }
+
+    fn tendency_sum(&self) -> Tensor<B, 2> {
+        match &self.earlier_tendencies {
+            Some(earlier) => earlier.clone() + self.last_substep.tendency(),
+            None => self.last_substep.tendency(),
+        }
+    }
+
+    /// Returns the number of levels, over all columns, to which the limiter added water in the last substep.
+    pub fn num_limited(&self) -> usize {
+        let Some(correction) = self.last_substep.correction.clone() else { return 0 };
+        // The limiter never adds heat.
+        to_host(correction).into_iter().filter(|&added| added > 0.0).count()
+    }
 }
 
 impl<B: Backend> ColumnModel<B> {
     pub fn new(spec: NetworkSpec, network: Box<dyn ColumnNetwork<B>>, device: &B::Device) -> Self {
         let num_levels = spec.num_levels();
-        let mut input_gain: Vec<f32> = spec.input_scale.iter().map(|scale| scale.recip()).collect();
-        if let Some(input_levels) = spec.settings.input_levels {
-            for variable in Variable::ALL {
-                for hidden_entry in variable.range(num_levels).skip(input_levels[variable]) {
-                    input_gain[hidden_entry] = 0.0;
-                }
-            }
-        }
         let output_gain = spec.state_row(|variable, _| spec.settings.output_scale[variable]);
+        let scales_output = output_gain.iter().any(|&gain| gain != 1.0);
         let dry_anomaly = spec.state_mean()[Variable::Q.range(num_levels)].iter().map(|mean| MIN_HUMIDITY - mean);
         Self {
-            input_gain: from_host(input_gain, spec.num_inputs(), device),
-            output_gain: from_host(output_gain, spec.state_size(), device),
+            input_gain: from_host(spec.input_gain(), spec.num_inputs(), device),
+            output_gain: scales_output.then(|| from_host(output_gain, spec.state_size(), device)),
             dry_anomaly: from_host(dry_anomaly.collect(), num_levels, device),
             spec,
             device: device.clone(),
@@ -124,25 +149,32 @@ impl<B: Backend> ColumnModel<B> {
     /// forcing.
     pub fn tendency(&self, state: Tensor<B, 2>, surface: Tensor<B, 2>) -> Tensor<B, 2> {
         let inputs = Tensor::cat(vec![state.clone(), surface], 1) * self.input_gain.clone(); // [columns, inputs]
-        let tendency = self.network.forward(inputs) * self.output_gain.clone(); // [columns, 2 * levels]
+        let mut tendency = self.network.forward(inputs); // [columns, 2 * levels]
+        if let Some(gain) = &self.output_gain {
+            tendency = tendency * gain.clone();
+        }
         match self.spec.settings.relaxation_days {
             Some(days) => tendency - state / days,
             None => tendency,
         }
     }
 
-    /// Raises the humidity tendency wherever it would dry `state` out within `dt_days`.
-    pub fn limit(&self, tendency: Tensor<B, 2>, state: Tensor<B, 2>, dt_days: f64) -> LimitedTendency<B> {
-        let heating_per_moistening = match self.spec.settings.limiter {
-            Limiter::Off => return LimitedTendency { tendency, moistening: None },
+    /// Adds `dt_days` of `tendency` to the anomalies `state`, and then the water that keeps each level from drying out.
+    /// Returns the new anomalies with what was done to them.
+    pub fn apply(&self, tendency: Tensor<B, 2>, state: Tensor<B, 2>, dt_days: f64) -> (Tensor<B, 2>, Physics<B>) {
+        let next = state + tendency.clone() * dt_days;
+        let mut physics = Physics { unlimited: tendency, correction: None, dt_days };
+        let heat_per_water = match self.spec.settings.limiter {
+            Limiter::Off => return (next, physics),
             Limiter::Floor => 0.0,
             Limiter::Conserving => -LATENT_HEAT / HEAT_CAPACITY / GRAMS_PER_KG,
         };
         let num_levels = self.spec.num_levels();
-        let next_q = (state + tendency.clone() * dt_days).narrow(1, num_levels, num_levels); // [columns, levels]
-        let moistening = relu(self.dry_anomaly.clone() - next_q) / dt_days;
-        let correction = Tensor::cat(vec![moistening.clone() * heating_per_moistening, moistening.clone()], 1);
-        LimitedTendency { tendency: tendency + correction, moistening: Some(moistening) }
+        let next_q = next.clone().narrow(1, num_levels, num_levels); // [columns, levels]
+        let water = relu(self.dry_anomaly.clone() - next_q);
+        let correction = Tensor::cat(vec![water.clone() * heat_per_water, water], 1);
+        physics.correction = Some(correction.clone());
+        (next + correction, physics)
     }
 
     /// Advances the anomalies `state`, `[columns, 2 * levels]`, by one time step of the data.
@@ -155,28 +187,24 @@ impl<B: Backend> ColumnModel<B> {
         let advective_change = from_host::<B>(advection, self.spec.state_size(), &self.device);
         let surface = self.to_surface_anomalies(surface);
 
-        let num_substeps = self.spec.settings.substeps;
         let mut output = self.substep(state, &advective_change, &surface);
-        for _ in 1..num_substeps {
+        for num_substeps in 2..=self.spec.settings.substeps {
+            let earlier_tendencies = Some(output.tendency_sum());
             let next = self.substep(output.state, &advective_change, &surface);
-            output = StepOutput { tendency: output.tendency + next.tendency, ..next };
-        }
-        if num_substeps > 1 {
-            output.tendency = output.tendency / num_substeps as f64;
+            output = StepOutput { earlier_tendencies, num_substeps, ..next };
         }
         output
     }
 
     fn substep(&self, state: Tensor<B, 2>, advective_change: &Tensor<B, 2>, surface: &Tensor<B, 2>) -> StepOutput<B> {
-        let dt_days = self.spec.substep_days();
         let advected = state.clone() + advective_change.clone();
         let network_state = match self.spec.settings.scheme {
             Scheme::Split => advected.clone(),
             Scheme::Euler => state,
         };
         let tendency = self.tendency(network_state, surface.clone());
-        let LimitedTendency { tendency, moistening } = self.limit(tendency, advected.clone(), dt_days);
-        StepOutput { state: advected + tendency.clone() * dt_days, tendency, limiter_moistening: moistening }
+        let (state, last_substep) = self.apply(tendency, advected, self.spec.substep_days());
+        StepOutput { state, last_substep, earlier_tendencies: None, num_substeps: 1 }
     }
 }
 

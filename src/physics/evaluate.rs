@@ -6,6 +6,7 @@ use super::config::Config;
 use super::data::Splits;
 use super::eval::EvalReport;
 use super::factory::ModelFactory;
+use super::linear::LinearFit;
 use super::memory;
 use super::network::mlp::MlpDefinition;
 use crate::backend::{DefaultBackend, on_thread_pool, open_device};
@@ -15,14 +16,13 @@ use crate::util::monitor::Monitor;
 
 /// Evaluates the built-in network at `model_path` on `split`, or else on the last split that has data.
 pub fn evaluate(config: &Config, model_path: &Path, split: Option<Split>, monitor: &dyn Monitor) -> Result<EvalReport> {
-    let Config { settings, file } = config;
+    let Config { settings, file, .. } = config;
     config.emit_warnings(monitor);
     let device = open_device::<DefaultBackend>()?;
     let (factory, parameters) = ModelFactory::<DefaultBackend>::load(model_path, &MlpDefinition, device)?;
     let spec = &factory.spec;
 
-    let splits = Splits::load(&settings.data, monitor)?;
-    splits.train().check_compatible(&spec.grid, spec.dt_seconds, &file.location("data.train"), "the model")?;
+    let splits = Splits::load(&settings.data, Some(&spec.resolution()), monitor)?;
     let (last_split, _) = splits.get_or_earlier(Split::Test);
     let split = split.unwrap_or(last_split);
     if let Some(record) = splits.get(split) {
@@ -35,5 +35,8 @@ pub fn evaluate(config: &Config, model_path: &Path, split: Option<Split>, monito
         }
         memory::check_evaluation(spec, record, &settings.eval, file)?;
     }
-    on_thread_pool(|| EvalReport::compute(&factory, &parameters, &splits, split, &settings.eval, monitor))
+    on_thread_pool(|| {
+        let linear = LinearFit::new(spec, splits.train(), &settings.eval, monitor)?;
+        EvalReport::compute(&factory, &parameters, &linear, &splits, split, &settings.eval, monitor)
+    })
 }

@@ -14,9 +14,6 @@ use super::spec::NetworkSpec;
 use super::variables::Variable;
 use crate::backend::from_host;
 
-/// The most windows in one backward pass. It bounds the memory, whatever the batch size.
-pub const MICRO_BATCH_SIZE: usize = 256;
-
 pub struct RolloutLoss {
     pub mode: LossMode,
     /// The number of time steps in a rollout.
@@ -68,7 +65,7 @@ impl RolloutLoss {
     }
 }
 
-/// Returns the penalty of `train.l2` on one weight matrix, `l2 / 2 * Σ w²`, as a scalar.
-pub fn l2_penalty<B: Backend>(weight: Tensor<B, 2>, l2: f64) -> Tensor<B, 1> {
-    (weight.clone() * weight).sum() * (l2 / 2.0)
+/// Returns the penalty of `train.l2` on the `distance` of a weight matrix from its anchor, `l2 / 2 * Σ d²`, as a scalar.
+pub fn l2_penalty<B: Backend>(distance: Tensor<B, 2>, l2: f64) -> Tensor<B, 1> {
+    (distance.clone() * distance).sum() * (l2 / 2.0)
 }

@@ -8,10 +8,8 @@ use super::config::{DataSettings, EvalSettings, ModelSettings, Settings};
 use super::data::{Record, Splits};
 use super::eval::forecast::{self, ForecastWindows};
 use super::eval::{budget, waves};
-use super::loss::MICRO_BATCH_SIZE;
 use super::spec::NetworkSpec;
 use crate::config::ConfigFile;
-use crate::distributed::world;
 use crate::task::Split;
 use crate::util::available;
 use crate::util::error::Result;
@@ -25,6 +23,14 @@ const GRAPH_BYTES_PER_SUBSTEP: f64 = 20e3;
 /// The initial, latest and best parameters, Adam's moments, the gradient, and the copies in a network and a checkpoint.
 const PARAMETER_COPIES_IN_TRAINING: f64 = 12.0;
 const PARAMETER_COPIES_IN_EVALUATION: f64 = 4.0;
+/// What indexes each training step: its window, its place in the shuffle, and its fingerprint.
+const INDEX_BYTES_PER_STEP: f64 = 48.0;
+
+/// The peak memory of a run.
+pub struct MemoryEstimate {
+    pub total_bytes: f64,
+    pub data_bytes: f64,
+}
 
 /// The memory that one phase of the work needs, with the words to refuse it.
 struct Phase {
@@ -35,20 +41,25 @@ struct Phase {
     help: &'static str,
 }
 
-/// Returns an error if the training steps, or the evaluation at the end, cannot fit. A step has `batch_size` windows.
+/// Returns an error if the training steps, or the evaluation at the end, cannot fit beside the data. The rollouts of
+/// `concurrent_windows` windows are in memory at once.
 pub fn check_training(
     settings: &Settings,
     spec: &NetworkSpec,
     splits: &Splits,
-    batch_size: usize,
+    concurrent_windows: usize,
     config_file: &ConfigFile,
-) -> Result<()> {
-    let mut phases = vec![rollouts(&settings.data, spec, batch_size), wave_analysis(spec)];
+) -> Result<MemoryEstimate> {
+    let mut phases = vec![rollouts(&settings.data, spec, concurrent_windows), wave_analysis(spec)];
     for split in [Split::Validation, Split::Test] {
         let (_, record) = splits.get_or_earlier(split);
         phases.extend([forecasts(spec, record, &settings.eval), single_steps(spec, record)]);
     }
-    check_peak(phases, PARAMETER_COPIES_IN_TRAINING * parameter_bytes(spec), |key| config_file.location(key))
+    let index_bytes = INDEX_BYTES_PER_STEP * splits.train().num_steps() as f64;
+    let resident_bytes = PARAMETER_COPIES_IN_TRAINING * parameter_bytes(spec) + index_bytes;
+    let work_bytes = check_peak(phases, resident_bytes, |key| config_file.location(key))?;
+    let data_bytes = splits.records_up_to(Split::Test).iter().map(|record| record.num_bytes() as f64).sum();
+    Ok(MemoryEstimate { total_bytes: data_bytes + work_bytes, data_bytes })
 }
 
 /// Returns an error if the evaluation of a trained network on `record` cannot fit.
@@ -62,13 +73,16 @@ pub fn check_evaluation(
     check_peak(phases, PARAMETER_COPIES_IN_EVALUATION * parameter_bytes(spec), |key| {
         // The keys of [model] come from the network's file, not from the config.
         if key.starts_with("model.") { format!("the network's `{key}`") } else { config_file.location(key) }
-    })
+    })?;
+    Ok(())
 }
 
-/// Checks the largest of `phases`, on top of the `resident_bytes` that are held throughout.
-fn check_peak(phases: Vec<Phase>, resident_bytes: f64, location_of: impl Fn(&str) -> String) -> Result<()> {
-    let Some(peak) = phases.into_iter().max_by(|a, b| a.bytes.total_cmp(&b.bytes)) else { return Ok(()) };
-    available::check(location_of(peak.key), peak.description, OVERHEAD_BYTES + resident_bytes + peak.bytes, peak.help)
+/// Checks the largest of `phases`, on top of the `resident_bytes` that are held throughout, and returns their sum.
+fn check_peak(phases: Vec<Phase>, resident_bytes: f64, location_of: impl Fn(&str) -> String) -> Result<f64> {
+    let Some(peak) = phases.into_iter().max_by(|a, b| a.bytes.total_cmp(&b.bytes)) else { return Ok(0.0) };
+    let bytes = OVERHEAD_BYTES + resident_bytes + peak.bytes;
+    available::check(location_of(peak.key), peak.description, bytes, peak.help)?;
+    Ok(bytes)
 }
 
 fn parameter_bytes(spec: &NetworkSpec) -> f64 {
@@ -76,9 +90,8 @@ fn parameter_bytes(spec: &NetworkSpec) -> f64 {
 }
 
 /// A backward pass keeps the activations of every substep of every window in its micro-batch.
-fn rollouts(data: &DataSettings, spec: &NetworkSpec, batch_size: usize) -> Phase {
+fn rollouts(data: &DataSettings, spec: &NetworkSpec, num_windows: usize) -> Phase {
     let ModelSettings { hidden, substeps, .. } = spec.settings;
-    let num_windows = batch_size.div_ceil(world().size).min(MICRO_BATCH_SIZE);
     // The hidden layer before and after its activation, the inputs, and the error.
     let bytes_per_window = 2.0 * (hidden + spec.state_size()) as f64 * F32_BYTES;
     let bytes_per_substep = num_windows as f64 * bytes_per_window + GRAPH_BYTES_PER_SUBSTEP;
@@ -135,8 +148,8 @@ fn forecasts(spec: &NetworkSpec, record: &Record, settings: &EvalSettings) -> Ph
 fn single_steps(spec: &NetworkSpec, record: &Record) -> Phase {
     let num_steps = record.num_steps();
     let activations = activation_bytes(spec, record);
-    // The predicted and the apparent source of each step, and its forcing.
-    let sources = num_steps as f64 * (4.0 * spec.state_size() as f64 * F32_BYTES + 200.0);
+    // The start of each step, and three estimates of its rain with their copies in the netCDF file.
+    let sources = num_steps as f64 * 12.0 * F64_BYTES;
     Phase {
         bytes: activations + sources,
         key: if sources > activations { "data" } else { "model.hidden" },

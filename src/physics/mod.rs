@@ -23,6 +23,7 @@ pub(crate) mod eval;
 pub(crate) mod evaluate;
 mod factory;
 pub(crate) mod host;
+mod linear;
 mod loss;
 mod memory;
 mod model;

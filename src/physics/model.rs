@@ -155,7 +155,8 @@ impl<B: BurnBackend> AnyColumnModel for ColumnModel<B> {
     fn limited_tendencies(&self, states: Vec<f32>, surface: Vec<f32>, dt_days: f64) -> Vec<f32> {
         let states = self.to_anomalies(states);
         let tendencies = self.tendency(states.clone(), self.to_surface_anomalies(surface));
-        to_host(self.limit(tendencies, states, dt_days).tendency)
+        let (_, physics) = self.apply(tendencies, states, dt_days);
+        to_host(physics.tendency())
     }
 }
 

@@ -6,7 +6,7 @@ use serde::{Deserialize, Serialize};
 
 use super::config::{ModelSettings, Normalization};
 use super::constants::SECONDS_PER_DAY;
-use super::data::{Grid, Record, SeenSteps};
+use super::data::{Grid, Record, Resolution, SeenSteps};
 use super::network::{NetworkConfig, ParameterSpec, mlp};
 use super::statistics::{Moments, mean, to_f32};
 use super::variables::{Flux, PerVariable, Variable};
@@ -67,8 +67,8 @@ impl NetworkSpec {
     /// Describes the built-in network, with the grid and the normalisation of the training data `record`.
     pub fn new(settings: &ModelSettings, record: &Record) -> Self {
         let num_levels = record.grid.num_levels();
-        let state = Moments::from_rows(record.series.iter().flat_map(|series| &series.states));
-        let surface = Moments::from_rows(record.series.iter().flat_map(|series| &series.surface));
+        let state = Moments::from_rows(record.series.iter().flat_map(|series| series.states.iter()));
+        let surface = Moments::from_rows(record.series.iter().flat_map(|series| series.surface.iter()));
         let mut scale: Vec<f64> =
             state.variance.iter().chain(&surface.variance).map(|variance| variance.sqrt()).collect();
         if settings.normalization == Normalization::Variable {
@@ -123,6 +123,29 @@ impl NetworkSpec {
 
     pub fn surface_mean(&self) -> &[f32] {
         &self.input_mean[self.state_size()..]
+    }
+
+    pub fn resolution(&self) -> Resolution {
+        Resolution { grid: self.grid.clone(), dt_seconds: self.dt_seconds }
+    }
+
+    /// Returns one over each input's scale. It is 0 for a level that `model.input_levels` hides, and for a flux that never
+    /// varied in training, whatever value a host gives it.
+    pub fn input_gain(&self) -> Vec<f32> {
+        let mut gain: Vec<f32> = self.input_scale.iter().map(|scale| scale.recip()).collect();
+        if let Some(input_levels) = self.settings.input_levels {
+            for variable in Variable::ALL {
+                for hidden_entry in variable.range(self.num_levels()).skip(input_levels[variable]) {
+                    gain[hidden_entry] = 0.0;
+                }
+            }
+        }
+        for flux_entry in self.state_size()..self.num_inputs() {
+            if self.input_scale[flux_entry] <= MIN_SCALE as f32 {
+                gain[flux_entry] = 0.0;
+            }
+        }
+        gain
     }
 
     /// Returns `value(variable, level)` for each entry of a state.

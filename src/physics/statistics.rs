@@ -26,7 +26,7 @@ pub struct Moments {
 }
 
 impl Moments {
-    pub fn from_rows<'a>(rows: impl Iterator<Item = &'a Vec<f32>> + Clone) -> Self {
+    pub fn from_rows<'a>(rows: impl Iterator<Item = &'a [f32]> + Clone) -> Self {
         let mean = average_over_rows(rows.clone(), |_, value| value);
         let variance = average_over_rows(rows, |index, value| (value - mean[index]).powi(2));
         Self { mean, variance }
@@ -34,12 +34,9 @@ impl Moments {
 }
 
 /// Returns, for each entry of a row, the mean over all rows of `term(index of the entry, value)`.
-fn average_over_rows<'a>(
-    rows: impl Iterator<Item = &'a Vec<f32>> + Clone,
-    term: impl Fn(usize, f64) -> f64,
-) -> Vec<f64> {
+fn average_over_rows<'a>(rows: impl Iterator<Item = &'a [f32]> + Clone, term: impl Fn(usize, f64) -> f64) -> Vec<f64> {
     let num_rows = rows.clone().count() as f64;
-    let width = rows.clone().next().map_or(0, Vec::len);
+    let width = rows.clone().next().map_or(0, <[f32]>::len);
     let mut sums = vec![0.0; width];
     for row in rows {
         for (index, (sum, value)) in sums.iter_mut().zip(to_f64(row)).enumerate() {

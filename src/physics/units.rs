@@ -1,6 +1,6 @@
 //! Parses units as netCDF files write them, and converts them to the units that Temper computes in.
 
-use super::constants::{GRAMS_PER_KG, HEAT_CAPACITY, SECONDS_PER_DAY, WATER_DENSITY};
+use super::constants::{GRAMS_PER_KG, HEAT_CAPACITY, LATENT_HEAT, SECONDS_PER_DAY, WATER_DENSITY};
 
 /// What a variable measures. Each quantity has one unit within Temper.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -163,6 +163,9 @@ impl Quantity {
             Self::Heating if dimension == ENERGY_PER_MASS.per_second() => Some(SECONDS_PER_DAY / HEAT_CAPACITY),
             Self::Moistening if dimension == DIMENSIONLESS.per_second() => Some(GRAMS_PER_KG * SECONDS_PER_DAY),
             Self::Flux if dimension == ENERGY_PER_AREA.per_second() => Some(1.0),
+            // Budget analyses give a heat flux as the water that it would evaporate.
+            Self::Flux if dimension == MASS_PER_AREA.per_second() => Some(LATENT_HEAT),
+            Self::Flux if dimension == LENGTH.per_second() => Some(WATER_DENSITY * LATENT_HEAT),
             Self::Rain if dimension == MASS_PER_AREA.per_second() => Some(SECONDS_PER_DAY),
             Self::Rain if dimension == LENGTH.per_second() => Some(WATER_DENSITY * SECONDS_PER_DAY),
             _ => None,
@@ -179,7 +182,7 @@ impl Quantity {
             Self::Water => "g/kg or kg/kg",
             Self::Heating => "K/day, K s-1 or W/kg",
             Self::Moistening => "g/kg/day or kg kg-1 s-1",
-            Self::Flux => "W/m2",
+            Self::Flux => "W/m2, or mm/day of evaporation",
             Self::Rain => "mm/day, m/s or kg m-2 s-1",
         }
     }
@@ -206,6 +209,8 @@ mod tests {
             (Moistening, "kg kg**-1 s**-1", 8.64e7),
             (Moistening, "g/(kg day)", 1.0),
             (Flux, "W m-2", 1.0),
+            (Flux, "mm/day", 2.51e6 / 86400.0),
+            (Moistening, "g/(kg*s)", 86400.0),
             (Rain, "mm/hr", 24.0),
             (Rain, "kg/m2/s", 86400.0),
         ] {

@@ -18,8 +18,7 @@ use crate::checkpoint::Weights;
 use crate::config::{Config, Precision};
 use crate::data::{Conversation, Row, Tokenizer, conversation_with_tools, read_messages, read_rows};
 use crate::generate::read_transitions;
-use crate::physics::config::DataSettings;
-use crate::physics::data::Record;
+use crate::physics::data::{ReadOptions, Record};
 use crate::physics::spec::NetworkSpec;
 use crate::physics::units::Quantity;
 use crate::pretrained::ModelFiles;
@@ -119,8 +118,7 @@ fn configs_and_answers() {
         Ok(())
     };
 
-    let yaml =
-        "seed: &a 3\ndata: {root: d, variables: {s: [x, {name: z, sign: -1}]}}\ntrain:\n  epochs: *a\n  lr: 1e-3\n";
+    let yaml = "seed: &a 3\ndata: {file: d, test: [e, {path: f}], variables: {s: [x, {name: z, sign: -1}]}}\ntrain:\n  epochs: *a\n  learning_rate: 1e-3\n";
     fuzz(&[
         corpus.existing_file("task.toml", &load_config),
         corpus.existing_file("physics.toml", &load_physics_config),
@@ -194,9 +192,9 @@ fn physics_records_and_networks() {
     corpus.copy("tests/reference/physics", "");
     corpus.copy("tests/stored/1/physics.safetensors", "physics.safetensors");
     let variables = toml::from_str(&fs::read_to_string(corpus.path("mapping.toml")).unwrap()).unwrap();
-    let settings = DataSettings { variables, ..DataSettings::default() };
+    let options = ReadOptions { variables, ..ReadOptions::default() };
 
-    let read_record = |path: &Path| Record::read(path, &settings, &()).map(drop);
+    let read_record = |path: &Path| Record::read(path, &options, &()).map(drop);
     let load_network = |path: &Path| NetworkSpec::load(path).map(drop);
     let analyse_jacobian = |path: &Path| physics::eval::jacobian::read(path)?.stability().map(drop);
 

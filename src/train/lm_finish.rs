@@ -73,6 +73,7 @@ impl<B: TransformerOps> LmTraining<'_, B> {
             difference,
             baseline: verdict.as_ref().map(|verdict| verdict.baseline.clone()),
             over_baseline: verdict.as_ref().map(|verdict| verdict.over_baseline),
+            forecasts: Vec::new(),
             base_metrics: base.metrics(),
             tuned_metrics: tuned.metrics(),
             rows: Some(RowCounts {
@@ -93,6 +94,7 @@ impl<B: TransformerOps> LmTraining<'_, B> {
                 calibration_error: (!confidences.is_empty())
                     .then(|| expected_calibration_error(confidences.into_iter())),
                 reward_problems: Vec::new(),
+                untrained: None,
             },
         };
         summary.diagnostics.reward_problems = self.find_reward_problems(run, &summary)?;

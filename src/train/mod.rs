@@ -57,5 +57,5 @@ pub use run_plan::DEFAULT_GENERATE_ROWS;
 pub use setup::train;
 #[cfg(feature = "physics")]
 pub use step_metrics::StepMetrics;
-pub use summary::{BaselineScore, Diagnostics, ReplyCounts, RowCounts, Summary};
+pub use summary::{BaselineScore, Diagnostics, ForecastScore, ReplyCounts, RowCounts, Summary};
 pub use teacher_setup::load_teacher;

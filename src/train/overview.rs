@@ -80,7 +80,7 @@ fn result_section(summary: &Summary) -> Section {
             "The baseline is a linear model on the TF-IDF of word and character n-grams, fitted to the same rows.",
         ));
     }
-    if summary.best_step == 0 {
+    if summary.keeps_base() {
         parts.push(paragraph(format!("No step beat the {base_name} model, so the {base_name} is kept.")));
     }
     parts.extend(summary.remarks().into_iter().map(paragraph));

@@ -34,6 +34,9 @@ pub struct Summary {
     /// The tuned score minus the baseline's, with its paired 95% interval.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub over_baseline: Option<Difference>,
+    /// In column physics, the errors of the network and of each of its baselines.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub forecasts: Vec<ForecastScore>,
     /// Every metric of the base model by name, if more than one was measured.
     #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
     pub base_metrics: BTreeMap<String, f64>,
@@ -80,6 +83,20 @@ pub struct BaselineScore {
     pub n: usize,
 }
 
+/// One error of one forecast of column physics.
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct ForecastScore {
+    /// Which forecast it is: `network`, `linear`, `persistence`, `time_mean` or `network_off`.
+    pub forecast: String,
+    /// What the score measures: `s_error` in K, or `q_error` in g/kg.
+    pub metric: String,
+    /// The mean absolute error.
+    pub score: f64,
+    /// The ends of its 95% block-bootstrap interval, unless there are too few windows for one.
+    pub interval: Option<[f64; 2]>,
+}
+
 /// What a reader of the scores in a [`Summary`] should know. In `summary.json` these fields stand beside the summary's.
 #[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default)]
@@ -105,6 +122,9 @@ pub struct Diagnostics {
     /// What has gone wrong with the reward, such as replies that have collapsed into one text, with the likely remedy.
     #[serde(skip_serializing_if = "Vec::is_empty")]
     pub reward_problems: Vec<String>,
+    /// If a run of column physics has kept the weights of step 0, a sentence that says so.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub untrained: Option<String>,
 }
 
 /// A number of replies of each of the two models in a [`Summary`].
@@ -130,7 +150,13 @@ impl Summary {
 
     /// Returns the sentences that open the result, since they call its scores into question.
     pub(crate) fn alerts(&self) -> Vec<String> {
-        self.baseline_warning().into_iter().chain(self.diagnostics.reward_problems.clone()).collect()
+        let Diagnostics { untrained, reward_problems, .. } = self.diagnostics.clone();
+        untrained.into_iter().chain(self.baseline_warning()).chain(reward_problems).collect()
+    }
+
+    /// Returns whether the run has kept the base model. In column physics, step 0 is not the base.
+    pub(crate) fn keeps_base(&self) -> bool {
+        self.best_step == 0 && self.diagnostics.untrained.is_none()
     }
 
     /// Returns a sentence if the baseline has beaten the tuned model on held-out rows.

@@ -1,5 +1,6 @@
 //! The `temper` command as a user meets it, offline, on the tiny checkpoints in `models/`.
 
+mod arm_record;
 mod backends;
 mod bench;
 mod chats;
@@ -27,7 +28,9 @@ mod init;
 mod library;
 mod mishaps;
 mod physics;
+mod physics_campaigns;
 mod physics_data;
+mod physics_records;
 mod predict;
 mod preferences;
 mod published;

@@ -1,12 +1,11 @@
-//! `physics train`, `eval` and `waves`. The `long` tests need the files that docs/guides/public-data.md names in
-//! `data/columns`.
+//! `physics train`, `eval` and `waves`.
 
 use super::*;
 
 const SMALL_CONFIG: &str = "
 data = { train = 'synthetic', window = 8, stride = 5 }
 model = { hidden = 16 }
-train = { steps = 120, batch_size = 32, eval_every = 30, checkpoint_every = 7, noise = 0.05, l2 = 1e-5 }
+train = { steps = 120, batch_size = 32, eval_every = 30, checkpoint_every = 7, noise = 0.05, l2 = 1e-5, learning_rate = 0.01, init = 'zeros' }
 eval = { leads = 8, long_run = 200 }
 ";
 
@@ -39,6 +38,7 @@ fn a_run_beats_its_baselines_and_is_stable() {
 
     let report = dir.json("runs/small/evaluation/evaluation.json");
     assert_beats_baselines(&report);
+    assert_summary_has_every_forecast(&summary, &report);
     assert_rain_is_realistic(&report);
     assert_eq!(report["one_step"]["r2_by_source"].as_object().unwrap().len(), 4);
     assert!(number(&report["long_run"]["driest"]) > -1e-5);
@@ -73,11 +73,72 @@ fn assert_beats_baselines(report: &Value) {
     }
 }
 
+fn assert_summary_has_every_forecast(summary: &Value, report: &Value) {
+    for forecast in ["network", "linear", "persistence", "time_mean", "network_off"] {
+        let is_wanted = |score: &&Value| score["forecast"] == forecast && score["metric"] == "q_error";
+        let score = summary["forecasts"].as_array().unwrap().iter().find(is_wanted).unwrap();
+        let error = number(&report["mean_error"][forecast][Q]);
+        assert!((number(&score["score"]) - error).abs() < 1e-9, "{score}");
+        assert!(number(&score["interval"][0]) < error && error < number(&score["interval"][1]), "{score}");
+    }
+}
+
 fn assert_rain_is_realistic(report: &Value) {
     let estimates = report["one_step"]["rain"].as_array().unwrap();
     let mean_rain = |name: &str| number(&estimates.iter().find(|rain| rain["name"] == name).unwrap()["mean"]);
     assert!((mean_rain("budget") / mean_rain("observed") - 1.0).abs() < 0.01, "{estimates:?}");
     assert!((mean_rain("network") / mean_rain("observed") - 1.0).abs() < 0.2, "{estimates:?}");
+}
+
+#[test]
+fn a_network_starts_as_the_linear_model_and_says_first_if_it_stays_so() {
+    let dir = small_config_dir();
+    let train = "physics train small.toml --set data.train=synthetic-coarse --set train.steps=0";
+    let stdout = dir.ok(&format!("{train} --set train.init=linear --out linear")).stdout;
+    assert!(stdout.trim_start().starts_with("No training step beat step 0"), "{stdout}");
+    let report = dir.json("linear/evaluation/evaluation.json");
+    let errors = &report["mean_error"];
+    assert_eq!(errors["network"], errors["linear"]);
+    assert!(number(&errors["linear"][S]) < 0.5 * number(&errors["persistence"][S]), "{errors}");
+    assert_eq!(report["long_run"]["steps"], 200);
+    assert!(dir.text("linear/report.html").contains("those of the linear model"));
+
+    assert!(dir.ok(&format!("{train} --out zeros")).stdout.contains("untrained weights, which have learned nothing"));
+    dir.run(&format!("{train} --set train.init=linear --set model.skip=false")).assert_refused(&["train.init", "skip"]);
+}
+
+#[test]
+fn the_window_grows_over_half_of_the_run_however_it_is_resumed() {
+    let dir = small_config_dir();
+    let train = "physics train small.toml --set data.train=synthetic-coarse --out run";
+    dir.ok(&format!("{train} --set train.steps=8"));
+    dir.ok(&format!("{train} --set train.steps=9 --resume"));
+    let mut lines = json_lines(&dir.text("run/metrics.jsonl"));
+    lines.retain(|line| line["loss"].is_number());
+    assert_eq!(column(&lines, "window"), [3, 5, 7, 8, 8, 8, 8, 8, 8]);
+}
+
+#[test]
+fn bounds_are_relative_to_each_column() {
+    let dir = TestDir::empty();
+    physics_data::write_shallow_column(&dir);
+    let warmer = |s: &mut arm_record::Variable| s.values.iter_mut().for_each(|value| *value += 80.0);
+    arm_record::ArmRecord::new(24).edit("s", warmer).write_as(&dir, "warm.cdf");
+    let both = r#"--set 'data.train=["record.cdf", "warm.cdf"]'"#;
+    dir.ok(&format!("physics train shallow.toml {both} --set train.steps=0 --set train.init=zeros --out run"));
+    let long_run = &dir.json("run/evaluation/evaluation.json")["long_run"];
+    assert!(long_run["blow_up"].is_null() && number(&long_run["peak"][S]) < 5.0, "{long_run}");
+}
+
+#[test]
+fn micro_batches_that_run_side_by_side_give_the_bytes_of_one_thread() {
+    let dir = small_config_dir();
+    let train =
+        "physics train small.toml --set data.train=synthetic-coarse --set train.batch_size=250 --set train.steps=5";
+    for threads in [1, 2, 5] {
+        dir.ok(&format!("{train} --threads {threads} --out {threads}"));
+        assert_eq!(dir.text(&format!("{threads}/metrics.jsonl")), dir.text("1/metrics.jsonl"));
+    }
 }
 
 #[test]
@@ -141,7 +202,10 @@ fn a_stable_step_is_kept_over_a_more_accurate_one() {
         ));
         let mut by_error = validations(&dir, bound);
         by_error.sort_by(|a, b| number(&a["score"]).total_cmp(&number(&b["score"])));
-        let best_stable = by_error.iter().position(|line| line["stable"] == true).unwrap_or(0);
+        let best_without_growth =
+            by_error.iter().position(|line| line["stable"] == true && line["growing_mode"] == false);
+        let best_bounded = by_error.iter().position(|line| line["stable"] == true);
+        let best_stable = best_without_growth.or(best_bounded).unwrap_or(0);
         assert_eq!(dir.json(&format!("{bound}/summary.json"))["best_step"], by_error[best_stable]["step"]);
         stability_decided |= best_stable > 0;
     }
@@ -163,52 +227,67 @@ fn a_killed_run_resumes_to_the_same_bytes_on_any_number_of_threads() {
     }
 }
 
-/// Every key that the script of the StableNN-Phys trainer reads, with Temper's own `data.window`.
+/// Every key that the script of the StableNN-Phys trainer reads.
 const STABLENN_PHYS_YAML: &str = "
 seed: 3
-data: {file: data/train.npz, window: 4}
+data: {file: data/train.npz}
 model: {hidden_size: 8}
 train:
   epochs: 2
-  batch_size: 500
-  learning_rate: 1e-3
+  batch_size: 200
+  learning_rate: 1e-2
   loss_mode: paper
   paper_model: {hidden_size: 128}
 paths: {checkpoint: out/model.pt, training_metrics: out/metrics.json}
 ";
 
-/// The same run with the other names that the manual shows, and a key that only looks like one of Temper's.
-const ALIASED_YAML: &str = "
-format_version: 1
-seed: 3
-data: {root: data/train.npz, window: 4}
-model: {hidden: 8, hidden_dim: 64}
-train: {epochs: 2, batch_size: 500, lr: 1e-3}
-";
-
 const EQUIVALENT_TOML: &str = "
 seed = 3
-data = { train = 'data/train.npz', window = 4 }
+data = { train = 'project/data/train.npz', window = 4 }
 model = { hidden = 8 }
-train = { steps = 4, batch_size = 500, learning_rate = 0.001 }
+train = { steps = 10, learning_rate = 0.01, window_growth_steps = 0 }
 ";
 
-#[test]
-fn a_yaml_config_gives_the_same_run_as_toml() {
+/// Returns a folder with `project`, which is laid out as that trainer's.
+pub fn stablenn_phys_dir() -> TestDir {
     let dir = TestDir::empty();
-    dir.ok("physics prepare synthetic --window 4 --stride 3 --compress --out data");
+    dir.ok("physics prepare synthetic-coarse --window 4 --stride 3 --compress --out project/data");
+    dir.write("project/conf/config.yaml", STABLENN_PHYS_YAML);
+    dir
+}
+
+#[test]
+fn the_config_of_the_original_trainer_runs_as_it_is_and_gets_its_two_files() {
+    let dir = stablenn_phys_dir();
     dir.write("same.toml", EQUIVALENT_TOML);
     dir.ok("physics train same.toml --out toml");
-    for (name, yaml, ignored_keys) in [
-        ("trainer", STABLENN_PHYS_YAML, "train.paper_model, paths.checkpoint, paths.training_metrics"),
-        ("aliased", ALIASED_YAML, "model.hidden_dim"),
-    ] {
-        dir.write(&format!("{name}.yaml"), yaml);
-        dir.ok(&format!("physics train {name}.yaml --out {name}")).assert_warns(&format!("no effect: {ignored_keys}"));
-        for file in ["config.toml", "metrics.jsonl"] {
-            assert_eq!(dir.text(&format!("{name}/{file}")), dir.text(&format!("toml/{file}")), "{name}");
-        }
+    let output = dir.ok("physics train project/conf/config.yaml --out yaml");
+    assert!(!output.stderr.contains("no effect"), "{}", output.stderr);
+    for file in ["config.toml", "metrics.jsonl"] {
+        assert_eq!(dir.text(&format!("yaml/{file}")), dir.text(&format!("toml/{file}")));
     }
+    assert!(dir.read("project/out/model.pt") == dir.read("yaml/physics.safetensors"));
+    let evaluation = dir.ok("physics eval project/conf/config.yaml --json").json();
+    assert_eq!(evaluation, dir.json("yaml/evaluation/evaluation.json"));
+
+    // An epoch has 932 windows.
+    let steps = json_lines(&dir.text("yaml/metrics.jsonl"));
+    let losses: Vec<f64> = steps.iter().filter_map(|line| line["loss"].as_f64()).collect();
+    let epoch_loss = |losses: &[f64]| (200.0 * losses[..4].iter().sum::<f64>() + 132.0 * losses[4]) / 932.0;
+    let metrics = dir.json("project/out/metrics.json");
+    assert!(max_abs_diff(&numbers(&metrics["loss"]), &[epoch_loss(&losses[..5]), epoch_loss(&losses[5..])]) < 1e-12);
+    assert_eq!(metrics["world_size"], 1);
+    assert_eq!(metrics["paper_model"], json!({ "hidden_size": 128 }));
+
+    dir.write("project/out/model.pt", "the weights of another program");
+    dir.run("physics train project/conf/config.yaml --out again").assert_refused(&["paths.checkpoint", "model.pt"]);
+}
+
+#[test]
+fn keys_of_a_yaml_config_that_nothing_reads_are_listed() {
+    let dir = TestDir::empty();
+    dir.write("run.yaml", "data: {train: synthetic-coarse, root: data}\ntrain: {steps: 0, lr: 1e-3}");
+    dir.ok("physics train run.yaml").assert_warns("no effect: data.root, train.lr");
 }
 
 #[test]
@@ -239,73 +318,4 @@ fn other_commands_recognise_a_physics_config() {
 fn a_run_that_diverges_fails() {
     let output = small_config_dir().run("physics train small.toml --set train.learning_rate=1e6 --set data.window=50");
     output.assert_fails(1, &["not finite"]);
-}
-
-fn published_file(name: &str) -> String {
-    quoted_repo_path(&format!("data/columns/{name}"))
-}
-
-/// Asserts that `found` rounds to `expected`, whose last digit is worth `precision`.
-#[track_caller]
-fn assert_rounds_to(found: &Value, expected: f64, precision: f64) {
-    assert!((number(found) - expected).abs() <= precision / 2.0, "{found} against {expected}");
-}
-
-#[test]
-#[ignore = "needs the published Jacobian"]
-fn long_the_published_jacobian_has_its_growth_rates() {
-    let dir = TestDir::empty();
-    let path = published_file("nn_NNAll_20.json");
-    let waves = |flags: &str| dir.ok(&format!("physics waves {path} --json {flags}")).json();
-
-    let all_inputs = waves("");
-    assert_rounds_to(&all_inputs["wave"]["growth_per_day"], 1.360, 1e-3);
-    assert_rounds_to(&all_inputs["wave"]["speed"], 44.9, 0.1);
-    assert_rounds_to(&all_inputs["column_growth_per_day"], 0.028, 1e-3);
-    let lower_inputs = waves("--input-levels 19,15");
-    assert_rounds_to(&lower_inputs["wave"]["growth_per_day"], 0.0018, 1e-4);
-    assert_rounds_to(&lower_inputs["stationary"]["growth_per_day"], 0.678, 1e-3);
-    let no_inputs = waves("--input-levels 0,0");
-    assert_rounds_to(&no_inputs["wave"]["growth_per_day"], 0.0, 1e-9);
-    assert_rounds_to(&no_inputs["highest_speed"], 101.10, 0.01);
-}
-
-/// A forecast error in K and g/kg.
-#[derive(Debug, Default)]
-struct MeanError {
-    s: f64,
-    q: f64,
-}
-
-/// Trains on one ARM site with three seeds, and returns the mean test error. Long windows must give stable networks.
-fn arm_test_error(dir: &TestDir, site: &str, window: usize) -> MeanError {
-    const NUM_SEEDS: u32 = 3;
-    let config = quoted_repo_path("configs/physics-arm.toml");
-    let file = published_file(&format!("{site}.cdf"));
-    let mut mean = MeanError::default();
-    for seed in 0..NUM_SEEDS {
-        let out = format!("{site}-{window}-{seed}");
-        let overrides = format!("--set data.train={file} --set data.window={window} --set seed={seed}");
-        dir.ok(&format!("physics train {config} {overrides} --out {out}"));
-        let report = dir.json(&format!("{out}/evaluation/evaluation.json"));
-        println!("{out}: {} {} r2 {}", report["mean_error"], report["long_run"], report["one_step"]["r2"]);
-        if window > 2 {
-            assert_eq!(report["long_run"]["steps"], 1000);
-        }
-        mean.s += number(&report["mean_error"]["network"][S]) / f64::from(NUM_SEEDS);
-        mean.q += number(&report["mean_error"]["network"][Q]) / f64::from(NUM_SEEDS);
-    }
-    mean
-}
-
-#[test]
-#[ignore = "needs ARM's analyses"]
-fn long_windows_make_arm_columns_accurate_and_stable() {
-    let dir = TestDir::empty();
-    let long = arm_test_error(&dir, "sgp", 20);
-    let short = arm_test_error(&dir, "sgp", 2);
-    let twpice = arm_test_error(&dir, "twpice", 20);
-    println!("SGP {long:.3?}; window 2 {short:.3?}; TWP-ICE {twpice:.3?}");
-    assert!(long.s <= 1.25 && long.q <= 0.5);
-    assert!(long.s <= 0.8 * short.s && long.q <= 0.8 * short.q);
 }

@@ -2,75 +2,8 @@
 
 use std::io::{Cursor, Read, Write};
 
-use netcdf_writer::{NcAttrValue, NcFileBuilder, NcWriteOptions};
-
+use super::arm_record::{ArmRecord, NUM_LEVELS, Variable};
 use super::*;
-
-const NUM_LEVELS: u32 = 3;
-
-struct Variable {
-    name: &'static str,
-    dims: Vec<&'static str>,
-    units: &'static str,
-    values: Vec<f64>,
-}
-
-/// A made-up netCDF record under ARM's names, on 3 levels, top first.
-struct ArmRecord {
-    num_times: u32,
-    variables: Vec<Variable>,
-}
-
-impl ArmRecord {
-    fn new(num_times: u32) -> Self {
-        let mut record = Self { num_times, variables: Vec::new() };
-        record.add("time_offset", &["time"], "seconds", |index| 10_800.0 * index);
-        record.add("lev", &["lev"], "mb", |index| 300.0 + 300.0 * index);
-        record.add("s", &["time", "lev"], "K", |index| 330.0 - 15.0 * (index % 3.0) + index.sin());
-        record.add("T", &["time", "lev"], "degC", |_| -23.15);
-        record.add("q", &["time", "lev"], "g/kg", |index| 2.0 + 5.0 * (index % 3.0) + index.cos());
-        for name in ["s_adv_h", "s_adv_v"] {
-            record.add(name, &["time", "lev"], "K/hour", |_| 0.09);
-        }
-        for name in ["q_adv_h", "q_adv_v"] {
-            record.add(name, &["time", "lev"], "g/kg/hour", |_| 0.01);
-        }
-        for name in ["SH", "LH", "sw_dn_toa"] {
-            record.add(name, &["time"], "W/m2", |index| 9.0 * index);
-        }
-        record
-    }
-
-    /// Adds a variable whose values are a function of their flat index.
-    fn add(&mut self, name: &'static str, dims: &[&'static str], units: &'static str, value_at: fn(f64) -> f64) {
-        let count = dims.iter().map(|&dim| if dim == "time" { self.num_times } else { NUM_LEVELS }).product();
-        let values = (0..count).map(|index| value_at(f64::from(index))).collect();
-        self.variables.push(Variable { name, dims: dims.to_vec(), units, values });
-    }
-
-    fn edit(mut self, name: &str, change: impl FnOnce(&mut Variable)) -> Self {
-        change(self.variables.iter_mut().find(|variable| variable.name == name).unwrap());
-        self
-    }
-
-    /// Writes `record.cdf`.
-    fn write(self, dir: &TestDir) {
-        let mut file = NcFileBuilder::new();
-        let mut dim_ids = std::collections::HashMap::new();
-        for (name, size) in [("time", self.num_times), ("lev", NUM_LEVELS), ("ilev", NUM_LEVELS + 1)] {
-            dim_ids.insert(name, file.add_dimension(name, size.into()).unwrap());
-        }
-        for Variable { name, dims, units, values } in self.variables {
-            let dims: Vec<_> = dims.iter().map(|dim| dim_ids[dim]).collect();
-            let id = file.add_variable::<f64>(name, &dims).unwrap();
-            file.add_variable_attribute(id, "units", NcAttrValue::Chars(units.into())).unwrap();
-            file.add_variable_attribute(id, "missing_value", NcAttrValue::Doubles(vec![-9999.0])).unwrap();
-            file.write_variable(id, &values).unwrap();
-        }
-        let (_format, bytes) = file.to_vec(NcWriteOptions::classic()).unwrap();
-        dir.write("record.cdf", bytes);
-    }
-}
 
 /// Writes `record.cdf` and `shallow.toml`. The waves of three levels are quickly found, even by an unoptimised build.
 pub fn write_shallow_column(dir: &TestDir) {
@@ -92,7 +25,7 @@ fn read_npy(dir: &TestDir, file: &str, name: &str) -> Vec<u8> {
     bytes
 }
 
-fn read_array(dir: &TestDir, file: &str, name: &str) -> Vec<f64> {
+pub fn read_array(dir: &TestDir, file: &str, name: &str) -> Vec<f64> {
     npyz::NpyFile::new(&read_npy(dir, file, name)[..]).unwrap().into_vec().unwrap()
 }
 
@@ -189,12 +122,7 @@ fn an_invalid_record_is_refused_with_its_variable_and_position() {
     assert_refused("lev", |levels| levels.units = "Pa", &["`lev`", "looks like hPa"]);
     assert_refused("LH", |flux| flux.name = "latent_flux", &["`latent`", "did you mean `latent_flux`"]);
 
-    let skip_a_time = |times: &mut Variable| {
-        for time in &mut times.values[7..] {
-            *time += 10_800.0;
-        }
-    };
-    assert_refused("time_offset", skip_a_time, &["`time_offset` at time 7", "21600 s"]);
+    assert_refused("time_offset", |times| times.values[7] += 1800.0, &["`time_offset` at time 7", "12600 s"]);
     let put_on_interfaces = |variable: &mut Variable| {
         variable.dims = vec!["time", "ilev"];
         variable.values = vec![300.0; 48];
@@ -248,7 +176,7 @@ fn an_invalid_archive_is_refused_with_its_array() {
     assert_refused(valid().with("target", target), &["array `target` at [5, 2, 5]", "missing"]);
 
     let output = dir.run("physics train small.toml --set data.test=data/test.npz");
-    output.assert_refused(&["test.npz", "3 levels", "has 34"]);
+    output.assert_refused(&["test.npz", "3 levels", "has 34", "too little"]);
 }
 
 #[test]

@@ -117,6 +117,18 @@ fn data_parallel_gives_the_gradients_of_one_process() {
 }
 
 #[test]
+fn each_rank_takes_a_whole_batch_of_the_original_physics_trainer() {
+    let dir = physics::stablenn_phys_dir();
+    let train = "physics train project/conf/config.yaml --set data.window=2 --set eval.leads=1 --set eval.long_run=2";
+    dir.ok(&format!("{train} --set train.batch_size=400 --out one"));
+    let on_one = dir.json("project/out/metrics.json");
+    run_on_ranks(&dir, 2, &format!("{train} --out two"));
+    let on_two = dir.json("project/out/metrics.json");
+    assert_eq!(on_two["world_size"], 2);
+    assert_near(&numbers(&on_two["loss"]), &numbers(&on_one["loss"]), "the losses of the epochs");
+}
+
+#[test]
 fn dpo_distillation_and_clipped_updates_give_the_gradients_of_one_process() {
     let dpo = format!("train pairs.toml {SMALL_F32_BATCHES} {LOW_RATE}");
     assert_trains_alike(&preferences::with_pairs(), "dpo", &dpo, &DATA_PARALLEL[..1]);

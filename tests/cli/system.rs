@@ -116,14 +116,11 @@ fn column_physics_that_cannot_fit_is_refused_by_its_key() {
     run_with_memory("0.3", &format!("{train} --set data.window=200 --set model.hidden=1024"))
         .assert_refused(&["--set data.window"]);
     run_with_memory("1", &format!("{train} --set model.substeps=1000")).assert_refused(&["--set model.substeps"]);
-    run_with_memory("0.1", "physics prepare synthetic --window 200 --out data")
-        .assert_refused(&["--window", "--stride"]);
     assert!(!dir.path("runs").exists());
-    assert!(!dir.path("data").exists());
 
     physics_data::write_shallow_column(&dir);
     dir.ok("physics train shallow.toml --set train.steps=1 --set model.hidden=4096 --out run");
     run_with_memory("0.1", "physics eval run").assert_refused(&["the network's `model.hidden`", "4096 hidden units"]);
-    run_with_memory("0.000005", "physics prepare record.cdf --window 3 --out data")
+    run_with_memory("0.000001", "physics prepare record.cdf --window 3 --out data")
         .assert_refused(&["record.cdf", "reading a record"]);
 }

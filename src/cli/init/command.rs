@@ -96,7 +96,9 @@ fn init_physics(record: &Path, out: &Path, terminal: &Terminal) -> Result<Report
     let config_text = crate::init::physics_config(record, out)?;
     write_atomically(out, config_text.as_bytes())?;
     physics::Config::load(out, &[])
-        .and_then(|config| physics::data::Splits::load(&config.settings.data, terminal))
+        .and_then(|config| {
+            physics::data::Splits::load(&config.settings.data, None, terminal)?.check_window(&config.settings.data)
+        })
         .inspect_err(|_| terminal.note(&format!("Wrote {}, but the data do not fit it yet.", out.display())))?;
     Ok(Report {
         config: as_argument(out),

@@ -17,7 +17,8 @@ use crate::util::error::Result;
 pub fn describe_physics_config(path: &Path, overrides: &[String], terminal: &Terminal) -> Result<Description> {
     let settings = crate::cli::physics::load(path, overrides)?.settings;
     let data = &settings.data;
-    let splits = Splits::load(data, terminal)?;
+    let splits = Splits::load(data, None, terminal)?;
+    splits.check_window(data)?;
     let num_windows =
         |split| splits.get(split).map_or(0, |record| record.windows(data.rollout_steps(), data.stride).len());
     Ok(Description::new(json!({

@@ -36,7 +36,7 @@ pub struct PrepareArgs {
     /// A new folder for train.npz, validation.npz and test.npz
     #[arg(long, value_name = "DIR")]
     pub out: PathBuf,
-    /// A TOML file with the names, units and signs of the variables; ARM's analyses need none
+    /// A TOML file with the names, units, signs and scales of the variables; for an unknown file, one is written
     #[arg(long, value_name = "FILE")]
     pub mapping: Option<PathBuf>,
     /// The units of s and q in an .npz of another program, such as K,g/kg [default: told by their size]
@@ -54,6 +54,12 @@ pub struct PrepareArgs {
     /// The share of the time that tests, at the end
     #[arg(long, value_name = "SHARE", default_value_t = 0.15)]
     pub test_share: f64,
+    /// Leave out the times at which a value is missing, in place of stopping
+    #[arg(long)]
+    pub skip_missing: bool,
+    /// Do not check that the heat and water budgets close
+    #[arg(long)]
+    pub no_budget_check: bool,
     /// Compress the arrays
     #[arg(long)]
     pub compress: bool,
@@ -69,7 +75,7 @@ pub struct PrepareArgs {
 pub struct EvalArgs {
     /// A run's folder, or a config together with --model
     pub run: PathBuf,
-    /// A run, an export or a physics.safetensors [default: the run's own]
+    /// A run, an export or a physics.safetensors [default: the run's own, or a config's paths.checkpoint]
     #[arg(long, value_name = "PATH")]
     pub model: Option<PathBuf>,
     /// Override a key of the config, such as eval.leads=64 or data.test=other.nc

@@ -9,10 +9,10 @@ use super::text::{format_report, format_stability};
 use crate::cli::terminal::Terminal;
 use crate::cli::text::json_lines;
 use crate::cli::train::{TrainArgs, run_dir, start_mode};
-use crate::config::{ConfigFile, RUN_CONFIG};
-use crate::physics::config::{DataSettings, NpzUnits, VariableMapping};
-use crate::physics::data::npz::WriteOptions;
-use crate::physics::data::write_prepared;
+use crate::config::RUN_CONFIG;
+use crate::physics::config::{DataSettings, NpzUnits, RecordList, VariableMapping, synthetic_levels};
+use crate::physics::data::npz::{WriteOptions, is_npz};
+use crate::physics::data::{MappingTemplate, write_prepared};
 use crate::physics::eval::{EVALUATION_DIR, figures, jacobian};
 use crate::physics::{Config, Trainer, evaluate, host};
 use crate::report::REPORT_FILE;
@@ -42,17 +42,20 @@ fn prepare(args: &PrepareArgs, terminal: &Terminal) -> Result<String> {
         None => NpzUnits::default(),
     };
     let mut settings = DataSettings {
-        train: args.input.clone(),
+        train: RecordList::single(args.input.clone()),
         validation_share: args.validation_share,
         test_share: args.test_share,
         window: args.window.into(),
         stride: args.stride.into(),
+        skip_missing: args.skip_missing,
+        check_budgets: !args.no_budget_check,
         units,
         ..DataSettings::default()
     };
     check_ranges(settings.range_checks(), flag_for_key)?;
-    if let Some(path) = &args.mapping {
-        settings.variables = read_mapping(path)?;
+    match &args.mapping {
+        Some(path) => settings.variables = VariableMapping::load(path)?,
+        None => check_variables_are_known(&args.input)?,
     }
     let options = WriteOptions { compress: args.compress, double_precision: args.f64, per_step: args.per_step };
     let prepared = write_prepared(&settings, &args.out, options, terminal)?;
@@ -69,10 +72,23 @@ fn flag_for_key(key: &str) -> String {
     key.replace("data.train", "INPUT").replace("data.", "--").replace('_', "-").replace('.', " for ")
 }
 
-fn read_mapping(path: &Path) -> Result<VariableMapping> {
-    let (mut file, text) = ConfigFile::open(path, "docs/reference/physics-data.md")?;
-    let mut table = file.parse_toml(&text)?;
-    file.deserialize(&mut table)
+/// Returns an error if `input` is a netCDF file that needs a mapping, after writing one to fill in.
+fn check_variables_are_known(input: &Path) -> Result<()> {
+    if synthetic_levels(input).is_some() || input.is_dir() || is_npz(input)? {
+        return Ok(());
+    }
+    let Some(MappingTemplate { text, cause }) = MappingTemplate::new(input)? else { return Ok(()) };
+    let mut name = input.file_stem().unwrap_or_default().to_owned();
+    name.push("-mapping.toml");
+    let path = PathBuf::from(name);
+    let template = if path.symlink_metadata().is_ok() {
+        format!("{} exists already", path.display())
+    } else {
+        write_atomically(&path, text.as_bytes())?;
+        format!("{} now lists every variable of the file", path.display())
+    };
+    let help = format!("{template}. Fill it in, and give it to --mapping. For this variable, {}", cause.help());
+    Err(Error::about_several(cause.headline().to_owned(), help))
 }
 
 fn train(args: &TrainArgs, terminal: &Terminal) -> Result<String> {
@@ -83,8 +99,9 @@ fn train(args: &TrainArgs, terminal: &Terminal) -> Result<String> {
     if args.json {
         return Ok(json_lines(&[summary]));
     }
+    let alerts: String = summary.alerts().iter().map(|alert| format!("\n{alert}\n")).collect();
     Ok(format!(
-        "\nKept step {} of {}, after {:.0} s.\n\n{}\nThe network is in {}, and the report is {}.\n",
+        "{alerts}\nKept step {} of {}, after {:.0} s.\n\n{}\nThe network is in {}, and the report is {}.\n",
         summary.best_step,
         summary.steps,
         summary.seconds,
@@ -99,7 +116,8 @@ fn eval(args: &EvalArgs, terminal: &Terminal) -> Result<String> {
     let config = load(&config_path, &args.set)?;
     check_eval_overrides(&args.set)?;
     let run = if config_path.ends_with(RUN_CONFIG) { Some(parent_dir(&config_path)) } else { None };
-    let Some(model) = args.model.as_deref().or(run) else {
+    let checkpoint = config.stablenn_phys.as_ref().and_then(|keys| keys.checkpoint.as_deref());
+    let Some(model) = args.model.as_deref().or(run).or(checkpoint) else {
         let help = "give a run's folder, or add --model";
         return Err(Error::input(config_path.display(), "a config names no trained network", help));
     };

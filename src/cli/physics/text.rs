@@ -1,7 +1,8 @@
 //! Formats the results of an evaluation for the terminal.
 
+use crate::physics::eval::EvalReport;
+use crate::physics::eval::comparison::{Comparison, ComparisonRow};
 use crate::physics::eval::waves::{MIN_WAVE_SPEED, Mode, Stability};
-use crate::physics::eval::{EvalReport, ForecastKind};
 use crate::physics::variables::PerVariable;
 
 /// With more sources than this, their R² is listed only in the files.
@@ -9,16 +10,16 @@ const MAX_LISTED_SOURCES: usize = 8;
 
 pub fn format_report(report: &EvalReport) -> String {
     let EvalReport { split, num_windows, num_leads, one_step, long_run, steady_run, .. } = report;
-    let mut lines = vec![
-        format!("Mean absolute error over leads 1 to {num_leads}, on {num_windows} {split} windows:"),
-        format!("{:>27}{:>9}", "s (K)", "q (g/kg)"),
-    ];
-    for kind in ForecastKind::DISPLAY_ORDER {
-        let error = report.mean_error[&kind];
-        lines.push(table_row(kind.name(), &[error.s, error.q]));
+    let mut lines = vec![format!(
+        "Mean absolute error over leads 1 to {num_leads}, on {num_windows} {split} windows, with 95% intervals:"
+    )];
+    lines.extend(comparison_table(&report.comparison));
+    for (name, comparison) in &report.by_record {
+        lines.push(format!("On the {} windows of {}:", comparison.num_windows, name.to_string().escape_debug()));
+        lines.extend(comparison_table(comparison));
     }
 
-    lines.push("R² of the apparent sources:".to_owned());
+    lines.push("R² of the apparent sources of s and of q:".to_owned());
     lines.push(r2_row("all", one_step.r2));
     if (2..=MAX_LISTED_SOURCES).contains(&one_step.r2_by_source.len()) {
         for (source, &r2) in &one_step.r2_by_source {
@@ -35,6 +36,16 @@ pub fn format_report(report: &EvalReport) -> String {
     lines.push(format!("Long runs:\n  repeated forcing  {long_run}\n  mean forcing      {steady_run}"));
     lines.push(format_stability(&report.stability));
     lines.join("\n")
+}
+
+fn comparison_table(comparison: &Comparison) -> Vec<String> {
+    let line = |label: &str, s: &str, q: &str| format!("  {label:<21} {s:>26} {q:>26}");
+    let mut lines = vec![line("", "s (K)", "q (g/kg)")];
+    for ComparisonRow { label, cells: [s, q] } in comparison.rows() {
+        lines.push(line(&label, &s, &q));
+    }
+    lines.extend(comparison.caveat().map(|caveat| format!("  {caveat}")));
+    lines
 }
 
 pub fn format_stability(stability: &Stability) -> String {

@@ -2,8 +2,8 @@
 
 use std::path::Path;
 
-use super::settings::{DataSettings, Settings, synthetic_levels};
-use super::yaml;
+use super::settings::{DataSettings, Settings};
+use super::yaml::{self, StableNnPhysKeys};
 use crate::config::{ConfigFile, FORMAT_VERSION};
 use crate::util::error::{Result, check_ranges};
 use crate::util::monitor::Monitor;
@@ -17,6 +17,8 @@ pub struct Config {
     pub(crate) settings: Settings,
     /// Knows where each key was set, for error messages.
     pub(crate) file: ConfigFile,
+    /// It is `Some` for a config of the StableNN-Phys trainer.
+    pub(crate) stablenn_phys: Option<StableNnPhysKeys>,
 }
 
 impl Config {
@@ -26,19 +28,23 @@ impl Config {
     pub fn load(path: impl AsRef<Path>, overrides: &[&str]) -> Result<Self> {
         let path = path.as_ref();
         let (mut file, text) = ConfigFile::open(path, MANUAL)?;
-        let mut table = if is_yaml(path) { yaml::parse(path, &text, &mut file)? } else { file.parse_toml(&text)? };
+        let (mut table, stablenn_phys) =
+            if is_yaml(path) { yaml::parse(path, &text, &mut file)? } else { (file.parse_toml(&text)?, None) };
         file.apply_overrides(&mut table, overrides)?;
         let mut settings: Settings = file.deserialize(&mut table)?;
         check_ranges(settings.range_checks(), |key| file.location(key))?;
 
         let DataSettings { train, validation, test, .. } = &mut settings.data;
-        if synthetic_levels(train).is_none() {
-            *train = file.resolve_path("data.train", train);
+        train.resolve_paths("data.train", &file);
+        for (key, held_out) in [("data.validation", validation), ("data.test", test)] {
+            // An empty path is how `--set` unsets a key.
+            held_out.take_if(|list| list.files.is_empty());
+            if let Some(list) = held_out {
+                list.resolve_paths(key, &file);
+            }
         }
-        file.resolve_optional_path("data.validation", validation);
-        file.resolve_optional_path("data.test", test);
         settings.format_version = Some(FORMAT_VERSION);
-        Ok(Self { settings, file })
+        Ok(Self { settings, file, stablenn_phys })
     }
 
     /// Passes on the warnings that came up while the file was read.

@@ -2,13 +2,16 @@
 
 mod load;
 mod mapping;
+mod records;
 mod settings;
 mod validate;
 mod yaml;
 
 pub use load::Config;
-pub use mapping::{Term, VariableMapping, VariableSum};
+pub use mapping::{MappingKey, Term, VariableMapping};
+pub use records::{RecordFile, RecordList, synthetic_levels};
 pub use settings::{
-    DataSettings, EvalSettings, Limiter, LossMode, ModelSettings, Normalization, NpzUnits, Scheme, Settings,
-    TrainSettings, synthetic_levels,
+    DataSettings, EvalSettings, Init, Limiter, LossMode, ModelSettings, Normalization, NpzUnits, Scheme, Settings,
+    TrainSettings,
 };
+pub use yaml::StableNnPhysKeys;

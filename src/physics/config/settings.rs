@@ -1,23 +1,12 @@
 //! The keys of a physics config and their defaults.
 
-use std::path::{Path, PathBuf};
-
 use serde::{Deserialize, Serialize};
 
 use super::mapping::VariableMapping;
+use super::records::RecordList;
 use crate::optim::Schedule;
 use crate::physics::variables::PerVariable;
-
-/// Returns the number of levels if `path`, the value of `data.train`, names a simulated column in place of a file.
-pub fn synthetic_levels(path: &Path) -> Option<usize> {
-    match path.to_str()? {
-        "synthetic" => Some(34),
-        // The time that the wave analysis takes grows with the cube of the levels, so this one suits examples and
-        // tests.
-        "synthetic-coarse" => Some(8),
-        _ => None,
-    }
-}
+use crate::task::Split;
 
 #[derive(Debug, Clone, Default, Serialize, Deserialize)]
 #[serde(default, deny_unknown_fields)]
@@ -34,15 +23,18 @@ pub struct Settings {
 #[derive(Debug, Clone, Serialize, Deserialize)]
 #[serde(default, deny_unknown_fields)]
 pub struct DataSettings {
-    pub train: PathBuf,
-    pub validation: Option<PathBuf>,
-    pub test: Option<PathBuf>,
+    pub train: RecordList,
+    pub validation: Option<RecordList>,
+    pub test: Option<RecordList>,
     pub validation_share: f64,
     pub test_share: f64,
     /// The number of states in a training window, so 2 is one time step.
     pub window: usize,
     /// The number of time steps from the start of one training window to the next.
     pub stride: usize,
+    /// Whether the times at which a netCDF file lacks a value become gaps. Otherwise they are refused.
+    pub skip_missing: bool,
+    pub check_budgets: bool,
     pub units: NpzUnits,
     pub variables: VariableMapping,
 }
@@ -52,18 +44,29 @@ impl DataSettings {
     pub fn rollout_steps(&self) -> usize {
         self.window - 1
     }
+
+    /// Returns the files of `split`, unless it is cut off the end of the training data.
+    pub fn files(&self, split: Split) -> Option<&RecordList> {
+        match split {
+            Split::Train => Some(&self.train),
+            Split::Validation => self.validation.as_ref(),
+            Split::Test => self.test.as_ref(),
+        }
+    }
 }
 
 impl Default for DataSettings {
     fn default() -> Self {
         Self {
-            train: PathBuf::new(),
+            train: RecordList::default(),
             validation: None,
             test: None,
             validation_share: 0.15,
             test_share: 0.15,
             window: 20,
             stride: 1,
+            skip_missing: false,
+            check_budgets: true,
             units: NpzUnits::default(),
             variables: VariableMapping::default(),
         }
@@ -160,7 +163,17 @@ pub enum LossMode {
     RawMad,
 }
 
-/// The `[train]` section.
+/// The weights that the built-in network starts from.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Init {
+    /// The skip connection and the output's bias are those of the fitted linear model.
+    Linear,
+    /// The network's output is 0.
+    Zeros,
+}
+
+/// The `[train]` section. The defaults of `init`, `window_growth_steps` and `l2` depend on the run, which fills them in.
 #[derive(Debug, Clone, Serialize, Deserialize)]
 #[serde(default, deny_unknown_fields)]
 pub struct TrainSettings {
@@ -172,8 +185,11 @@ pub struct TrainSettings {
     pub warmup_steps: usize,
     pub max_grad_norm: f64,
     pub loss: LossMode,
-    /// The coefficient of the L2 penalty on the weights.
-    pub l2: f64,
+    pub init: Option<Init>,
+    /// The number of steps over which the rollouts grow from one time step to the whole window.
+    pub window_growth_steps: Option<usize>,
+    /// The coefficient of the L2 penalty on the weights, which draws them towards the start of `init`.
+    pub l2: Option<f64>,
     /// The standard deviation of the noise on each initial state, in units of the input scale.
     pub noise: f64,
     pub eval_every: usize,
@@ -187,12 +203,14 @@ impl Default for TrainSettings {
             steps: 600,
             epochs: None,
             batch_size: 200,
-            learning_rate: 0.01,
+            learning_rate: 0.001,
             schedule: Schedule::Constant,
             warmup_steps: 0,
             max_grad_norm: 1.0,
             loss: LossMode::Mad,
-            l2: 0.0,
+            init: None,
+            window_growth_steps: None,
+            l2: None,
             noise: 0.0,
             eval_every: 50,
             patience: None,
@@ -209,7 +227,7 @@ pub struct EvalSettings {
     pub leads: usize,
     /// The number of time steps in a long run.
     pub long_run: usize,
-    /// How far a long run may stray from the training mean, in K and g/kg.
+    /// How far a long run may stray from the mean of its column, in K and g/kg.
     pub bounds: PerVariable<f64>,
 }
 

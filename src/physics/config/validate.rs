@@ -26,7 +26,7 @@ fn are_valid_units(units: Option<&str>, quantity: Quantity) -> bool {
 
 impl DataSettings {
     pub(crate) fn range_checks(&self) -> Vec<RangeCheck<'static>> {
-        let has_train = !self.train.as_os_str().is_empty();
+        let has_train = !self.train.files.is_empty();
         vec![
             RangeCheck::new("data.train", has_train, "a netCDF or .npz file, a prepared folder, or \"synthetic\""),
             RangeCheck::new("data.test_share", (0.0..1.0).contains(&self.test_share), "at least 0 and below 1"),
@@ -73,7 +73,7 @@ impl Settings {
                 is_non_negative(train.max_grad_norm),
                 "above 0, or 0 for no clipping",
             ),
-            RangeCheck::new("train.l2", is_non_negative(train.l2), "0 or more"),
+            RangeCheck::new("train.l2", train.l2.is_none_or(is_non_negative), "0 or more"),
             RangeCheck::new("train.noise", is_non_negative(train.noise), "0 or more"),
             RangeCheck::new("train.patience", train.patience != Some(0), "at least 1"),
             RangeCheck::new("eval.leads", eval.leads > 0, "at least 1"),

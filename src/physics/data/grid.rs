@@ -7,8 +7,11 @@ use crate::physics::statistics::to_f64;
 use crate::physics::variables::Variable;
 use crate::util::error::{Error, Result};
 
-/// Two levels count as the same if their pressures differ by less than this, in Pa.
-const PRESSURE_TOLERANCE: f64 = 2500.0;
+/// Two levels count as the same if their pressures differ by less than this share, or by less than
+/// [`MIN_PRESSURE_TOLERANCE`]. Levels that follow the terrain move that much with the surface pressure.
+const RELATIVE_PRESSURE_TOLERANCE: f64 = 0.02;
+/// In Pa.
+const MIN_PRESSURE_TOLERANCE: f64 = 100.0;
 /// The fixed-point iterations that find a level's height, on which its temperature may depend.
 const HEIGHT_ITERATIONS: usize = 8;
 
@@ -91,7 +94,19 @@ impl Grid {
     /// pressure does.
     pub fn has_same_levels(&self, other: &Self) -> bool {
         self.num_levels() == other.num_levels()
-            && self.pressure.iter().zip(&other.pressure).all(|(a, b)| (a - b).abs() < PRESSURE_TOLERANCE)
+            && self.pressure.iter().zip(&other.pressure).all(|(&a, &b)| is_same_pressure(a, b))
+    }
+
+    /// Returns whether `pressure` lies between the lowest and the highest level, or counts as one of those two.
+    pub fn spans(&self, pressure: f64) -> bool {
+        let nearest = pressure.min(self.pressure[0]).max(self.pressure[self.num_levels() - 1]);
+        is_same_pressure(nearest, pressure)
+    }
+
+    /// Describes the levels, as in "35 levels from 965 to 115 hPa".
+    pub fn describe(&self) -> String {
+        let hpa = self.pressure_hpa();
+        format!("{} levels from {:.0} to {:.0} hPa", hpa.len(), hpa[0], hpa[hpa.len() - 1])
     }
 
     /// Returns the mass-weighted sum of a profile.
@@ -125,6 +140,10 @@ impl Grid {
         }
         levels
     }
+}
+
+fn is_same_pressure(a: f64, b: f64) -> bool {
+    (a - b).abs() < (RELATIVE_PRESSURE_TOLERANCE * a.max(b)).max(MIN_PRESSURE_TOLERANCE)
 }
 
 /// Returns `g z / cp`: the static energy `s` at `height` less the temperature there.

@@ -2,12 +2,11 @@
 
 use std::path::{Path, PathBuf};
 
+use super::inputs::split_file;
 use super::npz::{self, WriteOptions};
-use super::record::Record;
-use super::splits::{Splits, split_file};
+use super::splits::Splits;
 use crate::physics::config::DataSettings;
 use crate::task::Split;
-use crate::util::available;
 use crate::util::error::Result;
 use crate::util::files::check_output_dir_is_empty;
 use crate::util::monitor::Monitor;
@@ -34,21 +33,12 @@ pub fn write_prepared(
     monitor: &dyn Monitor,
 ) -> Result<Prepared> {
     check_output_dir_is_empty(out)?;
-    let splits = Splits::load(settings, monitor)?;
-    let steps_in_window = |record: &Record| settings.rollout_steps().min(record.max_series_steps());
-
-    // All splits are checked before any is written.
-    for (split, record) in splits.up_to(Split::Test) {
-        let num_steps = steps_in_window(record);
-        let num_windows = record.windows(num_steps, settings.stride).len();
-        let work = format!("writing {num_windows} {split} windows of {} states", num_steps + 1);
-        let bytes = npz::bytes_to_write(record, num_windows, num_steps);
-        available::check("--window", work, bytes, "lower it, or raise --stride")?;
-    }
+    let splits = Splits::load(settings, None, monitor)?;
+    splits.check_window(settings)?;
 
     let mut files = Vec::new();
     for (split, record) in splits.up_to(Split::Test) {
-        let num_steps = steps_in_window(record);
+        let num_steps = settings.rollout_steps().min(record.max_series_steps());
         let window = num_steps + 1;
         if window < settings.window {
             monitor.warning(&format!("the {split} part has only {window} states, so its windows are that short"));

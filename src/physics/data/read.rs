@@ -3,28 +3,30 @@
 use std::ops::{Range, RangeInclusive};
 use std::path::Path;
 
+use super::read_options::ReadOptions;
 use super::record::Record;
+use super::rows::Rows;
 use super::series::Series;
 use super::{netcdf, npz, synthetic};
-use crate::physics::config::{DataSettings, synthetic_levels};
+use crate::physics::config::synthetic_levels;
 use crate::physics::variables::{Flux, Variable};
 use crate::util::error::{Error, Result};
 use crate::util::monitor::Monitor;
 
 impl Record {
     /// Reads a netCDF or `.npz` file, or simulates the synthetic column if `path` names that.
-    pub fn read(path: &Path, settings: &DataSettings, monitor: &dyn Monitor) -> Result<Self> {
+    pub fn read(path: &Path, options: &ReadOptions, monitor: &dyn Monitor) -> Result<Self> {
         if let Some(num_levels) = synthetic_levels(path) {
             return Ok(synthetic::simulate(num_levels));
         }
         let record = if npz::is_npz(path)? {
-            npz::read(path, &settings.units, monitor)?
+            npz::read(path, &options.units, monitor)?
         } else {
-            netcdf::read(path, &settings.variables)?
+            netcdf::read(path, options, monitor)?
         };
-        for (column, series) in record.series.iter().enumerate() {
+        for series in &record.series {
             for field in fields(series, record.grid.num_levels()) {
-                field.check_plausible(path, column)?;
+                field.check_plausible(path, series)?;
             }
         }
         Ok(record)
@@ -36,7 +38,7 @@ struct Field<'a> {
     name: &'static str,
     units: &'static str,
     /// A row for each time.
-    rows: &'a [Vec<f32>],
+    rows: &'a Rows,
     /// The entries of a row that hold the field.
     entries: Range<usize>,
     plausible: RangeInclusive<f32>,
@@ -64,16 +66,17 @@ fn fields(series: &Series, num_levels: usize) -> Vec<Field<'_>> {
 
 impl Field<'_> {
     /// Catches units that a file states wrongly, and fill values that it does not declare.
-    fn check_plausible(&self, path: &Path, column: usize) -> Result<()> {
+    fn check_plausible(&self, path: &Path, series: &Series) -> Result<()> {
+        let column = series.column;
         let Self { name, units, plausible, .. } = self;
-        for (time, row) in self.rows.iter().enumerate() {
+        for (time, row) in (series.first_time..).zip(self.rows.iter()) {
             let values = &row[self.entries.clone()];
             if let Some(index) = values.iter().position(|value| !plausible.contains(value)) {
                 let level = if values.len() > 1 { format!(", level {index} from below") } else { String::new() };
                 return Err(Error::input(
                     format!("{}, `{name}` in column {column} at time {time}{level}", path.display()),
                     format!("{} {units} is outside {} to {}", values[index], plausible.start(), plausible.end()),
-                    "check the variable's units, and that missing values are declared as such",
+                    "check the variable's units and scale, and that missing values are declared as such",
                 ));
             }
         }

@@ -1,9 +1,11 @@
 //! A data set: time series of columns on one grid, with one time step.
 
+use std::collections::BTreeMap;
+
 use super::grid::Grid;
 use super::series::{Series, WindowStart};
+use super::source::Source;
 use crate::physics::constants::SECONDS_PER_DAY;
-use crate::util::error::{Error, Result};
 
 #[derive(Debug, Clone)]
 pub struct Record {
@@ -12,10 +14,22 @@ pub struct Record {
     pub dt_seconds: f64,
     /// The number of steps in each window of an `.npz` file. Other files have no windows.
     pub npz_window_steps: Option<usize>,
+    /// Whether it joins several files, each of which is then one source.
+    pub is_joined: bool,
     pub series: Vec<Series>,
 }
 
 impl Record {
+    pub fn new(grid: Grid, dt_seconds: f64, series: Vec<Series>) -> Self {
+        Self { grid, dt_seconds, npz_window_steps: None, is_joined: false, series }
+    }
+
+    /// Returns a record like this one, with other series.
+    pub fn with_series(&self, series: Vec<Series>) -> Self {
+        let Self { dt_seconds, npz_window_steps, is_joined, .. } = *self;
+        Self { grid: self.grid.clone(), dt_seconds, npz_window_steps, is_joined, series }
+    }
+
     pub fn dt_days(&self) -> f64 {
         self.dt_seconds / SECONDS_PER_DAY
     }
@@ -28,6 +42,34 @@ impl Record {
     /// Returns the number of time steps in the longest series.
     pub fn max_series_steps(&self) -> usize {
         self.series.iter().map(Series::num_steps).max().unwrap_or(0)
+    }
+
+    /// Returns the number of time steps in the longest window that every one of the joined files has.
+    pub fn max_window_steps(&self) -> usize {
+        if !self.is_joined {
+            return self.max_series_steps();
+        }
+        let mut longest_by_source: BTreeMap<&Source, usize> = BTreeMap::new();
+        for series in &self.series {
+            let longest = longest_by_source.entry(&series.source).or_default();
+            *longest = series.num_steps().max(*longest);
+        }
+        longest_by_source.into_values().min().unwrap_or(0)
+    }
+
+    /// Returns the memory that the values take.
+    pub fn num_bytes(&self) -> usize {
+        let series_bytes = |series: &Series| {
+            let Series { states, advection, surface, .. } = series;
+            size_of::<Series>()
+                + [states, advection, surface].map(|rows| size_of_val(rows.values())).iter().sum::<usize>()
+        };
+        self.series.iter().map(series_bytes).sum()
+    }
+
+    /// Iterates over the start of each time step, series after series.
+    pub fn step_starts(&self) -> impl Iterator<Item = WindowStart<'_>> + Clone {
+        self.series.iter().flat_map(Series::step_starts)
     }
 
     /// Returns every `stride`-th start of a window of `num_steps` time steps, series after series.
@@ -46,19 +88,5 @@ impl Record {
             0 | 1 => format!("{num_steps} steps"),
             num_series => format!("{num_steps} steps in {num_series} series"),
         }
-    }
-
-    /// Returns an error at `location` unless this record has the levels and the time step of what `other` names.
-    pub fn check_compatible(&self, grid: &Grid, dt_seconds: f64, location: &str, other: &str) -> Result<()> {
-        let problem = if self.grid.num_levels() != grid.num_levels() {
-            format!("it has {} levels, and {other} has {}", self.grid.num_levels(), grid.num_levels())
-        } else if !self.grid.has_same_levels(grid) {
-            format!("its levels lie at other pressures than those of {other}")
-        } else if (self.dt_seconds / dt_seconds - 1.0).abs() > 1e-3 {
-            format!("its time step is {} s, and that of {other} is {dt_seconds} s", self.dt_seconds)
-        } else {
-            return Ok(());
-        };
-        Err(Error::input(location, problem, "interpolate it to the same levels and times"))
     }
 }

@@ -1,121 +1,85 @@
 //! Loads the training, validation and test data. A split without a file of its own is cut off the end of `data.train`.
 
-use std::path::{Path, PathBuf};
-
 use bytemuck::cast_slice;
-use serde_json::json;
 
 use super::fingerprint::count_shared_steps;
+use super::inputs::{Input, list_inputs, warn_of_absent_fluxes, warn_of_unused_keys};
 use super::record::Record;
-use super::time_split::{HeldOutShares, PerSplit, split_by_time};
-use crate::physics::config::{DataSettings, synthetic_levels};
+use super::regrid::Resolution;
+use super::source::Source;
+use super::time_split::{PerSplit, split_by_time, split_each_series};
+use crate::physics::config::DataSettings;
 use crate::task::Split;
 use crate::util::error::{Error, Result};
 use crate::util::monitor::Monitor;
+
+const SHORT_DATA_HELP: &str = "use a shorter window, or smaller shares for validation and test";
 
 pub struct Splits {
     /// The validation and test records may have no series.
     records: PerSplit<Record>,
 }
 
-/// Returns the file of `split` in a folder that `temper physics prepare` wrote.
-pub fn split_file(dir: &Path, split: Split) -> PathBuf {
-    dir.join(format!("{split}.npz"))
-}
-
-/// The files that the splits are read from.
-struct SplitFiles {
-    train: PathBuf,
-    validation: Option<PathBuf>,
-    test: Option<PathBuf>,
-    /// Whether `data.train` is a folder that `prepare` wrote, which has settled the splits.
-    is_prepared: bool,
-}
-
-impl SplitFiles {
-    fn new(settings: &DataSettings) -> Self {
-        let DataSettings { train, validation, test, .. } = settings;
-        if synthetic_levels(train).is_some() || !train.is_dir() {
-            return Self {
-                train: train.clone(),
-                validation: validation.clone(),
-                test: test.clone(),
-                is_prepared: false,
-            };
-        }
-        let prepared = |split| Some(split_file(train, split)).filter(|path| path.exists());
-        Self {
-            train: split_file(train, Split::Train),
-            validation: validation.clone().or_else(|| prepared(Split::Validation)),
-            test: test.clone().or_else(|| prepared(Split::Test)),
-            is_prepared: true,
-        }
-    }
-
-    fn is_held_out_file(&self, split: Split) -> bool {
-        match split {
-            Split::Train => false,
-            Split::Validation => self.validation.is_some(),
-            Split::Test => self.test.is_some(),
-        }
-    }
-
-    /// Returns the shares that must be cut off the training file.
-    fn held_out_shares(&self, settings: &DataSettings) -> HeldOutShares {
-        let share = |split, share| if self.is_prepared || self.is_held_out_file(split) { 0.0 } else { share };
-        HeldOutShares {
-            validation: share(Split::Validation, settings.validation_share),
-            test: share(Split::Test, settings.test_share),
-        }
-    }
-}
-
 impl Splits {
-    pub fn load(settings: &DataSettings, monitor: &dyn Monitor) -> Result<Self> {
-        let files = SplitFiles::new(settings);
-        let mut train = Record::read(&files.train, settings, monitor)?;
-        let read_held_out = |path: &Path| -> Result<Record> {
-            let record = Record::read(path, settings, monitor)?;
-            record.check_compatible(&train.grid, train.dt_seconds, &path.display().to_string(), "the training data")?;
-            Ok(record)
-        };
-        let validation = files.validation.as_deref().map(read_held_out).transpose()?;
-        let test = files.test.as_deref().map(read_held_out).transpose()?;
-        let shares = files.held_out_shares(settings);
-
-        let mut from_files: Vec<&Record> = [&validation, &test].into_iter().flatten().collect();
-        if synthetic_levels(&files.train).is_none() {
-            from_files.push(&train);
+    /// Reads and checks every file, and brings them all to the resolution of a trained `network`, or else to one that
+    /// they have in common.
+    pub fn load(settings: &DataSettings, network: Option<&Resolution>, monitor: &dyn Monitor) -> Result<Self> {
+        let inputs = list_inputs(settings);
+        let mut records = Vec::new();
+        for input in &inputs {
+            records.push(input.read(settings, network, monitor)?);
         }
-        warn_of_unused_keys(settings, shares, &from_files, monitor);
-
-        let parts = split_by_time(std::mem::take(&mut train.series), shares, train.npz_window_steps);
-        let with_series = |series| Record { series, ..train.clone() };
-        let records = PerSplit {
-            train: with_series(parts.train),
-            validation: validation.unwrap_or(with_series(parts.validation)),
-            test: test.unwrap_or(with_series(parts.test)),
+        warn_of_unused_keys(settings, &inputs, &records, monitor);
+        warn_of_absent_fluxes(&inputs, &records, monitor);
+        let resolution = match network {
+            Some(resolution) => resolution.clone(),
+            None => {
+                let paths = inputs.iter().map(|input| input.file.path.as_path());
+                Resolution::common(&paths.zip(&records).collect::<Vec<_>>())?
+            }
         };
-        let max_states = records.train.max_series_steps() + 1;
-        if max_states < settings.window {
-            return Err(Error::input(
-                files.train.display(),
-                format!(
-                    "a window has {} states, and the longest series for training has {max_states}",
-                    settings.window
-                ),
-                "use a shorter window, or smaller shares for validation and test",
-            ));
+
+        let mut parts: PerSplit<Vec<Record>> = PerSplit::default();
+        let has_several_files =
+            Split::ALL.into_iter().any(|split| settings.files(split).is_some_and(|list| list.files.len() > 1));
+        for (input, record) in inputs.iter().zip(records) {
+            let mut record = resolution.apply(record, &input.file.path, monitor)?;
+            if has_several_files {
+                let source = Source::Name(input.name.as_str().into());
+                for series in &mut record.series {
+                    series.source = source.clone();
+                }
+            }
+            add_parts(&mut parts, record, input);
         }
-        let splits = Self { records };
-        splits.check_disjoint(Split::Train, Split::Validation, &files)?;
-        splits.check_disjoint(Split::Train, Split::Test, &files)?;
-        splits.check_disjoint(Split::Validation, Split::Test, &files)?;
+        let Some(train) = join(parts.train) else {
+            return Err(Error::input("`data.train`", "no time step is left for training", SHORT_DATA_HELP));
+        };
+        let validation = join(parts.validation).unwrap_or_else(|| train.with_series(Vec::new()));
+        let test = join(parts.test).unwrap_or_else(|| train.with_series(Vec::new()));
+        let splits = Self { records: PerSplit { train, validation, test } };
+        splits.check_disjoint(Split::Train, Split::Validation, settings)?;
+        splits.check_disjoint(Split::Train, Split::Test, settings)?;
+        splits.check_disjoint(Split::Validation, Split::Test, settings)?;
         Ok(splits)
     }
 
+    /// Returns an error unless every file of the training data has a window of `data.window` states.
+    pub fn check_window(&self, settings: &DataSettings) -> Result<()> {
+        let max_states = self.train().max_window_steps() + 1;
+        if max_states >= settings.window {
+            return Ok(());
+        }
+        let whose = if self.train().is_joined { " of one of its files" } else { "" };
+        let problem = format!(
+            "a window has {} states, and the longest series for training{whose} has {max_states}",
+            settings.window
+        );
+        Err(Error::input(&settings.train, problem, SHORT_DATA_HELP))
+    }
+
     /// Returns an error if two splits share steps: their files overlap, or one file holds some times twice.
-    fn check_disjoint(&self, earlier: Split, later: Split, files: &SplitFiles) -> Result<()> {
+    fn check_disjoint(&self, earlier: Split, later: Split, settings: &DataSettings) -> Result<()> {
         let Some(earlier_record) = self.get(earlier) else { return Ok(()) };
         let Some(later_record) = self.get(later) else { return Ok(()) };
         let num_shared = count_shared_steps(later_record, earlier_record);
@@ -124,12 +88,13 @@ impl Splits {
         }
         let problem =
             format!("{num_shared} of the {} {later} steps are also in the {earlier} data", later_record.num_steps());
-        match [later, earlier].into_iter().find(|&split| files.is_held_out_file(split)) {
+        let has_own_files = |&split: &Split| split != Split::Train && settings.files(split).is_some();
+        match [later, earlier].into_iter().find(has_own_files) {
             Some(split) => {
                 let help = format!("give it times of its own, or use `data.{split}_share` in its place");
                 Err(Error::input(format!("`data.{split}`"), problem, help))
             }
-            None => Err(Error::input("`data.train`", problem, "remove the times that the file holds twice")),
+            None => Err(Error::input("`data.train`", problem, "remove the times that it holds twice")),
         }
     }
 
@@ -155,6 +120,11 @@ impl Splits {
         Split::ALL[..=last as usize].iter().filter_map(|&split| Some((split, self.get(split)?))).collect()
     }
 
+    /// Returns the records of [`Self::up_to`].
+    pub fn records_up_to(&self, last: Split) -> Vec<&Record> {
+        self.up_to(last).into_iter().map(|(_, record)| record).collect()
+    }
+
     /// Returns `split` if it has data, and otherwise the nearest split before it that has.
     pub fn get_or_earlier(&self, split: Split) -> (Split, &Record) {
         self.up_to(split).pop().unwrap_or((Split::Train, self.train()))
@@ -169,8 +139,8 @@ impl Splits {
             hasher.update(&record.dt_seconds.to_le_bytes());
             hasher.update(&record.series.len().to_le_bytes());
             for series in &record.series {
-                for row in series.states.iter().chain(&series.advection).chain(&series.surface) {
-                    hasher.update(cast_slice(row));
+                for rows in [&series.states, &series.advection, &series.surface] {
+                    hasher.update(cast_slice(rows.values()));
                 }
             }
         }
@@ -188,20 +158,32 @@ impl Splits {
     }
 }
 
-/// Warns of each key of `[data]` that was set, though neither the records `from_files` nor the `shares` depend on it.
-fn warn_of_unused_keys(settings: &DataSettings, shares: HeldOutShares, from_files: &[&Record], monitor: &dyn Monitor) {
-    let has_npz = from_files.iter().any(|record| record.npz_window_steps.is_some());
-    let has_netcdf = from_files.iter().any(|record| record.npz_window_steps.is_none());
-    let given = json!(settings);
-    let defaults = json!(DataSettings::default());
-    for (key, is_used) in [
-        ("units", has_npz),
-        ("variables", has_netcdf),
-        ("validation_share", shares.validation == settings.validation_share),
-        ("test_share", shares.test == settings.test_share),
-    ] {
-        if !is_used && given[key] != defaults[key] {
-            monitor.warning(&format!("`data.{key}` has no effect on these data"));
+/// Returns the parts that are not empty as one record, on the grid of the first.
+fn join(mut parts: Vec<Record>) -> Option<Record> {
+    parts.retain(|part| !part.series.is_empty());
+    let mut parts = parts.into_iter();
+    let mut joined = parts.next()?;
+    for part in parts {
+        joined.series.extend(part.series);
+        joined.is_joined = true;
+    }
+    Some(joined)
+}
+
+/// Adds `record` to its split, less the shares that are cut off its end for the later ones.
+fn add_parts(parts: &mut PerSplit<Vec<Record>>, mut record: Record, input: &Input) {
+    match input.split {
+        Split::Train => {
+            let all = std::mem::take(&mut record.series);
+            let series = match record.npz_window_steps {
+                Some(window_steps) => split_each_series(all, input.shares, window_steps),
+                None => split_by_time(all, input.shares),
+            };
+            parts.train.push(record.with_series(series.train));
+            parts.validation.push(record.with_series(series.validation));
+            parts.test.push(record.with_series(series.test));
         }
+        Split::Validation => parts.validation.push(record),
+        Split::Test => parts.test.push(record),
     }
 }

@@ -11,11 +11,23 @@ pub fn unravel_index(mut flat_index: usize, shape: &[usize]) -> Vec<usize> {
     indices
 }
 
-/// Copies a strided view of `values` into a row-major array of `shape`. A stride of 0 broadcasts along its dimension.
-pub fn to_row_major(values: &[f64], shape: &[usize], strides: &[usize]) -> Vec<f64> {
-    let mut offsets = vec![0];
-    for (&size, &stride) in shape.iter().zip(strides) {
-        offsets = offsets.iter().flat_map(|offset| (0..size).map(move |index| offset + index * stride)).collect();
-    }
-    offsets.into_iter().map(|offset| values[offset]).collect()
+/// Iterates in row-major order over the offsets of a strided view of `shape`. A stride of 0 broadcasts along its
+/// dimension.
+pub fn strided_offsets(shape: Vec<usize>, strides: Vec<usize>) -> impl Iterator<Item = usize> {
+    let count: usize = shape.iter().product();
+    let mut indices = vec![0; shape.len()];
+    let mut next_offset = 0;
+    (0..count).map(move |_| {
+        let offset = next_offset;
+        for dim in (0..shape.len()).rev() {
+            indices[dim] += 1;
+            next_offset += strides[dim];
+            if indices[dim] < shape[dim] {
+                break;
+            }
+            indices[dim] = 0;
+            next_offset -= shape[dim] * strides[dim];
+        }
+        offset
+    })
 }

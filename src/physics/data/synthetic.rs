@@ -9,11 +9,12 @@ use rand::RngExt;
 
 use super::grid::Grid;
 use super::record::Record;
+use super::rows::Rows;
 use super::series::Series;
 use super::source::Source;
 use crate::physics::constants::{GRAMS_PER_KG, HEAT_CAPACITY, LATENT_HEAT, SECONDS_PER_DAY};
 use crate::physics::statistics::to_f32;
-use crate::physics::variables::Variable;
+use crate::physics::variables::{Flux, Variable};
 use crate::util::random::stream;
 
 const NUM_COLUMNS: u64 = 4;
@@ -41,7 +42,7 @@ pub fn simulate(num_levels: usize) -> Record {
         let column = ToyColumn { grid: &grid, heights: &heights, reference_state: &reference_state, waves };
         series.push(column.simulate(Source::Number(index as i64)));
     }
-    Record { grid, dt_seconds: DT_SECONDS, npz_window_steps: None, series }
+    Record::new(grid, DT_SECONDS, series)
 }
 
 #[derive(Clone, Copy)]
@@ -75,23 +76,32 @@ struct ToyPhysics {
 
 impl ToyColumn<'_> {
     fn simulate(&self, source: Source) -> Series {
-        let mut series = Series { source, ..Series::default() };
+        let mut states = Vec::new();
+        let mut advection = Vec::new();
+        let mut surface = Vec::new();
+        let mut rain = Vec::new();
         let mut state = self.reference_state.to_vec();
         let substep_days = DT_SECONDS / SECONDS_PER_DAY / SUBSTEPS as f64;
         for substep in 0..=(SPIN_UP_STEPS + NUM_STEPS) * SUBSTEPS {
             let forcing = self.forcing(substep as f64 * substep_days);
             let physics = self.physics(&state, &forcing);
             if substep.is_multiple_of(SUBSTEPS) && substep >= SPIN_UP_STEPS * SUBSTEPS {
-                series.states.push(to_f32(&state));
-                series.advection.push(to_f32(&forcing.advection));
-                series.surface.push(to_f32(&[forcing.sensible, forcing.latent, forcing.insolation]));
-                series.rain.push(physics.rain_mm as f32);
+                states.extend(to_f32(&state));
+                advection.extend(to_f32(&forcing.advection));
+                surface.extend(to_f32(&[forcing.sensible, forcing.latent, forcing.insolation]));
+                rain.push(physics.rain_mm as f32);
             }
             for ((value, advection), tendency) in state.iter_mut().zip(forcing.advection).zip(physics.tendency) {
                 *value = (*value + substep_days * (advection + tendency)).max(0.0);
             }
         }
-        series
+        let series = Series::new(
+            Rows::new(states, state.len()),
+            Rows::new(advection, state.len()),
+            Rows::new(surface, Flux::COUNT),
+            Some(Rows::new(rain, 1)),
+        );
+        Series { source, ..series }
     }
 
     fn forcing(&self, day: f64) -> ToyForcing {

@@ -13,7 +13,7 @@ use crate::backend::to_host;
 use crate::physics::column::ColumnModel;
 use crate::physics::config::Scheme;
 use crate::physics::data::{Forcing, Grid, Record, Source, WindowStart, stack_states};
-use crate::physics::statistics::{Covariance, Moments, mean};
+use crate::physics::statistics::{Covariance, mean};
 use crate::physics::variables::{Flux, PerVariable};
 
 /// The number of single steps that are taken at once.
@@ -50,22 +50,28 @@ pub struct Rain {
 impl Budget {
     pub fn compute<B: Backend>(model: &ColumnModel<B>, record: &Record) -> Self {
         let grid = &record.grid;
+        let state_size = model.spec.state_size();
         let starts = record.windows(1, 1);
-        let predicted = Predictions::compute(model, &starts);
-        let forcing = Forcing::gather(starts.iter().copied(), Scheme::Split);
-        let apparent = apparent_sources(&starts, &forcing, record);
-
-        let fit_on = |rows: &[usize]| Fit::new(&predicted.tendencies, &apparent, rows);
-        let all_rows: Vec<usize> = (0..starts.len()).collect();
-        let overall = fit_on(&all_rows);
-        let mut rows_by_source: BTreeMap<&Source, Vec<usize>> = BTreeMap::new();
-        for (row, start) in starts.iter().enumerate() {
-            rows_by_source.entry(&start.series.source).or_default().push(row);
+        let mut overall = Fit::new(state_size);
+        let mut by_source: BTreeMap<&Source, Fit> = BTreeMap::new();
+        let mut network_rain = Vec::new();
+        let mut apparent_rain = Vec::new();
+        let mut num_limited = 0;
+        for batch in starts.chunks(BATCH_SIZE) {
+            let output = model.step(model.to_anomalies(stack_states(batch, 0)), model.forcing(batch, 0));
+            num_limited += output.num_limited();
+            for (&start, predicted) in batch.iter().zip(to_host(output.tendency()).chunks(state_size)) {
+                let forcing = Forcing::gather([start], Scheme::Split);
+                let apparent = apparent_source(start, &forcing, record);
+                overall.add(predicted, &apparent);
+                by_source.entry(&start.series.source).or_insert_with(|| Fit::new(state_size)).add(predicted, &apparent);
+                let latent = forcing.surface[Flux::Latent.index()];
+                network_rain.push(grid.budget_rain(predicted, latent));
+                apparent_rain.push(grid.budget_rain(&apparent, latent));
+            }
         }
 
-        let network_rain = budget_rain(&predicted.tendencies, &forcing, grid);
-        let apparent_rain = budget_rain(&apparent, &forcing, grid);
-        let observed_rain: Option<Vec<f64>> = starts.iter().map(observed_rain).collect();
+        let observed_rain: Option<Vec<f64>> = starts.iter().map(|start| start.observed_rain()).collect();
         let reference = observed_rain.as_ref().unwrap_or(&apparent_rain).clone();
         let mut rain =
             vec![Rain::new("network", network_rain, &reference), Rain::new("budget", apparent_rain, &reference)];
@@ -75,94 +81,63 @@ impl Budget {
 
         Self {
             r2: overall.r2(grid),
-            r2_by_source: rows_by_source
-                .iter()
-                .map(|(&source, rows)| (source.clone(), fit_on(rows).r2(grid)))
-                .collect(),
+            r2_by_source: by_source.into_iter().map(|(source, fit)| (source.clone(), fit.r2(grid))).collect(),
             r2_by_level: overall.r2_by_level(),
-            limited_share: predicted.num_limited as f64 / (starts.len() * grid.num_levels()) as f64,
+            limited_share: num_limited as f64 / (starts.len() * grid.num_levels()) as f64,
             rain,
         }
     }
 }
 
-/// What the model does in one step from each observed state.
-struct Predictions {
-    /// The tendencies of the physics, `[steps][2 * levels]`.
-    tendencies: Vec<Vec<f32>>,
-    /// The number of humidity tendencies that the limiter raised.
-    num_limited: usize,
-}
-
-impl Predictions {
-    fn compute<B: Backend>(model: &ColumnModel<B>, starts: &[WindowStart]) -> Self {
-        let mut tendencies = Vec::new();
-        let mut num_limited = 0;
-        for batch in starts.chunks(BATCH_SIZE) {
-            let output = model.step(model.to_anomalies(stack_states(batch, 0)), model.forcing(batch, 0));
-            tendencies.extend(to_host(output.tendency).chunks(model.spec.state_size()).map(<[f32]>::to_vec));
-            if let Some(moistening) = output.limiter_moistening {
-                num_limited += to_host(moistening).into_iter().filter(|&added| added > 0.0).count();
-            }
-        }
-        Self { tendencies, num_limited }
-    }
-}
-
-/// Returns the apparent source of each step, `[steps][2 * levels]`.
-fn apparent_sources(starts: &[WindowStart], forcing: &Forcing, record: &Record) -> Vec<Vec<f32>> {
+/// Returns the apparent source of the step at `start`, which has this `forcing`. `[2 * levels]`
+fn apparent_source(start: WindowStart, forcing: &Forcing, record: &Record) -> Vec<f32> {
     let dt_days = record.dt_days() as f32;
-    let state_size = 2 * record.grid.num_levels();
-    let mut sources = Vec::with_capacity(starts.len());
-    for (start, advection) in starts.iter().zip(forcing.advection.chunks(state_size)) {
-        let before = start.state();
-        let after = start.after(1).state();
-        sources
-            .push((0..state_size).map(|entry| (after[entry] - before[entry]) / dt_days - advection[entry]).collect());
-    }
-    sources
+    let changes = start.state().iter().zip(start.after(1).state()).map(|(before, after)| after - before);
+    changes.zip(&forcing.advection).map(|(change, advection)| change / dt_days - advection).collect()
 }
 
 /// How well predicted tendencies fit the apparent sources, for each entry of a state.
 struct Fit {
-    mean_squared_error: Vec<f64>,
-    variance: Vec<f64>,
+    num_steps: f64,
+    squared_errors: Vec<f64>,
+    /// The mean of the apparent sources.
+    mean: Vec<f64>,
+    /// The sum of their squared deviations from it.
+    squared_deviations: Vec<f64>,
 }
 
 impl Fit {
-    /// Measures the fit over the steps that `rows` selects.
-    fn new(predicted: &[Vec<f32>], apparent: &[Vec<f32>], rows: &[usize]) -> Self {
-        let variance = Moments::from_rows(rows.iter().map(|&row| &apparent[row])).variance;
-        let mean_squared_error = |entry: usize| {
-            let errors = rows.iter().map(|&row| f64::from(predicted[row][entry] - apparent[row][entry]));
-            errors.map(|error| error.powi(2).min(MAX_ERROR)).sum::<f64>() / rows.len() as f64
-        };
-        Self { mean_squared_error: (0..variance.len()).map(mean_squared_error).collect(), variance }
+    fn new(state_size: usize) -> Self {
+        let zeros = vec![0.0; state_size];
+        Self { num_steps: 0.0, squared_errors: zeros.clone(), mean: zeros.clone(), squared_deviations: zeros }
+    }
+
+    /// Adds one step, by Welford's algorithm.
+    fn add(&mut self, predicted: &[f32], apparent: &[f32]) {
+        self.num_steps += 1.0;
+        for (entry, (&predicted, &apparent)) in predicted.iter().zip(apparent).enumerate() {
+            self.squared_errors[entry] += f64::from(predicted - apparent).powi(2).min(MAX_ERROR);
+            let deviation = f64::from(apparent) - self.mean[entry];
+            self.mean[entry] += deviation / self.num_steps;
+            self.squared_deviations[entry] += deviation * (f64::from(apparent) - self.mean[entry]);
+        }
     }
 
     fn r2(&self, grid: &Grid) -> PerVariable<Option<f64>> {
         PerVariable::from_fn(|variable| {
             let integral = |values: &[f64]| grid.integral(values[variable.range(grid.num_levels())].iter().copied());
-            let variance = integral(&self.variance);
-            if variance > 0.0 { Some(1.0 - integral(&self.mean_squared_error) / variance) } else { None }
+            let variance = integral(&self.squared_deviations);
+            if variance > 0.0 { Some(1.0 - integral(&self.squared_errors) / variance) } else { None }
         })
     }
 
     fn r2_by_level(&self) -> Vec<f64> {
-        self.mean_squared_error.iter().zip(&self.variance).map(|(error, variance)| 1.0 - error / variance).collect()
+        self.squared_errors
+            .iter()
+            .zip(&self.squared_deviations)
+            .map(|(error, variance)| 1.0 - error / variance)
+            .collect()
     }
-}
-
-/// Returns the rain that closes the water budget of each step, given its tendencies.
-fn budget_rain(tendencies: &[Vec<f32>], forcing: &Forcing, grid: &Grid) -> Vec<f64> {
-    let latent_fluxes = forcing.surface.chunks(Flux::COUNT).map(|fluxes| fluxes[Flux::Latent.index()]);
-    tendencies.iter().zip(latent_fluxes).map(|(tendency, latent)| grid.budget_rain(tendency, latent)).collect()
-}
-
-/// Returns the observed rain averaged over a step, if its series has any.
-fn observed_rain(start: &WindowStart) -> Option<f64> {
-    let rain = &start.series.rain;
-    Some(rain.get(start.time)?.midpoint(rain[start.time + 1]).into())
 }
 
 impl Rain {

@@ -1,11 +1,12 @@
 //! The plots of an evaluation.
 
 use super::budget::Budget;
+use super::comparison::ForecastKind;
 use super::forecast::Forecast;
 use super::long_run::{LongRun, Snapshot};
-use super::report::{EvalReport, ForecastKind};
+use super::report::EvalReport;
 use super::waves::{Mode, Stability};
-use crate::physics::data::{Grid, Source};
+use crate::physics::data::{Grid, Rows, Source};
 use crate::physics::spec::NetworkSpec;
 use crate::physics::statistics::to_f64;
 use crate::physics::variables::{PerVariable, Variable};
@@ -158,8 +159,8 @@ fn section_panel(heatmap: Heatmap, variable: Variable, label: &str) -> Panel {
     Panel::new(title, Axis::new("days"), pressure_axis(), Content::Heatmap(heatmap))
 }
 
-fn to_snapshots(states: &[Vec<f32>], spec: &NetworkSpec) -> Vec<Snapshot> {
-    let snapshot = |(step, state): (usize, &Vec<f32>)| Snapshot {
+fn to_snapshots(states: &Rows, spec: &NetworkSpec) -> Vec<Snapshot> {
+    let snapshot = |(step, state): (usize, &[f32])| Snapshot {
         day: step as f64 * spec.dt_days(),
         anomaly: state.iter().zip(spec.state_mean()).map(|(value, mean)| value - mean).collect(),
     };
@@ -190,7 +191,7 @@ fn long_runs(report: &EvalReport) -> Figure {
             max_anomaly_line("repeated forcing", &report.long_run, variable, grid),
             max_anomaly_line("mean forcing", &report.steady_run, variable, grid),
         ];
-        let title = format!("{}: largest departure from the mean", variable.name());
+        let title = format!("{}: largest departure from the column's mean", variable.name());
         let y_axis = Axis::new(variable.units()).including(0.0);
         panels.push(Panel::new(title, Axis::new("days"), y_axis, Content::Lines(lines)));
     }

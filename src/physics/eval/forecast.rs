@@ -19,16 +19,28 @@ pub const MAX_ERROR: f64 = 1e30;
 pub struct ForecastWindows<'a> {
     pub starts: Vec<WindowStart<'a>>,
     pub num_leads: usize,
+    /// The number of time steps from one start to the next.
+    stride: usize,
     grid: &'a Grid,
 }
 
 impl<'a> ForecastWindows<'a> {
     /// Takes windows with as many of `max_leads` steps as the record is long enough for.
     pub fn new(record: &'a Record, max_leads: usize) -> Self {
-        let num_leads = max_leads.min(record.max_series_steps());
+        Self::thinned(record, max_leads, MAX_WINDOWS)
+    }
+
+    /// Takes windows as [`Self::new`] does, and thins them out evenly to at most `max_windows`.
+    pub fn thinned(record: &'a Record, max_leads: usize, max_windows: usize) -> Self {
+        let num_leads = max_leads.min(record.max_window_steps());
         let all = record.windows(num_leads, 1);
-        let stride = all.len().div_ceil(MAX_WINDOWS);
-        Self { starts: all.iter().copied().step_by(stride).collect(), num_leads, grid: &record.grid }
+        let stride = all.len().div_ceil(max_windows);
+        Self { starts: all.iter().copied().step_by(stride).collect(), num_leads, stride, grid: &record.grid }
+    }
+
+    /// Returns how many consecutive windows share a time step.
+    pub fn num_overlapping(&self) -> usize {
+        self.num_leads.div_ceil(self.stride)
     }
 
     /// Returns the starts of the windows that this rank forecasts.
@@ -46,6 +58,9 @@ pub struct Forecast {
     /// The error of each window in training standard deviations, averaged over leads and variables.
     #[serde(skip)]
     pub window_scores: Vec<f64>,
+    /// The error of each window in K and g/kg, averaged over the leads.
+    #[serde(skip)]
+    pub window_errors: Vec<PerVariable<f64>>,
 }
 
 /// The mass-weighted errors of one predicted profile.
@@ -102,6 +117,7 @@ impl Forecast {
             error: vec![PerVariable::default(); num_leads],
             bias: vec![PerVariable::default(); num_leads],
             window_scores: vec![0.0; num_windows],
+            window_errors: vec![PerVariable::default(); num_windows],
         };
         let errors_per_window = num_leads * Variable::ALL.len();
         for (window, window_errors) in errors.chunks(errors_per_window).enumerate() {
@@ -109,6 +125,7 @@ impl Forecast {
                 for (variable, error) in Variable::ALL.into_iter().zip(lead_errors) {
                     forecast.error[lead][variable] += error.absolute / num_windows as f64;
                     forecast.bias[lead][variable] += error.bias / num_windows as f64;
+                    forecast.window_errors[window][variable] += error.absolute / num_leads as f64;
                     forecast.window_scores[window] +=
                         error.absolute / spec.state_std[variable] / errors_per_window as f64;
                 }

@@ -1,7 +1,8 @@
 //! An evaluation as sections of a run's HTML report.
 
+use super::comparison::{Comparison, ComparisonRow};
 use super::figures::Plot;
-use super::report::{EvalReport, ForecastKind};
+use super::report::EvalReport;
 use crate::physics::variables::PerVariable;
 use crate::report::{Html, Section, format_number, number_row, paragraph, table};
 
@@ -20,15 +21,17 @@ fn commentary(plot: Plot, report: &EvalReport) -> Vec<Html> {
     let EvalReport { split, num_windows, num_leads, one_step, long_run, steady_run, stability, .. } = report;
     match plot {
         Plot::Forecast => {
-            let rows = ForecastKind::DISPLAY_ORDER.map(|kind| {
-                let error = report.mean_error[&kind];
-                number_row(kind.name(), [error.s, error.q])
-            });
             let text = format!(
-                "The mass-weighted mean absolute error over leads 1 to {num_leads}, on {num_windows} {split} windows. \
-                 The base above is the network off."
+                "The mass-weighted mean absolute error over leads 1 to {num_leads}, on {num_windows} {split} windows, \
+                 with 95% intervals from a block bootstrap. The base above is the network off."
             );
-            vec![paragraph(text), table("table", ["", "s (K)", "q (g/kg)"], rows)]
+            let mut parts = vec![paragraph(text)];
+            parts.extend(comparison_table(&report.comparison));
+            for (name, comparison) in &report.by_record {
+                parts.push(paragraph(format!("On the {} windows of {name}:", comparison.num_windows)));
+                parts.extend(comparison_table(comparison));
+            }
+            parts
         }
         Plot::Sources => {
             let PerVariable { s, q } =
@@ -63,4 +66,14 @@ fn commentary(plot: Plot, report: &EvalReport) -> Vec<Html> {
             vec![paragraph(format!("The column alone grows by at most {growth:+.3} a day. {wave}"))]
         }
     }
+}
+
+fn comparison_table(comparison: &Comparison) -> Vec<Html> {
+    let to_html = |ComparisonRow { label, cells }| -> Html {
+        let cells = cells.map(|cell| Html::text(cell).wrap_in("td"));
+        [Html::text(label).wrap_in("th")].into_iter().chain(cells).collect()
+    };
+    let mut parts = vec![table("table", ["", "s (K)", "q (g/kg)"], comparison.rows().into_iter().map(to_html))];
+    parts.extend(comparison.caveat().map(paragraph));
+    parts
 }

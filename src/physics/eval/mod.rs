@@ -1,6 +1,8 @@
 //! Measures whether a network is accurate, and whether it is stable.
 
+mod bootstrap;
 pub mod budget;
+pub mod comparison;
 pub mod figures;
 pub mod forecast;
 mod html;
@@ -13,6 +15,6 @@ mod save;
 pub mod waves;
 
 pub use html::html_sections;
-pub use long_run::LongRun;
-pub use report::{EvalReport, ForecastKind};
+pub use long_run::{LongRun, has_growing_mode};
+pub use report::EvalReport;
 pub use save::EVALUATION_DIR;

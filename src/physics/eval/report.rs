@@ -6,52 +6,28 @@ use burn::tensor::backend::Backend;
 use serde::Serialize;
 
 use super::budget::Budget;
+use super::comparison::{Comparison, ForecastKind};
 use super::forecast::{Forecast, ForecastWindows};
 use super::long_run::LongRun;
 use super::response::LinearResponse;
 use super::waves::Stability;
+use crate::backend::TransformerOps;
 use crate::optim::NamedTensors;
 use crate::physics::column::ColumnModel;
 use crate::physics::config::EvalSettings;
-use crate::physics::data::{Record, Splits};
+use crate::physics::data::{Record, Rows, Source, Splits};
 use crate::physics::factory::ModelFactory;
+use crate::physics::linear::LinearFit;
 use crate::physics::spec::NetworkSpec;
-use crate::physics::variables::PerVariable;
+use crate::physics::variables::{PerVariable, Variable};
 use crate::task::{Difference, Exposure, Score, Split};
-use crate::train::Summary;
+use crate::train::{ForecastScore, Summary};
 use crate::util::error::{Error, Result};
 use crate::util::monitor::{Monitor, check_stop};
 
 const FORMAT_VERSION: u64 = 1;
 /// The most time steps in a [`FreeRun`].
 const MAX_FREE_RUN_STEPS: usize = 1000;
-
-/// The network's forecast, or one of its baselines. Files list them in this order.
-#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize)]
-#[serde(rename_all = "snake_case")]
-pub enum ForecastKind {
-    Network,
-    /// The same time stepping with advection alone.
-    NetworkOff,
-    /// The initial state at every lead.
-    Persistence,
-    /// The training mean at every lead.
-    TimeMean,
-}
-
-impl ForecastKind {
-    /// All kinds, in the order in which tables and plots show them.
-    pub const DISPLAY_ORDER: [Self; 4] = [Self::Network, Self::Persistence, Self::TimeMean, Self::NetworkOff];
-
-    pub fn name(self) -> &'static str {
-        match self {
-            Self::Network => "network",
-            Self::NetworkOff => "network_off",
-            Self::Persistence => "persistence",
-            Self::TimeMean => "time_mean",
-        }
-    }
-}
 
 /// The results of an evaluation. Serialised, it is `evaluation.json`.
 #[derive(Debug, Clone, Serialize)]
@@ -64,6 +40,10 @@ pub struct EvalReport {
     pub num_leads: usize,
     /// The error of each forecast, averaged over the leads.
     pub mean_error: BTreeMap<ForecastKind, PerVariable<f64>>,
+    pub comparison: Comparison,
+    /// The same for each file, if the split joins several.
+    #[serde(skip_serializing_if = "BTreeMap::is_empty")]
+    pub by_record: BTreeMap<Source, Comparison>,
     pub forecasts: BTreeMap<ForecastKind, Forecast>,
     pub one_step: Budget,
     /// A long run under the repeated forcing of the data.
@@ -82,10 +62,11 @@ pub struct EvalReport {
 }
 
 impl EvalReport {
-    /// Evaluates the network with these `parameters` on `split`.
-    pub fn compute<B: Backend>(
+    /// Evaluates the network with these `parameters` on `split`, beside the `linear` model and other baselines.
+    pub fn compute<B: TransformerOps>(
         factory: &ModelFactory<B>,
         parameters: &NamedTensors<B>,
+        linear: &LinearFit,
         splits: &Splits,
         split: Split,
         settings: &EvalSettings,
@@ -104,6 +85,7 @@ impl EvalReport {
         }
         let forecasts = BTreeMap::from([
             (ForecastKind::Network, Forecast::rollout(model, &windows)),
+            (ForecastKind::Linear, Forecast::rollout(&linear.model::<B>(spec, &factory.device), &windows)),
             (ForecastKind::Persistence, Forecast::persistence(spec, &windows)),
             (ForecastKind::TimeMean, Forecast::time_mean(spec, &windows)),
             (ForecastKind::NetworkOff, Forecast::rollout(&model.without_network(), &windows)),
@@ -117,9 +99,11 @@ impl EvalReport {
             num_windows: windows.starts.len(),
             num_leads,
             mean_error: forecasts.iter().map(|(&kind, forecast)| (kind, forecast.mean_error())).collect(),
+            comparison: Comparison::overall(&forecasts, &windows),
+            by_record: if record.is_joined { Comparison::by_record(&forecasts, &windows) } else { BTreeMap::new() },
             forecasts,
             one_step: Budget::compute(model, record),
-            long_run: LongRun::with_repeated_forcing(model, &splits.up_to(Split::Test), settings),
+            long_run: LongRun::with_repeated_forcing(model, &splits.records_up_to(Split::Test), settings),
             steady_run: LongRun::with_mean_forcing(model, splits.train(), settings),
             spectral_radius: spectral_radius(&stability, spec),
             stability,
@@ -145,6 +129,7 @@ impl EvalReport {
             difference: self.paired_difference(tuned, base, exposure),
             baseline: None,
             over_baseline: None,
+            forecasts: self.forecast_scores(),
             base_metrics: metrics(base),
             tuned_metrics: metrics(tuned),
             rows: None,
@@ -153,6 +138,22 @@ impl EvalReport {
             seconds,
             diagnostics: Default::default(),
         }
+    }
+
+    fn forecast_scores(&self) -> Vec<ForecastScore> {
+        let mut scores = Vec::new();
+        for kind in ForecastKind::DISPLAY_ORDER {
+            for variable in Variable::ALL {
+                let estimate = self.comparison.error[&kind][variable];
+                scores.push(ForecastScore {
+                    forecast: kind.name().to_owned(),
+                    metric: format!("{}_error", variable.name()),
+                    score: estimate.mean,
+                    interval: estimate.interval,
+                });
+            }
+        }
+        scores
     }
 
     /// Returns `tuned` less `base` with its confidence interval. Neighbouring windows overlap and are not independent,
@@ -179,11 +180,11 @@ fn spectral_radius(stability: &Stability, spec: &NetworkSpec) -> f64 {
     gains.fold(0.0, f64::max)
 }
 
-/// The states of the longest series, `[times][2 * levels]`: as observed, and as the model has them from the first on.
+/// The states of the longest series, `[times, 2 * levels]`: as observed, and as the model has them from the first on.
 #[derive(Debug, Clone)]
 pub struct FreeRun {
-    pub observed: Vec<Vec<f32>>,
-    pub predicted: Vec<Vec<f32>>,
+    pub observed: Rows,
+    pub predicted: Rows,
 }
 
 impl FreeRun {
@@ -191,12 +192,12 @@ impl FreeRun {
         let max_steps = record.max_series_steps();
         let series = record.series.iter().find(|series| series.num_steps() == max_steps).unwrap_or(&record.series[0]);
         let num_steps = max_steps.min(MAX_FREE_RUN_STEPS);
-        let mut predicted = vec![series.states[0].clone()];
-        let mut state = model.to_anomalies(series.states[0].clone());
+        let mut predicted = series.states[0].to_vec();
+        let mut state = model.to_anomalies(predicted.clone());
         for start in series.step_starts().take(num_steps) {
             state = model.step(state, model.forcing(&[start], 0)).state;
-            predicted.push(model.to_full_states(state.clone()));
+            predicted.extend(model.to_full_states(state.clone()));
         }
-        Self { observed: series.states[..=num_steps].to_vec(), predicted }
+        Self { observed: series.states.slice(0..num_steps + 1), predicted: Rows::new(predicted, series.states.width()) }
     }
 }

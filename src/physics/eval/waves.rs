@@ -195,7 +195,7 @@ fn balance(matrix: &mut Mat<f64>, num_levels: usize) {
     }
 }
 
-fn eigenvalues(matrix: &Mat<f64>) -> Result<Vec<c64>> {
+pub fn eigenvalues(matrix: &Mat<f64>) -> Result<Vec<c64>> {
     if matrix.is_all_finite()
         && let Some(Ok(values)) = catch_panic(|| matrix.eigenvalues())
     {

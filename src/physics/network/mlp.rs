@@ -45,6 +45,18 @@ fn initial_parameters(config: &NetworkConfig, seed: u64) -> Vec<f32> {
     values
 }
 
+/// Sets the skip connection and the output's bias within the flat `parameters` of a network that has both.
+pub fn set_linear_part(mut parameters: &mut [f32], config: &NetworkConfig, weight: &[f32], bias: &[f32]) {
+    for spec in parameter_specs(config) {
+        let values = parameters.split_off_mut(..spec.num_elements()).expect("the parameters cover every tensor");
+        match spec.name.as_str() {
+            "skip.weight" => values.copy_from_slice(weight),
+            "output.bias" => values.copy_from_slice(bias),
+            _ => {}
+        }
+    }
+}
+
 pub struct MlpDefinition;
 
 impl<B: TransformerOps> NetworkDefinition<B> for MlpDefinition {

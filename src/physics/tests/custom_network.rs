@@ -11,7 +11,7 @@ use burn::tensor::backend::Backend;
 use burn::tensor::{Distribution, Tensor};
 use tempfile::TempDir;
 
-use super::fixtures::{reference_path, reference_record};
+use super::fixtures::{one_micro_batch, reference_path, reference_record};
 use crate::backend::tests::assert_close;
 use crate::backend::{DefaultBackend, to_host};
 use crate::physics::config::{LossMode, ModelSettings};
@@ -169,7 +169,7 @@ fn a_module_gets_the_gradients_of_the_equivalent_built_in_network() {
         let mut sum = GradientSum::new(factory, parameters);
         // A second backward pass must reach the parameters too.
         for part in [&starts[..2], &starts[2..]] {
-            sum.add_rollouts(&loss, part, &stack_states(part, 0));
+            sum.add_rollouts(&loss, part, &stack_states(part, 0), &one_micro_batch::<DefaultBackend>());
         }
         sum.finish().1
     };

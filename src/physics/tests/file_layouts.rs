@@ -2,9 +2,9 @@
 
 use super::fixtures::{read_record, reference_path, reference_record};
 use crate::backend::tests::assert_close;
-use crate::physics::config::{DataSettings, Scheme};
+use crate::physics::config::Scheme;
 use crate::physics::data::npz::{self, WriteOptions};
-use crate::physics::data::{Forcing, Record};
+use crate::physics::data::{Forcing, ReadOptions, Record};
 use crate::physics::statistics::to_f32;
 
 #[track_caller]
@@ -13,8 +13,9 @@ fn assert_same_record(found: &Record, expected: &Record) {
     assert_eq!(found.series.len(), expected.series.len());
     assert_close(&to_f32(&found.grid.mass), &to_f32(&expected.grid.mass), 1e-6, "layer masses");
 
-    let states =
-        |record: &Record| -> Vec<f32> { record.series.iter().flat_map(|series| series.states.concat()).collect() };
+    let states = |record: &Record| -> Vec<f32> {
+        record.series.iter().flat_map(|series| series.states.values().to_vec()).collect()
+    };
     assert_close(&states(found), &states(expected), 1e-6, "states");
     let forcing = |record: &Record| Forcing::gather(record.windows(1, 1), Scheme::Split);
     assert_close(&forcing(found).advection, &forcing(expected).advection, 1e-6, "advection");
@@ -29,9 +30,9 @@ fn an_npz_with_forcing_for_each_step_gives_the_reference_record() {
 #[test]
 fn mapped_netcdf_files_give_the_reference_record() {
     let mapping = std::fs::read_to_string(reference_path("mapping.toml")).unwrap();
-    let settings = DataSettings { variables: toml::from_str(&mapping).unwrap(), ..DataSettings::default() };
+    let options = ReadOptions { variables: toml::from_str(&mapping).unwrap(), ..ReadOptions::default() };
     for name in ["model.nc", "classic.nc"] {
-        assert_same_record(&Record::read(&reference_path(name), &settings, &()).unwrap(), &reference_record());
+        assert_same_record(&Record::read(&reference_path(name), &options, &()).unwrap(), &reference_record());
     }
 }
 

@@ -3,7 +3,7 @@
 use burn_ndarray::NdArray;
 use serde::Deserialize;
 
-use super::fixtures::{reference_path, reference_record};
+use super::fixtures::{one_micro_batch, reference_path, reference_record};
 use crate::backend::tests::assert_close;
 use crate::backend::{DefaultBackend, TransformerOps, to_host};
 use crate::optim::NamedTensors;
@@ -75,7 +75,7 @@ fn check_loss_and_gradients<B: TransformerOps>(
     let mut sum = GradientSum::new(factory, parameters);
     // The batch comes in two parts, as several micro-batches or ranks would take it.
     for part in [&starts[..1], &starts[1..]] {
-        sum.add_rollouts(&rollout_loss, part, &stack_states(part, 0));
+        sum.add_rollouts(&rollout_loss, part, &stack_states(part, 0), &one_micro_batch::<B>());
     }
     let (loss, grads) = sum.finish();
     assert!((loss / case.loss - 1.0).abs() < 1e-4, "{:?}: {loss} against {}", case.mode, case.loss);
@@ -92,19 +92,19 @@ fn rollouts_losses_and_gradients_match_pytorch() {
 }
 
 #[test]
-fn the_l2_penalty_covers_the_weights_and_not_the_biases() {
+fn the_l2_penalty_draws_the_weights_to_their_anchors_and_leaves_the_biases() {
     let case = &cases()[0];
     let spec = NetworkSpec::new(&case.model, &reference_record());
     let (factory, _) = ModelFactory::<DefaultBackend>::init(spec, &MlpDefinition, 0, Default::default()).unwrap();
     let parameters = factory.upload(&case.parameters);
     let mut sum = GradientSum::new(&factory, &parameters);
-    sum.add_l2_penalty(0.5);
+    sum.add_l2_penalty(0.5, &factory.upload(&vec![0.25; case.parameters.len()]));
     let (loss, grads) = sum.finish();
 
     let mut expected_loss = 0.0;
     for (name, tensor) in parameters.iter() {
         let l2 = if name.ends_with(".bias") { 0.0 } else { 0.5 };
-        let values = to_host(tensor.clone());
+        let values = to_host(tensor.clone() - 0.25);
         expected_loss += f64::from(l2) / 2.0 * to_f64(&values).map(|value| value * value).sum::<f64>();
         let expected_grad: Vec<f32> = values.iter().map(|value| l2 * value).collect();
         assert_eq!(to_host(grads.get(name)), expected_grad, "{name}");

@@ -4,10 +4,11 @@ use burn::backend::Autodiff;
 use burn::tensor::backend::Backend;
 use burn::tensor::{ElementConversion, Tensor};
 
+use super::micro_batches::MicroBatching;
 use crate::optim::NamedTensors;
 use crate::physics::data::WindowStart;
 use crate::physics::factory::ModelFactory;
-use crate::physics::loss::{MICRO_BATCH_SIZE, RolloutLoss, l2_penalty};
+use crate::physics::loss::{RolloutLoss, l2_penalty};
 use crate::physics::network::ParameterSpec;
 
 /// Adds up the terms of a step's loss and their gradients, on the device.
@@ -32,23 +33,38 @@ impl<'a, B: Backend> GradientSum<'a, B> {
     }
 
     /// Adds the loss of the windows at `starts`, whose rollouts begin at `initial_states`, `[windows, 2 * levels]`.
-    pub fn add_rollouts(&mut self, loss: &RolloutLoss, starts: &[WindowStart], initial_states: &[f32]) {
-        let micro_batch_states = initial_states.chunks(MICRO_BATCH_SIZE * self.factory.spec.state_size());
-        for (starts, states) in starts.chunks(MICRO_BATCH_SIZE).zip(micro_batch_states) {
-            // Burn consumes a graph in its backward pass, so each micro-batch gets a model of its own.
-            let leaves = self.leaves();
-            let model = self.factory.autodiff_model(&leaves);
-            self.backward(loss.forward(&model, starts, model.to_anomalies(states.to_vec())), &leaves);
+    pub fn add_rollouts(
+        &mut self,
+        loss: &RolloutLoss,
+        starts: &[WindowStart],
+        initial_states: &[f32],
+        micro_batching: &MicroBatching,
+    ) {
+        let size = micro_batching.size_for(starts.len());
+        let states = initial_states.chunks(size * self.factory.spec.state_size());
+        let micro_batches: Vec<(&[WindowStart], &[f32])> = starts.chunks(size).zip(states).collect();
+        for concurrent in micro_batches.chunks(micro_batching.num_concurrent()) {
+            let terms = micro_batching.map(concurrent, |&(starts, states)| {
+                // Burn consumes a graph in its backward pass, so each micro-batch gets a model of its own.
+                let leaves = self.leaves();
+                let model = self.factory.autodiff_model(&leaves);
+                LossTerm::backward(loss.forward(&model, starts, model.to_anomalies(states.to_vec())), &leaves)
+            });
+            for term in terms {
+                self.add(term);
+            }
         }
     }
 
-    /// Adds the penalty of `train.l2` on the weights.
-    pub fn add_l2_penalty(&mut self, l2: f64) {
+    /// Adds the penalty of `train.l2` on the distance of the weights from `anchors`.
+    pub fn add_l2_penalty(&mut self, l2: f64, anchors: &NamedTensors<B>) {
         let leaves = self.leaves();
-        let weights = self.specs.iter().filter(|spec| spec.is_l2_penalized()).map(|spec| leaves.get(&spec.name));
-        let penalties: Vec<_> = weights.map(|weight| l2_penalty(weight, l2)).collect();
+        let mut penalties = Vec::new();
+        for ParameterSpec { name, .. } in self.specs.iter().filter(|spec| spec.is_l2_penalized()) {
+            penalties.push(l2_penalty(leaves.get(name) - Tensor::from_inner(anchors.get(name)), l2));
+        }
         if !penalties.is_empty() {
-            self.backward(Tensor::cat(penalties, 0).sum(), &leaves);
+            self.add(LossTerm::backward(Tensor::cat(penalties, 0).sum(), &leaves));
         }
     }
 
@@ -66,13 +82,30 @@ impl<'a, B: Backend> GradientSum<'a, B> {
         leaves
     }
 
-    fn backward(&mut self, loss: Tensor<Autodiff<B>, 1>, leaves: &NamedTensors<Autodiff<B>>) {
-        let mut grads = loss.backward();
-        self.loss = self.loss.clone() + loss.inner();
+    fn add(&mut self, term: LossTerm<B>) {
+        self.loss = self.loss.clone() + term.loss;
+        for (name, grad) in term.grads.iter() {
+            let sum = self.grads.get(name) + grad.clone();
+            self.grads.insert(name, sum);
+        }
+    }
+}
+
+/// One term of the loss, with its gradients.
+struct LossTerm<B: Backend> {
+    loss: Tensor<B, 1>,
+    grads: NamedTensors<B>,
+}
+
+impl<B: Backend> LossTerm<B> {
+    fn backward(loss: Tensor<Autodiff<B>, 1>, leaves: &NamedTensors<Autodiff<B>>) -> Self {
+        let mut all_grads = loss.backward();
+        let mut grads = NamedTensors::default();
         for (name, leaf) in leaves.iter() {
-            if let Some(grad) = leaf.grad_remove(&mut grads) {
-                self.grads.insert(name, grad + self.grads.get(name));
+            if let Some(grad) = leaf.grad_remove(&mut all_grads) {
+                grads.insert(name, grad);
             }
         }
+        Self { loss: loss.inner(), grads }
     }
 }

@@ -22,8 +22,15 @@ impl RunIdentity for PhysicsIdentity {
 
     const COMMAND: &'static str = "temper physics train";
 
-    const FREE_KEYS: &'static [&'static str] =
-        &["train.steps", "train.checkpoint_every", "train.patience", "data.train", "data.validation", "data.test"];
+    const FREE_KEYS: &'static [&'static str] = &[
+        "train.steps",
+        "train.checkpoint_every",
+        "train.patience",
+        "data.train",
+        "data.validation",
+        "data.test",
+        "data.check_budgets",
+    ];
 
     fn settings(&self) -> &Settings {
         &self.settings

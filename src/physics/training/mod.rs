@@ -2,7 +2,10 @@
 
 mod gradients;
 mod identity;
+pub mod micro_batches;
+mod run_defaults;
 mod setup;
+mod stablenn_phys;
 mod task;
 
 #[cfg(test)]

@@ -4,17 +4,20 @@ use std::path::Path;
 use std::time::Instant;
 
 use super::identity::PhysicsIdentity;
+use super::micro_batches::MicroBatching;
+use super::run_defaults;
 use super::task::PhysicsTask;
 use crate::backend::TransformerOps;
-use crate::distributed::{ParallelGroups, ParamPartition};
+use crate::distributed::{ParallelGroups, ParamPartition, world};
 use crate::optim::{AdamW, AdamWConfig, LrScheduler, ParameterInfo, UpdateRule};
-use crate::physics::config::Config;
+use crate::physics::config::{Config, Init};
 use crate::physics::data::{SeenSteps, Splits};
 use crate::physics::eval::EvalReport;
 use crate::physics::factory::ModelFactory;
+use crate::physics::linear::LinearFit;
 use crate::physics::memory;
 use crate::physics::network::NetworkDefinition;
-use crate::physics::network::mlp::MlpDefinition;
+use crate::physics::network::mlp::{self, MlpDefinition};
 use crate::physics::spec::NetworkSpec;
 use crate::task::Split;
 use crate::train::checkpoint::{Checkpoint, CheckpointHeader};
@@ -22,6 +25,7 @@ use crate::train::run_dir::RunDir;
 use crate::train::sampler::{EpochSampler, LastBatch};
 use crate::train::train_loop::TrainLoop;
 use crate::train::{Start, Summary};
+use crate::util::available::format_bytes;
 use crate::util::error::Result;
 use crate::util::monitor::Monitor;
 
@@ -48,8 +52,18 @@ pub fn train_network<B: TransformerOps>(
     let started = Instant::now();
     let start = RunDir::check(out, start)?;
     config.emit_warnings(monitor);
+    let checkpoint_path = if start == Start::Resume { Some(RunDir::latest_checkpoint(out, monitor)?) } else { None };
+    let saved = checkpoint_path.as_deref().map(CheckpointHeader::<PhysicsIdentity>::read).transpose()?;
+    let saved = saved.map(|header| header.identity);
+
     let mut settings = config.settings.clone();
-    let splits = Splits::load(&settings.data, monitor)?;
+    let resolution = saved.as_ref().map(|saved| saved.spec.resolution());
+    let splits = Splits::load(&settings.data, resolution.as_ref(), monitor)?;
+    if let Some(keys) = &config.stablenn_phys {
+        keys.check_outputs(config)?;
+        keys.adapt(&mut settings, splits.train(), config);
+    }
+    splits.check_window(&settings.data)?;
     check_input_levels(config, splits.train().grid.num_levels())?;
 
     let windows = splits.train().windows(settings.data.rollout_steps(), settings.data.stride);
@@ -57,22 +71,42 @@ pub fn train_network<B: TransformerOps>(
     if let Some(epochs) = settings.train.epochs.take() {
         settings.train.steps = sampler.steps_in(epochs);
     }
+    let can_start_linear = definition.custom_name().is_none() && settings.model.skip;
+    match &saved {
+        Some(saved) => run_defaults::keep_saved(&mut settings.train, &saved.settings.train),
+        None => run_defaults::fill_in(&mut settings.train, windows.len(), can_start_linear, config)?,
+    }
+
     let mut spec = NetworkSpec::new(&settings.model, splits.train());
     spec.seen = SeenSteps::from_splits(&splits);
-    let check_memory = |spec| memory::check_training(&settings, spec, &splits, sampler.batch_size, &config.file);
+    let local_batch_size = sampler.batch_size.div_ceil(world().size);
+    let micro_batching = MicroBatching::new::<B>(&device, local_batch_size)?;
+    let concurrent_windows = micro_batching.size_for(local_batch_size) * micro_batching.num_concurrent();
+    let check_memory = |spec| memory::check_training(&settings, spec, &splits, concurrent_windows, &config.file);
     check_memory(&spec)?;
-    let (factory, initial) = ModelFactory::init(spec.clone(), definition, settings.seed, device)?;
-    if factory.spec.custom_network.is_some() {
-        // The size of a custom network is known only once it is built.
-        check_memory(&factory.spec)?;
+    let (factory, mut initial) = ModelFactory::init(spec.clone(), definition, settings.seed, device)?;
+    // The size of a custom network is known only once it is built.
+    let memory = check_memory(&factory.spec)?;
+    if let (Some(saved), Some(path)) = (&saved, &checkpoint_path) {
+        saved.spec.check_same_network(&factory.spec, path)?;
     }
 
     monitor.note(&format!("Data     {}", splits.describe()));
     monitor.note(&format!("Learns   from {} windows of {} states", windows.len(), settings.data.window));
     let ranks = ParallelGroups::current().describe();
     monitor.note(&format!("Network  {} parameters on {}{ranks}", initial.len(), B::describe()));
+    let (total, data) = (format_bytes(memory.total_bytes), format_bytes(memory.data_bytes));
+    monitor.note(&format!("Needs    about {total} of memory, of which the data take {data}"));
     if splits.get(Split::Validation).is_none() {
         monitor.note("Picks    its step on the training data, since there are none for validation");
+    }
+
+    let linear = LinearFit::new(&factory.spec, splits.train(), &settings.eval, monitor)?;
+    let mut l2_anchors = vec![0.0; initial.len()];
+    if can_start_linear && settings.train.init == Some(Init::Linear) {
+        for parameters in [&mut initial, &mut l2_anchors] {
+            mlp::set_linear_part(parameters, &factory.spec.network_config(), &linear.weight, &linear.bias);
+        }
     }
 
     let identity = PhysicsIdentity {
@@ -84,15 +118,23 @@ pub fn train_network<B: TransformerOps>(
     let mut optimizer = new_optimizer(&identity, &initial, &factory.device);
     let run_dir = RunDir::open(out, start)?;
     let partition = ParamPartition::default();
-    let checkpoint = if start == Start::Resume {
-        let path = RunDir::latest_checkpoint(out, monitor)?;
-        let saved = CheckpointHeader::<PhysicsIdentity>::read(&path)?.identity;
-        saved.spec.check_same_network(&identity.spec, &path)?;
-        Checkpoint::resume(&path, identity, &mut optimizer, partition, &config.file, monitor)?
-    } else {
-        Checkpoint::new(identity, initial, partition)
+    let checkpoint = match &checkpoint_path {
+        Some(path) => Checkpoint::resume(path, identity, &mut optimizer, partition, &config.file, monitor)?,
+        None => Checkpoint::new(identity, initial, partition),
     };
-    let mut task = PhysicsTask { settings, splits: &splits, windows, sampler, factory, optimizer, monitor };
+    let mut task = PhysicsTask {
+        settings,
+        stablenn_phys: config.stablenn_phys.as_ref(),
+        splits: &splits,
+        windows,
+        sampler,
+        micro_batching,
+        linear,
+        l2_anchors: factory.upload(&l2_anchors),
+        factory,
+        optimizer,
+        monitor,
+    };
     TrainLoop::new(run_dir, checkpoint, started, monitor).run(&mut task)
 }
 

@@ -3,274 +3,232 @@
 use std::path::Path;
 
 use super::file::NetcdfFile;
-use super::variable::{Dimension, NetcdfVariable};
-use crate::physics::config::{VariableMapping, VariableSum};
-use crate::physics::data::grid::{Grid, geopotential_in_kelvin};
+use super::layout::Layout;
+use super::levels::{Levels, VerticalCoordinates};
+use super::timeline::Timeline;
+use super::variable::NetcdfVariable;
+use crate::physics::config::MappingKey;
+use crate::physics::data::grid::geopotential_in_kelvin;
+use crate::physics::data::memory::check_record_fits;
+use crate::physics::data::read_options::ReadOptions;
 use crate::physics::data::record::Record;
+use crate::physics::data::rows::Rows;
 use crate::physics::data::series::Series;
-use crate::physics::data::source::Source;
-use crate::physics::statistics::{mean, mean_row, to_f32};
-use crate::physics::units::Quantity;
+use crate::physics::variables::{Flux, Variable};
 use crate::util::error::{Error, Result};
+use crate::util::monitor::Monitor;
 
-/// The share by which a time step may differ from the median. Times that are stored as f32 days need that much.
-const TIME_STEP_TOLERANCE: f64 = 0.01;
+const MISSING_HELP: &str =
+    "fill it in, or leave such times out with `data.skip_missing = true`, which for `prepare` is --skip-missing";
 
-pub fn read(path: &Path, mapping: &VariableMapping) -> Result<Record> {
-    let file = NetcdfFile::open(path)?;
-    let times = file.required("time", &mapping.time, Quantity::Time)?;
-    let dt_seconds = time_step(&times)?;
-    let q = file.required("q", &mapping.q, Quantity::Water)?;
-    let latent = file.required("latent", &mapping.latent, Quantity::Flux)?;
-    let vertical = VerticalCoordinates::read(&file, mapping)?;
-    let time = &times.dims[0];
-    let layout = Layout::new(&q, time, vertical.level_dim(&q, &latent, time)?);
-    let num_levels = layout.level.size;
+pub fn read(path: &Path, options: &ReadOptions, monitor: &dyn Monitor) -> Result<Record> {
+    let file = NetcdfFile::open(path, &options.variables, monitor)?;
+    let timeline = Timeline::read(&file.required(MappingKey::Time)?, monitor)?;
+    let q = file.required(MappingKey::Q)?;
+    let heat = HeatVariable::find(&file)?;
+    let s_advection = file.required(MappingKey::SAdvection)?;
+    let q_advection = file.required(MappingKey::QAdvection)?;
+    let mut fluxes = Vec::new();
+    for flux in Flux::ALL {
+        fluxes.push(find_flux(&file, flux)?);
+    }
+    let vertical = VerticalCoordinates::find(&file)?;
+    let level_dim = vertical.level_dim(&q, fluxes[Flux::Latent.index()].as_ref(), &timeline.dim)?;
+    let layout = Layout::new(&q, &timeline.dim, &level_dim);
+    let profiles = [&q, &heat.variable, &s_advection, &q_advection];
+    for profile in profiles {
+        layout.check_dims(profile, &[&layout.time, &layout.level])?;
+    }
+    let num_rows = layout.num_rows();
+    let values_per_row = profiles.len() * level_dim.size + Flux::COUNT + 1;
+    let num_columns = num_rows / timeline.dim.size;
+    check_record_fits(q.location(), num_rows as f64 * values_per_row as f64, num_columns as f64)?;
 
-    let mut q = layout.profiles(&q)?;
-    let heat = HeatVariable::read(&file, mapping, path)?;
-    let mut s = layout.profiles(&heat.variable)?;
-    let order = vertical.level_order(&layout, &q)?;
-    let surface_pressure = file.optional("surface_pressure", &mapping.surface_pressure, Quantity::Pressure)?;
-    let grid = vertical.grid(&layout, order, surface_pressure.as_ref())?;
-    order.make_lowest_first(&mut s, num_levels);
-    order.make_lowest_first(&mut q, num_levels);
+    let levels = vertical.levels(&layout, &profiles, &q, options.network_grid.as_ref())?;
+    let reader = Reader { layout: &layout, levels: &levels, skip_missing: options.skip_missing, monitor };
+    let state_size = 2 * levels.grid.num_levels();
+    let mut states = vec![0.0; num_rows * state_size];
     if heat.is_temperature {
-        temperature_to_static_energy(&mut s, &grid);
+        reader.read_temperature(&heat.variable, &mut states)?;
+    } else {
+        reader.read_half(&heat.variable, Variable::S, &mut states)?;
     }
-    let states = concat_rows(&[s, q], num_levels);
-
-    let read_advection = |key, mapped, quantity| -> Result<Vec<f64>> {
-        let mut profiles = layout.profiles(&file.required(key, mapped, quantity)?)?;
-        order.make_lowest_first(&mut profiles, num_levels);
-        Ok(profiles)
-    };
-    let s_advection = read_advection("s_advection", &mapping.s_advection, Quantity::Heating)?;
-    let q_advection = read_advection("q_advection", &mapping.q_advection, Quantity::Moistening)?;
-    let advection = concat_rows(&[s_advection, q_advection], num_levels);
-
-    let sensible = layout.fluxes(&file.required("sensible", &mapping.sensible, Quantity::Flux)?)?;
-    let latent = layout.fluxes(&latent)?;
-    let insolation = layout.fluxes(&file.required("insolation", &mapping.insolation, Quantity::Flux)?)?;
-    let surface = concat_rows(&[sensible, latent, insolation], 1);
-    let rain = match file.optional("rain", &mapping.rain, Quantity::Rain)? {
-        Some(rain) => rain.broadcast_to(layout.surface_dims(), &[time])?,
-        None => Vec::new(),
+    reader.read_half(&q, Variable::Q, &mut states)?;
+    let mut advection = vec![0.0; num_rows * state_size];
+    reader.read_half(&s_advection, Variable::S, &mut advection)?;
+    reader.read_half(&q_advection, Variable::Q, &mut advection)?;
+    let surface = reader.read_surface(&fluxes)?;
+    let rain = match file.optional(MappingKey::Rain)? {
+        Some(rain) => reader.read_rain(&rain)?,
+        None => None,
     };
 
-    let mut series = Vec::new();
-    for first_row in (0..states.len()).step_by(time.size) {
-        let rows = first_row..first_row + time.size;
-        series.push(Series {
-            source: Source::default(),
-            states: states[rows.clone()].to_vec(),
-            advection: advection[rows.clone()].to_vec(),
-            surface: surface[rows.clone()].to_vec(),
-            rain: to_f32(rain.get(rows).unwrap_or_default()),
-        });
-    }
-    Ok(Record { grid, dt_seconds, npz_window_steps: None, series })
+    // Until it is cut, this series has one column after the other.
+    let all = Series::new(Rows::new(states, state_size), Rows::new(advection, state_size), surface, rain);
+    let series = cut_into_series(&all, &timeline, path, monitor)?;
+    Ok(Record::new(levels.grid, timeline.dt_seconds, series))
 }
 
-/// Returns the time step in seconds, after checking that `times` has one dimension and rises evenly along it.
-fn time_step(times: &NetcdfVariable) -> Result<f64> {
-    let ([dim], [first, .., last]) = (&times.dims[..], &times.values[..]) else {
-        let help = "map `time` to the time coordinate";
-        return Err(Error::input(&times.location, "it is not a list of two times or more", help));
+/// Returns `None` for a flux that the mapping says the file does not have.
+fn find_flux<'a>(file: &'a NetcdfFile, flux: Flux) -> Result<Option<NetcdfVariable<'a>>> {
+    let key = match flux {
+        Flux::Sensible => MappingKey::Sensible,
+        Flux::Latent => MappingKey::Latent,
+        Flux::Insolation => MappingKey::Insolation,
     };
-    let steps: Vec<f64> = times.values.array_windows().map(|[before, after]| after - before).collect();
-    let mut sorted = steps.clone();
-    sorted.sort_by(f64::total_cmp);
-    let median = sorted[(sorted.len() - 1) / 2];
-    let is_uneven = |&step: &f64| step <= 0.0 || (step - median).abs() > TIME_STEP_TOLERANCE * median.abs();
-    if let Some(index) = steps.iter().position(is_uneven) {
-        return Err(Error::input(
-            format!("{} at {} {}", times.location, dim.name, index + 1),
-            format!("the times do not rise evenly: this step is {:.0} s, and most are {median:.0} s", steps[index]),
-            "interpolate to even times, or cut the file at this place",
-        ));
-    }
-    let mean_step = (last - first) / steps.len() as f64;
-    let is_nearly_whole = (mean_step.round() / mean_step - 1.0).abs() < 1e-3;
-    Ok(if is_nearly_whole { mean_step.round() } else { mean_step })
-}
-
-/// The order of dimensions that all variables are brought into: `[columns.., time, level]`.
-struct Layout {
-    dims: Vec<Dimension>,
-    time: Dimension,
-    level: Dimension,
-}
-
-impl Layout {
-    /// Takes every dimension of `profile` but `time` and `level` to count columns.
-    fn new(profile: &NetcdfVariable, time: &Dimension, level: &Dimension) -> Self {
-        let column_dims = profile.dims.iter().filter(|&dim| dim != time && dim != level);
-        Self { dims: column_dims.chain([time, level]).cloned().collect(), time: time.clone(), level: level.clone() }
-    }
-
-    /// Returns the dimensions `[columns.., time]`.
-    fn surface_dims(&self) -> &[Dimension] {
-        &self.dims[..self.dims.len() - 1]
-    }
-
-    /// Returns a variable that varies with time and level as `[columns, times, levels]`.
-    fn profiles(&self, variable: &NetcdfVariable) -> Result<Vec<f64>> {
-        variable.broadcast_to(&self.dims, &[&self.time, &self.level])
-    }
-
-    /// Returns a variable's mean over columns and times, `[levels]`.
-    fn mean_profile(&self, variable: &NetcdfVariable) -> Result<Vec<f64>> {
-        Ok(mean_row(&variable.broadcast_to(&self.dims, &[&self.level])?, self.level.size))
-    }
-
-    /// Returns a variable without levels as `[columns, times]`.
-    fn fluxes(&self, variable: &NetcdfVariable) -> Result<Vec<f64>> {
-        variable.broadcast_to(self.surface_dims(), &[])
-    }
-}
-
-#[derive(Clone, Copy, PartialEq, Eq)]
-enum LevelOrder {
-    LowestFirst,
-    TopFirst,
-}
-
-impl LevelOrder {
-    /// Reorders `[.., levels]` values that stand in this order.
-    fn make_lowest_first(self, profiles: &mut [f64], num_levels: usize) {
-        if self == Self::TopFirst {
-            for profile in profiles.chunks_mut(num_levels) {
-                profile.reverse();
-            }
-        }
-    }
-}
-
-/// The variables that describe the levels. At least one of them is there.
-struct VerticalCoordinates {
-    layer_mass: Option<NetcdfVariable>,
-    pressure: Option<NetcdfVariable>,
-}
-
-impl VerticalCoordinates {
-    fn read(file: &NetcdfFile, mapping: &VariableMapping) -> Result<Self> {
-        let layer_mass = file.optional("layer_mass", &mapping.layer_mass, Quantity::Mass)?;
-        let pressure = file.optional("pressure", &mapping.pressure, Quantity::Pressure)?;
-        if layer_mass.is_none() && pressure.is_none() {
-            return Err(file.missing_key_error("pressure"));
-        }
-        Ok(Self { layer_mass, pressure })
-    }
-
-    /// Returns the dimension of a one-dimensional coordinate, or else the only one that `profile` has and `flux` lacks.
-    fn level_dim<'a>(
-        &'a self,
-        profile: &'a NetcdfVariable,
-        flux: &NetcdfVariable,
-        time: &Dimension,
-    ) -> Result<&'a Dimension> {
-        let can_be_levels = |dim: &Dimension| dim.size > 1 && dim != time;
-        let mut coordinates = [&self.layer_mass, &self.pressure].into_iter().flatten();
-        if let Some(coordinate) = coordinates.find(|variable| variable.dims.len() == 1)
-            && can_be_levels(&coordinate.dims[0])
-        {
-            return Ok(&coordinate.dims[0]);
-        }
-        let candidates: Vec<&Dimension> =
-            profile.dims.iter().filter(|dim| can_be_levels(dim) && !flux.has_dim(dim)).collect();
-        match candidates[..] {
-            [only] => Ok(only),
-            _ => Err(Error::input(
-                &profile.location,
-                "it cannot be told which of its dimensions has the levels",
-                "map `pressure` to a vertical coordinate with two levels or more",
-            )),
-        }
-    }
-
-    /// Tells the order of the levels from the pressure, or else from the humidity `q`. Both fall with height.
-    fn level_order(&self, layout: &Layout, q: &[f64]) -> Result<LevelOrder> {
-        let profile = match &self.pressure {
-            Some(pressure) => &layout.mean_profile(pressure)?,
-            None => q,
-        };
-        let rises = profile[0] < profile[layout.level.size - 1];
-        Ok(if rises { LevelOrder::TopFirst } else { LevelOrder::LowestFirst })
-    }
-
-    fn grid(&self, layout: &Layout, order: LevelOrder, surface_pressure: Option<&NetcdfVariable>) -> Result<Grid> {
-        let read_profile = |variable: &Option<NetcdfVariable>, check: fn(&[f64], &str) -> Result<()>| {
-            let Some(variable) = variable else { return Ok(None) };
-            let mut profile = layout.mean_profile(variable)?;
-            order.make_lowest_first(&mut profile, layout.level.size);
-            check(&profile, &variable.location)?;
-            Ok::<_, Error>(Some(profile))
-        };
-        let pressure = read_profile(&self.pressure, Grid::check_pressure)?;
-        let mass = read_profile(&self.layer_mass, Grid::check_mass)?;
-        match (mass, pressure) {
-            (Some(mass), Some(pressure)) => Ok(Grid { mass, pressure }),
-            (Some(mass), None) => Ok(Grid::from_mass(mass)),
-            (None, Some(pressure)) => {
-                let surface =
-                    surface_pressure.map(|variable| mean_surface_pressure(variable, &pressure)).transpose()?;
-                Ok(Grid::from_pressure(pressure, surface))
-            }
-            (None, None) => unreachable!("`read` requires one of the two"),
-        }
-    }
-}
-
-fn mean_surface_pressure(variable: &NetcdfVariable, level_pressures: &[f64]) -> Result<f64> {
-    let surface = mean(&variable.values);
-    let top = level_pressures[level_pressures.len() - 1];
-    if !(top..2e5).contains(&surface) {
-        let problem = format!("its mean, {surface} Pa, does not fit the levels");
-        return Err(Error::input(&variable.location, problem, "check its units"));
-    }
-    Ok(surface)
+    if file.mapping.get(key).is_some() { file.optional(key) } else { file.required(key).map(Some) }
 }
 
 /// The variable that gives `s`: the static energy itself, or else the temperature.
-struct HeatVariable {
-    variable: NetcdfVariable,
+struct HeatVariable<'a> {
+    variable: NetcdfVariable<'a>,
     is_temperature: bool,
 }
 
-impl HeatVariable {
-    fn read(file: &NetcdfFile, mapping: &VariableMapping, path: &Path) -> Result<Self> {
-        let is_mapped = |mapped: &Option<VariableSum>| mapped.as_ref().is_some_and(|sum| !sum.terms.is_empty());
-        if is_mapped(&mapping.s) && is_mapped(&mapping.temperature) {
+impl<'a> HeatVariable<'a> {
+    fn find(file: &'a NetcdfFile) -> Result<Self> {
+        let is_mapped = |key| file.mapping.get(key).is_some_and(|terms| !terms.is_empty());
+        if is_mapped(MappingKey::S) && is_mapped(MappingKey::Temperature) {
             let problem = "the mapping names both `s` and `temperature`";
-            return Err(Error::input(path.display(), problem, "keep one of them"));
+            return Err(Error::input(file.path.display(), problem, "keep one of them"));
         }
-        if !is_mapped(&mapping.temperature)
-            && let Some(variable) = file.optional("s", &mapping.s, Quantity::Heat)?
+        if !is_mapped(MappingKey::Temperature)
+            && let Some(variable) = file.optional(MappingKey::S)?
         {
             return Ok(Self { variable, is_temperature: false });
         }
-        match file.optional("temperature", &mapping.temperature, Quantity::Heat)? {
+        match file.optional(MappingKey::Temperature)? {
             Some(variable) => Ok(Self { variable, is_temperature: true }),
-            None => Err(file.missing_key_error("s")),
+            None => Err(file.missing_key_error(MappingKey::S)),
         }
     }
 }
 
-/// Converts `[.., levels]` temperatures in place.
-fn temperature_to_static_energy(profiles: &mut [f64], grid: &Grid) {
-    for profile in profiles.chunks_mut(grid.num_levels()) {
-        let levels = grid.hydrostatic_levels(|level, _| profile[level]);
-        for (value, level) in profile.iter_mut().zip(levels) {
-            *value += geopotential_in_kelvin(level.height);
+/// Reads variables into the rows of a record. A missing value that is not refused becomes NaN.
+struct Reader<'a> {
+    layout: &'a Layout,
+    levels: &'a Levels,
+    skip_missing: bool,
+    monitor: &'a dyn Monitor,
+}
+
+impl Reader<'_> {
+    /// Calls `store(row, level of the grid, value)` for each value on a level that is kept.
+    fn read_profiles(&self, profile: &NetcdfVariable, mut store: impl FnMut(usize, usize, f64)) -> Result<()> {
+        let grid_index = &self.levels.grid_index;
+        let mut is_complete = true;
+        self.layout.for_each_value(profile, |row, file_level, value| {
+            if let Some(level) = grid_index[file_level] {
+                is_complete &= !value.is_nan();
+                store(row, level, value);
+            }
+        })?;
+        if is_complete || self.skip_missing {
+            return Ok(());
         }
+        let level_dim = profile.dims.iter().position(|dim| *dim == self.layout.level).expect("a profile has levels");
+        profile.check_complete(|indices| grid_index[indices[level_dim]].is_some(), MISSING_HELP)
+    }
+
+    /// Reads `profile` into the half of `out`, `[rows, 2 * levels]`, that belongs to `variable`.
+    fn read_half(&self, profile: &NetcdfVariable, variable: Variable, out: &mut [f32]) -> Result<()> {
+        let num_levels = self.levels.grid.num_levels();
+        let first_entry = variable.range(num_levels).start;
+        self.read_profiles(profile, |row, level, value| out[row * 2 * num_levels + first_entry + level] = value as f32)
+    }
+
+    /// Reads `temperature`, and stores the static energy that it gives in `states`, `[rows, 2 * levels]`.
+    fn read_temperature(&self, temperature: &NetcdfVariable, states: &mut [f32]) -> Result<()> {
+        let grid = &self.levels.grid;
+        let num_levels = grid.num_levels();
+        let mut profiles = vec![0.0; states.len() / 2];
+        self.read_profiles(temperature, |row, level, value| profiles[row * num_levels + level] = value)?;
+        for (state, profile) in states.chunks_mut(2 * num_levels).zip(profiles.chunks(num_levels)) {
+            for (s, level) in state.iter_mut().zip(grid.hydrostatic_levels(|level, _| profile[level])) {
+                *s = (level.temperature + geopotential_in_kelvin(level.height)) as f32;
+            }
+        }
+        Ok(())
+    }
+
+    /// Returns the value of each row, or `None` if the variable has no value at all.
+    fn read_scalars(&self, variable: &NetcdfVariable, missing_help: &str) -> Result<Option<Vec<f32>>> {
+        let mut values = vec![0.0; self.layout.num_rows()];
+        self.layout.for_each_value(variable, |row, _, value| values[row] = value as f32)?;
+        if values.iter().all(|value| value.is_nan()) {
+            return Ok(None);
+        }
+        if !self.skip_missing && values.iter().any(|value| value.is_nan()) {
+            variable.check_complete(|_| true, missing_help)?;
+        }
+        Ok(Some(values))
+    }
+
+    /// Returns the surface forcing, `[rows, 3]`. A flux that the file does not have is 0.
+    fn read_surface(&self, fluxes: &[Option<NetcdfVariable>]) -> Result<Rows> {
+        let mut surface = vec![0.0; self.layout.num_rows() * Flux::COUNT];
+        for (flux, variable) in Flux::ALL.into_iter().zip(fluxes) {
+            let Some(variable) = variable else { continue };
+            self.layout.check_dims(variable, &[])?;
+            let Some(values) = self.read_scalars(variable, MISSING_HELP)? else {
+                let key = flux.name();
+                let location = variable.location();
+                self.monitor.warning(&format!(
+                    "{location} has no values, so the network goes without `{key}`. Map another variable, or `{key} = []`."
+                ));
+                continue;
+            };
+            for (row, value) in surface.chunks_mut(Flux::COUNT).zip(values) {
+                row[flux.index()] = value;
+            }
+        }
+        Ok(Rows::new(surface, Flux::COUNT))
+    }
+
+    fn read_rain(&self, rain: &NetcdfVariable) -> Result<Option<Rows>> {
+        self.layout.check_dims(rain, &[&self.layout.time])?;
+        let values = self.read_scalars(rain, "leave it out with `rain = []`")?;
+        if values.is_none() {
+            self.monitor.note(&format!("Missing  {}: it has no values, and is left out", rain.location()));
+        }
+        Ok(values.map(|values| Rows::new(values, 1)))
     }
 }
 
-/// Puts `[rows, width]` matrices side by side, and returns the rows of the result.
-fn concat_rows(matrices: &[Vec<f64>], width: usize) -> Vec<Vec<f32>> {
-    let row = |start: usize| {
-        matrices.iter().flat_map(|matrix| &matrix[start..start + width]).map(|&value| value as f32).collect()
-    };
-    (0..matrices[0].len()).step_by(width).map(row).collect()
+/// Cuts `all`, which has one column after the other, at the ends of columns, at gaps and at missing values.
+fn cut_into_series(all: &Series, timeline: &Timeline, path: &Path, monitor: &dyn Monitor) -> Result<Vec<Series>> {
+    let num_times = timeline.dim.size;
+    let num_rows = all.states.len();
+    let mut is_complete = vec![true; num_rows];
+    for rows in [&all.states, &all.advection, &all.surface].into_iter().chain(&all.rain) {
+        for (is_complete, row) in is_complete.iter_mut().zip(rows.iter()) {
+            *is_complete &= !row.iter().any(|value| value.is_nan());
+        }
+    }
+
+    let mut series = Vec::new();
+    for (column, is_complete) in is_complete.chunks(num_times).enumerate() {
+        for segment in &timeline.segments {
+            let mut first_time = segment.start;
+            for run in is_complete[segment.clone()].split(|&is_complete| !is_complete) {
+                if run.len() > 1 {
+                    let first_row = column * num_times + first_time;
+                    series.push(Series { column, first_time, ..all.slice(first_row..first_row + run.len() - 1) });
+                }
+                first_time += run.len() + 1;
+            }
+        }
+    }
+    if series.is_empty() {
+        let problem = "no two times in a row have all their values";
+        return Err(Error::input(path.display(), problem, "fill in the missing values, or map other variables"));
+    }
+    let num_skipped = is_complete.iter().filter(|&&is_complete| !is_complete).count();
+    if num_skipped > 0 {
+        monitor.note(&format!(
+            "Gaps     {}: a value is missing in {num_skipped} of {num_rows} states; no window crosses one of those",
+            path.display()
+        ));
+    }
+    Ok(series)
 }

@@ -1,7 +1,18 @@
-//! An array whose dimensions have names.
+//! Reads a variable, or a sum of variables, in Temper's units. It is read in slabs, so it need not fit in memory.
 
-use crate::physics::data::strides::to_row_major;
+use std::fmt::Display;
+
+use netcdf_reader::{NcFile, NcSliceInfo, NcSliceInfoElem};
+
+use crate::physics::data::strides::unravel_index;
+use crate::physics::units::Conversion;
 use crate::util::error::{Error, Result};
+use crate::util::panics::catch_panic;
+
+/// Larger values count as missing, since netCDF fills what was never written with about 1e37.
+const FILL_VALUE_THRESHOLD: f64 = 1e30;
+/// The number of values that are read at once, unless one index of the outermost dimension has more.
+const SLAB_VALUES: usize = 1 << 20;
 
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub struct Dimension {
@@ -9,45 +20,125 @@ pub struct Dimension {
     pub size: usize,
 }
 
-/// A netCDF variable in Temper's units, with no value missing.
-pub struct NetcdfVariable {
-    /// The file and the variable's name, for error messages.
+/// One variable of a file, and how its values are decoded.
+#[derive(Clone)]
+pub struct StoredVariable {
+    pub name: String,
+    /// The file and the variable's name, for messages.
     pub location: String,
-    pub dims: Vec<Dimension>,
-    /// The values, row-major.
-    pub values: Vec<f64>,
+    pub conversion: Conversion,
+    /// The stored value that counts as missing, beside those that the attributes declare.
+    pub default_fill_value: Option<f64>,
 }
 
-impl NetcdfVariable {
+/// The sum of one or more variables with the same dimensions.
+pub struct NetcdfVariable<'a> {
+    pub file: &'a NcFile,
+    pub dims: Vec<Dimension>,
+    pub terms: Vec<StoredVariable>,
+}
+
+impl NetcdfVariable<'_> {
+    pub fn location(&self) -> &str {
+        &self.terms[0].location
+    }
+
     pub fn has_dim(&self, dim: &Dimension) -> bool {
         self.dims.contains(dim)
     }
 
     pub fn shape_error(&self, expected: &[Dimension]) -> Error {
         let problem = format!("its dimensions are ({}), and should be ({})", describe(&self.dims), describe(expected));
-        Error::input(&self.location, problem, "map another variable, or interpolate this one")
+        Error::input(self.location(), problem, "map another variable, or interpolate this one")
     }
 
-    /// Returns the values in the row-major order of `dims`, repeated along those that the variable lacks.
-    ///
-    /// It is an error if the variable lacks one of the `required` dimensions, or varies along one that is not in
-    /// `dims`.
-    pub fn broadcast_to(&self, dims: &[Dimension], required: &[&Dimension]) -> Result<Vec<f64>> {
-        let has_extra_dim = self.dims.iter().any(|dim| dim.size > 1 && !dims.contains(dim));
-        if has_extra_dim || !required.iter().all(|dim| self.has_dim(dim)) {
-            return Err(self.shape_error(dims));
+    /// Calls `visit` with consecutive parts of the values, row-major. A missing value is NaN.
+    pub fn for_each_slab(&self, mut visit: impl FnMut(&[f64])) -> Result<()> {
+        let shape = shape(&self.dims);
+        let Some(outer_dim) = shape.iter().position(|&size| size > 1) else {
+            visit(&self.read_slab(None, 1)?);
+            return Ok(());
+        };
+        let values_per_index: usize = shape[outer_dim + 1..].iter().product();
+        let indices_per_slab = (SLAB_VALUES / values_per_index).max(1);
+        let slice = |start: usize, end: usize| NcSliceInfoElem::Slice { start: start as u64, end: end as u64, step: 1 };
+        for start in (0..shape[outer_dim]).step_by(indices_per_slab) {
+            let end = (start + indices_per_slab).min(shape[outer_dim]);
+            let mut selections: Vec<NcSliceInfoElem> = shape.iter().map(|&size| slice(0, size)).collect();
+            selections[outer_dim] = slice(start, end);
+            visit(&self.read_slab(Some(&NcSliceInfo { selections }), (end - start) * values_per_index)?);
         }
-        let strides: Vec<usize> = dims.iter().map(|dim| self.stride(dim)).collect();
-        Ok(to_row_major(&self.values, &shape(dims), &strides))
+        Ok(())
     }
 
-    /// Returns the distance between neighbouring values along `dim`, or 0 if the variable lacks it.
-    fn stride(&self, dim: &Dimension) -> usize {
-        match self.dims.iter().position(|candidate| candidate == dim) {
-            Some(position) => self.dims[position + 1..].iter().map(|dim| dim.size).product(),
-            None => 0,
-        }
+    /// Returns all values, row-major. A missing value is NaN.
+    pub fn values(&self) -> Result<Vec<f64>> {
+        let mut values = Vec::new();
+        self.for_each_slab(|slab| values.extend_from_slice(slab))?;
+        Ok(values)
     }
+
+    /// Reads the `num_values` values of `selection`, or of the whole variable.
+    fn read_slab(&self, selection: Option<&NcSliceInfo>, num_values: usize) -> Result<Vec<f64>> {
+        let mut sums = vec![0.0; num_values];
+        for (index, term) in self.terms.iter().enumerate() {
+            let StoredVariable { name, location, conversion, default_fill_value } = term;
+            let mut values = call_reader(location, || match selection {
+                Some(selection) => self.file.read_variable_slice_unpacked_masked(name, selection),
+                None => self.file.read_variable_unpacked_masked(name),
+            })?;
+            if values.len() != num_values {
+                return Err(Error::input(location, "it is not as long as its dimensions", "write the file again"));
+            }
+            if let Some(fill_value) = *default_fill_value {
+                let stored = call_reader(location, || match selection {
+                    Some(selection) => self.file.read_variable_slice_as_f64(name, selection),
+                    None => self.file.read_variable_as_f64(name),
+                })?;
+                for (value, _) in values.iter_mut().zip(stored).filter(|&(_, stored)| stored == fill_value) {
+                    *value = f64::NAN;
+                }
+            }
+            for (sum, &value) in sums.iter_mut().zip(&values) {
+                let is_missing = value.abs() > FILL_VALUE_THRESHOLD;
+                let converted = if is_missing { f64::NAN } else { value * conversion.factor + conversion.offset };
+                *sum = if index == 0 { converted } else { *sum + converted };
+            }
+        }
+        Ok(sums)
+    }
+
+    /// Returns an error that names the first missing value for whose indices `counts` holds, if there is one.
+    pub fn check_complete(&self, counts: impl Fn(&[usize]) -> bool, help: &str) -> Result<()> {
+        let shape = shape(&self.dims);
+        for term in &self.terms {
+            let mut first_missing = None;
+            let mut flat_index = 0;
+            Self { file: self.file, dims: self.dims.clone(), terms: vec![term.clone()] }.for_each_slab(|slab| {
+                for value in slab {
+                    if value.is_nan() && first_missing.is_none() {
+                        first_missing = Some(unravel_index(flat_index, &shape)).filter(|indices| counts(indices));
+                    }
+                    flat_index += 1;
+                }
+            })?;
+            if let Some(indices) = first_missing {
+                let location = term.location.clone() + &describe_position(&self.dims, &indices);
+                return Err(Error::input(location, "the value is missing", help));
+            }
+        }
+        Ok(())
+    }
+}
+
+/// Calls the netCDF library, which answers some damaged files with a panic, and turns either failure into an error.
+pub fn call_reader<T>(location: impl Display, read: impl FnOnce() -> netcdf_reader::Result<T>) -> Result<T> {
+    let cause = match catch_panic(read) {
+        Some(Ok(value)) => return Ok(value),
+        Some(Err(cause)) => cause.to_string(),
+        None => "it is damaged".to_owned(),
+    };
+    Err(Error::input(location, format!("cannot be read as netCDF: {cause}"), "give a whole netCDF or .npz file"))
 }
 
 pub fn shape(dims: &[Dimension]) -> Vec<usize> {
@@ -57,4 +148,13 @@ pub fn shape(dims: &[Dimension]) -> Vec<usize> {
 fn describe(dims: &[Dimension]) -> String {
     let parts: Vec<String> = dims.iter().map(|dim| format!("{} = {}", dim.name, dim.size)).collect();
     parts.join(", ")
+}
+
+/// Returns text such as " at time 3, lev 0", counted from 0. It is empty for a scalar.
+fn describe_position(dims: &[Dimension], indices: &[usize]) -> String {
+    if dims.is_empty() {
+        return String::new();
+    }
+    let parts: Vec<String> = dims.iter().zip(indices).map(|(dim, index)| format!("{} {index}", dim.name)).collect();
+    format!(" at {}", parts.join(", "))
 }

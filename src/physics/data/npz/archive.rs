@@ -9,7 +9,7 @@ use zip::ZipArchive;
 
 use crate::physics::data::memory::check_record_fits;
 use crate::physics::data::source::Source;
-use crate::physics::data::strides::{to_row_major, unravel_index};
+use crate::physics::data::strides::{strided_offsets, unravel_index};
 use crate::util::error::{Error, Result};
 use crate::util::limits::{self, MAX_VARIABLE_VALUES};
 use crate::util::panics::catch_panic;
@@ -24,15 +24,19 @@ pub struct Archive<'a> {
 }
 
 /// A numeric array with no value missing.
-pub struct Array {
+pub struct Array<T = f64> {
     /// The file and the array's name, for error messages.
     pub location: String,
     pub shape: Vec<usize>,
     /// The values, row-major.
-    pub values: Vec<f64>,
+    pub values: Vec<T>,
 }
 
-impl Array {
+impl<T> Array<T> {
+    pub fn check_shape(&self, expected: &[usize]) -> Result<()> {
+        if self.shape == expected { Ok(()) } else { Err(self.shape_error(&format!("{expected:?}"))) }
+    }
+
     pub fn shape_error(&self, expected: &str) -> Error {
         let problem = format!("its shape is {:?}, and should be {expected}", self.shape);
         Error::input(&self.location, problem, "docs/reference/physics-data.md gives the shape of each array")
@@ -48,47 +52,65 @@ impl<'a> Archive<'a> {
         Ok(Self { path, zip })
     }
 
-    /// Returns an error if the named arrays cannot fit in memory together, going by their headers.
-    pub fn check_memory(&mut self, names: &[&str]) -> Result<()> {
+    /// Returns an error if the windows cannot fit in memory, going by the headers of their arrays.
+    pub fn check_memory(&mut self) -> Result<()> {
+        // Windows that continue each other are copied into one series.
+        const COPIES: f64 = 2.0;
         let mut num_values = 0.0;
-        let mut num_rows = 0.0;
-        for name in names {
+        let mut num_windows = 0.0;
+        for name in ["initial", "target", "advection", "surface", "rain", "source", "layer_mass", "pressure"] {
             // A damaged array is refused when it is read.
             let Ok(Some(shape)) = self.decode(name, DTYPE_HELP, |npy| Ok(npy.shape().to_vec())) else { continue };
-            let count: f64 = shape.iter().map(|&size| size as f64).product();
-            num_values += count;
-            num_rows += count / shape.last().map_or(1.0, |&width| width.max(1) as f64);
+            num_values += shape.iter().map(|&size| size as f64).product::<f64>();
+            if name == "initial" {
+                num_windows = shape.first().map_or(0.0, |&size| size as f64);
+            }
         }
-        check_record_fits(&self.path.display().to_string(), num_values, num_rows)
+        check_record_fits(&self.path.display().to_string(), COPIES * num_values, num_windows)
     }
 
-    /// Reads a numeric array, if the archive has it.
+    /// Reads a small numeric array in f64, if the archive has it.
     pub fn optional(&mut self, name: &str) -> Result<Option<Array>> {
+        self.read_numbers(name, |value, _| value)
+    }
+
+    /// Reads a small numeric array that the archive must have, in f64.
+    pub fn required(&mut self, name: &str) -> Result<Array> {
+        self.optional(name)?.ok_or_else(|| self.missing_array_error(name))
+    }
+
+    /// Reads a numeric array in f32, if the archive has it. `factors` repeat along its last dimension, and multiply it.
+    pub fn optional_scaled(&mut self, name: &str, factors: &[f64]) -> Result<Option<Array<f32>>> {
+        self.read_numbers(name, |value, entry| (value * factors[entry % factors.len()]) as f32)
+    }
+
+    /// Reads an array that the archive must have, as [`Self::optional_scaled`] does.
+    pub fn required_scaled(&mut self, name: &str, factors: &[f64]) -> Result<Array<f32>> {
+        self.optional_scaled(name, factors)?.ok_or_else(|| self.missing_array_error(name))
+    }
+
+    fn missing_array_error(&self, name: &str) -> Error {
+        let help = "save `initial`, `target`, `surface`, `advection`, `layer_mass` and `dt_seconds`";
+        Error::input(self.path.display(), format!("it has no array `{name}`"), help)
+    }
+
+    /// Reads each value through `convert(value, index along the last dimension)`.
+    fn read_numbers<T: Copy + Into<f64>>(
+        &mut self,
+        name: &str,
+        convert: impl Fn(f64, usize) -> T,
+    ) -> Result<Option<Array<T>>> {
         let location = self.location(name);
         let decode_array = |npy: NpyFile<&mut dyn Read>| {
             let shape = to_usize(npy.shape());
-            Ok(Array { location, shape, values: decode_numbers(npy)? })
+            Ok(Array { location, shape, values: decode_numbers(npy, convert)? })
         };
         let Some(array) = self.decode(name, DTYPE_HELP, decode_array)? else { return Ok(None) };
-        if let Some(index) = array.values.iter().position(|value| !value.is_finite()) {
+        if let Some(index) = array.values.iter().position(|&value| !value.into().is_finite()) {
             let location = format!("{} at {:?}", array.location, unravel_index(index, &array.shape));
             return Err(Error::input(location, "the value is missing", "leave that window out"));
         }
         Ok(Some(array))
-    }
-
-    /// Reads a numeric array that must have this `shape`, if the archive has it.
-    pub fn optional_with_shape(&mut self, name: &str, shape: &[usize]) -> Result<Option<Array>> {
-        match self.optional(name)? {
-            Some(array) if array.shape != shape => Err(array.shape_error(&format!("{shape:?}"))),
-            array => Ok(array),
-        }
-    }
-
-    /// Reads a numeric array that the archive must have.
-    pub fn required(&mut self, name: &str) -> Result<Array> {
-        let help = "save `initial`, `target`, `surface`, `advection`, `layer_mass` and `dt_seconds`";
-        self.optional(name)?.ok_or_else(|| Error::input(self.path.display(), format!("it has no array `{name}`"), help))
     }
 
     /// Reads the source of each window. A single label stands for all windows.
@@ -150,7 +172,7 @@ fn decode_labels(npy: NpyFile<&mut dyn Read>) -> io::Result<Vec<Source>> {
             labels.push(Source::Name(name?.into()));
         }
     } else {
-        for number in decode_numbers(npy)? {
+        for number in decode_numbers(npy, |value, _| value)? {
             if number.fract() != 0.0 {
                 return Err(io::Error::other(format!("{number} is no whole number")));
             }
@@ -160,8 +182,9 @@ fn decode_labels(npy: NpyFile<&mut dyn Read>) -> io::Result<Vec<Source>> {
     Ok(labels)
 }
 
-/// Decodes an array of any numeric type and either order into row-major f64.
-fn decode_numbers(npy: NpyFile<&mut dyn Read>) -> io::Result<Vec<f64>> {
+/// Decodes an array of any numeric type and either order into row-major order, through
+/// `convert(value, index along the last dimension)`.
+fn decode_numbers<T: Copy>(npy: NpyFile<&mut dyn Read>, convert: impl Fn(f64, usize) -> T) -> io::Result<Vec<T>> {
     let num_values = npy.shape().iter().try_fold(1u64, |count, &size| count.checked_mul(size));
     if num_values.is_none_or(|count| count > MAX_VARIABLE_VALUES) {
         return Err(io::Error::other(format!("it has more than {MAX_VARIABLE_VALUES} values")));
@@ -169,31 +192,43 @@ fn decode_numbers(npy: NpyFile<&mut dyn Read>) -> io::Result<Vec<f64>> {
     let shape = to_usize(npy.shape());
     let strides = to_usize(npy.strides());
     let order = npy.order();
-    let DType::Plain(dtype) = npy.dtype() else { return Err(io::Error::other("it holds records")) };
-    let values = match (dtype.type_char(), dtype.size_field()) {
-        (TypeChar::Float, 4) => decode_as::<f32>(npy, f64::from),
-        (TypeChar::Float, 8) => decode_as::<f64>(npy, f64::from),
-        (TypeChar::Int, 1) => decode_as::<i8>(npy, f64::from),
-        (TypeChar::Int, 2) => decode_as::<i16>(npy, f64::from),
-        (TypeChar::Int, 4) => decode_as::<i32>(npy, f64::from),
-        (TypeChar::Int, 8) => decode_as::<i64>(npy, |value| value as f64),
-        (TypeChar::Uint, 1) => decode_as::<u8>(npy, f64::from),
-        (TypeChar::Uint, 2) => decode_as::<u16>(npy, f64::from),
-        (TypeChar::Uint, 4) => decode_as::<u32>(npy, f64::from),
-        (TypeChar::Uint, 8) => decode_as::<u64>(npy, |value| value as f64),
-        _ => Err(io::Error::other(format!("its type is {dtype}"))),
-    }?;
-    if order == Order::C || values.is_empty() {
-        return Ok(values);
-    }
-    Ok(to_row_major(&values, &shape, &strides))
-}
-
-fn decode_as<T: npyz::Deserialize>(npy: NpyFile<impl Read>, to_f64: fn(T) -> f64) -> io::Result<Vec<f64>> {
+    let last_size = shape.last().copied().unwrap_or(1);
+    let last_stride = strides.last().copied().unwrap_or(1);
     // The values are pushed one by one, so that a header's claim reserves no memory.
     let mut values = Vec::new();
-    for value in npy.data().map_err(io::Error::other)? {
-        values.push(to_f64(value?));
+    for_each_number(npy, &mut |value| values.push(convert(value, values.len() / last_stride % last_size)))?;
+    if order == Order::C || values.is_empty() {
+        values.shrink_to_fit();
+        return Ok(values);
     }
-    Ok(values)
+    Ok(strided_offsets(shape, strides).map(|offset| values[offset]).collect())
+}
+
+/// Calls `visit` with each value, in the order of the file.
+fn for_each_number(npy: NpyFile<&mut dyn Read>, visit: &mut dyn FnMut(f64)) -> io::Result<()> {
+    let DType::Plain(dtype) = npy.dtype() else { return Err(io::Error::other("it holds records")) };
+    match (dtype.type_char(), dtype.size_field()) {
+        (TypeChar::Float, 4) => for_each_as::<f32>(npy, f64::from, visit),
+        (TypeChar::Float, 8) => for_each_as::<f64>(npy, f64::from, visit),
+        (TypeChar::Int, 1) => for_each_as::<i8>(npy, f64::from, visit),
+        (TypeChar::Int, 2) => for_each_as::<i16>(npy, f64::from, visit),
+        (TypeChar::Int, 4) => for_each_as::<i32>(npy, f64::from, visit),
+        (TypeChar::Int, 8) => for_each_as::<i64>(npy, |value| value as f64, visit),
+        (TypeChar::Uint, 1) => for_each_as::<u8>(npy, f64::from, visit),
+        (TypeChar::Uint, 2) => for_each_as::<u16>(npy, f64::from, visit),
+        (TypeChar::Uint, 4) => for_each_as::<u32>(npy, f64::from, visit),
+        (TypeChar::Uint, 8) => for_each_as::<u64>(npy, |value| value as f64, visit),
+        _ => Err(io::Error::other(format!("its type is {dtype}"))),
+    }
+}
+
+fn for_each_as<T: npyz::Deserialize>(
+    npy: NpyFile<impl Read>,
+    to_f64: fn(T) -> f64,
+    visit: &mut dyn FnMut(f64),
+) -> io::Result<()> {
+    for value in npy.data().map_err(io::Error::other)? {
+        visit(to_f64(value?));
+    }
+    Ok(())
 }

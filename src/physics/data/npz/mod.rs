@@ -6,4 +6,4 @@ mod stitch;
 mod write;
 
 pub use read::{is_npz, read};
-pub use write::{WriteOptions, bytes_to_write, write};
+pub use write::{WriteOptions, write};

@@ -11,8 +11,9 @@ use crate::physics::config::NpzUnits;
 use crate::physics::constants::SECONDS_PER_DAY;
 use crate::physics::data::grid::Grid;
 use crate::physics::data::record::Record;
+use crate::physics::data::rows::Rows;
 use crate::physics::data::series::Series;
-use crate::physics::statistics::mean_row;
+use crate::physics::statistics::{Moments, mean_row};
 use crate::physics::units::Quantity;
 use crate::physics::variables::{Flux, PerVariable, Variable};
 use crate::util::error::{Error, Result};
@@ -30,43 +31,27 @@ pub fn is_npz(path: &Path) -> Result<bool> {
 
 pub fn read(path: &Path, units: &NpzUnits, monitor: &dyn Monitor) -> Result<Record> {
     let mut archive = Archive::open(path)?;
-    archive.check_memory(&["initial", "target", "advection", "surface", "rain", "source", "layer_mass", "pressure"])?;
+    archive.check_memory()?;
     // Only the files that Temper wrote have a version.
     let version = archive.optional("format_version")?;
     if let Some(version) = &version {
         check_version(path, version.values.first().map(|&version| version as u64), FORMAT_VERSION)?;
     }
-    let initial = archive.required("initial")?;
+    let initial = archive.required_scaled("initial", &[1.0])?;
     let (num_windows, state_size) = match initial.shape[..] {
         [num_windows @ (1..), state_size @ (4..)] if state_size.is_multiple_of(2) => (num_windows, state_size),
         _ => return Err(initial.shape_error("[windows, 2 x levels], with two levels or more")),
     };
     let num_levels = state_size / 2;
-    let target = archive.required("target")?;
-    let num_targets = match target.shape[..] {
-        [windows, times @ (1..), size] if windows == num_windows && size == state_size => times,
-        _ => return Err(target.shape_error(&format!("[{num_windows}, times, {state_size}]"))),
-    };
-    let target_has_initial = num_targets > 1 && starts_with_initial(&target, &initial, state_size);
-    let num_steps = if target_has_initial { num_targets - 1 } else { num_targets };
-
-    let mut read_forcing = |name, width| {
-        let array = archive.required(name)?;
-        if array.shape != [num_windows, num_steps, width] && array.shape != [num_windows, num_steps + 1, width] {
-            return Err(array.shape_error(&format!("[{num_windows}, {num_steps} or {}, {width}]", num_steps + 1)));
-        }
-        Ok(array)
-    };
-    let advection = read_forcing("advection", state_size)?;
-    let surface = read_forcing("surface", Flux::COUNT)?;
-    let rain = archive.optional_with_shape("rain", &[num_windows, num_steps + 1])?;
-    let pressure = archive.optional_with_shape("pressure", &[num_levels])?;
+    let pressure = archive.optional("pressure")?;
     match &pressure {
         // Pressures show the order of the levels beyond doubt.
-        Some(pressure) => Grid::check_pressure(&pressure.values, &pressure.location)?,
+        Some(pressure) => {
+            pressure.check_shape(&[num_levels])?;
+            Grid::check_pressure(&pressure.values, &pressure.location)?;
+        }
         None => check_lowest_level_first(&initial, num_levels)?,
     }
-    let sources = archive.sources(num_windows)?;
     let grid = read_grid(&archive.required("layer_mass")?, pressure, num_levels)?;
     let dt_seconds = read_time_step(&archive.required("dt_seconds")?)?;
 
@@ -74,47 +59,72 @@ pub fn read(path: &Path, units: &NpzUnits, monitor: &dyn Monitor) -> Result<Reco
         Some(_) => PerVariable { q: "kg/kg", ..guess_units(&initial, num_levels) },
         None => foreign_units(path, units, guess_units(&initial, num_levels), monitor),
     };
+    drop(initial);
     let state_factors = conversion_factors(units, num_levels);
+    let states = read_states(&mut archive, num_windows, &state_factors)?;
+    let num_steps = states.len() / num_windows - 1;
+
+    let mut read_forcing = |name, factors: &[f64]| {
+        let array = archive.required_scaled(name, factors)?;
+        let width = factors.len();
+        if array.shape != [num_windows, num_steps, width] && array.shape != [num_windows, num_steps + 1, width] {
+            return Err(array.shape_error(&format!("[{num_windows}, {num_steps} or {}, {width}]", num_steps + 1)));
+        }
+        Ok(Rows::new(array.values, width))
+    };
     let tendency_factors: Vec<f64> = state_factors.iter().map(|factor| factor * SECONDS_PER_DAY).collect();
+    let advection = read_forcing("advection", &tendency_factors)?;
+    let surface = read_forcing("surface", &[1.0; Flux::COUNT])?;
+    let rain = archive.optional_scaled("rain", &[SECONDS_PER_DAY])?;
+    if let Some(rain) = &rain {
+        rain.check_shape(&[num_windows, num_steps + 1])?;
+    }
+    let rain = rain.map(|rain| Rows::new(rain.values, 1));
 
     let mut windows = Vec::with_capacity(num_windows);
-    for (window, source) in sources.into_iter().enumerate() {
-        let mut states = window_rows(&target, window, &state_factors);
-        if !target_has_initial {
-            states = [window_rows(&initial, window, &state_factors), states].concat();
-        }
-        windows.push(Series {
-            source,
-            states,
-            advection: window_rows(&advection, window, &tendency_factors),
-            surface: window_rows(&surface, window, &[1.0; Flux::COUNT]),
-            rain: rain.as_ref().map(|rain| window_rows(rain, window, &[SECONDS_PER_DAY]).concat()).unwrap_or_default(),
-        });
+    for (window, source) in archive.sources(num_windows)?.into_iter().enumerate() {
+        let cut = |rows: &Rows| {
+            let rows_per_window = rows.len() / num_windows;
+            rows.slice(window * rows_per_window..(window + 1) * rows_per_window)
+        };
+        let series = Series::new(cut(&states), cut(&advection), cut(&surface), rain.as_ref().map(cut));
+        windows.push(Series { source, ..series });
     }
-    Ok(Record { grid, dt_seconds, npz_window_steps: Some(num_steps), series: stitch_windows(windows) })
+    let mut series = stitch_windows(windows);
+    for (column, series) in series.iter_mut().enumerate() {
+        series.column = column;
+    }
+    Ok(Record { npz_window_steps: Some(num_steps), ..Record::new(grid, dt_seconds, series) })
 }
 
-/// Returns the values of one window of a `[windows, ..]` array.
-fn window_values(array: &Array, window: usize) -> &[f64] {
-    let window_size = array.values.len() / array.shape[0];
-    &array.values[window * window_size..][..window_size]
+/// Returns the states of all windows, `[windows * (steps + 1), 2 * levels]`, multiplied entry by entry with `factors`.
+fn read_states(archive: &mut Archive, num_windows: usize, factors: &[f64]) -> Result<Rows> {
+    let state_size = factors.len();
+    let initial = archive.required_scaled("initial", factors)?;
+    let target = archive.required_scaled("target", factors)?;
+    let num_targets = match target.shape[..] {
+        [windows, times @ (1..), size] if windows == num_windows && size == state_size => times,
+        _ => return Err(target.shape_error(&format!("[{num_windows}, times, {state_size}]"))),
+    };
+    let windows = || initial.values.chunks(state_size).zip(target.values.chunks(num_targets * state_size));
+    if num_targets > 1 && windows().all(|(state, targets)| starts_with(targets, state)) {
+        return Ok(Rows::new(target.values, state_size));
+    }
+    let mut states = Vec::with_capacity(initial.values.len() + target.values.len());
+    for (state, targets) in windows() {
+        states.extend_from_slice(state);
+        states.extend_from_slice(targets);
+    }
+    Ok(Rows::new(states, state_size))
 }
 
-/// Returns one window of a `[windows, ..]` array as rows, each multiplied entry by entry with `factors`.
-fn window_rows(array: &Array, window: usize, factors: &[f64]) -> Vec<Vec<f32>> {
-    let convert = |row: &[f64]| row.iter().zip(factors).map(|(value, factor)| (value * factor) as f32).collect();
-    window_values(array, window).chunks(factors.len()).map(convert).collect()
+/// Returns whether `targets` begin with `state`. One of the two may have been rounded to f32 in the file.
+fn starts_with(targets: &[f32], state: &[f32]) -> bool {
+    state.iter().zip(targets).all(|(value, target)| (value - target).abs() <= 2.0 * f32::EPSILON * value.abs())
 }
 
-/// Returns whether every window of `target` begins with its `initial` state, to the precision of f32.
-fn starts_with_initial(target: &Array, initial: &Array, state_size: usize) -> bool {
-    initial.values.chunks(state_size).enumerate().all(|(window, state)| {
-        state.iter().zip(window_values(target, window)).all(|(&initial, &first)| initial as f32 == first as f32)
-    })
-}
-
-fn check_lowest_level_first(initial: &Array, num_levels: usize) -> Result<()> {
-    let mean_state = mean_row(&initial.values, 2 * num_levels);
+fn check_lowest_level_first(initial: &Array<f32>, num_levels: usize) -> Result<()> {
+    let mean_state = Moments::from_rows(initial.values.chunks(2 * num_levels)).mean;
     let (s, q) = mean_state.split_at(num_levels);
     let last = num_levels - 1;
     if s[0] > s[last] && q[0] < q[last] {
@@ -148,10 +158,10 @@ fn read_time_step(array: &Array) -> Result<f64> {
 }
 
 /// Guesses the units, which the layout does not state: no atmosphere has 5000 K, or under 0.1 g/kg everywhere.
-fn guess_units(initial: &Array, num_levels: usize) -> PerVariable<&'static str> {
+fn guess_units(initial: &Array<f32>, num_levels: usize) -> PerVariable<&'static str> {
     let largest = |variable: Variable| {
         let states = initial.values.chunks(2 * num_levels);
-        states.flat_map(|state| &state[variable.range(num_levels)]).copied().fold(0.0, f64::max)
+        states.flat_map(|state| &state[variable.range(num_levels)]).copied().fold(0.0, f32::max)
     };
     PerVariable {
         s: if largest(Variable::S) > 5000.0 { "J/kg" } else { "K" },

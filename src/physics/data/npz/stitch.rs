@@ -4,6 +4,7 @@ use std::collections::HashMap;
 
 use bytemuck::cast_slice;
 
+use crate::physics::data::rows::Rows;
 use crate::physics::data::series::Series;
 use crate::physics::data::source::Source;
 
@@ -28,6 +29,12 @@ struct Successor {
     lag: usize,
 }
 
+/// A window that adds its last `lag` steps to a series.
+struct Continuation {
+    window: Series,
+    lag: usize,
+}
+
 /// The distinct windows of a file, and how they follow each other.
 struct WindowGraph {
     windows: Vec<Series>,
@@ -47,14 +54,15 @@ pub fn stitch_windows(windows: Vec<Series>) -> Vec<Series> {
     let mut unused: Vec<Option<Series>> = graph.windows.into_iter().map(Some).collect();
     let mut all_series = Vec::new();
     for mut index in chain_starts {
-        let Some(mut series) = unused[index].take() else { continue };
+        let Some(first) = unused[index].take() else { continue };
+        let mut continuations = Vec::new();
         while let Some(successor) = successors[index]
             && let Some(window) = unused[successor.index].take()
         {
-            append_last_steps(&mut series, &window, successor.lag);
+            continuations.push(Continuation { window, lag: successor.lag });
             index = successor.index;
         }
-        all_series.push(series);
+        all_series.push(join(first, &continuations));
     }
     all_series
 }
@@ -93,20 +101,34 @@ impl WindowGraph {
 
 /// Returns whether `later` begins with all that `earlier` holds from step `lag` on.
 fn overlaps(earlier: &Series, later: &Series, lag: usize) -> bool {
+    let continues =
+        |earlier: &Rows, later: &Rows| later.values().starts_with(&earlier.values()[lag * earlier.width()..]);
     earlier.source == later.source
-        && later.states.starts_with(&earlier.states[lag..])
-        && later.advection.starts_with(&earlier.advection[lag..])
-        && later.surface.starts_with(&earlier.surface[lag..])
+        && continues(&earlier.states, &later.states)
+        && continues(&earlier.advection, &later.advection)
+        && continues(&earlier.surface, &later.surface)
 }
 
-fn append_last_steps(series: &mut Series, window: &Series, num_steps: usize) {
-    fn last<T>(rows: &[T], count: usize) -> &[T] {
-        &rows[rows.len().saturating_sub(count)..]
+fn join(first: Series, continuations: &[Continuation]) -> Series {
+    if continuations.is_empty() {
+        return first;
     }
-    series.states.extend_from_slice(last(&window.states, num_steps));
-    series.advection.extend_from_slice(last(&window.advection, num_steps));
-    series.surface.extend_from_slice(last(&window.surface, num_steps));
-    series.rain.extend_from_slice(last(&window.rain, num_steps));
+    let join_rows = |select: fn(&Series) -> &Rows| {
+        let width = select(&first).width();
+        let mut parts = vec![select(&first).values()];
+        for Continuation { window, lag } in continuations {
+            let values = select(window).values();
+            parts.push(&values[values.len() - lag * width..]);
+        }
+        Rows::new(parts.concat(), width)
+    };
+    Series {
+        states: join_rows(|window| &window.states),
+        advection: join_rows(|window| &window.advection),
+        surface: join_rows(|window| &window.surface),
+        rain: first.rain.is_some().then(|| join_rows(|window| window.rain.as_ref().expect("all windows have rain"))),
+        ..first.clone()
+    }
 }
 
 #[cfg(test)]
@@ -115,9 +137,9 @@ mod tests {
 
     /// Returns a series whose values are `times`, with the surface forcing given once for each step.
     fn series(source: i64, times: impl Iterator<Item = usize>) -> Series {
-        let rows: Vec<Vec<f32>> = times.map(|time| vec![time as f32]).collect();
-        let source = Source::Number(source);
-        Series { source, rain: rows.concat(), advection: rows.clone(), surface: rows[1..].to_vec(), states: rows }
+        let series = Series::from_values(times);
+        let surface = series.surface.slice(1..series.surface.len());
+        Series { source: Source::Number(source), surface, ..series }
     }
 
     #[test]

@@ -10,6 +10,7 @@ use zip::{CompressionMethod, ZipWriter};
 
 use crate::physics::constants::{HEAT_CAPACITY, SECONDS_PER_DAY};
 use crate::physics::data::record::Record;
+use crate::physics::data::rows::Rows;
 use crate::physics::data::series::{Series, WindowStart, average_rows};
 use crate::physics::data::source::Source;
 use crate::physics::statistics::to_f64;
@@ -29,13 +30,7 @@ pub struct WriteOptions {
     pub per_step: bool,
 }
 
-/// Returns the memory that [`write`] takes: each window is copied, and then each array is laid out in f32 and in f64.
-pub fn bytes_to_write(record: &Record, num_windows: usize, num_steps: usize) -> f64 {
-    let bytes_per_state = 28.0 * 2.0 * record.grid.num_levels() as f64 + 200.0;
-    num_windows as f64 * (num_steps + 1) as f64 * bytes_per_state
-}
-
-/// Writes the windows of `num_steps` time steps that begin at `starts`.
+/// Writes the windows of `num_steps` time steps that begin at `starts`, one after the other.
 pub fn write(
     path: &Path,
     record: &Record,
@@ -64,11 +59,11 @@ impl ArchiveWriter<'_> {
         self.add_array("format_version", &[], [FORMAT_VERSION as i64])?;
         self.add_array("dt_seconds", &[], [record.dt_seconds])?;
         self.add_sources(windows)?;
-        self.add_floats("layer_mass", &[num_levels], record.grid.mass.clone())?;
-        self.add_floats("pressure", &[num_levels], record.grid.pressure.clone())?;
-        if !windows[0].rain.is_empty() {
-            let rain = windows.iter().flat_map(|window| to_f64(&window.rain)).map(|rain| rain / SECONDS_PER_DAY);
-            self.add_floats("rain", &[num_windows, num_steps + 1], rain.collect())?;
+        self.add_floats("layer_mass", &[num_levels], record.grid.mass.iter().copied())?;
+        self.add_floats("pressure", &[num_levels], record.grid.pressure.iter().copied())?;
+        if windows[0].rain.is_some() {
+            let rain = windows.iter().flat_map(|window| &window.rain).flat_map(|rain| to_f64(rain.values()));
+            self.add_floats("rain", &[num_windows, num_steps + 1], rain.map(|rain| rain / SECONDS_PER_DAY))?;
         }
 
         // From K and g/kg to J/kg and kg/kg, and for tendencies also from days to seconds.
@@ -76,18 +71,20 @@ impl ArchiveWriter<'_> {
             |seconds: f64| [vec![HEAT_CAPACITY / seconds; num_levels], vec![1e-3 / seconds; num_levels]].concat();
         let state_factors = factors_to_si(1.0);
         let per_step = self.options.per_step;
-        let forcing = |rows: &[Vec<f32>]| {
+        let forcing = |rows: &Rows| {
             if per_step && rows.len() > num_steps {
-                rows.array_windows().flat_map(|[before, after]| average_rows(before, after)).collect()
+                (0..num_steps).flat_map(|step| average_rows(&rows[step], &rows[step + 1])).collect()
             } else {
-                rows.concat()
+                rows.values().to_vec()
             }
         };
         let first_target = if per_step { 1 } else { 0 };
 
-        let initial = scale_rows(windows.iter().map(|window| window.states[0].clone()), &state_factors);
+        let initial = scale_rows(windows.iter().map(|window| window.states[0].to_vec()), &state_factors);
         self.add_floats("initial", &[num_windows, 2 * num_levels], initial)?;
-        self.add_time_series("target", windows, &state_factors, |window| window.states[first_target..].concat())?;
+        self.add_time_series("target", windows, &state_factors, |window| {
+            window.states.slice(first_target..num_steps + 1).values().to_vec()
+        })?;
         let tendency_factors = factors_to_si(SECONDS_PER_DAY);
         self.add_time_series("advection", windows, &tendency_factors, |window| forcing(&window.advection))?;
         self.add_time_series("surface", windows, &[1.0; Flux::COUNT], |window| forcing(&window.surface))?;
@@ -103,16 +100,16 @@ impl ArchiveWriter<'_> {
         factors: &[f64],
         values_of: impl Fn(&Series) -> Vec<f32>,
     ) -> io::Result<()> {
-        let values = scale_rows(windows.iter().map(values_of), factors);
-        let num_times = values.len() / windows.len() / factors.len();
+        let values = scale_rows(windows.iter().map(&values_of), factors);
+        let num_times = values_of(&windows[0]).len() / factors.len();
         self.add_floats(name, &[windows.len(), num_times, factors.len()], values)
     }
 
-    fn add_floats(&mut self, name: &str, shape: &[usize], values: Vec<f64>) -> io::Result<()> {
+    fn add_floats(&mut self, name: &str, shape: &[usize], values: impl Iterator<Item = f64>) -> io::Result<()> {
         if self.options.double_precision {
             self.add_array(name, shape, values)
         } else {
-            self.add_array(name, shape, values.into_iter().map(|value| value as f32))
+            self.add_array(name, shape, values.map(|value| value as f32))
         }
     }
 
@@ -161,7 +158,6 @@ impl ArchiveWriter<'_> {
 }
 
 /// Concatenates blocks of rows, and multiplies each row entry by entry with `factors`.
-fn scale_rows(blocks: impl Iterator<Item = Vec<f32>>, factors: &[f64]) -> Vec<f64> {
-    let values: Vec<f32> = blocks.flatten().collect();
-    to_f64(&values).zip(factors.iter().cycle()).map(|(value, factor)| value * factor).collect()
+fn scale_rows(blocks: impl Iterator<Item = Vec<f32>>, factors: &[f64]) -> impl Iterator<Item = f64> {
+    blocks.flatten().zip(factors.iter().cycle()).map(|(value, factor)| f64::from(value) * factor)
 }
