@@ -146,8 +146,8 @@ fn long_experts_are_searched_and_dispatched() {
     dir.write_rows("arc.jsonl", json_lines(&arc).into_iter().take(ROUTED));
     let experts = ["topics", "reviews", "arc"];
     for name in experts {
-        let flags = if name == "arc" { "--set task.test=arc.jsonl" } else { "" };
-        run(&format!("train {} {flags} --out experts/{name}", config(name)));
+        let flags = if name == "arc" { "--set task.test=arc.jsonl --set train.steps=40" } else { "" };
+        run(&format!("train {} --set model.source={MODEL} {flags} --out experts/{name}", config(name)));
     }
     assert!(number(&dir.json("experts/topics/summary.json")["difference"]["mean"]) >= 0.15);
 
