@@ -140,9 +140,9 @@ impl NetworkSpec {
                 }
             }
         }
-        for flux_entry in self.state_size()..self.num_inputs() {
-            if self.input_scale[flux_entry] <= MIN_SCALE as f32 {
-                gain[flux_entry] = 0.0;
+        for (flux_gain, &scale) in gain.iter_mut().zip(&self.input_scale).skip(self.state_size()) {
+            if scale <= MIN_SCALE as f32 {
+                *flux_gain = 0.0;
             }
         }
         gain

@@ -188,7 +188,8 @@ pub struct TrainSettings {
     pub init: Option<Init>,
     /// The number of steps over which the rollouts grow from one time step to the whole window.
     pub window_growth_steps: Option<usize>,
-    /// The coefficient of the L2 penalty on the weights, which draws them towards the start of `init`.
+    /// The coefficient of the L2 penalty on the weights, which draws them to where they began under [`Init::Linear`], and
+    /// otherwise to 0.
     pub l2: Option<f64>,
     /// The standard deviation of the noise on each initial state, in units of the input scale.
     pub noise: f64,

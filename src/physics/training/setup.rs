@@ -104,9 +104,8 @@ pub fn train_network<B: TransformerOps>(
     let linear = LinearFit::new(&factory.spec, splits.train(), &settings.eval, monitor)?;
     let mut l2_anchors = vec![0.0; initial.len()];
     if can_start_linear && settings.train.init == Some(Init::Linear) {
-        for parameters in [&mut initial, &mut l2_anchors] {
-            mlp::set_linear_part(parameters, &factory.spec.network_config(), &linear.weight, &linear.bias);
-        }
+        mlp::set_linear_part(&mut initial, &factory.spec.network_config(), &linear.weight, &linear.bias);
+        l2_anchors.clone_from(&initial);
     }
 
     let identity = PhysicsIdentity {

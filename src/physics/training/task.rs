@@ -22,7 +22,7 @@ use crate::physics::loss::RolloutLoss;
 use crate::physics::spec::MODEL_FILE;
 use crate::physics::variables::PerVariable;
 use crate::task::Split;
-use crate::train::checkpoint::CheckpointHeader;
+use crate::train::checkpoint::{CheckpointHeader, StepScore};
 use crate::train::run_dir::RunDir;
 use crate::train::sampler::EpochSampler;
 use crate::train::train_loop::{TrainLoop, TrainTask, ValidationResult};
@@ -63,16 +63,20 @@ impl<B: TransformerOps> PhysicsTask<'_, B> {
         }
     }
 
-    /// Returns what to tell the user first if the run has kept the weights of step 0.
-    fn untrained_alert(&self) -> String {
+    /// Returns what to tell the user first if the run has kept the weights of step 0. `scores` begin with that step's.
+    fn untrained_alert(&self, scores: &[StepScore]) -> String {
         let start = match self.settings.train.init {
             Some(Init::Linear) => "those of the linear model",
             Some(Init::Zeros) | None => "which have learned nothing",
         };
-        format!(
-            "No training step beat step 0, so the network keeps its untrained weights, {start}. \
-             Try another `train.learning_rate`, more `train.steps`, or more data."
-        )
+        // Both penalties are multiples of the smaller one.
+        let error = |validation: &StepScore| validation.score % GROWTH_PENALTY;
+        let advice = if scores.iter().any(|later| error(later) < error(&scores[0])) {
+            "Later steps were more accurate, but less stable. Try a longer `data.window`, or a higher `train.l2`."
+        } else {
+            "Try another `train.learning_rate`, more `train.steps`, or more data."
+        };
+        format!("No training step beat step 0, so the network keeps its untrained weights, {start}. {advice}")
     }
 
     /// Returns the first state of a window with the noise of `train.noise`, which is drawn anew in each step.
@@ -200,7 +204,7 @@ impl<B: TransformerOps> TrainTask for PhysicsTask<'_, B> {
 
         let mut summary = report.summary(header.exposure(split), header.best_step(), header.step, run.seconds());
         summary.diagnostics.picked_on_train = header.picked_on_train;
-        summary.diagnostics.untrained = (header.best_step() == 0).then(|| self.untrained_alert());
+        summary.diagnostics.untrained = (header.best_step() == 0).then(|| self.untrained_alert(&header.scores));
         if let Some(keys) = self.stablenn_phys
             && is_main_process()
         {
