@@ -135,8 +135,9 @@ fn write_config(model: Option<&ModelSettings>, format: &PromptFormat, path: &Pat
             "prefill": format.prefill,
             "labels": format.labels,
         },
-        // Dispatch always constrains the classifier to the labels, so it need not learn to keep to them.
-        "method": { "format_weight": 0.0 },
+        // Every row has its label, and under REINFORCE some models collapse onto one of them. Dispatch always constrains
+        // the classifier to the labels, so it need not learn to keep to them.
+        "method": { "kind": "supervised", "format_weight": 0.0 },
         "train": { "steps": 60, "learning_rate": 0.02 },
     });
     let text = toml::to_string(&config).map_err(|error| Error::writing(path, &std::io::Error::other(error)))?;
