@@ -14,10 +14,9 @@ use std::ops::RangeInclusive;
 use std::path::Path;
 
 use super::record::Record;
-use super::series::{Forcing, WindowStart};
-use crate::physics::config::Scheme;
+use super::series::{MeanForcing, WindowStart};
 use crate::physics::constants::{GRAMS_PER_KG, HEAT_CAPACITY, LATENT_HEAT, SECONDS_PER_DAY};
-use crate::physics::statistics::{Covariance, Moments, mean};
+use crate::physics::statistics::{Covariance, mean};
 use crate::physics::variables::{Flux, Variable};
 use crate::util::error::{Error, Result};
 use crate::util::monitor::Monitor;
@@ -139,9 +138,7 @@ impl Period {
     fn new(record: &Record, steps: &[WindowStart]) -> Self {
         let grid = &record.grid;
         let days = steps.len() as f64 * record.dt_days();
-        let forcing = Forcing::gather(steps.iter().copied(), Scheme::Split);
-        let advection = Moments::from_rows(forcing.advection.chunks(2 * grid.num_levels())).mean;
-        let fluxes = Moments::from_rows(forcing.surface.chunks(Flux::COUNT)).mean;
+        let MeanForcing { advection, surface: fluxes } = MeanForcing::new(steps);
         let first = steps[0].state();
         let last = steps[0].after(steps.len()).state();
         let storage: Vec<f64> = first.iter().zip(last).map(|(first, last)| f64::from(last - first) / days).collect();

@@ -5,8 +5,7 @@ use std::path::Path;
 use super::grid::Grid;
 use super::record::Record;
 use super::rows::Rows;
-use super::series::{Forcing, Series};
-use crate::physics::config::Scheme;
+use super::series::{MeanForcing, Series};
 use crate::physics::statistics::{Moments, to_f32};
 use crate::util::error::{Error, Result};
 use crate::util::monitor::Monitor;
@@ -136,20 +135,19 @@ fn interpolate(rows: &Rows, neighbours: &[Neighbours]) -> Rows {
 /// Keeps every `factor`-th state, and gives each new step the mean forcing of the steps that it joins.
 fn coarsen(series: &Series, factor: usize) -> Series {
     let num_steps = series.num_steps() / factor;
-    let mean_row = |values: &[f32], width: usize| to_f32(&Moments::from_rows(values.chunks(width)).mean);
     let mut advection = Vec::new();
     let mut surface = Vec::new();
     let starts: Vec<_> = series.step_starts().collect();
     for joined in starts.chunks_exact(factor) {
-        let forcing = Forcing::gather(joined.iter().copied(), Scheme::Split);
-        advection.extend(mean_row(&forcing.advection, series.advection.width()));
-        surface.extend(mean_row(&forcing.surface, series.surface.width()));
+        let forcing = MeanForcing::new(joined);
+        advection.extend(to_f32(&forcing.advection));
+        surface.extend(to_f32(&forcing.surface));
     }
     let kept_times = || (0..=num_steps).map(|step| step * factor);
     let states = kept_times().flat_map(|time| &series.states[time]).copied().collect();
     let rain = series.rain.as_ref().map(|rain| {
         let around = |time: usize| rain.slice(time.saturating_sub(factor / 2)..(time + factor / 2 + 1).min(rain.len()));
-        Rows::new(kept_times().flat_map(|time| mean_row(around(time).values(), 1)).collect(), 1)
+        Rows::new(kept_times().flat_map(|time| to_f32(&Moments::from_rows(around(time).iter()).mean)).collect(), 1)
     });
     Series {
         source: series.source.clone(),

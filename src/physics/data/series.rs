@@ -5,6 +5,7 @@ use std::ops::Range;
 use super::rows::Rows;
 use super::source::Source;
 use crate::physics::config::Scheme;
+use crate::physics::statistics::Moments;
 
 /// One column at evenly spaced times, without a gap. Its forcing is given at each state, or once for each step.
 #[derive(Debug, Clone, PartialEq)]
@@ -131,6 +132,23 @@ impl Forcing {
             series.push_forcing(&mut forcing.surface, &series.surface, time, scheme);
         }
         forcing
+    }
+}
+
+/// The forcing of one column, averaged over several time steps.
+pub struct MeanForcing {
+    /// The advective tendencies per day, `[2 * levels]`.
+    pub advection: Vec<f64>,
+    /// The surface forcing, `[3]`.
+    pub surface: Vec<f64>,
+}
+
+impl MeanForcing {
+    /// Averages over the time steps that begin at `starts`, of which there is at least one.
+    pub fn new(starts: &[WindowStart]) -> Self {
+        let forcing = Forcing::gather(starts.iter().copied(), Scheme::Split);
+        let mean = |values: &[f32]| Moments::from_rows(values.chunks(values.len() / starts.len())).mean;
+        Self { advection: mean(&forcing.advection), surface: mean(&forcing.surface) }
     }
 }
 

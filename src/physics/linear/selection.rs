@@ -1,8 +1,7 @@
 //! Chooses the prior of the linear model by cross-validation within the training data.
 
-use burn_flex::{Flex, FlexDevice};
-
 use super::regression::{LinearFit, NormalEquations, Prior};
+use crate::backend::Cpu;
 use crate::physics::config::EvalSettings;
 use crate::physics::data::Record;
 use crate::physics::eval::forecast::{Forecast, ForecastWindows};
@@ -44,7 +43,7 @@ impl LinearFit {
             let windows = ForecastWindows::thinned(fold, max_leads, MAX_WINDOWS_PER_FOLD);
             for (prior, score) in &mut scored_priors {
                 check_stop(monitor)?;
-                let model = others.solve(spec, *prior).model::<Flex>(spec, &FlexDevice);
+                let model = others.solve(spec, *prior).model::<Cpu>(spec, &Default::default());
                 *score += Forecast::rollout(&model, &windows).score();
             }
         }
@@ -66,7 +65,8 @@ impl LinearFit {
         if has_growing_mode(&self.jacobian(spec), spec, settings) {
             return false;
         }
-        LongRun::with_repeated_forcing(&self.model::<Flex>(spec, &FlexDevice), &[record], settings).blow_up.is_none()
+        let model = self.model::<Cpu>(spec, &Default::default());
+        LongRun::with_repeated_forcing(&model, &[record], settings).blow_up.is_none()
     }
 }
 

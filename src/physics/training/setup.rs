@@ -52,6 +52,9 @@ pub fn train_network<B: TransformerOps>(
     let started = Instant::now();
     let start = RunDir::check(out, start)?;
     config.emit_warnings(monitor);
+    if let Some(keys) = &config.stablenn_phys {
+        keys.check_outputs(config)?;
+    }
     let checkpoint_path = if start == Start::Resume { Some(RunDir::latest_checkpoint(out, monitor)?) } else { None };
     let saved = checkpoint_path.as_deref().map(CheckpointHeader::<PhysicsIdentity>::read).transpose()?;
     let saved = saved.map(|header| header.identity);
@@ -60,7 +63,6 @@ pub fn train_network<B: TransformerOps>(
     let resolution = saved.as_ref().map(|saved| saved.spec.resolution());
     let splits = Splits::load(&settings.data, resolution.as_ref(), monitor)?;
     if let Some(keys) = &config.stablenn_phys {
-        keys.check_outputs(config)?;
         keys.adapt(&mut settings, splits.train(), config);
     }
     splits.check_window(&settings.data)?;
