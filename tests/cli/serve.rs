@@ -251,12 +251,20 @@ fn wrong_requests_get_openais_errors() {
 
 #[test]
 fn a_client_that_disconnects_frees_its_slot_in_the_queue() {
-    // With no end token in reach and a long context, a reply would take hours.
+    // With no end token and a long context, a reply takes hours, so none ends before its client has left.
     let dir = TestDir::new();
-    dir.edit_json("model/config.json", |config| config["max_position_embeddings"] = 1_000_000.into());
+    dir.edit_json("model/config.json", |config| {
+        config["max_position_embeddings"] = 1_000_000.into();
+        config["eos_token_id"] = Value::Null;
+    });
+    dir.write("model/generation_config.json", "{}");
+    dir.write("model/tokenizer_config.json", "{}");
+    assert_eq!(dir.ok("inspect model --json").json()["end_tokens"], json!([]));
     let server = Server::start(&dir, "--max-tokens 900000 --max-queue 1");
     let greedy = |length: usize| json!({ "model": "base", "prompt": "a", "temperature": 0, "max_tokens": length });
     assert_eq!(server.json("/v1/completions", &greedy(300))["choices"][0]["finish_reason"], "length");
+    // The gauge of running replies is updated only after that response has left.
+    server.wait_for(0);
     for is_streaming in [true, false] {
         let mut body = greedy(900_000);
         body["stream"] = is_streaming.into();
