@@ -3,6 +3,7 @@
 mod gradients;
 mod identity;
 pub mod micro_batches;
+mod ranking;
 mod run_defaults;
 mod setup;
 mod stablenn_phys;

@@ -8,6 +8,7 @@ use serde_json::json;
 use super::gradients::GradientSum;
 use super::identity::PhysicsIdentity;
 use super::micro_batches::MicroBatching;
+use super::ranking::{LongTermStability, Ranking};
 use crate::backend::TransformerOps;
 use crate::distributed::{ParamPartition, is_main_process, world};
 use crate::optim::{AdamW, NamedTensors, OptimizerState, UpdateCount};
@@ -30,11 +31,6 @@ use crate::train::{StepMetrics, Summary};
 use crate::util::error::Result;
 use crate::util::monitor::Monitor;
 use crate::util::random::stream;
-
-/// Added to the score of a network whose long run leaves the bounds, so that every other is preferred to it.
-const INSTABILITY_PENALTY: f64 = 1e3;
-/// Added to the score of a network that stays within the bounds, but has a growing mode.
-const GROWTH_PENALTY: f64 = INSTABILITY_PENALTY / 2.0;
 
 pub struct PhysicsTask<'a, B: TransformerOps> {
     pub settings: Settings,
@@ -69,8 +65,7 @@ impl<B: TransformerOps> PhysicsTask<'_, B> {
             Some(Init::Linear) => "those of the linear model",
             Some(Init::Zeros) | None => "which have learned nothing",
         };
-        // Both penalties are multiples of the smaller one.
-        let error = |validation: &StepScore| validation.score % GROWTH_PENALTY;
+        let error = |validation: &StepScore| Ranking::from_score(validation.score).error;
         let advice = if scores.iter().any(|later| error(later) < error(&scores[0])) {
             "Later steps were more accurate, but less stable. Try a longer `data.window`, or a higher `train.l2`."
         } else {
@@ -159,17 +154,13 @@ impl<B: TransformerOps> TrainTask for PhysicsTask<'_, B> {
             "growing_mode": grows,
             "bounded_steps": long_run.bounded_steps,
         });
-        let mut score = error.min(GROWTH_PENALTY - 1.0);
-        let mut stability = "stable".to_owned();
-        if let Some(blow_up) = long_run.blow_up {
-            score += INSTABILITY_PENALTY;
-            stability = format!("unstable at step {}", blow_up.step);
-        } else if grows {
-            score += GROWTH_PENALTY;
-            stability = "bounded, but a mode grows".to_owned();
-        }
-        let status = format!("error {error:.3} ({s_error:.2} K, {q_error:.2} g/kg), {stability}");
-        Ok(ValidationResult { score, metrics, status })
+        let (stability, in_words) = match long_run.blow_up {
+            Some(blow_up) => (LongTermStability::BlowsUp, format!("unstable at step {}", blow_up.step)),
+            None if grows => (LongTermStability::GrowingMode, "bounded, but a mode grows".to_owned()),
+            None => (LongTermStability::Stable, "stable".to_owned()),
+        };
+        let status = format!("error {error:.3} ({s_error:.2} K, {q_error:.2} g/kg), {in_words}");
+        Ok(ValidationResult { score: Ranking { stability, error }.to_score(), metrics, status })
     }
 
     fn save_best(&self, best: &[f32], run_dir: &Path) -> Result<()> {
@@ -183,7 +174,7 @@ impl<B: TransformerOps> TrainTask for PhysicsTask<'_, B> {
 
     fn finish(&self, run: &TrainLoop<PhysicsIdentity>) -> Result<(Summary, EvalReport)> {
         let header = &run.checkpoint.header;
-        if header.best().is_some_and(|best| best.score >= INSTABILITY_PENALTY) {
+        if header.best().is_some_and(|best| Ranking::from_score(best.score).stability == LongTermStability::BlowsUp) {
             self.monitor.warning(
                 "no step stayed within `eval.bounds` in its long run, so the most accurate is kept. \
                  Try a longer `data.window`, more `train.steps`, or `model.relaxation_days`.",
