@@ -13,8 +13,8 @@ use crate::config::TaskKind;
 use crate::data::thinking::{self, Thinking};
 use crate::data::{Sample, Tokenizer};
 use crate::generate::{
-    AssistantFormat, ChoiceTrie, Completion, DecodeConfig, HeadInput, Reply, Request, generate, head_completion,
-    head_logits, score_labels,
+    AssistantFormat, ChoiceTrie, Completion, DecodeConfig, FinishReason, HeadInput, Reply, Request, generate,
+    head_completion, head_logits, score_labels,
 };
 use crate::pretrained::{ModelFiles, Pretrained};
 use crate::util::error::{Error, Result};
@@ -186,7 +186,7 @@ impl<'a> PromptSet<'a> {
         }
         let requests = self.requests(rollouts);
         let replies = generate(&model.decoder, &self.tokenizer, adapters, &self.decode_config, &requests, monitor)?;
-        Ok(replies.into_iter().map(|reply| self.mark_unclosed_thinking(reply)).collect())
+        Ok(replies.into_iter().map(|reply| self.prepare_for_grading(reply)).collect())
     }
 
     /// Returns the labels that the model gives each row of a task with labels, and its logits for all of them.
@@ -256,15 +256,17 @@ impl<'a> PromptSet<'a> {
     /// Decodes generated tokens to the reply that the grader reads.
     pub fn decode_completion<B: TransformerOps>(&self, model: &Pretrained<B>, completion: Completion) -> Reply {
         let reply = self.decode_config.decode_reply(&self.tokenizer, &model.decoder.config.eos_token_ids, completion);
-        self.mark_unclosed_thinking(reply)
+        self.prepare_for_grading(reply)
     }
 
-    /// Puts the opening tag before a reply that never closes the prompt's thinking block.
-    ///
-    /// A grader would otherwise take the thinking for an answer.
-    fn mark_unclosed_thinking(&self, mut reply: Reply) -> Reply {
+    fn prepare_for_grading(&self, mut reply: Reply) -> Reply {
+        // Without its opening tag, a grader would take thinking that is never closed for an answer.
         if self.prompt_opens_thinking && !reply.text.contains(thinking::CLOSE_TAG) {
             reply.text.insert_str(0, thinking::OPEN_TAG);
+        }
+        // A limit of one token asks for a letter or a digit, so it cuts nothing off.
+        if self.max_new_tokens == 1 {
+            reply.finish_reason = FinishReason::Stop;
         }
         reply
     }

@@ -40,10 +40,7 @@ pub fn reward_problems(steps: &[&Value], has_stalled: bool) -> Vec<String> {
             100.0 * share
         ));
     }
-    if let Some(share) = mean_of(latest, "cut_replies").filter(|&share| share >= MOSTLY_CUT_SHARE)
-        // A limit of one token asks for a letter or a word, and is meant to cut.
-        && mean_of(latest, "length") != Some(1.0)
-    {
+    if let Some(share) = mean_of(latest, "cut_replies").filter(|&share| share >= MOSTLY_CUT_SHARE) {
         problems.push(format!(
             "{:.0}% of the latest replies were cut at `task.max_new_tokens`, perhaps before their answer. Raise it, or ask for \
              shorter replies.",
@@ -171,6 +168,5 @@ mod tests {
         assert!(
             problems.contains("85% of the latest groups") && problems.contains("90% of the latest replies were cut")
         );
-        assert_eq!(problems_with(json!({ "cut_replies": 1.0, "length": 1.0 }), true), "");
     }
 }

@@ -192,6 +192,15 @@ fn cut_replies_are_counted() {
 }
 
 #[test]
+fn replies_that_are_asked_to_be_one_token_are_not_cut() {
+    let dir = TestDir::new();
+    dir.ok("train task.toml --set task.kind=exact --set task.max_new_tokens=1 --set train.steps=1 --out run");
+    assert_eq!(dir.logged("run", "cut_replies"), [0.0]);
+    assert!(!dir.text("run/report.html").contains("cut at the limit;"));
+    assert!(dir.read_rows("run/outputs/test-base.jsonl").iter().all(|row| row["finish_reason"] == "stop"));
+}
+
+#[test]
 fn a_thinking_block_that_the_template_opens_must_be_closed() {
     let dir = TestDir::new();
     let turns = "{% for m in messages %}{{ m.content }}{{ eos_token }}{% endfor %}";
