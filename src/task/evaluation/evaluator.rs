@@ -283,7 +283,7 @@ impl<'a> SplitEvaluator<'a> {
             results.add_token_scores(row, &token_scores);
         }
         if let Some(pair_ranker) = &self.pair_ranker {
-            pair_ranker.add_preferences(results, &model.decoder, &self.samples, &scores, monitor)?;
+            pair_ranker.add_preferences(results, &model.decoder, adapters, &self.samples, &scores, monitor)?;
         }
         Ok(())
     }

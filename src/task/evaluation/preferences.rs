@@ -27,17 +27,20 @@ impl PairRanker {
 
     /// Records how each pair is ranked by the implicit reward, and by the model's own probabilities.
     ///
-    /// `pairs` has the chosen and the rejected side of each row, or neither. `scores` has the model's scores of all those sides.
+    /// `pairs` has the chosen and the rejected side of each row, or neither. `scores` has the scores of all those sides
+    /// under `adapters`.
     pub fn add_preferences<B: TransformerOps>(
         &self,
         results: &mut EvalResults,
         decoder: &Decoder<B>,
+        adapters: &ActiveAdapters<B>,
         pairs: &[Vec<Sample>],
         scores: &[Vec<TokenScore>],
         monitor: &dyn Monitor,
     ) -> Result<()> {
         let base_log_odds = match self.base_log_odds.get() {
             Some(base_log_odds) => base_log_odds,
+            None if adapters.is_base => self.base_log_odds.get_or_init(|| log_odds(scores)),
             None => {
                 let sides: Vec<&Sample> = pairs.iter().flatten().collect();
                 let base_scores = teacher_forced(decoder, &ActiveAdapters::default(), &sides, None, monitor)?;
