@@ -142,15 +142,17 @@ impl Task<'_> {
         if self.is_ilql() { self.grader_metric() == Metric::Reward } else { self.settings.kind != TaskKind::Text }
     }
 
+    /// Returns whether some row that a run is evaluated on [lacks a reference](Self::lacks_reference).
+    pub fn has_ungradable_rows(&self) -> bool {
+        let mut evaluated = self.examples(self.selection_split()).iter().chain(self.examples(self.final_split()));
+        self.is_distillation() && evaluated.any(|example| self.lacks_reference(example))
+    }
+
     /// Returns the metric that picks the best step and is reported.
     pub fn metric(&self) -> Metric {
-        let has_ungradable_rows = || {
-            let mut evaluated = self.examples(self.selection_split()).iter().chain(self.examples(self.final_split()));
-            evaluated.any(|example| self.lacks_reference(example))
-        };
         let default = match self.grader_metric() {
             _ if self.has_pairs() => Metric::PreferenceAccuracy,
-            metric if self.is_distillation() && (metric == Metric::TokenF1 || has_ungradable_rows()) => {
+            metric if self.is_distillation() && (metric == Metric::TokenF1 || self.has_ungradable_rows()) => {
                 Metric::TeacherKl
             }
             Metric::TokenF1 if self.is_ilql() => Metric::ValueError,

@@ -6,6 +6,7 @@ use super::probe::{PROBE_STEP, fit_probe};
 use super::summary::BaselineScore;
 use crate::adapter::ActiveAdapters;
 use crate::backend::TransformerOps;
+use crate::config::Metric;
 use crate::linear::{Calibration, LabelMode};
 use crate::pretrained::Pretrained;
 use crate::task::{
@@ -45,14 +46,14 @@ pub struct Verdict<'a> {
 }
 
 impl<'a, B: TransformerOps> LabelReview<'a, B> {
-    /// Returns `None` for a task without labels, and for a distillation, which does not learn from the rows' labels.
+    /// Returns `None` for a task without labels, and for a distillation that is not judged by labels.
     pub fn new(
         task: &'a Task<'a>,
         model: &'a Pretrained<B>,
         evaluators: &'a RunEvaluators<'a>,
         monitor: &'a dyn Monitor,
     ) -> Option<Self> {
-        let mode = task.label_mode().filter(|_| !task.is_distillation())?;
+        let mode = task.label_mode().filter(|_| !task.has_ungradable_rows() && task.metric() != Metric::TeacherKl)?;
         Some(Self {
             task,
             mode,

@@ -56,6 +56,8 @@ impl<B: TransformerOps> LmTraining<'_, B> {
             unconstrained_agreement = evaluator.unconstrained_agreement(&self.model, &best, &tuned, self.monitor)?;
         }
 
+        // A distillation does not read the labels of its training rows, so no baseline may learn from them.
+        let review = review.filter(|_| !self.task.is_distillation());
         let verdict = review.map(|review| review.judge(&tuned, header.exposure(split))).transpose()?;
         if let Some(Verdict { baseline_results, suspects, .. }) = &verdict {
             save_outputs(&run.run_dir, baseline_results, split, "baseline")?;
