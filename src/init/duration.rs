@@ -66,16 +66,20 @@ impl RowTokens {
     }
 }
 
+/// Returns the multiply-adds of one token in all layers. Attention's four matrices come to about three square ones.
+fn multiply_adds_in_layers(model: &ModelConfig) -> f64 {
+    (model.num_layers() * 3 * model.hidden_size * (model.active_intermediate_size() + model.hidden_size)) as f64
+}
+
 /// Returns the seconds that `temper train` would take for a config that `init` wrote. `sample` is from [`sample_of`].
-pub fn estimate_seconds(task: &Task, sample: &Task, files: &ModelFiles) -> Result<f64> {
+pub fn estimate_seconds(task: &Task, sample: &Task, files: &ModelFiles, teacher: Option<&ModelConfig>) -> Result<f64> {
     let Settings { adapter, method, train, .. } = &task.config.settings;
     let model = &files.config;
     let tokens = RowTokens::measure(sample, files)?;
 
-    // The multiply-adds of one token. Attention's four matrices come to about three square ones.
+    // The multiply-adds of one token.
     let adapter_factor = if adapter.kind == AdapterKind::Svf { 1.5 } else { 1.1 };
-    let in_layer = 3 * model.hidden_size * (model.active_intermediate_size() + model.hidden_size);
-    let body = adapter_factor * (model.num_layers() * in_layer) as f64;
+    let body = adapter_factor * multiply_adds_in_layers(model);
     let head = (model.hidden_size * model.vocab_size) as f64 * if task.is_ilql() { 7.0 } else { 1.0 };
     let forward = |reply_tokens: f64| tokens.prompt * body + reply_tokens * (body + head);
     let generation = |reply_tokens: f64| tokens.prompt * body + DECODING_FACTOR * reply_tokens * (body + head);
@@ -83,12 +87,19 @@ pub fn estimate_seconds(task: &Task, sample: &Task, files: &ModelFiles) -> Resul
     // With frozen weights, the backward pass costs what the forward pass does.
     let is_teacher_forced = task.trains_on_given_replies();
     let num_samples = method.samples as f64;
-    let training_row = match is_teacher_forced {
+    let mut training_row = match is_teacher_forced {
         // A pair has two replies, and the base model reads them too.
         true if task.has_pairs() => 3.0 * forward(2.0 * tokens.trained),
         true => 2.0 * forward(tokens.trained),
         false => generation(num_samples * tokens.trained) + 2.0 * forward(num_samples * tokens.trained),
     };
+    if let Some(teacher) = teacher {
+        let teacher_head = (teacher.hidden_size * teacher.vocab_size) as f64;
+        training_row += (tokens.prompt + tokens.trained) * multiply_adds_in_layers(teacher);
+        training_row += tokens.trained * teacher_head;
+    } else if method.kl > 0.0 {
+        training_row += forward(num_samples * tokens.trained);
+    }
     let evaluation = |num_rows: usize, max_generated: usize| {
         let num_forced = if is_teacher_forced { num_rows } else { 0 };
         let num_generated = if task.can_grade_replies() { num_rows.min(max_generated) } else { 0 };

@@ -2,6 +2,7 @@
 
 use std::path::Path;
 
+use super::distillation::{adapt_to_teacher, suggest_teacher};
 use super::guess::{column_uses, guess};
 use super::measure::{count_labels, find_missing_column, longest_text};
 use super::options::{InitOptions, Outcome, Question};
@@ -78,10 +79,15 @@ pub fn generate_config(
     }
 
     let profile = Profile::new(&table, &named);
-    let setup = match guess(&table, &profile, options)? {
+    let mut setup = match guess(&table, &profile, options)? {
         Outcome::Clear(setup) => setup,
         Outcome::Ambiguous(question) => return Ok(Outcome::Ambiguous(question)),
     };
+    if let Some(teacher) = &options.teacher {
+        setup = adapt_to_teacher(setup, teacher)?;
+    } else if let Some(advice) = suggest_teacher(&setup).filter(|_| options.kind.is_none()) {
+        monitor.note(&advice);
+    }
     let has_header = if table.header == Header::Absent { Some(false) } else { options.has_header };
     let mut longest = longest_text(&table, &setup);
     let mut held_out = Vec::new();
@@ -108,14 +114,22 @@ pub fn generate_config(
         held_out.push((split, source));
     }
     let longest_tokens = files.and_then(|files| files.tokenizer.encode_without_special_tokens(&longest, &"").ok());
+    let num_labels = match &options.teacher {
+        Some(teacher) if setup.kind == TaskKind::Choice && !teacher.labels().is_empty() => teacher.labels().len(),
+        _ => count_labels(&table, &setup),
+    };
     let size = DataSize {
         num_rows: table.rows.len(),
-        num_labels: count_labels(&table, &setup),
+        num_labels,
         longest_row_tokens: longest_tokens.map_or(longest.len() / 3, |tokens| tokens.len()),
         context_length: files.map(|files| files.config.max_position_embeddings),
     };
     let rows = if size.num_rows == 1 { "row" } else { "rows" };
-    let summary = format!("{} {rows} of {}", size.num_rows, setup.describe(size.num_labels));
+    let content = match setup.kind {
+        TaskKind::Chat if options.teacher.is_some() => "prompts for a teacher".to_owned(),
+        _ => setup.describe(size.num_labels),
+    };
+    let summary = format!("{} {rows} of {content}", size.num_rows);
 
     let mut toml = TomlWriter::default();
     toml.comment(&format!("For {summary}. docs/reference/configuration.md describes every key."));
@@ -129,7 +143,7 @@ pub fn generate_config(
     }
     write_reading_keys(&mut toml, has_header, options);
     write_columns(&mut toml, &setup, &table);
-    write_recipe(&mut toml, &setup, &size, options.generates_labels);
+    write_recipe(&mut toml, &setup, &size, options);
 
     let columns = column_uses(&table, &profile, &setup, options, size.num_labels);
     Ok(Outcome::Clear(GeneratedConfig { text: toml.finish(), summary, columns }))

@@ -88,6 +88,9 @@ pub fn guess(table: &Table, profile: &Profile, options: &InitOptions) -> Result<
             let kind = options.kind.filter(|kind| !kind.has_inputs()).unwrap_or(TaskKind::Text);
             Outcome::Clear(Setup { reward: Some(rating.name.clone()), ..Setup::new(kind, names, target_name) })
         }
+        Goal::PlainText if options.teacher.is_some() => {
+            Outcome::Clear(Setup::new(options.kind.unwrap_or(TaskKind::Text), names, None))
+        }
         Goal::PlainText if options.kind.is_some_and(|kind| kind != TaskKind::Text) => {
             return Err(Error::input("--kind", "no column holds the answers", "name one with --target"));
         }

@@ -7,8 +7,10 @@
 //! | the choice of the task and its columns, or the question to ask | `guess`, with `known_layouts` and `target` |
 //! | the validation and test rows beside the training rows | `split_sources` |
 //! | the prompt, the adapter, the method and the steps | `recipe` |
+//! | what a teacher changes in them | `distillation` |
 //! | the estimate of a run's time | `duration` |
 
+mod distillation;
 mod duration;
 mod evidence;
 mod generate;
@@ -32,7 +34,7 @@ pub use duration::{estimate_seconds, sample_of};
 pub use generate::generate_config;
 #[cfg(test)]
 pub use options::Reading;
-pub use options::{InitOptions, Outcome, Question};
+pub use options::{InitOptions, Outcome, Question, Teacher};
 #[cfg(feature = "physics")]
 pub use physics_config::{is_physics_data, physics_config};
 pub use setup::ColumnUse;

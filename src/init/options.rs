@@ -2,6 +2,7 @@
 
 use std::path::PathBuf;
 
+use crate::adapter::PromptFormat;
 use crate::config::TaskKind;
 
 /// The data, and whatever is not to be guessed about it.
@@ -18,6 +19,24 @@ pub struct InitOptions {
     pub skips_bad_rows: bool,
     /// Whether a task with labels is to do without a classification head.
     pub generates_labels: bool,
+    /// It makes the method distillation.
+    pub teacher: Option<Teacher>,
+}
+
+/// The model or run that is to be distilled.
+#[derive(Debug, Clone, PartialEq)]
+pub struct Teacher {
+    /// The value of `method.teacher`.
+    pub source: String,
+    /// How it was prompted in training, if it is a run.
+    pub prompt_format: Option<PromptFormat>,
+}
+
+impl Teacher {
+    /// Returns the labels that it was trained to choose among, if any.
+    pub fn labels(&self) -> &[String] {
+        self.prompt_format.as_ref().map_or(&[], |format| &format.labels)
+    }
 }
 
 /// A result, or the question that must be answered first.

@@ -1,5 +1,7 @@
 //! The prompt, adapter, method and length of training that suit a task and the size of its data.
 
+use super::distillation::write_teachers_prompt;
+use super::options::{InitOptions, Teacher};
 use super::setup::Setup;
 use super::toml_writer::TomlWriter;
 use crate::adapter::PromptFormat;
@@ -13,6 +15,10 @@ const MIN_ROWS_SEEN_PER_LABEL: usize = 32;
 
 /// With fewer rows than this, fine-tuning takes several times as long as the probe, and has gained a point at most.
 const MIN_ROWS_TO_FINE_TUNE: usize = 3000;
+
+/// The kinds of task that learn from a grader, since their targets are not replies that a model could imitate.
+const REINFORCED_KINDS: [TaskKind; 5] =
+    [TaskKind::Number, TaskKind::Math, TaskKind::MultipleChoice, TaskKind::Code, TaskKind::Command];
 
 const ADVICE: &str = "a line on what the task is helps most";
 
@@ -35,11 +41,15 @@ struct Budget {
 }
 
 /// Writes the rest of `[task]`, and the sections after it.
-pub fn write_recipe(toml: &mut TomlWriter, setup: &Setup, size: &DataSize, generates_labels: bool) {
-    if setup.kind.has_labels() && !generates_labels {
+pub fn write_recipe(toml: &mut TomlWriter, setup: &Setup, size: &DataSize, options: &InitOptions) {
+    if let Some(teacher) = &options.teacher {
+        write_distillation_recipe(toml, setup, size, teacher);
+    } else if setup.kind.has_labels() && !options.generates_labels {
         write_head_recipe(toml, setup.kind, size);
     } else if setup.kind.has_schema() {
         write_json_recipe(toml, setup.kind, size);
+    } else if setup.reward.is_none() && REINFORCED_KINDS.contains(&setup.kind) {
+        write_reinforce_recipe(toml, setup, size);
     } else {
         write_plain_recipe(toml, setup, size);
     }
@@ -103,16 +113,63 @@ fn write_schedule(toml: &mut TomlWriter, learning_rate: f64) {
     toml.key_with_comment("patience", 4, "stops after so many validations without a gain");
 }
 
+fn write_distillation_recipe(toml: &mut TomlWriter, setup: &Setup, size: &DataSize, teacher: &Teacher) {
+    match &teacher.prompt_format {
+        Some(trained) => write_teachers_prompt(toml, trained, setup),
+        None => write_prompt(toml, setup.kind, size.num_labels),
+    }
+    write_adapter(toml, setup.kind);
+    toml.section("method");
+    toml.key_with_comment("kind", "distill", "learns what the teacher predicts at each token of its own replies");
+    toml.key_with_comment("teacher", teacher.source.as_str(), "a model, or the folder of a run");
+    write_steps(toml, setup, size);
+    toml.key("schedule", "linear");
+}
+
+/// A few steps of REINFORCE at the default learning rate can leave a model with one answer for every question. These
+/// are the settings under which docs/results.md shows a gain on the tasks of the Transformer² paper.
+fn write_reinforce_recipe(toml: &mut TomlWriter, setup: &Setup, size: &DataSize) {
+    write_prompt(toml, setup.kind, size.num_labels);
+    write_adapter(toml, setup.kind);
+    toml.section("method");
+    let comment = "strengthens what the model sometimes gets right, so a larger one may be needed";
+    toml.key_with_comment("kind", "reinforce", comment);
+    if setup.kind == TaskKind::MultipleChoice {
+        toml.key_with_comment("samples", 32, "replies of one token share their forward pass");
+        toml.key_with_comment("kl", 0.1, "keeps the model from settling on one letter");
+        toml.key("kl_direction", "base_policy");
+    }
+    write_steps(toml, setup, size);
+    toml.key("learning_rate", 0.004);
+    toml.key("warmup_steps", 10);
+    toml.key("schedule", "linear");
+}
+
+/// Training on the replies or texts that the rows give, with the method's defaults.
 fn write_plain_recipe(toml: &mut TomlWriter, setup: &Setup, size: &DataSize) {
     write_prompt(toml, setup.kind, size.num_labels);
+    write_adapter(toml, setup.kind);
+    toml.section("method");
+    if setup.reward.is_some() {
+        toml.key_with_comment("kind", "ilql", "learns which outputs are rated well, and steers towards them");
+    } else if setup.kind == TaskKind::Preference {
+        toml.key_with_comment("kind", "dpo", "makes the chosen replies likelier than the rejected ones");
+    } else if setup.kind.has_inputs() {
+        toml.key_with_comment("kind", "supervised", "learns the targets; reinforce needs only a grader");
+    } else {
+        toml.key("kind", "supervised");
+    }
+    write_steps(toml, setup, size);
+}
 
+fn write_adapter(toml: &mut TomlWriter, kind: TaskKind) {
     toml.section("adapter");
     let comment = "svf is the smallest, lora learns more, and full changes everything";
-    toml.key_with_comment("kind", if setup.kind.has_inputs() { "svf" } else { "lora" }, comment);
+    toml.key_with_comment("kind", if kind.has_inputs() { "svf" } else { "lora" }, comment);
+}
 
-    toml.section("method");
-    write_method(toml, setup);
-
+/// Opens `[train]` with the length of the run.
+fn write_steps(toml: &mut TomlWriter, setup: &Setup, size: &DataSize) {
     let budget = budget_for(setup, size);
     let batch_size = budget.batch_size.min(size.num_rows);
     let steps = (size.num_rows * budget.epochs / batch_size).clamp(budget.min_steps, budget.max_steps) as i64;
@@ -176,24 +233,5 @@ fn write_prompt(toml: &mut TomlWriter, kind: TaskKind, num_labels: usize) {
         | TaskKind::Chat
         | TaskKind::Text
         | TaskKind::Preference => {}
-    }
-}
-
-fn write_method(toml: &mut TomlWriter, setup: &Setup) {
-    match setup.kind {
-        _ if setup.reward.is_some() => {
-            toml.key_with_comment("kind", "ilql", "learns which outputs are rated well, and steers towards them");
-        }
-        TaskKind::Choice | TaskKind::MultiLabel | TaskKind::Json | TaskKind::Exact => {
-            toml.key_with_comment("kind", "supervised", "learns the targets; reinforce needs only a grader");
-        }
-        TaskKind::Chat | TaskKind::Text => toml.key("kind", "supervised"),
-        TaskKind::Preference => {
-            toml.key_with_comment("kind", "dpo", "makes the chosen replies likelier than the rejected ones")
-        }
-        TaskKind::Number | TaskKind::Math | TaskKind::MultipleChoice | TaskKind::Code | TaskKind::Command => {
-            let comment = "strengthens what the model sometimes gets right, so a larger one may be needed";
-            toml.key_with_comment("kind", "reinforce", comment);
-        }
     }
 }

@@ -58,4 +58,4 @@ pub use setup::train;
 #[cfg(feature = "physics")]
 pub use step_metrics::StepMetrics;
 pub use summary::{BaselineScore, Diagnostics, ForecastScore, ReplyCounts, RowCounts, Summary};
-pub use teacher_setup::load_teacher;
+pub use teacher_setup::{TeacherFiles, load_teacher};

@@ -2,7 +2,7 @@
 
 use std::path::Path;
 
-use crate::adapter::Adapter;
+use crate::adapter::{Adapter, PromptFormat};
 use crate::backend::TransformerOps;
 use crate::config::{MethodConfig, Precision};
 use crate::memory::MemoryEstimate;
@@ -12,6 +12,59 @@ use crate::util::error::{Error, Result};
 use crate::util::monitor::Monitor;
 
 const KEY: &str = "method.teacher";
+
+/// A teacher before its weights are read.
+pub struct TeacherFiles {
+    pub model: ModelFiles,
+    /// It is set if the teacher is a run or an adapter, and not a plain model.
+    pub adapter: Option<Adapter>,
+}
+
+impl TeacherFiles {
+    /// Opens a model by its name or folder, or an adapter with its base model.
+    pub fn open(source: &str, monitor: &dyn Monitor) -> Result<Self> {
+        let adapter = Adapter::find(Path::new(source)).map(Adapter::load).transpose()?;
+        let mut model_source = source;
+        if let Some(adapter) = &adapter {
+            let help = "train the teacher to write its labels, with `temper init --generate-labels`";
+            adapter.refuse_classification_head("a teacher", help)?;
+            model_source = &adapter.manifest.base_model.source;
+        }
+        Ok(Self { model: ModelFiles::open(model_source, None, monitor)?, adapter })
+    }
+
+    /// Returns how the teacher was prompted in training, if that is recorded.
+    pub fn prompt_format(&self) -> Option<&PromptFormat> {
+        self.adapter.as_ref()?.manifest.prompt_format.if_recorded()
+    }
+
+    /// Refuses a student for which some token id means another token. `location` is where the teacher was named.
+    pub fn check_same_vocabulary(&self, student: &ModelFiles, location: &str) -> Result<()> {
+        let help =
+            "choose a teacher of the student's own family, or train on its replies with `method.kind = \"supervised\"`";
+        let vocab_size = student.config.vocab_size;
+        if self.model.config.vocab_size != vocab_size {
+            let problem = format!(
+                "the teacher has a vocabulary of {} tokens, and the student one of {vocab_size}",
+                self.model.config.vocab_size
+            );
+            return Err(Error::input(location, problem, help));
+        }
+        for token in 0..vocab_size as u32 {
+            let for_teacher = self.model.tokenizer.vocabulary_entry(token);
+            let for_student = student.tokenizer.vocabulary_entry(token);
+            if for_teacher != for_student {
+                let problem = format!(
+                    "the teacher has another vocabulary: token {token} is {:?} there, and {:?} for the student",
+                    for_teacher.unwrap_or_default(),
+                    for_student.unwrap_or_default()
+                );
+                return Err(Error::input(location, problem, help));
+            }
+        }
+        Ok(())
+    }
+}
 
 /// Loads the teacher of a task whose method is distillation, for sequences of up to `max_length` tokens.
 ///
@@ -26,13 +79,12 @@ pub fn load_teacher<B: TransformerOps>(
     let settings = &task.config.settings;
     let MethodConfig::Distill(distill) = settings.method_config() else { return Ok(None) };
     let location = task.config.location(KEY);
-    let adapter = Adapter::find(Path::new(&distill.teacher)).map(Adapter::load).transpose()?;
-    if let Some(adapter) = &adapter {
-        check_adapter(adapter, task, monitor)?;
+    let teacher = TeacherFiles::open(&distill.teacher, monitor)?;
+    teacher.check_same_vocabulary(student, &location)?;
+    if let Some(trained) = teacher.prompt_format() {
+        warn_of_another_prompt(trained, &task.prompt_format(), monitor);
     }
-    let source = adapter.as_ref().map_or(&distill.teacher, |adapter| &adapter.manifest.base_model.source);
-    let mut files = ModelFiles::open(source, None, monitor)?;
-    check_same_vocabulary(&files, student, &location)?;
+    let TeacherFiles { model: mut files, adapter } = teacher;
     let context_length = files.config.max_position_embeddings;
     if context_length < max_length {
         let problem = format!("the teacher's context has {context_length} tokens, and a row may reach {max_length}");
@@ -58,44 +110,11 @@ pub fn load_teacher<B: TransformerOps>(
     Ok(Some(Teacher { decoder: model.decoder, adapters, digest: hasher.finalize().to_hex().to_string() }))
 }
 
-fn check_adapter(adapter: &Adapter, task: &Task, monitor: &dyn Monitor) -> Result<()> {
-    let help = "train the teacher to write its labels, with `temper init --generate-labels`";
-    adapter.refuse_classification_head("a teacher", help)?;
-    let own = task.prompt_format();
-    if let Some(trained) = adapter.manifest.prompt_format.if_recorded()
-        && (trained.system != own.system || trained.prefill != own.prefill)
-    {
+fn warn_of_another_prompt(trained: &PromptFormat, own: &PromptFormat, monitor: &dyn Monitor) {
+    if trained.system != own.system || trained.prefill != own.prefill {
         monitor.warning(
             "the teacher was trained with another system message or prefill, and here reads the student's; \
              copy `task.system` and `task.prefill` from its config unless that is meant",
         );
     }
-    Ok(())
-}
-
-/// Refuses a teacher for which some token id means another token than for the student.
-fn check_same_vocabulary(teacher: &ModelFiles, student: &ModelFiles, location: &str) -> Result<()> {
-    let help =
-        "choose a teacher of the student's own family, or train on its replies with `method.kind = \"supervised\"`";
-    let vocab_size = student.config.vocab_size;
-    if teacher.config.vocab_size != vocab_size {
-        let problem = format!(
-            "the teacher has a vocabulary of {} tokens, and the student one of {vocab_size}",
-            teacher.config.vocab_size
-        );
-        return Err(Error::input(location, problem, help));
-    }
-    for token in 0..vocab_size as u32 {
-        let for_teacher = teacher.tokenizer.vocabulary_entry(token);
-        let for_student = student.tokenizer.vocabulary_entry(token);
-        if for_teacher != for_student {
-            let problem = format!(
-                "the teacher has another vocabulary: token {token} is {:?} there, and {:?} for the student",
-                for_teacher.unwrap_or_default(),
-                for_student.unwrap_or_default()
-            );
-            return Err(Error::input(location, problem, help));
-        }
-    }
-    Ok(())
 }

@@ -49,6 +49,44 @@ fn a_tuned_run_teaches_its_labels_from_unlabelled_rows() {
     assert!(dir.text("run/config.toml").contains("kl_direction = \"base_policy\""));
     assert!(number(&summary["difference"]["low"]) > 0.0, "{summary}");
     assert_eq!(summary["tuned"], dir.json("tuned/summary.json")["tuned"]);
+    assert!(summary["calibration_error"].is_number() && summary["baseline"].is_null(), "{summary}");
+    assert!(!dir.json("run/adapter/adapter.json")["calibration"].is_null());
+}
+
+#[test]
+fn init_suggests_a_teacher_for_prompts_and_writes_a_config_for_one() {
+    let dir = with_prompts();
+    dir.write_rows("asked.jsonl", (0..30).map(|index| json!({ "prompt": format!("What comes after {index}?") })));
+    assert!(dir.ok("init asked.jsonl --model model --out plain.toml").stderr.contains("--teacher"));
+
+    let output = dir.ok("init asked.jsonl --model model --teacher teacher");
+    assert!(output.stdout.contains("30 rows of prompts for a teacher"), "{}", output.stdout);
+    dir.ok("train asked.toml --set train.steps=1 --set task.max_new_tokens=3 --out run");
+    assert_eq!(dir.json("run/summary.json")["metric"], "teacher_kl");
+
+    dir.copy_model("qwen2", "wider");
+    dir.run("init asked.jsonl --model model --teacher wider --out refused.toml")
+        .assert_refused(&["--teacher", "320 tokens"]);
+    let pair = |index| json!({ "prompt": format!("Say {index}"), "chosen": "Gladly.", "rejected": "No." });
+    dir.write_rows("pairs.jsonl", (0..30).map(pair));
+    dir.run("init pairs.jsonl --model model --teacher teacher --out refused.toml").assert_refused(&["--kind chat"]);
+    assert!(!dir.path("refused.toml").exists());
+    dir.ok("init pairs.jsonl --model model --teacher teacher --kind chat");
+}
+
+#[test]
+fn init_takes_the_prompt_and_the_labels_from_a_tuned_teacher() {
+    let dir = with_prompts();
+    let prompt = "--set \"task.system=Say {labels}.\" --set \"task.prompt=About {input}\" --set task.prefill=So";
+    dir.ok(&format!("train task.toml --set method.kind=supervised --set train.steps=2 {prompt} --out tuned"));
+    let output = dir.ok("init prompts.jsonl --model model --teacher tuned");
+    assert!(output.stdout.contains("100 rows of a choice among 3 labels"), "{}", output.stdout);
+    dir.ok("train prompts.toml --set train.steps=1 --out run");
+    let format_of = |run: &str| dir.json(&format!("{run}/adapter/adapter.json"))["usage"].take();
+    for key in ["system", "prompt", "prefill", "labels"] {
+        assert!(!format_of("tuned")[key].is_null());
+        assert_eq!(format_of("run")[key], format_of("tuned")[key]);
+    }
 }
 
 #[test]

@@ -43,6 +43,10 @@ fn the_config_fits_the_file_and_trains() {
         assert_eq!(dir.ok(&format!("inspect {config} --json")).json()["task"], expected, "{name}");
         dir.ok(&format!("train {config} --set train.steps=1 --set train.batch_size=1 --set task.test="));
     }
+    for reinforced in ["d.toml", "f.toml"] {
+        assert!(dir.text(reinforced).contains("learning_rate = 0.004"));
+    }
+    assert!(dir.text("f.toml").contains("kl = 0.1"));
     assert!(dir.text("g.toml").contains("ilql"));
     assert!(dir.text("i.toml").contains("ilql"));
     dir.write(

@@ -6,7 +6,7 @@ use clap::Args;
 use clap::builder::{PossibleValuesParser, TypedValueParser};
 
 use crate::config::{ModelSettings, TaskKind};
-use crate::init::InitOptions;
+use crate::init::{InitOptions, Teacher};
 
 const KINDS: [&str; 11] = [
     "choice",
@@ -48,6 +48,9 @@ pub struct InitArgs {
     /// Have the model write its labels, as any tool can run it, and train no classification head
     #[arg(long)]
     generate_labels: bool,
+    /// A model or a run whose predictions are to be learned; the rows then need no answers
+    #[arg(long, value_name = "MODEL", conflicts_with = "reward")]
+    pub teacher: Option<String>,
     /// Whether the first row of a CSV file or a sheet names the columns [default: guessed]
     #[arg(long, value_name = "BOOL")]
     header: Option<bool>,
@@ -63,7 +66,8 @@ pub struct InitArgs {
 }
 
 impl InitArgs {
-    pub fn options(&self) -> InitOptions {
+    /// Returns what the flags say. `teacher` is what `--teacher` names.
+    pub fn options(&self, teacher: Option<Teacher>) -> InitOptions {
         InitOptions {
             data: self.data.clone(),
             inputs: self.input.clone(),
@@ -74,6 +78,7 @@ impl InitArgs {
             train_flag: self.train_flag.clone(),
             skips_bad_rows: self.skip_bad_rows,
             generates_labels: self.generate_labels,
+            teacher,
         }
     }
 
@@ -94,6 +99,7 @@ impl InitArgs {
         add("--target", options.target.clone());
         add("--reward", options.reward.clone());
         add("--kind", options.kind.and_then(|kind| Some(toml::Value::try_from(kind).ok()?.as_str()?.to_owned())));
+        add("--teacher", self.teacher.clone());
         add("--header", options.has_header.map(|has_header| has_header.to_string()));
         add("--train-flag", options.train_flag.clone());
         words.extend(options.skips_bad_rows.then(|| "--skip-bad-rows".to_owned()));

@@ -9,9 +9,10 @@ use crate::cli::inspect::show_first_example;
 use crate::cli::terminal::Terminal;
 use crate::cli::text::{json_lines, shell_command};
 use crate::config::Config;
-use crate::init::{Outcome, estimate_seconds, generate_config, sample_of};
+use crate::init::{Outcome, Teacher, estimate_seconds, generate_config, sample_of};
 use crate::pretrained::ModelFiles;
 use crate::task::Task;
+use crate::train::TeacherFiles;
 use crate::util::error::{Error, Result};
 use crate::util::files::write_atomically;
 use crate::util::monitor::Monitor;
@@ -41,14 +42,28 @@ fn default_config_path(data: &Path) -> PathBuf {
     format!("{}.toml", if name.is_empty() { "task" } else { name }).into()
 }
 
+/// Returns how a config names a model. A folder gets its absolute path, since a config's paths are relative to it.
+fn source_in_config(name_or_folder: &str) -> String {
+    std::fs::canonicalize(name_or_folder).map_or(name_or_folder.to_owned(), |folder| folder.display().to_string())
+}
+
 fn init_language_model(arguments: &InitArgs, out: &Path, terminal: &Terminal) -> Result<Report> {
-    // A model's folder gets its absolute path, since a config's paths are relative to the config.
-    let model =
-        std::fs::canonicalize(&arguments.model).map_or(arguments.model.clone(), |folder| folder.display().to_string());
+    let model = source_in_config(&arguments.model);
     // Only the tokenizer and the config are fetched, and a config can be written without them.
     let files = ModelFiles::open(&model, None, terminal);
 
-    let mut options = arguments.options();
+    let mut teacher = None;
+    let mut teacher_config = None;
+    if let Some(source) = arguments.teacher.as_deref().map(source_in_config) {
+        let teacher_files = TeacherFiles::open(&source, terminal)?;
+        if let Ok(student) = &files {
+            teacher_files.check_same_vocabulary(student, "--teacher")?;
+        }
+        teacher = Some(Teacher { source, prompt_format: teacher_files.prompt_format().cloned() });
+        teacher_config = Some(teacher_files.model.config);
+    }
+
+    let mut options = arguments.options(teacher);
     let generated = loop {
         match generate_config(&options, out, &model, files.as_ref().ok(), terminal)? {
             Outcome::Clear(generated) => break generated,
@@ -79,7 +94,7 @@ fn init_language_model(arguments: &InitArgs, out: &Path, terminal: &Terminal) ->
     let preview = files.and_then(|files| {
         let sample = sample_of(&task)?;
         report.example = Some(show_first_example(&sample, &files)?);
-        report.estimated_seconds = Some(estimate_seconds(&task, &sample, &files)?);
+        report.estimated_seconds = Some(estimate_seconds(&task, &sample, &files, teacher_config.as_ref())?);
         Ok(())
     });
     if let Err(error) = preview {
