@@ -91,6 +91,10 @@ impl Unit {
             "cm" => unit(1e-2, LENGTH),
             "mm" => unit(1e-3, LENGTH),
             "s" | "sec" | "second" => unit(1.0, TIME),
+            // xarray may write times in these.
+            "millisecond" => unit(1e-3, TIME),
+            "microsecond" => unit(1e-6, TIME),
+            "nanosecond" => unit(1e-9, TIME),
             "min" | "minute" => unit(60.0, TIME),
             "h" | "hr" | "hour" => unit(3600.0, TIME),
             "d" | "day" => unit(SECONDS_PER_DAY, TIME),
@@ -109,10 +113,11 @@ impl Unit {
 
     /// Parses `w/m2`, `w m-2`, `w m**-2` and `w/m^2` alike. A slash divides by everything up to the next slash.
     fn parse(text: &str) -> Option<Self> {
-        let text = text.replace("**", "").replace(['^', '(', ')'], "").replace('²', "2").replace(" per ", "/");
+        let text = text.replace(['⁻', '−'], "-").replace('¹', "1").replace('²', "2");
+        let text = text.replace("**", "").replace(['^', '(', ')'], "").replace(" per ", "/");
         let mut product = Self { size: 1.0, dimension: DIMENSIONLESS };
         for (index, group) in text.split('/').enumerate() {
-            let terms: Vec<&str> = group.split([' ', '.', '*']).filter(|term| !term.is_empty()).collect();
+            let terms: Vec<&str> = group.split([' ', '.', '*', '·']).filter(|term| !term.is_empty()).collect();
             if terms.is_empty() {
                 return None;
             }
@@ -197,7 +202,10 @@ mod tests {
     fn units_are_parsed_in_their_usual_spellings() {
         for (quantity, units, expected) in [
             (Time, "days since 1970-1-1 0", 86400.0),
+            (Time, "nanoseconds since 2006-01-17", 1e-9),
             (Pressure, "hP", 100.0),
+            (Flux, "W m⁻²", 1.0),
+            (Heating, "K·d⁻¹", 1.0),
             (Heat, "m2 s-2", 1.0 / 1004.0),
             (Heat, "kJ/kg", 1000.0 / 1004.0),
             (Water, "1", 1000.0),

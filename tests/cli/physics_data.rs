@@ -122,6 +122,10 @@ fn an_invalid_record_is_refused_with_its_variable_and_position() {
     assert_refused("lev", |levels| levels.units = "Pa", &["`lev`", "looks like hPa"]);
     assert_refused("LH", |flux| flux.name = "latent_flux", &["`latent`", "did you mean `latent_flux`"]);
 
+    assert_refused("SH", |flux| flux.units = "J m**-2", &["`SH`", "is a rate", "units = \"J m**-2/hour\""]);
+    assert_refused("s", |s| s.values.reverse(), &["`s`", "falls by 30 K with height", "`temperature`"]);
+
+    assert_refused("time_offset", |times| times.values.reverse(), &["`time_offset`", "run backwards"]);
     assert_refused("time_offset", |times| times.values[7] += 1800.0, &["`time_offset` at time 7", "12600 s"]);
     let put_on_interfaces = |variable: &mut Variable| {
         variable.dims = vec!["time", "ilev"];

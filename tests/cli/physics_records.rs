@@ -81,6 +81,40 @@ fn the_default_fill_value_of_a_packed_variable_is_missing() {
 }
 
 #[test]
+fn a_fill_value_that_is_customary_or_declared_as_text_is_missing() {
+    let dir = TestDir::empty();
+    for name in ["SH", "prec_srf", "s_adv_v"] {
+        let record = balanced().edit(name, |variable| variable.values[50] = -999.0);
+        prepare(&dir, record, "", "data").assert_refused(&[&format!("`{name}` at time"), "missing"]);
+    }
+    let declare_as_text = |flux: &mut Variable| {
+        flux.is_packed = true;
+        flux.attributes.push(("missing_value", "-88"));
+        flux.values[50] = -0.88;
+    };
+    prepare(&dir, balanced().edit("SH", declare_as_text), "", "data").assert_refused(&["`SH` at time 50", "missing"]);
+    let with_stored_minus_999 = |flux: &mut Variable| {
+        flux.is_packed = true;
+        flux.values[50] = -9.99;
+    };
+    prepare(&dir, balanced().edit("SH", with_stored_minus_999), "", "data").ok();
+}
+
+#[test]
+fn one_wrong_surface_pressure_puts_no_level_underground() {
+    let dir = TestDir::empty();
+    let with_first = |first: f64| {
+        let mut record = ArmRecord::new(12);
+        record.set("p_srf_aver", &["time"], "hPa", |time| if time == 0.0 { first } else { 950.0 });
+        record
+    };
+    prepare(&dir, with_first(950.0), "", "whole").ok();
+    prepare(&dir, with_first(-999.0), "", "missing").ok();
+    assert!(dir.read("missing/train.npz") == dir.read("whole/train.npz"));
+    prepare(&dir, with_first(0.0), "", "zero").assert_refused(&["`p_srf_aver`", "a surface at 0 Pa"]);
+}
+
+#[test]
 fn no_window_crosses_a_gap_in_the_times() {
     let dir = TestDir::empty();
     let skip_a_day = |times: &mut Variable| {

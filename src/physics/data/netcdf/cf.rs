@@ -44,10 +44,34 @@ pub fn is_reversed(variable: &NcVariable, key: MappingKey) -> bool {
     text_attribute(variable, "standard_name").is_some_and(|name| name.contains(&format!("_{opposite}ward_")))
 }
 
+/// Returns whether the stored values are scaled or offset.
+pub fn is_packed(variable: &NcVariable) -> bool {
+    ["scale_factor", "add_offset"].into_iter().any(|name| variable.attribute(name).is_some())
+}
+
+/// Returns the stored values that are missing, beside those that the netCDF library masks.
+pub fn further_fill_values(variable: &NcVariable, key: MappingKey) -> Vec<f64> {
+    /// What observers write for a missing value, often without declaring it.
+    const CUSTOMARY: [f64; 6] = [-999.0, -999.9, -999.99, -9999.0, -9999.9, -99_999.0];
+
+    // Older files of ARM declare theirs as text.
+    let declared_as_text = text_attribute(variable, "missing_value").and_then(|text| text.parse::<f64>().ok());
+    let mut values = Vec::from_iter(declared_as_text);
+    // Times and packed integers pass through every number.
+    if key != MappingKey::Time && !is_packed(variable) {
+        values.extend(CUSTOMARY);
+    }
+    if matches!(variable.dtype(), NcType::Float) {
+        values = values.into_iter().map(|value| f64::from(value as f32)).collect();
+    }
+    values.extend(default_fill_value(variable));
+    values
+}
+
 /// Returns the stored integer that marks what was never written, in a variable that declares no `_FillValue`.
 ///
 /// Bytes have none, and that of floats is so large that it is taken for missing anyway.
-pub fn default_fill_value(variable: &NcVariable) -> Option<f64> {
+fn default_fill_value(variable: &NcVariable) -> Option<f64> {
     if variable.attribute("_FillValue").is_some() {
         return None;
     }

@@ -113,8 +113,13 @@ impl<'a> NetcdfFile<'a> {
         self.check_size(header, &location)?;
 
         let dims = header.dimensions().iter().map(|dim| Dimension { name: dim.name.clone(), size: dim.size as usize });
-        let default_fill_value = cf::default_fill_value(header);
-        let stored = StoredVariable { name: name.clone(), location, conversion, default_fill_value };
+        let stored = StoredVariable {
+            name: name.clone(),
+            location,
+            conversion,
+            is_packed: cf::is_packed(header),
+            further_fill_values: cf::further_fill_values(header, key),
+        };
         Ok(NetcdfVariable { file: &self.file, dims: dims.collect(), terms: vec![stored] })
     }
 
@@ -168,6 +173,15 @@ fn unit_conversion(key: MappingKey, term: &Term, header: &NcVariable, location: 
         None => "it has no units".to_owned(),
         Some(units) => match quantity.conversion(&units) {
             Some(conversion) => return Ok(conversion),
+            None if is_accumulated(quantity, &units) => {
+                let problem = format!("its units, {}, are those of an amount, and `{key}` is a rate", excerpt(&units));
+                let help = format!(
+                    "if each value is the amount of one hour, map it as \
+                     `{key} = {{ name = \"{}\", units = \"{units}/hour\" }}`; for other periods, add a `scale`",
+                    term.name
+                );
+                return Err(Error::input(location, problem, help));
+            }
             None => format!("its units, {}, are not known as those of `{key}`", excerpt(&units)),
         },
     };
@@ -177,4 +191,9 @@ fn unit_conversion(key: MappingKey, term: &Term, header: &NcVariable, location: 
         quantity.example_units()
     );
     Err(Error::input(location, problem, help))
+}
+
+/// Returns whether `units` are those of a flux or of rain that is added up over time, as in the reanalyses of ECMWF.
+fn is_accumulated(quantity: Quantity, units: &str) -> bool {
+    matches!(quantity, Quantity::Flux | Quantity::Rain) && quantity.conversion(&format!("{units}/hour")).is_some()
 }

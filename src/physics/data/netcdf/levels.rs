@@ -149,13 +149,13 @@ impl<'a> VerticalCoordinates<'a> {
             self.file.monitor.note(&format!("Missing  {}: it has no values, and is left out", variable.location()));
             return Ok(None);
         }
-        let mean = mean(&values);
         let top = level_pressures[level_pressures.len() - 1];
-        if !(top..2e5).contains(&mean) {
-            let problem = format!("its mean, {mean} Pa, does not fit the levels");
-            return Err(Error::input(variable.location(), problem, "check its units"));
+        if let Some(misfit) = values.iter().find(|value| !(top..2e5).contains(*value)) {
+            let problem = format!("a surface at {misfit} Pa does not fit the levels");
+            let help = "check its units, and that missing values are declared as such";
+            return Err(Error::input(variable.location(), problem, help));
         }
-        Ok(Some(SurfacePressure { mean, lowest: values.into_iter().fold(mean, f64::min) }))
+        Ok(Some(SurfacePressure { mean: mean(&values), lowest: values.into_iter().fold(f64::INFINITY, f64::min) }))
     }
 
     fn check_enough(&self, kept: &[usize]) -> Result<()> {

@@ -14,6 +14,7 @@ use crate::physics::data::read_options::ReadOptions;
 use crate::physics::data::record::Record;
 use crate::physics::data::rows::Rows;
 use crate::physics::data::series::Series;
+use crate::physics::statistics::mean;
 use crate::physics::variables::{Flux, Variable};
 use crate::util::error::{Error, Result};
 use crate::util::monitor::Monitor;
@@ -52,6 +53,7 @@ pub fn read(path: &Path, options: &ReadOptions, monitor: &dyn Monitor) -> Result
         reader.read_temperature(&heat.variable, &mut states)?;
     } else {
         reader.read_half(&heat.variable, Variable::S, &mut states)?;
+        check_is_static_energy(&heat.variable, &states, levels.grid.num_levels())?;
     }
     reader.read_half(&q, Variable::Q, &mut states)?;
     let mut advection = vec![0.0; num_rows * state_size];
@@ -102,6 +104,29 @@ impl<'a> HeatVariable<'a> {
             None => Err(file.missing_key_error(MappingKey::S)),
         }
     }
+}
+
+/// Refuses a temperature that is given as `s`. `states` are `[rows, 2 * levels]`.
+fn check_is_static_energy(variable: &NetcdfVariable, states: &[f32], num_levels: usize) -> Result<()> {
+    /// Static energy rises with height, except in a shallow layer over hot ground. In K.
+    const MAX_FALL: f64 = 10.0;
+    let mut falls = Vec::new();
+    for state in states.chunks(2 * num_levels) {
+        let lowest_aloft = state[1..num_levels].iter().copied().fold(f32::NAN, f32::min);
+        let fall = state[0] - lowest_aloft;
+        if !fall.is_nan() {
+            falls.push(f64::from(fall));
+        }
+    }
+    if !falls.is_empty() && mean(&falls) > MAX_FALL {
+        let problem = format!("it falls by {:.0} K with height, as a temperature does and `s` does not", mean(&falls));
+        return Err(Error::input(
+            variable.location(),
+            problem,
+            "in the mapping, name it as `temperature` and not as `s`",
+        ));
+    }
+    Ok(())
 }
 
 /// Reads variables into the rows of a record. A missing value that is not refused becomes NaN.

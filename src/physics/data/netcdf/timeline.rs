@@ -32,6 +32,9 @@ impl Timeline {
         let mut sorted = steps.clone();
         sorted.sort_by(f64::total_cmp);
         let median = sorted[(sorted.len() - 1) / 2];
+        if median < 0.0 {
+            return Err(Error::input(location, "the times run backwards", "sort the file by time, the earliest first"));
+        }
 
         let mut segments = Vec::new();
         let mut start = 0;
@@ -39,7 +42,7 @@ impl Timeline {
             if median > 0.0 && step > MIN_GAP_STEPS * median {
                 segments.push(start..time);
                 start = time;
-            } else if step <= 0.0 || (step - median).abs() > TIME_STEP_TOLERANCE * median.abs() {
+            } else if step <= 0.0 || (step - median).abs() > TIME_STEP_TOLERANCE * median {
                 return Err(Error::input(
                     format!("{location} at {} {time}", dim.name),
                     format!("the times do not rise evenly: this step is {step:.0} s, and most are {median:.0} s"),

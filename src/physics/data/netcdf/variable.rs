@@ -27,8 +27,9 @@ pub struct StoredVariable {
     /// The file and the variable's name, for messages.
     pub location: String,
     pub conversion: Conversion,
-    /// The stored value that counts as missing, beside those that the attributes declare.
-    pub default_fill_value: Option<f64>,
+    pub is_packed: bool,
+    /// The stored values that count as missing, beside those that the netCDF library masks.
+    pub further_fill_values: Vec<f64>,
 }
 
 /// The sum of one or more variables with the same dimensions.
@@ -82,7 +83,7 @@ impl NetcdfVariable<'_> {
     fn read_slab(&self, selection: Option<&NcSliceInfo>, num_values: usize) -> Result<Vec<f64>> {
         let mut sums = vec![0.0; num_values];
         for (index, term) in self.terms.iter().enumerate() {
-            let StoredVariable { name, location, conversion, default_fill_value } = term;
+            let StoredVariable { name, location, conversion, is_packed, further_fill_values } = term;
             let mut values = call_reader(location, || match selection {
                 Some(selection) => self.file.read_variable_slice_unpacked_masked(name, selection),
                 None => self.file.read_variable_unpacked_masked(name),
@@ -90,12 +91,17 @@ impl NetcdfVariable<'_> {
             if values.len() != num_values {
                 return Err(Error::input(location, "it is not as long as its dimensions", "write the file again"));
             }
-            if let Some(fill_value) = *default_fill_value {
-                let stored = call_reader(location, || match selection {
+            let mut stored = Vec::new();
+            if *is_packed {
+                stored.extend(call_reader(location, || match selection {
                     Some(selection) => self.file.read_variable_slice_as_f64(name, selection),
                     None => self.file.read_variable_as_f64(name),
-                })?;
-                for (value, _) in values.iter_mut().zip(stored).filter(|&(_, stored)| stored == fill_value) {
+                })?);
+            } else {
+                stored.extend(&values);
+            }
+            for (value, stored) in values.iter_mut().zip(stored) {
+                if further_fill_values.contains(&stored) {
                     *value = f64::NAN;
                 }
             }
