@@ -289,6 +289,13 @@ fn several_records_train_on_a_common_grid_and_each_gets_a_score() {
 }
 
 #[test]
+fn the_record_that_is_too_short_for_a_window_is_named() {
+    let dir = three_records();
+    dir.run(r#"physics train run.toml --set 'data.train=["c.cdf", "a.cdf"]' --set data.window=40"#)
+        .assert_refused(&["40 states", "training of `a`"]);
+}
+
+#[test]
 fn a_record_is_held_out_whole_at_the_longest_time_step() {
     let dir = three_records();
     let output = dir.ok(&format!("physics train run.toml {A_AND_B} --set data.test=c.cdf --out run"));

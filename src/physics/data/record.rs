@@ -46,15 +46,20 @@ impl Record {
 
     /// Returns the number of time steps in the longest window that every one of the joined files has.
     pub fn max_window_steps(&self) -> usize {
+        self.shortest_file().map_or_else(|| self.max_series_steps(), |(_, num_steps)| num_steps)
+    }
+
+    /// Returns the one of the joined files whose longest series is the shortest, with the time steps of that series.
+    pub fn shortest_file(&self) -> Option<(&Source, usize)> {
         if !self.is_joined {
-            return self.max_series_steps();
+            return None;
         }
         let mut longest_by_source: BTreeMap<&Source, usize> = BTreeMap::new();
         for series in &self.series {
             let longest = longest_by_source.entry(&series.source).or_default();
             *longest = series.num_steps().max(*longest);
         }
-        longest_by_source.into_values().min().unwrap_or(0)
+        longest_by_source.into_iter().min_by_key(|&(_, num_steps)| num_steps)
     }
 
     /// Returns the memory that the values take.

@@ -70,7 +70,7 @@ impl Splits {
         if max_states >= settings.window {
             return Ok(());
         }
-        let whose = if self.train().is_joined { " of one of its files" } else { "" };
+        let whose = self.train().shortest_file().map_or(String::new(), |(name, _)| format!(" of `{name}`"));
         let problem = format!(
             "a window has {} states, and the longest series for training{whose} has {max_states}",
             settings.window
