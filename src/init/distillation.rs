@@ -17,8 +17,8 @@ pub fn adapt_to_teacher(setup: Setup, teacher: &Teacher) -> Result<Setup> {
         return Err(Error::input("--teacher", problem, "to use only their prompts, add `--kind chat`"));
     }
     let kind = match setup.kind {
-        TaskKind::Text if teacher.labels().is_empty() => TaskKind::Chat,
-        TaskKind::Text => TaskKind::Choice,
+        TaskKind::Text | TaskKind::Exact | TaskKind::Number if !teacher.labels().is_empty() => TaskKind::Choice,
+        TaskKind::Text => TaskKind::Chat,
         kind => kind,
     };
     Ok(Setup { kind, ..setup })

@@ -83,13 +83,13 @@ pub fn guess(table: &Table, profile: &Profile, options: &InitOptions) -> Result<
                 options.kind.unwrap_or_else(|| if has_kto_label { TaskKind::Chat } else { kind_for(&inputs, target) });
             Outcome::Clear(Setup { target_reason: reason, ..Setup::new(kind, names, target_name) })
         }
+        Goal::PlainText if options.teacher.is_some() => {
+            Outcome::Clear(Setup::new(options.kind.unwrap_or(TaskKind::Text), names, None))
+        }
         _ if names.len() > 1 => ask_for_one_input(&inputs, options),
         Goal::Rated { rating, .. } => {
             let kind = options.kind.filter(|kind| !kind.has_inputs()).unwrap_or(TaskKind::Text);
             Outcome::Clear(Setup { reward: Some(rating.name.clone()), ..Setup::new(kind, names, target_name) })
-        }
-        Goal::PlainText if options.teacher.is_some() => {
-            Outcome::Clear(Setup::new(options.kind.unwrap_or(TaskKind::Text), names, None))
         }
         Goal::PlainText if options.kind.is_some_and(|kind| kind != TaskKind::Text) => {
             return Err(Error::input("--kind", "no column holds the answers", "name one with --target"));

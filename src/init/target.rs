@@ -2,14 +2,17 @@
 //!
 //! A name such as `label` or `answer` settles it. Without one, the values do, or the user is asked.
 
+use std::collections::HashSet;
+
 use super::evidence::{are_twins, contains_answer, predictability};
 use super::inputs::{
     has_name_of_input, is_numbered_option, is_passage, is_rejected_reply, is_usual_input, text_columns, without_leaks,
 };
-use super::options::{InitOptions, Outcome, Reading};
+use super::options::{InitOptions, Outcome, Reading, Teacher};
 use super::profile::{Column, Content, MAX_RATING_LABELS, Profile};
 use crate::config::TaskKind;
 use crate::data::parse_flag;
+use crate::task::label_key;
 
 const LABEL_NAMES: &[&str] = &["label", "labels", "target"];
 const ANSWER_NAMES: &[&str] = &["answer", "answers", "aliases"];
@@ -82,6 +85,9 @@ impl<'a> GoalChooser<'a> {
         if options.kind == Some(TaskKind::Text) {
             return Outcome::Clear(Goal::PlainText);
         }
+        if let Some(teacher) = &options.teacher {
+            return self.reference_for(teacher, reply).map_or(Outcome::Clear(Goal::PlainText), Goal::answer);
+        }
 
         let rating = find_rating(self.profile).filter(|column| options.kind.is_none() && self.is_free(column));
         let label = self.free_named(LABEL_NAMES).map(|label| self.textual_twin(label));
@@ -115,6 +121,19 @@ impl<'a> GoalChooser<'a> {
             (Some(target), _, _) | (None, Some(target), None) => Goal::answer(target),
             (None, None, _) => self.choose_by_values(rating),
         }
+    }
+
+    /// Returns the column that a distillation can be judged by. It needs none, so none is guessed from how well the
+    /// text predicts it.
+    fn reference_for(&self, teacher: &Teacher, reply: Option<&'a Column>) -> Option<&'a Column> {
+        if teacher.labels().is_empty() {
+            return self.free_named(ANSWER_NAMES).or(reply).or_else(|| self.free_named(LABEL_NAMES));
+        }
+        let known_keys: HashSet<String> = teacher.labels().iter().map(|label| label_key(label)).collect();
+        let holds_known_labels = |column: &&Column| {
+            column.content != Content::Empty && column.filled().all(|value| known_keys.contains(&label_key(value)))
+        };
+        self.profile.columns.iter().filter(|column| self.is_free(column)).find(holds_known_labels)
     }
 
     fn is_free(&self, column: &Column) -> bool {

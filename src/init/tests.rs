@@ -4,7 +4,8 @@ use std::path::Path;
 
 use serde_json::{Value, json};
 
-use super::{InitOptions, Outcome, generate_config};
+use super::{InitOptions, Outcome, Teacher, generate_config};
+use crate::adapter::PromptFormat;
 
 const TOPICS: [(&str, [&str; 3]); 3] = [
     ("garden", ["The roses need water", "Weeds cover the lawn", "Prune the hedge and the roses"]),
@@ -67,6 +68,24 @@ fn identifiers_dates_and_names_are_left_out_and_the_predictable_labels_win() {
         |i| json!({ "state": coin(i), "room": topic(i), "note": sentence(i) }),
         "choice by supervised: input note, target room",
     );
+}
+
+#[test]
+fn with_a_teacher_only_a_column_of_its_own_labels_is_a_target() {
+    let dir = tempfile::tempdir().unwrap();
+    let path = dir.path().join("a.jsonl");
+    let row = |i: usize| json!({ "subject": sentence(i), "body": sentence(i + 3), "state": coin(i), "room": topic(i) });
+    std::fs::write(&path, (0..90).map(|index| format!("{}\n", row(index))).collect::<String>()).unwrap();
+    for (labels, expected) in [
+        (vec![], "chat by distill: input subject, input body"),
+        (vec!["urgent", "routine"], "choice by distill: input subject, input body"),
+        (vec!["open", "done", "lost"], "choice by distill: input subject, input body, target state"),
+    ] {
+        let labels = labels.into_iter().map(String::from).collect();
+        let prompt_format = Some(PromptFormat { labels, ..PromptFormat::default() });
+        let teacher = Some(Teacher { source: "teacher".into(), prompt_format });
+        assert_eq!(outcome_of(&InitOptions { data: vec![path.clone()], teacher, ..InitOptions::default() }), expected);
+    }
 }
 
 #[test]
