@@ -362,7 +362,10 @@ fn a_running_program_ends_with_temper() {
         let code = solution_after(&format!("{program}\nos.rename('new', 'ids')\ntime.sleep(600)"));
         dir.write_rows("code.jsonl", [json!({ "text": code, "test_list": ["assert True"] })]);
         fs::create_dir(dir.path("tmp")).unwrap();
-        let mut command = dir.command("eval code.toml --predictions code.jsonl");
+        // Tests that run in the background of a shell ignore SIGINT, and Temper would inherit that.
+        let mut launcher = Command::new("env");
+        launcher.arg("--default-signal=INT");
+        let mut command = dir.launched_by(launcher, "eval code.toml --predictions code.jsonl");
         let temper = command.env("TMPDIR", dir.path("tmp")).stderr(std::process::Stdio::null()).spawn().unwrap();
         let ids = wait_for(|| {
             fs::read_dir(dir.path("tmp"))
