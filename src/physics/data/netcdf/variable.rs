@@ -91,22 +91,21 @@ impl NetcdfVariable<'_> {
             if values.len() != num_values {
                 return Err(Error::input(location, "it is not as long as its dimensions", "write the file again"));
             }
-            let mut stored = Vec::new();
-            if *is_packed {
-                stored.extend(call_reader(location, || match selection {
+            if *is_packed && !further_fill_values.is_empty() {
+                let stored = call_reader(location, || match selection {
                     Some(selection) => self.file.read_variable_slice_as_f64(name, selection),
                     None => self.file.read_variable_as_f64(name),
-                })?);
-            } else {
-                stored.extend(&values);
-            }
-            for (value, stored) in values.iter_mut().zip(stored) {
-                if further_fill_values.contains(&stored) {
-                    *value = f64::NAN;
+                })?;
+                for (value, stored) in values.iter_mut().zip(stored) {
+                    if further_fill_values.contains(&stored) {
+                        *value = f64::NAN;
+                    }
                 }
             }
             for (sum, &value) in sums.iter_mut().zip(&values) {
-                let is_missing = value.abs() > FILL_VALUE_THRESHOLD;
+                // A variable that is not packed stores its values as they are.
+                let is_fill_value = !*is_packed && further_fill_values.contains(&value);
+                let is_missing = is_fill_value || value.abs() > FILL_VALUE_THRESHOLD;
                 let converted = if is_missing { f64::NAN } else { value * conversion.factor + conversion.offset };
                 *sum = if index == 0 { converted } else { *sum + converted };
             }
