@@ -269,10 +269,7 @@ fn reversed_flux(record: &Record, days: f64) -> Option<(Flux, String)> {
     /// A surface that evaporates this much is seldom cooler than the air for days on end, in W/m².
     const STRONG_EVAPORATION: f64 = 40.0;
 
-    let values = |flux: Flux| -> Vec<f64> {
-        let rows = record.series.iter().flat_map(|series| series.surface.iter());
-        rows.map(|row| row[flux.index()].into()).collect()
-    };
+    let values = |flux: Flux| -> Vec<f64> { record.flux_values(flux).map(f64::from).collect() };
     for (flux, direction) in [(Flux::Latent, "upward"), (Flux::Insolation, "downward")] {
         let mean_flux = mean(&values(flux));
         if mean_flux < MIN_MEAN_FLUX {

@@ -126,10 +126,7 @@ pub fn warn_of_unused_keys(settings: &DataSettings, inputs: &[Input], records: &
 /// Warns of a flux that some of the `records` have and others lack, since the network would take the lack for a 0.
 pub fn warn_of_absent_fluxes(inputs: &[Input], records: &[Record], monitor: &dyn Monitor) {
     for flux in Flux::ALL {
-        let has_flux = |record: &Record| {
-            let mut rows = record.series.iter().flat_map(|series| series.surface.iter());
-            rows.any(|row| row[flux.index()] != 0.0)
-        };
+        let has_flux = |record: &Record| record.flux_values(flux).any(|value| value != 0.0);
         if !records.iter().any(has_flux) {
             continue;
         }

@@ -6,6 +6,7 @@ use super::grid::Grid;
 use super::series::{Series, WindowStart};
 use super::source::Source;
 use crate::physics::constants::SECONDS_PER_DAY;
+use crate::physics::variables::Flux;
 
 #[derive(Debug, Clone)]
 pub struct Record {
@@ -70,6 +71,11 @@ impl Record {
                 + [states, advection, surface].map(|rows| size_of_val(rows.values())).iter().sum::<usize>()
         };
         self.series.iter().map(series_bytes).sum()
+    }
+
+    /// Iterates over the values of one surface flux, series after series.
+    pub fn flux_values(&self, flux: Flux) -> impl Iterator<Item = f32> {
+        self.series.iter().flat_map(|series| series.surface.iter()).map(move |row| row[flux.index()])
     }
 
     /// Iterates over the start of each time step, series after series.
